@@ -1,0 +1,80 @@
+"""Element-wise activations."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from . import checks, layout
+from .checks import Array, DType, Tensor
+from .cpu import activation as cpu
+from .cpu.activation import Activation
+from .cpu.memory import data_address
+
+ACTIVATIONS = ("identity", *cpu.ACTIVATIONS)
+_COST = 8  # instructions for a vector, between the cheapest activation and the dearest
+
+
+class InputGradient(NamedTuple):
+    dx: Array
+
+
+def forward_address(function: Activation | None, dtype: DType) -> int:
+    """What a kernel takes as its fused activation."""
+    return 0 if function is None else function.forward.address(dtype)
+
+
+def _unless_same(array: Array, out: Tensor | None) -> Array | None:
+    """`array`, or None if `out` is that very array: an element-wise result may replace its operand."""
+    if out is None:
+        return array
+    other = checks.view("out", out)
+    same = (data_address(other), other.shape, other.strides) == (data_address(array), array.shape, array.strides)
+    return None if same else array
+
+
+def activate(x: Tensor, activation: str | None, *, out: Tensor | None = None) -> Array:
+    """Apply one of `ACTIVATIONS` to each element of `x`. `out` may be `x` itself."""
+    x, function = checks.real("x", x), checks.activation(activation)
+    out = checks.output(out, x.dtype, x.shape, x=_unless_same(x, out))
+    order = layout.order_of(x)
+    if function is None:
+        y = layout.empty(x.shape, x.dtype, order) if out is None else out
+        return y if _unless_same(x, y) is None else layout.copy(x, y)
+    y = layout.workplace(out, x.shape, x.dtype, order)
+    cpu.apply.launch(x.dtype, layout.stream(x, _COST), forward_address(function, x.dtype), layout.dense(x, order), y, x.size)
+    return layout.deliver(y, out)
+
+
+def through_activation(
+    function: Activation, dy: Array, y: Array | None, get_input: Callable[[], Array], out: Array | None = None
+) -> Array:
+    """The gradient at an activation's input: from its output `y` where that will do, and else from `get_input()`."""
+    if y is not None and function.backward_from_output is not None:
+        routine, v = function.backward_from_output, y
+    else:
+        routine, v = function.backward, get_input()
+    order = layout.order_of(v)
+    dx = layout.workplace(out, v.shape, v.dtype, order)
+    v, dy = layout.dense(v, order), layout.dense(dy, order)
+    cpu.apply_backward.launch(v.dtype, layout.stream(v, _COST), routine.address(v.dtype), v, dy, dx, v.size)
+    return dx
+
+
+def activate_backward(
+    dy: Tensor,
+    x: Tensor,
+    activation: str | None,
+    *,
+    y: Tensor | None = None,
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> InputGradient:
+    """The gradient of `activate`. Giving its result `y` saves computing it again."""
+    x, function = checks.real("x", x), checks.activation(activation)
+    dy = checks.real("dy", dy, x.dtype, x.shape)
+    y = None if y is None else checks.real("y", y, x.dtype, x.shape)
+    (dx,) = checks.gradient_outputs((True,), out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x, y=y)
+    if function is None:
+        result = layout.copy(dy, layout.workplace(dx, x.shape, x.dtype, layout.order_of(x), accumulate))
+    else:
+        result = through_activation(function, dy, y, lambda: x, None if accumulate else dx)
+    return InputGradient(layout.deliver(result, dx, accumulate))

@@ -1,0 +1,157 @@
+"""Argument checks for the front functions. Kernels check nothing, so all that could corrupt memory is refused here."""
+
+import math
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .cpu.activation import ACTIVATIONS, Activation
+
+Array: TypeAlias = np.ndarray[Any, Any]
+DType: TypeAlias = np.dtype[Any]
+Tensor: TypeAlias = Any  # a NumPy array, or anything on the CPU with DLPack
+Shape: TypeAlias = tuple[int, ...]
+
+REALS = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def view(name: str, value: Tensor) -> Array:
+    """`value` as a plain NumPy array on the same memory."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise TypeError(f"{name} must be a plain array, got a masked array, whose mask would be ignored")
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack__"):
+        raise TypeError(f"{name} must be a NumPy array or support DLPack, got {type(value).__name__}")
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be readable on the CPU through DLPack, but: {error}") from error
+
+
+def _check(name: str, array: Array, dtype: DType | None, shape: Shape | None) -> None:
+    if dtype is None:
+        if array.dtype not in REALS:
+            raise TypeError(f"{name} must be float32 or float64, got {array.dtype}")
+    elif array.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype} like the other arrays, got {array.dtype}")
+    if shape is not None and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+
+
+def real(name: str, value: Tensor, dtype: DType | None = None, shape: Shape | None = None) -> Array:
+    """An input of reals, with `dtype` and `shape` where they are given. Its strides are whole elements."""
+    array = view(name, value)
+    _check(name, array, dtype, shape)
+    return array if array.flags.aligned else array.copy()
+
+
+def vector(name: str, value: Tensor | None, dtype: DType, length: int) -> Array | None:
+    """An optional input with one value per channel, made contiguous."""
+    return None if value is None else np.ascontiguousarray(real(name, value, dtype, (length,)))
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """False only if no two elements can share memory."""
+    if array.flags.forc or array.size == 0:
+        return False
+    reach = array.itemsize
+    for stride, length in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
+        if stride < reach:
+            return True
+        reach += stride * (length - 1)
+    return False
+
+
+def overlap(a: Array, b: Array) -> bool:
+    """False only if the arrays have no element in common."""
+    try:
+        return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def writable(name: str, value: Tensor, dtype: DType | None, shape: Shape | None, **apart: Array | None) -> Array:
+    """An array to be written to, which shares no memory with the arrays in `apart`."""
+    array = view(name, value)
+    _check(name, array, dtype, shape)
+    if not array.flags.writeable:
+        raise ValueError(f"{name} must be writeable, got a read-only array")
+    if not array.flags.aligned:
+        raise ValueError(f"{name} must be aligned to its dtype, got an unaligned array")
+    if _overlaps_itself(array):
+        raise ValueError(f"{name} must not overlap itself, got shape {array.shape} with strides {array.strides}")
+    for other_name, other in apart.items():
+        if other is not None and overlap(array, other):
+            raise ValueError(f"{name} must not share memory with {other_name}, but it does")
+    return array
+
+
+def output(out: Tensor | None, dtype: DType, shape: Shape, **inputs: Array | None) -> Array | None:
+    """The `out=` of a forward function."""
+    return None if out is None else writable("out", out, dtype, shape, **inputs)
+
+
+def gradient_outputs(
+    needs: Sequence[bool],
+    out: Sequence[Tensor | None] | None,
+    accumulate: bool,
+    dtype: DType,
+    shapes: dict[str, Shape],
+    **inputs: Array | None,
+) -> list[Array | None]:
+    """The `out=` of a backward function whose results are `shapes`: for each, the caller's array or None."""
+    names = ", ".join(shapes)
+    if not isinstance(needs, tuple | list) or len(needs) != len(shapes):
+        raise ValueError(f"needs must be a tuple with a flag for each of ({names}), got {needs!r}")
+    if out is None:
+        if accumulate:
+            raise ValueError("accumulate=True needs out, the arrays to add to, got out=None")
+        return [None] * len(shapes)
+    if not isinstance(out, tuple | list) or len(out) != len(shapes):
+        got = f"{len(out)} entries" if isinstance(out, tuple | list) else type(out).__name__
+        raise ValueError(f"out must be a tuple with an array or None for each of ({names}), got {got}")
+    arrays: list[Array | None] = []
+    for index, (needed, given, (name, shape)) in enumerate(zip(needs, out, shapes.items(), strict=True)):
+        label = f"out[{index}] ({name})"
+        if given is not None and not needed:
+            raise ValueError(f"{label} must be None, since needs leaves it out; got an array")
+        arrays.append(None if given is None else writable(label, given, dtype, shape, **inputs))
+        inputs[label] = arrays[-1]
+    return arrays
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return operator.index(value)
+
+
+def number(name: str, value: Any, least: float = -math.inf, below: float = math.inf) -> float:
+    """A real from `least` up to, and without, `below`. NaN is refused."""
+    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    if not least <= float(value) < below:
+        raise ValueError(f"{name} must be in [{least}, {below}), got {value}")
+    return float(value)
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value
+
+
+_ACTIVATION_NAMES = ("identity", *ACTIVATIONS)
+
+
+def activation(value: str | None) -> Activation | None:
+    """The named activation, or None for the identity."""
+    return None if value is None else ACTIVATIONS.get(choice("activation", value, _ACTIVATION_NAMES))

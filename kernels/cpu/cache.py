@@ -1,0 +1,80 @@
+"""The disk cache of machine code.
+
+An entry's name is a hash of everything that the code follows from: all sources of this package, the versions of Numba
+and LLVM, and the compile target. So an edit to any helper is noticed, which Numba's own cache misses. An entry is
+written whole or not at all and carries a checksum; if it is absent, damaged or unwritable, the code is compiled again.
+"""
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+import llvmlite
+import numba
+
+from . import target
+
+_folder: Path | None = None
+
+
+def _fingerprint() -> bytes:
+    facts = numba.__version__, llvmlite.__version__, target.TRIPLE, target.NAME, target.FEATURES, target.VECTOR_BITS
+    digest = hashlib.sha256(repr(facts).encode())
+    for path in sorted(Path(__file__).parent.glob("*.py*")):
+        digest.update(path.name.encode() + path.read_bytes())
+    return digest.digest()
+
+
+_FINGERPRINT = _fingerprint()  # taken now: a file that is edited later is not the one that this process imported
+
+
+def get_cache_dir() -> Path:
+    """The folder of compiled kernels: the one that was set, `HOTLOOP_CACHE_DIR`, or `hotloop` in the user's cache."""
+    if _folder is not None:
+        return _folder
+    if chosen := os.environ.get("HOTLOOP_CACHE_DIR"):
+        return Path(chosen)
+    parent = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(parent, "hotloop")
+
+
+def set_cache_dir(path: str | os.PathLike[str] | None) -> None:
+    """Keep compiled kernels in `path` from now on; None restores the default. Code in that folder gets executed."""
+    global _folder
+    if not (path is None or isinstance(path, str | os.PathLike)):
+        raise TypeError(f"path must be a string, a path or None, got {type(path).__name__}")
+    _folder = None if path is None else Path(path).absolute()
+
+
+def _entry(name: str, source: bytes) -> Path:
+    return get_cache_dir() / f"{name}-{hashlib.sha256(_FINGERPRINT + source).hexdigest()[:24]}.bin"
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + content).digest()
+
+
+def read(name: str, source: bytes) -> bytes | None:
+    """What was written for `name`, compiled from `source`, if it is there and whole."""
+    path = _entry(name, source)
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    checksum, content = stored[:32], stored[32:]
+    return content if checksum == _checksum(path, content) else None
+
+
+def write(name: str, source: bytes, content: bytes) -> None:
+    """Store `content` if the folder allows it."""
+    path = _entry(name, source)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(_checksum(path, content) + content)
+        partial.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -1,0 +1,225 @@
+"""From Python functions to machine code with a C signature. Every compiler option is set here.
+
+Numba does the typing and lowering, in nopython mode. Left to itself, it would also optimise and assemble each helper
+once alone and again in each caller; here a function and its helpers go through LLVM once, together.
+
+`@inline` marks a helper that is compiled into its callers. `@routine` marks a function that is compiled once per dtype,
+cached on its own and called by the others, or from Python. Plain `@njit` helpers work too.
+"""
+
+import ctypes
+import functools
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+from numba import from_dtype, types
+from numba.core import codegen, compiler
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import lower_builtin, type_callable
+
+from . import cache, target
+from .memory import PointerType, Struct, call_llvm, numba_type
+
+F = TypeVar("F", bound=Callable[..., Any])
+DType = np.dtype[Any]
+
+_LOG = logging.getLogger("hotloop.compile")
+_LIBC = {"memcpy", "memmove", "memset"}  # the only outside functions that compiled code may need
+_ROUTINES: dict[str, "Routine"] = {}
+
+
+class _Library(codegen.CodeLibrary):  # type: ignore[misc]
+    """Collects the LLVM modules that Numba lowers a function to, and does nothing with them."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(cpu_target.target_context.codegen(), name)
+        self.modules: list[ir.Module] = []
+        self.callees: list[codegen.CodeLibrary] = []
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        self.modules.append(module)
+
+    def add_linking_library(self, library: codegen.CodeLibrary) -> None:
+        self.callees.append(library)
+
+    def texts(self, seen: set[codegen.CodeLibrary]) -> Iterator[str]:
+        """The modules of this library and of all that it calls, but for the libraries in `seen`."""
+        yield from map(str, self.modules)
+        for library in self.callees:
+            if library not in seen:
+                seen.add(library)
+                yield from library.texts(seen) if isinstance(library, _Library) else [library.get_llvm_str()]
+
+    def finalize(self) -> None:
+        """There is nothing to finish."""
+
+    get_function = get_llvm_str = get_asm_str = None  # Numba asks for these only to run or show a function
+
+
+@functools.cache
+def _lower(function: Callable[..., Any], args: tuple[types.Type, ...], result: types.Type | None = None) -> Any:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.forceinline = True
+    flags.nrt = False  # so that an allocation is a compile error
+    flags.error_model = "numpy"  # division by zero raises nothing. No fast-math flag is set: NaN and infinity are kept
+    contexts = cpu_target.typing_context, cpu_target.target_context
+    return compiler.compile_extra(*contexts, function, args, result, flags, {}, _Library(function.__qualname__))
+
+
+def _register(function: Callable[..., Any], typer: Callable[..., Any], emit: Callable[..., Any]) -> None:
+    """Make `function` callable from nopython code."""
+    typer.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    type_callable(function)(lambda context: typer)
+    lower_builtin(function, types.VarArg(types.Any))(emit)
+
+
+def inline(function: F) -> F:
+    """Compile `function` into each of its callers, for the types that they pass. Arguments go by position."""
+
+    def typer(*args: types.Type) -> Any:
+        return _lower(function, tuple(map(types.unliteral, args))).signature
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        lowered = _lower(function, tuple(sig.args))
+        context.add_linking_libs([lowered.library])
+        return context.call_internal(builder, lowered.fndesc, sig, args)
+
+    _register(function, typer, emit)
+    return function
+
+
+class Routine:
+    """A function that is compiled, per dtype, to a C function whose signature its annotations give."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        self.function = function
+        self.name = name or f"{function.__module__.rpartition('.')[2]}_{function.__name__.strip('_')}"
+        self.parameters = [p.annotation for p in inspect.signature(function).parameters.values()]
+        self._result = function.__annotations__["return"]
+        file = Path(function.__code__.co_filename)
+        self._source = b"" if file.parent == Path(__file__).parent else file.read_bytes()  # ours are in the key already
+        self._addresses: dict[DType, int] = {}
+        self._callables: dict[DType, Callable[..., Any]] = {}
+        if _ROUTINES.setdefault(self.name, self) is not self:
+            raise ValueError(f"there is a routine named {self.name} already")
+
+    def symbol(self, real: types.Float) -> str:
+        return f"hotloop_{self.name}_{real}"
+
+    def signature(self, real: types.Float) -> Any:
+        return numba_type(self._result, real)(*(numba_type(p, real) for p in self.parameters))
+
+    def address(self, dtype: DType) -> int:
+        """Where the function's code is. The first use reads it from the disk cache or compiles it."""
+        if dtype not in self._addresses:
+            with global_compiler_lock:
+                if dtype not in self._addresses:
+                    self._addresses[dtype] = self._load(dtype)
+        return self._addresses[dtype]
+
+    def __call__(self, dtype: DType, *args: int | Struct) -> Any:
+        """Call from Python, without the GIL. Only for routines of integers and structs; a pointer is its address."""
+        if dtype not in self._callables:
+            kinds = [ctypes.POINTER(p) if issubclass(p, Struct) else ctypes.c_int64 for p in self.parameters]
+            result = ctypes.c_int64 if self._result is int else None
+            self._callables[dtype] = ctypes.CFUNCTYPE(result, *kinds)(self.address(dtype))
+        return self._callables[dtype](*args)
+
+    def assembly(self, dtype: DType) -> str:
+        """The function's assembly, for reading."""
+        return target.machine().emit_assembly(self._optimised(from_dtype(dtype)))
+
+    def _load(self, dtype: DType) -> int:
+        real = from_dtype(dtype)
+        symbol = self.symbol(real)
+        entry = cache.read(symbol, self._source)  # the symbols that it calls, on one line; then an object file
+        if entry is None:
+            _LOG.info("compiling %s for %s", self.name, dtype)
+            module = self._optimised(real)
+            entry = " ".join(self._callees(module)).encode() + b"\n" + target.machine().emit_object(module)
+            cache.write(symbol, self._source, entry)
+        callees, _, code = entry.partition(b"\n")
+        for callee in callees.decode().split():
+            name, _, callee_dtype = callee.removeprefix("hotloop_").rpartition("_")
+            _ROUTINES[name].address(np.dtype(callee_dtype))
+        engine = _engine()
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine.get_function_address(symbol)
+
+    def _callees(self, module: llvm.ModuleRef) -> list[str]:
+        needed = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")} - _LIBC
+        if outside := sorted(name for name in needed if not name.startswith("hotloop_")):
+            raise TypeError(f"{self.name} must neither allocate nor call a library, but it needs {outside}")
+        return sorted(needed)
+
+    @global_compiler_lock  # type: ignore[untyped-decorator]
+    def _optimised(self, real: types.Float) -> llvm.ModuleRef:
+        signature = self.signature(real)
+        lowered = _lower(self.function, signature.args, signature.return_type)
+        context = lowered.target_context
+        entry = context.create_module(self.name)
+        body = context.declare_function(entry, lowered.fndesc)
+
+        def call_body(builder: ir.IRBuilder, args: list[ir.Value]) -> ir.Value:
+            return context.call_conv.call_function(builder, body, signature.return_type, signature.args, args)[1]
+
+        self.emit_entry(context, entry, real, call_body)
+        module = llvm.parse_assembly(str(entry))
+        for text in lowered.library.texts(set()):
+            part = llvm.parse_assembly(text)
+            for function in part.functions:
+                if not function.is_declaration:
+                    function.linkage = "weak_odr"  # several of Numba's libraries may define one helper
+            module.link_in(part)
+        for value in (*module.functions, *module.global_variables):
+            if not value.is_declaration and value.name != self.symbol(real):
+                value.linkage = "internal"
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # Kernels are vectorised and unrolled by hand; more of either only costs compile time.
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        passes = llvm.create_pass_builder(target.machine(), options)
+        passes.getModulePassManager().run(module, passes)
+        return module
+
+    def emit_entry(self, context: Any, module: ir.Module, real: types.Float, call_body: Callable[..., Any]) -> None:
+        """Write the C function, which calls the Python function's body through `call_body(builder, args)`."""
+        signature = self.signature(real)
+        result = ir.VoidType() if self._result is None else context.get_value_type(signature.return_type)
+        kind = ir.FunctionType(result, [context.get_value_type(arg) for arg in signature.args])
+        function = ir.Function(module, kind, self.symbol(real))
+        builder = ir.IRBuilder(function.append_basic_block())
+        value = call_body(builder, list(function.args))
+        if self._result is None:
+            builder.ret_void()
+        else:
+            builder.ret(value)
+
+
+@functools.cache
+def _engine() -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+
+
+def routine(function: F) -> F:
+    """Compile `function` on its own, for the dtype of its first pointer to reals, and let compiled code call it."""
+    compiled = Routine(function)
+
+    def real_of(args: tuple[types.Type, ...]) -> types.Float:
+        return next(a.dtype for a in args if isinstance(a, PointerType) and isinstance(a.dtype, types.Float))
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        call_llvm(builder, compiled.symbol(real_of(sig.args)), ir.VoidType(), *args)
+        return context.get_dummy_value()
+
+    _register(function, lambda *args: compiled.signature(real_of(args)), emit)
+    return cast(F, function)

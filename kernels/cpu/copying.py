@@ -1,0 +1,124 @@
+"""Strided copies: packing, changes of memory order, and adding one array to another."""
+
+from .compiler import inline, routine
+from .integers import ceil_div, round_up
+from .launcher import Item, Kernel
+from .memory import Ints, Ptr, itemsize
+from .tile import transpose_square
+from .tuning import STREAM_BYTES, TILE_BYTES
+from .vector import fma, lanes, load, load_first, splat, store, store_first
+
+
+@inline
+def fill(dest: Ptr, count: int, value: float) -> None:
+    for i in range(0, count, lanes(dest)):
+        store_first(dest + i, splat(dest, value), count - i)
+
+
+@inline
+def _copy_run(source: Ptr, dest: Ptr, count: int) -> None:
+    step = lanes(dest)
+    if count < step:
+        for i in range(count):
+            dest[i] = source[i]
+    else:
+        for i in range(0, count - step, step):
+            store(dest + i, load(source + i))
+        store(dest + (count - step), load(source + (count - step)))  # overlaps the vector before it: no mask needed
+
+
+@inline
+def _transpose(source: Ptr, source_step: int, dest: Ptr, dest_step: int, rows: int, columns: int) -> None:
+    """`dest[j, i] = source[i, j]`, with at least a vector's length each way. The last squares overlap the others."""
+    step = lanes(dest)
+    for band in range(0, rows, 4 * step):  # a band fills whole cache lines of dest while they are in L1
+        for column in range(0, columns, step):
+            j = min(column, columns - step)
+            for row in range(band, min(band + 4 * step, rows), step):
+                i = min(row, rows - step)
+                transpose_square(source + (i * source_step + j), source_step, dest + (j * dest_step + i), dest_step)
+
+
+@routine
+def copy_block(
+    source: Ptr, s_row: int, s_column: int, dest: Ptr, d_row: int, d_column: int, rows: int, columns: int, add: int
+) -> None:
+    """Set (or add to) `dest[i * d_row + j * d_column]` from `source[i * s_row + j * s_column]`. They must not overlap."""
+    if columns == 1 or (d_row == 1 and rows > 1):  # let the columns be dest's contiguous axis, if it has one
+        rows, columns, s_row, s_column, d_row, d_column = columns, rows, s_column, s_row, d_column, d_row
+    if s_column == 1 and d_column == 1:
+        if s_row == columns and d_row == columns:
+            rows, columns = 1, rows * columns
+        for i in range(rows):
+            s, d = source + i * s_row, dest + i * d_row
+            if add:
+                for j in range(0, columns, lanes(dest)):
+                    store_first(d + j, load_first(d + j, columns - j) + load_first(s + j, columns - j), columns - j)
+            else:
+                _copy_run(s, d, columns)
+    elif s_row == 1 and d_column == 1 and min(rows, columns) >= lanes(dest) and not add:
+        _transpose(source, s_column, dest, d_row, columns, rows)
+    else:
+        if columns < min(rows, lanes(dest)):  # keep the inner loop long
+            rows, columns, s_row, s_column, d_row, d_column = columns, rows, s_column, s_row, d_column, d_row
+        for i in range(rows):
+            s, d = source + i * s_row, dest + i * d_row
+            for j in range(columns):
+                d[j * d_column] = d[j * d_column] + s[j * s_column] if add else s[j * s_column]
+
+
+@routine
+def pack_panels(source: Ptr, s_row: int, s_column: int, rows: int, columns: int, dest: Ptr, depth: int, at: int) -> None:
+    """Copy a matrix to rows `at` onwards of a packed B that has `depth` rows.
+
+    A packed B is a row of panels, each a row-major matrix one tile wide; the last is only as many whole vectors wide as
+    it needs to be. The lanes beyond `columns` hold anything: they feed only lanes of a tile that are never stored.
+    """
+    step, full = lanes(dest), TILE_BYTES // itemsize(dest)
+    done = 0
+    if s_column == 1:  # read the source in its own order
+        done = columns // full * full
+        for i in range(rows):
+            s, d = source + i * s_row, dest + (at + i) * full
+            for j in range(0, done, full):
+                _copy_run(s + j, d + j * depth, full)
+    for j in range(done, columns, full):
+        width = min(full, columns - j)
+        pitch = round_up(width, step)
+        copy_block(source + j * s_column, s_row, s_column, dest + (j * depth + at * pitch), pitch, 1, rows, width, 0)
+
+
+@Kernel
+def copy(item: Item, source: Ptr, dest: Ptr, axes: Ints, rank: int, rows: int, columns: int, add: int) -> None:
+    """Copy or add an array of `rank` >= 2 axes. `axes` holds each one's length, source stride and dest stride.
+
+    An item is a block of `rows` x `columns` in the last two axes.
+    """
+    row, column = axes + 3 * (rank - 2), axes + 3 * (rank - 1)
+    rest, j = divmod(item.number, ceil_div(column[0], columns))
+    rest, i = divmod(rest, ceil_div(row[0], rows))
+    i, j = i * rows, j * columns
+    source += i * row[1] + j * column[1]
+    dest += i * row[2] + j * column[2]
+    for axis in range(rank - 3, -1, -1):
+        rest, index = divmod(rest, axes[3 * axis])
+        source += index * axes[3 * axis + 1]
+        dest += index * axes[3 * axis + 2]
+    height, width = min(rows, row[0] - i), min(columns, column[0] - j)
+    copy_block(source, row[1], column[1], dest, row[2], column[2], height, width, add)
+
+
+@inline
+def stream_span(item: Item, count: int) -> tuple[int, int]:
+    """The first element and the length of an element-wise kernel's item, in arrays of `count` elements."""
+    size = STREAM_BYTES // itemsize(item.scratch)
+    return item.number * size, min(size, count - item.number * size)
+
+
+@Kernel
+def combine(item: Item, x: Ptr, a: float, y: Ptr, b: float, out: Ptr, count: int) -> None:
+    """`out = a * x + b * y`, on contiguous arrays. `out` may be either input."""
+    first, length = stream_span(item, count)
+    for i in range(first, first + length, lanes(x)):
+        n = count - i
+        store_first(out + i, fma(load_first(x + i, n), a, load_first(y + i, n) * b), n)

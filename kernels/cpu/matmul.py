@@ -1,0 +1,158 @@
+"""The blocked matrix product `c = activation(a @ b + bias)`, or a batch of them.
+
+Phase 0 packs all of b, if many blocks of rows will use it. In phase 1 an item owns a block of c and a slice of the sum;
+the sum is sliced only where c alone gives too few items. Phase 2 then adds the slices, in order.
+"""
+
+import functools
+
+from .activation import activate_rows
+from .compiler import inline
+from .copying import copy_block, pack_panels
+from .integers import ceil_div, clip, even_size, round_up, spread_pitch
+from .launcher import Item, Kernel, Schedule
+from .memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, pointer_at, struct
+from .product import RUN_WORDS, close_rows, extend_runs, product, row_table_words, set_row
+from .target import VECTOR_BYTES
+from .tuning import BLOCK_BYTES, DEPTH, ITEM_WORK, ITEMS, LINE_BYTES, TILE_BYTES, TILE_ROWS
+from .vector import lanes
+
+
+@struct
+class Plan(Struct):
+    m: int  # c is (m, n), with contiguous rows, and a is (m, k)
+    n: int
+    k: int
+    a_row: int  # strides, in elements
+    a_column: int
+    b_row: int
+    b_column: int
+    c_row: int
+    add: int  # whether to add to c
+    rows: int  # of a block of c
+    columns: int
+    depth: int  # terms in one pass over a block
+    span: int  # terms in one slice of the sum: a multiple of depth
+    slices: int
+    share_b: int  # whether phase 0 packs b; if not, each item packs its own part
+    a_pitch: int  # of an item's copy of a, or 0 if a is read where it is
+    a_at: int  # offsets in an item's scratch, behind the tables
+    b_at: int
+    slices_at: int  # offset in the shared memory, behind the packed b
+    schedule: Schedule
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(size: int, batch: int, m: int, n: int, k: int, strides: tuple[int, int, int, int, int], add: bool) -> Plan:
+    """The plan for elements of `size` bytes. `strides` has a's two, b's two, and c's row stride."""
+    p = Plan(m, n, k, *strides, add)
+    step, panel, block = VECTOR_BYTES // size, TILE_BYTES // size, BLOCK_BYTES // size
+    padded = round_up(n, step)
+    work = batch * (m + 2) * padded * max(k, 1) // step
+    wanted = ceil_div(clip(work // (8 * ITEM_WORK), 1 + (work > 2 * ITEM_WORK), ITEMS), batch)
+
+    p.depth = even_size(k, DEPTH, 1)
+    p.rows = even_size(m, min(block // p.depth, 384), TILE_ROWS)
+    p.share_b = batch == 1 and m > p.rows
+    p.columns = even_size(n, max(block // p.depth, 512 if p.share_b else 0), panel)
+    if not p.share_b and p.b_column == 1:  # b is read once: in long rows, for the prefetcher's sake
+        p.depth = even_size(k, max(block // p.columns // 2, min(block // padded, DEPTH)), 1)
+        p.columns = even_size(n, block // p.depth, panel)
+
+    # Make up the number of items: slicing the sum costs a pass over c for each slice, so slices are long.
+    more = ceil_div(wanted, ceil_div(m, p.rows) * ceil_div(n, p.columns))
+    p.span = even_size(k, max(ceil_div(k, more), 256), p.depth)
+    p.slices = max(ceil_div(k, p.span), 1)
+    more = ceil_div(more, p.slices)
+    if more > 1 and m > n:
+        p.rows = even_size(m, max(p.rows // more, 4 * TILE_ROWS), TILE_ROWS)
+    elif more > 1:
+        p.columns = even_size(n, max(p.columns // more, 4 * panel), panel)
+
+    crowded = p.a_row * size % 2048 == 0 and p.columns >= 8 * panel  # rows in the same cache sets, and read often
+    p.a_pitch = spread_pitch(round_up(p.depth, step), size) if p.a_column != 1 or crowded else 0
+    line = LINE_BYTES // size
+    p.a_at = round_up((row_table_words(p.rows) + p.depth + RUN_WORDS) * 8 // size, line)
+    p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
+    p.slices_at = round_up(k * padded * p.share_b, line)
+    blocks = batch * ceil_div(m, p.rows) * ceil_div(n, p.columns)
+    p.schedule = Schedule(
+        first=ceil_div(k, p.depth) * ceil_div(n, p.columns) * p.share_b,
+        second=blocks * p.slices,
+        third=blocks * (p.slices > 1),
+        scratch_bytes=(p.b_at + (0 if p.share_b else p.depth * p.columns)) * size,
+        shared_bytes=(p.slices_at + (p.slices - 1) * batch * m * padded) * size,
+        work=work,
+    )
+    return p
+
+
+@inline
+def _pack_b(p: Plan, b: Ptr, k: int, j: int, dest: Ptr) -> None:
+    depth = min(p.depth, p.k - k)
+    pack_panels(b + (k * p.b_row + j * p.b_column), p.b_row, p.b_column, depth, min(p.columns, p.n - j), dest, depth, 0)
+
+
+@inline
+def _shared_b(p: Plan, shared: Ptr, k: int, j: int) -> Ptr:
+    return shared + (k * round_up(p.n, lanes(shared)) + j * min(p.depth, p.k - k))
+
+
+@inline
+def _multiply(
+    item: Item, p: Plan, a: Ptr, height: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int, bias: Ptr, add: int
+) -> None:
+    """One block of c, over the slice of the sum from `start`. a, c and bias point at the block, and b at its matrix."""
+    rows = as_ints(item.scratch)
+    columns = rows + row_table_words(p.rows)
+    runs = columns + p.depth
+    for i in range(height):
+        set_row(rows, i, i * (p.a_pitch or p.a_row), i * c_row, 0)
+    close_rows(rows, height)
+    for i in range(p.depth):
+        columns[i] = i
+    extend_runs(runs, 0, p.depth, 0)
+    width, panel = min(p.columns, p.n - j), TILE_BYTES // itemsize(c)
+    for k in range(start, max(min(start + p.span, p.k), 1), p.depth):  # once even if the sum is empty
+        depth = min(p.depth, p.k - k)
+        left = a + k * p.a_column
+        if p.a_pitch:
+            copy_block(left, p.a_row, p.a_column, item.scratch + p.a_at, p.a_pitch, 1, height, depth, 0)
+            left = item.scratch + p.a_at
+        if p.share_b:
+            right = _shared_b(p, item.shared, k, j)
+        else:
+            right = item.scratch + p.b_at
+            _pack_b(p, b, k, j, right)
+        for at in range(0, width, panel):
+            shift = bias + at if k == 0 and address_of(bias) else pointer_at(0, bias)
+            part = min(panel, width - at)
+            product(left, rows, height, columns, 0, depth, runs, right + at * depth, c + at, part, shift, add)
+        add = 1
+
+
+@Kernel
+def matmul(item: Item, p: Plan, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints, activation: int) -> None:
+    """`starts` is null for one product. For a batch it holds, for each product, its offsets in a, b and c."""
+    rest, j = divmod(item.number, ceil_div(p.n, p.columns))
+    j *= p.columns
+    if item.phase == 0:
+        _pack_b(p, b, rest * p.depth, j, _shared_b(p, item.shared, rest * p.depth, j))
+        return
+    rest, i = divmod(rest, ceil_div(p.m, p.rows))
+    i *= p.rows
+    matrix, part = divmod(rest, p.slices if item.phase == 1 else 1)
+    if address_of(starts):
+        a, b, c = a + starts[3 * matrix], b + starts[3 * matrix + 1], c + starts[3 * matrix + 2]
+    height, width, padded = min(p.rows, p.m - i), min(p.columns, p.n - j), round_up(p.n, lanes(c))
+    c += i * p.c_row + j
+    others = item.shared + (p.slices_at + (matrix * (p.slices - 1) * p.m + i) * padded + j)  # slices but the first
+    if item.phase == 1:
+        dest, pitch, add = (others + (part - 1) * p.m * padded, padded, 0) if part else (c, p.c_row, p.add)
+        bias = bias + j if address_of(bias) else bias
+        _multiply(item, p, a + i * p.a_row, height, b, j, part * p.span, dest, pitch, bias, add)
+    else:
+        for other in range(p.slices - 1):
+            copy_block(others + other * p.m * padded, padded, 1, c, p.c_row, 1, height, width, 1)
+    if item.phase == 2 or p.slices == 1:
+        activate_rows(activation, c, height, p.c_row, width)

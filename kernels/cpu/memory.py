@@ -1,0 +1,165 @@
+"""What a kernel is given: raw pointers, integers, reals, and structs of integers.
+
+A compiled function's annotations are its C signature. `Ptr` and `float` take the dtype that it is compiled for.
+"""
+
+import ctypes
+import operator
+from collections.abc import Callable
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+# Declares a function whose body writes LLVM instructions: it gets Numba types, and returns (signature, emitter).
+primitive: Callable[[Callable[..., Any]], Callable[..., Any]] = intrinsic(prefer_literal=True)
+
+
+class Ptr(Protocol):
+    """A pointer to reals. `p[i]` reads or writes one, and `p + i` moves by `i` elements. Offsets are 64-bit."""
+
+    def __add__(self, offset: int, /) -> Self: ...
+    def __getitem__(self, index: int, /) -> float: ...
+    def __setitem__(self, index: int, value: float, /) -> None: ...
+
+
+class Ints(Protocol):
+    """A pointer to 64-bit integers."""
+
+    def __add__(self, offset: int, /) -> Self: ...
+    def __getitem__(self, index: int, /) -> int: ...
+    def __setitem__(self, index: int, value: int, /) -> None: ...
+
+
+class Struct(ctypes.Structure):
+    """Integers and other structs, with one layout in Python, compiled code and C. Declare with `@struct`."""
+
+
+S = TypeVar("S", bound=Struct)
+
+
+def struct(cls: type[S]) -> type[S]:
+    """Turn the annotations of `cls` into its fields. Compiled code gets a struct by reference."""
+    cls._fields_ = [(name, ctypes.c_int64 if kind is int else kind) for name, kind in cls.__annotations__.items()]
+    return cls
+
+
+class PointerType(types.CPointer):  # type: ignore[misc]
+    """Numba's C pointer, with addition."""
+
+    def __init__(self, dtype: types.Type) -> None:
+        super().__init__(dtype)
+        self.name = f"Ptr({dtype})"
+
+
+class StructType(types.Record):  # type: ignore[misc]
+    """Numba's record, with a `Struct`'s layout and name."""
+
+    def __init__(self, cls: type[Struct]) -> None:
+        fields = [
+            (name, {"type": types.int64 if kind is int else StructType(kind), "offset": getattr(cls, name).offset})
+            for name, kind in cls.__annotations__.items()
+        ]
+        super().__init__(fields, ctypes.sizeof(cls), aligned=True)
+        self.name = f"{cls.__module__}.{cls.__name__}"
+
+
+register_model(PointerType)(models.PointerModel)
+register_model(StructType)(models.RecordModel)
+
+
+def numba_type(annotation: Any, real: types.Float) -> types.Type:
+    """The Numba type that an annotation stands for, in a function compiled for `real`."""
+    if isinstance(annotation, type) and issubclass(annotation, Struct):
+        return StructType(annotation)
+    known = {Ptr: PointerType(real), Ints: PointerType(types.int64), int: types.int64, float: real, None: types.void}
+    return known[annotation]
+
+
+def _register_addition(op: Callable[[Any, Any], Any]) -> None:
+    def typer(pointer: types.Type, offset: types.Type) -> types.Type | None:
+        return pointer if isinstance(pointer, PointerType) and isinstance(offset, types.Integer) else None
+
+    type_callable(op)(lambda context: typer)
+    lower_builtin(op, PointerType, types.Integer)(lambda context, builder, sig, args: builder.gep(args[0], [args[1]]))
+
+
+_register_addition(operator.add)
+_register_addition(operator.iadd)
+
+
+@primitive
+def as_ints(_: Any, pointer: Any) -> Any:
+    """The same address as a pointer to 64-bit integers."""
+    return PointerType(types.int64)(pointer), lambda c, b, s, args: b.bitcast(args[0], I64.as_pointer())
+
+
+@primitive
+def pointer_at(_: Any, address: Any, like: Any) -> Any:
+    """An integer address as a pointer of the same type as `like`."""
+    return like(types.int64, like), lambda c, b, s, args: b.inttoptr(args[0], args[1].type)
+
+
+@primitive
+def address_of(_: Any, pointer: Any) -> Any:
+    """A pointer's address, which is 0 for an argument that was None."""
+    return types.int64(pointer), lambda c, b, s, args: b.ptrtoint(args[0], I64)
+
+
+@primitive
+def itemsize(_: Any, pointer: Any) -> Any:
+    """The bytes of one element: a constant."""
+    return types.int64(pointer), lambda c, b, s, args: I64(pointer.dtype.bitwidth // 8)
+
+
+@primitive
+def local_ints(_: Any, count: Any) -> Any:
+    """Room on the stack for a constant number of integers."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        return cgutils.alloca_once(builder, I64, count.literal_value)
+
+    return PointerType(types.int64)(count), emit
+
+
+def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Emit a call of an LLVM intrinsic or an outside function."""
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    line = builder.bitcast(pointer, I8.as_pointer())
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))  # read, keep, data
+
+
+@primitive
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Ask for the cache line at `pointer`. This is no access: any address is harmless."""
+    return types.void(pointer), lambda c, b, s, args: emit_prefetch(b, args[0])
+
+
+@primitive
+def call(_: Any, address: Any, *args: Any) -> Any:
+    """Call the C function at an integer address. It returns nothing, and takes `args` as they are typed here."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, values: Any) -> None:
+        unpacked = cgutils.unpack_tuple(builder, values[1])
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in unpacked])
+        builder.call(builder.inttoptr(values[0], signature.as_pointer()), unpacked)
+
+    return types.void(types.int64, types.StarArgTuple.from_types(args)), emit
+
+
+_DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes `data` as the first field after the object's header
+_word_at = ctypes.c_size_t.from_address
+
+
+def data_address(array: np.ndarray[Any, Any]) -> int:
+    """The address of `array[0, ..., 0]`: `array.ctypes.data` in a fraction of the time."""
+    return _word_at(id(array) + _DATA_FIELD).value

@@ -1,0 +1,145 @@
+"""The one matrix product under matmul and all passes of the convolution.
+
+    c[row.c + j] = sum over k of a[row.a + columns[k]] * b[k, j]
+
+A is never laid out as a matrix: two tables of offsets say where its rows and columns are. With pixels for rows and
+(tap, channel) pairs for columns, that is a convolution with no im2col buffer; the other way round, its weight gradient.
+
+Padding is skipped through marks. Each row has a set of bits, and so has each run of columns; where a row and a run
+share a bit, A is zero. A tile skips the runs that share a bit with all of its rows.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import tile
+from .compiler import inline, routine
+from .integers import round_up
+from .memory import Ints, Ptr, address_of
+from .tuning import TILE_HEIGHTS, TILE_ROWS, TILE_VECTORS
+from .vector import lanes
+
+ROW_WORDS = 3  # a row's offset in a, its offset in c, and its marks
+RUN_WORDS = 2  # the column at which a run stops, and its marks
+
+
+@inline
+def row_table_words(count: int) -> int:
+    return round_up(count, TILE_ROWS) * ROW_WORDS
+
+
+@inline
+def set_row(rows: Ints, index: int, a_offset: int, c_offset: int, marks: int) -> None:
+    row = rows + index * ROW_WORDS
+    row[0], row[1], row[2] = a_offset, c_offset, marks
+
+
+@inline
+def close_rows(rows: Ints, count: int) -> None:
+    """Make a table of `count` >= 1 rows ready for `product`.
+
+    The last tile is filled with copies of the last row, which compute and store the same values again. The first row
+    of each tile gets the marks that the tile's rows have in common.
+    """
+    for word in range(count * ROW_WORDS, row_table_words(count)):
+        rows[word] = rows[word - ROW_WORDS]
+    for first in range(0, count, TILE_ROWS):
+        for r in range(first + 1, first + TILE_ROWS):
+            rows[first * ROW_WORDS + 2] &= rows[r * ROW_WORDS + 2]
+
+
+@inline
+def extend_runs(runs: Ints, count: int, stop: int, marks: int) -> int:
+    """Cover the columns up to `stop` in a table of `count` runs. Returns the new count."""
+    if count == 0 or runs[count * RUN_WORDS - 1] != marks:
+        count += 1
+    runs[count * RUN_WORDS - 2], runs[count * RUN_WORDS - 1] = stop, marks
+    return count
+
+
+class _Operands(NamedTuple):
+    a: Ptr
+    columns: Ints
+    first: int
+    stop: int
+    runs: Ints
+    b: Ptr
+    c: Ptr
+    width: int
+    bias: Ptr
+    add: int
+
+
+_Tiles = Callable[[Ints, int, _Operands], None]
+
+
+def _tiles_of(height: int, vectors: int) -> _Tiles:
+    @inline
+    def tiles(rows: Ints, count: int, operands: _Operands) -> None:
+        a, columns, first, stop, runs, b, c, width, bias, add = operands
+        while count > 0:
+            sums = tile.zeros(a, height, vectors)
+            a_rows = tile.listed_rows(sums, a, rows, ROW_WORDS)
+            tile.prefetch_rows(sums, tile.listed_rows(sums, c, rows + 1, ROW_WORDS))
+            k, run, marks = first, runs, rows[2]
+            while k < stop:
+                end, skip = stop, 0
+                if marks:
+                    end, skip = min(run[0], stop), run[1] & marks
+                    run += RUN_WORDS
+                if not skip:
+                    b_row = b + k * vectors * lanes(b)
+                    while k < end:  # the hot loop: the sums stay in registers
+                        sums = tile.rank1(sums, a_rows, columns[k], b_row)
+                        b_row += vectors * lanes(b)
+                        k += 1
+                k = end
+            c_rows = tile.listed_rows(sums, c, rows + 1, ROW_WORDS)
+            if address_of(bias):
+                sums = tile.add_rows(sums, tile.spaced_rows(sums, bias, 0), width)
+            if add:
+                sums = tile.add_rows(sums, c_rows, width)
+            tile.store_rows(sums, c_rows, width)
+            rows += height * ROW_WORDS
+            count -= height
+
+    return tiles
+
+
+def _first_that_fits(shapes: list[tuple[int, int]]) -> _Tiles:
+    """The tile loop of the first (height, vectors) in `shapes` that is large enough. The last must always be."""
+    (height, vectors), *rest = shapes
+    tiles = _tiles_of(height, vectors)
+    if not rest:
+        return tiles
+    larger = _first_that_fits(rest)
+
+    @inline
+    def choose(rows: Ints, count: int, operands: _Operands) -> None:
+        if min(count, TILE_ROWS) <= height and operands.width <= vectors * lanes(operands.a):
+            tiles(rows, count, operands)
+        else:
+            larger(rows, count, operands)
+
+    return choose
+
+
+_tiles = _first_that_fits([(height, vectors) for vectors in range(1, TILE_VECTORS + 1) for height in TILE_HEIGHTS])
+
+
+@routine
+def product(
+    a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, runs: Ints, b: Ptr, c: Ptr, width: int,
+    bias: Ptr, add: int,
+) -> None:  # fmt: skip
+    """Multiply `count` rows of A, in columns `first` up to `stop`, by one packed panel `b` of `width` columns.
+
+    `bias` may be null. The result is added to `c` if `add`, and replaces it otherwise. `runs` must cover the columns.
+    """
+    while first < stop and runs[0] <= first:
+        runs += RUN_WORDS
+    while count > 0:  # the whole tiles, and then the rest
+        part = count if count < TILE_ROWS else count - count % TILE_ROWS
+        _tiles(rows, part, _Operands(a, columns, first, stop, runs, b, c, width, bias, add))
+        rows += part * ROW_WORDS
+        count -= part

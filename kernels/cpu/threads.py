@@ -1,0 +1,115 @@
+"""How many threads kernels use, and access to Numba's thread pool."""
+
+import contextlib
+import importlib
+import math
+import multiprocessing
+import operator
+import os
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+import numba
+
+MOST_THREADS = 1024
+
+
+class Pool(NamedTuple):
+    parallel_for: int  # the address of the threading layer's entry point
+    most_threads: int
+    gate: "threading.Lock | None"  # to be held round a launch, where the layer cannot be entered twice
+
+
+def _cgroup_cpus(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU quota of this process's control group and its ancestors, in cores."""
+    cpus = math.inf
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:
+                files = ["cpu.max"]  # version 2
+            elif "cpu" in controllers.split(","):
+                files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            else:
+                continue
+            own = Path(group.lstrip("/"))
+            for folder in (own, *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                    text = " ".join((root / controllers / folder / name).read_text() for name in files)
+                    quota, period = map(int, text.split())
+                    if quota > 0:
+                        cpus = min(cpus, quota / period)
+    return cpus
+
+
+def _default_count() -> int:
+    # Numba's count is NUMBA_NUM_THREADS, or else the size of the affinity mask.
+    return math.ceil(min(numba.config.NUMBA_NUM_THREADS, _cgroup_cpus(), MOST_THREADS))
+
+
+def _was_forked() -> bool:
+    """Whether this process was forked before hotloop was imported, as far as Linux tells."""
+    try:
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+    except (OSError, ValueError, IndexError):
+        return False
+    return bool(flags & 0x40)  # PF_FORKNOEXEC
+
+
+_count = _default_count()
+_forked = _was_forked()
+_pool: Pool | None = None
+_starting = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True  # the parent's workers do not exist here, and GNU OpenMP would wait for them or abort
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def get_num_threads() -> int:
+    """The most threads that a kernel uses. It is 1 in a forked child."""
+    return 1 if _forked else _count
+
+
+def set_num_threads(n: int) -> None:
+    """Let kernels use up to `n` threads, in the whole process. Results do not depend on it."""
+    global _count
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"n must be an integer, got {n!r}")
+    if not 1 <= n <= MOST_THREADS:
+        raise ValueError(f"n must be between 1 and {MOST_THREADS}, got {n}")
+    _count = operator.index(n)
+
+
+def pool() -> Pool:
+    """Numba's thread pool, started on first use."""
+    global _pool
+    if _pool is None:
+        with _starting:
+            _pool = _pool or _start()
+    return _pool
+
+
+def _start() -> Pool:
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    # Starting sets OpenMP's thread count, which PyTorch reads too. That setting is per thread, so spend a thread on it.
+    starter = threading.Thread(target=_try_to_start)
+    starter.start()
+    starter.join()
+    numba.get_num_threads()  # if the start failed, this fails likewise, in the caller's thread
+    multiprocessing.set_start_method(start_method, force=True)  # Numba fixes it, which would deny the user a choice
+    layer = numba.threading_layer()
+    module = importlib.import_module(f"numba.np.ufunc.{'workqueue' if layer == 'workqueue' else layer + 'pool'}")
+    most = MOST_THREADS if layer == "omp" else numba.config.NUMBA_NUM_THREADS  # only OpenMP grows its pool
+    return Pool(module.parallel_for, most, threading.Lock() if layer == "workqueue" else None)
+
+
+def _try_to_start() -> None:
+    with contextlib.suppress(ValueError):
+        numba.get_num_threads()

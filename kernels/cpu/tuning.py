@@ -1,0 +1,35 @@
+"""Every tile and cache-block size, in one table.
+
+Sizes depend on the compile target alone, never on a timing or the thread count, so results repeat bit for bit.
+"""
+
+from typing import NamedTuple
+
+from . import target
+
+
+class _Row(NamedTuple):
+    tile_rows: int  # a register tile has this many rows ...
+    tile_vectors: int  # ... of this many vectors; a row of B and a broadcast of A take the other registers
+    panel_bytes: int  # the run of packed B that one tile reads before it is stored
+    block_bytes: int  # an operand block that stays in L2 beside one more of its size
+
+
+_TABLE = {
+    # (vector bits, vector registers)
+    (512, 32): _Row(tile_rows=6, tile_vectors=4, panel_bytes=96 << 10, block_bytes=320 << 10),  # AVX-512
+    (256, 16): _Row(tile_rows=6, tile_vectors=2, panel_bytes=24 << 10, block_bytes=160 << 10),  # AVX2
+    (128, 16): _Row(tile_rows=6, tile_vectors=2, panel_bytes=12 << 10, block_bytes=96 << 10),  # SSE
+    (128, 32): _Row(tile_rows=6, tile_vectors=4, panel_bytes=24 << 10, block_bytes=160 << 10),  # NEON
+}
+TILE_ROWS, TILE_VECTORS, PANEL_BYTES, BLOCK_BYTES = _TABLE[target.VECTOR_BITS, target.VECTOR_REGISTERS]
+
+TILE_HEIGHTS = (2, 4, TILE_ROWS)  # the last rows of a block take the lowest tile that holds them
+TILE_BYTES = TILE_VECTORS * target.VECTOR_BYTES  # the width of a tile, and so of a panel of packed B
+DEPTH = PANEL_BYTES // TILE_BYTES  # terms that a tile sums before it is stored
+
+LINE_BYTES = 64
+STRIP_BYTES = 4 << 10  # a piece of an array that several passes go over while it is in L1
+STREAM_BYTES = 64 << 10  # one work item of an element-wise kernel
+ITEMS = 48  # large work is cut into about this many items or more, whatever the number of threads
+ITEM_WORK = 12_000  # the least work, in vector instructions, that is worth an item or a thread of its own

@@ -1,0 +1,139 @@
+"""Memory order: allocating results, and moving arrays from one order to another.
+
+An order lists an array's axes from the slowest in memory to the fastest.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+from .checks import Array, DType, Shape
+from .cpu import copying
+from .cpu.integers import ceil_div, even_size
+from .cpu.launcher import Schedule
+from .cpu.scratch import aligned_bytes
+from .cpu.target import VECTOR_BYTES
+from .cpu.tuning import STREAM_BYTES
+
+Order = tuple[int, ...]
+
+
+def row_major(ndim: int) -> Order:
+    return tuple(range(ndim))
+
+
+def channels_last(ndim: int) -> Order:
+    return (0, *range(2, ndim), 1)
+
+
+def order_of(array: Array) -> Order:
+    if array.flags.c_contiguous:
+        return row_major(array.ndim)
+    return _order_of(array.strides)
+
+
+@functools.lru_cache(maxsize=1024)
+def _order_of(strides: Shape) -> Order:
+    return tuple(sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]) or -math.inf))
+
+
+def image_order(x: Array) -> Order:
+    """Channels-first if a spatial axis of the (N, C, ...) array is faster than its channels, or else channels-last."""
+    faster = (n > 1 and 0 < abs(s) < abs(x.strides[1]) for n, s in zip(x.shape[2:], x.strides[2:], strict=True))
+    return row_major(x.ndim) if x.shape[1] > 1 and any(faster) else channels_last(x.ndim)
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: Shape, order: Order, itemsize: int) -> Shape:
+    strides = [0] * len(shape)
+    for axis in reversed(order):
+        strides[axis] = itemsize
+        itemsize *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def empty(shape: Shape, dtype: DType, order: Order | None = None) -> Array:
+    """A fresh array that starts on a cache line."""
+    memory = aligned_bytes(math.prod(shape) * dtype.itemsize)
+    return np.ndarray(shape, dtype, memory, 0, None if order is None else _dense_strides(shape, order, dtype.itemsize))
+
+
+def element_strides(array: Array) -> Shape:
+    size = array.itemsize
+    return tuple([stride // size for stride in array.strides])
+
+
+def is_dense(array: Array, order: Order) -> bool:
+    """Whether the array's elements fill one piece of memory, in this order."""
+    return array.transpose(order).flags.c_contiguous
+
+
+def dense(array: Array, order: Order) -> Array:
+    """The array itself if it is dense in this order, or else such a copy."""
+    return array if is_dense(array, order) else copy(array, empty(array.shape, array.dtype, order))
+
+
+def workplace(out: Array | None, shape: Shape, dtype: DType, order: Order, add: bool = False) -> Array:
+    """Where a kernel that overwrites a dense array is to work: in `out` if possible. `deliver` completes the job."""
+    return out if out is not None and not add and is_dense(out, order) else empty(shape, dtype, order)
+
+
+def deliver(result: Array, out: Array | None, add: bool = False) -> Array:
+    return result if out is None or out is result else copy(result, out, add=add)
+
+
+def stream(array: Array, cost: int = 4) -> Schedule:
+    """The schedule of an element-wise kernel over `array`, at `cost` instructions for a vector."""
+    return Schedule(ceil_div(array.nbytes, STREAM_BYTES), work=array.nbytes // VECTOR_BYTES * cost)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_copy(shape: Shape, source: Shape, dest: Shape, itemsize: int) -> tuple[Schedule, Array, int, int]:
+    axes: list[tuple[int, int, int]] = []
+    for n, s, d in sorted(zip(shape, source, dest, strict=True), key=lambda axis: -abs(axis[2])):
+        if axes and axes[-1][1:] == (n * s, n * d):  # merge axes that continue each other in both arrays
+            axes[-1] = axes[-1][0] * n, s, d
+        elif n > 1:
+            axes.append((n, s, d))
+    axes = [(1, 0, 0)] * (2 - len(axes)) + axes
+    # The last axis is the fastest of dest. Put the source's fastest before it, so that a block is local in both.
+    fastest = min(axes[:-1], key=lambda axis: abs(axis[1]) or math.inf)
+    axes.remove(fastest)
+    axes.insert(-1, fastest)
+    (height, _, _), (width, _, _) = axes[-2:]
+    columns = even_size(width, STREAM_BYTES // itemsize // min(height, 64), 16)
+    rows = even_size(height, STREAM_BYTES // itemsize // columns, 16 if height > 1 else 1)
+    items = math.prod(n for n, _, _ in axes[:-2]) * ceil_div(height, rows) * ceil_div(width, columns)
+    return Schedule(items, work=math.prod(shape) * itemsize // VECTOR_BYTES * 4), np.array(axes, np.int64), rows, columns
+
+
+def copy(source: Array, dest: Array, *, add: bool = False) -> Array:
+    """Set, or add to, `dest` from an array of the same shape and dtype that does not overlap it. Returns `dest`."""
+    if dest.size:
+        schedule, axes, rows, columns = _plan_copy(
+            dest.shape, element_strides(source), element_strides(dest), dest.itemsize
+        )
+        copying.copy.launch(dest.dtype, schedule, source, dest, axes, len(axes), rows, columns, add)
+    return dest
+
+
+def zeros(out: Array | None, shape: Shape, dtype: DType, add: bool, order: Order | None = None) -> Array:
+    """The result of an empty sum, delivered."""
+    result = empty(shape, dtype, order) if out is None else out
+    if out is None or not add:
+        result.fill(0)
+    return result
+
+
+def reshape(array: Array, shape: Shape) -> Array:
+    """`array.reshape(shape)`, with our own kernel making the copy where one is needed."""
+    try:
+        return array.reshape(shape, copy=False)
+    except ValueError:
+        return dense(array, row_major(array.ndim)).reshape(shape)
+
+
+def combine(x: Array, a: float, y: Array, b: float, out: Array) -> None:
+    """`out = a * x + b * y`, for contiguous vectors of one length and dtype. `out` may be either input."""
+    copying.combine.launch(out.dtype, stream(out), x, a, y, b, out, out.size)
