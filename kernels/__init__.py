@@ -1,3 +1,30 @@
+"""Front functions: each checks its arguments, allocates its results and launches a kernel. See docs/kernels.md."""
+
 from .activations import ACTIVATIONS, activate, activate_backward
 from .convolution import conv, conv_backward
 from .linear import matmul, matmul_backward
+from .losses import softmax, softmax_backward, softmax_cross_entropy, softmax_cross_entropy_backward
+from .normalization import batch_norm, batch_norm_backward
+from .pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
+from .updates import adam_step
+
+__all__ = [
+    "ACTIVATIONS",
+    "activate",
+    "activate_backward",
+    "adam_step",
+    "avg_pool",
+    "avg_pool_backward",
+    "batch_norm",
+    "batch_norm_backward",
+    "conv",
+    "conv_backward",
+    "matmul",
+    "matmul_backward",
+    "max_pool",
+    "max_pool_backward",
+    "softmax",
+    "softmax_backward",
+    "softmax_cross_entropy",
+    "softmax_cross_entropy_backward",
+]

@@ -40,7 +40,7 @@ def activate(x: Tensor, activation: str | None, *, out: Tensor | None = None) ->
         y = layout.empty(x.shape, x.dtype, order) if out is None else out
         return y if _unless_same(x, y) is None else layout.copy(x, y)
     y = layout.workplace(out, x.shape, x.dtype, order)
-    cpu.apply.launch(x.dtype, layout.stream(x, _COST), forward_address(function, x.dtype), layout.dense(x, order), y, x.size)
+    cpu.apply.launch(x.dtype, layout.stream(x.nbytes, _COST), forward_address(function, x.dtype), layout.dense(x, order), y, x.size)
     return layout.deliver(y, out)
 
 
@@ -55,7 +55,7 @@ def through_activation(
     order = layout.order_of(v)
     dx = layout.workplace(out, v.shape, v.dtype, order)
     v, dy = layout.dense(v, order), layout.dense(dy, order)
-    cpu.apply_backward.launch(v.dtype, layout.stream(v, _COST), routine.address(v.dtype), v, dy, dx, v.size)
+    cpu.apply_backward.launch(v.dtype, layout.stream(v.nbytes, _COST), routine.address(v.dtype), v, dy, dx, v.size)
     return dx
 
 

@@ -13,15 +13,15 @@ Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
 
 class Slide(NamedTuple):
-    """A window along one axis. The first six fields are those of the kernels' `Axis`."""
+    """A window along one axis. The fields are those of the kernels' `Axis`, but it can be hashed."""
 
     size: int
     taps: int
     stride: int
     dilation: int
     before: int
-    out: int
     after: int
+    out: int
 
 
 def _size(name: str, value: Any, least: int) -> int:
@@ -81,7 +81,7 @@ def slides(
             )
         if spans[axis] > LARGEST_SIZE:
             raise ValueError(f"dilation must leave a window of at most {LARGEST_SIZE}, got one of {spans[axis]}")
-        result.append(Slide(size, taps[axis], step, dilations[axis], before, out, after))
+        result.append(Slide(size, taps[axis], step, dilations[axis], before, after, out))
     return tuple(result)
 
 
@@ -98,7 +98,7 @@ def output_shape(batch: int, channels: int, axes: tuple[Slide, ...]) -> Shape:
 
 def window(batch: int, channels: int, axes: tuple[Slide, ...]) -> Window:
     """For the kernels, which always see three spatial axes."""
-    return Window(batch, channels, *[Axis(1, 1, 1, 1, 0, 1)] * (3 - len(axes)), *(Axis(*axis[:6]) for axis in axes))
+    return Window(batch, channels, *[Axis(1, 1, 1, 1, 0, 0, 1)] * (3 - len(axes)), *(Axis(*axis) for axis in axes))
 
 
 def strides(in_bytes: Shape, itemsize: int) -> Strides:

@@ -79,13 +79,16 @@ def workplace(out: Array | None, shape: Shape, dtype: DType, order: Order, add: 
     return out if out is not None and not add and is_dense(out, order) else empty(shape, dtype, order)
 
 
-def deliver(result: Array, out: Array | None, add: bool = False) -> Array:
-    return result if out is None or out is result else copy(result, out, add=add)
+def deliver(result: Array, out: Array | None, add: bool = False, order: Order | None = None) -> Array:
+    """Bring a result into `out`; or, if there is none, into the given order."""
+    if out is None:
+        return result if order is None else dense(result, order)
+    return out if out is result else copy(result, out, add=add)
 
 
-def stream(array: Array, cost: int = 4) -> Schedule:
-    """The schedule of an element-wise kernel over `array`, at `cost` instructions for a vector."""
-    return Schedule(ceil_div(array.nbytes, STREAM_BYTES), work=array.nbytes // VECTOR_BYTES * cost)
+def stream(size: int, cost: int = 4) -> Schedule:
+    """The schedule of an element-wise kernel over arrays of `size` bytes, at `cost` instructions for a vector."""
+    return Schedule(ceil_div(size, STREAM_BYTES), work=size // VECTOR_BYTES * cost)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -118,14 +121,6 @@ def copy(source: Array, dest: Array, *, add: bool = False) -> Array:
     return dest
 
 
-def zeros(out: Array | None, shape: Shape, dtype: DType, add: bool, order: Order | None = None) -> Array:
-    """The result of an empty sum, delivered."""
-    result = empty(shape, dtype, order) if out is None else out
-    if out is None or not add:
-        result.fill(0)
-    return result
-
-
 def reshape(array: Array, shape: Shape) -> Array:
     """`array.reshape(shape)`, with our own kernel making the copy where one is needed."""
     try:
@@ -134,6 +129,9 @@ def reshape(array: Array, shape: Shape) -> Array:
         return dense(array, row_major(array.ndim)).reshape(shape)
 
 
-def combine(x: Array, a: float, y: Array, b: float, out: Array) -> None:
-    """`out = a * x + b * y`, for contiguous vectors of one length and dtype. `out` may be either input."""
-    copying.combine.launch(out.dtype, stream(out), x, a, y, b, out, out.size)
+def combine(x: Array, a: float, y: Array | None, b: float, out: Array) -> None:
+    """`out = a * x + b * y`, for contiguous vectors of one length and dtype. `out` may be either input.
+
+    Without y, the second term is left out.
+    """
+    copying.combine.launch(out.dtype, stream(out.nbytes), x, a, y, b, out, out.size)

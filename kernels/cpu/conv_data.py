@@ -26,7 +26,7 @@ from .conv_slab import (
 from .copying import copy_block, pack_panels
 from .integers import ceil_div, even_size, round_up
 from .launcher import Item, Kernel
-from .memory import Ints, Ptr, address_of, as_ints, itemsize, pointer_at
+from .memory import Ints, Ptr, address_of, as_ints, itemsize, null
 from .product import close_rows, extend_runs, product, set_row
 from .tuning import DEPTH, TILE_BYTES
 from .vector import lanes
@@ -177,7 +177,7 @@ def _convolve(
         part = min(panel, width - j)
         b = packed + (j * p.taps * p.inputs + first_row * round_up(part, lanes(c)))
         for k in range(0, max(terms, 1), depth):  # once even if no tap reaches these pixels
-            shift = bias + j if k == 0 and address_of(bias) else pointer_at(0, bias)
+            shift = bias + j if k == 0 and address_of(bias) else null(bias)
             product(slab.data, rows, count, columns, k, min(k + depth, terms), runs, b, c + j, part, shift, add or k)
 
     if activation or p.stage_pitch:

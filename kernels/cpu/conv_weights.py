@@ -12,7 +12,7 @@ from .conv_slab import Slab, forward_reach, pack_slab, padding_marks, tap_mark
 from .copying import copy_block, fill, pack_panels
 from .integers import ceil_div, round_up
 from .launcher import Item, Kernel
-from .memory import Ints, Ptr, address_of, as_ints, itemsize, pointer_at
+from .memory import Ints, Ptr, address_of, as_ints, itemsize, null
 from .product import close_rows, extend_runs, product, set_row
 from .tuning import TILE_BYTES
 from .vector import lanes, load, splat, store
@@ -83,12 +83,12 @@ def _add_box(item: Item, p: Plan, box: Box, block: _Block, x: Ptr, dy: Ptr, sums
                     columns[k + pixel] = start + pixel * slab.per_output.w
                 k += w.outputs
             count = extend_runs(runs, count, k, padding_marks(0, d, i) | padding_marks(1, h, j))
-    panel, no_bias = TILE_BYTES // itemsize(x), pointer_at(0, x)
+    panel = TILE_BYTES // itemsize(x)
     for j in range(0, block.filters, panel):
         part, b = min(panel, block.filters - j), panels + j * pixels
         if address_of(bias_sums):
             _add_column_sums(b, pixels, round_up(part, lanes(b)), bias_sums + j)
-        product(slab.data, rows, p.taps * channels, columns, 0, pixels, runs, b, sums + j, part, no_bias, add)
+        product(slab.data, rows, p.taps * channels, columns, 0, pixels, runs, b, sums + j, part, null(x), add)
 
 
 @inline
@@ -113,7 +113,7 @@ def _write_tap(p: Plan, block: _Block, tap: int, sums: Ptr, slices: int, dw: Ptr
 @Kernel
 def weight_gradient(item: Item, p: Plan, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr) -> None:
     """dw or dbias may be null. dbias is contiguous, and overwritten whatever the plan says of adding."""
-    size, null = weight_block_size(p), pointer_at(0, x)
+    size = weight_block_size(p)
     if item.phase == 1:
         number, tap = divmod(item.number, p.taps)
         _write_tap(p, _block_at(p, number), tap, item.shared + number * p.slices * size, p.slices, dw, dbias)
@@ -121,7 +121,7 @@ def weight_gradient(item: Item, p: Plan, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr) -
     part, number = divmod(item.number, weight_blocks(p))  # items that run together read the same pixels
     block = _block_at(p, number)
     sums = item.scratch + p.stage_at if p.slices == 1 else item.shared + (number * p.slices + part) * size
-    bias_sums = sums + (size - p.stage_pitch) if address_of(dbias) and block.channel == 0 else null
+    bias_sums = sums + (size - p.stage_pitch) if address_of(dbias) and block.channel == 0 else null(x)
     if not (address_of(dw) or address_of(bias_sums)):
         return
     fill(sums + (size - p.stage_pitch), p.stage_pitch, 0.0)
@@ -130,7 +130,7 @@ def weight_gradient(item: Item, p: Plan, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr) -
     boxes = box_count(p.grid)
     first, stop = part * boxes // p.slices, (part + 1) * boxes // p.slices
     for box in range(first, stop):
-        _add_box(item, p, box_at(p.grid, box), block, x, dy, sums if address_of(dw) else null, bias_sums, box - first)
+        _add_box(item, p, box_at(p.grid, box), block, x, dy, sums if address_of(dw) else null(x), bias_sums, box - first)
     if p.slices == 1:
         for tap in range(p.taps):
             _write_tap(p, block, tap, sums, 1, dw, dbias)

@@ -3,7 +3,7 @@
 from .compiler import inline, routine
 from .integers import ceil_div, round_up
 from .launcher import Item, Kernel
-from .memory import Ints, Ptr, itemsize
+from .memory import Ints, Ptr, address_of, itemsize
 from .tile import transpose_square
 from .tuning import STREAM_BYTES, TILE_BYTES
 from .vector import fma, lanes, load, load_first, splat, store, store_first
@@ -117,8 +117,9 @@ def stream_span(item: Item, count: int) -> tuple[int, int]:
 
 @Kernel
 def combine(item: Item, x: Ptr, a: float, y: Ptr, b: float, out: Ptr, count: int) -> None:
-    """`out = a * x + b * y`, on contiguous arrays. `out` may be either input."""
+    """`out = a * x + b * y`, on contiguous arrays. `out` may be either input, and y null."""
     first, length = stream_span(item, count)
     for i in range(first, first + length, lanes(x)):
         n = count - i
-        store_first(out + i, fma(load_first(x + i, n), a, load_first(y + i, n) * b), n)
+        value = load_first(x + i, n) * a
+        store_first(out + i, fma(load_first(y + i, n), b, value) if address_of(y) else value, n)

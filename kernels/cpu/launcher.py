@@ -21,6 +21,7 @@ from .compiler import DType, Routine, inline
 from .memory import (
     I32,
     I64,
+    POINTERS,
     Ints,
     Ptr,
     Struct,
@@ -144,10 +145,10 @@ def _pointer_word(array: np.ndarray[Any, Any] | None) -> int:
 
 
 class Kernel(Routine):
-    """Decorates `function(item: Item, ...)`, whose other parameters are `Ptr`, `Ints`, `int`, `float` or structs.
+    """Decorates `function(item: Item, ...)`, whose other parameters are pointers, `int`, `float` or structs.
 
     Its C signature is `void (int64 *arguments, int64 phase, int64 first, int64 stop, void *scratch, void *shared)`,
-    with one word for each argument (a real as a double); it runs the items from `first` up to `stop`.
+    with one word for each argument; it runs the items from `first` up to `stop`.
     """
 
     def __init__(self, function: Callable[..., None], name: str | None = None) -> None:
@@ -155,7 +156,7 @@ class Kernel(Routine):
         own = self.parameters[1:]
         self._pack = packing.Struct("q" * _ARGUMENTS + "".join("d" if p is float else "q" for p in own)).pack
         self._to_words: list[Callable[[Any], Any]] = [
-            _pointer_word if p in (Ptr, Ints) else p if p in (int, float) else ctypes.addressof for p in own
+            _pointer_word if p in POINTERS else p if p in (int, float) else ctypes.addressof for p in own
         ]
 
     def launch(self, dtype: DType, schedule: Schedule, *args: Any) -> None:
@@ -197,8 +198,8 @@ class Kernel(Routine):
 
         def argument(index: int, kind: types.Type) -> ir.Value:
             word = builder.load(builder.gep(words, [I64(index)]))
-            if kind == real:
-                return context.cast(builder, builder.bitcast(word, ir.DoubleType()), types.float64, real)
+            if kind == types.float64:
+                return builder.bitcast(word, ir.DoubleType())
             return word if kind == types.int64 else builder.inttoptr(word, context.get_value_type(kind))
 
         args = [argument(index, kind) for index, kind in enumerate(own)]

@@ -11,7 +11,7 @@ from .compiler import inline
 from .copying import copy_block, pack_panels
 from .integers import ceil_div, clip, even_size, round_up, spread_pitch
 from .launcher import Item, Kernel, Schedule
-from .memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, pointer_at, struct
+from .memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, null, struct
 from .product import RUN_WORDS, close_rows, extend_runs, product, row_table_words, set_row
 from .target import VECTOR_BYTES
 from .tuning import BLOCK_BYTES, DEPTH, ITEM_WORK, ITEMS, LINE_BYTES, TILE_BYTES, TILE_ROWS
@@ -125,7 +125,7 @@ def _multiply(
             right = item.scratch + p.b_at
             _pack_b(p, b, k, j, right)
         for at in range(0, width, panel):
-            shift = bias + at if k == 0 and address_of(bias) else pointer_at(0, bias)
+            shift = bias + at if k == 0 and address_of(bias) else null(bias)
             part = min(panel, width - at)
             product(left, rows, height, columns, 0, depth, runs, right + at * depth, c + at, part, shift, add)
         add = 1

@@ -1,6 +1,6 @@
 """What a kernel is given: raw pointers, integers, reals, and structs of integers.
 
-A compiled function's annotations are its C signature. `Ptr` and `float` take the dtype that it is compiled for.
+A compiled function's annotations are its C signature. `Ptr` takes the dtype that it is compiled for.
 """
 
 import ctypes
@@ -36,10 +36,15 @@ class Ints(Protocol):
     def __setitem__(self, index: int, value: int, /) -> None: ...
 
 
+class Doubles(Ptr, Protocol):
+    """A pointer to float64, whatever the dtype of the function."""
+
+
 class Struct(ctypes.Structure):
     """Integers and other structs, with one layout in Python, compiled code and C. Declare with `@struct`."""
 
 
+POINTERS = Ptr, Ints, Doubles
 S = TypeVar("S", bound=Struct)
 
 
@@ -77,8 +82,9 @@ def numba_type(annotation: Any, real: types.Float) -> types.Type:
     """The Numba type that an annotation stands for, in a function compiled for `real`."""
     if isinstance(annotation, type) and issubclass(annotation, Struct):
         return StructType(annotation)
-    known = {Ptr: PointerType(real), Ints: PointerType(types.int64), int: types.int64, float: real, None: types.void}
-    return known[annotation]
+    if annotation in POINTERS:
+        return PointerType({Ptr: real, Ints: types.int64, Doubles: types.float64}[annotation])
+    return {int: types.int64, float: types.float64, None: types.void}[annotation]
 
 
 def _register_addition(op: Callable[[Any, Any], Any]) -> None:
@@ -93,10 +99,18 @@ _register_addition(operator.add)
 _register_addition(operator.iadd)
 
 
+def _cast_to(dtype: types.Type) -> Callable[..., Any]:
+    kind = PointerType(dtype)
+    return primitive(lambda _, pointer: (kind(pointer), lambda c, b, s, args: b.bitcast(args[0], c.get_value_type(kind))))
+
+
+as_ints, as_doubles = _cast_to(types.int64), _cast_to(types.float64)  # the same address, as another pointer
+
+
 @primitive
-def as_ints(_: Any, pointer: Any) -> Any:
-    """The same address as a pointer to 64-bit integers."""
-    return PointerType(types.int64)(pointer), lambda c, b, s, args: b.bitcast(args[0], I64.as_pointer())
+def null(_: Any, like: Any) -> Any:
+    """The null pointer of the same type as `like`."""
+    return like(like), lambda c, b, s, args: ir.Constant(args[0].type, None)
 
 
 @primitive

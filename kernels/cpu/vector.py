@@ -199,6 +199,12 @@ mantissa = _lanewise(_emit_mantissa)  # ... with the mantissa in [1, 2)
 
 
 @primitive
+def scalar_sqrt(_: Any, x: Any) -> Any:
+    """The instruction, in float64; Numba's `math.sqrt` would call libm."""
+    return types.float64(types.float64), lambda c, b, s, args: call_llvm(b, "llvm.sqrt.f64", args[0].type, *args)
+
+
+@primitive
 def lanes(_: Any, like: Any) -> Any:
     """The number of lanes for the dtype of a pointer or vector: a constant."""
     return types.int64(like), lambda c, b, s, args: I64(VectorType(like.dtype).lanes)

@@ -16,6 +16,7 @@ class Axis(Struct):
     stride: int
     dilation: int
     before: int
+    after: int
     out: int
 
 

@@ -1,0 +1,51 @@
+"""`hotloop info`."""
+
+import contextlib
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+import numba
+import numpy as np
+
+from hotloop.kernels.cpu import target, threads, tuning
+
+from . import __version__, get_cache_dir, get_num_threads
+
+
+def _cpu() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _gpu() -> str:
+    try:
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        names = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        names = []
+    return f"{', '.join(names)} (not used: hotloop runs on the CPU)" if names else "none found"
+
+
+def _cache() -> str:
+    folder = get_cache_dir().absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    return f"{folder}{'' if writable else ' (not writable: new kernels are compiled in each process)'}"
+
+
+def report() -> str:
+    threads.pool()
+    facts = {
+        "hotloop": f"{__version__} (Python {platform.python_version()}, Numba {numba.__version__}, NumPy {np.__version__})",
+        "CPU": f"{_cpu()}, compiled for {target.NAME}",
+        "vector width": f"{target.VECTOR_BITS} bits, register tile {tuning.TILE_ROWS} x {tuning.TILE_VECTORS} vectors",
+        "threads": f"{get_num_threads()} ({numba.threading_layer()})",
+        "cache folder": _cache(),
+        "GPU": _gpu(),
+    }
+    return "\n".join(f"{name:14}{value}" for name, value in facts.items())

@@ -1,0 +1,275 @@
+"""Batch normalisation and its gradients, with a fused activation.
+
+Phase 0 takes partial sums, phase 1 adds them in float64 for each channel, and phase 2 makes the element-wise result.
+
+The arrays are dense, and an item sees its part of them as contiguous runs in which the channels repeat with a short
+period: many channels in turn if they are last in memory, and always the same one if they are first. The item lays the
+per-channel factors out over one period, and then the same loops serve both orders and any number of channels.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from .compiler import inline
+from .copying import fill
+from .integers import ceil_div, clip, round_up
+from .launcher import Item, Kernel, Schedule
+from .memory import Ptr, Struct, address_of, call, null, struct
+from .target import VECTOR_BYTES
+from .tuning import ITEMS, STREAM_BYTES, STRIP_BYTES
+from .vector import fma, lanes, load, load_first, scalar_sqrt, store_first
+
+_LONGEST_SUM = 512  # terms added one after the other in the arrays' own precision
+_CHANNEL_BLOCK = 64  # channels in an item of phase 1
+
+
+@struct
+class Plan(Struct):
+    channels: int
+    count: int  # elements of each channel
+    spatial: int  # the length of a channel's runs if channels are first in memory, or else 1
+    period: int
+    pitch: int  # of the per-period vectors in scratch: the period, in whole vectors
+    strip: int  # elements that go through several loops while they are in L1: whole periods
+    parts: int  # into which each channel's elements are cut
+    part_size: int
+    schedule: Schedule
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(size: int, channels: int, count: int, spatial: int, sums: bool, elements: bool) -> Plan:
+    """`sums` and `elements` say whether phases 0 and 2 are needed."""
+    p, step = Plan(channels, count, spatial), VECTOR_BYTES // size
+    turn = channels if spatial == 1 else 1
+    whole = math.lcm(turn, step)
+    # Eight vectors or more, so that a sum kept in memory is not needed again before its store has landed.
+    p.period = round_up(8 * step, whole if whole <= 64 * step else turn)
+    p.pitch, p.strip = round_up(p.period, step), max(STRIP_BYTES // size // p.period, 1) * p.period
+    each = p.period // turn  # elements of one channel in a period
+    longest = _LONGEST_SUM * max(min(each, spatial if spatial > 1 else each), 1)
+    wanted = clip(count * channels * size // STREAM_BYTES, 1, ITEMS)
+    p.part_size = round_up(clip(ceil_div(count * channels // turn, wanted), 32 * each, longest), each)
+    p.parts = ceil_div(count, p.part_size)
+    items = p.parts * channels // turn
+    p.schedule = Schedule(
+        first=items * sums,
+        second=ceil_div(channels, _CHANNEL_BLOCK),
+        third=items * elements,
+        scratch_bytes=(6 * p.pitch + p.strip + step) * size,
+        shared_bytes=3 * (p.parts + 1) * channels * size,
+        work=count * channels // step * 8,
+    )
+    return p
+
+
+class _Part(NamedTuple):
+    number: int
+    channel: int  # the first
+    channels: int  # that take turns
+    first: int  # of each channel's elements
+    stop: int
+
+
+@inline
+def _part(p: Plan, item: int) -> _Part:
+    number, channel = (item, 0) if p.spatial == 1 else divmod(item, p.channels)
+    first = number * p.part_size
+    return _Part(number, channel, p.channels if p.spatial == 1 else 1, first, min(first + p.part_size, p.count))
+
+
+@inline
+def _strip(p: Plan, part: _Part, position: int) -> tuple[int, int, int]:
+    """The offset and length of the strip that starts at a channel's element `position`, and the position after it."""
+    if p.spatial == 1:
+        rows = min(p.strip // p.channels, part.stop - position)
+        return position * p.channels, rows * p.channels, position + rows
+    image, along = divmod(position, p.spatial)
+    length = min(p.strip, p.spatial - along, part.stop - position)
+    return (image * p.channels + part.channel) * p.spatial + along, length, position + length
+
+
+@inline
+def _lay_out(p: Plan, part: _Part, values: Ptr, dest: Ptr) -> Ptr:
+    """Repeat the values of the part's channels, which start at `values`, over one period."""
+    if part.channels == 1:
+        fill(dest, p.period, values[0])
+    else:
+        for start in range(0, p.period, part.channels):
+            for j in range(0, part.channels, lanes(dest)):
+                store_first(dest + (start + j), load_first(values + j, part.channels - j), part.channels - j)
+    return dest
+
+
+@inline
+def _fold(p: Plan, part: _Part, sums: Ptr, dest: Ptr) -> None:
+    """Add up, for each channel, the sums of one period."""
+    for c in range(part.channels):
+        total = 0.0
+        for j in range(c, p.period, part.channels):
+            total += sums[j]
+        dest[c] = total
+
+
+@inline
+def _add_sums(p: Plan, u: Ptr, u_shift: Ptr, x: Ptr, x_shift: Ptr, length: int, first: Ptr, second: Ptr) -> None:
+    """Add `u - u_shift` to `first`, and its product with `x - x_shift` to `second`."""
+    period = p.period
+    for start in range(0, length, period):
+        stop = min(period, length - start)
+        for j in range(0, stop, lanes(x)):
+            term = load_first(u + (start + j), stop - j) - load(u_shift + j)
+            centred = load_first(x + (start + j), stop - j) - load(x_shift + j)
+            store_first(first + j, load(first + j) + term, stop - j)
+            store_first(second + j, fma(term, centred, load(second + j)), stop - j)
+
+
+@inline
+def _normalise(p: Plan, x: Ptr, mean: Ptr, scale: Ptr, bias: Ptr, y: Ptr, length: int) -> None:
+    period = p.period
+    for start in range(0, length, period):
+        stop = min(period, length - start)
+        for j in range(0, stop, lanes(x)):
+            centred = load_first(x + (start + j), stop - j) - load(mean + j)
+            store_first(y + (start + j), fma(centred, load(scale + j), load(bias + j)), stop - j)
+
+
+@inline
+def _channel_block(p: Plan, item: int) -> tuple[int, int]:
+    return item * _CHANNEL_BLOCK, min((item + 1) * _CHANNEL_BLOCK, p.channels)
+
+
+@inline
+def _partial(p: Plan, shared: Ptr, number: int) -> Ptr:
+    """Three values for each channel, of one part. Behind the last part's lie the factors of phase 2."""
+    return shared + 3 * number * p.channels
+
+
+@inline
+def _inverse_deviation(var: float, eps: float) -> float:
+    return 1.0 / scalar_sqrt(var + eps)
+
+
+@inline
+def _lay_out_optional(p: Plan, part: _Part, values: Ptr, default: float, dest: Ptr) -> Ptr:
+    if address_of(values):
+        return _lay_out(p, part, values + part.channel, dest)
+    fill(dest, p.period, default)
+    return dest
+
+
+@inline
+def _scale(weight: Ptr, var: Ptr, eps: float, c: int) -> float:
+    return (weight[c] if address_of(weight) else 1.0) * _inverse_deviation(var[c], eps)
+
+
+@inline
+def _merge_statistics(p: Plan, shared: Ptr, c: int, mean: Ptr, var: Ptr) -> None:
+    """Each part has summed about a value of its own, one of its elements, so no large mean drowns a small variance."""
+    total = squares = 0.0
+    for number in range(p.parts):
+        sums, count = _partial(p, shared, number) + c, min(p.part_size, p.count - number * p.part_size)
+        total += 1.0 * count * sums[0] + sums[p.channels]
+    centre = total / p.count
+    for number in range(p.parts):
+        sums, count = _partial(p, shared, number) + c, min(p.part_size, p.count - number * p.part_size)
+        away = sums[0] - centre
+        squares += sums[2 * p.channels] + away * (2.0 * sums[p.channels] + count * away)
+    mean[c], var[c] = centre, 0.0 if squares < 0.0 else squares / p.count
+
+
+@Kernel
+def normalise(
+    item: Item, p: Plan, x: Ptr, weight: Ptr, bias: Ptr, eps: float, mean: Ptr, var: Ptr, y: Ptr, activation: int
+) -> None:
+    """Writes `mean` and `var` if the plan has sums, and else reads them. `weight` and `bias` may be null."""
+    scales, room = _partial(p, item.shared, p.parts), item.scratch
+    if item.phase == 1:
+        first, stop = _channel_block(p, item.number)
+        for c in range(first, stop):
+            if p.schedule.first:
+                _merge_statistics(p, item.shared, c, mean, var)
+            scales[c] = _scale(weight, var, eps, c)
+        return
+    part = _part(p, item.number)
+    position = part.first
+    if item.phase == 0:
+        shift, sums = _lay_out(p, part, x + _strip(p, part, position)[0], room), room + p.pitch
+        fill(sums, 2 * p.pitch, 0.0)
+        while position < part.stop:
+            at, length, position = _strip(p, part, position)
+            _add_sums(p, x + at, shift, x + at, shift, length, sums, sums + p.pitch)
+        partial = _partial(p, item.shared, part.number) + part.channel
+        for c in range(part.channels):
+            partial[c] = shift[c]
+        _fold(p, part, sums, partial + p.channels)
+        _fold(p, part, sums + p.pitch, partial + 2 * p.channels)
+        return
+    centre, scale = _lay_out(p, part, mean + part.channel, room), _lay_out(p, part, scales + part.channel, room + p.pitch)
+    shift = _lay_out_optional(p, part, bias, 0.0, room + 2 * p.pitch)
+    while position < part.stop:
+        at, length, position = _strip(p, part, position)
+        _normalise(p, x + at, centre, scale, shift, y + at, length)
+        if activation:
+            call(activation, y + at, y + at, length)
+
+
+@inline
+def _input_gradient(p: Plan, x: Ptr, dz: Ptr, mean: Ptr, scale: Ptr, slope: Ptr, level: Ptr, dx: Ptr, length: int) -> None:
+    """`dx = scale * dz + slope * (x - mean) + level`, without the last two terms if the statistics are constants."""
+    period = p.period
+    for start in range(0, length, period):
+        stop = min(period, length - start)
+        for j in range(0, stop, lanes(x)):
+            value = load_first(dz + (start + j), stop - j) * load(scale + j)
+            if address_of(slope):
+                value += fma(load_first(x + (start + j), stop - j) - load(mean + j), load(slope + j), load(level + j))
+            store_first(dx + (start + j), value, stop - j)
+
+
+@Kernel
+def normalise_backward(
+    item: Item, p: Plan, dy: Ptr, x: Ptr, weight: Ptr, bias: Ptr, eps: float, mean: Ptr, var: Ptr, training: int,
+    activation_backward: int, dx: Ptr, dweight: Ptr, dbias: Ptr,
+) -> None:  # fmt: skip
+    """`dweight` and `dbias` are written if the plan has sums, and `dx` if it has elements."""
+    factors, room = _partial(p, item.shared, p.parts), item.scratch
+    if item.phase == 1:
+        first, stop = _channel_block(p, item.number)
+        for c in range(first, stop if p.schedule.first else first):
+            total = moment = 0.0
+            for number in range(p.parts):
+                total += _partial(p, item.shared, number)[c]
+                moment += _partial(p, item.shared, number)[p.channels + c]
+            inverse, share = _inverse_deviation(var[c], eps), _scale(weight, var, eps, c) / p.count
+            dweight[c], dbias[c] = moment * inverse, total
+            factors[c], factors[p.channels + c] = -share * moment * inverse * inverse, -share * total
+        return
+    part = _part(p, item.number)
+    centre, scale, own = _lay_out(p, part, mean + part.channel, room), room + p.pitch, room + 2 * p.pitch
+    for c in range(part.channels):
+        own[c] = _scale(weight, var, eps, part.channel + c)
+    _lay_out(p, part, own, scale)
+    shift = _lay_out_optional(p, part, bias, 0.0, own)
+    slope, level, zero, strip = room + 3 * p.pitch, room + 4 * p.pitch, room + 5 * p.pitch, room + 6 * p.pitch
+    if item.phase == 0:
+        fill(slope, 3 * p.pitch, 0.0)  # slope and level hold the two sums in this phase
+    elif training:
+        _lay_out(p, part, factors + part.channel, slope)
+        _lay_out(p, part, factors + (p.channels + part.channel), level)
+    position = part.first
+    while position < part.stop:
+        at, length, position = _strip(p, part, position)
+        dz = dy + at
+        if activation_backward:  # the activation's input is made again, with the bits that it had going forward
+            _normalise(p, x + at, centre, scale, shift, strip, length)
+            call(activation_backward, strip, dz, strip, length)
+            dz = strip
+        if item.phase == 0:
+            _add_sums(p, dz, zero, x + at, centre, length, slope, level)
+        else:
+            _input_gradient(p, x + at, dz, centre, scale, slope if training else null(x), level, dx + at, length)
+    if item.phase == 0:
+        partial = _partial(p, item.shared, part.number) + part.channel
+        _fold(p, part, slope, partial)
+        _fold(p, part, level, partial + p.channels)

@@ -1,0 +1,115 @@
+"""Batch normalisation."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from . import checks, layout
+from .activations import forward_address
+from .checks import Array, Tensor
+from .cpu import batch_norm as cpu
+
+
+class BatchNormResult(NamedTuple):
+    y: Array
+    mean: Array
+    var: Array
+
+
+class BatchNormGradients(NamedTuple):
+    dx: Array | None
+    dweight: Array | None
+    dbias: Array | None
+
+
+def _input(x: Tensor) -> Array:
+    array = checks.real("x", x)
+    if array.ndim < 2 or array.shape[1] == 0:
+        raise ValueError(f"x must be (N, C, ...) with at least one channel, got shape {array.shape}")
+    return array
+
+
+def _plan(x: Array, order: layout.Order, sums: bool, elements: bool) -> cpu.Plan:
+    spatial = 1 if order[-1] == 1 else math.prod(x.shape[2:])
+    return cpu.plan(x.itemsize, x.shape[1], x.size // x.shape[1], spatial, sums, elements)
+
+
+def batch_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    mean: Tensor | None = None,
+    var: Tensor | None = None,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    out: Tensor | None = None,
+) -> BatchNormResult:
+    """`activation((x - mean) / sqrt(var + eps) * weight + bias)` for each channel of x (N, C, ...).
+
+    Without `mean` and `var` it uses the batch's mean and biased variance, as in training. The result holds y and the
+    statistics that were used. Running averages are the caller's to keep.
+    """
+    x = _input(x)
+    channels, measure = x.shape[1], mean is None
+    if measure != (var is None):
+        raise ValueError(f"mean and var must be given together, got only {'var' if measure else 'mean'}")
+    if measure and x.size == 0:
+        raise ValueError(f"x must have values to take statistics from, got shape {x.shape}")
+    given = {"weight": weight, "bias": bias, "mean": mean, "var": var}
+    vectors = {name: checks.vector(name, value, x.dtype, channels) for name, value in given.items()}
+    eps, function = checks.number("eps", eps, 0), checks.activation(activation)
+    out = checks.output(out, x.dtype, x.shape, x=x, **vectors)
+    weight, bias, *statistics = vectors.values()
+    mean, var = (layout.empty((channels,), x.dtype) if v is None else v for v in statistics)
+    order = layout.image_order(x)
+    y = layout.workplace(out, x.shape, x.dtype, order)
+    if x.size:
+        plan, fused = _plan(x, order, measure, True), forward_address(function, x.dtype)
+        cpu.normalise.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), weight, bias, eps, mean, var, y, fused)
+    return BatchNormResult(layout.deliver(y, out), mean, var)
+
+
+def batch_norm_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    mean: Tensor,
+    var: Tensor,
+    eps: float = 1e-5,
+    activation: str | None = None,
+    training: bool = True,
+    needs: Sequence[bool] = (True, True, True),
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> BatchNormGradients:
+    """The gradients of `batch_norm` for x, the weight and the bias, given the `mean` and `var` that it returned.
+
+    `training` says that they were taken from x, so that the gradient flows through them. `bias` matters only with an
+    activation.
+    """
+    x = _input(x)
+    channels = x.shape[1]
+    dy = checks.real("dy", dy, x.dtype, x.shape)
+    given = {"weight": weight, "bias": bias, "mean": checks.view("mean", mean), "var": checks.view("var", var)}
+    vectors = {name: checks.vector(name, value, x.dtype, channels) for name, value in given.items()}
+    eps, function = checks.number("eps", eps, 0), checks.activation(activation)
+    shapes = {"dx": x.shape, "dweight": (channels,), "dbias": (channels,)}
+    outs = checks.gradient_outputs(needs, out, accumulate, x.dtype, shapes, dy=dy, x=x, **vectors)
+    weight, bias, mean, var = vectors.values()
+    order = layout.image_order(x)
+    dx = layout.workplace(outs[0], x.shape, x.dtype, order, accumulate) if needs[0] else None
+    dweight, dbias = (layout.workplace(o, (channels,), x.dtype, (0,), accumulate) for o in outs[1:])
+    if x.size:
+        plan = _plan(x, order, bool(training or needs[1] or needs[2]), dx is not None)
+        fused = 0 if function is None else function.backward.address(x.dtype)
+        inputs = layout.dense(dy, order), layout.dense(x, order), weight, bias, eps, mean, var, bool(training), fused
+        cpu.normalise_backward.launch(x.dtype, plan.schedule, plan, *inputs, dx, dweight, dbias)
+    else:
+        dweight[...] = dbias[...] = 0
+    results = zip(needs, (dx, dweight, dbias), outs, strict=True)
+    return BatchNormGradients(
+        *(layout.deliver(result, o, accumulate) if needed and result is not None else None for needed, result, o in results)
+    )

@@ -1,0 +1,130 @@
+"""Max and average pooling over 1 to 3 spatial axes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from . import checks, geometry, layout
+from .activations import InputGradient
+from .checks import Array, Shape, Tensor
+from .cpu import pool as cpu
+from .geometry import Padding, PerAxis, Slide
+
+
+def pool_slides(
+    sizes: Shape, kernel_size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> tuple[Slide, ...]:
+    taps = geometry.per_axis("kernel_size", kernel_size, len(sizes))
+    axes = geometry.slides(sizes, taps, taps if stride is None else stride, padding, dilation, ceil_mode)
+    for axis in axes:
+        if max(axis.before, axis.after) > (axis.taps - 1) * axis.dilation:
+            span = (axis.taps - 1) * axis.dilation + 1
+            raise ValueError(f"padding must be smaller than the window, which spans {span}; got {padding!r}")
+    return axes
+
+
+class _Pooling(NamedTuple):
+    kind: int
+    x: Array
+    axes: tuple[Slide, ...]
+
+    @property
+    def y_shape(self) -> Shape:
+        return geometry.output_shape(self.x.shape[0], self.x.shape[1], self.axes)
+
+    def plan(self, backward: bool) -> cpu.Plan:
+        window = geometry.window(self.x.shape[0], self.x.shape[1], self.axes)
+        return cpu.plan(self.kind, backward, self.x.itemsize, bytes(window))
+
+    def forward(self, out: Tensor | None) -> Array:
+        x, order = self.x, layout.channels_last(self.x.ndim)
+        out = checks.output(out, x.dtype, self.y_shape, x=x)
+        y = layout.workplace(out, self.y_shape, x.dtype, order)
+        if y.size:
+            plan = self.plan(False)
+            cpu.pool.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), y)
+        return layout.deliver(y, out, order=layout.image_order(x))
+
+    def backward(self, dy: Tensor, out: Sequence[Tensor | None] | None, accumulate: bool) -> InputGradient:
+        x, order = self.x, layout.channels_last(self.x.ndim)
+        dy = checks.real("dy", dy, x.dtype, self.y_shape)
+        (given,) = checks.gradient_outputs((True,), out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x)
+        dx = layout.workplace(given, x.shape, x.dtype, order, accumulate)
+        if dx.size:
+            plan, values = self.plan(True), layout.dense(x, order) if self.kind == cpu.MAX else None
+            cpu.pool_backward.launch(x.dtype, plan.schedule, plan, layout.dense(dy, order), values, dx)
+        return InputGradient(layout.deliver(dx, given, accumulate, layout.image_order(x)))
+
+
+def _pooling(
+    kind: int, x: Tensor, size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> _Pooling:
+    x = geometry.images(x)
+    return _Pooling(kind, x, pool_slides(x.shape[2:], size, stride, padding, dilation, ceil_mode))
+
+
+def _average(count_include_pad: bool) -> int:
+    return cpu.AVERAGE_WITH_PADDING if count_include_pad else cpu.AVERAGE
+
+
+def max_pool(
+    x: Tensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    out: Tensor | None = None,
+) -> Array:
+    """The largest value in each window of x (N, C, *spatial). Padding is ignored, and a NaN wins.
+
+    The options are those of `conv`, but `stride` defaults to `kernel_size`. `ceil_mode` keeps a last, partial window.
+    """
+    return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
+
+
+def max_pool_backward(
+    dy: Tensor,
+    x: Tensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> InputGradient:
+    """The gradient of `max_pool`. Of equal maxima in a window, the first in row-major order gets it."""
+    return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).backward(dy, out, accumulate)
+
+
+def avg_pool(
+    x: Tensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    out: Tensor | None = None,
+) -> Array:
+    """The mean of each window of x (N, C, *spatial). Padding counts as zeros unless `count_include_pad` is off."""
+    return _pooling(_average(count_include_pad), x, kernel_size, stride, padding, 1, ceil_mode).forward(out)
+
+
+def avg_pool_backward(
+    dy: Tensor,
+    x: Tensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> InputGradient:
+    """The gradient of `avg_pool`. Of x, only the shape and memory order are used."""
+    pooling = _pooling(_average(count_include_pad), x, kernel_size, stride, padding, 1, ceil_mode)
+    return pooling.backward(dy, out, accumulate)
