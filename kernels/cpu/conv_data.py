@@ -156,7 +156,7 @@ def _convolve(
     rd, rh, rw = d.reach, h.reach, w.reach
     terms = rd.taps * rh.taps * rw.taps * p.inputs
     if p.pitch and terms:
-        slab = pack_slab(source, p.source, images, rd, rh, rw, p.inputs, item.scratch + p.slab_at, p.pitch)
+        slab = pack_slab(source, p.source, images, rd, rh, rw, p.inputs, item.scratch + p.slab_at, p.pitch, 0)
     else:
         slab = slab_in_place(source, p.source, images, rd, rh, rw)
     dest += offset(p.dest, images.first, d.first, h.first, w.first)

@@ -19,6 +19,7 @@ OK, BAD_SIZE, BAD_GROUPS, TOO_LARGE = range(4)
 LARGEST_SIZE = 1 << 40  # of any one integer in a geometry
 _LARGEST_PRODUCT = 2.0**56  # so that no offset or count overflows
 _MOST_PIXELS = 384  # in a box: beyond this, its outputs leave L1 between two passes over a panel
+_WIDE = 64  # channels on each side of a block of the weight gradient, for packing to cost a few percent
 _PARTIAL_BYTES = 8 << 20  # of partial weight gradients, beyond the first copy
 
 
@@ -43,6 +44,7 @@ class Plan(Struct):
     input_block: int  # channels that an item takes
     output_block: int
     pitch: int  # of a slab's pixels, or 0 if the source is read where it is
+    sheet_size: int  # the weight gradient cuts a slab into sheets of `pitch` channels
     stage_pitch: int  # of an item's results, where they are not made in their final place; or 0
     pack_columns: int  # of a piece of weights to pack ...
     pack_pieces: int  # ... and how many such pieces make an item
@@ -101,7 +103,7 @@ def _slab_pixels(p: Plan) -> int:
 def _cut(p: Plan, most_pixels: int) -> None:
     """Shrink the boxes to `most_pixels`, and further while the slab overflows its cache and a box has several tiles."""
     while box_pixels(p.grid) > most_pixels or (
-        box_pixels(p.grid) > 8 * TILE_ROWS and _slab_pixels(p) * (p.pitch or p.input_block) * p.itemsize > BLOCK_BYTES
+        box_pixels(p.grid) > 8 * TILE_ROWS and _slab_pixels(p) * p.input_block * p.itemsize > BLOCK_BYTES
     ):
         shrink_box(p.grid)
 
@@ -115,7 +117,7 @@ def _unpadded(axis: Axis) -> bool:
 def _choose_pitch(p: Plan) -> None:
     v = p.window
     in_place = p.taps == 1 and p.source.c == 1 and _unpadded(v.d) and _unpadded(v.h) and _unpadded(v.w)
-    p.pitch = 0 if in_place and p.kind != BACKWARD_WEIGHTS else spread_pitch(p.input_block, p.itemsize)
+    p.pitch = 0 if in_place else spread_pitch(p.input_block, p.itemsize)
 
 
 @inline
@@ -124,7 +126,8 @@ def _lay_out_scratch(p: Plan, rows: int, columns: int, runs: int, stage: int, pa
     p.columns_at = row_table_words(rows)
     p.runs_at = p.columns_at + columns
     p.slab_at = round_up((p.runs_at + runs * RUN_WORDS) * 8 // p.itemsize, line)
-    p.stage_at = p.slab_at + round_up(_slab_pixels(p) * p.pitch, line)
+    p.sheet_size = spread_pitch(round_up(_slab_pixels(p) * p.pitch, line), p.itemsize)
+    p.stage_at = p.slab_at + p.sheet_size * ceil_div(p.input_block, p.pitch or 1)
     p.panels_at = p.stage_at + round_up(stage, line)
     p.schedule.scratch_bytes = (p.panels_at + panels) * p.itemsize
 
@@ -169,17 +172,18 @@ def weight_block_size(p: Plan) -> int:
 def _plan_weights(p: Plan, wanted: int) -> None:
     """An item is a block of the weight gradient, which stays in L2, and a slice of the boxes that it sums over."""
     step, panel, block = VECTOR_BYTES // p.itemsize, TILE_BYTES // p.itemsize, BLOCK_BYTES // p.itemsize
+    line = LINE_BYTES // p.itemsize
     weight_bytes = p.groups * p.taps * p.inputs * p.outputs * p.itemsize
     # A slice costs a pass over the weights, so slices are long; where that leaves too few items, blocks are smaller.
     most_slices = clip(min(box_pixels(p.grid) // 512, _PARTIAL_BYTES // weight_bytes), 1, ITEMS)
-    p.output_block = even_size(p.outputs, max(64 if p.taps > 1 else 128, panel), panel)
-    p.input_block = even_size(p.inputs, min(block // (p.taps * p.output_block), 128), min(p.inputs, 8))
-    while weight_blocks(p) * most_slices < wanted // 2 and p.input_block > 16:
-        p.input_block = even_size(p.inputs, p.input_block // 2, 8)
+    p.output_block = even_size(p.outputs, _WIDE if p.taps > 1 else 2 * _WIDE, panel)
+    p.input_block = even_size(p.inputs, min(block // (p.taps * p.output_block), 2 * _WIDE), min(p.inputs, line))
+    while weight_blocks(p) * most_slices < wanted // 2 and p.input_block > line:
+        p.input_block = even_size(p.inputs, p.input_block // 2, line)
     p.input_block = min(p.input_block, p.inputs)
     p.stage_pitch = round_up(min(p.output_block, p.outputs), step)
-    _choose_pitch(p)
-    _cut(p, clip(block // 2 // p.stage_pitch, 64, DEPTH))
+    p.pitch = min(p.input_block, line)
+    _cut(p, 2 * DEPTH // 3)  # a run of B shares L1 with a sheet
     pixels, boxes = box_pixels(p.grid), box_count(p.grid)
     p.slices = clip(ceil_div(wanted, weight_blocks(p)), 1, min(most_slices, boxes))
     private = weight_block_size(p) if p.slices == 1 else 0

@@ -7,9 +7,10 @@ input pixel appears once, however many taps read it.
 from typing import NamedTuple
 
 from .compiler import inline, routine
-from .copying import copy_block, fill
+from .copying import copy_block, deal_columns, fill
 from .integers import ceil_div, gcd
-from .memory import Ptr
+from .memory import Ptr, itemsize
+from .tuning import LINE_BYTES
 from .window import Axis, Span, Strides, inside, offset
 
 MARKED_TAPS = 21  # each axis has this many of the 63 marks; its further taps are never skipped
@@ -94,12 +95,22 @@ class Slab(NamedTuple):
 
 
 @routine
-def _pack_row(source: Ptr, s_pixel: int, s_channel: int, first: int, stop: int, length: int, dest: Ptr, pitch: int,
-              channels: int) -> None:  # fmt: skip
+def _pack_row(
+    source: Ptr, s_pixel: int, s_channel: int, first: int, stop: int, length: int, channels: int, dest: Ptr, pitch: int,
+    sheet_size: int,
+) -> None:  # fmt: skip
     """`length` pixels, of which `first` up to `stop` come from `source` and the others are zeros."""
-    fill(dest, first * pitch, 0.0)
-    copy_block(source + first * s_pixel, s_pixel, s_channel, dest + first * pitch, pitch, 1, stop - first, channels, 0)
-    fill(dest + stop * pitch, (length - stop) * pitch, 0.0)
+    source += first * s_pixel
+    done, line = 0, LINE_BYTES // itemsize(dest)
+    if pitch == line and s_channel == 1:
+        done = deal_columns(source, s_pixel, stop - first, channels, dest + first * pitch, line, sheet_size)
+    for c in range(0, channels, pitch):
+        fill(dest, first * pitch, 0.0)
+        if c >= done:
+            width = min(pitch, channels - c)
+            copy_block(source + c * s_channel, s_pixel, s_channel, dest + first * pitch, pitch, 1, stop - first, width, 0)
+        fill(dest + stop * pitch, (length - stop) * pitch, 0.0)
+        dest += sheet_size
 
 
 @inline
@@ -112,9 +123,13 @@ def _position(reach: Reach, layout: Strips, index: int) -> int:
 
 @inline
 def pack_slab(
-    source: Ptr, strides: Strides, images: Span, d: Reach, h: Reach, w: Reach, channels: int, dest: Ptr, pitch: int
-) -> Slab:
-    """Copy `channels` channels, with `pitch` elements from one pixel to the next."""
+    source: Ptr, strides: Strides, images: Span, d: Reach, h: Reach, w: Reach, channels: int, dest: Ptr, pitch: int,
+    sheet_size: int,
+) -> Slab:  # fmt: skip
+    """Copy `channels` channels, with `pitch` elements from one pixel to the next.
+
+    If there are more channels than that, each `pitch` of them make a sheet, and the sheets are `sheet_size` apart.
+    """
     sd, sh, sw = strips(d), strips(h), strips(w)
     row = sw.number * sw.length * pitch
     plane = sh.number * sh.length * row
@@ -129,7 +144,7 @@ def pack_slab(
                     z, y = _position(d, sd, i), _position(h, sh, j)
                     end = stop if min(z, y) >= 0 else first
                     start = source + offset(strides, n, z, y, origin)
-                    _pack_row(start, sw.step * strides.w, strides.c, first, end, sw.length, to, pitch, channels)
+                    _pack_row(start, sw.step * strides.w, strides.c, first, end, sw.length, channels, to, pitch, sheet_size)
                     to += row
     per_output = Steps(sd.per_output * plane, sh.per_output * row, sw.per_output * pitch)
     return Slab(dest, image, per_output, Steps(sd.per_tap * plane, sh.per_tap * row, sw.per_tap * pitch))

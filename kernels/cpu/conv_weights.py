@@ -39,14 +39,19 @@ def _block_at(p: Plan, number: int) -> _Block:
 
 @inline
 def _list_rows(p: Plan, slab: Slab, channels: int, rows: Ints) -> None:
-    count = 0
-    for i in range(p.window.d.taps):
-        for j in range(p.window.h.taps):
-            for k in range(p.window.w.taps):
-                start = i * slab.per_tap.d + j * slab.per_tap.h + k * slab.per_tap.w
-                for channel in range(channels):
-                    set_row(rows, count, start + channel, count * p.stage_pitch, tap_mark(0, i) | tap_mark(1, j))
-                    count += 1
+    """Sheet by sheet. A tile reads a few channels of every pixel: in a sheet, a dense stream that stays in L1."""
+    v, count = p.window, 0
+    for first in range(0, channels, p.pitch):
+        tap = 0
+        for i in range(v.d.taps):
+            for j in range(v.h.taps):
+                for k in range(v.w.taps):
+                    a = first // p.pitch * p.sheet_size + i * slab.per_tap.d + j * slab.per_tap.h + k * slab.per_tap.w
+                    c, marks = (tap * channels + first) * p.stage_pitch, tap_mark(0, i) | tap_mark(1, j)
+                    for channel in range(min(p.pitch, channels - first)):
+                        set_row(rows, count, a + channel, c + channel * p.stage_pitch, marks)
+                        count += 1
+                    tap += 1
     close_rows(rows, count)
 
 
@@ -69,9 +74,9 @@ def _add_box(item: Item, p: Plan, box: Box, block: _Block, x: Ptr, dy: Ptr, sums
     pixels = box.n.length * d.outputs * h.outputs * w.outputs
     rows, panels = as_ints(item.scratch), item.scratch + p.panels_at
     columns, runs = rows + p.columns_at, rows + p.runs_at
-    channels = block.channels if address_of(sums) else 0
-    slab = pack_slab(x, p.source, box.n, d, h, w, channels, item.scratch + p.slab_at, p.pitch)
-    _list_rows(p, slab, block.channels, rows)
+    channels = block.channels if address_of(sums) else 1
+    slab = pack_slab(x, p.source, box.n, d, h, w, channels, item.scratch + p.slab_at, p.pitch, p.sheet_size)
+    _list_rows(p, slab, channels, rows)
     k = count = 0
     for i in range(d.outputs):
         for j in range(h.outputs):
@@ -88,7 +93,8 @@ def _add_box(item: Item, p: Plan, box: Box, block: _Block, x: Ptr, dy: Ptr, sums
         part, b = min(panel, block.filters - j), panels + j * pixels
         if address_of(bias_sums):
             _add_column_sums(b, pixels, round_up(part, lanes(b)), bias_sums + j)
-        product(slab.data, rows, p.taps * channels, columns, 0, pixels, runs, b, sums + j, part, null(x), add)
+        if address_of(sums):
+            product(slab.data, rows, p.taps * channels, columns, 0, pixels, runs, b, sums + j, part, null(x), add)
 
 
 @inline

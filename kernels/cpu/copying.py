@@ -3,10 +3,12 @@
 from .compiler import inline, routine
 from .integers import ceil_div, round_up
 from .launcher import Item, Kernel
-from .memory import Ints, Ptr, address_of, itemsize
+from .memory import Ints, Ptr, address_of, itemsize, prefetch
 from .tile import transpose_square
 from .tuning import STREAM_BYTES, TILE_BYTES
 from .vector import fma, lanes, load, load_first, splat, store, store_first
+
+_ROWS_AHEAD = 4  # the hardware prefetcher does not follow rows that are far apart
 
 
 @inline
@@ -67,6 +69,22 @@ def copy_block(
                 d[j * d_column] = d[j * d_column] + s[j * s_column] if add else s[j * s_column]
 
 
+@inline
+def deal_columns(source: Ptr, s_row: int, rows: int, columns: int, dest: Ptr, width: int, apart: int) -> int:
+    """Cut contiguous rows into dense matrices `width` wide and `apart` apart, reading the source in its own order.
+
+    `width` is a constant number of whole vectors. Returns how many columns filled whole matrices; the rest is left.
+    """
+    done = columns // width * width
+    for i in range(rows):
+        s, d = source + i * s_row, dest + i * width
+        for j in range(0, done, width):
+            prefetch(s + (j + _ROWS_AHEAD * s_row))
+            _copy_run(s + j, d, width)
+            d += apart
+    return done
+
+
 @routine
 def pack_panels(source: Ptr, s_row: int, s_column: int, rows: int, columns: int, dest: Ptr, depth: int, at: int) -> None:
     """Copy a matrix to rows `at` onwards of a packed B that has `depth` rows.
@@ -76,12 +94,8 @@ def pack_panels(source: Ptr, s_row: int, s_column: int, rows: int, columns: int,
     """
     step, full = lanes(dest), TILE_BYTES // itemsize(dest)
     done = 0
-    if s_column == 1:  # read the source in its own order
-        done = columns // full * full
-        for i in range(rows):
-            s, d = source + i * s_row, dest + (at + i) * full
-            for j in range(0, done, full):
-                _copy_run(s + j, d + j * depth, full)
+    if s_column == 1:
+        done = deal_columns(source, s_row, rows, columns, dest + at * full, full, full * depth)
     for j in range(done, columns, full):
         width = min(full, columns - j)
         pitch = round_up(width, step)
