@@ -183,7 +183,7 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     p.input_block = min(p.input_block, p.inputs)
     p.stage_pitch = round_up(min(p.output_block, p.outputs), step)
     p.pitch = min(p.input_block, line)
-    _cut(p, 2 * DEPTH // 3)  # a run of B shares L1 with a sheet
+    _cut(p, DEPTH // 2)  # a run of B shares L1 with a sheet
     pixels, boxes = box_pixels(p.grid), box_count(p.grid)
     p.slices = clip(ceil_div(wanted, weight_blocks(p)), 1, min(most_slices, boxes))
     private = weight_block_size(p) if p.slices == 1 else 0

@@ -17,6 +17,9 @@ from .target import VECTOR_BYTES
 from .tuning import BLOCK_BYTES, DEPTH, ITEM_WORK, ITEMS, LINE_BYTES, TILE_BYTES, TILE_ROWS
 from .vector import lanes
 
+_MOST_ROWS, _MOST_COLUMNS = 192, 512  # of a block of c
+_OWN_PANELS = 2  # of b that an item packs at a time, just before it uses them
+
 
 @struct
 class Plan(Struct):
@@ -49,27 +52,26 @@ def plan(size: int, batch: int, m: int, n: int, k: int, strides: tuple[int, int,
     step, panel, block = VECTOR_BYTES // size, TILE_BYTES // size, BLOCK_BYTES // size
     padded = round_up(n, step)
     work = batch * (m + 2) * padded * max(k, 1) // step
-    wanted = ceil_div(clip(work // (8 * ITEM_WORK), 1 + (work > 2 * ITEM_WORK), ITEMS), batch)
+    wanted = ceil_div(clip(work // (16 * ITEM_WORK), 1 + (work > 2 * ITEM_WORK), ITEMS), batch)
 
     p.depth = even_size(k, DEPTH, 1)
-    p.rows = even_size(m, min(block // p.depth, 384), TILE_ROWS)
+    p.rows = even_size(m, min(block // p.depth, _MOST_ROWS), TILE_ROWS)
+    p.columns = even_size(n, _MOST_COLUMNS, panel)
     p.share_b = batch == 1 and m > p.rows
-    p.columns = even_size(n, max(block // p.depth, 512 if p.share_b else 0), panel)
-    if not p.share_b and p.b_column == 1:  # b is read once: in long rows, for the prefetcher's sake
-        p.depth = even_size(k, max(block // p.columns // 2, min(block // padded, DEPTH)), 1)
-        p.columns = even_size(n, block // p.depth, panel)
 
-    # Make up the number of items: slicing the sum costs a pass over c for each slice, so slices are long.
-    more = ceil_div(wanted, ceil_div(m, p.rows) * ceil_div(n, p.columns))
-    p.span = even_size(k, max(ceil_div(k, more), 256), p.depth)
+    # Make up the number of items. A block reads its b once if that is shared, and its a once if that is not copied, so
+    # the former allows few rows and the latter few columns. Last, slice the sum, which costs a pass over c per slice.
+    def shortfall() -> int:
+        return wanted * 4 // (3 * ceil_div(m, p.rows) * ceil_div(n, p.columns))
+
+    if p.share_b and shortfall() > 1:
+        p.rows = even_size(m, max(p.rows // shortfall(), 8 * TILE_ROWS), TILE_ROWS)
+    if shortfall() > 1:
+        p.columns = even_size(n, max(p.columns // shortfall(), (2 if p.a_column == 1 else 4) * panel), panel)
+    p.span = even_size(k, ceil_div(k, max(shortfall(), 1)), p.depth)
     p.slices = max(ceil_div(k, p.span), 1)
-    more = ceil_div(more, p.slices)
-    if more > 1 and m > n:
-        p.rows = even_size(m, max(p.rows // more, 4 * TILE_ROWS), TILE_ROWS)
-    elif more > 1:
-        p.columns = even_size(n, max(p.columns // more, 4 * panel), panel)
 
-    crowded = p.a_row * size % 2048 == 0 and p.columns >= 8 * panel  # rows in the same cache sets, and read often
+    crowded = p.a_row * size % 4096 == 0 and p.columns >= 16 * panel  # rows in the same cache sets, and read often
     p.a_pitch = spread_pitch(round_up(p.depth, step), size) if p.a_column != 1 or crowded else 0
     line = LINE_BYTES // size
     p.a_at = round_up((row_table_words(p.rows) + p.depth + RUN_WORDS) * 8 // size, line)
@@ -80,7 +82,7 @@ def plan(size: int, batch: int, m: int, n: int, k: int, strides: tuple[int, int,
         first=ceil_div(k, p.depth) * ceil_div(n, p.columns) * p.share_b,
         second=blocks * p.slices,
         third=blocks * (p.slices > 1),
-        scratch_bytes=(p.b_at + (0 if p.share_b else p.depth * p.columns)) * size,
+        scratch_bytes=(p.b_at + (0 if p.share_b else p.depth * _OWN_PANELS * panel)) * size,
         shared_bytes=(p.slices_at + (p.slices - 1) * batch * m * padded) * size,
         work=work,
     )
@@ -88,9 +90,9 @@ def plan(size: int, batch: int, m: int, n: int, k: int, strides: tuple[int, int,
 
 
 @inline
-def _pack_b(p: Plan, b: Ptr, k: int, j: int, dest: Ptr) -> None:
+def _pack_b(p: Plan, b: Ptr, k: int, j: int, width: int, dest: Ptr) -> None:
     depth = min(p.depth, p.k - k)
-    pack_panels(b + (k * p.b_row + j * p.b_column), p.b_row, p.b_column, depth, min(p.columns, p.n - j), dest, depth, 0)
+    pack_panels(b + (k * p.b_row + j * p.b_column), p.b_row, p.b_column, depth, min(width, p.n - j), dest, depth, 0)
 
 
 @inline
@@ -119,15 +121,15 @@ def _multiply(
         if p.a_pitch:
             copy_block(left, p.a_row, p.a_column, item.scratch + p.a_at, p.a_pitch, 1, height, depth, 0)
             left = item.scratch + p.a_at
-        if p.share_b:
-            right = _shared_b(p, item.shared, k, j)
-        else:
-            right = item.scratch + p.b_at
-            _pack_b(p, b, k, j, right)
         for at in range(0, width, panel):
+            if p.share_b:
+                right = _shared_b(p, item.shared, k, j + at)
+            else:
+                right = item.scratch + (p.b_at + at % (_OWN_PANELS * panel) * depth)
+                if at % (_OWN_PANELS * panel) == 0:
+                    _pack_b(p, b, k, j + at, min(_OWN_PANELS * panel, width - at), right)
             shift = bias + at if k == 0 and address_of(bias) else null(bias)
-            part = min(panel, width - at)
-            product(left, rows, height, columns, 0, depth, runs, right + at * depth, c + at, part, shift, add)
+            product(left, rows, height, columns, 0, depth, runs, right, c + at, min(panel, width - at), shift, add)
         add = 1
 
 
@@ -137,7 +139,7 @@ def matmul(item: Item, p: Plan, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints,
     rest, j = divmod(item.number, ceil_div(p.n, p.columns))
     j *= p.columns
     if item.phase == 0:
-        _pack_b(p, b, rest * p.depth, j, _shared_b(p, item.shared, rest * p.depth, j))
+        _pack_b(p, b, rest * p.depth, j, p.columns, _shared_b(p, item.shared, rest * p.depth, j))
         return
     rest, i = divmod(rest, ceil_div(p.m, p.rows))
     i *= p.rows

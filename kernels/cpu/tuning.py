@@ -17,10 +17,10 @@ class _Row(NamedTuple):
 
 _TABLE = {
     # (vector bits, vector registers)
-    (512, 32): _Row(tile_rows=6, tile_vectors=4, panel_bytes=96 << 10, block_bytes=320 << 10),  # AVX-512
-    (256, 16): _Row(tile_rows=6, tile_vectors=2, panel_bytes=24 << 10, block_bytes=160 << 10),  # AVX2
-    (128, 16): _Row(tile_rows=6, tile_vectors=2, panel_bytes=12 << 10, block_bytes=96 << 10),  # SSE
-    (128, 32): _Row(tile_rows=6, tile_vectors=4, panel_bytes=24 << 10, block_bytes=160 << 10),  # NEON
+    (512, 32): _Row(tile_rows=6, tile_vectors=4, panel_bytes=128 << 10, block_bytes=320 << 10),  # AVX-512
+    (256, 16): _Row(tile_rows=6, tile_vectors=2, panel_bytes=32 << 10, block_bytes=160 << 10),  # AVX2
+    (128, 16): _Row(tile_rows=6, tile_vectors=2, panel_bytes=16 << 10, block_bytes=96 << 10),  # SSE
+    (128, 32): _Row(tile_rows=6, tile_vectors=4, panel_bytes=32 << 10, block_bytes=160 << 10),  # NEON
 }
 TILE_ROWS, TILE_VECTORS, PANEL_BYTES, BLOCK_BYTES = _TABLE[target.VECTOR_BITS, target.VECTOR_REGISTERS]
 
