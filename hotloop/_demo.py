@@ -60,7 +60,14 @@ def run(data: Dataset, epochs: int, seed: int) -> None:
         net.score_and_output(data.train_images[:64], data.train_labels[:64], backprop=True)  # compiles; trains nothing
         start = time.perf_counter()
         training.fit(
-            net, opt, data.train_images, data.train_labels, batch_size=64, epochs=epochs, seed=seed, metrics=["accuracy"]
+            net,
+            opt,
+            data.train_images,
+            data.train_labels,
+            batch_size=64,
+            epochs=epochs,
+            seed=seed,
+            metrics=["accuracy"],
         )
         print(f"trained in {time.perf_counter() - start:.1f} s")
         result = training.evaluate(net, data.test_images, data.test_labels, batch_size=64, metrics=["accuracy"])

@@ -40,8 +40,9 @@ def _cache() -> str:
 
 def report() -> str:
     threads.pool()
+    versions = f"Python {platform.python_version()}, Numba {numba.__version__}, NumPy {np.__version__}"
     facts = {
-        "hotloop": f"{__version__} (Python {platform.python_version()}, Numba {numba.__version__}, NumPy {np.__version__})",
+        "hotloop": f"{__version__} ({versions})",
         "CPU": f"{_cpu()}, compiled for {target.NAME}",
         "vector width": f"{target.VECTOR_BITS} bits, register tile {tuning.TILE_ROWS} x {tuning.TILE_VECTORS} vectors",
         "threads": f"{get_num_threads()} ({numba.threading_layer()})",

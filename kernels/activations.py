@@ -40,7 +40,9 @@ def activate(x: Tensor, activation: str | None, *, out: Tensor | None = None) ->
         y = layout.empty(x.shape, x.dtype, order) if out is None else out
         return y if _unless_same(x, y) is None else layout.copy(x, y)
     y = layout.workplace(out, x.shape, x.dtype, order)
-    cpu.apply.launch(x.dtype, layout.stream(x.nbytes, _COST), forward_address(function, x.dtype), layout.dense(x, order), y, x.size)
+    cpu.apply.launch(
+        x.dtype, layout.stream(x.nbytes, _COST), forward_address(function, x.dtype), layout.dense(x, order), y, x.size
+    )
     return layout.deliver(y, out)
 
 

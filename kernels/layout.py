@@ -108,7 +108,12 @@ def _plan_copy(shape: Shape, source: Shape, dest: Shape, itemsize: int) -> tuple
     columns = even_size(width, STREAM_BYTES // itemsize // min(height, 64), 16)
     rows = even_size(height, STREAM_BYTES // itemsize // columns, 16 if height > 1 else 1)
     items = math.prod(n for n, _, _ in axes[:-2]) * ceil_div(height, rows) * ceil_div(width, columns)
-    return Schedule(items, work=math.prod(shape) * itemsize // VECTOR_BYTES * 4), np.array(axes, np.int64), rows, columns
+    return (
+        Schedule(items, work=math.prod(shape) * itemsize // VECTOR_BYTES * 4),
+        np.array(axes, np.int64),
+        rows,
+        columns,
+    )
 
 
 def copy(source: Array, dest: Array, *, add: bool = False) -> Array:

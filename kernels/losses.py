@@ -69,7 +69,7 @@ class _Problem(NamedTuple):
         if self.labels.dtype.kind == "f":
             labels: tuple[Array | None, Array | None] = None, layout.dense(self.labels, self.order)
         else:
-            labels = np.require(self.labels, np.int64, "CA"), None
+            labels = np.require(self.labels, np.int64, ["C", "A"]), None
         plan, logits = _plan(self.logits, self.order, total is not None), layout.dense(self.logits, self.order)
         outputs = losses, total, scale, upstream, dlogits
         cpu.cross_entropy.launch(logits.dtype, plan.schedule, plan, logits, *labels, *outputs)

@@ -66,7 +66,9 @@ def batch_norm(
     y = layout.workplace(out, x.shape, x.dtype, order)
     if x.size:
         plan, fused = _plan(x, order, measure, True), forward_address(function, x.dtype)
-        cpu.normalise.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), weight, bias, eps, mean, var, y, fused)
+        cpu.normalise.launch(
+            x.dtype, plan.schedule, plan, layout.dense(x, order), weight, bias, eps, mean, var, y, fused
+        )
     return BatchNormResult(layout.deliver(y, out), mean, var)
 
 
@@ -111,5 +113,8 @@ def batch_norm_backward(
         dweight[...] = dbias[...] = 0
     results = zip(needs, (dx, dweight, dbias), outs, strict=True)
     return BatchNormGradients(
-        *(layout.deliver(result, o, accumulate) if needed and result is not None else None for needed, result, o in results)
+        *(
+            layout.deliver(result, o, accumulate) if needed and result is not None else None
+            for needed, result, o in results
+        )
     )

@@ -45,7 +45,9 @@ class ConvolutionLayer(FusedActivationLayer):
         return geometry.per_axis("kernel_size", self.kernel_size, self._rank)
 
     def output_shape(self, input_shape: Shape) -> Shape:
-        axes = geometry.slides(_spatial(input_shape, self._rank), self._kernel(), self.stride, self.padding, self.dilation)
+        axes = geometry.slides(
+            _spatial(input_shape, self._rank), self._kernel(), self.stride, self.padding, self.dilation
+        )
         if input_shape[0] % self.groups:
             raise ValueError(f"groups must divide the input's {input_shape[0]} channels, got {self.groups}")
         return int(self.n_out), *(axis.out for axis in axes)
@@ -90,7 +92,9 @@ class SubsamplingLayer(Layer):
         checks.choice("pooling", self.pooling, ("max", "avg"))
 
     def output_shape(self, input_shape: Shape) -> Shape:
-        axes = pool_slides(_spatial(input_shape, self._rank), self.kernel_size, self.stride, self.padding, 1, self.ceil_mode)
+        axes = pool_slides(
+            _spatial(input_shape, self._rank), self.kernel_size, self.stride, self.padding, 1, self.ceil_mode
+        )
         return input_shape[0], *(axis.out for axis in axes)
 
     def _options(self) -> dict[str, Any]:
@@ -99,7 +103,9 @@ class SubsamplingLayer(Layer):
 
     def forward(self, x: Array, training: bool = False) -> Array:
         self._keep(training, x)
-        return kernels.max_pool(x, **self._options()) if self.pooling == "max" else kernels.avg_pool(x, **self._options())
+        return (
+            kernels.max_pool(x, **self._options()) if self.pooling == "max" else kernels.avg_pool(x, **self._options())
+        )
 
     def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
         (x,) = self._kept()

@@ -54,6 +54,8 @@ class Adam(Optimizer):
                 new = states[param] = {**old, **{key: _moment(old, key, data) for key in keys}}
                 new["step"] = old.get("step", 0) + 1
                 peak = new["max_exp_avg_sq"] if group["amsgrad"] else None
-                tensors.append(updates.AdamTensor(data, grad, new["exp_avg"], new["exp_avg_sq"], peak, new["step"], options))
+                tensors.append(
+                    updates.AdamTensor(data, grad, new["exp_avg"], new["exp_avg_sq"], peak, new["step"], options)
+                )
         updates.adam_steps(tensors)
         self.state.update(states)

@@ -25,7 +25,9 @@ def apply_gradients(net: Trainable, opt: Optimizer, batch_size: int) -> None:
     batch_size = checks.integer("batch_size", batch_size, 1)
     check_optimizer(net, opt)
     params, gradients = net.params(), net.gradients_view()
-    kinds = [(net.updater_divide_by_minibatch(key), spec.statistic, spec.size) for key, spec in net.param_specs().items()]
+    kinds = [
+        (net.updater_divide_by_minibatch(key), spec.statistic, spec.size) for key, spec in net.param_specs().items()
+    ]
     statistics, start = [], 0
     for (divide, statistic), neighbours in itertools.groupby(kinds, key=lambda kind: kind[:2]):
         part = slice(start, start + sum(size for _, _, size in neighbours))

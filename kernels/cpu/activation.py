@@ -43,7 +43,9 @@ class Activation:
 
         self.name = name
         self.forward = Routine(forward, f"{name}_forward")
-        self.backward = backward_of(inline(lambda x, dy: gradient(value(x), dy)) if from_output else gradient, "backward")
+        self.backward = backward_of(
+            inline(lambda x, dy: gradient(value(x), dy)) if from_output else gradient, "backward"
+        )
         self.backward_from_output = backward_of(gradient, "backward_from_output") if from_output else None
 
 

@@ -64,7 +64,12 @@ def adam(item: Item, table: Ints, tensors: int, rows: Doubles) -> None:
     while position < stop:
         row = table + low * TENSOR_WORDS
         at, end = position - (row[-TENSOR_WORDS] if low else 0), min(row[0], stop)
-        p, g, m, v = pointer_at(row[2], like), pointer_at(row[3], like), pointer_at(row[4], like), pointer_at(row[5], like)
+        p, g, m, v = (
+            pointer_at(row[2], like),
+            pointer_at(row[3], like),
+            pointer_at(row[4], like),
+            pointer_at(row[5], like),
+        )
         peak = pointer_at(row[6], like) + at if row[6] else null(like)
         _update(rows + row[1] * FACTOR_WORDS, p + at, g + at, m + at, v + at, peak, end - position)
         position, low = end, low + 1

@@ -11,6 +11,8 @@ import functools
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from .compiler import inline
 from .copying import fill
 from .integers import ceil_div, clip, round_up
@@ -166,11 +168,11 @@ def _scale(weight: Ptr, var: Ptr, eps: float, c: int) -> float:
 @inline
 def _merge_statistics(p: Plan, shared: Ptr, c: int, mean: Ptr, var: Ptr) -> None:
     """Each part has summed about a value of its own, one of its elements, so no large mean drowns a small variance."""
-    total = squares = 0.0
+    origin, total, squares = np.float64(shared[c]), 0.0, 0.0
     for number in range(p.parts):
         sums, count = _partial(p, shared, number) + c, min(p.part_size, p.count - number * p.part_size)
-        total += 1.0 * count * sums[0] + sums[p.channels]
-    centre = total / p.count
+        total += count * (sums[0] - origin) + sums[p.channels]
+    centre = origin + total / p.count
     for number in range(p.parts):
         sums, count = _partial(p, shared, number) + c, min(p.part_size, p.count - number * p.part_size)
         away = sums[0] - centre
@@ -205,7 +207,10 @@ def normalise(
         _fold(p, part, sums, partial + p.channels)
         _fold(p, part, sums + p.pitch, partial + 2 * p.channels)
         return
-    centre, scale = _lay_out(p, part, mean + part.channel, room), _lay_out(p, part, scales + part.channel, room + p.pitch)
+    centre, scale = (
+        _lay_out(p, part, mean + part.channel, room),
+        _lay_out(p, part, scales + part.channel, room + p.pitch),
+    )
     shift = _lay_out_optional(p, part, bias, 0.0, room + 2 * p.pitch)
     while position < part.stop:
         at, length, position = _strip(p, part, position)
@@ -215,7 +220,9 @@ def normalise(
 
 
 @inline
-def _input_gradient(p: Plan, x: Ptr, dz: Ptr, mean: Ptr, scale: Ptr, slope: Ptr, level: Ptr, dx: Ptr, length: int) -> None:
+def _input_gradient(
+    p: Plan, x: Ptr, dz: Ptr, mean: Ptr, scale: Ptr, slope: Ptr, level: Ptr, dx: Ptr, length: int
+) -> None:
     """`dx = scale * dz + slope * (x - mean) + level`, without the last two terms if the statistics are constants."""
     period = p.period
     for start in range(0, length, period):

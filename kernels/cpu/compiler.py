@@ -13,7 +13,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -32,7 +32,7 @@ DType = np.dtype[Any]
 
 _LOG = logging.getLogger("hotloop.compile")
 _LIBC = {"memcpy", "memmove", "memset"}  # the only outside functions that compiled code may need
-_ROUTINES: dict[str, "Routine"] = {}
+ROUTINES: dict[str, "Routine"] = {}
 
 
 class _Library(codegen.CodeLibrary):  # type: ignore[misc]
@@ -108,7 +108,7 @@ class Routine:
         self._source = b"" if file.parent == Path(__file__).parent else file.read_bytes()  # ours are in the key already
         self._addresses: dict[DType, int] = {}
         self._callables: dict[DType, Callable[..., Any]] = {}
-        if _ROUTINES.setdefault(self.name, self) is not self:
+        if ROUTINES.setdefault(self.name, self) is not self:
             raise ValueError(f"there is a routine named {self.name} already")
 
     def symbol(self, real: types.Float) -> str:
@@ -149,7 +149,7 @@ class Routine:
         callees, _, code = entry.partition(b"\n")
         for callee in callees.decode().split():
             name, _, callee_dtype = callee.removeprefix("hotloop_").rpartition("_")
-            _ROUTINES[name].address(np.dtype(callee_dtype))
+            ROUTINES[name].address(np.dtype(callee_dtype))
         engine = _engine()
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
@@ -222,4 +222,4 @@ def routine(function: F) -> F:
         return context.get_dummy_value()
 
     _register(function, lambda *args: compiled.signature(real_of(args)), emit)
-    return cast(F, function)
+    return function

@@ -125,7 +125,7 @@ def _list_columns(p: Plan, slab: Slab, d: Reach, h: Reach, w: Reach, columns: In
 def _list_rows(
     p: Plan, slab: Slab, images: int, d: Reach, h: Reach, w: Reach, c_steps: tuple[int, int, int, int], rows: Ints
 ) -> int:
-    """List the pixels so that those with the same padding share tiles: inner columns together, each border one alone."""
+    """List pixels with the same padding together, to share tiles: the inner columns, and each border column."""
     c_n, c_d, c_h, c_w = c_steps
     skips = w.taps * p.inputs >= _SHORTEST_RUN
     inner, inner_stop = inside(w.origin, w.stride, w.outputs, w.size - (w.taps - 1) * w.dilation)

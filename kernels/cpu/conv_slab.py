@@ -108,7 +108,9 @@ def _pack_row(
         fill(dest, first * pitch, 0.0)
         if c >= done:
             width = min(pitch, channels - c)
-            copy_block(source + c * s_channel, s_pixel, s_channel, dest + first * pitch, pitch, 1, stop - first, width, 0)
+            copy_block(
+                source + c * s_channel, s_pixel, s_channel, dest + first * pitch, pitch, 1, stop - first, width, 0
+            )
         fill(dest + stop * pitch, (length - stop) * pitch, 0.0)
         dest += sheet_size
 
@@ -144,7 +146,9 @@ def pack_slab(
                     z, y = _position(d, sd, i), _position(h, sh, j)
                     end = stop if min(z, y) >= 0 else first
                     start = source + offset(strides, n, z, y, origin)
-                    _pack_row(start, sw.step * strides.w, strides.c, first, end, sw.length, channels, to, pitch, sheet_size)
+                    _pack_row(
+                        start, sw.step * strides.w, strides.c, first, end, sw.length, channels, to, pitch, sheet_size
+                    )
                     to += row
     per_output = Steps(sd.per_output * plane, sh.per_output * row, sw.per_output * pitch)
     return Slab(dest, image, per_output, Steps(sd.per_tap * plane, sh.per_tap * row, sw.per_tap * pitch))
@@ -154,7 +158,9 @@ def pack_slab(
 def slab_in_place(source: Ptr, strides: Strides, images: Span, d: Reach, h: Reach, w: Reach) -> Slab:
     """The source itself, where it is channels-last, there is one tap, and no padding is read."""
     data = source + offset(strides, images.first, d.origin, h.origin, w.origin)
-    return Slab(data, strides.n, Steps(d.stride * strides.d, h.stride * strides.h, w.stride * strides.w), Steps(0, 0, 0))
+    return Slab(
+        data, strides.n, Steps(d.stride * strides.d, h.stride * strides.h, w.stride * strides.w), Steps(0, 0, 0)
+    )
 
 
 @inline

@@ -67,8 +67,10 @@ def _add_column_sums(panel: Ptr, rows: int, pitch: int, sums: Ptr) -> None:
 
 
 @inline
-def _add_box(item: Item, p: Plan, box: Box, block: _Block, x: Ptr, dy: Ptr, sums: Ptr, bias_sums: Ptr, add: int) -> None:
-    """Add a box's terms to `sums` and `bias_sums`, either of which may be null. x and dy are at the block's channels."""
+def _add_box(
+    item: Item, p: Plan, box: Box, block: _Block, x: Ptr, dy: Ptr, sums: Ptr, bias_sums: Ptr, add: int
+) -> None:
+    """Add a box's terms to `sums` and `bias_sums`, which may be null. x and dy are at the block's channels."""
     v = p.window
     d, h, w = forward_reach(v.d, box.d), forward_reach(v.h, box.h), forward_reach(v.w, box.w)
     pixels = box.n.length * d.outputs * h.outputs * w.outputs
@@ -106,7 +108,9 @@ def _write_tap(p: Plan, block: _Block, tap: int, sums: Ptr, slices: int, dw: Ptr
         d, h = divmod(rest, v.h.taps)
         total = sums + tap * block.channels * pitch
         for other in range(1, slices):
-            copy_block(total + other * weight_block_size(p), pitch, 1, total, pitch, 1, block.channels, block.filters, 1)
+            copy_block(
+                total + other * weight_block_size(p), pitch, 1, total, pitch, 1, block.channels, block.filters, 1
+            )
         dest = dw + (block.group * p.per_group + block.channel * s.c + offset(s, block.filter, d, h, w))
         copy_block(total, pitch, 1, dest, s.c, s.n, block.channels, block.filters, p.add)
     if address_of(dbias) and tap == 0 and block.channel == 0:
@@ -136,7 +140,9 @@ def weight_gradient(item: Item, p: Plan, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr) -
     boxes = box_count(p.grid)
     first, stop = part * boxes // p.slices, (part + 1) * boxes // p.slices
     for box in range(first, stop):
-        _add_box(item, p, box_at(p.grid, box), block, x, dy, sums if address_of(dw) else null(x), bias_sums, box - first)
+        _add_box(
+            item, p, box_at(p.grid, box), block, x, dy, sums if address_of(dw) else null(x), bias_sums, box - first
+        )
     if p.slices == 1:
         for tap in range(p.taps):
             _write_tap(p, block, tap, sums, 1, dw, dbias)

@@ -45,7 +45,7 @@ def _transpose(source: Ptr, source_step: int, dest: Ptr, dest_step: int, rows: i
 def copy_block(
     source: Ptr, s_row: int, s_column: int, dest: Ptr, d_row: int, d_column: int, rows: int, columns: int, add: int
 ) -> None:
-    """Set (or add to) `dest[i * d_row + j * d_column]` from `source[i * s_row + j * s_column]`. They must not overlap."""
+    """Set (or add to) `dest[i * d_row + j * d_column]` from `source[i * s_row + j * s_column]`."""
     if columns == 1 or (d_row == 1 and rows > 1):  # let the columns be dest's contiguous axis, if it has one
         rows, columns, s_row, s_column, d_row, d_column = columns, rows, s_column, s_row, d_column, d_row
     if s_column == 1 and d_column == 1:
@@ -86,7 +86,9 @@ def deal_columns(source: Ptr, s_row: int, rows: int, columns: int, dest: Ptr, wi
 
 
 @routine
-def pack_panels(source: Ptr, s_row: int, s_column: int, rows: int, columns: int, dest: Ptr, depth: int, at: int) -> None:
+def pack_panels(
+    source: Ptr, s_row: int, s_column: int, rows: int, columns: int, dest: Ptr, depth: int, at: int
+) -> None:
     """Copy a matrix to rows `at` onwards of a packed B that has `depth` rows.
 
     A packed B is a row of panels, each a row-major matrix one tile wide; the last is only as many whole vectors wide as

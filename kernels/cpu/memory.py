@@ -101,7 +101,9 @@ _register_addition(operator.iadd)
 
 def _cast_to(dtype: types.Type) -> Callable[..., Any]:
     kind = PointerType(dtype)
-    return primitive(lambda _, pointer: (kind(pointer), lambda c, b, s, args: b.bitcast(args[0], c.get_value_type(kind))))
+    return primitive(
+        lambda _, pointer: (kind(pointer), lambda c, b, s, args: b.bitcast(args[0], c.get_value_type(kind)))
+    )
 
 
 as_ints, as_doubles = _cast_to(types.int64), _cast_to(types.float64)  # the same address, as another pointer

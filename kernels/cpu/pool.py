@@ -37,7 +37,9 @@ def plan(kind: int, backward: bool, size: int, window: bytes) -> Plan:
     p.most_taps = math.prod(min(axis.taps, axis.size) for axis in axes)
     set_grid(p.grid, v.batch, *(axis.size if backward else axis.out for axis in axes))
     # Backward, a window is visited by each box that it touches, so boxes are not much smaller than windows.
-    most = max(STREAM_BYTES // (v.channels * size * (1 if backward else p.most_taps)), 4 * p.most_taps if backward else 1)
+    most = max(
+        STREAM_BYTES // (v.channels * size * (1 if backward else p.most_taps)), 4 * p.most_taps if backward else 1
+    )
     while box_pixels(p.grid) > most:
         shrink_box(p.grid)
     vectors = v.batch * math.prod(axis.out for axis in axes) * ceil_div(v.channels * size, VECTOR_BYTES)
@@ -190,7 +192,9 @@ def pool_backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
                         width, dest = channels - c, dx + (shift + c)
                         gradient = load_first(upstream + c, width)
                         if is_max:
-                            _route_to_maximum(x + (shift + c), offsets, count, owned, owned_count, gradient, dest, width)
+                            _route_to_maximum(
+                                x + (shift + c), offsets, count, owned, owned_count, gradient, dest, width
+                            )
                         else:
                             gradient /= divisor
                             for t in range(owned_count):

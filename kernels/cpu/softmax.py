@@ -93,7 +93,9 @@ def softmax_backward(item: Item, p: Plan, dy: Ptr, y: Ptr, dx: Ptr) -> None:
     for at in range(first * n, stop * n, n):
         mean = _weighted_sum(y + at, dy + at, 0.0, n)[1]
         for i in range(0, n, lanes(y)):
-            store_first(dx + (at + i), load_first(y + (at + i), n - i) * (load_first(dy + (at + i), n - i) - mean), n - i)
+            store_first(
+                dx + (at + i), load_first(y + (at + i), n - i) * (load_first(dy + (at + i), n - i) - mean), n - i
+            )
 
 
 @Kernel
@@ -119,7 +121,7 @@ def cross_entropy(
         top = _largest(x, n)
         norm = _exponentials(x, n, top, dx)
         if address_of(indices):
-            mass, chosen = 1.0, np.float64(x[indices[row]]) - top
+            mass, chosen = 1.0, float(np.float64(x[indices[row]]) - top)
         else:
             mass, chosen = _weighted_sum(targets + row * n, x, top, n)
         loss = mass * lane_max(log(splat(x, norm))) - chosen

@@ -35,12 +35,14 @@ def _registers(builder: ir.IRBuilder, kind: TileType, tile: ir.Value) -> list[ir
 def _for_each_vector(
     builder: ir.IRBuilder, kind: TileType, rows: ir.Value, width: ir.Value, visit: Callable[..., None]
 ) -> None:
-    """Emit `visit(register number, address, mask or None)` over the tile: once for whole rows, once for partial ones."""
+    """Emit `visit(register number, address, mask or None)` over the tile: for whole rows, and for partial ones."""
     lanes, last = kind.vector.lanes, kind.vectors - 1
     with builder.if_else(builder.icmp_signed(">=", width, I64(kind.vectors * lanes)), likely=True) as branches:
         for branch, partial in zip(branches, (False, True), strict=True):
             with branch:
-                mask = emit_first_lanes(builder, kind.vector, builder.sub(width, I64(last * lanes))) if partial else None
+                mask = (
+                    emit_first_lanes(builder, kind.vector, builder.sub(width, I64(last * lanes))) if partial else None
+                )
                 for r, row in enumerate(cgutils.unpack_tuple(builder, rows)):
                     for v in range(kind.vectors):
                         visit(r * kind.vectors + v, builder.gep(row, [I64(v * lanes)]), mask if v == last else None)
@@ -69,7 +71,9 @@ def spaced_rows(_: Any, tile: Any, base: Any, step: Any) -> Any:
     """The pointers `base + r * step`, one for each row of `tile`."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        return cgutils.pack_array(builder, [builder.gep(args[1], [builder.mul(I64(r), args[2])]) for r in range(tile.rows)])
+        return cgutils.pack_array(
+            builder, [builder.gep(args[1], [builder.mul(I64(r), args[2])]) for r in range(tile.rows)]
+        )
 
     return types.UniTuple(base, tile.rows)(tile, base, types.int64), emit
 

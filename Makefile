@@ -1,0 +1,39 @@
+# Each target installs what it needs into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test bench lint types format
+
+demo: $(VENV)/.demo
+	$(BIN)/hotloop demo $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest $(ARGS)
+
+bench: $(VENV)/.bench
+	$(BIN)/pytest bench $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# mypy cannot follow setup.cfg's package_dir, and would pass after checking one folder: give it the package's real shape.
+types: $(VENV)/.lint
+	rm -rf build/types
+	mkdir -p build/types/hotloop
+	cp -p hotloop/*.py build/types/hotloop/
+	cp -pR kernels layers optim training build/types/hotloop/
+	$(BIN)/mypy build/types/hotloop
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+.PRECIOUS: $(VENV)/.%
+$(VENV)/.%: setup.cfg pyproject.toml | $(BIN)/pip
+	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,40 @@
+"""hotloop beside its peers. Results are compared first, which also compiles everything, and only then timed."""
+
+import functools
+import time
+
+import numpy as np
+import pytest
+from cases import CASES
+
+
+def contenders_of(case):
+    kind = case.split()[0]
+    if kind == "matmul":
+        return "hotloop", "numpy", "torch", "jax"
+    return ("hotloop", "torch") + ("torch-channels-last",) * (kind not in ("cross-entropy", "adam", "training"))
+
+
+@functools.lru_cache(maxsize=1)
+def checked(case):
+    race = CASES[case]()
+    assert set(race.contenders) == set(contenders_of(case))
+    for _ in range(race.steps_to_check):
+        results = {
+            name: [np.array(v.detach().numpy() if hasattr(v, "detach") else v) for v in run()]
+            for name, run in race.contenders.items()
+        }
+        for name, values in results.items():
+            for ours, theirs in zip(results["hotloop"], values, strict=True):
+                limit = (2e-4 if theirs.dtype == np.float32 else 1e-10) * abs(theirs).max()  # the peers round too
+                np.testing.assert_allclose(ours, theirs, rtol=0, atol=limit, err_msg=f"hotloop and {name} differ")
+    return race
+
+
+@pytest.mark.benchmark(max_time=1.0, min_rounds=5)
+@pytest.mark.parametrize(("case", "contender"), [(case, name) for case in CASES for name in contenders_of(case)])
+def test_speed(benchmark, record, case, contender):
+    race, benchmark.group = checked(case), case
+    time.sleep(0.2)  # until the last contender's threads have stopped spinning
+    benchmark(race.contenders[contender])
+    record(case, contender, race)

@@ -1,0 +1,30 @@
+"""Compile time, apart from the kernels' own: a new process, up to its first result, with a cold and a warm cache."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+PROGRAMS = {
+    "import": "import hotloop",
+    "first convolution": "from hotloop import kernels; kernels.conv(x, x[..., :3, :3])",
+    "first training step": (
+        "from hotloop import _demo, optim, training; net = _demo.network(x.shape[1:]); "
+        "training.train_on_batch(net, optim.Adam(net.parameters()), x, np.zeros(64, int))"
+    ),
+}
+
+
+@pytest.mark.benchmark(group="start-up")
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_startup(benchmark, program, cache, tmp_path):
+    code = f"import numpy as np; x = np.ones((64, 1, 28, 28), np.float32); {PROGRAMS[program]}"
+
+    def run():
+        subprocess.run([sys.executable, "-c", code], env={**os.environ, "HOTLOOP_CACHE_DIR": str(tmp_path)}, check=True)
+
+    if cache == "warm":
+        run()
+    benchmark.pedantic(run, rounds=3 if cache == "warm" else 1)

@@ -1,0 +1,174 @@
+"""What is timed: for each case, hotloop and its peers as functions that return the same arrays.
+
+Every contender allocates its own results, and packs its own weights.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from hotloop import _demo, kernels, optim, training
+
+Shape = tuple[int, ...]
+
+
+class Race(NamedTuple):
+    contenders: dict[str, Callable[[], Sequence[Any]]]
+    flops: float = 0
+    moved: float = 0  # bytes that must be read and written, where memory is the limit
+    steps_to_check: int = 1  # of contenders that change their own state
+
+
+def normal(*shape: int, dtype: str = "float32") -> np.ndarray:
+    """Random values, channels-last if they are images."""
+    values = np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+    return np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1) if len(shape) > 2 else values
+
+
+def autograd(op: Callable[..., torch.Tensor], dy: np.ndarray, *inputs: np.ndarray) -> dict[str, Callable[[], Any]]:
+    """PyTorch's value and gradients, in both of its memory formats."""
+
+    def contender(layout: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[], Any]:
+        upstream, *leaves = (layout(torch.from_numpy(a)) for a in (dy, *inputs))
+        leaves = [leaf.requires_grad_() for leaf in leaves]
+        return lambda: (y := op(*leaves), *torch.autograd.grad(y, leaves, upstream))
+
+    return {"torch": contender(torch.Tensor.contiguous), "torch-channels-last": contender(torch.clone)}
+
+
+def matmul(m: int, n: int, k: int) -> Race:
+    a, b = normal(m, k), normal(k, n)
+    ta, tb, ja, jb = torch.from_numpy(a), torch.from_numpy(b), jax.numpy.asarray(a), jax.numpy.asarray(b)
+    contenders = {
+        "hotloop": lambda: [kernels.matmul(a, b)],
+        "numpy": lambda: [a @ b],
+        "torch": lambda: [ta @ tb],
+        "jax": lambda: [(ja @ jb).block_until_ready()],
+    }
+    return Race(contenders, flops=2 * m * n * k)
+
+
+def conv(x_shape: Shape, filters: int, size: int, dtype: str = "float32", **options: int) -> Race:
+    """The forward pass and both gradients."""
+    rank, options = len(x_shape) - 2, {"padding": options.get("dilation", 1) * (size // 2), **options}
+    x = normal(*x_shape, dtype=dtype)
+    w = normal(filters, x_shape[1] // options.get("groups", 1), *[size] * rank, dtype=dtype)
+    op = partial(getattr(F, f"conv{rank}d"), **options)
+    dy = normal(*op(torch.from_numpy(x), torch.from_numpy(w)).shape, dtype=dtype)
+
+    def ours() -> Sequence[Any]:
+        y = kernels.conv(x, w, **options)
+        return y, *kernels.conv_backward(dy, x, w, needs=(True, True, False), **options)[:2]
+
+    return Race({"hotloop": ours, **autograd(op, dy, x, w)}, flops=6 * dy.size * w[0].size)
+
+
+def pool(kind: str, shape: Shape, size: int, **options: int) -> Race:
+    x, op = normal(*shape), partial(getattr(F, f"{kind}_pool2d"), kernel_size=size, **options)
+    dy = normal(*op(torch.from_numpy(x)).shape)
+    forward, backward = getattr(kernels, f"{kind}_pool"), getattr(kernels, f"{kind}_pool_backward")
+    contenders = {"hotloop": lambda: (forward(x, size, **options), *backward(dy, x, size, **options))}
+    return Race(contenders | autograd(op, dy, x), moved=2 * (x.nbytes + dy.nbytes))
+
+
+def batch_norm(shape: Shape) -> Race:
+    x, weight, bias = normal(*shape), normal(shape[1]), normal(shape[1])[::-1].copy()
+    dy = np.cos(x)
+
+    def ours() -> Sequence[Any]:
+        y, mean, var = kernels.batch_norm(x, weight, bias)
+        return y, *kernels.batch_norm_backward(dy, x, weight, mean=mean, var=var)
+
+    peers = autograd(lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True), dy, x, weight, bias)
+    return Race({"hotloop": ours, **peers}, moved=8 * x.nbytes)
+
+
+def activation(name: str, shape: Shape) -> Race:
+    x = normal(*shape)
+    dy = np.cos(x)
+    contenders = {"hotloop": lambda: (y := kernels.activate(x, name), *kernels.activate_backward(dy, x, name, y=y))}
+    return Race(contenders | autograd(getattr(F, name), dy, x), moved=5 * x.nbytes)
+
+
+def cross_entropy(rows: int, classes: int) -> Race:
+    x, labels = normal(rows, classes), np.arange(rows) % classes
+    peers = autograd(partial(F.cross_entropy, target=torch.from_numpy(labels)), np.ones((), np.float32), x)
+
+    def ours() -> Sequence[Any]:
+        return kernels.softmax_cross_entropy(x, labels), *kernels.softmax_cross_entropy_backward(x, labels)
+
+    return Race({"hotloop": ours, "torch": peers["torch"]}, moved=3 * x.nbytes)
+
+
+def adam(tensors: int, size: int) -> Race:
+    mine = [optim.Parameter(normal(size), normal(size)[::-1].copy()) for _ in range(tensors)]
+    theirs = [torch.tensor(param.data) for param in mine]
+    for param, tensor in zip(mine, theirs, strict=True):
+        tensor.grad = torch.tensor(param.grad)
+    ours, peer, data = optim.Adam(mine, lr=0.01), torch.optim.Adam(theirs, lr=0.01, fused=True), [p.data for p in mine]
+    contenders = {"hotloop": lambda: ours.step() or data, "torch": lambda: peer.step() or theirs}
+    return Race(contenders, moved=28 * tensors * size, steps_to_check=3)
+
+
+def training_step(shape: Shape, widths: Shape) -> Race:
+    """The demo's network: forward, backward and Adam."""
+    net, x, y = _demo.network(shape[1:], widths=widths), normal(*shape), np.arange(shape[0]) % 10
+    parts, channels = [], shape[1]
+    for width in widths:
+        for _ in range(2):
+            parts += nn.Conv2d(channels, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(inplace=True)
+            channels = width
+        parts.append(nn.MaxPool2d(2))
+    features = channels * math.prod(side >> len(widths) for side in shape[2:])
+    model = nn.Sequential(*parts, nn.Flatten(), nn.Linear(features, 128), nn.ReLU(), nn.Linear(128, 10))
+    for param, tensor in zip(net.parameters(), model.parameters(), strict=True):
+        tensor.data.copy_(torch.from_numpy(param.data))
+    model, tx, ty = model.to(memory_format=torch.channels_last), torch.from_numpy(x), torch.from_numpy(y)
+    ours, peer = optim.Adam(net.parameters(), lr=1e-5), torch.optim.Adam(model.parameters(), lr=1e-5, fused=True)
+
+    def peer_step() -> Sequence[Any]:
+        peer.zero_grad()
+        (loss := F.cross_entropy(model(tx), ty)).backward()
+        peer.step()
+        return [loss]
+
+    contenders = {"hotloop": lambda: [training.train_on_batch(net, ours, x, y)], "torch": peer_step}
+    return Race(contenders, steps_to_check=2)
+
+
+CASES: dict[str, Callable[[], Race]] = {
+    "matmul square 1024": partial(matmul, 1024, 1024, 1024),
+    "matmul BERT feed-forward": partial(matmul, 128, 3072, 768),
+    "matmul DeepSpeech 35x700x2048": partial(matmul, 35, 700, 2048),
+    "matmul VGG classifier, batch 1": partial(matmul, 1, 1000, 4096),
+    "conv ResNet stem 7x7/2": partial(conv, (8, 3, 224, 224), 64, 7, stride=2),
+    "conv ResNet 3x3, 56": partial(conv, (8, 64, 56, 56), 64, 3),
+    "conv ResNet 3x3, 56, batch 1": partial(conv, (1, 64, 56, 56), 64, 3),
+    "conv ResNet 3x3, 56, float64": partial(conv, (8, 64, 56, 56), 64, 3, "float64"),
+    "conv ResNet 3x3/2, 56": partial(conv, (8, 128, 56, 56), 128, 3, stride=2),
+    "conv ResNet 3x3, 7": partial(conv, (8, 512, 7, 7), 512, 3),
+    "conv ResNet 1x1, 14": partial(conv, (8, 1024, 14, 14), 256, 1),
+    "conv Inception 5x5, 35": partial(conv, (8, 48, 35, 35), 64, 5),
+    "conv WaveNet, dilation 1": partial(conv, (4, 64, 4000), 128, 3),
+    "conv WaveNet, dilation 16": partial(conv, (4, 64, 4000), 128, 3, dilation=16),
+    "conv 3-D U-Net": partial(conv, (1, 32, 24, 40, 40), 32, 3),
+    "conv ResNeXt, 32 groups": partial(conv, (8, 256, 28, 28), 256, 3, groups=32),
+    "conv 3x3, 256 channels": partial(conv, (1, 256, 56, 56), 256, 3),
+    "conv 3x3, 256 channels, depthwise": partial(conv, (1, 256, 56, 56), 256, 3, groups=256),
+    "max pool ResNet 3x3/2": partial(pool, "max", (8, 64, 112, 112), 3, stride=2, padding=1),
+    "average pool DenseNet 2x2": partial(pool, "avg", (16, 128, 56, 56), 2),
+    "batch norm ResNet, 56": partial(batch_norm, (16, 64, 56, 56)),
+    "relu ResNet, 56": partial(activation, "relu", (16, 64, 56, 56)),
+    "gelu BERT": partial(activation, "gelu", (1024, 3072)),
+    "cross-entropy ImageNet": partial(cross_entropy, 256, 1000),
+    "adam 60 x 50,000": partial(adam, 60, 50_000),
+    "training step MNIST": partial(training_step, (64, 1, 28, 28), (32, 64)),
+    "training step CIFAR": partial(training_step, (32, 3, 32, 32), (64, 128)),
+}

@@ -1,0 +1,43 @@
+"""Fair conditions for all contenders, and a closing table of ratios."""
+
+import contextlib
+import ctypes
+import os
+
+import pytest
+
+for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":  # they hold NumPy back
+    os.environ.pop(name, None)
+with contextlib.suppress(AttributeError):  # glibc keeps freed memory, so that page faults decide nothing
+    ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+    ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+_BEST: dict[str, dict[str, float]] = {}
+_RATES: dict[str, str] = {}
+
+
+@pytest.fixture
+def record(benchmark):
+    """A function that enters the finished benchmark in the closing table."""
+
+    def enter(case, contender, race):
+        if benchmark.stats is not None:  # None under --benchmark-disable
+            seconds = _BEST.setdefault(case, {})[contender] = benchmark.stats.stats.min
+            rate, unit = (race.flops, "GFLOP/s") if race.flops else (race.moved, "GB/s")
+            benchmark.extra_info[unit] = rate / seconds / 1e9
+            if contender == "hotloop" and rate:
+                _RATES[case] = f"{rate / seconds / 1e9:.0f} {unit}"
+
+    return enter
+
+
+def pytest_terminal_summary(terminalreporter):
+    rows = ["| Case | hotloop, ms | Rate | Fastest peer | Peer, ms | Ratio |", "|---|--:|--:|---|--:|--:|"]
+    for case, times in _BEST.items():
+        if "hotloop" in times and len(times) > 1:
+            ours, peer = times.pop("hotloop"), min(times, key=times.get)
+            cells = case, f"{ours * 1e3:.2f}", _RATES.get(case, ""), peer, f"{times[peer] * 1e3:.2f}"
+            rows.append(f"| {' | '.join(cells)} | {times[peer] / ours:.2f}x |")
+    if len(rows) > 2:
+        terminalreporter.section("best times; a ratio is the peer's time over ours")
+        terminalreporter.write_line("\n".join(rows))

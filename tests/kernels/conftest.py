@@ -1,0 +1,19 @@
+"""Every test in this folder runs with results and scratch between guard pages, full of NaN, and with threads for even
+the smallest work. test_widths.py runs the folder again for each other vector width."""
+
+import itertools
+
+import pytest
+from support import guarded_bytes
+
+from hotloop.kernels import layout
+from hotloop.kernels.cpu import launcher, scratch
+
+
+@pytest.fixture(autouse=True)
+def _guarded_memory(monkeypatch):
+    sides = itertools.cycle([True, True, False])
+    monkeypatch.setattr(layout, "aligned_bytes", lambda size: guarded_bytes(size, next(sides)))
+    monkeypatch.setattr(scratch, "borrow", guarded_bytes)
+    monkeypatch.setattr(launcher, "_PAGE_BYTES", 64)  # no slack behind a thread's scratch
+    monkeypatch.setattr(launcher, "ITEM_WORK", 1)

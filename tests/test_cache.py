@@ -1,0 +1,126 @@
+"""Compilation and its disk cache."""
+
+import ctypes
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numba import njit
+from numba.core.errors import NumbaError
+from support import run_python
+
+import hotloop
+from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
+from hotloop.kernels.cpu.memory import Ptr
+
+LISTEN = """
+    import logging, sys
+    logging.basicConfig(stream=sys.stdout, format="%(message)s")
+    logging.getLogger("hotloop.compile").setLevel(logging.INFO)
+    import numpy as np
+    import hotloop
+    from hotloop import kernels, layers, optim, training
+"""
+CONV = "    assert kernels.conv(np.ones((1, 2, 5), 'f4'), np.ones((3, 2, 2), 'f4')).sum() == 48\n"
+LEAKY = "    print(kernels.activate(np.array([-100.0]), 'leakyrelu')[0])\n"
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A copy of the package, and the environment in which it is the one imported."""
+    shutil.copytree(Path(hotloop.__file__).parent, tmp_path / "hotloop", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in "kernels", "layers", "optim", "training":
+        source = Path(__import__(f"hotloop.{name}", fromlist=["_"]).__file__).parent
+        shutil.copytree(
+            source, tmp_path / "hotloop" / name, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+        )
+    return tmp_path / "hotloop", {"PYTHONPATH": tmp_path, "HOTLOOP_CACHE_DIR": tmp_path / "cache"}
+
+
+def test_only_what_is_needed_is_compiled_and_only_once(tmp_path):
+    env = {"HOTLOOP_CACHE_DIR": tmp_path}
+    assert run_python(LISTEN, env=env).stdout == ""
+    assert not list(tmp_path.iterdir())
+    first = run_python(LISTEN + CONV, env=env).stdout
+    assert "convolve for float32" in first
+    assert not any(word in first for word in ("float64", "weight_gradient", "matmul", "relu", "pool"))
+    other_shapes = """
+    x, w = np.ones((2, 20, 9, 8, 7), "f4")[:, ::-2], np.ones((70, 5, 1, 3, 2), "f4")
+    x.flags.writeable = False
+    kernels.conv(x, w, np.ones(70, "f4"), stride=2, padding=1, groups=2)
+    """
+    assert run_python(LISTEN + CONV + other_shapes, env={**env, "NUMBA_NUM_THREADS": 1}).stdout == ""
+
+
+def test_an_edit_to_a_helper_in_another_file_shows(installed):
+    package, env = installed
+    assert run_python(LISTEN + LEAKY, env=env).stdout.endswith("\n-1.0\n")
+    helper = package / "kernels" / "cpu" / "vector.py"
+    helper.write_text(helper.read_text().replace('"mul": "fmul"', '"mul": "fdiv"'))
+    assert run_python(LISTEN + LEAKY, env=env).stdout.endswith("\n-10000.0\n")
+
+
+def test_damaged_and_swapped_entries_are_compiled_again(tmp_path):
+    env = {"HOTLOOP_CACHE_DIR": tmp_path}
+    expected = run_python(LISTEN + LEAKY, env=env).stdout
+    first, second, third = sorted(tmp_path.iterdir())
+    third.write_bytes(first.read_bytes())
+    first.write_bytes(first.read_bytes()[:-9] + b"overwrite")
+    second.write_bytes(b"")
+    assert run_python(LISTEN + LEAKY, env=env).stdout == expected
+    assert run_python(LISTEN + LEAKY, env=env).stdout == "-1.0\n"
+
+
+def obey_file_permissions():
+    if os.geteuid() == 0:
+        assert ctypes.CDLL(None).prctl(24, 1, 0, 0, 0) == 0  # PR_CAPBSET_DROP, CAP_DAC_OVERRIDE: lost at the exec
+
+
+def test_a_read_only_install_with_no_home_works(installed):
+    package, env = installed
+    home = package.parent
+    folders = [home, *(path for path in home.rglob("*") if path.is_dir())]
+    env |= {"HOME": home, "HOTLOOP_CACHE_DIR": None, "NUMBA_CACHE_DIR": None, "XDG_CACHE_HOME": None}
+    code = f"    assert hotloop.__file__.startswith({str(home)!r})\n    print(hotloop.get_cache_dir())"
+    for folder in folders:
+        folder.chmod(0o555)
+    try:
+        result = run_python(LISTEN + CONV + code, env=env, preexec_fn=obey_file_permissions)
+    finally:
+        for folder in folders:
+            folder.chmod(0o755)
+    assert result.stdout.endswith(f"{home}/.cache/hotloop\n")
+    assert not (home / ".cache").exists()
+
+
+def test_set_cache_dir(tmp_path):
+    run_python(LISTEN + f"    hotloop.set_cache_dir({str(tmp_path / 'new')!r})\n" + LEAKY)
+    assert len(list((tmp_path / "new").iterdir())) == 3
+    with pytest.raises(TypeError, match="path must be"):
+        hotloop.set_cache_dir(3)
+
+
+@njit
+def cube(value):
+    return value * value * value
+
+
+def test_a_kernel_can_call_a_plain_njit_helper():
+    @Kernel
+    def cubes(item: Item, x: Ptr) -> None:
+        x[item.number] = cube(x[item.number])
+
+    x = np.arange(4.0)
+    cubes.launch(x.dtype, Schedule(4), x)
+    assert x.tolist() == [0, 1, 8, 27]
+
+
+def test_a_kernel_that_allocates_is_refused():
+    @Kernel
+    def allocates(item: Item, x: Ptr) -> None:
+        x[0] = np.zeros(item.number + 1)[0]
+
+    with pytest.raises((NumbaError, TypeError), match=r"NRT|allocate"):
+        allocates.launch(np.dtype(np.float64), Schedule(1), np.ones(1))

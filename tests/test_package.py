@@ -1,0 +1,42 @@
+"""The rules of the package's layout, and the code in its docs."""
+
+import ast
+import re
+
+import pytest
+from support import ROOT, run_python
+
+LEVELS = ["kernels", "optim", "layers", "training"]
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{'.' * node.level}{node.module or ''}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("level", LEVELS)
+def test_imports_point_one_way_and_never_to_the_reference(level):
+    names = {name for path in (ROOT / level).rglob("*.py") for name in imported(path)}
+    assert {name.split(".")[1] for name in names if name.startswith("hotloop.")} <= set(LEVELS[: LEVELS.index(level)])
+    assert not [name for name in names if "reference" in name or name.startswith(("torch", "jax", "scipy"))]
+
+
+def test_the_reference_shares_no_code_with_the_kernels():
+    names = {name for path in (ROOT / "kernels" / "reference").glob("*.py") for name in imported(path)}
+    assert "numpy" in names
+    assert not [name for name in names if name.startswith(("..", "hotloop", "numba"))]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/training.md"])
+def test_the_docs_code_runs(page, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    run_python("\n".join(blocks), cwd=tmp_path)
+
+
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+def test_an_example_runs(example):
+    assert run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')").stdout

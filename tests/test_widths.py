@@ -1,0 +1,47 @@
+"""The kernels at the vector widths that this process does not use."""
+
+import re
+
+import pytest
+from support import ROOT, run_python
+
+from hotloop.kernels.cpu import target
+
+pytestmark = pytest.mark.skipif(not target.IS_X86, reason="names x86 CPUs")
+CPUS = {128: "x86-64", 256: "x86-64-v3", 512: "x86-64-v4"}
+
+
+def by_name(bits):
+    return {"NUMBA_CPU_NAME": CPUS[bits], "NUMBA_CPU_FEATURES": "", "HOTLOOP_VECTOR_BITS": None}
+
+
+@pytest.mark.parametrize("bits", [bits for bits in CPUS if bits != target.VECTOR_BITS])
+def test_kernel_tests_pass_at_this_width(bits):
+    """A width beyond the CPU's runs with the same tiles, blocks and masks, each vector split into narrower ones."""
+    code = f"""
+        import pytest
+        from hotloop.kernels.cpu import target
+        assert target.VECTOR_BITS == {bits}
+        raise SystemExit(pytest.main(["-q", "-x", "--tb=short", "-p", "no:cacheprovider", "tests/kernels"]))
+    """
+    env = by_name(bits) if bits < target.VECTOR_BITS else {"HOTLOOP_VECTOR_BITS": bits}
+    assert re.search(r"\d{4} passed", run_python(code, env=env, cwd=ROOT).stdout)
+
+
+@pytest.mark.parametrize(("bits", "register", "sums"), [(256, "ymm", 12), (512, "zmm", 24)])
+def test_the_hot_loop_keeps_its_tile_in_registers(bits, register, sums, dtype):
+    code = f"""
+        import numpy as np
+        from hotloop.kernels.cpu.compiler import ROUTINES
+        print(ROUTINES["product_product"].assembly(np.dtype("{dtype}")))
+    """
+    blocks = re.split(r"^\.LBB\w+:", run_python(code, env=by_name(bits)).stdout, flags=re.MULTILINE)
+    loop = max(blocks, key=lambda block: block.count("vfmadd")).partition("\tj")[0]
+    assert len(re.findall(rf"vfmadd\w+\s.*%{register}", loop)) == sums
+    assert "%rsp" not in loop
+
+
+def test_numba_cpu_features_select_the_width():
+    code = "from hotloop.kernels.cpu import target; print(target.VECTOR_BITS)"
+    for features, bits in ("+avx", 128), ("+avx2,+fma", 256), ("+avx512f", 512):
+        assert int(run_python(code, env={**by_name(128), "NUMBA_CPU_FEATURES": features}).stdout) == bits
