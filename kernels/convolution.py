@@ -13,6 +13,8 @@ from .cpu import conv_plan
 from .cpu.conv_data import convolve
 from .cpu.conv_plan import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Plan
 from .cpu.conv_weights import weight_gradient
+from .cpu.launcher import Kernel
+from .cpu.product import lanewise_product, tile_product
 from .geometry import Padding, PerAxis, Slide
 
 ALGORITHMS = ("auto", "direct")
@@ -71,11 +73,16 @@ def _plan(kind: int, g: _Geometry, size: int, source: Shape, dest: Shape, w: Sha
     return plan
 
 
+def _launch(kernel: Kernel, plan: Plan, source: Array, *rest: Array | int | None) -> None:
+    product = lanewise_product if plan.lanewise else tile_product
+    kernel.launch(source.dtype, plan.schedule, plan, product.address(source.dtype), source, *rest)
+
+
 def _forward(g: _Geometry, x: Array, w: Array, bias: Array | None, activation: int, out: Array | None) -> Array:
     y = layout.empty(g.y_shape, x.dtype, layout.image_order(x)) if out is None else out
     if g.batch:
         plan = _plan(FORWARD, g, x.itemsize, x.strides, y.strides, w.strides, False)
-        convolve.launch(x.dtype, plan.schedule, plan, x, w, bias, y, activation)
+        _launch(convolve, plan, x, w, bias, y, activation)
     return y
 
 
@@ -110,7 +117,7 @@ def _backward_data(g: _Geometry, dy: Array, x: Array, w: Array, out: Array | Non
     dx = layout.empty(x.shape, x.dtype, layout.image_order(x)) if out is None else out
     if g.batch:
         plan = _plan(BACKWARD_DATA, g, x.itemsize, dy.strides, dx.strides, w.strides, add and out is not None)
-        convolve.launch(x.dtype, plan.schedule, plan, dy, w, None, dx, 0)
+        _launch(convolve, plan, dy, w, None, dx, 0)
     return dx
 
 
@@ -118,7 +125,7 @@ def _backward_weights(g: _Geometry, dy: Array, x: Array, dw: Array | None, dbias
     if g.batch:
         w_strides = (0,) * x.ndim if dw is None else dw.strides
         plan = _plan(BACKWARD_WEIGHTS, g, x.itemsize, x.strides, dy.strides, w_strides, add)
-        weight_gradient.launch(x.dtype, plan.schedule, plan, x, dy, dw, dbias)
+        _launch(weight_gradient, plan, x, dy, dw, dbias)
     elif not add:
         for gradient in dw, dbias:
             if gradient is not None:

@@ -10,6 +10,7 @@ from . import checks, layout
 from .activations import forward_address, through_activation
 from .checks import Array, Shape, Tensor
 from .cpu import matmul as cpu
+from .cpu.product import tile_product
 
 
 class MatmulGradients(NamedTuple):
@@ -53,9 +54,10 @@ def _product(a: Array, b: Array, c: Array, bias: Array | None = None, activation
     """Set, or add to, `c` from `a @ b`, whose batch axes broadcast to those of `c`. Any strides will do."""
     if c.size == 0:
         return
-    if c.shape[-1] > 1 and c.strides[-1] != c.itemsize:  # the kernel stores rows
-        if c.strides[-2] == c.itemsize and bias is None:
-            return _product(b.mT, a.mT, c.mT, None, activation, add)
+    scattered_rows = c.shape[-1] > 1 and c.strides[-1] != c.itemsize  # the kernel stores rows, and streams a lone one
+    if (scattered_rows or c.shape[-1] == 1) and c.shape[-2] > 1 and c.strides[-2] == c.itemsize and bias is None:
+        return _product(b.mT, a.mT, c.mT, None, activation, add)
+    if scattered_rows:
         staged = layout.empty(c.shape, c.dtype)
         _product(a, b, staged, bias, activation)
         layout.copy(staged, c, add=add)
@@ -68,7 +70,8 @@ def _product(a: Array, b: Array, c: Array, bias: Array | None = None, activation
         starts = np.ascontiguousarray(np.tensordot(np.indices(batch).T, np.array(steps, np.int64).T, 1))
     strides = a.strides[-2] // size, a.strides[-1] // size, b.strides[-2] // size, b.strides[-1] // size
     plan = cpu.plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], (*strides, c.strides[-2] // size), add)
-    cpu.matmul.launch(c.dtype, plan.schedule, plan, a, b, bias, c, starts, activation)
+    product = 0 if plan.by_vector else tile_product.address(c.dtype)
+    cpu.matmul.launch(c.dtype, plan.schedule, plan, product, a, b, bias, c, starts, activation)
 
 
 def matmul(

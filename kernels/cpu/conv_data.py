@@ -26,8 +26,8 @@ from .conv_slab import (
 from .copying import copy_block, pack_panels
 from .integers import ceil_div, even_size, round_up
 from .launcher import Item, Kernel
-from .memory import Ints, Ptr, address_of, as_ints, itemsize, null
-from .product import close_rows, extend_runs, product, set_row
+from .memory import Ints, Ptr, address_of, as_ints, call, itemsize, null
+from .product import close_rows, extend_runs, set_row
 from .tuning import DEPTH, TILE_BYTES
 from .vector import lanes
 from .window import Axis, Span, box_at, box_count, inside, offset
@@ -150,13 +150,14 @@ def _list_rows(
 @inline
 def _convolve(
     item: Item, p: Plan, images: Span, d: _Sweep, h: _Sweep, w: _Sweep, source: Ptr, packed: Ptr, bias: Ptr, dest: Ptr,
-    width: int, activation: int,
+    width: int, product: int, activation: int,
 ) -> None:  # fmt: skip
     """One remainder of a box. The pointers are at the item's group and first channel."""
     rd, rh, rw = d.reach, h.reach, w.reach
     terms = rd.taps * rh.taps * rw.taps * p.inputs
     if p.pitch and terms:
-        slab = pack_slab(source, p.source, images, rd, rh, rw, p.inputs, item.scratch + p.slab_at, p.pitch, 0)
+        channels = width if p.lanewise else p.inputs
+        slab = pack_slab(source, p.source, images, rd, rh, rw, channels, item.scratch + p.slab_at, p.pitch, 0)
     else:
         slab = slab_in_place(source, p.source, images, rd, rh, rw)
     dest += offset(p.dest, images.first, d.first, h.first, w.first)
@@ -174,11 +175,11 @@ def _convolve(
     first_row = _packed_tap(p, d.earlier_taps, rd.taps, h.earlier_taps, rh.taps, w.earlier_taps) * p.inputs
     panel, depth = TILE_BYTES // itemsize(c), even_size(terms, DEPTH, 1)
     for j in range(0, width, panel):
-        part = min(panel, width - j)
+        part, a = min(panel, width - j), slab.data + j * p.lanewise
         b = packed + (j * p.taps * p.inputs + first_row * round_up(part, lanes(c)))
         for k in range(0, max(terms, 1), depth):  # once even if no tap reaches these pixels
             shift = bias + j if k == 0 and address_of(bias) else null(bias)
-            product(slab.data, rows, count, columns, k, min(k + depth, terms), runs, b, c + j, part, shift, add or k)
+            call(product, a, rows, count, columns, k, min(k + depth, terms), runs, b, c + j, part, shift, add or k)
 
     if activation or p.stage_pitch:
         for n in range(images.length):
@@ -192,14 +193,16 @@ def _convolve(
 
 
 @Kernel
-def convolve(item: Item, p: Plan, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr, activation: int) -> None:
+def convolve(
+    item: Item, p: Plan, product: int, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr, activation: int
+) -> None:
     if item.phase == 0:
         _pack_weights(item, p, weights)
         return
     rest, block = divmod(item.number, ceil_div(p.outputs, p.output_block))
     group, number = divmod(rest, box_count(p.grid))
     v, box, j = p.window, box_at(p.grid, number), block * p.output_block
-    source += group * p.inputs * p.source.c
+    source += (j if p.lanewise else group * p.inputs) * p.source.c
     dest += (group * p.outputs + j) * p.dest.c
     bias = bias + (group * p.outputs + j) if address_of(bias) else bias
     packed = _packed_group(p, item.shared, group) + j * p.taps * p.inputs
@@ -211,4 +214,4 @@ def convolve(item: Item, p: Plan, source: Ptr, weights: Ptr, bias: Ptr, dest: Pt
             for w_remainder in range(_remainders(p, v.w)):
                 w = _sweep(p, v.w, box.w, w_remainder)
                 if min(d.reach.outputs, h.reach.outputs, w.reach.outputs) > 0:
-                    _convolve(item, p, box.n, d, h, w, source, packed, bias, dest, width, activation)
+                    _convolve(item, p, box.n, d, h, w, source, packed, bias, dest, width, product, activation)

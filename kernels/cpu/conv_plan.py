@@ -30,19 +30,21 @@ class Plan(Struct):
     itemsize: int
     window: Window
     filters: int
-    groups: int
+    groups: int  # becomes 1 if lanewise
     source: Strides
     dest: Strides
     weights: Strides  # n steps through the dest's channels, and c through the source's
     per_group: int  # the weights' stride from group to group
     add: int  # whether to add to the results
     # Derived.
+    lanewise: int  # a depthwise convolution is planned as one group, with one input for each output
     inputs: int  # a group's channels in the source
     outputs: int  # and in the dest
     taps: int
     grid: Grid
     input_block: int  # channels that an item takes
     output_block: int
+    slab_channels: int
     pitch: int  # of a slab's pixels, or 0 if the source is read where it is
     sheet_size: int  # the weight gradient cuts a slab into sheets of `pitch` channels
     stage_pitch: int  # of an item's results, where they are not made in their final place; or 0
@@ -103,7 +105,7 @@ def _slab_pixels(p: Plan) -> int:
 def _cut(p: Plan, most_pixels: int) -> None:
     """Shrink the boxes to `most_pixels`, and further while the slab overflows its cache and a box has several tiles."""
     while box_pixels(p.grid) > most_pixels or (
-        box_pixels(p.grid) > 8 * TILE_ROWS and _slab_pixels(p) * p.input_block * p.itemsize > BLOCK_BYTES
+        box_pixels(p.grid) > 8 * TILE_ROWS and _slab_pixels(p) * p.slab_channels * p.itemsize > BLOCK_BYTES
     ):
         shrink_box(p.grid)
 
@@ -117,7 +119,7 @@ def _unpadded(axis: Axis) -> bool:
 def _choose_pitch(p: Plan) -> None:
     v = p.window
     in_place = p.taps == 1 and p.source.c == 1 and _unpadded(v.d) and _unpadded(v.h) and _unpadded(v.w)
-    p.pitch = 0 if in_place else spread_pitch(p.input_block, p.itemsize)
+    p.pitch = 0 if in_place and not p.lanewise else spread_pitch(p.slab_channels, p.itemsize)
 
 
 @inline
@@ -127,7 +129,7 @@ def _lay_out_scratch(p: Plan, rows: int, columns: int, runs: int, stage: int, pa
     p.runs_at = p.columns_at + columns
     p.slab_at = round_up((p.runs_at + runs * RUN_WORDS) * 8 // p.itemsize, line)
     p.sheet_size = spread_pitch(round_up(_slab_pixels(p) * p.pitch, line), p.itemsize)
-    p.stage_at = p.slab_at + p.sheet_size * ceil_div(p.input_block, p.pitch or 1)
+    p.stage_at = p.slab_at + p.sheet_size * ceil_div(p.slab_channels, p.pitch or 1)
     p.panels_at = p.stage_at + round_up(stage, line)
     p.schedule.scratch_bytes = (p.panels_at + panels) * p.itemsize
 
@@ -139,14 +141,14 @@ def _plan_data(p: Plan, wanted: int) -> None:
     if p.kind == BACKWARD_DATA:  # a cell of the grid is a stride's worth of pixels
         d, h, w = ceil_div(v.d.size, v.d.stride), ceil_div(v.h.size, v.h.stride), ceil_div(v.w.size, v.w.stride)
         set_grid(p.grid, v.batch, d, h, w)
-    p.input_block = p.inputs
+    p.slab_channels = even_size(p.outputs, _WIDE, panel) if p.lanewise else p.inputs
     _choose_pitch(p)
     # Every box reads all the weights, so boxes get small only when there are too few panels to make up the items.
     share = box_pixels(p.grid) * p.groups // wanted
     _cut(p, clip(share, clip(share * ceil_div(p.outputs, panel), 8 * TILE_ROWS, 32 * TILE_ROWS), _MOST_PIXELS))
     pixels, boxes = box_pixels(p.grid), box_count(p.grid) * p.groups
     most = min(ceil_div(p.outputs, ceil_div(wanted, boxes)), 2 * BLOCK_BYTES // (pixels * p.itemsize))
-    p.output_block = even_size(p.outputs, most, panel)
+    p.output_block = p.slab_channels if p.lanewise else even_size(p.outputs, most, panel)
     p.stage_pitch = 0 if p.dest.c == 1 or p.outputs == 1 else spread_pitch(min(p.output_block, p.outputs), p.itemsize)
     _lay_out_scratch(p, pixels, p.taps * p.inputs, p.taps, pixels * p.stage_pitch, 0)
 
@@ -182,7 +184,7 @@ def _plan_weights(p: Plan, wanted: int) -> None:
         p.input_block = even_size(p.inputs, p.input_block // 2, line)
     p.input_block = min(p.input_block, p.inputs)
     p.stage_pitch = round_up(min(p.output_block, p.outputs), step)
-    p.pitch = min(p.input_block, line)
+    p.slab_channels, p.pitch = (p.stage_pitch, panel) if p.lanewise else (p.input_block, min(p.input_block, line))
     _cut(p, DEPTH // 2)  # a run of B shares L1 with a sheet
     pixels, boxes = box_pixels(p.grid), box_count(p.grid)
     p.slices = clip(ceil_div(wanted, weight_blocks(p)), 1, min(most_slices, boxes))
@@ -202,6 +204,9 @@ def _plan(p: Plan) -> int:
     p.inputs, p.outputs = v.channels // p.groups, p.filters // p.groups
     if p.kind == BACKWARD_DATA:
         p.inputs, p.outputs = p.outputs, p.inputs
+    p.lanewise = p.inputs == 1 and p.outputs == 1 and p.groups > 1
+    if p.lanewise:
+        p.outputs, p.groups, p.weights.n = p.groups, 1, p.per_group
     p.taps = v.d.taps * v.h.taps * v.w.taps
     set_grid(p.grid, v.batch, v.d.out, v.h.out, v.w.out)
     p.schedule.work = (box_pixels(p.grid) + 2) * p.groups * (p.taps * p.inputs + 4) * ceil_div(p.outputs, step)

@@ -12,8 +12,8 @@ from .conv_slab import Slab, forward_reach, pack_slab, padding_marks, tap_mark
 from .copying import copy_block, fill, pack_panels
 from .integers import ceil_div, round_up
 from .launcher import Item, Kernel
-from .memory import Ints, Ptr, address_of, as_ints, itemsize, null
-from .product import close_rows, extend_runs, product, set_row
+from .memory import Ints, Ptr, address_of, as_ints, call, itemsize, null
+from .product import close_rows, extend_runs, set_row
 from .tuning import TILE_BYTES
 from .vector import lanes, load, splat, store
 from .window import Box, box_at, box_count, offset
@@ -68,7 +68,7 @@ def _add_column_sums(panel: Ptr, rows: int, pitch: int, sums: Ptr) -> None:
 
 @inline
 def _add_box(
-    item: Item, p: Plan, box: Box, block: _Block, x: Ptr, dy: Ptr, sums: Ptr, bias_sums: Ptr, add: int
+    item: Item, p: Plan, product: int, box: Box, block: _Block, x: Ptr, dy: Ptr, sums: Ptr, bias_sums: Ptr, add: int
 ) -> None:
     """Add a box's terms to `sums` and `bias_sums`, which may be null. x and dy are at the block's channels."""
     v = p.window
@@ -77,7 +77,8 @@ def _add_box(
     rows, panels = as_ints(item.scratch), item.scratch + p.panels_at
     columns, runs = rows + p.columns_at, rows + p.runs_at
     channels = block.channels if address_of(sums) else 1
-    slab = pack_slab(x, p.source, box.n, d, h, w, channels, item.scratch + p.slab_at, p.pitch, p.sheet_size)
+    packed = block.filters if p.lanewise else channels
+    slab = pack_slab(x, p.source, box.n, d, h, w, packed, item.scratch + p.slab_at, p.pitch, p.sheet_size)
     _list_rows(p, slab, channels, rows)
     k = count = 0
     for i in range(d.outputs):
@@ -96,7 +97,8 @@ def _add_box(
         if address_of(bias_sums):
             _add_column_sums(b, pixels, round_up(part, lanes(b)), bias_sums + j)
         if address_of(sums):
-            product(slab.data, rows, p.taps * channels, columns, 0, pixels, runs, b, sums + j, part, null(x), add)
+            a = slab.data + j // panel * p.sheet_size * p.lanewise
+            call(product, a, rows, p.taps * channels, columns, 0, pixels, runs, b, sums + j, part, null(x), add)
 
 
 @inline
@@ -121,7 +123,7 @@ def _write_tap(p: Plan, block: _Block, tap: int, sums: Ptr, slices: int, dw: Ptr
 
 
 @Kernel
-def weight_gradient(item: Item, p: Plan, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr) -> None:
+def weight_gradient(item: Item, p: Plan, product: int, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr) -> None:
     """dw or dbias may be null. dbias is contiguous, and overwritten whatever the plan says of adding."""
     size = weight_block_size(p)
     if item.phase == 1:
@@ -135,14 +137,13 @@ def weight_gradient(item: Item, p: Plan, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr) -
     if not (address_of(dw) or address_of(bias_sums)):
         return
     fill(sums + (size - p.stage_pitch), p.stage_pitch, 0.0)
-    x += (block.group * p.inputs + block.channel) * p.source.c
+    x += (block.filter if p.lanewise else block.group * p.inputs + block.channel) * p.source.c
     dy += (block.group * p.outputs + block.filter) * p.dest.c
     boxes = box_count(p.grid)
     first, stop = part * boxes // p.slices, (part + 1) * boxes // p.slices
+    weight_sums = sums if address_of(dw) else null(x)
     for box in range(first, stop):
-        _add_box(
-            item, p, box_at(p.grid, box), block, x, dy, sums if address_of(dw) else null(x), bias_sums, box - first
-        )
+        _add_box(item, p, product, box_at(p.grid, box), block, x, dy, weight_sums, bias_sums, box - first)
     if p.slices == 1:
         for tap in range(p.taps):
             _write_tap(p, block, tap, sums, 1, dw, dbias)

@@ -11,13 +11,14 @@ from .compiler import inline
 from .copying import copy_block, pack_panels
 from .integers import ceil_div, clip, even_size, round_up, spread_pitch
 from .launcher import Item, Kernel, Schedule
-from .memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, null, struct
-from .product import RUN_WORDS, close_rows, extend_runs, product, row_table_words, set_row
+from .matvec import matvec
+from .memory import Ints, Ptr, Struct, address_of, as_ints, call, itemsize, null, struct
+from .product import RUN_WORDS, close_rows, extend_runs, row_table_words, set_row
 from .target import VECTOR_BYTES
-from .tuning import BLOCK_BYTES, DEPTH, ITEM_WORK, ITEMS, LINE_BYTES, TILE_BYTES, TILE_ROWS
+from .tuning import BLOCK_BYTES, DEPTH, ITEM_WORK, ITEMS, LINE_BYTES, STRIP_BYTES, TILE_BYTES, TILE_ROWS
 from .vector import lanes
 
-_MOST_ROWS, _MOST_COLUMNS = 192, 512  # of a block of c
+_MOST_ROWS, _MOST_COLUMNS = 264, 512  # of a block of c
 _OWN_PANELS = 2  # of b that an item packs at a time, just before it uses them
 
 
@@ -37,6 +38,7 @@ class Plan(Struct):
     depth: int  # terms in one pass over a block
     span: int  # terms in one slice of the sum: a multiple of depth
     slices: int
+    by_vector: int  # whether a is one row, which needs no packing and no tiles
     share_b: int  # whether phase 0 packs b; if not, each item packs its own part
     a_pitch: int  # of an item's copy of a, or 0 if a is read where it is
     a_at: int  # offsets in an item's scratch, behind the tables
@@ -45,44 +47,61 @@ class Plan(Struct):
     schedule: Schedule
 
 
+def _shortfall(p: Plan, wanted: int) -> int:
+    """How many times more items there should be, if that is clearly more than once."""
+    return max(wanted * 4 // (3 * ceil_div(p.m, p.rows) * ceil_div(p.n, p.columns)), 1)
+
+
+def _block_for_tiles(p: Plan, size: int, batch: int, wanted: int) -> int:
+    """Choose the blocks of a product that runs on register tiles. Returns the elements of scratch that it needs."""
+    step, panel, line = VECTOR_BYTES // size, TILE_BYTES // size, LINE_BYTES // size
+    p.share_b = batch == 1 and p.m > _MOST_ROWS
+    if p.share_b:  # a block of a stays in L2: with a long sum if b is packed once, and else with many rows
+        p.depth = even_size(p.k, DEPTH, 1)
+        p.rows = even_size(p.m, min(BLOCK_BYTES // size // p.depth, _MOST_ROWS), TILE_ROWS)
+    else:
+        p.rows = even_size(p.m, _MOST_ROWS, TILE_ROWS)
+        p.depth = even_size(p.k, clip(BLOCK_BYTES // size // p.rows, DEPTH // 2, DEPTH), 1)
+    p.columns = even_size(p.n, _MOST_COLUMNS, panel)
+    # Make up the number of items. A block reads its b once if that is shared, and its a once if that is not copied, so
+    # the former allows few rows and the latter few columns.
+    if p.share_b:
+        p.rows = min(p.rows, even_size(p.m, max(p.rows // _shortfall(p, wanted), 8 * TILE_ROWS), TILE_ROWS))
+    p.columns = even_size(p.n, max(p.columns // _shortfall(p, wanted), (2 if p.a_column == 1 else 4) * panel), panel)
+    crowded = p.a_row * size % 4096 == 0 and p.columns >= 16 * panel  # rows in the same cache sets, and read often
+    p.a_pitch = spread_pitch(round_up(p.depth, step), size) if p.a_column != 1 or crowded else 0
+    p.a_at = round_up((row_table_words(p.rows) + p.depth + RUN_WORDS) * 8 // size, line)
+    p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
+    return p.b_at + (0 if p.share_b else p.depth * _OWN_PANELS * panel)
+
+
+def _block_for_vector(p: Plan, size: int, wanted: int) -> int:
+    """Choose the blocks of a single row times b: long in b's contiguous direction, with the vectors in L1."""
+    strip, line = STRIP_BYTES // size, LINE_BYTES // size
+    p.rows, p.depth = 1, even_size(p.k, 4 * strip if p.b_row == 1 else 128, 4)
+    p.columns = even_size(p.n, clip(p.n // wanted, 4, strip) if p.b_row == 1 else 2 * strip, 4)
+    p.b_at = round_up(p.depth, line)
+    return p.b_at + round_up(p.columns, line)
+
+
 @functools.lru_cache(maxsize=1024)
 def plan(size: int, batch: int, m: int, n: int, k: int, strides: tuple[int, int, int, int, int], add: bool) -> Plan:
     """The plan for elements of `size` bytes. `strides` has a's two, b's two, and c's row stride."""
-    p = Plan(m, n, k, *strides, add)
-    step, panel, block = VECTOR_BYTES // size, TILE_BYTES // size, BLOCK_BYTES // size
+    p, step = Plan(m, n, k, *strides, add), VECTOR_BYTES // size
+    p.by_vector = m == 1 and 1 in (p.b_row, p.b_column)
     padded = round_up(n, step)
-    work = batch * (m + 2) * padded * max(k, 1) // step
+    work = batch * (m + 2) * (n if p.by_vector else padded) * max(k, 1) // step
     wanted = ceil_div(clip(work // (16 * ITEM_WORK), 1 + (work > 2 * ITEM_WORK), ITEMS), batch)
-
-    p.depth = even_size(k, DEPTH, 1)
-    p.rows = even_size(m, min(block // p.depth, _MOST_ROWS), TILE_ROWS)
-    p.columns = even_size(n, _MOST_COLUMNS, panel)
-    p.share_b = batch == 1 and m > p.rows
-
-    # Make up the number of items. A block reads its b once if that is shared, and its a once if that is not copied, so
-    # the former allows few rows and the latter few columns. Last, slice the sum, which costs a pass over c per slice.
-    def shortfall() -> int:
-        return wanted * 4 // (3 * ceil_div(m, p.rows) * ceil_div(n, p.columns))
-
-    if p.share_b and shortfall() > 1:
-        p.rows = even_size(m, max(p.rows // shortfall(), 8 * TILE_ROWS), TILE_ROWS)
-    if shortfall() > 1:
-        p.columns = even_size(n, max(p.columns // shortfall(), (2 if p.a_column == 1 else 4) * panel), panel)
-    p.span = even_size(k, ceil_div(k, max(shortfall(), 1)), p.depth)
+    scratch = _block_for_vector(p, size, wanted) if p.by_vector else _block_for_tiles(p, size, batch, wanted)
+    p.span = even_size(k, ceil_div(k, _shortfall(p, wanted)), p.depth)  # the last resort: a slice costs a pass over c
     p.slices = max(ceil_div(k, p.span), 1)
-
-    crowded = p.a_row * size % 4096 == 0 and p.columns >= 16 * panel  # rows in the same cache sets, and read often
-    p.a_pitch = spread_pitch(round_up(p.depth, step), size) if p.a_column != 1 or crowded else 0
-    line = LINE_BYTES // size
-    p.a_at = round_up((row_table_words(p.rows) + p.depth + RUN_WORDS) * 8 // size, line)
-    p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
-    p.slices_at = round_up(k * padded * p.share_b, line)
+    p.slices_at = round_up(k * padded * p.share_b, LINE_BYTES // size)
     blocks = batch * ceil_div(m, p.rows) * ceil_div(n, p.columns)
     p.schedule = Schedule(
         first=ceil_div(k, p.depth) * ceil_div(n, p.columns) * p.share_b,
         second=blocks * p.slices,
         third=blocks * (p.slices > 1),
-        scratch_bytes=(p.b_at + (0 if p.share_b else p.depth * _OWN_PANELS * panel)) * size,
+        scratch_bytes=scratch * size,
         shared_bytes=(p.slices_at + (p.slices - 1) * batch * m * padded) * size,
         work=work,
     )
@@ -102,8 +121,9 @@ def _shared_b(p: Plan, shared: Ptr, k: int, j: int) -> Ptr:
 
 @inline
 def _multiply(
-    item: Item, p: Plan, a: Ptr, height: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int, bias: Ptr, add: int
-) -> None:
+    item: Item, p: Plan, product: int, a: Ptr, height: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int, bias: Ptr,
+    add: int,
+) -> None:  # fmt: skip
     """One block of c, over the slice of the sum from `start`. a, c and bias point at the block, and b at its matrix."""
     rows = as_ints(item.scratch)
     columns = rows + row_table_words(p.rows)
@@ -129,12 +149,27 @@ def _multiply(
                 if at % (_OWN_PANELS * panel) == 0:
                     _pack_b(p, b, k, j + at, min(_OWN_PANELS * panel, width - at), right)
             shift = bias + at if k == 0 and address_of(bias) else null(bias)
-            product(left, rows, height, columns, 0, depth, runs, right, c + at, min(panel, width - at), shift, add)
+            part = min(panel, width - at)
+            call(product, left, rows, height, columns, 0, depth, runs, right, c + at, part, shift, add)
+        add = 1
+
+
+@inline
+def _multiply_row(item: Item, p: Plan, a: Ptr, b: Ptr, width: int, start: int, c: Ptr, bias: Ptr, add: int) -> None:
+    """As `_multiply`, for one row. b points at the block's first column."""
+    x, y = item.scratch, item.scratch + p.b_at
+    for k in range(start, max(min(start + p.span, p.k), 1), p.depth):
+        depth = min(p.depth, p.k - k)
+        copy_block(a + k * p.a_column, 0, p.a_column, x, 0, 1, 1, depth, 0)
+        matvec(x, depth, b + k * p.b_row, p.b_row, p.b_column, width, y)
+        if k == 0 and address_of(bias):
+            copy_block(bias, 0, 1, y, 0, 1, 1, width, 1)
+        copy_block(y, 0, 1, c, 0, 1, 1, width, add)
         add = 1
 
 
 @Kernel
-def matmul(item: Item, p: Plan, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints, activation: int) -> None:
+def matmul(item: Item, p: Plan, product: int, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints, activation: int) -> None:
     """`starts` is null for one product. For a batch it holds, for each product, its offsets in a, b and c."""
     rest, j = divmod(item.number, ceil_div(p.n, p.columns))
     j *= p.columns
@@ -152,7 +187,10 @@ def matmul(item: Item, p: Plan, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints,
     if item.phase == 1:
         dest, pitch, add = (others + (part - 1) * p.m * padded, padded, 0) if part else (c, p.c_row, p.add)
         bias = bias + j if address_of(bias) else bias
-        _multiply(item, p, a + i * p.a_row, height, b, j, part * p.span, dest, pitch, bias, add)
+        if p.by_vector:
+            _multiply_row(item, p, a, b + j * p.b_column, width, part * p.span, dest, bias, add)
+        else:
+            _multiply(item, p, product, a + i * p.a_row, height, b, j, part * p.span, dest, pitch, bias, add)
     else:
         for other in range(p.slices - 1):
             copy_block(others + other * p.m * padded, padded, 1, c, p.c_row, 1, height, width, 1)

@@ -6,6 +6,8 @@ that reach into the box, in order, so overlapping windows need no atomics. Maxim
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 from .compiler import inline
 from .copying import fill
@@ -13,8 +15,8 @@ from .integers import ceil_div
 from .launcher import Item, Kernel, Schedule
 from .memory import Ints, Ptr, Struct, as_ints, struct
 from .target import VECTOR_BYTES
-from .tuning import STREAM_BYTES
-from .vector import Vec, lanes, load_first, splat, store_first, where
+from .tuning import BLOCK_BYTES, STREAM_BYTES
+from .vector import Vec, at_least, lanes, load_first, splat, store_first, where
 from .window import Axis, Box, Grid, Span, Window, box_at, box_count, box_pixels, inside, set_grid, shrink_box
 
 MAX, AVERAGE, AVERAGE_WITH_PADDING = range(3)
@@ -36,10 +38,9 @@ def plan(kind: int, backward: bool, size: int, window: bytes) -> Plan:
     axes = v.d, v.h, v.w
     p.most_taps = math.prod(min(axis.taps, axis.size) for axis in axes)
     set_grid(p.grid, v.batch, *(axis.size if backward else axis.out for axis in axes))
-    # Backward, a window is visited by each box that it touches, so boxes are not much smaller than windows.
-    most = max(
-        STREAM_BYTES // (v.channels * size * (1 if backward else p.most_taps)), 4 * p.most_taps if backward else 1
-    )
+    # Backward, a window is visited by each box that it touches, so boxes are much larger than windows.
+    pixel = v.channels * size
+    most = max(BLOCK_BYTES // pixel, 16 * p.most_taps) if backward else max(STREAM_BYTES // (pixel * p.most_taps), 16)
     while box_pixels(p.grid) > most:
         shrink_box(p.grid)
     vectors = v.batch * math.prod(axis.out for axis in axes) * ceil_div(v.channels * size, VECTOR_BYTES)
@@ -90,24 +91,46 @@ def _output_at(v: Window, n: int, i: int, j: int, k: int) -> int:
     return (((n * v.d.out + i) * v.h.out + j) * v.w.out + k) * v.channels
 
 
+def _over_channels(body: Callable[..., None]) -> Callable[..., None]:
+    """A loop that calls `body(channel, width, operands)`. For whole vectors the width is a constant: no masks."""
+    body = inline(body)
+
+    @inline
+    def loop(channels: int, operands: Any) -> None:
+        step = lanes(operands[0])
+        for c in range(0, channels - step + 1, step):
+            body(c, step, operands)
+        if channels % step:
+            body(channels - channels % step, channels % step, operands)
+
+    return loop
+
+
 @inline
 def _maximum(x: Ptr, offsets: Ints, count: int, width: int) -> Vec:
-    best = splat(x, -math.inf)
+    best = nan = splat(x, -math.inf)  # two short chains of dependence
     for t in range(count):
         value = load_first(x + offsets[t], width)
-        best = where((value > best) | (value != value), value, best)
-    return best
+        best, nan = at_least(best, value), where(value != value, value, nan)
+    return at_least(nan, best)
 
 
-@inline
-def _sum(x: Ptr, offsets: Ints, count: int, width: int) -> Vec:
+@_over_channels
+def _store_maximum(c: int, width: int, operands: tuple[Ptr, Ints, int, Ptr]) -> None:
+    x, offsets, count, y = operands
+    store_first(y + c, _maximum(x + c, offsets, count, width), width)
+
+
+@_over_channels
+def _store_mean(c: int, width: int, operands: tuple[Ptr, Ints, int, int, Ptr]) -> None:
+    x, offsets, count, divisor, y = operands
     total = splat(x, 0.0)
     for first in range(0, count, 64):  # in two levels, so that a large window loses little to rounding
         part = splat(x, 0.0)
         for t in range(first, min(first + 64, count)):
-            part += load_first(x + offsets[t], width)
+            part += load_first(x + (c + offsets[t]), width)
         total += part
-    return total
+    store_first(y + c, total / divisor, width)
 
 
 @inline
@@ -134,12 +157,10 @@ def pool(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
                     else:
                         source, count = x, _list_window(v, n, i, j, k, whole, offsets)
                         divisor = _divisor(p, i, j, k, count)
-                    for c in range(0, channels, lanes(x)):
-                        width = channels - c
-                        if is_max:
-                            store_first(dest + c, _maximum(source + c, offsets, count, width), width)
-                        else:
-                            store_first(dest + c, _sum(source + c, offsets, count, width) / divisor, width)
+                    if is_max:
+                        _store_maximum(channels, (source, offsets, count, dest))
+                    else:
+                        _store_mean(channels, (source, offsets, count, divisor, dest))
                     dest += channels
 
 
@@ -152,18 +173,30 @@ def _reaching(axis: Axis, inputs: Span) -> Span:
 
 
 @inline
-def _route_to_maximum(
-    x: Ptr, offsets: Ints, count: int, owned: Ints, owned_count: int, gradient: Vec, dx: Ptr, width: int
-) -> None:
-    """Add each lane of `gradient` to the first maximum of the window, if that is among the `owned` pixels."""
-    best, mine = _maximum(x, offsets, count, width), 0
+def _add(dx: Ptr, value: Vec, width: int) -> None:
+    store_first(dx, load_first(dx, width) + value, width)
+
+
+@_over_channels
+def _route_to_maximum(c: int, width: int, operands: tuple[Ptr, Ints, int, Ints, int, Ptr, Ptr]) -> None:
+    """Add each lane of dy to the first maximum of the window, if that is among the `owned` pixels."""
+    x, offsets, count, owned, owned_count, dy, dx = operands
+    best, gradient, mine = _maximum(x + c, offsets, count, width), load_first(dy + c, width), 0
     for t in range(count):
-        value = load_first(x + offsets[t], width)
+        value = load_first(x + (c + offsets[t]), width)
         found = (value == best) | (value != value)
-        if mine < owned_count and owned[mine] == offsets[t]:
-            store_first(dx + offsets[t], load_first(dx + offsets[t], width) + where(found, gradient, 0.0), width)
+        share, gradient = where(found, gradient, 0.0), where(found, 0.0, gradient)
+        if owned_count == count or (mine < owned_count and owned[mine] == offsets[t]):
+            _add(dx + (c + offsets[t]), share, width)
             mine += 1
-        gradient = where(found, 0.0, gradient)
+
+
+@_over_channels
+def _spread(c: int, width: int, operands: tuple[Ptr, int, Ints, int, Ptr]) -> None:
+    dy, divisor, owned, owned_count, dx = operands
+    share = load_first(dy + c, width) / divisor
+    for t in range(owned_count):
+        _add(dx + (c + owned[t]), share, width)
 
 
 @Kernel
@@ -188,15 +221,10 @@ def pool_backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
                     else:
                         shift, count = 0, _list_window(v, n, i, j, k, whole, offsets)
                         owned_count, divisor = _list_window(v, n, i, j, k, box, owned), _divisor(p, i, j, k, count)
-                    for c in range(0, channels, lanes(dx)):
-                        width, dest = channels - c, dx + (shift + c)
-                        gradient = load_first(upstream + c, width)
-                        if is_max:
-                            _route_to_maximum(
-                                x + (shift + c), offsets, count, owned, owned_count, gradient, dest, width
-                            )
-                        else:
-                            gradient /= divisor
-                            for t in range(owned_count):
-                                store_first(dest + owned[t], load_first(dest + owned[t], width) + gradient, width)
+                    if is_max:
+                        _route_to_maximum(
+                            channels, (x + shift, offsets, count, owned, owned_count, upstream, dx + shift)
+                        )
+                    else:
+                        _spread(channels, (upstream, divisor, owned, owned_count, dx + shift))
                     upstream += channels

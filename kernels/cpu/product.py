@@ -5,15 +5,17 @@
 A is never laid out as a matrix: two tables of offsets say where its rows and columns are. With pixels for rows and
 (tap, channel) pairs for columns, that is a convolution with no im2col buffer; the other way round, its weight gradient.
 
+`lanewise_product` reads `a[row.a + columns[k] + j]` instead, in whole vectors: a depthwise convolution.
+
 Padding is skipped through marks. Each row has a set of bits, and so has each run of columns; where a row and a run
 share a bit, A is zero. A tile skips the runs that share a bit with all of its rows.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import tile
-from .compiler import inline, routine
+from .compiler import Routine, inline
 from .integers import round_up
 from .memory import Ints, Ptr, address_of
 from .tuning import TILE_HEIGHTS, TILE_ROWS, TILE_VECTORS
@@ -73,7 +75,7 @@ class _Operands(NamedTuple):
 _Tiles = Callable[[Ints, int, _Operands], None]
 
 
-def _tiles_of(height: int, vectors: int) -> _Tiles:
+def _tiles_of(step: Callable[..., Any], height: int, vectors: int) -> _Tiles:
     @inline
     def tiles(rows: Ints, count: int, operands: _Operands) -> None:
         a, columns, first, stop, runs, b, c, width, bias, add = operands
@@ -90,7 +92,7 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
                 if not skip:
                     b_row = b + k * vectors * lanes(b)
                     while k < end:  # the hot loop: the sums stay in registers
-                        sums = tile.rank1(sums, a_rows, columns[k], b_row)
+                        sums = step(sums, a_rows, columns[k], b_row)
                         b_row += vectors * lanes(b)
                         k += 1
                 k = end
@@ -106,13 +108,13 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
     return tiles
 
 
-def _first_that_fits(shapes: list[tuple[int, int]]) -> _Tiles:
+def _first_that_fits(step: Callable[..., Any], shapes: list[tuple[int, int]]) -> _Tiles:
     """The tile loop of the first (height, vectors) in `shapes` that is large enough. The last must always be."""
     (height, vectors), *rest = shapes
-    tiles = _tiles_of(height, vectors)
+    tiles = _tiles_of(step, height, vectors)
     if not rest:
         return tiles
-    larger = _first_that_fits(rest)
+    larger = _first_that_fits(step, rest)
 
     @inline
     def choose(rows: Ints, count: int, operands: _Operands) -> None:
@@ -124,22 +126,28 @@ def _first_that_fits(shapes: list[tuple[int, int]]) -> _Tiles:
     return choose
 
 
-_tiles = _first_that_fits([(height, vectors) for vectors in range(1, TILE_VECTORS + 1) for height in TILE_HEIGHTS])
+def _product_of(name: str, step: Callable[..., Any]) -> Routine:
+    tiles = _first_that_fits(step, [(height, v) for v in range(1, TILE_VECTORS + 1) for height in TILE_HEIGHTS])
+
+    def multiply(
+        a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, runs: Ints, b: Ptr, c: Ptr, width: int,
+        bias: Ptr, add: int,
+    ) -> None:  # fmt: skip
+        """Multiply `count` rows of A, in columns `first` up to `stop`, by one packed panel `b` of `width` columns.
+
+        `bias` may be null. The result is added to `c` if `add`, and else replaces it. `runs` must cover the columns.
+        """
+        while first < stop and runs[0] <= first:
+            runs += RUN_WORDS
+        while count > 0:  # the whole tiles, and then the rest
+            part = count if count < TILE_ROWS else count - count % TILE_ROWS
+            tiles(rows, part, _Operands(a, columns, first, stop, runs, b, c, width, bias, add))
+            rows += part * ROW_WORDS
+            count -= part
+
+    return Routine(multiply, name)
 
 
-@routine
-def product(
-    a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, runs: Ints, b: Ptr, c: Ptr, width: int,
-    bias: Ptr, add: int,
-) -> None:  # fmt: skip
-    """Multiply `count` rows of A, in columns `first` up to `stop`, by one packed panel `b` of `width` columns.
-
-    `bias` may be null. The result is added to `c` if `add`, and replaces it otherwise. `runs` must cover the columns.
-    """
-    while first < stop and runs[0] <= first:
-        runs += RUN_WORDS
-    while count > 0:  # the whole tiles, and then the rest
-        part = count if count < TILE_ROWS else count - count % TILE_ROWS
-        _tiles(rows, part, _Operands(a, columns, first, stop, runs, b, c, width, bias, add))
-        rows += part * ROW_WORDS
-        count -= part
+# Kernels are given the address of one of these, so that only the one in use is compiled.
+tile_product = _product_of("tile_product", tile.rank1)
+lanewise_product = _product_of("lanewise_product", tile.multiply_lanes)

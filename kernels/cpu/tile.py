@@ -108,6 +108,22 @@ def rank1(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
 
 
 @primitive
+def multiply_lanes(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
+    """`tile[r, :] + rows[r][column:] * b[:]`: as `rank1`, but each lane has an A of its own."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        kind, sums = tile.vector, _registers(builder, tile, args[0])
+        for v in range(tile.vectors):
+            right = emit_load(builder, kind, builder.gep(args[3], [I64(v * kind.lanes)]))
+            for r, row in enumerate(cgutils.unpack_tuple(builder, args[1])):
+                left = emit_load(builder, kind, builder.gep(builder.gep(row, [args[2]]), [I64(v * kind.lanes)]))
+                sums[r * tile.vectors + v] = emit_fma(builder, kind, left, right, sums[r * tile.vectors + v])
+        return cgutils.pack_array(builder, sums)
+
+    return tile(tile, rows, types.int64, b), emit
+
+
+@primitive
 def add_rows(_: Any, tile: Any, rows: Any, width: Any) -> Any:
     """`tile[r, :width] + rows[r][:width]`."""
 

@@ -10,6 +10,8 @@ from hotloop.kernels import reference
 def random_case(rng, dtype):
     rank, groups = int(rng.integers(1, 4)), int(rng.choice([1, 1, 1, 2, 5]))
     channels, filters = rng.choice([1, 2, 3, 7, 8, 16, 17, 33, 48, 70] if groups == 1 else [1, 1, 3, 16, 20], 2)
+    if rng.random() < 0.2:  # depthwise
+        channels, filters, groups = 1, 1, int(rng.choice([2, 7, 16, 33, 70, 150]))
     taps, stride, dilation = (
         rng.choice(values, rank) for values in ([1, 1, 2, 3, 3, 5], [1, 1, 2, 3, 7], [1, 1, 2, 3])
     )
@@ -31,7 +33,7 @@ def check_against_torch(rng, x, w, bias, options):
         assert_close(actual, expected, x.dtype, scale=max(expected.abs().max().item(), (dy.size / len(w)) ** 0.5))
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(150))
 def test_random_geometries_agree_with_pytorch(seed, dtype):
     rng = np.random.default_rng(seed)
     check_against_torch(rng, *random_case(rng, dtype))
@@ -57,7 +59,7 @@ def test_shapes_that_cross_every_block_size(x_shape, w_shape, stride, pad, layou
     check_against_torch(rng, x, w, normal(rng, dtype, len(w)), options)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(40))
 def test_activations_padding_forms_and_outputs_agree_with_the_reference(seed, dtype):
     rng = np.random.default_rng(1000 + seed)
     x, w, bias, options = random_case(rng, dtype)

@@ -29,7 +29,18 @@ def test_sizes_round_the_tile_edges(seed, dtype):
 
 @pytest.mark.parametrize("layout", ["row-major", "scrambled"])
 @pytest.mark.parametrize(
-    ("m", "n", "k"), [(400, 600, 1024), (35, 700, 1100), (20, 30, 9000), (3000, 10, 70), (1, 900, 900)]
+    ("m", "n", "k"),
+    [
+        (400, 600, 1024),
+        (35, 700, 1100),
+        (20, 30, 9000),
+        (3000, 10, 70),
+        (1, 900, 900),
+        (1, 2501, 303),
+        (1, 5, 9000),
+        (903, 1, 5001),
+        (130, 300, 700),
+    ],
 )
 def test_sizes_that_cross_every_block(m, n, k, layout, dtype):
     rng = np.random.default_rng(m)
@@ -48,6 +59,13 @@ def test_sizes_that_cross_every_block(m, n, k, layout, dtype):
 def test_vectors_and_batches(a_shape, b_shape, seed, dtype):
     rng = np.random.default_rng(seed)
     check_against_torch(rng, normal(rng, dtype, *a_shape), normal(rng, dtype, *b_shape))
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_long_float32_sum_stays_accurate(rows):
+    rng = np.random.default_rng(0)
+    a, b = rng.random((rows, 1_000_000), np.float32), rng.random((1_000_000, 5), np.float32)
+    assert_close(kernels.matmul(a, b), a.astype(float) @ b.astype(float), np.float32, ulps=8)
 
 
 def test_broadcast_strides(dtype):
