@@ -27,7 +27,7 @@ types: $(VENV)/.lint
 	rm -rf build/types
 	mkdir -p build/types/hotloop
 	cp -p hotloop/*.py build/types/hotloop/
-	cp -pR kernels layers optim training build/types/hotloop/
+	cp -pR interop kernels layers optim training build/types/hotloop/
 	$(BIN)/mypy build/types/hotloop
 
 $(BIN)/pip:

@@ -117,6 +117,18 @@ def test_a_kernel_can_call_a_plain_njit_helper():
     assert x.tolist() == [0, 1, 8, 27]
 
 
+def test_a_kernel_defined_again_runs_its_new_code():
+    x = np.zeros(2)
+    for value in 1.0, 2.0:
+
+        @Kernel
+        def put(item: Item, x: Ptr) -> None:
+            x[item.number] = value  # noqa: B023
+
+        put.launch(x.dtype, Schedule(2), x)
+        assert x.tolist() == [value] * 2
+
+
 def test_a_kernel_that_allocates_is_refused():
     @Kernel
     def allocates(item: Item, x: Ptr) -> None:

@@ -6,7 +6,7 @@ import re
 import pytest
 from support import ROOT, run_python
 
-LEVELS = ["kernels", "optim", "layers", "training"]
+LEVELS = ["kernels", "optim", "layers", "training", "interop"]
 
 
 def imported(path):

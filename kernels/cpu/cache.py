@@ -19,12 +19,12 @@ from . import target
 _folder: Path | None = None
 
 
-def _fingerprint() -> bytes:
+def _fingerprint() -> str:
     facts = numba.__version__, llvmlite.__version__, target.TRIPLE, target.NAME, target.FEATURES, target.VECTOR_BITS
     digest = hashlib.sha256(repr(facts).encode())
     for path in sorted(Path(__file__).parent.glob("*.py*")):
         digest.update(path.name.encode() + path.read_bytes())
-    return digest.digest()
+    return digest.hexdigest()[:24]
 
 
 _FINGERPRINT = _fingerprint()  # taken now: a file that is edited later is not the one that this process imported
@@ -48,17 +48,17 @@ def set_cache_dir(path: str | os.PathLike[str] | None) -> None:
     _folder = None if path is None else Path(path).absolute()
 
 
-def _entry(name: str, source: bytes) -> Path:
-    return get_cache_dir() / f"{name}-{hashlib.sha256(_FINGERPRINT + source).hexdigest()[:24]}.bin"
+def _entry(name: str) -> Path:
+    return get_cache_dir() / f"{name}-{_FINGERPRINT}.bin"
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
-def read(name: str, source: bytes) -> bytes | None:
-    """What was written for `name`, compiled from `source`, if it is there and whole."""
-    path = _entry(name, source)
+def read(name: str) -> bytes | None:
+    """What was written for `name`, if it is there and whole."""
+    path = _entry(name)
     try:
         stored = path.read_bytes()
     except OSError:
@@ -67,9 +67,9 @@ def read(name: str, source: bytes) -> bytes | None:
     return content if checksum == _checksum(path, content) else None
 
 
-def write(name: str, source: bytes, content: bytes) -> None:
+def write(name: str, content: bytes) -> None:
     """Store `content` if the folder allows it."""
-    path = _entry(name, source)
+    path = _entry(name)
     partial = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

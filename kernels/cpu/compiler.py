@@ -12,7 +12,6 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
@@ -104,8 +103,10 @@ class Routine:
         self.name = name or f"{function.__module__.rpartition('.')[2]}_{function.__name__.strip('_')}"
         self.parameters = [p.annotation for p in inspect.signature(function).parameters.values()]
         self._result = function.__annotations__["return"]
-        file = Path(function.__code__.co_filename)
-        self._source = b"" if file.parent == Path(__file__).parent else file.read_bytes()  # ours are in the key already
+        # The cache's key covers this package's sources, so only its functions are stored.
+        self._stored = function.__module__.startswith(f"{__package__}.")
+        if not self._stored:
+            self.name += f"_{len(ROUTINES)}"  # it may be defined again, as in a notebook
         self._addresses: dict[DType, int] = {}
         self._callables: dict[DType, Callable[..., Any]] = {}
         if ROUTINES.setdefault(self.name, self) is not self:
@@ -140,12 +141,13 @@ class Routine:
     def _load(self, dtype: DType) -> int:
         real = from_dtype(dtype)
         symbol = self.symbol(real)
-        entry = cache.read(symbol, self._source)  # the symbols that it calls, on one line; then an object file
+        entry = cache.read(symbol) if self._stored else None  # a line of the symbols that it calls; an object file
         if entry is None:
             _LOG.info("compiling %s for %s", self.name, dtype)
             module = self._optimised(real)
             entry = " ".join(self._callees(module)).encode() + b"\n" + target.machine().emit_object(module)
-            cache.write(symbol, self._source, entry)
+            if self._stored:
+                cache.write(symbol, entry)
         callees, _, code = entry.partition(b"\n")
         for callee in callees.decode().split():
             name, _, callee_dtype = callee.removeprefix("hotloop_").rpartition("_")

@@ -10,7 +10,19 @@ from .launcher import Schedule
 from .memory import Struct, struct
 from .product import RUN_WORDS, row_table_words
 from .target import VECTOR_BYTES
-from .tuning import BLOCK_BYTES, DEPTH, ITEM_WORK, ITEMS, LINE_BYTES, STREAM_BYTES, TILE_BYTES, TILE_ROWS
+from .tuning import (
+    BLOCK_BYTES,
+    CONV_CHANNELS,
+    CONV_PARTIAL_BYTES,
+    CONV_PIXELS,
+    DEPTH,
+    ITEM_WORK,
+    ITEMS,
+    LINE_BYTES,
+    STREAM_BYTES,
+    TILE_BYTES,
+    TILE_ROWS,
+)
 from .window import Axis, Grid, Strides, Window, box_count, box_pixels, set_grid, shrink_box
 
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = range(3)
@@ -18,9 +30,6 @@ OK, BAD_SIZE, BAD_GROUPS, TOO_LARGE = range(4)
 
 LARGEST_SIZE = 1 << 40  # of any one integer in a geometry
 _LARGEST_PRODUCT = 2.0**56  # so that no offset or count overflows
-_MOST_PIXELS = 384  # in a box: beyond this, its outputs leave L1 between two passes over a panel
-_WIDE = 64  # channels on each side of a block of the weight gradient, for packing to cost a few percent
-_PARTIAL_BYTES = 8 << 20  # of partial weight gradients, beyond the first copy
 
 
 @struct
@@ -141,11 +150,11 @@ def _plan_data(p: Plan, wanted: int) -> None:
     if p.kind == BACKWARD_DATA:  # a cell of the grid is a stride's worth of pixels
         d, h, w = ceil_div(v.d.size, v.d.stride), ceil_div(v.h.size, v.h.stride), ceil_div(v.w.size, v.w.stride)
         set_grid(p.grid, v.batch, d, h, w)
-    p.slab_channels = even_size(p.outputs, _WIDE, panel) if p.lanewise else p.inputs
+    p.slab_channels = even_size(p.outputs, CONV_CHANNELS, panel) if p.lanewise else p.inputs
     _choose_pitch(p)
     # Every box reads all the weights, so boxes get small only when there are too few panels to make up the items.
     share = box_pixels(p.grid) * p.groups // wanted
-    _cut(p, clip(share, clip(share * ceil_div(p.outputs, panel), 8 * TILE_ROWS, 32 * TILE_ROWS), _MOST_PIXELS))
+    _cut(p, clip(share, clip(share * ceil_div(p.outputs, panel), 8 * TILE_ROWS, 32 * TILE_ROWS), CONV_PIXELS))
     pixels, boxes = box_pixels(p.grid), box_count(p.grid) * p.groups
     most = min(ceil_div(p.outputs, ceil_div(wanted, boxes)), 2 * BLOCK_BYTES // (pixels * p.itemsize))
     p.output_block = p.slab_channels if p.lanewise else even_size(p.outputs, most, panel)
@@ -177,9 +186,9 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     line = LINE_BYTES // p.itemsize
     weight_bytes = p.groups * p.taps * p.inputs * p.outputs * p.itemsize
     # A slice costs a pass over the weights, so slices are long; where that leaves too few items, blocks are smaller.
-    most_slices = clip(min(box_pixels(p.grid) // 512, _PARTIAL_BYTES // weight_bytes), 1, ITEMS)
-    p.output_block = even_size(p.outputs, _WIDE if p.taps > 1 else 2 * _WIDE, panel)
-    p.input_block = even_size(p.inputs, min(block // (p.taps * p.output_block), 2 * _WIDE), min(p.inputs, line))
+    most_slices = clip(min(box_pixels(p.grid) // 512, CONV_PARTIAL_BYTES // weight_bytes), 1, ITEMS)
+    p.output_block = even_size(p.outputs, CONV_CHANNELS if p.taps > 1 else 2 * CONV_CHANNELS, panel)
+    p.input_block = even_size(p.inputs, min(block // (p.taps * p.output_block), 2 * CONV_CHANNELS), min(p.inputs, line))
     while weight_blocks(p) * most_slices < wanted // 2 and p.input_block > line:
         p.input_block = even_size(p.inputs, p.input_block // 2, line)
     p.input_block = min(p.input_block, p.inputs)

@@ -15,11 +15,20 @@ from .matvec import matvec
 from .memory import Ints, Ptr, Struct, address_of, as_ints, call, itemsize, null, struct
 from .product import RUN_WORDS, close_rows, extend_runs, row_table_words, set_row
 from .target import VECTOR_BYTES
-from .tuning import BLOCK_BYTES, DEPTH, ITEM_WORK, ITEMS, LINE_BYTES, STRIP_BYTES, TILE_BYTES, TILE_ROWS
+from .tuning import (
+    BLOCK_BYTES,
+    DEPTH,
+    ITEM_WORK,
+    ITEMS,
+    LINE_BYTES,
+    MATMUL_COLUMNS,
+    MATMUL_OWN_PANELS,
+    MATMUL_ROWS,
+    STRIP_BYTES,
+    TILE_BYTES,
+    TILE_ROWS,
+)
 from .vector import lanes
-
-_MOST_ROWS, _MOST_COLUMNS = 264, 512  # of a block of c
-_OWN_PANELS = 2  # of b that an item packs at a time, just before it uses them
 
 
 @struct
@@ -55,14 +64,14 @@ def _shortfall(p: Plan, wanted: int) -> int:
 def _block_for_tiles(p: Plan, size: int, batch: int, wanted: int) -> int:
     """Choose the blocks of a product that runs on register tiles. Returns the elements of scratch that it needs."""
     step, panel, line = VECTOR_BYTES // size, TILE_BYTES // size, LINE_BYTES // size
-    p.share_b = batch == 1 and p.m > _MOST_ROWS
+    p.share_b = batch == 1 and p.m > MATMUL_ROWS
     if p.share_b:  # a block of a stays in L2: with a long sum if b is packed once, and else with many rows
         p.depth = even_size(p.k, DEPTH, 1)
-        p.rows = even_size(p.m, min(BLOCK_BYTES // size // p.depth, _MOST_ROWS), TILE_ROWS)
+        p.rows = even_size(p.m, min(BLOCK_BYTES // size // p.depth, MATMUL_ROWS), TILE_ROWS)
     else:
-        p.rows = even_size(p.m, _MOST_ROWS, TILE_ROWS)
+        p.rows = even_size(p.m, MATMUL_ROWS, TILE_ROWS)
         p.depth = even_size(p.k, clip(BLOCK_BYTES // size // p.rows, DEPTH // 2, DEPTH), 1)
-    p.columns = even_size(p.n, _MOST_COLUMNS, panel)
+    p.columns = even_size(p.n, MATMUL_COLUMNS, panel)
     # Make up the number of items. A block reads its b once if that is shared, and its a once if that is not copied, so
     # the former allows few rows and the latter few columns.
     if p.share_b:
@@ -72,7 +81,7 @@ def _block_for_tiles(p: Plan, size: int, batch: int, wanted: int) -> int:
     p.a_pitch = spread_pitch(round_up(p.depth, step), size) if p.a_column != 1 or crowded else 0
     p.a_at = round_up((row_table_words(p.rows) + p.depth + RUN_WORDS) * 8 // size, line)
     p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
-    return p.b_at + (0 if p.share_b else p.depth * _OWN_PANELS * panel)
+    return p.b_at + (0 if p.share_b else p.depth * MATMUL_OWN_PANELS * panel)
 
 
 def _block_for_vector(p: Plan, size: int, wanted: int) -> int:
@@ -145,9 +154,9 @@ def _multiply(
             if p.share_b:
                 right = _shared_b(p, item.shared, k, j + at)
             else:
-                right = item.scratch + (p.b_at + at % (_OWN_PANELS * panel) * depth)
-                if at % (_OWN_PANELS * panel) == 0:
-                    _pack_b(p, b, k, j + at, min(_OWN_PANELS * panel, width - at), right)
+                right = item.scratch + (p.b_at + at % (MATMUL_OWN_PANELS * panel) * depth)
+                if at % (MATMUL_OWN_PANELS * panel) == 0:
+                    _pack_b(p, b, k, j + at, min(MATMUL_OWN_PANELS * panel, width - at), right)
             shift = bias + at if k == 0 and address_of(bias) else null(bias)
             part = min(panel, width - at)
             call(product, left, rows, height, columns, 0, depth, runs, right, c + at, part, shift, add)

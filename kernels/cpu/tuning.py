@@ -28,7 +28,13 @@ TILE_HEIGHTS = (2, 4, TILE_ROWS)  # the last rows of a block take the lowest til
 TILE_BYTES = TILE_VECTORS * target.VECTOR_BYTES  # the width of a tile, and so of a panel of packed B
 DEPTH = PANEL_BYTES // TILE_BYTES  # terms that a tile sums before it is stored
 
+# The same for all targets.
 LINE_BYTES = 64
+MATMUL_ROWS, MATMUL_COLUMNS = 264, 512  # the most in a block of the result
+MATMUL_OWN_PANELS = 2  # of b that an item packs at a time, just before it uses them
+CONV_PIXELS = 384  # the most in a box: beyond this, its outputs leave L1 between two passes over a panel
+CONV_CHANNELS = 64  # in a block of a weight gradient or a depthwise slab: enough for packing to cost a few percent
+CONV_PARTIAL_BYTES = 8 << 20  # the most memory for partial weight gradients
 STRIP_BYTES = 4 << 10  # a piece of an array that several passes go over while it is in L1
 STREAM_BYTES = 64 << 10  # one work item of an element-wise kernel
 ITEMS = 48  # large work is cut into about this many items or more, whatever the number of threads
