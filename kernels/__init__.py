@@ -5,6 +5,7 @@ from .convolution import conv, conv_backward
 from .linear import matmul, matmul_backward
 from .losses import softmax, softmax_backward, softmax_cross_entropy, softmax_cross_entropy_backward
 from .normalization import batch_norm, batch_norm_backward
+from .packing import pack
 from .pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from .updates import adam_step
 
@@ -23,6 +24,7 @@ __all__ = [
     "matmul_backward",
     "max_pool",
     "max_pool_backward",
+    "pack",
     "softmax",
     "softmax_backward",
     "softmax_cross_entropy",

@@ -14,7 +14,7 @@ _COST = 8  # instructions for a vector, between the cheapest activation and the 
 
 
 class InputGradient(NamedTuple):
-    dx: Array
+    dx: Array | None
 
 
 def forward_address(function: Activation | None, dtype: DType) -> int:
@@ -67,6 +67,7 @@ def activate_backward(
     activation: str | None,
     *,
     y: Tensor | None = None,
+    needs: Sequence[bool] = (True,),
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> InputGradient:
@@ -74,7 +75,9 @@ def activate_backward(
     x, function = checks.real("x", x), checks.activation(activation)
     dy = checks.real("dy", dy, x.dtype, x.shape)
     y = None if y is None else checks.real("y", y, x.dtype, x.shape)
-    (dx,) = checks.gradient_outputs((True,), out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x, y=y)
+    (dx,) = checks.gradient_outputs(needs, out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x, y=y)
+    if not needs[0]:
+        return InputGradient(None)
     if function is None:
         result = layout.copy(dy, layout.workplace(dx, x.shape, x.dtype, layout.order_of(x), accumulate))
     else:

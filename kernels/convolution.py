@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import checks, geometry, layout
+from . import checks, geometry, layout, packing
 from .activations import forward_address, through_activation
-from .checks import Array, Shape, Tensor
+from .checks import Array, DType, Shape, Tensor
 from .cpu import conv_plan
 from .cpu.conv_data import convolve
 from .cpu.conv_plan import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Plan
 from .cpu.conv_weights import weight_gradient
-from .cpu.launcher import Kernel
 from .cpu.product import lanewise_product, tile_product
 from .geometry import Padding, PerAxis, Slide
+from .packing import Packed
 
 ALGORITHMS = ("auto", "direct")
 
@@ -73,22 +73,30 @@ def _plan(kind: int, g: _Geometry, size: int, source: Shape, dest: Shape, w: Sha
     return plan
 
 
-def _launch(kernel: Kernel, plan: Plan, source: Array, *rest: Array | int | None) -> None:
-    product = lanewise_product if plan.lanewise else tile_product
-    kernel.launch(source.dtype, plan.schedule, plan, product.address(source.dtype), source, *rest)
+def _product(plan: Plan, dtype: DType) -> int:
+    return (lanewise_product if plan.lanewise else tile_product).address(dtype)
 
 
-def _forward(g: _Geometry, x: Array, w: Array, bias: Array | None, activation: int, out: Array | None) -> Array:
-    y = layout.empty(g.y_shape, x.dtype, layout.image_order(x)) if out is None else out
+def _convolve(
+    kind: int, g: _Geometry, source: Array, w: Array, snapshot: Packed | None, dest: Array, bias: Array | None = None,
+    activation: int = 0, add: bool = False,
+) -> Array:  # fmt: skip
+    """The forward pass or the data gradient, from `source` into `dest`."""
     if g.batch:
-        plan = _plan(FORWARD, g, x.itemsize, x.strides, y.strides, w.strides, False)
-        _launch(convolve, plan, x, w, bias, y, activation)
-    return y
+        plan = _plan(kind, g, w.itemsize, source.strides, dest.strides, w.strides, add)
+        form = kind, g.groups, *((axis.stride, axis.dilation) for axis in g.axes if kind == BACKWARD_DATA)
+        args = plan, _product(plan, w.dtype), source, w, bias, dest, activation
+        packing.launch(convolve, w.dtype, plan.schedule, snapshot, form, plan.schedule.shared_bytes, *args)
+    return dest
+
+
+def _like(x: Array, shape: Shape) -> Array:
+    return layout.empty(shape, x.dtype, layout.image_order(x))
 
 
 def conv(
     x: Tensor,
-    w: Tensor,
+    w: Tensor | Packed,
     bias: Tensor | None = None,
     *,
     stride: PerAxis = 1,
@@ -106,26 +114,19 @@ def conv(
     The result is (N, K, *outputs): channels-first in memory if x is, and otherwise channels-last, which is faster.
     """
     x = geometry.images(x)
-    w = checks.real("w", w, x.dtype)
+    w, snapshot = packing.unwrap("w", w, x.dtype)
     g = _geometry(x, w, stride, padding, dilation, groups, algorithm)
     bias, function = checks.vector("bias", bias, x.dtype, g.filters), checks.activation(activation)
     out = checks.output(out, x.dtype, g.y_shape, x=x, w=w, bias=bias)
-    return _forward(g, x, w, bias, forward_address(function, x.dtype), out)
-
-
-def _backward_data(g: _Geometry, dy: Array, x: Array, w: Array, out: Array | None, add: bool) -> Array:
-    dx = layout.empty(x.shape, x.dtype, layout.image_order(x)) if out is None else out
-    if g.batch:
-        plan = _plan(BACKWARD_DATA, g, x.itemsize, dy.strides, dx.strides, w.strides, add and out is not None)
-        _launch(convolve, plan, dy, w, None, dx, 0)
-    return dx
+    y = _like(x, g.y_shape) if out is None else out
+    return _convolve(FORWARD, g, x, w, snapshot, y, bias, forward_address(function, x.dtype))
 
 
 def _backward_weights(g: _Geometry, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
     if g.batch:
         w_strides = (0,) * x.ndim if dw is None else dw.strides
         plan = _plan(BACKWARD_WEIGHTS, g, x.itemsize, x.strides, dy.strides, w_strides, add)
-        _launch(weight_gradient, plan, x, dy, dw, dbias)
+        weight_gradient.launch(x.dtype, plan.schedule, plan, _product(plan, x.dtype), x, dy, dw, dbias)
     elif not add:
         for gradient in dw, dbias:
             if gradient is not None:
@@ -135,7 +136,7 @@ def _backward_weights(g: _Geometry, dy: Array, x: Array, dw: Array | None, dbias
 def conv_backward(
     dy: Tensor,
     x: Tensor,
-    w: Tensor,
+    w: Tensor | Packed,
     *,
     stride: PerAxis = 1,
     padding: Padding = 0,
@@ -154,7 +155,7 @@ def conv_backward(
     With an activation, pass the forward call's `bias` too; its result `y` saves computing the convolution again.
     """
     x = geometry.images(x)
-    w = checks.real("w", w, x.dtype)
+    w, snapshot = packing.unwrap("w", w, x.dtype)
     g = _geometry(x, w, stride, padding, dilation, groups, algorithm)
     bias, function = checks.vector("bias", bias, x.dtype, g.filters), checks.activation(activation)
     dy = checks.real("dy", dy, x.dtype, g.y_shape)
@@ -162,7 +163,9 @@ def conv_backward(
     shapes = {"dx": x.shape, "dw": w.shape, "dbias": (g.filters,)}
     dx, dw, dbias = checks.gradient_outputs(needs, out, accumulate, x.dtype, shapes, dy=dy, x=x, w=w, bias=bias, y=y)
     if function is not None:
-        dy = through_activation(function, dy, y, lambda: _forward(g, x, w, bias, 0, None))
+        dy = through_activation(
+            function, dy, y, lambda: _convolve(FORWARD, g, x, w, snapshot, _like(x, g.y_shape), bias)
+        )
     if needs[1] or needs[2]:
         add = accumulate and dw is not None
         if needs[1] and dw is None:
@@ -171,5 +174,6 @@ def conv_backward(
         _backward_weights(g, dy, x, dw, sums, add)
         dbias = None if sums is None else layout.deliver(sums, dbias, accumulate)
     if needs[0]:
-        dx = _backward_data(g, dy, x, w, dx, accumulate)
+        add, dx = accumulate and dx is not None, _like(x, x.shape) if dx is None else dx
+        _convolve(BACKWARD_DATA, g, dy, w, snapshot, dx, add=add)
     return ConvGradients(dx, dw, dbias)

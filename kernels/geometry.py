@@ -89,6 +89,8 @@ def images(x: checks.Tensor) -> Array:
     array = checks.real("x", x)
     if not 3 <= array.ndim <= 5:
         raise ValueError(f"x must be (N, C, *spatial) with 1 to 3 spatial axes, got shape {array.shape}")
+    if array.shape[1] == 0:
+        raise ValueError(f"x must have at least one channel, got shape {array.shape}")
     return array
 
 

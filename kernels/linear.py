@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import checks, layout
+from . import checks, layout, packing
 from .activations import forward_address, through_activation
 from .checks import Array, Shape, Tensor
 from .cpu import matmul as cpu
 from .cpu.product import tile_product
+from .packing import Packed
 
 
 class MatmulGradients(NamedTuple):
@@ -50,8 +51,19 @@ def _merged_rows(array: Array) -> Array | None:
         return None
 
 
-def _product(a: Array, b: Array, c: Array, bias: Array | None = None, activation: int = 0, add: bool = False) -> None:
-    """Set, or add to, `c` from `a @ b`, whose batch axes broadcast to those of `c`. Any strides will do."""
+def _product(
+    a: Array,
+    b: Array,
+    c: Array,
+    bias: Array | None = None,
+    activation: int = 0,
+    add: bool = False,
+    snapshot: Packed | None = None,
+) -> None:
+    """Set, or add to, `c` from `a @ b`, whose batch axes broadcast to those of `c`. Any strides will do.
+
+    `snapshot`, if given, is where b comes from.
+    """
     if c.size == 0:
         return
     scattered_rows = c.shape[-1] > 1 and c.strides[-1] != c.itemsize  # the kernel stores rows, and streams a lone one
@@ -59,7 +71,7 @@ def _product(a: Array, b: Array, c: Array, bias: Array | None = None, activation
         return _product(b.mT, a.mT, c.mT, None, activation, add)
     if scattered_rows:
         staged = layout.empty(c.shape, c.dtype)
-        _product(a, b, staged, bias, activation)
+        _product(a, b, staged, bias, activation, snapshot=snapshot)
         layout.copy(staged, c, add=add)
         return
     if c.ndim > 2 and b.ndim == 2 and (tall_a := _merged_rows(a)) is not None and (tall := _merged_rows(c)) is not None:
@@ -69,25 +81,33 @@ def _product(a: Array, b: Array, c: Array, bias: Array | None = None, activation
         steps = [layout.element_strides(np.broadcast_to(v, batch + v.shape[-2:]))[:-2] for v in (a, b, c)]
         starts = np.ascontiguousarray(np.tensordot(np.indices(batch).T, np.array(steps, np.int64).T, 1))
     strides = a.strides[-2] // size, a.strides[-1] // size, b.strides[-2] // size, b.strides[-1] // size
-    plan = cpu.plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], (*strides, c.strides[-2] // size), add)
+    keep_b = snapshot is not None and b.ndim == 2
+    plan = cpu.plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], (*strides, c.strides[-2] // size), add, keep_b)
     product = 0 if plan.by_vector else tile_product.address(c.dtype)
-    cpu.matmul.launch(c.dtype, plan.schedule, plan, product, a, b, bias, c, starts, activation)
+    args = plan, product, a, b, bias, c, starts, activation
+    packing.launch(cpu.matmul, c.dtype, plan.schedule, snapshot, "matmul", plan.slices_at * size, *args)
 
 
 def matmul(
-    a: Tensor, b: Tensor, bias: Tensor | None = None, *, activation: str | None = None, out: Tensor | None = None
+    a: Tensor,
+    b: Tensor | Packed,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out: Tensor | None = None,
 ) -> Array:
     """`activation(a @ b + bias)`, for a (..., M, K), b (..., K, N) and bias (N,), at any strides.
 
     Batch axes broadcast, and a vector for a or b drops an axis of the result, as in NumPy. The result is row-major.
     """
     a = checks.real("a", a)
-    b = checks.real("b", b, a.dtype)
+    b, snapshot = packing.unwrap("b", b, a.dtype)
     left, right, bias, full, shape = _operands(a, b, bias)
     function = checks.activation(activation)
     out = checks.output(out, a.dtype, shape, a=a, b=b, bias=bias)
     y = layout.empty(shape, a.dtype) if out is None else out
-    _product(left, right, y if full == shape else y.reshape(full, copy=False), bias, forward_address(function, a.dtype))
+    whole = y if full == shape else y.reshape(full, copy=False)
+    _product(left, right, whole, bias, forward_address(function, a.dtype), snapshot=snapshot)
     return y
 
 
@@ -115,7 +135,7 @@ def _like(array: Array) -> Array:
 def matmul_backward(
     dy: Tensor,
     a: Tensor,
-    b: Tensor,
+    b: Tensor | Packed,
     *,
     bias: Tensor | None = None,
     activation: str | None = None,
@@ -129,7 +149,7 @@ def matmul_backward(
     With an activation, pass the forward call's `bias` too; its result `y` saves computing the product again.
     """
     a = checks.real("a", a)
-    b = checks.real("b", b, a.dtype)
+    b, _ = packing.unwrap("b", b, a.dtype)
     left, right, bias, full, shape = _operands(a, b, bias)
     function = checks.activation(activation)
     dy = checks.real("dy", dy, a.dtype, shape)

@@ -15,7 +15,7 @@ REDUCTIONS = ("mean", "sum", "none")
 
 
 class CrossEntropyGradients(NamedTuple):
-    dlogits: Array
+    dlogits: Array | None
 
 
 def _axis_last(name: str, x: Array, axis: int) -> layout.Order:
@@ -44,13 +44,21 @@ def softmax(x: Tensor, *, axis: int = -1, out: Tensor | None = None) -> Array:
 
 
 def softmax_backward(
-    dy: Tensor, y: Tensor, *, axis: int = -1, out: Sequence[Tensor | None] | None = None, accumulate: bool = False
+    dy: Tensor,
+    y: Tensor,
+    *,
+    axis: int = -1,
+    needs: Sequence[bool] = (True,),
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
 ) -> InputGradient:
     """The gradient of `softmax`, from its result `y`."""
     y = checks.real("y", y)
     order = _axis_last("y", y, axis)
     dy = checks.real("dy", dy, y.dtype, y.shape)
-    (given,) = checks.gradient_outputs((True,), out, accumulate, y.dtype, {"dx": y.shape}, dy=dy, y=y)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, y.dtype, {"dx": y.shape}, dy=dy, y=y)
+    if not needs[0]:
+        return InputGradient(None)
     dx, plan = layout.workplace(given, y.shape, y.dtype, order, accumulate), _plan(y, order)
     cpu.softmax_backward.launch(y.dtype, plan.schedule, plan, layout.dense(dy, order), layout.dense(y, order), dx)
     return InputGradient(layout.deliver(dx, given, accumulate, layout.order_of(y)))
@@ -75,21 +83,16 @@ class _Problem(NamedTuple):
         cpu.cross_entropy.launch(logits.dtype, plan.schedule, plan, logits, *labels, *outputs)
 
 
-def check_labels(labels: Tensor, logits_shape: Shape, dtype: checks.DType) -> Array:
-    """Class numbers within range, or reals shaped like the logits."""
-    array, classes = checks.view("labels", labels), logits_shape[1]
-    rows = logits_shape[:1] + logits_shape[2:]
-    integers = array.dtype.kind in "iu"
-    if array.shape != (rows if integers else logits_shape):
+def check_class_numbers(name: str, labels: Array, logits_shape: Shape) -> None:
+    """For labels that are not probabilities."""
+    classes, rows = logits_shape[1], logits_shape[:1] + logits_shape[2:]
+    if labels.dtype.kind not in "iu" or labels.shape != rows:
         raise ValueError(
-            f"labels must be integers of shape {rows} or probabilities of shape {logits_shape}, "
-            f"got {array.dtype} of shape {array.shape}"
+            f"{name} must be integers of shape {rows} or probabilities of shape {logits_shape}, "
+            f"got {labels.dtype} of shape {labels.shape}"
         )
-    if not integers:
-        return checks.real("labels", array, dtype)
-    if array.size and not 0 <= array.min() <= array.max() < classes:
-        raise ValueError(f"labels must be in [0, {classes}), got {array.min() if array.min() < 0 else array.max()}")
-    return array
+    if labels.size and not 0 <= labels.min() <= labels.max() < classes:
+        raise ValueError(f"{name} must be in [0, {classes}), got {labels.min() if labels.min() < 0 else labels.max()}")
 
 
 def _problem(logits: Tensor, labels: Tensor, reduction: str) -> _Problem:
@@ -97,7 +100,12 @@ def _problem(logits: Tensor, labels: Tensor, reduction: str) -> _Problem:
     order = _axis_last("logits", logits, 1)
     rows = logits.shape[:1] + logits.shape[2:]
     scale = 1 / max(math.prod(rows), 1) if checks.choice("reduction", reduction, REDUCTIONS) == "mean" else 1.0
-    return _Problem(logits, check_labels(labels, logits.shape, logits.dtype), order, rows, scale)
+    labels = checks.view("labels", labels)
+    if labels.shape == logits.shape:
+        labels = checks.real("labels", labels, logits.dtype)
+    else:
+        check_class_numbers("labels", labels, logits.shape)
+    return _Problem(logits, labels, order, rows, scale)
 
 
 def softmax_cross_entropy(
@@ -123,20 +131,23 @@ def softmax_cross_entropy_backward(
     *,
     reduction: str = "mean",
     dloss: float | Tensor = 1.0,
+    needs: Sequence[bool] = (True,),
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> CrossEntropyGradients:
     """The gradient of `softmax_cross_entropy` for the logits, times `dloss`: a number, or an array like the loss."""
     problem = _problem(logits, labels, reduction)
     x, scale, upstream = problem.logits, problem.scale, None
-    if isinstance(dloss, int | float | np.floating):
+    if isinstance(dloss, int | float | np.integer | np.floating):
         scale *= float(dloss)
     elif reduction == "none":
         upstream = np.ascontiguousarray(checks.real("dloss", dloss, x.dtype, problem.rows))
     else:
         scale *= float(checks.real("dloss", dloss, x.dtype, ()))
     inputs = {"logits": x, "labels": problem.labels, "dloss": upstream}
-    (given,) = checks.gradient_outputs((True,), out, accumulate, x.dtype, {"dlogits": x.shape}, **inputs)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, x.dtype, {"dlogits": x.shape}, **inputs)
+    if not needs[0]:
+        return CrossEntropyGradients(None)
     dlogits = layout.workplace(given, x.shape, x.dtype, problem.order, accumulate)
     problem.launch(None, None, scale, upstream, dlogits)
     return CrossEntropyGradients(layout.deliver(dlogits, given, accumulate, layout.order_of(x)))

@@ -61,7 +61,7 @@ def batch_norm(
     eps, function = checks.number("eps", eps, 0), checks.activation(activation)
     out = checks.output(out, x.dtype, x.shape, x=x, **vectors)
     weight, bias, *statistics = vectors.values()
-    mean, var = (layout.empty((channels,), x.dtype) if v is None else v for v in statistics)
+    mean, var = (layout.empty((channels,), x.dtype) if v is None else v.copy() for v in statistics)
     order = layout.image_order(x)
     y = layout.workplace(out, x.shape, x.dtype, order)
     if x.size:

@@ -44,10 +44,14 @@ class _Pooling(NamedTuple):
             cpu.pool.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), y)
         return layout.deliver(y, out, order=layout.image_order(x))
 
-    def backward(self, dy: Tensor, out: Sequence[Tensor | None] | None, accumulate: bool) -> InputGradient:
+    def backward(
+        self, dy: Tensor, needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool
+    ) -> InputGradient:
         x, order = self.x, layout.channels_last(self.x.ndim)
         dy = checks.real("dy", dy, x.dtype, self.y_shape)
-        (given,) = checks.gradient_outputs((True,), out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x)
+        (given,) = checks.gradient_outputs(needs, out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x)
+        if not needs[0]:
+            return InputGradient(None)
         dx = layout.workplace(given, x.shape, x.dtype, order, accumulate)
         if dx.size:
             plan, values = self.plan(True), layout.dense(x, order) if self.kind == cpu.MAX else None
@@ -92,11 +96,12 @@ def max_pool_backward(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    needs: Sequence[bool] = (True,),
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> InputGradient:
     """The gradient of `max_pool`. Of equal maxima in a window, the first in row-major order gets it."""
-    return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).backward(dy, out, accumulate)
+    return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).backward(dy, needs, out, accumulate)
 
 
 def avg_pool(
@@ -122,9 +127,10 @@ def avg_pool_backward(
     padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    needs: Sequence[bool] = (True,),
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> InputGradient:
     """The gradient of `avg_pool`. Of x, only the shape and memory order are used."""
     pooling = _pooling(_average(count_include_pad), x, kernel_size, stride, padding, 1, ceil_mode)
-    return pooling.backward(dy, out, accumulate)
+    return pooling.backward(dy, needs, out, accumulate)

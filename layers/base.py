@@ -1,6 +1,5 @@
 """The base classes of layers."""
 
-import copy
 import dataclasses
 import math
 from abc import abstractmethod
@@ -30,6 +29,11 @@ class Layer(Trainable):
     def config(self) -> dict[str, Any]:
         options = {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self) if field.init}
         return {"class": type(self).__name__, **options}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is a new layer with the same options. A copied network gives its layers their parameters again."""
+        bound = "_specs", "_params", "_gradients", "_parameters", "_saved"
+        return {name: value for name, value in super().__getstate__().items() if name not in bound}
 
     def output_shape(self, input_shape: Shape) -> Shape:
         """Check that the layer can take such inputs, and give the shape of its outputs."""
@@ -69,8 +73,8 @@ class FusedActivationLayer(Layer):
 
     def with_activation(self, activation: str | None) -> "FusedActivationLayer":
         """A twin that has the same parameters and gradients, and another activation."""
-        twin = copy.copy(self)
-        twin.activation = activation
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), activation=activation)
         return twin
 
 

@@ -54,10 +54,10 @@ class DenseLayer(FusedActivationLayer):
 class ActivationLayer(Layer):
     """One of `kernels.ACTIVATIONS`, or "softmax" over axis 1."""
 
-    activation: str = "identity"
+    activation: str | None = "identity"
 
     def __post_init__(self) -> None:
-        checks.choice("activation", self.activation, (*kernels.ACTIVATIONS, "softmax"))
+        checks.choice("activation", self.activation or "identity", (*kernels.ACTIVATIONS, "softmax"))
 
     def forward(self, x: Array, training: bool = False) -> Array:
         y = kernels.softmax(x, axis=1) if self.activation == "softmax" else kernels.activate(x, self.activation)

@@ -99,7 +99,7 @@ class MultiLayerNetwork(Trainable):
             start = part.stop
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickling and `deepcopy` turn each view into an array of its own: make them views again."""
+        """Make the views again, which pickling and `deepcopy` cannot keep."""
         self.__dict__.update(state)
         self._share(self._params, self._gradients)
         for key, param in self._parameters.items():
@@ -133,6 +133,9 @@ class MultiLayerNetwork(Trainable):
 
     def _forward(self, x: Array, layers: Sequence[Layer], training: bool) -> tuple[Array, list[Layer]]:
         """The outputs, and the layers that ran: an activation layer is folded into the kernel before it if possible."""
+        for key, param in self._parameters.items():
+            if param.data is not self._table[key]:
+                raise ValueError(f"the data of {key} must stay a view of params(), but was rebound: set data[...]")
         steps: list[Layer] = []
         for layer in layers:
             host = steps[-1] if steps else None
@@ -152,7 +155,8 @@ class MultiLayerNetwork(Trainable):
         last, x = self.output_layer, self.check_input(x)
         if len(x) == 0:
             raise ValueError(f"x must have at least one example, got shape {x.shape}")
-        labels = last.labels(checks.view("y", y), len(x))
+        labels = last.check_labels(y, len(x))
+        labels = labels.astype(self.dtype, copy=False) if labels.ndim == 2 else labels
         features, steps = self._forward(x, self.layers[:-1], backprop)
         logits = last.logits(features, backprop)
         if backprop:
@@ -161,7 +165,7 @@ class MultiLayerNetwork(Trainable):
 
     def _backward(self, steps: list[Layer], gradient: Any) -> None:
         first = next(index for index, step in enumerate(steps) if step.num_params())
-        for index in reversed(range(len(steps))):
+        for index in reversed(range(first, len(steps))):
             gradient = steps[index].backward(gradient, needs_dx=index > first)
         for key, param in self._parameters.items():
             param.grad = self._gradient_table[key]

@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY
 
 from hotloop import kernels
 from hotloop.kernels import checks
-from hotloop.kernels.checks import Array
-from hotloop.kernels.losses import check_labels
+from hotloop.kernels.checks import Array, Tensor
+from hotloop.kernels.losses import check_class_numbers
 
 from .feedforward import DenseLayer
 
@@ -27,12 +27,12 @@ class OutputLayer(DenseLayer):
         checks.choice("activation", self.activation, ("softmax",))
         checks.choice("loss", self.loss, ("mcxent", "negativeloglikelihood"))
 
-    def labels(self, y: Array, rows: int) -> Array:
-        """The labels of `rows` examples, checked and as the loss takes them."""
-        dtype = self.params().dtype
-        if y.ndim == 2 and y.dtype.kind in "biuf":
-            y = y.astype(dtype, copy=False)
-        return check_labels(y, (rows, self.n_out), dtype)
+    def check_labels(self, y: Tensor, rows: int, name: str = "y") -> Array:
+        """`y` as an array, unconverted, if it holds the labels of `rows` examples."""
+        y = checks.view(name, y)
+        if y.shape != (rows, self.n_out) or y.dtype.kind not in "biuf":
+            check_class_numbers(name, y, (rows, self.n_out))
+        return y
 
     def logits(self, x: Array, training: bool = False) -> Array:
         return self._affine(x, training, None)
@@ -46,6 +46,6 @@ class OutputLayer(DenseLayer):
     def mean_loss(self, logits: Array, labels: Array) -> float:
         return float(kernels.softmax_cross_entropy(logits, labels))
 
-    def loss_gradient(self, logits: Array, labels: Array) -> Array:
+    def loss_gradient(self, logits: Array, labels: Array) -> Array | None:
         """The gradient of the loss, summed over the batch."""
         return kernels.softmax_cross_entropy_backward(logits, labels, reduction="sum").dlogits

@@ -57,6 +57,9 @@ class Trainable(abc.ABC):
             self._table[key], self._gradient_table[key] = spec.view(params[part]), spec.view(gradients[part])
             start = part.stop
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_table", "_gradient_table")}
+
     def _bound(self) -> Self:
         if not self.built:
             raise RuntimeError(f"this {type(self).__name__} has no parameters until it is part of a network")

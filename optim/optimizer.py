@@ -51,6 +51,11 @@ class Optimizer(abc.ABC):
         """The parameters of all groups."""
         return [param for group in self.param_groups for param in group["params"]]
 
+    def check_options(self) -> None:
+        """Raise if a group's options have been changed to values that `step` would refuse."""
+        for group in self.param_groups:
+            self._check_options(group)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, so that their parameters are skipped; or fill them with zeros."""
         for param in self.parameters():

@@ -5,7 +5,10 @@ from hotloop.kernels.checks import Array, Tensor
 
 
 class Parameter:
-    """`data` is updated in place, never copied. `grad` is None or an array like it. Either may be rebound."""
+    """`data` is updated in place, never copied. `grad` is None or an array like it. Either may be rebound.
+
+    The exception is the data of a network's parameter, which is a view of its vector: assign to `data[...]`.
+    """
 
     __slots__ = "data", "grad"
 

@@ -54,12 +54,21 @@ def test_only_what_is_needed_is_compiled_and_only_once(tmp_path):
     assert run_python(LISTEN + CONV + other_shapes, env={**env, "NUMBA_NUM_THREADS": 1}).stdout == ""
 
 
-def test_an_edit_to_a_helper_in_another_file_shows(installed):
+@pytest.mark.parametrize("zipped", [False, True])
+def test_an_edit_to_a_helper_in_another_file_shows(installed, zipped):
     package, env = installed
-    assert run_python(LISTEN + LEAKY, env=env).stdout.endswith("\n-1.0\n")
+
+    def leak():
+        if zipped:
+            env["PYTHONPATH"] = shutil.make_archive(str(package), "zip", package.parent, "hotloop")
+        return run_python(LISTEN + LEAKY, env=env).stdout.splitlines()[-1]
+
+    assert leak() == "-1.0"
     helper = package / "kernels" / "cpu" / "vector.py"
     helper.write_text(helper.read_text().replace('"mul": "fmul"', '"mul": "fdiv"'))
-    assert run_python(LISTEN + LEAKY, env=env).stdout.endswith("\n-10000.0\n")
+    if not zipped:
+        helper.with_name(".#vector.py").symlink_to("nowhere")  # an editor's lock
+    assert leak() == "-10000.0"
 
 
 def test_damaged_and_swapped_entries_are_compiled_again(tmp_path):

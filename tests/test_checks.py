@@ -108,6 +108,17 @@ def test_is_refused(error, message, call):
     assert all((array == 1).all() for array in (X, W, Y, A, B, C))
 
 
+def test_single_gradients_can_be_left_out_too():
+    results = [
+        K.max_pool_backward(X, X, 1, needs=(False,)),
+        K.avg_pool_backward(X, X, 1, needs=(False,)),
+        K.activate_backward(X, X, "relu", needs=(False,)),
+        K.softmax_backward(A, A, needs=(False,)),
+        K.softmax_cross_entropy_backward(A, LABELS, needs=(False,)),
+    ]
+    assert results == [(None,)] * 5
+
+
 def test_a_bad_last_output_leaves_the_first_untouched():
     dx = np.full_like(X, 7)
     with pytest.raises(ValueError, match=r"out\[2\] \(dbias\) must have shape"):

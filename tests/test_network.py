@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import json
 import pickle
 
@@ -155,6 +156,54 @@ def test_layers_before_the_first_parameters_and_flattening_order():
     x = np.eye(12, dtype=np.uint8).reshape(12, 3, 2, 2)
     assert net.output(x).argmax(1).tolist() == list(range(12))
     assert net.compute_gradient_and_score(x, np.arange(12)) == pytest.approx(np.log(np.e + 11) - 1)
+
+
+@dataclasses.dataclass(eq=False)
+class Scale(L.Layer):
+    factor: float
+
+    def forward(self, x, training=False):
+        return x * self.factor
+
+    def backward(self, dy, needs_dx=True):
+        return dy * self.factor
+
+
+def test_a_users_layer_works_before_and_after_the_first_parameters():
+    net, (x, y) = build(Scale(2), L.DenseLayer(4), Scale(3), L.OutputLayer(5), dtype="float64", seed=0), batch()
+    net.compute_gradient_and_score(x, y)
+    gradient = net.gradients_view() / len(x)
+    assert_gradient(lambda: net.score(x, y), net.params(), gradient, np.random.default_rng(0))
+
+
+def test_a_copied_layer_is_new():
+    layer = copy.deepcopy(small_network().layers[0])
+    assert not layer.built
+    assert build(layer).num_params() == 6 * 2 * 9 + 6
+
+
+def test_rebinding_a_networks_parameter_is_refused():
+    net = small_network()
+    net.parameters()[0].data = net.parameters()[0].data.copy()
+    with pytest.raises(ValueError, match="the data of 0_W must stay a view"):
+        net.output(batch()[0])
+
+
+def test_a_refused_or_repeated_update_changes_nothing():
+    net, (x, y) = small_network(), batch()
+    opt = optim.Adam(net.parameters())
+    net.compute_gradient_and_score(x, y)
+    summed = net.gradients_view().copy()
+    opt.param_groups[0]["lr"] = -1
+    with pytest.raises(ValueError, match="lr must be"):
+        training.apply_gradients(net, opt, 12)
+    assert np.array_equal(net.gradients_view(), summed)
+    opt.param_groups[0]["lr"] = 0.1
+    training.apply_gradients(net, opt, 12)
+    stepped = net.params().copy()
+    opt.zero_grad()
+    training.apply_gradients(net, opt, 12)
+    assert np.array_equal(net.params(), stepped)
 
 
 def build(*parts, shape=(2, 8, 10), **options):

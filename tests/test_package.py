@@ -30,7 +30,7 @@ def test_the_reference_shares_no_code_with_the_kernels():
     assert not [name for name in names if name.startswith(("..", "hotloop", "numba"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/training.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/architecture.md", "docs/kernels.md", "docs/training.md"])
 def test_the_docs_code_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -60,7 +60,7 @@ def test_small_work_stays_on_the_calling_thread():
 
 
 @pytest.mark.parametrize("kind", [conv_plan.FORWARD, conv_plan.BACKWARD_DATA, conv_plan.BACKWARD_WEIGHTS])
-@pytest.mark.parametrize(("channels", "side"), [(64, 112), (48, 151), (256, 28)])
+@pytest.mark.parametrize(("channels", "side"), [(64, 112), (48, 151), (256, 28), (128, 28)])
 def test_one_large_image_gives_dozens_of_items(channels, side, kind):
     x, w = np.empty((1, channels, side, side), np.float32), np.empty((channels, channels, 3, 3), np.float32)
     geometry = convolution._geometry(x, w, 1, 1, 1, 1, "auto")
@@ -93,6 +93,24 @@ def test_a_forked_child_gets_the_same_answer():
     assert hotloop.get_num_threads() == 2
     """
     run_python(LARGE_CONV + code)
+
+
+def test_a_fork_during_another_threads_compile_does_not_hang(tmp_path):
+    code = """
+        import logging, os, signal, threading
+        import numpy as np
+        from hotloop import kernels
+        compiling, log = threading.Event(), logging.getLogger("hotloop.compile")
+        log.setLevel(logging.INFO)
+        log.addFilter(lambda record: compiling.set())
+        threading.Thread(target=kernels.activate, args=(np.ones(3), "tanh")).start()
+        compiling.wait()
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            os._exit(int(kernels.activate(-np.ones(3), "relu").any()))
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run_python(code, env={"HOTLOOP_CACHE_DIR": tmp_path})
 
 
 def test_a_child_forked_before_the_import_does_not_hang():

@@ -87,7 +87,8 @@ def test_what_is_printed(stream, verbose, lines, bar, monkeypatch):
 @pytest.mark.parametrize(
     ("error", "message", "changes"),
     [
-        (ValueError, "y must have a row for each of the 103", {"y": Y[:-1]}),
+        (ValueError, r"y must be integers of shape \(103,\)", {"y": Y[:-1]}),
+        (ValueError, r"got int64 of shape \(103, 1\)", {"y": Y[:, None]}),
         (ValueError, r"must be in \[0, 4\), got 4", {"y": np.append(Y[:-1], 4), "shuffle": False}),
         (ValueError, r"x must have shape \(N, 4\)", {"x": X[:, :3]}),
         (ValueError, "at least one example", {"x": X[:0], "y": Y[:0]}),

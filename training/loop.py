@@ -18,14 +18,10 @@ from .step import apply_gradients, check_optimizer
 
 def _examples(net: MultiLayerNetwork, x: Tensor, y: Tensor, owner: str = "") -> tuple[Array, Array]:
     """Inputs and labels, checked as a whole, so that a mistake in the last batch is found before the first."""
-    x, y = net.check_input(x, owner + "x"), checks.view(owner + "y", y)
+    x = net.check_input(x, owner + "x")
     if len(x) == 0:
         raise ValueError(f"{owner}x must have at least one example, got shape {x.shape}")
-    if y.shape[:1] != x.shape[:1]:
-        raise ValueError(f"{owner}y must have a row for each of the {len(x)} examples of x, got shape {y.shape}")
-    sample = y if y.ndim == 1 else y[:1]  # class numbers have a range; of probabilities only the shape matters
-    net.output_layer.labels(sample, len(sample))
-    return x, y
+    return x, net.output_layer.check_labels(y, len(x), owner + "y")
 
 
 def _batches(rows: int, batch_size: int, rng: np.random.Generator | None) -> Iterator[slice | Array]:

@@ -13,6 +13,7 @@ def check_optimizer(net: Trainable, opt: Optimizer | None) -> Optimizer:
         raise TypeError(f"opt must be an optim.Optimizer, got {type(opt).__name__}")
     if set(net.parameters()).isdisjoint(opt.parameters()):
         raise ValueError("opt must have been made from net.parameters(), but it holds none of them")
+    opt.check_options()
     return opt
 
 
@@ -39,6 +40,7 @@ def apply_gradients(net: Trainable, opt: Optimizer, batch_size: int) -> None:
     opt.step()
     for part in statistics:
         layout.combine(params[part], 1, gradients[part], -1, out=params[part])
+        gradients[part] = 0  # spent: only a new backward pass moves them again
 
 
 def train_on_batch(net: MultiLayerNetwork, opt: Optimizer, x: Tensor, y: Tensor) -> float:

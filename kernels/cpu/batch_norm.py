@@ -166,8 +166,29 @@ def _scale(weight: Ptr, var: Ptr, eps: float, c: int) -> float:
 
 
 @inline
+def _measure(p: Plan, part: _Part, x: Ptr, room: Ptr, partial: Ptr) -> None:
+    """Store, for each of the part's channels, a centre and the sums of the deviations from it and of their squares.
+
+    A first pass, about any one element, finds the part's mean. The second, from the cache, is about that mean, so that
+    neither a large mean nor an outlier drowns the variance.
+    """
+    start, sums = x + _strip(p, part, part.first)[0], room + p.pitch
+    for c in range(part.channels):
+        partial[c], partial[p.channels + c] = start[c], 0.0
+    for _ in range(2):
+        for c in range(part.channels):
+            partial[c] += partial[p.channels + c] / (part.stop - part.first)
+        centre, position = _lay_out(p, part, partial, room), part.first
+        fill(sums, 2 * p.pitch, 0.0)
+        while position < part.stop:
+            at, length, position = _strip(p, part, position)
+            _add_sums(p, x + at, centre, x + at, centre, length, sums, sums + p.pitch)
+        _fold(p, part, sums, partial + p.channels)
+    _fold(p, part, sums + p.pitch, partial + 2 * p.channels)
+
+
+@inline
 def _merge_statistics(p: Plan, shared: Ptr, c: int, mean: Ptr, var: Ptr) -> None:
-    """Each part has summed about a value of its own, one of its elements, so no large mean drowns a small variance."""
     origin, total, squares = np.float64(shared[c]), 0.0, 0.0
     for number in range(p.parts):
         sums, count = _partial(p, shared, number) + c, min(p.part_size, p.count - number * p.part_size)
@@ -194,24 +215,13 @@ def normalise(
             scales[c] = _scale(weight, var, eps, c)
         return
     part = _part(p, item.number)
-    position = part.first
     if item.phase == 0:
-        shift, sums = _lay_out(p, part, x + _strip(p, part, position)[0], room), room + p.pitch
-        fill(sums, 2 * p.pitch, 0.0)
-        while position < part.stop:
-            at, length, position = _strip(p, part, position)
-            _add_sums(p, x + at, shift, x + at, shift, length, sums, sums + p.pitch)
-        partial = _partial(p, item.shared, part.number) + part.channel
-        for c in range(part.channels):
-            partial[c] = shift[c]
-        _fold(p, part, sums, partial + p.channels)
-        _fold(p, part, sums + p.pitch, partial + 2 * p.channels)
+        _measure(p, part, x, room, _partial(p, item.shared, part.number) + part.channel)
         return
-    centre, scale = (
-        _lay_out(p, part, mean + part.channel, room),
-        _lay_out(p, part, scales + part.channel, room + p.pitch),
-    )
+    centre = _lay_out(p, part, mean + part.channel, room)
+    scale = _lay_out(p, part, scales + part.channel, room + p.pitch)
     shift = _lay_out_optional(p, part, bias, 0.0, room + 2 * p.pitch)
+    position = part.first
     while position < part.stop:
         at, length, position = _strip(p, part, position)
         _normalise(p, x + at, centre, scale, shift, y + at, length)

@@ -7,6 +7,7 @@ written whole or not at all and carries a checksum; if it is absent, damaged or 
 
 import contextlib
 import hashlib
+import importlib.resources
 import os
 import uuid
 from pathlib import Path
@@ -22,12 +23,15 @@ _folder: Path | None = None
 def _fingerprint() -> str:
     facts = numba.__version__, llvmlite.__version__, target.TRIPLE, target.NAME, target.FEATURES, target.VECTOR_BITS
     digest = hashlib.sha256(repr(facts).encode())
-    for path in sorted(Path(__file__).parent.glob("*.py*")):
-        digest.update(path.name.encode() + path.read_bytes())
-    return digest.hexdigest()[:24]
+    files = importlib.resources.files(__package__).iterdir()  # also inside a zip
+    sources = [file for file in files if file.name.endswith((".py", ".pyc")) and file.is_file()]
+    for file in sorted(sources, key=lambda file: file.name):
+        digest.update(file.name.encode() + file.read_bytes())
+    return digest.hexdigest()[:24] if sources else ""
 
 
-_FINGERPRINT = _fingerprint()  # taken now: a file that is edited later is not the one that this process imported
+# Taken now: a file that is edited later is not the one that this process imported. Without sources there is no cache.
+_FINGERPRINT = _fingerprint()
 
 
 def get_cache_dir() -> Path:
@@ -35,7 +39,7 @@ def get_cache_dir() -> Path:
     if _folder is not None:
         return _folder
     if chosen := os.environ.get("HOTLOOP_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     parent = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(parent, "hotloop")
 
@@ -45,7 +49,7 @@ def set_cache_dir(path: str | os.PathLike[str] | None) -> None:
     global _folder
     if not (path is None or isinstance(path, str | os.PathLike)):
         raise TypeError(f"path must be a string, a path or None, got {type(path).__name__}")
-    _folder = None if path is None else Path(path).absolute()
+    _folder = None if path is None else Path(os.path.expanduser(path)).absolute()
 
 
 def _entry(name: str) -> Path:
@@ -69,6 +73,8 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, content: bytes) -> None:
     """Store `content` if the folder allows it."""
+    if not _FINGERPRINT:
+        return
     path = _entry(name)
     partial = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:

@@ -11,13 +11,14 @@ import ctypes
 import functools
 import inspect
 import logging
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
+from numba import config, from_dtype, types
 from numba.core import codegen, compiler
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
@@ -32,6 +33,13 @@ DType = np.dtype[Any]
 _LOG = logging.getLogger("hotloop.compile")
 _LIBC = {"memcpy", "memmove", "memset"}  # the only outside functions that compiled code may need
 ROUTINES: dict[str, "Routine"] = {}
+
+if hasattr(os, "register_at_fork"):  # a fork waits for a compile in another thread, which would never end in the child
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 
 class _Library(codegen.CodeLibrary):  # type: ignore[misc]
@@ -101,8 +109,9 @@ class Routine:
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         self.function = function
         self.name = name or f"{function.__module__.rpartition('.')[2]}_{function.__name__.strip('_')}"
-        self.parameters = [p.annotation for p in inspect.signature(function).parameters.values()]
-        self._result = function.__annotations__["return"]
+        annotated = inspect.signature(function, eval_str=True)
+        self.parameters = [p.annotation for p in annotated.parameters.values()]
+        self._result = annotated.return_annotation
         # The cache's key covers this package's sources, so only its functions are stored.
         self._stored = function.__module__.startswith(f"{__package__}.")
         if not self._stored:
@@ -143,6 +152,8 @@ class Routine:
         symbol = self.symbol(real)
         entry = cache.read(symbol) if self._stored else None  # a line of the symbols that it calls; an object file
         if entry is None:
+            if config.DISABLE_JIT:
+                raise RuntimeError("kernels cannot be interpreted: unset NUMBA_DISABLE_JIT to compile them")
             _LOG.info("compiling %s for %s", self.name, dtype)
             module = self._optimised(real)
             entry = " ".join(self._callees(module)).encode() + b"\n" + target.machine().emit_object(module)

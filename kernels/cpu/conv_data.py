@@ -70,12 +70,12 @@ def _place_tap(p: Plan, axis: Axis, tap: int) -> tuple[int, int, int]:
 
 
 @inline
-def _packed_group(p: Plan, shared: Ptr, group: int) -> Ptr:
-    return shared + group * p.taps * p.inputs * round_up(p.outputs, lanes(shared))
+def _packed_group(p: Plan, panels: Ptr, group: int) -> Ptr:
+    return panels + group * p.taps * p.inputs * round_up(p.outputs, lanes(panels))
 
 
 @inline
-def _pack_weights(item: Item, p: Plan, weights: Ptr) -> None:
+def _pack_weights(item: Item, p: Plan, weights: Ptr, panels: Ptr) -> None:
     v, s, depth = p.window, p.weights, p.taps * p.inputs
     blocks = ceil_div(p.outputs, p.pack_columns)
     for piece in range(item.number * p.pack_pieces, min((item.number + 1) * p.pack_pieces, p.groups * blocks * p.taps)):
@@ -88,7 +88,7 @@ def _pack_weights(item: Item, p: Plan, weights: Ptr) -> None:
         w_before, w_taps, w_place = _place_tap(p, v.w, w)
         tap = _packed_tap(p, d_before, d_taps, h_before, h_taps, w_before)
         tap += (d_place * h_taps + h_place) * w_taps + w_place
-        source, dest = weights + (group * p.per_group + offset(s, j, d, h, w)), _packed_group(p, item.shared, group)
+        source, dest = weights + (group * p.per_group + offset(s, j, d, h, w)), _packed_group(p, panels, group)
         width = min(p.pack_columns, p.outputs - j)
         pack_panels(source, s.c, s.n, p.inputs, width, dest + j * depth, depth, tap * p.inputs)
 
@@ -194,10 +194,12 @@ def _convolve(
 
 @Kernel
 def convolve(
-    item: Item, p: Plan, product: int, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr, activation: int
+    item: Item, p: Plan, product: int, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr, activation: int, panels: Ptr
 ) -> None:
+    """`panels` holds the packed weights; if it is null, the shared memory does."""
+    panels = panels if address_of(panels) else item.shared
     if item.phase == 0:
-        _pack_weights(item, p, weights)
+        _pack_weights(item, p, weights, panels)
         return
     rest, block = divmod(item.number, ceil_div(p.outputs, p.output_block))
     group, number = divmod(rest, box_count(p.grid))
@@ -205,7 +207,7 @@ def convolve(
     source += (j if p.lanewise else group * p.inputs) * p.source.c
     dest += (group * p.outputs + j) * p.dest.c
     bias = bias + (group * p.outputs + j) if address_of(bias) else bias
-    packed = _packed_group(p, item.shared, group) + j * p.taps * p.inputs
+    packed = _packed_group(p, panels, group) + j * p.taps * p.inputs
     width = min(p.output_block, p.outputs - j)
     for d_remainder in range(_remainders(p, v.d)):
         d = _sweep(p, v.d, box.d, d_remainder)

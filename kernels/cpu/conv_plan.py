@@ -186,17 +186,21 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     line = LINE_BYTES // p.itemsize
     weight_bytes = p.groups * p.taps * p.inputs * p.outputs * p.itemsize
     # A slice costs a pass over the weights, so slices are long; where that leaves too few items, blocks are smaller.
-    most_slices = clip(min(box_pixels(p.grid) // 512, CONV_PARTIAL_BYTES // weight_bytes), 1, ITEMS)
+    most_slices = clip(min(box_pixels(p.grid) // 256, CONV_PARTIAL_BYTES // weight_bytes), 1, ITEMS)
     p.output_block = even_size(p.outputs, CONV_CHANNELS if p.taps > 1 else 2 * CONV_CHANNELS, panel)
     p.input_block = even_size(p.inputs, min(block // (p.taps * p.output_block), 2 * CONV_CHANNELS), min(p.inputs, line))
-    while weight_blocks(p) * most_slices < wanted // 2 and p.input_block > line:
-        p.input_block = even_size(p.inputs, p.input_block // 2, line)
+    while weight_blocks(p) * most_slices < wanted // 2 and (p.input_block > line or p.output_block > 2 * panel):
+        if p.output_block <= 2 * panel or p.input_block > max(line, p.output_block // 2):
+            p.input_block = even_size(p.inputs, p.input_block // 2, line)
+        else:
+            p.output_block = even_size(p.outputs, p.output_block // 2, panel)
     p.input_block = min(p.input_block, p.inputs)
     p.stage_pitch = round_up(min(p.output_block, p.outputs), step)
     p.slab_channels, p.pitch = (p.stage_pitch, panel) if p.lanewise else (p.input_block, min(p.input_block, line))
     _cut(p, DEPTH // 2)  # a run of B shares L1 with a sheet
     pixels, boxes = box_pixels(p.grid), box_count(p.grid)
-    p.slices = clip(ceil_div(wanted, weight_blocks(p)), 1, min(most_slices, boxes))
+    long_slices = min(ceil_div(wanted, weight_blocks(p)), most_slices // 2)
+    p.slices = clip(max(long_slices, ceil_div(wanted // 2, weight_blocks(p))), 1, min(most_slices, boxes))
     private = weight_block_size(p) if p.slices == 1 else 0
     _lay_out_scratch(p, p.taps * p.input_block, pixels, pixels, private, pixels * p.stage_pitch)
     p.schedule.first = weight_blocks(p) * p.slices

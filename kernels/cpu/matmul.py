@@ -61,10 +61,9 @@ def _shortfall(p: Plan, wanted: int) -> int:
     return max(wanted * 4 // (3 * ceil_div(p.m, p.rows) * ceil_div(p.n, p.columns)), 1)
 
 
-def _block_for_tiles(p: Plan, size: int, batch: int, wanted: int) -> int:
+def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
     """Choose the blocks of a product that runs on register tiles. Returns the elements of scratch that it needs."""
     step, panel, line = VECTOR_BYTES // size, TILE_BYTES // size, LINE_BYTES // size
-    p.share_b = batch == 1 and p.m > MATMUL_ROWS
     if p.share_b:  # a block of a stays in L2: with a long sum if b is packed once, and else with many rows
         p.depth = even_size(p.k, DEPTH, 1)
         p.rows = even_size(p.m, min(BLOCK_BYTES // size // p.depth, MATMUL_ROWS), TILE_ROWS)
@@ -94,14 +93,20 @@ def _block_for_vector(p: Plan, size: int, wanted: int) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(size: int, batch: int, m: int, n: int, k: int, strides: tuple[int, int, int, int, int], add: bool) -> Plan:
-    """The plan for elements of `size` bytes. `strides` has a's two, b's two, and c's row stride."""
+def plan(
+    size: int, batch: int, m: int, n: int, k: int, strides: tuple[int, int, int, int, int], add: bool, keep_b: bool
+) -> Plan:
+    """The plan for elements of `size` bytes. `strides` has a's two, b's two, and c's row stride.
+
+    `keep_b` says that the caller keeps a packed b from call to call.
+    """
     p, step = Plan(m, n, k, *strides, add), VECTOR_BYTES // size
     p.by_vector = m == 1 and 1 in (p.b_row, p.b_column)
+    p.share_b = not p.by_vector and (keep_b or (batch == 1 and m > MATMUL_ROWS))
     padded = round_up(n, step)
     work = batch * (m + 2) * (n if p.by_vector else padded) * max(k, 1) // step
     wanted = ceil_div(clip(work // (16 * ITEM_WORK), 1 + (work > 2 * ITEM_WORK), ITEMS), batch)
-    scratch = _block_for_vector(p, size, wanted) if p.by_vector else _block_for_tiles(p, size, batch, wanted)
+    scratch = _block_for_vector(p, size, wanted) if p.by_vector else _block_for_tiles(p, size, wanted)
     p.span = even_size(k, ceil_div(k, _shortfall(p, wanted)), p.depth)  # the last resort: a slice costs a pass over c
     p.slices = max(ceil_div(k, p.span), 1)
     p.slices_at = round_up(k * padded * p.share_b, LINE_BYTES // size)
@@ -133,7 +138,10 @@ def _multiply(
     item: Item, p: Plan, product: int, a: Ptr, height: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int, bias: Ptr,
     add: int,
 ) -> None:  # fmt: skip
-    """One block of c, over the slice of the sum from `start`. a, c and bias point at the block, and b at its matrix."""
+    """One block of c, over the slice of the sum from `start`. a, c and bias point at the block.
+
+    b is the whole matrix: packed, if the plan shares it.
+    """
     rows = as_ints(item.scratch)
     columns = rows + row_table_words(p.rows)
     runs = columns + p.depth
@@ -152,7 +160,7 @@ def _multiply(
             left = item.scratch + p.a_at
         for at in range(0, width, panel):
             if p.share_b:
-                right = _shared_b(p, item.shared, k, j + at)
+                right = _shared_b(p, b, k, j + at)
             else:
                 right = item.scratch + (p.b_at + at % (MATMUL_OWN_PANELS * panel) * depth)
                 if at % (MATMUL_OWN_PANELS * panel) == 0:
@@ -178,12 +186,18 @@ def _multiply_row(item: Item, p: Plan, a: Ptr, b: Ptr, width: int, start: int, c
 
 
 @Kernel
-def matmul(item: Item, p: Plan, product: int, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints, activation: int) -> None:
-    """`starts` is null for one product. For a batch it holds, for each product, its offsets in a, b and c."""
+def matmul(
+    item: Item, p: Plan, product: int, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints, activation: int, panels: Ptr
+) -> None:
+    """`starts` is null for one product. For a batch it holds, for each product, its offsets in a, b and c.
+
+    If the plan shares b, `panels` holds its packed form; if that is null, the shared memory does.
+    """
+    panels = panels if address_of(panels) else item.shared
     rest, j = divmod(item.number, ceil_div(p.n, p.columns))
     j *= p.columns
     if item.phase == 0:
-        _pack_b(p, b, rest * p.depth, j, p.columns, _shared_b(p, item.shared, rest * p.depth, j))
+        _pack_b(p, b, rest * p.depth, j, p.columns, _shared_b(p, panels, rest * p.depth, j))
         return
     rest, i = divmod(rest, ceil_div(p.m, p.rows))
     i *= p.rows
@@ -199,7 +213,8 @@ def matmul(item: Item, p: Plan, product: int, a: Ptr, b: Ptr, bias: Ptr, c: Ptr,
         if p.by_vector:
             _multiply_row(item, p, a, b + j * p.b_column, width, part * p.span, dest, bias, add)
         else:
-            _multiply(item, p, product, a + i * p.a_row, height, b, j, part * p.span, dest, pitch, bias, add)
+            right = panels if p.share_b else b
+            _multiply(item, p, product, a + i * p.a_row, height, right, j, part * p.span, dest, pitch, bias, add)
     else:
         for other in range(p.slices - 1):
             copy_block(others + other * p.m * padded, padded, 1, c, p.c_row, 1, height, width, 1)

@@ -11,11 +11,11 @@ from typing import Any
 
 from .compiler import inline
 from .copying import fill
-from .integers import ceil_div
+from .integers import ceil_div, even_size
 from .launcher import Item, Kernel, Schedule
 from .memory import Ints, Ptr, Struct, as_ints, struct
 from .target import VECTOR_BYTES
-from .tuning import BLOCK_BYTES, STREAM_BYTES
+from .tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, STREAM_BYTES
 from .vector import Vec, at_least, lanes, load_first, splat, store_first, where
 from .window import Axis, Box, Grid, Span, Window, box_at, box_count, box_pixels, inside, set_grid, shrink_box
 
@@ -27,6 +27,7 @@ class Plan(Struct):
     kind: int
     window: Window
     grid: Grid
+    block: int  # channels in an item
     most_taps: int  # of one window, inside the image
     schedule: Schedule
 
@@ -44,7 +45,10 @@ def plan(kind: int, backward: bool, size: int, window: bytes) -> Plan:
     while box_pixels(p.grid) > most:
         shrink_box(p.grid)
     vectors = v.batch * math.prod(axis.out for axis in axes) * ceil_div(v.channels * size, VECTOR_BYTES)
-    p.schedule = Schedule(box_count(p.grid), scratch_bytes=16 * p.most_taps, work=vectors * (p.most_taps + 2) * 4)
+    work = vectors * (p.most_taps + 2) * 4
+    blocks = ceil_div(min(work // (16 * ITEM_WORK) + 1, ITEMS // 2), box_count(p.grid))  # if windows are few and large
+    p.block = even_size(v.channels, ceil_div(v.channels, blocks), LINE_BYTES // size)
+    p.schedule = Schedule(box_count(p.grid) * ceil_div(v.channels, p.block), scratch_bytes=16 * p.most_taps, work=work)
     return p
 
 
@@ -71,6 +75,13 @@ def _list_window(v: Window, n: int, i: int, j: int, k: int, within: Box, offsets
 
 
 @inline
+def _share(p: Plan, item: int) -> tuple[Box, int, int]:
+    """An item's box, first channel and number of channels."""
+    number, block = divmod(item, ceil_div(p.window.channels, p.block))
+    return box_at(p.grid, number), block * p.block, min(p.block, p.window.channels - block * p.block)
+
+
+@inline
 def _whole(v: Window) -> Box:
     return Box(Span(0, v.batch), Span(0, v.d.size), Span(0, v.h.size), Span(0, v.w.size))
 
@@ -81,9 +92,9 @@ def _padded_taps(axis: Axis, output: int) -> int:
 
 
 @inline
-def _divisor(p: Plan, i: int, j: int, k: int, count: int) -> int:
+def _divisor(p: Plan, i: int, j: int, k: int, count: int) -> float:
     v = p.window
-    return count if p.kind == AVERAGE else _padded_taps(v.d, i) * _padded_taps(v.h, j) * _padded_taps(v.w, k)
+    return count if p.kind == AVERAGE else float(_padded_taps(v.d, i)) * _padded_taps(v.h, j) * _padded_taps(v.w, k)
 
 
 @inline
@@ -122,7 +133,7 @@ def _store_maximum(c: int, width: int, operands: tuple[Ptr, Ints, int, Ptr]) -> 
 
 
 @_over_channels
-def _store_mean(c: int, width: int, operands: tuple[Ptr, Ints, int, int, Ptr]) -> None:
+def _store_mean(c: int, width: int, operands: tuple[Ptr, Ints, int, float, Ptr]) -> None:
     x, offsets, count, divisor, y = operands
     total = splat(x, 0.0)
     for first in range(0, count, 64):  # in two levels, so that a large window loses little to rounding
@@ -143,10 +154,11 @@ def _unclipped(axis: Axis, within: Span, outputs: Span) -> tuple[int, int]:
 
 @Kernel
 def pool(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
-    v, box, offsets = p.window, box_at(p.grid, item.number), as_ints(item.scratch)
+    v, (box, first, width), offsets = p.window, _share(p, item.number), as_ints(item.scratch)
     whole, channels, is_max = _whole(v), v.channels, p.kind == MAX
+    x, y = x + first, y + first
     inner, inner_stop = _unclipped(v.w, whole.w, box.w)
-    count = divisor = 0
+    count, divisor = 0, 0.0
     for n in range(box.n.first, box.n.first + box.n.length):
         for i in range(box.d.first, box.d.first + box.d.length):
             for j in range(box.h.first, box.h.first + box.h.length):
@@ -158,9 +170,9 @@ def pool(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
                         source, count = x, _list_window(v, n, i, j, k, whole, offsets)
                         divisor = _divisor(p, i, j, k, count)
                     if is_max:
-                        _store_maximum(channels, (source, offsets, count, dest))
+                        _store_maximum(width, (source, offsets, count, dest))
                     else:
-                        _store_mean(channels, (source, offsets, count, divisor, dest))
+                        _store_mean(width, (source, offsets, count, divisor, dest))
                     dest += channels
 
 
@@ -192,7 +204,7 @@ def _route_to_maximum(c: int, width: int, operands: tuple[Ptr, Ints, int, Ints, 
 
 
 @_over_channels
-def _spread(c: int, width: int, operands: tuple[Ptr, int, Ints, int, Ptr]) -> None:
+def _spread(c: int, width: int, operands: tuple[Ptr, float, Ints, int, Ptr]) -> None:
     dy, divisor, owned, owned_count, dx = operands
     share = load_first(dy + c, width) / divisor
     for t in range(owned_count):
@@ -202,16 +214,19 @@ def _spread(c: int, width: int, operands: tuple[Ptr, int, Ints, int, Ptr]) -> No
 @Kernel
 def pool_backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
     """Averages do not read x, which may then be null."""
-    v, box, offsets = p.window, box_at(p.grid, item.number), as_ints(item.scratch)
+    v, (box, first, width), offsets = p.window, _share(p, item.number), as_ints(item.scratch)
+    dy, x, dx = dy + first, x + first, dx + first
     whole, channels, is_max, owned = _whole(v), v.channels, p.kind == MAX, offsets + p.most_taps
     d, h, w = _reaching(v.d, box.d), _reaching(v.h, box.h), _reaching(v.w, box.w)
     inner, inner_stop = _unclipped(v.w, box.w, w)
-    count = owned_count = divisor = 0
+    count, owned_count, divisor = 0, 0, 0.0
     for n in range(box.n.first, box.n.first + box.n.length):
         for i in range(box.d.first, box.d.first + box.d.length):
             for j in range(box.h.first, box.h.first + box.h.length):
                 row = ((n * v.d.size + i) * v.h.size + j) * v.w.size + box.w.first
-                fill(dx + row * channels, box.w.length * channels, 0.0)
+                pieces, length = (1, box.w.length * width) if width == channels else (box.w.length, width)
+                for piece in range(pieces):
+                    fill(dx + (row + piece) * channels, length, 0.0)
         for i in range(d.first, d.first + d.length):
             for j in range(h.first, h.first + h.length):
                 shift, upstream = 0, dy + _output_at(v, n, i, j, w.first)
@@ -222,9 +237,7 @@ def pool_backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
                         shift, count = 0, _list_window(v, n, i, j, k, whole, offsets)
                         owned_count, divisor = _list_window(v, n, i, j, k, box, owned), _divisor(p, i, j, k, count)
                     if is_max:
-                        _route_to_maximum(
-                            channels, (x + shift, offsets, count, owned, owned_count, upstream, dx + shift)
-                        )
+                        _route_to_maximum(width, (x + shift, offsets, count, owned, owned_count, upstream, dx + shift))
                     else:
-                        _spread(channels, (upstream, divisor, owned, owned_count, dx + shift))
+                        _spread(width, (upstream, divisor, owned, owned_count, dx + shift))
                     upstream += channels

@@ -81,6 +81,18 @@ def test_a_large_mean_does_not_drown_the_variance(layout):
     np.testing.assert_allclose(kernels.batch_norm(x).var, x.astype(np.float64).var(axis=(0, 2)), rtol=1e-5)
 
 
+@pytest.mark.parametrize("layout", ["row-major", "channels-last"])
+@pytest.mark.parametrize("channels", [1, 32])
+@pytest.mark.parametrize("pixel", [0, 1])
+def test_an_outlier_does_not_spoil_the_statistics(pixel, channels, layout):
+    values = np.zeros((64, channels, 28, 28), np.float32)
+    values[0, :, 0, pixel] = 7.7
+    _, mean, var = kernels.batch_norm(place(values, np.random.default_rng(0), layout))
+    # Up to 512 equal terms are added to the outlier's, and each addition can round the same way.
+    np.testing.assert_allclose(var, values.astype(np.float64).var(axis=(0, 2, 3)), rtol=256 * np.finfo(np.float32).eps)
+    np.testing.assert_allclose(mean, 7.7 / (64 * 28 * 28), rtol=0, atol=1e-6 * var[0] ** 0.5)
+
+
 def test_constant_channels_and_nan_stay_in_their_channel(dtype):
     x = np.full((6, 3, 4), 0.1, dtype)
     x[2, 1, 3] = np.nan

@@ -76,6 +76,20 @@ def test_a_window_over_the_whole_image_stays_accurate():
     assert_close(kernels.avg_pool(x, 300), x[..., :1, :1], np.float32, ulps=16)
 
 
+@pytest.mark.parametrize("kind", ["max", "avg"])
+def test_a_few_large_windows_are_split_by_channel(kind, dtype):
+    rng = np.random.default_rng(0)
+    (forward, backward), (defined, defined_backward) = passes(kernels, kind), passes(reference, kind)
+    x, dy = normal(rng, dtype, 1, 203, 60, 70), normal(rng, dtype, 1, 203, 1, 2)
+    y, dx = on_any_threads(lambda: (forward(x, 60, stride=10), backward(dy, x, 60, stride=10).dx))
+    assert_close(y, defined(x, 60, stride=10), dtype, ulps=8)
+    assert_close(dx, defined_backward(dy, x, 60, stride=10), dtype, ulps=8)
+
+
+def test_a_divisor_beyond_64_bits():
+    assert kernels.avg_pool(np.ones((1, 1, 2, 2)), 2**32, stride=2**33, padding=2**31).item() == 2.0**-62
+
+
 def test_an_empty_batch(dtype):
     x = np.ones((0, 3, 4, 4), dtype)
     assert kernels.max_pool_backward(kernels.max_pool(x, 2), x, 2).dx.shape == x.shape

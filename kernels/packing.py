@@ -1,0 +1,65 @@
+"""Weights that are packed once and used many times."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from . import checks, layout
+from .checks import Array, DType, Shape, Tensor
+from .cpu.launcher import Kernel, Schedule
+
+
+class Packed:
+    """What `pack` returns: a private copy of some weights, and the packed forms of it that kernels have asked for."""
+
+    def __init__(self, w: Tensor) -> None:
+        w = checks.real("w", w)
+        self._weights = layout.copy(w, layout.empty(w.shape, w.dtype, layout.order_of(w)))
+        self._weights.flags.writeable = False
+        self._forms: dict[Hashable, Array] = {}
+
+    @property
+    def shape(self) -> Shape:
+        return self._weights.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._weights.dtype
+
+    def __repr__(self) -> str:
+        return f"Packed(shape={self.shape}, dtype={self.dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Packed, (self._weights,)  # the forms suit this process's vector width only
+
+
+def pack(w: Tensor) -> Packed:
+    """A snapshot of `w`, which `conv` takes as its w and `matmul` as its b, and their backward functions too.
+
+    Kernels rearrange their weights in every call. A snapshot keeps that work from its first use, which pays where the
+    batch is small. Later changes to `w` do not reach it.
+    """
+    return w if isinstance(w, Packed) else Packed(w)
+
+
+def unwrap(name: str, w: Tensor | Packed, dtype: DType) -> tuple[Array, Packed | None]:
+    """The checked weights, and the snapshot that they come from, if any."""
+    snapshot = w if isinstance(w, Packed) else None
+    return checks.real(name, w if snapshot is None else snapshot._weights, dtype), snapshot
+
+
+def launch(
+    kernel: Kernel, dtype: DType, schedule: Schedule, snapshot: Packed | None, form: Hashable, size: int, *args: Any
+) -> None:
+    """Launch a kernel whose phase 0 packs its weights into `size` bytes, in a way that `form` identifies.
+
+    The kernel's last argument, added here, is where they go; if that is null, it uses its shared memory.
+    """
+    if snapshot is None or not schedule.first:
+        return kernel.launch(dtype, schedule, *args, None)
+    if form not in snapshot._forms:
+        panels = layout.empty((size // dtype.itemsize,), dtype)
+        kernel.launch(dtype, Schedule(schedule.first, work=schedule.work), *args, panels)
+        snapshot._forms[form] = panels
+    rest = Schedule.from_buffer_copy(schedule)
+    rest.first = 0
+    kernel.launch(dtype, rest, *args, snapshot._forms[form])
