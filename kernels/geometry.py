@@ -1,5 +1,6 @@
 """From `stride=`, `padding=` and `dilation=` to the geometry of a sliding window."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -64,6 +65,14 @@ def slides(
     sizes: Shape, taps: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, ceil_mode: bool = False
 ) -> tuple[Slide, ...]:
     """The window along each spatial axis of an input of `sizes`."""
+    plain = type(stride) is type(dilation) is int and type(padding) in (int, str)  # the usual case, worth remembering
+    return (_slides if plain else _slides.__wrapped__)(sizes, taps, stride, padding, dilation, bool(ceil_mode))
+
+
+@functools.lru_cache(maxsize=1024)
+def _slides(
+    sizes: Shape, taps: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> tuple[Slide, ...]:
     if 0 in sizes:
         raise ValueError(f"x must have no empty spatial axis, got sizes {sizes}")
     strides, dilations = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))

@@ -1,5 +1,6 @@
 """Max and average pooling over 1 to 3 spatial axes."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,12 +15,17 @@ def pool_slides(
     sizes: Shape, kernel_size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
 ) -> tuple[Slide, ...]:
     taps = geometry.per_axis("kernel_size", kernel_size, len(sizes))
-    axes = geometry.slides(sizes, taps, taps if stride is None else stride, padding, dilation, ceil_mode)
+    axes = geometry.slides(sizes, taps, kernel_size if stride is None else stride, padding, dilation, ceil_mode)
     for axis in axes:
         if max(axis.before, axis.after) > (axis.taps - 1) * axis.dilation:
             span = (axis.taps - 1) * axis.dilation + 1
             raise ValueError(f"padding must be smaller than the window, which spans {span}; got {padding!r}")
     return axes
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(kind: int, backward: bool, size: int, batch: int, channels: int, axes: tuple[Slide, ...]) -> cpu.Plan:
+    return cpu.plan(kind, backward, size, geometry.window(batch, channels, axes))
 
 
 class _Pooling(NamedTuple):
@@ -32,8 +38,7 @@ class _Pooling(NamedTuple):
         return geometry.output_shape(self.x.shape[0], self.x.shape[1], self.axes)
 
     def plan(self, backward: bool) -> cpu.Plan:
-        window = geometry.window(self.x.shape[0], self.x.shape[1], self.axes)
-        return cpu.plan(self.kind, backward, self.x.itemsize, bytes(window))
+        return _plan(self.kind, backward, self.x.itemsize, self.x.shape[0], self.x.shape[1], self.axes)
 
     def forward(self, out: Tensor | None) -> Array:
         x, order = self.x, layout.channels_last(self.x.ndim)

@@ -4,7 +4,6 @@ Forward, an item owns a box of outputs. Backward, it owns a box of inputs: it cl
 that reach into the box, in order, so overlapping windows need no atomics. Maxima are found again rather than stored.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -32,9 +31,8 @@ class Plan(Struct):
     schedule: Schedule
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(kind: int, backward: bool, size: int, window: bytes) -> Plan:
-    p = Plan(kind, Window.from_buffer_copy(window))
+def plan(kind: int, backward: bool, size: int, window: Window) -> Plan:
+    p = Plan(kind, window)
     v = p.window
     axes = v.d, v.h, v.w
     p.most_taps = math.prod(min(axis.taps, axis.size) for axis in axes)
