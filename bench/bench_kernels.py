@@ -5,13 +5,17 @@ import time
 
 import numpy as np
 import pytest
-from cases import CASES
+from cases import CASES, HAS_TENSORFLOW
 
 
 def contenders_of(case):
     kind = case.split()[0]
     if kind == "matmul":
         return "hotloop", "numpy", "torch", "jax"
+    if kind in ("huber", "proximal"):
+        return (
+            ("hotloop", "torch", "jax") if kind == "huber" else ("hotloop", "torch", "tensorflow")[: 2 + HAS_TENSORFLOW]
+        )
     return ("hotloop", "torch") + ("torch-channels-last",) * (kind not in ("cross-entropy", "adam", "training"))
 
 

@@ -3,9 +3,11 @@
 Every contender allocates its own results, and packs its own weights.
 """
 
+import importlib.util
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +19,14 @@ from torch import nn
 from hotloop import _demo, kernels, optim, training
 
 Shape = tuple[int, ...]
+HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
 
 
 class Race(NamedTuple):
     contenders: dict[str, Callable[[], Sequence[Any]]]
     flops: float = 0
     moved: float = 0  # bytes that must be read and written, where memory is the limit
+    dtype: str = "float32"
     steps_to_check: int = 1  # of contenders that change their own state
 
 
@@ -67,7 +71,7 @@ def conv(x_shape: Shape, filters: int, size: int, dtype: str = "float32", **opti
         y = kernels.conv(x, w, **options)
         return y, *kernels.conv_backward(dy, x, w, needs=(True, True, False), **options)[:2]
 
-    return Race({"hotloop": ours, **autograd(op, dy, x, w)}, flops=6 * dy.size * w[0].size)
+    return Race({"hotloop": ours, **autograd(op, dy, x, w)}, flops=6 * dy.size * w[0].size, dtype=dtype)
 
 
 def pool(kind: str, shape: Shape, size: int, **options: int) -> Race:
@@ -102,9 +106,55 @@ def cross_entropy(rows: int, classes: int) -> Race:
     peers = autograd(partial(F.cross_entropy, target=torch.from_numpy(labels)), np.ones((), np.float32), x)
 
     def ours() -> Sequence[Any]:
-        return kernels.softmax_cross_entropy(x, labels), *kernels.softmax_cross_entropy_backward(x, labels)
+        gradients = kernels.softmax_cross_entropy_backward(x, labels, needs=(True, False, False))
+        return kernels.softmax_cross_entropy(x, labels), gradients.dpredictions
 
     return Race({"hotloop": ours, "torch": peers["torch"]}, moved=3 * x.nbytes)
+
+
+def huber(*shape: int, weighted: bool = False) -> Race:
+    """The loss and its gradient for the predictions. Weights are per example."""
+    a, y = normal(*shape), np.cos(normal(*shape))
+    w = abs(normal(shape[0], 1)) if weighted else None
+    ta, ty, tw = torch.tensor(a, requires_grad=True), torch.tensor(y), None if w is None else torch.tensor(w)
+
+    def ours() -> Sequence[Any]:
+        gradients = kernels.huber_loss_backward(a, y, w, needs=(True, False, False))
+        return kernels.huber_loss(a, y, w), gradients.dpredictions
+
+    def peer() -> Sequence[Any]:
+        value = F.huber_loss(ta, ty) if tw is None else (F.huber_loss(ta, ty, reduction="none") * tw).mean()
+        return value, *torch.autograd.grad(value, ta)
+
+    def jax_loss(a: Any, y: Any, w: Any) -> Any:
+        inner = jax.numpy.minimum(error := abs(a - y), 1)
+        return (inner * (error - inner / 2) * (1 if w is None else w)).mean()
+
+    compiled, arguments = jax.jit(jax.value_and_grad(jax_loss)), jax.device_put((a, y, w))
+    contenders = {"hotloop": ours, "torch": peer, "jax": lambda: jax.block_until_ready(compiled(*arguments))}
+    return Race(contenders, moved=5 * a.nbytes)
+
+
+def proximal(rows: int, width: int, count: int) -> Race:
+    """Each call has other rows, so that they are not in cache."""
+    var, grad, rates = np.ones((rows, width), np.float32), normal(count, width), {"alpha": 0.1, "l1": 0.01, "l2": 0.01}
+    batches = [np.random.default_rng(seed).choice(rows, count, replace=False) for seed in range(200)]
+    tvar, tgrad, feed, tfeed = torch.tensor(var), torch.tensor(grad), cycle(batches), cycle(map(torch.tensor, batches))
+
+    def peer() -> Sequence[Any]:
+        moved = tvar.index_select(0, indices := next(tfeed)).sub_(tgrad, alpha=0.1)
+        return [tvar.index_copy_(0, indices, F.softshrink(moved, 0.001).div_(1.001))]
+
+    step = partial(kernels.sparse_apply_proximal_gradient_descent, var, **rates, grad=grad)
+    contenders = {"hotloop": lambda: [step(indices=next(feed))], "torch": peer}
+    if HAS_TENSORFLOW:
+        import tensorflow as tf
+
+        variable, constants = tf.Variable(var), {k: tf.constant(v) for k, v in {**rates, "grad": grad}.items()}
+        op = partial(tf.raw_ops.ResourceSparseApplyProximalGradientDescent, var=variable.handle, **constants)
+        ffeed = cycle(map(tf.constant, batches))
+        contenders["tensorflow"] = lambda: op(indices=next(ffeed)) or [variable]
+    return Race(contenders, moved=3 * grad.nbytes)
 
 
 def adam(tensors: int, size: int) -> Race:
@@ -168,7 +218,17 @@ CASES: dict[str, Callable[[], Race]] = {
     "relu ResNet, 56": partial(activation, "relu", (16, 64, 56, 56)),
     "gelu BERT": partial(activation, "gelu", (1024, 3072)),
     "cross-entropy ImageNet": partial(cross_entropy, 256, 1000),
+    "huber 1,000": partial(huber, 1000),
+    "huber 100,000": partial(huber, 100_000),
+    "huber 10,000,000": partial(huber, 10_000_000),
+    "huber 500,000 x 4, weighted": partial(huber, 500_000, 4, weighted=True),
+    "adam 300 x 512": partial(adam, 300, 512),
     "adam 60 x 50,000": partial(adam, 60, 50_000),
+    "adam 1 x 25,000,000": partial(adam, 1, 25_000_000),
+    "proximal 20,000 of 10^7 rows x 1": partial(proximal, 10**7, 1, 20_000),
+    "proximal 1,000 of 10^4 rows x 16": partial(proximal, 10**4, 16, 1000),
+    "proximal 1,000 of 10^7 rows x 16": partial(proximal, 10**7, 16, 1000),
+    "proximal 8,000 of 10^6 rows x 96": partial(proximal, 10**6, 96, 8000),
     "training step MNIST": partial(training_step, (64, 1, 28, 28), (32, 64)),
     "training step CIFAR": partial(training_step, (32, 3, 32, 32), (64, 128)),
 }

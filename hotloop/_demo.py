@@ -53,7 +53,8 @@ def _announcing_compiles() -> Iterator[None]:
 def run(data: Dataset, epochs: int, seed: int) -> None:
     classes = int(max(data.train_labels.max(), data.test_labels.max())) + 1
     net = network(data.train_images.shape[1:], classes, seed=seed)
-    opt = optim.Adam(net.parameters(), lr=1e-3)
+    steps = max(epochs * -(-len(data.train_images) // 64), 1)
+    opt = optim.Adam(net.parameters(), lr=optim.schedules.Poly(1e-3, 1, steps))  # straight down to 0
     print(f"{data.name}: {len(data.train_images)} images to train on, {len(data.test_images)} held out")
     print(f"{net.num_params():,} parameters, {get_num_threads()} threads", flush=True)
     with _announcing_compiles():

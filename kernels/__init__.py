@@ -3,23 +3,42 @@
 from .activations import ACTIVATIONS, activate, activate_backward
 from .convolution import conv, conv_backward
 from .linear import matmul, matmul_backward
-from .losses import softmax, softmax_backward, softmax_cross_entropy, softmax_cross_entropy_backward
+from .losses import (
+    LOSSES,
+    huber_loss,
+    huber_loss_backward,
+    loss,
+    loss_backward,
+    softmax_cross_entropy,
+    softmax_cross_entropy_backward,
+)
 from .normalization import batch_norm, batch_norm_backward
 from .packing import pack
 from .pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
-from .updates import adam_step
+from .probabilities import softmax, softmax_backward
+from .sparse import RowSparse, embedding, embedding_backward, sparse_apply_proximal_gradient_descent
+from .updates import adam_step, apply_proximal_gradient_descent
 
 __all__ = [
     "ACTIVATIONS",
+    "LOSSES",
+    "RowSparse",
     "activate",
     "activate_backward",
     "adam_step",
+    "apply_proximal_gradient_descent",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",
     "batch_norm_backward",
     "conv",
     "conv_backward",
+    "embedding",
+    "embedding_backward",
+    "huber_loss",
+    "huber_loss_backward",
+    "loss",
+    "loss_backward",
     "matmul",
     "matmul_backward",
     "max_pool",
@@ -29,4 +48,5 @@ __all__ = [
     "softmax_backward",
     "softmax_cross_entropy",
     "softmax_cross_entropy_backward",
+    "sparse_apply_proximal_gradient_descent",
 ]

@@ -15,7 +15,7 @@ DType: TypeAlias = np.dtype[Any]
 Tensor: TypeAlias = Any  # a NumPy array, or anything on the CPU with DLPack
 Shape: TypeAlias = tuple[int, ...]
 
-REALS = np.dtype(np.float32), np.dtype(np.float64)
+REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
 
 
 def view(name: str, value: Tensor) -> Array:
@@ -26,6 +26,8 @@ def view(name: str, value: Tensor) -> Array:
         if hasattr(value, "mask"):
             raise TypeError(f"{name} must be a plain array, got a masked array, whose mask would be ignored")
         return np.asarray(value)
+    if isinstance(value, np.generic):  # what arithmetic on an array with no axes gives
+        return np.broadcast_to(value, ())
     if not hasattr(value, "__dlpack__"):
         raise TypeError(f"{name} must be a NumPy array or support DLPack, got {type(value).__name__}")
     try:
@@ -46,8 +48,9 @@ def _check(name: str, array: Array, dtype: DType | None, shape: Shape | None) ->
 
 def real(name: str, value: Tensor, dtype: DType | None = None, shape: Shape | None = None) -> Array:
     """An input of reals, with `dtype` and `shape` where they are given. Its strides are whole elements."""
-    array = view(name, value)
-    _check(name, array, dtype, shape)
+    array = value if type(value) is np.ndarray else view(name, value)
+    if array.dtype is not (_SINGLE if dtype is None else dtype) or (shape is not None and array.shape != shape):
+        _check(name, array, dtype, shape)
     return array if array.flags.aligned else array.copy()
 
 
@@ -106,16 +109,15 @@ def gradient_outputs(
     **inputs: Array | None,
 ) -> list[Array | None]:
     """The `out=` of a backward function whose results are `shapes`: for each, the caller's array or None."""
-    names = ", ".join(shapes)
-    if not isinstance(needs, tuple | list) or len(needs) != len(shapes):
-        raise ValueError(f"needs must be a tuple with a flag for each of ({names}), got {needs!r}")
+    if not isinstance(needs, (tuple, list)) or len(needs) != len(shapes):
+        raise ValueError(f"needs must be a tuple with a flag for each of ({', '.join(shapes)}), got {needs!r}")
     if out is None:
         if accumulate:
             raise ValueError("accumulate=True needs out, the arrays to add to, got out=None")
         return [None] * len(shapes)
     if not isinstance(out, tuple | list) or len(out) != len(shapes):
         got = f"{len(out)} entries" if isinstance(out, tuple | list) else type(out).__name__
-        raise ValueError(f"out must be a tuple with an array or None for each of ({names}), got {got}")
+        raise ValueError(f"out must be a tuple with an array or None for each of ({', '.join(shapes)}), got {got}")
     arrays: list[Array | None] = []
     for index, (needed, given, (name, shape)) in enumerate(zip(needs, out, shapes.items(), strict=True)):
         label = f"out[{index}] ({name})"
@@ -141,6 +143,26 @@ def number(name: str, value: Any, least: float = -math.inf, below: float = math.
     if not least <= float(value) < below:
         raise ValueError(f"{name} must be in [{least}, {below}), got {value}")
     return float(value)
+
+
+def scalar(name: str, value: Any) -> float:
+    """Any real, NaN too: a number, or an array with no axes."""
+    if type(value) is float:
+        return value
+    if isinstance(value, np.ndarray) or hasattr(value, "__dlpack__"):
+        array = view(name, value)
+        if array.shape != ():
+            raise ValueError(f"{name} must have shape (), got {array.shape}")
+        value = array[()]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
 
 
 def choice(name: str, value: Any, choices: Sequence[str]) -> str:

@@ -12,13 +12,17 @@ from .checks import Array, DType, Shape
 from .cpu import copying
 from .cpu.integers import ceil_div, even_size
 from .cpu.launcher import Schedule
-from .cpu.scratch import aligned_bytes
+from .cpu.memory import data_address
+from .cpu.scratch import aligned
 from .cpu.target import VECTOR_BYTES
-from .cpu.tuning import STREAM_BYTES
+from .cpu.tuning import LINE_BYTES, STREAM_BYTES
 
 Order = tuple[int, ...]
 
+_SMALL_BYTES = 32 << 10  # up to here, aligning an array takes longer than it saves
 
+
+@functools.cache
 def row_major(ndim: int) -> Order:
     return tuple(range(ndim))
 
@@ -54,9 +58,25 @@ def _dense_strides(shape: Shape, order: Order, itemsize: int) -> Shape:
 
 
 def empty(shape: Shape, dtype: DType, order: Order | None = None) -> Array:
-    """A fresh array that starts on a cache line."""
-    memory = aligned_bytes(math.prod(shape) * dtype.itemsize)
-    return np.ndarray(shape, dtype, memory, 0, None if order is None else _dense_strides(shape, order, dtype.itemsize))
+    """A fresh array. Unless it is small, it starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    strides = None if order is None or len(order) < 2 else _dense_strides(shape, order, dtype.itemsize)
+    if size <= _SMALL_BYTES and strides is None:
+        return np.empty(shape, dtype)
+    return aligned(size, shape, dtype, strides)
+
+
+def empty_like(array: Array) -> Array:
+    """For a row-major array."""
+    return np.empty(array.shape, array.dtype) if array.nbytes <= _SMALL_BYTES else empty(array.shape, array.dtype)
+
+
+def zeros(shape: Shape, dtype: DType, order: Order) -> Array:
+    """Zeros that start on a cache line. The pages of a large array take no memory until they are touched."""
+    memory = np.zeros(math.prod(shape) * dtype.itemsize + LINE_BYTES, np.uint8)
+    return np.ndarray(
+        shape, dtype, memory, -data_address(memory) % LINE_BYTES, _dense_strides(shape, order, dtype.itemsize)
+    )
 
 
 def element_strides(array: Array) -> Shape:
@@ -66,7 +86,7 @@ def element_strides(array: Array) -> Shape:
 
 def is_dense(array: Array, order: Order) -> bool:
     """Whether the array's elements fill one piece of memory, in this order."""
-    return array.transpose(order).flags.c_contiguous
+    return (array if order is row_major(len(order)) else array.transpose(order)).flags.c_contiguous
 
 
 def dense(array: Array, order: Order) -> Array:
@@ -122,7 +142,7 @@ def copy(source: Array, dest: Array, *, add: bool = False) -> Array:
         schedule, axes, rows, columns = _plan_copy(
             dest.shape, element_strides(source), element_strides(dest), dest.itemsize
         )
-        copying.copy.launch(dest.dtype, schedule, source, dest, axes, len(axes), rows, columns, add)
+        copying.copy.launch(dest.dtype, schedule, source, dest, axes, len(axes), rows, columns, bool(add))
     return dest
 
 

@@ -1,153 +1,251 @@
-"""Softmax, and the cross-entropy of a softmax computed from its logits."""
+"""Losses, and their gradients for predictions, labels and weights. docs/losses.md defines them."""
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, layout
-from .activations import InputGradient
+from . import checks, layout, row_losses
 from .checks import Array, Shape, Tensor
-from .cpu import softmax as cpu
+from .loss_formulas import FORMULAS, ElementLoss
+from .row_losses import Rows, Rowwise
+from .weighting import AS_GIVEN, REDUCTIONS, Elementwise, Reduction, checked_dloss, checked_weights, shortcut
 
-REDUCTIONS = ("mean", "sum", "none")
-
-
-class CrossEntropyGradients(NamedTuple):
-    dlogits: Array | None
-
-
-def _axis_last(name: str, x: Array, axis: int) -> layout.Order:
-    """The order in which `x` is a matrix with a row for each distribution."""
-    if x.ndim == 0 or checks.integer("axis", axis, -x.ndim) >= x.ndim:
-        raise ValueError(f"{name} must have an axis {axis}, got shape {x.shape}")
-    if x.shape[axis] == 0:
-        raise ValueError(f"{name} must have at least one class on axis {axis}, got shape {x.shape}")
-    axis %= x.ndim
-    return (*range(axis), *range(axis + 1, x.ndim), axis)
-
-
-def _plan(x: Array, order: layout.Order, total: bool = False) -> cpu.Plan:
-    classes = x.shape[order[-1]]
-    return cpu.plan(x.itemsize, x.size // classes, classes, total)
+_DEFAULT = "mean_by_nonzero_weight_count"
+_ALL, _FIRST = (True, True, True), (True, False, False)
+_KINDS: dict[tuple[str, bool], Elementwise | Rowwise] = {
+    **{
+        (name, logits): Elementwise(name, formula)
+        if isinstance(formula, ElementLoss)
+        else (row_losses.WholeBatch if name == "fmeasure" else row_losses.FromSums)(name, formula)
+        for (name, logits), formula in FORMULAS.items()
+    },
+    ("mcxent", True): row_losses.SoftmaxCrossEntropy(),
+    ("mixture_density", False): row_losses.MixtureDensity(),
+}
+_OPTIONS = {"huber": "delta", "fmeasure": "beta", "mcxent": "class_weights"}
+LOSSES = tuple(dict.fromkeys(name for name, _ in _KINDS))
 
 
-def softmax(x: Tensor, *, axis: int = -1, out: Tensor | None = None) -> Array:
-    """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
-    x = checks.real("x", x)
-    order = _axis_last("x", x, axis)
-    out = checks.output(out, x.dtype, x.shape, x=x)
-    y, plan = layout.workplace(out, x.shape, x.dtype, order), _plan(x, order)
-    cpu.softmax.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), y)
-    return layout.deliver(y, out, order=layout.order_of(x))
+class LossGradients(NamedTuple):
+    dpredictions: Array | None
+    dlabels: Array | None
+    dweights: Array | None
 
 
-def softmax_backward(
-    dy: Tensor,
-    y: Tensor,
+class Choice(NamedTuple):
+    """A loss with its options."""
+
+    kind: Elementwise | Rowwise
+    option: float
+    class_weights: Tensor | None = None  # still to be checked
+    first: str = "predictions"  # the name of the first argument
+
+
+# Checked: predictions, labels and weights, the unreduced loss's shape, and the matrices of a row-wise loss.
+_Operands = tuple[Array, Array, Array | None, Shape, Rows | None]
+_USUAL_HUBER = Choice(_KINDS["huber", False], 1.0)
+
+
+def _huber(delta: float) -> Choice:
+    value = delta if type(delta) is float else checks.scalar("delta", delta)
+    if not value > 0:
+        raise ValueError(f"delta must be positive, got {delta}")
+    return _USUAL_HUBER if value == 1 else Choice(_USUAL_HUBER.kind, value)
+
+
+def choose(name: str, options: dict[str, Any]) -> Choice:
+    checks.choice("name", name, LOSSES)
+    known = ["from_logits"] * ((name, True) in _KINDS) + ([_OPTIONS[name]] if name in _OPTIONS else [])
+    for key in options:
+        if key not in known:
+            raise TypeError(f"the loss {name!r} takes {' and '.join(known) or 'no options'}, got {key}")
+    if name == "huber":
+        return _huber(options.get("delta", 1.0))
+    kind = _KINDS[name, checks.flag("from_logits", options.get("from_logits", False))]
+    return Choice(kind, checks.number("beta", options.get("beta", 1.0), 0), options.get("class_weights"))
+
+
+def _operands(choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str) -> _Operands:
+    a, kind = checks.real(choice.first, predictions), choice.kind
+    checks.choice("reduction", reduction, REDUCTIONS)
+    if isinstance(kind, Elementwise):
+        y, shape, rows = checks.real("labels", labels, a.dtype, a.shape), a.shape, None
+    else:
+        order = kind.order(choice.first, a)
+        class_weights = checks.vector("class_weights", choice.class_weights, a.dtype, a.shape[1])
+        y, shape = kind.labels(labels, a), kind.shape(a)
+        rows = Rows(
+            kind,
+            layout.dense(a, order),
+            layout.dense(y, order) if y.ndim == a.ndim else y,
+            class_weights,
+            choice.option,
+            order,
+        )
+    return a, y, None if weights is None else checked_weights(weights, a.dtype, shape), shape, rows
+
+
+def _named(operands: _Operands) -> dict[str, Array | None]:
+    a, y, weights, _, rows = operands
+    return {"predictions": a, "labels": y, "weights": weights, "class_weights": rows and rows.class_weights}
+
+
+def _reduction(choice: Choice, operands: _Operands, reduction: str, with_values: bool) -> Reduction:
+    a, y, weights, shape, rows = operands
+    if rows is None:
+        return Reduction(choice.kind, choice.option, a, y, weights, reduction)  # type: ignore[arg-type]
+    values = layout.empty(shape, a.dtype)
+    if with_values:
+        rows.kind.launch(rows, values, None, None, None)
+    return Reduction(AS_GIVEN, 0.0, values, values, weights, reduction)
+
+
+def _forward(
+    choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str, out: Tensor | None
+) -> Array:
+    if weights is out is None and (quick := shortcut(choice[0], False, predictions, labels, reduction)):
+        total = np.empty((), predictions.dtype)
+        quick[0](predictions, labels, choice[1], quick[1], None, None, total)
+        return total
+    operands = a, _, _, shape, _ = _operands(choice, predictions, labels, weights, reduction)
+    if out is not None:
+        out = checks.output(out, a.dtype, shape if reduction == "none" else (), **_named(operands))
+    return _reduction(choice, operands, reduction, True).forward(out)
+
+
+def _backward(
+    choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str, dloss: Tensor | float,
+    needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool,
+) -> LossGradients:  # fmt: skip
+    usual = (
+        weights is out is None and type(dloss) is float and type(needs) is tuple and needs == _FIRST and not accumulate
+    )
+    if usual and (quick := shortcut(choice[0], True, predictions, labels, reduction)):
+        gradient = layout.empty_like(predictions)
+        quick[0](predictions, labels, choice[1], quick[1] * dloss, gradient, None, None)
+        return tuple.__new__(LossGradients, (gradient, None, None))
+    operands = a, y, weights, shape, rows = _operands(choice, predictions, labels, weights, reduction)
+    scale, upstream = checked_dloss(dloss, reduction, a.dtype, shape)
+    weights_shape = () if weights is None else weights.shape
+    shapes = {"dpredictions": a.shape, "dlabels": y.shape, "dweights": weights_shape}
+    inputs = {} if out is None else _named(operands) | {"dloss": upstream}
+    given_a, given_y, given_weights = checks.gradient_outputs(needs, out, accumulate, a.dtype, shapes, **inputs)
+    if given_y is not None and y.dtype != a.dtype:
+        raise ValueError("out[1] (dlabels) must be None, since class numbers have no gradient; got an array")
+
+    reduced = _reduction(choice, operands, reduction, needs[2])
+    order = reduced.order if rows is None else rows.order
+    da = layout.workplace(given_a, a.shape, a.dtype, order, accumulate) if needs[0] else None
+    dy = layout.workplace(given_y, y.shape, a.dtype, order, accumulate) if needs[1] and y.dtype == a.dtype else None
+    dweights = None
+    if needs[2]:
+        dweights = reduced.weights_gradient(scale, upstream, weights_shape, da if rows is None else None)
+        dweights = layout.deliver(dweights, given_weights, accumulate)
+    if rows is None:
+        reduced.gradients(scale, upstream, da, dy)
+    elif da is not None or dy is not None:
+        per_row = layout.empty(shape, a.dtype)
+        reduced.gradients(scale, upstream, per_row, None)
+        rows.kind.launch(rows, None, per_row, da, dy)
+    if da is not None and (rows or given_a is not None):
+        da = layout.deliver(da, given_a, accumulate, layout.order_of(a))
+    if dy is not None:
+        dy = layout.deliver(dy, given_y, accumulate, layout.order_of(y))
+    return LossGradients(da, dy, dweights)
+
+
+def loss(
+    name: str,
+    predictions: Tensor,
+    labels: Tensor,
+    weights: Tensor | float | None = None,
     *,
-    axis: int = -1,
-    needs: Sequence[bool] = (True,),
+    reduction: str = _DEFAULT,
+    out: Tensor | None = None,
+    **options: Any,
+) -> Array:
+    """One of `LOSSES`, weighted and reduced as `huber_loss` is.
+
+    The options are `from_logits` ("xent", "mcxent", "kl_divergence", "poisson"), `delta` ("huber"), `beta`
+    ("fmeasure") and `class_weights` ("mcxent").
+    """
+    return _forward(choose(name, options), predictions, labels, weights, reduction, out)
+
+
+def loss_backward(
+    name: str,
+    predictions: Tensor,
+    labels: Tensor,
+    weights: Tensor | float | None = None,
+    *,
+    reduction: str = _DEFAULT,
+    dloss: Tensor | float = 1.0,
+    needs: Sequence[bool] = _ALL,
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
-) -> InputGradient:
-    """The gradient of `softmax`, from its result `y`."""
-    y = checks.real("y", y)
-    order = _axis_last("y", y, axis)
-    dy = checks.real("dy", dy, y.dtype, y.shape)
-    (given,) = checks.gradient_outputs(needs, out, accumulate, y.dtype, {"dx": y.shape}, dy=dy, y=y)
-    if not needs[0]:
-        return InputGradient(None)
-    dx, plan = layout.workplace(given, y.shape, y.dtype, order, accumulate), _plan(y, order)
-    cpu.softmax_backward.launch(y.dtype, plan.schedule, plan, layout.dense(dy, order), layout.dense(y, order), dx)
-    return InputGradient(layout.deliver(dx, given, accumulate, layout.order_of(y)))
+    **options: Any,
+) -> LossGradients:
+    """The gradients of `loss`, times `dloss`: a number, or an array like the loss."""
+    return _backward(choose(name, options), predictions, labels, weights, reduction, dloss, needs, out, accumulate)
 
 
-class _Problem(NamedTuple):
-    logits: Array
-    labels: Array
-    order: layout.Order
-    rows: Shape  # the shape of the unreduced loss
-    scale: float  # of the reduction
+def huber_loss(
+    predictions: Tensor,
+    labels: Tensor,
+    weights: Tensor | float | None = None,
+    *,
+    delta: float = 1.0,
+    reduction: str = _DEFAULT,
+    out: Tensor | None = None,
+) -> Array:
+    """For each error d, `d**2 / 2` up to `abs(d) = delta` and `delta * (abs(d) - delta / 2)` beyond, times its weight.
 
-    def launch(
-        self, losses: Array | None, total: Array | None, scale: float, upstream: Array | None, dlogits: Array | None
-    ) -> None:
-        if self.labels.dtype.kind == "f":
-            labels: tuple[Array | None, Array | None] = None, layout.dense(self.labels, self.order)
-        else:
-            labels = np.require(self.labels, np.int64, ["C", "A"]), None
-        plan, logits = _plan(self.logits, self.order, total is not None), layout.dense(self.logits, self.order)
-        outputs = losses, total, scale, upstream, dlogits
-        cpu.cross_entropy.launch(logits.dtype, plan.schedule, plan, logits, *labels, *outputs)
+    `weights` is a scalar, or has the labels' shape with any axes set to 1. A zero weight hides a NaN.
 
-
-def check_class_numbers(name: str, labels: Array, logits_shape: Shape) -> None:
-    """For labels that are not probabilities."""
-    classes, rows = logits_shape[1], logits_shape[:1] + logits_shape[2:]
-    if labels.dtype.kind not in "iu" or labels.shape != rows:
-        raise ValueError(
-            f"{name} must be integers of shape {rows} or probabilities of shape {logits_shape}, "
-            f"got {labels.dtype} of shape {labels.shape}"
-        )
-    if labels.size and not 0 <= labels.min() <= labels.max() < classes:
-        raise ValueError(f"{name} must be in [0, {classes}), got {labels.min() if labels.min() < 0 else labels.max()}")
+    With `reduction="none"` the result is like the labels. Otherwise it is a 0-d array: the "sum", or that divided by
+    the number of elements ("mean"), by the sum of their weights ("mean_by_weight"), or by the number of those whose
+    weight is not 0 ("mean_by_nonzero_weight_count"). A divisor of 0 gives 0.
+    """
+    return _forward(_huber(delta), predictions, labels, weights, reduction, out)
 
 
-def _problem(logits: Tensor, labels: Tensor, reduction: str) -> _Problem:
-    logits = checks.real("logits", logits)
-    order = _axis_last("logits", logits, 1)
-    rows = logits.shape[:1] + logits.shape[2:]
-    scale = 1 / max(math.prod(rows), 1) if checks.choice("reduction", reduction, REDUCTIONS) == "mean" else 1.0
-    labels = checks.view("labels", labels)
-    if labels.shape == logits.shape:
-        labels = checks.real("labels", labels, logits.dtype)
-    else:
-        check_class_numbers("labels", labels, logits.shape)
-    return _Problem(logits, labels, order, rows, scale)
+def huber_loss_backward(
+    predictions: Tensor,
+    labels: Tensor,
+    weights: Tensor | float | None = None,
+    *,
+    delta: float = 1.0,
+    reduction: str = _DEFAULT,
+    dloss: Tensor | float = 1.0,
+    needs: Sequence[bool] = _ALL,
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> LossGradients:
+    """The gradients of `huber_loss`, times `dloss`: a number, or an array like the loss.
+
+    `dweights` has the weights' shape; absent weights count as the scalar 1. The number of non-zero weights is taken as
+    a constant.
+    """
+    return _backward(_huber(delta), predictions, labels, weights, reduction, dloss, needs, out, accumulate)
 
 
 def softmax_cross_entropy(
-    logits: Tensor, labels: Tensor, *, reduction: str = "mean", out: Tensor | None = None
-) -> Array:
-    """`-sum(labels * log(softmax(logits)))` over axis 1 of logits (N, C, ...).
+    logits: Tensor, labels: Tensor, weights: Tensor | float | None = None, *, class_weights: Tensor | None = None,
+    reduction: str = _DEFAULT, out: Tensor | None = None,
+) -> Array:  # fmt: skip
+    """`-sum(class_weights * labels * log(softmax(logits)))` over axis 1: the loss "mcxent" from logits (N, C, ...).
 
-    `labels` holds class numbers (N, ...), or probabilities shaped like the logits. `reduction` is "mean" or "sum",
-    which give a 0-d array (0 for an empty batch), or "none".
+    `labels` holds class numbers (N, ...), or probabilities shaped like the logits. `weights` are like (N, ...).
     """
-    problem = _problem(logits, labels, reduction)
-    dtype, shape = problem.logits.dtype, problem.rows if reduction == "none" else ()
-    out = checks.output(out, dtype, shape, logits=problem.logits, labels=problem.labels)
-    loss = layout.workplace(out, shape, dtype, layout.row_major(len(shape)))
-    losses, total = (loss, None) if reduction == "none" else (None, loss)
-    problem.launch(losses, total, problem.scale, None, None)
-    return layout.deliver(loss, out)
+    return _forward(Choice(_KINDS["mcxent", True], 0, class_weights, "logits"), logits, labels, weights, reduction, out)
 
 
 def softmax_cross_entropy_backward(
-    logits: Tensor,
-    labels: Tensor,
-    *,
-    reduction: str = "mean",
-    dloss: float | Tensor = 1.0,
-    needs: Sequence[bool] = (True,),
-    out: Sequence[Tensor | None] | None = None,
-    accumulate: bool = False,
-) -> CrossEntropyGradients:
-    """The gradient of `softmax_cross_entropy` for the logits, times `dloss`: a number, or an array like the loss."""
-    problem = _problem(logits, labels, reduction)
-    x, scale, upstream = problem.logits, problem.scale, None
-    if isinstance(dloss, int | float | np.integer | np.floating):
-        scale *= float(dloss)
-    elif reduction == "none":
-        upstream = np.ascontiguousarray(checks.real("dloss", dloss, x.dtype, problem.rows))
-    else:
-        scale *= float(checks.real("dloss", dloss, x.dtype, ()))
-    inputs = {"logits": x, "labels": problem.labels, "dloss": upstream}
-    (given,) = checks.gradient_outputs(needs, out, accumulate, x.dtype, {"dlogits": x.shape}, **inputs)
-    if not needs[0]:
-        return CrossEntropyGradients(None)
-    dlogits = layout.workplace(given, x.shape, x.dtype, problem.order, accumulate)
-    problem.launch(None, None, scale, upstream, dlogits)
-    return CrossEntropyGradients(layout.deliver(dlogits, given, accumulate, layout.order_of(x)))
+    logits: Tensor, labels: Tensor, weights: Tensor | float | None = None, *, class_weights: Tensor | None = None,
+    reduction: str = _DEFAULT, dloss: Tensor | float = 1.0, needs: Sequence[bool] = _ALL,
+    out: Sequence[Tensor | None] | None = None, accumulate: bool = False,
+) -> LossGradients:  # fmt: skip
+    """The gradients of `softmax_cross_entropy`, times `dloss`. Class numbers have none."""
+    choice = Choice(_KINDS["mcxent", True], 0, class_weights, "logits")
+    return _backward(choice, logits, labels, weights, reduction, dloss, needs, out, accumulate)

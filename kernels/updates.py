@@ -1,79 +1,99 @@
-"""Optimiser steps, which change their arrays in place."""
+"""Optimiser steps on dense arrays, which they change in place."""
 
+import operator
+import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from . import checks, layout
+from . import checks, layout, locking, update_rules
 from .checks import Array, DType, Tensor
-from .cpu import adam as cpu
+from .cpu import update as cpu
+from .cpu.integers import ceil_div
+from .cpu.launcher import Schedule
 from .cpu.memory import data_address
+from .cpu.target import VECTOR_BYTES
+from .cpu.tuning import STREAM_BYTES
+from .update_rules import Rule
+
+_pack_address, _pack_arrays = struct.Struct("q").pack, struct.Struct(f"{2 + 2 * cpu.MOST_ARRAYS}q").pack
+_words_of, _size_of, _reads_of = map(operator.attrgetter, ("words", "size", "reads"))
 
 
-class AdamOptions(NamedTuple):
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    decoupled_weight_decay: bool
-    maximize: bool
+class Operands:
+    """A checked parameter and its states, as a row of the kernel's table. It can be kept from step to step.
+
+    An array that is not dense in the parameter's memory order is staged: the kernel works on a copy of it. The
+    caller keeps the states alive.
+    """
+
+    __slots__ = "_data", "_grad", "_order", "_rest", "_start", "reads", "size", "words", "writes"
+
+    def __init__(self, rule: Rule, data: Array, states: Sequence[Array]) -> None:
+        self._data, self.size, self._order = data, data.size, layout.order_of(data)
+        self.writes: list[tuple[Array, Array]] = []  # the staged parameter and states, each with its copy
+        words = [data.size, rule.dense.address(data.dtype)]
+        for array in data, *states:
+            if not layout.is_dense(array, self._order):
+                self.writes.append(self._staged(array))
+                array = self.writes[-1][1]
+            words += data_address(array), 1
+        self._start, self._rest = words[2], _pack_arrays(*words, *[0, 0] * (cpu.MOST_ARRAYS - 1 - len(states)))
+        self.drop_gradient()
+
+    def _staged(self, array: Array) -> tuple[Array, Array]:
+        return array, layout.empty(array.shape, array.dtype, self._order)
+
+    def set_gradient(self, given: Tensor) -> Array:
+        """Check a gradient and take it. One that overlaps the parameter is staged too."""
+        data = self._data
+        grad = checks.real("grad", given, data.dtype, data.shape)
+        address, self.reads = data_address(grad), self.writes
+        if not layout.is_dense(grad, self._order) or abs(address - self._start) < data.nbytes:
+            self.reads = [*self.writes, self._staged(grad)]
+            address = data_address(self.reads[-1][1])
+        self._grad: Array | None = grad
+        self.words = _pack_address(address) + self._rest
+        return grad
+
+    def drop_gradient(self) -> None:
+        self._grad, self.reads = None, self.writes
 
 
-def adam_options(
-    lr: float, betas: Sequence[float], eps: float, weight_decay: float, decoupled_weight_decay: bool, maximize: bool
-) -> AdamOptions:
-    """The options, checked."""
+def run(dtype: DType, steps: list[Operands], factors: list[bytes]) -> None:
+    """Take steps of one dtype, each with its packed factors, in one launch."""
+    count, parts = len(steps), [b""] * (2 * len(steps))
+    parts[::2], parts[1::2] = map(_words_of, steps), factors
+    size, staging = sum(map(_size_of, steps)) * dtype.itemsize, list(filter(_reads_of, steps))
+    for operands in staging:
+        for array, copy in operands.reads:
+            layout.copy(array, copy)
+    schedule = Schedule(1, ceil_div(size, STREAM_BYTES), shared_bytes=8 * (count + 1), work=size // VECTOR_BYTES * 24)
+    cpu.update.launch(dtype, schedule, np.frombuffer(b"".join(parts), np.int64), count)
+    for operands in staging:
+        for array, copy in operands.writes:
+            layout.copy(copy, array)
+
+
+def _step(rule: Rule, factors: dict[str, Any], grad: Tensor, use_locking: bool, **given: Tensor) -> None:
+    """Check the gradient, and the parameter and states that are `given`, and update those."""
+    arrays: dict[str, Array] = {}
+    (name, first), *_ = given.items()
+    data = checks.writable(name, first, None, None)
+    grad = checks.real("grad", grad, data.dtype, data.shape)
+    for name, value in given.items():
+        arrays[name] = checks.writable(name, value, data.dtype, data.shape, **arrays, grad=grad)
+    operands = Operands(rule, data, list(arrays.values())[1:])
+    operands.set_gradient(grad)
+    with locking.held(data, use_locking):
+        run(data.dtype, [operands], [rule.pack(factors)])
+
+
+def betas_of(name: str, betas: Any) -> tuple[float, float]:
     if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise ValueError(f"betas must be a pair of numbers, got {betas!r}")
-    return AdamOptions(
-        checks.number("lr", lr, 0),
-        checks.number("betas[0]", betas[0], 0, 1),
-        checks.number("betas[1]", betas[1], 0, 1),
-        checks.number("eps", eps, 0),
-        checks.number("weight_decay", weight_decay, 0),
-        bool(decoupled_weight_decay),
-        bool(maximize),
-    )
-
-
-class AdamTensor(NamedTuple):
-    """Checked arrays of one shape and dtype."""
-
-    param: Array
-    grad: Array
-    exp_avg: Array
-    exp_avg_sq: Array
-    max_exp_avg_sq: Array | None
-    step: int
-    options: AdamOptions
-
-
-def adam_steps(tensors: Sequence[AdamTensor]) -> None:
-    """Step all tensors, in one launch for each dtype. The caller has checked the arrays."""
-    tables: dict[DType, list[tuple[int, ...]]] = {}
-    factors: dict[tuple[Any, ...], int] = {}
-    staged: list[tuple[Array, Array | None]] = []  # dense copies, and where each goes back to
-    for param, grad, first, second, peak, step, options in tensors:
-        if param.size == 0:
-            continue
-        order, addresses = layout.order_of(param), []
-        for index, array in enumerate((param, grad, first, second, peak)):
-            if array is not None and not layout.is_dense(array, order):
-                staged.append((layout.dense(array, order), None if index == 1 else array))
-                array = staged[-1][0]
-            addresses.append(0 if array is None else data_address(array))
-        table = tables.setdefault(param.dtype, [])
-        end = param.size + (table[-1][0] if table else 0)
-        table.append((end, factors.setdefault((step, *options), len(factors)), *addresses))
-    rows = np.array([cpu.factors(*key) for key in factors], np.float64)
-    for dtype, table in tables.items():
-        schedule = layout.stream(table[-1][0] * dtype.itemsize, 24)
-        cpu.adam.launch(dtype, schedule, np.array(table, np.int64), len(table), rows)
-    for copy, original in staged:
-        if original is not None:
-            layout.copy(copy, original)
+        raise ValueError(f"{name} must be a pair of numbers, got {betas!r}")
+    return checks.number(f"{name}[0]", betas[0], 0, 1), checks.number(f"{name}[1]", betas[1], 0, 1)
 
 
 def adam_step(
@@ -90,20 +110,37 @@ def adam_step(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
     max_exp_avg_sq: Tensor | None = None,
-) -> Array:
+) -> Tensor:
     """Take Adam's `step`-th step, counted from 1, as `torch.optim.Adam` does. Returns `param`.
 
     `param` and the two moments, which start as zeros, change in place. Giving `max_exp_avg_sq` selects AMSGrad.
     """
-    options = adam_options(lr, betas, eps, weight_decay, decoupled_weight_decay, maximize)
-    param = checks.writable("param", param, None, None)
-    like = param.dtype, param.shape
-    grad = checks.real("grad", grad, *like)
-    checks.writable("param", param, *like, grad=grad)
-    exp_avg = checks.writable("exp_avg", exp_avg, *like, param=param, grad=grad)
-    exp_avg_sq = checks.writable("exp_avg_sq", exp_avg_sq, *like, param=param, grad=grad, exp_avg=exp_avg)
-    if max_exp_avg_sq is not None:
-        others = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-        max_exp_avg_sq = checks.writable("max_exp_avg_sq", max_exp_avg_sq, *like, **others)
-    adam_steps([AdamTensor(param, grad, exp_avg, exp_avg_sq, max_exp_avg_sq, checks.integer("step", step, 1), options)])
+    numbers = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
+    flags = {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
+    options: dict[str, Any] = {name: checks.number(name, value, 0) for name, value in numbers.items()}
+    options |= {name: checks.flag(name, value) for name, value in flags.items()} | {"betas": betas_of("betas", betas)}
+    factors = update_rules.adam_factors(options, checks.integer("step", step, 1))
+    arrays = {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    if max_exp_avg_sq is None:
+        _step(update_rules.adam, factors, grad, False, **arrays)
+    else:
+        _step(update_rules.amsgrad, factors, grad, False, **arrays, max_exp_avg_sq=max_exp_avg_sq)
     return param
+
+
+def proximal_factors(alpha: float, l1: float, l2: float) -> dict[str, float]:
+    """As in TensorFlow, any scalars will do."""
+    return {"lr": checks.scalar("alpha", alpha), "l1": checks.scalar("l1", l1), "l2": checks.scalar("l2", l2)}
+
+
+def apply_proximal_gradient_descent(
+    var: Tensor, alpha: float, l1: float, l2: float, grad: Tensor, use_locking: bool = False
+) -> Tensor:
+    """Set `var = sign(u) * max(abs(u) - alpha * l1, 0) / (1 + alpha * l2)`, where `u = var - alpha * grad`.
+
+    An `l1` that is not positive counts as 0. Calls with `use_locking` on the same memory take turns. Returns `var`.
+    """
+    _step(
+        update_rules.proximal, proximal_factors(alpha, l1, l2), grad, checks.flag("use_locking", use_locking), var=var
+    )
+    return var

@@ -16,7 +16,9 @@ from .trainable import Initialiser, ParamSpec, Trainable
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [_plain(entry) for entry in value]
-    return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, dict):
+        return {key: _plain(entry) for key, entry in value.items()}
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
 @dataclasses.dataclass(eq=False)

@@ -156,7 +156,6 @@ class MultiLayerNetwork(Trainable):
         if len(x) == 0:
             raise ValueError(f"x must have at least one example, got shape {x.shape}")
         labels = last.check_labels(y, len(x))
-        labels = labels.astype(self.dtype, copy=False) if labels.ndim == 2 else labels
         features, steps = self._forward(x, self.layers[:-1], backprop)
         logits = last.logits(features, backprop)
         if backprop:

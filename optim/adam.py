@@ -1,61 +1,92 @@
-"""Adam, AdamW and AMSGrad."""
+"""Adam and its kin, which keep running averages of the gradient and of its size."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotloop.kernels import checks, layout, updates
-from hotloop.kernels.checks import Array
+from hotloop.kernels import update_rules
+from hotloop.kernels.update_rules import Rule
 
-from .optimizer import Group, Optimizer
-from .parameter import Parameter
-
-
-def _moment(state: dict[str, Any], key: str, data: Array) -> Array:
-    if key in state:
-        return checks.writable(f"the state's {key}", state[key], data.dtype, data.shape)
-    moment = layout.empty(data.shape, data.dtype, layout.order_of(data))
-    moment.fill(0)
-    return moment
+from .optimizer import Group, Optimizer, Params, Rate
 
 
-class Adam(Optimizer):
-    """Adam (Kingma and Ba, arXiv:1412.6980), with the formulas and options of `torch.optim.Adam`."""
+class _Averaging(Optimizer):
+    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
+        return update_rules.adam_factors(options, step)
+
+
+class Adam(_Averaging):
+    """Adam (Kingma and Ba, arXiv:1412.6980), AdamW and AMSGrad, with the formulas and options of `torch.optim.Adam`."""
 
     def __init__(
-        self,
-        params: Iterable[Parameter] | Iterable[Group],
-        lr: float = 1e-3,
-        betas: Sequence[float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
+        self, params: Params, lr: Rate = 1e-3, betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 0.0, amsgrad: bool = False, *, maximize: bool = False,
         decoupled_weight_decay: bool = False,
-    ) -> None:
+    ) -> None:  # fmt: skip
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
-        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, **flags})
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **flags)
 
-    def _check_options(self, group: Group) -> updates.AdamOptions:
-        names = "lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize"
-        return updates.adam_options(*(group[name] for name in names))
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.amsgrad if options["amsgrad"] else update_rules.adam
 
-    def _step(self) -> None:
-        tensors, states = [], {}
-        for group in self.param_groups:
-            options = self._check_options(group)
-            keys = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group["amsgrad"])]
-            for param in group["params"]:
-                if param.grad is None:
-                    continue
-                data = checks.writable("data", param.data, None, None)
-                grad = checks.real("grad", param.grad, data.dtype, data.shape)
-                old = self.state.get(param, {})
-                new = states[param] = {**old, **{key: _moment(old, key, data) for key in keys}}
-                new["step"] = old.get("step", 0) + 1
-                peak = new["max_exp_avg_sq"] if group["amsgrad"] else None
-                tensors.append(
-                    updates.AdamTensor(data, grad, new["exp_avg"], new["exp_avg_sq"], peak, new["step"], options)
-                )
-        updates.adam_steps(tensors)
-        self.state.update(states)
+
+class AdaMax(_Averaging):
+    """Adam with a running maximum in place of the second moment, as `torch.optim.Adamax`."""
+
+    def __init__(
+        self, params: Params, lr: Rate = 2e-3, betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 0.0, *, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.adamax
+
+
+class Nadam(_Averaging):
+    """Adam with Nesterov's momentum (Dozat, 2016), as `torch.optim.NAdam`."""
+
+    def __init__(
+        self, params: Params, lr: Rate = 2e-3, betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 0.0, momentum_decay: float = 4e-3, decoupled_weight_decay: bool = False, *,
+        maximize: bool = False,
+    ) -> None:  # fmt: skip
+        more = {
+            "momentum_decay": momentum_decay,
+            "maximize": maximize,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **more)
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.nadam
+
+    def _momentum(self, options: Group, step: int) -> float:
+        return options["betas"][0] * (1 - 0.5 * 0.96 ** (step * options["momentum_decay"]))
+
+    def _derived_state(self, options: Group, step: int) -> dict[str, float]:
+        product = 1.0
+        for earlier in range(1, step + 1):
+            product *= self._momentum(options, earlier)
+            if product < 1e-17:  # it is only ever taken from 1
+                return {"mu_product": 0.0}
+        return {"mu_product": product}
+
+    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
+        now, ahead, lr = self._momentum(options, step), self._momentum(options, step + 1), options["lr"]
+        product = self._derived_state(options, step)["mu_product"]
+        rates = {"rate_now": lr * (1 - now) / (1 - product), "rate_ahead": lr * ahead / (1 - product * ahead)}
+        return {**super()._factors(options, step), **rates}
+
+
+class AdaBelief(_Averaging):
+    """Adam with the gradient's variance in place of its second moment (Zhuang et al., arXiv:2010.07468)."""
+
+    def __init__(
+        self, params: Params, lr: Rate = 1e-3, betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-16,
+        weight_decay: float = 0.0, *, maximize: bool = False, decoupled_weight_decay: bool = False,
+    ) -> None:  # fmt: skip
+        flags = {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **flags)
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.adabelief

@@ -1,40 +1,99 @@
-"""What all optimisers share: groups of parameters, their options and their state."""
+"""What all optimisers share: groups of parameters, their options and their state, and the step."""
 
 import abc
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+import functools
+import itertools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
+from hotloop.kernels import RowSparse, checks
+from hotloop.kernels.checks import Array
+from hotloop.kernels.update_rules import Rule, decay_factors
+
+from . import storage
+from .binding import Binding, State, check_apart
+from .options import CHECKS, Check, non_negative
 from .parameter import Parameter
+from .plan import Plan, Step
+from .schedules import Schedule
 
-Group = dict[str, Any]
+Group: TypeAlias = dict[str, Any]
+Params: TypeAlias = Iterable[Parameter] | Iterable[Group]
+Rate: TypeAlias = float | Schedule
 T = TypeVar("T")
 
 
 def _listed(params: Any, what: str) -> list[Any]:
-    if isinstance(params, Parameter | dict | set | frozenset | str) or hasattr(params, "shape"):
+    if (
+        isinstance(params, Parameter | dict | set | frozenset | str)
+        or hasattr(params, "shape")
+        or not isinstance(params, Iterable)
+    ):
         raise TypeError(f"params must be an ordered collection of {what}, got a {type(params).__name__}")
     return list(params)
 
 
 class Optimizer(abc.ABC):
-    """`param_groups` is a list of dicts, each with "params" and its options. Options are read anew at each step."""
+    """`param_groups` is a list of dicts, each with "params" and its options, which are read anew at each step.
 
-    def __init__(self, params: Iterable[Parameter] | Iterable[Group], defaults: Group) -> None:
-        self._check_options(defaults)
-        self.defaults = defaults
+    `state` has a dict for each parameter that has been stepped: its "step" count and its arrays. `iteration` counts the
+    calls of `step`, and `epoch` the epochs of `training.fit`; a schedule reads them.
+    """
+
+    _checks: ClassVar[dict[str, Check]] = CHECKS
+
+    def __init__(self, params: Params, **defaults: Any) -> None:
+        self.defaults: Group = defaults
         self.param_groups: list[Group] = []
-        self.state: dict[Parameter, dict[str, Any]] = {}
+        self.state: dict[Parameter, State] = {}
+        self.iteration = self.epoch = 0
+        self._bindings: dict[Parameter, Binding] = {}
+        self._plans: list[Plan] = []
+        self._options(defaults)
         entries = _listed(params, "Parameter objects or of dicts")
         if not entries:
             raise ValueError("params must hold at least one parameter, got none")
         for group in entries if isinstance(entries[0], dict) else [{"params": entries}]:
             self.add_param_group(group)
 
-    def add_param_group(self, group: Group) -> None:
-        """Add `group["params"]`, with the group's options and the defaults for the rest."""
-        if not isinstance(group, dict) or "params" not in group:
-            raise TypeError(f"a group must be a dict with the key 'params', got {group!r}")
-        given = group["params"]
+    # What an optimiser defines.
+
+    @abc.abstractmethod
+    def _rule(self, options: Group) -> Rule:
+        """The formula for these checked options. It raises if they do not go together."""
+
+    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
+        """The numbers that the rule reads at a parameter's `step`-th step."""
+        return options | decay_factors(options)
+
+    def _initial(self, options: Group, key: str) -> float:
+        """What a state starts from."""
+        return options["initial_accumulator_value"] if key in ("sum", "accumulator") else 0.0
+
+    def _takes_sparse(self, options: Group) -> bool:
+        return False
+
+    def _derived_state(self, options: Group, step: int) -> dict[str, float]:
+        """What PyTorch keeps in a parameter's state, and we work out from the step."""
+        return {}
+
+    # Groups.
+
+    def _options(self, group: Group) -> Group:
+        """A group's options, checked, with the rate as it is now."""
+        options = {}
+        for name in self.defaults:
+            if name not in group:
+                raise ValueError(f"a group must have the option {name}, got only {', '.join(group)}")
+            value = group[name]
+            if name == "lr" and isinstance(value, Schedule):
+                value = value(self.iteration, self.epoch)
+            options[name] = self._checks.get(name, non_negative)(name, value)
+        self._rule(options)
+        return options
+
+    def _new_parameters(self, given: Any) -> list[Parameter]:
         params = [given] if isinstance(given, Parameter) else _listed(given, "Parameter objects")
         seen = set(self.parameters())
         for index, param in enumerate(params):
@@ -43,37 +102,126 @@ class Optimizer(abc.ABC):
             if param in seen:
                 raise ValueError(f"params[{index}] must be new to the optimiser, got one that it has already")
             seen.add(param)
-        full = {**self.defaults, **group, "params": params}
-        self._check_options(full)
+        return params
+
+    def add_param_group(self, group: Group) -> None:
+        """Add `group["params"]`, with the group's options and the defaults for the rest."""
+        if not isinstance(group, dict) or "params" not in group:
+            raise TypeError(f"a group must be a dict with the key 'params', got {group!r}")
+        full = {**self.defaults, **group, "params": self._new_parameters(group["params"])}
+        self._options(full)
         self.param_groups.append(full)
+
+    def add_parameters(self, params: Iterable[Parameter]) -> None:
+        """Add parameters to the first group, as libtorch does."""
+        self.param_groups[0]["params"] += self._new_parameters(params)
 
     def parameters(self) -> list[Parameter]:
         """The parameters of all groups."""
-        return [param for group in self.param_groups for param in group["params"]]
+        return list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
+
+    def size(self) -> int:
+        """The number of parameters in all groups: of arrays, not of their elements."""
+        return len(self.parameters())
 
     def check_options(self) -> None:
         """Raise if a group's options have been changed to values that `step` would refuse."""
         for group in self.param_groups:
-            self._check_options(group)
+            self._options(group)
+
+    # Stepping.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients, so that their parameters are skipped; or fill them with zeros."""
+        """Drop the gradients, so that their parameters are skipped; or make them zero: a row-sparse one, empty."""
+        if set_to_none:
+            self._plans = []
         for param in self.parameters():
+            grad = param.grad
             if set_to_none:
                 param.grad = None
-            elif param.grad is not None:
-                param.grad[...] = 0
+                if param in self._bindings:
+                    self._bindings[param].forget_gradient()
+            elif isinstance(grad, RowSparse):
+                param.grad = RowSparse(grad.indices[:0], grad.values[:0], grad.shape)
+            elif grad is not None:
+                grad[...] = 0
 
     def step(self, closure: Callable[[], T] | None = None) -> T | None:
-        """Update each parameter that has a gradient. `closure` is called first, and its result returned."""
+        """Update each parameter that has a gradient, after checking them all. `closure` is called first, and its result
+        returned."""
+        if closure is not None and not callable(closure):
+            raise TypeError(f"closure must be a function or None, got {type(closure).__name__}")
         result = None if closure is None else closure()
-        self._step()
+        params, (earlier, self._plans) = self.parameters(), (self._plans, [])
+        if len(set(params)) < len(params):
+            raise ValueError("param_groups must list each parameter once, but one has been put there twice")
+        step, rebound = Step(), dict[Parameter, Binding]()
+        for number, group in enumerate(self.param_groups):
+            options = self._options(group)
+            plan = earlier[number] if number < len(earlier) else None
+            if plan is None or not plan.holds(self._rule(options), group["params"], self.state):
+                plan = self._plan(number, group["params"], options, rebound)
+            step.add(plan, functools.partial(self._factors, options))
+        if rebound:
+            known = {param: self._bindings[param] for param in params if param in self._bindings}
+            known = {param: binding for param, binding in known.items() if binding.data is param.data} | rebound
+            check_apart(known.values())
+            self._bindings = known
+            self.state.update({param: binding.state for param, binding in rebound.items()})
+        step.take()
+        self._plans, self.iteration = step.plans, self.iteration + 1
         return result
 
-    @abc.abstractmethod
-    def _check_options(self, group: Group) -> Any:
-        """Raise if an option is out of range."""
+    def _plan(self, number: int, params: list[Parameter], options: Group, rebound: dict[Parameter, Binding]) -> Plan:
+        """Check what has changed in a group's parameters. New bindings go to `rebound`."""
+        rule, bindings = self._rule(options), []
+        plan = Plan(rule)
+        for index, param in enumerate(params):
+            if (grad := param.grad) is None:
+                continue
+            try:
+                binding, state = self._bindings.get(param), self.state.get(param)
+                if binding is None or not binding.holds(rule, param.data, state):
+                    binding = rebound[param] = Binding(
+                        rule, param.data, state, functools.partial(self._initial, options)
+                    )
+                if isinstance(grad, RowSparse):
+                    plan.sparse.append((binding, *self._checked_rows(options, grad, binding.arrays[0])))
+                    continue
+                if grad is not binding.grad:
+                    binding.set_gradient(grad)
+                bindings.append(binding)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"param_groups[{number}]['params'][{index}]: {error}") from None
+        plan.finish(params, bindings, self.state)
+        return plan
 
-    @abc.abstractmethod
-    def _step(self) -> None:
-        """Check everything, and then update."""
+    def _checked_rows(self, options: Group, grad: RowSparse, data: Array) -> tuple[Array, Array]:
+        if not self._takes_sparse(options):
+            raise TypeError(
+                f"grad must be dense for {type(self).__name__} with these options, got a RowSparse: see its to_dense()"
+            )
+        values, indices = grad.checked(data.dtype, data.shape)
+        return values.copy() if checks.overlap(values, data) else values, indices
+
+    # Saving.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_bindings": {}, "_plans": []}  # they hold addresses
+
+    def state_dict(self, convert: Callable[[Array], Any] | None = None) -> dict[str, Any]:
+        """A copy of the state and the options, laid out as PyTorch's. `convert` is applied to each array: with
+        `torch.from_numpy`, PyTorch's optimiser of the same kind can load the result."""
+        return storage.export(self, lambda array: (convert or (lambda x: x))(array.copy(order="K")))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Copy in the state and the options from our `state_dict`, or from PyTorch's. Parameters match by position."""
+        storage.restore(self, state_dict)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the state and the options, but not the parameters' values, as a safetensors file."""
+        storage.write(self, path)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """`load_state_dict` from a file that `save` wrote."""
+        storage.restore(self, storage.read(self, path))

@@ -1,6 +1,7 @@
 """What the tests share: arrays between guard pages, awkward layouts, comparisons, and child processes."""
 
 import ctypes
+import json
 import mmap
 import os
 import subprocess
@@ -9,6 +10,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import hotloop
 
@@ -95,6 +97,14 @@ def assert_gradient(loss, array, gradient, rng, probes=6):
         array[...] = start
         # The truncation error is about 1e-12, and rounding adds about 1e-16 / 1e-6 of the loss's terms.
         np.testing.assert_allclose(np.sum(gradient * direction), (values[0] - values[1]) / 2e-6, rtol=1e-6, atol=1e-6)
+
+
+def outside_vectors(name):
+    """The cases in a JSON file of other projects' results, as test parameters; skipped without the folder."""
+    folder = os.environ.get("HOTLOOP_TEST_VECTORS")
+    if not folder:
+        return [pytest.param(None, marks=pytest.mark.skip(reason="HOTLOOP_TEST_VECTORS is not set"))]
+    return [pytest.param(case, id=case["name"]) for case in json.loads(Path(folder, name).read_text())]
 
 
 def run_python(code, *, check=True, env=None, **options):

@@ -74,7 +74,7 @@ def test_an_edit_to_a_helper_in_another_file_shows(installed, zipped):
 def test_damaged_and_swapped_entries_are_compiled_again(tmp_path):
     env = {"HOTLOOP_CACHE_DIR": tmp_path}
     expected = run_python(LISTEN + LEAKY, env=env).stdout
-    first, second, third = sorted(tmp_path.iterdir())
+    first, second, third, *_ = sorted(tmp_path.iterdir())
     third.write_bytes(first.read_bytes())
     first.write_bytes(first.read_bytes()[:-9] + b"overwrite")
     second.write_bytes(b"")
@@ -106,7 +106,7 @@ def test_a_read_only_install_with_no_home_works(installed):
 
 def test_set_cache_dir(tmp_path):
     run_python(LISTEN + f"    hotloop.set_cache_dir({str(tmp_path / 'new')!r})\n" + LEAKY)
-    assert len(list((tmp_path / "new").iterdir())) == 3
+    assert len(list((tmp_path / "new").glob("*leakyrelu*"))) == 1
     with pytest.raises(TypeError, match="path must be"):
         hotloop.set_cache_dir(3)
 

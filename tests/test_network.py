@@ -228,7 +228,7 @@ def build(*parts, shape=(2, 8, 10), **options):
         (ValueError, "device must be one of 'cpu'", lambda: build(L.DenseLayer(2), device="cuda")),
         (ValueError, "n_out must be at least 1", lambda: L.DenseLayer(0)),
         (ValueError, "activation must be one of", lambda: L.DenseLayer(2, activation="rely")),
-        (ValueError, "loss must be one of", lambda: L.OutputLayer(2, loss="hinge")),
+        (ValueError, "loss must be one of", lambda: L.OutputLayer(2, loss="hinged")),
         (ValueError, "pooling must be one of", lambda: L.SubsamplingLayer("min")),
         (ValueError, "decay must be in", lambda: L.BatchNormalization(decay=2)),
         (RuntimeError, "no parameters until", lambda: L.DenseLayer(2).params()),

@@ -30,7 +30,10 @@ def test_the_reference_shares_no_code_with_the_kernels():
     assert not [name for name in names if name.startswith(("..", "hotloop", "numba"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/architecture.md", "docs/kernels.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("architecture", "kernels", "losses", "optimisers", "training"))],
+)
 def test_the_docs_code_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
@@ -39,4 +42,5 @@ def test_the_docs_code_runs(page, tmp_path):
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
 def test_an_example_runs(example):
-    assert run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')").stdout
+    printed = run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')").stdout
+    assert float(re.findall(r"accuracy\W+(\d\.\d+)", printed)[-1]) > 0.75

@@ -1,5 +1,6 @@
 """The kernels at the vector widths that this process does not use."""
 
+import concurrent.futures
 import re
 
 import pytest
@@ -15,9 +16,7 @@ def by_name(bits):
     return {"NUMBA_CPU_NAME": CPUS[bits], "NUMBA_CPU_FEATURES": "", "HOTLOOP_VECTOR_BITS": None}
 
 
-@pytest.mark.parametrize("bits", [bits for bits in CPUS if bits != target.VECTOR_BITS])
-def test_kernel_tests_pass_at_this_width(bits):
-    """A width beyond the CPU's runs with the same tiles, blocks and masks, each vector split into narrower ones."""
+def kernel_tests_at(bits):
     code = f"""
         import pytest
         from hotloop.kernels.cpu import target
@@ -25,7 +24,14 @@ def test_kernel_tests_pass_at_this_width(bits):
         raise SystemExit(pytest.main(["-q", "-x", "--tb=short", "-p", "no:cacheprovider", "tests/kernels"]))
     """
     env = by_name(bits) if bits < target.VECTOR_BITS else {"HOTLOOP_VECTOR_BITS": bits}
-    assert re.search(r"\d{4} passed", run_python(code, env=env, cwd=ROOT).stdout)
+    return run_python(code, env={**env, "OMP_WAIT_POLICY": "passive"}, cwd=ROOT).stdout
+
+
+def test_kernel_tests_pass_at_the_other_widths():
+    """A width beyond the CPU's runs with the same tiles, blocks and masks, each vector split into narrower ones."""
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for report in pool.map(kernel_tests_at, [bits for bits in CPUS if bits != target.VECTOR_BITS]):
+            assert re.search(r"\d{4} passed", report)
 
 
 @pytest.mark.parametrize(("bits", "register", "sums"), [(256, "ymm", 12), (512, "zmm", 24)])

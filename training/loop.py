@@ -90,7 +90,7 @@ def model_iteration(
     opt = check_optimizer(net, opt) if mode == "train" else None
     x, y = _examples(net, x, y)
     steps = -(-len(x) // batch_size)
-    if mode == "test":
+    if opt is None:
         with Progress("evaluate", steps, verbose) as progress:
             logs = _scored_pass(net, None, x, y, _batches(len(x), batch_size, None), functions, progress)
             progress.finish(logs)
@@ -113,6 +113,7 @@ def model_iteration(
                 logs |= {f"val_{name}": value for name, value in held.items()}
             progress.finish(logs)
         history.record(epoch, logs)
+        opt.epoch += 1
     return history
 
 

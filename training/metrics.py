@@ -9,6 +9,9 @@ Metric = Callable[[Array, Array], float]
 
 
 def accuracy(labels: Array, predictions: Array) -> float:
+    """The share of right classes. A single column is the probability of class 1, and its labels are 0 or 1."""
+    if predictions.shape[1] == 1 and labels.ndim == 2:
+        return float(((predictions > 0.5) == (labels > 0.5)).mean())
     classes = labels if labels.ndim == 1 else labels.argmax(axis=1)
     return float((predictions.argmax(axis=1) == classes).mean())
 

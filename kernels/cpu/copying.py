@@ -18,7 +18,7 @@ def fill(dest: Ptr, count: int, value: float) -> None:
 
 
 @inline
-def _copy_run(source: Ptr, dest: Ptr, count: int) -> None:
+def copy_run(source: Ptr, dest: Ptr, count: int) -> None:
     step = lanes(dest)
     if count < step:
         for i in range(count):
@@ -57,7 +57,7 @@ def copy_block(
                 for j in range(0, columns, lanes(dest)):
                     store_first(d + j, load_first(d + j, columns - j) + load_first(s + j, columns - j), columns - j)
             else:
-                _copy_run(s, d, columns)
+                copy_run(s, d, columns)
     elif s_row == 1 and d_column == 1 and min(rows, columns) >= lanes(dest) and not add:
         _transpose(source, s_column, dest, d_row, columns, rows)
     else:
@@ -80,7 +80,7 @@ def deal_columns(source: Ptr, s_row: int, rows: int, columns: int, dest: Ptr, wi
         s, d = source + i * s_row, dest + i * width
         for j in range(0, done, width):
             prefetch(s + (j + _ROWS_AHEAD * s_row))
-            _copy_run(s + j, d, width)
+            copy_run(s + j, d, width)
             d += apart
     return done
 

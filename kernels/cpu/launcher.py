@@ -1,34 +1,32 @@
 """The one place where threads are used.
 
 A kernel is a serial function of one work item. Items are grouped in phases: those of a phase may run in any order on
-any thread, and a phase starts when the one before it has ended. Threads take items from a shared counter. An item owns
-its outputs, so the result does not depend on who ran it.
+any thread, and a phase starts when the one before it has ended. Each thread starts on its own share of the items, so
+that it meets the data that it had in the last launch, and then helps the others. An item owns its outputs, so the
+result does not depend on who ran it.
 """
 
-import ctypes
+import functools
 import inspect
-import struct as packing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from . import scratch, target, threads
+from .builtin import ANY_DTYPE, builtin
 from .compiler import DType, Routine, inline
 from .memory import (
     I32,
     I64,
-    POINTERS,
     Ints,
     Ptr,
     Struct,
     address_of,
     call,
     call_llvm,
-    data_address,
     local_ints,
     numba_type,
     pointer_at,
@@ -62,8 +60,11 @@ class Schedule(Struct):
 _PHASES = 3
 _PAGE_BYTES = 4096
 
-# A job is a row of 64-bit words: these, and then the kernel's own arguments.
-_ENTRY, _SCHEDULE, _PARALLEL_FOR, _THREADS, _SCRATCH, _SCRATCH_STEP, _SHARED, _ARGUMENTS = range(8)
+# A job is a row of 64-bit words: these, the kernel's own arguments, and the address of its memory. That holds the
+# shared bytes, and for each thread a cache line with the number of the next item of its share, and then its scratch.
+_ENTRY, _WORKER, _SCHEDULE, _PARALLEL_FOR, _THREADS, _SHARED_BYTES, _THREAD_BYTES, _ARGUMENTS = range(8)
+_HEAD = int, int, Schedule, int, int, int, int
+_MEMORY = _PARALLEL_FOR  # `_run` moves the memory's address here, where the threads find it
 
 
 @primitive
@@ -105,43 +106,56 @@ _FLUSH_SUBNORMALS = 0x8040 if target.IS_X86 else 1 << 24  # FTZ and DAZ in MXCSR
 
 
 @inline
-def _drain(turn: Ints, scratch_address: int) -> None:
-    """Run items until there are none left. `turn` holds the job's address, the phase, and the next item."""
-    job, phase = pointer_at(turn[0], turn), turn[1]
-    items = pointer_at(job[_SCHEDULE], job)[phase]
-    mode = _swap_float_mode(-1, _FLUSH_SUBNORMALS)
-    item = _take(turn + 2)
-    while item < items:
-        call(job[_ENTRY], job + _ARGUMENTS, phase, item, item + 1, scratch_address, job[_SHARED])
-        item = _take(turn + 2)
-    _swap_float_mode(0, mode)
+def _own_memory(job: Ints, thread: int) -> Ints:
+    return pointer_at(job[_MEMORY] + job[_SHARED_BYTES] + thread * job[_THREAD_BYTES], job)
+
+
+@inline
+def _run_items(job: Ints, phase: int, thread: int, first: int, stop: int) -> None:
+    private = address_of(_own_memory(job, thread)) + LINE_BYTES
+    call(job[_ENTRY], job + _ARGUMENTS, phase, first, stop, private, job[_MEMORY])
 
 
 def _worker(arrays: Ints, dimensions: Ints, steps: Ints, turn: Ints) -> None:
-    """What the pool runs on each thread. It is called as a NumPy gufunc whose one array is the threads' scratch."""
-    _drain(turn, arrays[0])
+    """What the pool runs on each thread, as a NumPy gufunc whose one "address" is the thread's number."""
+    job, phase, count, thread = pointer_at(turn[0], turn), turn[1], turn[2], arrays[0]
+    items = pointer_at(job[_SCHEDULE], job)[phase]
+    mode = _swap_float_mode(-1, _FLUSH_SUBNORMALS)
+    for k in range(thread, thread + count):
+        owner = k % count
+        counter, stop = _own_memory(job, owner), items * (owner + 1) // count
+        item = _take(counter)
+        while item < stop:
+            _run_items(job, phase, thread, item, item + 1)
+            item = _take(counter)
+    _swap_float_mode(0, mode)
 
 
-def _run(job: Ints, worker: int) -> None:
+def _run(job: Ints, words: int) -> None:
     """Run the phases of a job in turn."""
-    turn, gufunc = local_ints(3), local_ints(3)
+    turn, gufunc, parallel_for = local_ints(3), local_ints(3), job[_PARALLEL_FOR]
+    job[_MEMORY] = job[words - 1]
     for phase in range(_PHASES):
-        turn[0], turn[1], turn[2] = address_of(job), phase, 0
-        count = min(job[_THREADS], pointer_at(job[_SCHEDULE], job)[phase])
+        items = pointer_at(job[_SCHEDULE], job)[phase]
+        count = min(job[_THREADS], items)
         if count > 1:
-            gufunc[0], gufunc[1], gufunc[2] = job[_SCRATCH], count, job[_SCRATCH_STEP]
-            call(job[_PARALLEL_FOR], worker, gufunc, gufunc + 1, gufunc + 2, turn, 0, 1, _int32(count))
+            for thread in range(count):
+                _own_memory(job, thread)[0] = items * thread // count
+            turn[0], turn[1], turn[2] = address_of(job), phase, count
+            gufunc[0], gufunc[1], gufunc[2] = 0, count, 1
+            call(parallel_for, job[_WORKER], gufunc, gufunc + 1, gufunc + 2, turn, 0, 1, _int32(count))
         elif count == 1:
-            _drain(turn, job[_SCRATCH])
+            mode = _swap_float_mode(-1, _FLUSH_SUBNORMALS)
+            _run_items(job, phase, 0, 0, items)
+            _swap_float_mode(0, mode)
 
 
-_WORKER, _RUN = Routine(_worker), Routine(_run)
-_ANY_DTYPE = np.dtype(np.float32)  # the launcher handles no reals, so one copy serves all kernels
-_BYTES_DATA = bytes.__basicsize__ - 1
+_POOL_WORKER, _RUN = Routine(_worker), Routine(_run)
 
 
-def _pointer_word(array: np.ndarray[Any, Any] | None) -> int:
-    return 0 if array is None else data_address(array)
+def _memory_bytes(schedule: Schedule) -> tuple[int, int]:
+    """For all threads, and for each."""
+    return schedule.shared_bytes + LINE_BYTES - 1 & -LINE_BYTES, LINE_BYTES + schedule.scratch_bytes
 
 
 class Kernel(Routine):
@@ -153,36 +167,39 @@ class Kernel(Routine):
 
     def __init__(self, function: Callable[..., None], name: str | None = None) -> None:
         super().__init__(function, name)
-        own = self.parameters[1:]
-        self._pack = packing.Struct("q" * _ARGUMENTS + "".join("d" if p is float else "q" for p in own)).pack
-        self._to_words: list[Callable[[Any], Any]] = [
-            _pointer_word if p in POINTERS else p if p in (int, float) else ctypes.addressof for p in own
-        ]
+        self._starters: dict[DType, Callable[..., None]] = {}
+
+    def _starter(self, dtype: DType) -> Callable[..., None]:
+        run = builtin(_RUN.address(ANY_DTYPE), [*_HEAD, *self.parameters[1:], Ptr])
+        self._starters[dtype] = functools.partial(run, self.address(dtype), _POOL_WORKER.address(ANY_DTYPE))
+        return self._starters[dtype]
 
     def launch(self, dtype: DType, schedule: Schedule, *args: Any) -> None:
         """Run every item. Pass an array, or None, for a pointer."""
-        count = min(threads.get_num_threads(), schedule.work // ITEM_WORK)
-        if count <= 1:
-            return self._launch(dtype, schedule, args, 1, 0)
-        parallel_for, most, gate = threads.pool()
-        if gate is None:
-            return self._launch(dtype, schedule, args, min(count, most), parallel_for)
-        if not gate.acquire(blocking=False):
-            return self._launch(dtype, schedule, args, 1, 0)
-        try:
-            return self._launch(dtype, schedule, args, min(count, most), parallel_for)
-        finally:
-            gate.release()
+        start = self._starters.get(dtype) or self._starter(dtype)
+        shared, own = _memory_bytes(schedule)
+        count = schedule.work // ITEM_WORK
+        if count > 1 and (count := min(count, threads.get_num_threads())) > 1:
+            parallel_for, most, gate = threads.pool()
+            count, step = min(count, most), own + _PAGE_BYTES - 1 & -_PAGE_BYTES  # keeps prefetchers apart
+            if gate is None or gate.acquire(blocking=False):
+                try:
+                    return start(
+                        schedule, parallel_for, count, shared, step, *args, scratch.borrow(shared + count * step)
+                    )
+                finally:
+                    if gate is not None:
+                        gate.release()
+        return start(schedule, 0, 1, shared, own, *args, scratch.borrow(shared + own))
 
-    def _launch(self, dtype: DType, schedule: Schedule, args: tuple[Any, ...], count: int, parallel_for: int) -> None:
-        shared = -(-schedule.shared_bytes // LINE_BYTES) * LINE_BYTES
-        step = -(-schedule.scratch_bytes // _PAGE_BYTES) * _PAGE_BYTES  # one core's prefetcher stays off another's
-        memory = scratch.borrow(shared + count * step)
-        base = data_address(memory)
-        words = [to_word(arg) for to_word, arg in zip(self._to_words, args, strict=True)]
-        head = self.address(dtype), ctypes.addressof(schedule), parallel_for, count, base + shared, step, base
-        job = self._pack(*head, *words)
-        _RUN(_ANY_DTYPE, id(job) + _BYTES_DATA, _WORKER.address(_ANY_DTYPE) if count > 1 else 0)
+    def prepared(self, dtype: DType, schedule: Schedule, *args: Any) -> Callable[..., None]:
+        """`launch` as a function of the remaining arguments, to be kept: small work then starts sooner."""
+        if schedule.work >= 2 * ITEM_WORK:
+            return functools.partial(self.launch, dtype, schedule, *args)
+        shared, own = _memory_bytes(schedule)
+        start = functools.partial(self._starters.get(dtype) or self._starter(dtype), schedule, 0, 1, shared, own, *args)
+        size = shared + own
+        return lambda *rest: start(*rest, scratch.borrow(size))
 
     def signature(self, real: types.Float) -> Any:
         item = types.NamedTuple([numba_type(p, real) for p in inspect.get_annotations(Item).values()], Item)

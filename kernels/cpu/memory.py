@@ -160,22 +160,27 @@ def prefetch(_: Any, pointer: Any) -> Any:
     return types.void(pointer), lambda c, b, s, args: emit_prefetch(b, args[0])
 
 
-@primitive
-def call(_: Any, address: Any, *args: Any) -> Any:
-    """Call the C function at an integer address. It returns nothing, and takes `args` as they are typed here."""
+def _caller(result: types.Type) -> Callable[..., Any]:
+    def definition(_: Any, address: Any, *args: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, sig: Any, values: Any) -> ir.Value | None:
+            unpacked = cgutils.unpack_tuple(builder, values[1])
+            returned = ir.VoidType() if result == types.void else context.get_value_type(result)
+            signature = ir.FunctionType(returned, [value.type for value in unpacked])
+            value = builder.call(builder.inttoptr(values[0], signature.as_pointer()), unpacked)
+            return None if result == types.void else value
 
-    def emit(context: Any, builder: ir.IRBuilder, sig: Any, values: Any) -> None:
-        unpacked = cgutils.unpack_tuple(builder, values[1])
-        signature = ir.FunctionType(ir.VoidType(), [value.type for value in unpacked])
-        builder.call(builder.inttoptr(values[0], signature.as_pointer()), unpacked)
+        return result(types.int64, types.StarArgTuple.from_types(args)), emit
 
-    return types.void(types.int64, types.StarArgTuple.from_types(args)), emit
+    return primitive(definition)
 
 
-_DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes `data` as the first field after the object's header
+# `call(address, *args)` calls the C function at an integer address, with `args` as they are typed at the call.
+call, call_for_int, call_for_float = _caller(types.void), _caller(types.int64), _caller(types.float64)
+
+DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes `data` as the first field after the object's header
 _word_at = ctypes.c_size_t.from_address
 
 
 def data_address(array: np.ndarray[Any, Any]) -> int:
     """The address of `array[0, ..., 0]`: `array.ctypes.data` in a fraction of the time."""
-    return _word_at(id(array) + _DATA_FIELD).value
+    return _word_at(id(array) + DATA_FIELD).value

@@ -9,13 +9,15 @@ from .memory import data_address
 from .tuning import LINE_BYTES
 
 _KEPT_BYTES = 256 << 20  # more than this is given back after the call
+_BYTE = np.dtype(np.uint8)
 
 
-def aligned_bytes(size: int) -> np.ndarray[Any, Any]:
-    """`size` uninitialised bytes that start on a cache line."""
-    raw = np.empty(size + LINE_BYTES, np.uint8)
-    start = -data_address(raw) % LINE_BYTES
-    return raw[start : start + size]
+def aligned(
+    size: int, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None
+) -> np.ndarray[Any, Any]:
+    """An uninitialised array on `size` bytes that start on a cache line."""
+    raw = np.empty(size + LINE_BYTES, _BYTE)
+    return np.ndarray(shape, dtype, raw, -data_address(raw) % LINE_BYTES, strides)
 
 
 class _Arena(threading.local):
@@ -29,7 +31,7 @@ def borrow(size: int) -> np.ndarray[Any, Any]:
     """At least `size` aligned bytes with arbitrary contents, which are this thread's until it next borrows."""
     memory = _arena.memory
     if memory.size < size:
-        memory = aligned_bytes(size)
+        memory = aligned(size, (size,), _BYTE, None)
         if size <= _KEPT_BYTES:
             _arena.memory = memory
     return memory

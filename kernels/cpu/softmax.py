@@ -8,13 +8,11 @@ import numpy as np
 from .compiler import inline
 from .integers import ceil_div, clip
 from .launcher import Item, Kernel, Schedule
-from .memory import Ints, Ptr, Struct, address_of, as_doubles, struct
+from .memory import Ints, Ptr, Struct, address_of, struct
 from .target import VECTOR_BYTES
-from .tuning import STREAM_BYTES
-from .vector import at_least, fma, keep_first, lane_max, lane_sum, lanes, load_first, splat, store_first, where
+from .tuning import STREAM_BYTES, SUM_TERMS
+from .vector import at_least, fma, keep_first, lane_max, lane_sum, lanes, load_first, splat, store_first, weighted
 from .vmath import exp, log
-
-_RUN = 512  # elements summed in the arrays' own precision; the sums of runs are added in float64
 
 
 @struct
@@ -26,20 +24,19 @@ class Plan(Struct):
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(size: int, rows: int, classes: int, total: bool = False) -> Plan:
-    """`total` adds a phase in which one item sums what the blocks left in shared memory."""
+def plan(size: int, rows: int, classes: int, scratch_bytes: int = 0) -> Plan:
     block = clip(STREAM_BYTES // 4 // (classes * size), 1, 128)
-    items, work = ceil_div(rows, block), rows * (ceil_div(classes * size, VECTOR_BYTES) + 2) * 24
-    return Plan(rows, classes, block, Schedule(items, int(total), shared_bytes=8 * items, work=work))
+    work = rows * (ceil_div(classes * size, VECTOR_BYTES) + 2) * 24
+    return Plan(rows, classes, block, Schedule(ceil_div(rows, block), scratch_bytes=scratch_bytes, work=work))
 
 
 @inline
-def _rows(p: Plan, item: Item) -> tuple[int, int]:
+def rows_of(p: Plan, item: Item) -> tuple[int, int]:
     return item.number * p.block, min((item.number + 1) * p.block, p.rows)
 
 
 @inline
-def _largest(x: Ptr, count: int) -> float:
+def largest(x: Ptr, count: int) -> float:
     best = splat(x, -math.inf)
     for i in range(0, count, lanes(x)):
         best = at_least(best, keep_first(load_first(x + i, count - i), count - i, -math.inf))
@@ -47,12 +44,12 @@ def _largest(x: Ptr, count: int) -> float:
 
 
 @inline
-def _exponentials(x: Ptr, count: int, top: float, dest: Ptr) -> float:
+def exponentials(x: Ptr, count: int, top: float, dest: Ptr) -> float:
     """The sum of `exp(x - top)`, whose terms go to `dest` unless that is null."""
     total = 0.0
-    for start in range(0, count, _RUN):
+    for start in range(0, count, SUM_TERMS * lanes(x)):
         part = splat(x, 0.0)
-        for i in range(start, min(start + _RUN, count), lanes(x)):
+        for i in range(start, min(start + SUM_TERMS * lanes(x), count), lanes(x)):
             terms = keep_first(exp(load_first(x + i, count - i) - top), count - i, 0.0)
             if address_of(dest):
                 store_first(dest + i, terms, count - i)
@@ -65,30 +62,30 @@ def _exponentials(x: Ptr, count: int, top: float, dest: Ptr) -> float:
 def _weighted_sum(weights: Ptr, x: Ptr, shift: float, count: int) -> tuple[float, float]:
     """The sums of `weights` and of `weights * (x - shift)`. A zero weight hides an infinite x."""
     mass = total = 0.0
-    for start in range(0, count, _RUN):
+    for start in range(0, count, SUM_TERMS * lanes(x)):
         masses = part = splat(x, 0.0)
-        for i in range(start, min(start + _RUN, count), lanes(x)):
+        for i in range(start, min(start + SUM_TERMS * lanes(x), count), lanes(x)):
             w = load_first(weights + i, count - i)
             masses += w
-            part = fma(w, where(w == 0.0, 0.0, load_first(x + i, count - i) - shift), part)
+            part += weighted(w, load_first(x + i, count - i) - shift)
         mass, total = mass + lane_sum(masses), total + lane_sum(part)
     return mass, total
 
 
 @Kernel
 def softmax(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
-    first, stop = _rows(p, item)
+    first, stop = rows_of(p, item)
     n = p.classes
     for row in range(first, stop):
         source, dest = x + row * n, y + row * n
-        scale = 1.0 / _exponentials(source, n, _largest(source, n), dest)
+        scale = 1.0 / exponentials(source, n, largest(source, n), dest)
         for i in range(0, n, lanes(x)):
             store_first(dest + i, load_first(dest + i, n - i) * scale, n - i)
 
 
 @Kernel
 def softmax_backward(item: Item, p: Plan, dy: Ptr, y: Ptr, dx: Ptr) -> None:
-    first, stop = _rows(p, item)
+    first, stop = rows_of(p, item)
     n = p.classes
     for at in range(first * n, stop * n, n):
         mean = _weighted_sum(y + at, dy + at, 0.0, n)[1]
@@ -100,41 +97,44 @@ def softmax_backward(item: Item, p: Plan, dy: Ptr, y: Ptr, dx: Ptr) -> None:
 
 @Kernel
 def cross_entropy(
-    item: Item, p: Plan, logits: Ptr, indices: Ints, targets: Ptr, losses: Ptr, total: Ptr, scale: float, upstream: Ptr,
-    dlogits: Ptr,
+    item: Item, p: Plan, logits: Ptr, indices: Ints, labels: Ptr, class_weights: Ptr, losses: Ptr, upstream: Ptr,
+    dlogits: Ptr, dlabels: Ptr,
 ) -> None:  # fmt: skip
-    """The labels are class `indices` or `targets` like the logits; the other is null. Any output may be null.
+    """The labels are class `indices` or `labels` like the logits; the other is null. Labels with `class_weights` need
+    a row of scratch.
 
-    `total[0]` gets the sum of the losses, and `dlogits` their gradients times `upstream`, which is null or has a value
-    for each row; both are multiplied by `scale`.
+    Sets `losses`, and the gradients times `upstream`, where a zero hides anything. Any of these may be null.
     """
-    sums, n = as_doubles(item.shared), p.classes
-    added = 0.0
-    if item.phase == 1:
-        for block in range(p.schedule.first):
-            added += sums[block]
-        total[0] = added * scale
-        return
-    first, stop = _rows(p, item)
+    first, stop = rows_of(p, item)
+    n = p.classes
     for row in range(first, stop):
-        x, dx = logits + row * n, dlogits + row * n if address_of(dlogits) else dlogits
-        top = _largest(x, n)
-        norm = _exponentials(x, n, top, dx)
+        x, dx, targets = logits + row * n, dlogits + row * n if address_of(dlogits) else dlogits, labels + row * n
+        top = largest(x, n)
+        norm = exponentials(x, n, top, dx)
+        log_norm = lane_max(log(splat(x, norm)))
         if address_of(indices):
-            mass, chosen = 1.0, float(np.float64(x[indices[row]]) - top)
+            mass = class_weights[indices[row]] + 0.0 if address_of(class_weights) else 1.0
+            chosen = mass * float(np.float64(x[indices[row]]) - top) if mass else 0.0
         else:
-            mass, chosen = _weighted_sum(targets + row * n, x, top, n)
-        loss = mass * lane_max(log(splat(x, norm))) - chosen
-        added += loss
+            if address_of(class_weights):
+                for i in range(0, n, lanes(x)):
+                    weight = load_first(class_weights + i, n - i)
+                    store_first(item.scratch + i, weighted(weight, load_first(targets + i, n - i)), n - i)
+                targets = item.scratch
+            mass, chosen = _weighted_sum(targets, x, top, n)
         if address_of(losses):
-            losses[row] = loss
+            losses[row] = mass * log_norm - chosen
+        factor = upstream[row] + 0.0 if address_of(upstream) else 0.0
         if address_of(dlogits):
-            factor = scale * upstream[row] if address_of(upstream) else scale
             for i in range(0, n, lanes(x)):
                 value = load_first(dx + i, n - i) * (factor * mass / norm)
-                if address_of(targets):
-                    value = fma(load_first(targets + (row * n + i), n - i), -factor, value)
-                store_first(dx + i, value, n - i)
+                if address_of(labels):
+                    value = fma(load_first(targets + i, n - i), -factor, value)
+                store_first(dx + i, value if factor else splat(x, 0.0), n - i)
             if address_of(indices):
-                dx[indices[row]] -= factor
-    sums[item.number] = added
+                dx[indices[row]] -= factor * mass if factor else 0.0
+        if address_of(dlabels):
+            for i in range(0, n, lanes(x)):
+                weight = load_first(class_weights + i, n - i) if address_of(class_weights) else splat(x, 1.0)
+                surprise = log_norm - (load_first(x + i, n - i) - top)
+                store_first(dlabels + (row * n + i), weighted(weight * factor, surprise), n - i)

@@ -259,6 +259,7 @@ def _reduction(combine: Callable[..., ir.Value]) -> Callable[..., Any]:
     return primitive(definition)
 
 
+first_lane = _reduction(lambda b, x, y: x)
 lane_sum = _reduction(ir.IRBuilder.fadd)
 lane_max = _reduction(lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
 
@@ -274,6 +275,26 @@ def load(_: Any, pointer: Any) -> Any:
 def store(_: Any, pointer: Any, value: Any) -> Any:
     kind = VectorType(pointer.dtype)
     return types.void(pointer, kind), lambda c, b, s, args: emit_store(b, kind, *args)
+
+
+@primitive
+def store_past_cache(_: Any, pointer: Any, value: Any) -> Any:
+    """Write straight to memory, without reading the line first. `pointer` is aligned to a vector; end with `fence`."""
+    kind = VectorType(pointer.dtype)
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        instruction = builder.store(args[1], builder.bitcast(args[0], kind.llvm.as_pointer()), align=VECTOR_BYTES)
+        instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return types.void(pointer, kind), emit
+
+
+@primitive
+def fence(_: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
 
 
 @primitive
@@ -316,3 +337,9 @@ def store_first(pointer: Ptr, value: Vec, count: int) -> None:
 def keep_first(value: Vec, count: int, other: float) -> Vec:
     """`value` in up to `count` lanes, and `other` in the rest."""
     return value if count >= lanes(value) else where(_first_lanes(value, count), value, other)
+
+
+@inline
+def weighted(weight: Vec, value: Vec) -> Vec:
+    """`weight * value`, in which a zero weight hides a value that is NaN or infinite."""
+    return where(weight == 0.0, 0.0, weight * value)

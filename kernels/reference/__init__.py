@@ -3,22 +3,35 @@
 These are definitions and test oracles: slow, and with no checks. Options are spelled as for the front functions.
 """
 
-from .elementwise import activate, activate_backward, adam_step
+from .elementwise import activate, activate_backward
 from .linear import matmul, matmul_backward
-from .losses import softmax, softmax_backward, softmax_cross_entropy, softmax_cross_entropy_backward
+from .losses import huber_loss, huber_loss_backward, loss, softmax, softmax_backward, softmax_cross_entropy
 from .normalization import batch_norm, batch_norm_backward
+from .updates import (
+    adam_step,
+    apply_proximal_gradient_descent,
+    embedding,
+    embedding_backward,
+    sparse_apply_proximal_gradient_descent,
+)
 from .windows import avg_pool, avg_pool_backward, conv, conv_backward, max_pool, max_pool_backward
 
 __all__ = [
     "activate",
     "activate_backward",
     "adam_step",
+    "apply_proximal_gradient_descent",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",
     "batch_norm_backward",
     "conv",
     "conv_backward",
+    "embedding",
+    "embedding_backward",
+    "huber_loss",
+    "huber_loss_backward",
+    "loss",
     "matmul",
     "matmul_backward",
     "max_pool",
@@ -26,5 +39,5 @@ __all__ = [
     "softmax",
     "softmax_backward",
     "softmax_cross_entropy",
-    "softmax_cross_entropy_backward",
+    "sparse_apply_proximal_gradient_descent",
 ]

@@ -3,6 +3,7 @@ the smallest work. test_widths.py runs the folder again for each other vector wi
 
 import itertools
 
+import numpy as np
 import pytest
 from support import guarded_bytes
 
@@ -13,7 +14,12 @@ from hotloop.kernels.cpu import launcher, scratch
 @pytest.fixture(autouse=True)
 def _guarded_memory(monkeypatch):
     sides = itertools.cycle([True, True, False])
-    monkeypatch.setattr(layout, "aligned_bytes", lambda size: guarded_bytes(size, next(sides)))
+
+    def guarded(size, shape, dtype, strides):
+        return np.ndarray(shape, dtype, guarded_bytes(size, next(sides)), 0, strides)
+
+    monkeypatch.setattr(layout, "aligned", guarded)
+    monkeypatch.setattr(layout, "_SMALL_BYTES", -1)
     monkeypatch.setattr(scratch, "borrow", guarded_bytes)
     monkeypatch.setattr(launcher, "_PAGE_BYTES", 64)  # no slack behind a thread's scratch
     monkeypatch.setattr(launcher, "ITEM_WORK", 1)

@@ -1,85 +1,132 @@
 import numpy as np
 import pytest
-import torch
 import torch.nn.functional as F
-from support import assert_close, assert_gradient, leaves, normal, on_any_threads, place, with_gradients
+from support import assert_close, assert_gradient, leaves, on_any_threads, place
 
 from hotloop import kernels
 from hotloop.kernels import reference
 
-SHAPES = [(1, 1), (5, 3), (300, 10), (7, 16), (9, 33), (3, 5000), (2, 5, 4, 3)]
+LOGITS = {"from_logits": True}
+CASES = [(name, {"beta": 2} if name == "fmeasure" else {}) for name in kernels.LOSSES]
+CASES += [(name, LOGITS) for name in ("xent", "mcxent", "kl_divergence", "poisson")]
+each_loss = pytest.mark.parametrize(("name", "options"), CASES, ids=str)
+INF, NAN = np.inf, np.nan
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@pytest.mark.parametrize("soft", [False, True])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_cross_entropy_agrees_with_pytorch_and_the_reference(shape, soft, reduction, dtype):
+def operands(name, options, shape, rng):
+    """Values that float32 holds exactly, within each loss's domain."""
+    shape = (shape[0], 1 + shape[1] % 2) if name == "fmeasure" else shape
+    positive = name in ("msle", "xent", "poisson", "mcxent", "kl_divergence", "fmeasure") and options != LOGITS
+    a, y = rng.uniform(0.05, 0.95, shape) if positive else rng.standard_normal(shape), rng.uniform(0.1, 0.9, shape)
+    if name == "mixture_density":
+        width = min(shape[1], 11)
+        a, y = rng.standard_normal((shape[0], (width + 2) * (1 + shape[1] % 19), *shape[2:])) / 2, y[:, :width]
+    return [array.astype(np.float32).astype(np.float64) for array in (a, y)]
+
+
+@each_loss
+@pytest.mark.parametrize("shape", [(1, 1), (5, 3), (300, 16), (9, 33), (2, 700), (2, 5, 4, 3)], ids=str)
+def test_values_and_gradients(name, options, shape, dtype):
     rng = np.random.default_rng(shape)
-    logits, rows = normal(rng, dtype, *shape, scale=3), shape[:1] + shape[2:]
-    classes = rng.integers(shape[1], size=rows).astype(rng.choice([np.int64, np.int32, np.uint16]))
-    labels = place((rng.random(shape) / shape[1]).astype(dtype) if soft else classes, rng)  # not summing to 1
-    dloss = normal(rng, dtype, *rows * (reduction == "none"))
+    a, y = operands(name, options, shape, rng)
+    unreduced = reference.loss(name, a, y, reduction="none", **options).shape
+    w = np.array(rng.integers(1, 9, [rng.choice([n, 1]) for n in unreduced]) / 4)
+    reduction = rng.choice(["none", "sum", "mean", "mean_by_weight", "mean_by_nonzero_weight_count"])
+    dloss = np.array(rng.integers(-8, 9, unreduced * (reduction == "none")) / 4 + 0.125)
+    options = {**options, "reduction": str(reduction)}
+    if name == "mcxent":
+        options["class_weights"] = (rng.integers(4, size=shape[1]) / 2).astype(dtype)
 
-    def both(module):
-        gradient = module.softmax_cross_entropy_backward(logits, labels, reduction=reduction, dloss=dloss)
-        return module.softmax_cross_entropy(logits, labels, reduction=reduction), gradient[
-            0
-        ] if module is kernels else gradient
+    def both(kind):
+        arrays = [place(array.astype(kind), np.random.default_rng(i)) for i, array in enumerate((a, y, w))]
+        typed = {key: value.astype(kind) if key == "class_weights" else value for key, value in options.items()}
+        return kernels.loss(name, *arrays, **typed), *kernels.loss_backward(
+            name, *arrays, dloss=dloss.astype(kind), **typed
+        )
 
-    (tx,) = leaves(logits)
-    target = torch.from_numpy(np.array(labels, np.float64 if soft else np.int64, order="C"))
-    ours = on_any_threads(lambda: both(kernels))
-    for oracle in with_gradients(F.cross_entropy(tx, target, reduction=reduction), [tx], dloss), both(reference):
-        for actual, expected in zip(ours, oracle, strict=True):
-            assert_close(actual, expected, dtype, ulps=16)
-
-
-@pytest.mark.parametrize("axis", [0, 1, -1])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_softmax_agrees_with_pytorch_and_the_reference(shape, axis, dtype):
-    rng = np.random.default_rng(shape)
-    x, dy = normal(rng, dtype, *shape, scale=3), normal(rng, dtype, *shape)
-    ours = on_any_threads(lambda: (y := kernels.softmax(x, axis=axis), kernels.softmax_backward(dy, y, axis=axis).dx))
-    (tx,) = leaves(x)
-    y = reference.softmax(x, axis=axis)
-    for oracle in with_gradients(tx.softmax(axis), [tx], dy), (y, reference.softmax_backward(dy, y, axis=axis)):
-        for actual, expected in zip(ours, oracle, strict=True):
-            assert_close(actual, expected, dtype, ulps=16)
+    ours, value = on_any_threads(lambda: both(dtype)), reference.loss(name, a, y, w, **options)
+    assert_close(ours[0], value, dtype)
+    if dtype == np.float32:  # against float64, which the other half of these tests checks
+        for actual, expected in zip(ours[1:], both(np.float64)[1:], strict=True):
+            assert_close(actual, expected, dtype, ulps=64, scale=max(abs(expected).max(), abs(value).max(), 1))
+        return
+    size = max(abs(value).sum(), 1)  # differences of a large loss carry its rounding
+    for array, gradient in zip((a, y, w), ours[1:], strict=True):
+        objective = lambda: (reference.loss(name, a, y, w, **options) * dloss).sum() / size  # noqa: E731
+        assert_gradient(objective, array, gradient / size, rng, probes=2)
 
 
-def test_gradients_agree_with_finite_differences():
-    rng = np.random.default_rng(0)
-    x, dy = rng.standard_normal((2, 6, 11))
-    for labels in rng.integers(11, size=6), rng.random((6, 11)):
-        gradient = kernels.softmax_cross_entropy_backward(x, labels).dlogits
-        assert_gradient(lambda labels=labels: kernels.softmax_cross_entropy(x, labels), x, gradient, rng)
-    assert_gradient(
-        lambda: (kernels.softmax(x) * dy).sum(), x, kernels.softmax_backward(dy, kernels.softmax(x)).dx, rng
-    )
+@pytest.mark.parametrize(
+    ("name", "options", "oracle"),
+    [
+        ("mse", {}, F.mse_loss),
+        ("mae", {}, F.l1_loss),
+        ("xent", {}, F.binary_cross_entropy),
+        ("xent", LOGITS, F.binary_cross_entropy_with_logits),
+        ("poisson", LOGITS, F.poisson_nll_loss),
+        ("kl_divergence", LOGITS, lambda a, y: F.kl_div(a.log_softmax(1), y, reduction="batchmean")),
+        ("cosine_proximity", {}, lambda a, y: -F.cosine_similarity(a, y).mean()),
+    ],
+)
+def test_agrees_with_pytorch(name, options, oracle, dtype):
+    a, y = (array.astype(dtype) for array in operands(name, options, (40, 21), np.random.default_rng(0)))
+    ta, ty = leaves(a, y)
+    (value := oracle(ta, ty)).backward()
+    ours = kernels.loss(name, a, y, **options), *kernels.loss_backward(name, a, y, **options)[:2]
+    for actual, expected in zip(ours, (value, ta.grad, ty.grad), strict=True):
+        assert_close(actual, expected, dtype, scale=float(expected.detach().abs().max()))
 
 
-@pytest.mark.parametrize("one_hot", [False, True])
-def test_extreme_logits(one_hot, dtype):
-    logits = np.array([[1e30, 0, -1e30], [0, -np.inf, 0], [0, np.nan, 0], [0, -np.inf, 0]], dtype)
-    classes = np.array([1, 0, 0, 1])
-    labels = np.eye(3, dtype=dtype)[classes] if one_hot else classes
-    losses = kernels.softmax_cross_entropy(logits, labels, reduction="none")
-    np.testing.assert_allclose(losses, [1e30, np.log(2), np.nan, np.inf], rtol=1e-6)
-    gradient = kernels.softmax_cross_entropy_backward(logits, labels, reduction="sum").dlogits
-    np.testing.assert_array_equal(gradient, [[1, -1, 0], [-0.5, 0, 0.5], [np.nan] * 3, [0.5, -1, 0.5]])
+@each_loss
+def test_a_nan_shows_unless_its_weight_is_zero(name, options, dtype):
+    a, y = (array.astype(dtype) for array in operands(name, options, (4, 11), np.random.default_rng(0)))
+    a[2, -1] = NAN
+    values = kernels.loss(name, a, y, reduction="none", **options)
+    assert np.isnan(values).sum() == 1
+    assert np.isnan(kernels.loss_backward(name, a, y, **options)[name == "wasserstein"][2, -1])
+    w = np.array(~np.isnan(values), dtype)
+    results = kernels.loss(name, a, y, w, **options), *kernels.loss_backward(name, a, y, w, **options)
+    assert all(np.isfinite(result).all() for result in results)
 
 
-def test_an_empty_batch_has_no_loss(dtype):
-    logits, labels = np.ones((0, 4), dtype), np.zeros(0, int)
-    assert kernels.softmax_cross_entropy(logits, labels) == 0
-    assert kernels.softmax_cross_entropy_backward(logits, labels).dlogits.shape == (0, 4)
+@each_loss
+def test_an_empty_batch_has_no_loss(name, options, dtype):
+    a, y = (array.astype(dtype) for array in operands(name, options, (0, 3), np.random.default_rng(0)))
+    assert kernels.loss(name, a, y, **options) == 0
+    assert [g.shape for g in kernels.loss_backward(name, a, y, **options)] == [a.shape, y.shape, ()]
 
 
-def test_given_outputs(dtype):
-    rng = np.random.default_rng(0)
-    logits, labels, out = normal(rng, dtype, 6, 5), rng.integers(5, size=6), normal(rng, dtype, 6, 5)
-    expected = out + reference.softmax_cross_entropy_backward(logits, labels, dloss=3)
-    kernels.softmax_cross_entropy_backward(logits, labels, dloss=3, out=(out,), accumulate=True)
-    assert_close(out, expected, dtype)
-    kernels.softmax_cross_entropy(logits, labels, reduction="none", out=out[:, 2])
-    assert_close(out[:, 2], reference.softmax_cross_entropy(logits, labels, reduction="none"), dtype)
+@pytest.mark.parametrize(
+    ("name", "options", "a", "y", "value", "gradient"),
+    [
+        ("xent", LOGITS, [1e4, -1e4, INF, -INF], [0, 1, 1, 0], 2e4, [1, -1, 0, 0]),
+        ("xent", LOGITS, [-50], [0], np.exp(-50), [np.exp(-50)]),
+        ("xent", {}, [0, 1], [1, 0], -2 * np.log(1e-5), [0, 0]),
+        ("kl_divergence", LOGITS, [1e4, 0, -INF], [0, 1, 0], 1e4, [1, -1, 0]),
+        ("poisson", {}, [0], [0], 0, [1]),
+        ("poisson", LOGITS, [-INF], [0], 0, [0]),
+        ("hinge", {}, [1, -1], [1, 1], 2, [0, -1]),
+        ("msle", {}, [INF], [1], INF, [NAN]),
+        ("cosine_proximity", {}, [0, 0], [3, 4], 0, [-0.6e5, -0.8e5]),
+        ("multilabel", {}, [1e4, 1e4 + 1, 3e4], [1, 0, 1], np.e / 2, [-np.e / 2, np.e / 2, 0]),
+        ("multilabel", {}, [1, 2], [1, 1], 0, [0, 0]),
+        ("fmeasure", {}, [0], [0], 0, [0]),
+        (
+            "mixture_density",
+            {},
+            [0, 0, 0, 0, 1e3, 1e25],
+            [0],
+            5e5 + np.log(8 * np.pi) / 2,
+            [-0.5, 0.5, 1 - 1e6, 0, 1e3, 0],
+        ),
+    ],
+)
+def test_extreme_values(name, options, a, y, value, gradient, dtype):
+    arrays, options = (np.array([a], dtype), np.array([y], dtype)), {**options, "reduction": "sum"}
+    np.testing.assert_allclose(kernels.loss(name, *arrays, **options), value, rtol=1e-6)
+    np.testing.assert_allclose(kernels.loss_backward(name, *arrays, **options)[0], [gradient], rtol=1e-6)
+
+
+def test_a_label_of_zero_has_its_gradient(dtype):
+    a, y = np.array([2.0], dtype), np.zeros(1, dtype)
+    np.testing.assert_allclose(kernels.loss_backward("poisson", a, y).dlabels, -np.log(2), rtol=1e-6)

@@ -1,0 +1,41 @@
+"""What this machine can do at best, measured with loops that do nothing else."""
+
+import functools
+import timeit
+
+import numpy as np
+
+from hotloop.kernels import layout
+from hotloop.kernels.cpu.formulas import for_each, splat_each
+from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
+from hotloop.kernels.cpu.memory import Ptr
+from hotloop.kernels.cpu.target import VECTOR_BYTES
+from hotloop.kernels.cpu.vector import fma, store
+
+CHAINS, ROUNDS, ITEMS = 12, 100_000, 128  # twelve independent sums hide the latency of two FMA units
+_advance = for_each(lambda total, factor: fma(factor, factor, total))
+
+
+@Kernel
+def _multiply_add(item: Item, starts: Ptr) -> None:
+    sums = splat_each(starts, starts, CHAINS)
+    factor = sums[1]
+    for _ in range(ROUNDS):
+        sums = _advance(sums, factor)
+    for total in sums:
+        factor += total
+    store(item.scratch, factor)
+
+
+@functools.cache
+def flops(dtype: str) -> float:
+    starts, schedule = np.arange(CHAINS, dtype=dtype), Schedule(ITEMS, scratch_bytes=VECTOR_BYTES, work=10**9)
+    seconds = min(timeit.repeat(lambda: _multiply_add.launch(starts.dtype, schedule, starts), number=1, repeat=30))
+    return 2 * CHAINS * ROUNDS * ITEMS * VECTOR_BYTES / starts.itemsize / seconds
+
+
+@functools.cache
+def bandwidth() -> float:
+    """Bytes read and written in a second by `x += y` on arrays of 256 MiB."""
+    x, y = np.ones((2, 64 << 20), np.float32)
+    return 3 * x.nbytes / min(timeit.repeat(lambda: layout.combine(x, 1, y, 1, x), number=1, repeat=15))

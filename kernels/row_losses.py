@@ -1,0 +1,170 @@
+"""Losses that have a value for each example: their checks of the labels, and their launches.
+
+Predictions are (N, C, ...), and the values (N, ...). `weighting` weights and reduces them.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from . import checks, layout, tracing
+from .checks import Array, Shape, Tensor
+from .cpu import mixture, softmax
+from .cpu.launcher import Kernel
+from .cpu.row_loss import Sources, row_kernel
+from .loss_formulas import RowLoss
+from .math import weighted
+from .probabilities import axis_last, row_plan
+from .tracing import Real, Value
+
+
+class Rows(NamedTuple):
+    """The checked operands of one call, dense in `order`."""
+
+    kind: "Rowwise"
+    predictions: Array
+    labels: Array
+    class_weights: Array | None
+    option: float
+    order: layout.Order  # in which the arrays are matrices
+
+
+def check_class_numbers(name: str, labels: Array, logits_shape: Shape) -> None:
+    """For labels that are not probabilities."""
+    classes, rows = logits_shape[1], logits_shape[:1] + logits_shape[2:]
+    if labels.dtype.kind not in "iu" or labels.shape != rows:
+        raise ValueError(
+            f"{name} must be integers of shape {rows} or probabilities of shape {logits_shape}, "
+            f"got {labels.dtype} of shape {labels.shape}"
+        )
+    if labels.size and not 0 <= labels.min() <= labels.max() < classes:
+        raise ValueError(f"{name} must be in [0, {classes}), got {labels.min() if labels.min() < 0 else labels.max()}")
+
+
+def _sources(loss: RowLoss) -> Sources:
+    def peaks(a: Value, y: Value) -> tuple[Real, ...]:
+        return loss.peaks(a, y) or (0,)
+
+    probe = Value("")
+    used = len(loss.peaks(probe, probe))
+    kept, count = max(used, 1), len(loss.terms(*[probe] * (3 + used)))
+
+    def terms(*args: Value) -> tuple[Real, ...]:
+        return loss.terms(*args[: 3 + used])
+
+    def value(*args: Value) -> list[Real]:
+        result = loss.value(*args[: count + used], args[-1])
+        return [result, *(tracing.derivative(result, total) for total in args[:count])]
+
+    def gradients(*args: Value) -> list[Real]:
+        pairs = list(zip(args[-count:], terms(*args), strict=True))
+        return [sum(weighted(outer, tracing.derivative(term, x)) for outer, term in pairs) for x in args[:2]]
+
+    inputs = {peaks: 2, terms: 3 + kept, value: count + kept + 1, gradients: 4 + kept + count}
+    peak, term, result, gradient = (tracing.trace(formula, n) for formula, n in inputs.items())  # type: ignore[arg-type]
+    return Sources(peak, term, result, gradient, kept, count)
+
+
+class Rowwise:
+    """The labels are like the predictions, unless a subclass says otherwise."""
+
+    def order(self, name: str, predictions: Array) -> layout.Order:
+        return axis_last(name, predictions, 1)
+
+    def labels(self, labels: Tensor, predictions: Array) -> Array:
+        return checks.real("labels", labels, predictions.dtype, predictions.shape)
+
+    def shape(self, predictions: Array) -> Shape:
+        """Of the unreduced loss."""
+        return predictions.shape[:1] + predictions.shape[2:]
+
+    def launch(
+        self, rows: Rows, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
+    ) -> None:
+        """Set the row-major `losses`, and the gradients times `upstream`. These are dense in its order."""
+        raise NotImplementedError
+
+
+class FromSums(Rowwise):
+    def __init__(self, name: str, loss: RowLoss) -> None:
+        self._name, self._loss = name, loss
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return row_kernel(self._name, _sources(self._loss))
+
+    def launch(
+        self, rows: Rows, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
+    ) -> None:
+        _, a, y, class_weights, option, order = rows
+        plan = row_plan(a, order)
+        self.kernel.launch(a.dtype, plan.schedule, plan, a, y, class_weights, option, losses, upstream, da, dy)
+
+
+class WholeBatch(FromSums):
+    """One value, from the last of one or two columns of all examples."""
+
+    def order(self, name: str, predictions: Array) -> layout.Order:
+        if predictions.shape[1:] not in ((1,), (2,)):
+            raise ValueError(f"{name} must have shape (N, 1) or (N, 2), got {predictions.shape}")
+        return 1, 0
+
+    def shape(self, predictions: Array) -> Shape:
+        return ()
+
+    def launch(
+        self, rows: Rows, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
+    ) -> None:
+        for result in losses, da, dy:
+            if result is not None:
+                result.fill(0)
+        if rows.labels.size:
+            column = Rows(self, rows.predictions[:, -1], rows.labels[:, -1], None, rows.option, (0,))
+            super().launch(column, losses, upstream, *(None if d is None else d[:, -1] for d in (da, dy)))
+
+
+class SoftmaxCrossEntropy(Rowwise):
+    """The labels may be class numbers."""
+
+    def labels(self, labels: Tensor, predictions: Array) -> Array:
+        array = checks.view("labels", labels)
+        if array.shape == predictions.shape:
+            return super().labels(array, predictions)
+        check_class_numbers("labels", array, predictions.shape)
+        return array
+
+    def launch(
+        self, rows: Rows, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
+    ) -> None:
+        _, a, y, class_weights, _, order = rows
+        labels = (None, y) if y.dtype.kind == "f" else (np.require(y, np.int64, ["C", "A"]), None)
+        plan = row_plan(a, order, 0 if class_weights is None else class_weights.nbytes)
+        softmax.cross_entropy.launch(a.dtype, plan.schedule, plan, a, *labels, class_weights, losses, upstream, da, dy)
+
+
+def mixture_parts(name: str, predictions: Shape, labels: Shape) -> int:
+    """The number of Gaussians that predictions of this shape have for such labels."""
+    if len(labels) != len(predictions) or labels[:1] + labels[2:] != predictions[:1] + predictions[2:]:
+        raise ValueError(f"{name} must have shape {predictions} but for axis 1, got {labels}")
+    if labels[1] == 0 or predictions[1] % (labels[1] + 2):
+        raise ValueError(
+            f"{name} must have L columns, where L + 2 divides the {predictions[1]} predictions; got {labels[1]}"
+        )
+    return predictions[1] // (labels[1] + 2)
+
+
+class MixtureDensity(Rowwise):
+    """The labels have L columns, and the predictions L + 2 for each part."""
+
+    def labels(self, labels: Tensor, predictions: Array) -> Array:
+        array = checks.real("labels", labels, predictions.dtype)
+        mixture_parts("labels", predictions.shape, array.shape)
+        return array
+
+    def launch(
+        self, rows: Rows, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
+    ) -> None:
+        _, a, y, _, _, order = rows
+        plan = row_plan(a, order, mixture.SCRATCH_ROWS * mixture_parts("labels", a.shape, y.shape) * a.itemsize)
+        mixture.mixture_density.launch(a.dtype, plan.schedule, plan, a, y, y.shape[1], losses, upstream, da, dy)

@@ -1,0 +1,194 @@
+"""Rows of a table, chosen by index: the embedding lookup, its row-sparse gradient, and sparse updates.
+
+The cost of each follows the rows that it touches, whatever the size of the table.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from . import checks, layout, locking, update_rules
+from .checks import Array, DType, Shape, Tensor
+from .cpu import scatter as cpu
+from .cpu import threads
+from .cpu.integers import ceil_div, clip
+from .cpu.launcher import Schedule
+from .cpu.memory import data_address
+from .cpu.target import VECTOR_BYTES
+from .cpu.tuning import ITEM_WORK, ITEMS, STREAM_BYTES
+from .update_rules import Rule
+from .updates import proximal_factors
+
+_MISS_WORK = 40  # what reaching a row in memory costs, in vector instructions
+
+
+def checked_indices(name: str, indices: Tensor, rows: int) -> Array:
+    """A row-major int64 copy, which the caller cannot change after it has been checked."""
+    given = (
+        np.array(indices, None if indices else np.int64) if isinstance(indices, list) else checks.view(name, indices)
+    )
+    if given.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be integers, got {given.dtype}")
+    copy = given.astype(np.int64, order="C")
+    if copy.size and copy.view(np.uint64).max() >= rows:  # as unsigned, a negative index is a large one
+        place = np.unravel_index(np.argmax(copy.view(np.uint64) >= rows), copy.shape)
+        raise ValueError(f"{name} must be in [0, {rows}), got {given[place]} at {name}[{', '.join(map(str, place))}]")
+    return copy
+
+
+def _check_table(name: str, shape: Shape) -> None:
+    if not shape or 0 in shape[1:]:
+        raise ValueError(f"{name} must have at least one axis, and rows that are not empty; got shape {shape}")
+
+
+def _checked_rows(name: str, values: Tensor, indices: Tensor, dtype: DType | None, shape: Shape) -> tuple[Array, Array]:
+    """Gradients, and the numbers of their rows in a table of this shape."""
+    indices = checked_indices("indices", indices, shape[0])
+    if indices.ndim != 1:
+        raise ValueError(f"indices must have one axis, got shape {indices.shape}")
+    return checks.real(name, values, dtype, indices.shape + shape[1:]), indices
+
+
+def _has_dense_rows(table: Array) -> bool:
+    return table.flags.c_contiguous or table[:1].flags.c_contiguous
+
+
+def _work(count: int, row_bytes: int) -> int:
+    return count * (_MISS_WORK + ceil_div(row_bytes, VECTOR_BYTES) * 8)
+
+
+def update_rows(rule: Rule, factors: bytes, tables: Sequence[Array], grad: Array, indices: Array, merge: bool) -> None:
+    """Apply a rule to checked rows of a parameter and of its states. With `merge`, duplicates are summed first."""
+    if not indices.size:
+        return
+    if not all(map(_has_dense_rows, tables)):  # work on dense copies of the rows that are touched
+        rows, places = np.unique(indices, return_inverse=True)
+        copies = [np.ascontiguousarray(table[rows]) for table in tables]
+        update_rows(rule, factors, copies, grad, places, merge)
+        for table, copy in zip(tables, copies, strict=True):
+            table[rows] = copy
+        return
+    if not _has_dense_rows(grad):
+        grad = layout.dense(grad, layout.row_major(grad.ndim))
+    count, size, width = indices.size, grad.itemsize, grad.size // indices.size
+    work, workers = _work(count, width * size) * len(tables), threads.get_num_threads()
+    buckets = clip(work // ITEM_WORK, 1, 2 * workers if workers > 1 else 1)
+    chunks = clip(count // 2048, 1, min(buckets, ITEMS))
+    schedule = Schedule(chunks, buckets, 0, 0, cpu.shared_bytes(count, chunks, buckets, merge * width * size), work)
+    arrays = np.array([word for table in tables for word in (data_address(table), table.strides[0] // size)], np.int64)
+    operands = arrays, np.frombuffer(factors), indices, count, grad, grad.strides[0] // size, width
+    cpu.scatter.launch(grad.dtype, schedule, rule.sparse.address(grad.dtype), *operands, chunks, buckets, merge)
+
+
+def sparse_apply_proximal_gradient_descent(
+    var: Tensor,
+    alpha: float,
+    l1: float,
+    l2: float,
+    grad: Tensor,
+    indices: Tensor,
+    use_locking: bool = False,
+    *,
+    duplicates: str = "sequential",
+) -> Tensor:
+    """`apply_proximal_gradient_descent` on the row `var[indices[k]]` with `grad[k]`, for each k. Returns `var`.
+
+    A row that is listed twice is updated twice, in that order, as by TensorFlow's op. With `duplicates="sum"` it is
+    updated once, by the sum of its gradients. If an argument or an index is bad, nothing is changed.
+    """
+    factors = update_rules.proximal.pack(proximal_factors(alpha, l1, l2))
+    merge = checks.choice("duplicates", duplicates, ("sequential", "sum")) == "sum"
+    table = checks.writable("var", var, None, None)
+    _check_table("var", table.shape)
+    grad, indices = _checked_rows("grad", grad, indices, table.dtype, table.shape)
+    if checks.overlap(table, grad):
+        raise ValueError("var must not share memory with grad, but it does")
+    with locking.held(table, checks.flag("use_locking", use_locking)):
+        update_rows(update_rules.proximal, factors, [table], grad, indices, merge)
+    return var
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RowSparse:
+    """An array of `shape` that is zero but for some rows: row `indices[k]` gets `values[k]`, and duplicates add up."""
+
+    indices: Array
+    values: Array
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        shape = tuple(checks.integer("shape", n, 0) for n in self.shape)
+        _check_table("a RowSparse", shape)
+        values, indices = _checked_rows("values", self.values, self.indices, None, shape)
+        vars(self).update(indices=indices, values=values, shape=shape)
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    def checked(self, dtype: DType, shape: Shape) -> tuple[Array, Array]:
+        """The values and the indices, which may have been changed in place, as a gradient of such a parameter."""
+        if self.shape != shape:
+            raise ValueError(f"grad must have shape {shape}, got {self.shape}")
+        return _checked_rows("grad", self.values, self.indices, dtype, shape)
+
+    def to_dense(self) -> Array:
+        return _added(np.zeros(self.shape, self.dtype), *self.checked(self.dtype, self.shape))
+
+
+def _added(table: Array, values: Array, indices: Array) -> Array:
+    update_rows(update_rules.add, update_rules.add.pack({}), [table], values, indices, False)
+    return table
+
+
+class EmbeddingGradient(NamedTuple):
+    dtable: RowSparse | Array | None
+
+
+def _lookup(table: Tensor, indices: Tensor) -> tuple[Array, Array, Shape]:
+    array = checks.view("table", table)
+    _check_table("table", array.shape)
+    checks.real("table", array[:0])  # not the whole: an unaligned table would be copied
+    indices = checked_indices("indices", indices, len(array))
+    return array, indices, indices.shape + array.shape[1:]
+
+
+def embedding(table: Tensor, indices: Tensor, *, out: Tensor | None = None) -> Array:
+    """`table[indices]`, for integers of any shape in [0, rows)."""
+    table, indices, shape = _lookup(table, indices)
+    out = checks.output(out, table.dtype, shape, table=table)
+    y = layout.workplace(out, shape, table.dtype, layout.row_major(len(shape)))
+    if not (table.flags.aligned and _has_dense_rows(table)):
+        y[...] = table[indices]
+    elif count := indices.size:
+        width = math.prod(table.shape[1:])
+        per_item = clip(STREAM_BYTES // (width * table.itemsize), 1, 1024)
+        schedule = Schedule(ceil_div(count, per_item), work=_work(count, width * table.itemsize))
+        cpu.gather.launch(y.dtype, schedule, table, table.strides[0] // y.itemsize, indices, count, width, per_item, y)
+    return layout.deliver(y, out)
+
+
+def embedding_backward(
+    dy: Tensor,
+    table: Tensor,
+    indices: Tensor,
+    *,
+    needs: Sequence[bool] = (True,),
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> EmbeddingGradient:
+    """The gradient of `embedding`: a `RowSparse`, whose values may be a view of `dy`; or the dense array in `out`."""
+    table, indices, shape = _lookup(table, indices)
+    dy = checks.real("dy", dy, table.dtype, shape)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, dy.dtype, {"dtable": table.shape}, dy=dy, table=table)
+    if not needs[0]:
+        return EmbeddingGradient(None)
+    values, indices = layout.reshape(dy, (indices.size, *table.shape[1:])), indices.reshape(-1)
+    if given is None:
+        return EmbeddingGradient(RowSparse(indices, values, table.shape))
+    if not accumulate:
+        given.fill(0)
+    return EmbeddingGradient(_added(given, values, indices))

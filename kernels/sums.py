@@ -1,0 +1,55 @@
+"""Sums for other front functions: of a whole array, and over the axes along which an array was broadcast."""
+
+import math
+
+import numpy as np
+
+from . import layout
+from .checks import Array, Shape
+from .cpu import summing as cpu
+from .cpu.integers import ceil_div
+from .cpu.launcher import Schedule
+from .cpu.target import VECTOR_BYTES
+from .cpu.tuning import STREAM_BYTES, SUM_TERMS
+
+
+def total(x: Array, nonzero: bool = False) -> float:
+    """The sum of a dense array, or with `nonzero` the number of its elements that are not 0."""
+    items, result = ceil_div(x.nbytes, STREAM_BYTES), np.empty(1)
+    schedule = Schedule(items, 1, 0, 2 * VECTOR_BYTES, 16 * items, x.nbytes // VECTOR_BYTES * 8)
+    cpu.total.launch(x.dtype, schedule, x, x.size, nonzero, items, result)
+    return result.item()
+
+
+def merged_axes(full: Shape, small: Shape, order: layout.Order) -> list[tuple[int, bool]]:
+    """From the slowest on, the lengths of the runs of axes along which `small` is broadcast to `full`, or is not."""
+    axes: list[tuple[int, bool]] = []
+    for axis in order:
+        broadcast = small[axis] == 1
+        if full[axis] != 1:
+            axes.append((full[axis] * (axes.pop()[0] if axes and axes[-1][1] == broadcast else 1), broadcast))
+    return axes
+
+
+def sum_to(x: Array, shape: Shape, order: layout.Order) -> Array:
+    """Sum a non-empty `x` over the axes that are 1 in `shape`. It and the result, which may be x, are dense in `order`.
+
+    Short runs are summed, and then runs of those sums, so the error grows with the logarithm of the length.
+    """
+    if x.shape == shape:
+        return x
+    axes, size = merged_axes(x.shape, shape, order), x.itemsize
+    lengths = [length for length, _ in axes]
+    for axis in sorted((i for i, (_, broadcast) in enumerate(axes) if broadcast), key=lambda i: -lengths[i]):
+        while (length := lengths[axis]) > 1:
+            outer, inner = math.prod(lengths[:axis]), math.prod(lengths[axis + 1 :])
+            run = min(length, SUM_TERMS * (VECTOR_BYTES // size if inner == 1 else 1))
+            lengths[axis] = ceil_div(length, run)
+            width = STREAM_BYTES // SUM_TERMS // size
+            per_item = max(STREAM_BYTES // (run * min(inner, width) * size), 1)
+            items = ceil_div(outer * lengths[axis], per_item) * ceil_div(inner, width)
+            sums = layout.empty((math.prod(lengths),), x.dtype)
+            schedule = Schedule(items, work=x.nbytes // VECTOR_BYTES * 3)
+            cpu.sum_runs.launch(x.dtype, schedule, x, sums, outer, length, inner, run, width, per_item)
+            x = sums
+    return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))

@@ -1,0 +1,196 @@
+"""Element-wise formulas, recorded by running them once, so that they can be differentiated and compiled.
+
+A formula is a Python function of values, written with arithmetic, comparisons and the functions of `kernels.math`.
+`trace` calls it with `Value` objects, which note what is done to them, and returns straight-line source code. That
+text holds every constant that was used, so it identifies the formula. It names no back end.
+"""
+
+import itertools
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+Real: TypeAlias = Any  # a Value, or a plain number
+Slope: TypeAlias = Callable[["Value", "Value"], Real]  # (an operand's change, the result) -> the result's change
+
+_serial = itertools.count()
+_MOST_POWER = 64
+
+
+class Value:
+    """The result of `code`, with its operands put in place of {0}, {1}, ... Without a slope, an operand has no effect
+    on the derivative. A comparison is a mask, which counts as 0 or 1 in arithmetic."""
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operation to us
+
+    def __init__(
+        self, code: str, operands: Sequence["Value"] = (), slopes: Sequence[Slope | None] = (), mask: bool = False
+    ) -> None:
+        self.code, self.operands, self.slopes, self.is_mask = code, operands, slopes, mask
+        self.serial = next(_serial)
+
+    def __add__(self, other: Real) -> "Value":
+        return operation("{0} + {1}", (self, other), lambda d, _: d, lambda d, _: d)
+
+    def __sub__(self, other: Real) -> "Value":
+        return operation("{0} - {1}", (self, other), lambda d, _: d, lambda d, _: -d)
+
+    def __mul__(self, other: Real) -> "Value":
+        return operation("{0} * {1}", (self, other), lambda d, _: d * other, lambda d, _: d * self)
+
+    def __truediv__(self, other: Real) -> "Value":
+        return operation("{0} / {1}", (self, other), lambda d, _: d / other, lambda d, y: -d * y / other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: Real) -> "Value":
+        return real(other) - self
+
+    def __rtruediv__(self, other: Real) -> "Value":
+        return real(other) / self
+
+    def __neg__(self) -> "Value":
+        return operation("-{0}", (self,), lambda d, _: -d)
+
+    def __pos__(self) -> "Value":
+        return real(self)
+
+    def __abs__(self) -> "Value":
+        return operation("abs({0})", (self,), lambda d, _: d * self.sign())
+
+    def __pow__(self, power: Real) -> "Value":
+        """A whole power is a product. Any other is `exp(power * log(self))`."""
+        if isinstance(power, Value) or not (abs(power) <= _MOST_POWER and power == int(power)):
+            if not isinstance(power, Value) and power == 0.5:
+                return self.sqrt()
+            value = (real(power) * self.log()).exp()
+            return redefined(
+                value, (self, lambda d, _: d * power * self ** (power - 1)), (power, lambda d, y: d * y * self.log())
+            )
+        if power < 0:
+            return 1 / self**-power
+        if power < 2:
+            return real(self if power else 1)
+        half = self ** (power // 2)
+        return half * half * self if power % 2 else half * half
+
+    def __rpow__(self, base: Real) -> "Value":
+        return (self * real(base).log()).exp()
+
+    def sqrt(self) -> "Value":
+        return operation("sqrt({0})", (self,), lambda d, y: d * 0.5 / y)
+
+    def exp(self) -> "Value":
+        return operation("exp({0})", (self,), lambda d, y: d * y)
+
+    def log(self) -> "Value":
+        return operation("log({0})", (self,), lambda d, _: d / self)
+
+    def sign(self) -> "Value":
+        return operation("where(abs({0}) > 0.0, copysign(1.0, {0}), {0})", (self,))
+
+    def _compare(self, symbol: str, other: Real) -> "Value":
+        return Value(f"{{0}} {symbol} {{1}}", (real(self), real(other)), mask=True)
+
+    def __lt__(self, other: Real) -> "Value":
+        return self._compare("<", other)
+
+    def __le__(self, other: Real) -> "Value":
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Real) -> "Value":
+        return self._compare(">", other)
+
+    def __ge__(self, other: Real) -> "Value":
+        return self._compare(">=", other)
+
+    def __eq__(self, other: Real) -> "Value":  # type: ignore[override]
+        return self._compare("==", other)
+
+    def __ne__(self, other: Real) -> "Value":  # type: ignore[override]
+        return self._compare("!=", other)
+
+    def __and__(self, other: Real) -> "Value":
+        return Value("{0} & {1}", (mask(self), mask(other)), mask=True)
+
+    def __or__(self, other: Real) -> "Value":
+        return Value("{0} | {1}", (mask(self), mask(other)), mask=True)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> "Value":
+        return self == 0
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a formula cannot branch on its values with if, and, or, min or max: "
+            "use where, &, |, minimum or maximum, from hotloop.kernels.math"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError("a formula's values are not plain numbers: use the functions of hotloop.kernels.math on them")
+
+
+def real(x: Real) -> Value:
+    """A number or a mask as a real `Value`."""
+    if isinstance(x, Value):
+        return Value("where({0}, splat(v[0], 1.0), 0.0)", (x,)) if x.is_mask else x
+    if not isinstance(x, numbers.Real | np.bool_):
+        raise TypeError(f"a formula works on its arguments and on plain numbers, got {type(x).__name__}")
+    return Value(f"splat(v[0], {float(x)!r})")
+
+
+def mask(x: Real) -> Value:
+    return x if isinstance(x, Value) and x.is_mask else real(x) != 0
+
+
+def operation(code: str, operands: Iterable[Real], *slopes: Slope | None) -> Value:
+    return Value(code, [real(operand) for operand in operands], slopes)
+
+
+def select(condition: Real, a: Real, b: Real) -> Value:
+    """`a` where the condition holds and `b` elsewhere. The other's value and derivative are ignored, even if NaN."""
+    slopes = None, lambda d, _: select(condition, d, 0), lambda d, _: select(condition, 0, d)
+    return Value("where({0}, {1}, {2})", (mask(condition), real(a), real(b)), slopes)
+
+
+def redefined(value: Real, *dependences: tuple[Real, Slope]) -> Value:
+    """`value`, with a derivative that is given: as pairs of what it depends on and the slope for that."""
+    return operation("{0}", [value, *(x for x, _ in dependences)], None, *(slope for _, slope in dependences))
+
+
+def _ancestors(results: Iterable[Value]) -> list[Value]:
+    """The results and all that they were made from, each after its operands."""
+    found: dict[int, Value] = {}
+    pending = list(results)
+    while pending:
+        value = pending.pop()
+        if value.serial not in found:
+            found[value.serial] = value
+            pending += value.operands
+    return [found[serial] for serial in sorted(found)]
+
+
+def derivative(result: Real, x: Value) -> Value:
+    """The derivative of `result` with respect to `x`, by the chain rule from `x` forwards."""
+    result, changes = real(result), {x.serial: real(1)}
+    for value in _ancestors([result]):
+        pairs = zip(value.operands, value.slopes, strict=False)
+        terms = [real(slope(changes[o.serial], value)) for o, slope in pairs if slope and o.serial in changes]
+        if terms:
+            changes[value.serial] = sum(terms[1:], terms[0])
+    return changes.get(result.serial, real(0))
+
+
+def trace(formula: Callable[..., Sequence[Real]], inputs: int) -> str:
+    """The source of `def formula(v)`, which takes a tuple of `inputs` values and returns a tuple of results."""
+    results = [real(result) for result in formula(*(Value(f"v[{i}]") for i in range(inputs)))]
+    names: dict[int, str] = {}
+    lines: dict[str, str] = {}  # an expression, and the variable that holds it; so none is computed twice
+    for value in _ancestors(results):
+        expression = value.code.format(*(names[operand.serial] for operand in value.operands))
+        names[value.serial] = lines.setdefault(expression, f"t{len(lines)}")
+    body = "".join(f"    {name} = {expression}\n" for expression, name in lines.items())
+    return f"def formula(v):\n{body}    return ({''.join(names[result.serial] + ', ' for result in results)})\n"

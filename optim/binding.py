@@ -1,0 +1,78 @@
+"""A parameter's checked arrays, kept from step to step so that only what has been rebound is checked again."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+from numpy.lib.array_utils import byte_bounds
+
+from hotloop.kernels import checks, layout
+from hotloop.kernels.checks import Array, Tensor
+from hotloop.kernels.update_rules import Rule
+from hotloop.kernels.updates import Operands
+
+State = dict[str, Any]
+
+
+def filled_like(data: Array, value: float) -> Array:
+    """An array for a state. The zeros of a large one take no memory until they are touched."""
+    order = layout.order_of(data)
+    if value == 0:
+        return layout.zeros(data.shape, data.dtype, order)
+    array = layout.empty(data.shape, data.dtype, order)
+    array.fill(value)
+    return array
+
+
+class Binding:
+    """`arrays` are the parameter and the rule's states. `state` is their dict: the optimiser's own, or a new one that
+    takes its place once the whole step has been checked."""
+
+    __slots__ = "_given", "arrays", "data", "dtype", "grad", "operands", "rule", "state"
+
+    def __init__(self, rule: Rule, data: Tensor, state: State | None, initial: Callable[[str], float]) -> None:
+        self.rule, self.data = rule, data
+        self.grad: Array | None = None
+        array = checks.writable("data", data, None, None)
+        whole = state is not None and all(key in state for key in ("step", *rule.states))
+        self.state: State = state if state and whole else {"step": 0, **(state or {})}
+        named = {"data": array}
+        for key in rule.states:
+            if key not in self.state:
+                self.state[key] = filled_like(array, initial(key))
+            name = f"the state's {key}"
+            named[name] = checks.writable(name, self.state[key], array.dtype, array.shape, **named)
+        self.arrays, self._given = list(named.values()), [(key, self.state[key]) for key in rule.states]
+        self.dtype, self.operands = array.dtype, cast(Operands, None)  # until a dense gradient comes
+
+    def holds(self, rule: Rule, data: Tensor, state: State | None) -> bool:
+        """Whether nothing has been rebound or made read-only."""
+        if rule is not self.rule or data is not self.data or state is not self.state:
+            return False
+        for key, array in self._given:
+            if state.get(key) is not array:
+                return False
+        return data is self.arrays[0] and data.flags.writeable  # another library's tensor can move its memory
+
+    def set_gradient(self, grad: Tensor) -> None:
+        if self.operands is None:
+            self.operands = Operands(self.rule, self.arrays[0], self.arrays[1:])
+        self.grad = grad if self.operands.set_gradient(grad) is grad else None
+
+    def forget_gradient(self) -> None:
+        """Let its memory go."""
+        self.grad = None
+        if self.operands is not None:
+            self.operands.drop_gradient()
+
+
+def check_apart(bindings: Iterable[Binding]) -> None:
+    """Raise if two parameters share memory: threads would update it at once."""
+    near: list[tuple[int, Array]] = []
+    for (start, stop), array in sorted(((byte_bounds(b.arrays[0]), b.arrays[0]) for b in bindings), key=lambda x: x[0]):
+        near = [entry for entry in near if entry[0] > start]
+        for _, other in near:
+            if checks.overlap(array, other):
+                raise ValueError(
+                    f"parameters must not share memory, but two of shapes {other.shape} and {array.shape} do"
+                )
+        near.append((stop, array))

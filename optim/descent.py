@@ -1,0 +1,85 @@
+"""Plain gradient descent, and the optimisers that scale it by past gradients. All follow `torch.optim`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hotloop.kernels import update_rules
+from hotloop.kernels.update_rules import Rule
+
+from .optimizer import Group, Optimizer, Params, Rate
+
+
+class SGD(Optimizer):
+    """With neither momentum nor weight decay, it takes row-sparse gradients."""
+
+    def __init__(
+        self, params: Params, lr: Rate = 1e-3, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float = 0.0,
+        nesterov: bool = False, *, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        more = {"weight_decay": weight_decay, "nesterov": nesterov, "maximize": maximize}
+        super().__init__(params, lr=lr, momentum=momentum, dampening=dampening, **more)
+
+    def _rule(self, options: Group) -> Rule:
+        momentum, dampening = options["momentum"], options["dampening"]
+        if options["nesterov"] and (dampening or not momentum):
+            raise ValueError(f"nesterov needs a momentum and no dampening, got {momentum} and {dampening}")
+        return update_rules.momentum if momentum else update_rules.sgd
+
+    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
+        return {**super()._factors(options, step), "share": 1 - options["dampening"] if step > 1 else 1}
+
+    def _takes_sparse(self, options: Group) -> bool:
+        return not (options["momentum"] or options["weight_decay"])
+
+
+class AdaGrad(Optimizer):
+    """Duchi et al., 2011. Without weight decay, it takes row-sparse gradients."""
+
+    def __init__(
+        self, params: Params, lr: Rate = 1e-2, lr_decay: float = 0.0, weight_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0, eps: float = 1e-10, *, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        more = {"initial_accumulator_value": initial_accumulator_value, "eps": eps, "maximize": maximize}
+        super().__init__(params, lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, **more)
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.adagrad
+
+    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
+        return {**super()._factors(options, step), "rate": options["lr"] / (1 + (step - 1) * options["lr_decay"])}
+
+    def _takes_sparse(self, options: Group) -> bool:
+        return not options["weight_decay"]
+
+
+class RMSProp(Optimizer):
+    """Tieleman and Hinton, 2012. `centered` divides by the gradient's deviation rather than its root mean square."""
+
+    def __init__(
+        self, params: Params, lr: Rate = 1e-2, alpha: float = 0.99, eps: float = 1e-8, weight_decay: float = 0.0,
+        momentum: float = 0.0, centered: bool = False, *, maximize: bool = False,
+    ) -> None:  # fmt: skip
+        more = {"momentum": momentum, "centered": centered, "maximize": maximize}
+        super().__init__(params, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, **more)
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.rmsprop(options["centered"], options["momentum"] > 0)
+
+    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
+        return {**super()._factors(options, step), "rest": 1 - options["alpha"]}
+
+
+class AdaDelta(Optimizer):
+    """Zeiler, arXiv:1212.5701."""
+
+    def __init__(
+        self, params: Params, lr: Rate = 1.0, rho: float = 0.9, eps: float = 1e-6, weight_decay: float = 0.0, *,
+        maximize: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(params, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.adadelta
+
+    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
+        return {**super()._factors(options, step), "rest": 1 - options["rho"]}

@@ -1,0 +1,43 @@
+"""The ranges of the optimisers' options."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from hotloop.kernels import checks
+from hotloop.kernels.updates import betas_of
+
+Check = Callable[[str, Any], Any]  # (name, value) -> the value as plain data
+
+
+def non_negative(name: str, value: Any) -> float:
+    return checks.number(name, value, 0)
+
+
+def positive(name: str, value: Any) -> float:
+    if checks.number(name, value, 0) == 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return float(value)
+
+
+def _non_positive(name: str, value: Any) -> float:
+    if not -math.inf < checks.number(name, value) <= 0:
+        raise ValueError(f"{name} must be 0 or negative, got {value}")
+    return float(value)
+
+
+def _share(name: str, value: Any) -> float:
+    if checks.number(name, value, 0) > 1:
+        raise ValueError(f"{name} must be in [0, 1], got {value}")
+    return float(value)
+
+
+_FLAGS = "amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov"
+
+# Any other option is a number that is not negative.
+CHECKS: dict[str, Check] = {
+    **dict.fromkeys(_FLAGS, checks.flag),
+    **dict.fromkeys(("alpha", "dampening", "rho"), _share),
+    "betas": betas_of,
+    "lr_power": _non_positive,
+}

@@ -1,0 +1,94 @@
+"""A step that has been checked and is still to be taken.
+
+With many small tensors, a step's time goes to Python. So a group's plan is used again while nothing in it has been
+rebound.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hotloop.kernels import checks, updates
+from hotloop.kernels.checks import Array, DType
+from hotloop.kernels.sparse import update_rows
+from hotloop.kernels.update_rules import Rule
+
+from .binding import Binding, State
+from .parameter import Parameter
+
+_step_of = operator.itemgetter("step")
+
+
+class Plan:
+    """The checked arrays of a group's parameters that have gradients."""
+
+    def __init__(self, rule: Rule) -> None:
+        self.rule = rule
+        self.sparse: list[tuple[Binding, Array, Array]] = []  # each with its values and indices
+        self.dense: dict[DType, tuple[list[updates.Operands], list[State]]] = {}
+        self._seen: list[tuple[Parameter, Array, object, Any]] | None = None
+
+    def finish(self, params: list[Parameter], dense: list[Binding], states: dict[Parameter, State]) -> None:
+        for binding in dense:
+            operands, own = self.dense.get(binding.dtype) or self.dense.setdefault(binding.dtype, ([], []))
+            operands.append(binding.operands)
+            own.append(binding.state)
+        # Indices and other libraries' tensors can change in place, so they are checked at every step.
+        if not self.sparse and all(b.grad is not None and b.data is b.arrays[0] for b in dense):
+            self._params = list(params)
+            self._seen = [(param, param.data, param.grad, states.get(param)) for param in params]
+            self._arrays = [(b.state, key, b.state[key]) for b in dense for key in self.rule.states]
+
+    def holds(self, rule: Rule, params: list[Parameter], states: dict[Parameter, State]) -> bool:
+        """Whether nothing has been rebound or made read-only."""
+        if self._seen is None or rule is not self.rule or params != self._params:
+            return False
+        for param, data, grad, state in self._seen:
+            if param.grad is not grad:
+                return False
+            if grad is not None and not (param.data is data and states.get(param) is state and data.flags.writeable):
+                return False
+        for state, key, array in self._arrays:  # noqa: SIM110 (`all` takes twice as long)
+            if state.get(key) is not array:
+                return False
+        return True
+
+
+class _Packed(dict[int, bytes]):
+    """A rule's factors, by the number of steps that a parameter has taken."""
+
+    def __init__(self, rule: Rule, factors: Callable[[int], Mapping[str, Any]]) -> None:
+        self._rule, self._factors = rule, factors
+
+    def __missing__(self, taken: int) -> bytes:
+        return self.setdefault(taken, self._rule.pack(self._factors(checks.integer("the state's step", taken, 0) + 1)))
+
+
+class Step:
+    """The plans of all groups, with their factors."""
+
+    def __init__(self) -> None:
+        self.plans: list[Plan] = []
+        self._dense: dict[DType, tuple[list[updates.Operands], list[bytes]]] = {}
+        self._sparse: list[tuple[Rule, bytes, list[Array], Array, Array]] = []
+        self._states: list[State] = []
+
+    def add(self, plan: Plan, factors: Callable[[int], Mapping[str, Any]]) -> None:
+        self.plans.append(plan)
+        packed = _Packed(plan.rule, factors)
+        for dtype, (operands, states) in plan.dense.items():
+            all_operands, all_factors = self._dense.setdefault(dtype, ([], []))
+            all_operands += operands
+            all_factors += map(packed.__getitem__, map(_step_of, states))
+            self._states += states
+        for binding, values, indices in plan.sparse:
+            self._sparse.append((plan.rule, packed[binding.state["step"]], binding.arrays, values, indices))
+            self._states.append(binding.state)
+
+    def take(self) -> None:
+        for dtype, (operands, factors) in self._dense.items():
+            updates.run(dtype, operands, factors)
+        for arguments in self._sparse:
+            update_rows(*arguments, merge=True)
+        for state in self._states:
+            state["step"] += 1

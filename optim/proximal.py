@@ -1,0 +1,61 @@
+"""Optimisers whose L1 penalty leaves exact zeros. They follow TensorFlow's, and take row-sparse gradients.
+
+The gradients of a row that is listed twice are summed first. Rows that are not listed are neither read nor shrunk.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from hotloop.kernels import update_rules
+from hotloop.kernels.update_rules import Rule
+
+from .optimizer import Group, Optimizer, Params, Rate
+from .options import CHECKS, Check, positive
+
+
+class _Proximal(Optimizer):
+    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
+        return options
+
+    def _takes_sparse(self, options: Group) -> bool:
+        return True
+
+
+class ProximalGradientDescent(_Proximal):
+    """Steps by `kernels.apply_proximal_gradient_descent` (Duchi and Singer, 2009)."""
+
+    def __init__(self, params: Params, lr: Rate = 1e-2, l1: float = 0.0, l2: float = 0.0) -> None:
+        super().__init__(params, lr=lr, l1=l1, l2=l2)
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.proximal
+
+
+class ProximalAdaGrad(_Proximal):
+    """The same step, with AdaGrad's rate for each element. There is no eps, so the accumulator starts above 0."""
+
+    _checks: ClassVar[dict[str, Check]] = CHECKS | {"lr": positive, "initial_accumulator_value": positive}
+
+    def __init__(
+        self, params: Params, lr: Rate = 1e-2, l1: float = 0.0, l2: float = 0.0, initial_accumulator_value: float = 0.1
+    ) -> None:
+        super().__init__(params, lr=lr, l1=l1, l2=l2, initial_accumulator_value=initial_accumulator_value)
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.proximal_adagrad
+
+
+class FTRL(_Proximal):
+    """Follow the regularised leader (McMahan et al., 2013). As in TensorFlow, `l2` counts twice."""
+
+    _checks: ClassVar[dict[str, Check]] = CHECKS | {"lr": positive}
+
+    def __init__(
+        self, params: Params, lr: Rate = 1e-2, l1: float = 0.0, l2: float = 0.0, initial_accumulator_value: float = 0.1,
+        lr_power: float = -0.5, l2_shrinkage: float = 0.0,
+    ) -> None:  # fmt: skip
+        more = {"initial_accumulator_value": initial_accumulator_value, "lr_power": lr_power}
+        super().__init__(params, lr=lr, l1=l1, l2=l2, **more, l2_shrinkage=l2_shrinkage)
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.ftrl(options["lr_power"] == -0.5)

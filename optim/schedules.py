@@ -1,0 +1,211 @@
+"""Learning rates that change with time. Give one to an optimiser as `lr`.
+
+A schedule is a function of i, the number of steps taken so far; or, with `per="epoch"`, of the epochs finished.
+"""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from hotloop.kernels import checks
+
+__all__ = ["Cycle", "Exponential", "Fixed", "Inverse", "Map", "Poly", "Ramp", "Schedule", "Sigmoid", "Step"]
+
+_CLASSES: dict[str, type["Schedule"]] = {}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Schedule(abc.ABC):
+    """For a schedule of your own, write a frozen dataclass of numbers that derives from this one and defines `at`."""
+
+    per: str = "iteration"
+
+    def __init_subclass__(cls) -> None:
+        _CLASSES[cls.__name__] = cls
+
+    def __post_init__(self) -> None:
+        checks.choice("per", self.per, ("iteration", "epoch"))
+
+    def _check(self, *names: str, counts: tuple[str, ...] = (), least: float = 0) -> None:
+        Schedule.__post_init__(self)
+        vars(self).update({name: checks.number(name, getattr(self, name), least) for name in names})
+        vars(self).update({name: checks.integer(name, getattr(self, name), 1) for name in counts})
+
+    @abc.abstractmethod
+    def at(self, i: int) -> float:
+        """The rate at time i, counted from 0."""
+
+    def __call__(self, iteration: int, epoch: int = 0) -> float:
+        return self.at(epoch if self.per == "epoch" else iteration)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The class's name, under "class", and the constructor's arguments, as plain data."""
+        options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {"class": type(self).__name__} | {
+            k: v.config if isinstance(v, Schedule) else v for k, v in options.items()
+        }
+
+
+def from_config(config: Any) -> Schedule:
+    if not isinstance(config, dict):
+        raise TypeError(f"a schedule's config must be a dict, got {config!r}")
+    kind = _CLASSES[checks.choice("a schedule's class", config.get("class"), list(_CLASSES))]
+    options = {key: value for key, value in config.items() if key != "class"}
+    options |= {
+        key: from_config(value) for key, value in options.items() if isinstance(value, dict) and "class" in value
+    }
+    return kind(**options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fixed(Schedule):
+    value: float
+
+    def __post_init__(self) -> None:
+        self._check("value")
+
+    def at(self, i: int) -> float:
+        return self.value
+
+
+@dataclasses.dataclass(frozen=True)
+class Exponential(Schedule):
+    """`value * gamma**i`."""
+
+    value: float
+    gamma: float
+
+    def __post_init__(self) -> None:
+        self._check("value", "gamma")
+
+    def at(self, i: int) -> float:
+        return self.value * self.gamma**i
+
+
+@dataclasses.dataclass(frozen=True)
+class Inverse(Schedule):
+    """`value / (1 + gamma * i)**power`."""
+
+    value: float
+    gamma: float
+    power: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._check("value", "gamma", "power")
+
+    def at(self, i: int) -> float:
+        return self.value * (1 + self.gamma * i) ** -self.power
+
+
+@dataclasses.dataclass(frozen=True)
+class Step(Schedule):
+    """`value * gamma**(i // step)`."""
+
+    value: float
+    gamma: float
+    step: int
+
+    def __post_init__(self) -> None:
+        self._check("value", "gamma", counts=("step",))
+
+    def at(self, i: int) -> float:
+        return self.value * self.gamma ** (i // self.step)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sigmoid(Schedule):
+    """`value / (1 + exp(-gamma * (i - step)))`, which falls for a negative gamma."""
+
+    value: float
+    gamma: float
+    step: float
+
+    def __post_init__(self) -> None:
+        self._check("value", "step")
+        self._check("gamma", least=-math.inf)
+
+    def at(self, i: int) -> float:
+        return self.value / (1 + math.exp(min(-self.gamma * (i - self.step), 700)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Poly(Schedule):
+    """`value * (1 - i / steps)**power`, and 0 from `steps` on."""
+
+    value: float
+    power: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        self._check("value", "power", counts=("steps",))
+
+    def at(self, i: int) -> float:
+        return self.value * (1 - i / self.steps) ** self.power if i < self.steps else 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Map(Schedule):
+    """Each rate from its time until the next: `{0: 0.1, 1000: 0.01}`, or such pairs."""
+
+    values: Any
+
+    def __post_init__(self) -> None:
+        self._check()
+        pairs = self.values.items() if isinstance(self.values, Mapping) else self.values
+        if not isinstance(self.values, Mapping | list | tuple) or not all(
+            isinstance(p, list | tuple) and len(p) == 2 for p in pairs
+        ):
+            raise TypeError(f"values must map times to rates, got {self.values!r}")
+        rates = {checks.integer("a time in values", i, 0): checks.number("a rate in values", v, 0) for i, v in pairs}
+        if 0 not in rates:
+            raise ValueError(f"values must have a rate for time 0, got only {sorted(rates)}")
+        vars(self)["values"] = tuple(sorted(rates.items()))
+
+    def at(self, i: int) -> float:
+        return next(rate for start, rate in reversed(self.values) if start <= i)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cycle(Schedule):
+    """In each `length` steps, straight up from `value` to `peak` and down again. In the last `annealing` of them, it
+    goes on down by a factor of `gamma` at each step (Smith, arXiv:1803.09820)."""
+
+    value: float
+    peak: float
+    length: int
+    annealing: int = 0
+    gamma: float = 0.1
+
+    def __post_init__(self) -> None:
+        self._check("value", "peak", "gamma", counts=("length",))
+        vars(self)["annealing"] = checks.integer("annealing", self.annealing, 0)
+        if self.annealing >= self.length:
+            raise ValueError(f"annealing must be less than the length of {self.length}, got {self.annealing}")
+
+    def at(self, i: int) -> float:
+        place, tent = i % self.length, self.length - self.annealing
+        if place >= tent:
+            return self.value * self.gamma ** (place - tent)
+        return self.peak - (self.peak - self.value) * abs(2 * place / tent - 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ramp(Schedule):
+    """A warm-up: another schedule or a number, times `min((i + 1) / steps, 1)`. The other keeps its own `per`."""
+
+    base: Any
+    steps: int
+
+    def __post_init__(self) -> None:
+        self._check(counts=("steps",))
+        if not isinstance(self.base, Schedule):
+            vars(self)["base"] = Fixed(checks.number("base", self.base, 0))
+
+    def at(self, i: int) -> float:
+        return self(i, i)
+
+    def __call__(self, iteration: int, epoch: int = 0) -> float:
+        return self.base(iteration, epoch) * min(((epoch if self.per == "epoch" else iteration) + 1) / self.steps, 1)

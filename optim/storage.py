@@ -1,0 +1,182 @@
+"""An optimiser's state as PyTorch's `state_dict`, and as a file. docs/optimisers.md gives both layouts."""
+
+import contextlib
+import copy
+import json
+import os
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from hotloop.kernels import checks, layout
+from hotloop.kernels.checks import Array
+
+from . import schedules
+from .binding import State
+
+if TYPE_CHECKING:
+    from .optimizer import Group, Optimizer
+
+_FORMAT, _VERSION = "hotloop.optim", 1
+_TORCH_ONLY = "foreach", "fused", "capturable", "differentiable"  # they choose among PyTorch's implementations
+_SCHEDULE, _CLOCK = "lr_schedule", "lr_clock"
+
+
+def export(opt: "Optimizer", convert: Callable[[Array], Any]) -> dict[str, Any]:
+    states, groups, start = {}, [], 0
+    for group in opt.param_groups:
+        options, numbers = opt._options(group), list(range(start, start + len(group["params"])))
+        saved = {**copy.deepcopy({k: v for k, v in group.items() if k not in ("params", *options)}), **options}
+        if isinstance(group["lr"], schedules.Schedule):
+            saved |= {_SCHEDULE: group["lr"].config, _CLOCK: [opt.iteration, opt.epoch]}
+        groups.append({**saved, "params": numbers})
+        start += len(numbers)
+        for number, param in zip(numbers, group["params"], strict=True):
+            if state := opt.state.get(param):
+                arrays = {key: convert(checks.view(key, value)) for key, value in state.items() if key != "step"}
+                states[number] = {"step": state["step"], **opt._derived_state(options, state["step"]), **arrays}
+    return {"state": states, "param_groups": groups}
+
+
+def _plain(value: Any) -> Any:
+    """PyTorch keeps some numbers in tensors."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(_plain, value))
+    return value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+
+
+def _count(name: str, value: Any) -> int:
+    value = _plain(value)
+    return checks.integer(name, int(value) if isinstance(value, float) and value.is_integer() else value, 0)
+
+
+def _restored_group(opt: "Optimizer", current: "Group", saved: Mapping[str, Any]) -> "Group":
+    group = {key: current[key] for key in opt.defaults}  # for options that an older PyTorch did not have
+    group |= {key: copy.deepcopy(_plain(value)) for key, value in saved.items() if key not in (*_TORCH_ONLY, _CLOCK)}
+    if _SCHEDULE in group:
+        group["lr"] = schedules.from_config(group.pop(_SCHEDULE))
+    if isinstance(group.get("betas"), list):
+        group["betas"] = tuple(group["betas"])
+    return group | {"params": current["params"]}
+
+
+def _restored_state(opt: "Optimizer", options: "Group", data: Array, saved: Any, name: str) -> State:
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"{name} must be a dict, got {type(saved).__name__}")
+    ignored = "step", *opt._derived_state(options, 0)
+    arrays = {key: value for key, value in saved.items() if key not in ignored and value is not None}
+    # A state that is switched on later starts at the next step, so only the plainest rule's states must be there.
+    for key in opt._rule(
+        options | dict.fromkeys({"amsgrad", "centered", "momentum", "nesterov"} & set(options), False)
+    ).states:
+        if key not in arrays:
+            raise ValueError(f"{name} must have {key} for {type(opt).__name__}, got {', '.join(map(str, saved))}")
+    # PyTorch's SGD counts no steps, and has a buffer from the first on.
+    state: State = {
+        "step": _count(f"{name}['step']", saved.get("step", 1 if set(saved) == {"momentum_buffer"} else None))
+    }
+    state["step"] *= bool(arrays) or "step" in saved
+    for key, value in arrays.items():
+        array = checks.view(f"{name}[{key!r}]", value)
+        if array.dtype.kind != "f" or array.shape != data.shape:
+            raise ValueError(
+                f"{name}[{key!r}] must be reals of the parameter's shape {data.shape}, "
+                f"got {array.dtype} of shape {array.shape}"
+            )
+        state[key] = layout.empty(data.shape, data.dtype, layout.order_of(data))
+        state[key][...] = array
+    return state
+
+
+def restore(opt: "Optimizer", saved: Any) -> None:
+    """Checks all, and only then changes the optimiser."""
+    if not (
+        isinstance(saved, Mapping)
+        and isinstance(saved.get("state"), Mapping)
+        and isinstance(saved.get("param_groups"), list | tuple)
+    ):
+        got = f"the keys {list(saved)}" if isinstance(saved, Mapping) else type(saved).__name__
+        raise TypeError(f"state_dict must have the dict 'state' and the list 'param_groups', got {got}")
+    if not all(isinstance(g, Mapping) and isinstance(g.get("params"), list | tuple) for g in saved["param_groups"]):
+        raise TypeError("each of state_dict's param_groups must be a dict with the list 'params', got something else")
+    ours, theirs = ([len(group["params"]) for group in groups] for groups in (opt.param_groups, saved["param_groups"]))
+    if ours != theirs:
+        raise ValueError(f"state_dict must have groups of {ours} parameters like the optimiser, got {theirs}")
+    groups, states, left = [], {}, dict(saved["state"])
+    clock = None
+    for current, given in zip(opt.param_groups, saved["param_groups"], strict=True):
+        groups.append(group := _restored_group(opt, current, given))
+        options, clock = opt._options(group), given.get(_CLOCK, clock)
+        for param, number in zip(group["params"], given["params"], strict=True):
+            if state := left.pop(checks.integer("a number in state_dict's params", number, 0), None):
+                data = checks.view("data", param.data)
+                states[param] = _restored_state(opt, options, data, state, f"state_dict['state'][{number}]")
+    if left:
+        raise ValueError(f"state_dict's state must belong to the parameters of its groups, got also {list(left)}")
+    clock = saved.get("clock", clock) or [max((state["step"] for state in states.values()), default=0), 0]
+    if not isinstance(clock, list | tuple) or len(clock) != 2:
+        raise ValueError(f"{_CLOCK} must be the iteration and the epoch, got {clock!r}")
+    opt.iteration, opt.epoch = _count("the iteration", clock[0]), _count("the epoch", clock[1])
+    for current, group in zip(opt.param_groups, groups, strict=True):  # in place: a scheduler may hold these dicts
+        current.clear()
+        current.update(group)
+    opt.state, opt._bindings, opt._plans = states, {}, []
+
+
+def _json_value(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a group's entries must be plain data to be saved, got a {type(value).__name__}")
+
+
+def write(opt: "Optimizer", path: str | os.PathLike[str]) -> None:
+    """Replaces the file whole or not at all."""
+    saved, tensors = export(opt, lambda array: np.asarray(array, order="C")), dict[str, Array]()
+    for number, state in saved["state"].items():
+        tensors |= {f"{number}.{key}": state.pop(key) for key in list(state) if isinstance(state[key], np.ndarray)}
+    header = {"version": _VERSION, "class": type(opt).__name__, "clock": [opt.iteration, opt.epoch], **saved}
+    metadata, target = {_FORMAT: json.dumps(header, default=_json_value)}, Path(os.path.realpath(path))
+    partial = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        partial.touch()
+        mode = (target if target.exists() else partial).stat().st_mode
+        safetensors.numpy.save_file(tensors, partial, metadata)
+        partial.chmod(mode)
+        partial.replace(target)
+    except (OSError, safetensors.SafetensorError) as error:
+        kind = type(error) if isinstance(error, OSError) else OSError
+        raise kind(
+            f"path must be a file that can be written, got {os.fspath(path)}: {getattr(error, 'strerror', error)}"
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def read(opt: "Optimizer", path: str | os.PathLike[str]) -> dict[str, Any]:
+    Path(path).open("rb").close()  # for the usual errors, which name the file
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            header = json.loads((file.metadata() or {})[_FORMAT])
+            if header["version"] == _VERSION:
+                header["state"] = {int(number): dict(state) for number, state in header["state"].items()}
+                for name in file.keys():  # noqa: SIM118 (not a dict)
+                    number, _, key = name.partition(".")
+                    header["state"][int(number)][key] = file.get_tensor(name)
+                kind = header["class"]
+    except (safetensors.SafetensorError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"path must be an optimiser's saved state, but {os.fspath(path)} is damaged or something else ({error!r})"
+        ) from None
+    if header["version"] != _VERSION:
+        raise ValueError(
+            f"{os.fspath(path)} must have format version {_VERSION}, got {header['version']}: it needs a newer hotloop"
+        )
+    if kind not in (base.__name__ for base in type(opt).__mro__):
+        raise ValueError(f"{os.fspath(path)} must hold the state of {type(opt).__name__}, got that of {kind}")
+    return header
