@@ -1,5 +1,6 @@
 """Front functions: each checks its arguments, allocates its results and launches a kernel. See docs/kernels.md."""
 
+from . import math
 from .activations import ACTIVATIONS, activate, activate_backward
 from .convolution import conv, conv_backward
 from .linear import matmul, matmul_backward
@@ -17,6 +18,7 @@ from .packing import pack
 from .pooling import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from .probabilities import softmax, softmax_backward
 from .sparse import RowSparse, embedding, embedding_backward, sparse_apply_proximal_gradient_descent
+from .transposed import conv_transpose, conv_transpose_backward
 from .updates import adam_step, apply_proximal_gradient_descent
 
 __all__ = [
@@ -33,12 +35,15 @@ __all__ = [
     "batch_norm_backward",
     "conv",
     "conv_backward",
+    "conv_transpose",
+    "conv_transpose_backward",
     "embedding",
     "embedding_backward",
     "huber_loss",
     "huber_loss_backward",
     "loss",
     "loss_backward",
+    "math",
     "matmul",
     "matmul_backward",
     "max_pool",

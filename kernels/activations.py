@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from . import checks, layout
-from .checks import Array, DType, Tensor
+from .checks import ActivationLike, Array, DType, Tensor
 from .cpu import activation as cpu
 from .cpu.activation import Activation
 from .cpu.memory import data_address
@@ -31,8 +31,11 @@ def _unless_same(array: Array, out: Tensor | None) -> Array | None:
     return None if same else array
 
 
-def activate(x: Tensor, activation: str | None, *, out: Tensor | None = None) -> Array:
-    """Apply one of `ACTIVATIONS` to each element of `x`. `out` may be `x` itself."""
+def activate(x: Tensor, activation: ActivationLike, *, out: Tensor | None = None) -> Array:
+    """Apply one of `ACTIVATIONS`, or a function written with `kernels.math`, to each element of `x`.
+
+    `out` may be `x` itself.
+    """
     x, function = checks.real("x", x), checks.activation(activation)
     out = checks.output(out, x.dtype, x.shape, x=_unless_same(x, out))
     order = layout.order_of(x)
@@ -64,7 +67,7 @@ def through_activation(
 def activate_backward(
     dy: Tensor,
     x: Tensor,
-    activation: str | None,
+    activation: ActivationLike,
     *,
     y: Tensor | None = None,
     needs: Sequence[bool] = (True,),

@@ -3,17 +3,19 @@
 import math
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from .cpu.activation import ACTIVATIONS, Activation
+from . import tracing
+from .cpu.activation import ACTIVATIONS, Activation, traced
 
 Array: TypeAlias = np.ndarray[Any, Any]
 DType: TypeAlias = np.dtype[Any]
 Tensor: TypeAlias = Any  # a NumPy array, or anything on the CPU with DLPack
 Shape: TypeAlias = tuple[int, ...]
+ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
 
 REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -174,6 +176,21 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
 _ACTIVATION_NAMES = ("identity", *ACTIVATIONS)
 
 
-def activation(value: str | None) -> Activation | None:
-    """The named activation, or None for the identity."""
-    return None if value is None else ACTIVATIONS.get(choice("activation", value, _ACTIVATION_NAMES))
+def activation(value: ActivationLike) -> Activation | None:
+    """The named or given activation, or None for the identity.
+
+    A function is traced at every call, so that a change to anything that it reads is noticed.
+    """
+    if not callable(value):
+        return None if value is None else ACTIVATIONS.get(choice("activation", value, _ACTIVATION_NAMES))
+
+    def both(x: tracing.Value) -> tuple[tracing.Real, ...]:
+        return (y := tracing.real(value(x))), tracing.derivative(y, x)
+
+    try:
+        return traced(tracing.trace(both, 1))
+    except (AttributeError, TypeError) as error:
+        raise TypeError(
+            "activation must be a function of one value, written with arithmetic, comparisons and hotloop.kernels.math, "
+            f"but {getattr(value, '__name__', value)} failed: {error}"
+        ) from error

@@ -94,6 +94,34 @@ def _slides(
     return tuple(result)
 
 
+def transposed_slides(
+    sizes: Shape, taps: Shape, stride: PerAxis, padding: Padding, output_padding: PerAxis, dilation: PerAxis
+) -> tuple[Slide, ...]:
+    """The windows whose outputs have `sizes`, over the result of a transposed convolution."""
+    if 0 in sizes:
+        raise ValueError(f"x must have no empty spatial axis, got sizes {sizes}")
+    strides, dilations = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
+    extras = [_size("output_padding", extra, 0) for extra in _entries("output_padding", output_padding, len(sizes))]
+    spans, result = [(k - 1) * d + 1 for k, d in zip(taps, dilations, strict=True)], []
+    pads = _pads(padding, tuple(n * s for n, s in zip(sizes, strides, strict=True)), spans, strides)
+    for n, k, step, d, span, extra, (before, after) in zip(
+        sizes, taps, strides, dilations, spans, extras, pads, strict=True
+    ):
+        fixed = isinstance(padding, str) and padding != "valid"
+        if extra >= (1 if fixed else max(step, d)):
+            need = f"0 with padding={padding!r}" if fixed else "less than the stride or the dilation"
+            raise ValueError(f"output_padding must be {need}, got {output_padding!r}")
+        if isinstance(padding, str) and padding == "causal":
+            before, after = 0, max(span - step, 0)
+        size = n * step if fixed else (n - 1) * step + span - before - after + extra
+        if not 1 <= size <= LARGEST_SIZE or span > LARGEST_SIZE:
+            raise ValueError(
+                f"stride, dilation and padding must leave 1 to {LARGEST_SIZE} outputs on each axis, got {size}"
+            )
+        result.append(Slide(size, k, step, d, before, after, n))
+    return tuple(result)
+
+
 def images(x: checks.Tensor) -> Array:
     array = checks.real("x", x)
     if not 3 <= array.ndim <= 5:

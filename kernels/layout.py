@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from . import recycling
 from .checks import Array, DType, Shape
 from .cpu import copying
 from .cpu.integers import ceil_div, even_size
@@ -63,7 +64,12 @@ def empty(shape: Shape, dtype: DType, order: Order | None = None) -> Array:
     strides = None if order is None or len(order) < 2 else _dense_strides(shape, order, dtype.itemsize)
     if size <= _SMALL_BYTES and strides is None:
         return np.empty(shape, dtype)
-    return aligned(size, shape, dtype, strides)
+    pool = recycling.current.pool if size > _SMALL_BYTES else None
+    return aligned(size, shape, dtype, strides, pool and pool.take(size + LINE_BYTES))
+
+
+def image_like(x: Array, shape: Shape) -> Array:
+    return empty(shape, x.dtype, image_order(x))
 
 
 def empty_like(array: Array) -> Array:

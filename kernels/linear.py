@@ -8,7 +8,7 @@ import numpy as np
 
 from . import checks, layout, packing
 from .activations import forward_address, through_activation
-from .checks import Array, Shape, Tensor
+from .checks import ActivationLike, Array, Shape, Tensor
 from .cpu import matmul as cpu
 from .cpu.product import tile_product
 from .packing import Packed
@@ -93,7 +93,7 @@ def matmul(
     b: Tensor | Packed,
     bias: Tensor | None = None,
     *,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     out: Tensor | None = None,
 ) -> Array:
     """`activation(a @ b + bias)`, for a (..., M, K), b (..., K, N) and bias (N,), at any strides.
@@ -138,7 +138,7 @@ def matmul_backward(
     b: Tensor | Packed,
     *,
     bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     y: Tensor | None = None,
     needs: Sequence[bool] = (True, True, True),
     out: Sequence[Tensor | None] | None = None,

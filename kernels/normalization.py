@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from . import checks, layout
 from .activations import forward_address
-from .checks import Array, Tensor
+from .checks import ActivationLike, Array, Tensor
 from .cpu import batch_norm as cpu
 
 
@@ -42,7 +42,7 @@ def batch_norm(
     mean: Tensor | None = None,
     var: Tensor | None = None,
     eps: float = 1e-5,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     out: Tensor | None = None,
 ) -> BatchNormResult:
     """`activation((x - mean) / sqrt(var + eps) * weight + bias)` for each channel of x (N, C, ...).
@@ -81,7 +81,7 @@ def batch_norm_backward(
     mean: Tensor,
     var: Tensor,
     eps: float = 1e-5,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     training: bool = True,
     needs: Sequence[bool] = (True, True, True),
     out: Sequence[Tensor | None] | None = None,

@@ -58,7 +58,9 @@ def launch(
         return kernel.launch(dtype, schedule, *args, None)
     if form not in snapshot._forms:
         panels = layout.empty((size // dtype.itemsize,), dtype)
-        kernel.launch(dtype, Schedule(schedule.first, work=schedule.work), *args, panels)
+        kernel.launch(
+            dtype, Schedule(schedule.first, scratch_bytes=schedule.scratch_bytes, work=schedule.work), *args, panels
+        )
         snapshot._forms[form] = panels
     rest = Schedule.from_buffer_copy(schedule)
     rest.first = 0

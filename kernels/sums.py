@@ -53,3 +53,11 @@ def sum_to(x: Array, shape: Shape, order: layout.Order) -> Array:
             cpu.sum_runs.launch(x.dtype, schedule, x, sums, outer, length, inner, run, width, per_item)
             x = sums
     return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+
+def per_channel(x: Array) -> Array:
+    """A fresh vector of the sums of x (N, C, ...) over all other axes."""
+    if x.size == 0:
+        return np.zeros(x.shape[1], x.dtype)
+    order = layout.order_of(x)
+    return sum_to(layout.dense(x, order), (1, x.shape[1], *[1] * (x.ndim - 2)), order).flatten()

@@ -2,6 +2,7 @@
 
 import operator
 import struct
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,7 @@ class Operands:
     caller keeps the states alive.
     """
 
-    __slots__ = "_data", "_grad", "_order", "_rest", "_start", "reads", "size", "words", "writes"
+    __slots__ = "_data", "_grad", "_order", "_pins", "_rest", "_start", "reads", "size", "words", "writes"
 
     def __init__(self, rule: Rule, data: Array, states: Sequence[Array]) -> None:
         self._data, self.size, self._order = data, data.size, layout.order_of(data)
@@ -40,6 +41,7 @@ class Operands:
                 array = self.writes[-1][1]
             words += data_address(array), 1
         self._start, self._rest = words[2], _pack_arrays(*words, *[0, 0] * (cpu.MOST_ARRAYS - 1 - len(states)))
+        self._pins = [weakref.ref(array) for array in (data, *states)]  # NumPy will not resize an array that has one
         self.drop_gradient()
 
     def _staged(self, array: Array) -> tuple[Array, Array]:
@@ -53,7 +55,7 @@ class Operands:
         if not layout.is_dense(grad, self._order) or abs(address - self._start) < data.nbytes:
             self.reads = [*self.writes, self._staged(grad)]
             address = data_address(self.reads[-1][1])
-        self._grad: Array | None = grad
+        self._grad: object = grad, weakref.ref(grad)
         self.words = _pack_address(address) + self._rest
         return grad
 

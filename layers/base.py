@@ -3,12 +3,13 @@
 import dataclasses
 import math
 from abc import abstractmethod
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from hotloop import kernels
 from hotloop.kernels import checks
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.checks import ActivationLike, Array, Shape
 
 from .trainable import Initialiser, ParamSpec, Trainable
 
@@ -68,16 +69,26 @@ class Layer(Trainable):
 class FusedActivationLayer(Layer):
     """A layer whose kernel applies an activation to its results."""
 
-    activation: str | None = "identity"
+    activation: ActivationLike = "identity"
 
     def __post_init__(self) -> None:
         checks.activation(self.activation)
 
-    def with_activation(self, activation: str | None) -> "FusedActivationLayer":
-        """A twin that has the same parameters and gradients, and another activation."""
+    def is_linear(self) -> bool:
+        return self.activation in (None, "identity")
+
+    def twin(self, **changes: Any) -> Self:
+        """A layer with the same parameters and gradients, but for the attributes in `changes`."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), activation=activation)
+        vars(twin).update(vars(self), **changes)
         return twin
+
+
+def check_activation_or_softmax(activation: ActivationLike, *more: str) -> None:
+    if callable(activation):
+        checks.activation(activation)
+    else:
+        checks.choice("activation", activation or "identity", (*kernels.ACTIVATIONS, "softmax", *more))
 
 
 def xavier(fan_in: float, fan_out: float) -> Initialiser:

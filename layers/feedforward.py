@@ -6,9 +6,9 @@ from dataclasses import KW_ONLY
 
 from hotloop import kernels
 from hotloop.kernels import checks, layout
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.checks import ActivationLike, Array, Shape
 
-from .base import FusedActivationLayer, Layer, xavier
+from .base import FusedActivationLayer, Layer, check_activation_or_softmax, xavier
 from .trainable import ParamSpec
 
 
@@ -35,7 +35,7 @@ class DenseLayer(FusedActivationLayer):
     def forward(self, x: Array, training: bool = False) -> Array:
         return self._affine(x, training, self.activation)
 
-    def _affine(self, x: Array, training: bool, activation: str | None) -> Array:
+    def _affine(self, x: Array, training: bool, activation: ActivationLike) -> Array:
         p, flat = self.param_table(), layout.reshape(x, (len(x), math.prod(x.shape[1:])))
         y = kernels.matmul(flat, p["W"].T, p.get("b"), activation=activation)
         self._keep(training, x.shape, flat, y, activation)
@@ -52,12 +52,12 @@ class DenseLayer(FusedActivationLayer):
 
 @dataclasses.dataclass(eq=False)
 class ActivationLayer(Layer):
-    """One of `kernels.ACTIVATIONS`, or "softmax" over axis 1."""
+    """One of `kernels.ACTIVATIONS`, a function written with `kernels.math`, or "softmax" over axis 1."""
 
-    activation: str | None = "identity"
+    activation: ActivationLike = "identity"
 
     def __post_init__(self) -> None:
-        checks.choice("activation", self.activation or "identity", (*kernels.ACTIVATIONS, "softmax"))
+        check_activation_or_softmax(self.activation)
 
     def forward(self, x: Array, training: bool = False) -> Array:
         y = kernels.softmax(x, axis=1) if self.activation == "softmax" else kernels.activate(x, self.activation)

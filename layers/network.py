@@ -1,5 +1,6 @@
 """A chain of layers."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +9,11 @@ from numpy.typing import DTypeLike
 
 from hotloop.kernels import checks, layout
 from hotloop.kernels.checks import Array, Shape, Tensor
+from hotloop.kernels.recycling import Pool
 from hotloop.optim import Parameter
 
-from .base import FusedActivationLayer, Layer
-from .feedforward import ActivationLayer
+from .base import Layer
+from .fusion import fused
 from .output import OutputLayer
 from .trainable import ParamSpec, Trainable
 
@@ -62,7 +64,8 @@ class MultiLayerNetwork(Trainable):
         self.input_shape = tuple(checks.integer("input_shape", size, 1) for size in input_shape)
         self.seed = None if seed is None else checks.integer("seed", seed, 0)
         self.dtype, self.device = _real_dtype(dtype), checks.choice("device", device, ("cpu",))
-        self._layer_specs, self.output_shape = self._infer()
+        self._layer_specs, self._shapes = self._infer()
+        self.output_shape, self._memory = self._shapes[-1], Pool()
 
         size = sum(spec.size for specs in self._layer_specs for spec in specs.values())
         params, gradients = layout.empty((size,), self.dtype), layout.empty((size,), self.dtype)
@@ -73,16 +76,17 @@ class MultiLayerNetwork(Trainable):
         for key, spec in self.param_specs().items():
             self._table[key][...] = spec.init(rng, spec.shape) if callable(spec.init) else spec.init
 
-    def _infer(self) -> tuple[list[dict[str, ParamSpec]], Shape]:
-        shape, specs = self.input_shape, []
+    def _infer(self) -> tuple[list[dict[str, ParamSpec]], list[Shape]]:
+        """Each layer's parameters, and the shape of its outputs."""
+        shape, specs, shapes = self.input_shape, [], []
         for index, layer in enumerate(self.layers):
             try:
                 following = layer.output_shape(shape)
                 specs.append(layer.declare(shape))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"layers[{index}] ({type(layer).__name__}), on inputs {shape}: {error}") from None
-            shape = following
-        return specs, shape
+            shapes.append(shape := following)
+        return specs, shapes
 
     def _share(self, params: Array, gradients: Array) -> None:
         """Give each layer its part of the two vectors."""
@@ -132,21 +136,16 @@ class MultiLayerNetwork(Trainable):
         return array
 
     def _forward(self, x: Array, layers: Sequence[Layer], training: bool) -> tuple[Array, list[Layer]]:
-        """The outputs, and the layers that ran: an activation layer is folded into the kernel before it if possible."""
+        """The outputs, and the layers that ran, some of them fused."""
         for key, param in self._parameters.items():
             if param.data is not self._table[key]:
                 raise ValueError(f"the data of {key} must stay a view of params(), but was rebound: set data[...]")
-        steps: list[Layer] = []
-        for layer in layers:
-            host = steps[-1] if steps else None
-            foldable = type(layer) is ActivationLayer and layer.activation != "softmax"
-            if foldable and isinstance(host, FusedActivationLayer) and host.activation in (None, "identity"):
-                steps[-1] = host.with_activation(layer.activation)  # type: ignore[attr-defined]
-            else:
-                steps.append(layer)
-        x = checks.real("x", x.astype(self.dtype, copy=False))
-        if x.ndim > 2 and x.shape[1] > 1:
-            x = layout.dense(x, layout.channels_last(x.ndim))  # kernels keep this order, and are fastest on it
+        steps = fused(layers, self._shapes, len(x), training)
+        order = layout.channels_last(x.ndim) if x.ndim > 2 and x.shape[1] > 1 else None  # kernels are fastest on it
+        if x.dtype != self.dtype:
+            given, x = x, layout.empty(x.shape, self.dtype, order)
+            x[...] = given
+        x = checks.real("x", x) if order is None else layout.dense(checks.real("x", x), order)
         for step in steps:
             x = step.forward(x, training)
         return x, steps
@@ -156,10 +155,11 @@ class MultiLayerNetwork(Trainable):
         if len(x) == 0:
             raise ValueError(f"x must have at least one example, got shape {x.shape}")
         labels = last.check_labels(y, len(x))
-        features, steps = self._forward(x, self.layers[:-1], backprop)
-        logits = last.logits(features, backprop)
-        if backprop:
-            self._backward([*steps, last], last.loss_gradient(logits, labels))
+        with self._memory.active() if backprop else contextlib.nullcontext():
+            features, steps = self._forward(x, self.layers[:-1], backprop)
+            logits = last.logits(features, backprop)
+            if backprop:
+                self._backward([*steps, last], last.loss_gradient(logits, labels))
         return logits, last.mean_loss(logits, labels)
 
     def _backward(self, steps: list[Layer], gradient: Any) -> None:

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import numpy as np
+
 from hotloop import kernels
 from hotloop.kernels import checks, layout
 from hotloop.kernels.checks import Array, Shape
@@ -40,6 +42,21 @@ class BatchNormalization(FusedActivationLayer):
         )
         self._keep(training, x, mean, var)
         return y
+
+    def folded_into(self, before: dict[str, Array]) -> dict[str, Array]:
+        """The `W` and `b` of a layer that gives what this one makes, in inference, of a layer with those `before`."""
+        p, w = self.param_table(), before["W"]
+        zeros = np.zeros_like(p["mean"])
+        filters_last = (*range(2, w.ndim), 1, 0)  # as they lie in memory
+        rows = w.transpose(filters_last)
+        rows = kernels.batch_norm(
+            rows.reshape(-1, len(w)), p["gamma"], mean=zeros, var=p["var"], eps=self.eps
+        ).y.reshape(rows.shape)
+        w = rows.transpose(np.argsort(filters_last))
+        b = kernels.batch_norm(
+            before.get("b", zeros)[None], p["gamma"], p["beta"], mean=p["mean"], var=p["var"], eps=self.eps
+        ).y[0]
+        return {"W": w, "b": b}
 
     def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
         (x, mean, var), p, g = self._kept(), self.param_table(), self.gradient_table()

@@ -6,8 +6,10 @@ import numpy as np
 
 from hotloop import kernels
 from hotloop.kernels import checks, losses, row_losses
-from hotloop.kernels.checks import Array, Tensor
+from hotloop.kernels.checks import ActivationLike, Array, Tensor
 from hotloop.kernels.weighting import Elementwise
+
+from .base import check_activation_or_softmax
 
 _ALIASES = {
     "l1": "mae",
@@ -18,19 +20,18 @@ _ALIASES = {
     "reconstruction_crossentropy": "kl_divergence",
 }
 _COLUMN_MEANS = "huber", "mae", "mape", "mse", "msle", "squared_loss", "wasserstein"  # the others sum over columns
-_OF_LOGITS = {"mcxent": "softmax", "kl_divergence": "softmax", "xent": "sigmoid"}
+_OF_LOGITS = {"mcxent": "softmax", "kl_divergence": "softmax", "xent": "sigmoid", "poisson": "exp"}
 
 
 class Objective:
     """The sum over a batch of the losses of `activation(logits)`, for logits (N, columns)."""
 
-    def __init__(self, loss: str, activation: str | None, options: dict[str, Any] | None, columns: int) -> None:
+    def __init__(self, loss: str, activation: ActivationLike, options: dict[str, Any] | None, columns: int) -> None:
         self._name = name = _ALIASES.get(checks.choice("loss", loss, (*kernels.LOSSES, *_ALIASES)), loss)
-        usual = _OF_LOGITS.get(name) or {
-            "fmeasure": "sigmoid" if columns == 1 else "softmax",
-            "poisson": "softplus",
-        }.get(name, "identity")
-        self.activation = checks.choice("activation", activation or usual, (*kernels.ACTIVATIONS, "softmax"))
+        usual = ("sigmoid" if columns == 1 else "softmax") if name == "fmeasure" else _OF_LOGITS.get(name, "identity")
+        self.activation = activation or usual
+        check_activation_or_softmax(self.activation, "exp")
+        self._function = kernels.math.exp if self.activation == "exp" else self.activation
         if not isinstance(options, dict | None) or "from_logits" in (options or ()):
             raise TypeError(
                 f"loss_options must be a dict without from_logits, which the activation decides; got {options!r}"
@@ -66,8 +67,15 @@ class Objective:
             raise ValueError(f"{name} must have shape {shape}, got {labels.shape}")
         return matrix
 
+    @property
+    def threshold(self) -> float | None:
+        """Above which an output or a label says yes; or None where the columns are classes, of which one is right."""
+        if self._columns == 1 and self._name in ("hinge", "squared_hinge"):
+            return 0.0
+        return 0.5 if self._columns == 1 or (self._name == "xent" and self.activation != "softmax") else None
+
     def predictions(self, logits: Array) -> Array:
-        return kernels.softmax(logits) if self.activation == "softmax" else kernels.activate(logits, self.activation)
+        return kernels.softmax(logits) if self.activation == "softmax" else kernels.activate(logits, self._function)
 
     def _arguments(self, logits: Array, labels: Array) -> tuple[Array, dict[str, Any]]:
         """What the loss takes as its predictions, and its other arguments."""
@@ -95,4 +103,4 @@ class Objective:
             return da
         if self.activation == "softmax":
             return kernels.softmax_backward(da, a).dx
-        return kernels.activate_backward(da, logits, self.activation, y=a).dx
+        return kernels.activate_backward(da, logits, self._function, y=a).dx

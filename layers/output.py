@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from hotloop.kernels import checks
-from hotloop.kernels.checks import Array, Tensor
+from hotloop.kernels.checks import ActivationLike, Array, Tensor
 
 from .feedforward import DenseLayer
 from .objective import Objective
@@ -20,7 +20,7 @@ class OutputLayer(DenseLayer):
     """
 
     _: KW_ONLY
-    activation: str | None = None
+    activation: ActivationLike = None
     loss: str = "mcxent"
     loss_options: dict[str, Any] | None = None
 

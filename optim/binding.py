@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
+import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from hotloop.kernels import checks, layout
@@ -27,7 +28,7 @@ class Binding:
     """`arrays` are the parameter and the rule's states. `state` is their dict: the optimiser's own, or a new one that
     takes its place once the whole step has been checked."""
 
-    __slots__ = "_given", "arrays", "data", "dtype", "grad", "operands", "rule", "state"
+    __slots__ = "_given", "arrays", "data", "dtype", "grad", "lasts", "operands", "rule", "state"
 
     def __init__(self, rule: Rule, data: Tensor, state: State | None, initial: Callable[[str], float]) -> None:
         self.rule, self.data = rule, data
@@ -42,16 +43,18 @@ class Binding:
             name = f"the state's {key}"
             named[name] = checks.writable(name, self.state[key], array.dtype, array.shape, **named)
         self.arrays, self._given = list(named.values()), [(key, self.state[key]) for key in rule.states]
+        # Another library's tensor can move its memory.
+        self.lasts = all(isinstance(given, np.ndarray) for given in (data, *(state for _, state in self._given)))
         self.dtype, self.operands = array.dtype, cast(Operands, None)  # until a dense gradient comes
 
     def holds(self, rule: Rule, data: Tensor, state: State | None) -> bool:
-        """Whether nothing has been rebound or made read-only."""
+        """Whether nothing has been rebound, and the data can still be written."""
         if rule is not self.rule or data is not self.data or state is not self.state:
             return False
         for key, array in self._given:
             if state.get(key) is not array:
                 return False
-        return data is self.arrays[0] and data.flags.writeable  # another library's tensor can move its memory
+        return self.lasts and data.flags.writeable
 
     def set_gradient(self, grad: Tensor) -> None:
         if self.operands is None:

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
+import numpy as np
+
 from hotloop.kernels import RowSparse, checks
 from hotloop.kernels.checks import Array
 from hotloop.kernels.update_rules import Rule, decay_factors
@@ -86,10 +88,10 @@ class Optimizer(abc.ABC):
         for name in self.defaults:
             if name not in group:
                 raise ValueError(f"a group must have the option {name}, got only {', '.join(group)}")
-            value = group[name]
-            if name == "lr" and isinstance(value, Schedule):
-                value = value(self.iteration, self.epoch)
-            options[name] = self._checks.get(name, non_negative)(name, value)
+            if name == "lr" and isinstance(group[name], Schedule):
+                options[name] = non_negative("the scheduled lr", group[name](self.iteration, self.epoch))
+            else:
+                options[name] = self._checks.get(name, non_negative)(name, group[name])
         self._rule(options)
         return options
 
@@ -143,8 +145,10 @@ class Optimizer(abc.ABC):
                     self._bindings[param].forget_gradient()
             elif isinstance(grad, RowSparse):
                 param.grad = RowSparse(grad.indices[:0], grad.values[:0], grad.shape)
+            elif grad is not None and (array := checks.view("grad", grad)).flags.writeable:
+                array.fill(0)
             elif grad is not None:
-                grad[...] = 0
+                param.grad = np.zeros(array.shape, array.dtype)
 
     def step(self, closure: Callable[[], T] | None = None) -> T | None:
         """Update each parameter that has a gradient, after checking them all. `closure` is called first, and its result

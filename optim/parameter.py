@@ -1,5 +1,7 @@
 """An array to be optimised, with its gradient."""
 
+import numpy as np
+
 from hotloop.kernels import RowSparse, checks
 from hotloop.kernels.checks import Array, Tensor
 
@@ -13,12 +15,14 @@ class Parameter:
     __slots__ = "data", "grad"
 
     def __init__(self, data: Tensor, grad: Tensor | RowSparse | None = None) -> None:
-        self.data: Array = checks.writable("data", data, None, None)
+        array = checks.writable("data", data, None, None)
         if isinstance(grad, RowSparse):
-            grad.checked(self.data.dtype, self.data.shape)
+            grad.checked(array.dtype, array.shape)
         elif grad is not None:
-            grad = checks.real("grad", grad, self.data.dtype, self.data.shape)
+            checks.real("grad", grad, array.dtype, array.shape)
+        # Another library's tensor is kept as it is, and looked at in each step: it can move its memory.
+        self.data: Array = array if isinstance(data, np.ndarray) else data
         self.grad: Array | RowSparse | None = grad
 
     def __repr__(self) -> str:
-        return f"Parameter(shape={self.data.shape}, dtype={self.data.dtype})"
+        return f"Parameter(shape={tuple(self.data.shape)}, dtype={self.data.dtype})"

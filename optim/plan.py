@@ -34,13 +34,13 @@ class Plan:
             operands.append(binding.operands)
             own.append(binding.state)
         # Indices and other libraries' tensors can change in place, so they are checked at every step.
-        if not self.sparse and all(b.grad is not None and b.data is b.arrays[0] for b in dense):
+        if not self.sparse and all(b.grad is not None and b.lasts for b in dense):
             self._params = list(params)
             self._seen = [(param, param.data, param.grad, states.get(param)) for param in params]
             self._arrays = [(b.state, key, b.state[key]) for b in dense for key in self.rule.states]
 
     def holds(self, rule: Rule, params: list[Parameter], states: dict[Parameter, State]) -> bool:
-        """Whether nothing has been rebound or made read-only."""
+        """Whether nothing has been rebound, and the data can still be written."""
         if self._seen is None or rule is not self.rule or params != self._params:
             return False
         for param, data, grad, state in self._seen:

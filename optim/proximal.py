@@ -59,3 +59,7 @@ class FTRL(_Proximal):
 
     def _rule(self, options: Group) -> Rule:
         return update_rules.ftrl(options["lr_power"] == -0.5)
+
+    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
+        positive("FTRL's scheduled lr", options["lr"])
+        return options

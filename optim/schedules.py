@@ -16,6 +16,10 @@ __all__ = ["Cycle", "Exponential", "Fixed", "Inverse", "Map", "Poly", "Ramp", "S
 _CLASSES: dict[str, type["Schedule"]] = {}
 
 
+def _name_of(cls: type) -> str:
+    return cls.__name__ if cls.__module__ == __name__ else f"{cls.__module__}.{cls.__name__}"
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Schedule(abc.ABC):
     """For a schedule of your own, write a frozen dataclass of numbers that derives from this one and defines `at`."""
@@ -23,7 +27,7 @@ class Schedule(abc.ABC):
     per: str = "iteration"
 
     def __init_subclass__(cls) -> None:
-        _CLASSES[cls.__name__] = cls
+        _CLASSES[_name_of(cls)] = cls
 
     def __post_init__(self) -> None:
         checks.choice("per", self.per, ("iteration", "epoch"))
@@ -44,7 +48,7 @@ class Schedule(abc.ABC):
     def config(self) -> dict[str, Any]:
         """The class's name, under "class", and the constructor's arguments, as plain data."""
         options = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {"class": type(self).__name__} | {
+        return {"class": _name_of(type(self))} | {
             k: v.config if isinstance(v, Schedule) else v for k, v in options.items()
         }
 

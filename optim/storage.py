@@ -17,13 +17,14 @@ from hotloop.kernels import checks, layout
 from hotloop.kernels.checks import Array
 
 from . import schedules
-from .binding import State
+from .binding import State, filled_like
 
 if TYPE_CHECKING:
     from .optimizer import Group, Optimizer
 
 _FORMAT, _VERSION = "hotloop.optim", 1
 _TORCH_ONLY = "foreach", "fused", "capturable", "differentiable"  # they choose among PyTorch's implementations
+_NEWER = "maximize", "decoupled_weight_decay"  # which an older PyTorch did not have
 _SCHEDULE, _CLOCK = "lr_schedule", "lr_clock"
 
 
@@ -38,6 +39,10 @@ def export(opt: "Optimizer", convert: Callable[[Array], Any]) -> dict[str, Any]:
         start += len(numbers)
         for number, param in zip(numbers, group["params"], strict=True):
             if state := opt.state.get(param):
+                due = [key for key in opt._rule(options).states if key not in state]  # switched on since the last step
+                state = state | {
+                    key: filled_like(checks.view("data", param.data), opt._initial(options, key)) for key in due
+                }
                 arrays = {key: convert(checks.view(key, value)) for key, value in state.items() if key != "step"}
                 states[number] = {"step": state["step"], **opt._derived_state(options, state["step"]), **arrays}
     return {"state": states, "param_groups": groups}
@@ -56,7 +61,11 @@ def _count(name: str, value: Any) -> int:
 
 
 def _restored_group(opt: "Optimizer", current: "Group", saved: Mapping[str, Any]) -> "Group":
-    group = {key: current[key] for key in opt.defaults}  # for options that an older PyTorch did not have
+    if missing := [key for key in opt.defaults if key not in (*saved, *_NEWER)]:
+        raise ValueError(
+            f"state_dict must have {type(opt).__name__}'s options, got a group without {', '.join(missing)}"
+        )
+    group: Group = {key: False for key in opt.defaults if key in _NEWER}
     group |= {key: copy.deepcopy(_plain(value)) for key, value in saved.items() if key not in (*_TORCH_ONLY, _CLOCK)}
     if _SCHEDULE in group:
         group["lr"] = schedules.from_config(group.pop(_SCHEDULE))
@@ -70,11 +79,8 @@ def _restored_state(opt: "Optimizer", options: "Group", data: Array, saved: Any,
         raise TypeError(f"{name} must be a dict, got {type(saved).__name__}")
     ignored = "step", *opt._derived_state(options, 0)
     arrays = {key: value for key, value in saved.items() if key not in ignored and value is not None}
-    # A state that is switched on later starts at the next step, so only the plainest rule's states must be there.
-    for key in opt._rule(
-        options | dict.fromkeys({"amsgrad", "centered", "momentum", "nesterov"} & set(options), False)
-    ).states:
-        if key not in arrays:
+    for key in opt._rule(options).states:
+        if key not in arrays and key not in saved:
             raise ValueError(f"{name} must have {key} for {type(opt).__name__}, got {', '.join(map(str, saved))}")
     # PyTorch's SGD counts no steps, and has a buffer from the first on.
     state: State = {

@@ -196,3 +196,29 @@ P = Parameter(np.ones(2), RowSparse([0], np.ones(1), (2,)))
 def test_is_refused(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("role", ["data", "exp_avg"])
+def test_a_tensor_that_moves_its_memory_is_followed(role):
+    tensor = torch.zeros(1000, dtype=torch.float64)
+    opt = Adam([param := Parameter(tensor if role == "data" else np.zeros(1000), np.ones(1000))], lr=0.1)
+    opt.state[param] = {} if role == "data" else {"exp_avg": tensor}
+    for _ in range(2):
+        opt.step()
+    tensor.share_memory_()
+    opt.step()
+    np.testing.assert_allclose(tensor, -0.3 if role == "data" else 1 - 0.9**3)
+
+
+def test_an_array_in_use_cannot_be_resized():
+    opt = Adam([param := ones(4)])
+    opt.step()
+    for array in param.data, param.grad:
+        with pytest.raises(ValueError, match="cannot resize"):
+            array.resize(1000, refcheck=False)
+
+
+def test_gradients_that_cannot_be_written_are_replaced_by_zeros():
+    scalar, spread = Parameter(np.ones(()), 2 * np.ones(())), Parameter(np.ones(3), np.broadcast_to(1.0, 3))
+    Adam([scalar, spread]).zero_grad(set_to_none=False)
+    assert (scalar.grad.tolist(), spread.grad.tolist()) == (0, [0, 0, 0])

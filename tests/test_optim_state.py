@@ -1,5 +1,6 @@
 """Saving and loading optimisers, and their schedules."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -68,6 +69,8 @@ def test_states_are_copied_both_ways_and_cast():
             r"\[1\]\['exp_avg'\] must be reals of the parameter's shape \(\)",
             lambda s: s["state"][1].update(exp_avg=np.ones(2)),
         ),
+        ("must have max_exp_avg_sq", lambda s: s["param_groups"][1].update(amsgrad=True)),
+        ("Adam's options, got a group without betas, eps", lambda s: s.update(made(optim.SGD).state_dict())),
         ("must have exp_avg_sq", lambda s: s["state"][1].pop("exp_avg_sq")),
         (r"\['step'\] must be at least 0", lambda s: s["state"][1].update(step=-1)),
         ("lr must be in", lambda s: s["param_groups"][1].update(lr=-1)),
@@ -165,3 +168,28 @@ def test_fit_counts_epochs_for_a_schedule():
 def test_a_bad_schedule_is_refused(message, make):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_run_whose_rate_has_reached_zero_can_be_saved():
+    opt = stepped(made(optim.FTRL, lr=S.Poly(0.1, 1, 3)), 3)
+    made(optim.FTRL).load_state_dict(opt.state_dict())
+    with pytest.raises(ValueError, match="scheduled lr must be positive"):
+        opt.step()
+
+
+def test_a_state_that_was_just_switched_on_is_saved():
+    opt, other = stepped(made(), 1), made()
+    opt.param_groups[0]["amsgrad"] = True
+    other.load_state_dict(opt.state_dict())
+    assert not other.state[other.parameters()[0]]["max_exp_avg_sq"].any()
+
+
+def test_a_schedule_of_ones_own_does_not_take_the_place_of_ours():
+    @dataclasses.dataclass(frozen=True)
+    class Fixed(S.Schedule):
+        value: float
+
+        def at(self, i):
+            return 99
+
+    assert [S.from_config(kind(1).config)(0) for kind in (S.Fixed, Fixed)] == [1, 99]

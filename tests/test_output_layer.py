@@ -68,10 +68,18 @@ def test_huber_regression_withstands_outliers():
     assert errors["huber"] < 0.1 < 1 < errors["mse"]
 
 
-def test_accuracy_of_one_column():
-    net, x = network(1, loss="xent"), np.random.default_rng(0).standard_normal((8, 4))
-    y = (net.output(x)[:, 0] > 0.5) ^ (np.arange(8) < 2)
+@pytest.mark.parametrize(("loss", "columns", "no"), [("xent", 1, 0), ("xent", 3, 0), ("hinge", 1, -1)])
+def test_accuracy_of_columns_that_are_a_yes_or_a_no(loss, columns, no):
+    net, x = network(columns, loss=loss), np.random.default_rng(0).standard_normal((8, 4)) / 10
+    y = np.where((net.output(x) > (1 + no) / 2) ^ (np.arange(8) < 2)[:, None], 1, no)
     assert training.evaluate(net, x, y, metrics=["accuracy"])["accuracy"] == 0.75
+
+
+def test_poisson_is_computed_from_the_logits():
+    net = L.MultiLayerNetwork([L.OutputLayer(1, loss="poisson")], input_shape=(1,))
+    net.params()[:] = 1, 0
+    assert net.compute_gradient_and_score(np.array([[-120.0]]), np.ones(1)) == 120
+    assert (net.gradients_view().tolist(), net.output(np.zeros((1, 1))).item()) == ([120, -1], 1)
 
 
 @pytest.mark.parametrize(

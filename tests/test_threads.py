@@ -10,7 +10,7 @@ from support import run_python
 
 import hotloop
 from hotloop import kernels
-from hotloop.kernels import convolution
+from hotloop.kernels import conv_passes, convolution
 from hotloop.kernels.cpu import conv_plan, scratch, threads
 from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.memory import Ints, address_of, as_ints
@@ -63,8 +63,8 @@ def test_small_work_stays_on_the_calling_thread():
 @pytest.mark.parametrize(("channels", "side"), [(64, 112), (48, 151), (256, 28), (128, 28)])
 def test_one_large_image_gives_dozens_of_items(channels, side, kind):
     x, w = np.empty((1, channels, side, side), np.float32), np.empty((channels, channels, 3, 3), np.float32)
-    geometry = convolution._geometry(x, w, 1, 1, 1, 1, "auto")
-    schedule = convolution._plan(kind, geometry, 4, x.strides, x.strides, w.strides, False).schedule
+    geometry = convolution._geometry(x, w, 1, 1, 1, 1, "direct")
+    schedule = conv_passes._prepare(kind, geometry, x.dtype, x.strides, x.strides, w.strides, False).schedule
     assert (schedule.first if kind == conv_plan.BACKWARD_WEIGHTS else schedule.second) >= 24
 
 

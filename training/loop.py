@@ -44,7 +44,7 @@ def _scored_pass(
         seen += len(labels)
         sums["loss"] += loss * len(labels)
         for name, metric in metrics.items():
-            sums[name] += metric(labels, predictions) * len(labels)
+            sums[name] += metric(net, labels, predictions) * len(labels)
         logs = {name: total / seen for name, total in sums.items()}
         if progress is not None:
             progress.advance(logs)

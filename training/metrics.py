@@ -4,14 +4,16 @@ from collections.abc import Callable, Sequence
 
 from hotloop.kernels import checks
 from hotloop.kernels.checks import Array
+from hotloop.layers import MultiLayerNetwork
 
-Metric = Callable[[Array, Array], float]
+Metric = Callable[[MultiLayerNetwork, Array, Array], float]
 
 
-def accuracy(labels: Array, predictions: Array) -> float:
-    """The share of right classes. A single column is the probability of class 1, and its labels are 0 or 1."""
-    if predictions.shape[1] == 1 and labels.ndim == 2:
-        return float(((predictions > 0.5) == (labels > 0.5)).mean())
+def accuracy(net: MultiLayerNetwork, labels: Array, predictions: Array) -> float:
+    """The share of right classes; or of right columns, where each is a yes or a no."""
+    threshold = net.output_layer.objective.threshold
+    if threshold is not None and labels.ndim == 2:
+        return float(((predictions > threshold) == (labels > threshold)).mean())
     classes = labels if labels.ndim == 1 else labels.argmax(axis=1)
     return float((predictions.argmax(axis=1) == classes).mean())
 

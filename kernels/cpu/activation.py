@@ -4,14 +4,16 @@ Each is a small routine of its own. Kernels get its address, and call it on bloc
 that one compiled convolution serves every activation.
 """
 
+import functools
 import math
 from collections.abc import Callable
 
 from .compiler import Routine, inline
 from .copying import stream_span
+from .formulas import compiled, specialised
 from .launcher import Item, Kernel
 from .memory import Ptr, call
-from .vector import Vec, at_least, at_most, fma, lanes, load_first, store_first, where
+from .vector import Vec, at_least, at_most, fma, lanes, load, load_first, store, store_first, where
 from .vmath import exp, expm1, log1p, normal_cdf, sigmoid, tanh
 
 
@@ -22,31 +24,53 @@ class Activation:
     - `backward(x, dy, dx, count)` the gradient from the input,
     - `backward_from_output(y, dy, dx, count)`, if not None, the gradient from the output.
 
-    All work on contiguous arrays, and the result may replace any operand.
+    All work on contiguous arrays, and the result may replace any operand. `facts` identify formulas that are not ours.
     """
 
     def __init__(
-        self, name: str, value: Callable[[Vec], Vec], gradient: Callable[[Vec, Vec], Vec], *, from_output: bool = True
+        self,
+        name: str,
+        value: Callable[[Vec], Vec],
+        gradient: Callable[[Vec, Vec], Vec],
+        *facts: str,
+        from_output: bool = True,
     ) -> None:
         value, gradient = inline(value), inline(gradient)
 
+        def named(function: Callable[..., None], suffix: str) -> Routine:
+            label = f"{name}_{suffix}"
+            return specialised(Routine, function, label, *facts) if facts else Routine(function, label)
+
         def forward(x: Ptr, y: Ptr, count: int) -> None:
-            for i in range(0, count, lanes(x)):
-                store_first(y + i, value(load_first(x + i, count - i)), count - i)
+            whole = count - count % lanes(x)
+            for i in range(0, whole, lanes(x)):
+                store(y + i, value(load(x + i)))
+            if whole < count:
+                store_first(y + whole, value(load_first(x + whole, count - whole)), count - whole)
 
         def backward_of(formula: Callable[[Vec, Vec], Vec], suffix: str) -> Routine:
             def backward(v: Ptr, dy: Ptr, dx: Ptr, count: int) -> None:
-                for i in range(0, count, lanes(v)):
-                    store_first(dx + i, formula(load_first(v + i, count - i), load_first(dy + i, count - i)), count - i)
+                whole, n = count - count % lanes(v), count % lanes(v)
+                for i in range(0, whole, lanes(v)):
+                    store(dx + i, formula(load(v + i), load(dy + i)))
+                if n:
+                    store_first(dx + whole, formula(load_first(v + whole, n), load_first(dy + whole, n)), n)
 
-            return Routine(backward, f"{name}_{suffix}")
+            return named(backward, suffix)
 
         self.name = name
-        self.forward = Routine(forward, f"{name}_forward")
+        self.forward = named(forward, "forward")
         self.backward = backward_of(
             inline(lambda x, dy: gradient(value(x), dy)) if from_output else gradient, "backward"
         )
         self.backward_from_output = backward_of(gradient, "backward_from_output") if from_output else None
+
+
+@functools.cache
+def traced(source: str) -> Activation:
+    """From the formula `(x,) -> (value, derivative)`."""
+    both = compiled(source)
+    return Activation("custom", lambda x: both((x,))[0], lambda x, dy: both((x,))[1] * dy, source, from_output=False)
 
 
 _LEAK = 0.01

@@ -90,11 +90,16 @@ def _pack_weights(item: Item, p: Plan, weights: Ptr, panels: Ptr) -> None:
         tap += (d_place * h_taps + h_place) * w_taps + w_place
         source, dest = weights + (group * p.per_group + offset(s, j, d, h, w)), _packed_group(p, panels, group)
         width = min(p.pack_columns, p.outputs - j)
-        pack_panels(source, s.c, s.n, p.inputs, width, dest + j * depth, depth, tap * p.inputs)
+        if p.thin:
+            for k in range(0, p.inputs, lanes(dest)):
+                to = dest + (tap * p.inputs + k) * width
+                copy_block(source + k * s.c, s.n, s.c, to, lanes(dest), 1, width, lanes(dest), 0)
+        else:
+            pack_panels(source, s.c, s.n, p.inputs, width, dest + j * depth, depth, tap * p.inputs)
 
 
 @inline
-def _remainders(p: Plan, axis: Axis) -> int:
+def remainders(p: Plan, axis: Axis) -> int:
     return min(axis.stride, axis.size) if p.kind == BACKWARD_DATA else 1
 
 
@@ -156,8 +161,7 @@ def _convolve(
     rd, rh, rw = d.reach, h.reach, w.reach
     terms = rd.taps * rh.taps * rw.taps * p.inputs
     if p.pitch and terms:
-        channels = width if p.lanewise else p.inputs
-        slab = pack_slab(source, p.source, images, rd, rh, rw, channels, item.scratch + p.slab_at, p.pitch, 0)
+        slab = pack_slab(source, p.source, images, rd, rh, rw, p.inputs, item.scratch + p.slab_at, p.pitch, 0)
     else:
         slab = slab_in_place(source, p.source, images, rd, rh, rw)
     dest += offset(p.dest, images.first, d.first, h.first, w.first)
@@ -173,10 +177,13 @@ def _convolve(
     count = _list_rows(p, slab, images.length, rd, rh, rw, c_steps, rows)
     _list_columns(p, slab, rd, rh, rw, columns, runs)
     first_row = _packed_tap(p, d.earlier_taps, rd.taps, h.earlier_taps, rh.taps, w.earlier_taps) * p.inputs
-    panel, depth = TILE_BYTES // itemsize(c), even_size(terms, DEPTH, 1)
+    panel, depth = (
+        TILE_BYTES // itemsize(c),
+        even_size(terms, 8 * DEPTH, lanes(c)) if p.thin else even_size(terms, DEPTH, 1),
+    )
     for j in range(0, width, panel):
-        part, a = min(panel, width - j), slab.data + j * p.lanewise
-        b = packed + (j * p.taps * p.inputs + first_row * round_up(part, lanes(c)))
+        part, a = min(panel, width - j), slab.data
+        b = packed + (j * p.taps * p.inputs + first_row * (part if p.thin else round_up(part, lanes(c))))
         for k in range(0, max(terms, 1), depth):  # once even if no tap reaches these pixels
             shift = bias + j if k == 0 and address_of(bias) else null(bias)
             call(product, a, rows, count, columns, k, min(k + depth, terms), runs, b, c + j, part, shift, add or k)
@@ -204,16 +211,16 @@ def convolve(
     rest, block = divmod(item.number, ceil_div(p.outputs, p.output_block))
     group, number = divmod(rest, box_count(p.grid))
     v, box, j = p.window, box_at(p.grid, number), block * p.output_block
-    source += (j if p.lanewise else group * p.inputs) * p.source.c
+    source += group * p.inputs * p.source.c
     dest += (group * p.outputs + j) * p.dest.c
     bias = bias + (group * p.outputs + j) if address_of(bias) else bias
     packed = _packed_group(p, panels, group) + j * p.taps * p.inputs
     width = min(p.output_block, p.outputs - j)
-    for d_remainder in range(_remainders(p, v.d)):
+    for d_remainder in range(remainders(p, v.d)):
         d = _sweep(p, v.d, box.d, d_remainder)
-        for h_remainder in range(_remainders(p, v.h)):
+        for h_remainder in range(remainders(p, v.h)):
             h = _sweep(p, v.h, box.h, h_remainder)
-            for w_remainder in range(_remainders(p, v.w)):
+            for w_remainder in range(remainders(p, v.w)):
                 w = _sweep(p, v.w, box.w, w_remainder)
                 if min(d.reach.outputs, h.reach.outputs, w.reach.outputs) > 0:
                     _convolve(item, p, box.n, d, h, w, source, packed, bias, dest, width, product, activation)

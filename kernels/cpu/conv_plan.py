@@ -10,6 +10,7 @@ from .launcher import Schedule
 from .memory import Struct, struct
 from .product import RUN_WORDS, row_table_words
 from .target import VECTOR_BYTES
+from .thin_product import THIN_WIDTH
 from .tuning import (
     BLOCK_BYTES,
     CONV_CHANNELS,
@@ -39,14 +40,14 @@ class Plan(Struct):
     itemsize: int
     window: Window
     filters: int
-    groups: int  # becomes 1 if lanewise
+    groups: int
     source: Strides
     dest: Strides
     weights: Strides  # n steps through the dest's channels, and c through the source's
     per_group: int  # the weights' stride from group to group
     add: int  # whether to add to the results
     # Derived.
-    lanewise: int  # a depthwise convolution is planned as one group, with one input for each output
+    thin: int  # whether the outputs are so few that `thin_product` is used
     inputs: int  # a group's channels in the source
     outputs: int  # and in the dest
     taps: int
@@ -128,7 +129,7 @@ def _unpadded(axis: Axis) -> bool:
 def _choose_pitch(p: Plan) -> None:
     v = p.window
     in_place = p.taps == 1 and p.source.c == 1 and _unpadded(v.d) and _unpadded(v.h) and _unpadded(v.w)
-    p.pitch = 0 if in_place and not p.lanewise else spread_pitch(p.slab_channels, p.itemsize)
+    p.pitch = 0 if in_place else spread_pitch(p.slab_channels, p.itemsize)
 
 
 @inline
@@ -150,14 +151,15 @@ def _plan_data(p: Plan, wanted: int) -> None:
     if p.kind == BACKWARD_DATA:  # a cell of the grid is a stride's worth of pixels
         d, h, w = ceil_div(v.d.size, v.d.stride), ceil_div(v.h.size, v.h.stride), ceil_div(v.w.size, v.w.stride)
         set_grid(p.grid, v.batch, d, h, w)
-    p.slab_channels = even_size(p.outputs, CONV_CHANNELS, panel) if p.lanewise else p.inputs
+    p.slab_channels = p.inputs
+    p.thin = p.outputs <= min(THIN_WIDTH, step - 1) and p.inputs % step == 0 and p.taps * p.inputs >= 8 * step
     _choose_pitch(p)
     # Every box reads all the weights, so boxes get small only when there are too few panels to make up the items.
     share = box_pixels(p.grid) * p.groups // wanted
     _cut(p, clip(share, clip(share * ceil_div(p.outputs, panel), 8 * TILE_ROWS, 32 * TILE_ROWS), CONV_PIXELS))
     pixels, boxes = box_pixels(p.grid), box_count(p.grid) * p.groups
     most = min(ceil_div(p.outputs, ceil_div(wanted, boxes)), 2 * BLOCK_BYTES // (pixels * p.itemsize))
-    p.output_block = p.slab_channels if p.lanewise else even_size(p.outputs, most, panel)
+    p.output_block = even_size(p.outputs, most, panel)
     p.stage_pitch = 0 if p.dest.c == 1 or p.outputs == 1 else spread_pitch(min(p.output_block, p.outputs), p.itemsize)
     _lay_out_scratch(p, pixels, p.taps * p.inputs, p.taps, pixels * p.stage_pitch, 0)
 
@@ -196,7 +198,7 @@ def _plan_weights(p: Plan, wanted: int) -> None:
             p.output_block = even_size(p.outputs, p.output_block // 2, panel)
     p.input_block = min(p.input_block, p.inputs)
     p.stage_pitch = round_up(min(p.output_block, p.outputs), step)
-    p.slab_channels, p.pitch = (p.stage_pitch, panel) if p.lanewise else (p.input_block, min(p.input_block, line))
+    p.slab_channels, p.pitch = p.input_block, min(p.input_block, line)
     _cut(p, DEPTH // 2)  # a run of B shares L1 with a sheet
     pixels, boxes = box_pixels(p.grid), box_count(p.grid)
     long_slices = min(ceil_div(wanted, weight_blocks(p)), most_slices // 2)
@@ -217,9 +219,6 @@ def _plan(p: Plan) -> int:
     p.inputs, p.outputs = v.channels // p.groups, p.filters // p.groups
     if p.kind == BACKWARD_DATA:
         p.inputs, p.outputs = p.outputs, p.inputs
-    p.lanewise = p.inputs == 1 and p.outputs == 1 and p.groups > 1
-    if p.lanewise:
-        p.outputs, p.groups, p.weights.n = p.groups, 1, p.per_group
     p.taps = v.d.taps * v.h.taps * v.w.taps
     set_grid(p.grid, v.batch, v.d.out, v.h.out, v.w.out)
     p.schedule.work = (box_pixels(p.grid) + 2) * p.groups * (p.taps * p.inputs + 4) * ceil_div(p.outputs, step)

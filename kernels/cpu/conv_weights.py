@@ -77,8 +77,7 @@ def _add_box(
     rows, panels = as_ints(item.scratch), item.scratch + p.panels_at
     columns, runs = rows + p.columns_at, rows + p.runs_at
     channels = block.channels if address_of(sums) else 1
-    packed = block.filters if p.lanewise else channels
-    slab = pack_slab(x, p.source, box.n, d, h, w, packed, item.scratch + p.slab_at, p.pitch, p.sheet_size)
+    slab = pack_slab(x, p.source, box.n, d, h, w, channels, item.scratch + p.slab_at, p.pitch, p.sheet_size)
     _list_rows(p, slab, channels, rows)
     k = count = 0
     for i in range(d.outputs):
@@ -97,7 +96,7 @@ def _add_box(
         if address_of(bias_sums):
             _add_column_sums(b, pixels, round_up(part, lanes(b)), bias_sums + j)
         if address_of(sums):
-            a = slab.data + j // panel * p.sheet_size * p.lanewise
+            a = slab.data
             call(product, a, rows, p.taps * channels, columns, 0, pixels, runs, b, sums + j, part, null(x), add)
 
 
@@ -137,7 +136,7 @@ def weight_gradient(item: Item, p: Plan, product: int, x: Ptr, dy: Ptr, dw: Ptr,
     if not (address_of(dw) or address_of(bias_sums)):
         return
     fill(sums + (size - p.stage_pitch), p.stage_pitch, 0.0)
-    x += (block.filter if p.lanewise else block.group * p.inputs + block.channel) * p.source.c
+    x += (block.group * p.inputs + block.channel) * p.source.c
     dy += (block.group * p.outputs + block.filter) * p.dest.c
     boxes = box_count(p.grid)
     first, stop = part * boxes // p.slices, (part + 1) * boxes // p.slices

@@ -1,11 +1,14 @@
 """Strided copies: packing, changes of memory order, and adding one array to another."""
 
+from collections.abc import Callable
+
 from .compiler import inline, routine
 from .integers import ceil_div, round_up
 from .launcher import Item, Kernel
 from .memory import Ints, Ptr, address_of, itemsize, prefetch
+from .target import VECTOR_BYTES
 from .tile import transpose_square
-from .tuning import STREAM_BYTES, TILE_BYTES
+from .tuning import LINE_BYTES, STREAM_BYTES, TILE_BYTES
 from .vector import fma, lanes, load, load_first, splat, store, store_first
 
 _ROWS_AHEAD = 4  # the hardware prefetcher does not follow rows that are far apart
@@ -29,16 +32,24 @@ def copy_run(source: Ptr, dest: Ptr, count: int) -> None:
         store(dest + (count - step), load(source + (count - step)))  # overlaps the vector before it: no mask needed
 
 
-@inline
-def _transpose(source: Ptr, source_step: int, dest: Ptr, dest_step: int, rows: int, columns: int) -> None:
-    """`dest[j, i] = source[i, j]`, with at least a vector's length each way. The last squares overlap the others."""
-    step = lanes(dest)
-    for band in range(0, rows, 4 * step):  # a band fills whole cache lines of dest while they are in L1
-        for column in range(0, columns, step):
-            j = min(column, columns - step)
-            for row in range(band, min(band + 4 * step, rows), step):
-                i = min(row, rows - step)
-                transpose_square(source + (i * source_step + j), source_step, dest + (j * dest_step + i), dest_step)
+def _transposer(size: int) -> Callable[..., None]:
+    @inline
+    def transpose(source: Ptr, source_step: int, dest: Ptr, dest_step: int, rows: int, columns: int) -> None:
+        """`dest[j, i] = source[i, j]`, with at least `size` bytes each way. The last squares overlap the others."""
+        step, line = size // itemsize(dest), LINE_BYTES // itemsize(dest)
+        for band in range(0, rows, line):  # a band fills whole cache lines of dest
+            for column in range(0, columns, step):
+                j = min(column, columns - step)
+                for row in range(band, min(band + line, rows), step):
+                    i = min(row, rows - step)
+                    transpose_square(
+                        source + (i * source_step + j), source_step, dest + (j * dest_step + i), dest_step, size
+                    )
+
+    return transpose
+
+
+_transpose, _transpose_narrow = _transposer(VECTOR_BYTES), _transposer(16)
 
 
 @routine
@@ -60,6 +71,8 @@ def copy_block(
                 copy_run(s, d, columns)
     elif s_row == 1 and d_column == 1 and min(rows, columns) >= lanes(dest) and not add:
         _transpose(source, s_column, dest, d_row, columns, rows)
+    elif s_row == 1 and d_column == 1 and min(rows, columns) * itemsize(dest) >= 16 and not add:
+        _transpose_narrow(source, s_column, dest, d_row, columns, rows)
     else:
         if columns < min(rows, lanes(dest)):  # keep the inner loop long
             rows, columns, s_row, s_column, d_row, d_column = columns, rows, s_column, s_row, d_column, d_row

@@ -72,6 +72,15 @@ def repeated(_: Any, value: Any, count: Any) -> Any:
 
 
 @primitive
+def spaced(_: Any, pointer: Any, step: Any, count: Any) -> Any:
+    """A constant number of pointers, `step` apart."""
+    result, emit = _tuple_of(
+        pointer, count.literal_value, lambda c, b, args, i: b.gep(args[0], [b.mul(args[1], I64(i))])
+    )
+    return result(pointer, types.int64, count), emit
+
+
+@primitive
 def rows_at(_: Any, like: Any, arrays: Any, row: Any, count: Any) -> Any:
     """Pointers to one row of a constant number of matrices. `arrays` holds each one's address and its row pitch."""
 

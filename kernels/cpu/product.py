@@ -5,14 +5,12 @@
 A is never laid out as a matrix: two tables of offsets say where its rows and columns are. With pixels for rows and
 (tap, channel) pairs for columns, that is a convolution with no im2col buffer; the other way round, its weight gradient.
 
-`lanewise_product` reads `a[row.a + columns[k] + j]` instead, in whole vectors: a depthwise convolution.
-
 Padding is skipped through marks. Each row has a set of bits, and so has each run of columns; where a row and a run
 share a bit, A is zero. A tile skips the runs that share a bit with all of its rows.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from . import tile
 from .compiler import Routine, inline
@@ -59,6 +57,19 @@ def extend_runs(runs: Ints, count: int, stop: int, marks: int) -> int:
     return count
 
 
+@inline
+def list_matrix(
+    rows: Ints, count: int, a_row: int, c_row: int, columns: Ints, terms: int, a_column: int, runs: Ints
+) -> None:
+    """The tables of a plain matrix A, with `count` rows and `terms` columns."""
+    for i in range(count):
+        set_row(rows, i, i * a_row, i * c_row, 0)
+    close_rows(rows, count)
+    for k in range(terms):
+        columns[k] = k * a_column
+    extend_runs(runs, 0, terms, 0)
+
+
 class _Operands(NamedTuple):
     a: Ptr
     columns: Ints
@@ -75,7 +86,7 @@ class _Operands(NamedTuple):
 _Tiles = Callable[[Ints, int, _Operands], None]
 
 
-def _tiles_of(step: Callable[..., Any], height: int, vectors: int) -> _Tiles:
+def _tiles_of(height: int, vectors: int) -> _Tiles:
     @inline
     def tiles(rows: Ints, count: int, operands: _Operands) -> None:
         a, columns, first, stop, runs, b, c, width, bias, add = operands
@@ -92,7 +103,7 @@ def _tiles_of(step: Callable[..., Any], height: int, vectors: int) -> _Tiles:
                 if not skip:
                     b_row = b + k * vectors * lanes(b)
                     while k < end:  # the hot loop: the sums stay in registers
-                        sums = step(sums, a_rows, columns[k], b_row)
+                        sums = tile.rank1(sums, a_rows, columns[k], b_row)
                         b_row += vectors * lanes(b)
                         k += 1
                 k = end
@@ -108,13 +119,13 @@ def _tiles_of(step: Callable[..., Any], height: int, vectors: int) -> _Tiles:
     return tiles
 
 
-def _first_that_fits(step: Callable[..., Any], shapes: list[tuple[int, int]]) -> _Tiles:
+def _first_that_fits(shapes: list[tuple[int, int]]) -> _Tiles:
     """The tile loop of the first (height, vectors) in `shapes` that is large enough. The last must always be."""
     (height, vectors), *rest = shapes
-    tiles = _tiles_of(step, height, vectors)
+    tiles = _tiles_of(height, vectors)
     if not rest:
         return tiles
-    larger = _first_that_fits(step, rest)
+    larger = _first_that_fits(rest)
 
     @inline
     def choose(rows: Ints, count: int, operands: _Operands) -> None:
@@ -126,28 +137,24 @@ def _first_that_fits(step: Callable[..., Any], shapes: list[tuple[int, int]]) ->
     return choose
 
 
-def _product_of(name: str, step: Callable[..., Any]) -> Routine:
-    tiles = _first_that_fits(step, [(height, v) for v in range(1, TILE_VECTORS + 1) for height in TILE_HEIGHTS])
-
-    def multiply(
-        a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, runs: Ints, b: Ptr, c: Ptr, width: int,
-        bias: Ptr, add: int,
-    ) -> None:  # fmt: skip
-        """Multiply `count` rows of A, in columns `first` up to `stop`, by one packed panel `b` of `width` columns.
-
-        `bias` may be null. The result is added to `c` if `add`, and else replaces it. `runs` must cover the columns.
-        """
-        while first < stop and runs[0] <= first:
-            runs += RUN_WORDS
-        while count > 0:  # the whole tiles, and then the rest
-            part = count if count < TILE_ROWS else count - count % TILE_ROWS
-            tiles(rows, part, _Operands(a, columns, first, stop, runs, b, c, width, bias, add))
-            rows += part * ROW_WORDS
-            count -= part
-
-    return Routine(multiply, name)
+_tiles = _first_that_fits([(height, v) for v in range(1, TILE_VECTORS + 1) for height in TILE_HEIGHTS])
 
 
-# Kernels are given the address of one of these, so that only the one in use is compiled.
-tile_product = _product_of("tile_product", tile.rank1)
-lanewise_product = _product_of("lanewise_product", tile.multiply_lanes)
+def _multiply(
+    a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, runs: Ints, b: Ptr, c: Ptr, width: int,
+    bias: Ptr, add: int,
+) -> None:  # fmt: skip
+    """Multiply `count` rows of A, in columns `first` up to `stop`, by one packed panel `b` of `width` columns.
+
+    `bias` may be null. The result is added to `c` if `add`, and else replaces it. `runs` must cover the columns.
+    """
+    while first < stop and runs[0] <= first:
+        runs += RUN_WORDS
+    while count > 0:  # the whole tiles, and then the rest
+        part = count if count < TILE_ROWS else count - count % TILE_ROWS
+        _tiles(rows, part, _Operands(a, columns, first, stop, runs, b, c, width, bias, add))
+        rows += part * ROW_WORDS
+        count -= part
+
+
+tile_product = Routine(_multiply, "tile_product")  # kernels are given its address

@@ -13,10 +13,10 @@ _BYTE = np.dtype(np.uint8)
 
 
 def aligned(
-    size: int, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None
+    size: int, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None, raw: Any = None
 ) -> np.ndarray[Any, Any]:
-    """An uninitialised array on `size` bytes that start on a cache line."""
-    raw = np.empty(size + LINE_BYTES, _BYTE)
+    """An uninitialised array on `size` bytes that start on a cache line: within `raw`, which is a line longer, or new."""
+    raw = np.empty(size + LINE_BYTES, _BYTE) if raw is None else raw
     return np.ndarray(shape, dtype, raw, -data_address(raw) % LINE_BYTES, strides)
 
 

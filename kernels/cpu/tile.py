@@ -4,6 +4,7 @@ Its shape is a compile-time constant, and each operation is unrolled over it. Ea
 rows may lie anywhere. Only the last vector of a row can be partial, and it is then masked.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,17 @@ from numba.extending import register_model
 
 from .memory import I64, emit_prefetch, primitive
 from .tuning import LINE_BYTES
-from .vector import RegisterModel, VectorType, emit_first_lanes, emit_fma, emit_load, emit_splat, emit_store
+from .vector import (
+    RegisterModel,
+    VectorType,
+    emit_first_lanes,
+    emit_fma,
+    emit_load,
+    emit_reduction,
+    emit_shuffle,
+    emit_splat,
+    emit_store,
+)
 
 
 class TileType(types.Type):  # type: ignore[misc]
@@ -97,7 +108,7 @@ def rank1(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         kind, sums = tile.vector, _registers(builder, tile, args[0])
-        right = [emit_load(builder, kind, builder.gep(args[3], [I64(v * kind.lanes)])) for v in range(tile.vectors)]
+        right = _vectors_at(builder, kind, args[3], tile.vectors)
         for r, row in enumerate(cgutils.unpack_tuple(builder, args[1])):
             left = emit_splat(builder, builder.load(builder.gep(row, [args[2]])), kind.lanes)
             for v, i in enumerate(range(r * tile.vectors, (r + 1) * tile.vectors)):
@@ -107,20 +118,90 @@ def rank1(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
     return tile(tile, rows, types.int64, b), emit
 
 
+def _vectors_at(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, count: int) -> list[ir.Value]:
+    return [emit_load(builder, kind, builder.gep(pointer, [I64(v * kind.lanes)])) for v in range(count)]
+
+
 @primitive
 def multiply_lanes(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
-    """`tile[r, :] + rows[r][column:] * b[:]`: as `rank1`, but each lane has an A of its own."""
+    """As `rank1`, but with a whole vector of each row, from `column` on, in place of one value."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         kind, sums = tile.vector, _registers(builder, tile, args[0])
-        for v in range(tile.vectors):
-            right = emit_load(builder, kind, builder.gep(args[3], [I64(v * kind.lanes)]))
-            for r, row in enumerate(cgutils.unpack_tuple(builder, args[1])):
-                left = emit_load(builder, kind, builder.gep(builder.gep(row, [args[2]]), [I64(v * kind.lanes)]))
-                sums[r * tile.vectors + v] = emit_fma(builder, kind, left, right, sums[r * tile.vectors + v])
+        right = _vectors_at(builder, kind, args[3], tile.vectors)
+        for r, row in enumerate(cgutils.unpack_tuple(builder, args[1])):
+            left = emit_load(builder, kind, builder.gep(row, [args[2]]))
+            for v, i in enumerate(range(r * tile.vectors, (r + 1) * tile.vectors)):
+                sums[i] = emit_fma(builder, kind, left, right[v], sums[i])
         return cgutils.pack_array(builder, sums)
 
     return tile(tile, rows, types.int64, b), emit
+
+
+@primitive
+def store_lane_sums(_: Any, tile: Any, dest: Any) -> Any:
+    """The sum of each register's lanes, row after row."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        for i, value in enumerate(_registers(builder, tile, args[0])):
+            builder.store(emit_reduction(builder, ir.IRBuilder.fadd, value), builder.gep(args[1], [I64(i)]))
+
+    return types.void(tile, dest), emit
+
+
+@primitive
+def filled(_: Any, value: Any, rows: Any) -> Any:
+    """A tile that is one vector wide, with `value` in each row."""
+    kind = TileType(value.dtype, rows.literal_value, 1)
+    return kind(value, rows), lambda c, b, s, args: cgutils.pack_array(b, [args[0]] * kind.rows)
+
+
+@primitive
+def slide(_: Any, tile: Any, x: Any, w: Any, w_step: Any, taps: Any) -> Any:
+    """`tile[r] + x[r + t] * w[t]` over a constant number of taps t, for vectors: contiguous in x, `w_step` apart in w."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        kind, sums, count = tile.vector, _registers(builder, tile, args[0]), taps.literal_value
+        weights = [emit_load(builder, kind, builder.gep(args[2], [builder.mul(args[3], I64(t))])) for t in range(count)]
+        for i in range(tile.rows + count - 1):
+            value = emit_load(builder, kind, builder.gep(args[1], [I64(i * kind.lanes)]))
+            for r in range(max(i - count + 1, 0), min(i + 1, tile.rows)):
+                sums[r] = emit_fma(builder, kind, value, weights[i - r], sums[r])
+        return cgutils.pack_array(builder, sums)
+
+    return tile(tile, x, w, types.int64, taps), emit
+
+
+@primitive
+def correlate(_: Any, tile: Any, x: Any, y: Any, rows: Any) -> Any:
+    """`tile[r, t] + x[r + t] * y[r]` in a constant number of its rows, for contiguous vectors."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        kind, sums, count = tile.vector, _registers(builder, tile, args[0]), rows.literal_value
+        right = _vectors_at(builder, kind, args[2], count)
+        for i in range(count + tile.vectors - 1):
+            value = emit_load(builder, kind, builder.gep(args[1], [I64(i * kind.lanes)]))
+            for r in range(max(i - tile.vectors + 1, 0), min(i + 1, count)):
+                sums[r * tile.vectors + i - r] = emit_fma(
+                    builder, kind, value, right[r], sums[r * tile.vectors + i - r]
+                )
+        return cgutils.pack_array(builder, sums)
+
+    return tile(tile, x, y, rows), emit
+
+
+@primitive
+def add_columns_to(_: Any, tile: Any, dest: Any, step: Any) -> Any:
+    """Add the sum of each column of registers to a vector in memory. Those are `step` apart."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        sums = _registers(builder, tile, args[0])
+        for v in range(tile.vectors):
+            address = builder.gep(args[1], [builder.mul(args[2], I64(v))])
+            terms = [*sums[v :: tile.vectors], emit_load(builder, tile.vector, address)]
+            emit_store(builder, tile.vector, address, functools.reduce(builder.fadd, terms))
+
+    return types.void(tile, dest, types.int64), emit
 
 
 @primitive
@@ -156,27 +237,45 @@ def store_rows(_: Any, tile: Any, rows: Any, width: Any) -> Any:
 
 
 @primitive
-def transpose_square(_: Any, source: Any, source_step: Any, dest: Any, dest_step: Any) -> Any:
-    """Copy as many rows as a vector has lanes, of one vector each, to the columns of `dest`."""
-    kind = VectorType(source.dtype)
+def transpose_square(_: Any, source: Any, source_step: Any, dest: Any, dest_step: Any, size: Any) -> Any:
+    """Copy a square of a constant number of bytes each way, 16 or a whole vector, to the columns of `dest`.
+
+    Shuffles across 128-bit lanes are slow, so each register is loaded in such pieces, and shuffled only within them.
+    """
+    element = VectorType(source.dtype).llvm.element
+    n, q = (bytes_ * 8 // source.dtype.bitwidth for bytes_ in (size.literal_value, 16))
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-        def row(base: ir.Value, step: ir.Value, r: int) -> ir.Value:
-            return builder.gep(base, [builder.mul(I64(r), step)])
+        def at(base: ir.Value, step: ir.Value, row: int, column: int, count: int) -> ir.Value:
+            address = builder.gep(base, [builder.add(builder.mul(I64(row), step), I64(column))])
+            return builder.bitcast(address, ir.VectorType(element, count).as_pointer())
 
-        def pick(a: ir.Value, b: ir.Value, order: list[int]) -> ir.Value:
-            return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(ir.IntType(32), kind.lanes), order))
+        def joined(pieces: list[ir.Value]) -> ir.Value:
+            if len(pieces) == 1:
+                return pieces[0]
+            return emit_shuffle(
+                builder,
+                joined(pieces[: len(pieces) // 2]),
+                joined(pieces[len(pieces) // 2 :]),
+                list(range(len(pieces) * q)),
+            )
 
-        n = kind.lanes
-        rows = [emit_load(builder, kind, row(args[0], args[1], r)) for r in range(n)]
-        size = n // 2
-        while size:  # swap the off-diagonal blocks of every 2 x 2 group of blocks, for each block size
-            upper = [n + j - size if j & size else j for j in range(n)]
-            lower = [n + j if j & size else j + size for j in range(n)]
-            for r in (r for r in range(n) if not r & size):
-                rows[r], rows[r + size] = pick(rows[r], rows[r + size], upper), pick(rows[r], rows[r + size], lower)
-            size //= 2
-        for r, value in enumerate(rows):
-            emit_store(builder, kind, row(args[2], args[3], r), value)
+        def zipped(a: ir.Value, b: ir.Value, run: int, half: int) -> ir.Value:
+            """Runs of a and b in turn, from one half of each piece."""
+            order = [
+                j // q * q + half * q // 2 + j % q // (2 * run) * run + j % run + n * (j // run % 2) for j in range(n)
+            ]
+            return emit_shuffle(builder, a, b, order)
 
-    return types.void(source, types.int64, dest, types.int64), emit
+        for column in range(0, n, q):
+            rows = [
+                joined([builder.load(at(args[0], args[1], r, column, q), align=4) for r in range(first, n, q)])
+                for first in range(q)
+            ]
+            rows = [zipped(rows[r], rows[r + 1], 1, half) for half in (0, 1) for r in range(0, q, 2)]
+            if q == 4:
+                rows = [zipped(rows[r], rows[r + 1], 2, half) for r in (0, 2) for half in (0, 1)]
+            for r, value in enumerate(rows):
+                builder.store(value, at(args[2], args[3], column + r, 0, n), align=4)
+
+    return types.void(source, types.int64, dest, types.int64, size), emit

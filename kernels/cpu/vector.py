@@ -48,13 +48,13 @@ class RegisterModel(models.PrimitiveModel):  # type: ignore[misc]
 # Emitters: Python functions that write LLVM instructions. The register tile uses them too.
 
 
-def _shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: list[int]) -> ir.Value:
+def emit_shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: list[int]) -> ir.Value:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(order)), order))
 
 
 def emit_splat(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     one = builder.insert_element(ir.Constant(ir.VectorType(value.type, lanes), None), value, I32(0))
-    return _shuffle(builder, one, one, [0] * lanes)
+    return emit_shuffle(builder, one, one, [0] * lanes)
 
 
 def emit_first_lanes(builder: ir.IRBuilder, kind: VectorType, count: ir.Value) -> ir.Value:
@@ -193,6 +193,18 @@ def _emit_mantissa(builder: ir.IRBuilder, kind: VectorType, x: ir.Value) -> ir.V
     return builder.bitcast(builder.or_(bits, word(bias << fraction)), kind.llvm)
 
 
+def _emit_permute(builder: ir.IRBuilder, kind: VectorType, x: ir.Value, order: ir.Value) -> ir.Value:
+    word = _bit_layout(kind)[0]
+    places, result = (
+        builder.and_(builder.fptosi(order, word(0).type), word(kind.lanes - 1)),
+        ir.Constant(kind.llvm, None),
+    )
+    for lane in map(I32, range(kind.lanes)):  # LLVM makes one instruction of this
+        result = builder.insert_element(result, builder.extract_element(x, builder.extract_element(places, lane)), lane)
+    return result
+
+
+permute = _lanewise(_emit_permute)  # in each lane, `x[order % lanes]`, for an order of whole numbers
 power_of_two = _lanewise(_emit_power_of_two)  # 2**n, with n rounded to an integer in the range of normal numbers
 exponent = _lanewise(_emit_exponent)  # a positive, normal x is mantissa(x) * 2**exponent(x) ...
 mantissa = _lanewise(_emit_mantissa)  # ... with the mantissa in [1, 2)
@@ -245,18 +257,15 @@ def horner(_: Any, x: Any, coefficients: Any) -> Any:
     return x(x, coefficients), emit
 
 
+def emit_reduction(builder: ir.IRBuilder, combine: Callable[..., ir.Value], value: ir.Value) -> ir.Value:
+    while (half := value.type.count // 2) >= 1:
+        low, high = (emit_shuffle(builder, value, value, list(range(i, i + half))) for i in (0, half))
+        value = combine(builder, low, high)
+    return builder.extract_element(value, I32(0))
+
+
 def _reduction(combine: Callable[..., ir.Value]) -> Callable[..., Any]:
-    def definition(_: Any, x: Any) -> Any:
-        def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-            value = args[0]
-            while (half := value.type.count // 2) >= 1:
-                low, high = (_shuffle(builder, value, value, list(range(i, i + half))) for i in (0, half))
-                value = combine(builder, low, high)
-            return builder.extract_element(value, I32(0))
-
-        return x.dtype(x), emit
-
-    return primitive(definition)
+    return primitive(lambda _, x: (x.dtype(x), lambda c, b, s, args: emit_reduction(b, combine, args[0])))
 
 
 first_lane = _reduction(lambda b, x, y: x)

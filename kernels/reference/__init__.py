@@ -14,7 +14,7 @@ from .updates import (
     embedding_backward,
     sparse_apply_proximal_gradient_descent,
 )
-from .windows import avg_pool, avg_pool_backward, conv, conv_backward, max_pool, max_pool_backward
+from .windows import avg_pool, avg_pool_backward, conv, conv_backward, conv_transpose, max_pool, max_pool_backward
 
 __all__ = [
     "activate",
@@ -27,6 +27,7 @@ __all__ = [
     "batch_norm_backward",
     "conv",
     "conv_backward",
+    "conv_transpose",
     "embedding",
     "embedding_backward",
     "huber_loss",

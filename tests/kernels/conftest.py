@@ -15,7 +15,7 @@ from hotloop.kernels.cpu import launcher, scratch
 def _guarded_memory(monkeypatch):
     sides = itertools.cycle([True, True, False])
 
-    def guarded(size, shape, dtype, strides):
+    def guarded(size, shape, dtype, strides, raw):
         return np.ndarray(shape, dtype, guarded_bytes(size, next(sides)), 0, strides)
 
     monkeypatch.setattr(layout, "aligned", guarded)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
-import torch.nn.functional as F
-from support import assert_close, assert_gradient, leaves, normal, on_any_threads, place, with_gradients
+from convolutions import check_against_torch
+from support import assert_close, assert_gradient, normal, place
 
 from hotloop import kernels
 from hotloop.kernels import reference
@@ -23,16 +23,6 @@ def random_case(rng, dtype):
     return x, w, normal(rng, dtype, len(w)), options
 
 
-def check_against_torch(rng, x, w, bias, options):
-    tx, tw, tb = inputs = leaves(x, w, bias)
-    padded = F.pad(tx, [pad for pair in reversed(options["padding"]) for pad in pair])
-    ty = getattr(F, f"conv{x.ndim - 2}d")(padded, tw, tb, **{**options, "padding": 0})
-    dy = normal(rng, x.dtype, *ty.shape)
-    ours = on_any_threads(lambda: (kernels.conv(x, w, bias, **options), *kernels.conv_backward(dy, x, w, **options)))
-    for actual, expected in zip(ours, with_gradients(ty, inputs, dy), strict=True):
-        assert_close(actual, expected, x.dtype, scale=max(expected.abs().max().item(), (dy.size / len(w)) ** 0.5))
-
-
 @pytest.mark.parametrize("seed", range(150))
 def test_random_geometries_agree_with_pytorch(seed, dtype):
     rng = np.random.default_rng(seed)
@@ -48,6 +38,8 @@ def test_random_geometries_agree_with_pytorch(seed, dtype):
         ((4, 260, 13, 15), (530, 260, 1, 1), 1, 0),  # read in place
         ((2, 64, 21, 21), (96, 64, 1, 1), 2, 0),  # read in place, with pixels that no tap reaches
         ((2, 3, 65, 67), (64, 3, 7, 7), 2, 3),
+        *(((2, 48, 19, 23), (k, 48, 3, 3), 1, 1) for k in (1, 2, 3, 4)),  # lanes along the sum
+        ((1, 2, 30, 31), (960, 2, 3, 3), 1, 2),
         ((1, 16, 3000), (16, 16, 50), 1, 30),  # more taps than marks
         ((1, 20, 9, 20, 20), (20, 20, 3, 3, 3), 1, 1),
     ],
@@ -55,7 +47,7 @@ def test_random_geometries_agree_with_pytorch(seed, dtype):
 def test_shapes_that_cross_every_block_size(x_shape, w_shape, stride, pad, layout, dtype):
     rng = np.random.default_rng(0)
     x, w = normal(rng, dtype, *x_shape, layout=layout), normal(rng, dtype, *w_shape, layout=layout)
-    options = {"stride": stride, "padding": [(pad, pad)] * (x.ndim - 2)}
+    options = {"stride": stride, "padding": [(pad, pad)] * (x.ndim - 2), "algorithm": "direct"}
     check_against_torch(rng, x, w, normal(rng, dtype, len(w)), options)
 
 

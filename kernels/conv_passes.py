@@ -1,0 +1,146 @@
+"""The three passes of a checked convolution: for each, the choice of a kernel, its plan and its launch."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import checks, geometry, packing, winograd
+from .checks import Array, DType, Shape
+from .cpu import (
+    conv_data,
+    conv_plan,
+    conv_weights,
+    lanewise_data,
+    lanewise_plan,
+    lanewise_weights,
+    winograd_data,
+    winograd_plan,
+    winograd_weights,
+)
+from .cpu.builtin import ANY_DTYPE
+from .cpu.conv_plan import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
+from .cpu.launcher import Kernel, Schedule
+from .cpu.product import tile_product
+from .cpu.thin_product import thin_product
+from .geometry import Slide
+from .packing import Packed
+
+ALGORITHMS = ("auto", "direct", "winograd")
+_default = "auto"
+
+
+def set_conv_algorithm(algorithm: str) -> None:
+    """What `algorithm="auto"` means, in the whole process: "auto", the cheapest by a cost model, or "direct"."""
+    global _default
+    _default = checks.choice("algorithm", algorithm, ALGORITHMS[:2])
+
+
+def get_conv_algorithm() -> str:
+    return _default
+
+
+class Geometry(NamedTuple):
+    """What the three passes share."""
+
+    batch: int
+    channels: int
+    filters: int
+    groups: int
+    axes: tuple[Slide, ...]
+    algorithm: str
+
+    @property
+    def y_shape(self) -> Shape:
+        return geometry.output_shape(self.batch, self.filters, self.axes)
+
+
+def checked_geometry(
+    batch: int, channels: int, filters: int, groups: int, axes: tuple[Slide, ...], algorithm: str
+) -> Geometry:
+    algorithm = _default if checks.choice("algorithm", algorithm, ALGORITHMS) == "auto" else algorithm
+    g = Geometry(batch, channels, filters, groups, axes, algorithm)
+    if algorithm == "winograd":
+        none = (0,) * (2 + len(axes))
+        plan = winograd_plan.Plan(_direct_plan(FORWARD, g._replace(batch=1), 4, none, none, none, False), True)
+        if winograd_plan.plan(ANY_DTYPE, plan) == winograd_plan.UNFIT:
+            taps, strides, dilations = ([axis[field] for axis in axes] for field in (1, 2, 3))
+            raise ValueError(
+                f"algorithm='winograd' needs a kernel of 2 to {winograd_plan.MOST_TAPS} taps on two axes or more, and on each "
+                f"axis a stride of 1, or of 2 with several taps and no dilation; got {taps}, {strides} and {dilations}"
+            )
+    return g
+
+
+def _direct_plan(kind: int, g: Geometry, size: int, source: Shape, dest: Shape, w: Shape, add: bool) -> conv_plan.Plan:
+    weights = geometry.strides(w, size)
+    per_group = g.filters // g.groups * weights.n
+    if kind == BACKWARD_DATA:
+        weights.n, weights.c = weights.c, weights.n
+    window = geometry.window(g.batch, g.channels, g.axes)
+    arrays = geometry.strides(source, size), geometry.strides(dest, size), weights
+    plan = conv_plan.Plan(kind, size, window, g.filters, g.groups, *arrays, per_group, add)
+    if conv_plan.plan(ANY_DTYPE, plan) != conv_plan.OK:  # all other errors have been refused by name
+        raise ValueError(f"x and w must give a convolution of at most 2**56 steps, got one with outputs {g.y_shape}")
+    return plan
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel
+    schedule: Schedule
+    arguments: tuple[Any, ...]  # those before the arrays
+    form: Hashable  # of the packed weights, or None if there are none to keep
+
+
+def _winograd_launch(plan: winograd_plan.Plan, dtype: DType) -> _Launch:
+    kind, v = plan.direct.kind, plan.direct.window
+    tilings = tuple(
+        (tiling.m, axis.taps, axis.stride, axis.before % axis.stride * (kind == BACKWARD_DATA))
+        for tiling, axis in ((plan.d, v.d), (plan.h, v.h), (plan.w, v.w))
+    )
+    skipped = [(0, 0, 0)] * (v.d.taps == 1)
+    routines = np.array(skipped + [winograd.pass_addresses(kind, *t, dtype) for t in tilings[len(skipped) :]], np.int64)
+    kernel = winograd_weights.weight_gradient if kind == BACKWARD_WEIGHTS else winograd_data.convolve
+    form = None if plan.shares_source else (kind, plan.direct.groups, tilings)
+    return _Launch(kernel, plan.schedule, (plan, tile_product.address(dtype), routines), form)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepare(kind: int, g: Geometry, dtype: DType, source: Shape, dest: Shape, w: Shape, add: bool) -> _Launch:
+    """One pass, for arrays with these strides."""
+    plan = _direct_plan(kind, g, dtype.itemsize, source, dest, w, add)
+    if g.groups > 1 and g.algorithm != "winograd" and lanewise_plan.plan(ANY_DTYPE, own := lanewise_plan.Plan(plan)):
+        kernel = lanewise_weights.weight_gradient if kind == BACKWARD_WEIGHTS else lanewise_data.convolve
+        return _Launch(kernel, own.schedule, (own,), ("lanewise", kind, g.groups))
+    if g.algorithm != "direct" and len(g.axes) > 1 and plan.taps > 1:
+        faster = winograd_plan.Plan(plan, g.algorithm == "winograd")
+        if winograd_plan.plan(ANY_DTYPE, faster) == winograd_plan.CHOSEN:
+            return _winograd_launch(faster, dtype)
+    kernel = conv_weights.weight_gradient if kind == BACKWARD_WEIGHTS else conv_data.convolve
+    form = kind, g.groups, *((axis.stride, axis.dilation) for axis in g.axes if kind == BACKWARD_DATA)
+    return _Launch(kernel, plan.schedule, (plan, (thin_product if plan.thin else tile_product).address(dtype)), form)
+
+
+def convolve(
+    kind: int, g: Geometry, source: Array, w: Array, snapshot: Packed | None, dest: Array, bias: Array | None = None,
+    activation: int = 0, add: bool = False,
+) -> Array:  # fmt: skip
+    """The forward pass or the data gradient, from `source` into `dest`."""
+    if g.batch:
+        kernel, schedule, first, form = _prepare(kind, g, w.dtype, source.strides, dest.strides, w.strides, bool(add))
+        args = *first, source, w, bias, dest, activation
+        packing.launch(kernel, w.dtype, schedule, snapshot if form else None, form, schedule.shared_bytes, *args)
+    return dest
+
+
+def weight_gradient(g: Geometry, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
+    """Set, or add to, dw; and set the contiguous dbias."""
+    if g.batch:
+        w_strides, g = ((0,) * x.ndim, g._replace(algorithm="direct")) if dw is None else (dw.strides, g)
+        kernel, schedule, first, _ = _prepare(BACKWARD_WEIGHTS, g, x.dtype, x.strides, dy.strides, w_strides, bool(add))
+        kernel.launch(x.dtype, schedule, *first, x, dy, dw, dbias)
+        return
+    for gradient in dbias, None if add else dw:
+        if gradient is not None:
+            gradient.fill(0)

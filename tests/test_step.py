@@ -1,0 +1,90 @@
+"""A whole pass of a network: fused layers, and memory."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from support import assert_close, assert_gradient, run_python
+
+from hotloop import _demo, kernels, optim, training
+from hotloop import layers as L
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_batch_norm_is_folded_into_a_convolution_at_inference(has_bias, dtype, monkeypatch):
+    rng = np.random.default_rng(0)
+    parts = [L.ConvolutionLayer(6, 3, groups=2, has_bias=has_bias), L.BatchNormalization(), L.ActivationLayer("tanh")]
+    net, x = (
+        L.MultiLayerNetwork(parts, input_shape=(4, 9, 9), dtype=dtype),
+        rng.standard_normal((5, 4, 9, 9)).astype(dtype),
+    )
+    sizes, batch_norm = [], kernels.batch_norm
+    monkeypatch.setattr(
+        kernels, "batch_norm", lambda x, *args, **options: sizes.append(x.size) or batch_norm(x, *args, **options)
+    )
+    for _ in range(2):  # nothing is kept from the first parameters
+        net.params()[:] = rng.uniform(0.05, 0.5, net.num_params())
+        expected, before = x, net.params().copy()
+        for layer in net.layers:
+            expected = layer.forward(expected)
+        sizes.clear()
+        assert_close(net.output(x), expected, dtype)
+        assert max(sizes) < expected.size
+        assert np.array_equal(net.params(), before)
+
+
+def test_layers_take_a_users_activation():
+    rng, function = np.random.default_rng(0), lambda x: x * kernels.math.sigmoid(2 * x)
+    parts = [L.ConvolutionLayer(3, 2, activation=function), L.BatchNormalization(), L.ActivationLayer(function)]
+    net = L.MultiLayerNetwork(
+        [*parts, L.OutputLayer(2, loss="mse", activation=function)], input_shape=(2, 4, 4), seed=0, dtype="float64"
+    )
+    x, y = rng.standard_normal((5, 2, 4, 4)), rng.standard_normal((5, 2))
+    net.compute_gradient_and_score(x, y)
+    gradient = net.gradient_table()["0_W"] / 5
+    assert_gradient(lambda: net.compute_gradient_and_score(x, y), net.param_table()["0_W"], gradient, rng)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.uint8])
+def test_a_steady_step_allocates_nothing_large(kind):
+    net, x, y = _demo.network((3, 32, 32)), np.ones((32, 3, 32, 32), kind), np.arange(32) % 10
+    opt = optim.Adam(net.parameters())
+    for _ in range(2):
+        training.train_on_batch(net, opt, x, y)
+    tracemalloc.start()
+    try:
+        training.train_on_batch(net, opt, x, y)
+        assert tracemalloc.get_traced_memory()[1] < 200_000  # the first layer's outputs have 4 MB
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_that_is_still_referred_to_is_not_used_again():
+    kept = []
+
+    class Keeper(L.ActivationLayer):
+        def forward(self, x, training=False):
+            kept.append((x[1:], x[1:].copy()))
+            return super().forward(x, training)
+
+    net = L.MultiLayerNetwork([L.DenseLayer(500), Keeper("relu"), L.OutputLayer(2)], input_shape=(3,))
+    for seed in range(3):
+        net.compute_gradient_and_score(np.random.default_rng(seed).random((100, 3)), np.zeros(100, int))
+    assert all(np.array_equal(view, copy) for view, copy in kept)
+
+
+@pytest.mark.parametrize("options", [{"algorithm": "direct"}, {"algorithm": "winograd"}, {"groups": 64}], ids=str)
+def test_scratch_does_not_grow_with_the_batch(options):
+    code = f"""
+        import numpy as np
+        from hotloop import kernels
+        from hotloop.kernels.cpu import scratch
+        options = dict(padding=1, **{options})
+        w = np.ones((64, 64 // options.get("groups", 1), 3, 3), "f4")
+        for batch in 16, 160:
+            x = np.ones((batch, 64, 28, 28), "f4")
+            kernels.conv_backward(kernels.conv(x, w, **options), x, w, **options)
+            print(scratch.borrow(0).size)
+    """
+    small, large = map(int, run_python(code, env={"NUMBA_NUM_THREADS": 2}).stdout.split())
+    assert large < min(small + (8 << 20), 16 << 20)
