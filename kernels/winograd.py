@@ -21,14 +21,14 @@ from .math import fma
 from .tracing import Real
 
 # Where the polynomials are evaluated, besides at infinity, by the number of products. Opposite points share work. 5/8
-# and 3/2 keep A and B exact, and give a third of the error of the usual 1 and 2.
+# and 3/2 keep A and B exact, and give under half the error of the usual 1 and 2.
 _POINTS = {
     2: "0",
     3: "0 1",
     4: "0 1 -1",
     5: "0 1 -1 1/2",
     6: "0 5/8 -5/8 3/2 -3/2",
-    7: "0 1 -1 1/2 -1/2 2",
+    7: "1/4 -1/4 7/8 -7/8 15/8 -15/8",
     8: "0 1 -1 1/2 -1/2 2 -2",
 }
 

@@ -35,16 +35,20 @@ def copy_run(source: Ptr, dest: Ptr, count: int) -> None:
 def _transposer(size: int) -> Callable[..., None]:
     @inline
     def transpose(source: Ptr, source_step: int, dest: Ptr, dest_step: int, rows: int, columns: int) -> None:
-        """`dest[j, i] = source[i, j]`, with at least `size` bytes each way. The last squares overlap the others."""
-        step, line = size // itemsize(dest), LINE_BYTES // itemsize(dest)
-        for band in range(0, rows, line):  # a band fills whole cache lines of dest
-            for column in range(0, columns, step):
-                j = min(column, columns - step)
-                for row in range(band, min(band + line, rows), step):
-                    i = min(row, rows - step)
-                    transpose_square(
-                        source + (i * source_step + j), source_step, dest + (j * dest_step + i), dest_step, size
-                    )
+        """`dest[j, i] = source[i, j]`, with at least `size` bytes each way. The last squares overlap the others.
+
+        It runs along the longer side, so that few streams of memory are open, and asks for those of the next run.
+        """
+        step, line, down = size // itemsize(dest), LINE_BYTES // itemsize(dest), rows > columns
+        short, long, streams, apart = (columns, rows, dest, dest_step) if down else (rows, columns, source, source_step)
+        for run in range(0, short, step):
+            across = min(run, short - step)
+            for place in range(0, long, step):
+                if place % line == 0:
+                    for stream in range(run + step, min(run + 2 * step, short)):
+                        prefetch(streams + (stream * apart + place))
+                i, j = (min(place, long - step), across) if down else (across, min(place, long - step))
+                transpose_square(source + (i * source_step + j), source_step, dest + (j * dest_step + i), dest_step, size)
 
     return transpose
 

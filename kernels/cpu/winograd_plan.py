@@ -102,6 +102,13 @@ def _tile(tiling: Tiling, axis: Axis, kind: int, m: int) -> None:
 
 
 @inline
+def _longest_filter(p: Plan) -> int:
+    """In points. With a stride, an axis has several filters."""
+    v = p.direct.window
+    return max(p.d.m + (v.d.taps - 1) // v.d.stride, p.h.m + (v.h.taps - 1) // v.h.stride, p.w.m + (v.w.taps - 1) // v.w.stride)
+
+
+@inline
 def _use_tiles(p: Plan, d: int, h: int, w: int) -> bool:
     """Take these tile sizes. Returns whether they are accurate enough."""
     v, kind = p.direct.window, p.direct.kind
@@ -112,10 +119,8 @@ def _use_tiles(p: Plan, d: int, h: int, w: int) -> bool:
     p.phases = phases_of(v.d) * phases_of(v.h) * phases_of(v.w)
     set_grid(p.grid, v.batch, p.d.tiles, p.h.tiles, p.w.tiles)
     # The error grows with the points of one filter, and is multiplied from axis to axis.
-    most = 6 if p.direct.itemsize == 4 else 8
-    along_d = p.d.m + (v.d.taps - 1) // v.d.stride
-    along_h, along_w = p.h.m + (v.h.taps - 1) // v.h.stride, p.w.m + (v.w.taps - 1) // v.w.stride
-    return max(along_d, along_h, along_w) <= most and max(p.d.points, p.h.points, p.w.points) <= 10
+    most = 6 if p.direct.itemsize == 4 and min(p.d.m, p.h.m, p.w.m) > 1 else 8
+    return _longest_filter(p) <= most and max(p.d.points, p.h.points, p.w.points) <= 10
 
 
 @inline
@@ -137,7 +142,8 @@ def _cost(p: Plan) -> float:
         per_tile = 1.2 * q.inputs * outputs + passing * passes
     else:
         per_tile = 1.1 * q.inputs * outputs + passing * (inputs + outputs)
-    return p.points * (tiles * per_tile + 12 * q.inputs * outputs + 300) * (1.1 if p.d.points > 1 else 1.0)
+    crowding = 1 + max(_longest_filter(p) - 6, 0) / 8 + 0.1 * (p.d.points > 1)  # of the cache, by many points
+    return p.points * (tiles * per_tile + 12 * q.inputs * outputs + 300) * crowding
 
 
 @inline
@@ -161,15 +167,12 @@ def _causal(axis: Axis) -> bool:
 @inline
 def _choose_tiles(p: Plan) -> float:
     """Take the cheapest tile sizes, and return their cost."""
-    least, best = math.inf, (2, 2, 2)
+    least, best, v = math.inf, (2, 2, 2), p.direct.window
     for d in range(2, 3 if p.direct.itemsize == 4 else 5, 2):
-        for h in range(2, 7, 2):
-            for w in range(2, 7, 2):
-                if (
-                    _use_tiles(p, d, h, w)
-                    and (h == w or p.direct.window.h.taps != p.direct.window.w.taps or min(p.h.tiles, p.w.tiles) == 1)
-                    and _cost(p) < least
-                ):
+        for h in range(2, 7):
+            for w in range(2, 7):
+                # Each size is compiled, so like axes get like sizes, unless one of them is a single tile.
+                if _use_tiles(p, d, h, w) and _cost(p) < least and (h == w or v.h.taps != v.w.taps or min(p.h.tiles, p.w.tiles) == 1):
                     least, best = _cost(p), (d, h, w)
     _use_tiles(p, best[0], best[1], best[2])
     return least
