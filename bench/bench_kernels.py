@@ -3,25 +3,32 @@
 import functools
 import time
 
+import cases
+import convolutions
 import numpy as np
 import pytest
-from cases import CASES, HAS_TENSORFLOW
+
+CASES = cases.CASES | convolutions.CASES
 
 
 def contenders_of(case):
     kind = case.split()[0]
     if kind == "matmul":
         return "hotloop", "numpy", "torch", "jax"
+    if kind == "inference":
+        return "hotloop", "torch-channels-last", "onnxruntime"
     if kind in ("huber", "proximal"):
         return (
-            ("hotloop", "torch", "jax") if kind == "huber" else ("hotloop", "torch", "tensorflow")[: 2 + HAS_TENSORFLOW]
+            ("hotloop", "torch", "jax")
+            if kind == "huber"
+            else ("hotloop", "torch", "tensorflow")[: 2 + cases.HAS_TENSORFLOW]
         )
     return ("hotloop", "torch") + ("torch-channels-last",) * (kind not in ("cross-entropy", "adam", "training"))
 
 
 @functools.lru_cache(maxsize=1)
 def checked(case):
-    race = CASES[case]()
+    race = (CASES | convolutions.BY_PASS)[case]()
     assert set(race.contenders) == set(contenders_of(case))
     for _ in range(race.steps_to_check):
         results = {
@@ -35,8 +42,12 @@ def checked(case):
     return race
 
 
-@pytest.mark.benchmark(max_time=1.0, min_rounds=5)
-@pytest.mark.parametrize(("case", "contender"), [(case, name) for case in CASES for name in contenders_of(case)])
+def pytest_generate_tests(metafunc):
+    names = convolutions.BY_PASS if metafunc.config.getoption("--passes") else CASES
+    metafunc.parametrize(("case", "contender"), [(case, name) for case in names for name in contenders_of(case)])
+
+
+@pytest.mark.benchmark(max_time=0.7, min_rounds=5)
 def test_speed(benchmark, record, case, contender):
     race, benchmark.group = checked(case), case
     time.sleep(0.2)  # until the last contender's threads have stopped spinning

@@ -1,50 +1,22 @@
-"""What is timed: for each case, hotloop and its peers as functions that return the same arrays.
-
-Every contender allocates its own results, and packs its own weights.
-"""
+"""The cases other than convolutions."""
 
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 import torch
 import torch.nn.functional as F
+from races import Race, Shape, autograd, normal
 from torch import nn
 
 from hotloop import _demo, kernels, optim, training
 
-Shape = tuple[int, ...]
 HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
-
-
-class Race(NamedTuple):
-    contenders: dict[str, Callable[[], Sequence[Any]]]
-    flops: float = 0
-    moved: float = 0  # bytes that must be read and written, where memory is the limit
-    dtype: str = "float32"
-    steps_to_check: int = 1  # of contenders that change their own state
-
-
-def normal(*shape: int, dtype: str = "float32") -> np.ndarray:
-    """Random values, channels-last if they are images."""
-    values = np.random.default_rng(shape).standard_normal(shape).astype(dtype)
-    return np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1) if len(shape) > 2 else values
-
-
-def autograd(op: Callable[..., torch.Tensor], dy: np.ndarray, *inputs: np.ndarray) -> dict[str, Callable[[], Any]]:
-    """PyTorch's value and gradients, in both of its memory formats."""
-
-    def contender(layout: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[], Any]:
-        upstream, *leaves = (layout(torch.from_numpy(a)) for a in (dy, *inputs))
-        leaves = [leaf.requires_grad_() for leaf in leaves]
-        return lambda: (y := op(*leaves), *torch.autograd.grad(y, leaves, upstream))
-
-    return {"torch": contender(torch.Tensor.contiguous), "torch-channels-last": contender(torch.clone)}
 
 
 def matmul(m: int, n: int, k: int) -> Race:
@@ -57,21 +29,6 @@ def matmul(m: int, n: int, k: int) -> Race:
         "jax": lambda: [(ja @ jb).block_until_ready()],
     }
     return Race(contenders, flops=2 * m * n * k)
-
-
-def conv(x_shape: Shape, filters: int, size: int, dtype: str = "float32", **options: int) -> Race:
-    """The forward pass and both gradients."""
-    rank, options = len(x_shape) - 2, {"padding": options.get("dilation", 1) * (size // 2), **options}
-    x = normal(*x_shape, dtype=dtype)
-    w = normal(filters, x_shape[1] // options.get("groups", 1), *[size] * rank, dtype=dtype)
-    op = partial(getattr(F, f"conv{rank}d"), **options)
-    dy = normal(*op(torch.from_numpy(x), torch.from_numpy(w)).shape, dtype=dtype)
-
-    def ours() -> Sequence[Any]:
-        y = kernels.conv(x, w, **options)
-        return y, *kernels.conv_backward(dy, x, w, needs=(True, True, False), **options)[:2]
-
-    return Race({"hotloop": ours, **autograd(op, dy, x, w)}, flops=6 * dy.size * w[0].size, dtype=dtype)
 
 
 def pool(kind: str, shape: Shape, size: int, **options: int) -> Race:
@@ -198,20 +155,6 @@ CASES: dict[str, Callable[[], Race]] = {
     "matmul BERT feed-forward": partial(matmul, 128, 3072, 768),
     "matmul DeepSpeech 35x700x2048": partial(matmul, 35, 700, 2048),
     "matmul VGG classifier, batch 1": partial(matmul, 1, 1000, 4096),
-    "conv ResNet stem 7x7/2": partial(conv, (8, 3, 224, 224), 64, 7, stride=2),
-    "conv ResNet 3x3, 56": partial(conv, (8, 64, 56, 56), 64, 3),
-    "conv ResNet 3x3, 56, batch 1": partial(conv, (1, 64, 56, 56), 64, 3),
-    "conv ResNet 3x3, 56, float64": partial(conv, (8, 64, 56, 56), 64, 3, "float64"),
-    "conv ResNet 3x3/2, 56": partial(conv, (8, 128, 56, 56), 128, 3, stride=2),
-    "conv ResNet 3x3, 7": partial(conv, (8, 512, 7, 7), 512, 3),
-    "conv ResNet 1x1, 14": partial(conv, (8, 1024, 14, 14), 256, 1),
-    "conv Inception 5x5, 35": partial(conv, (8, 48, 35, 35), 64, 5),
-    "conv WaveNet, dilation 1": partial(conv, (4, 64, 4000), 128, 3),
-    "conv WaveNet, dilation 16": partial(conv, (4, 64, 4000), 128, 3, dilation=16),
-    "conv 3-D U-Net": partial(conv, (1, 32, 24, 40, 40), 32, 3),
-    "conv ResNeXt, 32 groups": partial(conv, (8, 256, 28, 28), 256, 3, groups=32),
-    "conv 3x3, 256 channels": partial(conv, (1, 256, 56, 56), 256, 3),
-    "conv 3x3, 256 channels, depthwise": partial(conv, (1, 256, 56, 56), 256, 3, groups=256),
     "max pool ResNet 3x3/2": partial(pool, "max", (8, 64, 112, 112), 3, stride=2, padding=1),
     "average pool DenseNet 2x2": partial(pool, "avg", (16, 128, 56, 56), 2),
     "batch norm ResNet, 56": partial(batch_norm, (16, 64, 56, 56)),

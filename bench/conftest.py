@@ -16,6 +16,10 @@ _BEST: dict[str, dict[str, float]] = {}
 _RATES: dict[str, str] = {}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--passes", action="store_true", help="time each pass of each convolution on its own")
+
+
 @pytest.fixture
 def record(benchmark):
     """A function that enters the finished benchmark in the closing table."""

@@ -191,6 +191,6 @@ def activation(value: ActivationLike) -> Activation | None:
         return traced(tracing.trace(both, 1))
     except (AttributeError, TypeError) as error:
         raise TypeError(
-            "activation must be a function of one value, written with arithmetic, comparisons and hotloop.kernels.math, "
-            f"but {getattr(value, '__name__', value)} failed: {error}"
+            "activation must be a function of one value, written with arithmetic, comparisons and "
+            f"hotloop.kernels.math, but {getattr(value, '__name__', value)} failed: {error}"
         ) from error

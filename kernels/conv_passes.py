@@ -67,8 +67,9 @@ def checked_geometry(
         if winograd_plan.plan(ANY_DTYPE, plan) == winograd_plan.UNFIT:
             taps, strides, dilations = ([axis[field] for axis in axes] for field in (1, 2, 3))
             raise ValueError(
-                f"algorithm='winograd' needs a kernel of 2 to {winograd_plan.MOST_TAPS} taps on two axes or more, and on each "
-                f"axis a stride of 1, or of 2 with several taps and no dilation; got {taps}, {strides} and {dilations}"
+                f"algorithm='winograd' needs 2 to {winograd_plan.MOST_TAPS} taps on two axes or more, and on each axis "
+                f"a stride of 1, or of 2 with several taps and no dilation; got taps {taps}, strides {strides} and "
+                f"dilations {dilations}"
             )
     return g
 

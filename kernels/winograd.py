@@ -67,7 +67,7 @@ def _products(m: int, r: int) -> list[_Product]:
 
 
 def matrices(m: int, taps: int, stride: int, shift: int | None) -> tuple[Array, Array, Array]:
-    """B, G and A for m outputs; or, given `shift`, the padding modulo the stride, for `m * stride` of the data gradient."""
+    """B, G and A for m outputs; or, given `shift`, the padding modulo the stride, for `m * stride` of dx."""
     filters = []  # for each: the numbers of its inputs, taps and outputs
     for phase in range(stride):
         if shift is None:
@@ -130,7 +130,7 @@ def _routine(matrix: Array) -> Routine:
 
 @functools.cache
 def pass_addresses(kind: int, m: int, taps: int, stride: int, shift: int, dtype: DType) -> tuple[int, int, int]:
-    """One axis's routines for the source, the weights and the dest. The weight gradient uses the last two transposed."""
+    """One axis's routines for the source, the weights and the dest. The weight gradient transposes the last two."""
     b, g, a = matrices(m, taps, stride, shift if kind == BACKWARD_DATA else None)
     source, weights, dest = map(_routine, (b, g.T, a.T) if kind == BACKWARD_WEIGHTS else (b, g, a))
     return source.address(dtype), weights.address(dtype), dest.address(dtype)

@@ -32,7 +32,10 @@ def test_the_reference_shares_no_code_with_the_kernels():
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("architecture", "kernels", "losses", "optimisers", "training"))],
+    [
+        "README.md",
+        *(f"docs/{name}.md" for name in ("architecture", "convolution", "kernels", "losses", "optimisers", "training")),
+    ],
 )
 def test_the_docs_code_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

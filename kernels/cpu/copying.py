@@ -48,7 +48,9 @@ def _transposer(size: int) -> Callable[..., None]:
                     for stream in range(run + step, min(run + 2 * step, short)):
                         prefetch(streams + (stream * apart + place))
                 i, j = (min(place, long - step), across) if down else (across, min(place, long - step))
-                transpose_square(source + (i * source_step + j), source_step, dest + (j * dest_step + i), dest_step, size)
+                transpose_square(
+                    source + (i * source_step + j), source_step, dest + (j * dest_step + i), dest_step, size
+                )
 
     return transpose
 

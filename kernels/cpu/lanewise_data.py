@@ -1,7 +1,7 @@
 """The lane-wise convolution's forward pass and data gradient. Memory bounds it, unless the kernel is large.
 
-Phase 0 packs the weights, a vector for each sheet, tap and input. In phase 1 an item owns a box of the dest's pixels and
-a block of its channels. As in `conv_data`, a strided data gradient is one convolution for each remainder.
+Phase 0 packs the weights, a vector for each sheet, tap and input. In phase 1 an item owns a box of the dest's pixels
+and a block of its channels. As in `conv_data`, a strided data gradient is one convolution for each remainder.
 """
 
 from collections.abc import Callable
@@ -106,9 +106,9 @@ def _rows(
     forget_rows(p, words)
     for number in range(v.h.outputs):
         j = nth_row(v.h, number)
-        lengths, row = bring_rows(p, v, own, image, 0, j, scratch, words), dest + j * h_step
+        lengths, row = bring_rows(p, v, own, image, j, scratch, words), dest + j * h_step
         reads, writes = (
-            next_rows(p, v, own, image, 0, j, turns),
+            next_rows(p, v, own, image, j, turns),
             ahead_of(row, 0 if streams else width, w_step, own.width, q.dest.c, turns),
         )
         for c in range(0, own.width, step):

@@ -21,7 +21,7 @@ from .window import inside, offset
 
 
 class Strips(NamedTuple):
-    """A row is held as strips of pixels that are a stride apart. Tap t starts at `t // number * gap` in strip `t % number`."""
+    """A row, as strips of pixels a stride apart. Tap t starts at `t // number * gap` in strip `t % number`."""
 
     number: int
     gap: int
@@ -133,14 +133,12 @@ def nth_row(h: Reach, number: int) -> int:
 
 
 @inline
-def bring_rows(
-    p: Plan, v: Window, own: Lanes, image: Ptr, i: int, j: int, scratch: Ptr, words: Ints
-) -> tuple[int, int, int]:
-    """Put what the outputs of row (i, j) read into the ring, and list their terms by width. Returns the lists' lengths."""
+def bring_rows(p: Plan, v: Window, own: Lanes, image: Ptr, j: int, scratch: Ptr, words: Ints) -> tuple[int, int, int]:
+    """Put what row j of outputs reads into the ring, and list its terms by width. Returns the lists' lengths."""
     q, d, h, w, step = p.direct, v.d, v.h, v.w, lanes(image)
     layout, ones, twos, threes = strips(w), 0, 0, 0
     for a in range(d.taps):
-        z = d.origin + i * d.stride + a * d.dilation
+        z = d.origin + a * d.dilation
         for b in range(h.taps if 0 <= z < d.size and w.taps else 0):
             y = h.origin + j * h.stride + b * h.dilation
             if not 0 <= y < h.size:
@@ -215,10 +213,10 @@ def ahead_of(row: Ptr, pixels: int, pixel_step: int, channels: int, channel_step
 
 
 @inline
-def next_rows(p: Plan, v: Window, own: Lanes, image: Ptr, i: int, j: int, turns: int) -> Ahead:
-    """The source rows that the row of outputs after (i, j) adds, in the last of its planes."""
+def next_rows(p: Plan, v: Window, own: Lanes, image: Ptr, j: int, turns: int) -> Ahead:
+    """The source rows that the row of outputs after the j-th adds, in the last of its planes."""
     s, d, h, w = p.direct.source, v.d, v.h, v.w
-    z = min(d.origin + i * d.stride + (d.taps - 1) * d.dilation, d.size - 1)
+    z = min(d.origin + (d.taps - 1) * d.dilation, d.size - 1)
     y = h.origin + j * h.stride + h.taps * h.dilation
     first, stop = inside(w.origin, 1, (w.outputs - 1) * w.stride + (w.taps - 1) * w.dilation + 1, w.size)
     rows = min(h.stride if stop - first == w.size and s.h == w.size * s.w else 1, h.taps, h.size - y)

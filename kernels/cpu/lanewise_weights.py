@@ -64,10 +64,10 @@ def _add_box(p: Plan, v: Window, own: Lanes, image: Ptr, dy: Ptr, sums: Ptr, wit
     forget_rows(p, words)
     for number in range(v.h.outputs):
         j = nth_row(v.h, number)
-        ones, twos, threes = bring_rows(p, v, own, image, 0, j, scratch, words)
+        ones, twos, threes = bring_rows(p, v, own, image, j, scratch, words)
         deal(dy + j * s.h, s.w, s.c, width, 0, own.width, 1, 1, stage, 0, p.stage_pitch, scratch + p.turned_at)
         turns = ceil_div(own.width, step) * (ones + twos + threes)
-        a, b = next_rows(p, v, own, image, 0, j, turns), ahead_of(dy + (j + 1) * s.h, width, s.w, own.width, s.c, turns)
+        a, b = next_rows(p, v, own, image, j, turns), ahead_of(dy + (j + 1) * s.h, width, s.w, own.width, s.c, turns)
         for c in range(0, own.width, step):
             x, row, to = (
                 scratch + (p.ring_at + c // step * p.sheet),

@@ -158,7 +158,7 @@ def filled(_: Any, value: Any, rows: Any) -> Any:
 
 @primitive
 def slide(_: Any, tile: Any, x: Any, w: Any, w_step: Any, taps: Any) -> Any:
-    """`tile[r] + x[r + t] * w[t]` over a constant number of taps t, for vectors: contiguous in x, `w_step` apart in w."""
+    """`tile[r] + x[r + t] * w[t]` for a constant number of t. Vectors are adjacent in x, `w_step` apart in w."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         kind, sums, count = tile.vector, _registers(builder, tile, args[0]), taps.literal_value

@@ -105,7 +105,9 @@ def _tile(tiling: Tiling, axis: Axis, kind: int, m: int) -> None:
 def _longest_filter(p: Plan) -> int:
     """In points. With a stride, an axis has several filters."""
     v = p.direct.window
-    return max(p.d.m + (v.d.taps - 1) // v.d.stride, p.h.m + (v.h.taps - 1) // v.h.stride, p.w.m + (v.w.taps - 1) // v.w.stride)
+    return max(
+        p.d.m + (v.d.taps - 1) // v.d.stride, p.h.m + (v.h.taps - 1) // v.h.stride, p.w.m + (v.w.taps - 1) // v.w.stride
+    )
 
 
 @inline
@@ -136,7 +138,8 @@ def _cost(p: Plan) -> float:
     """Of one group."""
     q, step = p.direct, VECTOR_BYTES // p.direct.itemsize
     inputs, outputs, tiles = ceil_div(q.inputs, step), ceil_div(q.outputs, step), float(box_pixels(p.grid)) * p.phases
-    passing = 15 if max(p.h.points, p.w.points) > 8 else 10  # for each vector; more streams than L1 has ways cost more
+    # For each vector. More streams than L1 has ways cost more, most of all where they are the dest's.
+    passing = 10 if max(p.h.points, p.w.points) <= 8 else 22 if q.kind == BACKWARD_DATA else 15
     if q.kind == BACKWARD_WEIGHTS:
         passes = inputs * ceil_div(q.outputs, WINOGRAD_CHANNELS) + outputs * ceil_div(q.inputs, WINOGRAD_CHANNELS)
         per_tile = 1.2 * q.inputs * outputs + passing * passes
@@ -168,11 +171,16 @@ def _causal(axis: Axis) -> bool:
 def _choose_tiles(p: Plan) -> float:
     """Take the cheapest tile sizes, and return their cost."""
     least, best, v = math.inf, (2, 2, 2), p.direct.window
-    for d in range(2, 3 if p.direct.itemsize == 4 else 5, 2):
-        for h in range(2, 7):
-            for w in range(2, 7):
+    deepest, widest = (2, 5) if p.direct.itemsize == 4 else (4, 6)  # float32's error stays below 1e-5
+    for d in range(2, deepest + 1, 2):
+        for h in range(2, widest + 1):
+            for w in range(2, widest + 1):
                 # Each size is compiled, so like axes get like sizes, unless one of them is a single tile.
-                if _use_tiles(p, d, h, w) and _cost(p) < least and (h == w or v.h.taps != v.w.taps or min(p.h.tiles, p.w.tiles) == 1):
+                if (
+                    _use_tiles(p, d, h, w)
+                    and _cost(p) < least
+                    and (h == w or v.h.taps != v.w.taps or min(p.h.tiles, p.w.tiles) == 1)
+                ):
                     least, best = _cost(p), (d, h, w)
     _use_tiles(p, best[0], best[1], best[2])
     return least
@@ -271,7 +279,7 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     p.depth = min(even_size(q.inputs, WINOGRAD_CHANNELS, step), q.inputs)
     p.block = min(even_size(q.outputs, WINOGRAD_CHANNELS, panel), round_up(q.outputs, step))
     tiles = box_pixels(p.grid) * p.phases
-    _cut(p, 2 * WINOGRAD_TILES + 8)
+    _cut(p, clip(3 * WINOGRAD_BYTES // (p.points * (p.depth + p.block) * q.itemsize), WINOGRAD_TILES, 16 * TILE_ROWS))
     _pitches(p)
     most = min(tiles // (4 * WINOGRAD_TILES), CONV_PARTIAL_BYTES // (weight_blocks(p) * partial_size(p) * q.itemsize))
     p.slices = clip(min(ceil_div(wanted // 2, weight_blocks(p)), most), 1, box_count(p.grid) * p.phases)
