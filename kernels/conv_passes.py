@@ -52,6 +52,10 @@ class Geometry(NamedTuple):
     algorithm: str
 
     @property
+    def x_shape(self) -> Shape:
+        return self.batch, self.channels, *[axis.size for axis in self.axes]
+
+    @property
     def y_shape(self) -> Shape:
         return geometry.output_shape(self.batch, self.filters, self.axes)
 
@@ -67,9 +71,9 @@ def checked_geometry(
         if winograd_plan.plan(ANY_DTYPE, plan) == winograd_plan.UNFIT:
             taps, strides, dilations = ([axis[field] for axis in axes] for field in (1, 2, 3))
             raise ValueError(
-                f"algorithm='winograd' needs 2 to {winograd_plan.MOST_TAPS} taps on two axes or more, and on each axis "
-                f"a stride of 1, or of 2 with several taps and no dilation; got taps {taps}, strides {strides} and "
-                f"dilations {dilations}"
+                f"algorithm='winograd' needs several taps on two axes or more, and on each axis at most "
+                f"{winograd_plan.MOST_TAPS} taps and a stride of 1, or of 2 with several taps and no dilation; "
+                f"got taps {taps}, strides {strides} and dilations {dilations}"
             )
     return g
 
@@ -136,8 +140,8 @@ def convolve(
 
 
 def weight_gradient(g: Geometry, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
-    """Set, or add to, dw; and set the contiguous dbias."""
-    if g.batch:
+    """Set, or add to, dw; and set the contiguous dbias. Either may be None."""
+    if g.batch and not (dw is dbias is None):
         w_strides, g = ((0,) * x.ndim, g._replace(algorithm="direct")) if dw is None else (dw.strides, g)
         kernel, schedule, first, _ = _prepare(BACKWARD_WEIGHTS, g, x.dtype, x.strides, dy.strides, w_strides, bool(add))
         kernel.launch(x.dtype, schedule, *first, x, dy, dw, dbias)

@@ -1,13 +1,16 @@
-"""Convolution (cross-correlation, as in PyTorch) over 1 to 3 spatial axes, and its transpose."""
+"""Convolution (cross-correlation, as in PyTorch) over 1 to 3 spatial axes."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import checks, geometry, layout, packing
+from . import checks, geometry, layout, packing, sums
 from .activations import forward_address, through_activation
-from .checks import ActivationLike, Array, Tensor
+from .checks import ActivationLike, Array, Shape, Tensor
 from .conv_passes import Geometry, checked_geometry, convolve, weight_gradient
 from .cpu.conv_plan import BACKWARD_DATA, FORWARD
+from .cpu.integers import even_size
+from .cpu.tuning import CONV_TEMPORARY_BYTES
 from .geometry import Padding, PerAxis
 from .packing import Packed
 
@@ -35,6 +38,67 @@ def _geometry(
     return checked_geometry(x.shape[0], x.shape[1], w.shape[0], groups, axes, algorithm)
 
 
+class Call(NamedTuple):
+    """The checked operands of a convolution; or of its transpose, whose forward pass is `g`'s data gradient."""
+
+    x: Array
+    w: Array
+    snapshot: Packed | None
+    g: Geometry
+    transposed: bool = False
+
+    def _result(self) -> tuple[int, Shape]:
+        return (BACKWARD_DATA, self.g.x_shape) if self.transposed else (FORWARD, self.g.y_shape)
+
+    def forward(self, bias: Tensor | None, activation: ActivationLike, out: Tensor | None) -> Array:
+        (x, w, snapshot, g, _), (kind, shape) = self, self._result()
+        bias, function = checks.vector("bias", bias, x.dtype, shape[1]), checks.activation(activation)
+        y = (
+            layout.image_like(x, shape)
+            if out is None
+            else checks.writable("out", out, x.dtype, shape, x=x, w=w, bias=bias)
+        )
+        return convolve(kind, g, x, w, snapshot, y, bias, forward_address(function, x.dtype))
+
+    def backward(
+        self, dy: Tensor, bias: Tensor | None, activation: ActivationLike, y: Tensor | None, needs: Sequence[bool],
+        out: Sequence[Tensor | None] | None, accumulate: bool,
+    ) -> ConvGradients:  # fmt: skip
+        (x, w, snapshot, g, transposed), (_, shape) = self, self._result()
+        bias, function = checks.vector("bias", bias, x.dtype, shape[1]), checks.activation(activation)
+        dy, y = checks.real("dy", dy, x.dtype, shape), None if y is None else checks.real("y", y, x.dtype, shape)
+        shapes, inputs = {"dx": x.shape, "dw": w.shape, "dbias": shape[1:2]}, {"dy": dy, "x": x, "w": w, "bias": bias}
+        dx, dw, dbias = checks.gradient_outputs(needs, out, accumulate, x.dtype, shapes, **inputs, y=y)
+        add_dx, add_dw, totals = accumulate and dx is not None, accumulate and dw is not None, None
+        dx = layout.image_like(x, x.shape) if needs[0] and dx is None else dx
+        dw = layout.empty(w.shape, x.dtype, layout.order_of(w)) if needs[1] and dw is None else dw
+        # A temporary like dy is made for a few images at a time, so that memory does not grow with the batch.
+        copies = function is not None or (transposed and needs[2] and not layout.is_dense(dy, layout.order_of(dy)))
+        count = even_size(len(x), CONV_TEMPORARY_BYTES * len(x) // max(dy.nbytes, 1) if copies else len(x), 1)
+        for start in range(0, max(len(x), 1), count):
+            images = slice(start, start + count)
+            part = self if count >= len(x) else self._replace(x=x[images], g=g._replace(batch=len(x[images])))
+            dz = dy[images]
+            if function is not None:
+                recompute = functools.partial(part.forward, bias, None, None)
+                dz = through_activation(function, dz, None if y is None else y[images], recompute)
+            own = part._weight_gradients(dz, dw, needs[2], add_dw or start > 0)
+            totals = own if totals is None or own is None else layout.copy(own, totals, add=True)
+            if dx is not None:
+                convolve(FORWARD if transposed else BACKWARD_DATA, part.g, dz, w, snapshot, dx[images], add=add_dx)
+            del dz
+        return ConvGradients(dx, dw, None if totals is None else layout.deliver(totals, dbias, accumulate))
+
+    def _weight_gradients(self, dy: Array, dw: Array | None, needs_bias: bool, add: bool) -> Array | None:
+        """Set, or add to, dw. Returns the bias's gradient, if it is needed."""
+        if self.transposed:
+            weight_gradient(self.g, self.x, dy, dw, None, add)
+            return sums.per_channel(dy) if needs_bias else None
+        totals = layout.empty(dy.shape[1:2], dy.dtype) if needs_bias else None
+        weight_gradient(self.g, dy, self.x, dw, totals, add)  # the kernel sums dy as it goes
+        return totals
+
+
 def conv(
     x: Tensor,
     w: Tensor | Packed,
@@ -57,10 +121,7 @@ def conv(
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x.dtype)
     g = _geometry(x, w, stride, padding, dilation, groups, algorithm)
-    bias, function = checks.vector("bias", bias, x.dtype, g.filters), checks.activation(activation)
-    out = checks.output(out, x.dtype, g.y_shape, x=x, w=w, bias=bias)
-    y = layout.image_like(x, g.y_shape) if out is None else out
-    return convolve(FORWARD, g, x, w, snapshot, y, bias, forward_address(function, x.dtype))
+    return Call(x, w, snapshot, g).forward(bias, activation, out)
 
 
 def conv_backward(
@@ -87,23 +148,4 @@ def conv_backward(
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x.dtype)
     g = _geometry(x, w, stride, padding, dilation, groups, algorithm)
-    bias, function = checks.vector("bias", bias, x.dtype, g.filters), checks.activation(activation)
-    dy = checks.real("dy", dy, x.dtype, g.y_shape)
-    y = None if y is None else checks.real("y", y, x.dtype, g.y_shape)
-    shapes = {"dx": x.shape, "dw": w.shape, "dbias": (g.filters,)}
-    dx, dw, dbias = checks.gradient_outputs(needs, out, accumulate, x.dtype, shapes, dy=dy, x=x, w=w, bias=bias, y=y)
-    if function is not None:
-        dy = through_activation(
-            function, dy, y, lambda: convolve(FORWARD, g, x, w, snapshot, layout.image_like(x, g.y_shape), bias)
-        )
-    if needs[1] or needs[2]:
-        add = accumulate and dw is not None
-        if needs[1] and dw is None:
-            dw = layout.empty(w.shape, x.dtype, layout.order_of(w))
-        totals = layout.workplace(dbias, (g.filters,), x.dtype, (0,), accumulate) if needs[2] else None
-        weight_gradient(g, dy, x, dw, totals, add)
-        dbias = None if totals is None else layout.deliver(totals, dbias, accumulate)
-    if needs[0]:
-        add, dx = accumulate and dx is not None, layout.image_like(x, x.shape) if dx is None else dx
-        convolve(BACKWARD_DATA, g, dy, w, snapshot, dx, add=add)
-    return ConvGradients(dx, dw, dbias)
+    return Call(x, w, snapshot, g).backward(dy, bias, activation, y, needs, out, accumulate)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .tracing import Real, Value, operation, real, redefined, select
+from .tracing import Real, Value, operation, real, redefined, select, unless_zero
 
 __all__ = [
     "abs", "clip", "erf", "exp", "expm1", "fma", "log", "log1p", "maximum", "minimum", "relu", "sigmoid", "sign",
@@ -147,5 +147,5 @@ def erf(x: Real, /) -> Real:
 
 def weighted(weight: Real, x: Real) -> Real:
     """`weight * x`, in which a zero weight hides an x that is NaN or infinite."""
-    value = select(weight == 0, 0, weight * x)
+    value = unless_zero(weight, weight * x)
     return redefined(value, (weight, lambda d, _: d * x), (x, lambda d, _: weighted(weight, d)))

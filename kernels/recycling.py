@@ -3,6 +3,7 @@
 The allocator gives large arrays back to the system, and a training step would then fault in each page of each anew.
 """
 
+import bisect
 import contextlib
 import sys
 import threading
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 Bytes = np.ndarray[Any, Any]
+_KEPT_ROUNDS = 3
 
 
 def _references(buffers: list[Bytes], index: int) -> int:
@@ -22,25 +24,26 @@ _UNUSED = _references([np.empty(0)], 0)  # every view of a buffer refers to it
 
 
 class Pool:
-    """While it is `active`, large results of that thread come from here. It keeps what its last round used."""
+    """While it is `active`, that thread's large results come from here. It keeps what its last few rounds have used."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, list[Bytes]] = {}
-        self._asked: set[int] = set()
+        self._buffers: list[Bytes] = []  # from the smallest on
+        self._last_used: dict[int, int] = {}  # by a buffer's id
+        self._round = 0
         self._turn = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Pool, ()
 
     def take(self, size: int) -> Bytes:
-        self._asked.add(size)
-        buffers = self._buffers.setdefault(size, [])
-        for index in reversed(range(len(buffers))):  # the last to be handed out is the likeliest to be in cache
-            if _references(buffers, index) == _UNUSED:
-                buffers.append(buffers.pop(index))
-                return buffers[-1]
-        buffers.append(np.empty(size, np.uint8))
-        return buffers[-1]
+        """The smallest free buffer of at least `size` bytes, so that a short batch needs no new ones."""
+        buffers = self._buffers
+        fitting = range(bisect.bisect_left(buffers, size, key=len), len(buffers))
+        index = next((index for index in fitting if _references(buffers, index) == _UNUSED), None)
+        buffer = np.empty(size, np.uint8) if index is None else buffers.pop(index)
+        bisect.insort_left(buffers, buffer, key=len)  # before its equals: it is the likeliest to be in cache
+        self._last_used[id(buffer)] = self._round
+        return buffer
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -50,11 +53,12 @@ class Pool:
             return
         outer = current.pool
         try:
-            current.pool, self._asked = self, set()
+            current.pool, self._round = self, self._round + 1
             yield
         finally:
             current.pool = outer
-            self._buffers = {size: self._buffers[size] for size in self._asked}
+            self._last_used = {key: last for key, last in self._last_used.items() if self._round - last < _KEPT_ROUNDS}
+            self._buffers = [buffer for buffer in self._buffers if id(buffer) in self._last_used]
             self._turn.release()
 
 

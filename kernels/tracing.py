@@ -16,7 +16,7 @@ Real: TypeAlias = Any  # a Value, or a plain number
 Slope: TypeAlias = Callable[["Value", "Value"], Real]  # (an operand's change, the result) -> the result's change
 
 _serial = itertools.count()
-_MOST_POWER = 64
+_MOST_POWER = 2**31
 
 
 class Value:
@@ -67,7 +67,9 @@ class Value:
                 return self.sqrt()
             value = (real(power) * self.log()).exp()
             return redefined(
-                value, (self, lambda d, _: d * power * self ** (power - 1)), (power, lambda d, y: d * y * self.log())
+                value,
+                (self, lambda d, _: unless_zero(d, d * power * self ** (power - 1))),
+                (power, lambda d, y: unless_zero(y, d * y * self.log())),
             )
         if power < 0:
             return 1 / self**-power
@@ -80,13 +82,13 @@ class Value:
         return (self * real(base).log()).exp()
 
     def sqrt(self) -> "Value":
-        return operation("sqrt({0})", (self,), lambda d, y: d * 0.5 / y)
+        return operation("sqrt({0})", (self,), lambda d, y: unless_zero(d, d * 0.5 / y))
 
     def exp(self) -> "Value":
         return operation("exp({0})", (self,), lambda d, y: d * y)
 
     def log(self) -> "Value":
-        return operation("log({0})", (self,), lambda d, _: d / self)
+        return operation("log({0})", (self,), lambda d, _: unless_zero(d, d / self))
 
     def sign(self) -> "Value":
         return operation("where(abs({0}) > 0.0, copysign(1.0, {0}), {0})", (self,))
@@ -154,6 +156,11 @@ def select(condition: Real, a: Real, b: Real) -> Value:
     """`a` where the condition holds and `b` elsewhere. The other's value and derivative are ignored, even if NaN."""
     slopes = None, lambda d, _: select(condition, d, 0), lambda d, _: select(condition, 0, d)
     return Value("where({0}, {1}, {2})", (mask(condition), real(a), real(b)), slopes)
+
+
+def unless_zero(factor: Real, product: Real) -> Value:
+    """A product in which a zero factor wins: what does not change has no effect, even at an infinite slope."""
+    return select(factor == 0, 0, product)
 
 
 def redefined(value: Real, *dependences: tuple[Real, Slope]) -> Value:

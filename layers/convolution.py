@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from hotloop import kernels
 from hotloop.kernels import checks, geometry
 from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.conv_passes import checked_geometry
 from hotloop.kernels.geometry import Padding, PerAxis
 from hotloop.kernels.pooling import pool_slides
 
@@ -33,6 +34,7 @@ class ConvolutionLayer(FusedActivationLayer):
     dilation: PerAxis = 1
     groups: int = 1
     has_bias: bool = True
+    algorithm: str = "auto"
 
     _rank: ClassVar[int] = 2
 
@@ -50,6 +52,7 @@ class ConvolutionLayer(FusedActivationLayer):
         )
         if input_shape[0] % self.groups:
             raise ValueError(f"groups must divide the input's {input_shape[0]} channels, got {self.groups}")
+        checked_geometry(1, input_shape[0], self.n_out, self.groups, axes, self.algorithm)
         return int(self.n_out), *(axis.out for axis in axes)
 
     def declare(self, input_shape: Shape) -> dict[str, ParamSpec]:
@@ -60,7 +63,9 @@ class ConvolutionLayer(FusedActivationLayer):
         return {"W": weight, "b": ParamSpec((self.n_out,))} if self.has_bias else {"W": weight}
 
     def _options(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups", "activation")}
+        return {
+            name: getattr(self, name) for name in ("stride", "padding", "dilation", "groups", "activation", "algorithm")
+        }
 
     def forward(self, x: Array, training: bool = False) -> Array:
         p = self.param_table()

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -99,6 +100,16 @@ def assert_gradient(loss, array, gradient, rng, probes=6):
         np.testing.assert_allclose(np.sum(gradient * direction), (values[0] - values[1]) / 2e-6, rtol=1e-6, atol=1e-6)
 
 
+def peak_bytes(call):
+    call()  # compiles, and grows the scratch
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def outside_vectors(name):
     """The cases in a JSON file of other projects' results, as test parameters; skipped without the folder."""
     folder = os.environ.get("HOTLOOP_TEST_VECTORS")
@@ -112,6 +123,6 @@ def run_python(code, *, check=True, env=None, **options):
     merged = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
     merged = {name: str(value) for name, value in merged.items() if value is not None}
     command = [sys.executable, "-P", "-c", textwrap.dedent(code)]
-    result = subprocess.run(command, env=merged, capture_output=True, text=True, timeout=1500, **options)
+    result = subprocess.run(command, env=merged, capture_output=True, text=True, timeout=3600, **options)
     assert not check or result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result

@@ -2,25 +2,15 @@
 
 import concurrent.futures
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
 import torch
+from support import peak_bytes
 
 from hotloop import kernels
 from hotloop.kernels import locking
 from hotloop.kernels import sparse_apply_proximal_gradient_descent as sparse_step
-
-
-def peak_bytes(call):
-    call()  # compiles, and grows the scratch
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_float32_sums_over_a_hundred_million_elements_stay_accurate():

@@ -1,10 +1,8 @@
 """A whole pass of a network: fused layers, and memory."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
-from support import assert_close, assert_gradient, run_python
+from support import assert_close, assert_gradient, peak_bytes, run_python
 
 from hotloop import _demo, kernels, optim, training
 from hotloop import layers as L
@@ -49,14 +47,12 @@ def test_layers_take_a_users_activation():
 def test_a_steady_step_allocates_nothing_large(kind):
     net, x, y = _demo.network((3, 32, 32)), np.ones((32, 3, 32, 32), kind), np.arange(32) % 10
     opt = optim.Adam(net.parameters())
-    for _ in range(2):
-        training.train_on_batch(net, opt, x, y)
-    tracemalloc.start()
-    try:
-        training.train_on_batch(net, opt, x, y)
-        assert tracemalloc.get_traced_memory()[1] < 200_000  # the first layer's outputs have 4 MB
-    finally:
-        tracemalloc.stop()
+
+    def steps():
+        for rows in 32, 32, 27, 32:  # an epoch's last batch is short
+            training.train_on_batch(net, opt, x[:rows], y[:rows])
+
+    assert peak_bytes(steps) < 300_000  # the first layer's outputs have 4 MB
 
 
 def test_memory_that_is_still_referred_to_is_not_used_again():
@@ -88,3 +84,28 @@ def test_scratch_does_not_grow_with_the_batch(options):
     """
     small, large = map(int, run_python(code, env={"NUMBA_NUM_THREADS": 2}).stdout.split())
     assert large < min(small + (8 << 20), 16 << 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"), [("conv", "relu"), ("conv", "swish"), ("conv_transpose", None), ("conv_transpose", "tanh")]
+)
+def test_a_large_batch_goes_backward_in_parts(name, activation):
+    rng, forward, backward = np.random.default_rng(0), getattr(kernels, name), getattr(kernels, f"{name}_backward")
+    x, w = rng.standard_normal((101, 2, 10_000)), rng.standard_normal((6, 2, 1) if name == "conv" else (2, 6, 1))
+    y = forward(x, w, activation=activation)
+    dy, out = np.cos(y)[::-1], [np.empty_like(x), np.empty_like(w), np.empty(6)]
+    assert peak_bytes(lambda: backward(dy, x, w, y=y, activation=activation, out=out)) < 3 * (8 << 20) < y.nbytes
+    dz = kernels.activate_backward(dy, forward(x, w), activation).dx.copy()
+    for actual, expected in zip(out, backward(dz, x, w), strict=True):
+        assert_close(actual, expected, actual.dtype, ulps=100)
+
+
+def test_a_layer_takes_an_algorithm():
+    x = np.random.default_rng(0).standard_normal((4, 64, 16, 16))
+    for algorithm in "direct", "winograd":
+        net = L.MultiLayerNetwork(
+            [L.ConvolutionLayer(64, 3, algorithm=algorithm)], input_shape=x.shape[1:], dtype="float64"
+        )
+        assert np.array_equal(net.output(x), kernels.conv(x, net.param_table()["0_W"], algorithm=algorithm))
+    with pytest.raises(ValueError, match=r"layers\[0\].* algorithm='winograd' needs"):
+        L.MultiLayerNetwork([L.ConvolutionLayer(4, 7, algorithm="winograd")], input_shape=x.shape[1:])

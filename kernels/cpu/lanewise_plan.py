@@ -67,8 +67,14 @@ def _plan(p: Plan) -> int:
 
     # Whole pixels make the longest streams from memory, so a row is cut short before its channels are.
     room = BLOCK_BYTES // (size * (rows + 1))
-    g.n, g.d, g.w = 1, 1, min(even_size(g.width, max(room // p.channels, 32), 8), g.width)
+    g.n, g.d, g.w = (
+        1,
+        1,
+        min(even_size(g.width, max(room // (p.channels if q.source.c == 1 else 2 * line), 32), 8), g.width),
+    )
     p.block = min(even_size(p.channels, room // g.w, line), round_up(p.channels, step))
+    if q.source.c != 1 or q.dest.c != 1:  # with channels first, each is a stream of its own
+        p.block = min(p.block, 2 * line)
     spare = box_count(g) * ceil_div(p.channels, p.block)
     g.h = even_size(g.height, max(ceil_div(g.height, ceil_div(wanted, spare)), min(2 * v.h.taps, g.height)), 1)
     if 2 * box_count(g) < wanted:

@@ -14,7 +14,7 @@ from .conv_slab import Reach
 from .copying import copy_block, fill
 from .integers import ceil_div
 from .lanewise_plan import TERM_WORDS, WIDEST_TERM, Plan
-from .memory import Ints, Ptr, address_of, itemsize, prefetch
+from .memory import Ints, Ptr, address_of, itemsize, local_ints, prefetch
 from .tuning import LINE_BYTES
 from .vector import lanes, load, load_first, permute, store, where
 from .window import inside, offset
@@ -133,60 +133,63 @@ def nth_row(h: Reach, number: int) -> int:
 
 
 @inline
+def _bring_row(p: Plan, w: Reach, own: Lanes, source: Ptr, dest: Ptr, room: Ptr) -> None:
+    """Copy one row's strips to the sheets, with their padding."""
+    s, step, layout = p.direct.source, lanes(dest), strips(w)
+    s_pixel, s_channel, (first, width, inputs, outputs) = s.w, s.c, own
+    if s.c != 1 and w.dilation == 1 and layout.number == w.stride:  # all pixels are read: transpose them in one go
+        low, high = inside(w.origin, 1, layout.length * w.stride, w.size)
+        s_pixel, s_channel = source_channels(own)[1], 1
+        copy_block(source + (w.origin + low) * s.w, s.w, s.c, room + step, s_pixel, 1, high - low, s_pixel, 0)
+        source = room + (step - (w.origin + low) * s_pixel)
+    for strip in range(layout.number):
+        origin, to = w.origin + strip * w.dilation, dest + strip * layout.length * step
+        low, high = inside(origin, w.stride, layout.length, w.size)
+        start, apart, made = source + (origin + low * w.stride) * s_pixel, w.stride * s_pixel, to + low * step
+        deal(start, apart, s_channel, high - low, first, width, inputs, outputs, made, p.line, p.sheet, room)
+        for sheet in range(ceil_div(width, step) if high - low < layout.length else 0):
+            for k in range(inputs):
+                fill(to + (sheet * p.sheet + k * p.line), low * step, 0.0)
+                fill(to + (sheet * p.sheet + k * p.line + high * step), (layout.length - high) * step, 0.0)
+
+
+@inline
+def _list_terms(p: Plan, v: Window, row: int, first_tap: int, step: int, words: Ints, lengths: Ints) -> None:
+    """Add those of the row at `row` in a sheet, whose taps are numbered from `first_tap` in the weights."""
+    layout, inputs = strips(v.w), p.direct.inputs
+    for strip in range(layout.number):
+        t, taps = 0, ceil_div(v.w.taps - strip, layout.number)
+        while t < taps:
+            width = 1 if layout.gap != 1 else 2 if taps - t == 4 else min(taps - t, WIDEST_TERM)
+            term = words + ((width - 1) * p.most_terms + lengths[width - 1]) * TERM_WORDS
+            tap = first_tap + v.w_taps.first + (strip + t * layout.number) * v.w_taps.step
+            for k in range(inputs):
+                term[k * TERM_WORDS] = row + k * p.line + (strip * layout.length + t * layout.gap) * step
+                term[k * TERM_WORDS + 1] = (tap * inputs + k) * step
+            lengths[width - 1] += inputs
+            t += width
+
+
+@inline
 def bring_rows(p: Plan, v: Window, own: Lanes, image: Ptr, j: int, scratch: Ptr, words: Ints) -> tuple[int, int, int]:
     """Put what row j of outputs reads into the ring, and list its terms by width. Returns the lists' lengths."""
-    q, d, h, w, step = p.direct, v.d, v.h, v.w, lanes(image)
-    layout, ones, twos, threes = strips(w), 0, 0, 0
+    q, d, h, lengths = p.direct, v.d, v.h, local_ints(WIDEST_TERM)
+    lengths[0] = lengths[1] = lengths[2] = 0
     for a in range(d.taps):
         z = d.origin + a * d.dilation
-        for b in range(h.taps if 0 <= z < d.size and w.taps else 0):
+        for b in range(h.taps if 0 <= z < d.size and v.w.taps else 0):
             y = h.origin + j * h.stride + b * h.dilation
             if not 0 <= y < h.size:
                 continue
             slot = a * h.taps + y // h.dilation % h.taps
-            row, fresh = slot * q.inputs * p.line, words[p.tags_at + slot] != y
-            words[p.tags_at + slot] = y
+            row = slot * q.inputs * p.line
+            if words[p.tags_at + slot] != y:
+                words[p.tags_at + slot] = y
+                source = image + offset(q.source, 0, z, y, 0)
+                _bring_row(p, v.w, own, source, scratch + (p.ring_at + row), scratch + p.turned_at)
             tap_row = (v.d_taps.first + a * v.d_taps.step) * q.window.h.taps + v.h_taps.first + b * v.h_taps.step
-            for strip in range(layout.number):
-                at = row + strip * layout.length * step
-                if fresh:
-                    origin, to = w.origin + strip * w.dilation, scratch + (p.ring_at + at)
-                    first, stop = inside(origin, w.stride, layout.length, w.size)
-                    source = image + offset(q.source, 0, z, y, origin + first * w.stride)
-                    room, made = scratch + p.turned_at, to + first * step
-                    deal(
-                        source,
-                        w.stride * q.source.w,
-                        q.source.c,
-                        stop - first,
-                        own.first,
-                        own.width,
-                        q.inputs,
-                        q.outputs,
-                        made,
-                        p.line,
-                        p.sheet,
-                        room,
-                    )
-                    for sheet in range(ceil_div(own.width, step) if stop - first < layout.length else 0):
-                        for k in range(q.inputs):
-                            fill(to + (sheet * p.sheet + k * p.line), first * step, 0.0)
-                            fill(to + (sheet * p.sheet + k * p.line + stop * step), (layout.length - stop) * step, 0.0)
-                t, taps = 0, ceil_div(w.taps - strip, layout.number)
-                while t < taps:
-                    width = 1 if layout.gap != 1 else 2 if taps - t == 4 else min(taps - t, WIDEST_TERM)
-                    term = words + ((width - 1) * p.most_terms + (ones, twos, threes)[width - 1]) * TERM_WORDS
-                    tap = tap_row * q.window.w.taps + v.w_taps.first + (strip + t * layout.number) * v.w_taps.step
-                    for k in range(q.inputs):
-                        term[k * TERM_WORDS] = at + k * p.line + t * layout.gap * step
-                        term[k * TERM_WORDS + 1] = (tap * q.inputs + k) * step
-                    ones, twos, threes = (
-                        ones + q.inputs * (width == 1),
-                        twos + q.inputs * (width == 2),
-                        threes + q.inputs * (width == 3),
-                    )
-                    t += width
-    return ones, twos, threes
+            _list_terms(p, v, row, tap_row * q.window.w.taps, lanes(image), words, lengths)
+    return lengths[0], lengths[1], lengths[2]
 
 
 class Ahead(NamedTuple):
@@ -205,7 +208,7 @@ def ahead_of(row: Ptr, pixels: int, pixel_step: int, channels: int, channel_step
     """To ask for some channels of some pixels, over so many turns."""
     length, apart, pieces, line = channels, pixel_step, pixels, LINE_BYTES // itemsize(row)
     if channel_step != 1:
-        length, apart, pieces = pixels, channel_step, channels * (pixel_step == 1)
+        length, apart, pieces = pixels * pixel_step, channel_step, channels * (0 < pixel_step <= 2)
     elif pixel_step == channels:
         length, pieces = pixels * channels, min(pixels, 1)
     length += line * (address_of(row) % LINE_BYTES != 0)

@@ -15,7 +15,7 @@ _BYTE = np.dtype(np.uint8)
 def aligned(
     size: int, shape: tuple[int, ...], dtype: np.dtype[Any], strides: tuple[int, ...] | None, raw: Any = None
 ) -> np.ndarray[Any, Any]:
-    """An uninitialised array on `size` bytes that start on a cache line: new, or in `raw`, a line longer."""
+    """An uninitialised array on `size` bytes that start on a cache line: new, or within a longer `raw`."""
     raw = np.empty(size + LINE_BYTES, _BYTE) if raw is None else raw
     return np.ndarray(shape, dtype, raw, -data_address(raw) % LINE_BYTES, strides)
 

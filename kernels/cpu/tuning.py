@@ -35,6 +35,7 @@ MATMUL_OWN_PANELS = 2  # of b that an item packs at a time, just before it uses 
 CONV_PIXELS = 384  # the most in a box: beyond this, its outputs leave L1 between two passes over a panel
 CONV_CHANNELS = 64  # in a block of a weight gradient: enough for packing to cost a few percent
 CONV_PARTIAL_BYTES = 8 << 20  # the most memory for partial weight gradients
+CONV_TEMPORARY_BYTES = 8 << 20  # the most for the gradient at a fused activation's input, unless one image needs more
 SMALL_GROUP = 8  # outputs; up to here, vectors run across the groups of a convolution
 WINOGRAD_BYTES = 2 * BLOCK_BYTES  # of a box's transformed tiles, unless that leaves it too few
 WINOGRAD_TILES = 28  # the fewest in a box: each reads all the transformed weights, from beyond L2

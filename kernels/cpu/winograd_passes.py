@@ -14,7 +14,7 @@ from .integers import ceil_div, round_up
 from .memory import Ints, Ptr, address_of, call, null
 from .vector import lanes, load, store
 from .window import Axis, Box, Span, inside
-from .winograd_plan import Plan, Tiling, phases_of
+from .winograd_plan import Plan, Tiling, spacing
 
 _load_each, _store_each = (
     for_each(lambda pointer: load(pointer)),
@@ -92,16 +92,16 @@ def _side(
     kind: int, is_dest: bool, axis: Axis, t: Tiling, span: Span, phase: int, step: int, address: int
 ) -> tuple[int, Side]:
     """The offset of the phase's first position, and its side."""
-    phases, size = phases_of(axis), axis.out if is_dest != (kind == BACKWARD_DATA) else axis.size
+    apart, size = spacing(axis), axis.out if is_dest != (kind == BACKWARD_DATA) else axis.size
     if is_dest:
         origin, first, advance, length = 0, phase, t.writes, t.writes
     else:
-        back = ((axis.taps - 1) * phases - axis.before) // axis.stride if kind == BACKWARD_DATA else axis.before
-        origin, first = divmod(phase - back, phases)
+        back = ((axis.taps - 1) * apart - axis.before) // axis.stride if kind == BACKWARD_DATA else axis.before
+        origin, first = divmod(phase - back, apart)
         advance, length = t.advance, t.reads
-    size = max(ceil_div(size - first, phases), 0)
-    return first * step, Side(
-        span.length, origin + span.first * advance, advance, length, size, step * phases, t.points, address
+    size, pitch = max(ceil_div(size - first, apart), 0), step * min(apart, size)
+    return (first if size else 0) * step, Side(
+        span.length, origin + span.first * advance, advance, length, size, pitch, t.points, address
     )
 
 
@@ -110,8 +110,8 @@ def view_of(p: Plan, is_dest: bool, data: Ptr, box: Box, phase: int, routines: I
     """`routines` holds, for each axis, the addresses of its passes for the source, the weights and the dest."""
     q, v, which = p.direct, p.direct.window, routines + 2 * is_dest
     strides = q.dest if is_dest else q.source
-    rest, w_phase = divmod(phase, phases_of(v.w))
-    d_phase, h_phase = divmod(rest, phases_of(v.h))
+    rest, w_phase = divmod(phase, p.w.phases)
+    d_phase, h_phase = divmod(rest, p.h.phases)
     d_at, d = _side(q.kind, is_dest, v.d, p.d, box.d, d_phase, strides.d, which[0])
     h_at, h = _side(q.kind, is_dest, v.h, p.h, box.h, h_phase, strides.h, which[3])
     w_at, w = _side(q.kind, is_dest, v.w, p.w, box.w, w_phase, strides.w, which[6])

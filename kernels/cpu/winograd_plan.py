@@ -42,6 +42,7 @@ class Tiling(Struct):
     advance: int  # ... and from one tile's first to the next's
     points: int  # products of a tile
     writes: int  # dest positions of a tile
+    phases: int  # that have a dest position
     tiles: int  # in a phase
 
 
@@ -85,7 +86,7 @@ def _fits(axis: Axis) -> bool:
 
 
 @inline
-def phases_of(axis: Axis) -> int:
+def spacing(axis: Axis) -> int:
     return axis.dilation if axis.taps > 1 else 1
 
 
@@ -98,7 +99,7 @@ def _tile(tiling: Tiling, axis: Axis, kind: int, m: int) -> None:
         shift = axis.before % axis.stride
         tiling.reads = (m * axis.stride - 1 + shift) // axis.stride + (axis.taps - 1 - shift) // axis.stride + 1
         tiling.advance, tiling.writes, size = m, m * axis.stride, axis.size
-    tiling.tiles = ceil_div(ceil_div(size, phases_of(axis)), tiling.writes)
+    tiling.phases, tiling.tiles = min(spacing(axis), size), ceil_div(ceil_div(size, spacing(axis)), tiling.writes)
 
 
 @inline
@@ -118,7 +119,7 @@ def _use_tiles(p: Plan, d: int, h: int, w: int) -> bool:
     _tile(p.h, v.h, kind, h)
     _tile(p.w, v.w, kind, w)
     p.points = p.d.points * p.h.points * p.w.points
-    p.phases = phases_of(v.d) * phases_of(v.h) * phases_of(v.w)
+    p.phases = p.d.phases * p.h.phases * p.w.phases
     set_grid(p.grid, v.batch, p.d.tiles, p.h.tiles, p.w.tiles)
     # The error grows with the points of one filter, and is multiplied from axis to axis.
     most = 6 if p.direct.itemsize == 4 and min(p.d.m, p.h.m, p.w.m) > 1 else 8
@@ -164,7 +165,8 @@ def _direct_cost(q: conv_plan.Plan) -> float:
 
 @inline
 def _causal(axis: Axis) -> bool:
-    return axis.taps > 1 and axis.before > axis.after
+    """Padded more before than after; or as much as a causal axis whose end is cut off afterwards."""
+    return axis.taps > 1 and (axis.before > axis.after or axis.before >= (axis.taps - 1) * axis.dilation)
 
 
 @inline
@@ -283,7 +285,7 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     _pitches(p)
     most = min(tiles // (4 * WINOGRAD_TILES), CONV_PARTIAL_BYTES // (weight_blocks(p) * partial_size(p) * q.itemsize))
     p.slices = clip(min(ceil_div(wanted // 2, weight_blocks(p)), most), 1, box_count(p.grid) * p.phases)
-    if p.slices * weight_blocks(p) % 2:  # an odd number of few items would leave a core idle
+    if p.slices * weight_blocks(p) in (1, 3, 5, 7, 9):  # so few, and odd, would leave a core idle
         p.slices = max(p.slices - 1, min(2, box_count(p.grid) * p.phases))
     _lay_out_scratch(
         p,

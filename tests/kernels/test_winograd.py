@@ -131,6 +131,8 @@ def test_auto_takes_it_where_it_pays_unless_it_is_switched_off(dtype):
         (kernels.conv, (500,), (3,), [(1, 0)]),
         (kernels.conv, (20, 60), (1, 3), [0, (0, 0)]),
         (kernels.conv, (24, 40), (3, 3), [1, (2, 0)]),
+        (kernels.conv, (24, 40), (3, 3), [1, 2]),
+        (kernels.conv_transpose, (24, 40), (3, 3), [1, 0]),
         (kernels.conv_transpose, (500,), (3,), "causal"),
         (kernels.conv_transpose, (24, 40), (3, 3), [1, (0, 2)]),
     ],
@@ -139,7 +141,7 @@ def test_no_earlier_bit_moves_in_one_dimension_or_with_causal_padding(function, 
     rng = np.random.default_rng(0)
     x, w = normal(rng, dtype, 4, 64, *sizes), normal(rng, dtype, 64, 64, *taps)
     before = function(x, w, padding=padding)
-    lead = x.shape[-1] - before.shape[-1]  # how far an output reads ahead
+    lead = max(x.shape[-1] - before.shape[-1], 0)  # how far an output reads ahead
     for time in range(30, 24, -1):
         x[..., time:] *= -3
         after = function(x, w, padding=padding)
@@ -153,3 +155,14 @@ def test_a_nan_stays_within_the_tiles_that_read_it(dtype):
     spoilt = np.isnan(kernels.conv(x, w, padding=1, **WINOGRAD))
     assert spoilt[1, :, 11:14, 13:16].all()
     assert spoilt.sum() == spoilt[1, :, 6:19, 8:21].sum()
+
+
+@pytest.mark.parametrize("algorithm", ["auto", "winograd"])
+@pytest.mark.parametrize(("rank", "dilation"), [(2, 10**5), (2, 2**32), (3, 2**21)])
+def test_a_dilation_far_beyond_the_image_leaves_the_middle_tap(rank, dilation, algorithm, dtype):
+    x, w = np.ones((1, 32, *[4] * rank), dtype), np.ones((32, 32, *[3] * rank), dtype)
+    options, dw = {"padding": "same", "dilation": dilation, "algorithm": algorithm}, np.zeros(w.shape)
+    dw[:, :, *[1] * rank] = 4**rank
+    results = kernels.conv(x, w, **options), *kernels.conv_backward(x, x, w, **options)[:2]
+    for actual, expected in zip(results, (32 * x, 32 * x, dw), strict=True):
+        assert_close(actual, expected, dtype, ulps(dtype))
