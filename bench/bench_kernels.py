@@ -32,7 +32,7 @@ def checked(case):
     assert set(race.contenders) == set(contenders_of(case))
     for _ in range(race.steps_to_check):
         results = {
-            name: [np.array(v.detach().numpy() if hasattr(v, "detach") else v) for v in run()]
+            name: [np.asarray(v.detach() if hasattr(v, "detach") else v).copy() for v in run()]
             for name, run in race.contenders.items()
         }
         for name, values in results.items():

@@ -47,9 +47,9 @@ def test_only_what_is_needed_is_compiled_and_only_once(tmp_path):
     assert "convolve for float32" in first
     assert not any(word in first for word in ("float64", "weight_gradient", "matmul", "relu", "pool"))
     other_shapes = """
-    x, w = np.ones((2, 20, 9, 8, 7), "f4")[:, ::-2], np.ones((70, 5, 1, 3, 2), "f4")
+    x, w = np.ones((2, 20, 9, 8, 7), "f4")[:, ::-2], np.ones((70, 10, 1, 3, 2), "f4")
     x.flags.writeable = False
-    kernels.conv(x, w, np.ones(70, "f4"), stride=2, padding=1, groups=2)
+    kernels.conv(x, w, np.ones(70, "f4"), stride=2, padding=1, algorithm="direct")
     """
     assert run_python(LISTEN + CONV + other_shapes, env={**env, "NUMBA_NUM_THREADS": 1}).stdout == ""
 
@@ -74,10 +74,11 @@ def test_an_edit_to_a_helper_in_another_file_shows(installed, zipped):
 def test_damaged_and_swapped_entries_are_compiled_again(tmp_path):
     env = {"HOTLOOP_CACHE_DIR": tmp_path}
     expected = run_python(LISTEN + LEAKY, env=env).stdout
-    first, second, third, *_ = sorted(tmp_path.iterdir())
+    first, second, third, *rest = sorted(tmp_path.iterdir())
     third.write_bytes(first.read_bytes())
     first.write_bytes(first.read_bytes()[:-9] + b"overwrite")
-    second.write_bytes(b"")
+    for path in second, *rest:
+        path.write_bytes(b"")
     assert run_python(LISTEN + LEAKY, env=env).stdout == expected
     assert run_python(LISTEN + LEAKY, env=env).stdout == "-1.0\n"
 
