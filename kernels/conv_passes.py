@@ -60,21 +60,26 @@ class Geometry(NamedTuple):
         return geometry.output_shape(self.batch, self.filters, self.axes)
 
 
+@functools.lru_cache(maxsize=1024)
+def _require_winograd(g: Geometry) -> None:
+    none = (0,) * (2 + len(g.axes))
+    plan = winograd_plan.Plan(_direct_plan(FORWARD, g._replace(batch=1), 4, none, none, none, False), True)
+    if winograd_plan.plan(ANY_DTYPE, plan) == winograd_plan.UNFIT:
+        taps, strides, dilations = ([axis[field] for axis in g.axes] for field in (1, 2, 3))
+        raise ValueError(
+            f"algorithm='winograd' needs several taps on two axes or more, and on each axis at most "
+            f"{winograd_plan.MOST_TAPS} taps and a stride of 1, or of 2 with several taps and no dilation; "
+            f"got taps {taps}, strides {strides} and dilations {dilations}"
+        )
+
+
 def checked_geometry(
     batch: int, channels: int, filters: int, groups: int, axes: tuple[Slide, ...], algorithm: str
 ) -> Geometry:
     algorithm = _default if checks.choice("algorithm", algorithm, ALGORITHMS) == "auto" else algorithm
     g = Geometry(batch, channels, filters, groups, axes, algorithm)
     if algorithm == "winograd":
-        none = (0,) * (2 + len(axes))
-        plan = winograd_plan.Plan(_direct_plan(FORWARD, g._replace(batch=1), 4, none, none, none, False), True)
-        if winograd_plan.plan(ANY_DTYPE, plan) == winograd_plan.UNFIT:
-            taps, strides, dilations = ([axis[field] for axis in axes] for field in (1, 2, 3))
-            raise ValueError(
-                f"algorithm='winograd' needs several taps on two axes or more, and on each axis at most "
-                f"{winograd_plan.MOST_TAPS} taps and a stride of 1, or of 2 with several taps and no dilation; "
-                f"got taps {taps}, strides {strides} and dilations {dilations}"
-            )
+        _require_winograd(g)
     return g
 
 

@@ -53,11 +53,8 @@ class Call(NamedTuple):
     def forward(self, bias: Tensor | None, activation: ActivationLike, out: Tensor | None) -> Array:
         (x, w, snapshot, g, _), (kind, shape) = self, self._result()
         bias, function = checks.vector("bias", bias, x.dtype, shape[1]), checks.activation(activation)
-        y = (
-            layout.image_like(x, shape)
-            if out is None
-            else checks.writable("out", out, x.dtype, shape, x=x, w=w, bias=bias)
-        )
+        out = checks.output(out, x.dtype, shape, x=x, w=w, bias=bias)
+        y = layout.image_like(x, shape) if out is None else out
         return convolve(kind, g, x, w, snapshot, y, bias, forward_address(function, x.dtype))
 
     def backward(

@@ -83,7 +83,7 @@ def _operands(choice: Choice, predictions: Tensor, labels: Tensor, weights: Tens
             choice.option,
             order,
         )
-    return a, y, None if weights is None else checked_weights(weights, a.dtype, shape), shape, rows
+    return a, y, checked_weights(weights, a.dtype, shape), shape, rows
 
 
 def _named(operands: _Operands) -> dict[str, Array | None]:
