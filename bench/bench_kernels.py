@@ -16,7 +16,7 @@ PEERS = {  # by the first word of a case; the others race PyTorch in both of its
     "inference": ("torch-channels-last", "onnxruntime"),
     "proximal": ("torch", "tensorflow")[: 1 + cases.HAS_TENSORFLOW],
     **dict.fromkeys(("huber", "recurrent"), ("torch", "jax")),
-    **dict.fromkeys(("cross-entropy", "adam", "training", "packed", "saturated", "layer"), ("torch",)),
+    **dict.fromkeys(("cross-entropy", "adam", "training", "epoch", "packed", "saturated", "layer"), ("torch",)),
 }
 
 

@@ -4,7 +4,7 @@ import importlib.util
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import cycle
+from itertools import cycle, pairwise
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from races import Race, Shape, autograd, normal
 from torch import nn
 
-from hotloop import _demo, kernels, optim, training
+from hotloop import _demo, kernels, layers, optim, training
 
 HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
 
@@ -150,6 +150,30 @@ def training_step(shape: Shape, widths: Shape) -> Race:
     return Race(contenders, steps_to_check=2)
 
 
+def epoch(sizes: Shape, batch: int, rows: int = 4096) -> Race:
+    """An MLP's, by `fit` and by the loop of PyTorch's tutorials, but on tensors and not through a DataLoader."""
+    hidden = [layers.DenseLayer(size, activation="relu") for size in sizes[1:-1]]
+    net = layers.MultiLayerNetwork([*hidden, layers.OutputLayer(sizes[-1])], input_shape=sizes[:1], seed=0)
+    model = nn.Sequential(*[part for pair in pairwise(sizes) for part in (nn.Linear(*pair), nn.ReLU())][:-1])
+    for param, tensor in zip(net.parameters(), model.parameters(), strict=True):
+        tensor.data.copy_(torch.from_numpy(param.data))
+    x, y = normal(rows, sizes[0]), np.arange(rows) % sizes[-1]
+    tx, ty = torch.from_numpy(x), torch.from_numpy(y)
+    ours, peer = optim.Adam(net.parameters(), lr=1e-6), torch.optim.Adam(model.parameters(), lr=1e-6)
+
+    def peer_epoch() -> Sequence[Any]:
+        total = 0.0
+        for chosen in torch.randperm(rows).split(batch):
+            peer.zero_grad()
+            (loss := F.cross_entropy(model(tx[chosen]), ty[chosen])).backward()
+            peer.step()
+            total += loss.item() * len(chosen)
+        return [np.float32(total / rows)]
+
+    fit = partial(training.fit, net, ours, x, y, batch_size=batch, verbose=0)
+    return Race({"hotloop": lambda: fit().history["loss"], "torch": peer_epoch})
+
+
 CASES: dict[str, Callable[[], Race]] = {
     "matmul square 1024": partial(matmul, 1024, 1024, 1024),
     "matmul BERT feed-forward": partial(matmul, 128, 3072, 768),
@@ -174,4 +198,8 @@ CASES: dict[str, Callable[[], Race]] = {
     "proximal 8,000 of 10^6 rows x 96": partial(proximal, 10**6, 96, 8000),
     "training step MNIST": partial(training_step, (64, 1, 28, 28), (32, 64)),
     "training step CIFAR": partial(training_step, (32, 3, 32, 32), (64, 128)),
+    "epoch MLP 20-64-64-3, batch 32": partial(epoch, (20, 64, 64, 3), 32),
+    "epoch MLP 64-128-10, batch 32": partial(epoch, (64, 128, 10), 32),
+    "epoch MLP 100-96-48-7, batch 100": partial(epoch, (100, 96, 48, 7), 100),
+    "epoch MLP 784-128-10, batch 32": partial(epoch, (784, 128, 10), 32),
 }

@@ -4,8 +4,8 @@ from hotloop import interop, kernels, layers, optim, training
 from hotloop.kernels.conv_passes import get_conv_algorithm, set_conv_algorithm
 from hotloop.kernels.cpu.cache import get_cache_dir, set_cache_dir
 from hotloop.kernels.cpu.threads import get_num_threads, set_num_threads
+from hotloop.training.saving import load, save
 
-from ._saving import load, save
 from ._version import __version__
 
 __all__ = [

@@ -5,14 +5,13 @@ reals sets the dtype. A number is passed at run time, so unlike a constant in th
 """
 
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from . import layout, sums, tracing
+from . import layout, replay, sums, tracing
 from .captures import remembered
 from .checks import Array, DType, Shape
 from .cpu import mapping as cpu
@@ -34,11 +33,11 @@ class Noise(NamedTuple):
     seed: int
     shape: Shape
     stream: int = 0  # for several operands from one seed
+    first_row: int = 0  # of a larger array, whose numbers these are from there on
 
     @property
-    def key(self) -> int:
-        digest = hashlib.blake2b(b"%d %d" % (self.seed, self.stream), digest_size=8).digest()
-        return int.from_bytes(digest, "little", signed=True)
+    def start(self) -> int:
+        return self.first_row * math.prod(self.shape[1:]) % 2**32 if self.first_row else 0
 
 
 Operand: TypeAlias = Array | float | Noise
@@ -94,7 +93,7 @@ def _plan(routine: Routine, dtype: DType, shape: Shape, order: layout.Order, *la
     rows = even_size(height, STREAM_BYTES // size // columns, 1)
     items = math.prod(axis[0] for axis in axes[:-2]) * ceil_div(height, rows) * ceil_div(width, columns)
     work = math.prod(shape) // width * ceil_div(width * size, VECTOR_BYTES) * 4 * count
-    table = np.array([*axes, [0] + [strides is not None for _, strides in layouts]], np.int64)
+    table = np.array(axes, np.int64)
     schedule = Schedule(items, scratch_bytes=8 * cpu.ENTRY_WORDS * count, work=work)
     return cpu.walk.prepared(dtype, schedule, routine.address(dtype), table, len(axes), count, rows, columns)
 
@@ -110,8 +109,12 @@ def _run(routine: Routine, operands: Sequence[Operand], results: int, out: Array
     made = [layout.workplace(out, shape, dtype, order) for _ in range(results)]
     if made[0].size:
         layouts = [(array.shape, array.strides) for array in arrays], random, [(shape, y.strides) for y in made]
-        starts = [*map(data_address, arrays), *[noise.key for noise in noises], *map(data_address, made)]
-        _plan(routine, dtype, shape, order, *layouts[0], *layouts[1], *layouts[2])(np.array(starts, np.int64))
+        starts = [*map(data_address, arrays), *[noise.start for noise in noises], *map(data_address, made)]
+        words = np.array(starts * 2, np.int64)
+        for place, noise in enumerate(noises, len(starts) + len(arrays)):
+            replay.set_key(words, place, noise.seed, noise.stream)
+        replay.keep(*arrays, *made)
+        _plan(routine, dtype, shape, order, *layouts[0], *layouts[1], *layouts[2])(words)
     return made
 
 

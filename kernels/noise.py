@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from . import checks, layout, mapping
 from .activations import InputGradient
-from .checks import Array, Shape, Tensor
+from .checks import Array, Tensor
 from .cpu.activation import SELU_ALPHA, SELU_SCALE
 from .mapping import Formula, Noise, Operand
 from .math import fma, log, sqrt, where
@@ -22,9 +22,9 @@ def normal(u: Real, v: Real) -> Real:
     return sqrt(-2 * log(u)) * turn * series
 
 
-def two_noises(seed: int, shape: Shape) -> tuple[Noise, Noise]:
+def two_noises(noise: Noise) -> tuple[Noise, Noise]:
     """The operands for `normal`."""
-    return Noise(seed, shape), Noise(seed, shape, 1)
+    return noise, noise._replace(stream=1)
 
 
 def _dropped(x: Real, rate: Real, scale: Real, u: Real) -> Real:
@@ -39,17 +39,20 @@ def _jittered(x: Real, deviation: Real, u: Real, v: Real) -> Real:
     return x * fma(normal(u, v), deviation, 1)
 
 
-def _formula(x: Array, rate: float, seed: int, kind: str, shared_axes: Sequence[int]) -> tuple[Formula, list[Operand]]:
+def _formula(
+    x: Array, rate: float, seed: int, kind: str, shared_axes: Sequence[int], first_row: int
+) -> tuple[Formula, list[Operand]]:
     rate, seed = checks.number("rate", rate, 0, 1), checks.integer("seed", seed, 0)
     shared = checks.axes("shared_axes", shared_axes, x.ndim)
     shape, keep = tuple(1 if axis in shared else n for axis, n in enumerate(x.shape)), 1 - rate
+    noise = Noise(seed, shape, 0, checks.integer("first_row", first_row, 0) * (0 not in shared))
     if checks.choice("kind", kind, ("bernoulli", "alpha", "gaussian")) == "bernoulli":
-        return _dropped, [x, rate, 1 / keep, Noise(seed, shape)]
+        return _dropped, [x, rate, 1 / keep, noise]
     if kind == "gaussian":
-        return _jittered, [x, math.sqrt(rate / keep), *two_noises(seed, shape)]
+        return _jittered, [x, math.sqrt(rate / keep), *two_noises(noise)]
     low = -SELU_SCALE * SELU_ALPHA
     scale = (keep + low**2 * keep * rate) ** -0.5
-    return _saturated, [x, rate, low, scale, -scale * rate * low, Noise(seed, shape)]
+    return _saturated, [x, rate, low, scale, -scale * rate * low, noise]
 
 
 def dropout(
@@ -59,16 +62,18 @@ def dropout(
     seed: int,
     kind: str = "bernoulli",
     shared_axes: Sequence[int] = (),
+    first_row: int = 0,
     out: Tensor | None = None,
 ) -> Array:
     """Set each element to 0 with probability `rate`, and divide the others by `1 - rate`.
 
     The kind "gaussian" multiplies by a normal number of the same mean and variance instead. "alpha" keeps the mean and
     variance of SELU's outputs (arXiv:1706.02515). One draw serves along all `shared_axes`. The draws follow from the
-    seed and the shape alone: give each call a new seed.
+    seed and the shape alone: give each call a new seed. Where x is a part of a batch, its `first_row` in that gives it
+    the draws that it would have there.
     """
     x = checks.real("x", x)
-    formula, operands = _formula(x, rate, seed, kind, shared_axes)
+    formula, operands = _formula(x, rate, seed, kind, shared_axes, first_row)
     return mapping.evaluate(formula, *operands, out=checks.output(out, x.dtype, x.shape, x=x))
 
 
@@ -79,13 +84,14 @@ def dropout_backward(
     seed: int,
     kind: str = "bernoulli",
     shared_axes: Sequence[int] = (),
+    first_row: int = 0,
     needs: Sequence[bool] = (True,),
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> InputGradient:
     """The gradient of `dropout` with the same options. It does not depend on x."""
     dy = checks.real("dy", dy)
-    formula, operands = _formula(dy, rate, seed, kind, shared_axes)
+    formula, operands = _formula(dy, rate, seed, kind, shared_axes, first_row)
     (given,) = checks.gradient_outputs(needs, out, accumulate, dy.dtype, {"dx": dy.shape}, dy=dy)
     (dx,) = mapping.gradients(formula, dy, operands, needs)
     return InputGradient(None if dx is None else layout.deliver(dx, given, accumulate))

@@ -17,12 +17,17 @@ _TERMS = {"values": cpu.VALUES, "nonzeros": cpu.NONZEROS, "magnitudes": cpu.MAGN
 
 def total(x: Array, of: str = "values") -> float:
     """The sum over a dense array of its "values", "nonzeros", "magnitudes" or "squares"."""
+    return total_array(x, of).item()
+
+
+def total_array(x: Array, of: str = "values") -> Array:
+    """The same as one float64."""
     items, result = ceil_div(x.nbytes, STREAM_BYTES), np.empty(1)
     schedule = Schedule(
         items, 1, scratch_bytes=2 * VECTOR_BYTES, shared_bytes=16 * items, work=x.nbytes // VECTOR_BYTES * 8
     )
     cpu.total.launch(x.dtype, schedule, x, x.size, _TERMS[of], items, result)
-    return result.item()
+    return result
 
 
 def merged_axes(full: Shape, small: Shape, order: layout.Order) -> list[tuple[int, bool]]:

@@ -1,9 +1,10 @@
 """Optimiser steps on dense arrays, which they change in place."""
 
+import functools
 import operator
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,12 @@ class Operands:
         self._grad, self.reads = None, self.writes
 
 
+@functools.lru_cache(maxsize=1024)
+def _prepared(dtype: DType, size: int, count: int) -> Callable[..., None]:
+    schedule = Schedule(1, ceil_div(size, STREAM_BYTES), shared_bytes=8 * (count + 1), work=size // VECTOR_BYTES * 24)
+    return cpu.update.prepared(dtype, schedule)
+
+
 def run(dtype: DType, steps: list[Operands], factors: list[bytes]) -> None:
     """Take steps of one dtype, each with its packed factors, in one launch."""
     count, parts = len(steps), [b""] * (2 * len(steps))
@@ -71,8 +78,7 @@ def run(dtype: DType, steps: list[Operands], factors: list[bytes]) -> None:
     for operands in staging:
         for array, copy in operands.reads:
             layout.copy(array, copy)
-    schedule = Schedule(1, ceil_div(size, STREAM_BYTES), shared_bytes=8 * (count + 1), work=size // VECTOR_BYTES * 24)
-    cpu.update.launch(dtype, schedule, np.frombuffer(b"".join(parts), np.int64), count)
+    _prepared(dtype, size, count)(np.frombuffer(b"".join(parts), np.int64), count)
     for operands in staging:
         for array, copy in operands.writes:
             layout.copy(copy, array)

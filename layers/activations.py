@@ -15,7 +15,7 @@ from hotloop.kernels.math import clip, exp, expm1, minimum, relu, sigmoid, tanh,
 from hotloop.kernels.tracing import Real
 
 from .config import Described
-from .noise import Noisy, new_seed
+from .noise import Noisy, for_examples
 from .shapes import feature_axis
 
 __all__ = ["ELU", "NAMES", "LeakyReLU", "RReLU", "ReLU", "ThresholdedReLU"]
@@ -128,6 +128,11 @@ def is_formula(activation: Activation) -> bool:
     return activation != "softmax" and not isinstance(_resolved(activation), RReLU)
 
 
+def is_fixed(activation: Activation) -> bool:
+    """Whether it cannot change from call to call, as a user's function can by what it reads."""
+    return not callable(activation)
+
+
 def is_cheap_to_fuse(activation: Activation) -> bool:
     """Whether its derivative comes from its output. Otherwise a fused kernel's backward pass runs the forward again."""
     known = ACTIVATIONS.get(activation) if isinstance(activation, str) else None
@@ -153,7 +158,7 @@ def apply(activation: Activation, x: Array, rng: np.random.Generator | None = No
         y = kernels.softmax(x, axis=axis)
         return y, lambda dy: kernels.softmax_backward(dy, y, axis=axis).dx
     if rng is not None and isinstance(activation, RReLU):
-        operands = x, activation.low, activation.high, mapping.Noise(new_seed(rng), x.shape)
+        operands = x, activation.low, activation.high, for_examples(x, rng)
         y = mapping.evaluate(_random_leak, *operands)
         return y, lambda dy: mapping.gradients(_random_leak, dy, operands, [True])[0]
     function = for_kernels(activation)

@@ -18,6 +18,7 @@ from .unit import Result, Unit
 
 if TYPE_CHECKING:
     from .output import BaseOutputLayer
+    from .targets import Target
 
 Pull: TypeAlias = Callable[[Any, bool], Any]  # (dy, needs_dx) -> dx or None
 
@@ -103,7 +104,7 @@ class Layer(Unit):
         y, pull = self._checked("forward", y), self._pull(training, x)
         return Result(y, None if mask is None else masks.fitted(self.output_mask(x, mask), y), pull)
 
-    def _score(self, x: Array, training: bool, mask: Array | None, labels: Any, weights: Array | None) -> Result:
+    def _score(self, x: Array, training: bool, mask: Array | None, target: "Target") -> Result:
         """The losses, for a layer that has a `_scorer`."""
         raise NotImplementedError
 

@@ -16,19 +16,20 @@ Arrays = tuple[Any, ...]  # each an array or None
 
 
 class Batch(NamedTuple):
-    """Checked, but not yet converted. Labels and their weights are in the order of the output layers."""
+    """Checked, but not yet converted. The last three are in the order of the output layers."""
 
     inputs: Arrays
     masks: Arrays
     labels: Arrays = ()
-    weights: Arrays = ()
+    weights: Arrays = ()  # the label masks
+    factors: Arrays = ()  # the examples' own weights
 
     @property
     def rows(self) -> int:
         return len(self.inputs[0])
 
     def take(self, rows: slice | Array) -> "Batch":
-        return Batch(*(tuple([None if a is None else a[rows] for a in arrays]) for arrays in self))
+        return Batch._make([tuple([None if a is None else a[rows] for a in arrays]) for arrays in self])
 
 
 def by_name(argument: str, given: Any, names: Sequence[str], required: bool) -> list[tuple[str, Any]]:
@@ -67,6 +68,8 @@ def checked_input(name: str, value: Any, shape: Dims, formats: Formats, indices:
     given = numbers(name, value)
     timed = len(shape) == 2 or indices == 2
     x = given[:, None] if stepping and timed and given.ndim == len(shape) else formats.inward(given)
+    if x.ndim == 1 and shape == (1,):
+        x = x[:, None]
     if indices and x.ndim and x.shape[indices:] in ((), (1,)):  # with or without an axis of length 1 at the end
         x = x.reshape(x.shape[:indices] + (1,) * (len(shape) + 1 - min(indices, x.ndim)))
     if not x.ndim or not shapes.fits(x.shape[1:], (None, *shape[1:]) if timed else shape) or 0 in x.shape[1:]:
@@ -116,11 +119,15 @@ def checked_weights(name: str, value: Any, shape: Shape, formats: Formats, dtype
     return np.broadcast_to(weights, (*shape[:2], weights.shape[2])) if len(shape) == 3 else weights
 
 
+def best_order(ndim: int) -> layout.Order:
+    """The one that the kernels are fastest on."""
+    return layout.channels_last(ndim) if ndim > 3 else layout.row_major(ndim)
+
+
 def converted(x: Array, dtype: DType) -> Array:
-    """With the memory order that the kernels are fastest on."""
-    order = layout.channels_last(x.ndim) if x.ndim > 3 and x.shape[1] > 1 else None
-    if x.ndim == 3 and x.strides[2] != x.itemsize:
-        order = layout.row_major(3)
+    """With the memory order that the kernels are fastest on, where that matters."""
+    matters = x.shape[1] > 1 if x.ndim > 3 else x.ndim == 3 and x.strides[2] != x.itemsize
+    order = best_order(x.ndim) if matters else None
     if x.dtype != dtype:
         given, x = x, layout.empty(x.shape, dtype, order)
         x[...] = given

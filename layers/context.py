@@ -15,6 +15,7 @@ class Pass(NamedTuple):
     rows: int | None = None  # of the network's inputs
     states: dict[str, Any] | None = None  # that recurrent layers start from and replace, by the names of their nodes
     back: int | None = None  # the last steps, which are all that recurrent layers take the gradient through
+    first_row: int = 0  # in the whole batch, where several processes each have a share of it
 
 
 _OUTSIDE = Pass()

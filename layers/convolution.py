@@ -15,7 +15,7 @@ from hotloop.kernels.checks import ActivationLike, Array, Shape
 from hotloop.kernels.conv_passes import checked_geometry
 from hotloop.kernels.geometry import Padding, PerAxis, Slide
 
-from . import masks, shapes
+from . import activations, masks, shapes
 from .base import FusedActivationLayer, Pull
 from .shapes import Dims, channels_second
 from .trainable import ParamSpec, bias
@@ -53,6 +53,9 @@ class Sliding(FusedActivationLayer):
     @abstractmethod
     def _filters(self, channels: int) -> tuple[int, int]:
         """The number of them, and of their groups."""
+
+    def _replays(self) -> bool:
+        return activations.is_fixed(self.activation)
 
     def _kernel(self) -> Shape:
         return geometry.per_axis("kernel_size", self.kernel_size, self._rank)
@@ -165,6 +168,9 @@ class _Transposed(_Grouped):
     output_padding: PerAxis = 0
 
     _kernels, _foldable = (kernels.conv_transpose, kernels.conv_transpose_backward), False
+
+    def _replays(self) -> bool:
+        return False
 
     def _geometry(self) -> dict[str, Any]:
         return super()._geometry() | {"output_padding": self.output_padding}

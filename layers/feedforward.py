@@ -94,6 +94,9 @@ class DenseLayer(FusedActivationLayer, Affine):
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         return super().declare(input_shape) | ({"g": ParamSpec((self.n_out,), 1.0)} if self.has_layer_norm else {})
 
+    def _replays(self) -> bool:
+        return activations.is_fixed(self.activation)
+
     def _zeroed(self, x: Array, mask: Array) -> Array | None:
         return self.output_mask(x, mask)
 
@@ -130,6 +133,9 @@ class ActivationLayer(_OneStep):
         super().__post_init__()
         activations.check(self.activation)
 
+    def _replays(self) -> bool:
+        return activations.is_fixed(self.activation)
+
     def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
         y, through = activations.apply(self.activation, x, self._random(training))
         self._keep(training, through)
@@ -145,6 +151,9 @@ class DropoutLayer(_OneStep):
     def __post_init__(self) -> None:
         super().__post_init__()
         noise.input_noise("rate", self.rate)
+
+    def _replays(self) -> bool:
+        return noise.is_fixed(self.rate)
 
     def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
         variant, rng = noise.input_noise("rate", self.rate), self._random(training)

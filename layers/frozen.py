@@ -13,6 +13,7 @@ from .vertex import ChainingVertex, GraphVertex, LayerVertex, Masks
 
 if TYPE_CHECKING:
     from .output import BaseOutputLayer
+    from .targets import Target
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,8 +62,8 @@ class _Frozen(Chaining):
     def _pass(self, x: Array, training: bool, mask: Array | None) -> Result:
         return self._guarded(lambda keep: self.layer._run(x, keep, mask), training)
 
-    def _score(self, x: Array, training: bool, mask: Array | None, labels: Any, weights: Array | None) -> Result:
-        return self._guarded(lambda keep: self.layer._score(x, keep, mask, labels, weights), training)
+    def _score(self, x: Array, training: bool, mask: Array | None, target: "Target") -> Result:
+        return self._guarded(lambda keep: self.layer._score(x, keep, mask, target), training)
 
 
 class FrozenLayer(_Frozen):

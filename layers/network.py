@@ -1,14 +1,13 @@
 """What both kinds of network can do: outputs, scores and gradients, stepping through time, and pretraining."""
 
 import contextlib
-import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotloop.kernels import checks, layout, sums
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.checks import Array
 
 from . import batches, context, fusion, settings
 from .autoencoders import Pretrainable
@@ -16,6 +15,7 @@ from .batches import Batch, one_or_all
 from .execution import Execution
 from .recurrent import RecurrentLayer
 from .structure import Structure
+from .targets import Target
 from .unit import Result
 from .vertex import LayerVertex
 from .wrappers import TwoWays
@@ -27,16 +27,23 @@ class Evaluation(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Of one pass."""
+    """Of one pass. Its arrays may be overwritten by the next."""
 
     loss: float  # the mean over the examples
     penalty: float
     results: list[Result]  # of the output layers
-    targets: list[tuple[Any, Array | None]]  # their labels and weights, as they were used
+    targets: list[Target]
+    totals: list[float]  # of each one's losses
 
 
-def _total(values: Array) -> float:
-    return sums.total(layout.dense(values, layout.order_of(values)))
+class _Passed(NamedTuple):
+    results: list[Result]
+    totals: list[Array]
+    reached: Container[int]  # the nodes that have made their gradients
+
+
+def _total(values: Array) -> Array:
+    return sums.total_array(layout.dense(values, layout.order_of(values)))
 
 
 class Network(Structure):
@@ -45,12 +52,15 @@ class Network(Structure):
     `mask` marks with 0 the steps, pixels or examples that are absent. `label_mask` multiplies their losses.
     """
 
-    @contextlib.contextmanager
-    def _running(self, batch: Batch, training: bool, **carried: Any) -> Iterator[Execution]:
+    def _check_bound(self) -> None:
         for key, slot in self._slots.items():
             if slot.parameter is not None and slot.parameter.data is not slot.data:
                 raise ValueError(f"the data of {key} must stay a view of params(), but was rebound: set data[...]")
-        memory = self._memory.active() if training else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _running(self, batch: Batch, pooled: bool, **carried: Any) -> Iterator[Execution]:
+        self._check_bound()
+        memory = self._memory.active() if pooled else contextlib.nullcontext()
         with memory, context.within(context.Pass(self.dtype, batch.rows, **carried)):
             pairs = zip(batch.inputs, self._topology.indices, strict=True)
             inputs = [x if indices else batches.converted(x, self.dtype) for x, indices in pairs]
@@ -93,31 +103,46 @@ class Network(Structure):
 
     # Scores and gradients.
 
-    def _evaluate(self, batch: Batch, backprop: bool, **carried: Any) -> Scores:
-        topology, used = self._topology, dict[int, Any]()
+    def _targets(self, batch: Batch) -> list[Target]:
+        late = self._topology.changes_rows
+        return [
+            Target(scorer, labels, mask, factors, self.dtype, late or scorer._masks_labels)
+            for scorer, labels, mask, factors in zip(self._scorers(), *batch[2:], strict=True)
+        ]
 
-        def checked(position: int, shape: Shape, weights: Array | None) -> Any:
-            labels, scorer = batch.labels[position], scorers[position]
-            if topology.changes_rows or scorer._masks_labels:
-                if weights is not None and len(weights) != shape[0]:
-                    raise ValueError(f"label_mask must have {shape[0]} rows like the outputs, got {len(weights)}")
-                labels = None if labels is None else scorer.check_labels("y", labels, shape, weights)
-            if labels is not None and (labels.dtype.kind == "f" or labels.shape == shape):  # not class numbers
-                labels = labels.astype(self.dtype, copy=False)
-            used[position] = labels, weights
-            return labels
-
-        scorers = self._scorers()
-        targets = {index: (functools.partial(checked, i), batch.weights[i]) for i, index in enumerate(topology.scored)}
-        with self._running(batch, backprop, **carried) as run:
-            self._forward(run, batch, topology.outputs, backprop, targets)
+    def _pass(self, batch: Batch, targets: list[Target], backprop: bool, pooled: bool, **carried: Any) -> _Passed:
+        topology = self._topology
+        with self._running(batch, pooled, **carried) as run:
+            self._forward(run, batch, topology.outputs, backprop, dict(zip(topology.scored, targets, strict=True)))
             results = [run.scores[index] for index in topology.scored]
-            if backprop:
-                self._finish(run.backward(self._wanted), pretraining=False)
-        total = sum(_total(result.value) for result in results)
-        regularised = [slot for slot in self._regularised if not slot.spec.pretrain_only]
-        loss, penalty = total / batch.rows if self.mini_batch else total, settings.penalty(regularised, self._clock)
-        return Scores(loss, penalty, results, [used[i] for i in range(len(results))])
+            totals = [_total(result.value) for result in results]
+            return _Passed(results, totals, run.backward(self._wanted) if backprop else ())
+
+    def _replayed(self, batch: Batch, targets: list[Target], first_row: int = 0) -> _Passed:
+        def make(own: Batch) -> _Passed:
+            return self._pass(own, self._targets(own), backprop=True, pooled=False, first_row=first_row)
+
+        self._check_bound()
+        weights = tuple([target.weights for target in targets])
+        plain = Batch(batch.inputs, batch.masks, batch.labels, weights, (None,) * len(weights))
+        return self._replayer.run(plain, first_row, self._shapes_for(batch.inputs), make)
+
+    def _evaluate(self, batch: Batch, backprop: bool, **carried: Any) -> Scores:
+        """`carried` are fields of a `context.Pass`."""
+        targets = self._targets(batch)
+        if backprop and self._replayer.able() and "states" not in carried and all(m is None for m in batch.masks):
+            passed = self._replayed(batch, targets, **carried)
+        else:
+            passed = self._pass(batch, targets, backprop, backprop, **carried)
+        if backprop:
+            self._finish(passed.reached, pretraining=False)
+        totals = [total.item() for total in passed.totals]
+        return Scores(
+            sum(totals) / (batch.rows if self.mini_batch else 1), self._penalty(), passed.results, targets, totals
+        )
+
+    def _penalty(self) -> float:
+        return settings.penalty([slot for slot in self._regularised if not slot.spec.pretrain_only], self._clock)
 
     def _finish(self, reached: Container[int], pretraining: bool) -> None:
         """Bind each gradient that a backward pass has made to its parameter. Any other is zero, and bound to none."""
@@ -128,11 +153,6 @@ class Network(Structure):
                     slot.parameter.grad = slot.grad if made else None
                 if not made and (slot.exposed or not slot.frozen):
                     slot.flat_grad.fill(0)
-
-    def _predictions(self, scores: Scores) -> list[Array]:
-        """Of the output layers, in the layers' order of axes."""
-        pairs: Any = zip(self._scorers(), scores.results, strict=True)
-        return [scorer.predictions(result.logits) for scorer, result in pairs]
 
     def score(self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None) -> float:
         """The mean loss of a batch plus the penalties of regularisation, in inference mode."""
@@ -146,9 +166,9 @@ class Network(Structure):
         self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None, backprop: bool = False
     ) -> Evaluation:
         """`score`, or with `backprop` `compute_gradient_and_score`, and the output layers' results in that pass."""
-        batch = self._batch(x, y, mask, label_mask)
-        scores = self._evaluate(batch, checks.flag("backprop", backprop))
-        outputs = [self._delivered(value, batch) for value in self._predictions(scores)]
+        scores = self._evaluate(self._batch(x, y, mask, label_mask), checks.flag("backprop", backprop))
+        pairs: Any = zip(self._scorers(), scores.results, strict=True)
+        outputs = [self._formats.outward(scorer.predictions(result.logits).copy(order="K")) for scorer, result in pairs]
         return Evaluation(scores.loss + scores.penalty, one_or_all(outputs))
 
     def score_examples(
@@ -158,10 +178,6 @@ class Network(Structure):
         scores = self._evaluate(self._batch(x, y, mask, label_mask), False)
         first, *rest = (s._example_scores(result) for s, result in zip(self._scorers(), scores.results, strict=True))
         return sum(rest, first) + scores.penalty * checks.flag("add_regularization", add_regularization)
-
-    def _end_epoch(self) -> None:
-        for unit in self._units():
-            unit._end_epoch()
 
     # Stepping.
 
@@ -225,7 +241,7 @@ class Network(Structure):
             result.pull(None, False)
         self._finish([index], pretraining=True)
         penalty = settings.penalty([slot for slot in self._regularised if slot.node == node.name], self._clock)
-        return _total(result.value) / (batch.rows if self.mini_batch else 1) + penalty
+        return _total(result.value).item() / (batch.rows if self.mini_batch else 1) + penalty
 
     def compute_pretrain_gradient_and_score(self, x: Any, layer: Any) -> float:
         """As `compute_gradient_and_score`, for one autoencoder's own objective. The layers before run as at inference.

@@ -10,8 +10,10 @@ from hotloop import kernels
 from hotloop.kernels import checks, mapping
 from hotloop.kernels.checks import Array
 from hotloop.kernels.noise import normal, two_noises
+from hotloop.kernels.replay import new_seed
 
-from .config import Described
+from . import context
+from .config import Described, is_built_in
 from .initializers import Normal
 from .shapes import feature_axis
 from .trainable import Initialiser
@@ -23,14 +25,23 @@ __all__ = [
 Noisy: TypeAlias = tuple[Array, Callable[[Array], Any]]  # the result, and the function from its gradient to the input's
 
 
-def new_seed(rng: np.random.Generator) -> int:
-    return int(rng.integers(2**63))
+def _first_row(x: Array) -> int:
+    """Where the pass has a share of a batch, x gets the noise that it would have in the whole."""
+    run = context.current()
+    return run.first_row * len(x) // run.rows if run.rows else 0
+
+
+def for_examples(x: Array, rng: np.random.Generator) -> mapping.Noise:
+    return mapping.Noise(new_seed(rng), x.shape, 0, _first_row(x))
+
+
+def _plus_normal(x: Array, mean: float, std: float, noise: mapping.Noise) -> Array:
+    return mapping.evaluate(lambda x, mean, std, u, v: x + mean + std * normal(u, v), x, mean, std, *two_noises(noise))
 
 
 def with_normal(x: Array, mean: float, std: float, rng: np.random.Generator) -> Array:
-    """x plus normal numbers."""
-    draws = two_noises(new_seed(rng), x.shape)
-    return mapping.evaluate(lambda x, mean, std, u, v: x + mean + std * normal(u, v), x, mean, std, *draws)
+    """A batch plus normal numbers."""
+    return _plus_normal(x, mean, std, for_examples(x, rng))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +59,7 @@ class Dropout(Described):
 
     def apply(self, x: Array, rng: np.random.Generator) -> Noisy:
         options: Any = {"seed": new_seed(rng), "kind": self._kind, "shared_axes": self._shared_axes(x.ndim)}
+        options["first_row"] = _first_row(x)
         return kernels.dropout(x, self.rate, **options), lambda d: kernels.dropout_backward(d, self.rate, **options).dx
 
 
@@ -116,7 +128,9 @@ class WeightNoise(Described):
     def apply(self, w: Array, rng: np.random.Generator) -> Noisy:
         if type(self.distribution) is Normal:
             base = w if self.additive else np.broadcast_to(w.dtype.type(0), w.shape)
-            sample = with_normal(base, self.distribution.mean, self.distribution.std, rng)
+            sample = _plus_normal(
+                base, self.distribution.mean, self.distribution.std, mapping.Noise(new_seed(rng), w.shape)
+            )
             if self.additive:
                 return sample, lambda d: d
         else:
@@ -133,3 +147,8 @@ def input_noise(name: str, value: Any) -> Dropout | GaussianNoise | None:
     if not isinstance(value, Dropout | GaussianNoise | None):
         value = Dropout(checks.number(name, value, 0, 1))
     return None if value is None or not (value.rate if isinstance(value, Dropout) else value.std) else value
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether an input noise is no class of a user's."""
+    return not isinstance(value, Described) or is_built_in(value)

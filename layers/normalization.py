@@ -11,7 +11,7 @@ from hotloop.kernels import checks, layout, mapping
 from hotloop.kernels.checks import ActivationLike, Array
 from hotloop.kernels.math import exp, log
 
-from . import shapes, tape
+from . import activations, shapes, tape
 from .base import FusedActivationLayer, Pull
 from .samediff import Params, TapeLayer
 from .shapes import Dims, channels_second
@@ -56,6 +56,9 @@ class BatchNormalization(FusedActivationLayer):
             key: ParamSpec(shape, start, "other" if key in learned else "statistic") for key, start in starts.items()
         }
 
+    def _replays(self) -> bool:
+        return activations.is_fixed(self.activation)
+
     def _vectors(self) -> dict[str, Array]:
         """gamma, beta, mean and var, however they are kept."""
         p = self.param_table()
@@ -93,6 +96,18 @@ class BatchNormalization(FusedActivationLayer):
             )
         else:
             layout.combine(p["var"], rest, var, -rest, out=g["var"])
+
+    def _tally(self, rows: int) -> Array:
+        """The share's mean less the stored one, and its second moment about the stored mean."""
+        g, rest, stored = self._outputs(), (1 - self.decay) or 1, self._vectors()["var"].astype(float)
+        shift = g["mean"].astype(float) / -rest
+        var_move = -stored * np.expm1(g["log10stdev"].astype(float) * -_PER_DECADE) if self.use_log_std else g["var"]
+        return rows * np.concatenate([shift, stored - var_move / rest + shift**2])
+
+    def _from_tally(self, tally: Array, rows: int) -> None:
+        p, (shift, moment) = self._vectors(), tally.reshape(2, -1) / rows
+        dtype = p["mean"].dtype
+        self._moves(p, (p["mean"] + shift).astype(dtype), np.maximum(moment - shift**2, 0).astype(dtype))
 
     def _folded_into(self, before: dict[str, Array]) -> dict[str, Array]:
         """The `W` and `b` of a layer that gives what this one makes, in inference, of a layer with those `before`."""

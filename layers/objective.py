@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, losses, row_losses
+from hotloop.kernels import checks, losses, mapping, row_losses
 from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.weighting import Elementwise
 
@@ -65,16 +65,19 @@ class Objective:
         if self._from_logits:
             self._options["from_logits"] = True
 
+    def check_weights(self, name: str, shape: Shape, weights: Array | None) -> None:
+        if self._name == "fmeasure" and (weights is not None or len(shape) > 2):
+            raise ValueError(f"the loss 'fmeasure' is one of a whole batch of vectors: it takes no {name}")
+        if weights is not None and weights.shape[feature_axis(len(shape))] > 1 and not self._by_element:
+            raise ValueError(f"the {name} must have one value for all columns of this loss, got {weights.shape}")
+
     def check_labels(self, name: str, labels: Array, shape: Shape, weights: Array | None) -> Array:
         """Like the logits, or without their columns' axis: class numbers for "mcxent", or a single column."""
         axis = feature_axis(len(shape))
         rows, single = shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :])
-        if self._name == "fmeasure" and (weights is not None or len(shape) > 2):
-            raise ValueError("the loss 'fmeasure' is one of a whole batch of vectors: it takes no label mask")
-        if weights is not None and weights.shape[axis] > 1 and not self._by_element:
-            raise ValueError(f"the label mask must have one value for all columns of this loss, got {weights.shape}")
+        self.check_weights("label mask", shape, weights)
         if self._name == "mcxent" and (labels.shape != shape or labels.dtype.kind not in "biuf"):
-            if self._sparse and labels.shape in (rows, single) and labels.dtype.kind in "iuf":
+            if labels.shape == single and labels.dtype.kind in ("iuf" if self._sparse else "iu"):
                 labels = labels.reshape(rows)
             if weights is not None and labels.shape == rows and labels.dtype.kind in "iuf":
                 labels = np.where(weights.squeeze(axis) != 0, labels, 0)  # padding may be marked in any way
@@ -97,6 +100,12 @@ class Objective:
             return 0.0
         return 0.5 if self._columns == 1 or (self._name == "xent" and self.activation != "softmax") else None
 
+    @property
+    def replays(self) -> bool:
+        """As `Unit._replays`."""
+        from_launches = self._name != "fmeasure" and (self._name != "mcxent" or self._from_logits)
+        return from_launches and activations.is_fixed(self.activation)
+
     def predictions(self, logits: Array) -> Array:
         return activations.apply(self.activation, logits)[0]
 
@@ -108,11 +117,15 @@ class Objective:
             labels = channels_second(labels.astype(a.dtype, copy=False))
         elif not self._from_logits:
             labels = (labels[:, None] == np.arange(self._columns).reshape(-1, *[1] * (a.ndim - 2))).astype(a.dtype)
-        factors: Any = self._scale if weights is None else channels_second(weights).astype(a.dtype) * self._scale
+        factors: Any = self._scale
         if self._weights is not None and self._name == "mcxent":
             options["class_weights"] = self._weights.astype(a.dtype)
         elif self._weights is not None:
             factors = factors * self._weights.astype(a.dtype).reshape(1, -1, *[1] * (a.ndim - 2))
+        if weights is not None:
+            own = channels_second(weights).astype(a.dtype, copy=False)
+            plain = isinstance(factors, float) and factors == 1
+            factors = own if plain else mapping.evaluate(lambda a, b: a * b, own, factors)
         if isinstance(factors, np.ndarray):
             options["weights"] = factors if self._by_element else factors[:, 0]
         elif factors != 1:

@@ -17,6 +17,7 @@ from .base import Layer, call_with_mask
 from .feedforward import Affine, dense_inputs, flat_shape
 from .objective import Objective, check_real
 from .shapes import Dims
+from .targets import Target
 from .trainable import ParamSpec
 from .unit import Result
 
@@ -59,6 +60,13 @@ class BaseOutputLayer(Layer):
         """For accuracy; as `Objective.threshold`."""
         return 0.5 if columns == 1 else None
 
+    def _check_weights(self, name: str, shape: Shape, weights: Array) -> None:
+        """Raise if its loss cannot take these weights of the examples."""
+
+    def _keeps_order(self) -> bool:
+        """Whether the largest logit of an example gives the largest prediction, and so on."""
+        return False
+
     def _scorer(self) -> "BaseOutputLayer":
         return self
 
@@ -68,16 +76,15 @@ class BaseOutputLayer(Layer):
             raise ValueError(f"{type(self).__name__} must give a loss for each example, got only their sum")
         return sums.reduce_to(values, (len(values), *[1] * (values.ndim - 1))).ravel()
 
-    def _score(self, x: Array, training: bool, mask: Array | None, labels: Any, weights: Array | None) -> Result:
-        """`labels` is a function from the logits' shape and the weights to the checked labels."""
-        if weights is None and mask is not None and self._masks_labels:
-            weights = mask[..., None].astype(x.dtype)
-        return self._with_noise(x, training, lambda layer, x: layer._evaluate(x, training, mask, labels, weights))
+    def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+        if target.mask is None and mask is not None and self._masks_labels:
+            target.set_mask(mask[..., None].astype(x.dtype))
+        return self._with_noise(x, training, lambda layer, x: layer._evaluate(x, training, mask, target))
 
-    def _evaluate(self, x: Array, training: bool, mask: Array | None, checked: Any, weights: Array | None) -> Result:
+    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         logits = call_with_mask(self.logits, x, training, mask)
         logits = self._checked("logits", logits)
-        labels, backward = checked(logits.shape, weights), self._pull(training, x)
+        labels, weights, backward = target.labels(logits.shape), target.weights, self._pull(training, x)
 
         def pull(_: Any, needs_dx: bool) -> Any:
             gradient = self._checked("loss_gradient", self.loss_gradient(logits, labels, weights), logits.shape)
@@ -108,6 +115,9 @@ class _Standard(BaseOutputLayer):
             self._objectives[columns] = Objective(self.loss, self.activation, self.loss_options, columns)
         return self._objectives[columns]
 
+    def _replays(self) -> bool:
+        return not self._masks_labels and all(objective.replays for objective in self._objectives.values())
+
     def _for(self, shape: Shape) -> Objective:
         return self._objective(shapes.features(shape[1:]))
 
@@ -120,6 +130,12 @@ class _Standard(BaseOutputLayer):
 
     def _threshold(self, columns: int) -> float | None:
         return self._objective(columns).threshold
+
+    def _check_weights(self, name: str, shape: Shape, weights: Array) -> None:
+        self._for(shape).check_weights(name, shape, weights)
+
+    def _keeps_order(self) -> bool:
+        return self.activation in ("softmax", "identity")
 
     def predictions(self, logits: Array) -> Array:
         return self._for(logits.shape).predictions(logits)
@@ -174,10 +190,11 @@ class _Dense(_Standard, Affine):
     def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
         return self._kept()[0](dy, needs_dx)
 
-    def _evaluate(self, x: Array, training: bool, mask: Array | None, checked: Any, weights: Array | None) -> Result:
+    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+        weights = target.weights
         if training and weights is not None and x.ndim < 4 and weights.shape[-1] == 1:
             x = mapping.evaluate(mapping.masked, weights, x)  # so that a NaN there stays out of the weights' gradient
-        return super()._evaluate(x, training, mask, checked, weights)
+        return super()._evaluate(x, training, mask, target)
 
 
 class OutputLayer(_Dense):
@@ -211,14 +228,32 @@ class CenterLossOutputLayer(OutputLayer):
         checks.number("alpha", self.alpha, 0)
         checks.number("lambda_", self.lambda_, 0)
         checks.flag("gradient_check", self.gradient_check)
+        self._counts = np.zeros((self.n_out, 1))  # of each class, in the last backward pass
+
+    def _replays(self) -> bool:
+        return False
+
+    def _rate(self, rows: int, counts: Array) -> Array:
+        """What each centre's summed distance is multiplied by, before the division by the batch size."""
+        return np.full_like(counts, self.lambda_) if self.gradient_check else rows * self.alpha / (1 + counts)
+
+    def _tally(self, rows: int) -> Array:
+        """Each centre's summed distances, and its count."""
+        counts = self._counts * (rows > 0)
+        rate = self._rate(rows, counts)
+        return np.hstack([self._outputs()["cL"] / np.where(rate, rate, 1), counts]).ravel()
+
+    def _from_tally(self, tally: Array, rows: int) -> None:
+        table = tally.reshape(self.n_out, -1)
+        self._outputs()["cL"][...] = table[:, :-1] * self._rate(rows, table[:, -1:])
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         centres = ParamSpec((self.n_out, dense_inputs(input_shape)), role="statistic", summed=True)
         return super().declare(input_shape) | {"cL": centres}
 
-    def _evaluate(self, x: Array, training: bool, mask: Array | None, checked: Any, weights: Array | None) -> Result:
-        plain = super()._evaluate(x, training, mask, checked, weights)
-        labels = checked((len(x), self.n_out), weights)
+    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+        plain = super()._evaluate(x, training, mask, target)
+        labels, weights = target.labels((len(x), self.n_out)), target.weights
         classes = (labels if labels.ndim == 2 else labels[:, None] == np.arange(self.n_out)).astype(x.dtype)
         share = np.ones((len(x), 1), x.dtype) if weights is None else weights.mean(axis=1, keepdims=True)
         classes = mapping.evaluate(mapping.masked, share, classes)
@@ -230,11 +265,8 @@ class CenterLossOutputLayer(OutputLayer):
         def pull(_: Any, needs_dx: bool) -> Array | None:
             dx = plain.pull and plain.pull(None, needs_dx)
             if out := self._outputs():
-                rate = (
-                    self.lambda_
-                    if self.gradient_check
-                    else len(x) * self.alpha / (1 + kernels.matmul(classes.T, share))
-                )
+                self._counts[...] = counts = kernels.matmul(classes.T, share)
+                rate = self._rate(len(x), counts)
                 mapping.evaluate(lambda a, b: -a * b, kernels.matmul(classes.T, pulls), rate, out=out["cL"])
             return None if dx is None else mapping.evaluate(kernels.math.fma, pulls.reshape(x.shape), self.lambda_, dx)
 

@@ -52,6 +52,9 @@ class _Subsampling(Layer):
         for name in "ceil_mode", "strict", "count_include_pad":
             checks.flag(name, getattr(self, name))
 
+    def _replays(self) -> bool:
+        return True
+
     def _geometry(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")}
 

@@ -16,6 +16,7 @@ from .batches import Batch
 from .embedding import Embedding
 from .formats import Formats
 from .output import BaseOutputLayer
+from .replaying import Replayer
 from .shapes import Dims
 from .topology import Topology, naming
 from .trainable import Trainable
@@ -32,6 +33,10 @@ def checked_shape(name: str, shape: Any) -> Dims:
 
 
 class Structure(Trainable):
+    stop_training = False  # for a callback to set
+    history: Any = None  # of the last `fit`
+    _bookmark: Any = None  # where that has got to
+
     def __init__(
         self,
         topology: Topology,
@@ -77,9 +82,10 @@ class Structure(Trainable):
         self._wanted, self._pairs = self._topology.wanted(), fusion.candidates(self._topology)
         self._regularised = [s for s in self._slots.values() if settings.is_regularised(s) and not s.frozen]
         self._memory, self._known_shapes = Pool(), dict[tuple[Shape, ...], list[Dims]]()
+        self._replayer = Replayer(self._topology, self.dtype, self._memory)
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = "_slots", "_table", "_regularised", "_known_shapes"
+        derived = "_slots", "_table", "_regularised", "_known_shapes", "_replayer"
         parameters = {key: slot.parameter for key, slot in self._slots.items()}
         return {name: value for name, value in vars(self).items() if name not in derived} | {"_kept": parameters}
 
@@ -127,6 +133,11 @@ class Structure(Trainable):
     def _input_names(self) -> list[str]:
         return [node.name for node in self._topology.nodes[: self._topology.input_count]]
 
+    def _output_names(self) -> list[str]:
+        """Of the output layers."""
+        self._scorers()
+        return [self._topology.nodes[index].name for index in self._topology.scored]
+
     def _timed_inputs(self) -> list[bool]:
         return [len(shape) == 2 or kind == 2 for shape, kind in zip(self._shapes, self._topology.indices, strict=False)]
 
@@ -135,7 +146,7 @@ class Structure(Trainable):
         if not topology.scored:
             last = type(topology.nodes[topology.outputs[-1]].unit).__name__
             raise ValueError(f"a loss needs an OutputLayer at the end of the network, got {last}")
-        return [scorer for index in topology.scored if (scorer := topology.nodes[index].vertex._scorer())]
+        return topology.scorers
 
     def _shapes_for(self, inputs: Sequence[Array]) -> list[Dims]:
         """Those of all nodes. Where lengths are open, this is what checks that the layers can take the actual ones."""
@@ -179,24 +190,28 @@ class Structure(Trainable):
             raise ValueError(f"{owner}x must have at least one example, got shape {batch.inputs[0].shape}")
         return batch
 
-    def _batch(self, x: Any, y: Any, mask: Any = None, label_mask: Any = None, owner: str = "") -> Batch:
-        scorers, batch, topology = self._scorers(), self._examples(x, mask, owner), self._topology
-        names, found = [topology.nodes[index].name for index in topology.scored], self._shapes_for(batch.inputs)
-        given = (
-            batches.by_name(owner + "y", y, names, False),
-            batches.by_name(owner + "label_mask", label_mask, names, False),
-        )
-        labels, weights = [], []
-        for index, scorer, (name, value), its_mask in zip(topology.scored, scorers, *given, strict=True):
+    def _batch(
+        self, x: Any, y: Any, mask: Any = None, label_mask: Any = None, sample_weight: Any = None, owner: str = ""
+    ) -> Batch:
+        names, batch, topology = self._output_names(), self._examples(x, mask, owner), self._topology
+        found, labels, weights, factors = self._shapes_for(batch.inputs), [], [], []
+        arguments = {"y": y, "label_mask": label_mask, "sample_weight": sample_weight}
+        given = [batches.by_name(owner + name, value, names, False) for name, value in arguments.items()]
+        for index, scorer, (name, value), its_mask, its_weights in zip(
+            topology.scored, topology.scorers, *given, strict=True
+        ):
             own: Any = None
             shape = batch.rows, *found[index]
             if scorer.takes_labels:
                 own = batches.numbers(name, value)
                 own = self._formats.inward(own) if own.ndim == len(shape) else own
                 shape = self._guessed(shape, own)
-            weights.append(batches.checked_weights(*its_mask, shape, self._formats, self.dtype))
+            weights.append(batches.checked_weights(its_mask[0], its_mask[1], shape, self._formats, self.dtype))
+            factors.append(batches.checked_weights(its_weights[0], its_weights[1], shape, self._formats, self.dtype))
             labels.append(None if own is None else self._labels(scorer, name, own, shape, weights[-1], batch))
-        return batch._replace(labels=tuple(labels), weights=tuple(weights))
+            if own is not None and factors[-1] is not None:
+                scorer._check_weights(its_weights[0], shape, factors[-1])
+        return Batch(batch.inputs, batch.masks, tuple(labels), tuple(weights), tuple(factors))
 
     def _labels(
         self, scorer: BaseOutputLayer, name: str, labels: Array, shape: Shape, weights: Array | None, batch: Batch
@@ -218,7 +233,7 @@ class Structure(Trainable):
         """For truncated BPTT: all that has steps, cut along them."""
         timed = self._timed_inputs(), [len(self._shapes[index]) == 2 for index in self._topology.scored]
         cut = [
-            [a is not None and has for a, has in zip(arrays, timed[i // 2], strict=True)]
+            [a is not None and has for a, has in zip(arrays, timed[i > 1], strict=True)]
             for i, arrays in enumerate(batch)
         ]
         lengths = {

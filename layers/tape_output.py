@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -18,6 +19,7 @@ from .objective import check_real
 from .output import BaseOutputLayer
 from .samediff import Params, Recording, Taped, checked_result, probed_shape
 from .shapes import Dims, size
+from .targets import Target
 from .trainable import ParamSpec
 from .unit import Result
 from .variable import Variable
@@ -64,10 +66,10 @@ class TapeOutputLayer(Taped, BaseOutputLayer):
         (gradient,) = recording.backward(total, np.ones((), logits.dtype), [True])
         return np.zeros_like(logits) if gradient is None else gradient
 
-    def _evaluate(self, x: Array, training: bool, mask: Array | None, checked: Any, weights: Array | None) -> Result:
+    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         """In one recording, since the loss may read the parameters too."""
         recording, z = self._record(x, training, mask)
-        losses = self._losses(z, checked(z.shape, weights), weights, recording.params)
+        losses = self._losses(z, target.labels(z.shape), target.weights, recording.params)
         self._checked("define_loss", losses.value)
 
         def pull(_: Any, needs_dx: bool) -> Array | None:
@@ -137,6 +139,7 @@ class OCNNOutputLayer(TapeOutputLayer):
     def _example_scores(self, result: Result) -> Array:
         return self._table["r"] - result.logits
 
-    def _end_epoch(self) -> None:
-        if self._window:
-            self._table["r"][...] = np.quantile(self._window.pop(), self.nu)
+    def _end_epoch(self, gathered: Callable[[Any], list[Any]]) -> None:
+        if windows := [window for own in gathered(self._window) for window in own]:
+            self._table["r"][...] = np.quantile(np.concatenate(windows), self.nu)
+        self._window.clear()

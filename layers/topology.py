@@ -82,6 +82,7 @@ class Topology:
                     raise ValueError(f"{node.place} must be a new layer, got a {type(unit).__name__} that is in use")
                 seen.add(id(unit))
         self.scored = [index for index in outputs if nodes[index].vertex._scorer() is not None]
+        self.scorers = [scorer for index in self.scored if (scorer := nodes[index].vertex._scorer())]
         self.changes_rows = any(unit._changes_rows for node in nodes for unit in node.vertex._tree())
 
     def readers(self, index: int) -> list[Layer | None]:

@@ -73,6 +73,7 @@ class Unit(Trainable):
     _blocks: ClassVar[bool] = False  # the gradient, from reaching its inputs
     _stops: ClassVar[bool] = False  # whether its backward pass may give None for a gradient that is needed
     _changes_rows: ClassVar[bool] = False
+    _edits: ClassVar[int] = 0  # of the options of any of our own units, since it was built
 
     # Until a network sets them. They have no annotations, which would make them fields.
     _frozen, _trusted, _node = False, False, ""
@@ -88,6 +89,8 @@ class Unit(Trainable):
         if name in SETTINGS and self.built:
             raise AttributeError(f"{name} is read when the network is built: give a new one clone({name}=...)")
         super().__setattr__(name, value)
+        if name[0] != "_" and self.built and is_built_in(self):
+            Unit._edits += 1
 
     @property
     def frozen(self) -> bool:
@@ -244,8 +247,26 @@ class Unit(Trainable):
             known = {"needs": (bool(needs_dx), *[out is not None for out in outs]), "out": (None, *outs)}
         return self._known.setdefault((needs_dx, keys), known)
 
-    def _end_epoch(self) -> None:
-        """What it does between two epochs."""
+    def _end_epoch(self, gathered: Callable[[Any], list[Any]]) -> None:
+        """What it does between two epochs. `gathered` gives a value of each process that trains the network."""
+
+    def _replays(self) -> bool:
+        """Whether a training pass without masks consists of launches alone; see `kernels.replay`."""
+        return False
+
+    # Statistics, where several processes each have a share of the batch.
+
+    def _statistics(self) -> list[Slot]:
+        return [] if self._parts() else [s for s in self._slots.values() if s.spec.statistic and not s.frozen]
+
+    def _tally(self, rows: int) -> Array:
+        """After a backward pass: float64 numbers, from whose sums over the shares `_from_tally` makes the gradients."""
+        return np.concatenate([s.flat_grad * np.float64(1 if s.spec.summed else rows) for s in self._statistics()])
+
+    def _from_tally(self, tally: Array, rows: int) -> None:
+        for slot in self._statistics():
+            own, tally = np.split(tally, [slot.spec.size])
+            slot.flat_grad[...] = own / (1 if slot.spec.summed else rows)
 
     # Fusion.
 

@@ -61,7 +61,7 @@ class GraphVertex(Unit):
         return None if layer is None else layer._scorer()
 
     def _run(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
-        """A forward pass as a network makes it; or, with a `target` of labels and their weights, the losses."""
+        """A forward pass as a network makes it; or, with a `Target`, the losses."""
 
         def run(vertex: GraphVertex) -> Result:
             masked = any(mask is not None for mask in masks)
@@ -104,6 +104,9 @@ class InputVertex(GraphVertex):
 
     backward = forward
 
+    def _replays(self) -> bool:
+        return True
+
 
 @dataclasses.dataclass(eq=False)
 class LayerVertex(ChainingVertex):
@@ -134,6 +137,9 @@ class LayerVertex(ChainingVertex):
     def _layer(self) -> Layer:
         return self.layer
 
+    def _replays(self) -> bool:
+        return True
+
     def _core(self) -> Unit:
         return self.layer._core()
 
@@ -144,7 +150,7 @@ class LayerVertex(ChainingVertex):
         x, mask, first = inputs[0], masks[0], None
         if self.preprocessor is not None:
             x, mask, first, _ = self.preprocessor._run(x, training, mask)
-        result = self.layer._run(x, training, mask) if target is None else self.layer._score(x, training, mask, *target)
+        result = self.layer._run(x, training, mask) if target is None else self.layer._score(x, training, mask, target)
         if self.preprocessor is not None:
             result = before(result, lambda dx: first and first(dx, True))
         if (pull := result.pull) is None:

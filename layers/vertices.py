@@ -103,6 +103,9 @@ class ElementWiseVertex(TapeVertex):
         super().__post_init__()
         checks.choice("op", self.op, ("add", "subtract", "product", "average", "max"))
 
+    def _replays(self) -> bool:
+        return True
+
     def output_shape(self, *given: Dims) -> Dims:
         if self.op == "subtract":
             expect_inputs(given, 2)

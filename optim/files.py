@@ -17,7 +17,9 @@ from hotloop.kernels.checks import Array
 def _json_value(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
-    raise TypeError(f"a group's entries must be plain data to be saved, got a {type(value).__name__}")
+    raise TypeError(
+        f"a group's entries and a callback's state must be plain data to be saved, got a {type(value).__name__}"
+    )
 
 
 def as_json(header: Any) -> str:

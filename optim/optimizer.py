@@ -2,7 +2,7 @@
 
 import abc
 import functools
-import itertools
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, TypeAlias, TypeVar
@@ -44,6 +44,10 @@ def _listed(params: Any, what: str) -> list[Any]:
     return list(params)
 
 
+def _is_constant(value: Any) -> bool:
+    return all(map(_is_constant, value)) if isinstance(value, tuple) else isinstance(value, float | int | Schedule)
+
+
 class Optimizer(abc.ABC):
     """`param_groups` is a list of dicts, each with "params" and its options, which are read anew at each step.
     A group may name another class of this package as its "updater", and then has the options of that.
@@ -65,6 +69,7 @@ class Optimizer(abc.ABC):
         self.iteration = self.epoch = 0
         self._bindings: dict[Parameter, Binding] = {}
         self._plans: list[Plan] = []
+        self._checked: dict[int, tuple[list[Any], Group]] = {}  # by a group's id: its values, and their checked forms
         self._options(defaults)
         entries = _listed(params, "Parameter objects or of dicts")
         if not entries:
@@ -101,14 +106,28 @@ class Optimizer(abc.ABC):
         return self if kind is None else prototype(checks.choice("a group's updater", kind, sorted(KINDS)))
 
     def _options(self, group: Group) -> Group:
-        """A group's options, checked, with the rate as it is now."""
+        """A group's options, checked, with the rate as it is now. The result is not to be changed."""
         method = self._method(group)
+        given = [method, *map(group.get, method.defaults)]
+        seen, options = self._checked.get(id(group), ((), {}))
+        if not (seen and all(map(operator.is_, given, seen))):
+            options = self._checked_options(group, method)
+            if all(map(_is_constant, given[1:])) and any(group is own for own in self.param_groups):
+                self._checked[id(group)] = given, options
+        elif isinstance(group.get("lr"), Schedule):
+            options = options | {"lr": self._scheduled(group["lr"])}
+        return options
+
+    def _scheduled(self, lr: Schedule) -> float:
+        return non_negative("the scheduled lr", lr(self.iteration, self.epoch))
+
+    def _checked_options(self, group: Group, method: "Optimizer") -> Group:
         options = {} if method is self else {"updater": group["updater"]}
         for name in method.defaults:
             if name not in group:
                 raise ValueError(f"a group must have the option {name}, got only {', '.join(group)}")
             if name == "lr" and isinstance(group[name], Schedule):
-                options[name] = non_negative("the scheduled lr", group[name](self.iteration, self.epoch))
+                options[name] = self._scheduled(group[name])
             else:
                 options[name] = method._checks.get(name, non_negative)(name, group[name])
         method._rule(options)
@@ -155,7 +174,7 @@ class Optimizer(abc.ABC):
 
     def parameters(self) -> list[Parameter]:
         """The parameters of all groups."""
-        return list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
+        return [param for group in self.param_groups for param in group["params"]]
 
     def size(self) -> int:
         """The number of parameters in all groups: of arrays, not of their elements."""
@@ -247,7 +266,7 @@ class Optimizer(abc.ABC):
     # Saving.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bindings": {}, "_plans": []}  # they hold addresses
+        return {**vars(self), "_bindings": {}, "_plans": [], "_checked": {}}  # they hold addresses
 
     def state_dict(self, convert: Callable[[Array], Any] | None = None) -> dict[str, Any]:
         """A copy of the state and the options, laid out as PyTorch's. `convert` is applied to each array: with

@@ -57,7 +57,10 @@ def test_the_loop_takes_a_graph():
     net, x, y = two_by_two(), [IMAGES, EXTRA], [CLASSES, VALUES]
     opt = optim.Adam(net.parameters(), lr=0.05)
     history = training.fit(net, opt, x, y, batch_size=4, epochs=80, metrics=["accuracy"], seed=0, verbose=0).history
-    assert (history["kind_accuracy"][-1], list(history)) == (1, ["loss", "kind_accuracy", "value_accuracy"])
+    assert (history["kind_accuracy"][-1], list(history)) == (
+        1,
+        ["loss", "kind_loss", "value_loss", "kind_accuracy", "value_accuracy"],
+    )
     assert training.evaluate(net, x, y, batch_size=4)["loss"] == pytest.approx(net.score(x, y))
     for batched, whole in zip(training.predict(net, x, batch_size=4), net.output(x), strict=True):
         assert_close(batched, whole, np.float64)

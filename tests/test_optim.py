@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import types
 import weakref
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 
 from hotloop import optim
 from hotloop.kernels import RowSparse
-from hotloop.kernels.cpu.launcher import Kernel
+from hotloop.kernels.cpu.launcher import listening
 from hotloop.optim import Adam, Parameter
 
 
@@ -109,8 +110,9 @@ def test_zero_grad():
 
 def test_many_tensors_and_groups_take_one_launch(monkeypatch):
     opt = Adam([{"params": [ones(5) for _ in range(20)], "amsgrad": flag} for flag in (False, True)])
-    launched, launch = [], Kernel.launch
-    monkeypatch.setattr(Kernel, "launch", lambda self, *args: launched.append(self.name) or launch(self, *args))
+    launched = []
+    listener = types.SimpleNamespace(launched=lambda kernel, *_: launched.append(kernel.name))
+    monkeypatch.setattr(listening, "listener", listener)
     opt.step()
     assert launched == ["update_update"]
     assert all((param.data < 1).all() for param in opt.parameters())

@@ -20,7 +20,8 @@ def imported(path):
 @pytest.mark.parametrize("level", LEVELS)
 def test_imports_point_one_way_and_never_to_the_reference(level):
     names = {name for path in (ROOT / level).rglob("*.py") for name in imported(path)}
-    assert {name.split(".")[1] for name in names if name.startswith("hotloop.")} <= set(LEVELS[: LEVELS.index(level)])
+    below = {"_version", *LEVELS[: LEVELS.index(level)]}
+    assert {name.split(".")[1] for name in names if name.startswith("hotloop.")} <= below
     assert not [name for name in names if "reference" in name or name.startswith(("torch", "jax", "scipy"))]
 
 

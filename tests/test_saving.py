@@ -14,9 +14,10 @@ from own_layers import Highway, halves
 from support import peak_bytes, run_python
 
 import hotloop
-from hotloop import _saving, optim, training
 from hotloop import layers as L
+from hotloop import optim, training
 from hotloop.layers import activations, constraints, initializers, noise
+from hotloop.training import saving
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(9, size=(12, 6)), RNG.integers(3, size=(12, 6))
@@ -155,7 +156,7 @@ def rewrite(path, change):
         header = json.loads(file.metadata()["hotloop"])
     change(header)
     text, tensors = json.dumps(header), safetensors.numpy.load_file(path)
-    safetensors.numpy.save_file(tensors, path, {"hotloop": text, "hotloop.sha256": _saving._checksum(text, tensors)})
+    safetensors.numpy.save_file(tensors, path, {"hotloop": text, "hotloop.sha256": saving._checksum(text, tensors)})
 
 
 @pytest.mark.parametrize(

@@ -1,84 +1,81 @@
-"""The loop over epochs and batches, under `fit`, `evaluate` and `predict`."""
+"""`model_iteration`, which checks all arguments and runs a pass, and `fit`, `evaluate` and `predict` on top of it."""
 
-import collections
-from collections.abc import Iterator, Sequence
+import atexit
+import contextlib
+import numbers
+from collections.abc import Collection, Container, Sequence
 from typing import Any
 
-import numpy as np
-
 from hotloop.kernels import checks
-from hotloop.kernels.checks import Array
-from hotloop.layers.batches import Batch, one_or_all
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
+from . import mpi, sources
+from .callbacks import ModelCheckpoint
+from .epochs import Plan, Training
+from .examples import Given, Reader
 from .history import History
-from .metrics import Metric, resolve
-from .progress import Progress
-from .step import updates
+from .hooks import Callback, Hooks, checked_callbacks, overrides
+from .interrupts import Guard
+from .metrics import resolve
+from .ordering import checked_shuffle
+from .passes import Predicting, Run, Scoring
+from .progress import Progress, checked_verbose
+from .sources import Source, Stream, Table
+from .tally import Tally
+from .team import Team
 from .update import check_optimizer
 
-
-def check_verbose(verbose: int) -> int:
-    if verbose not in (0, 1, 2):
-        raise ValueError(f"verbose must be 0, 1 or 2, got {verbose!r}")
-    return verbose
+atexit.register(mpi.abort_after_failure)
+_BATCH_SIZE = 32
 
 
-def shuffler(shuffle: bool, seed: int | None) -> np.random.Generator | None:
-    if not isinstance(shuffle, bool | np.bool_):
-        raise TypeError(f"shuffle must be True or False, got {shuffle!r}")
-    return np.random.default_rng(None if seed is None else checks.integer("seed", seed, 0)) if shuffle else None
+def _count(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else checks.integer(name, value, least)
 
 
-def row_batches(rows: int, batch_size: int, rng: np.random.Generator | None) -> Iterator[slice | Array]:
-    order = None if rng is None else rng.permutation(rows)
-    for start in range(0, rows, batch_size):
-        yield slice(start, start + batch_size) if order is None else order[start : start + batch_size]
+def _due(frequency: Any, epochs: int) -> Container[int]:
+    if isinstance(frequency, numbers.Integral):
+        step = checks.integer("validation_freq", frequency, 1)
+        return range(step, epochs + 1, step)
+    if not isinstance(frequency, Collection) or isinstance(frequency, str):
+        raise ValueError(f"validation_freq must be an integer or a collection of epochs, got {frequency!r}")
+    return sorted({checks.integer("each of validation_freq", epoch, 1) for epoch in frequency})
 
 
-def _labelled(net: Network, x: Any, y: Any, mask: Any = None, label_mask: Any = None, owner: str = "") -> Batch:
-    """Checked as a whole, so that a mistake in the last batch is found before the first."""
-    data = net._batch(x, y, mask, label_mask, owner)
-    if odd := [len(a) for a in (*data.labels, *data.weights) if a is not None and len(a) != data.rows]:
-        raise ValueError(f"{owner}y must have a row for each of the {data.rows} examples to be batched, got {odd[0]}")
-    return data
+def _validation(
+    net: Network, team: Team, source: Source, batch_size: int, data: Any, split: float, steps: int | None, masks: Given
+) -> Source | None:
+    """`data` overrides `split`, which takes its rows from the `source`."""
+    reader = Reader(net, True, owner="validation_data's ")
+    if data is None:
+        unused = {"mask": masks.mask, "label_mask": masks.label_mask, "steps": None if split else steps}
+        if given := [name for name, value in unused.items() if value is not None]:
+            raise ValueError(f"validation_{given[0]} needs validation_data, got none")
+        return source.split(split) if split and isinstance(source, Table) else None
+    if isinstance(data, tuple | list) and (isinstance(data, tuple) or not sources.is_stream(reader, data, data)):
+        if len(data) not in (2, 3):
+            raise ValueError(f"validation_data must be (x, y) or (x, y, sample_weight), got {len(data)} entries")
+        x, y, weights = (*data, None)[:3]
+        return Table(reader, masks._replace(x=x, y=y, sample_weight=weights), batch_size, team)
+    if not sources.is_stream(reader, data):
+        raise TypeError(f"validation_data must be (x, y) or an iterable of batches, got {type(data).__name__}")
+    return sources.opened(reader, masks._replace(x=data), batch_size, team)
 
 
-def _scored_pass(
-    net: Network, opt: Optimizer | None, data: Batch, batches: Iterator[slice | Array], metrics: dict[str, Metric],
-    progress: Progress | None,
-) -> dict[str, float]:  # fmt: skip
-    """The means of the loss and the metrics over all examples. With an optimiser, each batch is also trained on."""
-    sums, logs, scorers = collections.defaultdict(lambda: np.zeros(2), loss=np.zeros(2)), {}, net._scorers()
-    prefixes = [f"{net._topology.nodes[i].name}_" if len(scorers) > 1 else "" for i in net._topology.scored]
-    for rows in batches:
-        batch = data.take(rows)
-        for scores in [net._evaluate(batch, False)] if opt is None else updates(net, opt, batch):
-            sums["loss"][0] += scores.loss * (batch.rows if net.mini_batch else 1)
-            outputs = zip(prefixes, scorers, scores.targets, net._predictions(scores), strict=True) if metrics else ()
-            for prefix, scorer, (labels, weights), predictions in outputs:
-                for name, metric in metrics.items() if labels is not None else ():
-                    sums[prefix + name] += metric(scorer, labels, predictions, weights)
-        sums["loss"] += scores.penalty * batch.rows, batch.rows
-        logs = {name: float(total / count) if count else 0.0 for name, (total, count) in sums.items()}
-        if progress is not None:
-            progress.advance(logs)
-    return logs
+def _check_repeats(name: str, source: Source | None, argument: str, steps: int | None, times: int) -> None:
+    if isinstance(source, Stream) and source.once and steps is None and times > 1:
+        raise ValueError(
+            f"{name} must be read {times} times, got an iterator, which can be read once: give {argument}, or an "
+            "iterable such as a list or a DataLoader"
+        )
 
 
-def _predicted(net: Network, data: Batch, batch_size: int, verbose: int) -> Any:
-    outputs: list[Array] = []
-    with Progress("predict", -(-data.rows // batch_size), verbose) as progress:
-        for rows in row_batches(data.rows, batch_size, None) if data.rows else [slice(0)]:
-            parts = net._outputs(batch := data.take(rows))
-            if odd := [len(part) for part in parts if len(part) != batch.rows]:
-                raise ValueError(f"net must give a row for each of a batch's {batch.rows} examples, got {odd[0]}")
-            outputs = outputs or [np.empty((data.rows, *part.shape[1:]), part.dtype) for part in parts]
-            for whole, part in zip(outputs, parts, strict=True):
-                whole[rows] = part
-            progress.advance({})
-    return one_or_all(outputs)
+def _ordered(callbacks: list[Callback]) -> list[Callback]:
+    """As listed; but a checkpoint waits for the callbacks whose states it saves."""
+    saving = [isinstance(callback, ModelCheckpoint) for callback in callbacks]
+    end = max((i + 1 for i, c in enumerate(callbacks) if overrides(c, "state_dict") and not saving[i]), default=0)
+    return [callbacks[i] for i in sorted(range(end), key=saving.__getitem__)] + callbacks[end:]
 
 
 def model_iteration(
@@ -86,59 +83,104 @@ def model_iteration(
     x: Any,
     y: Any = None,
     *,
-    mask: Any = None,
-    label_mask: Any = None,
     mode: str = "train",
     opt: Optimizer | None = None,
-    batch_size: int = 32,
+    mask: Any = None,
+    label_mask: Any = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    batch_size: int | None = None,
     epochs: int = 1,
-    shuffle: bool = True,
+    initial_epoch: int | str | None = None,
+    steps_per_epoch: int | None = None,
+    steps: int | None = None,
+    shuffle: bool | str = True,
     seed: int | None = None,
-    validation_data: Sequence[Any] | None = None,
+    validation_data: Any = None,
     validation_mask: Any = None,
     validation_label_mask: Any = None,
-    metrics: Sequence[str] | None = None,
+    validation_split: float = 0.0,
+    validation_steps: int | None = None,
+    validation_freq: int | Collection[int] = 1,
+    metrics: Any = None,
+    weighted_metrics: Any = None,
+    callbacks: Sequence[Callback] | None = None,
     verbose: int = 1,
+    comm: Any = None,
 ) -> Any:
     """Go over the data in the mode "train", "test" or "predict". Returns what `fit`, `evaluate` or `predict` does.
 
-    All arguments are checked before the first batch. `opt`, `epochs`, `shuffle`, `seed` and `validation_data` apply to
-    training only.
+    docs/loop.md describes the arguments. All are checked before the first step. `steps` is `steps_per_epoch`.
     """
-    check_network(net)
-    checks.choice("mode", mode, ("train", "test", "predict"))
-    check_verbose(verbose)
-    batch_size, functions = checks.integer("batch_size", batch_size, 1), resolve(metrics)
-    if mode == "predict":
-        return _predicted(net, net._inputs(x, mask), batch_size, verbose)
+    team, guard = mpi.joined(comm), Guard()
+    with team.checking():
+        check_network(net)
+        training = checks.choice("mode", mode, ("train", "test", "predict")) == "train"
+        if steps is not None and steps_per_epoch is not None:
+            raise ValueError(f"steps and steps_per_epoch are one argument, got both {steps} and {steps_per_epoch}")
+        argument = "steps_per_epoch" if training else "steps"
+        steps = _count(argument, steps_per_epoch if steps is None else steps)
+        size, verbose = _count("batch_size", batch_size) or _BATCH_SIZE, checked_verbose(verbose)
+        listed, split = (
+            _ordered(checked_callbacks(callbacks)),
+            checks.number("validation_split", validation_split, 0, 1),
+        )
+        opt, epochs = check_optimizer(net, opt) if training else None, checks.integer("epochs", epochs, 0)
+        if not (isinstance(initial_epoch, str) and initial_epoch == "auto"):
+            initial_epoch = _count("initial_epoch", initial_epoch, 0)
+        shuffle, seed, due = checked_shuffle(shuffle), _count("seed", seed, 0), _due(validation_freq, epochs)
+        validation_steps = _count("validation_steps", validation_steps)
+        found = [] if mode == "predict" else resolve(net, metrics, weighted_metrics)
+        tally = None if mode == "predict" else Tally(net, found)
 
-    opt = check_optimizer(net, opt) if mode == "train" else None
-    data = _labelled(net, x, y, mask, label_mask)
-    steps = -(-data.rows // batch_size)
-    if opt is None:
-        with Progress("evaluate", steps, verbose) as progress:
-            logs = _scored_pass(net, None, data, row_batches(data.rows, batch_size, None), functions, progress)
-            progress.finish(logs)
-        return logs
+        reader = Reader(net, tally is not None, class_weight)
+        given = Given(x, y, mask, label_mask, sample_weight)
+        source = sources.opened(reader, given, size, team, batch_size=batch_size, validation_split=split or None)
+        held = None
+        if training:
+            masks = Given(None, None, validation_mask, validation_label_mask)
+            held = _validation(net, team, source, size, validation_data, split, validation_steps, masks)
+            remaining = range(initial_epoch if isinstance(initial_epoch, int) else 0, epochs)
+            _check_repeats("x", source, argument, steps, len(remaining))
+            times = len(remaining) if due == range(1, epochs + 1) else sum(epoch + 1 in due for epoch in remaining)
+            _check_repeats("validation_data", held, "validation_steps", validation_steps, times * (held is not None))
 
-    epochs, rng, held = checks.integer("epochs", epochs, 0), shuffler(shuffle, seed), None
-    if validation_data is not None:
-        if not isinstance(validation_data, tuple | list) or len(validation_data) != 2:
-            raise TypeError(f"validation_data must be a pair (x, y), got {type(validation_data).__name__}")
-        masks = validation_mask, validation_label_mask
-        held = _labelled(net, validation_data[0], validation_data[1], *masks, "validation_data's ")
-    history = History()
-    for epoch in range(epochs):
-        with Progress(f"epoch {epoch + 1}/{epochs}", steps, verbose) as progress:
-            logs = _scored_pass(net, opt, data, row_batches(data.rows, batch_size, rng), functions, progress)
-            net._end_epoch()
-            if held is not None:
-                found = _scored_pass(net, None, held, row_batches(held.rows, batch_size, None), functions, None)
-                logs |= {f"val_{name}": value for name, value in found.items()}
-            progress.finish(logs)
-        history.record(epoch, logs)
-        opt.epoch += 1
-    return history
+        keys = [] if tally is None else tally.keys + [f"val_{key}" for key in tally.keys if held is not None]
+        params = {
+            "batch_size": size if isinstance(source, Table) else None, "epochs": epochs, "steps": steps or source.steps,
+            "samples": source.samples, "verbose": verbose, "do_validation": held is not None, "metrics": keys,
+        }  # fmt: skip
+        history = next((c for c in listed if type(c) is History and not c.epoch), None) or History()
+        progress = Progress(mode, verbose, dict if tally is None else tally.logs)
+        listed = [c for c in listed if c is not history] + [history] * training
+        hooks = Hooks(listed + [progress] * (verbose > 0 and team.rank == 0), net, opt, team.rank, params)
+
+    team.agree(
+        **{name: params[name] for name in ("batch_size", "epochs", "steps", "samples", "metrics")},
+        mode=mode, initial_epoch=initial_epoch, shuffle=shuffle, validation_freq=due, validation_steps=validation_steps,
+        validation_data=held and held.samples, net=(net.dtype, [slot.spec.shape for slot in net._slots.values()]),
+        opt=opt and (type(opt).__name__, [[p.data.shape for p in group["params"]] for group in opt.param_groups]),
+    )  # fmt: skip
+    run, stop = Run(net, team, guard, hooks), net.stop_training
+    with team.running(), guard, contextlib.closing(progress):
+        team.align(net, opt)
+        net.stop_training = False
+        if opt is not None and tally is not None:
+            validation = (
+                None if held is None else Scoring(run, held, validation_steps, "validation_steps", Tally(net, found))
+            )
+            plan, net.history = Plan(epochs, initial_epoch, shuffle, team.from_first(seed), validation, due), history
+            try:
+                Training(run, source, steps, tally, opt, plan).train()
+            finally:
+                history.model = history.optimizer = None
+            return history
+        try:
+            if tally is None:
+                return Predicting(run, source, steps, argument).result()
+            return Scoring(run, source, steps, argument, tally).result()
+        finally:
+            net.stop_training = stop  # this may be a call from a callback of `fit`
 
 
 def fit(
@@ -149,25 +191,31 @@ def fit(
     *,
     mask: Any = None,
     label_mask: Any = None,
-    batch_size: int = 32,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    batch_size: int | None = None,
     epochs: int = 1,
-    shuffle: bool = True,
+    initial_epoch: int | str | None = None,
+    steps_per_epoch: int | None = None,
+    shuffle: bool | str = True,
     seed: int | None = None,
-    validation_data: Sequence[Any] | None = None,
+    validation_data: Any = None,
     validation_mask: Any = None,
     validation_label_mask: Any = None,
-    metrics: Sequence[str] | None = None,
+    validation_split: float = 0.0,
+    validation_steps: int | None = None,
+    validation_freq: int | Collection[int] = 1,
+    metrics: Any = None,
+    weighted_metrics: Any = None,
+    callbacks: Sequence[Callback] | None = None,
     verbose: int = 1,
+    comm: Any = None,
 ) -> History:
-    """Train for `epochs` passes over the data, each in a new order drawn from `seed` unless `shuffle` is off.
+    """Train from `initial_epoch` up to `epochs`, on arrays and tables or on an iterable of batches.
 
     An epoch's loss and metrics are means over its examples, each taken before its batch's update.
     """
-    return model_iteration(
-        net, x, y, mode="train", opt=opt, batch_size=batch_size, epochs=epochs, shuffle=shuffle, seed=seed,
-        mask=mask, label_mask=label_mask, validation_data=validation_data, validation_mask=validation_mask,
-        validation_label_mask=validation_label_mask, metrics=metrics, verbose=verbose,
-    )  # fmt: skip
+    return model_iteration(**locals(), mode="train")
 
 
 def evaluate(
@@ -177,15 +225,29 @@ def evaluate(
     *,
     mask: Any = None,
     label_mask: Any = None,
-    batch_size: int = 32,
-    metrics: Sequence[str] | None = None,
+    sample_weight: Any = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    metrics: Any = None,
+    weighted_metrics: Any = None,
+    callbacks: Sequence[Callback] | None = None,
     verbose: int = 0,
+    comm: Any = None,
 ) -> dict[str, float]:
     """The mean "loss" and metrics over the examples, in inference mode. They do not depend on `batch_size`."""
-    options: Any = {"mask": mask, "label_mask": label_mask, "batch_size": batch_size}
-    return model_iteration(net, x, y, mode="test", metrics=metrics, verbose=verbose, **options)
+    return model_iteration(**locals(), mode="test")
 
 
-def predict(net: Network, x: Any, *, mask: Any = None, batch_size: int = 32, verbose: int = 0) -> Any:
+def predict(
+    net: Network,
+    x: Any,
+    *,
+    mask: Any = None,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    callbacks: Sequence[Callback] | None = None,
+    verbose: int = 0,
+    comm: Any = None,
+) -> Any:
     """The network's outputs for all examples, in inference mode."""
-    return model_iteration(net, x, mode="predict", mask=mask, batch_size=batch_size, verbose=verbose)
+    return model_iteration(**locals(), mode="predict")

@@ -1,38 +1,168 @@
-"""Metrics: functions from an output layer's labels and predictions to a sum over the batch, and its divisor."""
+"""Metrics: each gives a sum over a batch and that sum's divisor, so that a mean does not depend on the batches."""
 
-from collections.abc import Callable, Sequence
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import checks
+from hotloop import kernels
 from hotloop.kernels.checks import Array
 from hotloop.layers import BaseOutputLayer
+from hotloop.layers.formats import Formats
+from hotloop.layers.network import Network
 from hotloop.layers.shapes import feature_axis
 
-Metric = Callable[[BaseOutputLayer, Array, Array, Array | None], tuple[float, float]]
+
+class Outputs:
+    """Of one output layer in one pass, with their labels."""
+
+    def __init__(self, layer: BaseOutputLayer, logits: Array, labels: Array, formats: Formats) -> None:
+        self.layer, self.logits, self.labels, self.formats = layer, logits, labels, formats
+        self.axis = feature_axis(logits.ndim)
+
+    @functools.cached_property
+    def predictions(self) -> Array:
+        return self.layer.predictions(self.logits)
+
+    def ranked(self, metric: str) -> tuple[Array, Array]:
+        """Values that are in the order of the predictions, and the class numbers."""
+        values = self.logits if self.layer._keeps_order() else self.predictions
+        if self.labels.shape == values.shape:
+            return values, self.labels.argmax(self.axis)
+        if self.labels.shape != values.shape[: self.axis] + values.shape[self.axis + 1 :]:
+            raise ValueError(f"{metric} needs labels like the outputs {values.shape}, got {self.labels.shape}")
+        return values, self.labels
 
 
-def accuracy(layer: BaseOutputLayer, labels: Array, predictions: Array, weights: Array | None) -> tuple[float, float]:
-    """The share of right classes; or of right columns, where each is a yes or a no. The label mask weights them."""
-    axis = feature_axis(predictions.ndim)
-    if labels.shape not in (predictions.shape, predictions.shape[:axis] + predictions.shape[axis + 1 :]):
-        raise ValueError(f"accuracy needs labels like the outputs {predictions.shape}, got {labels.shape}")
-    threshold = layer._threshold(predictions.shape[axis])
-    if threshold is not None and labels.ndim == predictions.ndim:
-        right = (predictions > threshold) == (labels > threshold)
-    else:
-        classes = labels if labels.ndim < predictions.ndim else labels.argmax(axis=axis)
-        right = np.expand_dims(predictions.argmax(axis=axis) == classes, axis)
-        weights = None if weights is None else weights.max(axis=axis, keepdims=True)
+Sums = tuple[float, float]
+Measure = Callable[[Outputs, Array | None], Sums]  # the weights have as many axes as the logits
+
+
+def _weighted(values: Array, weights: Array | None) -> Sums:
     if weights is None:
-        return float(np.count_nonzero(right)), right.size
-    return float((right * weights).sum(dtype=float)), float(np.broadcast_to(weights, right.shape).sum(dtype=float))
+        return float(np.count_nonzero(values) if values.dtype == bool else values.sum(dtype=float)), values.size
+    values, weights = np.broadcast_arrays(values, weights)
+    return float((np.where(weights, values, 0) * weights).sum(dtype=float)), float(weights.sum(dtype=float))
 
 
-_METRICS: dict[str, Metric] = {"accuracy": accuracy}
+def _by_position(values: Array, weights: Array | None, axis: int) -> Sums:
+    """For values that lack the features' axis."""
+    return _weighted(values, None if weights is None else weights.max(axis))
 
 
-def resolve(names: Sequence[str] | None) -> dict[str, Metric]:
-    if not isinstance(names, list | tuple | None):
-        raise TypeError(f"metrics must be a list of names, got {names!r}")
-    return {name: _METRICS[checks.choice("each of metrics", name, list(_METRICS))] for name in names or ()}
+def _accuracy(outputs: Outputs, weights: Array | None) -> Sums:
+    """The share of right classes; or of right columns, where each is a yes or a no."""
+    threshold = outputs.layer._threshold(outputs.logits.shape[outputs.axis])
+    if threshold is not None and outputs.labels.shape == outputs.logits.shape:
+        return _weighted((outputs.predictions > threshold) == (outputs.labels > threshold), weights)
+    values, classes = outputs.ranked("accuracy")
+    return _by_position(values.argmax(outputs.axis) == classes, weights, outputs.axis)
+
+
+def _top(k: int, outputs: Outputs, weights: Array | None) -> Sums:
+    """Of equal outputs the first counts as the larger, as for accuracy."""
+    (values, classes), axis = outputs.ranked(f"top_{k}_accuracy"), outputs.axis
+    classes = np.expand_dims(classes.astype(np.intp), axis)
+    own = np.take_along_axis(values, classes, axis)
+    earlier = np.arange(values.shape[axis]).reshape(-1, *[1] * (values.ndim - 1 - axis)) < classes
+    ahead = np.count_nonzero(np.where(earlier, values >= own, values > own), axis)
+    return _by_position((ahead < k) & ~np.isnan(own.squeeze(axis)), weights, axis)
+
+
+def _error(name: str, outputs: Outputs, weights: Array | None) -> Sums:
+    predictions, labels = outputs.predictions, outputs.labels
+    if labels.shape != predictions.shape:
+        raise ValueError(f"{name} needs labels like the outputs {predictions.shape}, got {labels.shape}")
+    count = predictions.size if weights is None else weights.sum(dtype=float) * (predictions.size // weights.size)
+    return kernels.loss(name, predictions, labels, weights, reduction="sum").item(), float(count)
+
+
+def _custom(name: str, function: Callable[[Array, Array], Any], outputs: Outputs, weights: Array | None) -> Sums:
+    labels, predictions, axis, formats = outputs.labels, outputs.predictions, outputs.axis, outputs.formats
+    given = formats.outward(labels) if labels.ndim == predictions.ndim else labels, formats.outward(predictions)
+    values = np.asarray(function(*(array.copy() for array in given)))
+    positions = predictions.shape[:axis] + predictions.shape[axis + 1 :]
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"the metric {name} must give real numbers, got {values.dtype}")
+    if values.shape == given[1].shape:
+        return _weighted(formats.inward(values), weights)
+    if values.shape == positions:
+        return _by_position(values, weights, axis)
+    if values.shape == positions[:1] and (weights is None or weights.size == len(weights)):
+        return _weighted(values, None if weights is None else weights.ravel())
+    if values.shape != ():
+        raise ValueError(
+            f"the metric {name} must give one number, or an array of shape {positions} or {given[1].shape}; "
+            f"got shape {values.shape}"
+        )
+    if weights is None:
+        return values.item() * np.prod(positions).item(), np.prod(positions).item()
+    weights = np.broadcast_to(weights.max(axis), positions)
+    if len(levels := np.unique(weights[weights != 0])) > 1:
+        raise ValueError(f"the metric {name} must give a value for each example to be weighted, got a single number")
+    if not levels.size:
+        return 0.0, 0.0
+    kept = (np.moveaxis(a, axis, -1) if a.ndim == predictions.ndim else a for a in (labels, predictions))
+    count = weights.sum(dtype=float).item()
+    return float(function(*(array[weights != 0] for array in kept))) * count, count
+
+
+_NAMED: dict[str, Measure] = {
+    **dict.fromkeys(("accuracy", "acc"), _accuracy),
+    **dict.fromkeys(("mae", "mean_absolute_error"), functools.partial(_error, "mae")),
+    **dict.fromkeys(("mse", "mean_squared_error"), functools.partial(_error, "mse")),
+    **dict.fromkeys(("top_k_categorical_accuracy", "sparse_top_k_categorical_accuracy"), functools.partial(_top, 5)),
+}
+
+
+def _measure(argument: str, given: Any) -> tuple[str, Measure]:
+    if callable(given):
+        name = getattr(getattr(given, "func", given), "__name__", type(given).__name__).strip("<>")
+        return name, functools.partial(_custom, name, given)
+    if isinstance(given, str) and (found := re.fullmatch(r"top_([1-9]\d*)_accuracy", given)):
+        return given, functools.partial(_top, int(found[1]))
+    if not isinstance(given, str) or given not in _NAMED:
+        raise ValueError(
+            f"each of {argument} must be 'accuracy', 'mae', 'mse', one such as 'top_5_accuracy', or a function of "
+            f"the labels and the predictions; got {given!r}"
+        )
+    return given, _NAMED[given]
+
+
+class Metric(NamedTuple):
+    key: str  # in the logs
+    output: int
+    measure: Measure
+    weighted: bool  # by the examples' weights too, and not only by the label mask
+
+
+def _per_output(argument: str, given: Any, net: Network) -> list[Any]:
+    names, labelled = net._output_names(), [scorer.takes_labels for scorer in net._scorers()]
+    usable = [name for name, has in zip(names, labelled, strict=True) if has]
+    if not isinstance(given, Mapping):
+        given = dict.fromkeys(usable or names, given)
+    for name, entries in given.items():
+        if not isinstance(entries, list | tuple | None):
+            raise TypeError(f"{argument} must be a list, or a dict of lists by output; got {entries!r}")
+        if entries and name not in usable:
+            raise ValueError(f"{argument} must be for output layers with labels, which are {usable}; got {name!r}")
+    return [given.get(name) or () for name in names]
+
+
+def resolve(net: Network, metrics: Any, weighted_metrics: Any) -> list[Metric]:
+    """A weighted metric's key starts with "weighted_" if it is also a plain one. Other repeats are numbered."""
+    names, found = net._output_names(), dict[str, Metric]()
+    taken = {"loss", "batch", "size", "lr", *(f"{name}_loss" for name in names)}
+    for weighted, (argument, given) in enumerate({"metrics": metrics, "weighted_metrics": weighted_metrics}.items()):
+        for output, entries in enumerate(_per_output(argument, given, net)):
+            prefix = f"{names[output]}_" * (len(names) > 1)
+            for name, measure in map(functools.partial(_measure, argument), entries):
+                stem = key = prefix + "weighted_" * (weighted and prefix + name in found) + name
+                repeats = 0
+                while key in taken:
+                    key = f"{stem}_{(repeats := repeats + 1)}"
+                taken.add(key)
+                found[key] = Metric(key, output, measure, bool(weighted))
+    return list(found.values())

@@ -1,5 +1,6 @@
 """Layerwise pretraining."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,60 @@ from hotloop.kernels import checks
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
+from . import interrupts
+from .epochs import order_key
+from .examples import Given, Reader
 from .history import History
-from .loop import check_verbose, row_batches, shuffler
-from .progress import Progress
+from .hooks import Hooks, Logs
+from .ordering import checked_shuffle
+from .passes import Pass, Run
+from .progress import Progress, checked_verbose
+from .sources import Share, Table
+from .team import Team
 from .update import check_optimizer, update
+
+
+class _Pretraining(Pass):
+    mode = "train"
+
+    def __init__(self, run: Run, source: Table, opt: Optimizer, index: int) -> None:
+        super().__init__(run, source, None, "")
+        self._opt, self._index, self._total, self._rows = opt, index, 0.0, 0
+
+    def _step(self, share: Share) -> float:
+        assert share.batch is not None
+        loss = self.run.net._pretrain(share.batch, self._index)
+        self.run.guard.stage = interrupts.UPDATING
+        update(self.run.net, self._opt, share.rows)
+        self._total, self._rows = self._total + loss * share.rows, self._rows + share.rows
+        return loss
+
+    def _logs(self, result: float, rows: int) -> Logs:
+        return {"loss": result}
+
+    def means(self) -> Logs:
+        return {"loss": self._total / self._rows}
+
+    def epoch(self, epoch: int, shuffle: bool | str, seed: int | None) -> None:
+        self._total, self._rows = 0.0, 0
+        self.run.hooks.fire("epoch_begin", epoch, {})
+        self.source.start(shuffle, order_key(self.run.net, self._opt, seed))
+        self.batches()
+        self._opt.epoch += 1
+        self.run.hooks.fire("epoch_end", epoch, self.means())
+
+
+def _chosen(net: Network, opt: Optimizer, layers: Sequence[Any] | None) -> list[int]:
+    if not isinstance(layers, tuple | list | None):
+        raise TypeError(f"layers must be a list of indices or names, got {layers!r}")
+    available = net._pretrainable()
+    chosen = available if layers is None else [net._index(layer) for layer in layers]
+    if not chosen or not set(chosen) <= set(available):
+        names = [net._topology.nodes[index].name for index in available]
+        raise ValueError(f"layers must be some of the network's autoencoders, which are {names}; got {layers}")
+    for index in chosen:
+        check_optimizer(net._topology.nodes[index].vertex, opt)
+    return chosen
 
 
 def pretrain(
@@ -21,7 +72,7 @@ def pretrain(
     layers: Sequence[Any] | None = None,
     batch_size: int = 32,
     epochs: int = 1,
-    shuffle: bool = True,
+    shuffle: bool | str = True,
     seed: int | None = None,
     verbose: int = 1,
 ) -> dict[str, History]:
@@ -30,32 +81,19 @@ def pretrain(
     `layers` chooses some of them, by index or name. Returns a history for each, by the prefix of its keys.
     """
     check_optimizer(check_network(net), opt)
-    check_verbose(verbose)
-    data, rng, available = net._examples(x), shuffler(shuffle, seed), net._pretrainable()
-    batch_size, epochs = checks.integer("batch_size", batch_size, 1), checks.integer("epochs", epochs, 0)
-    if not isinstance(layers, tuple | list | None):
-        raise TypeError(f"layers must be a list of indices or names, got {layers!r}")
-    chosen = available if layers is None else [net._index(layer) for layer in layers]
-    if not chosen or not set(chosen) <= set(available):
-        names = [net._topology.nodes[index].name for index in available]
-        raise ValueError(f"layers must be some of the network's autoencoders, which are {names}; got {layers}")
-    for index in chosen:
-        check_optimizer(net._topology.nodes[index].vertex, opt)
-    histories = {}
-    for index in chosen:
-        name = net._topology.nodes[index].name
-        histories[name] = history = History()
-        for epoch in range(epochs):
-            total = seen = 0.0
-            with Progress(
-                f"layer {name}, epoch {epoch + 1}/{epochs}", -(-data.rows // batch_size), verbose
-            ) as progress:
-                for rows in row_batches(data.rows, batch_size, rng):
-                    batch = data.take(rows)
-                    total, seen = total + net._pretrain(batch, index) * batch.rows, seen + batch.rows
-                    update(net, opt, batch.rows)
-                    progress.advance({"loss": total / seen})
-                progress.finish({"loss": total / seen})
-            history.record(epoch, {"loss": total / seen})
-            opt.epoch += 1
+    verbose, shuffle, epochs = checked_verbose(verbose), checked_shuffle(shuffle), checks.integer("epochs", epochs, 0)
+    source = Table(Reader(net, False), Given(x), checks.integer("batch_size", batch_size, 1), Team())
+    if not source.samples:
+        raise ValueError("x must have at least one example, got none")
+    seed, histories = None if seed is None else checks.integer("seed", seed, 0), {}
+    net.stop_training = False
+    for index in _chosen(net, opt, layers):
+        name, params = net._topology.nodes[index].name, {"epochs": epochs, "steps": source.steps}
+        histories[name], progress = History(), Progress("train", verbose, title=f"layer {name}, ")
+        hooks = Hooks([histories[name], *[progress] * (verbose > 0)], None, None, 0, params)
+        with interrupts.Guard() as guard, contextlib.closing(progress):
+            work = _Pretraining(Run(net, Team(), guard, hooks), source, opt, index)
+            progress.means = work.means
+            for epoch in range(epochs):
+                work.epoch(epoch, shuffle, seed)
     return histories

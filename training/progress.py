@@ -1,36 +1,94 @@
-"""What a pass over the data prints."""
+"""What the loop prints."""
 
+import numbers
 import sys
-from types import TracebackType
-from typing import Self
+import time
+from typing import Any
 
-from tqdm.auto import tqdm
+from .hooks import Callback, Logs
 
-
-def _text(logs: dict[str, float]) -> str:
-    return "  ".join(f"{key} {value:.4f}" for key, value in logs.items())
+_REFRESH_SECONDS = 0.1
 
 
-class Progress:
-    """`verbose` 0 is silent, 2 prints a line at the end, and 1 also shows a bar meanwhile, unless output is a file."""
+def checked_verbose(verbose: Any) -> int:
+    if not isinstance(verbose, numbers.Integral) or verbose not in (0, 1, 2):
+        raise ValueError(f"verbose must be 0, 1 or 2, got {verbose!r}")
+    return int(verbose)
 
-    def __init__(self, title: str, batches: int, verbose: int) -> None:
-        self._title, self._verbose = title, verbose
-        hide = True if verbose != 1 else False if "ipykernel" in sys.modules else None  # None: if not a terminal
-        self._bar = tqdm(total=batches, desc=title, unit="batch", leave=False, file=sys.stdout, disable=hide)
 
-    def __enter__(self) -> Self:
-        return self
+def _text(logs: Logs) -> str:
+    shown = {key: float(value) for key, value in logs.items() if isinstance(value, numbers.Real)}
+    return "  ".join(f"{k} {v:{'.4f' if v == 0 or 1e-3 <= abs(v) < 1e6 else '.3e'}}" for k, v in shown.items())
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self._bar.close()
 
-    def advance(self, logs: dict[str, float]) -> None:
-        if not self._bar.disable:
-            self._bar.set_postfix_str(_text(logs), refresh=False)
-            self._bar.update()
+def say(text: str) -> None:
+    """Print a line, above the bar if there is one."""
+    from tqdm.auto import tqdm
 
-    def finish(self, logs: dict[str, float]) -> None:
-        self._bar.close()
-        if self._verbose:
-            print(f"{self._title}  {_text(logs)}".rstrip(), flush=True)
+    tqdm.write(text, file=sys.stdout)
+    sys.stdout.flush()
+
+
+class Progress(Callback):
+    """A line for each epoch, or for a test pass. `verbose` 1 adds a bar in a terminal or a notebook, but not in a file.
+
+    `means` gives the figures for the bar. Its user calls `close` whatever happens.
+    """
+
+    def __init__(self, mode: str, verbose: int, means: Any = dict, title: str = "") -> None:
+        self._mode, self.means, self._title = mode, means, title
+        self._live = verbose == 1 and ("ipykernel" in sys.modules or getattr(sys.stdout, "isatty", bool)())
+        self._bar: Any = None
+        self._steps: int | None = None  # of the last pass
+        self._shown = 0.0
+
+    def _open(self, title: str) -> None:
+        self._heading = self._title + title
+        if self._live:
+            from tqdm.auto import tqdm
+
+            total = self.params["steps"] or self._steps
+            self._bar = tqdm(
+                total=total, desc=self._heading, unit="batch", leave=False, file=sys.stdout, dynamic_ncols=True
+            )
+
+    def _advance(self, batch: int, logs: Logs) -> None:
+        self._steps = batch + 1
+        if self._bar is not None and time.monotonic() - self._shown > _REFRESH_SECONDS:
+            self._shown = time.monotonic()
+            self._bar.set_postfix_str(_text(self.means()), refresh=False)
+            self._bar.update(batch + 1 - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+    def _finish(self, logs: Logs) -> None:
+        self.close()
+        print(f"{self._heading}  {_text(logs)}".rstrip(), flush=True)
+
+    def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
+        self._open(f"epoch {epoch + 1}/{self.params['epochs']}")
+
+    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
+        self._finish(logs)
+
+    def on_test_begin(self, logs: Logs) -> None:
+        if self._mode == "test":
+            self._open("evaluate")
+        elif self._bar is not None:
+            self._bar.set_description_str(f"{self._heading}, validating")
+
+    def on_test_batch_end(self, batch: int, logs: Logs) -> None:
+        if self._mode == "test":
+            self._advance(batch, logs)
+
+    def on_test_end(self, logs: Logs) -> None:
+        if self._mode == "test":
+            self._finish(self.means())
+
+    def on_predict_begin(self, logs: Logs) -> None:
+        self._open("predict")
+
+    on_train_batch_end = on_predict_batch_end = _advance

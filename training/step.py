@@ -1,34 +1,39 @@
 """Training on one batch."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from hotloop.layers.batches import Batch
-from hotloop.layers.network import Network, Scores, check_network
+from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
+from . import interrupts
 from .update import check_optimizer, update
 
 
-def updates(net: Network, opt: Optimizer, batch: Batch) -> Iterator[Scores]:
-    """The scores before each update that a batch makes: one, or with truncated BPTT one for each chunk."""
-    carried: dict[str, Any] = {} if net.tbptt_length is None else {"states": {}, "back": net.tbptt_back_length}
-    for chunk in net._chunks(batch) if carried else [batch]:
-        net._clock = opt.iteration, opt.epoch
-        scores = net._evaluate(chunk, True, **carried)
-        update(net, opt, batch.rows)
-        yield scores
+def passes(net: Network, batch: Batch) -> list[tuple[Batch, dict[str, Any]]]:
+    """The data and the options of each pass that a batch needs: one, or with truncated BPTT one for each chunk."""
+    if net.tbptt_length is None:
+        return [(batch, {})]
+    carried: dict[str, Any] = {"states": {}, "back": net.tbptt_back_length}
+    return [(chunk, carried) for chunk in net._chunks(batch)]
 
 
 def train_on_batch(
-    net: Network, opt: Optimizer, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None
-) -> float:
+    net: Network, opt: Optimizer, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None,
+    sample_weight: Any = None,
+) -> float:  # fmt: skip
     """Compute the gradients of a batch and apply them. Returns its score before the update.
 
     With truncated BPTT that is the sum of the chunks' losses, and the last one's penalties.
     """
     check_optimizer(check_network(net), opt)
-    loss = penalty = 0.0
-    for scores in updates(net, opt, net._batch(x, y, mask, label_mask)):
-        loss, penalty = loss + scores.loss, scores.penalty
+    batch, loss, penalty = net._batch(x, y, mask, label_mask, sample_weight), 0.0, 0.0
+    with interrupts.Guard() as guard:
+        guard.stage = interrupts.PASSING
+        for chunk, carried in passes(net, batch):
+            net._clock = opt.iteration, opt.epoch
+            scores = net._evaluate(chunk, True, **carried)
+            guard.stage = interrupts.UPDATING
+            update(net, opt, batch.rows)
+            loss, penalty = loss + scores.loss, scores.penalty
     return loss + penalty

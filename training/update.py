@@ -1,8 +1,7 @@
 """From summed gradients to new parameters, with all of the layers' settings. docs/settings.md gives the order."""
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,14 +27,15 @@ def check_optimizer(net: Trainable, opt: Optimizer | None) -> Optimizer:
     return opt
 
 
-def _runs(slots: Sequence[Slot]) -> Iterator[tuple[Array, Array]]:
-    """The parameters and the gradients of each run of neighbours."""
-    start = None
-    for slot, following in itertools.zip_longest(slots, slots[1:]):
-        start = slot.span.start if start is None else start
-        if following is None or following.span.start != slot.span.stop:
-            yield slot.vectors[0][start : slot.span.stop], slot.vectors[1][start : slot.span.stop]
-            start = None
+def runs(slots: Sequence[Slot]) -> list[slice]:
+    """The part of the vectors that each run of neighbours takes."""
+    found: list[list[int]] = []
+    for slot in slots:
+        if found and found[-1][1] == slot.span.start:
+            found[-1][1] = slot.span.stop
+        else:
+            found.append([slot.span.start, slot.span.stop])
+    return [slice(*span) for span in found]
 
 
 def _scale(vector: Array, factor: float) -> None:
@@ -74,7 +74,7 @@ class _Special:
         self._options: dict[Slot, dict[str, Any]] = {}
         self.sparse: dict[Slot, kernels.RowSparse] = {}
         by_parameter = {slot.parameter: slot for slot in slots}
-        for group in opt.param_groups if slots else ():
+        for group in opt.param_groups:
             options = opt._options(group)
             self._options |= {by_parameter[param]: options for param in group["params"] if param in by_parameter}
         self._factors = {
@@ -149,25 +149,33 @@ def apply_gradients(net: Trainable, opt: Optimizer, batch_size: int) -> None:
     update(net, check_optimizer(net, opt), batch_size)
 
 
-def update(net: Trainable, opt: Optimizer, batch_size: int) -> None:
-    """The same, after the checks."""
-    slots, share = list(net._slots.values()), 1 / batch_size
-    learning = _learning(net, opt)
-    special = _Special([slot for slot in learning if slot.settings or slot.rows is not None], opt)
-    statistics = [slot for slot in slots if slot.spec.statistic and not slot.frozen]
-    if getattr(net, "mini_batch", True):
-        for _, gradients in _runs([slot for slot in learning if slot not in special.sparse]):
-            _scale(gradients, share)
-        for gradient in special.sparse.values():
-            _scale(gradient.values.ravel(), share)
+def _step_with_settings(learning: list[Slot], special: _Special, opt: Optimizer, share: float) -> None:
+    for span in runs([slot for slot in learning if slot not in special.sparse]):
+        _scale(learning[0].vectors[1][span], share)
+    for gradient in special.sparse.values():
+        _scale(gradient.values.ravel(), share)
     special.before_step()
     try:
         opt.step()
     finally:
         special.after_step()
-    for slot in statistics:
-        _scale(slot.flat_grad, share if slot.spec.summed else 1)
-    for params, gradients in _runs(statistics):
-        layout.combine(params, 1, gradients, -1, out=params)
-        gradients.fill(0)  # spent: only a new backward pass moves them again
+
+
+def update(net: Trainable, opt: Optimizer, batch_size: int) -> None:
+    """The same, after the checks."""
+    learning, share = _learning(net, opt), 1 / batch_size
+    factor = share if getattr(net, "mini_batch", True) else 1
+    if special := [slot for slot in learning if slot.settings or slot.rows is not None]:
+        _step_with_settings(learning, _Special(special, opt), opt, factor)
+    else:
+        for span in runs(learning):
+            _scale(learning[0].vectors[1][span], factor)
+        opt.step()
+    if statistics := [slot for slot in net._slots.values() if slot.parameter is None and not slot.frozen]:
+        for slot in statistics:
+            _scale(slot.flat_grad, share if slot.spec.summed else 1)
+        for span in runs(statistics):
+            params, gradients = (vector[span] for vector in statistics[0].vectors)
+            layout.combine(params, 1, gradients, -1, out=params)
+            gradients.fill(0)  # spent: only a new backward pass moves them again
     vars(net)["_clock"] = opt.iteration, opt.epoch

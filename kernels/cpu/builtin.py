@@ -6,6 +6,7 @@ calls `void function(int64 *words, int64 count)`.
 
 import ctypes
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +26,7 @@ from .memory import (
 )
 
 ANY_DTYPE = np.dtype(np.float32)  # for routines that handle no reals, so that one copy serves all
-_MOST_ARGUMENTS = 48
+MOST_ARGUMENTS = 48
 
 # A builtin's `self` is an array of these words, and then of the kind of each argument.
 _API = (
@@ -40,7 +41,7 @@ _METH_FASTCALL = 0x80
 
 def _enter(self: Ints, args: Ints, count: int) -> int:
     """Returns the address of None, or 0 with an exception set."""
-    setup, words = pointer_at(self[_DATA], self), local_ints(_MOST_ARGUMENTS)
+    setup, words = pointer_at(self[_DATA], self), local_ints(MOST_ARGUMENTS)
     if count != setup[_COUNT]:
         call(setup[_REFUSE])
         return 0
@@ -82,8 +83,15 @@ def builtin(function: int, parameters: Sequence[Any]) -> Callable[..., None]:
 
     A parameter is `int`, `float`, or anything else for memory: a NumPy array, a ctypes object or None, unchecked.
     """
-    if len(parameters) > _MOST_ARGUMENTS:
-        raise TypeError(f"a compiled function can have {_MOST_ARGUMENTS} parameters, got {len(parameters)}")
+    if len(parameters) > MOST_ARGUMENTS:
+        raise TypeError(f"a compiled function can have {MOST_ARGUMENTS} parameters, got {len(parameters)}")
     api = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _API]
     kinds = [{int: _INT, float: _FLOAT}.get(parameter, _MEMORY) for parameter in parameters]
     return _factory()(np.array([*api, id(None), function, len(kinds), *kinds], np.int64))
+
+
+def word(parameter: Any, argument: Any) -> int:
+    """What a builtin makes of an argument."""
+    if parameter is float:
+        return struct.unpack("q", struct.pack("d", argument))[0]
+    return int(argument) if parameter is int else 0 if argument is None else data_address(argument)

@@ -11,15 +11,17 @@ wait there until a lap's items have ended. They never wait for a thread as such,
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from . import scratch, target, threads
-from .builtin import ANY_DTYPE, builtin
+from .builtin import ANY_DTYPE, MOST_ARGUMENTS, builtin, word
 from .compiler import DType, Routine, inline
 from .memory import (
     I32,
@@ -208,12 +210,35 @@ def _run(job: Ints, words: int) -> None:
             _swap_float_mode(0, mode)
 
 
-_POOL_WORKER, _RUN = Routine(_worker), Routine(_run)
+def _run_each(given: Ints, words: int) -> None:
+    """Run the jobs of a `Series`. Each is preceded by its length, and a length of 0 ends them."""
+    run, row, job = given[0], pointer_at(given[1], given), local_ints(MOST_ARGUMENTS)
+    while row[0]:
+        for i in range(row[0]):
+            job[i] = row[1 + i]
+        job[_PARALLEL_FOR], job[_THREADS], job[row[0] - 1] = given[2], min(job[_THREADS], given[3]), given[4]
+        call(run, job, row[0])
+        row += 1 + row[0]
+
+
+_POOL_WORKER, _RUN, _RUN_EACH = Routine(_worker), Routine(_run), Routine(_run_each)
 
 
 def _memory_bytes(schedule: Schedule) -> tuple[int, int]:
     """For all threads, and for each."""
     return schedule.shared_bytes + 2 * LINE_BYTES - 1 & -LINE_BYTES, LINE_BYTES + schedule.scratch_bytes
+
+
+def _apart(own: int) -> int:
+    """The distance between two threads' memory, which keeps their prefetchers apart."""
+    return own + _PAGE_BYTES - 1 & -_PAGE_BYTES
+
+
+class _Listening(threading.local):
+    listener: Any = None  # a `replay.Recording`, which is told of this thread's launches
+
+
+listening = _Listening()
 
 
 class Kernel(Routine):
@@ -236,11 +261,13 @@ class Kernel(Routine):
     def launch(self, dtype: DType, schedule: Schedule, *args: Any) -> None:
         """Run every item. Pass an array, or None, for a pointer."""
         start = self._starters.get(dtype) or self._starter(dtype)
+        if listening.listener is not None:
+            listening.listener.launched(self, dtype, schedule, args)
         shared, own = _memory_bytes(schedule)
         count = schedule.work // ITEM_WORK
         if count > 1 and (count := min(count, threads.get_num_threads())) > 1:
             parallel_for, most, gate = threads.pool()
-            count, step = min(count, most), own + _PAGE_BYTES - 1 & -_PAGE_BYTES  # keeps prefetchers apart
+            count, step = min(count, most), _apart(own)
             if gate is None or gate.acquire(blocking=False):
                 try:
                     return start(
@@ -253,12 +280,13 @@ class Kernel(Routine):
 
     def prepared(self, dtype: DType, schedule: Schedule, *args: Any) -> Callable[..., None]:
         """`launch` as a function of the remaining arguments, to be kept: small work then starts sooner."""
+        launch = functools.partial(self.launch, dtype, schedule, *args)
         if schedule.work >= 2 * ITEM_WORK:
-            return functools.partial(self.launch, dtype, schedule, *args)
+            return launch
         shared, own = _memory_bytes(schedule)
         start = functools.partial(self._starters.get(dtype) or self._starter(dtype), schedule, 0, 1, shared, own, *args)
         size = shared + own
-        return lambda *rest: start(*rest, scratch.borrow(size))
+        return lambda *rest: launch(*rest) if listening.listener else start(*rest, scratch.borrow(size))
 
     def signature(self, real: types.Float) -> Any:
         item = types.NamedTuple([numba_type(p, real) for p in inspect.get_annotations(Item).values()], Item)
@@ -284,3 +312,36 @@ class Kernel(Routine):
                 builder, [context.make_tuple(builder, item_type, [phase, lap, loop.index, private, shared]), *args]
             )
         builder.ret_void()
+
+
+class Series:
+    """Launches that are written down once, and then run in one call. It keeps no argument alive."""
+
+    def __init__(self) -> None:
+        self._table = np.zeros(1, np.int64)
+        self._most = [1, 0, 0]  # threads that are worth waking, shared bytes, and bytes for a thread
+        self._start = functools.partial(
+            builtin(_RUN_EACH.address(ANY_DTYPE), [int, Ints, int, int, Ptr]), _RUN.address(ANY_DTYPE)
+        )
+
+    def add(self, kernel: Kernel, dtype: DType, schedule: Schedule, *args: Any) -> None:
+        shared, own = _memory_bytes(schedule)
+        needs = max(schedule.work // ITEM_WORK, 1), shared, _apart(own)
+        head = kernel.address(dtype), _POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY, schedule, 0, *needs
+        job = [word(*pair) for pair in zip([*_HEAD, *kernel.parameters[1:], Ptr], [*head, *args, None], strict=True)]
+        self._table = np.concatenate([self._table[:-1], [len(job), *job, 0]])
+        self._most = list(map(max, self._most, needs))
+
+    def run(self) -> None:
+        count, shared, own = self._most
+        if count > 1 and (count := min(count, threads.get_num_threads())) > 1:
+            parallel_for, most, gate = threads.pool()
+            if gate is None or gate.acquire(blocking=False):
+                try:
+                    return self._start(
+                        self._table, parallel_for, min(count, most), scratch.borrow(shared + count * own)
+                    )
+                finally:
+                    if gate is not None:
+                        gate.release()
+        return self._start(self._table, 0, 1, scratch.borrow(shared + own))

@@ -87,17 +87,17 @@ def map_routine(source: str, arrays: int, noises: int, results: int) -> Routine:
 def walk(item: Item, routine: int, axes: Ints, rank: int, count: int, rows: int, columns: int, starts: Ints) -> None:
     """Each of `rank` >= 2 axes has its length and the steps of `count` operands. An item is a block of the last two.
 
-    A further row tells which operands are arrays. `starts` has their addresses, and the keys of the others.
+    `starts` has each array's address or each noise's first position, and then again an entry for each: a noise's key.
     """
     row, column = axes + (count + 1) * (rank - 2), axes + (count + 1) * (rank - 1)
     outer, j = divmod(item.number, ceil_div(column[0], columns))
     outer, i = divmod(outer, ceil_div(row[0], rows))
-    entries, is_array = as_ints(item.scratch), axes + (count + 1) * rank + 1
+    entries, keys = as_ints(item.scratch), starts + count
     for k in range(count):
-        start, rest = is_array[k] * starts[k] + i * rows * row[k + 1] + j * columns * column[k + 1], outer
+        start, rest = starts[k] + i * rows * row[k + 1] + j * columns * column[k + 1], outer
         for axis in range(rank - 3, -1, -1):
             rest, index = divmod(rest, axes[(count + 1) * axis])
             start += index * axes[(count + 1) * axis + k + 1]
         entry = entries + k * ENTRY_WORDS
-        entry[_START], entry[_ROW], entry[_COLUMN], entry[_KEY] = start, row[k + 1], column[k + 1], starts[k]
+        entry[_START], entry[_ROW], entry[_COLUMN], entry[_KEY] = start, row[k + 1], column[k + 1], keys[k]
     call(routine, item.scratch, entries, min(rows, row[0] - i * rows), min(columns, column[0] - j * columns))

@@ -46,9 +46,14 @@ def _cgroup_cpus(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     return cpus
 
 
+def quota() -> int:
+    """The cores that this process's control group may use in all."""
+    return math.ceil(min(_cgroup_cpus(), MOST_THREADS))
+
+
 def _default_count() -> int:
     # Numba's count is NUMBA_NUM_THREADS, or else the size of the affinity mask.
-    return math.ceil(min(numba.config.NUMBA_NUM_THREADS, _cgroup_cpus(), MOST_THREADS))
+    return min(numba.config.NUMBA_NUM_THREADS, quota())
 
 
 def _was_forked() -> bool:

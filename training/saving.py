@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import safetensors
 
+from hotloop._version import __version__
 from hotloop.kernels import checks
 from hotloop.kernels.checks import Array
 from hotloop.layers import config
@@ -19,10 +20,10 @@ from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer, Parameter, files, storage
 from hotloop.optim.optimizer import KINDS
 
-from ._version import __version__
+from .bookmark import Bookmark
 
 _HEADER, _CHECKSUM, _VERSION = "hotloop", "hotloop.sha256", 1
-_PARAMS, _STATE = "params.", "optimizer."  # what the tensors' names start with
+_PARAMS, _STATE, _TRAINING = "params.", "optimizer.", "training."  # what the tensors' names start with
 
 
 def _checksum(header: str, tensors: Mapping[str, Array]) -> str:
@@ -61,22 +62,30 @@ def _optimizer_header(net: Network, opt: Optimizer) -> tuple[dict[str, Any], dic
     return header | {"custom": type(opt) not in KINDS.values()}, {_STATE + name: a for name, a in tensors.items()}
 
 
-def save(path: str | os.PathLike[str], net: Network, opt: Optimizer | None = None) -> None:
-    """Write a network's configuration, parameters and random state, and its optimiser, to one file.
-
-    An existing file is replaced whole or not at all. Classes and functions of your own are saved by name alone.
-    """
+def contents(net: Network, opt: Optimizer | None) -> tuple[str, dict[str, Array]]:
+    """The header and the tensors of a file. It raises if they cannot be saved."""
     check_network(net)
     with config.custom_names() as named:
         described = net.config
     for custom in named.values():
         _check_described(custom)
     optimizer, tensors = (None, {}) if opt is None else _optimizer_header(net, opt)
+    training, states = (None, {}) if opt is None or net._bookmark is None else net._bookmark.separated()
     tensors |= {_PARAMS + key: np.asarray(value, order="C") for key, value in net.param_table().items()}
     header = files.as_json({
         "version": _VERSION, "written_by": __version__, "network": described, "optimizer": optimizer,
-        "random": net._rng.bit_generator.state, "clock": net._clock,
+        "random": net._rng.bit_generator.state, "clock": net._clock, "training": training,
     })  # fmt: skip
+    return header, tensors | {_TRAINING + name: array for name, array in states.items()}
+
+
+def save(path: str | os.PathLike[str], net: Network, opt: Optimizer | None = None) -> None:
+    """Write a network's configuration, parameters and random state to one file; with its optimiser, also that and the
+    place that `fit` has reached.
+
+    An existing file is replaced whole or not at all. Classes and functions of your own are saved by name alone.
+    """
+    header, tensors = contents(net, opt)
     files.write(path, tensors, {_HEADER: header, _CHECKSUM: _checksum(header, tensors)})
 
 
@@ -130,6 +139,8 @@ def load(path: str | os.PathLike[str], custom_objects: config.CustomObjects = No
         net._rng.bit_generator.state = header["random"]
         iteration, epoch = (checks.integer("the clock", count, 0) for count in header["clock"])
         net._clock, saved = (iteration, epoch), header["optimizer"]
+        if header.get("training") is not None:
+            net._bookmark = Bookmark.joined(header["training"], _named(tensors, _TRAINING))
         return net, None if saved is None else _optimizer(saved, _named(tensors, _STATE), net, custom)
     except (ValueError, *config.MALFORMED) as error:
         why = error if isinstance(error, ValueError | TypeError) else repr(error)

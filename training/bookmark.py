@@ -1,0 +1,71 @@
+"""Where a run of `fit` has got to. A network keeps this, and is saved with it, so that the run can be resumed."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hotloop.kernels import checks
+from hotloop.kernels.checks import Array
+
+from .hooks import Callback, overrides
+
+
+def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """Those that have a state, by their class and their number among its instances."""
+    counts, found = collections.Counter[str](), {}
+    for callback in callbacks:
+        if overrides(callback, "state_dict"):
+            counts[name := type(callback).__name__] += 1
+            found[f"{name}.{counts[name]}"] = callback
+    return found
+
+
+@dataclasses.dataclass
+class Bookmark:
+    """docs/saving.md describes the fields. While a run lasts, `callbacks` are asked for their `states`."""
+
+    epoch: int
+    batch: int = 0
+    iteration: int = 0
+    plan: list[Any] = dataclasses.field(default_factory=list)
+    key: list[int] = dataclasses.field(default_factory=list)
+    done: int = 0
+    rows: int = 0
+    sums: list[float] = dataclasses.field(default_factory=list)
+    states: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    callbacks = ()  # type: Sequence[Callback]
+
+    def __getstate__(self) -> dict[str, Any]:
+        plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return plain | {"states": self.states | {name: c.state_dict() for name, c in _named(self.callbacks).items()}}
+
+    def close(self) -> None:
+        vars(self).update(self.__getstate__(), callbacks=())
+
+    def restore(self, callbacks: Sequence[Callback]) -> None:
+        for name, callback in _named(callbacks).items():
+            if name in self.states:
+                callback.load_state_dict(self.states[name])
+
+    def separated(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """Plain data, and the states' arrays by name."""
+        header, tensors, states = self.__getstate__(), dict[str, Array](), {}
+        for name, state in header["states"].items():
+            tensors |= {f"{name}.{k}": np.asarray(v, order="C") for k, v in state.items() if isinstance(v, np.ndarray)}
+            states[name] = {key: value for key, value in state.items() if not isinstance(value, np.ndarray)}
+        return header | {"states": states}, tensors
+
+    @classmethod
+    def joined(cls, header: Mapping[str, Any], tensors: Mapping[str, Array]) -> "Bookmark":
+        """The reverse."""
+        mark = cls(**header)
+        for count in mark.epoch, mark.batch, mark.iteration, mark.done, mark.rows, *mark.key:
+            checks.integer("each count of the training's progress", count, 0)
+        for name, array in tensors.items():
+            kind, number, key = name.split(".", 2)
+            mark.states[f"{kind}.{number}"][key] = array
+        return mark

@@ -1,0 +1,129 @@
+"""The loop over epochs."""
+
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+from hotloop.layers.network import Network
+from hotloop.optim import Optimizer
+
+from . import interrupts
+from .bookmark import Bookmark
+from .passes import Run, Scoring
+from .sources import Share, Source, Table
+from .step import passes
+from .tally import Tally
+from .update import update
+
+
+class Plan(NamedTuple):
+    """The checked options of training."""
+
+    epochs: int
+    initial_epoch: int | str | None
+    shuffle: bool | str
+    seed: int | None
+    validation: Scoring | None
+    due: Container[int]  # the epochs, from 1, that end with validation
+
+
+def order_key(net: Network, opt: Optimizer, seed: int | None) -> list[int]:
+    """What a pass's order follows from. The increment of the network's generator stands for its seed, and is saved."""
+    return [net._rng.bit_generator.state["state"]["inc"] if seed is None else seed, opt.iteration]
+
+
+class Training(Scoring):
+    mode = "train"
+
+    def __init__(self, run: Run, source: Source, steps: int | None, tally: Tally, opt: Optimizer, plan: Plan) -> None:
+        super().__init__(run, source, steps, "steps_per_epoch", tally)
+        self._opt, self._plan = opt, plan
+
+    def _start(self) -> None:
+        """A new pass over the data."""
+        self._mark.key, self._mark.done = order_key(self.run.net, self._opt, self._plan.seed), 0
+        self.source.start(self._plan.shuffle, self._mark.key)
+
+    def _next(self) -> Share | None:
+        share = self.source.next()
+        if share is None and self.steps is not None and isinstance(self.source, Table):
+            self._start()
+            return self.source.next()
+        return share
+
+    def _chunks(self, share: Share) -> Any:
+        """A rank without rows takes part in as many updates as the others."""
+        net, team = self.run.net, self.run.team
+        own: list[Any] = [] if share.batch is None else [*passes(net, share.batch)]
+        if net.tbptt_length is None or team.size == 1:
+            return own or [None]
+        return own + [None] * (max(team.gathered_counts(len(own))) - len(own))
+
+    def _step(self, share: Share) -> list[float]:
+        (net, team, guard, _), opt, tally, mark = self.run, self._opt, self.tally, self._mark
+        guard.stage, sums = interrupts.PASSING, None
+        for chunk in self._chunks(share):
+            net._clock, rows, own = (opt.iteration, opt.epoch), 0, tally.nothing
+            if chunk is not None:
+                rows = chunk[0].rows
+                own = tally.measured(net._evaluate(chunk[0], True, first_row=share.first_row, **chunk[1]), rows)
+            found = team.sum_gradients(net, rows, share.rows, own)
+            guard.stage = interrupts.UPDATING
+            update(net, opt, share.rows)
+            sums = found if sums is None else tally.chained(sums, found)
+        assert sums is not None
+        tally.add(sums, share.rows)
+        mark.batch, mark.iteration, mark.done = mark.batch + 1, opt.iteration, self.source.done
+        mark.rows, mark.sums, guard.stage = tally.rows, tally.sums, interrupts.PASSING
+        return sums
+
+    def _resume(self) -> Bookmark | None:
+        """Set the bookmark. Returns the network's own, if this run carries on from that."""
+        net, first, source = self.run.net, self._plan.initial_epoch, self.source
+        found, iteration = self.run.team.from_first(net._bookmark), self._opt.iteration
+        plan = [source.samples, getattr(source, "batch_size", None), self._plan.shuffle, self.steps]
+        if first == "auto":
+            first = 0 if found is None else found.epoch
+        self._mark = net._bookmark = Bookmark(int(first or 0), iteration=iteration, plan=plan)
+        if found is None or (found.epoch, found.iteration) != (first, iteration):
+            return None
+        if found.plan == plan:
+            vars(self._mark).update(batch=found.batch, key=found.key, done=found.done)
+            if len(found.sums) == len(self.tally.nothing):
+                self._mark.rows, self._mark.sums = found.rows, found.sums
+        return found
+
+    def _epoch(self) -> None:
+        (net, team, guard, hooks), mark, plan, tally = self.run, self._mark, self._plan, self.tally
+        epoch, tally.rows, tally.sums = mark.epoch, mark.rows, mark.sums or tally.nothing
+        hooks.fire("epoch_begin", epoch, {})
+        if not mark.key:
+            self._start()
+        if not self.batches(mark.batch):
+            net.stop_training = True
+        logs = tally.logs()
+        for unit in net._units():
+            unit._end_epoch(team.gathered)
+        if plan.validation is not None and epoch + 1 in plan.due and not net.stop_training:
+            logs |= {f"val_{key}": value for key, value in plan.validation.result().items()}
+        guard.stage = interrupts.PASSING  # so that all callbacks see the epoch end, or none
+        self._opt.epoch += 1
+        vars(mark).update(epoch=epoch + 1, batch=0, rows=0, sums=[])
+        if self.steps is None:
+            mark.key, mark.done = [], 0
+        hooks.fire("epoch_end", epoch, logs)
+
+    def train(self) -> None:
+        hooks, resumed = self.run.hooks, self._resume()
+        mark = self._mark
+        try:
+            hooks.fire("train_begin", {})
+            if resumed is not None:
+                resumed.restore(hooks.callbacks)
+            mark.callbacks = hooks.callbacks
+            if mark.key:
+                self.source.start(self._plan.shuffle, mark.key, mark.done)
+            while not self.run.stops() and mark.epoch < self._plan.epochs:
+                self._epoch()
+            hooks.fire("train_end", {})
+        finally:
+            mark.close()

@@ -1,0 +1,210 @@
+"""Data parallelism: each rank takes a share of every batch, and all make the same update from the summed gradients."""
+
+import contextlib
+import functools
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from hotloop import kernels
+from hotloop.kernels.checks import Array
+from hotloop.kernels.cpu import threads
+from hotloop.layers.embedding import Embedding
+from hotloop.layers.network import Network
+from hotloop.layers.trainable import Slot
+from hotloop.optim import Optimizer
+from hotloop.optim.binding import filled_like
+
+from .interrupts import PASSING, Guard
+from .team import Team
+from .update import runs
+
+_MOST_ELEMENTS = 1 << 28  # in one message: MPI counts in 32 bits
+
+
+def _parts(vector: Array) -> Iterator[Array]:
+    return (vector[start : start + _MOST_ELEMENTS] for start in range(0, vector.size, _MOST_ELEMENTS))
+
+
+def _abort(comm: Any) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    time.sleep(0.5)  # mpiexec drops the output that it has not yet forwarded
+    comm.Abort(1)
+
+
+def abort_after_failure() -> None:
+    """For `atexit`. A rank that has died of an exception would wait in MPI_Finalize, and the others for that rank."""
+    mpi, failed = sys.modules.get("mpi4py.MPI"), hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    if failed and mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+        _abort(mpi.COMM_WORLD)
+
+
+def joined(comm: Any) -> Team:
+    """`comm` is None, "world", or a communicator of mpi4py's."""
+    if comm is None:
+        return Team()
+    if not (hasattr(comm, "Allreduce") or (isinstance(comm, str) and comm == "world")):
+        raise TypeError(f"comm must be 'world' or an mpi4py communicator, got {comm!r}")
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ImportError(
+            f"comm needs mpi4py and an MPI library: pip install 'hotloop[mpi]' mpich. Importing it failed: {error}"
+        ) from error
+    comm = MPI.COMM_WORLD if isinstance(comm, str) else comm
+    return Team() if comm.size == 1 else Ranks(MPI, comm)
+
+
+class Ranks(Team):
+    def __init__(self, mpi: Any, comm: Any) -> None:
+        self._mpi, self._comm, self.rank, self.size = mpi, comm, comm.rank, comm.size
+        self._together = False  # whether the exception that is on its way has been raised on all ranks
+
+    def _sum(self, array: Array) -> Array:
+        for part in _parts(array.reshape(-1, copy=False)):
+            self._comm.Allreduce(self._mpi.IN_PLACE, part)
+        return array
+
+    def _broadcast(self, array: Array) -> None:
+        for part in _parts(array.ravel("K")):
+            self._comm.Bcast(part)
+
+    def from_first(self, value: Any) -> Any:
+        return self._comm.bcast(value)
+
+    def gathered(self, value: Any) -> list[Any]:
+        return self._comm.allgather(value)
+
+    def gathered_counts(self, count: int) -> list[int]:
+        counts = np.zeros(self.size, np.int64)
+        counts[self.rank] = count
+        return self._sum(counts).tolist()
+
+    def summed(self, values: list[float]) -> list[float]:
+        return self._sum(np.array(values, float)).tolist()
+
+    # Starting and ending.
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """A mistake on any rank is an exception on all."""
+        try:
+            yield
+        except Exception as error:
+            self.gathered(f"{type(error).__name__}: {error}")
+            raise
+        for rank, message in enumerate(self.gathered(None)):
+            if message is not None:
+                raise RuntimeError(f"rank {rank} has refused its arguments with {message}")
+
+    def agree(self, **options: Any) -> None:
+        first, *others = self.gathered(options)
+        for rank, own in enumerate(others, 1):
+            if odd := [name for name in first if own.get(name) != first[name]]:
+                raise ValueError(
+                    f"{odd[0]} must be the same on all ranks, got {first[odd[0]]} on rank 0 and {own.get(odd[0])} on "
+                    f"rank {rank}"
+                )
+
+    def _threads(self) -> int:
+        """This rank's part of the cores, which it shares with the ranks of its host that may run on any of them."""
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+        host = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
+        others, place = host.allgather(cores), host.rank
+        host.Free()
+        sharing = [rank for rank, theirs in enumerate(others) if theirs & cores]
+        each, more = divmod(min(len(cores), threads.quota() * len(sharing) // len(others)), len(sharing))
+        return max(each + (sharing.index(place) < more), 1)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """The others would wait for a rank that has failed, so its failure ends the job."""
+        before = threads.get_num_threads()
+        try:
+            threads.set_num_threads(min(before, self._threads()))
+            yield
+        except BaseException:
+            if not self._together:
+                print(f"rank {self.rank} has failed:\n{traceback.format_exc()}", file=sys.stderr)
+                _abort(self._comm)
+            raise
+        finally:
+            threads.set_num_threads(before)
+
+    def align(self, net: Network, opt: Optimizer | None) -> None:
+        self._broadcast(net.params())
+        net._rng.bit_generator.state, net._clock = self.from_first((net._rng.bit_generator.state, net._clock))
+        if opt is None:
+            return
+        params = opt.parameters()
+        states = [{k: v if k == "step" else None for k, v in opt.state.get(p, {}).items()} for p in params]
+        rates = [group["lr"] if isinstance(group["lr"], float | int) else None for group in opt.param_groups]
+        opt.iteration, opt.epoch, states, rates = self.from_first((opt.iteration, opt.epoch, states, rates))
+        for group, rate in zip(opt.param_groups, rates, strict=True):
+            group["lr"] = group["lr"] if rate is None else rate
+        for param, state in zip(params, states, strict=True):
+            for key in state.keys() - {"step"}:
+                state[key] = filled_like(param.data, 0)
+            for key in sorted(state.keys() - {"step"}):
+                if self.rank == 0:
+                    state[key][...] = opt.state[param][key]
+                self._broadcast(state[key])
+            if self.rank:
+                opt.state.pop(param, None)
+                opt.state.update({param: state} if state else {})
+
+    def stops(self, net: Network, guard: Guard) -> bool:
+        stop, interrupted = self.summed([net.stop_training, guard.pending])
+        guard.stage = PASSING  # at all times, so that all ranks are interrupted after the same step
+        if interrupted:
+            self._together, guard.pending = True, False
+            raise KeyboardInterrupt
+        net.stop_training = bool(stop)
+        return net.stop_training
+
+    # A step.
+
+    def _sum_rows(self, slot: Slot) -> None:
+        """Only the rows of a table that some rank has touched travel."""
+        assert slot.rows is not None
+        slot.rows = functools.reduce(np.union1d, self.gathered(np.unique(slot.rows)))
+        slot.grad[slot.rows] = self._sum(kernels.embedding(slot.grad, slot.rows))
+
+    def sum_gradients(self, net: Network, rows: int, total: int, values: list[float]) -> list[float]:
+        units = [unit for unit in net._units() if not unit._frozen]
+        tables = [unit._slots["W"] for unit in units if isinstance(unit, Embedding)]
+        learned = [slot for slot in net._slots.values() if slot.parameter is not None]
+        if not rows:
+            for slot in net._slots.values():
+                if slot in tables and not slot.exposed:
+                    slot.grad[[] if slot.rows is None else slot.rows] = 0
+                elif not slot.frozen:
+                    slot.flat_grad.fill(0)
+        for slot in tables:
+            slot.rows = slot.rows if rows and slot.rows is not None else np.zeros(0, np.int64)
+        measuring = [unit for unit in units if unit._statistics()]
+        made = [bool(rows) and slot.parameter is not None and slot.parameter.grad is not None for slot in learned]
+        parts: list[Any] = [values, [not rows], made, *(unit._tally(rows) for unit in measuring)]
+        ends = np.cumsum([len(part) for part in parts[:-1]])
+        sums, (idle,), reached, *tallies = np.split(self._sum(np.concatenate(parts, dtype=float)), ends)
+        for unit, tally in zip(measuring, tallies, strict=True):
+            unit._from_tally(tally, total)
+        for slot, anywhere in zip(learned, reached, strict=True):
+            assert slot.parameter is not None
+            slot.parameter.grad = slot.grad if anywhere else None
+        for span in runs(
+            [slot for slot, anywhere in zip(learned, reached, strict=True) if anywhere and slot not in tables]
+        ):
+            self._sum(net._gradients[span])
+        for slot in tables:
+            self._sum_rows(slot)
+        if idle:  # those ranks have drawn no noise
+            rng = net._rng.bit_generator
+            rng.state = self._comm.bcast(rng.state, next(r for r, n in enumerate(self.gathered_counts(rows)) if n))
+        return sums.tolist()

@@ -1,0 +1,202 @@
+"""Where batches come from: tables that are cut into them, and iterables that give them."""
+
+import abc
+import contextlib
+import copy
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotloop.layers.batches import Batch
+
+from . import columns, ordering
+from .columns import Lazy, Rows
+from .examples import Columns, Given, Reader, mapped
+from .team import Team
+
+_CHECKED_AT_ONCE = 1 << 20  # bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnBatches:
+    """Under MPI, an iterable whose batches are this rank's alone. The ranks may have different numbers of them."""
+
+    batches: Iterable[Any]
+
+
+class Share(NamedTuple):
+    """This process's part of a batch."""
+
+    batch: Batch | None  # None if it is empty
+    first_row: int
+    rows: int  # of the whole batch
+
+
+class Source(abc.ABC):
+    """`start` begins a pass, and `next` gives its batches until it gives None. `done` counts them."""
+
+    samples: int | None = None
+    steps: int | None = None  # of a pass
+    done = 0
+
+    @abc.abstractmethod
+    def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None: ...
+
+    @abc.abstractmethod
+    def next(self) -> Share | None: ...
+
+
+class Table(Source):
+    """Arrays with a row for each example. All that can be wrong with them is found at construction."""
+
+    def __init__(self, reader: Reader, given: Given, batch_size: int, team: Team) -> None:
+        self._reader, self._team, self.batch_size = reader, team, batch_size
+        self._columns = mapped(reader.columns(given), columns.column)
+        present = [(name, value) for group in self._columns for name, value in group if value is not None]
+        if not present:
+            raise TypeError(f"{reader.owner}x must be an array or an iterable of batches, got None")
+        first, rows = present[0][0], present[0][1].shape[0]
+        for name, value in present:
+            if value.shape[0] != rows:
+                raise ValueError(f"{name} must have {rows} rows like {first}, got {value.shape[0]}")
+        self._cover(range(rows))
+        lazy = any(isinstance(value, Lazy) for _, value in present)
+        self._whole = None if lazy and rows else reader.batch(self._read(slice(0, rows)))
+        if self._whole is None:
+            self._check_in_parts(team.share(rows))
+
+    def _cover(self, span: range) -> None:
+        self._span, self.samples, self.steps = span, len(span), -(-len(span) // self.batch_size)
+
+    def _read(self, rows: Rows) -> Columns:
+        return mapped(self._columns, lambda _, column: column[rows])
+
+    def _check_in_parts(self, span: slice) -> None:
+        """Of inputs that are reals only the shape matters, so they are not read."""
+        inputs, indices = self._columns[0], self._reader.net._topology.indices
+        unread = {name: column[0:0].dtype for (name, column), kind in zip(inputs, indices, strict=True) if not kind}
+        read = [c for group in self._columns for name, c in group if c is not None and name not in unread]
+        step = max(_CHECKED_AT_ONCE // (8 * sum(int(np.prod(column.shape[1:])) for column in read) + 8), 1)
+        for rows in ordering.batches(range(span.start, span.stop), step):
+
+            def part(name: str, column: Any, rows: Rows = rows) -> Any:
+                if name in unread:
+                    return np.broadcast_to(np.zeros((), unread[name]), (ordering.length(rows), *column.shape[1:]))
+                return column[rows]
+
+            self._reader.batch(mapped(self._columns, part))
+
+    def split(self, share: float) -> "Table":
+        """Give up this share of the rows, at the end."""
+        rows = len(self._span)
+        if not 0 < (kept := int(rows * (1 - share))) < rows:
+            raise ValueError(f"validation_split must leave some of the {rows} rows on each side, got {share}")
+        tail = copy.copy(self)
+        tail._cover(self._span[kept:])
+        self._cover(self._span[:kept])
+        return tail
+
+    def take(self, rows: Rows) -> Batch:
+        return self._reader.batch(self._read(rows)) if self._whole is None else self._whole.take(rows)
+
+    def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None:
+        self._order, self.done = ordering.batches(self._span, self.batch_size, shuffle, key, done), done
+
+    def next(self) -> Share | None:
+        if (rows := next(self._order, None)) is None:
+            return None
+        self.done, count = self.done + 1, ordering.length(rows)
+        if self._team.size == 1:
+            return Share(self.take(rows), 0, count)
+        own = self._team.share(count)
+        return Share(self.take(ordering.part(rows, own)) if own.stop > own.start else None, own.start, count)
+
+
+class Stream(Source):
+    """An iterable of batches, each of which is checked as it comes."""
+
+    def __init__(self, reader: Reader, batches: Any, team: Team) -> None:
+        self._reader, self._team, self._own = reader, team, isinstance(batches, OwnBatches)
+        self._batches = batches.batches if self._own else batches
+        self.once = isinstance(self._batches, Iterator)
+        self._ahead: list[Columns | None] = []
+        self._items: Iterator[Any] = iter(())
+        with contextlib.suppress(TypeError):  # as from a DataLoader over an iterable dataset
+            self.steps = len(self._batches) if isinstance(self._batches, Sized) else None
+        if self._own and team.size > 1:
+            self.steps = None
+
+    def check_first(self) -> None:
+        """It is kept for the first pass."""
+        self._items = iter(self._batches)
+        self._ahead = [first := self._fetch()]
+        if first is not None:
+            self._reader.batch(mapped(first, columns.in_memory))
+        elif not self._own:
+            raise ValueError(f"{self._reader.owner}x must have at least one batch, got none")
+
+    def _fetch(self) -> Columns | None:
+        """The next batch that has any rows."""
+        for item in self._items:
+            found = mapped(self._reader.columns(self._reader.unpacked(item)), columns.column)
+            if found[0][0][1] is None or found[0][0][1].shape[0]:
+                return found
+        return None
+
+    def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None:
+        """An iterator carries on from where it is."""
+        if not self._ahead:
+            self._items = iter(self._batches)
+        if done and not self.once:
+            self._items, self._ahead = itertools.islice(self._items, done - len(self._ahead), None), []
+        self.done = done
+
+    def next(self) -> Share | None:
+        found = self._ahead.pop() if self._ahead else self._fetch()
+        batch = None if found is None else self._reader.batch(mapped(found, columns.in_memory))
+        counts = self._team.gathered_counts(0 if batch is None else batch.rows)
+        if not any(counts):
+            return None
+        self.done += 1
+        if self._own or len(counts) == 1:
+            return Share(batch, sum(counts[: self._team.rank]), sum(counts))
+        if batch is None or len(set(counts)) > 1:
+            raise ValueError(
+                f"{self._reader.owner}x must give all ranks the same batches, got ones of {counts} rows: wrap each "
+                "rank's own in training.OwnBatches"
+            )
+        own = self._team.share(batch.rows)
+        return Share(batch.take(own) if own.stop > own.start else None, own.start, batch.rows)
+
+
+def _holds_arrays(entry: Any) -> bool:
+    return isinstance(entry, Mapping) or (
+        isinstance(entry, list | tuple)
+        and any((columns.is_column(e) and e.shape) or _holds_arrays(e) for e in entry[:3])
+    )
+
+
+def is_stream(reader: Reader, x: Any, y: Any = None) -> bool:
+    if isinstance(x, list | tuple):
+        bare = len(x) > 1 == len(reader.net._input_names()) and columns.is_column(x[0]) and y is None
+        return bool(x) and (_holds_arrays(x[0]) or (bare and len(x[0].shape) > len(reader.net._shapes[0])))
+    if isinstance(x, Mapping | str | bytes) or columns.is_column(x):
+        return False
+    return isinstance(x, Iterable | OwnBatches) or (isinstance(x, Sized) and hasattr(x, "__getitem__"))
+
+
+def opened(reader: Reader, given: Given, size: int, team: Team, **refused: Any) -> Table | Stream:
+    """`refused` are the arguments that an iterable of batches does not go with."""
+    if not is_stream(reader, given.x, given.y):
+        return Table(reader, given, size, team)
+    for name, value in (dict(zip(Given._fields[1:], given[1:], strict=True)) | refused).items():
+        if value is not None:
+            raise ValueError(
+                f"{name} must be left out where {reader.owner}x is an iterable of batches, but it was given"
+            )
+    stream = Stream(reader, given.x, team)
+    stream.check_first()
+    return stream
