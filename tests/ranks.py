@@ -131,13 +131,15 @@ def conduct(comm, rank):
         mistakes = {
             "must be in": {"y": Y + (rank == 1)},
             "batch_size must be the same on all ranks": {"y": Y, "batch_size": 5 + rank},
+            "class_weight must be the same": {"y": Y, "class_weight": {0: 1, 1: 1, 2: 1 + rank}},
+            "drifted": {"y": Y, "callbacks": [Log(epoch_begin=lambda self, *_: rank or self.model.params().fill(1))]},
         }
         for message, options in mistakes.items():
             try:
                 fitted(mlp(rank), comm, X, **options)
             except (ValueError, RuntimeError) as error:
                 threads.append(message in str(error))
-        assert threads[1:] == [True, True]
+        assert threads[1:] == [True] * len(mistakes)
     return {}
 
 
@@ -149,12 +151,16 @@ def results(comm):
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "unjoined" and os.environ["PMI_RANK"] == "1":
+        raise OSError("no data")
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
     if sys.argv[1] == "before" and world.rank == 1:
         raise OSError("no data")
-    if sys.argv[1] in ("before", "within"):
+    if sys.argv[1] == "shuffled":
+        fitted(mlp(0), "world", [(np.roll(X, world.rank, 0), np.roll(Y, world.rank))])
+    if sys.argv[1] in ("unjoined", "before", "within"):
         fitted(mlp(0), "world", X, Y, callbacks=[Log(epoch_end=lambda self, *_: 1 / (self.rank - 1))])
     with open(f"{sys.argv[1]}-{world.rank}", "wb") as file:
         pickle.dump(results(world), file)

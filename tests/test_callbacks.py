@@ -9,6 +9,7 @@ from loops import Log, X, Y, fit, identity, scripted
 import hotloop
 from hotloop import optim
 from hotloop.training import (
+    Callback,
     CSVLogger,
     EarlyStopping,
     LearningRateScheduler,
@@ -50,7 +51,27 @@ def test_a_missing_key_warns_but_an_epoch_without_validation_does_not(recwarn):
     assert len(fit(EarlyStopping(patience=2), epochs=9, validation_freq=2, **HELD).epoch) == 6
     assert not recwarn
     with pytest.warns(UserWarning, match=r"EarlyStopping monitors 'val_loss', but the logs have only \['loss'\]"):
-        assert len(fit(EarlyStopping(), epochs=3).epoch) == 3
+        assert len(fit(EarlyStopping(), Callback(), epochs=3).epoch) == 3
+
+
+@pytest.mark.parametrize(
+    ("callback", "message"),
+    [
+        (EarlyStopping(), "EarlyStopping's monitor must use keys that are logged.* needs validation_data"),
+        (ReduceLROnPlateau("los"), r"monitor must use keys that are logged, which are \['loss', 'lr'\]; got"),
+        (ModelCheckpoint("{los}"), "filepath must use keys that are logged"),
+    ],
+)
+def test_a_key_that_nothing_can_log_is_refused_before_the_first_step(callback, message):
+    model = identity(lr=0.1)
+    with pytest.raises(ValueError, match=message):
+        fit(callback, model=model)
+    assert model[1].iteration == 0
+
+
+def test_a_path_that_cannot_be_formatted_is_refused():
+    with pytest.raises(ValueError, match="filepath must be a format"):
+        ModelCheckpoint("{loss:d}")
 
 
 def names(folder):
@@ -148,4 +169,4 @@ def test_mistakes_are_refused_before_the_first_step(message, make, tmp_path):
 @pytest.mark.parametrize("callback", [ReduceLROnPlateau(), LearningRateScheduler(lambda epoch: 0.1)])
 def test_two_owners_of_the_rate_are_refused(callback):
     with pytest.raises(ValueError, match="needs an optimiser whose lr is a number"):
-        fit(callback, model=identity(optim.schedules.Fixed(0.1)))
+        fit(callback, **HELD, model=identity(optim.schedules.Fixed(0.1)))

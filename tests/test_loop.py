@@ -114,7 +114,8 @@ def test_running_dry_warns_and_stops_without_made_up_figures(steps, expected):
     with pytest.warns(UserWarning, match=f"steps_per_epoch is {steps}, but the data ran out"):
         history = fit(log := Log(), x=BATCHES, steps_per_epoch=steps, epochs=5, validation_data=(X, Y))
     assert history.history == {"loss": expected, "val_loss": [11]}
-    assert [event[0] for event in log.events[-2:]] == ["epoch_end", "train_end"]
+    assert [event[0] for event in log.events[-2:]] == ["epoch_end" if steps == 2 else "epoch_begin", "train_end"]
+    assert len(history.epoch) == len(expected)
     assert len(log.named("train_batch_begin")) == len(log.named("train_batch_end")) == 3
     with pytest.warns(UserWarning, match="steps is 6, but the data ran out after 3"):
         assert training.evaluate(log.model, BATCHES, steps=6) == {"loss": 11}

@@ -39,7 +39,10 @@ def test_ranks_match_one_process_and_only_the_first_prints(count, alone, tmp_pat
             assert all(np.array_equal(own[scenario][key], first[scenario][key]) for own in others)
 
 
-@pytest.mark.parametrize(("when", "message"), [("before", "no data"), ("within", "rank 1 has failed")])
+@pytest.mark.parametrize(
+    ("when", "message"),
+    [("unjoined", "no data"), ("before", "no data"), ("within", "rank 1 has failed"), ("shuffled", "OwnBatches")],
+)
 def test_a_failure_on_one_rank_ends_the_job(when, message, tmp_path):
     job = mpiexec(2, when, tmp_path)
     assert job.returncode != 0

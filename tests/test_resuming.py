@@ -1,5 +1,6 @@
 """A run that is broken off and taken up again has the bits of an unbroken one."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -7,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from loops import Log
+from loops import Log, fit, scripted
 
 import hotloop
 from hotloop import layers as L
@@ -78,8 +79,29 @@ def test_epochs_one_at_a_time_are_one_run_and_a_plain_fit_starts_its_epoch_anew(
         training.fit(*parts, X, Y, verbose=0)
     assert state(*whole) == state(*parts)
     for options, batches in ({}, 2), ({"initial_epoch": "auto"}, 1), ({"initial_epoch": "auto", "batch_size": 20}, 3):
-        training.fit(*hotloop.load(tmp_path / "1-1"), X, Y, verbose=0, callbacks=[log := Log()], **options)
+        with pytest.warns(UserWarning, match="epoch 1 starts again") if batches == 3 else contextlib.nullcontext():
+            training.fit(*hotloop.load(tmp_path / "1-1"), X, Y, verbose=0, callbacks=[log := Log()], **options)
         assert len(log.named("train_batch_end")) == batches
+    net = parts[0]
+    assert training.fit(net, optim.SGD(net.parameters(), lr=0.1), X, Y, verbose=0, initial_epoch="auto").epoch == [0]
+
+
+def test_a_resumed_run_keeps_its_best_checkpoint_its_log_and_its_early_stop(tmp_path):
+    def go(epochs, model=None):
+        callbacks = [
+            scripted(3, 1, 2, 2, 0),
+            training.ModelCheckpoint(tmp_path / "last"),
+            training.ModelCheckpoint(tmp_path / "best", save_best_only=True),
+            training.CSVLogger(tmp_path / "log"),
+            training.EarlyStopping(patience=2),
+        ]
+        return fit(*callbacks, model=model, epochs=epochs, initial_epoch="auto", validation_split=0.4).epoch
+
+    assert go(2) == [0, 1]
+    assert go(5, hotloop.load(tmp_path / "last")) == [2, 3]
+    assert go(5, hotloop.load(tmp_path / "last")) == []
+    assert hotloop.load(tmp_path / "best")[0].params()[0] == 2
+    assert [line.split(",")[0] for line in (tmp_path / "log").read_text().split()] == ["epoch", *"0123"]
 
 
 def interrupt(times=1):

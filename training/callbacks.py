@@ -16,6 +16,7 @@ import numpy as np
 from hotloop.kernels import checks
 from hotloop.optim.schedules import Schedule
 
+from .history import History
 from .hooks import Callback, Logs
 from .progress import say
 from .saving import contents, save
@@ -54,6 +55,10 @@ class _Monitoring(_Talking):
             )
         return None
 
+    def _needs(self) -> dict[str, list[str]]:
+        """The keys of the logs that each argument names."""
+        return {"monitor": [self.monitor]}
+
     def _beats(self, value: float, other: float) -> bool:
         return self._sign * value < self._sign * other - self.min_delta
 
@@ -71,7 +76,7 @@ class EarlyStopping(_Monitoring):
     `restore_best_weights` puts the best epoch's parameters back when training ends, for whatever reason it does.
     """
 
-    _kept = "best", "best_epoch", "wait", "best_weights"
+    _kept = "best", "best_epoch", "wait", "best_weights", "stopped_epoch"
 
     def __init__(
         self, monitor: str = "val_loss", min_delta: float = 0, patience: int = 0, verbose: int = 0, mode: str = "auto",
@@ -95,6 +100,8 @@ class EarlyStopping(_Monitoring):
         super().load_state_dict(state)
         if self.restore_best_weights and self.best_epoch is not None and self.best_weights is None:
             self.best_weights = self.model.params().copy()  # they were put back when the last run ended
+        if self.stopped_epoch and self.wait >= max(self.patience, 1):
+            self.model.stop_training = True
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if (value := self._value(logs)) is None:
@@ -152,11 +159,20 @@ class ModelCheckpoint(_Monitoring):
         fields = (field for _, field, _, _ in string.Formatter().parse(self.filepath) if field is not None)
         self._fields = set(fields) - {"epoch", "batch"}
         self._batches = self._epoch = self._batch = 0
+        try:
+            self.filepath.format_map(dict.fromkeys(self._fields, 0.0) | {"epoch": 1, "batch": 1, "size": 1})
+        except (ValueError, LookupError, AttributeError, TypeError) as error:
+            raise ValueError(
+                f"filepath must be a format for the logs' numbers, got {self.filepath!r}: {error}"
+            ) from None
+
+    def _needs(self) -> dict[str, list[str]]:
+        return {"filepath": sorted(self._fields), "monitor": [self.monitor] * self.save_best_only}
 
     def on_train_begin(self, logs: Logs) -> None:
         """Refuses now what would fail when the first file is due. Another callback may add keys, but no "val_" ones."""
         known = [key for key in self.params["metrics"] if self.save_freq == "epoch" or not key.startswith("val_")]
-        for name, keys in ("filepath", self._fields), ("monitor", [self.monitor] * self.save_best_only):
+        for name, keys in self._needs().items():
             if odd := [key for key in keys if key not in known and (key.startswith("val_") or not key.isidentifier())]:
                 raise ValueError(f"{name} must use keys that are logged when it saves, such as {known}; got {odd[0]!r}")
         if self.rank == 0:
@@ -205,6 +221,17 @@ class CSVLogger(Callback):
         self.filename, self.separator = _checked_path("filename", filename), separator
         self.append = checks.flag("append", append)
         self._columns: list[str] = []
+        self._earlier, self._written = b"", 0  # what the file held, and this run's rows
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"written": self._written}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A run that is resumed keeps its rows so far."""
+        self._written = state["written"]
+        if self.rank == 0 and self._earlier.startswith(b"epoch"):
+            Path(self.filename).write_bytes(self._earlier)
+            self._write("w", self._rows()[: self._written])
 
     def _rows(self) -> list[dict[str, Any]]:
         with open(self.filename, newline="", encoding="utf-8-sig") as file:
@@ -223,6 +250,7 @@ class CSVLogger(Callback):
         if self.rank == 0:
             _check_writable("filename", path := Path(self.filename))
             path.parent.mkdir(parents=True, exist_ok=True)
+            self._earlier, self._written = path.read_bytes() if path.is_file() and not self.append else b"", 0
             path.open("a" if self.append else "w").close()
             self._rows()
             if self._columns and "epoch" not in self._columns:
@@ -232,7 +260,7 @@ class CSVLogger(Callback):
         if self.rank:
             return
         row = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in logs.items()}
-        row["epoch"] = epoch
+        row["epoch"], self._written = epoch, self._written + 1
         if new := sorted({*row, *self.params["metrics"]} - {"epoch", *self._columns}):
             earlier = self._rows()
             self._columns = [*(self._columns or ["epoch"]), *new]
@@ -344,3 +372,19 @@ class TerminateOnNaN(Callback):
             self.model.stop_training = True
             if self.rank == 0:
                 say(f"batch {batch}: the loss is {logs['loss']}, so training stops")
+
+
+def check_keys(callbacks: list[Callback], keys: list[str]) -> None:
+    """Refuse a key that will never be logged. That cannot be known beside a callback of the user's, which may add it."""
+    ours = (callback for callback in callbacks if type(callback).__module__ in (__name__, History.__module__))
+    if len(list(ours)) < len(callbacks):
+        return
+    known = keys + ["lr"] * any(isinstance(c, LearningRateScheduler | ReduceLROnPlateau) for c in callbacks)
+    for callback in callbacks:
+        for name, needed in callback._needs().items() if isinstance(callback, _Monitoring) else ():
+            if odd := [key for key in needed if key not in (*known, "size")]:
+                hint = ", which needs validation_data or validation_split" * (odd[0][4:] in known)
+                raise ValueError(
+                    f"{type(callback).__name__}'s {name} must use keys that are logged, which are {known}; "
+                    f"got {odd[0]!r}{hint}"
+                )

@@ -1,5 +1,6 @@
 """The loop over epochs."""
 
+import warnings
 from collections.abc import Container
 from typing import Any, NamedTuple
 
@@ -82,7 +83,7 @@ class Training(Scoring):
         found, iteration = self.run.team.from_first(net._bookmark), self._opt.iteration
         plan = [source.samples, getattr(source, "batch_size", None), self._plan.shuffle, self.steps]
         if first == "auto":
-            first = 0 if found is None else found.epoch
+            first = 0 if found is None or not iteration else found.epoch
         self._mark = net._bookmark = Bookmark(int(first or 0), iteration=iteration, plan=plan)
         if found is None or (found.epoch, found.iteration) != (first, iteration):
             return None
@@ -90,6 +91,12 @@ class Training(Scoring):
             vars(self._mark).update(batch=found.batch, key=found.key, done=found.done)
             if len(found.sums) == len(self.tally.nothing):
                 self._mark.rows, self._mark.sums = found.rows, found.sums
+        elif found.batch and self.run.team.rank == 0:
+            warnings.warn(
+                f"epoch {found.epoch + 1} starts again: its rows, batch_size, shuffle and steps_per_epoch were "
+                f"{found.plan}, and are now {plan}",
+                stacklevel=5,
+            )
         return found
 
     def _epoch(self) -> None:
@@ -100,6 +107,9 @@ class Training(Scoring):
             self._start()
         if not self.batches(mark.batch):
             net.stop_training = True
+            if not tally.rows:
+                return
+        team.check_aligned(net)
         logs = tally.logs()
         for unit in net._units():
             unit._end_epoch(team.gathered)

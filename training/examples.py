@@ -91,12 +91,14 @@ class Reader:
         """A dict for x or y may have other keys too."""
         found: Columns = []
         for field, value, names in zip(Given._fields, given, self._names, strict=True):
-            if isinstance(value, Mapping) and field in self._needed:
+            if isinstance(value, Mapping) and not is_column(value) and field in self._needed:
                 if absent := [name for name in self._needed[field] if name not in value]:
                     raise ValueError(f"{self.owner}{field} must have the key {absent[0]!r}, got {[*value]}")
                 value = {name: value[name] for name in names if name in value}
             elif isinstance(value, list | tuple) and value and isinstance(value[0], np.generic):
                 value = np.array(value)  # of numbers, though they have a shape
+            elif hasattr(value, "tocsr"):
+                value = value.tocsr()  # one of SciPy's formats is a dict
             found.append(by_name(self.owner + field, value, names, field == "x") if names else [])
         return found
 

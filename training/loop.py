@@ -11,7 +11,8 @@ from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
 from . import mpi, sources
-from .callbacks import ModelCheckpoint
+from .callbacks import ModelCheckpoint, check_keys
+from .columns import is_column
 from .epochs import Plan, Training
 from .examples import Given, Reader
 from .history import History
@@ -53,7 +54,9 @@ def _validation(
         if given := [name for name, value in unused.items() if value is not None]:
             raise ValueError(f"validation_{given[0]} needs validation_data, got none")
         return source.split(split) if split and isinstance(source, Table) else None
-    if isinstance(data, tuple | list) and (isinstance(data, tuple) or not sources.is_stream(reader, data, data)):
+    if isinstance(data, tuple | list) and (
+        isinstance(data, tuple) or not sources.is_stream(reader, data, data) or any(map(is_column, data))
+    ):
         if len(data) not in (2, 3):
             raise ValueError(f"validation_data must be (x, y) or (x, y, sample_weight), got {len(data)} entries")
         x, y, weights = (*data, None)[:3]
@@ -72,10 +75,21 @@ def _check_repeats(name: str, source: Source | None, argument: str, steps: int |
 
 
 def _ordered(callbacks: list[Callback]) -> list[Callback]:
-    """As listed; but a checkpoint waits for the callbacks whose states it saves."""
+    """As listed; but a checkpoint waits for the callbacks whose states it saves, best-only checkpoints among them."""
     saving = [isinstance(callback, ModelCheckpoint) for callback in callbacks]
     end = max((i + 1 for i, c in enumerate(callbacks) if overrides(c, "state_dict") and not saving[i]), default=0)
-    return [callbacks[i] for i in sorted(range(end), key=saving.__getitem__)] + callbacks[end:]
+    moved = [callbacks[i] for i in sorted(range(end), key=saving.__getitem__)] + callbacks[end:]
+    savers = iter(sorted((c for c in moved if isinstance(c, ModelCheckpoint)), key=lambda c: not c.save_best_only))
+    return [next(savers) if isinstance(callback, ModelCheckpoint) else callback for callback in moved]
+
+
+def _options(opt: Optimizer) -> list[Any]:
+    """What ranks must agree on. They take the rates from the first."""
+    return [
+        {name: value for name, value in group.items() if name != "lr" and isinstance(value, numbers.Real | tuple)}
+        | {"shapes": [param.data.shape for param in group["params"]]}
+        for group in opt.param_groups
+    ]
 
 
 def model_iteration(
@@ -153,13 +167,15 @@ def model_iteration(
         history = next((c for c in listed if type(c) is History and not c.epoch), None) or History()
         progress = Progress(mode, verbose, dict if tally is None else tally.logs)
         listed = [c for c in listed if c is not history] + [history] * training
+        if training:
+            check_keys(listed, keys)
         hooks = Hooks(listed + [progress] * (verbose > 0 and team.rank == 0), net, opt, team.rank, params)
 
     team.agree(
         **{name: params[name] for name in ("batch_size", "epochs", "steps", "samples", "metrics")},
         mode=mode, initial_epoch=initial_epoch, shuffle=shuffle, validation_freq=due, validation_steps=validation_steps,
         validation_data=held and held.samples, net=(net.dtype, [slot.spec.shape for slot in net._slots.values()]),
-        opt=opt and (type(opt).__name__, [[p.data.shape for p in group["params"]] for group in opt.param_groups]),
+        opt=opt and (type(opt).__name__, _options(opt)), class_weight=class_weight,
     )  # fmt: skip
     run, stop = Run(net, team, guard, hooks), net.stop_training
     with team.running(), guard, contextlib.closing(progress):
@@ -234,7 +250,7 @@ def evaluate(
     verbose: int = 0,
     comm: Any = None,
 ) -> dict[str, float]:
-    """The mean "loss" and metrics over the examples, in inference mode. They do not depend on `batch_size`."""
+    """The mean "loss" and metrics over the examples, in inference mode."""
     return model_iteration(**locals(), mode="test")
 
 

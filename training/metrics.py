@@ -110,7 +110,7 @@ def _custom(name: str, function: Callable[[Array, Array], Any], outputs: Outputs
 
 
 _NAMED: dict[str, Measure] = {
-    **dict.fromkeys(("accuracy", "acc"), _accuracy),
+    **dict.fromkeys(("accuracy", "acc", "categorical_accuracy", "sparse_categorical_accuracy"), _accuracy),
     **dict.fromkeys(("mae", "mean_absolute_error"), functools.partial(_error, "mae")),
     **dict.fromkeys(("mse", "mean_squared_error"), functools.partial(_error, "mse")),
     **dict.fromkeys(("top_k_categorical_accuracy", "sparse_top_k_categorical_accuracy"), functools.partial(_top, 5)),

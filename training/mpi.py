@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 import os
+import signal
 import sys
 import time
 import traceback
@@ -12,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
+from hotloop.kernels import sums
 from hotloop.kernels.checks import Array
 from hotloop.kernels.cpu import threads
 from hotloop.layers.embedding import Embedding
@@ -31,17 +34,25 @@ def _parts(vector: Array) -> Iterator[Array]:
     return (vector[start : start + _MOST_ELEMENTS] for start in range(0, vector.size, _MOST_ELEMENTS))
 
 
-def _abort(comm: Any) -> None:
+def _abort(comm: Any = None) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     time.sleep(0.5)  # mpiexec drops the output that it has not yet forwarded
-    comm.Abort(1)
+    if comm is None:
+        signal.raise_signal(signal.SIGTERM)  # of a process that has not joined, MPICH notices a signal but no status
+    else:
+        comm.Abort(1)
 
 
 def abort_after_failure() -> None:
-    """For `atexit`. A rank that has died of an exception would wait in MPI_Finalize, and the others for that rank."""
-    mpi, failed = sys.modules.get("mpi4py.MPI"), hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    if failed and mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+    """For `atexit`. The other ranks would wait for one that has died of an exception, before MPI_Init or after."""
+    if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+        return
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not mpi.Is_initialized():
+        if os.environ.get("PMI_SIZE", "1") != "1":
+            _abort()
+    elif not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
         _abort(mpi.COMM_WORLD)
 
 
@@ -159,6 +170,16 @@ class Ranks(Team):
                 opt.state.pop(param, None)
                 opt.state.update({param: state} if state else {})
 
+    def check_aligned(self, net: Network) -> None:
+        first, *others = self.gathered(sums.total(net.params(), "squares"))
+        for rank, own in enumerate(others, 1):  # hosts of two kinds may differ by rounding
+            if math.isfinite(first) and not math.isclose(own, first, rel_tol=1e-5):
+                self._together = True
+                raise RuntimeError(
+                    f"the parameters of rank {rank} have drifted from those of rank 0: a callback that changes the "
+                    "network or the optimiser must do the same on all ranks"
+                )
+
     def stops(self, net: Network, guard: Guard) -> bool:
         stop, interrupted = self.summed([net.stop_training, guard.pending])
         guard.stage = PASSING  # at all times, so that all ranks are interrupted after the same step
@@ -192,7 +213,7 @@ class Ranks(Team):
         made = [bool(rows) and slot.parameter is not None and slot.parameter.grad is not None for slot in learned]
         parts: list[Any] = [values, [not rows], made, *(unit._tally(rows) for unit in measuring)]
         ends = np.cumsum([len(part) for part in parts[:-1]])
-        sums, (idle,), reached, *tallies = np.split(self._sum(np.concatenate(parts, dtype=float)), ends)
+        totals, (idle,), reached, *tallies = np.split(self._sum(np.concatenate(parts, dtype=float)), ends)
         for unit, tally in zip(measuring, tallies, strict=True):
             unit._from_tally(tally, total)
         for slot, anywhere in zip(learned, reached, strict=True):
@@ -207,4 +228,4 @@ class Ranks(Team):
         if idle:  # those ranks have drawn no noise
             rng = net._rng.bit_generator
             rng.state = self._comm.bcast(rng.state, next(r for r, n in enumerate(self.gathered_counts(rows)) if n))
-        return sums.tolist()
+        return totals.tolist()

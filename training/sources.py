@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
@@ -115,6 +116,10 @@ class Table(Source):
         return Share(self.take(ordering.part(rows, own)) if own.stop > own.start else None, own.start, count)
 
 
+def _checksum(batch: Batch) -> int:
+    return sum(zlib.crc32(np.ascontiguousarray(array).data) for array in batch.inputs)
+
+
 class Stream(Source):
     """An iterable of batches, each of which is checked as it comes."""
 
@@ -163,10 +168,10 @@ class Stream(Source):
         self.done += 1
         if self._own or len(counts) == 1:
             return Share(batch, sum(counts[: self._team.rank]), sum(counts))
-        if batch is None or len(set(counts)) > 1:
+        if batch is None or len(set(counts)) > 1 or len(set(self._team.gathered_counts(_checksum(batch)))) > 1:
             raise ValueError(
-                f"{self._reader.owner}x must give all ranks the same batches, got ones of {counts} rows: wrap each "
-                "rank's own in training.OwnBatches"
+                f"{self._reader.owner}x must give all ranks the same batches, got different ones, of {counts} rows: "
+                "seed its shuffling alike on all, or wrap each rank's own in training.OwnBatches"
             )
         own = self._team.share(batch.rows)
         return Share(batch.take(own) if own.stop > own.start else None, own.start, batch.rows)

@@ -32,6 +32,9 @@ class Team:
     def align(self, net: Network, opt: Optimizer | None) -> None:
         """Give all ranks the state of the first."""
 
+    def check_aligned(self, net: Network) -> None:
+        """Raise unless they still have it."""
+
     def from_first(self, value: Any) -> Any:
         return value
 
