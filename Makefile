@@ -3,13 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench lint types format
+.PHONY: demo test test-cuda bench lint types format
 
 demo: $(VENV)/.demo
 	$(BIN)/hotloop demo $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
+
+# The CUDA kernels, emulated on the CPU and compiled for two GPUs. It needs a C compiler, and no GPU.
+test-cuda: $(VENV)/.test-cuda
+	$(BIN)/python tests/gpu/run.py --emulated
 
 bench: $(VENV)/.bench
 	$(BIN)/pytest bench $(ARGS)

@@ -4,12 +4,14 @@ from hotloop import interop, kernels, layers, optim, training
 from hotloop.kernels.conv_passes import get_conv_algorithm, set_conv_algorithm
 from hotloop.kernels.cpu.cache import get_cache_dir, set_cache_dir
 from hotloop.kernels.cpu.threads import get_num_threads, set_num_threads
+from hotloop.kernels.precision import get_allow_tf32, set_allow_tf32
 from hotloop.training.saving import load, save
 
 from ._version import __version__
 
 __all__ = [
     "__version__",
+    "get_allow_tf32",
     "get_cache_dir",
     "get_conv_algorithm",
     "get_num_threads",
@@ -19,6 +21,7 @@ __all__ = [
     "load",
     "optim",
     "save",
+    "set_allow_tf32",
     "set_cache_dir",
     "set_conv_algorithm",
     "set_num_threads",

@@ -1,6 +1,7 @@
 """`hotloop info`."""
 
 import contextlib
+import importlib.util
 import os
 import platform
 import subprocess
@@ -28,7 +29,10 @@ def _gpu() -> str:
         names = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):
         names = []
-    return f"{', '.join(names)} (not used: hotloop runs on the CPU)" if names else "none found"
+    if not names:
+        return "none found"
+    ready = all(map(importlib.util.find_spec, ("cupy", "numba_cuda")))
+    return ", ".join(names) + ("" if ready else " (to use it: pip install 'hotloop[cuda]')")
 
 
 def _cache() -> str:

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from . import checks, layout
+from . import checks, cuda, devices, layout
 from .checks import ActivationLike, Array, DType, Tensor
 from .cpu import activation as cpu
 from .cpu.activation import Activation
-from .cpu.memory import data_address
 
 ACTIVATIONS = ("identity", *cpu.ACTIVATIONS)
 _COST = 8  # instructions for a vector, between the cheapest activation and the dearest
@@ -27,22 +26,25 @@ def _unless_same(array: Array, out: Tensor | None) -> Array | None:
     if out is None:
         return array
     other = checks.view("out", out)
-    same = (data_address(other), other.shape, other.strides) == (data_address(array), array.shape, array.strides)
+    same = (devices.address(other), other.shape, other.strides) == (devices.address(array), array.shape, array.strides)
     return None if same else array
 
 
+@devices.placed
 def activate(x: Tensor, activation: ActivationLike, *, out: Tensor | None = None) -> Array:
     """Apply one of `ACTIVATIONS`, or a function written with `kernels.math`, to each element of `x`.
 
     `out` may be `x` itself.
     """
     x, function = checks.real("x", x), checks.activation(activation)
-    out = checks.output(out, x.dtype, x.shape, x=_unless_same(x, out))
+    out = checks.output(out, x, x.shape, x=_unless_same(x, out))
     order = layout.order_of(x)
-    if function is None:
-        y = layout.empty(x.shape, x.dtype, order) if out is None else out
+    if function is None or devices.on_gpu(x):
+        y = layout.empty(x.shape, x, order) if out is None else out
+        if function is not None:
+            return cuda.mapping.activate(function, x, y)
         return y if _unless_same(x, y) is None else layout.copy(x, y)
-    y = layout.workplace(out, x.shape, x.dtype, order)
+    y = layout.workplace(out, x.shape, x, order)
     cpu.apply.launch(
         x.dtype, layout.stream(x.nbytes, _COST), forward_address(function, x.dtype), layout.dense(x, order), y, x.size
     )
@@ -58,12 +60,16 @@ def through_activation(
     else:
         routine, v = function.backward, get_input()
     order = layout.order_of(v)
-    dx = layout.workplace(out, v.shape, v.dtype, order)
+    dx = layout.workplace(out, v.shape, v, order)
+    if devices.on_gpu(v):
+        cuda.mapping.activate_backward(function, routine is not function.backward, v, dy, dx)
+        return dx
     v, dy = layout.dense(v, order), layout.dense(dy, order)
     cpu.apply_backward.launch(v.dtype, layout.stream(v.nbytes, _COST), routine.address(v.dtype), v, dy, dx, v.size)
     return dx
 
 
+@devices.placed
 def activate_backward(
     dy: Tensor,
     x: Tensor,
@@ -76,13 +82,13 @@ def activate_backward(
 ) -> InputGradient:
     """The gradient of `activate`. Giving its result `y` saves computing it again."""
     x, function = checks.real("x", x), checks.activation(activation)
-    dy = checks.real("dy", dy, x.dtype, x.shape)
-    y = None if y is None else checks.real("y", y, x.dtype, x.shape)
-    (dx,) = checks.gradient_outputs(needs, out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x, y=y)
+    dy = checks.real("dy", dy, x, x.shape)
+    y = None if y is None else checks.real("y", y, x, x.shape)
+    (dx,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x, y=y)
     if not needs[0]:
         return InputGradient(None)
     if function is None:
-        result = layout.copy(dy, layout.workplace(dx, x.shape, x.dtype, layout.order_of(x), accumulate))
+        result = layout.copy(dy, layout.workplace(dx, x.shape, x, layout.order_of(x), accumulate))
     else:
         result = through_activation(function, dy, y, lambda: x, None if accumulate else dx)
     return InputGradient(layout.deliver(result, dx, accumulate))

@@ -8,13 +8,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import tracing
+from . import devices, tracing
 from .captures import remembered
 from .cpu.activation import ACTIVATIONS, Activation, traced
 
-Array: TypeAlias = np.ndarray[Any, Any]
-DType: TypeAlias = np.dtype[Any]
-Tensor: TypeAlias = Any  # a NumPy array, or anything on the CPU with DLPack
+Array: TypeAlias = devices.Array
+DType: TypeAlias = devices.DType
+Like: TypeAlias = devices.Like
+Tensor: TypeAlias = Any  # a NumPy array, or anything with DLPack or CUDA's array interface
 Shape: TypeAlias = tuple[int, ...]
 ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
 
@@ -23,7 +24,7 @@ _FLAGS = frozenset([bool])
 
 
 def view(name: str, value: Tensor) -> Array:
-    """`value` as a plain NumPy array on the same memory."""
+    """`value` as a plain NumPy or CuPy array on the same memory."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, np.ndarray):
@@ -32,6 +33,8 @@ def view(name: str, value: Tensor) -> Array:
         return np.asarray(value)
     if isinstance(value, np.generic):  # what arithmetic on an array with no axes gives
         return np.broadcast_to(value, ())
+    if devices.on_gpu(value) or devices.is_on_a_gpu(value):
+        return devices.adopted(name, value)
     if not hasattr(value, "__dlpack__"):
         raise TypeError(f"{name} must be a NumPy array or support DLPack, got {type(value).__name__}")
     try:
@@ -40,32 +43,53 @@ def view(name: str, value: Tensor) -> Array:
         raise TypeError(f"{name} must be readable on the CPU through DLPack, but: {error}") from error
 
 
-def _check(name: str, array: Array, dtype: DType | None, shape: Shape | None) -> None:
-    if dtype is None:
+def beside(name: str, array: Array, like: Like) -> Array:
+    if not type(array) is type(like) is np.ndarray and devices.number(array) != devices.number(like):
+        here, there = devices.described(like), devices.described(array)
+        raise ValueError(f"{name} must be on {here} like the other arrays, got an array on {there}")
+    return array
+
+
+def within_reach(name: str, value: Tensor, like: Like) -> Array:
+    """Indices, class numbers or a mask. They may be on the host even if the other arrays are not."""
+    array = view(name, value)
+    return array if type(array) is np.ndarray else beside(name, array, like)
+
+
+def _check(name: str, array: Array, like: Like | None, shape: Shape | None) -> None:
+    if like is None:
         if array.dtype not in REALS:
             raise TypeError(f"{name} must be float32 or float64, got {array.dtype}")
-    elif array.dtype != dtype:
+    elif beside(name, array, like).dtype != (dtype := devices.dtype_of(like)):
         raise TypeError(f"{name} must be {dtype} like the other arrays, got {array.dtype}")
     if shape is not None and array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
 
 
-def real(name: str, value: Tensor, dtype: DType | None = None, shape: Shape | None = None) -> Array:
-    """An input of reals, with `dtype` and `shape` where they are given. Its strides are whole elements."""
-    array = value if type(value) is np.ndarray else view(name, value)
-    if array.dtype is not (_SINGLE if dtype is None else dtype) or (shape is not None and array.shape != shape):
-        _check(name, array, dtype, shape)
+def real(name: str, value: Tensor, like: Like | None = None, shape: Shape | None = None) -> Array:
+    """An input of reals, with the dtype and device of `like`, and `shape`. Its strides are whole elements."""
+    if type(array := value) is not np.ndarray:
+        _check(name, array := view(name, value), like, shape)
+        if type(array) is not np.ndarray:
+            return array
+    elif array.dtype is not (_SINGLE if like is None else type(like) is np.ndarray and like.dtype) or (
+        shape is not None and array.shape != shape
+    ):
+        _check(name, array, like, shape)
     return array if array.flags.aligned else array.copy()
 
 
-def vector(name: str, value: Tensor | None, dtype: DType, length: int) -> Array | None:
+def vector(name: str, value: Tensor | None, like: Like, length: int) -> Array | None:
     """An optional input with one value per channel, made contiguous."""
-    return None if value is None else np.ascontiguousarray(real(name, value, dtype, (length,)))
+    if value is None:
+        return None
+    array = real(name, value, like, (length,))
+    return array if array.flags.c_contiguous else array.copy()
 
 
-def _overlaps_itself(array: Array) -> bool:
+def overlaps_itself(array: Array) -> bool:
     """False only if no two elements can share memory."""
-    if array.flags.forc or array.size == 0:
+    if array.flags.c_contiguous or array.size == 0:
         return False
     reach = array.itemsize
     for stride, length in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
@@ -77,21 +101,23 @@ def _overlaps_itself(array: Array) -> bool:
 
 def overlap(a: Array, b: Array) -> bool:
     """False only if the arrays have no element in common."""
+    if type(a) is not np.ndarray:
+        a, b = devices.outline(a), devices.outline(b)
     try:
         return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
 
-def writable(name: str, value: Tensor, dtype: DType | None, shape: Shape | None, **apart: Array | None) -> Array:
+def writable(name: str, value: Tensor, like: Like | None, shape: Shape | None, **apart: Array | None) -> Array:
     """An array to be written to, which shares no memory with the arrays in `apart`."""
     array = view(name, value)
-    _check(name, array, dtype, shape)
-    if not array.flags.writeable:
+    _check(name, array, like, shape)
+    if not devices.is_writeable(array, value):
         raise ValueError(f"{name} must be writeable, got a read-only array")
-    if not array.flags.aligned:
+    if type(array) is np.ndarray and not array.flags.aligned:
         raise ValueError(f"{name} must be aligned to its dtype, got an unaligned array")
-    if _overlaps_itself(array):
+    if overlaps_itself(array):
         raise ValueError(f"{name} must not overlap itself, got shape {array.shape} with strides {array.strides}")
     for other_name, other in apart.items():
         if other is not None and overlap(array, other):
@@ -99,16 +125,16 @@ def writable(name: str, value: Tensor, dtype: DType | None, shape: Shape | None,
     return array
 
 
-def output(out: Tensor | None, dtype: DType, shape: Shape, **inputs: Array | None) -> Array | None:
+def output(out: Tensor | None, like: Like, shape: Shape, **inputs: Array | None) -> Array | None:
     """The `out=` of a forward function."""
-    return None if out is None else writable("out", out, dtype, shape, **inputs)
+    return None if out is None else writable("out", out, like, shape, **inputs)
 
 
 def gradient_outputs(
     needs: Sequence[bool],
     out: Sequence[Tensor | None] | None,
     accumulate: bool,
-    dtype: DType,
+    like: Like,
     shapes: dict[str, Shape],
     **inputs: Array | None,
 ) -> list[Array | None]:
@@ -130,7 +156,7 @@ def gradient_outputs(
         label = f"out[{index}] ({name})"
         if given is not None and not needed:
             raise ValueError(f"{label} must be None, since needs leaves it out; got an array")
-        arrays.append(None if given is None else writable(label, given, dtype, shape, **inputs))
+        arrays.append(None if given is None else writable(label, given, like, shape, **inputs))
         inputs[label] = arrays[-1]
     return arrays
 
@@ -172,7 +198,7 @@ def scalar(name: str, value: Any) -> float:
         array = view(name, value)
         if array.shape != ():
             raise ValueError(f"{name} must have shape (), got {array.shape}")
-        value = array[()]
+        value = devices.to_host(array)[()]
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")
     return float(value)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, geometry, packing, winograd
+from . import checks, cuda, devices, geometry, packing, winograd
+from .activations import forward_address
 from .checks import Array, DType, Shape
 from .cpu import (
     conv_data,
@@ -19,6 +20,7 @@ from .cpu import (
     winograd_plan,
     winograd_weights,
 )
+from .cpu.activation import Activation
 from .cpu.builtin import ANY_DTYPE
 from .cpu.conv_plan import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
 from .cpu.launcher import Kernel, Schedule
@@ -134,18 +136,22 @@ def _prepare(kind: int, g: Geometry, dtype: DType, source: Shape, dest: Shape, w
 
 def convolve(
     kind: int, g: Geometry, source: Array, w: Array, snapshot: Packed | None, dest: Array, bias: Array | None = None,
-    activation: int = 0, add: bool = False,
+    activation: Activation | None = None, add: bool = False,
 ) -> Array:  # fmt: skip
     """The forward pass or the data gradient, from `source` into `dest`."""
-    if g.batch:
+    if g.batch and devices.on_gpu(dest):
+        cuda.convolution.convolve(kind == BACKWARD_DATA, g, source, w, snapshot, dest, bias, activation, add)
+    elif g.batch:
         kernel, schedule, first, form = _prepare(kind, g, w.dtype, source.strides, dest.strides, w.strides, bool(add))
-        args = *first, source, w, bias, dest, activation
+        args = *first, source, w, bias, dest, forward_address(activation, w.dtype)
         packing.launch(kernel, w.dtype, schedule, snapshot if form else None, form, schedule.shared_bytes, *args)
     return dest
 
 
 def weight_gradient(g: Geometry, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
     """Set, or add to, dw; and set the contiguous dbias. Either may be None."""
+    if g.batch and devices.on_gpu(x):
+        return cuda.convolution.weight_gradients(g, dy, x, dw, dbias, add)
     if g.batch and not (dw is dbias is None):
         w_strides, g = ((0,) * x.ndim, g._replace(algorithm="direct")) if dw is None else (dw.strides, g)
         kernel, schedule, first, _ = _prepare(BACKWARD_WEIGHTS, g, x.dtype, x.strides, dy.strides, w_strides, bool(add))

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import checks, geometry, layout, packing, sums
-from .activations import forward_address, through_activation
+from . import checks, devices, geometry, layout, packing, sums
+from .activations import through_activation
 from .checks import ActivationLike, Array, Shape, Tensor
 from .conv_passes import Geometry, checked_geometry, convolve, weight_gradient
 from .cpu.conv_plan import BACKWARD_DATA, FORWARD
@@ -52,25 +52,26 @@ class Call(NamedTuple):
 
     def forward(self, bias: Tensor | None, activation: ActivationLike, out: Tensor | None) -> Array:
         (x, w, snapshot, g, _), (kind, shape) = self, self._result()
-        bias, function = checks.vector("bias", bias, x.dtype, shape[1]), checks.activation(activation)
-        out = checks.output(out, x.dtype, shape, x=x, w=w, bias=bias)
+        bias, function = checks.vector("bias", bias, x, shape[1]), checks.activation(activation)
+        out = checks.output(out, x, shape, x=x, w=w, bias=bias)
         y = layout.image_like(x, shape) if out is None else out
-        return convolve(kind, g, x, w, snapshot, y, bias, forward_address(function, x.dtype))
+        return convolve(kind, g, x, w, snapshot, y, bias, function)
 
     def backward(
         self, dy: Tensor, bias: Tensor | None, activation: ActivationLike, y: Tensor | None, needs: Sequence[bool],
         out: Sequence[Tensor | None] | None, accumulate: bool,
     ) -> ConvGradients:  # fmt: skip
         (x, w, snapshot, g, transposed), (_, shape) = self, self._result()
-        bias, function = checks.vector("bias", bias, x.dtype, shape[1]), checks.activation(activation)
-        dy, y = checks.real("dy", dy, x.dtype, shape), None if y is None else checks.real("y", y, x.dtype, shape)
+        bias, function = checks.vector("bias", bias, x, shape[1]), checks.activation(activation)
+        dy, y = checks.real("dy", dy, x, shape), None if y is None else checks.real("y", y, x, shape)
         shapes, inputs = {"dx": x.shape, "dw": w.shape, "dbias": shape[1:2]}, {"dy": dy, "x": x, "w": w, "bias": bias}
-        dx, dw, dbias = checks.gradient_outputs(needs, out, accumulate, x.dtype, shapes, **inputs, y=y)
+        dx, dw, dbias = checks.gradient_outputs(needs, out, accumulate, x, shapes, **inputs, y=y)
         add_dx, add_dw, totals = accumulate and dx is not None, accumulate and dw is not None, None
         dx = layout.image_like(x, x.shape) if needs[0] and dx is None else dx
-        dw = layout.empty(w.shape, x.dtype, layout.order_of(w)) if needs[1] and dw is None else dw
+        dw = layout.empty(w.shape, x, layout.order_of(w)) if needs[1] and dw is None else dw
         # A temporary like dy is made for a few images at a time, so that memory does not grow with the batch.
         copies = function is not None or (transposed and needs[2] and not layout.is_dense(dy, layout.order_of(dy)))
+        copies &= not devices.on_gpu(x)  # whose kernels need the whole batch to fill it
         count = even_size(len(x), CONV_TEMPORARY_BYTES * len(x) // max(dy.nbytes, 1) if copies else len(x), 1)
         for start in range(0, max(len(x), 1), count):
             images = slice(start, start + count)
@@ -79,7 +80,7 @@ class Call(NamedTuple):
             if function is not None:
                 recompute = functools.partial(part.forward, bias, None, None)
                 dz = through_activation(function, dz, None if y is None else y[images], recompute)
-            own = layout.workplace(dbias, shape[1:2], x.dtype, (0,), accumulate or start > 0) if needs[2] else None
+            own = layout.workplace(dbias, shape[1:2], x, (0,), accumulate or start > 0) if needs[2] else None
             part._weight_gradients(dz, dw, own, add_dw or start > 0)
             totals = own if totals is None or own is None else layout.copy(own, totals, add=True)
             if dx is not None:
@@ -96,6 +97,7 @@ class Call(NamedTuple):
             layout.copy(sums.per_channel(dy), dbias)
 
 
+@devices.placed
 def conv(
     x: Tensor,
     w: Tensor | Packed,
@@ -116,11 +118,12 @@ def conv(
     The result is (N, K, *outputs): channels-first in memory if x is, and otherwise channels-last, which is faster.
     """
     x = geometry.images(x)
-    w, snapshot = packing.unwrap("w", w, x.dtype)
+    w, snapshot = packing.unwrap("w", w, x)
     g = _geometry(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).forward(bias, activation, out)
 
 
+@devices.placed
 def conv_backward(
     dy: Tensor,
     x: Tensor,
@@ -143,6 +146,6 @@ def conv_backward(
     With an activation, pass the forward call's `bias` too; its result `y` saves computing the convolution again.
     """
     x = geometry.images(x)
-    w, snapshot = packing.unwrap("w", w, x.dtype)
+    w, snapshot = packing.unwrap("w", w, x)
     g = _geometry(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).backward(dy, bias, activation, y, needs, out, accumulate)

@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from . import recycling
-from .checks import Array, DType, Shape
+from . import cuda, devices, recycling
+from .checks import Array, Like, Shape
 from .cpu import copying
 from .cpu.integers import ceil_div, even_size
 from .cpu.launcher import Schedule
@@ -64,10 +64,13 @@ def _dense_strides(shape: Shape, order: Order, itemsize: int) -> Shape:
     return tuple(strides)
 
 
-def empty(shape: Shape, dtype: DType, order: Order | None = None) -> Array:
+def empty(shape: Shape, like: Like, order: Order | None = None) -> Array:
     """A fresh array. Unless it is small, it starts on a cache line."""
+    dtype = like if isinstance(like, np.dtype) else like.dtype
     size = math.prod(shape) * dtype.itemsize
     strides = None if order is None or len(order) < 2 else _dense_strides(shape, order, dtype.itemsize)
+    if type(like) is not np.ndarray and devices.on_gpu(like):
+        return devices.empty(shape, dtype, strides, like)  # type: ignore[arg-type]
     if size <= _SMALL_BYTES and strides is None:
         return np.empty(shape, dtype)
     pool = recycling.current.pool if size > _SMALL_BYTES else None
@@ -75,16 +78,20 @@ def empty(shape: Shape, dtype: DType, order: Order | None = None) -> Array:
 
 
 def image_like(x: Array, shape: Shape) -> Array:
-    return empty(shape, x.dtype, image_order(x))
+    return empty(shape, x, image_order(x))
 
 
 def empty_like(array: Array) -> Array:
-    """For a row-major array."""
+    """For a row-major array on the host."""
     return np.empty(array.shape, array.dtype) if array.nbytes <= _SMALL_BYTES else empty(array.shape, array.dtype)
 
 
-def zeros(shape: Shape, dtype: DType, order: Order) -> Array:
+def zeros(shape: Shape, like: Like, order: Order) -> Array:
     """Zeros that start on a cache line. The pages of a large array take no memory until they are touched."""
+    if devices.on_gpu(like):
+        (array := empty(shape, like, order)).fill(0)
+        return array
+    dtype = devices.dtype_of(like)
     memory = np.zeros(math.prod(shape) * dtype.itemsize + LINE_BYTES, np.uint8)
     return np.ndarray(
         shape, dtype, memory, -data_address(memory) % LINE_BYTES, _dense_strides(shape, order, dtype.itemsize)
@@ -103,12 +110,12 @@ def is_dense(array: Array, order: Order) -> bool:
 
 def dense(array: Array, order: Order) -> Array:
     """The array itself if it is dense in this order, or else such a copy."""
-    return array if is_dense(array, order) else copy(array, empty(array.shape, array.dtype, order))
+    return array if is_dense(array, order) else copy(array, empty(array.shape, array, order))
 
 
-def workplace(out: Array | None, shape: Shape, dtype: DType, order: Order, add: bool = False) -> Array:
+def workplace(out: Array | None, shape: Shape, like: Like, order: Order, add: bool = False) -> Array:
     """Where a kernel that overwrites a dense array is to work: in `out` if possible. `deliver` completes the job."""
-    return out if out is not None and not add and is_dense(out, order) else empty(shape, dtype, order)
+    return out if out is not None and not add and is_dense(out, order) else empty(shape, like, order)
 
 
 def deliver(result: Array, out: Array | None, add: bool = False, order: Order | None = None) -> Array:
@@ -151,7 +158,9 @@ def _plan_copy(shape: Shape, source: Shape, dest: Shape, itemsize: int) -> tuple
 
 def copy(source: Array, dest: Array, *, add: bool = False) -> Array:
     """Set, or add to, `dest` from an array of the same shape and dtype that does not overlap it. Returns `dest`."""
-    if dest.size:
+    if devices.on_gpu(dest):
+        cuda.copying.copy(source, dest, add)
+    elif dest.size:
         schedule, axes, rows, columns = _plan_copy(
             dest.shape, element_strides(source), element_strides(dest), dest.itemsize
         )
@@ -172,4 +181,6 @@ def combine(x: Array, a: float, y: Array | None, b: float, out: Array) -> None:
 
     Without y, the second term is left out.
     """
+    if devices.on_gpu(out):
+        return cuda.copying.combine(x, a, y, b, out)
     copying.combine.launch(out.dtype, stream(out.nbytes), x, a, y, b, out, out.size)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import checks, layout, packing
+from . import checks, cuda, devices, layout, packing, sums
 from .activations import forward_address, through_activation
 from .checks import ActivationLike, Array, Shape, Tensor
 from .cpu import matmul as cpu
+from .cpu.activation import Activation
 from .cpu.product import tile_product
 from .packing import Packed
 
@@ -40,7 +41,7 @@ def _operands(a: Array, b: Array, bias: Tensor | None) -> _Operands:
         raise ValueError(f"the batch axes of a and b must broadcast, got shapes {a.shape} and {b.shape}") from None
     m, n = left.shape[-2], right.shape[-1]
     shape = (*batch, *(m,) * (a.ndim > 1), *(n,) * (b.ndim > 1))
-    return _Operands(left, right, checks.vector("bias", bias, a.dtype, n), (*batch, m, n), shape)
+    return _Operands(left, right, checks.vector("bias", bias, a, n), (*batch, m, n), shape)
 
 
 def _merged_rows(array: Array) -> Array | None:
@@ -56,7 +57,7 @@ def _product(
     b: Array,
     c: Array,
     bias: Array | None = None,
-    activation: int = 0,
+    activation: Activation | None = None,
     add: bool = False,
     snapshot: Packed | None = None,
 ) -> None:
@@ -66,11 +67,13 @@ def _product(
     """
     if c.size == 0:
         return
+    if devices.on_gpu(c):
+        return cuda.matmul.matmul(a, b, c, bias, activation, add)
     scattered_rows = c.shape[-1] > 1 and c.strides[-1] != c.itemsize  # the kernel stores rows, and streams a lone one
     if (scattered_rows or c.shape[-1] == 1) and c.shape[-2] > 1 and c.strides[-2] == c.itemsize and bias is None:
         return _product(b.mT, a.mT, c.mT, None, activation, add)
     if scattered_rows:
-        staged = layout.empty(c.shape, c.dtype)
+        staged = layout.empty(c.shape, c)
         _product(a, b, staged, bias, activation, snapshot=snapshot)
         layout.copy(staged, c, add=add)
         return
@@ -84,10 +87,11 @@ def _product(
     keep_b = snapshot is not None and b.ndim == 2
     plan = cpu.plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], (*strides, c.strides[-2] // size), add, keep_b)
     product = 0 if plan.by_vector else tile_product.address(c.dtype)
-    args = plan, product, a, b, bias, c, starts, activation
+    args = plan, product, a, b, bias, c, starts, forward_address(activation, c.dtype)
     packing.launch(cpu.matmul, c.dtype, plan.schedule, snapshot, "matmul", plan.slices_at * size, *args)
 
 
+@devices.placed
 def matmul(
     a: Tensor,
     b: Tensor | Packed,
@@ -101,13 +105,13 @@ def matmul(
     Batch axes broadcast, and a vector for a or b drops an axis of the result, as in NumPy. The result is row-major.
     """
     a = checks.real("a", a)
-    b, snapshot = packing.unwrap("b", b, a.dtype)
+    b, snapshot = packing.unwrap("b", b, a)
     left, right, bias, full, shape = _operands(a, b, bias)
     function = checks.activation(activation)
-    out = checks.output(out, a.dtype, shape, a=a, b=b, bias=bias)
-    y = layout.empty(shape, a.dtype) if out is None else out
+    out = checks.output(out, a, shape, a=a, b=b, bias=bias)
+    y = layout.empty(shape, a) if out is None else out
     whole = y if full == shape else y.reshape(full, copy=False)
-    _product(left, right, whole, bias, forward_address(function, a.dtype), snapshot=snapshot)
+    _product(left, right, whole, bias, function, snapshot=snapshot)
     return y
 
 
@@ -129,9 +133,10 @@ def _summed_product(a: Array, b: Array, c: Array, add: bool) -> None:
 
 
 def _like(array: Array) -> Array:
-    return layout.empty(array.shape, array.dtype, layout.order_of(array))
+    return layout.empty(array.shape, array, layout.order_of(array))
 
 
+@devices.placed
 def matmul_backward(
     dy: Tensor,
     a: Tensor,
@@ -149,13 +154,13 @@ def matmul_backward(
     With an activation, pass the forward call's `bias` too; its result `y` saves computing the product again.
     """
     a = checks.real("a", a)
-    b, _ = packing.unwrap("b", b, a.dtype)
+    b, _ = packing.unwrap("b", b, a)
     left, right, bias, full, shape = _operands(a, b, bias)
     function = checks.activation(activation)
-    dy = checks.real("dy", dy, a.dtype, shape)
-    y = None if y is None else checks.real("y", y, a.dtype, shape)
+    dy = checks.real("dy", dy, a, shape)
+    y = None if y is None else checks.real("y", y, a, shape)
     shapes = {"da": a.shape, "db": b.shape, "dbias": full[-1:]}
-    da, db, dbias = checks.gradient_outputs(needs, out, accumulate, a.dtype, shapes, dy=dy, a=a, b=b, bias=bias, y=y)
+    da, db, dbias = checks.gradient_outputs(needs, out, accumulate, a, shapes, dy=dy, a=a, b=b, bias=bias, y=y)
     if function is not None:
         dy = through_activation(function, dy, y, lambda: matmul(a, b, bias))
     dy = dy.reshape(full)
@@ -166,6 +171,9 @@ def matmul_backward(
         add, db = accumulate and db is not None, _like(b) if db is None else db
         _summed_product(left.mT, dy, db.reshape(right.shape, copy=False), add)
     if needs[2]:
-        add, dbias = accumulate and dbias is not None, layout.empty(full[-1:], a.dtype) if dbias is None else dbias
-        _summed_product(np.ones((1, full[-2]), a.dtype), dy, dbias[None], add)
+        add, dbias = accumulate and dbias is not None, layout.empty(full[-1:], a) if dbias is None else dbias
+        if devices.on_gpu(dy):
+            layout.copy(sums.reduce_to(dy, full[-1:]), dbias, add=add)
+        else:
+            _summed_product(np.ones((1, full[-2]), a.dtype), dy, dbias[None], add)
     return MatmulGradients(da, db, dbias)

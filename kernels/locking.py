@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from numpy.lib.array_utils import byte_bounds
 
 from .checks import Array
+from .devices import outline
 
 _NO_LOCK = contextlib.nullcontext()
 _changed = threading.Condition()
@@ -25,7 +26,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextlib.contextmanager
 def _holding(array: Array) -> Iterator[None]:
-    span, changed, spans = byte_bounds(array), _changed, _spans
+    span, changed, spans = byte_bounds(outline(array)), _changed, _spans
     try:
         with changed:
             changed.wait_for(lambda: all(span[1] <= start or stop <= span[0] for start, stop in spans))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, layout, row_losses
+from . import checks, cuda, devices, layout, row_losses
 from .checks import Array, Shape, Tensor
 from .loss_formulas import FORMULAS, ElementLoss
 from .row_losses import Rows, Rowwise
@@ -70,10 +70,10 @@ def _operands(choice: Choice, predictions: Tensor, labels: Tensor, weights: Tens
     a, kind = checks.real(choice.first, predictions), choice.kind
     checks.choice("reduction", reduction, REDUCTIONS)
     if isinstance(kind, Elementwise):
-        y, shape, rows = checks.real("labels", labels, a.dtype, a.shape), a.shape, None
+        y, shape, rows = checks.real("labels", labels, a, a.shape), a.shape, None
     else:
         order = kind.order(choice.first, a)
-        class_weights = checks.vector("class_weights", choice.class_weights, a.dtype, a.shape[1])
+        class_weights = checks.vector("class_weights", choice.class_weights, a, a.shape[1])
         y, shape = kind.labels(labels, a), kind.shape(a)
         rows = Rows(
             kind,
@@ -83,7 +83,7 @@ def _operands(choice: Choice, predictions: Tensor, labels: Tensor, weights: Tens
             choice.option,
             order,
         )
-    return a, y, checked_weights(weights, a.dtype, shape), shape, rows
+    return a, y, checked_weights(weights, a, shape), shape, rows
 
 
 def _named(operands: _Operands) -> dict[str, Array | None]:
@@ -93,12 +93,13 @@ def _named(operands: _Operands) -> dict[str, Array | None]:
 
 def _reduction(choice: Choice, operands: _Operands, reduction: str, with_values: bool) -> Reduction:
     a, y, weights, shape, rows = operands
+    kind: Any = cuda.losses.Reduction if devices.on_gpu(a) else Reduction
     if rows is None:
-        return Reduction(choice.kind, choice.option, a, y, weights, reduction)  # type: ignore[arg-type]
-    values = layout.empty(shape, a.dtype)
+        return kind(choice.kind, choice.option, a, y, weights, reduction)
+    values = layout.empty(shape, a)
     if with_values:
         rows.kind.launch(rows, values, None, None, None)
-    return Reduction(AS_GIVEN, 0.0, values, values, weights, reduction)
+    return kind(AS_GIVEN, 0.0, values, values, weights, reduction)
 
 
 def _forward(
@@ -110,7 +111,7 @@ def _forward(
         return total
     operands = a, _, _, shape, _ = _operands(choice, predictions, labels, weights, reduction)
     if out is not None:
-        out = checks.output(out, a.dtype, shape if reduction == "none" else (), **_named(operands))
+        out = checks.output(out, a, shape if reduction == "none" else (), **_named(operands))
     return _reduction(choice, operands, reduction, True).forward(out)
 
 
@@ -126,18 +127,18 @@ def _backward(
         quick[0](predictions, labels, choice[1], quick[1] * dloss, gradient, None, None)
         return tuple.__new__(LossGradients, (gradient, None, None))
     operands = a, y, weights, shape, rows = _operands(choice, predictions, labels, weights, reduction)
-    scale, upstream = checked_dloss(dloss, reduction, a.dtype, shape)
+    scale, upstream = checked_dloss(dloss, reduction, a, shape)
     weights_shape = () if weights is None else weights.shape
     shapes = {"dpredictions": a.shape, "dlabels": y.shape, "dweights": weights_shape}
     inputs = {} if out is None else _named(operands) | {"dloss": upstream}
-    given_a, given_y, given_weights = checks.gradient_outputs(needs, out, accumulate, a.dtype, shapes, **inputs)
+    given_a, given_y, given_weights = checks.gradient_outputs(needs, out, accumulate, a, shapes, **inputs)
     if given_y is not None and y.dtype != a.dtype:
         raise ValueError("out[1] (dlabels) must be None, since class numbers have no gradient; got an array")
 
     reduced = _reduction(choice, operands, reduction, needs[2])
     order = reduced.order if rows is None else rows.order
-    da = layout.workplace(given_a, a.shape, a.dtype, order, accumulate) if needs[0] else None
-    dy = layout.workplace(given_y, y.shape, a.dtype, order, accumulate) if needs[1] and y.dtype == a.dtype else None
+    da = layout.workplace(given_a, a.shape, a, order, accumulate) if needs[0] else None
+    dy = layout.workplace(given_y, y.shape, a, order, accumulate) if needs[1] and y.dtype == a.dtype else None
     dweights = None
     if needs[2]:
         dweights = reduced.weights_gradient(scale, upstream, weights_shape, da if rows is None else None)
@@ -145,7 +146,7 @@ def _backward(
     if rows is None:
         reduced.gradients(scale, upstream, da, dy)
     elif da is not None or dy is not None:
-        per_row = layout.empty(shape, a.dtype)
+        per_row = layout.empty(shape, a)
         reduced.gradients(scale, upstream, per_row, None)
         rows.kind.launch(rows, None, per_row, da, dy)
     if da is not None and (rows or given_a is not None):
@@ -155,6 +156,7 @@ def _backward(
     return LossGradients(da, dy, dweights)
 
 
+@devices.placed
 def loss(
     name: str,
     predictions: Tensor,
@@ -173,6 +175,7 @@ def loss(
     return _forward(choose(name, options), predictions, labels, weights, reduction, out)
 
 
+@devices.placed
 def loss_backward(
     name: str,
     predictions: Tensor,
@@ -190,6 +193,7 @@ def loss_backward(
     return _backward(choose(name, options), predictions, labels, weights, reduction, dloss, needs, out, accumulate)
 
 
+@devices.placed
 def huber_loss(
     predictions: Tensor,
     labels: Tensor,
@@ -210,6 +214,7 @@ def huber_loss(
     return _forward(_huber(delta), predictions, labels, weights, reduction, out)
 
 
+@devices.placed
 def huber_loss_backward(
     predictions: Tensor,
     labels: Tensor,
@@ -230,6 +235,7 @@ def huber_loss_backward(
     return _backward(_huber(delta), predictions, labels, weights, reduction, dloss, needs, out, accumulate)
 
 
+@devices.placed
 def softmax_cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor | float | None = None, *, class_weights: Tensor | None = None,
     reduction: str = _DEFAULT, out: Tensor | None = None,
@@ -241,6 +247,7 @@ def softmax_cross_entropy(
     return _forward(Choice(_KINDS["mcxent", True], 0, class_weights, "logits"), logits, labels, weights, reduction, out)
 
 
+@devices.placed
 def softmax_cross_entropy_backward(
     logits: Tensor, labels: Tensor, weights: Tensor | float | None = None, *, class_weights: Tensor | None = None,
     reduction: str = _DEFAULT, dloss: Tensor | float = 1.0, needs: Sequence[bool] = _ALL,

@@ -1,21 +1,22 @@
 """Element-wise formulas and their gradients over checked operands, for other front functions and for the layers.
 
 An operand is an array or a number, which broadcast as in NumPy, or a `Noise`; noises come last. The first array of
-reals sets the dtype. A number is passed at run time, so unlike a constant in the formula it costs no compile.
+reals sets the dtype, or the first on a GPU. A number is passed at run time, so unlike a constant in the formula it
+costs no compile.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from . import layout, replay, sums, tracing
+from . import cuda, devices, layout, replay, sums, tracing
 from .captures import remembered
 from .checks import Array, DType, Shape
 from .cpu import mapping as cpu
-from .cpu.compiler import Routine
 from .cpu.integers import ceil_div, even_size
 from .cpu.launcher import Schedule
 from .cpu.memory import data_address
@@ -41,20 +42,26 @@ class Noise(NamedTuple):
 
 
 Operand: TypeAlias = Array | float | Noise
-_map_routine = functools.cache(cpu.map_routine)
+
+
+class _Traced(NamedTuple):
+    source: str
+    arrays: int  # numbers included
+    noises: int
+    results: int
 
 
 @remembered
-def _forward(formula: Formula, arrays: int, noises: int) -> Routine:
-    return _map_routine(tracing.trace(lambda *values: [formula(*values)], arrays + noises), arrays, noises, 1)
+def _forward(formula: Formula, arrays: int, noises: int) -> _Traced:
+    return _Traced(tracing.trace(lambda *values: [formula(*values)], arrays + noises), arrays, noises, 1)
 
 
 @remembered
-def _backward(formula: Formula, arrays: int, noises: int, *wanted: int) -> Routine:
+def _backward(formula: Formula, arrays: int, noises: int, *wanted: int) -> _Traced:
     """`(dy, *operands)` -> the wanted gradients."""
     dy, *values = tracing.arguments(1 + arrays + noises)
     gradients = tracing.pull_back([tracing.real(formula(*values))], [dy], [values[i] for i in wanted])
-    return _map_routine(tracing.source(gradients, {}), 1 + arrays, noises, len(wanted))
+    return _Traced(tracing.source(gradients, {}), 1 + arrays, noises, len(wanted))
 
 
 def _steps(given: _Layout, rank: int) -> list[int]:
@@ -78,7 +85,7 @@ def _arrange(itemsize: int, *layouts: _Layout) -> tuple[Shape, layout.Order, lis
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(routine: Routine, dtype: DType, shape: Shape, order: layout.Order, *layouts: _Layout) -> Callable[..., None]:
+def _plan(formula: _Traced, dtype: DType, shape: Shape, order: layout.Order, *layouts: _Layout) -> Callable[..., None]:
     steps, count, size = [_steps(given, len(shape)) for given in layouts], len(layouts), dtype.itemsize
     axes: list[list[int]] = []
     for axis in order:
@@ -95,18 +102,39 @@ def _plan(routine: Routine, dtype: DType, shape: Shape, order: layout.Order, *la
     work = math.prod(shape) // width * ceil_div(width * size, VECTOR_BYTES) * 4 * count
     table = np.array(axes, np.int64)
     schedule = Schedule(items, scratch_bytes=8 * cpu.ENTRY_WORDS * count, work=work)
-    return cpu.walk.prepared(dtype, schedule, routine.address(dtype), table, len(axes), count, rows, columns)
+    routine = cpu.map_routine(*formula).address(dtype)
+    return cpu.walk.prepared(dtype, schedule, routine, table, len(axes), count, rows, columns)
 
 
-def _run(routine: Routine, operands: Sequence[Operand], results: int, out: Array | None = None) -> list[Array]:
-    noises = [operand for operand in operands if isinstance(operand, Noise)]
-    dtype = next(operand.dtype for operand in operands if isinstance(operand, np.ndarray) and operand.dtype.kind == "f")
-    arrays = [np.asarray(operand, dtype) for operand in operands[: len(operands) - len(noises)]]
+def _run_on_gpu(
+    formula: _Traced, given: Sequence[Any], noises: list[Noise], like: Array, out: Array | None
+) -> list[Array]:
+    """What is on the host is brought over: a single number as an argument of the launch."""
+    numbers = tuple([not devices.on_gpu(operand) and not np.ndim(operand) for operand in given])
+    arrays = [devices.converted(operand, like) for operand, number in zip(given, numbers, strict=True) if not number]
+    layouts = [(array.shape, array.strides) for array in arrays], [(noise.shape, None) for noise in noises]
+    shape, order, _ = _arrange(like.itemsize, *layouts[0], *layouts[1])
+    made = [layout.empty(shape, like, order) if out is None else out for _ in range(formula.results)]
+    random = [cuda.mapping.random(n.start, replay.key(n.seed, n.stream), n.shape, like) for n in noises]
+    values = [float(operand) for operand in itertools.compress(given, numbers)]
+    cuda.mapping.run(cuda.mapping.numbers_last(formula.source, numbers), arrays, made, values, random)
+    return made
+
+
+def _run(formula: _Traced, operands: Sequence[Operand], out: Array | None = None) -> list[Array]:
+    given: Any = operands[: formula.arrays]
+    noises: Any = operands[formula.arrays :]
+    reals = [operand for operand in given if getattr(operand, "ndim", None) is not None and operand.dtype.kind == "f"]
+    for like in reals:
+        if devices.on_gpu(like):
+            return _run_on_gpu(formula, given, noises, like, out)
+    dtype = next(operand.dtype for operand in reals if isinstance(operand, np.ndarray))
+    arrays = [np.asarray(operand, dtype) for operand in given]
     random: list[_Layout] = [(noise.shape, None) for noise in noises]
     shape, order, awkward = _arrange(dtype.itemsize, *[(array.shape, array.strides) for array in arrays], *random)
     for i in awkward:
         arrays[i] = layout.dense(arrays[i][(None,) * (len(shape) - arrays[i].ndim)], order)
-    made = [layout.workplace(out, shape, dtype, order) for _ in range(results)]
+    made = [layout.workplace(out, shape, dtype, order) for _ in range(formula.results)]
     if made[0].size:
         layouts = [(array.shape, array.strides) for array in arrays], random, [(shape, y.strides) for y in made]
         starts = [*map(data_address, arrays), *[noise.start for noise in noises], *map(data_address, made)]
@@ -114,7 +142,7 @@ def _run(routine: Routine, operands: Sequence[Operand], results: int, out: Array
         for place, noise in enumerate(noises, len(starts) + len(arrays)):
             replay.set_key(words, place, noise.seed, noise.stream)
         replay.keep(*arrays, *made)
-        _plan(routine, dtype, shape, order, *layouts[0], *layouts[1], *layouts[2])(words)
+        _plan(formula, dtype, shape, order, *layouts[0], *layouts[1], *layouts[2])(words)
     return made
 
 
@@ -125,14 +153,14 @@ def _counts(operands: Sequence[Operand]) -> tuple[int, int]:
 
 def evaluate(formula: Formula, *operands: Operand, out: Array | None = None) -> Array:
     """`out` has the result's shape, and may be one of the operands, but must not overlap them otherwise."""
-    return layout.deliver(_run(_forward(formula, *_counts(operands)), operands, 1, out)[0], out)
+    return layout.deliver(_run(_forward(formula, *_counts(operands)), operands, out)[0], out)
 
 
 def gradients(formula: Formula, dy: Array, operands: Sequence[Operand], needs: Sequence[bool]) -> list[Array | None]:
     """For each of the `needs`, a fresh array like that operand, or None."""
     wanted, results = [i for i, needed in enumerate(needs) if needed], list[Array | None]([None] * len(needs))
     if wanted:
-        made = _run(_backward(formula, *_counts(operands), *wanted), (dy, *operands), len(wanted))
+        made = _run(_backward(formula, *_counts(operands), *wanted), (dy, *operands))
         for i, full in zip(wanted, made, strict=True):
             results[i] = sums.reduce_to(full, getattr(operands[i], "shape", ()))
     return results

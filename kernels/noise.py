@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from . import checks, layout, mapping
+from . import checks, devices, layout, mapping
+from .activation_formulas import SELU_ALPHA, SELU_SCALE
 from .activations import InputGradient
 from .checks import Array, Tensor
-from .cpu.activation import SELU_ALPHA, SELU_SCALE
 from .mapping import Formula, Noise, Operand
 from .math import fma, log, sqrt, where
 from .tracing import Real
@@ -55,6 +55,7 @@ def _formula(
     return _saturated, [x, rate, low, scale, -scale * rate * low, noise]
 
 
+@devices.placed
 def dropout(
     x: Tensor,
     rate: float,
@@ -74,9 +75,10 @@ def dropout(
     """
     x = checks.real("x", x)
     formula, operands = _formula(x, rate, seed, kind, shared_axes, first_row)
-    return mapping.evaluate(formula, *operands, out=checks.output(out, x.dtype, x.shape, x=x))
+    return mapping.evaluate(formula, *operands, out=checks.output(out, x, x.shape, x=x))
 
 
+@devices.placed
 def dropout_backward(
     dy: Tensor,
     rate: float,
@@ -92,6 +94,6 @@ def dropout_backward(
     """The gradient of `dropout` with the same options. It does not depend on x."""
     dy = checks.real("dy", dy)
     formula, operands = _formula(dy, rate, seed, kind, shared_axes, first_row)
-    (given,) = checks.gradient_outputs(needs, out, accumulate, dy.dtype, {"dx": dy.shape}, dy=dy)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, dy, {"dx": dy.shape}, dy=dy)
     (dx,) = mapping.gradients(formula, dy, operands, needs)
     return InputGradient(None if dx is None else layout.deliver(dx, given, accumulate))

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import checks, layout
+from . import checks, cuda, devices, layout
 from .activations import forward_address
 from .checks import ActivationLike, Array, Tensor
 from .cpu import batch_norm as cpu
@@ -34,6 +34,7 @@ def _plan(x: Array, order: layout.Order, sums: bool, elements: bool) -> cpu.Plan
     return cpu.plan(x.itemsize, x.shape[1], x.size // x.shape[1], spatial, sums, elements)
 
 
+@devices.placed
 def batch_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -57,14 +58,16 @@ def batch_norm(
     if measure and x.size == 0:
         raise ValueError(f"x must have values to take statistics from, got shape {x.shape}")
     given = {"weight": weight, "bias": bias, "mean": mean, "var": var}
-    vectors = {name: checks.vector(name, value, x.dtype, channels) for name, value in given.items()}
+    vectors = {name: checks.vector(name, value, x, channels) for name, value in given.items()}
     eps, function = checks.number("eps", eps, 0), checks.activation(activation)
-    out = checks.output(out, x.dtype, x.shape, x=x, **vectors)
+    out = checks.output(out, x, x.shape, x=x, **vectors)
     weight, bias, *statistics = vectors.values()
-    mean, var = (layout.empty((channels,), x.dtype) if v is None else v.copy() for v in statistics)
+    mean, var = (layout.empty((channels,), x) if v is None else v.copy() for v in statistics)
     order = layout.image_order(x)
-    y = layout.workplace(out, x.shape, x.dtype, order)
-    if x.size:
+    y = layout.workplace(out, x.shape, x, order)
+    if x.size and devices.on_gpu(x):
+        cuda.normalization.batch_norm(x, weight, bias, eps, mean, var, measure, y, function)
+    elif x.size:
         plan, fused = _plan(x, order, measure, True), forward_address(function, x.dtype)
         cpu.normalise.launch(
             x.dtype, plan.schedule, plan, layout.dense(x, order), weight, bias, eps, mean, var, y, fused
@@ -72,6 +75,7 @@ def batch_norm(
     return BatchNormResult(layout.deliver(y, out), mean, var)
 
 
+@devices.placed
 def batch_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -94,17 +98,20 @@ def batch_norm_backward(
     """
     x = with_channels(x)
     channels = x.shape[1]
-    dy = checks.real("dy", dy, x.dtype, x.shape)
+    dy = checks.real("dy", dy, x, x.shape)
     given = {"weight": weight, "bias": bias, "mean": checks.view("mean", mean), "var": checks.view("var", var)}
-    vectors = {name: checks.vector(name, value, x.dtype, channels) for name, value in given.items()}
+    vectors = {name: checks.vector(name, value, x, channels) for name, value in given.items()}
     eps, function = checks.number("eps", eps, 0), checks.activation(activation)
     shapes = {"dx": x.shape, "dweight": (channels,), "dbias": (channels,)}
-    outs = checks.gradient_outputs(needs, out, accumulate, x.dtype, shapes, dy=dy, x=x, **vectors)
+    outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, **vectors)
     weight, bias, mean, var = vectors.values()
     order = layout.image_order(x)
-    dx = layout.workplace(outs[0], x.shape, x.dtype, order, accumulate) if needs[0] else None
-    dweight, dbias = (layout.workplace(o, (channels,), x.dtype, (0,), accumulate) for o in outs[1:])
-    if x.size:
+    dx = layout.workplace(outs[0], x.shape, x, order, accumulate) if needs[0] else None
+    dweight, dbias = (layout.workplace(o, (channels,), x, (0,), accumulate) for o in outs[1:])
+    if x.size and devices.on_gpu(x):
+        operands: Any = weight, bias, eps, mean, var, bool(training), function, dx, dweight, dbias
+        cuda.normalization.batch_norm_backward(dy, x, *operands)
+    elif x.size:
         plan = _plan(x, order, bool(training or needs[1] or needs[2]), dx is not None)
         fused = 0 if function is None else function.backward.address(x.dtype)
         inputs = layout.dense(dy, order), layout.dense(x, order), weight, bias, eps, mean, var, bool(training), fused

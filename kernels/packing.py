@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from . import checks, layout
+from . import checks, devices, layout
 from .checks import Array, DType, Shape, Tensor
 from .cpu.launcher import Kernel, Schedule
 
@@ -13,8 +13,9 @@ class Packed:
 
     def __init__(self, w: Tensor) -> None:
         w = checks.real("w", w)
-        self._weights = layout.copy(w, layout.empty(w.shape, w.dtype, layout.order_of(w)))
-        self._weights.flags.writeable = False
+        self._weights = layout.copy(w, layout.empty(w.shape, w, layout.order_of(w)))
+        if not devices.on_gpu(w):
+            self._weights.flags.writeable = False
         self._forms: dict[Hashable, Array] = {}
 
     @property
@@ -32,6 +33,7 @@ class Packed:
         return Packed, (self._weights,)  # the forms suit this process's vector width only
 
 
+@devices.placed
 def pack(w: Tensor) -> Packed:
     """A snapshot of `w`, which `conv` takes as its w, `matmul` as its b, and the recurrent kernels as w_ih or w_hh.
 
@@ -41,10 +43,10 @@ def pack(w: Tensor) -> Packed:
     return w if isinstance(w, Packed) else Packed(w)
 
 
-def unwrap(name: str, w: Tensor | Packed, dtype: DType) -> tuple[Array, Packed | None]:
+def unwrap(name: str, w: Tensor | Packed, like: Array) -> tuple[Array, Packed | None]:
     """The checked weights, and the snapshot that they come from, if any."""
     snapshot = w if isinstance(w, Packed) else None
-    return checks.real(name, w if snapshot is None else snapshot._weights, dtype), snapshot
+    return checks.real(name, w if snapshot is None else snapshot._weights, like), snapshot
 
 
 def kept_form(snapshot: Packed, form: Hashable, size: int, kernel: Kernel, schedule: Schedule, *args: Any) -> Array:

@@ -1,11 +1,11 @@
 """Element-wise functions of several arrays: any formula, and PReLU."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, layout, mapping, tracing
+from . import checks, devices, layout, mapping, tracing
 from .captures import remembered
 from .checks import Array, Shape, Tensor
 from .mapping import Formula
@@ -37,43 +37,44 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
         raise ValueError(f"the operands must broadcast together, got shapes {', '.join(map(str, shapes))}") from None
 
 
-def _operands(formula: Formula, given: Sequence[Tensor | float]) -> tuple[dict[str, Array], Shape]:
-    """The operands by name, numbers as arrays without axes, and the result's shape."""
-    named, dtype = {f"operands[{i}]": operand for i, operand in enumerate(given)}, None
+def _operands(formula: Formula, given: Sequence[Tensor | float]) -> tuple[dict[str, Array], Shape, Array]:
+    """The operands by name, numbers as the host's arrays without axes; the result's shape; and one of the arrays."""
+    named, like = {f"operands[{i}]": operand for i, operand in enumerate(given)}, None
     for name, operand in named.items():
         if not isinstance(operand, int | float):
-            named[name] = array = checks.real(name, operand, dtype)
-            dtype = array.dtype
-    if dtype is None:
+            named[name] = like = checks.real(name, operand, like)
+    if like is None:
         raise TypeError(f"operands must include an array, got {tuple(given)!r}")
-    arrays = {name: np.asarray(operand, dtype) for name, operand in named.items()}
+    arrays: dict[str, Any] = {name: v if devices.on_gpu(v) else np.asarray(v, like.dtype) for name, v in named.items()}
     shape = common_shape([array.shape for array in arrays.values()])
     check_formula(formula, len(arrays))
-    return arrays, shape
+    return arrays, shape, like
 
 
+@devices.placed
 def elementwise(formula: Formula, *operands: Tensor | float, out: Tensor | None = None) -> Array:
     """`formula(*operands)` for each element, in one pass. The operands are arrays or numbers, and broadcast.
 
     The formula is written with arithmetic, comparisons and `kernels.math`. A number among the operands may change from
     call to call at no cost, whereas each new constant inside the formula is compiled.
     """
-    arrays, shape = _operands(formula, operands)
-    out = checks.output(out, arrays["operands[0]"].dtype, shape, **arrays)
+    arrays, shape, like = _operands(formula, operands)
+    out = checks.output(out, like, shape, **arrays)
     return mapping.evaluate(formula, *arrays.values(), out=out)
 
 
 def _gradients(
-    formula: Formula, dy: Tensor, arrays: dict[str, Array], operands: Sequence[Array], shape: Shape,
+    formula: Formula, dy: Array, arrays: dict[str, Array], operands: Sequence[Array],
     needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool,
 ) -> list[Array | None]:  # fmt: skip
     """`operands` are the `arrays`, shaped so that they broadcast."""
-    dy, shapes = checks.real("dy", dy, operands[0].dtype, shape), {f"d{name}": a.shape for name, a in arrays.items()}
-    outs = checks.gradient_outputs(needs, out, accumulate, dy.dtype, shapes, dy=dy, **arrays)
+    shapes = {f"d{name}": a.shape for name, a in arrays.items()}
+    outs = checks.gradient_outputs(needs, out, accumulate, dy, shapes, dy=dy, **arrays)
     results = zip(mapping.gradients(formula, dy, operands, needs), shapes.values(), outs, strict=True)
     return [None if d is None else layout.deliver(d.reshape(own), given, accumulate) for d, own, given in results]
 
 
+@devices.placed
 def elementwise_backward(
     dy: Tensor,
     formula: Formula,
@@ -83,9 +84,11 @@ def elementwise_backward(
     accumulate: bool = False,
 ) -> tuple[Array | None, ...]:
     """The gradient of `elementwise` for each operand, summed over the axes along which that was broadcast."""
-    arrays, shape = _operands(formula, operands)
+    arrays, shape, like = _operands(formula, operands)
     needs = [True] * len(arrays) if needs is None else needs
-    return tuple(_gradients(formula, dy, arrays, list(arrays.values()), shape, needs, out, accumulate))
+    return tuple(
+        _gradients(formula, checks.real("dy", dy, like, shape), arrays, list(arrays.values()), needs, out, accumulate)
+    )
 
 
 def leaky(x: Real, slope: Real) -> Real:
@@ -95,7 +98,7 @@ def leaky(x: Real, slope: Real) -> Real:
 def _prelu_operands(x: Tensor, weight: Tensor) -> tuple[Array, Array, Array]:
     """x, the weight, and the weight shaped to broadcast."""
     x = checks.real("x", x)
-    weight = checks.real("weight", weight, x.dtype)
+    weight = checks.real("weight", weight, x)
     slopes = weight.reshape(-1, *[1] * (x.ndim - 2)) if weight.ndim == 1 else weight
     if slopes.ndim != x.ndim - 1 or any(n not in (1, size) for n, size in zip(slopes.shape, x.shape[1:], strict=True)):
         raise ValueError(
@@ -105,15 +108,17 @@ def _prelu_operands(x: Tensor, weight: Tensor) -> tuple[Array, Array, Array]:
     return x, weight, slopes
 
 
+@devices.placed
 def prelu(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Array:
     """`x` where it is positive, and `weight * x` elsewhere (He et al., arXiv:1502.01852), for x (N, C, ...).
 
     `weight` is (C,) or (1,), or is shaped like one example with any axes set to 1.
     """
     x, weight, slopes = _prelu_operands(x, weight)
-    return mapping.evaluate(leaky, x, slopes, out=checks.output(out, x.dtype, x.shape, x=x, weight=weight))
+    return mapping.evaluate(leaky, x, slopes, out=checks.output(out, x, x.shape, x=x, weight=weight))
 
 
+@devices.placed
 def prelu_backward(
     dy: Tensor,
     x: Tensor,
@@ -126,4 +131,6 @@ def prelu_backward(
     """The gradients of `prelu`."""
     x, weight, slopes = _prelu_operands(x, weight)
     arrays = {"x": x, "weight": weight}
-    return PreluGradients(*_gradients(leaky, dy, arrays, (x, slopes), x.shape, needs, out, accumulate))
+    return PreluGradients(
+        *_gradients(leaky, checks.real("dy", dy, x, x.shape), arrays, (x, slopes), needs, out, accumulate)
+    )

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import checks, geometry, layout, mapping
+from . import checks, cuda, devices, geometry, layout, mapping
 from .activations import InputGradient
 from .checks import Array, Shape, Tensor
 from .cpu import pool as cpu
@@ -43,9 +43,11 @@ class _Pooling(NamedTuple):
 
     def forward(self, out: Tensor | None) -> Array:
         x, order = self.x, layout.channels_last(self.x.ndim)
-        out = checks.output(out, x.dtype, self.y_shape, x=x)
-        y = layout.workplace(out, self.y_shape, x.dtype, order)
-        if y.size:
+        out = checks.output(out, x, self.y_shape, x=x)
+        y = layout.workplace(out, self.y_shape, x, order)
+        if y.size and devices.on_gpu(x):
+            cuda.windows.pool(self.kind, self.axes, layout.dense(x, order), y)
+        elif y.size:
             plan = self.plan(False)
             cpu.pool.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), y)
         return layout.deliver(y, out, order=layout.image_order(x))
@@ -54,14 +56,17 @@ class _Pooling(NamedTuple):
         self, dy: Tensor, needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool
     ) -> InputGradient:
         x, order = self.x, layout.channels_last(self.x.ndim)
-        dy = checks.real("dy", dy, x.dtype, self.y_shape)
-        (given,) = checks.gradient_outputs(needs, out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x)
+        dy = checks.real("dy", dy, x, self.y_shape)
+        (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
         if not needs[0]:
             return InputGradient(None)
-        dx = layout.workplace(given, x.shape, x.dtype, order, accumulate)
+        dx = layout.workplace(given, x.shape, x, order, accumulate)
         if dx.size:
-            plan, values = self.plan(True), layout.dense(x, order) if self.kind == cpu.MAX else None
-            cpu.pool_backward.launch(x.dtype, plan.schedule, plan, layout.dense(dy, order), values, dx)
+            arrays = layout.dense(dy, order), layout.dense(x, order) if self.kind == cpu.MAX else None, dx
+            if devices.on_gpu(x):
+                cuda.windows.pool_backward(self.kind, self.axes, *arrays)
+            else:
+                cpu.pool_backward.launch(x.dtype, (plan := self.plan(True)).schedule, plan, *arrays)
         return InputGradient(layout.deliver(dx, given, accumulate, layout.image_order(x)))
 
 
@@ -76,6 +81,7 @@ def _average(count_include_pad: bool) -> int:
     return cpu.AVERAGE_WITH_PADDING if count_include_pad else cpu.AVERAGE
 
 
+@devices.placed
 def max_pool(
     x: Tensor,
     kernel_size: PerAxis,
@@ -93,6 +99,7 @@ def max_pool(
     return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
 
 
+@devices.placed
 def max_pool_backward(
     dy: Tensor,
     x: Tensor,
@@ -110,6 +117,7 @@ def max_pool_backward(
     return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).backward(dy, needs, out, accumulate)
 
 
+@devices.placed
 def avg_pool(
     x: Tensor,
     kernel_size: PerAxis,
@@ -125,6 +133,7 @@ def avg_pool(
     return _pooling(_average(count_include_pad), x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
 
 
+@devices.placed
 def avg_pool_backward(
     dy: Tensor,
     x: Tensor,
@@ -154,6 +163,7 @@ def _powers(pooling: _Pooling, p: float) -> Array:
     return pooling._replace(x=mapping.evaluate(lambda x: abs(x) ** p, pooling.x)).forward(None)
 
 
+@devices.placed
 def lp_pool(
     x: Tensor,
     p: float,
@@ -167,11 +177,12 @@ def lp_pool(
 ) -> Array:
     """`sum(abs(x)**p)**(1 / p)` over each window of x (N, C, *spatial), for p >= 1. Each p is compiled."""
     pooling, p = _pooling(cpu.SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
-    out = checks.output(out, pooling.x.dtype, pooling.y_shape, x=pooling.x)
+    out = checks.output(out, pooling.x, pooling.y_shape, x=pooling.x)
     totals = _powers(pooling, p)
     return mapping.evaluate(lambda total: total ** (1 / p), totals, out=totals if out is None else out)
 
 
+@devices.placed
 def lp_pool_backward(
     dy: Tensor,
     x: Tensor,
@@ -189,9 +200,9 @@ def lp_pool_backward(
 ) -> InputGradient:
     """The gradient of `lp_pool`, which is 0 in a window of zeros. Giving its result `y` saves computing it again."""
     pooling, p = _pooling(cpu.SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
-    x, dy = pooling.x, checks.real("dy", dy, pooling.x.dtype, pooling.y_shape)
-    y = None if y is None else checks.real("y", y, x.dtype, dy.shape)
-    (given,) = checks.gradient_outputs(needs, out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x, y=y)
+    x, dy = pooling.x, checks.real("dy", dy, pooling.x, pooling.y_shape)
+    y = None if y is None else checks.real("y", y, x, dy.shape)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x, y=y)
     if not needs[0]:
         return InputGradient(None)
     if y is None:

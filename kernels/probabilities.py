@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from . import checks, layout
+from . import checks, cuda, devices, layout
 from .activations import InputGradient
 from .checks import Array, Tensor
 from .cpu import softmax as cpu
@@ -23,16 +23,21 @@ def row_plan(x: Array, order: layout.Order, scratch_bytes: int = 0) -> cpu.Plan:
     return cpu.plan(x.itemsize, x.size // classes, classes, scratch_bytes)
 
 
+@devices.placed
 def softmax(x: Tensor, *, axis: int = -1, out: Tensor | None = None) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
     x = checks.real("x", x)
     order = axis_last("x", x, axis)
-    out = checks.output(out, x.dtype, x.shape, x=x)
-    y, plan = layout.workplace(out, x.shape, x.dtype, order), row_plan(x, order)
-    cpu.softmax.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), y)
+    out = checks.output(out, x, x.shape, x=x)
+    y, plan = layout.workplace(out, x.shape, x, order), row_plan(x, order)
+    if devices.on_gpu(x):
+        cuda.normalization.softmax(layout.dense(x, order), y, order)
+    else:
+        cpu.softmax.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), y)
     return layout.deliver(y, out, order=layout.order_of(x))
 
 
+@devices.placed
 def softmax_backward(
     dy: Tensor,
     y: Tensor,
@@ -45,10 +50,14 @@ def softmax_backward(
     """The gradient of `softmax`, from its result `y`."""
     y = checks.real("y", y)
     order = axis_last("y", y, axis)
-    dy = checks.real("dy", dy, y.dtype, y.shape)
-    (given,) = checks.gradient_outputs(needs, out, accumulate, y.dtype, {"dx": y.shape}, dy=dy, y=y)
+    dy = checks.real("dy", dy, y, y.shape)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, y, {"dx": y.shape}, dy=dy, y=y)
     if not needs[0]:
         return InputGradient(None)
-    dx, plan = layout.workplace(given, y.shape, y.dtype, order, accumulate), row_plan(y, order)
-    cpu.softmax_backward.launch(y.dtype, plan.schedule, plan, layout.dense(dy, order), layout.dense(y, order), dx)
+    dx, plan = layout.workplace(given, y.shape, y, order, accumulate), row_plan(y, order)
+    arrays = layout.dense(dy, order), layout.dense(y, order), dx
+    if devices.on_gpu(y):
+        cuda.normalization.softmax_backward(*arrays, order)
+    else:
+        cpu.softmax_backward.launch(y.dtype, plan.schedule, plan, *arrays)
     return InputGradient(layout.deliver(dx, given, accumulate, layout.order_of(y)))

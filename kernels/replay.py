@@ -16,7 +16,8 @@ from .cpu.launcher import Kernel, Schedule, Series, listening
 from .recycling import Pool
 
 
-def _key(seed: int, stream: int) -> int:
+def key(seed: int, stream: int) -> int:
+    """Of a noise."""
     return int.from_bytes(hashlib.blake2b(b"%d %d" % (seed, stream), digest_size=8).digest(), "little", signed=True)
 
 
@@ -50,7 +51,7 @@ class Recording:
         for rng, places in self._seeds.values():
             seed = _draw(rng)
             for words, place, stream in places:
-                words[place] = _key(seed, stream)
+                words[place] = key(seed, stream)
         self._series.run()
 
 
@@ -69,6 +70,6 @@ def new_seed(rng: np.random.Generator) -> int:
 
 def set_key(words: Array, place: int, seed: int, stream: int) -> None:
     """Put a noise's key among a kernel's arguments."""
-    words[place] = _key(seed, stream)
+    words[place] = key(seed, stream)
     if listening.listener is not None:
         listening.listener._seeds[seed][1].append((words, place, stream))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from . import checks, geometry, layout
+from . import checks, devices, geometry, layout
 from .activations import InputGradient
 from .checks import Array, Shape, Tensor
 from .geometry import PerAxis
@@ -20,10 +20,11 @@ def _operands(x: Tensor, scale_factor: PerAxis) -> tuple[Array, Shape, Shape]:
     return x, factors, (*x.shape[:2], *(n * factor for n, factor in zip(x.shape[2:], factors, strict=True)))
 
 
+@devices.placed
 def upsample(x: Tensor, scale_factor: PerAxis, *, out: Tensor | None = None) -> Array:
     """Repeat each pixel of x (N, C, *spatial) a whole number of times along each spatial axis."""
     x, factors, shape = _operands(x, scale_factor)
-    out = checks.output(out, x.dtype, shape, x=x)
+    out = checks.output(out, x, shape, x=x)
     y = layout.image_like(x, shape) if out is None else out
     split = *x.shape[:2], *(n for pair in zip(x.shape[2:], factors, strict=True) for n in pair)
     repeated = np.broadcast_to(np.expand_dims(x, tuple(range(3, len(split), 2))), split)
@@ -31,6 +32,7 @@ def upsample(x: Tensor, scale_factor: PerAxis, *, out: Tensor | None = None) -> 
     return y
 
 
+@devices.placed
 def upsample_backward(
     dy: Tensor,
     x: Tensor,
@@ -42,8 +44,8 @@ def upsample_backward(
 ) -> InputGradient:
     """The gradient of `upsample`. Of x, only the shape and memory order are used."""
     x, factors, shape = _operands(x, scale_factor)
-    dy = checks.real("dy", dy, x.dtype, shape)
-    (given,) = checks.gradient_outputs(needs, out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x)
+    dy = checks.real("dy", dy, x, shape)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
     if not needs[0]:
         return InputGradient(None)
     return InputGradient(layout.deliver(sum_pool(dy, factors), given, accumulate, layout.image_order(x)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import checks, layout, tracing
+from . import checks, cuda, devices, layout, tracing
 from .checks import Array, Shape, Tensor
 from .cpu import mixture, softmax
 from .cpu.launcher import Kernel
@@ -38,8 +38,9 @@ def check_class_numbers(name: str, labels: Array, logits_shape: Shape, shown: Sh
             f"{name} must be integers of shape {rows} or probabilities of shape {shown or logits_shape}, "
             f"got {labels.dtype} of shape {labels.shape}"
         )
-    if labels.size and not 0 <= labels.min() <= labels.max() < classes:
-        raise ValueError(f"{name} must be in [0, {classes}), got {labels.min() if labels.min() < 0 else labels.max()}")
+    least, most = (int(labels.min()), int(labels.max())) if labels.size else (0, 0)
+    if least < 0 or most >= classes:
+        raise ValueError(f"{name} must be in [0, {classes}), got {least if least < 0 else most}")
 
 
 def _sources(loss: RowLoss) -> Sources:
@@ -73,7 +74,7 @@ class Rowwise:
         return axis_last(name, predictions, 1)
 
     def labels(self, labels: Tensor, predictions: Array) -> Array:
-        return checks.real("labels", labels, predictions.dtype, predictions.shape)
+        return checks.real("labels", labels, predictions, predictions.shape)
 
     def shape(self, predictions: Array) -> Shape:
         """Of the unreduced loss."""
@@ -98,6 +99,8 @@ class FromSums(Rowwise):
         self, rows: Rows, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
     ) -> None:
         _, a, y, class_weights, option, order = rows
+        if devices.on_gpu(a):
+            return cuda.losses.row_loss(self._loss, rows, losses, upstream, da, dy)
         plan = row_plan(a, order)
         self.kernel.launch(a.dtype, plan.schedule, plan, a, y, class_weights, option, losses, upstream, da, dy)
 
@@ -128,7 +131,7 @@ class SoftmaxCrossEntropy(Rowwise):
     """The labels may be class numbers."""
 
     def labels(self, labels: Tensor, predictions: Array) -> Array:
-        array = checks.view("labels", labels)
+        array = checks.within_reach("labels", labels, predictions)
         if array.shape == predictions.shape:
             return super().labels(array, predictions)
         check_class_numbers("labels", array, predictions.shape)
@@ -138,6 +141,8 @@ class SoftmaxCrossEntropy(Rowwise):
         self, rows: Rows, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
     ) -> None:
         _, a, y, class_weights, _, order = rows
+        if devices.on_gpu(a):
+            return cuda.losses.row_loss(cuda.losses.SOFTMAX_CROSS_ENTROPY, rows, losses, upstream, da, dy)
         labels = (None, y) if y.dtype.kind == "f" else (np.require(y, np.int64, ["C", "A"]), None)
         plan = row_plan(a, order, 0 if class_weights is None else class_weights.nbytes)
         softmax.cross_entropy.launch(a.dtype, plan.schedule, plan, a, *labels, class_weights, losses, upstream, da, dy)
@@ -158,7 +163,7 @@ class MixtureDensity(Rowwise):
     """The labels have L columns, and the predictions L + 2 for each part."""
 
     def labels(self, labels: Tensor, predictions: Array) -> Array:
-        array = checks.real("labels", labels, predictions.dtype)
+        array = checks.real("labels", labels, predictions)
         mixture_parts("labels", predictions.shape, array.shape)
         return array
 
@@ -166,5 +171,7 @@ class MixtureDensity(Rowwise):
         self, rows: Rows, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
     ) -> None:
         _, a, y, _, _, order = rows
+        if devices.on_gpu(a):
+            return cuda.losses.mixture_density(rows, losses, upstream, da, dy)
         plan = row_plan(a, order, mixture.SCRATCH_ROWS * mixture_parts("labels", a.shape, y.shape) * a.itemsize)
         mixture.mixture_density.launch(a.dtype, plan.schedule, plan, a, y, y.shape[1], losses, upstream, da, dy)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from . import checks, layout, sums
+from . import checks, cuda, devices, layout, sums
 from .activations import InputGradient
 from .checks import Array, Tensor
 from .cpu import layer_norm as rows_cpu
@@ -31,19 +31,24 @@ def _row_plan(x: Array) -> tuple[Schedule, layout.Order, tuple[int, int, int]]:
     return schedule, (*(axis for axis in layout.order_of(x) if axis != last), last), (rows, count, block)
 
 
+@devices.placed
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5, out: Tensor | None = None
 ) -> Array:
     """`(x - mean) / sqrt(var + eps) * weight + bias` along the last axis, with the biased variance and 0 / 0 = 0."""
     x, eps = _rows(x), checks.number("eps", eps, 0)
-    weight, bias = (checks.vector(name, v, x.dtype, x.shape[-1]) for name, v in (("weight", weight), ("bias", bias)))
-    out = checks.output(out, x.dtype, x.shape, x=x, weight=weight, bias=bias)
+    weight, bias = (checks.vector(name, v, x, x.shape[-1]) for name, v in (("weight", weight), ("bias", bias)))
+    out = checks.output(out, x, x.shape, x=x, weight=weight, bias=bias)
     schedule, order, sizes = _row_plan(x)
-    y = layout.workplace(out, x.shape, x.dtype, order)
-    rows_cpu.normalise.launch(x.dtype, schedule, layout.dense(x, order), weight, bias, eps, y, *sizes)
+    y = layout.workplace(out, x.shape, x, order)
+    if devices.on_gpu(x):
+        cuda.normalization.layer_norm(layout.dense(x, order), weight, bias, eps, y, order)
+    else:
+        rows_cpu.normalise.launch(x.dtype, schedule, layout.dense(x, order), weight, bias, eps, y, *sizes)
     return layout.deliver(y, out)
 
 
+@devices.placed
 def layer_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -56,15 +61,19 @@ def layer_norm_backward(
 ) -> BatchNormGradients:
     """The gradients of `layer_norm` for x, the weight and the bias."""
     x, eps = _rows(x), checks.number("eps", eps, 0)
-    dy, weight = checks.real("dy", dy, x.dtype, x.shape), checks.vector("weight", weight, x.dtype, x.shape[-1])
+    dy, weight = checks.real("dy", dy, x, x.shape), checks.vector("weight", weight, x, x.shape[-1])
     shapes = {"dx": x.shape, "dweight": x.shape[-1:], "dbias": x.shape[-1:]}
-    outs = checks.gradient_outputs(needs, out, accumulate, x.dtype, shapes, dy=dy, x=x, weight=weight)
+    outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, weight=weight)
     schedule, order, sizes = _row_plan(x)
-    dx = layout.workplace(outs[0], x.shape, x.dtype, order, accumulate) if needs[0] else None
-    parts = layout.empty((schedule.first, 2, x.shape[-1]), x.dtype)
+    dx = layout.workplace(outs[0], x.shape, x, order, accumulate) if needs[0] else None
     inputs = layout.dense(dy, order), layout.dense(x, order), weight, eps
-    rows_cpu.normalise_backward.launch(x.dtype, schedule, *inputs, dx, parts, *sizes)
-    made: list[Any] = [dx, *sums.reduce_to(parts, parts.shape[1:])]
+    if devices.on_gpu(x):
+        totals = cuda.normalization.layer_norm_backward(*inputs, dx, order)
+    else:
+        parts = layout.empty((schedule.first, 2, x.shape[-1]), x)
+        rows_cpu.normalise_backward.launch(x.dtype, schedule, *inputs, dx, parts, *sizes)
+        totals = sums.reduce_to(parts, parts.shape[1:])
+    made: list[Any] = [dx, *totals]
     results = zip(needs, made, outs, strict=True)
     return BatchNormGradients(*(layout.deliver(d, given, accumulate) if need else None for need, d, given in results))
 
@@ -83,18 +92,23 @@ def _response(
     return Schedule(ceil_div(pixels, block), scratch_bytes=2 * plan.size * x.itemsize, work=work), plan, factors
 
 
+@devices.placed
 def local_response_norm(
     x: Tensor, size: int, *, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, out: Tensor | None = None
 ) -> Array:
     """`x / (k + alpha / size * s)**beta` for x (N, C, ...), where s sums the squares of `size` nearby channels."""
     x = with_channels(x)
     (schedule, plan, factors), order = _response(x, size, alpha, beta, k), layout.channels_last(x.ndim)
-    out = checks.output(out, x.dtype, x.shape, x=x)
-    y = layout.workplace(out, x.shape, x.dtype, order)
-    response_cpu.normalise.launch(x.dtype, schedule, plan, layout.dense(x, order), *factors, y)
+    out = checks.output(out, x, x.shape, x=x)
+    y = layout.workplace(out, x.shape, x, order)
+    if devices.on_gpu(x):
+        cuda.normalization.response_norm([layout.dense(x, order), y], (plan.before, plan.after), factors)
+    else:
+        response_cpu.normalise.launch(x.dtype, schedule, plan, layout.dense(x, order), *factors, y)
     return layout.deliver(y, out, order=layout.image_order(x))
 
 
+@devices.placed
 def local_response_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -110,10 +124,13 @@ def local_response_norm_backward(
     """The gradient of `local_response_norm`."""
     x = with_channels(x)
     (schedule, plan, factors), order = _response(x, size, alpha, beta, k), layout.channels_last(x.ndim)
-    dy = checks.real("dy", dy, x.dtype, x.shape)
-    (given,) = checks.gradient_outputs(needs, out, accumulate, x.dtype, {"dx": x.shape}, dy=dy, x=x)
+    dy = checks.real("dy", dy, x, x.shape)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
     if not needs[0]:
         return InputGradient(None)
-    dx, inputs = layout.workplace(given, x.shape, x.dtype, order, accumulate), (layout.dense(v, order) for v in (dy, x))
-    response_cpu.normalise_backward.launch(x.dtype, schedule, plan, *inputs, *factors, dx)
+    dx, inputs = layout.workplace(given, x.shape, x, order, accumulate), (layout.dense(v, order) for v in (dy, x))
+    if devices.on_gpu(x):
+        cuda.normalization.response_norm([*inputs, dx], (plan.before, plan.after), factors)
+    else:
+        response_cpu.normalise_backward.launch(x.dtype, schedule, plan, *inputs, *factors, dx)
     return InputGradient(layout.deliver(dx, given, accumulate, layout.image_order(x)))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, layout, packing, time_loop
+from . import checks, cuda, devices, layout, packing, time_loop
 from .cells import Program
 from .checks import Array, DType, Shape, Tensor
 from .packing import Packed
@@ -69,39 +69,44 @@ def _describe(
     return _Call(family, Task(program, dtype, x[0], x[1], x[2], hidden, *flags), state, extra_at, operands, gradients)
 
 
-def _mask(value: Tensor, shape: Shape, copy: bool) -> Array:
-    mask = checks.view("mask", value)
+def _mask(value: Tensor, x: Array, copy: bool) -> Array:
+    mask, shape = checks.within_reach("mask", value, x), x.shape[:2]
     if mask.dtype.kind not in "biuf":
         raise TypeError(f"mask must hold booleans, or numbers that are 0 or 1; got {mask.dtype}")
     if mask.shape != shape:
         raise ValueError(f"mask must have shape {shape}, the (N, T) of x; got {mask.shape}")
     if mask.dtype == bool:
         return mask.copy() if copy else mask
+    mask = devices.to_host(mask)
     ones = mask == 1
     if np.count_nonzero(mask) != np.count_nonzero(ones):
         raise ValueError(f"mask must hold only 0 and 1, got {mask[~ones & (mask != 0)][0]}")
     return ones
 
 
-def _contiguous(name: str, value: Tensor, dtype: DType, shape: Shape) -> Array:
+def _contiguous(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
     """A user's cell may get its states and its params one by one, in a list or tuple."""
     if name in ("state0", "dstate", "params") and isinstance(value, list | tuple):
         if len(value) != shape[0]:
             raise ValueError(f"{name} must have {shape[0]} entries of shape {shape[1:]}, got {len(value)}")
-        entries = [checks.real(f"{name}[{i}]", entry, dtype, shape[1:]) for i, entry in enumerate(value)]
-        return np.array(entries, dtype, order="C").reshape(shape)
-    array = checks.real(name, value, dtype, shape)
+        entries = [checks.real(f"{name}[{i}]", entry, like, shape[1:]) for i, entry in enumerate(value)]
+        array = layout.empty(shape, like)
+        for i, entry in enumerate(entries):
+            array[i] = entry
+        return array
+    array = checks.real(name, value, like, shape)
     return array if array.flags.c_contiguous else layout.dense(array, layout.row_major(array.ndim))
 
 
-def _param_table(call: _Call, values: Sequence[Tensor | None]) -> Array:
+def _param_table(call: _Call, values: Sequence[Tensor | None], x: Array) -> Array:
     family, (shape, dtype) = call.family, call.operands[-1]
-    table, size = np.zeros(shape, dtype), call.task.program.gates * shape[1]
+    table = np.zeros(shape, dtype) if type(x) is np.ndarray else layout.zeros(shape, x, (0, 1))
+    size = call.task.program.gates * shape[1]
     for i, name in enumerate(family.biases):
         if values[i] is not None:
-            table.ravel()[i * size : (i + 1) * size] = checks.real(name, values[i], dtype, (size,))
+            table.ravel()[i * size : (i + 1) * size] = checks.real(name, values[i], x, (size,))
     if family.extra and values[-1] is not None:
-        table[call.extra_at :] = _contiguous(family.extra, values[-1], dtype, call.gradients[f"d{family.extra}"])
+        table[call.extra_at :] = _contiguous(family.extra, values[-1], x, call.gradients[f"d{family.extra}"])
     elif shape[0] > call.extra_at:
         raise TypeError(f"params must be given for this cell, with shape {call.gradients['dparams']}; got None")
     return table
@@ -126,18 +131,21 @@ def forward(
     """
     x, (mask, reverse, masked, training, out) = checks.real("x", x), options
     dtype, shape = x.dtype, x.shape
-    (w_ih, ih), (w_hh, hh) = packing.unwrap("w_ih", w_ih, dtype), packing.unwrap("w_hh", w_hh, dtype)
+    (w_ih, ih), (w_hh, hh) = packing.unwrap("w_ih", w_ih, x), packing.unwrap("w_hh", w_hh, x)
     reset, training = checks.choice("masked", masked, ("carry", "reset")) == "reset", checks.flag("training", training)
     flags = eps is not None, reset, checks.flag("reverse", reverse)
     call = _describe(family, program, dtype, shape, w_ih.shape, w_hh.shape, *flags)
-    mask = np.ndarray(shape[:2], bool, _TRUE, 0, (0, 0)) if mask is None else _mask(mask, shape[:2], training)
-    operands = x, mask, w_ih, w_hh, _param_table(call, params)
-    h0 = None if h0 is None else _contiguous("h0", h0, dtype, call.gradients["dh0"])
-    state0 = None if state0 is None else _contiguous(family.state + "0", state0, dtype, call.state_shape)
+    mask = np.ndarray(shape[:2], bool, _TRUE, 0, (0, 0)) if mask is None else _mask(mask, x, training)
+    operands = x, mask, w_ih, w_hh, _param_table(call, params, x)
+    h0 = None if h0 is None else _contiguous("h0", h0, x, call.gradients["dh0"])
+    state0 = None if state0 is None else _contiguous(family.state + "0", state0, x, call.state_shape)
     if out is not None:
         inputs = dict(zip(_SAVED, operands, strict=False), h0=h0, **{family.state + "0": state0})
-        out = checks.output(out, dtype, (*shape[:2], call.task.hidden), **inputs)
-    y, h, state, values = time_loop.forward(call.task, operands, ih, hh, h0, state0, eps or 0.0, training, out)
+        out = checks.output(out, x, (*shape[:2], call.task.hidden), **inputs)
+    if type(x) is np.ndarray:
+        y, h, state, values = time_loop.forward(call.task, operands, ih, hh, h0, state0, eps or 0.0, training, out)
+    else:
+        y, h, state, values = cuda.recurrent.forward(call.task, operands, h0, state0, eps or 0.0, training, out)
     if values is None:
         return y, h, state, None
     saved = Saved((*operands, values))
@@ -168,12 +176,12 @@ def backward(
 ) -> list[Array | None]:
     """The gradients of x, both weights, the biases, h0, and where the family has them, its state and its extra."""
     _, task, state_shape, extra_at, _, shapes = _opened(family, saved)
-    (x, _, w_ih, w_hh, params, values), dtype = saved, task.dtype
-    dy = None if dy is None else checks.real("dy", dy, dtype, (task.batch, task.steps, task.hidden))
-    dh = None if dh is None else _contiguous("dh", dh, dtype, shapes["dh0"])
-    dstate = None if dstate is None else _contiguous("d" + family.state, dstate, dtype, state_shape)
+    x, _, w_ih, w_hh, params, values = saved
+    dy = None if dy is None else checks.real("dy", dy, x, (task.batch, task.steps, task.hidden))
+    dh = None if dh is None else _contiguous("dh", dh, x, shapes["dh0"])
+    dstate = None if dstate is None else _contiguous("d" + family.state, dstate, x, state_shape)
     inputs = {} if out is None else dict(zip(_SAVED, saved, strict=True), dy=dy, dh=dh, **{"d" + family.state: dstate})
-    outs = checks.gradient_outputs(needs, out, accumulate, dtype, shapes, **inputs)
+    outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, **inputs)
     has_extra = len(params) > extra_at
     if family.extra and not has_extra and outs[-1] is not None:
         raise ValueError(
@@ -182,12 +190,13 @@ def backward(
 
     dx, dw_ih, dw_hh = (None, None, None) if accumulate else outs[:3]
     if needs[0] and (dx is None or not time_loop.has_rows(dx)):
-        dx = layout.empty(x.shape, dtype, time_loop.order_of(x))
+        dx = layout.empty(x.shape, x, time_loop.order_of(x))
     if needs[1] and dw_ih is None:
-        dw_ih = layout.empty(w_ih.shape, dtype, layout.order_of(w_ih))
+        dw_ih = layout.empty(w_ih.shape, x, layout.order_of(w_ih))
     if needs[2] and dw_hh is None:
-        dw_hh = layout.empty(w_hh.shape, dtype, layout.order_of(w_hh))
-    dparams, dh0, dstate0 = time_loop.backward(task, saved[:5], values, dy, dh, dstate, dx, dw_ih, dw_hh)
+        dw_hh = layout.empty(w_hh.shape, x, layout.order_of(w_hh))
+    run = cuda.recurrent.backward if devices.on_gpu(x) else time_loop.backward
+    dparams, dh0, dstate0 = run(task, saved[:5], values, dy, dh, dstate, dx, dw_ih, dw_hh)
     gates = task.program.gates
     results = [dx, dw_ih, dw_hh, *[dparams[at : at + gates].ravel() for at in range(0, extra_at, gates)], dh0]
     if family.state:

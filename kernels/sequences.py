@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import cell_formulas, cells, checks
+from . import cell_formulas, cells, checks, devices
 from . import sequence_calls as calls
 from .cells import Cell
 from .checks import ActivationLike, Array, Tensor
@@ -75,6 +75,7 @@ class RecurrentGradients(NamedTuple):
     dparams: Array | None
 
 
+@devices.placed
 def lstm(
     x: Tensor,
     w_ih: Tensor | Packed,
@@ -106,6 +107,7 @@ def lstm(
     return LstmOutput(y, h, state[0], saved)
 
 
+@devices.placed
 def lstm_backward(
     dy: Tensor | None,
     saved: Saved,
@@ -123,6 +125,7 @@ def lstm_backward(
     return LstmGradients(*calls.backward(_LSTM, dy, saved, dh, dc, needs, out, accumulate))
 
 
+@devices.placed
 def gru(
     x: Tensor,
     w_ih: Tensor | Packed,
@@ -153,6 +156,7 @@ def gru(
     return Output(y, h, saved)
 
 
+@devices.placed
 def gru_backward(
     dy: Tensor | None,
     saved: Saved,
@@ -166,6 +170,7 @@ def gru_backward(
     return GruGradients(*calls.backward(_GRU, dy, saved, dh, None, needs, out, accumulate))
 
 
+@devices.placed
 def rnn(
     x: Tensor,
     w_ih: Tensor | Packed,
@@ -195,6 +200,7 @@ def rnn(
     return Output(y, h, saved)
 
 
+@devices.placed
 def rnn_backward(
     dy: Tensor | None,
     saved: Saved,
@@ -208,6 +214,7 @@ def rnn_backward(
     return RnnGradients(*calls.backward(_RNN, dy, saved, dh, None, needs, out, accumulate))
 
 
+@devices.placed
 def recurrent(
     cell: Cell,
     x: Tensor,
@@ -234,6 +241,7 @@ def recurrent(
     return RecurrentOutput(*calls.forward(_CUSTOM, program, x, w_ih, w_hh, (b_ih, b_hh, params), h0, state0, options))
 
 
+@devices.placed
 def recurrent_backward(
     dy: Tensor | None,
     saved: Saved,

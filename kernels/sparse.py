@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import checks, layout, locking, update_rules
-from .checks import Array, DType, Shape, Tensor
+from . import checks, cuda, devices, layout, locking, update_rules
+from .checks import Array, DType, Like, Shape, Tensor
 from .cpu import scatter as cpu
 from .cpu import threads
 from .cpu.integers import ceil_div, clip
@@ -25,15 +25,15 @@ from .updates import proximal_factors
 _MISS_WORK = 40  # what reaching a row in memory costs, in vector instructions
 
 
-def checked_indices(name: str, indices: Tensor, rows: int) -> Array:
+def checked_indices(name: str, indices: Tensor, rows: int, like: Like) -> Array:
     """A row-major int64 copy, which the caller cannot change after it has been checked."""
-    given = (
-        np.array(indices, None if indices else np.int64) if isinstance(indices, list) else checks.view(name, indices)
-    )
+    listed = np.array(indices, None if indices else np.int64) if isinstance(indices, list) else indices
+    given = checks.within_reach(name, listed, like)
     if given.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, got {given.dtype}")
     copy = given.astype(np.int64, order="C")
-    if copy.size and copy.view(np.uint64).max() >= rows:  # as unsigned, a negative index is a large one
+    if copy.size and int(copy.view(np.uint64).max()) >= rows:  # as unsigned, a negative index is a large one
+        given, copy = devices.to_host(given), devices.to_host(copy)
         place = np.unravel_index(np.argmax(copy.view(np.uint64) >= rows), copy.shape)
         raise ValueError(f"{name} must be in [0, {rows}), got {given[place]} at {name}[{', '.join(map(str, place))}]")
     return copy
@@ -44,12 +44,12 @@ def _check_table(name: str, shape: Shape) -> None:
         raise ValueError(f"{name} must have at least one axis, and rows that are not empty; got shape {shape}")
 
 
-def _checked_rows(name: str, values: Tensor, indices: Tensor, dtype: DType | None, shape: Shape) -> tuple[Array, Array]:
+def _checked_rows(name: str, values: Tensor, indices: Tensor, like: Array | None, shape: Shape) -> tuple[Array, Array]:
     """Gradients, and the numbers of their rows in a table of this shape."""
-    indices = checked_indices("indices", indices, shape[0])
+    indices = checked_indices("indices", indices, shape[0], checks.view(name, values) if like is None else like)
     if indices.ndim != 1:
         raise ValueError(f"indices must have one axis, got shape {indices.shape}")
-    return checks.real(name, values, dtype, indices.shape + shape[1:]), indices
+    return checks.real(name, values, like, indices.shape + shape[1:]), indices
 
 
 def _has_dense_rows(table: Array) -> bool:
@@ -65,14 +65,16 @@ def update_rows(rule: Rule, factors: bytes, tables: Sequence[Array], grad: Array
     if not indices.size:
         return
     if not all(map(_has_dense_rows, tables)):  # work on dense copies of the rows that are touched
-        rows, places = np.unique(indices, return_inverse=True)
-        copies = [np.ascontiguousarray(table[rows]) for table in tables]
+        rows, places = np.unique(devices.to_host(indices), return_inverse=True)
+        copies = [table[rows].astype(table.dtype, order="C", copy=False) for table in tables]
         update_rows(rule, factors, copies, grad, places, merge)
         for table, copy in zip(tables, copies, strict=True):
             table[rows] = copy
         return
     if not _has_dense_rows(grad):
         grad = layout.dense(grad, layout.row_major(grad.ndim))
+    if devices.on_gpu(grad):
+        return cuda.scatter.update_rows(rule, factors, tables, grad, devices.moved(indices, grad), merge)
     count, size, width = indices.size, grad.itemsize, grad.size // indices.size
     work, workers = _work(count, width * size) * len(tables), threads.get_num_threads()
     buckets = clip(work // ITEM_WORK, 1, 2 * workers if workers > 1 else 1)
@@ -84,6 +86,7 @@ def update_rows(rule: Rule, factors: bytes, tables: Sequence[Array], grad: Array
     cpu.scatter.launch(grad.dtype, schedule, rule.sparse.address(grad.dtype), *operands, chunks, buckets, merge)
 
 
+@devices.placed
 def sparse_apply_proximal_gradient_descent(
     var: Tensor,
     alpha: float,
@@ -104,7 +107,7 @@ def sparse_apply_proximal_gradient_descent(
     merge = checks.choice("duplicates", duplicates, ("sequential", "sum")) == "sum"
     table = checks.writable("var", var, None, None)
     _check_table("var", table.shape)
-    grad, indices = _checked_rows("grad", grad, indices, table.dtype, table.shape)
+    grad, indices = _checked_rows("grad", grad, indices, table, table.shape)
     if checks.overlap(table, grad):
         raise ValueError("var must not share memory with grad, but it does")
     with locking.held(table, checks.flag("use_locking", use_locking)):
@@ -130,14 +133,17 @@ class RowSparse:
     def dtype(self) -> DType:
         return self.values.dtype
 
-    def checked(self, dtype: DType, shape: Shape) -> tuple[Array, Array]:
+    def checked(self, like: Array, shape: Shape) -> tuple[Array, Array]:
         """The values and the indices, which may have been changed in place, as a gradient of such a parameter."""
         if self.shape != shape:
             raise ValueError(f"grad must have shape {shape}, got {self.shape}")
-        return _checked_rows("grad", self.values, self.indices, dtype, shape)
+        return _checked_rows("grad", self.values, self.indices, like, shape)
 
     def to_dense(self) -> Array:
-        return _added(np.zeros(self.shape, self.dtype), *self.checked(self.dtype, self.shape))
+        return _added(
+            layout.zeros(self.shape, self.values, layout.row_major(len(self.shape))),
+            *self.checked(self.values, self.shape),
+        )
 
 
 def _added(table: Array, values: Array, indices: Array) -> Array:
@@ -153,17 +159,20 @@ def _lookup(table: Tensor, indices: Tensor) -> tuple[Array, Array, Shape]:
     array = checks.view("table", table)
     _check_table("table", array.shape)
     checks.real("table", array[:0])  # not the whole: an unaligned table would be copied
-    indices = checked_indices("indices", indices, len(array))
+    indices = checked_indices("indices", indices, len(array), array)
     return array, indices, indices.shape + array.shape[1:]
 
 
+@devices.placed
 def embedding(table: Tensor, indices: Tensor, *, out: Tensor | None = None) -> Array:
     """`table[indices]`, for integers of any shape in [0, rows)."""
     table, indices, shape = _lookup(table, indices)
-    out = checks.output(out, table.dtype, shape, table=table)
-    y = layout.workplace(out, shape, table.dtype, layout.row_major(len(shape)))
-    if not (table.flags.aligned and _has_dense_rows(table)):
+    out = checks.output(out, table, shape, table=table)
+    y = layout.workplace(out, shape, table, layout.row_major(len(shape)))
+    if not (getattr(table.flags, "aligned", True) and _has_dense_rows(table)):
         y[...] = table[indices]
+    elif indices.size and devices.on_gpu(table):
+        cuda.scatter.gather(table, devices.moved(indices, table), y.reshape(indices.size, -1))
     elif count := indices.size:
         width = math.prod(table.shape[1:])
         per_item = clip(STREAM_BYTES // (width * table.itemsize), 1, 1024)
@@ -172,6 +181,7 @@ def embedding(table: Tensor, indices: Tensor, *, out: Tensor | None = None) -> A
     return layout.deliver(y, out)
 
 
+@devices.placed
 def embedding_backward(
     dy: Tensor,
     table: Tensor,
@@ -183,8 +193,8 @@ def embedding_backward(
 ) -> EmbeddingGradient:
     """The gradient of `embedding`: a `RowSparse`, whose values may be a view of `dy`; or the dense array in `out`."""
     table, indices, shape = _lookup(table, indices)
-    dy = checks.real("dy", dy, table.dtype, shape)
-    (given,) = checks.gradient_outputs(needs, out, accumulate, dy.dtype, {"dtable": table.shape}, dy=dy, table=table)
+    dy = checks.real("dy", dy, table, shape)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, dy, {"dtable": table.shape}, dy=dy, table=table)
     if not needs[0]:
         return EmbeddingGradient(None)
     values, indices = layout.reshape(dy, (indices.size, *table.shape[1:])), indices.reshape(-1)

@@ -1,10 +1,11 @@
 """Sums for other front functions: of a whole array, and over the axes along which an array was broadcast."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from . import layout
+from . import cuda, devices, layout
 from .checks import Array, Shape
 from .cpu import summing as cpu
 from .cpu.integers import ceil_div
@@ -12,6 +13,7 @@ from .cpu.launcher import Schedule
 from .cpu.target import VECTOR_BYTES
 from .cpu.tuning import STREAM_BYTES, SUM_TERMS
 
+_SHRUNK = 2.0**-70
 _TERMS = {"values": cpu.VALUES, "nonzeros": cpu.NONZEROS, "magnitudes": cpu.MAGNITUDES, "squares": cpu.SQUARES}
 
 
@@ -21,13 +23,27 @@ def total(x: Array, of: str = "values") -> float:
 
 
 def total_array(x: Array, of: str = "values") -> Array:
-    """The same as one float64."""
+    """The same as a vector of one: in float64, or on a GPU in the dtype of x."""
+    if devices.on_gpu(x):
+        return cuda.summing.total(x, of)
     items, result = ceil_div(x.nbytes, STREAM_BYTES), np.empty(1)
     schedule = Schedule(
         items, 1, scratch_bytes=2 * VECTOR_BYTES, shared_bytes=16 * items, work=x.nbytes // VECTOR_BYTES * 8
     )
     cpu.total.launch(x.dtype, schedule, x, x.size, _TERMS[of], items, result)
     return result
+
+
+def norm(vectors: Sequence[Array]) -> float | Array:
+    """Of all together, even if their squares overflow. On a GPU it stays there, as an array without axes."""
+    if devices.on_gpu(vectors[0]):
+        return cuda.summing.norm(vectors, _SHRUNK)
+    if math.isfinite(found := math.sqrt(sum(total(vector, "squares") for vector in vectors))):
+        return found
+    smaller = [layout.empty(vector.shape, vector) for vector in vectors]
+    for vector, own in zip(vectors, smaller, strict=True):
+        layout.combine(vector, _SHRUNK, None, 0, own)
+    return math.sqrt(sum(total(vector, "squares") for vector in smaller)) / _SHRUNK
 
 
 def merged_axes(full: Shape, small: Shape, order: layout.Order) -> list[tuple[int, bool]]:
@@ -69,11 +85,15 @@ def reduce_to(x: Array, shape: Shape) -> Array:
     if x.shape == shape:
         return x
     if x.size == 0:
-        return np.zeros(shape, x.dtype)
+        return layout.zeros(shape, x, layout.row_major(len(shape)))
     order = layout.order_of(x)
+    if devices.on_gpu(x):
+        cuda.summing.add([x], [sums := layout.empty((1,) * (x.ndim - len(shape)) + shape, x, order)])
+        return sums.reshape(shape)
     return sum_to(layout.dense(x, order), (1,) * (x.ndim - len(shape)) + shape, order).reshape(shape)
 
 
 def per_channel(x: Array) -> Array:
     """A fresh vector of the sums of x (N, C, ...) over all other axes."""
-    return reduce_to(x, (1, x.shape[1], *[1] * (x.ndim - 2))).flatten()
+    sums = reduce_to(x, (1, x.shape[1], *[1] * (x.ndim - 2)))
+    return sums.flatten() if sums is x else sums.ravel()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from . import checks, geometry, packing
+from . import checks, devices, geometry, packing
 from .checks import ActivationLike, Array, Tensor
 from .conv_passes import Geometry, checked_geometry
 from .convolution import Call, ConvGradients
@@ -30,6 +30,7 @@ def _geometry(
     return checked_geometry(len(x), w.shape[1] * groups, x.shape[1], groups, axes, algorithm)
 
 
+@devices.placed
 def conv_transpose(
     x: Tensor,
     w: Tensor | Packed,
@@ -50,11 +51,12 @@ def conv_transpose(
     `output_padding` at the end. With "same", and with "causal", which trims only the end, it has `size * stride`.
     """
     x = geometry.images(x)
-    w, snapshot = packing.unwrap("w", w, x.dtype)
+    w, snapshot = packing.unwrap("w", w, x)
     g = _geometry(x, w, stride, padding, output_padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g, transposed=True).forward(bias, activation, out)
 
 
+@devices.placed
 def conv_transpose_backward(
     dy: Tensor,
     x: Tensor,
@@ -75,6 +77,6 @@ def conv_transpose_backward(
 ) -> ConvGradients:
     """The gradients of `conv_transpose`; the arguments are as for `conv_backward`."""
     x = geometry.images(x)
-    w, snapshot = packing.unwrap("w", w, x.dtype)
+    w, snapshot = packing.unwrap("w", w, x)
     g = _geometry(x, w, stride, padding, output_padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g, transposed=True).backward(dy, bias, activation, y, needs, out, accumulate)

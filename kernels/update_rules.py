@@ -42,13 +42,22 @@ class Rule:
         """The factors as a routine reads them."""
         return _pack(*[factors[name] for name in self._names], *[0] * (cpu.FACTOR_WORDS - len(self._names)))
 
-    def _routine(self, make: Callable[[str, str, int, int], Routine]) -> Routine:
+    @property
+    def factor_count(self) -> int:
+        return len(self._names)
+
+    @functools.cached_property
+    def source(self) -> str:
+        """Of `(g, p, *states, *factors)`."""
         arrays, names = 2 + len(self.states), self._names
 
         def flat(*args: Value) -> Sequence[Real]:
             return self._formula(*args[:arrays], SimpleNamespace(**dict(zip(names, args[arrays:], strict=True))))
 
-        return make(self._formula.__name__.strip("_"), tracing.trace(flat, arrays + len(names)), arrays - 1, len(names))
+        return tracing.trace(flat, arrays + len(names))
+
+    def _routine(self, make: Callable[[str, str, int, int], Routine]) -> Routine:
+        return make(self._formula.__name__.strip("_"), self.source, 1 + len(self.states), self.factor_count)
 
     @functools.cached_property
     def dense(self) -> Routine:

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from . import checks, layout, locking, update_rules
+from . import checks, cuda, devices, layout, locking, update_rules
 from .checks import Array, DType, Tensor
 from .cpu import update as cpu
 from .cpu.integers import ceil_div
 from .cpu.launcher import Schedule
-from .cpu.memory import data_address
 from .cpu.target import VECTOR_BYTES
 from .cpu.tuning import STREAM_BYTES
 from .update_rules import Rule
@@ -30,32 +29,37 @@ class Operands:
     caller keeps the states alive.
     """
 
-    __slots__ = "_data", "_grad", "_order", "_pins", "_rest", "_start", "reads", "size", "words", "writes"
+    __slots__ = "_data", "_grad", "_order", "_pins", "_rest", "_start", "reads", "rule", "size", "words", "writes"
 
     def __init__(self, rule: Rule, data: Array, states: Sequence[Array]) -> None:
         self._data, self.size, self._order = data, data.size, layout.order_of(data)
         self.writes: list[tuple[Array, Array]] = []  # the staged parameter and states, each with its copy
-        words = [data.size, rule.dense.address(data.dtype)]
+        self.rule, starts = rule, []
         for array in data, *states:
             if not layout.is_dense(array, self._order):
                 self.writes.append(self._staged(array))
                 array = self.writes[-1][1]
-            words += data_address(array), 1
-        self._start, self._rest = words[2], _pack_arrays(*words, *[0, 0] * (cpu.MOST_ARRAYS - 1 - len(states)))
+            starts.append(devices.address(array))
+        if devices.on_gpu(data):
+            self._rest = cuda.update.row(data.size, starts)
+        else:
+            arrays = [word for start in starts for word in (start, 1)] + [0, 0] * (cpu.MOST_ARRAYS - len(starts))
+            self._rest = _pack_arrays(data.size, rule.dense.address(data.dtype), *arrays)
+        self._start = starts[0]
         self._pins = [weakref.ref(array) for array in (data, *states)]  # NumPy will not resize an array that has one
         self.drop_gradient()
 
     def _staged(self, array: Array) -> tuple[Array, Array]:
-        return array, layout.empty(array.shape, array.dtype, self._order)
+        return array, layout.empty(array.shape, array, self._order)
 
     def set_gradient(self, given: Tensor) -> Array:
         """Check a gradient and take it. One that overlaps the parameter is staged too."""
         data = self._data
-        grad = checks.real("grad", given, data.dtype, data.shape)
-        address, self.reads = data_address(grad), self.writes
+        grad = checks.real("grad", given, data, data.shape)
+        address, self.reads = devices.address(grad), self.writes
         if not layout.is_dense(grad, self._order) or abs(address - self._start) < data.nbytes:
             self.reads = [*self.writes, self._staged(grad)]
-            address = data_address(self.reads[-1][1])
+            address = devices.address(self.reads[-1][1])
         self._grad: object = grad, weakref.ref(grad)
         self.words = _pack_address(address) + self._rest
         return grad
@@ -71,14 +75,18 @@ def _prepared(dtype: DType, size: int, count: int) -> Callable[..., None]:
 
 
 def run(dtype: DType, steps: list[Operands], factors: list[bytes]) -> None:
-    """Take steps of one dtype, each with its packed factors, in one launch."""
-    count, parts = len(steps), [b""] * (2 * len(steps))
-    parts[::2], parts[1::2] = map(_words_of, steps), factors
-    size, staging = sum(map(_size_of, steps)) * dtype.itemsize, list(filter(_reads_of, steps))
+    """Take steps of one dtype and device, each with its packed factors, in one launch."""
+    staging = list(filter(_reads_of, steps))
     for operands in staging:
         for array, copy in operands.reads:
             layout.copy(array, copy)
-    _prepared(dtype, size, count)(np.frombuffer(b"".join(parts), np.int64), count)
+    if devices.on_gpu(like := steps[0]._data):
+        cuda.update.run(like, steps, factors)
+    else:
+        count, parts = len(steps), [b""] * (2 * len(steps))
+        parts[::2], parts[1::2] = map(_words_of, steps), factors
+        launch = _prepared(dtype, sum(map(_size_of, steps)) * dtype.itemsize, count)
+        launch(np.frombuffer(b"".join(parts), np.int64), count)
     for operands in staging:
         for array, copy in operands.writes:
             layout.copy(copy, array)
@@ -89,9 +97,9 @@ def _step(rule: Rule, factors: dict[str, Any], grad: Tensor, use_locking: bool, 
     arrays: dict[str, Array] = {}
     (name, first), *_ = given.items()
     data = checks.writable(name, first, None, None)
-    grad = checks.real("grad", grad, data.dtype, data.shape)
+    grad = checks.real("grad", grad, data, data.shape)
     for name, value in given.items():
-        arrays[name] = checks.writable(name, value, data.dtype, data.shape, **arrays, grad=grad)
+        arrays[name] = checks.writable(name, value, data, data.shape, **arrays, grad=grad)
     operands = Operands(rule, data, list(arrays.values())[1:])
     operands.set_gradient(grad)
     with locking.held(data, use_locking):
@@ -104,6 +112,7 @@ def betas_of(name: str, betas: Any) -> tuple[float, float]:
     return checks.number(f"{name}[0]", betas[0], 0, 1), checks.number(f"{name}[1]", betas[1], 0, 1)
 
 
+@devices.placed
 def adam_step(
     param: Tensor,
     grad: Tensor,
@@ -141,6 +150,7 @@ def proximal_factors(alpha: float, l1: float, l2: float) -> dict[str, float]:
     return {"lr": checks.scalar("alpha", alpha), "l1": checks.scalar("l1", l1), "l2": checks.scalar("l2", l2)}
 
 
+@devices.placed
 def apply_proximal_gradient_descent(
     var: Tensor, alpha: float, l1: float, l2: float, grad: Tensor, use_locking: bool = False
 ) -> Tensor:

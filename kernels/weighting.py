@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from . import checks, layout, sums, tracing
+from . import checks, devices, layout, sums, tracing
 from .checks import Array, DType, Shape, Tensor
 from .cpu import element_loss as cpu
 from .cpu.compiler import Routine
@@ -25,28 +25,29 @@ class Elementwise:
     """A loss with a value for each element. Each of its routines is traced when it is first needed."""
 
     def __init__(self, name: str, loss: ElementLoss) -> None:
-        self.name, self._value = name, loss.value
+        self.name, self.formula = name, loss.value
 
     @functools.cached_property
     def values(self) -> Routine:
-        return cpu.value_routine(self.name, tracing.trace(lambda *args: [self._value(*args)], 3))
+        return cpu.value_routine(self.name, tracing.trace(lambda *args: [self.formula(*args)], 3))
 
     @functools.cached_property
     def gradients(self) -> Routine:
-        source = tracing.trace(lambda *args: [tracing.derivative(self._value(*args), x) for x in args[:2]], 3)
+        source = tracing.trace(lambda *args: [tracing.derivative(self.formula(*args), x) for x in args[:2]], 3)
         return cpu.gradient_routine(self.name, source)
 
 
 AS_GIVEN = Elementwise("given", ElementLoss(lambda a, y, _: a))  # for values that another kernel has computed
 
 
-def checked_weights(weights: Tensor | float | None, dtype: DType, shape: Shape) -> Array | None:
+def checked_weights(weights: Tensor | float | None, like: Array, shape: Shape) -> Array | None:
     """The weights of unreduced losses of this shape."""
     if weights is None:
         return None
     if isinstance(weights, int | float | np.number):
-        return np.array(checks.scalar("weights", weights), dtype)
-    array = checks.real("weights", weights, dtype)
+        (array := layout.empty((), like)).fill(checks.scalar("weights", weights))
+        return array
+    array = checks.real("weights", weights, like)
     fits = array.ndim == len(shape) and all(w in (1, n) for w, n in zip(array.shape, shape, strict=True))
     if not fits and array.size != 1:
         per_example = f", such as {shape[:1] + (1,) * (len(shape) - 1)} for one per example" * (len(shape) > 1)
@@ -56,12 +57,14 @@ def checked_weights(weights: Tensor | float | None, dtype: DType, shape: Shape) 
     return array
 
 
-def checked_dloss(dloss: Tensor | float, reduction: str, dtype: DType, shape: Shape) -> tuple[float, Array | None]:
+def checked_dloss(dloss: Tensor | float, reduction: str, like: Array, shape: Shape) -> tuple[float, Array | None]:
     """The incoming gradient, as a number times an optional array."""
     if type(dloss) is float:
         return dloss, None
     if reduction == "none" and hasattr(dloss, "ndim") and dloss.ndim:
-        return 1.0, checks.real("dloss", dloss, dtype, shape)
+        return 1.0, checks.real("dloss", dloss, like, shape)
+    if devices.is_on_a_gpu(dloss):  # where it stays
+        return 1.0, checks.real("dloss", dloss, like, ())
     return checks.scalar("dloss", dloss), None
 
 

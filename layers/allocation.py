@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks, layout
-from hotloop.kernels.checks import Array, DType
+from hotloop.kernels import checks, devices, layout
+from hotloop.kernels.checks import Array, DType, Like
 from hotloop.optim import Parameter
 
 from . import context, initializers, noise, settings
@@ -57,18 +57,18 @@ def checked_values(params: Any, slots: Mapping[str, Slot]) -> dict[str, Array]:
         raise TypeError(f"params must be a dict of arrays by key, got {type(params).__name__}")
     if odd := [key for key in (*slots, *params) if key not in slots or key not in params]:
         raise ValueError(f"params must have the network's keys and no others, but {odd[0]!r} is in only one of them")
-    values = {key: numbers(f"params[{key!r}]", params[key]) for key in slots}
+    values = {key: devices.to_host(numbers(f"params[{key!r}]", params[key])) for key in slots}
     for key, slot in slots.items():
         if values[key].shape != slot.spec.shape:
             raise ValueError(f"params[{key!r}] must have shape {slot.spec.shape}, got {values[key].shape}")
     return values
 
 
-def vectors(slots: Mapping[str, Slot], dtype: DType, rng: np.random.Generator, params: Any) -> tuple[Array, Array]:
+def vectors(slots: Mapping[str, Slot], like: Like, rng: np.random.Generator, params: Any) -> tuple[Array, Array]:
     """The parameters with their initial values, and the gradients."""
     values = {key: slot.initial for key, slot in slots.items()} if params is None else checked_values(params, slots)
     size, start = sum(slot.spec.size for slot in slots.values()), 0
-    data = layout.empty((size,), dtype)
+    data = layout.empty((size,), devices.dtype_of(like))
     for key, slot in slots.items():
         given, view = values[key], slot.spec.view(data[start : start + slot.spec.size])
         try:
@@ -76,7 +76,8 @@ def vectors(slots: Mapping[str, Slot], dtype: DType, rng: np.random.Generator, p
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from error
         start, slot.initial = start + slot.spec.size, None
-    return data, layout.zeros((size,), dtype, (0,))  # the rows of an embedding that no batch touches take no memory
+    # On the host, the gradient's rows of an embedding that no batch touches take no memory.
+    return devices.moved(data, like), layout.zeros((size,), like, (0,))
 
 
 def attach(topology: Topology, data: Array, gradients: Array, rng: np.random.Generator) -> None:

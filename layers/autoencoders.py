@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
-import numpy as np
-
-from hotloop.kernels import checks, layout
+from hotloop.kernels import checks, devices, layout
 from hotloop.kernels.checks import Array, Tensor
 from hotloop.kernels.math import clip, exp, log
 
@@ -21,7 +19,7 @@ from .samediff import Params, Recording, TapeLayer
 from .shapes import Dims
 from .trainable import ParamSpec, bias
 from .unit import Result
-from .variable import Variable
+from .variable import Variable, constant
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,7 +62,7 @@ class Pretrainable(TapeLayer):
         def run(layer: Pretrainable, x: Array) -> Result:
             recording = Recording(layer, [], True, pretraining=True)
             losses = layer._pretraining_losses(layout.reshape(x, (-1, dense_inputs(x.shape[1:]))), recording.params)
-            ones = np.broadcast_to(x.dtype.type(1), losses.shape)
+            ones = constant(1, losses.shape, x)
             return Result(losses.value, None, lambda *_: recording.backward(losses, ones, []) or None)
 
         return self._with_noise(x, True, run)
@@ -74,7 +72,7 @@ class Pretrainable(TapeLayer):
         array = checks.view(name, x)
         if array.dtype.kind not in "biuf" or array.ndim < 2 or shapes.size(array.shape[1:]) != width:
             raise ValueError(f"{name} must be reals of shape (N, {width}), got {array.dtype} of shape {array.shape}")
-        return Variable(array.astype(self.params().dtype).reshape(-1, width)), Recording(self, [], False).params
+        return Variable(devices.converted(array, self.params()).reshape(-1, width)), Recording(self, [], False).params
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -178,7 +176,7 @@ class VariationalAutoencoder(Pretrainable):
         """For each example: the divergence from the prior, and the mean of `-log p(x | z)` over samples of z."""
         hidden = self._hidden(x, params, "e")
         mean, spread = (self._dense(hidden, params, name, self.pzx_activation) for name in ("pZXMean", "pZXLogStd2"))
-        zeros, losses = np.broadcast_to(x.dtype.type(0), mean.shape), []
+        zeros, losses = constant(0, mean.shape, x.value), []
         for _ in range(samples):
             draws = noise.with_normal(zeros, 0, 1, self._rng)
             z = tape.elementwise(lambda m, s, e: m + exp(s / 2) * e, mean, spread, draws)

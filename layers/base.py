@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
-from hotloop.kernels import checks
+from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import ActivationLike, Array
 
 from . import activations, context, masks, noise
@@ -169,10 +169,10 @@ class FusedActivationLayer(Layer):
             y, pull = self._compute(x, training, None, mask)
             y, through = activations.apply(activation, y, self._random(training))
         zeroed = None if mask is None else self._zeroed(x, mask)
-        self._keep(training, pull, through, zeroed, y.dtype, y.shape)
+        self._keep(training, pull, through, zeroed, devices.like(y), y.shape)
         return masks.applied(y, zeroed)
 
     def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
-        pull, through, zeroed, dtype, shape = self._kept()
-        dy = masks.applied(checks.real("dy", dy, dtype, shape), zeroed)
+        pull, through, zeroed, like, shape = self._kept()
+        dy = masks.applied(checks.real("dy", dy, like, shape), zeroed)
         return pull(dy if through is None else through(dy), needs_dx)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import checks, layout
+from hotloop.kernels import checks, devices, layout
 from hotloop.kernels.checks import Array, DType, Shape
 
 from . import shapes
@@ -78,8 +78,8 @@ def checked_input(name: str, value: Any, shape: Dims, formats: Formats, indices:
 
 
 def _shaped(name: str, value: Any, shape: Shape, formats: Formats) -> Array:
-    """A mask with as many axes as `shape`, and all its rows."""
-    given = mask = numbers(name, value)
+    """A mask with as many axes as `shape`, and all its rows. Masks are kept on the host."""
+    given = mask = devices.to_host(numbers(name, value))
     if mask.ndim == len(shape):
         mask = formats.inward(mask)
     elif mask.shape[1:] in ((), (1,)):
@@ -124,11 +124,13 @@ def best_order(ndim: int) -> layout.Order:
     return layout.channels_last(ndim) if ndim > 3 else layout.row_major(ndim)
 
 
-def converted(x: Array, dtype: DType) -> Array:
-    """With the memory order that the kernels are fastest on, where that matters."""
+def converted(x: Array, like: Array) -> Array:
+    """With its dtype and device, and the memory order that the kernels are fastest on, where that matters."""
+    if devices.on_gpu(like):
+        x = devices.converted(x, like)
     matters = x.shape[1] > 1 if x.ndim > 3 else x.ndim == 3 and x.strides[2] != x.itemsize
     order = best_order(x.ndim) if matters else None
-    if x.dtype != dtype:
-        given, x = x, layout.empty(x.shape, dtype, order)
+    if x.dtype != like.dtype:
+        given, x = x, layout.empty(x.shape, like, order)
         x[...] = given
     return checks.real("x", x) if order is None else layout.dense(checks.real("x", x), order)

@@ -103,7 +103,7 @@ def rebuilt(value: Any, custom: Mapping[str, Any], **more: Any) -> Any:
     rest = {key: rebuilt(entry, custom) for key, entry in value.items()}
     if "class" in rest:
         name, is_custom = rest.pop("class"), rest.pop(_CUSTOM, False)
-        return supplied(name, custom, None if is_custom else _BUILT_IN)(**rest, **more)
+        return supplied(name, custom, None if is_custom else _BUILT_IN)(**rest | more)
     if "updater_kind" in rest:
         return Updater(rest.pop("updater_kind"), **rest)
     if "items" in rest:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, geometry
+from hotloop.kernels import checks, devices, geometry
 from hotloop.kernels.checks import ActivationLike, Array, Shape
 from hotloop.kernels.conv_passes import checked_geometry
 from hotloop.kernels.geometry import Padding, PerAxis, Slide
@@ -96,7 +96,7 @@ class Sliding(FusedActivationLayer):
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
         """An output is present if any input in its window is."""
-        ones = np.ones((1, 1, *self._kernel()), x.dtype)
+        ones = devices.moved(np.ones((1, 1, *self._kernel()), x.dtype), mask)
         return masks.moved(mask, x, lambda m: self._kernels[0](m, ones, algorithm="direct", **self._geometry()))
 
     def _zeroed(self, x: Array, mask: Array) -> Array | None:

@@ -157,4 +157,4 @@ class Composite(Distribution):
         return sum(rest, first)
 
     def generate(self, z: Variable, rng: np.random.Generator | None) -> Array:
-        return np.concatenate([part.generate(own, rng) for part, own, _ in self._split(z)], axis=1)
+        return tape.concatenate([Variable(part.generate(own, rng)) for part, own, _ in self._split(z)], 1).value

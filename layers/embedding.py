@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, layout, mapping, sums
+from hotloop.kernels import checks, devices, layout, mapping, sums
 from hotloop.kernels.checks import ActivationLike, Array
 from hotloop.kernels.sparse import checked_indices
 
@@ -52,7 +52,7 @@ class Embedding(FusedActivationLayer):
 
     def rows_of(self, x: Array, mask: Array | None, name: str = "x") -> Array:
         """The checked indices. They may be given as whole reals, and anything may stand under the mask."""
-        x = x.reshape(x.shape[: self._axes])
+        x = devices.to_host(x).reshape(x.shape[: self._axes])
         x = x if mask is None else np.where(mask.reshape(x.shape), x, 0)
         if x.dtype.kind == "f":
             exact = 2 ** (np.finfo(x.dtype).nmant + 1)
@@ -60,7 +60,7 @@ class Embedding(FusedActivationLayer):
                 raise TypeError(f"{name} must hold integers, since {x.dtype} cannot tell {self.n_in} rows apart")
             if not (whole := (abs(x) <= exact) & (x == np.floor(x))).all():
                 raise ValueError(f"{name} must hold whole numbers in [0, {self.n_in}), got {x[~whole][0]}")
-        return checked_indices(name, x if x.dtype.kind in "iu" else x.astype(np.int64), self.n_in)
+        return checked_indices(name, x if x.dtype.kind in "iu" else x.astype(np.int64), self.n_in, x)
 
     def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
         p, indices = self.param_table(), self.rows_of(x, mask)
@@ -75,7 +75,7 @@ class Embedding(FusedActivationLayer):
             dz, rows, slot = layout.reshape(through(dy), (indices.size, self.n_out)), indices.ravel(), self._slots["W"]
             if "b" in out:
                 layout.copy(sums.reduce_to(dz, (self.n_out,)), out["b"])
-            stale: Any = ... if slot.exposed else [] if slot.rows is None else slot.rows
+            stale: Any = ... if slot.exposed else rows[:0] if slot.rows is None else slot.rows
             slot.grad[stale] = 0
             slot.rows = rows if mask is None else rows[masks.spread(mask, 2).ravel()]
             kernels.embedding_backward(dz, p["W"], rows, out=[slot.grad], accumulate=True)

@@ -21,7 +21,7 @@ def applied(x: Array, mask: Array | None) -> Array:
 
 
 def per_example(mask: Array) -> Array:
-    return np.reshape(mask.any(axis=tuple(range(1, mask.ndim))), (-1, 1))
+    return mask.any(axis=tuple(range(1, mask.ndim))).reshape(-1, 1)
 
 
 def fitted(mask: Array | None, y: Array) -> Array | None:
@@ -45,9 +45,9 @@ def fitted(mask: Array | None, y: Array) -> Array | None:
 def moved(mask: Array, x: Array, move: Callable[[Array], Array]) -> Array:
     """The mask of what a layer makes of x. `move` does to images of one channel what the layer does to positions."""
     if x.ndim == 3:
-        return channels_second(move(mask[:, None].astype(x.dtype)))[..., 0] > 0
+        return channels_second(move(mask[:, None].astype(x.dtype)))[..., 0].astype(bool)
     pixels = np.broadcast_to(mask.any(axis=1, keepdims=True), (len(x), 1, *x.shape[2:]))
-    return move(pixels.astype(x.dtype)) > 0
+    return move(pixels.astype(x.dtype)).astype(bool)
 
 
 def union(masks: Sequence[Array | None]) -> Array | None:
@@ -59,3 +59,8 @@ def union(masks: Sequence[Array | None]) -> Array | None:
 def last_steps(mask: Array) -> Array:
     """Each sequence's last step that is present, or -1."""
     return np.where(mask.any(axis=1), mask.shape[1] - 1 - mask[:, ::-1].argmax(axis=1), -1)
+
+
+def only_last(mask: Array) -> Array:
+    """The mask of that step alone."""
+    return mask & (mask[:, ::-1].cumsum(axis=1)[:, ::-1] == 1)

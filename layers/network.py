@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import checks, layout, sums
+from hotloop import kernels
+from hotloop.kernels import checks, devices, layout, sums
 from hotloop.kernels.checks import Array
 
 from . import batches, context, fusion, settings
@@ -16,6 +17,7 @@ from .execution import Execution
 from .recurrent import RecurrentLayer
 from .structure import Structure
 from .targets import Target
+from .trainable import Slot
 from .unit import Result
 from .vertex import LayerVertex
 from .wrappers import TwoWays
@@ -27,13 +29,30 @@ class Evaluation(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Of one pass. Its arrays may be overwritten by the next."""
+    """Of one pass. Its arrays may be overwritten by the next. To read a number from them is to wait for a GPU."""
 
-    loss: float  # the mean over the examples
-    penalty: float
     results: list[Result]  # of the output layers
     targets: list[Target]
-    totals: list[float]  # of each one's losses
+    sums: list[Array]  # of each one's losses
+    divisor: int
+    penalties: settings.Penalties
+
+    @property
+    def totals(self) -> list[float]:
+        return [total.item() for total in self.sums]
+
+    @property
+    def loss(self) -> float:
+        """The mean over the examples."""
+        return sum(self.totals) / self.divisor
+
+    @property
+    def penalty(self) -> float:
+        return sum([factor * total.item() for factor, total in self.penalties], 0.0)
+
+    @property
+    def score(self) -> float:
+        return self.loss + self.penalty
 
 
 class _Passed(NamedTuple):
@@ -63,7 +82,7 @@ class Network(Structure):
         memory = self._memory.active() if pooled else contextlib.nullcontext()
         with memory, context.within(context.Pass(self.dtype, batch.rows, **carried)):
             pairs = zip(batch.inputs, self._topology.indices, strict=True)
-            inputs = [x if indices else batches.converted(x, self.dtype) for x, indices in pairs]
+            inputs = [x if indices else batches.converted(x, self._params) for x, indices in pairs]
             yield Execution(self._topology, inputs, batch.masks)
 
     def _forward(
@@ -81,8 +100,10 @@ class Network(Structure):
 
     def _delivered(self, value: Array, batch: Batch) -> Array:
         """As the user's own, in the user's order of axes."""
-        borrowed = any(np.may_share_memory(value, other) for other in (*batch.inputs, self._params))
-        return self._formats.outward(value.copy(order="K") if borrowed or not value.flags.writeable else value)
+        own, *others = map(devices.outline, (value, *batch.inputs, self._params))
+        borrowed = any(np.may_share_memory(own, other) for other in others)
+        shared = checks.overlaps_itself(value) if devices.on_gpu(value) else not value.flags.writeable
+        return self._formats.outward(value.copy(order="K") if borrowed or shared else value)
 
     def _outputs(self, batch: Batch, **carried: Any) -> list[Array]:
         with self._running(batch, False, **carried) as run:
@@ -130,19 +151,22 @@ class Network(Structure):
     def _evaluate(self, batch: Batch, backprop: bool, **carried: Any) -> Scores:
         """`carried` are fields of a `context.Pass`."""
         targets = self._targets(batch)
-        if backprop and self._replayer.able() and "states" not in carried and all(m is None for m in batch.masks):
+        plain = backprop and self.device == "cpu" and "states" not in carried and all(m is None for m in batch.masks)
+        if plain and self._replayer.able():
             passed = self._replayed(batch, targets, **carried)
         else:
             passed = self._pass(batch, targets, backprop, backprop, **carried)
         if backprop:
             self._finish(passed.reached, pretraining=False)
-        totals = [total.item() for total in passed.totals]
-        return Scores(
-            sum(totals) / (batch.rows if self.mini_batch else 1), self._penalty(), passed.results, targets, totals
-        )
+        regularised = [slot for slot in self._regularised if not slot.spec.pretrain_only]
+        return self._scores(passed.results, targets, passed.totals, batch, regularised)
 
-    def _penalty(self) -> float:
-        return settings.penalty([slot for slot in self._regularised if not slot.spec.pretrain_only], self._clock)
+    def _scores(
+        self, results: list[Result], targets: list[Target], totals: list[Array], batch: Batch, slots: list[Slot]
+    ) -> Scores:
+        return Scores(
+            results, targets, totals, batch.rows if self.mini_batch else 1, settings.penalties(slots, self._clock)
+        )
 
     def _finish(self, reached: Container[int], pretraining: bool) -> None:
         """Bind each gradient that a backward pass has made to its parameter. Any other is zero, and bound to none."""
@@ -156,11 +180,11 @@ class Network(Structure):
 
     def score(self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None) -> float:
         """The mean loss of a batch plus the penalties of regularisation, in inference mode."""
-        return sum(self._evaluate(self._batch(x, y, mask, label_mask), False)[:2])
+        return self._evaluate(self._batch(x, y, mask, label_mask), False).score
 
     def compute_gradient_and_score(self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None) -> float:
         """The score in training mode. Leaves the losses' gradients, summed over the batch, in `gradients_view()`."""
-        return sum(self._evaluate(self._batch(x, y, mask, label_mask), True)[:2])
+        return self._evaluate(self._batch(x, y, mask, label_mask), True).score
 
     def score_and_output(
         self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None, backprop: bool = False
@@ -169,15 +193,16 @@ class Network(Structure):
         scores = self._evaluate(self._batch(x, y, mask, label_mask), checks.flag("backprop", backprop))
         pairs: Any = zip(self._scorers(), scores.results, strict=True)
         outputs = [self._formats.outward(scorer.predictions(result.logits).copy(order="K")) for scorer, result in pairs]
-        return Evaluation(scores.loss + scores.penalty, one_or_all(outputs))
+        return Evaluation(scores.score, one_or_all(outputs))
 
     def score_examples(
         self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None, add_regularization: bool = False
     ) -> Array:
         """Each example's loss in inference mode, perhaps with all of the penalties."""
         scores = self._evaluate(self._batch(x, y, mask, label_mask), False)
-        first, *rest = (s._example_scores(result) for s, result in zip(self._scorers(), scores.results, strict=True))
-        return sum(rest, first) + scores.penalty * checks.flag("add_regularization", add_regularization)
+        each = [s._example_scores(result) for s, result in zip(self._scorers(), scores.results, strict=True)]
+        penalty = scores.penalty * checks.flag("add_regularization", add_regularization)
+        return kernels.elementwise(lambda first, *rest: sum(rest, first), *each, penalty)
 
     # Stepping.
 
@@ -220,7 +245,9 @@ class Network(Structure):
         if not isinstance(state, tuple | list) or not state:
             raise TypeError(f"state must be a tuple of arrays, such as (h, c); got {type(state).__name__}")
         self._state_rows = None
-        self._states[name] = tuple(batches.numbers(f"state[{i}]", a).astype(self.dtype) for i, a in enumerate(state))
+        self._states[name] = tuple(
+            devices.converted(batches.numbers(f"state[{i}]", a), self._params).copy() for i, a in enumerate(state)
+        )
 
     # Pretraining.
 
@@ -228,7 +255,7 @@ class Network(Structure):
         nodes = self._topology.nodes
         return [index for index in self._topology.steps if isinstance(nodes[index].unit, Pretrainable)]
 
-    def _pretrain(self, batch: Batch, index: int) -> float:
+    def _pretrain(self, batch: Batch, index: int) -> Scores:
         node, batch = self._topology.nodes[index], batch._replace(masks=(None,) * len(batch.masks))
         if not isinstance(node.vertex, LayerVertex) or not isinstance(node.vertex.layer, Pretrainable):
             raise ValueError(f"layer must be an AutoEncoder or a VariationalAutoencoder, got {node.label}")
@@ -240,15 +267,15 @@ class Network(Structure):
             )
             result.pull(None, False)
         self._finish([index], pretraining=True)
-        penalty = settings.penalty([slot for slot in self._regularised if slot.node == node.name], self._clock)
-        return _total(result.value).item() / (batch.rows if self.mini_batch else 1) + penalty
+        regularised = [slot for slot in self._regularised if slot.node == node.name]
+        return self._scores([], [], [_total(result.value)], batch, regularised)
 
     def compute_pretrain_gradient_and_score(self, x: Any, layer: Any) -> float:
         """As `compute_gradient_and_score`, for one autoencoder's own objective. The layers before run as at inference.
 
         `layer` is the autoencoder, or its index or name.
         """
-        return self._pretrain(self._examples(x), self._index(layer))
+        return self._pretrain(self._examples(x), self._index(layer)).score
 
 
 def check_network(net: Any) -> Network:

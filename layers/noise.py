@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, mapping
+from hotloop.kernels import checks, devices, mapping
 from hotloop.kernels.checks import Array
 from hotloop.kernels.noise import normal, two_noises
 from hotloop.kernels.replay import new_seed
@@ -17,6 +17,7 @@ from .config import Described, is_built_in
 from .initializers import Normal
 from .shapes import feature_axis
 from .trainable import Initialiser
+from .variable import constant
 
 __all__ = [
     "AlphaDropout", "DropConnect", "Dropout", "GaussianDropout", "GaussianNoise", "SpatialDropout", "WeightNoise",
@@ -127,14 +128,14 @@ class WeightNoise(Described):
 
     def apply(self, w: Array, rng: np.random.Generator) -> Noisy:
         if type(self.distribution) is Normal:
-            base = w if self.additive else np.broadcast_to(w.dtype.type(0), w.shape)
+            base = w if self.additive else constant(0, w.shape, w)
             sample = _plus_normal(
                 base, self.distribution.mean, self.distribution.std, mapping.Noise(new_seed(rng), w.shape)
             )
             if self.additive:
                 return sample, lambda d: d
         else:
-            sample = np.asarray(self.distribution(rng, w.shape), w.dtype)
+            sample = devices.converted(self.distribution(rng, w.shape), w)
 
         def times(v: Array) -> Array:
             return mapping.evaluate(lambda a, b: a * b, v, sample)

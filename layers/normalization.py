@@ -16,7 +16,7 @@ from .base import FusedActivationLayer, Pull
 from .samediff import Params, TapeLayer
 from .shapes import Dims, channels_second
 from .trainable import ParamSpec
-from .variable import Variable
+from .variable import Variable, constant
 
 _PER_DECADE = 2 * math.log(10)  # of the deviation: the logarithm of the variance
 
@@ -63,7 +63,7 @@ class BatchNormalization(FusedActivationLayer):
         """gamma, beta, mean and var, however they are kept."""
         p = self.param_table()
         if self.lock_gamma_beta:
-            p |= {"gamma": np.full_like(p["mean"], self.gamma), "beta": np.full_like(p["mean"], self.beta)}
+            p |= {key: constant(getattr(self, key), p["mean"].shape, p["mean"]).copy() for key in ("gamma", "beta")}
         if self.use_log_std:
             p["var"] = mapping.evaluate(lambda s: exp(s * _PER_DECADE), p["log10stdev"])
         return p
@@ -112,13 +112,13 @@ class BatchNormalization(FusedActivationLayer):
     def _folded_into(self, before: dict[str, Array]) -> dict[str, Array]:
         """The `W` and `b` of a layer that gives what this one makes, in inference, of a layer with those `before`."""
         p, w = self._vectors(), before["W"]
-        zeros = np.zeros_like(p["mean"])
+        zeros = constant(0, p["mean"].shape, w)
         filters_last = (*range(2, w.ndim), 1, 0)  # as they lie in memory
         rows = w.transpose(filters_last)
         rows = kernels.batch_norm(
             rows.reshape(-1, len(w)), p["gamma"], mean=zeros, var=p["var"], eps=self.eps
         ).y.reshape(rows.shape)
-        w = rows.transpose(np.argsort(filters_last))
+        w = rows.transpose(np.argsort(filters_last).tolist())
         b = kernels.batch_norm(
             before.get("b", zeros)[None], p["gamma"], p["beta"], mean=p["mean"], var=p["var"], eps=self.eps
         ).y[0]

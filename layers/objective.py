@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, losses, mapping, row_losses
+from hotloop.kernels import checks, devices, losses, mapping, row_losses, sums
 from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.weighting import Elementwise
 
@@ -114,19 +114,19 @@ class Objective:
         a, through = activations.apply(None if self._from_logits else self.activation, logits)
         a, options = channels_second(a), dict(self._options)
         if labels.ndim == a.ndim:
-            labels = channels_second(labels.astype(a.dtype, copy=False))
+            labels = channels_second(devices.converted(labels, a))
         elif not self._from_logits:
-            labels = (labels[:, None] == np.arange(self._columns).reshape(-1, *[1] * (a.ndim - 2))).astype(a.dtype)
+            labels = devices.converted(labels[:, None] == np.arange(self._columns).reshape(-1, *[1] * (a.ndim - 2)), a)
         factors: Any = self._scale
         if self._weights is not None and self._name == "mcxent":
-            options["class_weights"] = self._weights.astype(a.dtype)
+            options["class_weights"] = devices.converted(self._weights, a)
         elif self._weights is not None:
-            factors = factors * self._weights.astype(a.dtype).reshape(1, -1, *[1] * (a.ndim - 2))
+            factors = devices.converted(factors * self._weights.astype(a.dtype), a).reshape(1, -1, *[1] * (a.ndim - 2))
         if weights is not None:
-            own = channels_second(weights).astype(a.dtype, copy=False)
+            own = devices.converted(channels_second(weights), a)
             plain = isinstance(factors, float) and factors == 1
             factors = own if plain else mapping.evaluate(lambda a, b: a * b, own, factors)
-        if isinstance(factors, np.ndarray):
+        if not isinstance(factors, float):
             options["weights"] = factors if self._by_element else factors[:, 0]
         elif factors != 1:
             options["weights"] = factors
@@ -135,13 +135,18 @@ class Objective:
     def losses(self, logits: Array, labels: Array, weights: Array | None = None) -> Array:
         """An array whose entries for each example add up to its loss."""
         values = kernels.loss(**self._arguments(logits, labels, weights)[0], reduction="none")
-        return np.full(len(logits), values) if self._name == "fmeasure" else values  # each has that of the whole batch
+        return (
+            np.broadcast_to(values, len(logits)).copy() if self._name == "fmeasure" else values
+        )  # each has that of the whole batch
 
     def gradient(self, logits: Array, labels: Array, weights: Array | None = None, upstream: Any = None) -> Array:
         """At the logits: of the sum of the losses, each times its entry of `upstream`."""
         given, through = self._arguments(logits, labels, weights)
         if self._name == "fmeasure":
-            given |= {"reduction": "sum", "dloss": float(len(logits) if upstream is None else upstream.sum())}
+            given |= {
+                "reduction": "sum",
+                "dloss": float(len(logits)) if upstream is None else sums.reduce_to(upstream, ()),
+            }
         else:
             given |= {"reduction": "sum"} if upstream is None else {"reduction": "none", "dloss": upstream}
         da: Any = kernels.loss_backward(**given, needs=(True, False, False))[0]

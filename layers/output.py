@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, layout, mapping, sums
+from hotloop.kernels import checks, devices, layout, mapping, sums
 from hotloop.kernels.checks import Array, Shape
 
 from . import shapes
@@ -31,6 +31,7 @@ class BaseOutputLayer(Layer):
 
     takes_labels: ClassVar[bool] = True
     _masks_labels: ClassVar[bool] = False  # whether the feature mask stands in for an absent label mask
+    _labels_on_host: ClassVar[bool] = False  # even where the network is not
 
     def logits(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
         return x
@@ -84,7 +85,7 @@ class BaseOutputLayer(Layer):
     def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         logits = call_with_mask(self.logits, x, training, mask)
         logits = self._checked("logits", logits)
-        labels, weights, backward = target.labels(logits.shape), target.weights, self._pull(training, x)
+        (labels, weights), backward = target.beside(logits), self._pull(training, x)
 
         def pull(_: Any, needs_dx: bool) -> Any:
             gradient = self._checked("loss_gradient", self.loss_gradient(logits, labels, weights), logits.shape)
@@ -228,18 +229,20 @@ class CenterLossOutputLayer(OutputLayer):
         checks.number("alpha", self.alpha, 0)
         checks.number("lambda_", self.lambda_, 0)
         checks.flag("gradient_check", self.gradient_check)
-        self._counts = np.zeros((self.n_out, 1))  # of each class, in the last backward pass
+        self._counts = [np.zeros((self.n_out, 1))]  # of each class, in the last backward pass. Its twins share the list
 
     def _replays(self) -> bool:
         return False
 
     def _rate(self, rows: int, counts: Array) -> Array:
         """What each centre's summed distance is multiplied by, before the division by the batch size."""
-        return np.full_like(counts, self.lambda_) if self.gradient_check else rows * self.alpha / (1 + counts)
+        if self.gradient_check:
+            return np.full(counts.shape, self.lambda_)
+        return mapping.evaluate(lambda counts, rate: rate / (1 + counts), counts, rows * self.alpha)
 
     def _tally(self, rows: int) -> Array:
         """Each centre's summed distances, and its count."""
-        counts = self._counts * (rows > 0)
+        counts = self._counts[0].astype(float) * (rows > 0)
         rate = self._rate(rows, counts)
         return np.hstack([self._outputs()["cL"] / np.where(rate, rate, 1), counts]).ravel()
 
@@ -254,18 +257,19 @@ class CenterLossOutputLayer(OutputLayer):
     def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         plain = super()._evaluate(x, training, mask, target)
         labels, weights = target.labels((len(x), self.n_out)), target.weights
-        classes = (labels if labels.ndim == 2 else labels[:, None] == np.arange(self.n_out)).astype(x.dtype)
-        share = np.ones((len(x), 1), x.dtype) if weights is None else weights.mean(axis=1, keepdims=True)
+        classes = devices.converted(labels if labels.ndim == 2 else labels[:, None] == np.arange(self.n_out), x)
+        share = devices.converted(np.ones((len(x), 1)) if weights is None else weights.mean(axis=1, keepdims=True), x)
         classes = mapping.evaluate(mapping.masked, share, classes)
         operands = layout.reshape(x, flat_shape(x.shape)), kernels.matmul(classes, self.param_table()["cL"]), share
         pulls = mapping.evaluate(lambda x, c, w: kernels.math.weighted(w, x - c), *operands)
         squares = mapping.evaluate(lambda x, c, w: kernels.math.weighted(w, (x - c) ** 2), *operands)
-        losses = self._example_scores(plain) + self.lambda_ / 2 * sums.reduce_to(squares, share.shape)[:, 0]
+        distances = sums.reduce_to(squares, share.shape)[:, 0]
+        losses = mapping.evaluate(kernels.math.fma, distances, self.lambda_ / 2, self._example_scores(plain))
 
         def pull(_: Any, needs_dx: bool) -> Array | None:
             dx = plain.pull and plain.pull(None, needs_dx)
             if out := self._outputs():
-                self._counts[...] = counts = kernels.matmul(classes.T, share)
+                self._counts[0] = counts = kernels.matmul(classes.T, share)
                 rate = self._rate(len(x), counts)
                 mapping.evaluate(lambda a, b: -a * b, kernels.matmul(classes.T, pulls), rate, out=out["cL"])
             return None if dx is None else mapping.evaluate(kernels.math.fma, pulls.reshape(x.shape), self.lambda_, dx)

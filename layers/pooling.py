@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-import numpy as np
-
 from hotloop import kernels
 from hotloop.kernels import checks
 from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.geometry import Padding, PerAxis
-from hotloop.kernels.math import where
+from hotloop.kernels.math import maximum, where
 from hotloop.kernels.pooling import pool_slides
 
 from . import masks, shapes, tape
@@ -21,7 +19,7 @@ from .convolution import check_strict
 from .feedforward import masked
 from .samediff import Params, TapeLayer
 from .shapes import Dims, channels_second
-from .variable import Variable
+from .variable import Variable, values_of
 
 _KERNELS: dict[str, Any] = {
     "max": (kernels.max_pool, kernels.max_pool_backward),
@@ -144,11 +142,14 @@ class GlobalPoolingLayer(TapeLayer):
         count: Any = float(math.prod(x.shape[axis] for axis in axes))
         if mask is not None:
             mask = masks.spread(mask, x.ndim)
-            count = mask.sum(tuple(axes), keepdims=True) * (count / math.prod(mask.shape[axis] for axis in axes))
+            present = Variable(values_of(x, mask)[1]).sum(axes, keepdims=True)
+            count = present * (count / math.prod(mask.shape[axis] for axis in axes))
             x = tape.where(mask, x, -math.inf) if self.pooling == "max" else masked(x, mask)
         if self.pooling in ("sum", "avg"):
             y = x.sum(axes, keepdims=True)
-            return (y if self.pooling == "sum" else y / np.maximum(count, 1)).reshape(shape)
+            return (y if self.pooling == "sum" else tape.elementwise(lambda y, n: y / maximum(n, 1), y, count)).reshape(
+                shape
+            )
         order = (0, 2, 1) if x.ndim == 3 else tuple(range(x.ndim))
         images, window = x.transpose(order), [x.shape[axis] if axis in axes else 1 for axis in order[2:]]
         y = tape.max_pool(images, window) if self.pooling == "max" else tape.lp_pool(images, self.pnorm, window)

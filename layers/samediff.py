@@ -43,7 +43,7 @@ class Recording:
 
     def backward(self, result: Variable, upstream: Array, needs: Sequence[bool]) -> list[Array | None]:
         """Write the parameters' gradients, and return those of the inputs."""
-        upstream = checks.real("dy", upstream, result.dtype, result.shape)
+        upstream = checks.real("dy", upstream, result.value, result.shape)
         wanted = [x for x, needed in zip(self.inputs, needs, strict=True) if needed]
         found = iter(recording.gradients(result, upstream, [*wanted, *(self.params[key] for key in self._outs)]))
         dx = [next(found) if needed else None for needed in needs]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hotloop.kernels import checks, sums
+from hotloop.kernels.checks import Array
 from hotloop.optim import Updater
 from hotloop.optim.schedules import Schedule
 
@@ -131,12 +132,15 @@ def coefficient(slot: Slot, name: str, clock: Clock) -> float:
     return checks.number(f"the scheduled {name}", value(*clock), 0) if isinstance(value, Schedule) else value
 
 
-def penalty(slots: Iterable[Slot], clock: Clock) -> float:
-    """What regularisation adds to a score."""
-    total = 0.0
+Penalties = list[tuple[float, Array]]
+
+
+def penalties(slots: Iterable[Slot], clock: Clock) -> Penalties:
+    """What regularisation adds to a score: factors, each with a sum."""
+    found = []
     for slot in slots:
         if l1 := coefficient(slot, "l1", clock):
-            total += l1 * sums.total(slot.flat_data, "magnitudes")
+            found.append((l1, sums.total_array(slot.flat_data, "magnitudes")))
         if l2 := coefficient(slot, "l2", clock) + coefficient(slot, "weight_decay", clock):
-            total += l2 / 2 * sums.total(slot.flat_data, "squares")
-    return total
+            found.append((l2 / 2, sums.total_array(slot.flat_data, "squares")))
+    return found

@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hotloop.kernels import checks
+from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.recycling import Pool
 
@@ -54,7 +54,7 @@ class Structure(Trainable):
         if dtype is None or not any(dtype == real for real in checks.REALS):
             raise TypeError(f"dtype must be float32 or float64, got {dtype!r}")
         self.seed = None if seed is None else checks.integer("seed", seed, 0)
-        self.dtype, self.device = np.dtype(dtype), checks.choice("device", device, ("cpu",))
+        self.dtype, self.device = np.dtype(dtype), checks.choice("device", device, ("cpu", "cuda"))
         self.defaults, self.mini_batch = allocation.checked_defaults(defaults), checks.flag("mini_batch", mini_batch)
         self.data_format, self._formats, self._topology = data_format, Formats(data_format), topology
         given = [node.vertex.output_shape() for node in topology.nodes[: topology.input_count]]
@@ -64,7 +64,7 @@ class Structure(Trainable):
         self._states: dict[str, Any] = {}  # of `rnn_time_step`
         self._state_rows: int | None = None
         self._slots = allocation.collect(topology, self._shapes, self.defaults, self.dtype)
-        self._share(*allocation.vectors(self._slots, self.dtype, self._rng, params))
+        self._share(*allocation.vectors(self._slots, devices.nothing(self.dtype, self.device), self._rng, params))
 
     def _checked_truncation(self, length: int | None, back: int | None) -> tuple[int | None, int | None]:
         if length is None:
@@ -173,6 +173,8 @@ class Structure(Trainable):
         given = batches.by_name(owner + "x", x, names, True), batches.by_name(owner + "mask", mask, names, False)
         for i, ((name, value), its_mask) in enumerate(zip(*given, strict=True)):
             kind = topology.indices[i]
+            value = checks.within_reach(name, value, self._params)
+            value = devices.to_host(value) if kind else value  # where indices are checked
             inputs.append(batches.checked_input(name, value, self._shapes[i], self._formats, kind, stepping))
             if len(inputs[i]) != len(inputs[0]):
                 raise ValueError(f"{name} must have {len(inputs[0])} examples like the first input, got {len(value)}")
@@ -203,9 +205,11 @@ class Structure(Trainable):
             own: Any = None
             shape = batch.rows, *found[index]
             if scorer.takes_labels:
-                own = batches.numbers(name, value)
+                own = checks.within_reach(name, batches.numbers(name, value), self._params)
                 own = self._formats.inward(own) if own.ndim == len(shape) else own
                 shape = self._guessed(shape, own)
+                if scorer._labels_on_host or own.shape != shape or own.dtype.kind != "f":
+                    own = devices.to_host(own)
             weights.append(batches.checked_weights(its_mask[0], its_mask[1], shape, self._formats, self.dtype))
             factors.append(batches.checked_weights(its_weights[0], its_weights[1], shape, self._formats, self.dtype))
             labels.append(None if own is None else self._labels(scorer, name, own, shape, weights[-1], batch))

@@ -52,7 +52,7 @@ def concatenate(parts: Sequence[Any], axis: int = 0) -> Variable:
     places = [(*[slice(None)] * axis, slice(end - a.shape[axis], end)) for a, end in zip(arrays, ends, strict=True)]
     y = like(arrays[0], (*arrays[0].shape[:axis], ends[-1], *arrays[0].shape[axis + 1 :]))
     for array, place in zip(arrays, places, strict=True):
-        layout.copy(checks.real("each of parts", array, y.dtype), y[place])
+        layout.copy(checks.real("each of parts", array, y), y[place])
     return Variable(y, parts, lambda dy, _: [dy[place] for place in places])
 
 
@@ -90,7 +90,7 @@ def embedding(table: Variable, indices: Any) -> Variable:
     rows = table.value
 
     def pull(dy: Array, _: Any) -> Any:
-        return kernels.embedding_backward(dy, rows, indices, out=[layout.empty(rows.shape, rows.dtype)])
+        return kernels.embedding_backward(dy, rows, indices, out=[layout.empty(rows.shape, rows)])
 
     return Variable(kernels.embedding(rows, indices), [table], pull)
 
@@ -146,7 +146,7 @@ def batch_norm(x: Any, weight: Any = None, bias: Any = None, **options: Any) -> 
 
 def loss(name: str, predictions: Any, labels: Any, weights: Any = None, **options: Any) -> Variable:
     a, y, w = values_of(predictions, labels, weights)
-    if isinstance(labels, np.ndarray) and labels.dtype.kind in "iu" and labels.ndim < a.ndim:  # class numbers
+    if hasattr(labels, "flags") and labels.dtype.kind in "iu" and labels.ndim < a.ndim:  # class numbers
         y = labels
 
     def pull(dy: Array, needs: list[bool]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks
+from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.math import relu, weighted
 
@@ -22,7 +22,7 @@ from .shapes import Dims, size
 from .targets import Target
 from .trainable import ParamSpec
 from .unit import Result
-from .variable import Variable
+from .variable import Variable, constant
 
 
 def _weighted(losses: Variable, weights: Array) -> Variable:
@@ -35,6 +35,8 @@ def _weighted(losses: Variable, weights: Array) -> Variable:
 
 
 class TapeOutputLayer(Taped, BaseOutputLayer):
+    _labels_on_host = True
+
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         """The logits, from a batch and the parameters that `declare` asked for."""
         return x
@@ -63,8 +65,8 @@ class TapeOutputLayer(Taped, BaseOutputLayer):
     def loss_gradient(self, logits: Array, labels: Array, weights: Array | None) -> Array:
         recording = Recording(self._twin(_frozen=True), [logits], True)
         total = self._losses(recording.inputs[0], labels, weights, recording.params).sum()
-        (gradient,) = recording.backward(total, np.ones((), logits.dtype), [True])
-        return np.zeros_like(logits) if gradient is None else gradient
+        (gradient,) = recording.backward(total, constant(1, (), logits), [True])
+        return constant(0, logits.shape, logits).copy() if gradient is None else gradient
 
     def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         """In one recording, since the loss may read the parameters too."""
@@ -73,7 +75,7 @@ class TapeOutputLayer(Taped, BaseOutputLayer):
         self._checked("define_loss", losses.value)
 
         def pull(_: Any, needs_dx: bool) -> Array | None:
-            return recording.backward(losses, np.broadcast_to(x.dtype.type(1), losses.shape), [needs_dx])[0]
+            return recording.backward(losses, constant(1, losses.shape, x), [needs_dx])[0]
 
         return Result(losses.value, None, pull if training else None, z.value)
 
@@ -128,7 +130,7 @@ class OCNNOutputLayer(TapeOutputLayer):
         hidden = x.reshape(len(x), params["v"].shape[1]) @ params["v"].T
         s = tape.activate(hidden, self.activation, self._random(x.tracked)) @ params["w"]
         if x.tracked and not self._frozen:
-            self._window[:] = [np.concatenate([*self._window, s.value])[-self.window_size :]]
+            self._window[:] = [tape.concatenate([*self._window, Variable(s.value)]).value[-self.window_size :]]
         return s
 
     def define_loss(self, logits: Variable, labels: Any, params: Params) -> Variable:
@@ -137,9 +139,9 @@ class OCNNOutputLayer(TapeOutputLayer):
         return tape.elementwise(lambda s, r, squares, nu: squares / 2 + relu(r - s) / nu - r, *operands)
 
     def _example_scores(self, result: Result) -> Array:
-        return self._table["r"] - result.logits
+        return (Variable(self._table["r"]) - result.logits).value
 
     def _end_epoch(self, gathered: Callable[[Any], list[Any]]) -> None:
-        if windows := [window for own in gathered(self._window) for window in own]:
-            self._table["r"][...] = np.quantile(np.concatenate(windows), self.nu)
+        if windows := [devices.to_host(window) for own in gathered(self._window) for window in own]:
+            self._table["r"].fill(np.quantile(np.concatenate(windows), self.nu))
         self._window.clear()

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from hotloop.kernels import devices
 from hotloop.kernels.checks import Array, DType, Shape
 
 if TYPE_CHECKING:
@@ -41,3 +42,10 @@ class Target:
             labels = labels.astype(self._dtype, copy=False)
         self._labels, self._late = labels, False
         return labels
+
+    def beside(self, logits: Array) -> tuple[Any, Array | None]:
+        """The labels and the weights on the logits' device. Class numbers stay on the host, where they are checked."""
+        labels, weights = self.labels(logits.shape), self.weights
+        if labels is not None and labels.dtype.kind == "f":
+            labels = devices.moved(labels, logits)
+        return labels, None if weights is None else devices.moved(weights, logits)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from hotloop.kernels import checks, layout
+from hotloop.kernels import checks, devices, layout
 from hotloop.kernels.checks import Array
 
 from . import initializers, settings
@@ -111,7 +111,7 @@ class Unit(Trainable):
         """
         twin = copy.deepcopy(self._bound())
         for old, new in zip(self._tree(), twin._tree(), strict=True):
-            new._initial = {} if old._parts() else {key: value.copy() for key, value in old._table.items()}
+            new._initial = {} if old._parts() else {key: np.array(devices.to_host(v)) for key, v in old._table.items()}
         for name, value in changes.items():
             setattr(twin, checks.choice("a changed setting", name, ("name", *SETTINGS)), value)
         return twin
@@ -205,8 +205,7 @@ class Unit(Trainable):
         """A result of a method that a user may have written: kernels must get no wrong dtype or shape from it."""
         if self._trusted:
             return value
-        dtype = self._params.dtype if self.built else None
-        return checks.real(f"the result of {type(self).__name__}.{what}", value, dtype, shape)
+        return checks.real(f"the result of {type(self).__name__}.{what}", value, getattr(self, "_params", None), shape)
 
     def _checked_gradients(self, found: Any, shapes: Sequence[Dims], needs: Sequence[bool]) -> list[Array | None]:
         if not isinstance(found, tuple | list) or len(found) != len(shapes):

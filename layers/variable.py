@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, layout, mapping, pointwise, sums
+from hotloop.kernels import checks, devices, layout, mapping, pointwise, sums
 from hotloop.kernels.checks import Array, DType, Shape
 
 from . import context
@@ -17,18 +17,27 @@ Axes: TypeAlias = int | Sequence[int] | None
 
 
 def values_of(*operands: Any) -> list[Any]:
-    """Variables as their arrays. Other arrays are constants, which get the dtype of the variables."""
-    dtype = next((v.dtype for v in operands if isinstance(v, Variable)), None) or context.current().dtype
+    """Variables as their arrays. Other arrays are constants, which get the dtype and the device of the variables."""
+    like: Any = next((v.value for v in operands if isinstance(v, Variable)), None)
+    like = next(filter(devices.on_gpu, operands), context.current().dtype) if like is None else like
 
     def value(v: Any) -> Any:
-        return v.value if isinstance(v, Variable) else v if v is None or type(v) is float else np.asarray(v, dtype)
+        return (
+            v.value if isinstance(v, Variable) else v if v is None or type(v) is float else devices.converted(v, like)
+        )
 
     return [value(v) for v in operands]
 
 
+def constant(value: float, shape: Shape, like: Array) -> Array:
+    """A view of one number."""
+    (array := layout.empty((), like)).fill(value)
+    return np.broadcast_to(array, shape)
+
+
 def like(x: Array, shape: Shape) -> Array:
     """A fresh array in the memory order of x."""
-    return layout.image_like(x, shape) if x.ndim > 3 else layout.empty(shape, x.dtype)
+    return layout.image_like(x, shape) if x.ndim > 3 else layout.empty(shape, x)
 
 
 def elementwise(formula: Callable[..., Any], *operands: Any) -> "Variable":
@@ -86,7 +95,7 @@ class Variable(Node):
 
     def __add__(self, other: Any) -> "Variable":
         values = values_of(self, other)
-        shapes = [np.shape(value) for value in values]
+        shapes = [getattr(value, "shape", ()) for value in values]
         pointwise.common_shape(shapes)
 
         def pull(dy: Array, needs: list[bool]) -> list[Array | None]:

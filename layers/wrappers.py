@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY
 
 import numpy as np
 
-from hotloop.kernels import checks, mapping, sums
+from hotloop.kernels import checks, devices, mapping, sums
 from hotloop.kernels.checks import Array
 
 from . import context, masks, shapes, tape
@@ -128,6 +128,8 @@ class LastTimeStepLayer(TapeLayer, _Wrapper):
             y, mask = call(self.layer, x, mask)
         if mask is None:
             return y[:, -1]
+        if devices.on_gpu(mask):  # a MaskZeroLayer's: to check it would be to wait for the GPU
+            return tape.where(masks.only_last(mask)[..., None], y, 0.0).sum(1)
         if (last := masks.last_steps(mask)).min(initial=0) < 0:
             raise ValueError(
                 f"the mask must leave each sequence, or chunk of one, a last step, but hides all of row {last.argmin()}"
@@ -161,8 +163,8 @@ class MaskZeroLayer(Chaining, _Wrapper):
             own = x.reshape(x.shape[:2]) != self.masking_value
         else:
             others = mapping.evaluate(lambda x, value: x != value, x, self.masking_value)
-            own = sums.reduce_to(others, (*x.shape[:2], 1))[..., 0] > 0
-        return own if mask is None else own & mask
+            own = sums.reduce_to(others, (*x.shape[:2], 1))[..., 0].astype(bool)
+        return own if mask is None else own & devices.moved(mask, own)
 
     def _pass(self, x: Array, training: bool, mask: Array | None) -> Result:
         return self.layer._run(x, training, self._mask(x, mask))._replace(mask=None)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hotloop import kernels
 from hotloop.kernels import checks
 from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.math import maximum, minimum, relu, sigmoid, where
@@ -17,7 +18,7 @@ from .objective import Objective, check_real
 from .samediff import Params
 from .shapes import Dims
 from .tape_output import TapeOutputLayer
-from .variable import Variable
+from .variable import Variable, constant
 
 
 def _overlap(centre: Real, size: Real, low: Real, high: Real) -> Real:
@@ -81,8 +82,9 @@ class Yolo2OutputLayer(TapeOutputLayer):
         both = tape.elementwise(_overlap, centres + cells, sizes, low, high)
         shared = both[:, :1] * both[:, 1:]
         iou = shared / (sizes[:, :1] * sizes[:, 1:] + extent.prod(1, keepdims=True) - shared)
-        best = iou.value.reshape(len(logits), count, *logits.shape[2:]).argmax(axis=1, keepdims=True)
-        chosen = (best == np.arange(count)[:, None, None]).reshape(iou.shape) & labels[:, 4:].any(1, keepdims=True)
+        ious = iou.value.reshape(len(logits), count, -1).swapaxes(1, 2)  # the gradient of a maximum marks the first
+        best: Any = kernels.max_pool_backward(constant(1, (*ious.shape[:2], 1), ious), ious, count).dx
+        chosen = (Variable(best).transpose(0, 2, 1).reshape(iou.shape) * labels[:, 4:].any(1, keepdims=True)).value
 
         position = Objective(self.position_loss, "identity", None, 2)
         placed = position.recorded(centres, middle - np.floor(middle), chosen)

@@ -6,20 +6,21 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from hotloop.kernels import checks, layout
-from hotloop.kernels.checks import Array, Tensor
+from hotloop.kernels import checks, devices, layout
+from hotloop.kernels.checks import Array, DType, Tensor
 from hotloop.kernels.update_rules import Rule
 from hotloop.kernels.updates import Operands
 
 State = dict[str, Any]
+Kind = tuple[DType, int | None]  # with the GPU: what one launch has in common
 
 
 def filled_like(data: Array, value: float) -> Array:
     """An array for a state. The zeros of a large one take no memory until they are touched."""
     order = layout.order_of(data)
     if value == 0:
-        return layout.zeros(data.shape, data.dtype, order)
-    array = layout.empty(data.shape, data.dtype, order)
+        return layout.zeros(data.shape, data, order)
+    array = layout.empty(data.shape, data, order)
     array.fill(value)
     return array
 
@@ -28,7 +29,7 @@ class Binding:
     """`arrays` are the parameter and the rule's states. `state` is their dict: the optimiser's own, or a new one that
     takes its place once the whole step has been checked."""
 
-    __slots__ = "_given", "arrays", "data", "dtype", "grad", "lasts", "operands", "rule", "state"
+    __slots__ = "_given", "arrays", "data", "grad", "kind", "lasts", "operands", "rule", "state"
 
     def __init__(self, rule: Rule, data: Tensor, state: State | None, initial: Callable[[str], float]) -> None:
         self.rule, self.data = rule, data
@@ -41,11 +42,15 @@ class Binding:
             if key not in self.state:
                 self.state[key] = filled_like(array, initial(key))
             name = f"the state's {key}"
-            named[name] = checks.writable(name, self.state[key], array.dtype, array.shape, **named)
+            named[name] = checks.writable(name, self.state[key], array, array.shape, **named)
         self.arrays, self._given = list(named.values()), [(key, self.state[key]) for key in rule.states]
         # Another library's tensor can move its memory.
-        self.lasts = all(isinstance(given, np.ndarray) for given in (data, *(state for _, state in self._given)))
-        self.dtype, self.operands = array.dtype, cast(Operands, None)  # until a dense gradient comes
+        self.lasts = all(
+            isinstance(given, np.ndarray) or devices.on_gpu(given)
+            for given in (data, *(state for _, state in self._given))
+        )
+        self.kind: Kind = array.dtype, devices.number(array)
+        self.operands = cast(Operands, None)  # until a dense gradient comes
 
     def holds(self, rule: Rule, data: Tensor, state: State | None) -> bool:
         """Whether nothing has been rebound, and the data can still be written."""
@@ -54,7 +59,7 @@ class Binding:
         for key, array in self._given:
             if state.get(key) is not array:
                 return False
-        return self.lasts and data.flags.writeable
+        return self.lasts and devices.is_writeable(data)
 
     def set_gradient(self, grad: Tensor) -> None:
         if self.operands is None:
@@ -71,7 +76,8 @@ class Binding:
 def check_apart(bindings: Iterable[Binding]) -> None:
     """Raise if two parameters share memory: threads would update it at once."""
     near: list[tuple[int, Array]] = []
-    for (start, stop), array in sorted(((byte_bounds(b.arrays[0]), b.arrays[0]) for b in bindings), key=lambda x: x[0]):
+    for array in sorted((devices.outline(binding.arrays[0]) for binding in bindings), key=byte_bounds):
+        start, stop = byte_bounds(array)
         near = [entry for entry in near if entry[0] > start]
         for _, other in near:
             if checks.overlap(array, other):

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
-from hotloop.kernels import RowSparse, checks
+from hotloop.kernels import RowSparse, checks, devices
 from hotloop.kernels.checks import Array
 from hotloop.kernels.update_rules import Rule, decay_factors
 
 from . import storage
-from .binding import Binding, State, check_apart
+from .binding import Binding, State, check_apart, filled_like
 from .options import CHECKS, Check, non_negative
 from .parameter import Parameter
 from .plan import Plan, Step
@@ -199,10 +199,11 @@ class Optimizer(abc.ABC):
                     self._bindings[param].forget_gradient()
             elif isinstance(grad, RowSparse):
                 param.grad = RowSparse(grad.indices[:0], grad.values[:0], grad.shape)
-            elif grad is not None and (array := checks.view("grad", grad)).flags.writeable:
-                array.fill(0)
+            elif grad is not None and devices.is_writeable(array := checks.view("grad", grad), grad):
+                with devices.entered(grad):
+                    array.fill(0)
             elif grad is not None:
-                param.grad = np.zeros(array.shape, array.dtype)
+                param.grad = filled_like(array, 0)
 
     def step(self, closure: Callable[[], T] | None = None) -> T | None:
         """Update each parameter that has a gradient, after checking them all. `closure` is called first, and its result
@@ -210,9 +211,15 @@ class Optimizer(abc.ABC):
         if closure is not None and not callable(closure):
             raise TypeError(f"closure must be a function or None, got {type(closure).__name__}")
         result = None if closure is None else closure()
-        params, (earlier, self._plans) = self.parameters(), (self._plans, [])
+        params = self.parameters()
         if len(set(params)) < len(params):
             raise ValueError("param_groups must list each parameter once, but one has been put there twice")
+        with devices.entered(params[0].data if params else None):
+            self._step(params)
+        return result
+
+    def _step(self, params: list[Parameter]) -> None:
+        earlier, self._plans = self._plans, []
         step, rebound = Step(), dict[Parameter, Binding]()
         for number, group in enumerate(self.param_groups):
             options, method = self._options(group), self._method(group)
@@ -228,7 +235,6 @@ class Optimizer(abc.ABC):
             self.state.update({param: binding.state for param, binding in rebound.items()})
         step.take()
         self._plans, self.iteration = step.plans, self.iteration + 1
-        return result
 
     def _plan(self, number: int, params: list[Parameter], options: Group, rebound: dict[Parameter, Binding]) -> Plan:
         """Check what has changed in a group's parameters. New bindings go to `rebound`."""
@@ -260,7 +266,7 @@ class Optimizer(abc.ABC):
             raise TypeError(
                 f"grad must be dense for {type(self).__name__} with these options, got a RowSparse: see its to_dense()"
             )
-        values, indices = grad.checked(data.dtype, data.shape)
+        values, indices = grad.checked(data, data.shape)
         return values.copy() if checks.overlap(values, data) else values, indices
 
     # Saving.

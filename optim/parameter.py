@@ -20,9 +20,9 @@ class Parameter:
     def __init__(self, data: Tensor, grad: Tensor | RowSparse | None = None) -> None:
         array = checks.writable("data", data, None, None)
         if isinstance(grad, RowSparse):
-            grad.checked(array.dtype, array.shape)
+            grad.checked(array, array.shape)
         elif grad is not None:
-            checks.real("grad", grad, array.dtype, array.shape)
+            checks.real("grad", grad, array, array.shape)
         # Another library's tensor is kept as it is, and looked at in each step: it can move its memory.
         self.data: Array = array if isinstance(data, np.ndarray) else data
         self.grad: Array | RowSparse | None = grad

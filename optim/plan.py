@@ -8,12 +8,14 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from hotloop.kernels import checks, updates
-from hotloop.kernels.checks import Array, DType
+from hotloop.kernels.checks import Array
 from hotloop.kernels.sparse import update_rows
 from hotloop.kernels.update_rules import Rule
 
-from .binding import Binding, State
+from .binding import Binding, Kind, State
 from .parameter import Parameter
 
 _step_of = operator.itemgetter("step")
@@ -25,12 +27,12 @@ class Plan:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.sparse: list[tuple[Binding, Array, Array]] = []  # each with its values and indices
-        self.dense: dict[DType, tuple[list[updates.Operands], list[State]]] = {}
+        self.dense: dict[Kind, tuple[list[updates.Operands], list[State]]] = {}
         self._seen: list[tuple[Parameter, Array, object, Any]] | None = None
 
     def finish(self, params: list[Parameter], dense: list[Binding], states: dict[Parameter, State]) -> None:
         for binding in dense:
-            operands, own = self.dense.get(binding.dtype) or self.dense.setdefault(binding.dtype, ([], []))
+            operands, own = self.dense.get(binding.kind) or self.dense.setdefault(binding.kind, ([], []))
             operands.append(binding.operands)
             own.append(binding.state)
         # Indices and other libraries' tensors can change in place, so they are checked at every step.
@@ -46,7 +48,9 @@ class Plan:
         for param, data, grad, state in self._seen:
             if param.grad is not grad:
                 return False
-            if grad is not None and not (param.data is data and states.get(param) is state and data.flags.writeable):
+            if grad is not None and not (param.data is data and states.get(param) is state):
+                return False
+            if type(data) is np.ndarray and not data.flags.writeable:
                 return False
         for state, key, array in self._arrays:  # noqa: SIM110 (`all` takes twice as long)
             if state.get(key) is not array:
@@ -69,15 +73,15 @@ class Step:
 
     def __init__(self) -> None:
         self.plans: list[Plan] = []
-        self._dense: dict[DType, tuple[list[updates.Operands], list[bytes]]] = {}
+        self._dense: dict[Kind, tuple[list[updates.Operands], list[bytes]]] = {}
         self._sparse: list[tuple[Rule, bytes, list[Array], Array, Array]] = []
         self._states: list[State] = []
 
     def add(self, plan: Plan, factors: Callable[[int], Mapping[str, Any]]) -> None:
         self.plans.append(plan)
         packed = _Packed(plan.rule, factors)
-        for dtype, (operands, states) in plan.dense.items():
-            all_operands, all_factors = self._dense.setdefault(dtype, ([], []))
+        for kind, (operands, states) in plan.dense.items():
+            all_operands, all_factors = self._dense.setdefault(kind, ([], []))
             all_operands += operands
             all_factors += map(packed.__getitem__, map(_step_of, states))
             self._states += states
@@ -86,7 +90,7 @@ class Step:
             self._states.append(binding.state)
 
     def take(self) -> None:
-        for dtype, (operands, factors) in self._dense.items():
+        for (dtype, _), (operands, factors) in self._dense.items():
             updates.run(dtype, operands, factors)
         for arguments in self._sparse:
             update_rows(*arguments, merge=True)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import safetensors
 
-from hotloop.kernels import checks, layout
+from hotloop.kernels import checks, devices, layout
 from hotloop.kernels.checks import Array
 
 from . import files, schedules
@@ -95,8 +95,8 @@ def _restored_state(opt: "Optimizer", options: "Group", data: Array, saved: Any,
                 f"{name}[{key!r}] must be reals of the parameter's shape {data.shape}, "
                 f"got {array.dtype} of shape {array.shape}"
             )
-        state[key] = layout.empty(data.shape, data.dtype, layout.order_of(data))
-        state[key][...] = array
+        state[key] = layout.empty(data.shape, data, layout.order_of(data))
+        state[key][...] = devices.moved(array, data)
     return state
 
 
@@ -139,7 +139,7 @@ def restore(opt: "Optimizer", saved: Any, custom: Mapping[str, Any] | None = Non
 
 def separated(opt: "Optimizer") -> tuple[dict[str, Any], dict[str, Array]]:
     """The `state_dict` without its arrays, but with the class and the clock; and those arrays by name."""
-    saved, tensors = export(opt, lambda array: np.asarray(array, order="C")), dict[str, Array]()
+    saved, tensors = export(opt, lambda array: np.asarray(devices.to_host(array), order="C")), dict[str, Array]()
     for number, state in saved["state"].items():
         tensors |= {f"{number}.{key}": state.pop(key) for key in list(state) if isinstance(state[key], np.ndarray)}
     return {"class": type(opt).__name__, "clock": [opt.iteration, opt.epoch], **saved}, tensors

@@ -8,6 +8,19 @@ import pytest
 os.environ.setdefault("HOTLOOP_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernel-cache"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", choices=["emulated", "real"], help="run tests/gpu, and the kernels' tests on that GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("gpu"):
+        config.pluginmanager.import_plugin("gpu.plugin")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if collection_path.name == "gpu" and not config.getoption("gpu") else None
+
+
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
 def dtype(request):
     return np.dtype(request.param)

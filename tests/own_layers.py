@@ -1,9 +1,11 @@
 """Layers, vertices and functions such as a user would write."""
 
 import dataclasses
+import operator
 
 from recurrences import odd_cell
 
+from hotloop import kernels
 from hotloop import layers as L
 from hotloop.layers import tape
 
@@ -18,7 +20,7 @@ class Offset(L.Layer):
         return {"x": L.ParamSpec((N, *input_shape), 0.0)}
 
     def forward(self, x, training=False):
-        return x + self.param_table()["x"]
+        return kernels.elementwise(operator.add, x, self.param_table()["x"])
 
     def backward(self, dy, needs_dx=True):
         self.gradient_table()["x"][...] = dy
@@ -29,7 +31,7 @@ class Dot(L.BaseOutputLayer):
     """Its labels are the gradient of its input."""
 
     def losses(self, logits, labels, weights):
-        return logits * labels.astype(logits.dtype)
+        return kernels.elementwise(operator.mul, logits, labels.astype(logits.dtype))
 
     def loss_gradient(self, logits, labels, weights):
         return labels.astype(logits.dtype)

@@ -225,7 +225,7 @@ def build(*parts, shape=(2, 8, 10), **options):
         (ValueError, "OutputLayer must come last", lambda: build(L.OutputLayer(2), L.DenseLayer(2))),
         (TypeError, r"layers\[0\] must be a Layer", lambda: build(L.DenseLayer)),
         (TypeError, "dtype must be float32 or float64", lambda: build(L.DenseLayer(2), dtype="float16")),
-        (ValueError, "device must be one of 'cpu'", lambda: build(L.DenseLayer(2), device="cuda")),
+        (ValueError, "device must be one of 'cpu', 'cuda'", lambda: build(L.DenseLayer(2), device="gpu")),
         (ValueError, "n_out must be at least 1", lambda: L.DenseLayer(0)),
         (ValueError, "activation must be one of", lambda: L.DenseLayer(2, activation="rely")),
         (ValueError, "loss must be one of", lambda: L.OutputLayer(2, loss="hinged")),

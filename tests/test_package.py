@@ -47,3 +47,19 @@ def test_the_docs_code_runs(page, tmp_path):
 def test_an_example_runs(example):
     printed = run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')").stdout
     assert float(re.findall(r"accuracy\W+(\d\.\d+)", printed)[-1]) > 0.75
+
+
+def test_importing_needs_no_cuda_and_a_missing_extra_is_named():
+    code = """
+        import sys
+        sys.modules["cupy"] = sys.modules["numba_cuda"] = None
+        import types, pytest
+        from hotloop import kernels, layers
+        with pytest.raises(ImportError, match=r"needs CuPy, which `pip install 'hotloop.cuda.'` brings"):
+            kernels.softmax(types.SimpleNamespace(__cuda_array_interface__={}))
+        with pytest.raises(ImportError, match="needs CuPy"):
+            layers.MultiLayerNetwork([layers.DenseLayer(2)], input_shape=(3,), device="cuda")
+        with pytest.raises(ImportError, match="needs numba-cuda"):
+            kernels.cuda.matmul
+    """
+    run_python(code)

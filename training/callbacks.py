@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks
+from hotloop.kernels import checks, devices
 from hotloop.optim.schedules import Schedule
 
 from .history import History
@@ -99,7 +99,9 @@ class EarlyStopping(_Monitoring):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         if self.restore_best_weights and self.best_epoch is not None and self.best_weights is None:
-            self.best_weights = self.model.params().copy()  # they were put back when the last run ended
+            self.best_weights = np.array(
+                devices.to_host(self.model.params())
+            )  # they were put back when the last run ended
         if self.stopped_epoch and self.wait >= max(self.patience, 1):
             self.model.stop_training = True
 
@@ -109,7 +111,7 @@ class EarlyStopping(_Monitoring):
         first, self.wait = self.best_epoch is None and self.wait == 0, self.wait + 1
         if self._beats(value, self.best):
             self.best, self.best_epoch = value, epoch
-            self.best_weights = self.model.params().copy() if self.restore_best_weights else None
+            self.best_weights = np.array(devices.to_host(self.model.params())) if self.restore_best_weights else None
             if self.baseline is None or self._beats(value, self.baseline):
                 self.wait = 0
         if self.wait >= max(self.patience, 1) and not first:
@@ -118,7 +120,8 @@ class EarlyStopping(_Monitoring):
 
     def on_train_end(self, logs: Logs) -> None:
         if self.restore_best_weights and self.best_weights is not None and self.best_epoch is not None:
-            self.model.params()[...], self.best_weights = self.best_weights, None
+            params = self.model.params()
+            params[...], self.best_weights = devices.moved(self.best_weights, params), None
             self._say(self.best_epoch, "these weights were the best, and have been restored")
 
 
@@ -375,7 +378,7 @@ class TerminateOnNaN(Callback):
 
 
 def check_keys(callbacks: list[Callback], keys: list[str]) -> None:
-    """Refuse a key that will never be logged. That cannot be known beside a callback of the user's, which may add it."""
+    """Refuse a key that will never be logged. That is not known beside a callback of the user's, which may add it."""
     ours = (callback for callback in callbacks if type(callback).__module__ in (__name__, History.__module__))
     if len(list(ours)) < len(callbacks):
         return

@@ -1,5 +1,6 @@
 """The loop over epochs."""
 
+import functools
 import warnings
 from collections.abc import Container
 from typing import Any, NamedTuple
@@ -63,13 +64,15 @@ class Training(Scoring):
         (net, team, guard, _), opt, tally, mark = self.run, self._opt, self.tally, self._mark
         guard.stage, sums = interrupts.PASSING, None
         for chunk in self._chunks(share):
-            net._clock, rows, own = (opt.iteration, opt.epoch), 0, tally.nothing
+            net._clock, rows, scores = (opt.iteration, opt.epoch), 0, None
             if chunk is not None:
-                rows = chunk[0].rows
-                own = tally.measured(net._evaluate(chunk[0], True, first_row=share.first_row, **chunk[1]), rows)
-            found = team.sum_gradients(net, rows, share.rows, own)
+                rows, scores = chunk[0].rows, net._evaluate(chunk[0], True, first_row=share.first_row, **chunk[1])
+            measured = functools.partial(tally.measured, scores, rows)
+            # A GPU is waited for only once it has the whole step.
+            found = None if net.device == "cuda" else team.sum_gradients(net, rows, share.rows, measured())
             guard.stage = interrupts.UPDATING
             update(net, opt, share.rows)
+            found = found or measured()
             sums = found if sums is None else tally.chained(sums, found)
         assert sums is not None
         tally.add(sums, share.rows)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import checks
+from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array
 from hotloop.layers.batches import Batch, by_name
 from hotloop.layers.network import Network
@@ -35,6 +35,7 @@ class _ClassWeights(NamedTuple):
     table: Array  # NaN for a class that has none
 
     def of(self, labels: Array) -> Array:
+        labels = devices.to_host(labels)
         wide = labels.ndim == 2 and labels.shape[1] > 1
         classes = labels.argmax(axis=1) if wide else labels.ravel()
         known = (classes >= 0) & (classes < len(self.table)) & (classes % 1 == 0)

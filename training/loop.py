@@ -128,7 +128,8 @@ def model_iteration(
     """
     team, guard = mpi.joined(comm), Guard()
     with team.checking():
-        check_network(net)
+        if check_network(net).device != "cpu" and comm is not None:
+            raise ValueError(f"comm needs a network on the CPU, got one with device={net.device!r}")
         training = checks.choice("mode", mode, ("train", "test", "predict")) == "train"
         if steps is not None and steps_per_epoch is not None:
             raise ValueError(f"steps and steps_per_epoch are one argument, got both {steps} and {steps_per_epoch}")

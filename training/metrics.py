@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop import kernels
+from hotloop.kernels import devices
 from hotloop.kernels.checks import Array
 from hotloop.layers import BaseOutputLayer
 from hotloop.layers.formats import Formats
@@ -16,19 +17,19 @@ from hotloop.layers.shapes import feature_axis
 
 
 class Outputs:
-    """Of one output layer in one pass, with their labels."""
+    """Of one output layer in one pass, with their labels. What a metric reads is brought to the host."""
 
     def __init__(self, layer: BaseOutputLayer, logits: Array, labels: Array, formats: Formats) -> None:
-        self.layer, self.logits, self.labels, self.formats = layer, logits, labels, formats
-        self.axis = feature_axis(logits.ndim)
+        self.layer, self._logits, self.labels, self.formats = layer, logits, devices.to_host(labels), formats
+        self.shape, self.axis = logits.shape, feature_axis(logits.ndim)
 
     @functools.cached_property
     def predictions(self) -> Array:
-        return self.layer.predictions(self.logits)
+        return devices.to_host(self.layer.predictions(self._logits))
 
     def ranked(self, metric: str) -> tuple[Array, Array]:
         """Values that are in the order of the predictions, and the class numbers."""
-        values = self.logits if self.layer._keeps_order() else self.predictions
+        values = devices.to_host(self._logits) if self.layer._keeps_order() else self.predictions
         if self.labels.shape == values.shape:
             return values, self.labels.argmax(self.axis)
         if self.labels.shape != values.shape[: self.axis] + values.shape[self.axis + 1 :]:
@@ -54,8 +55,8 @@ def _by_position(values: Array, weights: Array | None, axis: int) -> Sums:
 
 def _accuracy(outputs: Outputs, weights: Array | None) -> Sums:
     """The share of right classes; or of right columns, where each is a yes or a no."""
-    threshold = outputs.layer._threshold(outputs.logits.shape[outputs.axis])
-    if threshold is not None and outputs.labels.shape == outputs.logits.shape:
+    threshold = outputs.layer._threshold(outputs.shape[outputs.axis])
+    if threshold is not None and outputs.labels.shape == outputs.shape:
         return _weighted((outputs.predictions > threshold) == (outputs.labels > threshold), weights)
     values, classes = outputs.ranked("accuracy")
     return _by_position(values.argmax(outputs.axis) == classes, weights, outputs.axis)

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hotloop.kernels import devices
 from hotloop.kernels.checks import Array
-from hotloop.layers.batches import one_or_all
+from hotloop.layers.batches import Batch, one_or_all
 from hotloop.layers.network import Network
 
 from .hooks import Hooks, Logs
@@ -105,8 +106,11 @@ class Predicting(Pass):
     _room: int | None  # the rows, where they are known: the results are then allocated once
     _kept: list[list[Array]]  # those results, or each batch's
 
+    def _outputs(self, batch: Batch) -> list[Array]:
+        return [*map(devices.to_host, self.run.net._outputs(batch))]
+
     def _step(self, share: Share) -> list[Array]:
-        own = None if share.batch is None else self.run.net._outputs(share.batch)
+        own = None if share.batch is None else self._outputs(share.batch)
         shares = [parts for parts in self.run.team.gathered(own) if parts is not None]
         parts = shares[0] if len(shares) == 1 else [np.concatenate(each) for each in zip(*shares, strict=True)]
         if odd := [len(part) for part in parts if len(part) != share.rows]:
@@ -132,7 +136,7 @@ class Predicting(Pass):
             self._room = min(source.samples or 0, self.steps * source.batch_size)
         self._whole()
         if not self._kept and isinstance(source, Table):
-            return one_or_all(self.run.net._outputs(source.take(slice(0, 0))))
+            return one_or_all(self._outputs(source.take(slice(0, 0))))
         if not self._kept:
             raise ValueError("x must have at least one batch, got none")
         if self._room is not None:

@@ -30,9 +30,10 @@ class _Pretraining(Pass):
 
     def _step(self, share: Share) -> float:
         assert share.batch is not None
-        loss = self.run.net._pretrain(share.batch, self._index)
+        scores = self.run.net._pretrain(share.batch, self._index)
         self.run.guard.stage = interrupts.UPDATING
         update(self.run.net, self._opt, share.rows)
+        loss = scores.score
         self._total, self._rows = self._total + loss * share.rows, self._rows + share.rows
         return loss
 

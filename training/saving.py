@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 
 from hotloop._version import __version__
-from hotloop.kernels import checks
+from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array
 from hotloop.layers import config
 from hotloop.layers.network import Network, check_network
@@ -71,7 +71,9 @@ def contents(net: Network, opt: Optimizer | None) -> tuple[str, dict[str, Array]
         _check_described(custom)
     optimizer, tensors = (None, {}) if opt is None else _optimizer_header(net, opt)
     training, states = (None, {}) if opt is None or net._bookmark is None else net._bookmark.separated()
-    tensors |= {_PARAMS + key: np.asarray(value, order="C") for key, value in net.param_table().items()}
+    tensors |= {
+        _PARAMS + key: np.asarray(devices.to_host(value), order="C") for key, value in net.param_table().items()
+    }
     header = files.as_json({
         "version": _VERSION, "written_by": __version__, "network": described, "optimizer": optimizer,
         "random": net._rng.bit_generator.state, "clock": net._clock, "training": training,
@@ -128,14 +130,18 @@ def _optimizer(
     return opt
 
 
-def load(path: str | os.PathLike[str], custom_objects: config.CustomObjects = None) -> tuple[Any, Any]:
+def load(
+    path: str | os.PathLike[str], custom_objects: config.CustomObjects = None, *, device: str | None = None
+) -> tuple[Any, Any]:
     """The network and the optimiser, or None, that `save` wrote. Nothing in the file is run or imported.
 
-    `custom_objects` supplies the classes and functions of your own: a list of them, or a dict by name.
+    `custom_objects` supplies the classes and functions of your own: a list of them, or a dict by name. `device`
+    replaces the one that the network was on.
     """
+    moved = {} if device is None else {"device": checks.choice("device", device, ("cpu", "cuda"))}
     custom, (header, tensors) = config.by_name(custom_objects), _read(path)
     try:
-        net = config.from_config(header["network"], custom, params=_named(tensors, _PARAMS))
+        net = config.from_config(header["network"], custom, params=_named(tensors, _PARAMS), **moved)
         net._rng.bit_generator.state = header["random"]
         iteration, epoch = (checks.integer("the clock", count, 0) for count in header["clock"])
         net._clock, saved = (iteration, epoch), header["optimizer"]

@@ -21,7 +21,9 @@ class Tally:
     def reset(self) -> None:
         self.rows, self.sums = 0, self.nothing
 
-    def measured(self, scores: Scores, rows: int) -> list[float]:
+    def measured(self, scores: Scores | None, rows: int) -> list[float]:
+        if scores is None:
+            return self.nothing
         sums, outputs = [scores.penalty * rows, *scores.totals], dict[int, Outputs]()
         for _, output, measure, weighted in self._metrics:
             target, logits = scores.targets[output], scores.results[output].logits

@@ -1,15 +1,16 @@
 """From summed gradients to new parameters, with all of the layers' settings. docs/settings.md gives the order."""
 
-import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, layout, mapping, sums
+from hotloop.kernels import checks, devices, layout, mapping, sums
 from hotloop.kernels.checks import Array
-from hotloop.kernels.math import clip, sign
+from hotloop.kernels.math import clip, sign, where
+from hotloop.kernels.tracing import Real
 from hotloop.layers import Trainable
 from hotloop.layers.settings import Clock, coefficient
 from hotloop.layers.trainable import Slot
@@ -38,17 +39,19 @@ def runs(slots: Sequence[Slot]) -> list[slice]:
     return [slice(*span) for span in found]
 
 
-def _scale(vector: Array, factor: float) -> None:
-    if factor != 1:
+def _scale(vector: Array, factor: float | Array) -> None:
+    if not isinstance(factor, float | int):
+        mapping.evaluate(operator.mul, vector, factor, out=vector)
+    elif factor != 1:
         layout.combine(vector, factor, None, 0, out=vector)
 
 
-def _norm(vectors: Sequence[Array]) -> float:
-    norm = math.sqrt(sum(sums.total(vector, "squares") for vector in vectors))
-    if math.isfinite(norm):
-        return norm
-    smaller = (mapping.evaluate(lambda a, b: a * b, vector, 2.0**-70) for vector in vectors)  # the squares overflowed
-    return math.sqrt(sum(sums.total(vector, "squares") for vector in smaller)) * 2.0**70
+def _renormalising(norm: Real, _: Real) -> Real:
+    return 1 / where(norm == 0, _LEAST_NORM, norm)
+
+
+def _clipping(norm: Real, limit: Real) -> Real:
+    return where(norm > limit, limit, 1) / where(norm > limit, norm, 1)
 
 
 def _normalise(vectors: dict[Slot, Array]) -> None:
@@ -60,8 +63,8 @@ def _normalise(vectors: dict[Slot, Array]) -> None:
         elif mode != "none":
             groups.setdefault((mode, limit, slot.node if mode.endswith("layer") else slot), []).append(vector)
     for (mode, limit, _), group in groups.items():
-        norm = _norm(group)
-        factor = 1 / (norm or _LEAST_NORM) if mode.startswith("renormalize") else limit / norm if norm > limit else 1
+        norm, formula = sums.norm(group), _renormalising if mode.startswith("renormalize") else _clipping
+        factor = float(formula(norm, limit)) if isinstance(norm, float) else mapping.evaluate(formula, norm, limit)
         for vector in group:
             _scale(vector, factor)
 
@@ -86,7 +89,8 @@ class _Special:
                 and not any(self._factors[slot][:2])
                 and opt._method(options)._takes_sparse(options)
             ):
-                rows = np.union1d(slot.rows, np.flatnonzero(slot.grad.any(axis=1)) if slot.exposed else slot.rows[:0])
+                written = np.flatnonzero(devices.to_host(slot.grad.any(axis=1))) if slot.exposed else slot.rows[:0]
+                rows = np.union1d(slot.rows, written)
                 self.sparse[slot] = kernels.RowSparse(rows, kernels.embedding(slot.grad, rows), slot.spec.shape)
 
     def before_step(self) -> None:
@@ -131,9 +135,7 @@ def _learning(net: Trainable, opt: Optimizer) -> list[Slot]:
             found.append(slot)
             if grad is not slot.grad:
                 dense = grad.to_dense() if isinstance(grad, kernels.RowSparse) else grad
-                rebound.append(
-                    (slot, param, checks.real(f"the grad of {key}", dense, slot.grad.dtype, slot.grad.shape))
-                )
+                rebound.append((slot, param, checks.real(f"the grad of {key}", dense, slot.grad, slot.grad.shape)))
     for slot, param, grad in rebound:
         slot.grad[...], slot.exposed, param.grad = grad, True, slot.grad
     return found

@@ -20,10 +20,11 @@ from . import target
 _folder: Path | None = None
 
 
-def _fingerprint() -> str:
-    facts = numba.__version__, llvmlite.__version__, target.TRIPLE, target.NAME, target.FEATURES, target.VECTOR_BITS
-    digest = hashlib.sha256(repr(facts).encode())
-    files = importlib.resources.files(__package__).iterdir()  # also inside a zip
+def fingerprint(package: str, *facts: object) -> str:
+    """Of a back end's sources, and of the formulas that both compile. Empty if there are no sources."""
+    digest, folder = hashlib.sha256(repr(facts).encode()), importlib.resources.files(package.rpartition(".")[0])
+    files = [*importlib.resources.files(package).iterdir()]  # also inside a zip
+    files += [file for file in folder.iterdir() if file.name.startswith("activation_formulas.")]
     sources = [file for file in files if file.name.endswith((".py", ".pyc")) and file.is_file()]
     for file in sorted(sources, key=lambda file: file.name):
         digest.update(file.name.encode() + file.read_bytes())
@@ -31,7 +32,8 @@ def _fingerprint() -> str:
 
 
 # Taken now: a file that is edited later is not the one that this process imported. Without sources there is no cache.
-_FINGERPRINT = _fingerprint()
+_TARGET = target.TRIPLE, target.NAME, target.FEATURES, target.VECTOR_BITS
+_FINGERPRINT = fingerprint(__package__, numba.__version__, llvmlite.__version__, *_TARGET)
 
 
 def get_cache_dir() -> Path:

@@ -18,7 +18,7 @@ Vecs: TypeAlias = tuple[Vec, ...]
 Ptrs: TypeAlias = tuple[Ptr, ...]
 R = TypeVar("R", bound=Routine)
 
-_NAMES = {
+NAMES = {
     **{name: getattr(vector, name) for name in ("at_least", "at_most", "copysign", "fma", "splat", "sqrt", "where")},
     **{name: getattr(vmath, name) for name in ("exp", "expm1", "log", "log1p", "normal_cdf", "sigmoid", "tanh")},
     "inf": math.inf,
@@ -29,7 +29,7 @@ _NAMES = {
 
 def compiled(source: str, more_names: dict[str, Any] | None = None) -> Callable[[Vecs], Vecs]:
     """The function that `tracing.trace` wrote, to be called from compiled code."""
-    namespace = _NAMES | (more_names or {})
+    namespace = NAMES | (more_names or {})
     exec(source, namespace)
     return inline(namespace["formula"])
 

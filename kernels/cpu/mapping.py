@@ -6,6 +6,7 @@ bytes, and its column step is 0 or one element. A random operand is a hash of it
 memory and does not depend on who computes it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,12 +22,13 @@ from .vector import Vec, VectorType, emit_splat, lanes, load_first, splat, store
 
 ENTRY_WORDS = 4
 _START, _ROW, _COLUMN, _KEY = range(ENTRY_WORDS)
-_RANDOM_BITS = 23  # with the half that centres them, they fit a float32
+RANDOM_BITS = 23  # with the half that centres them, they fit a float32
+MIXING = (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)  # the shifts and factors of MurmurHash3's finaliser
 
 
 @primitive
 def _uniform(_: Any, like: Any, key: Any, position: Any, step: Any) -> Any:
-    """Numbers in (0, 1) for positions `step` apart. Each half of the key goes through MurmurHash3's finaliser."""
+    """Numbers in (0, 1) for positions `step` apart. Each half of the key goes through `MIXING`."""
     kind = VectorType(like.dtype)
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
@@ -41,10 +43,10 @@ def _uniform(_: Any, like: Any, key: Any, position: Any, step: Any) -> Any:
         x = builder.add(each(args[2]), builder.mul(ir.Constant(words, list(range(kind.lanes))), each(args[3])))
         for half in args[1], builder.lshr(args[1], I64(32)):
             x = builder.xor(x, each(half))
-            for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+            for shift, factor in MIXING:
                 x = builder.mul(builder.xor(x, builder.lshr(x, constant(shift))), constant(factor))
-        top = builder.sitofp(builder.lshr(x, constant(32 - _RANDOM_BITS)), kind.llvm)
-        return builder.fmul(builder.fadd(top, constant(0.5, kind.llvm)), constant(2.0**-_RANDOM_BITS, kind.llvm))
+        top = builder.sitofp(builder.lshr(x, constant(32 - RANDOM_BITS)), kind.llvm)
+        return builder.fmul(builder.fadd(top, constant(0.5, kind.llvm)), constant(2.0**-RANDOM_BITS, kind.llvm))
 
     return kind(like, types.int64, types.int64, types.int64), emit
 
@@ -60,6 +62,7 @@ _stores = for_each(lambda y, value, i, n: store_first(y + i, value, n))
 _draws = for_each(_draw)
 
 
+@functools.cache
 def map_routine(source: str, arrays: int, noises: int, results: int) -> Routine:
     """From the formula `(*arrays, *noises) -> results`, whose entries are in that order."""
     formula, noises_at, results_at = compiled(source), arrays * ENTRY_WORDS, (arrays + noises) * ENTRY_WORDS

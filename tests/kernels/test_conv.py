@@ -174,6 +174,7 @@ def test_depthwise_in_three_dimensions(dtype):
     assert (set(y.flat), set(dw.flat), dx[0, 1, 0, 0, 0], dx[0, 1, 1, 1, 1]) == ({27}, {8}, 1, 8)
 
 
+@pytest.mark.cpu
 def test_offsets_beyond_32_bits():
     try:
         x = np.zeros((1, 1, 2**31 + 1), np.float32)  # only the pages that are touched take memory

@@ -58,6 +58,7 @@ def test_each_split_of_the_work_gives_the_same_right_bits(kind, dtype, batch, st
     problem.check(on_any_threads(problem.run))
 
 
+@pytest.mark.cpu
 def test_the_splits_above_are_reached(monkeypatch):
     plans, complete = [], time_loop._complete
     monkeypatch.setattr(time_loop, "_complete", lambda f, plan, task: complete(f, plan, task) or plans.append(plan))
@@ -118,7 +119,8 @@ def test_stepping_with_packed_weights_gives_the_bits_of_one_call(kind, dtype, ba
         states = dict(zip(("h0", "c0"), last, strict=False))
         np.testing.assert_array_equal(y[:, 0], whole[0][:, t])
         for snapshot in packed.values():  # so that packing again would show
-            snapshot._weights = np.full_like(snapshot._weights, np.nan)
+            if snapshot._forms:
+                snapshot._weights = np.full_like(snapshot._weights, np.nan)
 
 
 @pytest.mark.parametrize("accumulate", [False, True])

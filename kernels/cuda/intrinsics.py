@@ -1,0 +1,399 @@
+"""Every instruction that the kernels write themselves.
+
+A kernel is Numba code that holds the outer loops and the barriers. What it does between them is written in `@unrolled`
+functions: plain Python that runs once, while the kernel is compiled, on `Value`s which emit LLVM instructions. So a
+Python loop is unrolled, a tuple lives in registers, a closure's variable is a constant, and a number takes the type of
+the value beside it, where Numba would widen float32 to float64 and int32 to int64. `choose`, `when` and `loop` are the
+branches and loops that remain at run time.
+
+A product is never fused with a sum unless it is written as `fma`.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn, TypeAlias
+
+from llvmlite import ir
+
+from .toolkit import intrinsic, types
+
+Tree: TypeAlias = Any  # a Value, or tuples of them
+I1, I8, I32, I64, F32, F64 = (
+    ir.IntType(1),
+    ir.IntType(8),
+    ir.IntType(32),
+    ir.IntType(64),
+    ir.FloatType(),
+    ir.DoubleType(),
+)
+_NUMBA = {
+    I1: types.boolean,
+    I8: types.uint8,
+    I32: types.int32,
+    I64: types.int64,
+    F32: types.float32,
+    F64: types.float64,
+}
+_LLVM = {kind: own for own, kind in _NUMBA.items()}
+_builders: list[ir.IRBuilder] = []  # Numba compiles one function at a time
+
+
+def _b() -> ir.IRBuilder:
+    return _builders[-1]
+
+
+def _call(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    module = _b().module
+    known = module.globals.get(name) or ir.Function(module, ir.FunctionType(result, [a.type for a in args]), name)
+    return _b().call(known, args)
+
+
+def _arithmetic(on_ints: str, on_reals: str | None, swapped: bool = False) -> Callable[[Any, Any], Any]:
+    def operation(a: Any, b: Any) -> "Value":
+        x, y = _alike(b, a) if swapped else _alike(a, b)
+        if x.type not in (F32, F64):
+            return Value(getattr(_b(), on_ints)(x, y))
+        if on_reals == "fmul":
+            return Value(_call(f"llvm.nvvm.mul.rn.{'f' if x.type == F32 else 'd'}", x.type, x, y))
+        return Value(getattr(_b(), on_reals or f"{on_ints} of reals")(x, y))
+
+    return operation
+
+
+def _comparison(symbol: str) -> Any:
+    def compare(a: Any, b: Any) -> "Value":
+        x, y = _alike(a, b)
+        reals = _b().fcmp_unordered if symbol == "!=" else _b().fcmp_ordered
+        return Value((reals if x.type in (F32, F64) else _b().icmp_signed)(symbol, x, y))
+
+    return compare
+
+
+class Value:
+    """A real, an integer, a truth value or a pointer. `//`, `%` and `>>` are for integers that are not negative."""
+
+    def __init__(self, value: ir.Value) -> None:
+        self.ir, self.type = value, value.type
+
+    def __add__(self, other: Any) -> "Value":
+        if isinstance(self.type, ir.PointerType):
+            return Value(_b().gep(self.ir, [cast(other, I64).ir]))
+        return _arithmetic("add", "fadd")(self, other)
+
+    __radd__ = __add__
+    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", True)
+    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", True)
+    __floordiv__, __rfloordiv__ = _arithmetic("udiv", None), _arithmetic("udiv", None, True)
+    __mod__ = _arithmetic("urem", None)
+    __lshift__, __rlshift__, __rshift__ = (
+        _arithmetic("shl", None),
+        _arithmetic("shl", None, True),
+        _arithmetic("lshr", None),
+    )
+    __and__, __or__, __xor__ = _arithmetic("and_", None), _arithmetic("or_", None), _arithmetic("xor", None)
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
+
+    def __neg__(self) -> "Value":
+        return (-0.0 if self.type in (F32, F64) else 0) - self
+
+    def __invert__(self) -> "Value":
+        return Value(_b().not_(self.ir))
+
+    def __abs__(self) -> "Value":
+        return library("fabs", self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a value is not known while the kernel is compiled: use where, when or choose")
+
+    def __getitem__(self, offset: Any) -> "Value":
+        return Value(_b().load((self + offset).ir))
+
+    def __setitem__(self, offset: Any, value: Any) -> None:
+        _b().store(cast(value, self.type.pointee).ir, (self + offset).ir)
+
+    @property
+    def zero(self) -> "Value":
+        """Of its own type, or of what it points to."""
+        return cast(0, getattr(self.type, "pointee", self.type))
+
+    @property
+    def present(self) -> "Value":
+        """Whether a pointer is not null."""
+        return Value(_b().ptrtoint(self.ir, I64)) != 0
+
+
+def cast(x: Any, kind: ir.Type) -> Value:
+    """A number, a truth value or an integer as another type. A real keeps its own."""
+    if not isinstance(x, Value):
+        return Value(ir.Constant(kind, float(x) if kind in (F32, F64) else int(x)))
+    if x.type == kind:
+        return x
+    if not isinstance(x.type, ir.IntType):
+        raise TypeError(f"a {x.type} cannot become a {kind}")
+    unsigned = x.type.width <= 8
+    if kind in (F32, F64):
+        return Value((_b().uitofp if unsigned else _b().sitofp)(x.ir, kind))
+    return Value((_b().trunc if kind.width < x.type.width else _b().zext if unsigned else _b().sext)(x.ir, kind))
+
+
+def i32(x: Any) -> Value:
+    return cast(x, I32)
+
+
+def _alike(*values: Any) -> list[ir.Value]:
+    kinds = [value.type for value in values if isinstance(value, Value)]
+    kind = max(kinds, key=lambda kind: getattr(kind, "width", 99))
+    return [cast(value, kind).ir for value in values]
+
+
+def where(condition: Value, a: Any, b: Any) -> Value:
+    return Value(_b().select(condition.ir, *_alike(a, b)))
+
+
+def at_least(x: Any, bound: Any) -> Value:
+    """A NaN x is kept."""
+    return where(bound > x, bound, x)
+
+
+def at_most(x: Any, bound: Any) -> Value:
+    return where(bound < x, bound, x)
+
+
+def below(x: Value, size: Any) -> Value:
+    """`0 <= x < size`, in one comparison."""
+    return Value(_b().icmp_unsigned("<", *_alike(x, size)))
+
+
+def high_product(a: Value, b: Value) -> Value:
+    """The upper half of the product of two unsigned integers."""
+    return Value(_call(f"llvm.nvvm.mulhi.{'ui' if a.type == I32 else 'ull'}", a.type, a.ir, b.ir))
+
+
+def library(name: str, *args: Any) -> Value:
+    """A function of reals from NVIDIA's libdevice."""
+    values = _alike(*args)
+    return Value(_call(f"__nv_{name}{'f' * (values[0].type == F32)}", values[0].type, *values))
+
+
+def fma(a: Any, b: Any, c: Any) -> Value:
+    values = _alike(a, b, c)
+    return Value(_call(f"llvm.fma.f{32 if values[0].type == F32 else 64}", values[0].type, *values))
+
+
+# Branches and loops.
+
+
+def _leaves(tree: Tree) -> list[Value]:
+    return [] if tree is None else [v for part in tree for v in _leaves(part)] if isinstance(tree, tuple) else [tree]
+
+
+def _rebuilt(like: Tree, leaves: Iterator[Any]) -> Tree:
+    if isinstance(like, tuple):
+        return getattr(like, "_make", tuple)([_rebuilt(part, leaves) for part in like])
+    return None if like is None else next(leaves)
+
+
+def _phi(value: Value, block: ir.Block) -> Value:
+    phi = _b().phi(value.type)
+    phi.add_incoming(value.ir, block)
+    return Value(phi)
+
+
+def choose(condition: Value, then: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
+    """The result of the one that is run."""
+    ends = []
+    with _b().if_else(condition.ir) as branches:
+        for branch, function in zip(branches, (then, otherwise), strict=True):
+            with branch:
+                ends.append((function(), _b().block))
+    (first, here), (second, there) = ends
+    merged = [_phi(value, here) for value in _leaves(first)]
+    for phi, value in zip(merged, _leaves(second), strict=True):
+        phi.ir.add_incoming(cast(value, phi.type).ir, there)
+    return _rebuilt(first, iter(merged))
+
+
+def when(condition: Value, then: Callable[[], Tree], default: Tree = None) -> Tree:
+    return choose(condition, then, lambda: default)
+
+
+def loop(start: Value, stop: Any, step: Any, body: Callable[[Value, Tree], Tree], state: Tree = None) -> Tree:
+    """`for i in range(start, stop, step): state = body(i, state)`, for a positive step."""
+    builder, before = _b(), _b().block
+    test, work, end = (builder.append_basic_block(name) for name in ("test", "work", "end"))
+    builder.branch(test)
+    builder.position_at_end(test)
+    i, *carried = (_phi(value, before) for value in (start, *_leaves(state)))
+    builder.cbranch((i < stop).ir, work, end)
+    builder.position_at_end(work)
+    following = [*_leaves(body(i, state := _rebuilt(state, iter(carried)))), cast(i + step, i.type)]
+    for phi, value in zip([*carried, i], following, strict=True):
+        phi.ir.add_incoming(value.ir, builder.block)
+    builder.branch(test)
+    builder.position_at_end(end)
+    return state
+
+
+# Memory. A quad is a tuple of four neighbouring elements.
+
+Quad: TypeAlias = tuple[Value, ...]
+
+
+def _vectors(pointer: Value) -> list[ir.Value]:
+    """Pointers to the 128-bit parts of a quad."""
+    element = pointer.type.pointee
+    lanes = 2 if element in (F64, I64) else 4
+    return [_b().bitcast((pointer + i).ir, ir.VectorType(element, lanes).as_pointer()) for i in range(0, 4, lanes)]
+
+
+def load_aligned(pointer: Value) -> Quad:
+    parts = [_b().load(address, align=16) for address in _vectors(pointer)]
+    return tuple(Value(_b().extract_element(part, I32(i))) for part in parts for i in range(part.type.count))
+
+
+def store_aligned(pointer: Value, quad: Quad) -> None:
+    values = iter(quad)
+    for address in _vectors(pointer):
+        vector = ir.Constant(address.type.pointee, ir.Undefined)
+        for i in range(vector.type.count):
+            vector = _b().insert_element(vector, next(values).ir, I32(i))
+        _b().store(vector, address, align=16)
+
+
+def _is_whole(pointer: Value, step: Any, count: Value) -> Value:
+    aligned = (i32(Value(_b().ptrtoint(pointer.ir, I64))) & 15 == 0) & (count >= 4)
+    return aligned & (step == 1) if isinstance(step, Value) else aligned
+
+
+def load_quad(pointer: Value, step: Any, count: Value) -> Quad:
+    """Up to four elements, `step` apart, and zeros for the rest; at once where they allow it. A constant step is 1."""
+
+    def singly() -> Quad:
+        return tuple(when(count > i, functools.partial(pointer.__getitem__, step * i), pointer.zero) for i in range(4))
+
+    return choose(_is_whole(pointer, step, count), lambda: load_aligned(pointer), singly)
+
+
+def store_quad(pointer: Value, step: Any, count: Value, quad: Quad) -> None:
+    def singly() -> None:
+        for i, value in enumerate(quad):
+            when(count > i, functools.partial(pointer.__setitem__, step * i, value))
+
+    choose(_is_whole(pointer, step, count), lambda: store_aligned(pointer, quad), singly)
+
+
+def pointer_at(address: Value, like: Value) -> Value:
+    """It is a generic pointer: with an integer cast to a global one, NVVM 13.0 runs for ever."""
+    return Value(_b().inttoptr(address.ir, like.type))
+
+
+def shared(like: Value) -> Value:
+    """The start of the block's shared memory, whose size the launch gives, as a pointer like this."""
+    module, name = _b().module, "hotloop_shared"
+    if (memory := module.globals.get(name)) is None:
+        memory = ir.GlobalVariable(module, ir.ArrayType(I8, 0), name, addrspace=3)
+        memory.linkage, memory.align = "external", 16
+    return Value(_b().bitcast(_b().addrspacecast(memory, memory.value_type.as_pointer()), like.type))
+
+
+# Between threads.
+
+
+def barrier() -> None:
+    _call("llvm.nvvm.barrier0", ir.VoidType())
+
+
+def exchanged(x: Value, distance: int) -> Value:
+    """The real x of the lane whose number is this one's xor `distance`. The whole warp must call it."""
+    kind = ir.VectorType(I32, 1 + (x.type == F64))
+    words = _b().bitcast(x.ir, kind)
+    for i in map(I32, range(kind.count)):
+        word = _b().extract_element(words, i)
+        found = _call(
+            "llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, I1]), I32(-1), I32(1), word, I32(distance), I32(31)
+        )
+        words = _b().insert_element(words, _b().extract_value(found, 0), i)
+    return Value(_b().bitcast(words, x.type))
+
+
+def _assembly(text: str, constraints: str, result: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
+    return _b().asm(ir.FunctionType(result, [arg.type for arg in args]), text, constraints, args, side_effect=True)
+
+
+def to_tf32(x: Value) -> Value:
+    """Rounded to the 11 bits that the tensor cores read."""
+    return Value(_b().bitcast(_assembly("cvt.rna.tf32.f32 $0,$1;", "=r,f", I32, [x.ir]), F32))
+
+
+def mma(a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]) -> Quad:
+    """A warp's `a @ b + c` for 16 x 8 x 8 in TF32. With g, t = divmod(lane, 4), a lane has these (row, column) of
+
+    a: (g, t), (g + 8, t), (g, t + 4), (g + 8, t + 4);   b: (t, g), (t + 4, g);
+    c: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
+    """
+    text = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3},{$4,$5,$6,$7},{$8,$9},{$10,$11,$12,$13};"
+    args = [_b().bitcast(value.ir, I32) for value in (*a, *b)] + [value.ir for value in c]
+    result = _assembly(text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", ir.LiteralStructType([F32] * 4), args)
+    return tuple(Value(_b().extract_value(result, i)) for i in range(4))
+
+
+# To and from Numba.
+
+
+@contextlib.contextmanager
+def _emitting(builder: ir.IRBuilder) -> Iterator[None]:
+    _builders.append(builder)
+    try:
+        yield
+    finally:
+        _builders.pop()
+
+
+def _unpacked(kind: Any, value: ir.Value | None) -> Tree:
+    """Without a value, stand-ins."""
+    if isinstance(kind, types.BaseTuple):
+        parts = [_unpacked(own, None if value is None else _b().extract_value(value, i)) for i, own in enumerate(kind)]
+        return getattr(getattr(kind, "instance_class", None), "_make", tuple)(parts)
+    own = _LLVM[kind.dtype].as_pointer() if isinstance(kind, types.CPointer) else _LLVM[types.unliteral(kind)]
+    return Value(ir.Constant(own, ir.Undefined) if value is None else value)
+
+
+def _numba_type(tree: Tree) -> Any:
+    if isinstance(tree, tuple):
+        return types.BaseTuple.from_types([*map(_numba_type, tree)], type(tree))
+    if tree is None:
+        return types.void
+    return types.CPointer(_NUMBA[tree.type.pointee]) if isinstance(tree.type, ir.PointerType) else _NUMBA[tree.type]
+
+
+def _packed(context: Any, tree: Tree) -> ir.Value:
+    if isinstance(tree, tuple):
+        return context.make_tuple(_b(), _numba_type(tree), [_packed(context, part) for part in tree])
+    return context.get_dummy_value() if tree is None else tree.ir
+
+
+_serial = itertools.count()
+
+
+def unrolled(function: Callable[..., Tree]) -> Callable[..., Any]:
+    """Make a function of values, and of tuples of them, callable from a kernel."""
+
+    @functools.cache
+    def result_type(kinds: Any) -> Any:
+        scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), []), "scratch")
+        with _emitting(ir.IRBuilder(scratch.append_basic_block())):
+            return _numba_type(function(*_unpacked(kinds, None)))
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        with _emitting(builder):
+            return _packed(context, function(*_unpacked(signature.args[0], args[0])))
+
+    def definition(_: Any, *given: Any) -> Any:
+        kinds = types.StarArgTuple.from_types([*map(types.unliteral, given)])
+        return result_type(kinds)(kinds), emit
+
+    definition.__name__ = f"{function.__name__}_{next(_serial)}"
+    return intrinsic(definition)

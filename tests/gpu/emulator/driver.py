@@ -1,0 +1,165 @@
+"""Devices, streams, modules and launches, behind the names that CuPy has for them."""
+
+import ctypes
+import dataclasses
+import hashlib
+import re
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import cupy
+from support import guarded_bytes
+
+from hotloop.kernels.cpu import cache
+from hotloop.kernels.cuda import launcher
+
+from . import assembling, translation
+
+ORDERS = "forwards", "backwards", "scattered"  # of blocks, warps and threads
+_SHARED_BYTES, _PLAIN_SHARED_BYTES = 227 << 10, 48 << 10  # as on an H100
+_FAULTS = None, "the threads of a warp wait at different places", "the warps of a block wait at different places"
+_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.*")))).digest()
+
+
+class _Gpu(threading.local):
+    """What tests may set and read."""
+
+    def __init__(self):
+        self.order, self.device, self.stream = ORDERS[-1], 0, 0
+        self.events = None  # if it is a list, it gets each launch's kernel and stream, and each "download"
+
+    def note(self, event):
+        if self.events is not None:
+            self.events.append(event)
+
+
+gpu = _Gpu()
+
+
+@dataclasses.dataclass
+class _Function:
+    kernel: launcher.Kernel
+    address: int
+    threads: int
+    device: int
+    shared_bytes: int = _PLAIN_SHARED_BYTES
+
+
+_translated, _turn, _shared = {}, threading.Lock(), guarded_bytes(_SHARED_BYTES)
+
+
+def _checked_translation(kernel):
+    from numba.cuda import compiler
+
+    libraries, original = [], compiler._compile_pyfunc_with_fixup
+
+    def keeping(*args, **options):
+        libraries.append(result := original(*args, **options))
+        return result
+
+    with _turn, mock.patch.object(compiler, "_compile_pyfunc_with_fixup", keeping):
+        ptx = kernel.compile(assembling.CAPABILITIES[-1])
+    ((library, _),) = libraries
+    for capability in assembling.CAPABILITIES:
+        faults = assembling.faults(library.get_asm_str(cc=capability), capability, kernel.dtype)
+        assert not faults, f"{kernel.name} has {faults} on {capability}, for {kernel.facts}"
+    (text,) = library.llvm_strs
+    return ptx.encode() + b"\0" + translation.compiled(text, library._entry_name)
+
+
+def _ptx(kernel, capability):
+    """The translation is kept with the PTX that it belongs to."""
+    entry = f"emulated_{hashlib.sha256(_VERSION + kernel.entry(capability).encode()).hexdigest()[:32]}"
+    if (stored := cache.read(entry)) is None:
+        cache.write(entry, stored := _checked_translation(kernel))
+    ptx, _, code = stored.partition(b"\0")
+    _translated[ptx] = kernel, code
+    return ptx.decode()
+
+
+def _function(ptx, name):
+    (threads,), (kernel, code) = re.findall(rb"\.maxntid (\d+)", ptx), _translated[ptx]
+    assert f".entry {name}(".encode() in ptx
+    return _Function(kernel, translation.loaded(code), int(threads), gpu.device)
+
+
+def _set_attribute(function, attribute, value):
+    assert attribute == cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    assert value <= _SHARED_BYTES
+    function.shared_bytes = value
+
+
+def _launch(function, blocks, gy, gz, threads, by, bz, shared, stream, arguments, extra):
+    assert (gy, gz, by, bz, extra, threads % 32, function.device) == (1, 1, 1, 1, 0, 0, gpu.device)
+    assert 0 < blocks < 2**31
+    assert 0 < threads <= function.threads
+    assert 0 <= shared <= function.shared_bytes
+    gpu.note((function.kernel, stream))
+    runtime, start = translation.runtime(), _shared.ctypes.data + (_SHARED_BYTES - shared) // 16 * 16
+    pointers = map(ctypes.c_void_p, (function.address, arguments))
+    with _turn:
+        fault = runtime.launch(*pointers, blocks, threads, ctypes.c_void_p(start), shared, ORDERS.index(gpu.order))
+        assert not fault, f"in {function.kernel.name}, {_FAULTS[fault]}"
+        assert not ctypes.c_int.in_dll(runtime, "misaligned").value, f"{function.kernel.name} has a misaligned access"
+
+
+class _Current:
+    """Sets an attribute of `gpu` within a `with`."""
+
+    def __init__(self, name, value):
+        self._name, self._value, self._outer = name, value, []
+
+    def __enter__(self):
+        self._outer.append(getattr(gpu, self._name))
+        setattr(gpu, self._name, self._value)
+        return self
+
+    def __exit__(self, *_):
+        setattr(gpu, self._name, self._outer.pop())
+
+
+class Device(_Current):
+    def __init__(self, number):
+        super().__init__("device", number)
+        self.id = number
+
+
+class Stream(_Current):
+    def __init__(self, non_blocking=False, ptr=None):
+        self.ptr = id(self) if ptr is None else ptr
+        super().__init__("stream", self.ptr)
+
+    @classmethod
+    def from_external(cls, given):
+        return cls(ptr=given.__cuda_stream__()[1])
+
+    def synchronize(self):
+        pass
+
+
+def replace(owner, **replacements):
+    """Only what CuPy has can be replaced."""
+    for name, value in replacements.items():
+        assert hasattr(owner, name), f"CuPy has no {name}"
+        setattr(owner, name, value)
+
+
+def install():
+    launcher.Kernel.ptx = _ptx
+    replace(cupy.cuda, Device=Device, Stream=Stream, get_current_stream=lambda: SimpleNamespace(ptr=gpu.stream))
+    replace(
+        cupy.cuda.runtime,
+        getDeviceCount=lambda: 2,
+        getDevice=lambda: gpu.device,
+        setDevice=lambda number: setattr(gpu, "device", number),
+        getDeviceProperties=lambda _: {"major": 9, "minor": 0, "sharedMemPerBlockOptin": _SHARED_BYTES},
+    )
+    replace(
+        cupy.cuda.driver,
+        moduleLoadData=lambda ptx: ptx,
+        moduleGetFunction=_function,
+        funcSetAttribute=_set_attribute,
+        launchKernel=_launch,
+    )

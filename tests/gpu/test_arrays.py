@@ -1,0 +1,119 @@
+"""Whose arrays the front functions take, on which stream, and what they refuse."""
+
+import concurrent.futures
+import sys
+from types import SimpleNamespace
+
+import cupy
+import numpy as np
+import pytest
+import torch
+from support import run_python
+
+from hotloop import kernels, optim
+
+from .mirror import foreign
+
+VALUES = np.array([[-1, 2, -3], [4, -5, 6]], np.float32)
+
+
+def test_results_are_cupys_arrays_in_the_order_of_the_input():
+    x = cupy.asarray(np.ones((2, 5, 6, 3), np.float32)).transpose(0, 3, 1, 2)
+    y = kernels.conv(x, cupy.asarray(np.ones((4, 3, 1, 1), np.float32)))
+    assert type(y) is cupy.ndarray
+    assert y.transpose(0, 2, 3, 1).flags.c_contiguous
+    np.testing.assert_array_equal(y.get(), np.full((2, 4, 5, 6), 3))
+
+
+def test_the_cuda_array_interface_is_taken_without_a_copy():
+    x = cupy.asarray(VALUES)
+    kernels.activate(foreign(x), "relu", out=foreign(x))
+    np.testing.assert_array_equal(x.get(), VALUES.clip(0))
+    with pytest.raises(ValueError, match="out must be writeable"):
+        kernels.activate(x, "tanh", out=foreign(x, read_only=True))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: kernels.matmul(x, VALUES.T), "b must be on GPU 0 like the other arrays, got an array on the CPU"),
+        (lambda x: kernels.matmul(VALUES, x.T), "b must be on the CPU like the other arrays, got an array on GPU 0"),
+        (lambda x: kernels.matmul(x, kernels.pack(VALUES.T)), "b must be on GPU 0"),
+        (lambda x: kernels.activate(x, "relu", out=VALUES.copy()), "out must be on GPU 0"),
+        (lambda x: kernels.activate_backward(VALUES, VALUES, "relu", out=[x]), r"out\[0\] \(dx\) must be on the CPU"),
+        (lambda x: kernels.huber_loss(VALUES, VALUES, x), "weights must be on the CPU"),
+        (lambda x: kernels.elementwise(kernels.math.fma, x, 2.0, VALUES), r"operands\[2\] must be on GPU 0"),
+        (lambda x: kernels.embedding(VALUES, cupy.asarray(np.arange(2))), "indices must be on the CPU"),
+        (lambda x: kernels.adam_step(x, x.copy(), x.copy(), VALUES.copy(), 1), "exp_avg_sq must be on GPU 0"),
+        (lambda x: kernels.rnn(x[None], x[:1], x[:1, :1], h0=VALUES[:1, :1]), "h0 must be on GPU 0"),
+        (lambda x: optim.Parameter(x, VALUES), "grad must be on GPU 0"),
+        (lambda x: kernels.softmax(x, out=x), "out must not share memory with x"),
+        (lambda x: kernels.softmax(cupy.ndarray(2, "f4", x.data + 2)), "x must be aligned"),
+    ],
+)
+def test_mixed_devices_and_bad_memory_are_refused(call, message):
+    x = cupy.asarray(VALUES)
+    with pytest.raises(ValueError, match=message):
+        call(x)
+    np.testing.assert_array_equal(x.get(), VALUES)
+
+
+def test_each_gpu_has_its_own_arrays(emulated):
+    with cupy.cuda.Device(1):
+        x = cupy.asarray(VALUES)
+    assert kernels.softmax(x).device.id == 1
+    assert emulated.device == 0
+    with pytest.raises(ValueError, match="b must be on GPU 1 like the other arrays, got an array on GPU 0"):
+        kernels.matmul(x, cupy.asarray(VALUES.T))
+
+
+def test_launches_go_to_cupys_current_stream(emulated):
+    emulated.events = []
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        kernels.huber_loss(x := cupy.asarray(VALUES), x)
+    assert {handle for _, handle in emulated.events} == {stream.ptr}
+
+
+class Tensor:
+    """As much of PyTorch's as DLPack needs."""
+
+    def __init__(self, array):
+        self.exported = lambda: foreign(array).__cuda_array_interface__
+        self.__dlpack__, self.__dlpack_device__, self.owner = None, lambda: (2, 0), array
+
+
+def test_launches_go_to_pytorchs_current_stream(emulated, monkeypatch):
+    stand_in = SimpleNamespace(
+        Tensor=Tensor, cuda=SimpleNamespace(current_stream=lambda _: SimpleNamespace(cuda_stream=77))
+    )
+    monkeypatch.setitem(sys.modules, "torch", stand_in)
+    x, emulated.events = Tensor(cupy.asarray(VALUES)), []
+    kernels.loss("mse", predictions=x, labels=x)
+    optim.SGD([optim.Parameter(x, Tensor(cupy.asarray(VALUES)))], lr=1).step()
+    assert {handle for _, handle in emulated.events} == {77}
+    assert not x.owner.get().any()
+    assert emulated.stream == 0
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch on a GPU")
+def test_pytorchs_tensors_on_a_side_stream():
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.zeros(1 << 20, device="cuda")
+        torch.cuda._sleep(10**8)  # a launch on any other stream would overtake the next line
+        x += 2
+        kernels.activate(x, lambda v: v * v, out=x)
+        assert x.eq(4).all()
+
+
+def test_several_threads_launch_at_once():
+    def work(i):
+        return kernels.elementwise(lambda x, a: x * a, cupy.asarray(VALUES), float(i)).get()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal([*pool.map(work, range(40))], np.arange(40)[:, None, None] * VALUES)
+
+
+def test_a_missing_gpu_or_driver_is_named():
+    code = "from hotloop import layers as L; L.MultiLayerNetwork([L.DenseLayer(2)], input_shape=(3,), device='cuda')"
+    message = run_python(code, check=False, env={"CUDA_VISIBLE_DEVICES": ""}).stderr.splitlines()[-1]
+    assert message.startswith("RuntimeError: running on a GPU needs an NVIDIA GPU with a driver for CUDA 13, but: cuda")
