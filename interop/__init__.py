@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-__all__ = ["dl4j"]
+__all__ = ["c", "dl4j", "jax", "torch"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -37,6 +37,11 @@ class Program(NamedTuple):
     registers: int  # these, and then the states that only carry values from stage to stage
     params: int  # biases included
 
+    @property
+    def slots(self) -> int:
+        """For the values that a stage keeps."""
+        return max(stage.kept for stage in self.stages)
+
 
 class _Recording(NamedTuple):
     inputs: list[Value]

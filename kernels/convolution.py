@@ -21,7 +21,7 @@ class ConvGradients(NamedTuple):
     dbias: Array | None
 
 
-def _geometry(
+def geometry_of(
     x: Array, w: Array, stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int, algorithm: str
 ) -> Geometry:
     groups = checks.integer("groups", groups, 1)
@@ -119,7 +119,7 @@ def conv(
     """
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
-    g = _geometry(x, w, stride, padding, dilation, groups, algorithm)
+    g = geometry_of(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).forward(bias, activation, out)
 
 
@@ -147,5 +147,5 @@ def conv_backward(
     """
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
-    g = _geometry(x, w, stride, padding, dilation, groups, algorithm)
+    g = geometry_of(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).backward(dy, bias, activation, y, needs, out, accumulate)

@@ -40,12 +40,12 @@ def _entries(name: str, value: Any, rank: int) -> Sequence[Any]:
     return value
 
 
-def per_axis(name: str, value: PerAxis, rank: int) -> Shape:
-    """A positive integer for each spatial axis."""
-    return tuple([_size(name, entry, 1) for entry in _entries(name, value, rank)])
+def per_axis(name: str, value: PerAxis, rank: int, least: int = 1) -> Shape:
+    """An integer for each spatial axis."""
+    return tuple([_size(name, entry, least) for entry in _entries(name, value, rank)])
 
 
-def _pads(padding: Padding, sizes: Shape, spans: list[int], strides: Shape) -> list[tuple[int, int]]:
+def pads(padding: Padding, sizes: Shape, spans: list[int], strides: Shape) -> list[tuple[int, int]]:
     if not isinstance(padding, str):
         pairs = [p if isinstance(p, tuple | list) else (p, p) for p in _entries("padding", padding, len(sizes))]
         if any(len(pair) != 2 for pair in pairs):
@@ -78,7 +78,7 @@ def _slides(
     strides, dilations = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
     spans = [(k - 1) * d + 1 for k, d in zip(taps, dilations, strict=True)]
     result = []
-    for axis, (before, after) in enumerate(_pads(padding, sizes, spans, strides)):
+    for axis, (before, after) in enumerate(pads(padding, sizes, spans, strides)):
         size, step = sizes[axis], strides[axis]
         out = (before + size + after - spans[axis] + (step - 1 if ceil_mode else 0)) // step + 1
         if ceil_mode and (out - 1) * step >= before + size:  # the last window must start before the trailing padding
@@ -101,11 +101,11 @@ def transposed_slides(
     if 0 in sizes:
         raise ValueError(f"x must have no empty spatial axis, got sizes {sizes}")
     strides, dilations = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
-    extras = [_size("output_padding", extra, 0) for extra in _entries("output_padding", output_padding, len(sizes))]
+    extras = per_axis("output_padding", output_padding, len(sizes), 0)
     spans, result = [(k - 1) * d + 1 for k, d in zip(taps, dilations, strict=True)], []
-    pads = _pads(padding, tuple(n * s for n, s in zip(sizes, strides, strict=True)), spans, strides)
+    both = pads(padding, tuple(n * s for n, s in zip(sizes, strides, strict=True)), spans, strides)
     for n, k, step, d, span, extra, (before, after) in zip(
-        sizes, taps, strides, dilations, spans, extras, pads, strict=True
+        sizes, taps, strides, dilations, spans, extras, both, strict=True
     ):
         fixed = isinstance(padding, str) and padding != "valid"
         if extra >= (1 if fixed else max(step, d)):

@@ -66,7 +66,9 @@ def choose(name: str, options: dict[str, Any]) -> Choice:
     return Choice(kind, checks.number("beta", options.get("beta", 1.0), 0), options.get("class_weights"))
 
 
-def _operands(choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str) -> _Operands:
+def checked_operands(
+    choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str
+) -> _Operands:
     a, kind = checks.real(choice.first, predictions), choice.kind
     checks.choice("reduction", reduction, REDUCTIONS)
     if isinstance(kind, Elementwise):
@@ -109,7 +111,7 @@ def _forward(
         total = np.empty((), predictions.dtype)
         quick[0](predictions, labels, choice[1], quick[1], None, None, total)
         return total
-    operands = a, _, _, shape, _ = _operands(choice, predictions, labels, weights, reduction)
+    operands = a, _, _, shape, _ = checked_operands(choice, predictions, labels, weights, reduction)
     if out is not None:
         out = checks.output(out, a, shape if reduction == "none" else (), **_named(operands))
     return _reduction(choice, operands, reduction, True).forward(out)
@@ -126,7 +128,7 @@ def _backward(
         gradient = layout.empty_like(predictions)
         quick[0](predictions, labels, choice[1], quick[1] * dloss, gradient, None, None)
         return tuple.__new__(LossGradients, (gradient, None, None))
-    operands = a, y, weights, shape, rows = _operands(choice, predictions, labels, weights, reduction)
+    operands = a, y, weights, shape, rows = checked_operands(choice, predictions, labels, weights, reduction)
     scale, upstream = checked_dloss(dloss, reduction, a, shape)
     weights_shape = () if weights is None else weights.shape
     shapes = {"dpredictions": a.shape, "dlabels": y.shape, "dweights": weights_shape}

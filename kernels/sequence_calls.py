@@ -46,17 +46,20 @@ class Saved(tuple[Array, ...]):
         return f"<what {self._call.family.name} saved for x of shape {self[0].shape}>"
 
 
-@functools.lru_cache(maxsize=1024)
-def _describe(
-    family: Family, program: Program, dtype: DType, x: Shape, w_ih: Shape, w_hh: Shape, *flags: bool
-) -> _Call:
-    gates = program.gates
+def check_shapes(gates: int, x: Shape, w_ih: Shape, w_hh: Shape) -> None:
     if len(x) != 3 or not x[2]:
         raise ValueError(f"x must have shape (N, T, F), with at least one feature; got {x}")
     if len(w_hh) != 2 or not w_hh[1] or w_hh[0] != gates * w_hh[1]:
         raise ValueError(f"w_hh must have shape ({gates} * H, H), for {gates} gates and H >= 1 units; got {w_hh}")
     if w_ih != (w_hh[0], x[2]):
         raise ValueError(f"w_ih must have shape {w_hh[0], x[2]}, to suit w_hh and x; got {w_ih}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(
+    family: Family, program: Program, dtype: DType, x: Shape, w_ih: Shape, w_hh: Shape, *flags: bool
+) -> _Call:
+    check_shapes(gates := program.gates, x, w_ih, w_hh)
     hidden, extra_at = w_hh[1], len(family.biases) * gates
     state = (x[0], hidden) if family.state == "c" else (program.states, x[0], hidden)
     operands = [(x, dtype), (x[:2], np.dtype(bool)), (w_ih, dtype), (w_hh, dtype), ((program.params, hidden), dtype)]
@@ -69,7 +72,9 @@ def _describe(
     return _Call(family, Task(program, dtype, x[0], x[1], x[2], hidden, *flags), state, extra_at, operands, gradients)
 
 
-def _mask(value: Tensor, x: Array, copy: bool) -> Array:
+def _mask(value: Tensor | None, x: Array, copy: bool) -> Array:
+    if value is None:
+        return np.ndarray(x.shape[:2], bool, _TRUE, 0, (0, 0))
     mask, shape = checks.within_reach("mask", value, x), x.shape[:2]
     if mask.dtype.kind not in "biuf":
         raise TypeError(f"mask must hold booleans, or numbers that are 0 or 1; got {mask.dtype}")
@@ -123,11 +128,12 @@ def forward(
     state0: Tensor | None,
     options: tuple[Tensor | None, bool, str, bool, Tensor | None],
     eps: float | None = None,
+    room: Array | None = None,
 ) -> tuple[Array, Array, Array, Saved | None]:
     """y, the last h and state, and what is saved.
 
     `params` are the family's biases and its extra, and `options` are (mask, reverse, masked, training, out). With
-    `eps`, the products are normalised.
+    `eps`, the products are normalised. `room` is memory of `saved_size`, for what is saved.
     """
     x, (mask, reverse, masked, training, out) = checks.real("x", x), options
     dtype, shape = x.dtype, x.shape
@@ -135,22 +141,42 @@ def forward(
     reset, training = checks.choice("masked", masked, ("carry", "reset")) == "reset", checks.flag("training", training)
     flags = eps is not None, reset, checks.flag("reverse", reverse)
     call = _describe(family, program, dtype, shape, w_ih.shape, w_hh.shape, *flags)
-    mask = np.ndarray(shape[:2], bool, _TRUE, 0, (0, 0)) if mask is None else _mask(mask, x, training)
-    operands = x, mask, w_ih, w_hh, _param_table(call, params, x)
+    operands = x, _mask(mask, x, training), w_ih, w_hh, _param_table(call, params, x)
     h0 = None if h0 is None else _contiguous("h0", h0, x, call.gradients["dh0"])
     state0 = None if state0 is None else _contiguous(family.state + "0", state0, x, call.state_shape)
     if out is not None:
         inputs = dict(zip(_SAVED, operands, strict=False), h0=h0, **{family.state + "0": state0})
         out = checks.output(out, x, (*shape[:2], call.task.hidden), **inputs)
     if type(x) is np.ndarray:
-        y, h, state, values = time_loop.forward(call.task, operands, ih, hh, h0, state0, eps or 0.0, training, out)
+        y, h, state, values = time_loop.forward(
+            call.task, operands, ih, hh, h0, state0, eps or 0.0, training, out, room
+        )
     else:
-        y, h, state, values = cuda.recurrent.forward(call.task, operands, h0, state0, eps or 0.0, training, out)
+        y, h, state, values = cuda.recurrent.forward(call.task, operands, h0, state0, eps or 0.0, training, out, room)
     if values is None:
         return y, h, state, None
     saved = Saved((*operands, values))
     saved._call = call
     return y, h, state, saved
+
+
+def saved_size(program: Program, batch: int, steps: int, hidden: int, itemsize: int, gpu: bool) -> int:
+    """Without normalisation. The batch and the steps may be symbols."""
+    task = Task(program, np.dtype(f"f{itemsize}"), batch, steps, 1, hidden, False, False, False)
+    return cuda.recurrent.saved_size(task) if gpu else time_loop.saved_size(task)
+
+
+def reopened(
+    family: Family, program: Program, x: Tensor, w_ih: Tensor, w_hh: Tensor, params: Sequence[Tensor | None],
+    mask: Tensor | None, reverse: bool, room: Tensor,
+) -> Saved:  # fmt: skip
+    """What `forward` returned for these arguments, without normalisation or a reset."""
+    x = checks.real("x", x)
+    w_ih, w_hh, room = checks.real("w_ih", w_ih, x), checks.real("w_hh", w_hh, x), checks.real("saved", room, x)
+    call = _describe(family, program, x.dtype, x.shape, w_ih.shape, w_hh.shape, False, False, reverse)
+    saved = Saved((x, _mask(mask, x, False), w_ih, w_hh, _param_table(call, params, x), room))
+    saved._call = call
+    return saved
 
 
 def _opened(family: Family, saved: Any) -> _Call:

@@ -22,7 +22,7 @@ from .cpu.tuning import ITEM_WORK, ITEMS, STREAM_BYTES
 from .update_rules import Rule
 from .updates import proximal_factors
 
-_MISS_WORK = 40  # what reaching a row in memory costs, in vector instructions
+MISS_WORK = 40  # what reaching a row in memory costs, in vector instructions
 
 
 def checked_indices(name: str, indices: Tensor, rows: int, like: Like) -> Array:
@@ -57,7 +57,7 @@ def _has_dense_rows(table: Array) -> bool:
 
 
 def _work(count: int, row_bytes: int) -> int:
-    return count * (_MISS_WORK + ceil_div(row_bytes, VECTOR_BYTES) * 8)
+    return count * (MISS_WORK + ceil_div(row_bytes, VECTOR_BYTES) * 8)
 
 
 def update_rows(rule: Rule, factors: bytes, tables: Sequence[Array], grad: Array, indices: Array, merge: bool) -> None:

@@ -60,19 +60,21 @@ def _strides(strides: Shape, size: int) -> plans.Strides:
     return plans.Strides(n, *t or (0,), f)
 
 
-def _problem(task: Task, thread_count: int, x: Shape, mask: Shape, w_ih: Shape, w_hh: Shape) -> plans.Problem:
-    program, size, first = task.program, task.dtype.itemsize, task.program.stages[0]
+def cell_problem(program: Program, *sizes: int) -> plans.Problem:
+    """With what follows from the cell."""
     assert not any(stage.apart for stage in program.stages[1:])
-    problem = plans.Problem(size, thread_count, task.batch, task.steps, task.features, task.hidden)
+    problem, first = plans.Problem(*sizes), program.stages[0]
     problem.gates, problem.states, problem.registers, problem.params = program[1:]
-    problem.kept, problem.apart, problem.early_gates = _slots(program), first.apart, first.gates
-    problem.normalise, problem.reset, problem.mask = task.normalise, task.reset, plans.Strides(*mask)
-    problem.x, problem.w_ih, problem.w_hh = (_strides(strides, size) for strides in (x, w_ih, w_hh))
+    problem.kept, problem.apart, problem.early_gates = program.slots, first.apart, first.gates
     return problem
 
 
-def _slots(program: Program) -> int:
-    return max(stage.kept for stage in program.stages)
+def _problem(task: Task, thread_count: int, x: Shape, mask: Shape, w_ih: Shape, w_hh: Shape) -> plans.Problem:
+    size = task.dtype.itemsize
+    problem = cell_problem(task.program, size, thread_count, task.batch, task.steps, task.features, task.hidden)
+    problem.normalise, problem.reset, problem.mask = task.normalise, task.reset, plans.Strides(*mask)
+    problem.x, problem.w_ih, problem.w_hh = (_strides(strides, size) for strides in (x, w_ih, w_hh))
+    return problem
 
 
 def _complete(planner: Routine, plan: plans.Forward | plans.Backward, task: Task) -> None:
@@ -88,7 +90,15 @@ def _code(task: Task, single: bool, normalise: Routine, stages: list[Routine]) -
     return Code(*(routine.address(task.dtype) if routine else 0 for routine in routines))
 
 
-_forward_routine, _backward_routine = functools.cache(cell.forward_routine), functools.cache(cell.backward_routine)
+@functools.cache
+def stage_routines(program: Program, backward: bool) -> list[Routine]:
+    sizes = program.registers, program.params
+    return [
+        cell.backward_routine(s.backward, s.gates, *sizes, s.kept, program.slots, s.apart.bit_count())
+        if backward
+        else cell.forward_routine(s.forward, s.gates, *sizes, s.kept, program.slots)
+        for s in program.stages
+    ]
 
 
 class _Pass(NamedTuple):
@@ -99,14 +109,11 @@ class _Pass(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _plan_forward(task: Task, thread_count: int, training: bool, packed: bool, y: Shape, *strides: Shape) -> _Pass:
-    plan, program = plans.Forward(_problem(task, thread_count, *strides), training), task.program
+    plan = plans.Forward(_problem(task, thread_count, *strides), training)
     plan.y = _strides(y, task.dtype.itemsize)
     _complete(plans.plan_forward, plan, task)
-    stages = [
-        _forward_routine(s.forward, s.gates, program.registers, program.params, s.kept, _slots(program))
-        for s in program.stages
-    ]
-    code, schedule = _code(task, task.batch == task.steps == 1, row_norm.normalise, stages), plan.schedule
+    code = _code(task, task.batch == task.steps == 1, row_norm.normalise, stage_routines(task.program, False))
+    schedule = plan.schedule
     if packed:  # nothing is left to pack, or to make room for
         schedule = Schedule.from_buffer_copy(schedule)
         schedule.first, schedule.shared_bytes = 1, plan.ih_at * task.dtype.itemsize
@@ -119,16 +126,20 @@ def _plan_backward(task: Task, thread_count: int, results: tuple[Shape | None, .
     own = (plans.Strides() if given is None else _strides(given, task.dtype.itemsize) for given in results)
     plan = plans.Backward(_problem(task, thread_count, *strides), *(given is not None for given in results[1:]), *own)
     _complete(plans.plan_backward, plan, task)
-    program = task.program
-    stages = [
-        _backward_routine(
-            s.backward, s.gates, program.registers, program.params, s.kept, _slots(program), s.apart.bit_count()
-        )
-        for s in program.stages
-    ]
-    code = _code(task, False, row_norm.normalise_backward, stages)
+    code = _code(task, False, row_norm.normalise_backward, stage_routines(task.program, True))
     launch = recurrent_backward.backward.prepared(task.dtype, plan.schedule, plan, code)
     return _Pass(plan, launch, (plan.loop.saved_size,))
+
+
+def saved_size(task: Task) -> int:
+    turns = task.steps * len(task.program.stages)
+    sizes = task.batch, turns, task.hidden, task.program.slots, task.normalise
+    return plans.saved_layout(task.dtype.itemsize, *sizes)[-1]
+
+
+def check_saved(saved: Array, shape: Shape, dtype: DType) -> None:
+    if saved.shape != shape or saved.dtype != dtype or not saved.flags.c_contiguous:
+        raise ValueError(f"saved must be as the forward call returned it, with {shape} values; got {saved.shape}")
 
 
 def _panels(snapshot: Packed, plan: plans.Forward, recurrent: bool, w: Array) -> Array:
@@ -148,10 +159,12 @@ def forward(
     eps: float,
     training: bool,
     out: Array | None,
+    room: Array | None,
 ) -> tuple[Array, Array, Array, Array | None]:
     """y, the last h and state, and in training what `backward` needs. `h0` and `state0` are contiguous.
 
-    `ih` and `hh` are the snapshots that the weights come from, if any.
+    `ih` and `hh` are the snapshots that the weights come from, if any. `room` is memory of `saved_size` for what is
+    saved, if the caller has some.
     """
     (x, mask, w_ih, w_hh, params), dtype, batch, hidden = operands, task.dtype, task.batch, task.hidden
     direct = out is not None and has_rows(out)
@@ -161,7 +174,9 @@ def forward(
     strides = to.strides, x.strides, mask.strides, w_ih.strides, w_hh.strides
     plan, launch, saved_shape = _plan_forward(task, threads.get_num_threads(), training, bool(ih and hh), *strides)
     h, state = np.empty((batch, hidden), dtype), np.empty((task.program.states, batch, hidden), dtype)
-    saved = layout.empty(saved_shape, dtype) if training else None
+    saved = (layout.empty(saved_shape, dtype) if room is None else room) if training else None
+    if room is not None and training:
+        check_saved(room, saved_shape, dtype)
     panels = ih and _panels(ih, plan, False, w_ih), hh and _panels(hh, plan, True, w_hh)
     launch(x, mask, w_ih, w_hh, *panels, params, eps, h0, state0, to, h, state, saved)
     return y if out is None or direct else layout.copy(y, out), h, state, saved
@@ -190,8 +205,7 @@ def backward(
     own = tuple([None if v is None else v.strides for v in (dy, dx, dw_ih, dw_hh)])
     strides = x.strides, mask.strides, w_ih.strides, w_hh.strides
     _, launch, saved_shape = _plan_backward(task, threads.get_num_threads(), own, *strides)
-    if saved.shape != saved_shape or saved.dtype != dtype:
-        raise ValueError(f"saved must be as the forward call returned it, with {saved_shape} values; got {saved.shape}")
+    check_saved(saved, saved_shape, dtype)
     dh0, dstate0 = np.empty((batch, hidden), dtype), np.empty((task.program.states, batch, hidden), dtype)
     dparams = np.empty(params.shape, dtype)
     launch(x, mask, w_ih, w_hh, params, saved, dy, dh, dstate, dx, dw_ih, dw_hh, dparams, dh0, dstate0)

@@ -34,22 +34,19 @@ class Rule:
         self._formula, self.states = formula, states
 
     @functools.cached_property
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
+        """Of its factors."""
         self._formula(*[Value("")] * (2 + len(self.states)), names := _Names())
         return list(names)
 
     def pack(self, factors: Mapping[str, Any]) -> bytes:
         """The factors as a routine reads them."""
-        return _pack(*[factors[name] for name in self._names], *[0] * (cpu.FACTOR_WORDS - len(self._names)))
-
-    @property
-    def factor_count(self) -> int:
-        return len(self._names)
+        return _pack(*[factors[name] for name in self.names], *[0] * (cpu.FACTOR_WORDS - len(self.names)))
 
     @functools.cached_property
     def source(self) -> str:
         """Of `(g, p, *states, *factors)`."""
-        arrays, names = 2 + len(self.states), self._names
+        arrays, names = 2 + len(self.states), self.names
 
         def flat(*args: Value) -> Sequence[Real]:
             return self._formula(*args[:arrays], SimpleNamespace(**dict(zip(names, args[arrays:], strict=True))))
@@ -57,7 +54,7 @@ class Rule:
         return tracing.trace(flat, arrays + len(names))
 
     def _routine(self, make: Callable[[str, str, int, int], Routine]) -> Routine:
-        return make(self._formula.__name__.strip("_"), self.source, 1 + len(self.states), self.factor_count)
+        return make(self._formula.__name__.strip("_"), self.source, 1 + len(self.states), len(self.names))
 
     @functools.cached_property
     def dense(self) -> Routine:

@@ -128,9 +128,12 @@ def _routine(matrix: Array) -> Routine:
     return pass_routine(tracing.trace(functools.partial(_times, matrix), matrix.shape[1]), *matrix.shape[::-1])
 
 
-@functools.cache
-def pass_addresses(kind: int, m: int, taps: int, stride: int, shift: int, dtype: DType) -> tuple[int, int, int]:
+def pass_routines(kind: int, m: int, taps: int, stride: int, shift: int) -> list[Routine]:
     """One axis's routines for the source, the weights and the dest. The weight gradient transposes the last two."""
     b, g, a = matrices(m, taps, stride, shift if kind == BACKWARD_DATA else None)
-    source, weights, dest = map(_routine, (b, g.T, a.T) if kind == BACKWARD_WEIGHTS else (b, g, a))
-    return source.address(dtype), weights.address(dtype), dest.address(dtype)
+    return [*map(_routine, (b, g.T, a.T) if kind == BACKWARD_WEIGHTS else (b, g, a))]
+
+
+@functools.cache
+def pass_addresses(kind: int, m: int, taps: int, stride: int, shift: int, dtype: DType) -> tuple[int, ...]:
+    return tuple(routine.address(dtype) for routine in pass_routines(kind, m, taps, stride, shift))

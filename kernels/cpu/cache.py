@@ -62,6 +62,10 @@ def _checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
+def has(name: str) -> bool:
+    return os.path.exists(_entry(name))
+
+
 def read(name: str) -> bytes | None:
     """What was written for `name`, if it is there and whole."""
     path = _entry(name)

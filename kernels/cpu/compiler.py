@@ -12,19 +12,19 @@ import functools
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 from numba import config, from_dtype, types
-from numba.core import codegen, compiler
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, type_callable
 
 from . import cache, target
+from .lowering import collector_paused, lower
 from .memory import PointerType, Struct, call_llvm, numba_type
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -42,45 +42,6 @@ if hasattr(os, "register_at_fork"):  # a fork waits for a compile in another thr
     )
 
 
-class _Library(codegen.CodeLibrary):  # type: ignore[misc]
-    """Collects the LLVM modules that Numba lowers a function to, and does nothing with them."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(cpu_target.target_context.codegen(), name)
-        self.modules: list[ir.Module] = []
-        self.callees: list[codegen.CodeLibrary] = []
-
-    def add_ir_module(self, module: ir.Module) -> None:
-        self.modules.append(module)
-
-    def add_linking_library(self, library: codegen.CodeLibrary) -> None:
-        self.callees.append(library)
-
-    def texts(self, seen: set[codegen.CodeLibrary]) -> Iterator[str]:
-        """The modules of this library and of all that it calls, but for the libraries in `seen`."""
-        yield from map(str, self.modules)
-        for library in self.callees:
-            if library not in seen:
-                seen.add(library)
-                yield from library.texts(seen) if isinstance(library, _Library) else [library.get_llvm_str()]
-
-    def finalize(self) -> None:
-        """There is nothing to finish."""
-
-    get_function = get_llvm_str = get_asm_str = None  # Numba asks for these only to run or show a function
-
-
-@functools.cache
-def _lower(function: Callable[..., Any], args: tuple[types.Type, ...], result: types.Type | None = None) -> Any:
-    flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
-    flags.forceinline = True
-    flags.nrt = False  # so that an allocation is a compile error
-    flags.error_model = "numpy"  # division by zero raises nothing. No fast-math flag is set: NaN and infinity are kept
-    contexts = cpu_target.typing_context, cpu_target.target_context
-    return compiler.compile_extra(*contexts, function, args, result, flags, {}, _Library(function.__qualname__))
-
-
 def _register(function: Callable[..., Any], typer: Callable[..., Any], emit: Callable[..., Any]) -> None:
     """Make `function` callable from nopython code."""
     typer.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
@@ -92,10 +53,10 @@ def inline(function: F) -> F:
     """Compile `function` into each of its callers, for the types that they pass. Arguments go by position."""
 
     def typer(*args: types.Type) -> Any:
-        return _lower(function, tuple(map(types.unliteral, args))).signature
+        return lower(function, tuple(map(types.unliteral, args))).signature
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        lowered = _lower(function, tuple(sig.args))
+        lowered = lower(function, tuple(sig.args))
         context.add_linking_libs([lowered.library])
         return context.call_internal(builder, lowered.fndesc, sig, args)
 
@@ -111,7 +72,7 @@ class Routine:
         self.name = name or f"{function.__module__.rpartition('.')[2]}_{function.__name__.strip('_')}"
         annotated = inspect.signature(function, eval_str=True)
         self.parameters = [p.annotation for p in annotated.parameters.values()]
-        self._result = annotated.return_annotation
+        self.result = annotated.return_annotation
         # The cache's key covers this package's sources, so only its functions are stored.
         self._stored = function.__module__.startswith(f"{__package__}.")
         if not self._stored:
@@ -121,11 +82,11 @@ class Routine:
         if ROUTINES.setdefault(self.name, self) is not self:
             raise ValueError(f"there is a routine named {self.name} already")
 
-    def symbol(self, real: types.Float) -> str:
+    def symbol(self, real: types.Float | DType) -> str:
         return f"hotloop_{self.name}_{real}"
 
     def signature(self, real: types.Float) -> Any:
-        return numba_type(self._result, real)(*(numba_type(p, real) for p in self.parameters))
+        return numba_type(self.result, real)(*(numba_type(p, real) for p in self.parameters))
 
     def address(self, dtype: DType) -> int:
         """Where the function's code is. The first use reads it from the disk cache or compiles it."""
@@ -139,7 +100,7 @@ class Routine:
         """Call from Python, without the GIL. Only for routines of integers and structs; a pointer is its address."""
         if dtype not in self._callables:
             kinds = [ctypes.POINTER(p) if issubclass(p, Struct) else ctypes.c_int64 for p in self.parameters]
-            result = ctypes.c_int64 if self._result is int else None
+            result = ctypes.c_int64 if self.result is int else None
             self._callables[dtype] = ctypes.CFUNCTYPE(result, *kinds)(self.address(dtype))
         return self._callables[dtype](*args)
 
@@ -149,24 +110,30 @@ class Routine:
 
     def _load(self, dtype: DType) -> int:
         real = from_dtype(dtype)
-        symbol = self.symbol(real)
-        entry = cache.read(symbol) if self._stored else None  # a line of the symbols that it calls; an object file
+        callees, code = self.object_file(dtype)
+        for callee, callee_dtype in callees:
+            callee.address(callee_dtype)
+        engine = _engine()
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        return engine.get_function_address(self.symbol(real))
+
+    def object_file(self, dtype: DType, for_library: bool = False) -> tuple[list[tuple["Routine", DType]], bytes]:
+        """The routines that it calls, and its code: for this process, or for a shared library."""
+        real = from_dtype(dtype)
+        key = self.symbol(real) + "_pic" * for_library
+        entry = cache.read(key) if self._stored else None  # a line of the symbols that it calls; an object file
         if entry is None:
             if config.DISABLE_JIT:
                 raise RuntimeError("kernels cannot be interpreted: unset NUMBA_DISABLE_JIT to compile them")
             _LOG.info("compiling %s for %s", self.name, dtype)
             module = self._optimised(real)
-            entry = " ".join(self._callees(module)).encode() + b"\n" + target.machine().emit_object(module)
+            entry = " ".join(self._callees(module)).encode() + b"\n" + target.machine(for_library).emit_object(module)
             if self._stored:
-                cache.write(symbol, entry)
+                cache.write(key, entry)
         callees, _, code = entry.partition(b"\n")
-        for callee in callees.decode().split():
-            name, _, callee_dtype = callee.removeprefix("hotloop_").rpartition("_")
-            ROUTINES[name].address(np.dtype(callee_dtype))
-        engine = _engine()
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return engine.get_function_address(symbol)
+        pairs = (callee.removeprefix("hotloop_").rpartition("_") for callee in callees.decode().split())
+        return [(ROUTINES[name], np.dtype(own)) for name, _, own in pairs], code
 
     def _callees(self, module: llvm.ModuleRef) -> list[str]:
         needed = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")} - _LIBC
@@ -175,9 +142,10 @@ class Routine:
         return sorted(needed)
 
     @global_compiler_lock  # type: ignore[untyped-decorator]
+    @collector_paused()
     def _optimised(self, real: types.Float) -> llvm.ModuleRef:
         signature = self.signature(real)
-        lowered = _lower(self.function, signature.args, signature.return_type)
+        lowered = lower(self.function, signature.args, signature.return_type)
         context = lowered.target_context
         entry = context.create_module(self.name)
         body = context.declare_function(entry, lowered.fndesc)
@@ -207,15 +175,30 @@ class Routine:
     def emit_entry(self, context: Any, module: ir.Module, real: types.Float, call_body: Callable[..., Any]) -> None:
         """Write the C function, which calls the Python function's body through `call_body(builder, args)`."""
         signature = self.signature(real)
-        result = ir.VoidType() if self._result is None else context.get_value_type(signature.return_type)
+        result = ir.VoidType() if self.result is None else context.get_value_type(signature.return_type)
         kind = ir.FunctionType(result, [context.get_value_type(arg) for arg in signature.args])
         function = ir.Function(module, kind, self.symbol(real))
         builder = ir.IRBuilder(function.append_basic_block())
         value = call_body(builder, list(function.args))
-        if self._result is None:
+        if self.result is None:
             builder.ret_void()
         else:
             builder.ret(value)
+
+
+class Planner(Routine):
+    """A function of one struct of integers. Compiling it takes as long as a thousand calls in Python, so it runs there
+    until it is in the disk cache, or has been called so often that a compile pays."""
+
+    _patience = 1.0  # seconds
+
+    def __call__(self, dtype: DType, *args: int | Struct) -> Any:
+        if self._patience <= 0 or dtype in self._addresses or cache.has(self.symbol(dtype)):
+            return super().__call__(dtype, *args)
+        start = time.perf_counter()
+        result = self.function(*args)
+        self._patience -= time.perf_counter() - start
+        return result
 
 
 @functools.cache

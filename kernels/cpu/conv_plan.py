@@ -3,7 +3,7 @@
 It is compiled, so that callers outside Python can share it. Nothing in a plan depends on the number of threads.
 """
 
-from .compiler import Routine, inline
+from .compiler import Planner, inline
 from .conv_slab import Reach, extent, tap_period
 from .integers import ceil_div, clip, even_size, round_up, spread_pitch
 from .launcher import Schedule
@@ -230,4 +230,4 @@ def _plan(p: Plan) -> int:
     return OK
 
 
-plan = Routine(_plan)
+plan = Planner(_plan)

@@ -1,7 +1,7 @@
 """Planning for the lane-wise convolution: depthwise ones with any multiplier, and groups of a few channels."""
 
 from . import conv_plan
-from .compiler import Routine, inline
+from .compiler import Planner, inline
 from .conv_plan import BACKWARD_DATA, BACKWARD_WEIGHTS
 from .conv_slab import tap_period
 from .integers import ceil_div, clip, even_size, round_up, spread_pitch
@@ -105,4 +105,4 @@ def _plan(p: Plan) -> int:
     return 1
 
 
-plan = Routine(_plan)
+plan = Planner(_plan)

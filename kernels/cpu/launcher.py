@@ -66,14 +66,14 @@ class Schedule(Struct):
 
 
 _PHASES, _LAPS = 4, Schedule.laps.offset // 8  # type: ignore[attr-defined]
-_PAGE_BYTES = 4096
+PAGE_BYTES = 4096
 _SPINS = 1000  # tens of microseconds, after which a waiting thread offers its core to others
 
 # A job is a row of 64-bit words: these, the kernel's own arguments, and the address of its memory. That holds the
 # shared bytes, a cache line that counts the items which have ended, and for each thread a line that counts the items
 # taken from its share, and then its scratch.
 _ENTRY, _WORKER, _GIVE_WAY, _SCHEDULE, _PARALLEL_FOR, _THREADS, _SHARED_BYTES, _THREAD_BYTES, _ARGUMENTS = range(9)
-_HEAD = int, int, int, Schedule, int, int, int, int
+HEAD = int, int, int, Schedule, int, int, int, int
 _MEMORY = _PARALLEL_FOR  # `_run` moves the memory's address here, where the threads find it
 
 
@@ -221,7 +221,7 @@ def _run_each(given: Ints, words: int) -> None:
         row += 1 + row[0]
 
 
-_POOL_WORKER, _RUN, _RUN_EACH = Routine(_worker), Routine(_run), Routine(_run_each)
+POOL_WORKER, RUN, _RUN_EACH = Routine(_worker), Routine(_run), Routine(_run_each)
 
 
 def _memory_bytes(schedule: Schedule) -> tuple[int, int]:
@@ -231,7 +231,7 @@ def _memory_bytes(schedule: Schedule) -> tuple[int, int]:
 
 def _apart(own: int) -> int:
     """The distance between two threads' memory, which keeps their prefetchers apart."""
-    return own + _PAGE_BYTES - 1 & -_PAGE_BYTES
+    return own + PAGE_BYTES - 1 & -PAGE_BYTES
 
 
 class _Listening(threading.local):
@@ -253,8 +253,8 @@ class Kernel(Routine):
         self._starters: dict[DType, Callable[..., None]] = {}
 
     def _starter(self, dtype: DType) -> Callable[..., None]:
-        run = builtin(_RUN.address(ANY_DTYPE), [*_HEAD, *self.parameters[1:], Ptr])
-        addresses = self.address(dtype), _POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY
+        run = builtin(RUN.address(ANY_DTYPE), [*HEAD, *self.parameters[1:], Ptr])
+        addresses = self.address(dtype), POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY
         self._starters[dtype] = functools.partial(run, *addresses)
         return self._starters[dtype]
 
@@ -321,14 +321,14 @@ class Series:
         self._table = np.zeros(1, np.int64)
         self._most = [1, 0, 0]  # threads that are worth waking, shared bytes, and bytes for a thread
         self._start = functools.partial(
-            builtin(_RUN_EACH.address(ANY_DTYPE), [int, Ints, int, int, Ptr]), _RUN.address(ANY_DTYPE)
+            builtin(_RUN_EACH.address(ANY_DTYPE), [int, Ints, int, int, Ptr]), RUN.address(ANY_DTYPE)
         )
 
     def add(self, kernel: Kernel, dtype: DType, schedule: Schedule, *args: Any) -> None:
         shared, own = _memory_bytes(schedule)
         needs = max(schedule.work // ITEM_WORK, 1), shared, _apart(own)
-        head = kernel.address(dtype), _POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY, schedule, 0, *needs
-        job = [word(*pair) for pair in zip([*_HEAD, *kernel.parameters[1:], Ptr], [*head, *args, None], strict=True)]
+        head = kernel.address(dtype), POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY, schedule, 0, *needs
+        job = [word(*pair) for pair in zip([*HEAD, *kernel.parameters[1:], Ptr], [*head, *args, None], strict=True)]
         self._table = np.concatenate([self._table[:-1], [len(job), *job, 0]])
         self._most = list(map(max, self._most, needs))
 

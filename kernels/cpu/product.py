@@ -99,12 +99,19 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
     for_rows, for_sheets = widest and height != TILE_HEIGHTS[0], widest and height == TILE_ROWS
 
     @inline
-    def multiply(sums: Any, rows: Any, columns: Ints, k: int, end: int, b: Ptr, spacing: int) -> Any:
-        """The hot loops: the sums stay in registers."""
+    def singly(sums: Any, rows: Any, columns: Ints, k: int, end: int, b: Ptr, spacing: int) -> Any:
+        """This and the next are the hot loops: the sums stay in registers."""
+        while k < end:
+            sums = tile.rank1(sums, rows, columns[k], b + k * vectors * lanes(b))
+            k += 1
+        return sums
+
+    @inline
+    def in_stretches(sums: Any, rows: Any, columns: Ints, k: int, end: int, b: Ptr, spacing: int) -> Any:
         pitch = vectors * lanes(b)
         while k < end:
             stop = end
-            if for_rows and spacing == 1:
+            if spacing == 1:
                 while _is_stretch(columns, k, end, 1):
                     sums = tile.rank_n(sums, rows, columns[k], b + k * pitch, STRETCH, 1)
                     k += STRETCH
@@ -117,6 +124,8 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
                 sums = tile.rank1(sums, rows, columns[k], b + k * pitch)
                 k += 1
         return sums
+
+    multiply = in_stretches if for_rows else singly
 
     @inline
     def tiles(rows: Ints, count: int, operands: _Operands) -> None:

@@ -4,7 +4,7 @@ It is compiled, so that callers outside Python can share it. The time loop is sp
 each keeps its sequences or its weights from step to step. No sum crosses that split, so it changes no result.
 """
 
-from .compiler import Routine, inline
+from .compiler import Planner, inline
 from .integers import ceil_div, clip, even_size, gcd, round_up, spread_pitch
 from .launcher import Schedule
 from .memory import Struct, struct
@@ -195,6 +195,18 @@ def _own(schedule: Schedule, size: int, count: int) -> int:
 
 
 @inline
+def saved_layout(
+    itemsize: int, batch: int, turns: int, hidden: int, kept: int, normalise: int
+) -> tuple[int, int, int, int]:
+    """A `Loop`'s `h_pitch`, `kept_pitch`, `kept_at` and `saved_size`. Nothing branches on the batch or the turns."""
+    step = VECTOR_BYTES // itemsize
+    padded = round_up(hidden, step)
+    h_pitch, kept_pitch = spread_pitch(padded, itemsize), kept * padded + 2 * normalise * (padded + step)
+    kept_at = round_up((turns + 1) * batch * h_pitch, LINE_BYTES // itemsize)
+    return h_pitch, kept_pitch, kept_at, kept_at + turns * batch * kept_pitch
+
+
+@inline
 def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: int, fewest: int) -> None:
     """`loop.panel` is set. A block has a multiple of `grain` vectors, and a unit's product has so many `columns`.
 
@@ -203,10 +215,8 @@ def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: 
     step = VECTOR_BYTES // q.itemsize
     padded, tiles = round_up(q.hidden, step), max(q.batch // TILE_HEIGHTS[1], 1)
     loop.padded, loop.stages, loop.grain = padded, 1 + (q.early_gates < q.gates), grain * step
-    loop.h_pitch = spread_pitch(padded, q.itemsize)
-    loop.kept_pitch = q.kept * padded + 2 * q.normalise * (padded + step)
-    loop.kept_at = round_up((q.steps * loop.stages + 1) * q.batch * loop.h_pitch, LINE_BYTES // q.itemsize)
-    loop.saved_size = loop.kept_at + q.steps * loop.stages * q.batch * loop.kept_pitch
+    saved = saved_layout(q.itemsize, q.batch, q.steps * loop.stages, q.hidden, q.kept, q.normalise)
+    loop.h_pitch, loop.kept_pitch, loop.kept_at, loop.saved_size = saved
     vectors = q.gates * padded // step
     schedule.work = (q.batch * q.steps + 2) * vectors * (q.features + q.hidden + _CELL_WORK)
     threads = clip(schedule.work // ITEM_WORK, 1, q.threads)
@@ -346,4 +356,4 @@ def _plan_backward(p: Backward) -> int:
     return OK
 
 
-plan_forward, plan_backward = Routine(_plan_forward), Routine(_plan_backward)
+plan_forward, plan_backward = Planner(_plan_forward), Planner(_plan_backward)

@@ -29,11 +29,11 @@ def _features() -> str:
 FEATURES = _features()
 
 
-def machine() -> llvm.TargetMachine:
-    """A code generator for the target, making code that can be loaded at any address of this process."""
-    return llvm.Target.from_triple(TRIPLE).create_target_machine(
-        cpu=NAME, features=FEATURES, opt=3, reloc="static" if IS_X86 else "default", codemodel="jitdefault", jit=True
-    )
+def machine(for_library: bool = False) -> llvm.TargetMachine:
+    """A code generator for the target, making code that can be loaded at any address: of this process, or of any."""
+    own = {"reloc": "static" if IS_X86 else "default", "codemodel": "jitdefault", "jit": True}
+    placing = {"reloc": "pic", "codemodel": "small"} if for_library else own
+    return llvm.Target.from_triple(TRIPLE).create_target_machine(cpu=NAME, features=FEATURES, opt=3, **placing)
 
 
 def _native_vector_bits() -> int:

@@ -82,7 +82,27 @@ if hasattr(os, "register_at_fork"):
 
 def get_num_threads() -> int:
     """The most threads that a kernel uses. It is 1 in a forked child."""
-    return 1 if _forked else _count
+    return 1 if _forked else _own.count or _count
+
+
+class _Own(threading.local):
+    count = 0
+
+
+_own = _Own()
+
+
+class Following:
+    """Within a `with`, this Python thread's kernels use another library's number of threads."""
+
+    def __init__(self, count: int) -> None:
+        self._count = min(count, MOST_THREADS)
+
+    def __enter__(self) -> None:
+        self._outer, _own.count = _own.count, self._count
+
+    def __exit__(self, *_: object) -> None:
+        _own.count = self._outer
 
 
 def set_num_threads(n: int) -> None:

@@ -7,7 +7,7 @@ and the vector width, so that the choice, and with it every bit of the result, r
 import math
 
 from . import conv_plan
-from .compiler import Routine, inline
+from .compiler import Planner, inline
 from .conv_plan import BACKWARD_DATA, BACKWARD_WEIGHTS
 from .integers import ceil_div, clip, even_size, round_up, spread_pitch
 from .launcher import Schedule
@@ -323,4 +323,4 @@ def _plan(p: Plan) -> int:
     return CHOSEN
 
 
-plan = Routine(_plan)
+plan = Planner(_plan)

@@ -141,10 +141,6 @@ def _each_stage(program: Program, stage: Callable[..., None]) -> Callable[..., N
     return phase
 
 
-def slots(program: Program) -> int:
-    return max(stage.kept for stage in program.stages)
-
-
 def _kernel(program: Program, stage: Callable[..., None], direction: int) -> Kernel:
     phase = _each_stage(program, stage)
 
@@ -183,7 +179,7 @@ def forward(dtype: DType, program: Program) -> Kernel:
 
         def keep() -> None:
             for j, value in enumerate(results[len(old) :]):
-                cell.history(plan, kept, s * slots(program) + j)[0] = value
+                cell.history(plan, kept, s * program.slots + j)[0] = value
 
         def store() -> None:
             following = cell.history(plan, hs, (s + 1) % len(program.stages))
@@ -211,7 +207,7 @@ def backward(dtype: DType, program: Program) -> Kernel:
         t = cell.t + where(plan.reverse != 0, -1, cell.t.zero + 1) if last else cell.t
         terms = later.gates * plan.hidden * (where(i + 1 < plan.steps, plan.fused, 0) if last else plan.fused)
         row, width = own.row(plan, cell.unit) + start * plan.hidden, program.gates * plan.hidden
-        saved = [cell.history(plan, kept, s * slots(program) + j)[0] for j in range(definition.kept)]
+        saved = [cell.history(plan, kept, s * program.slots + j)[0] for j in range(definition.kept)]
         (through,) = _product(plan, own, [row], dr + (t * width + start * plan.hidden), plan.steps * width, terms)
 
         def step() -> None:

@@ -9,7 +9,7 @@ from .. import devices, layout
 from ..checks import Array, Shape
 from ..cpu.integers import ceil_div, clip, round_up
 from ..mapping import evaluate, masked
-from ..time_loop import Operands, Task, order_of
+from ..time_loop import Operands, Task, check_saved, order_of
 from . import cell, indexing, normalization, summing
 from .cell import SEQUENCES, UNITS, Plan
 from .launcher import Launch
@@ -50,10 +50,10 @@ def _planned(task: Task, backward: bool, like: Array, mask: Array | None, y: Arr
 def _saved_shapes(task: Task, training: bool) -> list[Shape]:
     """Of each phase's h and kept values, and with normalisation of the two products as they were before it."""
     each, stages = (task.batch, task.steps, task.hidden), len(task.program.stages)
-    return [(stages, *each), (stages * cell.slots(task.program) * training, *each), (2 * task.normalise, *each)]
+    return [(stages, *each), (stages * task.program.slots * training, *each), (2 * task.normalise, *each)]
 
 
-def _saved_size(task: Task, training: bool) -> int:
+def saved_size(task: Task, training: bool = True) -> int:
     """Behind those lies eps."""
     return 1 + sum(map(math.prod, _saved_shapes(task, training)))
 
@@ -106,12 +106,14 @@ def forward(
     eps: float,
     training: bool,
     out: Array | None,
+    room: Array | None,
 ) -> tuple[Array, Array, Array, Array | None]:
     """As `time_loop.forward`."""
     (x, given_mask, w_ih, w_hh, params), program, each = operands, task.program, (task.batch, task.hidden)
     y = layout.empty((task.batch, task.steps, task.hidden), x, order_of(x)) if out is None else out
     h, states = _start(h0, each, x), _start(state0, (program.registers, *each), x)
-    saved = layout.empty((_saved_size(task, training),), x)
+    shape = (saved_size(task, training),)
+    check_saved(saved := room if training and room is not None else layout.empty(shape, x), shape, x.dtype)
     if y.size:
         (hs, kept, raw), mask, phases = _parts(task, saved, training), _mask(given_mask, x), _phases(task)
         products = layout.empty((*y.shape[:2], len(w_ih)), x)
@@ -142,8 +144,7 @@ def backward(
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """As `time_loop.backward`."""
     (x, given_mask, w_ih, w_hh, params), program, each = operands, task.program, (task.batch, task.hidden)
-    if saved.shape != (size := _saved_size(task, True),) or saved.dtype != task.dtype:
-        raise ValueError(f"saved must be as the forward call returned it, with {size} values; got {saved.shape}")
+    check_saved(saved, (saved_size(task),), task.dtype)
     (hs, kept, raw), mask, phases, gates = _parts(task, saved, True), _mask(given_mask, x), _phases(task), _gates(task)
     dh0, dstates, dparams = (
         _start(dh, each, x),

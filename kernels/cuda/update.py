@@ -61,7 +61,7 @@ def row(size: int, starts: Sequence[int]) -> bytes:
 
 
 def unpacked(rule: Rule, factors: bytes, dtype: DType) -> tuple[float, ...]:
-    return tuple([real(value, dtype) for value in struct.unpack_from(f"{rule.factor_count}d", factors)])
+    return tuple([real(value, dtype) for value in struct.unpack_from(f"{len(rule.names)}d", factors)])
 
 
 @functools.lru_cache(maxsize=64)

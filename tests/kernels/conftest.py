@@ -21,5 +21,5 @@ def _guarded_memory(monkeypatch):
     monkeypatch.setattr(layout, "aligned", guarded)
     monkeypatch.setattr(layout, "_SMALL_BYTES", -1)
     monkeypatch.setattr(scratch, "borrow", guarded_bytes)
-    monkeypatch.setattr(launcher, "_PAGE_BYTES", 64)  # no slack behind a thread's scratch
+    monkeypatch.setattr(launcher, "PAGE_BYTES", 64)  # no slack behind a thread's scratch
     monkeypatch.setattr(launcher, "ITEM_WORK", 1)

@@ -39,6 +39,7 @@ def test_one_snapshot_serves_any_product_after_its_source_has_changed(b_shape, d
         assert_close(kernels.matmul_backward(dy, a, snapshot).da, reference.matmul_backward(dy, a, b)[0], dtype)
 
 
+@pytest.mark.cpu
 def test_a_snapshot_is_packed_only_once():
     x, snapshot = np.ones((2, 3, 5)), kernels.pack(np.ones((4, 3, 2)))
     assert kernels.conv(x, snapshot).max() == 6

@@ -1,0 +1,145 @@
+"""`kernels.h`: the kernels' structs, constants and routines, as the C files of this folder name them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hotloop.kernels import losses, sparse, time_loop, update_rules, winograd
+from hotloop.kernels.checks import DType
+from hotloop.kernels.cpu import (
+    builtin,
+    conv_data,
+    conv_plan,
+    conv_weights,
+    element_loss,
+    lanewise_data,
+    lanewise_plan,
+    lanewise_weights,
+    launcher,
+    product,
+    recurrent_backward,
+    recurrent_forward,
+    recurrent_parts,
+    recurrent_plan,
+    scatter,
+    target,
+    thin_product,
+    threads,
+    tuning,
+    update,
+    winograd_data,
+    winograd_plan,
+    winograd_weights,
+)
+from hotloop.kernels.cpu.compiler import Routine
+from hotloop.kernels.cpu.memory import Struct
+
+from .. import recurrence
+
+_CELLS = "lstm", "gru"
+_WIDEST_TILE = 6
+_STRUCTS = lanewise_plan.Plan, winograd_plan.Plan, recurrent_plan.Forward, recurrent_plan.Backward, recurrent_parts.Code
+_CONSTANTS = {
+    **{name: getattr(tuning, name) for name in ("ITEMS", "ITEM_WORK", "LINE_BYTES", "STREAM_BYTES")},
+    **{name: getattr(conv_plan, name) for name in ("FORWARD", "BACKWARD_DATA", "BACKWARD_WEIGHTS", "LARGEST_SIZE")},
+    "CHOSEN": winograd_plan.CHOSEN,
+    "CPU_NAME": f'"{target.NAME}"',
+    "FACTOR_WORDS": update.FACTOR_WORDS,
+    "JOB_HEAD": len(launcher.HEAD),
+    "LOSS_SCRATCH_BYTES": element_loss.SCRATCH_BYTES,
+    "MISS_WORK": sparse.MISS_WORK,
+    "MOST_ARGUMENTS": builtin.MOST_ARGUMENTS,
+    "MOST_ARRAYS": update.MOST_ARRAYS,
+    "MOST_THREADS": threads.MOST_THREADS,
+    "PAGE_BYTES": launcher.PAGE_BYTES,
+    "VECTOR_BYTES": target.VECTOR_BYTES,
+}
+_CALLED = {  # from C, and for any dtype
+    "PLAN_BACKWARD": recurrent_plan.plan_backward,
+    "PLAN_CONV": conv_plan.plan,
+    "PLAN_FORWARD": recurrent_plan.plan_forward,
+    "PLAN_LANEWISE": lanewise_plan.plan,
+    "PLAN_WINOGRAD": winograd_plan.plan,
+    "RUN_JOB": launcher.RUN,
+    "SCATTER_BYTES": Routine(scatter.shared_bytes),
+    "WORKER": launcher.POOL_WORKER,
+}
+
+
+def _table() -> dict[str, Any]:
+    """The fields of the struct `Routines`: routines, and lists of them."""
+    huber: Any = losses.choose("huber", {}).kind
+    tiles = range(1, _WIDEST_TILE + 1)
+    return {
+        "direct": [conv_data.convolve, conv_weights.weight_gradient],
+        "lanewise": [lanewise_data.convolve, lanewise_weights.weight_gradient],
+        "winograd": [winograd_data.convolve, winograd_weights.weight_gradient],
+        "transforms": [[winograd.pass_routines(kind, m, 3 if m > 1 else 1, 1, 0) for m in tiles] for kind in range(3)],
+        "tile_product": product.tile_product,
+        "row_product": product.row_product,
+        "thin_product": thin_product.thin_product,
+        "time_loop": [recurrent_forward.forward, recurrent_backward.backward],
+        "cells": [[time_loop.stage_routines(recurrence.program(c), back)[0] for back in (False, True)] for c in _CELLS],
+        "sweep": element_loss.sweep,
+        "huber": [huber.values, huber.gradients],
+        "update": update.update,
+        "scatter": scatter.scatter,
+        "adam": update_rules.adam.dense,
+        "proximal": [update_rules.proximal.dense, update_rules.proximal.sparse],
+    }
+
+
+def _c_type(kind: Any, defined: dict[str, str]) -> str:
+    """A struct's definition is added to `defined`, after those of its parts."""
+    if kind is int:
+        return "int64_t"
+    if not (isinstance(kind, type) and issubclass(kind, Struct)):
+        return "void *"
+    name = f"{kind.__module__.rpartition('.')[2]}_{kind.__name__}"
+    fields = " ".join(f"{_c_type(own, defined)} {field};" for field, own in kind.__annotations__.items())
+    defined.setdefault(name, f"typedef struct {{ {fields} }} {name};")
+    return name
+
+
+def _cell(name: str) -> str:
+    problem = time_loop.cell_problem(recurrence.program(name))
+    fields = (field for field, kind in type(problem).__annotations__.items() if kind is int)
+    return "{" + ", ".join(f".{field} = {getattr(problem, field)}" for field in fields) + "}"
+
+
+def _lengths(entry: Any) -> str:
+    return f"[{len(entry)}]{_lengths(entry[0])}" if isinstance(entry, list) else ""
+
+
+def header(dtypes: Sequence[DType]) -> tuple[str, list[tuple[Routine, DType]]]:
+    """Its text, and the routines that it names."""
+    structs: dict[str, str] = {}
+    used: dict[tuple[Routine, DType], None] = {}
+    lines = [f"#define {name} {value}" for name, value in _CONSTANTS.items()] + ["typedef void (*Code)(void);"]
+
+    def value(entry: Any, dtype: DType) -> str:
+        if isinstance(entry, list):
+            return "{" + ", ".join(value(own, dtype) for own in entry) + "}"
+        used[entry, dtype] = None
+        return entry.symbol(dtype)
+
+    for kind in _STRUCTS:
+        _c_type(kind, structs)
+    lines += structs.values()
+    for name in "adam", "proximal":
+        lines.append(f"typedef struct {{ double {', '.join(getattr(update_rules, name).names)}; }} {name}_Factors;")
+    table = _table()
+    values = [", ".join(value(entry, dtype) for entry in table.values()) for dtype in dtypes]
+    lines += [f"void {routine.symbol(dtype)}(void);" for routine, dtype in used]
+    for name, routine in _CALLED.items():
+        parameters = ", ".join("int64_t" if own is int else "void *" for own in routine.parameters)
+        symbol = value(routine, builtin.ANY_DTYPE)
+        lines += (
+            f"{'void' if routine.result is None else 'int64_t'} {symbol}({parameters});",
+            f"#define {name} {symbol}",
+        )
+    fields = " ".join(f"Code {name}{_lengths(entry)};" for name, entry in table.items())
+    each = (f"&(const Routines){{{dtype.itemsize}, {own}}}" for dtype, own in zip(dtypes, values, strict=True))
+    lines.append(f"typedef struct {{ int64_t itemsize; {fields} }} Routines;")
+    lines.append(f"static const Routines *const ROUTINES[] = {{{', '.join(each)}}};")
+    lines.append(f"static const recurrent_plan_Problem CELLS[] = {{{', '.join(map(_cell, _CELLS))}}};")
+    return "\n".join(lines) + "\n", list(used)

@@ -1,0 +1,5 @@
+"""hotloop's kernels in JAX, on the CPU. See docs/jax.md."""
+
+from .functions import conv, gru, huber_loss, lstm
+
+__all__ = ["conv", "gru", "huber_loss", "lstm"]

@@ -1,0 +1,77 @@
+"""The recurrent kernels as other frameworks need them: from plain arrays to plain arrays, which the caller allocates.
+
+A cell is named by a string. Its biases and other parameters are one table (params, H), which the framework puts together.
+"""
+
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from hotloop.kernels import cell_formulas, cells, checks, sequence_calls
+from hotloop.kernels.cells import Program
+from hotloop.kernels.checks import Array, Shape
+
+_FAMILY = sequence_calls.Family("recurrent", (), "params", "state")
+_BUILT_IN = {
+    "lstm": lambda: cell_formulas.lstm(False, "tanh", "sigmoid"),
+    "peephole lstm": lambda: cell_formulas.lstm(True, "tanh", "sigmoid"),
+    "gru": lambda: cell_formulas.gru(True, "tanh", "sigmoid"),
+    "gru that resets first": lambda: cell_formulas.gru(False, "tanh", "sigmoid"),
+}
+_own: dict[str, Program] = {}
+
+
+@functools.cache
+def program(name: str) -> Program:
+    if name.startswith("rnn "):
+        return cell_formulas.rnn(False, name.removeprefix("rnn "))
+    return _own.get(name) or _BUILT_IN[checks.choice("cell", name, list(_BUILT_IN))]()
+
+
+@functools.cache
+def _registered(own: Program) -> str:
+    _own[name := f"cell {hashlib.sha256(repr(own).encode()).hexdigest()[:24]}"] = own
+    return name
+
+
+def name_of(cell: cells.Cell) -> str:
+    """It follows from the formulas, so it is the same in every process."""
+    return _registered(cells.program(cell))
+
+
+def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, **others: Any) -> None:
+    """For any framework's arrays. `others` has, by name, an array or None, and its shape in the letters N, T, G and H."""
+    sequence_calls.check_shapes(gates, tuple(x.shape), tuple(w_ih.shape), tuple(w_hh.shape))
+    sizes = {"N": x.shape[0], "T": x.shape[1], "G": w_hh.shape[0], "H": w_hh.shape[1]}
+    for argument, (array, letters) in others.items():
+        if array is not None and tuple(array.shape) != (shape := tuple([sizes.get(size, size) for size in letters])):
+            raise ValueError(f"{argument} must have shape {shape}, got {tuple(array.shape)}")
+
+
+def result_shapes(name: str, x: Sequence[Any], hidden: int, itemsize: int, gpu: bool, training: bool) -> list[Shape]:
+    """Of y, h, the states and what is saved. The lengths in x's shape may be symbols."""
+    own, (batch, steps, _) = program(name), x
+    saved = sequence_calls.saved_size(own, batch, steps, hidden, itemsize, gpu) if training else 0
+    return [(batch, steps, hidden), (batch, hidden), (own.states, batch, hidden), (saved,)]
+
+
+def forward(
+    results: Sequence[Array], x: Array, w_ih: Array, w_hh: Array, params: Array, h0: Array | None, state0: Array | None,
+    mask: Array | None, name: str, reverse: bool, training: bool,
+) -> None:  # fmt: skip
+    y, h, state, saved = results
+    options = mask, reverse, "carry", training, y
+    made = sequence_calls.forward(_FAMILY, program(name), x, w_ih, w_hh, [params], h0, state0, options, room=saved)
+    for own, result in (made[1], h), (made[2], state):
+        result[...] = own
+
+
+def backward(
+    out: Sequence[Array | None], upstream: Sequence[Array | None], saved: Array, x: Array, w_ih: Array, w_hh: Array,
+    params: Array, mask: Array | None, name: str, reverse: bool,
+) -> None:  # fmt: skip
+    """From the gradients of y, h and the states, to those in `out`: of x, both weights, the params, h0 and state0."""
+    opened = sequence_calls.reopened(_FAMILY, program(name), x, w_ih, w_hh, [params], mask, reverse, saved)
+    (dy, dh, dstate), ordered = upstream, [*out[:3], *out[4:], out[3]]
+    sequence_calls.backward(_FAMILY, dy, opened, dh, dstate, [own is not None for own in ordered], ordered, False)

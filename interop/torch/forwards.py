@@ -1,0 +1,123 @@
+"""For each class of `torch.nn` that can be accelerated, its `forward` on our kernels.
+
+One that raises TypeError or ValueError has changed nothing, and PyTorch's own is then called.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import functions, stacks
+
+
+def _batched(run: Callable[[Tensor], Tensor], x: Tensor, rank: int) -> Tensor:
+    if x.ndim not in (rank + 1, rank + 2):
+        raise ValueError(f"input must have {rank + 1} or {rank + 2} axes, got shape {tuple(x.shape)}")
+    return run(x) if x.ndim > rank + 1 else run(x[None]).squeeze(0)
+
+
+def _conv(module: Any, input: Tensor) -> Tensor:
+    def run(x: Tensor) -> Tensor:
+        padding = module.padding
+        if module.padding_mode != "zeros":
+            x, padding = F.pad(x, module._reversed_padding_repeated_twice, mode=module.padding_mode), 0
+        window = {"stride": module.stride, "padding": padding, "dilation": module.dilation, "groups": module.groups}
+        return functions.conv(x, module.weight, module.bias, **window)
+
+    return _batched(run, input, len(module.kernel_size))
+
+
+def _conv_transpose(module: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+    if module.padding_mode != "zeros":
+        raise ValueError(f"padding_mode must be 'zeros', got {module.padding_mode!r}")
+    rank, stride, padding, dilation = len(module.kernel_size), module.stride, module.padding, module.dilation
+    extra = module._output_padding(input, output_size, stride, padding, module.kernel_size, rank, dilation)
+    window = {
+        "stride": stride,
+        "padding": padding,
+        "output_padding": extra,
+        "dilation": dilation,
+        "groups": module.groups,
+    }
+    return _batched(lambda x: functions.conv_transpose(x, module.weight, module.bias, **window), input, rank)
+
+
+def _recurrent(module: Any, input: Any, hx: Any = None) -> tuple[Any, Any]:
+    cell, gates = {"LSTM": ("lstm", 4), "GRU": ("gru", 3), "RNN_TANH": ("rnn tanh", 1), "RNN_RELU": ("rnn relu", 1)}[
+        module.mode
+    ]
+
+    def table(suffix: str) -> stacks.Rows:
+        return stacks.biases(module, suffix, gates, summed=cell != "gru")
+
+    return stacks.run(module, cell, int(cell == "lstm"), table, input, hx)
+
+
+def _huber_loss(module: Any, input: Tensor, target: Tensor) -> Tensor:
+    if input.shape != target.shape or module.reduction not in ("none", "sum", "mean"):
+        raise ValueError("the target must be like the input, and the reduction one of PyTorch's")
+    return functions.huber_loss(input, target, delta=float(module.delta), reduction=module.reduction)
+
+
+def _batch_norm(module: Any, input: Tensor) -> Tensor:
+    module._check_input_dim(input)
+    weight, bias, mean, var = module.weight, module.bias, module.running_mean, module.running_var
+    if not module.training and mean is not None:
+        return functions.batch_norm(input, weight, bias, mean=mean, var=var, eps=module.eps)[0]
+    if (count := input.numel() // input.shape[1]) < 2 or module.eps <= 0:
+        raise ValueError("training needs several values for each channel, and a positive eps")
+    tracks = module.training and module.track_running_stats
+    if tracks and (mean is None or mean.dtype != input.dtype or mean.shape != input.shape[1:2]):
+        raise ValueError("the running statistics must be like the input's")
+    y, batch_mean, batch_var = functions.batch_norm(input, weight, bias, eps=module.eps)
+    if tracks:
+        module.num_batches_tracked.add_(1)
+        share = 1 / module.num_batches_tracked.to(mean.dtype) if module.momentum is None else module.momentum
+        with torch.no_grad():
+            # Like PyTorch, this leaves their versions alone: an earlier call in evaluation mode may have saved them.
+            for running, own in (mean, batch_mean), (var, batch_var * (count / (count - 1))):
+                (running if torch.compiler.is_compiling() else running.data).lerp_(own, share)
+    return y
+
+
+def _pool(rank: int, average: bool) -> Callable[..., Tensor]:
+    def forward(module: Any, input: Tensor) -> Tensor:
+        size, padding = module.kernel_size, module.padding
+        window = {"stride": module.stride or None, "padding": padding, "ceil_mode": module.ceil_mode}
+        if average:
+            window["count_include_pad"] = module.count_include_pad
+        else:
+            window["dilation"] = module.dilation
+        if padding and any(2 * a > b for a, b in zip(*(_each(own, rank) for own in (padding, size)), strict=True)):
+            raise ValueError(f"padding must be at most half of the window, got {padding}")
+        pool = functions.avg_pool if average else functions.max_pool
+        return _batched(lambda x: pool(x, size, **window), input, rank)
+
+    return forward
+
+
+def _each(value: Any, rank: int) -> Any:
+    return value if isinstance(value, tuple | list) else [value] * rank
+
+
+def _linear(module: Any, input: Tensor) -> Tensor:
+    return functions.linear(input, module.weight, module.bias)
+
+
+FORWARDS: dict[type, Callable[..., Any]] = {
+    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _conv),
+    **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), _conv_transpose),
+    **dict.fromkeys((nn.LSTM, nn.GRU, nn.RNN), _recurrent),
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), _batch_norm),
+    **{kind: _pool(i + 1, False) for i, kind in enumerate((nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d))},
+    **{kind: _pool(i + 1, True) for i, kind in enumerate((nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d))},
+    nn.HuberLoss: _huber_loss,
+    nn.Linear: _linear,
+}
+
+
+def why_slower(module: nn.Module, x: Tensor) -> str | None:
+    return None

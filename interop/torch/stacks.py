@@ -1,0 +1,88 @@
+"""What `torch.nn`'s recurrent modules do round a cell: layers, directions, dropout, and their forms of input."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from .functions import check_sequence, scan
+
+Rows = list[tuple[Tensor | None, int]]
+Table = Callable[[str], Rows]  # from the suffix of a layer's parameters to the `rows` of `functions.scan`
+
+
+def biases(module: Any, suffix: str, gates: int, summed: bool) -> Rows:
+    """Both, or their sum, as rows of the table of params."""
+    first, second = (getattr(module, name + suffix, None) for name in ("bias_ih", "bias_hh"))
+    return [(None if first is None else first + second, gates)] if summed else [(first, gates), (second, gates)]
+
+
+def suffixes(module: Any) -> list[str]:
+    """Of the parameters' names, for each layer and direction."""
+    return [f"_l{i}{end}" for i in range(module.num_layers) for end in ("", "_reverse")[: 1 + module.bidirectional]]
+
+
+def _layers(
+    module: Any, cell: str, table: Table, x: Tensor, mask: Tensor | None, first: Tensor | None
+) -> tuple[Tensor, list[Tensor]]:
+    """From x (T, N, F), and the first states (1 + states, layers * directions, N, H), to y and the last ones."""
+    directions, outputs, last = 1 + module.bidirectional, [], []
+    for i, suffix in enumerate(suffixes(module)):
+        h0, state0 = (None, None) if first is None else (first[0, i], first[1:, i] if len(first) > 1 else None)
+        weights = getattr(module, "weight_ih" + suffix), getattr(module, "weight_hh" + suffix)
+        reverse = suffix.endswith("reverse")
+        given, rows = x.transpose(0, 1), table(suffix)
+        check_sequence(rows[0][1], given, *weights, hx=(h0, "NH"))
+        y, h, state = scan(cell, given, *weights, rows, h0, state0, mask, reverse, True)
+        outputs.append(y.transpose(0, 1))
+        last.append([h, *state.unbind()])
+        if len(outputs) == directions:
+            x, outputs = torch.cat(outputs, 2) if directions > 1 else outputs[0], []
+            if module.dropout and module.training and i + 1 < module.num_layers * directions:
+                x = F.dropout(x, module.dropout)
+    return x, [torch.stack(each) for each in zip(*last, strict=True)]
+
+
+def _first(module: Any, given: Sequence[Tensor] | None, count: int, batch: Sequence[int]) -> Tensor | None:
+    if given is None:
+        return None
+    shape = module.num_layers * (1 + module.bidirectional), *batch, module.hidden_size
+    if len(given) != count or any(state.shape != shape for state in given):
+        raise ValueError(f"hx must be {count} of shape {shape}, got {[tuple(state.shape) for state in given]}")
+    return torch.stack(list(given))
+
+
+def _packed(
+    module: Any, cell: str, table: Table, x: PackedSequence, given: Any, count: int
+) -> tuple[PackedSequence, list[Tensor]]:
+    data, sizes, order, back = x
+    steps, batch = len(sizes), int(sizes[0])
+    mask, first = torch.arange(batch) < sizes[:, None], _first(module, given, count, [batch])
+    rows = mask.flatten().nonzero()[:, 0].to(data.device)
+    padded = data.new_zeros((steps * batch, *data.shape[1:])).index_copy_(0, rows, data).unflatten(0, (steps, batch))
+    y, last = _layers(
+        module, cell, table, padded, mask.T, first if first is None or order is None else first[:, :, order]
+    )
+    return x._replace(data=y.flatten(0, 1).index_select(0, rows)), [s if back is None else s[:, back] for s in last]
+
+
+def run(module: Any, cell: str, states: int, table: Table, x: Tensor | PackedSequence, hx: Any) -> tuple[Any, Any]:
+    """As `nn.LSTM.forward`. `hx` is h for a cell without states, and otherwise a tuple of h and the states."""
+    given = [hx] if isinstance(hx, Tensor) else hx
+    y: Any
+    if isinstance(x, PackedSequence):
+        y, last = _packed(module, cell, table, x, given, 1 + states)
+    elif x.ndim == 2:
+        first = _first(module, given, 1 + states, [])
+        y, last = _layers(module, cell, table, x[:, None], None, None if first is None else first[:, :, None])
+        y, last = y[:, 0], [state[:, 0] for state in last]
+    elif x.ndim == 3:
+        x = x.transpose(0, 1) if module.batch_first else x
+        y, last = _layers(module, cell, table, x, None, _first(module, given, 1 + states, x.shape[1:2]))
+        y = y.transpose(0, 1) if module.batch_first else y
+    else:
+        raise ValueError(f"input must have 2 or 3 axes, got shape {tuple(x.shape)}")
+    return y, tuple(last) if states else last[0]

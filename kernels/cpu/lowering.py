@@ -1,0 +1,121 @@
+"""Numba's part of a compile: from a Python function to LLVM's text, with no more work than that takes."""
+
+import contextlib
+import functools
+import gc
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import codegen, compiler, lowering, typed_passes
+from numba.core import untyped_passes as untyped
+from numba.core.compiler_machinery import PassManager, register_pass
+from numba.core.registry import cpu_target
+
+
+class _Lower(lowering.Lower):  # type: ignore[misc]
+    def lower_binop(self, result: types.Type, expr: Any, op: Any) -> ir.Value:
+        """Numba first looks three times for code that suits constant operands, which only powers have."""
+        if op in (operator.pow, operator.ipow):
+            return super().lower_binop(result, expr, op)
+        context, signature = self.context, self.fndesc.calltypes[expr]
+        pairs = zip((expr.lhs.name, expr.rhs.name), signature.args, strict=True)
+        args = [context.cast(self.builder, self.loadvar(name), self.typeof(name), kind) for name, kind in pairs]
+        function = context.typing_context.resolve_value_type(op)
+        value = context.get_function(function, _signature_of(function, signature.args))(self.builder, args)
+        return context.cast(self.builder, value, signature.return_type, result)
+
+
+@functools.cache
+def _signature_of(function: types.Function, args: tuple[types.Type, ...]) -> Any:
+    return function.get_call_type(cpu_target.typing_context, args, {})
+
+
+class _Typing:
+    """Numba's typing context, with a memory: it tries dozens of templates each time it meets `int + int`."""
+
+    def __init__(self) -> None:
+        self._known: dict[Any, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(cpu_target.typing_context, name)
+
+    def resolve_function_type(self, function: Any, args: Any, options: Any) -> Any:
+        if options or (key := (function, tuple(args))) not in self._known:
+            signature = cpu_target.typing_context.resolve_function_type(function, args, options)
+            if options or signature is None:
+                return signature
+            self._known[key] = signature
+        return self._known[key]
+
+
+@register_pass(mutates_CFG=False, analysis_only=False)
+class _Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
+    _name, lowering_class = "hotloop_lowering", _Lower
+
+
+class _Lean(compiler.CompilerBase):  # type: ignore[misc]
+    """Without the passes for closures, literals and SSA; and since nothing is counted, no variable is deleted."""
+
+    def define_pipelines(self) -> list[Any]:
+        manager, reading = PassManager("lean"), (untyped.TranslateByteCode, untyped.FixupArgs, untyped.IRProcessing)
+        for own in *reading, typed_passes.NopythonTypeInference, _Lowering, typed_passes.NoPythonBackend:
+            manager.add_pass(own)
+        manager.finalize()
+        return [manager]
+
+
+_TYPING = _Typing()
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A compile makes millions of objects, which Python's garbage collector would go through again and again."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+class _Library(codegen.CodeLibrary):  # type: ignore[misc]
+    """Collects the LLVM modules that Numba lowers a function to, and does nothing with them."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(cpu_target.target_context.codegen(), name)
+        self.modules: list[ir.Module] = []
+        self.callees: list[codegen.CodeLibrary] = []
+
+    def add_ir_module(self, module: ir.Module) -> None:
+        self.modules.append(module)
+
+    def add_linking_library(self, library: codegen.CodeLibrary) -> None:
+        self.callees.append(library)
+
+    def texts(self, seen: set[codegen.CodeLibrary]) -> Iterator[str]:
+        """The modules of this library and of all that it calls, but for the libraries in `seen`."""
+        yield from map(str, self.modules)
+        for library in self.callees:
+            if library not in seen:
+                seen.add(library)
+                yield from library.texts(seen) if isinstance(library, _Library) else [library.get_llvm_str()]
+
+    def finalize(self) -> None:
+        """There is nothing to finish."""
+
+    get_function = get_llvm_str = get_asm_str = None  # Numba asks for these only to run or show a function
+
+
+@functools.cache
+def lower(function: Callable[..., Any], args: tuple[types.Type, ...], result: types.Type | None = None) -> Any:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+    flags.forceinline = True
+    flags.nrt = False  # so that an allocation is a compile error
+    flags.error_model = "numpy"  # division by zero raises nothing. No fast-math flag is set: NaN and infinity are kept
+    contexts = _TYPING, cpu_target.target_context
+    return compiler.compile_extra(*contexts, function, args, result, flags, {}, _Library(function.__qualname__), _Lean)

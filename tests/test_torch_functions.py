@@ -1,0 +1,235 @@
+"""The kernels as PyTorch's functions and modules."""
+
+import copy
+import pickle
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hotloop import kernels
+from hotloop.interop import torch as ht
+from hotloop.kernels import math as m
+from hotloop.kernels.cpu import threads
+
+
+@kernels.cell(gates=2, states=1, params=1)
+def leaky(x, r, h, state, p):
+    c = m.sigmoid(x[0] + r[0]) * state[0] + m.tanh(x[1] + r[1])
+    return m.tanh(p[0] * c), (c,)
+
+
+def leaky_loop(x, w_ih, w_hh, p):
+    h = c = x.new_zeros(len(x), w_hh.shape[1])
+    ys = []
+    for step in x.unbind(1):
+        keep, new = (step @ w_ih.T + h @ w_hh.T).chunk(2, 1)
+        c = keep.sigmoid() * c + new.tanh()
+        ys.append(h := (p[0] * c).tanh())
+    return torch.stack(ys, 1), h, c[None]
+
+
+def peephole_loop(x, w_ih, w_hh, bias, peephole):
+    h = c = x.new_zeros(len(x), w_hh.shape[1])
+    ys = []
+    for step in x.unbind(1):
+        i, f, g, o = (step @ w_ih.T + h @ w_hh.T + bias).chunk(4, 1)
+        c = (f + peephole[1] * c).sigmoid() * c + (i + peephole[0] * c).sigmoid() * g.tanh()
+        ys.append(h := (o + peephole[2] * c).sigmoid() * c.tanh())
+    return torch.stack(ys, 1), h, c
+
+
+def stock(kind, x, states, *weights):
+    """PyTorch's one layer, in the form of our functions."""
+    hx = [state[None] for state in states]
+    y, *last = getattr(torch, kind)(x, hx if kind == "lstm" else hx[0], weights, True, 1, 0.0, False, False, True)
+    return y, *(state[0] for state in last)
+
+
+def sequence(gates, *more):
+    return (2, 3, 4), (gates * 5, 4), (gates * 5, 5), *more
+
+
+WINDOW = {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "groups": 2}
+CASES = {  # ours, PyTorch's, and the shapes of the tensors
+    "conv1d": (partial(ht.conv, padding="same"), partial(F.conv1d, padding="same"), [(2, 3, 7), (4, 3, 3), (4,)]),
+    "conv2d": (partial(ht.conv, **WINDOW), partial(F.conv2d, **WINDOW), [(2, 4, 5, 6), (6, 2, 3, 2), (6,)]),
+    "conv3d": (ht.conv, F.conv3d, [(1, 2, 3, 4, 3), (3, 2, 2, 1, 2)]),
+    "transposed": (
+        *(partial(f, **WINDOW, output_padding=(1, 0)) for f in (ht.conv_transpose, F.conv_transpose2d)),
+        [(2, 4, 3, 4), (4, 3, 3, 2), (6,)],
+    ),
+    "linear": (ht.linear, F.linear, [(2, 3, 5), (4, 5), (4,)]),
+    "batch norm": (
+        lambda *args: ht.batch_norm(*args)[0],
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True),
+        [(3, 4, 2, 3), (4,), (4,)],
+    ),
+    "max pool": (
+        *(partial(f, kernel_size=3, stride=2, ceil_mode=True) for f in (ht.max_pool, F.max_pool2d)),
+        [(2, 3, 6, 7)],
+    ),
+    "avg pool": (*(partial(f, kernel_size=2, padding=1) for f in (ht.avg_pool, F.avg_pool1d)), [(2, 3, 7)]),
+    "huber": (*(partial(f, delta=0.4) for f in (ht.huber_loss, F.huber_loss)), [(4, 5), (4, 5)]),
+    "weighted huber": (
+        partial(ht.huber_loss, reduction="none"),
+        lambda a, y, w: F.huber_loss(a, y, reduction="none") * w,
+        [(4, 5), (4, 5), (4, 1)],
+    ),
+    "lstm": (
+        lambda x, wi, wh, b, h, c: ht.lstm(x, wi, wh, b, h0=h, c0=c),
+        lambda x, wi, wh, b, h, c: stock("lstm", x, (h, c), wi, wh, b, 0 * b),
+        sequence(4, (20,), (2, 5), (2, 5)),
+    ),
+    "peephole": (lambda *args: ht.lstm(*args[:4], peephole=args[4]), peephole_loop, sequence(4, (20,), (3, 5))),
+    "gru": (
+        lambda *args: ht.gru(*args[:5], h0=args[5]),
+        lambda *args: stock("gru", args[0], args[5:], *args[1:5]),
+        sequence(3, (15,), (15,), (2, 5)),
+    ),
+    "rnn": (
+        lambda *args: ht.rnn(*args[:4], h0=args[4]),
+        lambda x, wi, wh, b, h: stock("rnn_tanh", x, [h], wi, wh, b, 0 * b),
+        sequence(1, (5,), (2, 5)),
+    ),
+    "own cell": (lambda *args: ht.recurrent(leaky, *args[:3], params=args[3]), leaky_loop, sequence(2, (1, 5))),
+}
+each_case = pytest.mark.parametrize("case", CASES)
+
+
+def tensors(case, dtype=torch.float64):
+    torch.manual_seed(0)
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in CASES[case][2]]
+
+
+def with_gradients(function, inputs):
+    results = [y] if torch.is_tensor(y := function(*inputs)) else y
+    return *results, *torch.autograd.grad(sum(own.sin().sum() for own in results), inputs)
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.seen += [(op, args)] * (op.namespace == "hotloop")
+        return op(*args, **kwargs or {})
+
+
+@each_case
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_values_and_gradients_are_pytorchs(case, dtype):
+    ours, theirs = (with_gradients(function, tensors(case, dtype)) for function in CASES[case][:2])
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=500 * torch.finfo(dtype).eps)
+
+
+@each_case
+def test_gradcheck(case):
+    assert torch.autograd.gradcheck(CASES[case][0], tensors(case), fast_mode=True)
+
+
+@each_case
+def test_opcheck_of_both_passes(case):
+    with Calls() as calls:
+        with_gradients(CASES[case][0], tensors(case, torch.float32))
+    (forward, args), (backward, backward_args) = calls.seen
+    torch.library.opcheck(forward, [a.detach().requires_grad_() if torch.is_tensor(a) else a for a in args])
+    torch.library.opcheck(backward, [a.detach() if torch.is_tensor(a) else a for a in backward_args])
+
+
+@each_case
+def test_it_compiles_to_one_graph(case):
+    torch.compiler.reset()
+    function = CASES[case][0]
+    compiled = torch.compile(lambda *args: function(*args), fullgraph=True, backend="aot_eager", dynamic=case == "gru")
+    torch.testing.assert_close(with_gradients(compiled, tensors(case)), with_gradients(function, tensors(case)))
+
+
+def test_inductor_finds_the_strides_that_were_promised():
+    def function(x, w, w_ih, w_hh):
+        return ht.gru(ht.max_pool(ht.conv(x, w, padding=1), 2).flatten(2), w_ih, w_hh)[0]
+
+    x, *rest = (torch.randn(shape) / 3 for shape in [(2, 3, 4, 4), (5, 3, 3, 3), (18, 4), (18, 6)])
+    inputs = [own.requires_grad_() for own in (x.contiguous(memory_format=torch.channels_last), *rest)]
+    torch.compiler.reset()
+    compiled = torch.compile(function, fullgraph=True)
+    torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(function, inputs))
+
+
+@each_case
+def test_a_second_derivative_is_refused(case):
+    inputs = tensors(case)
+    y = CASES[case][0](*inputs)
+    (gradient,) = torch.autograd.grad((y if torch.is_tensor(y) else y[0]).sum(), inputs[0], create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (gradient.sum() + inputs[0].sum()).backward()
+
+
+@each_case
+def test_a_backward_pass_after_a_change_in_place_is_refused(case):
+    inputs = tensors(case)
+    y = CASES[case][0](*inputs)
+    with torch.no_grad():
+        inputs[min(1, len(inputs) - 1)].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (y if torch.is_tensor(y) else y[0]).sum().backward()
+
+
+@each_case
+def test_bad_tensors_are_refused_by_name(case):
+    function, (first, *rest) = CASES[case][0], tensors(case)
+    with pytest.raises(TypeError, match=r"(x|predictions) must be float32 or float64, got torch\.float16"):
+        function(first.half(), *rest)
+    with pytest.raises(TypeError, match="must be a tensor, got ndarray"):
+        function(first.detach().numpy(), *rest)
+    with pytest.raises(ValueError, match="must"):
+        function(first.flatten(), *rest)
+
+
+def test_the_kernel_works_in_the_tensors_own_memory_on_pytorchs_threads(monkeypatch):
+    seen, conv, before = [], kernels.conv, torch.get_num_threads()
+
+    def spy(x, w, bias, out, **options):
+        seen.append([x.ctypes.data, w.ctypes.data, out.ctypes.data, threads.get_num_threads()])
+        conv(x, w, bias, out=out, **options)
+
+    monkeypatch.setattr(kernels, "conv", spy)
+    x, w = torch.ones(2, 3, 9)[:, :, ::2], torch.ones(4, 3, 2)
+    try:
+        for count in 1, 3:
+            torch.set_num_threads(count)
+            y = ht.conv(x, w)
+            assert seen.pop() == [x.data_ptr(), w.data_ptr(), y.data_ptr(), count]
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_masks_and_directions_are_the_kernels():
+    x, w_ih, w_hh = (own.detach() for own in tensors("gru")[:3])
+    options = {"mask": torch.tensor([[1, 0, 1], [0, 0, 0]]), "reverse": True, "reset_after": False}
+    expected = kernels.gru(x, w_ih, w_hh, **options)
+    for ours, theirs in zip(ht.gru(x, w_ih, w_hh, **options), (expected.y, expected.h), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_peephole_lstm_is_an_lstm_with_peepholes():
+    options = {"num_layers": 2, "bidirectional": True, "batch_first": True, "dtype": torch.float64}
+    ours, theirs, x = ht.PeepholeLSTM(4, 5, **options), nn.LSTM(4, 5, **options), tensors("lstm")[0]
+    missing = ours.load_state_dict(theirs.state_dict(), strict=False).missing_keys
+    assert missing == ["peephole_l0", "peephole_l0_reverse", "peephole_l1", "peephole_l1_reverse"]
+    assert not torch.allclose(ours(x)[0], theirs(x)[0])
+    for name in missing:
+        nn.init.zeros_(getattr(ours, name))
+    torch.testing.assert_close(ours(x), theirs(x))
+
+
+def test_a_module_of_ones_own_cell_can_be_copied_and_pickled():
+    module, x = ht.Recurrent(leaky, 4, 5, bias=False, batch_first=True).double(), tensors("own cell")[0]
+    y, h, c = leaky_loop(x, module.weight_ih_l0, module.weight_hh_l0, module.params_l0)
+    for own in module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
+        torch.testing.assert_close(own(x), (y, (h[None], c)))
