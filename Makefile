@@ -9,7 +9,7 @@ demo: $(VENV)/.demo
 	$(BIN)/hotloop demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The CUDA kernels, emulated on the CPU and compiled for two GPUs. It needs a C compiler, and no GPU.
 test-cuda: $(VENV)/.test-cuda
@@ -30,7 +30,7 @@ format: $(VENV)/.lint
 types: $(VENV)/.lint
 	rm -rf build/types
 	mkdir -p build/types/hotloop
-	cp -p hotloop/*.py build/types/hotloop/
+	cp -pR hotloop/* build/types/hotloop/
 	cp -pR interop kernels layers optim training build/types/hotloop/
 	$(BIN)/mypy build/types/hotloop
 

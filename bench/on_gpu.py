@@ -14,10 +14,13 @@ import cupy
 import numpy as np
 import torch
 import torch.nn.functional as F
-from races import Race, Shape, normal
 
 import hotloop
 from hotloop import kernels, optim
+from hotloop.bench.races import normal, with_gradients
+from hotloop.kernels.checks import Shape
+
+Pair = tuple[Callable[[], Any], Callable[[], Any]]  # hotloop, and PyTorch
 
 
 class Device(NamedTuple):
@@ -35,19 +38,12 @@ class Device(NamedTuple):
         return ours, [torch.from_numpy(array).to(self.name, copy=True) for array in arrays]
 
 
-def with_gradients(
-    op: Callable[..., torch.Tensor], dy: torch.Tensor | None, *leaves: torch.Tensor
-) -> Callable[[], Any]:
-    leaves = tuple(leaf.requires_grad_() for leaf in leaves)
-    return lambda: (y := op(*leaves), *torch.autograd.grad(y, leaves, dy))
-
-
-def matmul(m: int, n: int, k: int, device: Device) -> Race:
+def matmul(m: int, n: int, k: int, device: Device) -> Pair:
     (a, b), (ta, tb) = device.both(normal(m, k), normal(k, n))
-    return Race({"hotloop": lambda: [kernels.matmul(a, b)], "torch": lambda: [ta @ tb]})
+    return lambda: [kernels.matmul(a, b)], lambda: [ta @ tb]
 
 
-def conv(shape: Shape, filters: int, taps: int, stride: int, groups: int, device: Device) -> Race:
+def conv(shape: Shape, filters: int, taps: int, stride: int, groups: int, device: Device) -> Pair:
     options: Any = {"stride": stride, "padding": taps // 2, "groups": groups}
     outputs = shape[0], filters, *(-(-side // stride) for side in shape[2:])
     (dy, x, w), theirs = device.both(normal(*outputs), normal(*shape), normal(filters, shape[1] // groups, taps, taps))
@@ -55,10 +51,10 @@ def conv(shape: Shape, filters: int, taps: int, stride: int, groups: int, device
     def ours() -> Sequence[Any]:
         return kernels.conv(x, w, **options), *kernels.conv_backward(dy, x, w, needs=(True, True, False), **options)[:2]
 
-    return Race({"hotloop": ours, "torch": with_gradients(functools.partial(F.conv2d, **options), *theirs)})
+    return ours, with_gradients(functools.partial(F.conv2d, **options), *theirs)
 
 
-def recurrent(kind: str, batch: int, steps: int, hidden: int, device: Device) -> Race:
+def recurrent(kind: str, batch: int, steps: int, hidden: int, device: Device) -> Pair:
     peer = getattr(torch.nn, kind.upper())(hidden, hidden, bias=False, batch_first=True).to(device.name)
     sequences = np.ascontiguousarray(normal(batch, steps, hidden))
     weights = [weight.detach().cpu().numpy() for weight in peer.parameters()]
@@ -68,27 +64,27 @@ def recurrent(kind: str, batch: int, steps: int, hidden: int, device: Device) ->
     def ours() -> Sequence[Any]:
         return (result := forward(x, w_ih, w_hh)).y, *backward(dy, result.saved)[:3]
 
-    return Race({"hotloop": ours, "torch": with_gradients(lambda x, *_: peer(x)[0], tdy, tx, *peer.parameters())})
+    return ours, with_gradients(lambda x, *_: peer(x)[0], tdy, tx, *peer.parameters())
 
 
-def huber(size: int, device: Device) -> Race:
+def huber(size: int, device: Device) -> Pair:
     (a, y), (ta, ty) = device.both(normal(size), np.cos(normal(size)))
 
     def ours() -> Sequence[Any]:
         return kernels.huber_loss(a, y), kernels.huber_loss_backward(a, y, needs=(True, False, False))[0]
 
-    return Race({"hotloop": ours, "torch": with_gradients(lambda a: F.huber_loss(a, ty), None, ta)})
+    return ours, with_gradients(lambda a: F.huber_loss(a, ty), None, ta)
 
 
-def adam(tensors: int, size: int, device: Device) -> Race:
+def adam(tensors: int, size: int, device: Device) -> Pair:
     (data, theirs), (grads, their_grads) = (device.both(*[f(normal(size))] * tensors) for f in (np.sin, np.cos))
     for tensor, grad in zip(theirs, their_grads, strict=True):
         tensor.grad = grad
     ours, peer = optim.Adam(map(optim.Parameter, data, grads), lr=0.01), torch.optim.Adam(theirs, lr=0.01, fused=True)
-    return Race({"hotloop": lambda: ours.step() or data, "torch": lambda: peer.step() or theirs})
+    return lambda: ours.step() or data, lambda: peer.step() or theirs
 
 
-def proximal(rows: int, width: int, count: int, device: Device) -> Race:
+def proximal(rows: int, width: int, count: int, device: Device) -> Pair:
     """Without duplicates, which PyTorch's three operations would get wrong."""
     chosen = np.random.default_rng(0).choice(rows, count, replace=False)
     (var, *given), (tvar, grad, indices) = device.both(np.ones((rows, width), "f4"), normal(count, width), chosen)
@@ -98,7 +94,7 @@ def proximal(rows: int, width: int, count: int, device: Device) -> Race:
         return [tvar.index_copy_(0, indices, F.softshrink(moved, 0.001).div_(1.001))]
 
     step = functools.partial(kernels.sparse_apply_proximal_gradient_descent, var, 0.1, 0.01, 0.01, *given)
-    return Race({"hotloop": lambda: [step()], "torch": peer})
+    return lambda: [step()], peer
 
 
 _DENSE = {
@@ -108,7 +104,7 @@ _DENSE = {
     "3x3 / 2, 56 x 56 x 128": ((32, 128, 56, 56), 128, 3, 2, 1),
     "1x1, 28 x 28 x 512": ((32, 512, 28, 28), 128, 1, 1, 1),
 }
-CASES: dict[str, tuple[Callable[..., Race], tuple[Any, ...], float | None]] = {  # each with its target
+CASES: dict[str, tuple[Callable[..., Pair], tuple[Any, ...], float | None]] = {  # each with its target
     **{f"matmul {n}{tf32}": (matmul, (n, n, n), None) for n in (1024, 4096) for tf32 in ("", ", TF32")},
     **{f"conv {name}{tf32}": (conv, sizes, 0.7) for name, sizes in _DENSE.items() for tf32 in ("", ", TF32")},
     "depthwise 3x3, 56 x 56 x 144": (conv, ((32, 144, 56, 56), 144, 3, 1, 144), 1),
@@ -123,8 +119,8 @@ CASES: dict[str, tuple[Callable[..., Race], tuple[Any, ...], float | None]] = { 
 }
 
 
-def check(race: Race, tf32: bool) -> None:
-    for ours, theirs in zip(race.contenders["hotloop"](), race.contenders["torch"](), strict=True):
+def check(pair: Pair, tf32: bool) -> None:
+    for ours, theirs in zip(pair[0](), pair[1](), strict=True):
         expected = theirs.detach().cpu().numpy()
         np.testing.assert_allclose(ours.get(), expected, rtol=0, atol=(4e-3 if tf32 else 2e-4) * abs(expected).max())
 
@@ -152,8 +148,8 @@ def main(words: Sequence[str]) -> None:
         if all(word in name for word in words):
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32 = name.endswith("TF32")
             hotloop.set_allow_tf32(tf32)
-            check(race := make(*sizes, Device()), tf32)
-            ours, theirs = map(seconds, race.contenders.values())
+            check(pair := make(*sizes, Device()), tf32)
+            ours, theirs = map(seconds, pair)
             verdict = "" if target is None else f"{target:.1f}x{' missed' * (theirs / ours < target)}"
             print(f"| {name} | {ours * 1e3:.3g} | {theirs * 1e3:.3g} | {theirs / ours:.2f}x | {verdict} |", flush=True)
 

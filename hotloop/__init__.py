@@ -1,6 +1,6 @@
 """hotloop: deep-learning kernels written in Python with Numba."""
 
-from hotloop import interop, kernels, layers, optim, training
+from hotloop import bench, interop, kernels, layers, optim, training
 from hotloop.kernels.conv_passes import get_conv_algorithm, set_conv_algorithm
 from hotloop.kernels.cpu.cache import get_cache_dir, set_cache_dir
 from hotloop.kernels.cpu.threads import get_num_threads, set_num_threads
@@ -11,6 +11,7 @@ from ._version import __version__
 
 __all__ = [
     "__version__",
+    "bench",
     "get_allow_tf32",
     "get_cache_dir",
     "get_conv_algorithm",

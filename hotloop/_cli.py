@@ -2,19 +2,13 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from . import __version__, _datasets, _demo, _info, interop
-
-
-def _at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
-        return int(text)
-
-    return integer
+from . import __version__, _datasets, _demo, _info, _warmup, interop
+from .bench import command as bench
+from .bench.limits import DTYPES
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,37 +19,44 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--data", type=Path, metavar="DIR", help="a folder of MNIST-format files (default: scikit-learn's digits)"
     )
-    demo.add_argument("--epochs", type=_at_least(1), help="passes over the data (default: 12, or 1 with --data)")
-    demo.add_argument("--seed", type=_at_least(0), default=0, help="of the weights and the shuffling (default: 0)")
+    demo.add_argument("--epochs", type=bench.size, help="passes over the data (default: 12, or 1 with --data)")
+    demo.add_argument(
+        "--seed", type=partial(bench.size, least=0), default=0, help="of the weights and the shuffling (default: 0)"
+    )
     commands.add_parser("info", help="print the CPU, vector width, threads, cache folder and GPU")
     export = commands.add_parser("export", help="write libhotloop.so and hotloop.h, for C and other languages")
     export.add_argument("folder", type=Path, metavar="DIR")
     export.add_argument("--cpu", metavar="NAME", help="LLVM's name for it, such as x86-64-v3 (default: this machine's)")
-    export.add_argument("--dtype", choices=("float32", "float64"), help="only this one (default: both)")
+    warmup = commands.add_parser("warmup", help="compile the kernels now and fill the cache, as for an image")
+    for own in export, warmup:
+        own.add_argument("--dtype", choices=DTYPES, help="only this one (default: both)")
+    bench.add_arguments(commands.add_parser("bench", help="race the kernels against the peers that are installed"))
     return parser
 
 
-def _export(args: argparse.Namespace) -> None:
-    print("compiling the kernels; the first time, this takes a few minutes", flush=True)
-    try:
-        interop.c.export(args.folder, args.cpu, [args.dtype] if args.dtype else ["float32", "float64"])
-    except (OSError, ValueError, interop.c.ExportError) as error:
-        raise SystemExit(f"hotloop: {error}") from None
-    print(f"wrote {args.folder / 'libhotloop.so'} and {args.folder / 'hotloop.h'}")
+def _run(args: argparse.Namespace) -> None:
+    dtypes = [args.dtype] if getattr(args, "dtype", None) else DTYPES
+    if args.command == "info":
+        print(_info.report())
+    elif args.command == "bench":
+        bench.run(args)
+    elif args.command == "warmup":
+        _warmup.run(dtypes)
+    elif args.command == "export":
+        print("compiling the kernels; the first time, this takes a minute or two", flush=True)
+        interop.c.export(args.folder, args.cpu, dtypes)
+        print(f"wrote {args.folder / 'libhotloop.so'} and {args.folder / 'hotloop.h'}")
+    elif args.data is None:
+        _demo.run(_datasets.digits(), args.epochs or 12, args.seed)
+    else:
+        _demo.run(_datasets.mnist_folder(args.data), args.epochs or 1, args.seed)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        if args.command == "info":
-            print(_info.report())
-        elif args.command == "export":
-            _export(args)
-        elif args.data is None:
-            _demo.run(_datasets.digits(), args.epochs or 12, args.seed)
-        else:
-            _demo.run(_datasets.mnist_folder(args.data), args.epochs or 1, args.seed)
-    except _datasets.DataError as error:
+        _run(args)
+    except (MemoryError, OSError, ValueError, _datasets.DataError, interop.c.ExportError) as error:
         print(f"hotloop: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -15,7 +15,7 @@ from hotloop.kernels.cpu import target, threads, tuning
 from . import __version__, get_cache_dir, get_num_threads
 
 
-def _cpu() -> str:
+def cpu() -> str:
     with contextlib.suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):
@@ -35,11 +35,15 @@ def _gpu() -> str:
     return ", ".join(names) + ("" if ready else " (to use it: pip install 'hotloop[cuda]')")
 
 
-def _cache() -> str:
+def cache_is_writable() -> bool:
     folder = get_cache_dir().absolute()
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
-    return f"{folder}{'' if writable else ' (not writable: new kernels are compiled in each process)'}"
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
+def _cache() -> str:
+    warning = "" if cache_is_writable() else " (not writable: new kernels are compiled in each process)"
+    return f"{get_cache_dir().absolute()}{warning}"
 
 
 def report() -> str:
@@ -47,7 +51,7 @@ def report() -> str:
     versions = f"Python {platform.python_version()}, Numba {numba.__version__}, NumPy {np.__version__}"
     facts = {
         "hotloop": f"{__version__} ({versions})",
-        "CPU": f"{_cpu()}, compiled for {target.NAME}",
+        "CPU": f"{cpu()}, compiled for {target.NAME}",
         "vector width": f"{target.VECTOR_BITS} bits, register tile {tuning.TILE_ROWS} x {tuning.TILE_VECTORS} vectors",
         "threads": f"{get_num_threads()} ({numba.threading_layer()})",
         "cache folder": _cache(),

@@ -1,6 +1,6 @@
 """The recurrent kernels as other frameworks need them: from plain arrays to plain arrays, which the caller allocates.
 
-A cell is named by a string. Its biases and other parameters are one table (params, H), which the framework puts together.
+A cell is named by a string. Its biases and other parameters are one table (params, H), which the framework makes.
 """
 
 import functools
@@ -41,7 +41,7 @@ def name_of(cell: cells.Cell) -> str:
 
 
 def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, **others: Any) -> None:
-    """For any framework's arrays. `others` has, by name, an array or None, and its shape in the letters N, T, G and H."""
+    """For any framework. `others` has, by name, an array or None, and its shape in the letters N, T, G and H."""
     sequence_calls.check_shapes(gates, tuple(x.shape), tuple(w_ih.shape), tuple(w_hh.shape))
     sizes = {"N": x.shape[0], "T": x.shape[1], "G": w_hh.shape[0], "H": w_hh.shape[1]}
     for argument, (array, letters) in others.items():

@@ -1,6 +1,6 @@
 """Front functions: each checks its arguments, allocates its results and launches a kernel. See docs/kernels.md."""
 
-from . import math
+from . import math, primitives
 from .activations import ACTIVATIONS, activate, activate_backward
 from .cells import cell
 from .convolution import conv, conv_backward
@@ -72,6 +72,7 @@ __all__ = [
     "pack",
     "prelu",
     "prelu_backward",
+    "primitives",
     "recurrent",
     "recurrent_backward",
     "rnn",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from . import checks, cuda, devices, layout
+from . import checks, cuda, devices, layout, shortcuts
 from .checks import ActivationLike, Array, DType, Tensor
 from .cpu import activation as cpu
 from .cpu.activation import Activation
@@ -30,7 +30,7 @@ def _unless_same(array: Array, out: Tensor | None) -> Array | None:
     return None if same else array
 
 
-@devices.placed
+@shortcuts.quick
 def activate(x: Tensor, activation: ActivationLike, *, out: Tensor | None = None) -> Array:
     """Apply one of `ACTIVATIONS`, or a function written with `kernels.math`, to each element of `x`.
 
@@ -69,7 +69,7 @@ def through_activation(
     return dx
 
 
-@devices.placed
+@shortcuts.quick
 def activate_backward(
     dy: Tensor,
     x: Tensor,

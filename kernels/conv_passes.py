@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, cuda, devices, geometry, packing, winograd
+from . import checks, cuda, devices, geometry, packing, shortcuts, winograd
 from .activations import forward_address
 from .checks import Array, DType, Shape
 from .cpu import (
@@ -37,6 +37,7 @@ def set_conv_algorithm(algorithm: str) -> None:
     """What `algorithm="auto"` means, in the whole process: "auto", the cheapest by a cost model, or "direct"."""
     global _default
     _default = checks.choice("algorithm", algorithm, ALGORITHMS[:2])
+    shortcuts.forget()
 
 
 def get_conv_algorithm() -> str:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import checks, devices, geometry, layout, packing, sums
+from . import checks, devices, geometry, layout, packing, shortcuts, sums
 from .activations import through_activation
 from .checks import ActivationLike, Array, Shape, Tensor
 from .conv_passes import Geometry, checked_geometry, convolve, weight_gradient
@@ -97,7 +97,7 @@ class Call(NamedTuple):
             layout.copy(sums.per_channel(dy), dbias)
 
 
-@devices.placed
+@shortcuts.quick
 def conv(
     x: Tensor,
     w: Tensor | Packed,
@@ -123,7 +123,7 @@ def conv(
     return Call(x, w, snapshot, g).forward(bias, activation, out)
 
 
-@devices.placed
+@shortcuts.quick
 def conv_backward(
     dy: Tensor,
     x: Tensor,

@@ -122,8 +122,11 @@ def _entered(value: Any) -> Iterator[None]:
     with runtime.Device(operator.index(device)), contextlib.ExitStack() as stack:
         if torch is not None and isinstance(value, torch.Tensor):
             handle = torch.cuda.current_stream(device).cuda_stream
-            if handle != runtime.get_current_stream().ptr:
-                stack.enter_context(runtime.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))))
+            if handle != (outer := runtime.get_current_stream()).ptr:
+                inner = runtime.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+                # Operands and results may be CuPy's arrays, whose other work is on its own stream.
+                stack.enter_context(inner).wait_event(outer.record())
+                stack.callback(lambda: outer.wait_event(inner.record()))
         yield
 
 

@@ -20,7 +20,7 @@ from .cpu.tuning import LINE_BYTES, STREAM_BYTES
 
 Order = tuple[int, ...]
 
-_SMALL_BYTES = 32 << 10  # up to here, aligning an array takes longer than it saves
+SMALL_BYTES = 32 << 10  # up to here, aligning an array takes longer than it saves
 
 
 @functools.cache
@@ -71,9 +71,9 @@ def empty(shape: Shape, like: Like, order: Order | None = None) -> Array:
     strides = None if order is None or len(order) < 2 else _dense_strides(shape, order, dtype.itemsize)
     if type(like) is not np.ndarray and devices.on_gpu(like):
         return devices.empty(shape, dtype, strides, like)  # type: ignore[arg-type]
-    if size <= _SMALL_BYTES and strides is None:
+    if size <= SMALL_BYTES and strides is None:
         return np.empty(shape, dtype)
-    pool = recycling.current.pool if size > _SMALL_BYTES else None
+    pool = recycling.current.pool if size > SMALL_BYTES else None
     return aligned(size, shape, dtype, strides, pool and pool.take(size + LINE_BYTES))
 
 
@@ -83,7 +83,7 @@ def image_like(x: Array, shape: Shape) -> Array:
 
 def empty_like(array: Array) -> Array:
     """For a row-major array on the host."""
-    return np.empty(array.shape, array.dtype) if array.nbytes <= _SMALL_BYTES else empty(array.shape, array.dtype)
+    return np.empty(array.shape, array.dtype) if array.nbytes <= SMALL_BYTES else empty(array.shape, array.dtype)
 
 
 def zeros(shape: Shape, like: Like, order: Order) -> Array:

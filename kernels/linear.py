@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import checks, cuda, devices, layout, packing, sums
+from . import checks, cuda, devices, layout, packing, shortcuts, sums
 from .activations import forward_address, through_activation
 from .checks import ActivationLike, Array, Shape, Tensor
 from .cpu import matmul as cpu
@@ -91,7 +91,7 @@ def _product(
     packing.launch(cpu.matmul, c.dtype, plan.schedule, snapshot, "matmul", plan.slices_at * size, *args)
 
 
-@devices.placed
+@shortcuts.quick
 def matmul(
     a: Tensor,
     b: Tensor | Packed,
@@ -136,7 +136,7 @@ def _like(array: Array) -> Array:
     return layout.empty(array.shape, array, layout.order_of(array))
 
 
-@devices.placed
+@shortcuts.quick
 def matmul_backward(
     dy: Tensor,
     a: Tensor,
@@ -175,5 +175,7 @@ def matmul_backward(
         if devices.on_gpu(dy):
             layout.copy(sums.reduce_to(dy, full[-1:]), dbias, add=add)
         else:
-            _summed_product(np.ones((1, full[-2]), a.dtype), dy, dbias[None], add)
+            _summed_product(
+                np.ndarray((1, full[-2]), a.dtype, a.dtype.type(1).tobytes() * full[-2]), dy, dbias[None], add
+            )
     return MatmulGradients(da, db, dbias)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from numpy.lib.array_utils import byte_bounds
 
 from .checks import Array
-from .devices import outline
+from .devices import cupy, on_gpu, outline
 
 _NO_LOCK = contextlib.nullcontext()
 _changed = threading.Condition()
@@ -32,6 +32,8 @@ def _holding(array: Array) -> Iterator[None]:
             changed.wait_for(lambda: all(span[1] <= start or stop <= span[0] for start, stop in spans))
             spans.append(span)
         yield
+        if on_gpu(array):  # the next holder may have another stream
+            cupy().cuda.get_current_stream().synchronize()
     finally:
         with changed:
             spans[:] = [other for other in spans if other is not span]

@@ -47,6 +47,10 @@ _Operands = tuple[Array, Array, Array | None, Shape, Rows | None]
 _USUAL_HUBER = Choice(_KINDS["huber", False], 1.0)
 
 
+def element_losses() -> list[Elementwise]:
+    return [kind for kind in _KINDS.values() if isinstance(kind, Elementwise)]
+
+
 def _huber(delta: float) -> Choice:
     value = delta if type(delta) is float else checks.scalar("delta", delta)
     if not value > 0:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import checks, cuda, devices, layout
+from . import checks, cuda, devices, layout, shortcuts
 from .activations import forward_address
 from .checks import ActivationLike, Array, Tensor
 from .cpu import batch_norm as cpu
@@ -34,7 +34,7 @@ def _plan(x: Array, order: layout.Order, sums: bool, elements: bool) -> cpu.Plan
     return cpu.plan(x.itemsize, x.shape[1], x.size // x.shape[1], spatial, sums, elements)
 
 
-@devices.placed
+@shortcuts.quick
 def batch_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -62,7 +62,9 @@ def batch_norm(
     eps, function = checks.number("eps", eps, 0), checks.activation(activation)
     out = checks.output(out, x, x.shape, x=x, **vectors)
     weight, bias, *statistics = vectors.values()
-    mean, var = (layout.empty((channels,), x) if v is None else v.copy() for v in statistics)
+    mean, var = (
+        layout.empty((channels,), x) if v is None else layout.copy(v, layout.empty(v.shape, x)) for v in statistics
+    )
     order = layout.image_order(x)
     y = layout.workplace(out, x.shape, x, order)
     if x.size and devices.on_gpu(x):
@@ -75,7 +77,7 @@ def batch_norm(
     return BatchNormResult(layout.deliver(y, out), mean, var)
 
 
-@devices.placed
+@shortcuts.quick
 def batch_norm_backward(
     dy: Tensor,
     x: Tensor,

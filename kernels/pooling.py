@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import checks, cuda, devices, geometry, layout, mapping
+from . import checks, cuda, devices, geometry, layout, mapping, shortcuts
 from .activations import InputGradient
 from .checks import Array, Shape, Tensor
 from .cpu import pool as cpu
@@ -81,7 +81,7 @@ def _average(count_include_pad: bool) -> int:
     return cpu.AVERAGE_WITH_PADDING if count_include_pad else cpu.AVERAGE
 
 
-@devices.placed
+@shortcuts.quick
 def max_pool(
     x: Tensor,
     kernel_size: PerAxis,
@@ -99,7 +99,7 @@ def max_pool(
     return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
 
 
-@devices.placed
+@shortcuts.quick
 def max_pool_backward(
     dy: Tensor,
     x: Tensor,
@@ -117,7 +117,7 @@ def max_pool_backward(
     return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).backward(dy, needs, out, accumulate)
 
 
-@devices.placed
+@shortcuts.quick
 def avg_pool(
     x: Tensor,
     kernel_size: PerAxis,
@@ -133,7 +133,7 @@ def avg_pool(
     return _pooling(_average(count_include_pad), x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
 
 
-@devices.placed
+@shortcuts.quick
 def avg_pool_backward(
     dy: Tensor,
     x: Tensor,

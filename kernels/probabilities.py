@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from . import checks, cuda, devices, layout
+from . import checks, cuda, devices, layout, shortcuts
 from .activations import InputGradient
 from .checks import Array, Tensor
 from .cpu import softmax as cpu
@@ -23,7 +23,7 @@ def row_plan(x: Array, order: layout.Order, scratch_bytes: int = 0) -> cpu.Plan:
     return cpu.plan(x.itemsize, x.size // classes, classes, scratch_bytes)
 
 
-@devices.placed
+@shortcuts.quick
 def softmax(x: Tensor, *, axis: int = -1, out: Tensor | None = None) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
     x = checks.real("x", x)
@@ -37,7 +37,7 @@ def softmax(x: Tensor, *, axis: int = -1, out: Tensor | None = None) -> Array:
     return layout.deliver(y, out, order=layout.order_of(x))
 
 
-@devices.placed
+@shortcuts.quick
 def softmax_backward(
     dy: Tensor,
     y: Tensor,

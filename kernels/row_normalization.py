@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from . import checks, cuda, devices, layout, sums
+from . import checks, cuda, devices, layout, shortcuts, sums
 from .activations import InputGradient
 from .checks import Array, Tensor
 from .cpu import layer_norm as rows_cpu
@@ -31,7 +31,7 @@ def _row_plan(x: Array) -> tuple[Schedule, layout.Order, tuple[int, int, int]]:
     return schedule, (*(axis for axis in layout.order_of(x) if axis != last), last), (rows, count, block)
 
 
-@devices.placed
+@shortcuts.quick
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5, out: Tensor | None = None
 ) -> Array:
@@ -48,7 +48,7 @@ def layer_norm(
     return layout.deliver(y, out)
 
 
-@devices.placed
+@shortcuts.quick
 def layer_norm_backward(
     dy: Tensor,
     x: Tensor,

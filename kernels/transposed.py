@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from . import checks, devices, geometry, packing
+from . import checks, geometry, packing, shortcuts
 from .checks import ActivationLike, Array, Tensor
 from .conv_passes import Geometry, checked_geometry
 from .convolution import Call, ConvGradients
@@ -30,7 +30,7 @@ def _geometry(
     return checked_geometry(len(x), w.shape[1] * groups, x.shape[1], groups, axes, algorithm)
 
 
-@devices.placed
+@shortcuts.quick
 def conv_transpose(
     x: Tensor,
     w: Tensor | Packed,
@@ -56,7 +56,7 @@ def conv_transpose(
     return Call(x, w, snapshot, g, transposed=True).forward(bias, activation, out)
 
 
-@devices.placed
+@shortcuts.quick
 def conv_transpose_backward(
     dy: Tensor,
     x: Tensor,

@@ -41,7 +41,8 @@ class Library:
         return self.statuses[getattr(self._code, f"hotloop_{name}")(*map(word, args))]
 
     def size(self, name, *args):
-        assert self.status(name, *args, found := np.zeros(1, np.int64)) == "OK"
+        found = np.zeros(1, np.int64)
+        assert self.status(name, *args, found) == "OK"
         return int(found[0])
 
     def context(self, options, threads):

@@ -14,13 +14,14 @@ from hotloop import _cli, kernels
 from hotloop.kernels import reference
 from hotloop.kernels.cpu import target
 
-pytestmark = [pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler"), pytest.mark.xdist_group("c")]
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 CPU = "x86-64-v3" if target.VECTOR_BITS > 128 and target.IS_X86 else target.NAME
 
 
 @pytest.fixture(scope="module")
 def lib(tmp_path_factory):
-    assert _cli.main(["export", str(folder := tmp_path_factory.mktemp("c") / "lib"), "--cpu", CPU]) == 0
+    folder = tmp_path_factory.mktemp("c") / "lib"
+    assert _cli.main(["export", str(folder), "--cpu", CPU]) == 0
     return Library(folder)
 
 
@@ -50,11 +51,18 @@ def test_it_needs_only_libc_and_libm_and_shows_only_its_header(lib):
 
 
 CONVOLUTIONS = [  # x, filters, kernel, stride, dilation, groups
-    ((3, 5, 40), 7, (4,), 2, 2, 1), ((4, 48, 19, 23), 40, (3, 3), 1, 1, 1), ((2, 64, 7, 7), 64, (3, 3), 1, 1, 1),
-    ((2, 32, 20, 20), 32, (3, 3), 1, 2, 1), ((2, 32, 24, 24), 32, (5, 5), 1, 1, 1), ((2, 24, 15, 16), 24, (3, 3), 2, 1, 24),
-    ((2, 12, 9, 9), 6, (2, 3), 1, 1, 3), ((1, 32, 8, 12, 12), 32, (3, 3, 3), 1, 1, 1), ((0, 3, 5, 5), 4, (3, 3), 1, 1, 1),
-    ((2, 3, 30, 30), 32, (3, 3), 1, 1, 1), ((1, 32, 4, 16, 16), 32, (1, 3, 3), 1, 1, 1),
-]  # fmt: skip
+    ((3, 5, 40), 7, (4,), 2, 2, 1),
+    ((4, 48, 19, 23), 40, (3, 3), 1, 1, 1),
+    ((2, 64, 7, 7), 64, (3, 3), 1, 1, 1),
+    ((2, 32, 20, 20), 32, (3, 3), 1, 2, 1),
+    ((2, 32, 24, 24), 32, (5, 5), 1, 1, 1),
+    ((2, 24, 15, 16), 24, (3, 3), 2, 1, 24),
+    ((2, 12, 9, 9), 6, (2, 3), 1, 1, 3),
+    ((1, 32, 8, 12, 12), 32, (3, 3, 3), 1, 1, 1),
+    ((0, 3, 5, 5), 4, (3, 3), 1, 1, 1),
+    ((2, 3, 30, 30), 32, (3, 3), 1, 1, 1),
+    ((1, 32, 4, 16, 16), 32, (1, 3, 3), 1, 1, 1),
+]
 
 
 def convolution(lib, dtype, shape, filters, kernel, stride, dilation, groups, last=0):
@@ -75,7 +83,8 @@ def test_convolution(lib, case, dtype):
         shapes = shape, (filters, shape[1] // groups, *kernel), (filters,)
         x, w, bias, *gradients = (normal(rng, dtype, *own, layout=layout) for own in shapes * 2)
         expected = reference.conv(x, w, bias, **options)
-        assert lib.status("conv_outputs", conv, outputs := np.zeros(len(kernel), np.int64)) == "OK"
+        outputs = np.zeros(len(kernel), np.int64)
+        assert lib.status("conv_outputs", conv, outputs) == "OK"
         y, dy = (normal(rng, dtype, shape[0], filters, *outputs, layout=layout) for _ in range(2))
         gradients = gradients if threads < 16 else some(rng, *gradients)
         assert lib.run("forward", conv, threads, x, w, bias, y) == "OK"
@@ -195,12 +204,12 @@ def test_bad_arguments_get_a_status_and_nothing_is_written(lib):
     assert status() == "OK"
 
 
-def test_an_unknown_cpu_and_a_missing_compiler_are_named(tmp_path, monkeypatch):
-    with pytest.raises(SystemExit, match=r"cpu must be LLVM's name .* got 'abacus'"):
-        _cli.main(["export", str(tmp_path / "lib"), "--cpu", "abacus"])
+def test_an_unknown_cpu_and_a_missing_compiler_are_named(tmp_path, monkeypatch, capsys):
+    assert _cli.main(["export", str(tmp_path / "lib"), "--cpu", "abacus"]) == 1
+    assert re.search(r"cpu must be LLVM's name .* got 'abacus'", capsys.readouterr().err)
     monkeypatch.setenv("CC", "no-such-cc")
-    with pytest.raises(SystemExit, match="no-such-cc was not found"):
-        _cli.main(["export", str(tmp_path / "lib")])
+    assert _cli.main(["export", str(tmp_path / "lib")]) == 1
+    assert "no-such-cc was not found" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 
@@ -214,7 +223,7 @@ def assert_printed(text, **expected):
     assert list(printed) == list(expected)
     for name, array in expected.items():
         total = array.ravel() @ np.cos(np.arange(array.size))
-        assert float(printed[name]) == pytest.approx(total, abs=1e-5 * np.linalg.norm(array)), name
+        assert float(printed[name]) == pytest.approx(total, abs=1e-5 * float(np.linalg.norm(array))), name
 
 
 def first_layer():

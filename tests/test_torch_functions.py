@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hotloop import kernels
 from hotloop.interop import torch as ht
+from hotloop.interop.torch import execution
 from hotloop.kernels import math as m
 from hotloop.kernels.cpu import threads
 
@@ -129,6 +130,13 @@ def test_values_and_gradients_are_pytorchs(case, dtype):
 
 
 @each_case
+def test_calls_that_repeat_follow_their_new_values(case):
+    for turn in range(6):
+        inputs = [(own.detach() + turn).cos().requires_grad_() for own in tensors(case)]
+        torch.testing.assert_close(*(with_gradients(function, inputs) for function in CASES[case][:2]))
+
+
+@each_case
 def test_gradcheck(case):
     assert torch.autograd.gradcheck(CASES[case][0], tensors(case), fast_mode=True)
 
@@ -199,6 +207,7 @@ def test_the_kernel_works_in_the_tensors_own_memory_on_pytorchs_threads(monkeypa
         conv(x, w, bias, out=out, **options)
 
     monkeypatch.setattr(kernels, "conv", spy)
+    monkeypatch.setattr(execution, "_known", {})
     x, w = torch.ones(2, 3, 9)[:, :, ::2], torch.ones(4, 3, 2)
     try:
         for count in 1, 3:

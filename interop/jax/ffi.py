@@ -110,8 +110,9 @@ def _is_registered() -> bool:
 
 
 def call(run: Run, results: Sequence[Any], arrays: Sequence[Any], *options: Any) -> list[Any]:
-    """`run(results, *arrays, *options)`, as an operation of JAX. A result, given as a shape and dtype, or an array may be None.
+    """`run(results, *arrays, *options)`, as an operation of JAX.
 
+    A result is given as a shape and dtype. It may be None, and so may an array.
     The options are plain data. With the function's name they are its key, which a compilation cache may keep.
     """
     present, wanted = ([own is not None for own in given] for given in (arrays, results))

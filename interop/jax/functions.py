@@ -1,4 +1,4 @@
-"""The kernels as differentiable functions of JAX's arrays. Arguments are those of their namesakes in `hotloop.kernels`."""
+"""The kernels as differentiable functions of JAX's arrays. Arguments are as in `hotloop.kernels`."""
 
 import functools
 from collections.abc import Callable
@@ -144,7 +144,8 @@ def huber_loss(
 
 
 def _recurrent(out: list[Any], *args: Any) -> None:
-    recurrence.forward([*out, None][:4], *args, len(out) > 3)
+    results: Any = [*out, None][:4]
+    recurrence.forward(results, *(*args, len(out) > 3))
 
 
 def _recurrent_backward(out: list[Any], *args: Any) -> None:

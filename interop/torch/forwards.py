@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import functions, stacks
+from . import functions, operators, stacks
 
 
 def _batched(run: Callable[[Tensor], Tensor], x: Tensor, rank: int) -> Tensor:
@@ -24,8 +24,12 @@ def _conv(module: Any, input: Tensor) -> Tensor:
         padding = module.padding
         if module.padding_mode != "zeros":
             x, padding = F.pad(x, module._reversed_padding_repeated_twice, mode=module.padding_mode), 0
-        window = {"stride": module.stride, "padding": padding, "dilation": module.dilation, "groups": module.groups}
-        return functions.conv(x, module.weight, module.bias, **window)
+        w, stride, dilation = module.weight, module.stride, module.dilation
+        if type(padding) is type(stride) is type(dilation) is tuple and len(padding) + 2 == w.ndim == x.ndim:
+            return operators.conv(x, w, module.bias, stride, padding, padding, dilation, module.groups, None)  # sooner
+        return functions.conv(
+            x, w, module.bias, stride=stride, padding=padding, dilation=dilation, groups=module.groups
+        )
 
     return _batched(run, input, len(module.kernel_size))
 
@@ -63,13 +67,12 @@ def _huber_loss(module: Any, input: Tensor, target: Tensor) -> Tensor:
 
 
 def _batch_norm(module: Any, input: Tensor) -> Tensor:
+    """In training."""
     module._check_input_dim(input)
     weight, bias, mean, var = module.weight, module.bias, module.running_mean, module.running_var
-    if not module.training and mean is not None:
-        return functions.batch_norm(input, weight, bias, mean=mean, var=var, eps=module.eps)[0]
     if (count := input.numel() // input.shape[1]) < 2 or module.eps <= 0:
         raise ValueError("training needs several values for each channel, and a positive eps")
-    tracks = module.training and module.track_running_stats
+    tracks = module.track_running_stats
     if tracks and (mean is None or mean.dtype != input.dtype or mean.shape != input.shape[1:2]):
         raise ValueError("the running statistics must be like the input's")
     y, batch_mean, batch_var = functions.batch_norm(input, weight, bias, eps=module.eps)
@@ -103,21 +106,26 @@ def _each(value: Any, rank: int) -> Any:
     return value if isinstance(value, tuple | list) else [value] * rank
 
 
-def _linear(module: Any, input: Tensor) -> Tensor:
-    return functions.linear(input, module.weight, module.bias)
-
-
-FORWARDS: dict[type, Callable[..., Any]] = {
-    **dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), _conv),
-    **dict.fromkeys((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), _conv_transpose),
-    **dict.fromkeys((nn.LSTM, nn.GRU, nn.RNN), _recurrent),
-    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), _batch_norm),
-    **{kind: _pool(i + 1, False) for i, kind in enumerate((nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d))},
-    **{kind: _pool(i + 1, True) for i, kind in enumerate((nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d))},
-    nn.HuberLoss: _huber_loss,
-    nn.Linear: _linear,
+_FAMILIES: dict[Any, Any] = {
+    (nn.Conv1d, nn.Conv2d, nn.Conv3d): _conv,
+    (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d): _conv_transpose,
+    (nn.LSTM, nn.GRU, nn.RNN): _recurrent,
+    (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d): _batch_norm,
+    (nn.HuberLoss,): _huber_loss,
+}
+FORWARDS = {kind: forward for kinds, forward in _FAMILIES.items() for kind in kinds} | {
+    getattr(nn, f"{name}Pool{rank}d"): _pool(rank, name == "Avg") for name in ("Max", "Avg") for rank in (1, 2, 3)
 }
 
 
-def why_slower(module: nn.Module, x: Tensor) -> str | None:
-    return None
+def is_faster(module: nn.Module, x: Tensor) -> bool:
+    """Batch norm and pooling are bound by memory, so they win only on some inputs. These limits were measured."""
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return module.training and torch.is_grad_enabled() and x.numel() >= 1 << 20
+    if not isinstance(module, nn.modules.pooling._MaxPoolNd | nn.modules.pooling._AvgPoolNd):
+        return True
+    if x.numel() < 1 << 17 or x.ndim < 3 or x.shape[1] < 8:
+        return False
+    if x.is_contiguous():
+        return x.requires_grad or not isinstance(module, nn.MaxPool1d)
+    return isinstance(module, nn.AvgPool3d) or (isinstance(module, nn.MaxPool2d) and x.numel() >= 1 << 21)

@@ -45,7 +45,7 @@ class _Stacked(nn.Module):
 
 
 class PeepholeLSTM(_Stacked):
-    """An LSTM whose gates i, f and o also see c, through `peephole_l0` (3, H) and so on. Its other keys are PyTorch's."""
+    """An LSTM whose gates i, f and o also see c, through `peephole_l0` (3, H). Its other keys are PyTorch's."""
 
     def __init__(self, input_size: int, hidden_size: int, *args: Any, **options: Any) -> None:
         super().__init__(4, {"peephole": 3}, input_size, hidden_size, *args, **options)

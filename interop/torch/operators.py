@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hotloop import kernels
+from hotloop.kernels import layout
 
 from .. import recurrence
 from ..needs import wanted
@@ -27,7 +28,7 @@ class Convolution(Operator):
 
     def allocate(self, *args: Any) -> list[Tensor]:
         """It is transposed if it has an `output_padding`."""
-        x, w, bias, stride, before, after, dilation, groups, extra = args
+        x, w, _, stride, before, after, dilation, groups, extra = args
         sizes = []
         for i, size in enumerate(x.shape[2:]):
             lost = (w.shape[2 + i] - 1) * dilation[i] - before[i] - after[i]
@@ -87,7 +88,9 @@ class BatchNorm(Operator):
 
     def forward(self, out: list[Any], *args: Any) -> None:
         *given, mean, var, eps = args
-        _, out[1][...], out[2][...] = kernels.batch_norm(*given, mean=mean, var=var, eps=eps, out=out[0])
+        _, *statistics = kernels.batch_norm(*given, mean=mean, var=var, eps=eps, out=out[0])
+        for own, place in zip(statistics, out[1:], strict=True):
+            layout.copy(own, place)
 
     def backward(self, out: list[Any], results: list[Any], *args: Any) -> None:
         (dy, mean, var), (x, weight, _, stored, _, eps) = results, args
@@ -108,7 +111,8 @@ class Pool(Operator):
             if last < 0:
                 raise ValueError(f"x must be at least as large as the window, got shape {tuple(x.shape)}")
             sizes.append(last + (0 if ceil_mode and last * stride >= size + padding else 1))
-        return [_image(x, (*x.shape[:2], *sizes))]
+        always_first = x.ndim == 5 and args[-1] is not None  # as PyTorch's 3-D average
+        return [_image(x, (*x.shape[:2], *sizes), torch.contiguous_format if always_first else None)]
 
     @staticmethod
     def _window(*options: Any) -> dict[str, Any]:
@@ -126,7 +130,7 @@ class Pool(Operator):
 
 class HuberLoss(Operator):
     name, tensors = "huber_loss", "Tensor predictions, Tensor labels, Tensor? weights"
-    options = "float delta, str reduction"
+    options, scripted = "float delta, str reduction", False
 
     def allocate(self, *args: Any) -> list[Tensor]:
         return [torch.empty_like(args[0]) if args[-1] == "none" else args[0].new_empty(())]
@@ -139,7 +143,7 @@ class HuberLoss(Operator):
 
 
 class Recurrence(Operator):
-    name, results, differentiable = "recurrent", 4, 3
+    name, results, differentiable, scripted = "recurrent", 4, 3, False
     tensors = "Tensor x, Tensor w_ih, Tensor w_hh, Tensor params, Tensor? h0, Tensor? state0, Tensor? mask"
     options = "str cell, bool reverse, bool training, bool time_major"
 

@@ -11,7 +11,8 @@ from hotloop import optim
 from hotloop.kernels import RowSparse, devices
 from hotloop.kernels.cpu import threads
 
-from .registration import REALS, array
+from .execution import array
+from .registration import REALS
 
 _Place = tuple[Any, ...]
 
@@ -86,7 +87,7 @@ class _Bridged(torch.optim.Optimizer):
             views = self._views[tensor] = _Views(tensor, state)
             self._inner.state[views.parameter] = views.state
         self._inner.state[views.parameter]["step"] = int(state.get("step", 0))
-        views.parameter.grad = _gradient(tensor.grad)  # type: ignore[arg-type]
+        views.parameter.grad = _gradient(tensor.grad)
         return views.parameter
 
     def _take_state(self, tensor: Tensor) -> None:
@@ -133,7 +134,7 @@ class Adam(_Bridged):
 
 
 class ProximalGradientDescent(_Bridged):
-    """As `hotloop.optim`'s. With the gradient of an `nn.Embedding(sparse=True)`, it touches only the rows that were used."""
+    """As `hotloop.optim`'s. For an `nn.Embedding(sparse=True)`, it touches only the rows that were used."""
 
     _kind = optim.ProximalGradientDescent
 

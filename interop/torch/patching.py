@@ -1,4 +1,4 @@
-"""Moving a model's modules onto our kernels, and back. A module stays the same object, and gets a subclass of its class."""
+"""Moving a model onto our kernels, and back. Each module stays the same object, and gets a subclass of its class."""
 
 import functools
 import weakref
@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
-from .forwards import FORWARDS, why_slower
+from .forwards import FORWARDS, is_faster
 from .registration import REALS, is_transformed
 
 M = TypeVar("M", bound=nn.Module)
 _OPTIONS = "proj_size", "return_indices", "divisor_override"
+_NO_GAIN = "PyTorch's kernel is as fast"
 _METHODS = "forward", "_conv_forward"
 # Why each module's last call went to PyTorch, if it did.
 _handed_back: weakref.WeakKeyDictionary[nn.Module, str | None] = weakref.WeakKeyDictionary()
@@ -43,7 +44,7 @@ def _why_not_call(module: nn.Module, x: Any) -> str | None:
         return "it is being traced, exported or transformed"
     if not x.numel():
         return "its input is empty"
-    return _why_not_tensor(x) or _why_not_options(module) or why_slower(module, x)
+    return _why_not_tensor(x) or _why_not_options(module) or (None if is_faster(module, x) else _NO_GAIN)
 
 
 def _forward(self: Any, input: Any, *args: Any, **options: Any) -> Any:
@@ -95,7 +96,7 @@ def _is_accelerated(module: nn.Module) -> bool:
 def _why_not_class(module: nn.Module) -> str | None:
     kind = _class_of(module)
     if (known := _known_class(kind)) is None:
-        return "hotloop has no kernel for it"
+        return _NO_GAIN if isinstance(module, nn.Linear) else "hotloop has no kernel for it"
     kind = kind._hotloop_original if _is_accelerated(module) else kind
     if any(name in vars(module) or getattr(kind, name, None) is not getattr(known, name, None) for name in _METHODS):
         return "it has a forward of its own"
@@ -138,7 +139,7 @@ class Entry(NamedTuple):
 
 
 class Report(tuple[Entry, ...]):
-    """An entry for each module that has no children, or is of a class that we have a kernel for. It prints as a table."""
+    """An entry for each module that has no children, or that we have a kernel for. It prints as a table."""
 
     def __repr__(self) -> str:
         rows = [(e.name or "(model)", e.kind, "hotloop" if e.moved else f"PyTorch: {e.reason}") for e in self]

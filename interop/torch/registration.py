@@ -7,27 +7,16 @@ import abc
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hotloop.kernels import checks, devices
-from hotloop.kernels.cpu import threads
-
 from ..needs import spread
+from .execution import execute
 
 _LIBRARY = torch.library.Library("hotloop", "DEF")
 _PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
 REALS = torch.float32, torch.float64
-
-
-def array(value: Any) -> Any:
-    """A tensor's memory as NumPy's or CuPy's array. Unlike `Tensor.numpy`, it leaves the storage resizable."""
-    if not isinstance(value, Tensor):
-        return value
-    value = value.detach().resolve_neg()
-    return np.from_dlpack(value) if value.is_cpu else checks.view("a tensor", value)
 
 
 def is_transformed() -> bool:
@@ -57,6 +46,7 @@ class Operator(abc.ABC):
     tensors: str  # as in a schema
     options: str
     results: int = 1
+    scripted = True  # whether it suits a `Script`
     differentiable: int = 1  # the results that are; the backward pass gets the others
 
     def __init__(self) -> None:
@@ -65,7 +55,10 @@ class Operator(abc.ABC):
         before = "".join(f"Tensor? result{i}, " for i in range(self.results))
         _LIBRARY.define(f"{self.name}_backward(bool[] needs, {before}{given}) -> Tensor[]")
         self.op, self.backward_op = (getattr(torch.ops.hotloop, self.name + end).default for end in ("", "_backward"))
-        for op, run, fake in (self.op, self._run, self._fake), (self.backward_op, self._run_backward, self._gradients):
+        for op, run, fake in (
+            (self.op, self._run_for_dispatcher, self._fake),
+            (self.backward_op, self._run_backward, self._gradients),
+        ):
             _LIBRARY.impl(op, run, "CompositeExplicitAutograd")
             torch.library.register_fake(op, fake, lib=_LIBRARY)
         torch.library.register_autograd(self.op, self._pull, setup_context=self._keep, lib=_LIBRARY)
@@ -97,20 +90,30 @@ class Operator(abc.ABC):
         return made[0] if self.results == 1 else tuple(made)
 
     def _run(self, *args: Any) -> Any:
-        made = self.allocate(*args)
-        with threads.Following(torch.get_num_threads()), devices.entered(made[0] if made[0].is_cuda else None):
-            self.forward([*map(array, made)], *map(array, args))
+        made = execute(self.allocate, self.forward, args, self._count, self.scripted)
         return made[0] if self.results == 1 else tuple(made)
 
+    def _run_for_dispatcher(self, *args: Any) -> Any:
+        """What is saved has gaps, but PyTorch expects an operator's results to repeat."""
+        if self.results == 1:
+            return self._run(*args)
+        return tuple(execute(self._cleared, self.forward, args, self._count, False))
+
+    def _cleared(self, *args: Any) -> list[Tensor]:
+        made = self.allocate(*args)
+        return made[: self.differentiable] + [own.zero_() for own in made[self.differentiable :]]
+
     def _gradients(self, needs: Sequence[bool], *rest: Any) -> list[Tensor]:
-        return [torch.empty_like(tensor) for tensor, needed in zip(rest[self.results :], needs, strict=False) if needed]
+        return self._like_needed(*rest, needs)
+
+    def _like_needed(self, *args: Any) -> list[Tensor]:
+        return [torch.empty_like(own) for own, needed in zip(args[self.results :], args[-1], strict=False) if needed]
+
+    def _write_needed(self, out: list[Any], *args: Any) -> None:
+        self.backward(spread(out, args[-1]), list(args[: self.results]), *args[self.results : -1])
 
     def _run_backward(self, needs: Sequence[bool], *rest: Any) -> list[Tensor]:
-        made, first = self._gradients(needs, *rest), rest[self.results]
-        with threads.Following(torch.get_num_threads()), devices.entered(first if first.is_cuda else None):
-            given = [*map(array, rest)]
-            self.backward(spread([*map(array, made)], needs), given[: self.results], *given[self.results :])
-        return made
+        return execute(self._like_needed, self._write_needed, (*rest, needs), self.results + self._count, self.scripted)
 
     def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         others = output[self.differentiable :] if self.results > 1 else ()

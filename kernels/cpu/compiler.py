@@ -1,6 +1,6 @@
-"""From Python functions to machine code with a C signature. Every compiler option is set here.
+"""From Python functions to machine code with a C signature. Every option of LLVM's is set here.
 
-Numba does the typing and lowering, in nopython mode. Left to itself, it would also optimise and assemble each helper
+Numba does the typing and `lowering`, in nopython mode. Left to itself, it would also optimise and assemble each helper
 once alone and again in each caller; here a function and its helpers go through LLVM once, together.
 
 `@inline` marks a helper that is compiled into its callers. `@routine` marks a function that is compiled once per dtype,
@@ -74,8 +74,8 @@ class Routine:
         self.parameters = [p.annotation for p in annotated.parameters.values()]
         self.result = annotated.return_annotation
         # The cache's key covers this package's sources, so only its functions are stored.
-        self._stored = function.__module__.startswith(f"{__package__}.")
-        if not self._stored:
+        self.is_stored = function.__module__.startswith(f"{__package__}.")
+        if not self.is_stored:
             self.name += f"_{len(ROUTINES)}"  # it may be defined again, as in a notebook
         self._addresses: dict[DType, int] = {}
         self._callables: dict[DType, Callable[..., Any]] = {}
@@ -122,14 +122,14 @@ class Routine:
         """The routines that it calls, and its code: for this process, or for a shared library."""
         real = from_dtype(dtype)
         key = self.symbol(real) + "_pic" * for_library
-        entry = cache.read(key) if self._stored else None  # a line of the symbols that it calls; an object file
+        entry = cache.read(key) if self.is_stored else None  # a line of the symbols that it calls; an object file
         if entry is None:
             if config.DISABLE_JIT:
                 raise RuntimeError("kernels cannot be interpreted: unset NUMBA_DISABLE_JIT to compile them")
             _LOG.info("compiling %s for %s", self.name, dtype)
             module = self._optimised(real)
             entry = " ".join(self._callees(module)).encode() + b"\n" + target.machine(for_library).emit_object(module)
-            if self._stored:
+            if self.is_stored:
                 cache.write(key, entry)
         callees, _, code = entry.partition(b"\n")
         pairs = (callee.removeprefix("hotloop_").rpartition("_") for callee in callees.decode().split())

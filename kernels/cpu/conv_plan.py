@@ -1,6 +1,6 @@
 """Planning for the direct convolution: from integers to an error code, block sizes and memory sizes.
 
-It is compiled, so that callers outside Python can share it. Nothing in a plan depends on the number of threads.
+It can be compiled, so that callers outside Python share it. Nothing in a plan depends on the number of threads.
 """
 
 from .compiler import Planner, inline

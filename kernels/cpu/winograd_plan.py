@@ -161,7 +161,12 @@ def _useful_taps(axis: Axis) -> float:
 def _direct_cost(q: conv_plan.Plan) -> float:
     v = q.window
     terms = v.batch * _useful_taps(v.d) * _useful_taps(v.h) * _useful_taps(v.w)
-    return (terms + 4 * q.taps) * q.inputs * ceil_div(q.outputs * q.itemsize, VECTOR_BYTES)
+    by_vectors = q.weights.n == 1 or q.weights.c == 1  # or else it packs the weights one by one
+    return (
+        (terms + (4 if by_vectors else 4 * VECTOR_BYTES // q.itemsize) * q.taps)
+        * q.inputs
+        * ceil_div(q.outputs * q.itemsize, VECTOR_BYTES)
+    )
 
 
 @inline

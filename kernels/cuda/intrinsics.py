@@ -312,9 +312,8 @@ def exchanged(x: Value, distance: int) -> Value:
     words = _b().bitcast(x.ir, kind)
     for i in map(I32, range(kind.count)):
         word = _b().extract_element(words, i)
-        found = _call(
-            "llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, I1]), I32(-1), I32(1), word, I32(distance), I32(31)
-        )
+        arguments = I32(-1), I32(3), word, I32(distance), I32(31)  # all lanes, in the butterfly mode
+        found = _call("llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, I1]), *arguments)
         words = _b().insert_element(words, _b().extract_value(found, 0), i)
     return Value(_b().bitcast(words, x.type))
 

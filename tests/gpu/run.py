@@ -7,7 +7,6 @@ python tests/gpu/run.py --emulated  without one: the tests
 import argparse
 import concurrent.futures
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -24,7 +23,7 @@ def environment(folder):
     """In which `hotloop` is this clone's, laid out as setup.cfg says."""
     (package := Path(folder, "hotloop")).mkdir()
     for source in (
-        *(ROOT / "hotloop").glob("*.py"),
+        *(ROOT / "hotloop").iterdir(),
         *map(ROOT.joinpath, ("interop", "kernels", "layers", "optim", "training")),
     ):
         (package / source.name).symlink_to(source)
@@ -39,8 +38,8 @@ def passes(commands, env, deadline):
         try:
             limit = None if deadline is None else max(deadline - time.monotonic(), 0)
             result = subprocess.run(commands[name], cwd=ROOT, env=env, capture_output=True, text=True, timeout=limit)
-        except subprocess.TimeoutExpired:
-            print(f"FAILED {name}: out of time", flush=True)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            print(f"FAILED {name}: {error}", flush=True)
             return False
         lines = result.stdout.strip().splitlines()
         report = f"FAILED {name}:\n" + "\n".join(lines[-60:]) + result.stderr[-2000:]
@@ -64,18 +63,15 @@ def main(emulated):
         good = passes({name: [*pytest, name] for name in names}, shared, deadlines["tests"])
         if emulated:
             return good
-        sanitizer = shutil.which("compute-sanitizer") or sys.exit("compute-sanitizer is not on the PATH")
         commands = {
-            f"{tool} {name}": [sanitizer, "--tool", tool, "--error-exitcode", "9", *pytest, name]
+            f"{tool} {name}": ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", *pytest, name]
             for tool in ("memcheck", "racecheck", "synccheck")
             for name in SANITIZED
         }
         good &= passes(commands, shared | {"HOTLOOP_TEST_UNPOOLED": "1"}, deadlines["sanitizer"])
-        limit = deadlines["benchmarks"] - time.monotonic()
-        return (
-            not subprocess.run([sys.executable, ROOT / "bench" / "on_gpu.py"], env=env, timeout=limit).returncode
-            and good
-        )
+        limit = max(deadlines["benchmarks"] - time.monotonic(), 1)
+        command = "timeout", str(limit), sys.executable, ROOT / "bench" / "on_gpu.py"
+        return not subprocess.run(command, env=env).returncode and good
 
 
 if __name__ == "__main__":

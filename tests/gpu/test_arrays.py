@@ -90,7 +90,8 @@ def test_launches_go_to_pytorchs_current_stream(emulated, monkeypatch):
     x, emulated.events = Tensor(cupy.asarray(VALUES)), []
     kernels.loss("mse", predictions=x, labels=x)
     optim.SGD([optim.Parameter(x, Tensor(cupy.asarray(VALUES)))], lr=1).step()
-    assert {handle for _, handle in emulated.events} == {77}
+    assert {handle for _, handle in emulated.events} == {77, "waits for 77", "waits for 0"}
+    assert (emulated.events[0], emulated.events[-1]) == ((77, "waits for 0"), (0, "waits for 77"))
     assert not x.owner.get().any()
     assert emulated.stream == 0
 
@@ -101,8 +102,10 @@ def test_pytorchs_tensors_on_a_side_stream():
         x = torch.zeros(1 << 20, device="cuda")
         torch.cuda._sleep(10**8)  # a launch on any other stream would overtake the next line
         x += 2
+        y = kernels.activate(kernels.activate(x, lambda v: v * v), lambda v: v + 1)
         kernels.activate(x, lambda v: v * v, out=x)
         assert x.eq(4).all()
+        assert (y.get() == 5).all()
 
 
 def test_several_threads_launch_at_once():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support import guarded_bytes
 
-from hotloop.kernels import layout
+from hotloop.kernels import layout, shortcuts
 from hotloop.kernels.cpu import launcher, scratch
 
 
@@ -19,7 +19,8 @@ def _guarded_memory(monkeypatch):
         return np.ndarray(shape, dtype, guarded_bytes(size, next(sides)), 0, strides)
 
     monkeypatch.setattr(layout, "aligned", guarded)
-    monkeypatch.setattr(layout, "_SMALL_BYTES", -1)
+    monkeypatch.setattr(layout, "SMALL_BYTES", -1)
+    monkeypatch.setattr(shortcuts, "_MOST_ELEMENTS", -1)
     monkeypatch.setattr(scratch, "borrow", guarded_bytes)
     monkeypatch.setattr(launcher, "PAGE_BYTES", 64)  # no slack behind a thread's scratch
     monkeypatch.setattr(launcher, "ITEM_WORK", 1)

@@ -38,4 +38,5 @@ def faults(ptx, capability, dtype):
     )
     found = [stack] * any(map(int, re.findall(r"\d+", stack)))
     found += re.findall(r"\b(?:atom|red)\.\S+", ptx)[:1]
+    found += re.findall(r"\bshfl\.(?!sync\.bfly)\S+", ptx)[:1]  # the emulator takes each for a butterfly
     return found + re.findall(r"\S*\.f64\b.*", ptx)[: dtype.itemsize == 4]

@@ -6,7 +6,6 @@ import hashlib
 import re
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import cupy
@@ -135,6 +134,12 @@ class Stream(_Current):
     def from_external(cls, given):
         return cls(ptr=given.__cuda_stream__()[1])
 
+    def record(self):
+        return self.ptr
+
+    def wait_event(self, event):
+        gpu.note((self.ptr, f"waits for {event}"))
+
     def synchronize(self):
         pass
 
@@ -148,7 +153,7 @@ def replace(owner, **replacements):
 
 def install():
     launcher.Kernel.ptx = _ptx
-    replace(cupy.cuda, Device=Device, Stream=Stream, get_current_stream=lambda: SimpleNamespace(ptr=gpu.stream))
+    replace(cupy.cuda, Device=Device, Stream=Stream, get_current_stream=lambda: Stream(ptr=gpu.stream))
     replace(
         cupy.cuda.runtime,
         getDeviceCount=lambda: 2,

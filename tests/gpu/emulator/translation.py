@@ -98,7 +98,7 @@ def _rewritten(text, name):
         rf'call (\w+) {_NVVM}mul.rn.[fd]"\(\w+ (.*), \w+ (.*)\)': r"fmul \1 \2, \3",
         rf'{_NVVM}(mulhi.\w+)"': r"@\1",
         rf'{_NVVM}barrier0"\(': lambda _: f"@barrier(i32 {next(sites)}",
-        rf'{_NVVM}shfl.sync.i32"\(i32 -1, i32 1, (.*), i32 31\)': lambda m: f"@butterfly(i32 {next(sites)}, {m[1]})",
+        rf'{_NVVM}shfl.sync.i32"\(i32 -1, i32 3, (.*), i32 31\)': lambda m: f"@butterfly(i32 {next(sites)}, {m[1]})",
         r'asm sideeffect "cvt.rna.tf32.f32 [^"]*", "[^"]*"': "@round_to_tf32",
         r'asm sideeffect "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 [^"]*", "[^"]*"\s*\(': (
             lambda _: f"@fragments(i32 {next(sites)}, "

@@ -5,13 +5,15 @@ import timeit
 
 import numpy as np
 
-from hotloop.kernels import layout
+from hotloop.kernels import checks, layout
+from hotloop.kernels.cpu import threads
 from hotloop.kernels.cpu.formulas import for_each, splat_each
 from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.memory import Ptr
 from hotloop.kernels.cpu.target import VECTOR_BYTES
 from hotloop.kernels.cpu.vector import fma, store
 
+DTYPES = "float32", "float64"
 CHAINS, ROUNDS, ITEMS = 12, 100_000, 128  # twelve independent sums hide the latency of two FMA units
 _advance = for_each(lambda total, factor: fma(factor, factor, total))
 
@@ -27,15 +29,24 @@ def _multiply_add(item: Item, starts: Ptr) -> None:
     store(item.scratch, factor)
 
 
+def peak_flops(dtype: str = "float32") -> float:
+    """Operations in a second, of multiply-adds in registers on all threads. It is measured once."""
+    return _flops(checks.choice("dtype", dtype, DTYPES), threads.get_num_threads())
+
+
+def peak_bandwidth() -> float:
+    """Bytes read and written in a second, by `x += y` on arrays of 256 MiB. It is measured once."""
+    return _bandwidth(threads.get_num_threads())
+
+
 @functools.cache
-def flops(dtype: str) -> float:
+def _flops(dtype: str, _threads: int) -> float:
     starts, schedule = np.arange(CHAINS, dtype=dtype), Schedule(ITEMS, scratch_bytes=VECTOR_BYTES, work=10**9)
     seconds = min(timeit.repeat(lambda: _multiply_add.launch(starts.dtype, schedule, starts), number=1, repeat=30))
     return 2 * CHAINS * ROUNDS * ITEMS * VECTOR_BYTES / starts.itemsize / seconds
 
 
 @functools.cache
-def bandwidth() -> float:
-    """Bytes read and written in a second by `x += y` on arrays of 256 MiB."""
+def _bandwidth(_threads: int) -> float:
     x, y = np.ones((2, 64 << 20), np.float32)
     return 3 * x.nbytes / min(timeit.repeat(lambda: layout.combine(x, 1, y, 1, x), number=1, repeat=15))

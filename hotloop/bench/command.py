@@ -1,0 +1,119 @@
+"""`hotloop bench`. An operation's options are the parameters of the function that builds its race."""
+
+import argparse
+import contextlib
+import ctypes
+import importlib.metadata
+import inspect
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from hotloop import _info
+from hotloop.kernels.checks import Shape
+from hotloop.kernels.cpu import target, threads
+
+from . import catalogue, limits, reports, timing
+from .races import is_installed
+
+_PEERS = "numpy", "torch", "jax", "onnxruntime", "tensorflow"
+
+
+def shape(text: str) -> Shape:
+    return tuple(map(size, text.replace("x", ",").split(",")))
+
+
+def size(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"needs whole numbers of at least {least}, got {text!r}")
+    return int(text)
+
+
+def _add_option(parser: Any, own: inspect.Parameter) -> None:
+    kinds: dict[Any, Any] = {Shape: shape, int: size, float: float}
+    settings: dict[str, Any] = {
+        "type": (lambda text: size(text, 0)) if own.name == "padding" else kinds.get(own.annotation)
+    }
+    if own.annotation is bool:
+        settings = {"action": "store_true"}
+    elif own.default is not None:
+        settings["help"] = f"default: {','.join(map(str, own.default)) if own.annotation == Shape else own.default}"
+    if own.name == "dtype":
+        settings["choices"] = limits.DTYPES
+    parser.add_argument(f"--{own.name.replace('_', '-')}", default=argparse.SUPPRESS, **settings)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    for own in parser, common:  # before the operation, or after it
+        own.add_argument("--json", action="store_true", help="print JSON in place of the table")
+        own.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart, as .svg, .png or .pdf")
+        own.add_argument("--seconds", type=float, help="to spend on timing a case (default: 1)")
+    operations = parser.add_subparsers(
+        dest="operation", metavar="OP", help="without one, a case of each main operation"
+    )
+    operations.add_parser("all", parents=[common], help="The listed cases of every operation.")
+    for name, build in catalogue.OPERATIONS.items():
+        text = inspect.getdoc(build.func) or ""
+        about = f"{text} Without options for a shape, it runs the listed cases."
+        own = operations.add_parser(name, parents=[common], help=text, description=about, allow_abbrev=False)
+        for parameter in inspect.signature(build).parameters.values():
+            _add_option(own, parameter)
+
+
+def keep_freed_memory() -> None:
+    """Tells glibc to, so that page faults decide no race."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
+def _machine() -> dict[str, Any]:
+    found = importlib.metadata.packages_distributions()
+    versions = {name: importlib.metadata.version(found[name][0]) for name in _PEERS if name in found}
+    limit = {"float32 FLOP/s": limits.peak_flops(), "B/s": limits.peak_bandwidth()}
+    own = {"cpu": _info.cpu(), "vector_bits": target.VECTOR_BITS, "threads": threads.get_num_threads()}
+    return own | {"limits": limit, "peers": versions}
+
+
+def _described(machine: dict[str, Any]) -> str:
+    flops, bandwidth = machine["limits"].values()
+    return (
+        f"{machine['cpu']}, {machine['vector_bits']} bits, {machine['threads']} threads: "
+        f"{flops / 1e9:.0f} GFLOP/s in float32, {bandwidth / 1e9:.0f} GB/s\n"
+        + ", ".join(f"{name} {version}" for name, version in machine["peers"].items())
+    )
+
+
+def _check_chart(path: Path) -> None:
+    if not is_installed("matplotlib"):
+        raise ValueError("--chart needs matplotlib, which `pip install 'hotloop[plot]'` brings")
+    if path.suffix not in (".svg", ".png", ".pdf") or not os.access(path.parent, os.W_OK):
+        raise ValueError(f"--chart must be a .svg, .png or .pdf file in a folder that can be written, got {path}")
+
+
+def run(args: argparse.Namespace) -> None:
+    known = inspect.signature(catalogue.OPERATIONS.get(args.operation, lambda: None)).parameters
+    cases = catalogue.chosen(args.operation, {name: value for name, value in vars(args).items() if name in known})
+    if not 0 <= (seconds := 1.0 if args.seconds is None else args.seconds) <= 3600:
+        raise ValueError(f"--seconds must be from 0 to 3600, got {seconds}")
+    if args.operation != "all" and cases[0].missing:
+        raise ValueError(f"{args.operation} needs {' and '.join(cases[0].missing)}, which pip can install")
+    if args.chart:
+        _check_chart(args.chart)
+    keep_freed_memory()
+    machine, rows, shown = _machine(), [], sys.stderr if args.json else sys.stdout
+    print(f"{_described(machine)}\n\n{reports.HEAD}", file=shown, flush=True)
+    for case in [case for case in cases if not case.missing]:
+        contenders, checked = (race := case.build()).checked()
+        result = timing.rated(timing.best_times(contenders, seconds), race.flops, race.moved, race.dtype)
+        rows.append(reports.row(case, result, checked))
+        print(reports.line(rows[-1]), file=shown, flush=True)
+    if args.json:
+        print(json.dumps({"machine": machine, "results": rows}, indent=1))
+    elif summary := reports.summary(rows):
+        print(f"\n{summary}")
+    if args.chart:
+        reports.chart(rows, _described(machine), args.chart)

@@ -1,0 +1,157 @@
+"""Convolutions of real networks, beside PyTorch and, for inference, ONNX Runtime."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from hotloop import kernels
+from hotloop.kernels import checks, reference
+from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.cpu import threads
+
+from .races import Cases, F, Race, autograd, in_both_formats, normal, onnx, onnxruntime, torch
+from .timing import Contender
+
+PASSES = "forward", "dx", "dw"
+
+
+def conv(
+    shape: Shape = (8, 64, 56, 56), filters: int = 64, kernel: Shape = (3,), stride: int = 1,
+    padding: int | None = None, dilation: int = 1, groups: int = 1, dtype: str = "float32",
+    channels_first: bool = False, only: str | None = None,
+) -> Race:  # fmt: skip
+    """A convolution and both gradients, or only one of forward, dx and dw. By default, the padding keeps the size."""
+    taps, which = kernel * (len(shape) - 2 if len(kernel) == 1 else 1), only and checks.choice("only", only, PASSES)
+    pads = tuple(dilation * (size // 2) for size in taps) if padding is None else (padding,)
+    options: Any = {"stride": stride, "padding": pads if len(set(pads)) > 1 else pads[0], "dilation": dilation}
+    options["groups"] = checks.integer("groups", groups, 1)
+    x, w = normal(*shape, dtype=dtype), normal(filters, *[size // groups for size in shape[1:2]], *taps, dtype=dtype)
+    dy = normal(*kernels.conv(x, w, **options).shape, dtype=dtype)
+
+    def op(x: Any, w: Any) -> Any:
+        return getattr(F, f"conv{x.ndim - 2}d")(x, w, **options)
+
+    peers = in_both_formats(partial(_one_pass, op, which), dy, x, w) if which else autograd(op, dy, x, w)
+    if channels_first:
+        x, w, dy = map(np.ascontiguousarray, (x, w, dy))
+    forward, needs = only in (None, "forward"), (only in (None, "dx"), only in (None, "dw"), False)
+
+    def ours() -> list[Array]:
+        results = [kernels.conv(x, w, **options)] if forward else []
+        gradients = kernels.conv_backward(dy, x, w, needs=needs, **options) if any(needs) else ()
+        return [*results, *(gradient for gradient in gradients if gradient is not None)]
+
+    oracle = partial(reference.conv, x, w, **options) if forward else None
+    return Race(ours, peers, flops=2 * dy.size * w[0].size * (1 if only else 3), dtype=dtype, oracle=oracle)
+
+
+def _one_pass(op: Callable[..., Any], only: str, dy: Any, x: Any, w: Any) -> Contender:
+    if only == "forward":
+        return lambda: [op(x, w)]
+    leaf = (x if only == "dx" else w).requires_grad_()
+    return partial(torch.autograd.grad, op(x, w), leaf, dy, retain_graph=True)
+
+
+def transposed(
+    shape: Shape = (16, 128, 16, 16), filters: int = 64, kernel: int = 4, stride: int = 2, padding: int = 1
+) -> Race:
+    """A transposed convolution of images, and both gradients."""
+    x, w = normal(*shape), normal(*shape[1:2], filters, kernel, kernel)
+    options: Any = {"stride": stride, "padding": padding}
+    dy = normal(*kernels.conv_transpose(x, w, **options).shape)
+
+    def ours() -> Any:
+        gradients = kernels.conv_transpose_backward(dy, x, w, needs=(True, True, False), **options)
+        return kernels.conv_transpose(x, w, **options), *gradients[:2]
+
+    peers = autograd(lambda x, w: F.conv_transpose2d(x, w, **options), dy, x, w)
+    return Race(ours, peers, flops=6 * x.size * w[0].size, oracle=partial(reference.conv_transpose, x, w, **options))
+
+
+def inference(
+    side: int = 56, channels: int = 64, filters: int = 64, kernel: int = 3, stride: int = 1, groups: int = 1
+) -> Race:
+    """A convolution of one image. hotloop and ONNX Runtime pack their weights beforehand."""
+    options: Any = {"stride": stride, "groups": checks.integer("groups", groups, 1), "padding": kernel // 2}
+    x, w = normal(1, channels, side, side), normal(filters, channels // groups, kernel, kernel)
+    y, packed = kernels.conv(x, w, **options), kernels.pack(w)
+
+    def with_onnx() -> Contender:
+        make, settings = onnx.helper, onnxruntime.SessionOptions()
+        node = make.make_node("Conv", ["x", "w"], ["y"], strides=[stride] * 2, pads=[kernel // 2] * 4, group=groups)
+        ends = (
+            [make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, a.shape)] for name, a in (("x", x), ("y", y))
+        )
+        graph = make.make_graph([node], "conv", *ends, [onnx.numpy_helper.from_array(w, "w")])
+        model = make.make_model(graph, opset_imports=[make.make_opsetid("", 17)], ir_version=8)
+        settings.intra_op_num_threads = threads.get_num_threads()
+        session = onnxruntime.InferenceSession(model.SerializeToString(), settings, ["CPUExecutionProvider"])
+        return partial(session.run, None, {"x": np.ascontiguousarray(x)})
+
+    def with_torch() -> Contender:
+        return partial(F.conv2d, torch.tensor(x), torch.tensor(w), **options)
+
+    peers, oracle = (
+        {"torch-channels-last": with_torch, "onnxruntime": with_onnx},
+        partial(reference.conv, x, w, **options),
+    )
+    return Race(lambda: [kernels.conv(x, packed, **options)], peers, flops=2 * y.size * w[0].size, oracle=oracle)
+
+
+# Baidu's DeepBench: batch, width, height, channels, filters, the filter's width and height, padding and stride.
+_DEEPBENCH = [
+    (4, 700, 161, 1, 32, 20, 5, 0, 2), (4, 341, 79, 32, 32, 10, 5, 0, 2), (16, 480, 48, 1, 16, 3, 3, 1, 1),
+    (16, 120, 12, 32, 64, 3, 3, 1, 1), (8, 108, 108, 3, 64, 3, 3, 1, 2), (8, 54, 54, 64, 64, 3, 3, 1, 1),
+    (8, 56, 56, 128, 256, 3, 3, 1, 1), (8, 14, 14, 512, 512, 3, 3, 1, 1), (16, 28, 28, 192, 32, 5, 5, 2, 1),
+    (16, 7, 7, 832, 256, 1, 1, 0, 1),
+]  # fmt: skip
+# Version 1.5: the image's side, channels, filters, the filter's side and stride.
+_RESNET_50 = [
+    (224, 3, 64, 7, 2), (56, 64, 64, 3, 1), (56, 64, 256, 1, 1), (56, 256, 64, 1, 1), (56, 128, 128, 3, 2),
+    (28, 128, 128, 3, 1), (28, 512, 1024, 1, 2), (14, 256, 256, 3, 1), (14, 1024, 256, 1, 1), (7, 512, 512, 3, 1),
+]  # fmt: skip
+# Depthwise layers of versions 1 to 3: the image's side, channels, the filter's side and stride.
+_MOBILENET = [
+    (112, 32, 3, 1), (112, 64, 3, 2), (56, 128, 3, 1), (28, 256, 3, 1), (14, 512, 3, 1), (7, 1024, 3, 1),
+    (112, 96, 3, 2), (56, 144, 3, 1), (14, 576, 3, 2), (28, 120, 5, 1),
+]  # fmt: skip
+_RESNET_LAYERS = {f"ResNet-50 {n}, {c}>{k}, {r}x{r}/{s}": (n, c, k, r, s, 1) for n, c, k, r, s in _RESNET_50}
+_MOBILE_LAYERS = {f"MobileNet {n}, {c}, {r}x{r}/{s}": (n, c, c, r, s, c) for n, c, r, s in _MOBILENET}
+
+
+def _trained(layers: Mapping[str, Shape]) -> Cases:
+    return {name: partial(conv, (8, c, n, n), k, (r,), s, groups=g) for name, (n, c, k, r, s, g) in layers.items()}
+
+
+_DENSE = _trained(_RESNET_LAYERS) | {
+    f"DeepBench {n} x {w}x{h}, {c}>{k}, {fw}x{fh}/{s}": partial(conv, (n, c, h, w), k, (fh, fw), s, p)
+    for n, w, h, c, k, fw, fh, p, s in _DEEPBENCH
+}
+GROUPS: dict[str, Cases] = {
+    "3 x 3 convolution": {name: case for name, case in _DENSE.items() if name.endswith("3x3/1")},
+    "Other dense convolution": {name: case for name, case in _DENSE.items() if not name.endswith("3x3/1")},
+    "Depthwise convolution": _trained(_MOBILE_LAYERS),
+    "Convolution in float64": {
+        "ResNet-50 56, 64>64, float64": partial(conv, dtype="float64"),
+        "ResNet-50 14, 1024>256, float64": partial(conv, (8, 1024, 14, 14), 256, (1,), dtype="float64"),
+    },
+    "1-D, 3-D, grouped and channels-first convolution": {
+        "ResNet-50 56, 64>64, channels-first": partial(conv, channels_first=True),
+        "MobileNet 56, 128, channels-first": partial(conv, (8, 128, 56, 56), 128, channels_first=True, groups=128),
+        "ResNeXt 28, 32 groups of 8": partial(conv, (8, 256, 28, 28), 256, groups=32),
+        "Inception 35, 48>64, 5x5": partial(conv, (8, 48, 35, 35), 64, (5,)),
+        "WaveNet, dilation 1": partial(conv, (4, 64, 4000), 128),
+        "WaveNet, dilation 16": partial(conv, (4, 64, 4000), 128, dilation=16),
+        "3-D U-Net": partial(conv, (1, 32, 24, 40, 40), 32),
+        "one image 56, 256>256": partial(conv, (1, 256, 56, 56), 256),
+        "one image 56, 256, depthwise": partial(conv, (1, 256, 56, 56), 256, groups=256),
+    },
+    "Transposed convolution": {
+        "DCGAN 16, 128>64": partial(transposed),
+        "DCGAN 32, 64>3": partial(transposed, (16, 64, 32, 32), 3),
+    },
+    "ResNet-50's layers, one image": {name: partial(inference, *layer) for name, layer in _RESNET_LAYERS.items()},
+    "MobileNet's layers, one image": {name: partial(inference, *layer) for name, layer in _MOBILE_LAYERS.items()},
+}

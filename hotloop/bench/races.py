@@ -1,0 +1,99 @@
+"""What a case consists of: hotloop and its peers as functions that return the same arrays.
+
+Every contender allocates its own results and, unless the case says otherwise, packs its own weights.
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotloop.kernels.checks import Array
+
+from .timing import Contender, compare
+
+Peers = dict[str, Callable[[], Contender]]  # each makes its contender, and is named after its module
+Cases = dict[str, Callable[..., "Race"]]
+
+
+class _Lazy:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, name: str) -> Any:
+        vars(self)[name] = found = getattr(importlib.import_module(self._name), name)
+        return found
+
+
+# These are imported on first use.
+torch, nn, F, jax, jnp = map(_Lazy, ("torch", "torch.nn", "torch.nn.functional", "jax", "jax.numpy"))
+onnx, onnxruntime, tensorflow, transformers = map(_Lazy, ("onnx", "onnxruntime", "tensorflow", "transformers"))
+
+
+def is_installed(peer: str) -> bool:
+    modules = ["onnx", peer] if peer == "onnxruntime" else [peer.partition("-")[0]]
+    return all(map(importlib.util.find_spec, modules))
+
+
+class Race(NamedTuple):
+    ours: Contender
+    peers: Peers
+    flops: float = 0
+    moved: float = 0  # bytes that must be read and written, where memory is the limit
+    dtype: str = "float32"
+    steps_to_check: int = 1  # of contenders that change their own state
+    oracle: Contender | None = None  # the first result by the reference, for where no peer is installed
+
+    def checked(self) -> tuple[dict[str, Contender], list[str]]:
+        """The contenders that are installed, and whose results ours were compared with. This compiles everything."""
+        contenders = {"hotloop": self.ours} | {name: make() for name, make in self.peers.items() if is_installed(name)}
+        compared = contenders
+        if len(contenders) == 1 and self.oracle is not None:
+            compared = {"hotloop": lambda: self.ours()[0], "reference": self.oracle}
+        for _ in range(self.steps_to_check if compared is contenders else 1):
+            compare(compared)
+        return contenders, list(compared)[1:] if self.steps_to_check else []
+
+
+def normal(*shape: int, dtype: str = "float32") -> Array:
+    """Random values, channels-last if they are images."""
+    values = np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+    return np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1) if len(shape) > 2 else values
+
+
+def with_gradients(op: Callable[..., Any], dy: Any, *leaves: Any) -> Contender:
+    """PyTorch's value and gradients."""
+    leaves = tuple(leaf.requires_grad_() for leaf in leaves)
+    return lambda: (y := op(*leaves), *torch.autograd.grad(y, leaves, dy))
+
+
+def in_both_formats(make: Callable[..., Contender], *arrays: Array) -> Peers:
+    """`make(*tensors)`: contiguous, and if they are images, as they are."""
+    peers: Peers = {"torch": lambda: make(*(torch.from_numpy(array).contiguous() for array in arrays))}
+    if arrays[0].ndim > 2:
+        peers["torch-channels-last"] = lambda: make(*(torch.from_numpy(array).clone() for array in arrays))
+    return peers
+
+
+def autograd(op: Callable[..., Any], dy: Array, *inputs: Array) -> Peers:
+    return in_both_formats(lambda *tensors: with_gradients(op, *tensors), dy, *inputs)
+
+
+def jitted(function: Callable[..., Any], dy: Any, *inputs: Any) -> Contender:
+    """JAX's value and gradients, as one compiled call."""
+
+    def both(dy: Any, *inputs: Any) -> Any:
+        y, pull = jax.vjp(function, *inputs)
+        return y, *pull(dy)
+
+    with jax.enable_x64():
+        arguments = jax.device_put((dy, *inputs))
+        compiled = jax.jit(both).lower(*arguments).compile()
+
+    def run() -> Any:
+        with jax.enable_x64():
+            return jax.block_until_ready(compiled(*arguments))
+
+    return run if dy.dtype == np.float64 else lambda: jax.block_until_ready(compiled(*arguments))

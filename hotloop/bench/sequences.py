@@ -1,0 +1,159 @@
+"""Recurrent layers, forward and all gradients, beside PyTorch and JAX's compiled scan."""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from hotloop import kernels
+from hotloop.kernels import checks, reference
+from hotloop.kernels.checks import Array
+
+from .races import Cases, Race, jax, jitted, jnp, nn, torch
+from .timing import Contender
+
+
+# The cells, written once for the functions `f` of any contender.
+def _lstm(f: Any, x: Any, r: Any, h: Any, state: Any, p: Any) -> Any:
+    c = f.sigmoid(x[1] + r[1]) * state[0] + f.sigmoid(x[0] + r[0]) * f.tanh(x[2] + r[2])
+    return f.sigmoid(x[3] + r[3]) * f.tanh(c), (c,)
+
+
+def _gru(f: Any, x: Any, r: Any, h: Any, state: Any, p: Any) -> Any:
+    new = f.tanh(x[2] + f.sigmoid(x[0] + r[0]) * r[2])
+    return new + f.sigmoid(x[1] + r[1]) * (h - new), ()
+
+
+def _coupled(f: Any, x: Any, r: Any, h: Any, state: Any, p: Any) -> Any:
+    """The cell of examples/own_cell.py."""
+    keep = f.sigmoid(x[0] + r[0])
+    c = keep * state[0] + (1 - keep) * f.tanh(x[1] + r[1])
+    return f.sigmoid(x[2] + r[2] + p[0] * c) * f.tanh(c), (c,)
+
+
+# The step, and its gates, states and params.
+CELLS: dict[str, Any] = {"lstm": (_lstm, 4, 1, 0), "gru": (_gru, 3, 0, 0), "own": (_coupled, 3, 1, 1)}
+
+
+def operands(cell: str, dtype: str, steps: int, batch: int, hidden: int) -> tuple[Array, Array, Array, Array, Array]:
+    """dy and x, which are time-major, both weights, and the params."""
+    rng, (_, gates, _, params) = np.random.default_rng(hidden), CELLS[checks.choice("cell", cell, list(CELLS))]
+    weights = rng.uniform(-1, 1, (2, gates * hidden, hidden)) / checks.integer("hidden", hidden, 1) ** 0.5
+    arrays = *rng.standard_normal((2, steps, batch, hidden)), *weights, rng.standard_normal((params, hidden))
+    dy, x, w_ih, w_hh, table = (array.astype(dtype) for array in arrays)
+    return dy, x, w_ih, w_hh, table
+
+
+def _ours(cell: str, dy: Any, x: Any, w_ih: Any, w_hh: Any, params: Any, **options: Any) -> Contender:
+    name, (step, *sizes) = "recurrent" if cell == "own" else cell, CELLS[cell]
+    forward, backward = getattr(kernels, name), getattr(kernels, f"{name}_backward")
+    if cell == "own":
+        forward = partial(forward, kernels.cell(*sizes)(partial(step, kernels.math)), params=params)
+
+    def run() -> Any:
+        out = forward(x.swapaxes(0, 1), w_ih, w_hh, **options)
+        dx, dw_ih, dw_hh, *_ = backward(dy.swapaxes(0, 1), out.saved)
+        return out.y.swapaxes(0, 1), dx.swapaxes(0, 1), dw_ih, dw_hh
+
+    return run
+
+
+def with_torch(
+    cell: str, dy: Any, x: Any, w_ih: Any, w_hh: Any, params: Any, lengths: Any = None, change: Any = lambda own: own
+) -> Contender:
+    """The module where there is one, and otherwise a loop."""
+    dy, params, (step, gates, states, _) = torch.from_numpy(dy), torch.from_numpy(params), CELLS[cell]
+    x, w_ih, w_hh = (nn.Parameter(torch.from_numpy(a)) for a in (x, w_ih, w_hh))
+
+    def loop(x: Any) -> Any:
+        h, state, ys = torch.zeros_like(x[0]), [torch.zeros_like(x[0])] * states, []
+        for z in x @ w_ih.T:
+            h, state = step(torch, z.chunk(gates, 1), (h @ w_hh.T).chunk(gates, 1), h, state, params)
+            ys.append(h)
+        return torch.stack(ys), h
+
+    layer: Any = loop
+    if cell != "own":
+        layer = change(getattr(nn, cell.upper())(x.shape[2], x.shape[2], bias=False, dtype=x.dtype))
+        layer.weight_ih_l0, layer.weight_hh_l0 = w_ih, w_hh
+
+    def run() -> Any:
+        y = layer(x if lengths is None else nn.utils.rnn.pack_padded_sequence(x, lengths))[0]
+        y = y if lengths is None else nn.utils.rnn.pad_packed_sequence(y)[0]
+        return y, *torch.autograd.grad(y, (x, w_ih, w_hh), dy)
+
+    return run
+
+
+def with_jax(cell: str, dy: Any, x: Any, w_ih: Any, w_hh: Any, params: Any) -> Contender:
+    (step, gates, states, _), f = CELLS[cell], SimpleNamespace(sigmoid=jax.nn.sigmoid, tanh=jnp.tanh)
+
+    def forward(x: Any, w_ih: Any, w_hh: Any) -> Any:
+        def advance(carried: Any, z: Any) -> Any:
+            carried = step(f, *(jnp.split(v, gates, 1) for v in (z, carried[0] @ w_hh)), *carried, params)
+            return carried, carried[0]
+
+        zeros = jnp.zeros_like(x[0])
+        return jax.lax.scan(advance, (zeros, (zeros,) * states), x @ w_ih)[1]
+
+    both = jitted(forward, dy, x, w_ih.T.copy(), w_hh.T.copy())
+
+    def run() -> Any:
+        y, dx, *weights = both()
+        return y, dx, *(np.asarray(w).T for w in weights)
+
+    return run
+
+
+def flops(cell: str, rows: int, hidden: int) -> int:
+    return 12 * CELLS[cell][1] * rows * hidden**2
+
+
+def layer(cell: str, steps: int = 50, batch: int = 24, hidden: int = 200, dtype: str = "float32") -> Race:
+    """A recurrent layer with as many inputs as units, and all gradients."""
+    _, x, w_ih, w_hh, _ = arrays = operands(cell, dtype, steps, batch, hidden)
+    peers: Any = {"torch": partial(with_torch, cell, *arrays), "jax": partial(with_jax, cell, *arrays)}
+    oracle = None if cell == "own" else lambda: getattr(reference, cell)(x.swapaxes(0, 1), w_ih, w_hh)[0].swapaxes(0, 1)
+    return Race(_ours(cell, *arrays), peers, flops(cell, steps * batch, hidden), dtype=dtype, oracle=oracle)
+
+
+def falling_lengths(steps: int, batch: int, shortest: float) -> list[int]:
+    return np.linspace(steps, max(steps * checks.share("shortest", shortest), 1), batch).astype(int).tolist()
+
+
+def packed(cell: str = "lstm", steps: int = 50, batch: int = 32, hidden: int = 256, shortest: float = 0.5) -> Race:
+    """A layer with a mask, beside packed sequences. The lengths go from all of the steps down to a share of them."""
+    arrays = operands(checks.choice("cell", cell, ("lstm", "gru")), "float32", steps, batch, hidden)
+    lengths = falling_lengths(steps, batch, shortest)
+    ours = _ours(cell, *arrays, mask=np.arange(steps) < np.c_[lengths])
+    return Race(ours, {"torch": lambda: with_torch(cell, *arrays, lengths=lengths)}, flops(cell, sum(lengths), hidden))
+
+
+def saturated(value: float = 0.1) -> Race:
+    """An LSTM whose equal weights drive the gates to 0 or 1, through numbers that would be subnormal."""
+    _, x, w_ih, w_hh, _ = arrays = operands("lstm", "float32", 100, 8, 512)
+    x[...], w_ih[...], w_hh[...] = value, -0.1, -0.1
+    peers: Any = {"torch": partial(with_torch, "lstm", *arrays)}
+    return Race(_ours("lstm", *arrays), peers, flops("lstm", 800, 512), steps_to_check=0)
+
+
+_SHAPES = (100, 1, 96), (100, 16, 64), (50, 24, 200), (25, 64, 512)  # steps, batch, hidden
+
+
+def _cases(cell: str, shapes: Any = _SHAPES, dtype: str = "float32") -> Cases:
+    return {f"{cell} {t} x {n} x {h}, {dtype}": partial(layer, cell, t, n, h, dtype) for t, n, h in shapes}
+
+
+GROUPS: dict[str, Cases] = {
+    "LSTM": _cases("lstm"),
+    "GRU": _cases("gru"),
+    "A cell of one's own": _cases("own"),
+    "LSTM and GRU in float64": _cases("lstm", _SHAPES[1:3], "float64") | _cases("gru", _SHAPES[1:3], "float64"),
+    "LSTM and GRU with lengths": {
+        f"{cell}, {name}": partial(packed, cell, shortest=share)
+        for cell in ("lstm", "gru")
+        for name, share in (("full", 1), ("three quarters full", 0.5))
+    },
+    "LSTM with saturated gates": {f"inputs {value}": partial(saturated, value) for value in (0.1, -0.1)},
+}

@@ -1,0 +1,99 @@
+"""A race: results are compared, and then the contenders take turns."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotloop.kernels import checks
+
+from . import limits
+
+Contender = Callable[[], Any]  # gives an array, or a sequence of them
+_TURN, _LEAST_TURNS = 0.03, 3  # a turn's seconds
+
+
+class Result(NamedTuple):
+    """Of a race. It prints as a line."""
+
+    seconds: dict[str, float]  # each contender's best; the first is the one that the rest is about
+    rate: float | None  # operations, or else bytes, in a second
+    unit: str | None  # "FLOP/s" or "B/s"
+    share: float | None  # the rate over this machine's limit
+
+    @property
+    def peer(self) -> str | None:
+        """The fastest of the others."""
+        return min(list(self.seconds)[1:], key=self.seconds.__getitem__, default=None)
+
+    @property
+    def ratio(self) -> float | None:
+        """Its time over the first's."""
+        return None if self.peer is None else self.seconds[self.peer] / next(iter(self.seconds.values()))
+
+    def __str__(self) -> str:
+        name, seconds = next(iter(self.seconds.items()))
+        parts = [f"{name}: {seconds * 1e3:.3g} ms"]
+        if self.rate is not None:
+            parts.append(f"{self.rate / 1e9:.3g} G{self.unit}, {self.share:.0%} of the limit")
+        return ", ".join(parts + [f"{self.ratio or 0:.2f}x the speed of {self.peer}"] * (self.peer is not None))
+
+
+def _arrays(results: Any) -> list[np.ndarray[Any, Any]]:
+    each = results if isinstance(results, tuple | list) else [results]
+    return [np.array(own.detach() if hasattr(own, "detach") else own) for own in each]
+
+
+def compare(contenders: Mapping[str, Contender]) -> None:
+    """Runs each once. The first's results must be within rounding of the others', who round too."""
+    (name, ours), *others = ((name, _arrays(run())) for name, run in contenders.items())
+    for peer, theirs in others:
+        if (shapes := [own.shape for own in ours]) != (expected := [own.shape for own in theirs]):
+            raise ValueError(f"{name} and {peer} must give the same results, got shapes {shapes} and {expected}")
+        for i, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+            limit = (2e-4 if np.float32 in (a.dtype, b.dtype) else 1e-10) * np.abs(b).max(initial=0)
+            if not (error := np.abs(a - b).max(initial=0)) <= limit:
+                raise ValueError(f"{name} and {peer} must give the same results, but result {i} is off by {error:.3g}")
+
+
+def best_times(contenders: Mapping[str, Contender], seconds: float) -> dict[str, float]:
+    best, turns, end = dict.fromkeys(contenders, math.inf), 0, time.perf_counter() + seconds
+    while turns < _LEAST_TURNS or time.perf_counter() < end:
+        for name, run in contenders.items():
+            time.sleep(0.15 if "numpy" in contenders else 0.02)  # until the last one's threads have stopped spinning
+            calls, until = 0, time.perf_counter() + _TURN
+            while (start := time.perf_counter()) < until or calls < 2:
+                run()
+                best[name], calls = min(best[name], time.perf_counter() - start), calls + 1
+        turns += 1
+    return best
+
+
+def rated(seconds: dict[str, float], flops: float, moved: float, dtype: str) -> Result:
+    if not (flops or moved):
+        return Result(seconds, None, None, None)
+    rate = (flops or moved) / next(iter(seconds.values()))
+    limit = limits.peak_flops(dtype) if flops else limits.peak_bandwidth()
+    return Result(seconds, rate, "FLOP/s" if flops else "B/s", rate / limit)
+
+
+def race(
+    contenders: Mapping[str, Contender],
+    *,
+    flops: float = 0,
+    moved: float = 0,
+    dtype: str = "float32",
+    seconds: float = 1.0,
+) -> Result:
+    """Check that some functions give the same arrays, and time them. The first is yours, and the others are its peers.
+
+    For a rate, give a call's operations as `flops`, or else the bytes that it must read and write as `moved`.
+    """
+    if not isinstance(contenders, Mapping) or not contenders or not all(map(callable, contenders.values())):
+        raise TypeError(f"contenders must be a dict of functions without arguments, by name; got {contenders!r}")
+    flops, moved = checks.number("flops", flops, 0), checks.number("moved", moved, 0)
+    seconds, dtype = checks.number("seconds", seconds, 0), checks.choice("dtype", dtype, limits.DTYPES)
+    compare(contenders)
+    return rated(best_times(contenders, seconds), flops, moved, dtype)

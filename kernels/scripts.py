@@ -1,0 +1,99 @@
+"""A call's launches, written down to be made again for other arrays of the same shapes and strides, with no checks.
+
+This suits a function whose launches follow from those and from its options, never from what its arrays hold.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import layout
+from .checks import REALS, Array, DType
+from .cpu.launcher import Kernel, Schedule, listening
+from .cpu.memory import data_address
+
+
+def _maker(array: Array) -> Callable[[], Array]:
+    if array.nbytes > layout.SMALL_BYTES:
+        return functools.partial(layout.empty, array.shape, array.dtype, layout.order_of(array))
+    new: Any = np.ndarray
+    return functools.partial(new, array.shape, array.dtype, None, 0, array.strides)
+
+
+def is_plain(array: Array) -> bool:
+    return bool(array.size) and array.dtype in REALS and layout.is_dense(array, layout.order_of(array))
+
+
+class Script:
+    """`run(inputs)` takes a list, of arrays or ctypes objects, and appends the arrays that the call has made."""
+
+    def __init__(self, inputs: Sequence[Array]) -> None:
+        self._seen, self._count = list(inputs), len(inputs)  # kept alive, so that each has an address of its own
+        self._makers: list[Callable[[], Array]] = []
+        self._constants: list[Any] = []
+        self._steps: list[tuple[Callable[..., None], Callable[[list[Any]], Any]]] = []
+        self._usable = all(map(is_plain, inputs)) and len({*map(data_address, inputs)}) == len(inputs)
+
+    def place_of(self, array: Array) -> int:
+        """In the list that `run` leaves."""
+        for place, known in enumerate(self._seen):
+            if data_address(known) == data_address(array):
+                self._usable &= known.nbytes == array.nbytes
+                return place
+        self._usable &= is_plain(array) and not any(np.may_share_memory(array, known) for known in self._seen)
+        self._seen.append(array)
+        self._makers.append(_maker(array))
+        return len(self._seen) - 1
+
+    def launched(self, kernel: Kernel, dtype: DType, schedule: Schedule, args: tuple[Any, ...]) -> None:
+        """Tables of integers, and arrays on the memory of `bytes`, are constants."""
+        places = []
+        for own in args:
+            if type(own) is np.ndarray and own.dtype != np.int64 and not isinstance(getattr(own, "base", None), bytes):
+                places.append(self.place_of(own))
+            else:
+                self._constants.insert(0, own)
+                places.append(-len(self._constants))
+        self._steps.append((kernel.prepared(dtype, schedule), operator.itemgetter(*places)))
+
+    def record(self, call: Callable[[], Any]) -> Any:
+        outer, listening.listener = listening.listener, self
+        try:
+            return call()
+        finally:
+            listening.listener = outer
+
+    def shaped_like(self, result: Array) -> int:
+        """The place of a result. A kernel may have seen it in another shape."""
+        if (place := self.place_of(result)) < self._count:
+            self._usable = False
+        else:
+            self._makers[place - self._count] = _maker(result)
+        return place
+
+    def proved(self, written: Sequence[Array]) -> bool:
+        """Ends the recording. Tells whether the launches alone give these results, in memory that starts as NaN."""
+        seen, self._seen = self._seen, []
+        places = {data_address(array): place for place, array in enumerate(seen)}
+        if not self._usable or not all(data_address(array) in places for array in written):
+            return False
+        values = seen[: self._count] + [make() for make in self._makers]
+        for place in (places[data_address(array)] for array in written):
+            values[place] = _maker(seen[place])() if place < self._count else values[place]
+        for old, new in zip(seen, values, strict=True):
+            if old is not new:
+                new.fill(np.nan)
+        for launch, pick in self._steps:
+            launch(*pick(values + self._constants))
+        return all(np.array_equal(values[places[data_address(array)]], array) for array in written)
+
+    def run(self, values: list[Any]) -> list[Any]:
+        for make in self._makers:
+            values.append(make())
+        values += self._constants
+        for launch, pick in self._steps:
+            launch(*pick(values))
+        return values
