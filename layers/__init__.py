@@ -26,6 +26,7 @@ from .feedforward import (
 )
 from .frozen import FrozenLayer, FrozenLayerWithBackprop, FrozenVertex
 from .graph import ComputationGraph
+from .join_vertices import ElementWiseVertex, L2Vertex, MergeVertex, StackVertex
 from .normalization import BatchNormalization, LocalResponseNormalization
 from .output import (
     BaseOutputLayer,
@@ -56,21 +57,17 @@ from .samediff import SameDiffGraphVertex, SameDiffLambdaLayer, SameDiffLambdaVe
 from .tape_output import OCNNOutputLayer, SameDiffOutputLayer
 from .time_vertices import DuplicateToTimeSeriesVertex, LastTimeStepVertex, ReverseTimeSeriesVertex
 from .trainable import ParamSpec, Trainable
-from .vertex import GraphVertex, InputVertex, LayerVertex
-from .vertices import (
-    ElementWiseVertex,
+from .unary_vertices import (
     L2NormalizeVertex,
-    L2Vertex,
-    MergeVertex,
     PoolHelperVertex,
     PreprocessorVertex,
     ReshapeVertex,
     ScaleVertex,
     ShiftVertex,
-    StackVertex,
     SubsetVertex,
     UnstackVertex,
 )
+from .vertex import GraphVertex, InputVertex, LayerVertex
 from .wrappers import (
     BidirectionalLayer,
     GravesBidirectionalLSTM,

@@ -39,7 +39,7 @@ class Pretrainable(TapeLayer):
         return dense_shape(input_shape, self.n_out)
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return mask if x.ndim == 3 else masks.per_example(mask)
+        return masks.per_row(mask, x)
 
     @abstractmethod
     def _encode(self, x: Variable, params: Params) -> Variable: ...

@@ -58,7 +58,7 @@ class Affine(Layer):
         return {"W": weight, "b": bias(self.n_out)} if self.has_bias else {"W": weight}
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return mask if x.ndim == 3 else masks.per_example(mask)
+        return masks.per_row(mask, x)
 
     def _affine(self, x: Array, activation: ActivationLike, key: str = "b") -> tuple[Array, Pull]:
         """`key` is that of the bias."""
@@ -224,9 +224,7 @@ class RepeatVector(TapeLayer):
         checks.integer("n", self.n, 1)
 
     def output_shape(self, input_shape: Dims) -> Dims:
-        if len(input_shape) != 1:
-            raise ValueError(f"the input must be a vector of features, got shape {input_shape}")
-        return int(self.n), *input_shape
+        return int(self.n), *shapes.vector(input_shape)
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
         return masks.per_example(mask).repeat(self.n, axis=1)

@@ -24,6 +24,11 @@ def per_example(mask: Array) -> Array:
     return mask.any(axis=tuple(range(1, mask.ndim))).reshape(-1, 1)
 
 
+def per_row(mask: Array, x: Array) -> Array:
+    """For each row of a dense product of x: a step of a sequence, or else an example."""
+    return mask if x.ndim == 3 else per_example(mask)
+
+
 def fitted(mask: Array | None, y: Array) -> Array | None:
     """The mask that a layer hands on, if it suits the layer's outputs. Vectors keep what is left of each example."""
     if mask is None:

@@ -14,8 +14,8 @@ from . import batches, context, fusion, settings
 from .autoencoders import Pretrainable
 from .batches import Batch, one_or_all
 from .execution import Execution
+from .intake import Intake
 from .recurrent import RecurrentLayer
-from .structure import Structure
 from .targets import Target
 from .trainable import Slot
 from .unit import Result
@@ -65,7 +65,7 @@ def _total(values: Array) -> Array:
     return sums.total_array(layout.dense(values, layout.order_of(values)))
 
 
-class Network(Structure):
+class Network(Intake):
     """`x` is an array, or for several inputs a list or a dict by name; so are `y`, by output layer, and the masks.
 
     `mask` marks with 0 the steps, pixels or examples that are absent. `label_mask` multiplies their losses.
@@ -112,8 +112,7 @@ class Network(Structure):
 
     def output(self, x: Any, *, mask: Any = None) -> Any:
         """The outputs for a batch, in inference mode: an array, or a list for a graph with several."""
-        outputs = self._outputs(self._inputs(x, mask))
-        return one_or_all(outputs)
+        return one_or_all(self._outputs(self._inputs(x, mask)))
 
     def feed_forward(self, x: Any, *, mask: Any = None) -> dict[str, Array]:
         """The outputs of every layer or vertex by its name, in inference mode."""

@@ -135,9 +135,9 @@ class Objective:
     def losses(self, logits: Array, labels: Array, weights: Array | None = None) -> Array:
         """An array whose entries for each example add up to its loss."""
         values = kernels.loss(**self._arguments(logits, labels, weights)[0], reduction="none")
-        return (
-            np.broadcast_to(values, len(logits)).copy() if self._name == "fmeasure" else values
-        )  # each has that of the whole batch
+        if self._name == "fmeasure":  # each example has that of the whole batch
+            return np.broadcast_to(values, len(logits)).copy()
+        return values
 
     def gradient(self, logits: Array, labels: Array, weights: Array | None = None, upstream: Any = None) -> Array:
         """At the logits: of the sum of the losses, each times its entry of `upstream`."""

@@ -107,9 +107,7 @@ class FeedForwardToRnn(TapeLayer):
     _changes_rows = True
 
     def output_shape(self, input_shape: Dims) -> Dims:
-        if len(input_shape) != 1:
-            raise ValueError(f"the input must be a vector of features, got shape {input_shape}")
-        return None, *input_shape
+        return None, *shapes.vector(input_shape)
 
     def _split(self, rows: int) -> tuple[int, int]:
         count = context.current().rows or rows

@@ -30,6 +30,12 @@ def with_features(shape: Dims, count: int) -> Dims:
     return (shape[0], int(count)) if len(shape) == 2 else (int(count), *shape[1:])
 
 
+def vector(shape: Dims) -> Dims:
+    if len(shape) != 1:
+        raise ValueError(f"the input must be a vector of features, got shape {shape}")
+    return shape
+
+
 def size(shape: Dims) -> int:
     if None in shape:
         raise ValueError(f"the input must have a fixed size, got shape {shape}")

@@ -1,20 +1,15 @@
 """The update step and the training loop. See docs/training.md and docs/loop.md."""
 
-from .callbacks import (
-    CSVLogger,
-    EarlyStopping,
-    LearningRateScheduler,
-    ModelCheckpoint,
-    ReduceLROnPlateau,
-    TerminateOnNaN,
-)
 from .history import History
 from .hooks import Callback
 from .loop import evaluate, fit, model_iteration, predict
 from .pretraining import pretrain
+from .rates import LearningRateScheduler, ReduceLROnPlateau
 from .sources import OwnBatches
 from .step import train_on_batch
+from .stopping import EarlyStopping, TerminateOnNaN
 from .update import apply_gradients
+from .writing import CSVLogger, ModelCheckpoint
 
 __all__ = [
     "CSVLogger", "Callback", "EarlyStopping", "History", "LearningRateScheduler", "ModelCheckpoint", "OwnBatches",

@@ -55,15 +55,6 @@ class Callback:
     def on_predict_batch_end(self, batch: int, logs: Logs) -> None: ...
 
 
-def checked_callbacks(given: Any) -> list[Callback]:
-    if not isinstance(given, list | tuple | None):
-        raise TypeError(f"callbacks must be a list, got {type(given).__name__}")
-    for index, callback in enumerate(given or ()):
-        if not isinstance(callback, Callback):
-            raise TypeError(f"callbacks[{index}] must be an instance of training.Callback, got {callback!r}")
-    return list(given or ())
-
-
 def overrides(callback: Callback, hook: str) -> bool:
     older = hook.replace("train_batch", "batch")
     return any(

@@ -11,12 +11,12 @@ from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
 from . import mpi, sources
-from .callbacks import ModelCheckpoint, check_keys
+from .callbacks import check_keys, checked_callbacks
 from .columns import is_column
 from .epochs import Plan, Training
 from .examples import Given, Reader
 from .history import History
-from .hooks import Callback, Hooks, checked_callbacks, overrides
+from .hooks import Callback, Hooks
 from .interrupts import Guard
 from .metrics import resolve
 from .ordering import checked_shuffle
@@ -74,15 +74,6 @@ def _check_repeats(name: str, source: Source | None, argument: str, steps: int |
         )
 
 
-def _ordered(callbacks: list[Callback]) -> list[Callback]:
-    """As listed; but a checkpoint waits for the callbacks whose states it saves, best-only checkpoints among them."""
-    saving = [isinstance(callback, ModelCheckpoint) for callback in callbacks]
-    end = max((i + 1 for i, c in enumerate(callbacks) if overrides(c, "state_dict") and not saving[i]), default=0)
-    moved = [callbacks[i] for i in sorted(range(end), key=saving.__getitem__)] + callbacks[end:]
-    savers = iter(sorted((c for c in moved if isinstance(c, ModelCheckpoint)), key=lambda c: not c.save_best_only))
-    return [next(savers) if isinstance(callback, ModelCheckpoint) else callback for callback in moved]
-
-
 def _options(opt: Optimizer) -> list[Any]:
     """What ranks must agree on. They take the rates from the first."""
     return [
@@ -136,10 +127,7 @@ def model_iteration(
         argument = "steps_per_epoch" if training else "steps"
         steps = _count(argument, steps_per_epoch if steps is None else steps)
         size, verbose = _count("batch_size", batch_size) or _BATCH_SIZE, checked_verbose(verbose)
-        listed, split = (
-            _ordered(checked_callbacks(callbacks)),
-            checks.number("validation_split", validation_split, 0, 1),
-        )
+        listed, split = checked_callbacks(callbacks), checks.number("validation_split", validation_split, 0, 1)
         opt, epochs = check_optimizer(net, opt) if training else None, checks.integer("epochs", epochs, 0)
         if not (isinstance(initial_epoch, str) and initial_epoch == "auto"):
             initial_epoch = _count("initial_epoch", initial_epoch, 0)

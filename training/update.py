@@ -151,9 +151,13 @@ def apply_gradients(net: Trainable, opt: Optimizer, batch_size: int) -> None:
     update(net, check_optimizer(net, opt), batch_size)
 
 
+def _scale_gradients(slots: list[Slot], share: float) -> None:
+    for span in runs(slots):
+        _scale(slots[0].vectors[1][span], share)
+
+
 def _step_with_settings(learning: list[Slot], special: _Special, opt: Optimizer, share: float) -> None:
-    for span in runs([slot for slot in learning if slot not in special.sparse]):
-        _scale(learning[0].vectors[1][span], share)
+    _scale_gradients([slot for slot in learning if slot not in special.sparse], share)
     for gradient in special.sparse.values():
         _scale(gradient.values.ravel(), share)
     special.before_step()
@@ -170,8 +174,7 @@ def update(net: Trainable, opt: Optimizer, batch_size: int) -> None:
     if special := [slot for slot in learning if slot.settings or slot.rows is not None]:
         _step_with_settings(learning, _Special(special, opt), opt, factor)
     else:
-        for span in runs(learning):
-            _scale(learning[0].vectors[1][span], factor)
+        _scale_gradients(learning, factor)
         opt.step()
     if statistics := [slot for slot in net._slots.values() if slot.parameter is None and not slot.frozen]:
         for slot in statistics:

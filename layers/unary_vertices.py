@@ -1,4 +1,4 @@
-"""The vertices that join, cut and reshape arrays. Axes count from the batch axis."""
+"""The vertices that cut, scale or reshape one input. Axes count from the batch axis."""
 
 import dataclasses
 import math
@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
-import numpy as np
-
 from hotloop.kernels import checks
 from hotloop.kernels.checks import Array
 from hotloop.kernels.math import maximum, sqrt
-from hotloop.kernels.tracing import Real, redefined
 
 from . import masks as masking
 from . import shapes, tape
@@ -23,27 +20,6 @@ from .unit import Result, Unit
 from .variable import Variable
 from .vertex import ChainingVertex, Masks, expect_inputs
 
-Inputs = list[Variable]
-
-
-def _common(given: Sequence[Dims], free: Sequence[int] = (), broadcast: bool = False) -> list[Any]:
-    """The shape that the inputs share, with None on the `free` axes of an example."""
-    result, need = [], "shapes that broadcast" if broadcast else "one shape"
-    error = ValueError(f"the inputs must have {need}{''.join(f' but for axis {i + 1}' for i in free)}; got {given}")
-    if len({len(shape) for shape in given}) != 1:
-        raise error
-    for axis, lengths in enumerate(zip(*given, strict=True)):
-        known = set(lengths) - ({None, 1} if broadcast else {None})
-        if axis not in free and len(known) > 1:
-            raise error
-        result.append(None if axis in free else known.pop() if known else None if None in lengths else 1)
-    return result
-
-
-def _full_masks(inputs: Sequence[Array], masks: Masks) -> list[Array]:
-    """For sequences."""
-    return [np.ones(x.shape[:2], bool) if mask is None else mask for x, mask in zip(inputs, masks, strict=True)]
-
 
 class _OfOne(TapeVertex):
     def output_shape(self, *given: Dims) -> Dims:
@@ -52,72 +28,6 @@ class _OfOne(TapeVertex):
 
     def _shape(self, shape: Dims) -> Dims:
         return shape
-
-
-@dataclasses.dataclass(eq=False)
-class MergeVertex(TapeVertex):
-    """Concatenates its inputs along `axis`: by default their features or channels."""
-
-    axis: int | None = None
-
-    def _axis(self, ndim: int) -> int:
-        axis = shapes.feature_axis(ndim) if self.axis is None else checks.axes("axis", [self.axis], ndim)[0]
-        if not 0 < axis < ndim:
-            raise ValueError(f"axis must be one of an example's, got {axis}: StackVertex joins batches")
-        return axis
-
-    def output_shape(self, *given: Dims) -> Dims:
-        axis = self._axis(len(given[0]) + 1) - 1
-        shape = _common(given, [axis])
-        lengths = [own[axis] for own in given]
-        return *shape[:axis], None if None in lengths else sum(lengths), *shape[axis + 1 :]
-
-    def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
-        ndim, axis = inputs[0].ndim, self._axis(inputs[0].ndim)
-        if axis == shapes.feature_axis(ndim):
-            return masking.union([m if m is None or ndim < 4 else m.max(axis=1, keepdims=True) for m in masks])
-        if ndim == 3:
-            return np.concatenate(_full_masks(inputs, masks), 1)
-        pairs = zip(inputs, masks, strict=True)
-        return np.concatenate([np.broadcast_to(True if m is None else m, x.shape) for x, m in pairs], axis)
-
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
-        return tape.concatenate(inputs, self._axis(inputs[0].ndim))
-
-
-def _product(first: Real, *rest: Real) -> Real:
-    return first * _product(*rest) if rest else first
-
-
-def _largest(first: Real, *rest: Real) -> Real:
-    return maximum(first, _largest(*rest)) if rest else first
-
-
-@dataclasses.dataclass(eq=False)
-class ElementWiseVertex(TapeVertex):
-    """`op` is "add", "subtract" (of two inputs), "product", "average" or "max". The inputs broadcast."""
-
-    op: str = "add"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.choice("op", self.op, ("add", "subtract", "product", "average", "max"))
-
-    def _replays(self) -> bool:
-        return True
-
-    def output_shape(self, *given: Dims) -> Dims:
-        if self.op == "subtract":
-            expect_inputs(given, 2)
-        return tuple(_common(given, broadcast=True))
-
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
-        if self.op == "subtract":
-            return inputs[0] - inputs[1]
-        if self.op in ("product", "max"):
-            return tape.elementwise(_product if self.op == "product" else _largest, *inputs)
-        total = sum(inputs[1:], inputs[0])
-        return total if self.op == "add" else total * (1 / len(inputs))
 
 
 @dataclasses.dataclass(eq=False)
@@ -136,38 +46,9 @@ class SubsetVertex(_OfOne):
         (mask,) = masks
         return mask[:, self.first : self.last + 1] if mask is not None and mask.ndim > 2 and mask.shape[1] > 1 else mask
 
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
+    def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         (x,) = inputs
         return x[*[slice(None)] * shapes.feature_axis(x.ndim), self.first : self.last + 1]
-
-
-@dataclasses.dataclass(eq=False)
-class StackVertex(TapeVertex):
-    """Concatenates its inputs along the batch axis. Shorter sequences are padded with zeros.
-
-    If any input has a mask, the padding is masked.
-    """
-
-    _changes_rows = True
-
-    def output_shape(self, *given: Dims) -> Dims:
-        if len(given[0]) != 2:
-            return tuple(_common(given))
-        width, lengths = _common(given, [0])[1], [own[0] for own in given]
-        return None if None in lengths else max(lengths), width
-
-    def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
-        if inputs[0].ndim == 3:
-            longest = max(x.shape[1] for x in inputs)
-            return np.concatenate([np.pad(m, [(0, 0), (0, longest - m.shape[1])]) for m in _full_masks(inputs, masks)])
-        shape = np.broadcast_shapes(*(mask.shape[1:] for mask in masks if mask is not None))
-        pairs = zip(inputs, masks, strict=True)
-        return np.concatenate([np.broadcast_to(True if m is None else m, (len(x), *shape)) for x, m in pairs])
-
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
-        if inputs[0].ndim == 3 and len(lengths := {x.shape[1] for x in inputs}) > 1:
-            inputs = [tape.pad(x, [(0, 0), (0, max(lengths) - x.shape[1]), (0, 0)]) for x in inputs]
-        return tape.concatenate(inputs)
 
 
 @dataclasses.dataclass(eq=False)
@@ -192,7 +73,7 @@ class UnstackVertex(_OfOne):
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
         return None if masks[0] is None else masks[0][self._rows(len(inputs[0]))]
 
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
+    def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return inputs[0][self._rows(len(inputs[0]))]
 
 
@@ -206,7 +87,7 @@ class ScaleVertex(_OfOne):
         super().__post_init__()
         checks.number("factor", self.factor)
 
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
+    def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return inputs[0] * float(self.factor)
 
 
@@ -220,7 +101,7 @@ class ShiftVertex(_OfOne):
         super().__post_init__()
         checks.number("shift", self.shift)
 
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
+    def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return inputs[0] + float(self.shift)
 
 
@@ -268,7 +149,7 @@ class ReshapeVertex(_OfOne):
             return mask if mask.shape == y.shape[:2] else whole.repeat(y.shape[1], axis=1)
         return masking.spread(whole, y.ndim)
 
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
+    def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         formats = Formats(self.data_format)
         x = formats.outward(inputs[0])
         return formats.inward(x.reshape(self.shape) if self.order == "c" else x.T.reshape(self.shape[::-1]).T)
@@ -289,35 +170,10 @@ class L2NormalizeVertex(_OfOne):
         self._axes(len(shape) + 1)
         return shape
 
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
+    def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         (x,) = inputs
         squares = (x**2).sum(self._axes(x.ndim), keepdims=True)
         return x / tape.elementwise(lambda squares, eps: maximum(sqrt(squares), eps), squares, float(self.eps))
-
-
-def _distance(squares: Real, eps: Real) -> Real:
-    return redefined(sqrt(squares), (squares, lambda d, y: d * 0.5 / maximum(y, eps)))
-
-
-@dataclasses.dataclass(eq=False)
-class L2Vertex(TapeVertex):
-    """The distance between two inputs, (N, 1). `eps` is the least divisor of its gradient."""
-
-    eps: float = 1e-8
-
-    def output_shape(self, *given: Dims) -> Dims:
-        expect_inputs(given, 2)
-        checks.number("eps", self.eps, 0)
-        _common(given)
-        return (1,)
-
-    def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
-        return None if (mask := masking.union(masks)) is None else masking.per_example(mask)
-
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
-        squares = tape.elementwise(lambda a, b: (a - b) ** 2, *inputs)
-        total = squares.sum(tuple(range(1, squares.ndim))).reshape(len(squares), 1)
-        return tape.elementwise(_distance, total, float(self.eps))
 
 
 @dataclasses.dataclass(eq=False)
@@ -332,7 +188,7 @@ class PoolHelperVertex(_OfOne):
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
         return None if masks[0] is None else masking.moved(masks[0], inputs[0], lambda m: m[:, :, 1:, 1:])
 
-    def define(self, inputs: Inputs, params: Params, masks: Masks) -> Variable:
+    def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return inputs[0][:, :, 1:, 1:]
 
 
