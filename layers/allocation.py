@@ -68,7 +68,11 @@ def vectors(slots: Mapping[str, Slot], like: Like, rng: np.random.Generator, par
     """The parameters with their initial values, and the gradients."""
     values = {key: slot.initial for key, slot in slots.items()} if params is None else checked_values(params, slots)
     size, start = sum(slot.spec.size for slot in slots.values()), 0
-    data = layout.empty((size,), devices.dtype_of(like))
+    try:
+        data = layout.empty((size,), devices.dtype_of(like))
+    except MemoryError as error:
+        key = max(slots, key=lambda key: slots[key].spec.size)
+        raise MemoryError(f"the parameters must fit in memory, but {key} has shape {slots[key].spec.shape}") from error
     for key, slot in slots.items():
         given, view = values[key], slot.spec.view(data[start : start + slot.spec.size])
         try:

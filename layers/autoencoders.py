@@ -127,6 +127,12 @@ class AutoEncoder(Pretrainable):
         return self._objective(rows.shape[1]).predictions(logits.value)
 
 
+def _checked_samples(count: int) -> int:
+    """The losses of all samples are kept."""
+    shapes.check_size("the losses of num_samples", (checks.integer("num_samples", count, 1),))
+    return count
+
+
 @dataclasses.dataclass(eq=False, kw_only=True)
 class VariationalAutoencoder(Pretrainable):
     """Gives the mean of `n_out` latent variables. Pretraining maximises the evidence's lower bound (arXiv:1312.6114).
@@ -148,7 +154,7 @@ class VariationalAutoencoder(Pretrainable):
             for size in sizes:
                 checks.integer(name, size, 1)
         activations.check(self.pzx_activation, "pzx_activation")
-        checks.integer("num_samples", self.num_samples, 1)
+        _checked_samples(self.num_samples)
         if not isinstance(self.distribution, Distribution):
             raise TypeError(f"distribution must be one such as distributions.Bernoulli(), got {self.distribution!r}")
 
@@ -196,7 +202,7 @@ class VariationalAutoencoder(Pretrainable):
 
     def reconstruction_log_probability(self, x: Tensor, num_samples: int = 1) -> Array:
         """For each of the layer's own inputs, the mean of `log p(x | z)` over samples of z."""
-        return (-self._terms(*self._inputs(x, True), checks.integer("num_samples", num_samples, 1))[1]).value
+        return (-self._terms(*self._inputs(x, True), _checked_samples(num_samples))[1]).value
 
     def reconstruction_error(self, x: Tensor) -> Array:
         """For each of the layer's own inputs, the loss of what the latent mean decodes to."""

@@ -1,5 +1,6 @@
 """A network's inputs, labels and masks: from what a user gives to checked arrays in the layers' own order of axes."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -60,7 +61,17 @@ def numbers(name: str, value: Any) -> Array:
     array = checks.view(name, value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    if array.size > checks.MOST_ELEMENTS:  # a broadcast view
+        shapes.check_size(name, array.shape)
     return array
+
+
+def option_array(name: str, value: Any) -> Array:
+    """An option that is a number, or lists of them."""
+    with contextlib.suppress(ValueError):  # ragged
+        if (array := np.array(value)).dtype.kind in "iuf":
+            return array
+    raise ValueError(f"{name} must be numbers in rows of one length, got {value!r}")
 
 
 def checked_input(name: str, value: Any, shape: Dims, formats: Formats, indices: int, stepping: bool) -> Array:
@@ -117,6 +128,14 @@ def checked_weights(name: str, value: Any, shape: Shape, formats: Formats, dtype
     if not np.isfinite(weights).all():
         raise ValueError(f"{name} must hold finite numbers, got {weights[~np.isfinite(weights)][0]}")
     return np.broadcast_to(weights, (*shape[:2], weights.shape[2])) if len(shape) == 3 else weights
+
+
+def checked_factors(name: str, value: Any, shape: Shape, formats: Formats, dtype: DType) -> Array | None:
+    """The examples' own weights."""
+    factors = checked_weights(name, value, shape, formats, dtype)
+    if factors is not None and (least := factors.min(initial=0)) < 0:
+        raise ValueError(f"{name} must not be negative, got {least}")
+    return factors
 
 
 def best_order(ndim: int) -> layout.Order:

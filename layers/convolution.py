@@ -48,6 +48,8 @@ class Sliding(FusedActivationLayer):
         super().__post_init__()
         checks.flag("strict", self.strict)
         checks.flag("has_bias", self.has_bias)
+        if not isinstance(self.algorithm, str | None):
+            raise TypeError(f"algorithm must be a name such as 'auto', got {self.algorithm!r}")
         self._kernel()
 
     @abstractmethod

@@ -69,7 +69,7 @@ class Binomial(Described):
     probability: float
 
     def __post_init__(self) -> None:
-        checks.integer("trials", self.trials, 0)
+        checks.number("trials", checks.integer("trials", self.trials, 0), 0, 2**63)
         checks.share("probability", self.probability)
 
     def __call__(self, rng: _Generator, shape: Shape) -> Array:

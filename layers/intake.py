@@ -62,7 +62,7 @@ class Intake(Structure):
                 if scorer._labels_on_host or own.shape != shape or own.dtype.kind != "f":
                     own = devices.to_host(own)
             weights.append(batches.checked_weights(its_mask[0], its_mask[1], shape, self._formats, self.dtype))
-            factors.append(batches.checked_weights(its_weights[0], its_weights[1], shape, self._formats, self.dtype))
+            factors.append(batches.checked_factors(its_weights[0], its_weights[1], shape, self._formats, self.dtype))
             labels.append(None if own is None else self._labels(scorer, name, own, shape, weights[-1], batch))
             if own is not None and factors[-1] is not None:
                 scorer._check_weights(its_weights[0], shape, factors[-1])

@@ -198,9 +198,10 @@ class Network(Intake):
         self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None, add_regularization: bool = False
     ) -> Array:
         """Each example's loss in inference mode, perhaps with all of the penalties."""
+        checks.flag("add_regularization", add_regularization)
         scores = self._evaluate(self._batch(x, y, mask, label_mask), False)
         each = [s._example_scores(result) for s, result in zip(self._scorers(), scores.results, strict=True)]
-        penalty = scores.penalty * checks.flag("add_regularization", add_regularization)
+        penalty = scores.penalty * bool(add_regularization)
         return kernels.elementwise(lambda first, *rest: sum(rest, first), *each, penalty)
 
     # Stepping.

@@ -23,6 +23,7 @@ _ALIASES = {
     "sparse_mcxent": "mcxent",
     "reconstruction_crossentropy": "kl_divergence",
 }
+LOSSES = *kernels.LOSSES, *_ALIASES
 _COLUMN_MEANS = "huber", "mae", "mape", "mse", "msle", "squared_loss", "wasserstein"  # the others sum over columns
 _OF_LOGITS = {"mcxent": "softmax", "kl_divergence": "softmax", "xent": "sigmoid", "poisson": "exp"}
 
@@ -41,8 +42,9 @@ class Objective:
 
     def __init__(self, loss: str, activation: Activation, options: dict[str, Any] | None, columns: int | None) -> None:
         """Without `columns`, it only checks what it can."""
-        self._name = name = _ALIASES.get(checks.choice("loss", loss, (*kernels.LOSSES, *_ALIASES)), loss)
+        self._name = name = _ALIASES.get(checks.choice("loss", loss, LOSSES), loss)
         usual = ("sigmoid" if columns == 1 else "softmax") if name == "fmeasure" else _OF_LOGITS.get(name, "identity")
+        activations.check(activation)
         self.activation = activation or usual
         activations.check(self.activation, formula=self.activation != "softmax")
         if not isinstance(options, dict | None) or "from_logits" in (options or ()):

@@ -229,7 +229,7 @@ class CenterLossOutputLayer(OutputLayer):
         checks.number("alpha", self.alpha, 0)
         checks.number("lambda_", self.lambda_, 0)
         checks.flag("gradient_check", self.gradient_check)
-        self._counts = [np.zeros((self.n_out, 1))]  # of each class, in the last backward pass. Its twins share the list
+        self._counts = [np.zeros((1, 1))]  # of each class, in the last backward pass. Its twins share the list
 
     def _replays(self) -> bool:
         return False
@@ -242,7 +242,7 @@ class CenterLossOutputLayer(OutputLayer):
 
     def _tally(self, rows: int) -> Array:
         """Each centre's summed distances, and its count."""
-        counts = self._counts[0].astype(float) * (rows > 0)
+        counts = self._counts[0] * np.full((self.n_out, 1), float(rows > 0))
         rate = self._rate(rows, counts)
         return np.hstack([self._outputs()["cL"] / np.where(rate, rate, 1), counts]).ravel()
 

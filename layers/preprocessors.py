@@ -15,6 +15,7 @@ from hotloop.kernels.checks import Array, Shape
 
 from . import context, masks, shapes, tape
 from .base import Chaining, Layer, check_inner
+from .batches import option_array
 from .feedforward import masked
 from .samediff import Params, TapeLayer
 from .shapes import Dims
@@ -132,8 +133,8 @@ class Rescale(TapeLayer):
 
     def output_shape(self, input_shape: Dims) -> Dims:
         for name in "scale", "shift", "centre":
-            given, count = np.asarray(getattr(self, name)), shapes.features(input_shape)
-            if given.dtype.kind not in "iuf" or given.shape not in ((), (count,)):
+            given, count = option_array(name, getattr(self, name)), shapes.features(input_shape)
+            if given.shape not in ((), (count,)):
                 raise ValueError(
                     f"{name} must be a number or {count} numbers, got {given.dtype} of shape {given.shape}"
                 )

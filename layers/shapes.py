@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.checks import MOST_ELEMENTS, Array, Shape
 
 Dims: TypeAlias = tuple[Any, ...]
 
@@ -40,6 +40,12 @@ def size(shape: Dims) -> int:
     if None in shape:
         raise ValueError(f"the input must have a fixed size, got shape {shape}")
     return math.prod(shape)
+
+
+def check_size(name: str, shape: Dims) -> None:
+    """Refuse what no machine could hold, before any loop over it."""
+    if math.prod([int(n) for n in shape if n is not None]) > MOST_ELEMENTS:
+        raise MemoryError(f"{name} must fit in memory, got shape {shape}")
 
 
 def fits(shape: Sequence[Any], pattern: Sequence[Any]) -> bool:

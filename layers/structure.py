@@ -15,7 +15,7 @@ from . import allocation, context, fusion, settings, summary
 from .formats import Formats
 from .output import BaseOutputLayer
 from .replaying import Replayer
-from .shapes import Dims
+from .shapes import Dims, check_size
 from .topology import Topology, naming
 from .trainable import Trainable
 from .unit import Unit
@@ -27,7 +27,8 @@ _MOST_SHAPES = 1024  # that are remembered
 def checked_shape(name: str, shape: Any) -> Dims:
     if not isinstance(shape, tuple | list) or not shape:
         raise TypeError(f"{name} must be a tuple such as (features,), (T, features) or (C, H, W), got {shape!r}")
-    return tuple(None if size is None else checks.integer(name, size, 1) for size in shape)
+    check_size(name, sizes := tuple(None if size is None else checks.integer(name, size, 1) for size in shape))
+    return sizes
 
 
 class Structure(Trainable):
@@ -49,7 +50,7 @@ class Structure(Trainable):
         mini_batch: bool = True,
         params: Mapping[str, Any] | None = None,
     ) -> None:
-        if dtype is None or not any(dtype == real for real in checks.REALS):
+        if not isinstance(dtype, str | type | np.dtype) or not any(dtype == real for real in checks.REALS):
             raise TypeError(f"dtype must be float32 or float64, got {dtype!r}")
         self.seed = None if seed is None else checks.integer("seed", seed, 0)
         self.dtype, self.device = np.dtype(dtype), checks.choice("device", device, ("cpu", "cuda"))
@@ -124,6 +125,8 @@ class Structure(Trainable):
 
     def summary(self, file: IO[str] | None = None) -> None:
         """Print each layer's class, inputs, output shape and parameters."""
+        if file is not None and not hasattr(file, "write"):
+            raise TypeError(f"file must be an open text file or None, got {file!r}")
         print(summary.table(self._topology, [*map(self._formats.outward_shape, self._shapes)], self._slots), file=file)
 
     # Inputs and outputs.

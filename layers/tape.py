@@ -39,13 +39,25 @@ relu, sigmoid, sign, softplus = map(_lifted, (formulas.relu, formulas.sigmoid, f
 sqrt, tanh, where = map(_lifted, (formulas.sqrt, formulas.tanh, formulas.where))
 
 
+def _value(x: Any, name: str = "x") -> Array:
+    if not isinstance(x, Variable):
+        raise TypeError(f"{name} must be a tape.Variable, got {type(x).__name__}")
+    return x.value
+
+
+def _check_parts(parts: Any) -> None:
+    if not (isinstance(parts, tuple | list) and parts and all(hasattr(part, "ndim") for part in parts)):
+        raise TypeError(f"parts must be a list of at least one variable or array, got {parts!r}")
+
+
 def stop_gradient(x: Variable) -> Variable:
-    return Variable(x.value)
+    return Variable(_value(x))
 
 
 def concatenate(parts: Sequence[Any], axis: int = 0) -> Variable:
+    _check_parts(parts)
     arrays = values_of(*parts)
-    (axis,) = checks.axes("axis", axis, arrays[0].ndim)
+    (axis,) = checks.axes("axis", [axis], arrays[0].ndim)
     if len({(a.ndim, a.shape[:axis], a.shape[axis + 1 :]) for a in arrays}) > 1:
         raise ValueError(f"parts must have one shape but for axis {axis}, got {[a.shape for a in arrays]}")
     ends = np.cumsum([a.shape[axis] for a in arrays]).tolist()
@@ -57,13 +69,14 @@ def concatenate(parts: Sequence[Any], axis: int = 0) -> Variable:
 
 
 def stack(parts: Sequence[Any], axis: int = 0) -> Variable:
-    (axis,) = checks.axes("axis", axis, parts[0].ndim + 1)
+    _check_parts(parts)
+    (axis,) = checks.axes("axis", [axis], parts[0].ndim + 1)
     return concatenate([part.reshape(*part.shape[:axis], 1, *part.shape[axis:]) for part in parts], axis)
 
 
 def pad(x: Variable, widths: Sequence[Sequence[int]]) -> Variable:
     """With zeros. `widths` has a (before, after) for each axis."""
-    if len(widths) != x.ndim:
+    if np.array(widths, object).shape != (_value(x).ndim, 2):
         raise ValueError(f"widths must have a pair for each of {x.ndim} axes, got {widths!r}")
     pairs = [(checks.integer("widths", first, 0), checks.integer("widths", last, 0)) for first, last in widths]
     inside = tuple(slice(first, first + n) for (first, _), n in zip(pairs, x.shape, strict=True))
@@ -77,17 +90,17 @@ def pad(x: Variable, widths: Sequence[Sequence[int]]) -> Variable:
 def activate(x: Variable, activation: activations.Activation, rng: np.random.Generator | None = None) -> Variable:
     """Any activation that a layer takes. A random one draws from `rng`, or is as at inference."""
     activations.check(activation)
-    y, through = activations.apply(activation, x.value, rng)
+    y, through = activations.apply(activation, _value(x), rng)
     return Variable(y, [x], lambda dy, _: [through(dy)])
 
 
 def softmax(x: Variable, *, axis: int = -1) -> Variable:
-    y = kernels.softmax(x.value, axis=axis)
+    y = kernels.softmax(_value(x), axis=axis)
     return Variable(y, [x], lambda dy, _: kernels.softmax_backward(dy, y, axis=axis))
 
 
 def embedding(table: Variable, indices: Any) -> Variable:
-    rows = table.value
+    rows = _value(table, "table")
 
     def pull(dy: Array, _: Any) -> Any:
         return kernels.embedding_backward(dy, rows, indices, out=[layout.empty(rows.shape, rows)])
@@ -97,7 +110,7 @@ def embedding(table: Variable, indices: Any) -> Variable:
 
 def _of_one(forward: Callable[..., Array], backward: Callable[..., Any]) -> _Operation:
     def operation(x: Variable, *args: Any, **options: Any) -> Variable:
-        value = x.value
+        value = _value(x)
         return Variable(forward(value, *args, **options), [x], lambda dy, _: backward(dy, value, *args, **options))
 
     return operation
@@ -146,7 +159,7 @@ def batch_norm(x: Any, weight: Any = None, bias: Any = None, **options: Any) -> 
 
 def loss(name: str, predictions: Any, labels: Any, weights: Any = None, **options: Any) -> Variable:
     a, y, w = values_of(predictions, labels, weights)
-    if hasattr(labels, "flags") and labels.dtype.kind in "iu" and labels.ndim < a.ndim:  # class numbers
+    if hasattr(labels, "flags") and labels.dtype.kind in "iu" and labels.ndim < getattr(a, "ndim", 0):  # class numbers
         y = labels
 
     def pull(dy: Array, needs: list[bool]) -> Any:

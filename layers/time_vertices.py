@@ -17,9 +17,19 @@ from .vertex import Masks, expect_inputs
 from .wrappers import at_steps
 
 
+def _check_name(argument: str, name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{argument} must be the name of one of the network's inputs, got {name!r}")
+
+
 @dataclasses.dataclass(eq=False)
 class _AlongTime(TapeVertex):
     mask_input: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mask_input is not None:
+            _check_name("mask_input", self.mask_input)
 
     def _references(self) -> Sequence[str]:
         return [] if self.mask_input is None else [self.mask_input]
@@ -69,6 +79,10 @@ class DuplicateToTimeSeriesVertex(TapeVertex):
     """From (N, F) to (N, T, F), with the length and the mask of the network's input `input_name`."""
 
     input_name: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _check_name("input_name", self.input_name)
 
     def _references(self) -> Sequence[str]:
         return [self.input_name]

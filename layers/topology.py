@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from . import context
 from .base import Layer
-from .shapes import Dims
+from .shapes import Dims, check_size
 from .unit import Unit
 from .vertex import GraphVertex, InputVertex, LayerVertex
 
@@ -43,6 +43,8 @@ class Node(NamedTuple):
 def naming(node: Node, shapes: Sequence[Dims]) -> Iterator[None]:
     try:
         yield
+    except MemoryError as error:
+        raise MemoryError(f"{node.place}, {node.unit!r}: {error}") from error
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{node.label}, on inputs {', '.join(map(str, shapes))}: {error}") from error
@@ -103,6 +105,7 @@ class Topology:
             given = [shapes[source] for source in node.inputs]
             with naming(node, given), context.within(run):
                 shapes.append(tuple(node.vertex.output_shape(*given)))
+                check_size("the output of one example", shapes[-1])
         return shapes
 
     def wanted(self) -> list[bool]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from hotloop.kernels import checks
 from hotloop.kernels.checks import Array, Shape
 from hotloop.optim import Parameter
 
@@ -109,9 +110,9 @@ class Trainable(Described, abc.ABC):
     def param_table(self, backprop_only: bool = False) -> dict[str, Array]:
         """The parameters by key, as views of `params()`. `backprop_only` hides those that only pretraining uses."""
         table = self._bound()._table
-        return (
-            {k: v for k, v in table.items() if not self._slots[k].spec.pretrain_only} if backprop_only else dict(table)
-        )
+        if backprop_only is False or not checks.flag("backprop_only", backprop_only):
+            return dict(table)
+        return {key: value for key, value in table.items() if not self._slots[key].spec.pretrain_only}
 
     def gradient_table(self) -> dict[str, Array]:
         """The gradients by key, as views of `gradients_view()`."""
@@ -120,7 +121,7 @@ class Trainable(Described, abc.ABC):
     def updater_divide_by_minibatch(self, key: str) -> bool:
         """Whether the update step divides this key's gradient by the batch size: all but batch norm's statistics."""
         slots = self._bound()._slots
-        if key not in slots:
+        if not isinstance(key, str) or key not in slots:
             raise KeyError(f"key must be one of {list(slots)}, got {key!r}")
         return slots[key].spec.summed or not slots[key].spec.statistic
 

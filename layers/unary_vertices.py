@@ -125,7 +125,10 @@ class ReshapeVertex(_OfOne):
         super().__post_init__()
         checks.choice("order", self.order, ("c", "f"))
         Formats(self.data_format)
-        for name, shape in ("shape", self.shape), ("mask_shape", self.mask_shape or (1, 1)):
+        for name, shape in (
+            ("shape", self.shape),
+            ("mask_shape", (1, 1) if self.mask_shape is None else self.mask_shape),
+        ):
             sizes = [checks.integer(name, n, -1) for n in shape] if isinstance(shape, tuple | list) else []
             if len(sizes) < 2 or 0 in sizes or sizes.count(-1) > 1:
                 raise ValueError(f"{name} must have two or more positive sizes, of which one may be -1; got {shape!r}")
@@ -140,7 +143,10 @@ class ReshapeVertex(_OfOne):
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
         (x,), (mask,) = inputs, masks
         if mask is not None and self.mask_shape is not None:
-            return mask.reshape(self.mask_shape, order="F" if self.order == "f" else "C")
+            try:
+                return mask.reshape(self.mask_shape, order="F" if self.order == "f" else "C")
+            except ValueError:
+                raise ValueError(f"mask_shape must hold a mask of shape {mask.shape}, got {self.mask_shape}") from None
         y = self.define([Variable(x)], {}, masks)
         if mask is None or len(y) != len(x) or self.order == "f":
             return None

@@ -12,7 +12,7 @@ from hotloop.kernels.checks import Array
 
 from . import initializers, settings
 from .config import is_built_in
-from .shapes import Dims
+from .shapes import Dims, check_size
 from .trainable import ROLES, ParamSpec, Slot, Trainable
 
 SETTINGS = "dropout", *settings.NAMES
@@ -48,7 +48,15 @@ def _checked_spec(key: Any, spec: Any) -> ParamSpec:
         initializers.checked(f"the init of {key}", spec.init)
     if not isinstance(spec.shape, tuple | list) or None in spec.shape:
         raise ValueError(f"the shape of {key} must be a tuple of fixed sizes, got {spec.shape!r}")
-    return spec._replace(shape=tuple(checks.integer(f"the shape of {key}", n, 1) for n in spec.shape))
+    check_size(key, shape := tuple(checks.integer(f"the shape of {key}", n, 1) for n in spec.shape))
+    order = None if spec.order is None else checks.axes(f"the order of {key}", spec.order, len(shape))
+    if order is not None and len(order) != len(shape):
+        raise ValueError(f"the order of {key} must list all {len(shape)} axes, got {spec.order!r}")
+    if spec.fans is not None and not (isinstance(spec.fans, tuple | list) and len(spec.fans) == 2):
+        raise TypeError(f"the fans of {key} must be two numbers, got {spec.fans!r}")
+    for fan in spec.fans or ():
+        checks.positive(f"the fans of {key}", fan)
+    return spec._replace(shape=shape, order=order)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

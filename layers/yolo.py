@@ -14,7 +14,8 @@ from hotloop.kernels.math import maximum, minimum, relu, sigmoid, where
 from hotloop.kernels.tracing import Real
 
 from . import shapes, tape
-from .objective import Objective, check_real
+from .batches import option_array
+from .objective import LOSSES, Objective, check_real
 from .samediff import Params
 from .shapes import Dims
 from .tape_output import TapeOutputLayer
@@ -43,13 +44,13 @@ class Yolo2OutputLayer(TapeOutputLayer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        priors = np.asarray(self.priors)
-        if priors.dtype.kind not in "iuf" or priors.shape[1:] != (2,) or not priors.size or not (priors > 0).all():
+        priors = option_array("priors", self.priors)
+        if priors.shape[1:] != (2,) or not priors.size or not (priors > 0).all():
             raise ValueError(f"priors must be positive pairs of a width and a height, got {self.priors!r}")
         checks.number("lambda_coord", self.lambda_coord, 0)
         checks.number("lambda_no_obj", self.lambda_no_obj, 0)
-        Objective(self.position_loss, "identity", None, 2)
-        Objective(self.class_loss, "softmax", None, None)
+        Objective(checks.choice("position_loss", self.position_loss, LOSSES), "identity", None, 2)
+        Objective(checks.choice("class_loss", self.class_loss, LOSSES), "softmax", None, None)
 
     def output_shape(self, input_shape: Dims) -> Dims:
         shapes.spatial(input_shape, 2)

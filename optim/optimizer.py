@@ -15,7 +15,7 @@ from hotloop.kernels.update_rules import Rule, decay_factors
 
 from . import storage
 from .binding import Binding, State, check_apart, filled_like
-from .options import CHECKS, Check, non_negative
+from .options import CHECKS, Check, checked_path, non_negative
 from .parameter import Parameter
 from .plan import Plan, Step
 from .schedules import Schedule
@@ -189,7 +189,7 @@ class Optimizer(abc.ABC):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients, so that their parameters are skipped; or make them zero: a row-sparse one, empty."""
-        if set_to_none:
+        if checks.flag("set_to_none", set_to_none):
             self._plans = []
         for param in self.parameters():
             grad = param.grad
@@ -277,6 +277,8 @@ class Optimizer(abc.ABC):
     def state_dict(self, convert: Callable[[Array], Any] | None = None) -> dict[str, Any]:
         """A copy of the state and the options, laid out as PyTorch's. `convert` is applied to each array: with
         `torch.from_numpy`, PyTorch's optimiser of the same kind can load the result."""
+        if convert is not None and not callable(convert):
+            raise TypeError(f"convert must be a function or None, got {type(convert).__name__}")
         return storage.export(self, lambda array: (convert or (lambda x: x))(array.copy(order="K")))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -285,8 +287,8 @@ class Optimizer(abc.ABC):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state and the options, but not the parameters' values, as a safetensors file."""
-        storage.write(self, path)
+        storage.write(self, checked_path("path", path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """`load_state_dict` from a file that `save` wrote."""
-        storage.restore(self, storage.read(self, path))
+        storage.restore(self, storage.read(self, checked_path("path", path)))

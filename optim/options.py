@@ -1,6 +1,7 @@
-"""The ranges of the optimisers' options."""
+"""The checks of the optimisers' options and arguments."""
 
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,12 @@ Check = Callable[[str, Any], Any]  # (name, value) -> the value as plain data
 
 def non_negative(name: str, value: Any) -> float:
     return checks.number(name, value, 0)
+
+
+def checked_path(name: str, path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {path!r}")
+    return os.fspath(path)
 
 
 def _non_positive(name: str, value: Any) -> float:

@@ -43,7 +43,16 @@ class Schedule(abc.ABC):
         """The rate at time i, counted from 0."""
 
     def __call__(self, iteration: int, epoch: int = 0) -> float:
-        return self.at(epoch if self.per == "epoch" else iteration)
+        time = self._time(iteration, epoch)
+        try:
+            return self.at(time)
+        except OverflowError:
+            raise ValueError(f"{self} must give a finite rate, but overflows at {self.per} {time}") from None
+
+    def _time(self, iteration: int, epoch: int) -> int:
+        time = epoch if self.per == "epoch" else iteration
+        checks.number(self.per, time, 0)
+        return time
 
     @property
     def config(self) -> dict[str, Any]:
@@ -216,4 +225,4 @@ class Ramp(Schedule):
         return self(i, i)
 
     def __call__(self, iteration: int, epoch: int = 0) -> float:
-        return self.base(iteration, epoch) * min(((epoch if self.per == "epoch" else iteration) + 1) / self.steps, 1)
+        return self.base(iteration, epoch) * min((self._time(iteration, epoch) + 1) / self.steps, 1)

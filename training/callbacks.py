@@ -28,7 +28,7 @@ def checked_callbacks(given: Any) -> list[Callback]:
 
 def check_keys(callbacks: list[Callback], keys: list[str]) -> None:
     """Refuse a key that will never be logged. That is not known beside a callback of the user's, which may add it."""
-    if not all(type(callback).__module__.startswith(f"{__package__}.") for callback in callbacks):
+    if any(kind is Callback or not kind.__module__.startswith(f"{__package__}.") for kind in map(type, callbacks)):
         return
     known = keys + ["lr"] * any(isinstance(c, LearningRateScheduler | ReduceLROnPlateau) for c in callbacks)
     for callback in callbacks:

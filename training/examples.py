@@ -1,6 +1,6 @@
 """From what a user gives for some examples to a checked batch: which array is which, and the classes' weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from hotloop.layers.batches import Batch, by_name
 from hotloop.layers.network import Network
 
 from .columns import is_column
+from .metrics import Metric
 
 
 class Given(NamedTuple):
@@ -80,8 +81,10 @@ def _class_weights(net: Network, given: Any) -> list[_ClassWeights | None]:
 class Reader:
     """Without `labelled`, only x and its mask count. `owner` goes before the arguments' names in messages."""
 
-    def __init__(self, net: Network, labelled: bool, class_weight: Any = None, owner: str = "") -> None:
-        self.net, self.labelled, self.owner = net, labelled, owner
+    def __init__(
+        self, net: Network, labelled: bool, class_weight: Any = None, owner: str = "", metrics: Sequence[Metric] = ()
+    ) -> None:
+        self.net, self.labelled, self.owner, self._metrics = net, labelled, owner, metrics
         self._class_weights = [] if class_weight is None else _class_weights(net, class_weight)
         inputs, outputs = net._input_names(), net._output_names() if labelled else []
         self._names = inputs, outputs, inputs, outputs, outputs
@@ -109,6 +112,9 @@ class Reader:
         if not self.labelled:
             return self.net._inputs(x, mask, self.owner)
         batch = self.net._batch(x, y, mask, label_mask, sample_weight, self.owner)
+        for metric in self._metrics:
+            shape = self.net._shapes_for(batch.inputs)[self.net._topology.scored[metric.output]]
+            metric.check(columns[1][metric.output][0], batch.labels[metric.output], shape)
         if not self._class_weights:
             return batch
         factors = [

@@ -3,7 +3,7 @@
 import atexit
 import contextlib
 import numbers
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from hotloop.kernels import checks
@@ -35,7 +35,7 @@ def _count(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else checks.integer(name, value, least)
 
 
-def _due(frequency: Any, epochs: int) -> Container[int]:
+def _due(frequency: Any, epochs: int) -> range | list[int]:
     if isinstance(frequency, numbers.Integral):
         step = checks.integer("validation_freq", frequency, 1)
         return range(step, epochs + 1, step)
@@ -44,11 +44,18 @@ def _due(frequency: Any, epochs: int) -> Container[int]:
     return sorted({checks.integer("each of validation_freq", epoch, 1) for epoch in frequency})
 
 
+def _times(due: range | list[int], first: int, epochs: int) -> int:
+    """How many of the epochs after `first` are due. There may be too many to count."""
+    if isinstance(due, range):
+        return epochs // due.step - first // due.step
+    return sum(first < epoch <= epochs for epoch in due)
+
+
 def _validation(
-    net: Network, team: Team, source: Source, batch_size: int, data: Any, split: float, steps: int | None, masks: Given
-) -> Source | None:
+    reader: Reader, team: Team, source: Source, batch_size: int, data: Any, split: float, steps: int | None,
+    masks: Given,
+) -> Source | None:  # fmt: skip
     """`data` overrides `split`, which takes its rows from the `source`."""
-    reader = Reader(net, True, owner="validation_data's ")
     if data is None:
         unused = {"mask": masks.mask, "label_mask": masks.label_mask, "steps": None if split else steps}
         if given := [name for name, value in unused.items() if value is not None]:
@@ -136,17 +143,17 @@ def model_iteration(
         found = [] if mode == "predict" else resolve(net, metrics, weighted_metrics)
         tally = None if mode == "predict" else Tally(net, found)
 
-        reader = Reader(net, tally is not None, class_weight)
+        reader = Reader(net, tally is not None, class_weight, metrics=found)
         given = Given(x, y, mask, label_mask, sample_weight)
         source = sources.opened(reader, given, size, team, batch_size=batch_size, validation_split=split or None)
         held = None
         if training:
             masks = Given(None, None, validation_mask, validation_label_mask)
-            held = _validation(net, team, source, size, validation_data, split, validation_steps, masks)
-            remaining = range(initial_epoch if isinstance(initial_epoch, int) else 0, epochs)
-            _check_repeats("x", source, argument, steps, len(remaining))
-            times = len(remaining) if due == range(1, epochs + 1) else sum(epoch + 1 in due for epoch in remaining)
-            _check_repeats("validation_data", held, "validation_steps", validation_steps, times * (held is not None))
+            reader = Reader(net, True, owner="validation_data's ", metrics=found)
+            held = _validation(reader, team, source, size, validation_data, split, validation_steps, masks)
+            first = initial_epoch if isinstance(initial_epoch, int) else 0
+            _check_repeats("x", source, argument, steps, epochs - first)
+            _check_repeats("validation_data", held, "validation_steps", validation_steps, _times(due, first, epochs))
 
         keys = [] if tally is None else tally.keys + [f"val_{key}" for key in tally.keys if held is not None]
         params = {

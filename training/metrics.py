@@ -1,6 +1,7 @@
 """Metrics: each gives a sum over a batch and that sum's divisor, so that a mean does not depend on the batches."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from hotloop.kernels.checks import Array
 from hotloop.layers import BaseOutputLayer
 from hotloop.layers.formats import Formats
 from hotloop.layers.network import Network
-from hotloop.layers.shapes import feature_axis
+from hotloop.layers.shapes import Dims, feature_axis, features, text
 
 
 class Outputs:
@@ -137,6 +138,17 @@ class Metric(NamedTuple):
     output: int
     measure: Measure
     weighted: bool  # by the examples' weights too, and not only by the label mask
+
+    def check(self, name: str, labels: Array, shape: Dims) -> None:
+        """Refuse labels that cannot suit outputs of this shape. Of a user's function, only a call can tell."""
+        kind = getattr(self.measure, "func", self.measure)
+        if kind is _custom or None in shape:
+            return
+        size, given = math.prod(shape), math.prod(labels.shape[1:])
+        if given != size and (kind is _error or not shape or given * features(shape) != size):
+            raise ValueError(
+                f"{self.key} needs labels like the outputs {text(shape)}, but {name} has shape {labels.shape}"
+            )
 
 
 def _per_output(argument: str, given: Any, net: Network) -> list[Any]:

@@ -5,12 +5,14 @@ import contextlib
 import copy
 import dataclasses
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hotloop.kernels.checks import MOST_ELEMENTS
 from hotloop.layers.batches import Batch
 
 from . import columns, ordering
@@ -26,6 +28,10 @@ class OwnBatches:
     """Under MPI, an iterable whose batches are this rank's alone. The ranks may have different numbers of them."""
 
     batches: Iterable[Any]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.batches, Iterable) and not hasattr(self.batches, "__getitem__"):
+            raise TypeError(f"batches must be an iterable of batches, got {type(self.batches).__name__}")
 
 
 class Share(NamedTuple):
@@ -81,6 +87,7 @@ class Table(Source):
         unread = {name: column[0:0].dtype for (name, column), kind in zip(inputs, indices, strict=True) if not kind}
         read = [c for group in self._columns for name, c in group if c is not None and name not in unread]
         step = max(_CHECKED_AT_ONCE // (8 * sum(int(np.prod(column.shape[1:])) for column in read) + 8), 1)
+        step = min(step, max(MOST_ELEMENTS // max(math.prod(column.shape[1:]) or 1 for _, column in inputs), 1))
         for rows in ordering.batches(range(span.start, span.stop), step):
 
             def part(name: str, column: Any, rows: Rows = rows) -> Any:

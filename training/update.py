@@ -147,6 +147,8 @@ def apply_gradients(net: Trainable, opt: Optimizer, batch_size: int) -> None:
     Divides them in place by `batch_size` where `updater_divide_by_minibatch` says so, normalises and regularises them,
     steps the optimiser, applies the constraints, and moves the statistics.
     """
+    if not isinstance(net, Trainable):
+        raise TypeError(f"net must be a network or one of its layers, got {type(net).__name__}")
     batch_size = checks.integer("batch_size", batch_size, 1)
     update(net, check_optimizer(net, opt), batch_size)
 

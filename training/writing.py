@@ -9,16 +9,11 @@ from typing import Any
 import numpy as np
 
 from hotloop.kernels import checks
+from hotloop.optim.options import checked_path
 
 from .hooks import Callback, Logs
 from .monitoring import Monitoring
 from .saving import contents, save
-
-
-def _checked_path(name: str, path: Any) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"{name} must be a path, got {path!r}")
-    return os.fspath(path)
 
 
 def _check_writable(name: str, path: Path) -> None:
@@ -42,7 +37,7 @@ class ModelCheckpoint(Monitoring):
         save_freq: int | str = "epoch",
     ) -> None:  # fmt: skip
         super().__init__(monitor, mode, 0, verbose)
-        self.filepath = _checked_path("filepath", filepath)
+        self.filepath = checked_path("filepath", filepath)
         self.save_best_only = checks.flag("save_best_only", save_best_only)
         self.save_weights_only = checks.flag("save_weights_only", save_weights_only)
         by_epoch = isinstance(save_freq, str)
@@ -111,7 +106,7 @@ class CSVLogger(Callback):
     def __init__(self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False) -> None:
         if not isinstance(separator, str) or len(separator) != 1:
             raise ValueError(f"separator must be one character, got {separator!r}")
-        self.filename, self.separator = _checked_path("filename", filename), separator
+        self.filename, self.separator = checked_path("filename", filename), separator
         self.append = checks.flag("append", append)
         self._columns: list[str] = []
         self._earlier, self._written = b"", 0  # what the file held, and this run's rows
