@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-cuda bench lint types format
+.PHONY: demo test test-cuda test-install bench lint types format
 
 demo: $(VENV)/.demo
 	$(BIN)/hotloop demo $(ARGS)
@@ -14,6 +14,10 @@ test: $(VENV)/.test
 # The CUDA kernels, emulated on the CPU and compiled for two GPUs. It needs a C compiler, and no GPU.
 test-cuda: $(VENV)/.test-cuda
 	$(BIN)/python tests/gpu/run.py --emulated
+
+# A wheel with the oldest dependencies, and a git URL, each in a new environment.
+test-install: $(VENV)/.test
+	$(BIN)/pytest tests/installs.py
 
 bench: $(VENV)/.bench
 	$(BIN)/pytest bench $(ARGS)

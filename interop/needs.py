@@ -1,7 +1,18 @@
-"""Between a framework's operators, which have only the gradients that are needed, and the kernels' lists of them."""
+"""What the bridges to frameworks share."""
 
+import importlib
 from collections.abc import Iterable, Sequence
 from typing import Any
+
+
+def require(framework: str) -> None:
+    try:
+        importlib.import_module(framework)
+    except ImportError as error:
+        extra = f"pip install 'hotloop[{framework}]'"
+        raise ImportError(
+            f"hotloop.interop.{framework} needs {framework}, which `{extra}` brings; but: {error}"
+        ) from error
 
 
 def spread(values: Iterable[Any], present: Sequence[bool]) -> list[Any]:

@@ -8,7 +8,9 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from hotloop.kernels import cell_formulas, cells, checks, sequence_calls
+import numpy as np
+
+from hotloop.kernels import cell_formulas, cells, checks, cuda, devices, sequence_calls, time_loop
 from hotloop.kernels.cells import Program
 from hotloop.kernels.checks import Array, Shape
 
@@ -49,11 +51,21 @@ def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, **others: Any) -> Non
             raise ValueError(f"{argument} must have shape {shape}, got {tuple(array.shape)}")
 
 
+def _task(name: str, x: Sequence[Any], hidden: int, itemsize: int) -> time_loop.Task:
+    return time_loop.Task(program(name), np.dtype(f"f{itemsize}"), x[0], x[1], x[2], hidden, False, False, False)
+
+
 def result_shapes(name: str, x: Sequence[Any], hidden: int, itemsize: int, gpu: bool, training: bool) -> list[Shape]:
     """Of y, h, the states and what is saved. The lengths in x's shape may be symbols."""
-    own, (batch, steps, _) = program(name), x
-    saved = sequence_calls.saved_size(own, batch, steps, hidden, itemsize, gpu) if training else 0
-    return [(batch, steps, hidden), (batch, hidden), (own.states, batch, hidden), (saved,)]
+    task, (batch, steps, _) = _task(name, x, hidden, itemsize), x
+    saved = (cuda.recurrent if gpu else time_loop).saved_size(task) if training else 0
+    return [(batch, steps, hidden), (batch, hidden), (task.program.states, batch, hidden), (saved,)]
+
+
+def make_repeatable(name: str, y: Array, saved: Array) -> None:
+    """For what was saved into zeros."""
+    if saved.size and not devices.on_gpu(saved):
+        time_loop.clear_spare_lanes(_task(name, y.shape, y.shape[2], y.itemsize), saved)
 
 
 def forward(

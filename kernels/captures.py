@@ -4,6 +4,7 @@ import builtins
 import dis
 import functools
 import math
+import operator
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
@@ -18,6 +19,7 @@ _CONSTANTS = {bool, int, float, str, type(None), np.float32, np.float64, np.int6
 _MODULES = {"math", "hotloop", "hotloop.kernels", "hotloop.kernels.math"}
 _BUILTINS = "abs", "enumerate", "float", "int", "len", "list", "map", "range", "reversed", "sum", "tuple", "zip"
 _FIXED = {id(getattr(builtins, name)) for name in _BUILTINS}
+_FIXED |= {id(getattr(operator, name)) for name in ("add", "sub", "mul", "truediv", "pow", "neg", "abs")}
 _FIXED |= {id(f) for module in (math, formulas) for f in vars(module).values() if callable(f)}
 _UNKNOWN = object()
 _MOST_KEPT = 4096

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -20,6 +21,7 @@ Shape: TypeAlias = tuple[int, ...]
 ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
 
 REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
+MOST_ELEMENTS = 2**40 - 1  # an array that is broadcast can have more, and would take hours
 _FLAGS = frozenset([bool])
 
 
@@ -52,11 +54,17 @@ def beside(name: str, array: Array, like: Like) -> Array:
 
 def within_reach(name: str, value: Tensor, like: Like) -> Array:
     """Indices, class numbers or a mask. They may be on the host even if the other arrays are not."""
-    array = view(name, value)
+    _check_size(name, array := view(name, value))
     return array if type(array) is np.ndarray else beside(name, array, like)
 
 
+def _check_size(name: str, array: Array) -> None:
+    if array.size > MOST_ELEMENTS:
+        raise ValueError(f"{name} must have fewer than 2**40 elements, got shape {array.shape}")
+
+
 def _check(name: str, array: Array, like: Like | None, shape: Shape | None) -> None:
+    _check_size(name, array)
     if like is None:
         if array.dtype not in REALS:
             raise TypeError(f"{name} must be float32 or float64, got {array.dtype}")
@@ -73,7 +81,7 @@ def real(name: str, value: Tensor, like: Like | None = None, shape: Shape | None
         if type(array) is not np.ndarray:
             return array
     elif array.dtype is not (_SINGLE if like is None else type(like) is np.ndarray and like.dtype) or (
-        shape is not None and array.shape != shape
+        array.size > MOST_ELEMENTS if shape is None else array.shape != shape
     ):
         _check(name, array, like, shape)
     return array if array.flags.aligned else array.copy()
@@ -146,7 +154,7 @@ def gradient_outputs(
             flag(name, value)
     if out is None:
         if accumulate:
-            raise ValueError("accumulate=True needs out, the arrays to add to, got out=None")
+            raise ValueError("out must be the arrays to add to with accumulate=True, got None")
         return [None] * len(shapes)
     if not isinstance(out, tuple | list) or len(out) != len(shapes):
         got = f"{len(out)} entries" if isinstance(out, tuple | list) else type(out).__name__
@@ -170,10 +178,11 @@ def integer(name: str, value: Any, least: int) -> int:
 
 
 def number(name: str, value: Any, least: float = -math.inf, below: float = math.inf) -> float:
-    """A real from `least` up to, and without, `below`. NaN is refused."""
+    """A real from `least` up to, and without, `below`. NaN and infinities are refused."""
     if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")
-    if not least <= float(value) < below:
+    huge = isinstance(value, int) and abs(value) > sys.float_info.max
+    if huge or not least <= float(value) < below or value == -math.inf:
         raise ValueError(f"{name} must be in [{least}, {below}), got {value}")
     return float(value)
 

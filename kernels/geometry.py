@@ -66,7 +66,7 @@ def slides(
 ) -> tuple[Slide, ...]:
     """The window along each spatial axis of an input of `sizes`."""
     plain = type(stride) is type(dilation) is int and type(padding) in (int, str)  # the usual case, worth remembering
-    return (_slides if plain else _slides.__wrapped__)(sizes, taps, stride, padding, dilation, bool(ceil_mode))
+    return (_slides if plain else _slides.__wrapped__)(sizes, taps, stride, padding, dilation, ceil_mode)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -100,7 +100,7 @@ def batch_norm_backward(
     """
     x = with_channels(x)
     channels = x.shape[1]
-    dy = checks.real("dy", dy, x, x.shape)
+    dy, training = checks.real("dy", dy, x, x.shape), checks.flag("training", training)
     given = {"weight": weight, "bias": bias, "mean": checks.view("mean", mean), "var": checks.view("var", var)}
     vectors = {name: checks.vector(name, value, x, channels) for name, value in given.items()}
     eps, function = checks.number("eps", eps, 0), checks.activation(activation)
@@ -111,12 +111,12 @@ def batch_norm_backward(
     dx = layout.workplace(outs[0], x.shape, x, order, accumulate) if needs[0] else None
     dweight, dbias = (layout.workplace(o, (channels,), x, (0,), accumulate) for o in outs[1:])
     if x.size and devices.on_gpu(x):
-        operands: Any = weight, bias, eps, mean, var, bool(training), function, dx, dweight, dbias
+        operands: Any = weight, bias, eps, mean, var, training, function, dx, dweight, dbias
         cuda.normalization.batch_norm_backward(dy, x, *operands)
     elif x.size:
         plan = _plan(x, order, bool(training or needs[1] or needs[2]), dx is not None)
         fused = 0 if function is None else function.backward.address(x.dtype)
-        inputs = layout.dense(dy, order), layout.dense(x, order), weight, bias, eps, mean, var, bool(training), fused
+        inputs = layout.dense(dy, order), layout.dense(x, order), weight, bias, eps, mean, var, training, fused
         cpu.normalise_backward.launch(x.dtype, plan.schedule, plan, *inputs, dx, dweight, dbias)
     else:
         dweight[...] = dbias[...] = 0

@@ -16,6 +16,7 @@ def pool_slides(
     sizes: Shape, kernel_size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
 ) -> tuple[Slide, ...]:
     taps = geometry.per_axis("kernel_size", kernel_size, len(sizes))
+    ceil_mode = checks.flag("ceil_mode", ceil_mode)
     axes = geometry.slides(sizes, taps, kernel_size if stride is None else stride, padding, dilation, ceil_mode)
     for axis in axes:
         if max(axis.before, axis.after) > (axis.taps - 1) * axis.dilation:
@@ -78,7 +79,7 @@ def _pooling(
 
 
 def _average(count_include_pad: bool) -> int:
-    return cpu.AVERAGE_WITH_PADDING if count_include_pad else cpu.AVERAGE
+    return cpu.AVERAGE_WITH_PADDING if checks.flag("count_include_pad", count_include_pad) else cpu.AVERAGE
 
 
 @shortcuts.quick

@@ -66,7 +66,7 @@ class kernel:
             if kind in (int, float):
                 if not isinstance(value, numbers.Integral if kind is int else numbers.Real):
                     raise TypeError(f"{name} must be {kind.__name__}, got {type(value).__name__}")
-                if kind is int and abs(int(value)) >= 1 << 63:
+                if isinstance(value, int | np.integer) and abs(int(value)) >= 1 << 63:
                     raise ValueError(f"{name} must fit in 64 bits, got {value}")
                 continue
             if type(value) is not np.ndarray or not (value.flags.c_contiguous and value.flags.aligned):

@@ -44,7 +44,10 @@ class Recording:
 
     def launched(self, kernel: Kernel, dtype: DType, schedule: Schedule, args: tuple[Any, ...]) -> None:
         self._series.add(kernel, dtype, schedule, *args)
-        keep(schedule, *args)
+        self.keep(schedule, *args)
+
+    def keep(self, *arguments: Any) -> None:
+        self._kept += [argument for argument in arguments if not self._pool.owns(argument)]
 
     def replay(self) -> None:
         """With new seeds."""
@@ -57,8 +60,8 @@ class Recording:
 
 def keep(*arguments: Any) -> None:
     """For memory that a launch is given only by its address."""
-    if (recording := listening.listener) is not None:
-        recording._kept += [argument for argument in arguments if not recording._pool.owns(argument)]
+    if listening.listener is not None:
+        listening.listener.keep(*arguments)
 
 
 def new_seed(rng: np.random.Generator) -> int:

@@ -48,7 +48,7 @@ def layer_norm(
     return layout.deliver(y, out)
 
 
-@shortcuts.quick
+@devices.placed
 def layer_norm_backward(
     dy: Tensor,
     x: Tensor,

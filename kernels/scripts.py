@@ -59,6 +59,10 @@ class Script:
                 places.append(-len(self._constants))
         self._steps.append((kernel.prepared(dtype, schedule), operator.itemgetter(*places)))
 
+    def keep(self, *_: Any) -> None:
+        """A launch is given an address as a number, which would be another in the next call."""
+        self._usable = False
+
     def record(self, call: Callable[[], Any]) -> Any:
         outer, listening.listener = listening.listener, self
         try:

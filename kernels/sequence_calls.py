@@ -160,12 +160,6 @@ def forward(
     return y, h, state, saved
 
 
-def saved_size(program: Program, batch: int, steps: int, hidden: int, itemsize: int, gpu: bool) -> int:
-    """Without normalisation. The batch and the steps may be symbols."""
-    task = Task(program, np.dtype(f"f{itemsize}"), batch, steps, 1, hidden, False, False, False)
-    return cuda.recurrent.saved_size(task) if gpu else time_loop.saved_size(task)
-
-
 def reopened(
     family: Family, program: Program, x: Tensor, w_ih: Tensor, w_hh: Tensor, params: Sequence[Tensor | None],
     mask: Tensor | None, reverse: bool, room: Tensor,

@@ -124,8 +124,10 @@ class RowSparse:
     shape: Shape
 
     def __post_init__(self) -> None:
+        if not isinstance(self.shape, tuple | list):
+            raise TypeError(f"shape must be a tuple of integers, got {self.shape!r}")
         shape = tuple(checks.integer("shape", n, 0) for n in self.shape)
-        _check_table("a RowSparse", shape)
+        _check_table("shape", shape)
         values, indices = _checked_rows("values", self.values, self.indices, None, shape)
         vars(self).update(indices=indices, values=values, shape=shape)
 

@@ -17,6 +17,7 @@ from .cpu.compiler import Routine
 from .cpu.launcher import Schedule
 from .cpu.product import row_product, tile_product
 from .cpu.recurrent_parts import Code
+from .cpu.target import VECTOR_BYTES
 from .packing import Packed
 
 _TIME_MAJOR = 1, 0, 2
@@ -80,7 +81,7 @@ def _problem(task: Task, thread_count: int, x: Shape, mask: Shape, w_ih: Shape, 
 def _complete(planner: Routine, plan: plans.Forward | plans.Backward, task: Task) -> None:
     if planner(ANY_DTYPE, plan):
         sizes = task.batch, task.steps, task.features
-        raise ValueError(f"x and the weights are too large: x has shape {sizes}, for {task.hidden} hidden units")
+        raise ValueError(f"x and the weights must be smaller, got x of shape {sizes} for {task.hidden} hidden units")
 
 
 def _code(task: Task, single: bool, normalise: Routine, stages: list[Routine]) -> Code:
@@ -131,10 +132,21 @@ def _plan_backward(task: Task, thread_count: int, results: tuple[Shape | None, .
     return _Pass(plan, launch, (plan.loop.saved_size,))
 
 
+def _saved_layout(task: Task) -> tuple[int, int, int, int]:
+    sizes = task.batch, task.steps * len(task.program.stages), task.hidden, task.program.slots, task.normalise
+    return plans.saved_layout(task.dtype.itemsize, *sizes)
+
+
 def saved_size(task: Task) -> int:
-    turns = task.steps * len(task.program.stages)
-    sizes = task.batch, turns, task.hidden, task.program.slots, task.normalise
-    return plans.saved_layout(task.dtype.itemsize, *sizes)[-1]
+    return _saved_layout(task)[-1]
+
+
+def clear_spare_lanes(task: Task, saved: Array) -> None:
+    """Without normalisation. The lanes beyond the last unit hold whatever the scratch did."""
+    (h_pitch, kept_pitch, kept_at, _), lanes = _saved_layout(task), VECTOR_BYTES // saved.itemsize
+    saved[: kept_at - kept_at % h_pitch].reshape(-1, h_pitch)[:, task.hidden :] = 0
+    if kept_pitch and (used := task.hidden % lanes):
+        saved[kept_at:].reshape(-1, kept_pitch // lanes, lanes)[:, -task.program.slots :, used:] = 0
 
 
 def check_saved(saved: Array, shape: Shape, dtype: DType) -> None:

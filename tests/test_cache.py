@@ -1,5 +1,6 @@
 """Compilation and its disk cache."""
 
+import concurrent.futures
 import ctypes
 import os
 import shutil
@@ -12,6 +13,8 @@ from numba.core.errors import NumbaError
 from support import run_python
 
 import hotloop
+from hotloop import _cli, kernels
+from hotloop.kernels.cpu import compiler
 from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.memory import Ptr
 
@@ -31,7 +34,7 @@ LEAKY = "    print(kernels.activate(np.array([-100.0]), 'leakyrelu')[0])\n"
 def installed(tmp_path):
     """A copy of the package, and the environment in which it is the one imported."""
     shutil.copytree(Path(hotloop.__file__).parent, tmp_path / "hotloop", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in "kernels", "layers", "optim", "training":
+    for name in "interop", "kernels", "layers", "optim", "training":
         source = Path(__import__(f"hotloop.{name}", fromlist=["_"]).__file__).parent
         shutil.copytree(
             source, tmp_path / "hotloop" / name, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
@@ -146,3 +149,56 @@ def test_a_kernel_that_allocates_is_refused():
 
     with pytest.raises((NumbaError, TypeError), match=r"NRT|allocate"):
         allocates.launch(np.dtype(np.float64), Schedule(1), np.ones(1))
+
+
+def test_several_processes_can_fill_one_cache_at_once(tmp_path):
+    env = {"HOTLOOP_CACHE_DIR": tmp_path}
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        printed = list(pool.map(lambda _: run_python(LISTEN + LEAKY, env=env).stdout, range(3)))
+    assert [text.splitlines()[-1] for text in printed] == ["-1.0"] * 3
+    assert {path.suffix for path in tmp_path.iterdir()} == {".bin"}
+    assert run_python(LISTEN + LEAKY, env=env).stdout == "-1.0\n"
+
+
+def test_a_cache_from_another_cpu_is_not_used(tmp_path):
+    env = {"HOTLOOP_CACHE_DIR": tmp_path}
+    elsewhere = run_python(LISTEN + LEAKY, env=env | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}).stdout
+    assert "compiling" in elsewhere
+    assert run_python(LISTEN + LEAKY, env=env).stdout == elsewhere
+
+
+def test_after_a_warmup_the_usual_work_compiles_nothing(capsys):
+    assert _cli.main(["warmup", "--dtype", "float32"]) == _cli.main(["warmup", "--dtype", "float32"]) == 0
+    assert "compiled 0 of" in capsys.readouterr().out.splitlines()[1]
+    code = """
+    from hotloop import _datasets, _demo
+    _demo.run(_datasets.digits(), 1, 0)
+    out = kernels.gru(np.ones((2, 3, 4), "f4"), np.ones((15, 4), "f4"), np.ones((15, 5), "f4"))
+    kernels.gru_backward(kernels.huber_loss_backward(out.y, 2 * out.y)[0], out.saved)
+    """
+    assert "compiling" not in run_python(LISTEN + code).stdout
+
+
+def test_planners_give_the_same_in_python_as_compiled(monkeypatch):
+    rng, met = np.random.default_rng(0), set()
+
+    def both_ways(planner, dtype, plan):
+        twin = type(plan).from_buffer_copy(plan)
+        result = compiler.Routine.__call__(planner, dtype, plan)
+        assert (planner.function(twin), bytes(twin)) == (result, bytes(plan))
+        met.add(planner)
+        return result
+
+    monkeypatch.setattr(compiler.Planner, "__call__", both_ways)
+    for _ in range(60):
+        n, c, k, side = rng.choice([1, 3, 17, 48, 130], 4).tolist()
+        groups, taps, stride = (int(rng.choice(own)) for own in ([1, c], [1, 3, 5], [1, 2]))
+        x, w = (
+            np.ones((min(n, 3), c, side % 50, side % 51), "f4"),
+            np.ones((k if groups == 1 else c, c // groups, taps, taps), "f4"),
+        )
+        options = {"stride": stride, "groups": groups, "padding": "same"}
+        kernels.conv_backward(kernels.conv(x, w, **options), x, w, **options)
+        out = kernels.rnn(np.ones((n, side % 50, c), "f4"), np.ones((k, c), "f4"), np.ones((k, k), "f4"))
+        kernels.rnn_backward(out.y, out.saved)
+    assert len(met) == 5

@@ -72,7 +72,7 @@ BAD = [
     (ValueError, "y must have shape", lambda: K.conv_backward(Y, X, W, activation="relu", y=X)),
     (ValueError, "needs must be a tuple", lambda: K.conv_backward(Y, X, W, needs=True)),
     (ValueError, "out must be a tuple", lambda: K.conv_backward(Y, X, W, out=X.copy())),
-    (ValueError, "accumulate=True needs out", lambda: K.conv_backward(Y, X, W, accumulate=True)),
+    (ValueError, "out must be the arrays to add to", lambda: K.conv_backward(Y, X, W, accumulate=True)),
     (
         ValueError,
         r"out\[0\] \(dx\) must be None",
@@ -170,9 +170,9 @@ def test_a_bad_last_output_leaves_the_first_untouched():
 
 
 def test_an_absurd_geometry_is_refused_by_the_planner():
-    x = np.broadcast_to(np.float32(1), (1, 1, 2**30, 2**30))
+    x, dy = (np.broadcast_to(np.float32(1), (1, 1, side, side)) for side in (2**19, 2**19 - 2**10 + 1))
     with pytest.raises(ValueError, match=r"at most 2\*\*56 steps"):
-        K.conv_backward(x, x, ones(1, 1, 1, 1), needs=(False, True, False))
+        K.conv_backward(dy, x, ones(1, 1, 2**10, 2**10), needs=(False, True, False))
 
 
 def test_dlpack_tensors_are_taken_without_a_copy():

@@ -17,9 +17,14 @@ def imported(path):
             yield from (f"{'.' * node.level}{node.module or ''}.{alias.name}" for alias in node.names)
 
 
+def is_its_own(name, path):
+    """A bridge imports its framework."""
+    return path.parent == ROOT / "interop" / name.partition(".")[0] and not name.startswith(".")
+
+
 @pytest.mark.parametrize("level", LEVELS)
 def test_imports_point_one_way_and_never_to_the_reference(level):
-    names = {name for path in (ROOT / level).rglob("*.py") for name in imported(path)}
+    names = {name for path in (ROOT / level).rglob("*.py") for name in imported(path) if not is_its_own(name, path)}
     below = {"_version", *LEVELS[: LEVELS.index(level)]}
     assert {name.split(".")[1] for name in names if name.startswith("hotloop.")} <= below
     assert not [name for name in names if "reference" in name or name.startswith(("torch", "jax", "scipy"))]
@@ -43,10 +48,41 @@ def test_the_docs_code_runs(page, tmp_path):
     run_python("\n".join(blocks), cwd=tmp_path)
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda path: path.name)
+RESNET = ROOT / "examples" / "resnet50.py"
+
+
+def printed_by(example):
+    return run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')").stdout
+
+
+@pytest.mark.parametrize("example", sorted({*(ROOT / "examples").glob("*.py")} - {RESNET}), ids=lambda path: path.name)
 def test_an_example_runs(example):
-    printed = run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')").stdout
-    assert float(re.findall(r"accuracy\W+(\d\.\d+)", printed)[-1]) > 0.75
+    assert float(re.findall(r"accuracy\W+(\d\.\d+)", printed_by(example))[-1]) > 0.75
+
+
+def test_the_accelerated_resnet_gives_the_same_logits():
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download("microsoft/resnet-50", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"the model cannot be had: {error}")
+    printed = printed_by(RESNET)
+    assert int(re.search(r"(\d+) of \d+ modules", printed)[1]) >= 53
+    assert 0 < float(re.search(r"logits differ by at most (\S+)", printed)[1]) < 1e-3
+    assert "the same top five: True" in printed
+
+
+def test_importing_loads_no_framework_and_a_bridge_names_its_extra():
+    code = """
+        import sys, pytest, hotloop, hotloop._cli
+        assert not {"torch", "jax", "cupy", "scipy.sparse", "matplotlib", "mpi4py"} & set(sys.modules)
+        for name in "torch", "jax":
+            sys.modules[name] = None
+            with pytest.raises(ImportError, match=f"pip install 'hotloop.{name}.'"):
+                getattr(hotloop.interop, name)
+    """
+    run_python(code)
 
 
 def test_importing_needs_no_cuda_and_a_missing_extra_is_named():

@@ -1,6 +1,7 @@
 """The launcher: phases, other threads, forks, PyTorch's pool, and the floating-point mode."""
 
 import signal
+import sys
 import threading
 import tracemalloc
 
@@ -77,12 +78,12 @@ def test_small_work_stays_on_the_calling_thread():
 @pytest.mark.parametrize(("channels", "side"), [(64, 112), (48, 151), (256, 28), (128, 28)])
 def test_one_large_image_gives_dozens_of_items(channels, side, kind):
     x, w = np.empty((1, channels, side, side), np.float32), np.empty((channels, channels, 3, 3), np.float32)
-    geometry = convolution._geometry(x, w, 1, 1, 1, 1, "direct")
+    geometry = convolution.geometry_of(x, w, 1, 1, 1, 1, "direct")
     schedule = conv_passes._prepare(kind, geometry, x.dtype, x.strides, x.strides, w.strides, False).schedule
     assert (schedule.first if kind == conv_plan.BACKWARD_WEIGHTS else schedule.second) >= 24
 
 
-@pytest.mark.parametrize("layer", ["omp", "workqueue"])
+@pytest.mark.parametrize("layer", ["omp", "tbb", "workqueue"])
 def test_python_threads_can_convolve_at_once(layer):
     code = """
     import concurrent.futures, numba
@@ -92,7 +93,8 @@ def test_python_threads_can_convolve_at_once(layer):
         assert all(pool.map(work, [1, 2, 4, 8]))
     print(numba.threading_layer())
     """
-    result = run_python(LARGE_CONV + code, env={"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": 2}, check=False)
+    env = {"NUMBA_THREADING_LAYER": layer, "NUMBA_NUM_THREADS": 2, "LD_LIBRARY_PATH": f"{sys.prefix}/lib"}  # pip's TBB
+    result = run_python(LARGE_CONV + code, env=env, check=False)
     if "No threading layer could be loaded" in result.stderr:
         pytest.skip(f"Numba has no {layer} here")
     assert (result.returncode, result.stdout) == (0, layer + "\n"), result.stderr

@@ -23,11 +23,15 @@ def conv(
     channels_first: bool = False, only: str | None = None,
 ) -> Race:  # fmt: skip
     """A convolution and both gradients, or only one of forward, dx and dw. By default, the padding keeps the size."""
+    if not 3 <= len(shape) <= 5 or len(kernel) not in (1, len(shape) - 2):
+        raise ValueError(
+            f"shape must be N,C and 1 to 3 sizes, and kernel one size or as many; got {shape} and {kernel}"
+        )
     taps, which = kernel * (len(shape) - 2 if len(kernel) == 1 else 1), only and checks.choice("only", only, PASSES)
     pads = tuple(dilation * (size // 2) for size in taps) if padding is None else (padding,)
     options: Any = {"stride": stride, "padding": pads if len(set(pads)) > 1 else pads[0], "dilation": dilation}
     options["groups"] = checks.integer("groups", groups, 1)
-    x, w = normal(*shape, dtype=dtype), normal(filters, *[size // groups for size in shape[1:2]], *taps, dtype=dtype)
+    x, w = normal(*shape, dtype=dtype), normal(filters, shape[1] // groups, *taps, dtype=dtype)
     dy = normal(*kernels.conv(x, w, **options).shape, dtype=dtype)
 
     def op(x: Any, w: Any) -> Any:

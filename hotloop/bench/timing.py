@@ -43,7 +43,7 @@ class Result(NamedTuple):
 
 def _arrays(results: Any) -> list[np.ndarray[Any, Any]]:
     each = results if isinstance(results, tuple | list) else [results]
-    return [np.array(own.detach() if hasattr(own, "detach") else own) for own in each]
+    return [np.asarray(own.detach() if hasattr(own, "detach") else own).copy() for own in each]
 
 
 def compare(contenders: Mapping[str, Contender]) -> None:

@@ -1,5 +1,9 @@
 """hotloop's kernels in JAX, on the CPU. See docs/jax.md."""
 
+from ..needs import require
+
+require("jax")
+
 from .functions import conv, gru, huber_loss, lstm
 
 __all__ = ["conv", "gru", "huber_loss", "lstm"]

@@ -144,8 +144,8 @@ def huber_loss(
 
 
 def _recurrent(out: list[Any], *args: Any) -> None:
-    results: Any = [*out, None][:4]
-    recurrence.forward(results, *(*args, len(out) > 3))
+    given: Any = [*out, None][:4], *args, len(out) > 3
+    recurrence.forward(*given)
 
 
 def _recurrent_backward(out: list[Any], *args: Any) -> None:

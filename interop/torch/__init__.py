@@ -1,5 +1,9 @@
 """hotloop's kernels in PyTorch. See docs/pytorch.md."""
 
+from ..needs import require
+
+require("torch")
+
 from .functions import (
     avg_pool,
     batch_norm,

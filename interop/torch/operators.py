@@ -10,6 +10,7 @@ from hotloop.kernels import layout
 
 from .. import recurrence
 from ..needs import wanted
+from .execution import execute
 from .registration import Operator
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -155,6 +156,14 @@ class Recurrence(Operator):
 
     def forward(self, out: list[Any], *args: Any) -> None:
         recurrence.forward(out, *args[:-1])
+
+    def run_repeatably(self, *args: Any) -> Any:
+        def write(out: list[Any], *args: Any) -> None:
+            out[3].fill(0)
+            self.forward(out, *args)
+            recurrence.make_repeatable(args[-4], out[0], out[3])
+
+        return tuple(execute(self.allocate, write, args, self._count, scripted=False))
 
     def backward(self, out: list[Any], results: list[Any], *args: Any) -> None:
         x, w_ih, w_hh, params, _, _, mask, cell, reverse, *_ = args

@@ -56,7 +56,7 @@ class Operator(abc.ABC):
         _LIBRARY.define(f"{self.name}_backward(bool[] needs, {before}{given}) -> Tensor[]")
         self.op, self.backward_op = (getattr(torch.ops.hotloop, self.name + end).default for end in ("", "_backward"))
         for op, run, fake in (
-            (self.op, self._run_for_dispatcher, self._fake),
+            (self.op, self.run_repeatably, self._fake),
             (self.backward_op, self._run_backward, self._gradients),
         ):
             _LIBRARY.impl(op, run, "CompositeExplicitAutograd")
@@ -93,15 +93,9 @@ class Operator(abc.ABC):
         made = execute(self.allocate, self.forward, args, self._count, self.scripted)
         return made[0] if self.results == 1 else tuple(made)
 
-    def _run_for_dispatcher(self, *args: Any) -> Any:
-        """What is saved has gaps, but PyTorch expects an operator's results to repeat."""
-        if self.results == 1:
-            return self._run(*args)
-        return tuple(execute(self._cleared, self.forward, args, self._count, False))
-
-    def _cleared(self, *args: Any) -> list[Tensor]:
-        made = self.allocate(*args)
-        return made[: self.differentiable] + [own.zero_() for own in made[self.differentiable :]]
+    def run_repeatably(self, *args: Any) -> Any:
+        """PyTorch expects an operator's results to be the same in every call, to the last unused element."""
+        return self._run(*args)
 
     def _gradients(self, needs: Sequence[bool], *rest: Any) -> list[Tensor]:
         return self._like_needed(*rest, needs)

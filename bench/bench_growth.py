@@ -1,0 +1,35 @@
+"""Time at ten times a size; and that of the smallest calls, beside NumPy's smallest product."""
+
+import timeit
+
+import numpy as np
+import pytest
+from growth import GROWING
+
+from hotloop import kernels, optim
+from hotloop.bench import timing
+
+
+@pytest.mark.parametrize("case", GROWING)
+def test_growth(case, capsys):
+    small, large = timing.best_times({str(scale): GROWING[case](scale) for scale in (1, 10)}, 2).values()
+    with capsys.disabled():
+        print(f"\n{case}: {large / small:.1f} times as long")
+
+
+SMALL = [
+    "a @ a", "conv(x, w)", "conv_backward(y, x, w)", "matmul(a, a)", "activate(a, 'relu')", "softmax(a)",
+    "max_pool(x, 2)", "batch_norm(x)", "huber_loss(a, a)", "lstm(steps, gates, gates)", "adam.step()",
+    "sparse_apply_proximal_gradient_descent(table, 0.1, 0.1, 0.1, a, rows)",
+]  # fmt: skip
+
+
+def test_small_calls(capsys):
+    shapes = {"x": (1, 4, 4, 4), "w": (4, 4, 3, 3), "y": (1, 4, 2, 2), "a": (4, 4), "table": (4, 4)}
+    shapes |= {"steps": (1, 1, 4), "gates": (16, 4)}
+    names = vars(kernels) | {name: np.ones(shape, "f4") for name, shape in shapes.items()}
+    names |= {"rows": np.arange(4), "adam": optim.Adam([optim.Parameter(np.ones(16, "f4"), np.ones(16, "f4"))])}
+    turns = [[timeit.timeit(call, number=100, globals=names) for call in SMALL] for _ in range(100)]
+    with capsys.disabled():
+        for call, best in zip(SMALL, np.min(turns, 0), strict=True):
+            print(f"\n{best * 1e4:5.1f} µs  {call}", end="")

@@ -1,0 +1,117 @@
+"""`hotloop bench`, and the public tools for kernels of one's own. No time is asserted."""
+
+import json
+
+import numpy as np
+import pytest
+
+from hotloop import _cli, bench
+from hotloop.bench import catalogue, command, limits, races, timing
+from hotloop.kernels import primitives as p
+
+IMAGES, SEQUENCES = "--shape 2,5,9,8", "--steps 3 --batch 2 --hidden 5"
+SMALL = {
+    **dict.fromkeys(("transposed", "pool", "batch-norm", "activation", "response-norm", "prelu", "lp-pool"), IMAGES),
+    **dict.fromkeys(("upsample", "dropout", "cnn", "residual", "jax-conv"), IMAGES),
+    **dict.fromkeys(("lstm", "own-cell", "packed", "torch-packed", "jax-scan"), SEQUENCES),
+    "gru": f"{SEQUENCES} --dtype float64",
+    "conv": "--shape 2x6x9x8 --filters 4 --kernel 3,2 --padding 0 --groups 2 --channels-first",
+    "inference": "--side 7 --channels 3",
+    "matmul": "--m 3 --n 4 --k 5",
+    "huber": "--shape 9,4 --weighted",
+    "adam": "--tensors 2 --size 9",
+    "proximal": "--rows 50 --count 9",
+    "cross-entropy": "--rows 3",
+    "layer-norm": "--rows 3",
+    "tagger": "--words 9 --width 4 --steps 3",
+    "epoch": "--rows 64",
+}
+
+
+@pytest.fixture(autouse=True)
+def _quickly(monkeypatch):
+    monkeypatch.setattr(timing, "_TURN", 0)
+    monkeypatch.setattr(timing, "_LEAST_TURNS", 1)
+    monkeypatch.setattr(command, "keep_freed_memory", lambda: None)
+
+
+def results(capsys, line):
+    assert _cli.main(["bench", *line.split(), "--json", "--seconds", "0"]) == 0
+    return json.loads(capsys.readouterr().out)["results"]
+
+
+@pytest.mark.parametrize("operation", sorted(set(catalogue.OPERATIONS) - {"resnet", "saturated"}))
+def test_an_operation_is_checked_and_raced(operation, capsys):
+    (row,) = results(capsys, f"{operation} {SMALL[operation]}")
+    ours, *peers = row["seconds"].values()
+    assert row["ratio"] == min(peers) / ours
+    assert row["checked_against"] == list(row["seconds"])[1:] * (operation != "dropout")
+
+
+@pytest.mark.parametrize("operation", ["conv", "transposed", "lstm", "huber", "adam", "proximal", "pool", "batch-norm"])
+def test_without_peers_the_reference_checks(operation, capsys, monkeypatch):
+    monkeypatch.setattr(races, "is_installed", lambda _: False)
+    (row,) = results(capsys, f"{operation} {SMALL[operation]}")
+    assert (row["peer"], row["checked_against"]) == (None, ["reference"])
+
+
+def test_a_table_and_a_chart(capsys, tmp_path):
+    arguments = ["bench", "--chart", str(tmp_path / "chart.svg"), "--seconds", "0", "matmul", "--m", "40"]
+    assert _cli.main(arguments) == 0
+    name, ours, rate, share, _, theirs, ratio = map(
+        str.strip, capsys.readouterr().out.splitlines()[-1].split("|")[1:-1]
+    )
+    assert name == "matmul m 40"
+    assert float(ratio[:-1]) == pytest.approx(float(theirs) / float(ours), abs=0.01, rel=0.01)
+    assert float(rate.split()[0]) == pytest.approx(2 * 40 * 1024**2 / float(ours) / 1e6, abs=1)
+    assert float(share[:-1]) == pytest.approx(100e9 * float(rate.split()[0]) / limits.peak_flops(), abs=3)
+    assert ratio in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("conv --shape 4,4", "shape must be N,C"),
+        ("pool --kind min", "kind must be"),
+        ("--chart a.doc", "--chart must be"),
+    ],
+)
+def test_a_mistake_is_named(line, message, capsys):
+    assert _cli.main(["bench", *line.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("wrong", [np.ones(4), np.array([1, 1, 1 + 1e-8]), np.array([1, np.nan, 1])])
+def test_a_race_refuses_results_that_differ(wrong):
+    with pytest.raises(ValueError, match="mine and peer must give the same results"):
+        bench.race({"mine": lambda: wrong, "peer": lambda: np.ones(3)})
+
+
+@p.kernel
+def centre(item: p.Item, x: p.Ptr, rows: p.Ints, count: int, scale: float) -> None:
+    if item.phase == 0:
+        item.shared[item.number] = p.lane_sum(p.load_first(x + rows[item.number], count)) * scale
+    else:
+        row = x + rows[item.number]
+        p.store_first(row, p.load_first(row, count) - item.shared[1 - item.number], count)
+
+
+def test_a_kernel_of_ones_own_has_phases_and_checked_arguments(dtype):
+    x, rows = np.array([1, 3, 10, 30], dtype), np.array([0, 2])
+    for arguments, message in [
+        (((2, 2), [1.0], rows, 2, 0.5), "x must be a row-major"),
+        (((2, 2), x[::2], rows, 2, 0.5), "x must be a row-major"),
+        (((2, 2), rows, rows, 2, 0.5), "x must be float32 or float64"),
+        (((2, 2), x, x, 2, 0.5), "rows must be int64"),
+        (((2, 2), x, rows, 2.0, 0.5), "count must be int"),
+        (((2, 2), x, rows, 2**70, 0.5), "count must fit"),
+        (((2, 2), x, rows, 2), r"must be \(x, rows, count, scale\), got 3"),
+        ((-1, x, rows, 2, 0.5), "items must be at least 0"),
+        (([1] * 5, x, rows, 2, 0.5), "1 to 4 phases"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            centre.launch(*arguments, shared=2)
+    centre.launch((2, 2), x, rows, 2, 0.5, shared=2)
+    assert x.tolist() == [-19, -17, 8, 28]
+    with pytest.raises(TypeError, match="function must take an Item"):
+        p.kernel(lambda x: None)

@@ -1,0 +1,52 @@
+"""Memory is flat over many steps; memory and work are linear in the sizes. bench/bench_growth.py has the times."""
+
+import numpy as np
+import pytest
+from growth import GROWING
+from support import peak_bytes, run_python
+
+from hotloop.kernels.cpu import launcher, scratch
+
+
+def test_memory_is_flat_over_ten_thousand_steps():
+    """Of a network that is replayed, and of one that is not, whose sequences have many lengths."""
+    code = """
+        import numpy as np
+        from hotloop import layers as L, optim, training
+
+        def resident():
+            return int(open("/proc/self/statm").read().split()[1]) * 4096
+
+        images = [L.ConvolutionLayer(8, 3), L.BatchNormalization(), L.DropoutLayer(0.1), L.OutputLayer(3)]
+        words = [L.EmbeddingSequenceLayer(9, 4), L.GRU(5), L.GlobalPoolingLayer("avg"), L.OutputLayer(3)]
+        for layers, shape, batch in [
+            (images, (2, 6, 6), lambda _: np.ones((4, 2, 6, 6), "f4")),
+            (words, (None,), lambda step: np.ones((4, 1 + step % 20), int)),
+        ]:
+            net = L.MultiLayerNetwork(layers, input_shape=shape, seed=0)
+            opt = optim.Adam(net.parameters())
+            for step in range(-2000, 10_000):
+                start = resident() if step <= 0 else start
+                training.train_on_batch(net, opt, batch(step), np.arange(4) % 3)
+            print(resident() - start)
+    """
+    assert max(map(int, run_python(code).stdout.split())) < 320_000  # 32 bytes a step would show
+
+
+@pytest.mark.parametrize("case", GROWING)
+def test_memory_and_planned_work_are_linear(case, monkeypatch):
+    def measured(scale):
+        run, work = GROWING[case](scale), []
+        monkeypatch.setattr(scratch, "borrow", lambda size: scratch.aligned(size, (size,), np.dtype("u1"), None))
+        peak = peak_bytes(run)
+        listener = type(
+            "Listener", (), {"launched": lambda _, kernel, dtype, schedule, args: work.append(schedule.work)}
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(launcher.listening, "listener", listener())
+            run()
+        return np.array([peak, sum(work)])
+
+    ratios = measured(10) / measured(1)
+    assert (ratios > 1.5).all()
+    assert (ratios < 11).all()
