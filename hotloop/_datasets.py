@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import os
 import struct
 import zlib
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from hotloop.kernels.checks import Array
+from hotloop.optim.files import most_unpacked
 
 LARGEST_FILE = 1 << 32  # bytes, unpacked
-SMALLEST_SIDE = 4  # the demo's network halves an image twice
-_CHUNK = 1 << 24
+SMALLEST_SIDE, LARGEST_SIDE = 4, 256  # the demo's network halves an image twice, and then grows with its area
+_CHUNK = 1 << 20
 
 
 class DataError(Exception):
@@ -56,6 +58,8 @@ def read_idx(path: Path, rank: int) -> Array:
             size, content = math.prod(shape), bytearray()
             if not 0 < size <= LARGEST_FILE:
                 raise DataError(f"{path} is damaged: its header gives the shape {shape}, which is empty or over 4 GiB")
+            if size > most_unpacked(stored := os.fstat(raw.fileno()).st_size):
+                raise DataError(f"{path} is damaged: its header promises {size} bytes, too many for a file of {stored}")
             while len(content) <= size and (chunk := file.read(_CHUNK)):  # in pieces: the header may lie
                 content += chunk
     except (OSError, EOFError, zlib.error) as error:
@@ -85,13 +89,18 @@ def mnist_folder(folder: Path) -> Dataset:
     except OSError as error:
         raise DataError(f"{error.filename} cannot be read: {error.strerror}") from None
     for image_file, label_file in pairs:
-        images, labels = read_idx(image_file, 3), read_idx(label_file, 1)
-        size = " x ".join(map(str, images.shape[1:]))
+        try:
+            images, labels = _scaled(read_idx(image_file, 3), 255), read_idx(label_file, 1)
+        except MemoryError:
+            raise DataError(f"{image_file} and its labels need more memory than there is") from None
+        size = " x ".join(map(str, images.shape[2:]))
         if len(labels) != len(images):
             raise DataError(f"{label_file} has {len(labels)} labels for the {len(images)} images of {image_file.name}")
-        if min(images.shape[1:]) < SMALLEST_SIDE:
+        if min(images.shape[2:]) < SMALLEST_SIDE:
             raise DataError(f"{image_file} has images of {size}; the demo needs at least {SMALLEST_SIDE} pixels a side")
-        if arrays and images.shape[1:] != arrays[0].shape[2:]:
+        if max(images.shape[2:]) > LARGEST_SIDE:
+            raise DataError(f"{image_file} has images of {size}; the demo takes at most {LARGEST_SIDE} pixels a side")
+        if arrays and images.shape[1:] != arrays[0].shape[1:]:
             raise DataError(f"{image_file} has images of {size}, unlike those for training")
-        arrays += _scaled(images, 255), labels
+        arrays += images, labels
     return Dataset(str(folder), *arrays)

@@ -12,8 +12,8 @@ from hotloop.kernels import math
 from hotloop.optim import Updater, schedules
 
 CustomObjects: TypeAlias = Mapping[str, Any] | Iterable[Any] | None
-# What reading a description from a file may raise, beside ValueError, if its structure is wrong.
-MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError, TypeError
+MOST_AXES = 32
+MOST_TWO_WAYS = 2  # bidirectional layers, one in another: each copies what it holds
 
 _BUILT_IN: dict[str, type] = {}
 _MARKS = {"class", "object", "schedule", "updater_kind", "items"}  # a dict with one of these keys stands for an object
@@ -109,6 +109,25 @@ def rebuilt(value: Any, custom: Mapping[str, Any], **more: Any) -> Any:
     if "items" in rest:
         return {tuple(key) if isinstance(key, list) else key: entry for key, entry in rest["items"]}
     return supplied(rest["object"], custom, _MATH) if "object" in rest else rest
+
+
+def check_cost(value: Any, key: str = "", two_ways: int = 0) -> None:
+    """Refuses a config whose network would take far longer to build than its length suggests."""
+    if isinstance(value, dict):
+        if (two_ways := two_ways + (value.get("class") == "BidirectionalLayer")) > MOST_TWO_WAYS:
+            raise ValueError(f"bidirectional layers may be nested {MOST_TWO_WAYS} deep, but are deeper")
+        for name, entry in value.items():
+            check_cost(entry, key if key == "inputs" else name, two_ways)
+    elif isinstance(value, list):
+        if key == "inputs" or key.endswith("shape"):
+            check_axes(key, value)
+        for entry in value:
+            check_cost(entry, key, two_ways)
+
+
+def check_axes(name: str, shape: list[Any]) -> None:
+    if (count := sum(isinstance(size, int | None) for size in shape)) > MOST_AXES:
+        raise ValueError(f"{name} may have {MOST_AXES} axes, got {count}")
 
 
 def by_name(custom_objects: CustomObjects) -> Mapping[str, Any]:

@@ -1,9 +1,10 @@
-"""Safetensors files with a JSON header, written whole or not at all."""
+"""Safetensors files with a JSON header, written whole or not at all; and the limits and errors of any file's reader."""
 
 import contextlib
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,60 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from hotloop.kernels import checks
 from hotloop.kernels.checks import Array
+
+MOST_VALUES = 4_000_000  # of a JSON text
+DAMAGED = "is damaged or something else"
+_MOST_DEPTH, _MOST_DIGITS = 64, 100
+_MOST_RATIO, _ALWAYS_UNPACKED = 100, 16 << 20
+_LONGEST_REASON = 600
+# What plain data of the wrong structure raises where it is used. The caller's own mistakes are checked before.
+_MALFORMED = ArithmeticError, AttributeError, LookupError, RecursionError
+
+
+def most_unpacked(size: int) -> int:
+    """The bytes that a compressed file of this size may grow to."""
+    return max(_MOST_RATIO * size, _ALWAYS_UNPACKED)
+
+
+@contextlib.contextmanager
+def blamed(path: str | os.PathLike[str], verdict: str = "cannot be loaded") -> Iterator[None]:
+    """What the content of a file makes go wrong becomes a short ValueError that names the file."""
+    try:
+        yield
+    except (TypeError, ValueError, MemoryError, safetensors.SafetensorError, *_MALFORMED) as error:
+        if isinstance(error, MemoryError):
+            why = f"it needs more memory than there is. {error}"
+        elif isinstance(error, KeyError):
+            why = f"it is malformed: {error} is missing or unknown"
+        else:
+            why = f"it is malformed: {error}" if isinstance(error, _MALFORMED) else str(error)
+        if len(why) > _LONGEST_REASON:  # it quotes the file
+            why = f"{why[: _LONGEST_REASON // 2]} ... {why[-_LONGEST_REASON // 2 :]}"
+        raise ValueError(f"{os.fspath(path)} {verdict}: {why.encode(errors='backslashreplace').decode()}") from error
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > _MOST_DIGITS:
+        raise ValueError(f"an integer may have {_MOST_DIGITS} digits, got {len(digits)}")
+    return int(digits)
+
+
+def from_json(text: str, most_values: int = MOST_VALUES) -> Any:
+    """The values are counted before they take memory: by the commas and brackets, also those in strings."""
+    if (count := sum(map(text.count, ",[{"))) > most_values:
+        raise ValueError(f"its JSON may have {most_values} values, got {count}")
+    with contextlib.suppress(RecursionError):
+        level = [value := json.loads(text, parse_int=_integer)]
+        for _ in range(_MOST_DEPTH + 1):
+            parts = [
+                part.values() if isinstance(part, dict) else part for part in level if isinstance(part, dict | list)
+            ]
+            if not parts:
+                return value
+            level = [inner for part in parts for inner in part]
+    raise ValueError(f"its JSON may be nested {_MOST_DEPTH} deep, but is deeper")
 
 
 def _json_value(value: Any) -> Any:
@@ -23,7 +77,31 @@ def _json_value(value: Any) -> Any:
 
 
 def as_json(header: Any) -> str:
-    return json.dumps(header, default=_json_value)
+    """It raises for what could not be read again."""
+    from_json(text := json.dumps(header, default=_json_value))
+    return text
+
+
+def read(
+    path: str | os.PathLike[str], key: str, version: int, content: str
+) -> tuple[dict[str, Any], dict[str, Array], dict[str, str]]:
+    """The header under `key`, the tensors, and all the metadata. `content` is what the file should hold."""
+    Path(path).open("rb").close()  # for the usual errors, which name the file
+    with blamed(path, DAMAGED), safetensors.safe_open(path, "np") as file:
+        if key not in (metadata := file.metadata() or {}):
+            raise ValueError(f"it has no {content}")
+        header = from_json(metadata[key])
+        if checks.integer("its version", header["version"], 1) == version:
+            return header, {name: _tensor(file, name) for name in file.keys()}, metadata  # noqa: SIM118 (not a dict)
+    raise ValueError(
+        f"{os.fspath(path)} must have format version {version}, got {header['version']}: it needs a newer hotloop"
+    )
+
+
+def _tensor(file: Any, name: str) -> Array:
+    if (dtype := file.get_slice(name).get_dtype()).startswith(("BF", "F4", "F6_", "F8_")):
+        raise ValueError(f"the tensor {name!r} must have one of NumPy's dtypes, got {dtype}")
+    return file.get_tensor(name)
 
 
 def write(path: str | os.PathLike[str], tensors: dict[str, Array], metadata: dict[str, str]) -> None:

@@ -26,6 +26,7 @@ from dl4j_files import (
     utf,
     write,
 )
+from fuzz import normalizer, places
 from own_layers import Highway
 from support import assert_close, peak_bytes
 
@@ -152,10 +153,6 @@ def test_a_custom_layer_comes_from_its_hook(tmp_path):
     assert net.param_table()["0_W"][0].tolist() == [3, 6, 9]
 
 
-def normalizer(kind, body):
-    return {"normalizer.bin": utf("NORMALIZER") + struct.pack(">i", 1) + utf(kind) + body}
-
-
 LOW, HIGH = np.array([1.0, -2, 3]), np.array([2.0, 2, 3])
 
 
@@ -225,7 +222,8 @@ POOLING = obj("layers.SubsamplingLayer", poolingType="SUM", kernelSize=[1, 1])
         (chain(dense(), output(nin=4)), {}, "layer 1, its nIn must be the 3"),
         (chain(output(rnnDataFormat="NWC"), output(rnnDataFormat="NCW")), {}, "mixes the formats"),
         (graph(["x"], ["y"], y=(layer_vertex(output()), "y")), {}, "'y' is in a cycle"),
-        (chain(output(nout=10**12)), {}, "must have the 4000000000000 parameters of the layers, got 8"),
+        (chain(output(nout=10**7)), {}, "must have the 40000000 parameters of the layers, got 8"),
+        (chain(output(nout=10**12)), {}, "must have the 4000000000000 parameters|more memory than there is"),
         (chain(output()), {"coefficients.bin": HUGE}, "declares 4503599627370496 more bytes"),
         (chain(output()), {"coefficients.bin": bytes(10**7)}, "can have at most 4160 bytes"),
         (
@@ -267,12 +265,6 @@ def test_a_damaged_zip_is_refused_or_gives_the_same_network(tmp_path):
             except ValueError:
                 refused += 1
     assert refused > 1.5 * len(content)
-
-
-def places(value):
-    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield value, key
-        yield from places(inner)
 
 
 @pytest.mark.filterwarnings("ignore")

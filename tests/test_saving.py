@@ -163,7 +163,8 @@ def rewrite(path, change):
     ("change", "message"),
     [
         (lambda h: h.update(version=2), "format version 1, got 2: it needs a newer hotloop"),
-        (lambda h: h["network"]["layers"][0].update(n_in=10**13), r"params\['0_W'\] must have shape"),
+        (lambda h: h["network"]["layers"][0].update(n_in=10**7), r"params\['0_W'\] must have shape"),
+        (lambda h: h["network"]["layers"][0].update(n_in=10**13), "must have shape|more memory than there is"),
         (lambda h: h["network"]["layers"][2].update({"class": "this.s"}), "must supply 'this.s'"),
         (lambda h: h["network"]["layers"][2].update(colour=1), "colour"),
         (lambda h: h["optimizer"].update(keys=[]), "cannot be loaded"),

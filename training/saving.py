@@ -6,11 +6,9 @@ import inspect
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 
 from hotloop._version import __version__
 from hotloop.kernels import checks, devices
@@ -66,7 +64,7 @@ def contents(net: Network, opt: Optimizer | None) -> tuple[str, dict[str, Array]
     """The header and the tensors of a file. It raises if they cannot be saved."""
     check_network(net)
     with config.custom_names() as named:
-        described = net.config
+        config.check_cost(described := net.config)
     for custom in named.values():
         _check_described(custom)
     optimizer, tensors = (None, {}) if opt is None else _optimizer_header(net, opt)
@@ -92,30 +90,27 @@ def save(path: str | os.PathLike[str], net: Network, opt: Optimizer | None = Non
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Array]]:
-    Path(path).open("rb").close()  # for the usual errors, which name the file
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
-            if _HEADER not in metadata:
-                raise ValueError("it has no network")
-            header = json.loads(metadata[_HEADER])
-            if checks.integer("its version", header["version"], 1) == _VERSION:
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-                if metadata[_CHECKSUM] != _checksum(metadata[_HEADER], tensors):
-                    raise ValueError("its checksum is wrong")
-                return header, tensors
-    except (safetensors.SafetensorError, ValueError, *config.MALFORMED) as error:
-        raise ValueError(
-            f"path must be a file from hotloop.save, but {os.fspath(path)} is damaged, cut short or something "
-            f"else: {error}"
-        ) from None
-    raise ValueError(
-        f"{os.fspath(path)} must have format version {_VERSION}, got {header['version']}: it needs a newer hotloop"
-    )
+    header, tensors, metadata = files.read(path, _HEADER, _VERSION, "network")
+    with files.blamed(path, files.DAMAGED):
+        if metadata[_CHECKSUM] != _checksum(metadata[_HEADER], tensors):
+            raise ValueError("its checksum is wrong")
+    return header, tensors
 
 
 def _named(tensors: Mapping[str, Array], prefix: str) -> dict[str, Array]:
     return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
+
+
+def _network(described: Any, params: Mapping[str, Array], custom: Mapping[str, Any], device: str | None) -> Network:
+    config.check_cost(described)
+    if device is None and described.get("device") == "cuda":
+        try:
+            devices.cupy()
+        except (ImportError, RuntimeError) as error:
+            raise ValueError(f"it was saved from a GPU, so give device='cpu' here: {error}") from error
+    net = config.from_config(described, custom, params=params, **({} if device is None else {"device": device}))
+    check_network(net)
+    return net
 
 
 def _optimizer(
@@ -126,6 +121,8 @@ def _optimizer(
     opt = _new_optimizer(kind, {name: tuple(v) if isinstance(v, list) else v for name, v in defaults.items()})
     params = [net._slots[key].parameter for key in header["keys"]]
     opt.param_groups = [{"params": [params[number] for number in group["params"]]} for group in header["param_groups"]]
+    if None in (held := opt.parameters()) or len(set(held)) < len(held):
+        raise ValueError("its optimiser must hold only parameters that learn, and each once")
     storage.restore(opt, storage.joined(header, tensors), custom)
     return opt
 
@@ -138,16 +135,14 @@ def load(
     `custom_objects` supplies the classes and functions of your own: a list of them, or a dict by name. `device`
     replaces the one that the network was on.
     """
-    moved = {} if device is None else {"device": checks.choice("device", device, ("cpu", "cuda"))}
+    if device is not None:
+        checks.choice("device", device, ("cpu", "cuda"))
     custom, (header, tensors) = config.by_name(custom_objects), _read(path)
-    try:
-        net = config.from_config(header["network"], custom, params=_named(tensors, _PARAMS), **moved)
+    with files.blamed(path):
+        net = _network(header["network"], _named(tensors, _PARAMS), custom, device)
         net._rng.bit_generator.state = header["random"]
         iteration, epoch = (checks.integer("the clock", count, 0) for count in header["clock"])
         net._clock, saved = (iteration, epoch), header["optimizer"]
         if header.get("training") is not None:
             net._bookmark = Bookmark.joined(header["training"], _named(tensors, _TRAINING))
         return net, None if saved is None else _optimizer(saved, _named(tensors, _STATE), net, custom)
-    except (ValueError, *config.MALFORMED) as error:
-        why = error if isinstance(error, ValueError | TypeError) else repr(error)
-        raise ValueError(f"{os.fspath(path)} cannot be loaded: {why}") from error

@@ -1,46 +1,57 @@
 """The zip file of `ModelSerializer`. No entry is unpacked before its size has been checked."""
 
-import json
+import contextlib
 import os
 import zipfile
 import zlib
-from typing import Any
+from collections.abc import Iterator
 
 from hotloop.kernels.checks import Array
+from hotloop.optim import files
 
 from .arrays import Stream
+from .entries import Entry
 
-MOST_TEXT_BYTES = 64 << 20  # of a configuration or a normaliser
-_MOST_RATIO = 1100  # deflate cannot pack more tightly
+_MOST_TEXT_BYTES = 64 << 20
+_ALWAYS_READ = 100_000  # values of a configuration or a normaliser
 _HEAD_BYTES = 4096  # more than comes before an array's data
-BROKEN = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError
+
+
+@contextlib.contextmanager
+def _unzipping() -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError) as error:
+        raise ValueError(f"it is damaged or no zip: {str(error) or 'it ends early'}") from None
 
 
 class Archive:
-    def __init__(self, file: zipfile.ZipFile, path: str | os.PathLike[str]) -> None:
-        self._file, self._size = file, os.path.getsize(path)
+    def __init__(self, file: zipfile.ZipFile, size: int) -> None:
+        self._file, self._size = file, size
+        self.most_values = min(max(size, _ALWAYS_READ), files.MOST_VALUES)  # that may become objects of Python
 
     def __contains__(self, name: str) -> bool:
         return name in self._file.namelist()
 
-    def read(self, name: str, most: int) -> bytes:
+    def read(self, name: str, most: int = _MOST_TEXT_BYTES) -> bytes:
         if name not in self:
             raise ValueError(f"it has no {name}")
-        info = self._file.getinfo(name)
+        info, most = self._file.getinfo(name), min(most, files.most_unpacked(self._size))
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:
             raise ValueError(f"{name} must be stored or deflated, and not encrypted")
-        most = min(most, _MOST_RATIO * min(info.compress_size, self._size))
-        if info.file_size > most or not 0 <= info.header_offset < self._size:
-            raise ValueError(f"{name} can have at most {most} bytes within the file, but declares {info.file_size}")
-        with self._file.open(info) as entry:
+        if not 0 <= info.header_offset <= self._size - info.compress_size:
+            raise ValueError(f"it is damaged: {name} does not lie within the file")
+        if info.file_size > most:
+            raise ValueError(f"{name} can have at most {most} bytes in this file, but declares {info.file_size}")
+        with _unzipping(), self._file.open(info) as entry:
             return entry.read(info.file_size + 1)
 
-    def configuration(self) -> Any:
-        content = self.read("configuration.json", MOST_TEXT_BYTES)
+    def configuration(self) -> Entry:
+        content = self.read("configuration.json")
         try:
-            return json.loads(content)
+            return Entry(files.from_json(content.decode("utf-8-sig"), self.most_values))
         except ValueError as error:
-            raise ValueError(f"configuration.json is not JSON: {error}") from None
+            raise ValueError(f"configuration.json is malformed: {error}") from None
 
     def vector(self, name: str, most: int) -> Array:
         """An entry that holds an array of reals, with up to about `most` of them."""
@@ -52,3 +63,13 @@ class Archive:
         if values.dtype.kind != "f":
             raise ValueError(f"{name} must hold reals, got {values.dtype}")
         return values.ravel()
+
+
+@contextlib.contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
+    """Any fault that is found meanwhile is put down to the file."""
+    with open(os.fspath(path), "rb") as file, files.blamed(path):
+        with _unzipping():
+            zipped = zipfile.ZipFile(file)
+        with zipped:
+            yield Archive(zipped, os.fstat(file.fileno()).st_size)

@@ -3,22 +3,24 @@
 import math
 import os
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from hotloop.kernels.checks import Array
+from hotloop.layers.config import MOST_AXES
+from hotloop.optim import files
 
 _COUNTS = {"DIRECT": ">i", "HEAP": ">i", "JAVACPP": ">i", "LONG_SHAPE": ">q", "MIXED_DATA_TYPES": ">q"}
 _TYPES = {
     "DOUBLE": ">f8", "FLOAT": ">f4", "HALF": ">f2", "BFLOAT16": ">u2", "LONG": ">i8", "INT": ">i4", "SHORT": ">i2",
     "BYTE": "i1", "UINT64": ">u8", "UINT32": ">u4", "UINT16": ">u2", "UBYTE": "u1", "BOOL": "u1",
 }  # fmt: skip
-_MOST_AXES = 32
 
 
-def strided(data: Array, shape: list[int], strides: list[int], offset: int = 0) -> Array:
+def strided(data: Array, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
     """A row-major copy in the machine's byte order, after checking that the view lies within the data."""
     strides = [stride if n > 1 else 0 for n, stride in zip(shape, strides, strict=True)]  # those are arbitrary
     size, last = math.prod(shape), offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
@@ -62,7 +64,7 @@ class Stream:
     def array(self) -> Array:
         words = self._buffer()
         rank = int(words[0]) if words.size and words.dtype.kind == "i" else -1
-        if not 0 <= rank <= _MOST_AXES or (rank and words.size != 2 * rank + 4):
+        if not 0 <= rank <= MOST_AXES or (rank and words.size != 2 * rank + 4):
             raise ValueError(f"a shape must be described by 2 * rank + 4 integers, got {words.size} of {words.dtype}")
         return strided(self._buffer(), words[1 : 1 + rank].tolist(), words[1 + rank : 1 + 2 * rank].tolist())
 
@@ -70,7 +72,5 @@ class Stream:
 def read_array(path: str | os.PathLike[str]) -> Array:
     """An array that `Nd4j.write` or `Nd4j.saveBinary` has saved. bfloat16 becomes float32."""
     content = Path(path).read_bytes()
-    try:
+    with files.blamed(path, "is not an array of ND4J"):
         return Stream(content).array()
-    except ValueError as error:
-        raise ValueError(f"path must be an array of ND4J, but {os.fspath(path)} is not: {error}") from None

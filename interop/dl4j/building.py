@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hotloop import layers as L
 from hotloop.layers import shapes as dims
+from hotloop.layers.config import MOST_TWO_WAYS
 from hotloop.layers.embedding import Embedding
 from hotloop.layers.formats import Formats
 from hotloop.layers.shapes import Dims
@@ -63,12 +64,15 @@ class Builder:
         usual = storage.of(unit, self._formats, early="@class" not in e)
         self._origins[id(unit)] = unit, Origin(e, conf, usual if own is None else own)
 
-    def _wrapper(self, e: Entry, conf: Entry, shape: Dims) -> L.Layer:
+    def _wrapper(self, e: Entry, conf: Entry, shape: Dims, two_ways: int) -> L.Layer:
         key = layers.key_of(e)
-        inner = self._layer(layers.wrapped(e), conf, shape[1:] if key == "timedistributed" else shape)
+        if (two_ways := two_ways + (key == "bidirectional")) > MOST_TWO_WAYS:
+            raise ValueError(f"bidirectional layers may be nested {MOST_TWO_WAYS} deep, but are deeper")
+        inner = self._layer(layers.wrapped(e), conf, shape[1:] if key == "timedistributed" else shape, two_ways)
         wrapper = layers.WRAPPERS[key](e, inner)
         if isinstance(wrapper, L.BidirectionalLayer):
-            if self._layer(e.child("bwd", "fwd"), conf, shape).config | {"name": 0} != inner.config | {"name": 0}:
+            other = self._layer(e.child("bwd", "fwd"), conf, shape, two_ways)
+            if other.config | {"name": 0} != inner.config | {"name": 0}:
                 raise ValueError(f"hotloop cannot map a {e.name} whose two directions differ")
             for forwards, backwards in zip(*(direction._tree() for direction in wrapper._directions), strict=True):
                 if id(forwards) in self._origins:
@@ -76,10 +80,10 @@ class Builder:
         wrapper.name = e.get("layerName", inner.name)
         return wrapper
 
-    def _layer(self, e: Entry, conf: Entry, shape: Dims) -> L.Layer:
+    def _layer(self, e: Entry, conf: Entry, shape: Dims, two_ways: int = 0) -> L.Layer:
         key, hooked = layers.key_of(e), self._hooked(e)
         if hooked is None and key in layers.WRAPPERS:
-            return self._wrapper(e, conf, shape)
+            return self._wrapper(e, conf, shape, two_ways)
         if hooked is None and key not in layers.KINDS:
             raise ValueError(f"hotloop cannot map the layer {e.name}: custom_layers can supply it")
         layer, own = hooked or (layers.KINDS[key].make(e, Place(shape, self._formats, conf)), None)

@@ -6,7 +6,9 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from hotloop.kernels import checks
 from hotloop.kernels.checks import Array
+from hotloop.layers.config import check_axes
 
 from .arrays import strided
 
@@ -34,6 +36,17 @@ class Entry:
         if default is _REQUIRED and field not in self:
             raise ValueError(f"{self.name or 'the configuration'} must have the field {field}, but has none")
         return self._fields.get(field.lower(), default)
+
+    def shape(self, field: str) -> tuple[int, ...]:
+        sizes = self.get(field)
+        if not isinstance(sizes, list) or not all(isinstance(size, int) for size in sizes):
+            raise ValueError(f"the {field} of {self.name} must be a list of integers, got {str(sizes)[:60]}")
+        check_axes(f"the {field} of {self.name}", sizes)
+        return tuple(sizes)
+
+    def count(self, field: str, default: Any = _REQUIRED) -> int:
+        """For one that is multiplied before a layer checks it: a list or a text would be repeated."""
+        return checks.integer(f"the {field} of {self.name}", self.get(field, default), 0)
 
     def first(self, *fields: str, default: Any = _REQUIRED) -> Any:
         """For a field that has had several names."""
@@ -81,9 +94,9 @@ def array(value: Any) -> Array:
         return np.array(value, float)
     entry = Entry(value, "an array")
     if "dataBuffer" in entry:
-        data = np.array(entry.get("dataBuffer"), float)
-        return strided(data, entry.get("shapeField"), entry.get("strideField"), entry.get("offsetField", 0))
-    data, shape = np.array(entry.get("data"), float), entry.get("shape")
+        data = np.array(entry.get("dataBuffer"), float).ravel()
+        return strided(data, entry.shape("shapeField"), entry.shape("strideField"), entry.count("offsetField", 0))
+    data, shape = np.array(entry.get("data"), float), entry.shape("shape")
     if math.prod(shape) != data.size:
         raise ValueError(f"an array of shape {shape} must have as many values, got {data.size}")
     return data.reshape(shape)

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from hotloop.layers.config import MOST_AXES
 from hotloop.layers.formats import Formats
 from hotloop.layers.shapes import Dims
 
@@ -49,6 +50,12 @@ def _through_preprocessor(known: _Known, e: Entry) -> _Known:
     return known.taking(len(shape), shape[0])._replace(shape=None if known.resized else shape)
 
 
+def _pooled_rank(e: Entry) -> int | None:
+    if (last := max(e.shape("poolingDimensions") if "poolingDimensions" in e else (), default=0)) > MOST_AXES:
+        raise ValueError(f"the poolingDimensions of {e.name} must be among {MOST_AXES} axes, got {last}")
+    return last or None
+
+
 def _through_layer(known: _Known, e: Entry, formats: Formats) -> _Known:
     key = layers.key_of(e)
     if key in layers.WRAPPERS:
@@ -58,13 +65,13 @@ def _through_layer(known: _Known, e: Entry, formats: Formats) -> _Known:
         return known
     if key == "embeddingsequence":
         return known._replace(shape=(None,), lost=True)
-    if key == "prelu" and not known.resized and known.rank in (None, len(e.get("inputShape"))):
-        return known._replace(shape=formats.inward_shape(tuple(e.get("inputShape"))), lost=True)
+    if key == "prelu" and not known.resized and known.rank in (None, len(e.shape("inputShape"))):
+        return known._replace(shape=formats.inward_shape(e.shape("inputShape")), lost=True)
     if key == "globalpooling":
-        return known.taking(max(e.get("poolingDimensions", [0])) or None)._replace(resized=True)
+        return known.taking(_pooled_rank(e))._replace(resized=True)
     kind = layers.KINDS.get(key)
     rank, keeps = (None, False) if kind is None else kind[1:]
-    known = known.taking(rank, 1 if key == "embedding" else e.get("nin", 0) or None, lost=not keeps)
+    known = known.taking(rank, 1 if key == "embedding" else e.count("nin", 0) or None, lost=not keeps)
     return known._replace(resized=known.resized or rank is not None)
 
 

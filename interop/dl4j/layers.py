@@ -53,7 +53,8 @@ def _convolution(kind: Any, rank: int) -> Kind:
         if kind is L.DepthwiseConvolution2DLayer:
             del options["n_out"]
         if kind in (L.Deconvolution2DLayer, L.Deconvolution3DLayer) and options.get("padding") == "same":
-            axes = zip(options["kernel_size"], options.get("dilation", [1] * rank), options["stride"], strict=True)
+            dilations = e.shape("dilation")[:rank] if "dilation" in e else [1] * rank
+            axes = zip(e.shape("kernelSize")[:rank], dilations, e.shape("stride")[:rank], strict=True)
             if any(stride > (taps - 1) * dilation + 2 for taps, dilation, stride in axes):
                 raise ValueError(f"hotloop cannot map a {e.name} in Same mode whose stride far exceeds its kernel")
         return kind(**options)

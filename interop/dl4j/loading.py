@@ -1,10 +1,8 @@
 """From a file to a network."""
 
-import contextlib
 import os
 import warnings
-import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,6 @@ from numpy.typing import DTypeLike
 
 from hotloop import layers as L
 from hotloop.kernels import checks
-from hotloop.layers.config import MALFORMED
 from hotloop.layers.formats import Formats
 from hotloop.layers.network import Network
 from hotloop.layers.shapes import Dims, feature_axis
@@ -20,22 +17,10 @@ from hotloop.layers.structure import checked_shape
 from hotloop.optim import Optimizer
 
 from . import inputs, normalizers, updaters
-from .archive import BROKEN, Archive
+from .archive import Archive, opened
 from .building import Builder, CustomLayers, Piece
 from .entries import Entry
 from .outline import Outline, data_format, outline
-
-
-@contextlib.contextmanager
-def _opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
-    try:
-        with open(path, "rb") as file, zipfile.ZipFile(file) as zipped:
-            yield Archive(zipped, path)
-    except BROKEN as error:
-        raise ValueError(f"path must be a model of DL4J, but {os.fspath(path)} is damaged or no zip: {error}") from None
-    except (ValueError, *MALFORMED) as error:
-        why = error if isinstance(error, ValueError) else f"its configuration is malformed ({error!r})"
-        raise ValueError(f"{os.fspath(path)} cannot be loaded: {why}") from error
 
 
 def _input_shapes(network: Outline, given: Any, formats: Formats) -> dict[str, Dims]:
@@ -114,16 +99,15 @@ def _load(
 ) -> tuple[Network, list[Piece]]:
     network, formats = outline(top), Formats(data_format(top))
     shapes = _input_shapes(network, input_shape, formats)
-    given, rank = (
-        {name: formats.outward_shape(shape) for name, shape in shapes.items()},
-        len(shapes[network.inputs[0]]) + 1,
-    )
+    given = {name: formats.outward_shape(shape) for name, shape in shapes.items()}
+    rank = len(shapes[network.inputs[0]]) + 1
     vertices, pieces = _vertices(network, shapes, Builder(formats, custom or {}))
     params, stored = _params(archive, pieces)
     features = given[network.inputs[0]][0] if formats.inward_axis(1, rank) == feature_axis(rank) else None
     before = None if normalizer == "skip" else normalizers.read(archive, len(given), features)
+    seed = checks.integer("seed", network.conf.get("seed", 0), -(2**63)) % 2**63
     options = _truncation(top, network, vertices, shapes) | {
-        "seed": network.conf.get("seed", 0) % 2**63, "dtype": stored if dtype is None else dtype, "params": params,
+        "seed": seed, "dtype": stored if dtype is None else dtype, "params": params,
         "mini_batch": network.conf.get("miniBatch", True), "data_format": formats.names,
     }  # fmt: skip
     if network.is_graph:
@@ -164,8 +148,8 @@ def load(
     normaliser becomes part of the network, or is refused, unless `normalizer` is "skip".
     """
     _check(input_shape, dtype, custom_layers, normalizer)
-    with _opened(path) as archive:
-        return _load(archive, Entry(archive.configuration()), input_shape, dtype, custom_layers, normalizer)[0]
+    with opened(path) as archive:
+        return _load(archive, archive.configuration(), input_shape, dtype, custom_layers, normalizer)[0]
 
 
 def load_with_optimizer(
@@ -178,7 +162,7 @@ def load_with_optimizer(
 ) -> tuple[Any, Optimizer]:
     """`load`, and an optimiser with the layers' updaters and their saved state, so that training goes on."""
     _check(input_shape, dtype, custom_layers, normalizer)
-    with _opened(path) as archive:
-        top = Entry(archive.configuration())
+    with opened(path) as archive:
+        top = archive.configuration()
         net, pieces = _load(archive, top, input_shape, dtype, custom_layers, normalizer)
         return net, updaters.optimizer(archive, top, net, pieces)

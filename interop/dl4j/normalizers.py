@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from hotloop.kernels.checks import Array
 from hotloop.layers.preprocessors import Rescale
 
-from .archive import MOST_TEXT_BYTES, Archive
+from .archive import Archive
 from .arrays import Stream
 
 _LEAST_SPREAD = 1e-5
@@ -18,27 +19,35 @@ def _features_only(stream: Stream, kind: str) -> None:
         raise ValueError(f"hotloop cannot apply a normaliser {kind} of the labels too: {_ADVICE}")
 
 
-def _coefficients(stream: Stream, kind: str) -> tuple[Any, Any, Any]:
+def _statistics(stream: Stream, most_values: int) -> list[Array]:
+    first, second = stream.array(), stream.array()
+    if not first.size == second.size <= most_values:
+        raise ValueError(f"the two arrays must have one size, up to {most_values}; got {first.size} and {second.size}")
+    return [array.ravel().astype(float) for array in (first, second)]
+
+
+@np.errstate(all="ignore")
+def _coefficients(stream: Stream, kind: str, most_values: int) -> tuple[Any, Any, Any]:
     """Those of a `Rescale`."""
     if kind == "STANDARDIZE":
         _features_only(stream, kind)
-        mean, deviation = (stream.array().ravel().astype(float) for _ in range(2))
+        mean, deviation = _statistics(stream, most_values)
         return 1 / np.maximum(deviation, _LEAST_SPREAD), 0.0, mean
     if kind == "MIN_MAX":
         _features_only(stream, kind)
         low, high = stream.number(">d"), stream.number(">d")
-        least, most = (stream.array().ravel().astype(float) for _ in range(2))
+        least, most = _statistics(stream, most_values)
         scale = max(high - low, _LEAST_SPREAD) / np.maximum(most - least, _LEAST_SPREAD)
         return scale, low, least
     if kind == "IMAGE_MIN_MAX":
         low, high, brightest = (stream.number(">d") for _ in range(3))
-        return (high - low) / brightest, low, 0.0
+        return np.divide(high - low, brightest), low, 0.0
     raise ValueError(f"hotloop cannot apply the normaliser {kind[:40]}: {_ADVICE}")
 
 
 def read(archive: Archive, inputs: int, features: int | None) -> Rescale | None:
     """`features` is their number, if the input has them on axis 1, where Deeplearning4j normalises."""
-    content = archive.read("normalizer.bin", MOST_TEXT_BYTES) if "normalizer.bin" in archive else None
+    content = archive.read("normalizer.bin") if "normalizer.bin" in archive else None
     if "preprocessor.bin" in archive or (content is not None and content.startswith(b"\xac\xed")):
         raise ValueError(f"hotloop cannot apply a normaliser that is a serialised Java object: {_ADVICE}")
     if content is None:
@@ -47,7 +56,9 @@ def read(archive: Archive, inputs: int, features: int | None) -> Rescale | None:
     try:
         if (stream.text(), stream.number(">i")) != ("NORMALIZER", 1):
             raise ValueError(f"hotloop cannot read the header: {_ADVICE}")
-        scale, shift, centre = _coefficients(stream, kind := stream.text())
+        scale, shift, centre = _coefficients(stream, kind := stream.text(), archive.most_values)
+        if not all(np.isfinite(value).all() for value in (scale, shift, centre)):
+            raise ValueError(f"the scale and the offsets must be finite: {_ADVICE}")
     except ValueError as error:
         raise ValueError(f"in normalizer.bin, {error}") from None
     if inputs > 1 or (np.ndim(scale) and features is None):

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from .entries import Entry, all_tagged, tagged
 
 _FORMAT_FIELDS = "rnnDataFormat", "outputFormat", "cnn2dDataFormat", "cnn2DFormat", "dataFormat", "format"
-INPUT = "input"  # of a chain
+_INPUT = "input"  # of a chain
+_MOST_INPUTS, _MOST_LINKS = 256, 10_000  # a link is an input of a vertex or a layer
 
 
 class Step(NamedTuple):
@@ -46,8 +47,17 @@ def _sorted_as_upstream(names: Sequence[str], sources: Mapping[str, Sequence[str
     return [names[number] for number in order]
 
 
+def _check_size(inputs: int, links: int) -> None:
+    if not (0 < inputs <= _MOST_INPUTS and 0 < links <= _MOST_LINKS):
+        raise ValueError(
+            f"it must have 1 to {_MOST_INPUTS} inputs and 1 to {_MOST_LINKS} links to layers and vertices, "
+            f"got {inputs} and {links}"
+        )
+
+
 def _graph(top: Entry) -> Outline:
     inputs, vertices, sources = top.get("networkInputs"), top.get("vertices"), top.get("vertexInputs")
+    _check_size(len(inputs), max(len(vertices), sum(map(len, sources.values()))))
     order = top.get("topologicalOrderStr", None) or _sorted_as_upstream([*inputs, *vertices], sources)
     seen = set(inputs)
     for name in (name for name in order if name not in inputs):
@@ -64,12 +74,13 @@ def outline(top: Entry) -> Outline:
     if "vertices" in top:
         return _graph(top)
     confs, before = top.get("confs"), top.get("inputPreProcessors", {})
-    names = [INPUT, *map(str, range(len(confs)))]
-    if unknown := [index for index in before if index not in names[1:]]:
+    _check_size(1, len(confs))
+    names = [_INPUT, *map(str, range(len(confs)))]
+    if unknown := sorted(set(before) - set(names[1:])):
         raise ValueError(f"a preprocessor must belong to one of the {len(confs)} layers, got one at {unknown[0]}")
     vertices = [Entry({"layerConf": c, "preProcessor": before.get(str(i))}, "LayerVertex") for i, c in enumerate(confs)]
     steps = [Step(names[i + 1], vertex, [names[i]]) for i, vertex in enumerate(vertices)]
-    return Outline(False, [INPUT], names[-1:], steps, Entry(confs[0]))
+    return Outline(False, [_INPUT], names[-1:], steps, Entry(confs[0]))
 
 
 def data_format(top: Entry) -> list[str]:

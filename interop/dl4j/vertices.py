@@ -11,8 +11,8 @@ from .layers import Place
 
 
 def image(e: Entry) -> tuple[int, ...]:
-    depth = [e.get("inputDepth")] if "inputDepth" in e else []
-    return e.get("numChannels", 1), *depth, e.get("inputHeight"), e.get("inputWidth")
+    depth = [e.count("inputDepth")] if "inputDepth" in e else []
+    return e.count("numChannels", 1), *depth, e.count("inputHeight"), e.count("inputWidth")
 
 
 def _flattening(e: Entry) -> tuple[tuple[int, ...], bool]:
@@ -41,8 +41,8 @@ def _subset(e: Entry, place: Place) -> L.GraphVertex:
 
 
 def _reshape(e: Entry, place: Place) -> L.GraphVertex:
-    order = e.get("reshapeOrder", "c")
-    return L.ReshapeVertex(e.get("newShape"), order, e.get("maskShape", None), data_format=place.formats.names)
+    order, of_mask = e.get("reshapeOrder", "c"), e.shape("maskShape") if "maskShape" in e else None
+    return L.ReshapeVertex(e.shape("newShape"), order, of_mask, data_format=place.formats.names)
 
 
 def _merge(e: Entry, place: Place) -> L.GraphVertex:
