@@ -81,7 +81,7 @@ def real(name: str, value: Tensor, like: Like | None = None, shape: Shape | None
         if type(array) is not np.ndarray:
             return array
     elif array.dtype is not (_SINGLE if like is None else type(like) is np.ndarray and like.dtype) or (
-        array.size > MOST_ELEMENTS if shape is None else array.shape != shape
+        array.size > MOST_ELEMENTS or (shape is not None and array.shape != shape)
     ):
         _check(name, array, like, shape)
     return array if array.flags.aligned else array.copy()

@@ -146,7 +146,7 @@ def _expected(name, plain):
     """By the reference where that has such a function, and otherwise from plain copies."""
     options = {key: value for key, value in plain.items() if key != "out"}
     oracle, reals = getattr(reference, name, None), [v for v in options.values() if isinstance(v, np.ndarray | float)]
-    tame = all(np.size(own) and np.abs(own).max() < 100 for own in reals)
+    tame = all(0 < np.size(own) < 10**6 and np.abs(own).max() < 100 for own in reals)
     tame = tame and all(type(v) in (int, float, np.ndarray) and np.max(v) < 100 for v in options.values())
     if oracle and tame and set(options) <= set(inspect.signature(oracle).parameters) and not name.endswith("backward"):
         return _leaves(call(oracle, options))[:1]

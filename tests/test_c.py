@@ -200,6 +200,8 @@ def test_bad_arguments_get_a_status_and_nothing_is_written(lib):
     proximal = lib.struct("proximal", dtype=4, rows=3, width=7, count=2, alpha=1)
     for index in -1, 3:
         assert lib.run("step", proximal, 1, np.ones((2, 7), "f4"), np.array([0, index]), y) == "BAD_INDEX"
+    for proximal.count in 0, 2:
+        assert lib.run("step", proximal, 1, np.ones((3, 7), "f4"), None, y) == "BAD_SHAPE"
     assert not y.any()
     assert status() == "OK"
 

@@ -114,6 +114,8 @@ def _at_any_size(monkeypatch):
 def test_batch_norm(shape, options):
     for module, x in forms(getattr(nn, f"BatchNorm{max(len(shape) - 2, 1)}d")(16, **options), shape):
         assert_same(module, x)
+    if len(shape) == 4:
+        assert_same(module, x.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1))
 
 
 @pytest.mark.usefixtures("_at_any_size")
@@ -173,6 +175,31 @@ def test_calls_that_are_not_supported_go_to_pytorch():
         fast(x[:, :2])
     fast(x)
     assert report(fast)[0].moved
+
+
+@pytest.mark.parametrize("module", [nn.Conv1d(3, 4, 2), nn.GRU(5, 4)], ids=["conv", "gru"])
+def test_gradients_that_have_no_memory_or_are_batched(module):
+    x = normal(2, 3, 5)
+    tree_leaves(accelerate(module)(x))[0].sgn().sum().backward()
+    assert not any(own.grad.any() for own in (x, *module.parameters()))
+    with pytest.raises(RuntimeError, match="no batched gradients"):
+        torch.autograd.functional.jacobian(lambda x: tree_leaves(module(x))[0], x, vectorize=True)
+
+
+def test_odd_options_and_mistakes_go_to_pytorch():
+    assert_same(nn.Conv2d(3, 4, 2, stride=(2,)), normal(2, 3, 5, 5), moved=False)
+    for module, message in (nn.Conv1d(3, 4, 2, 0), "stride"), (nn.Conv1d(3, 4, 2, dtype=torch.bfloat16), "type"):
+        with pytest.raises(RuntimeError, match=message):
+            accelerate(module)(normal(2, 3, 5))
+
+
+def test_a_residual_connection_in_place():
+    module, x, gradients = nn.GRU(5, 5, batch_first=True), normal(2, 3, 5), []
+    for change in accelerate, restore:
+        y = x * 2
+        y += change(module)(y)[0]
+        gradients.append(torch.autograd.grad(y.sum(), [x, *module.parameters()]))
+    torch.testing.assert_close(*gradients)
 
 
 def test_a_lazy_module_moves_once_it_has_its_shapes():

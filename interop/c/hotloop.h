@@ -135,7 +135,7 @@ typedef struct {
 
 hotloop_status hotloop_proximal_workspace(const hotloop_proximal *proximal, int64_t threads, size_t *bytes);
 
-/* Row k of grad belongs to the row indices[k]. Without indices, it is like var. */
+/* Row k of grad belongs to the row indices[k]. Without indices, grad is like var, and count must equal rows. */
 hotloop_status hotloop_proximal_step(const hotloop_context *context, const hotloop_proximal *proximal, const void *grad,
                                      const int64_t *indices, void *var);
 

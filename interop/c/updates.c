@@ -75,9 +75,9 @@ static hotloop_status proximal_body(Call *call, const void *arguments) {
   if (o->rows < 0 || o->width < 1 || o->count < 0) return HOTLOOP_BAD_SHAPE;
   if (((double)o->rows + o->count + 1) * o->width > LARGEST_SIZE) return HOTLOOP_TOO_LARGE;
   proximal_Factors f = {.lr = o->alpha, .l1 = o->l1, .l2 = o->l2};
-  if (!o->count && (a->indices || o->rows)) return HOTLOOP_OK;
+  if (!o->count && (a->indices || !a->grad || !o->rows)) return HOTLOOP_OK;
   if (a->indices) return sparse(call, r, a, &f);
-  if (o->count != o->rows) return HOTLOOP_NULL;
+  if (o->count != o->rows) return HOTLOOP_BAD_SHAPE;
   dense(call, r, r->proximal[0], o->rows * o->width, a, &f, sizeof f);
   return HOTLOOP_OK;
 }

@@ -29,6 +29,8 @@ def array(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     value = value.detach().resolve_neg()
+    if value._is_zerotensor():  # a gradient of autograd's that has no memory
+        value = value.clone()
     return np.from_dlpack(value) if value.is_cpu else checks.view("a tensor", value)
 
 

@@ -24,12 +24,11 @@ def _conv(module: Any, input: Tensor) -> Tensor:
         padding = module.padding
         if module.padding_mode != "zeros":
             x, padding = F.pad(x, module._reversed_padding_repeated_twice, mode=module.padding_mode), 0
-        w, stride, dilation = module.weight, module.stride, module.dilation
-        if type(padding) is type(stride) is type(dilation) is tuple and len(padding) + 2 == w.ndim == x.ndim:
-            return operators.conv(x, w, module.bias, stride, padding, padding, dilation, module.groups, None)  # sooner
-        return functions.conv(
-            x, w, module.bias, stride=stride, padding=padding, dilation=dilation, groups=module.groups
-        )
+        w, bias, stride, dilation = module.weight, module.bias, module.stride, module.dilation
+        usual = type(padding) is tuple and len(padding) == len(stride) == len(dilation) == w.ndim - 2 == x.ndim - 2
+        if usual and min(stride) > 0 and x.dtype == w.dtype == (w if bias is None else bias).dtype:
+            return operators.conv(x, w, bias, stride, padding, padding, dilation, module.groups, None)  # sooner
+        return functions.conv(x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=module.groups)
 
     return _batched(run, input, len(module.kernel_size))
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from hotloop import kernels
 from hotloop.kernels import layout
@@ -13,13 +14,10 @@ from ..needs import wanted
 from .execution import execute
 from .registration import Operator
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
 
 def _image(like: Tensor, shape: Any, memory_format: torch.memory_format | None = None) -> Tensor:
     if memory_format is None:
-        last = like.ndim > 3 and not like.is_contiguous() and 0 < like.stride(1) < like.stride(-1)
-        memory_format = _CHANNELS_LAST[like.ndim] if last else torch.contiguous_format
+        memory_format = torch.contiguous_format if like.is_contiguous() else suggest_memory_format(like)
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format)
 
 

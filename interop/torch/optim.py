@@ -127,8 +127,9 @@ class Adam(_Bridged):
     def __init__(
         self, params: Iterable[Any], lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8,
         weight_decay: float = 0.0, amsgrad: bool = False, *, maximize: bool = False,
-        decoupled_weight_decay: bool = False,
+        decoupled_weight_decay: bool = False, foreach: bool | None = None, fused: bool | None = None,
     ) -> None:  # fmt: skip
+        """`foreach` and `fused` make no difference."""
         flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **flags)
 

@@ -124,6 +124,8 @@ class Operator(abc.ABC):
         needs, given = list(ctx.needs_input_grad[: self._count]), upstream[: self.differentiable]
         if all(gradient is None for gradient in given):
             return (None,) * (self._count + len(ctx.options))
+        if any(own is not None and torch._C._functorch.is_legacy_batchedtensor(own) for own in given):
+            raise RuntimeError(f"hotloop's {self.name} takes no batched gradients: use interop.torch.restore(model)")
         tensors = *given, *ctx.saved_tensors
         plain = not (torch.is_grad_enabled() or is_transformed() or _is_watched(tensors[self.results :] + given))
         made = (self._run_backward if plain else self.backward_op)(needs, *tensors, *ctx.options)

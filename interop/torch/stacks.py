@@ -80,7 +80,8 @@ def run(module: Any, cell: str, states: int, table: Table, x: Tensor | PackedSeq
         y, last = _layers(module, cell, table, x[:, None], None, None if first is None else first[:, :, None])
         y, last = y[:, 0], [state[:, 0] for state in last]
     elif x.ndim == 3:
-        x = x.transpose(0, 1) if module.batch_first else x
+        if module.batch_first:  # PyTorch saves a copy too, so `x += module(x)[0]` is allowed
+            x = x.transpose(0, 1).contiguous() if torch.is_grad_enabled() else x.transpose(0, 1)
         y, last = _layers(module, cell, table, x, None, _first(module, given, 1 + states, x.shape[1:2]))
         y = y.transpose(0, 1) if module.batch_first else y
     else:
