@@ -291,4 +291,4 @@ class Optimizer(abc.ABC):
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """`load_state_dict` from a file that `save` wrote."""
-        storage.restore(self, storage.read(self, checked_path("path", path)))
+        storage.read(self, checked_path("path", path))

@@ -1,14 +1,11 @@
 """An optimiser's state as PyTorch's `state_dict`, and as a file. docs/optimisers.md gives both layouts."""
 
 import copy
-import json
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import safetensors
 
 from hotloop.kernels import checks, devices, layout
 from hotloop.kernels.checks import Array
@@ -159,22 +156,9 @@ def write(opt: "Optimizer", path: str | os.PathLike[str]) -> None:
     files.write(path, tensors, {_FORMAT: files.as_json({"version": _VERSION, **header})})
 
 
-def read(opt: "Optimizer", path: str | os.PathLike[str]) -> dict[str, Any]:
-    Path(path).open("rb").close()  # for the usual errors, which name the file
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            header = json.loads((file.metadata() or {})[_FORMAT])
-            if header["version"] == _VERSION:
-                header = joined(header, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118 (not a dict)
-                kind = header["class"]
-    except (safetensors.SafetensorError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"path must be an optimiser's saved state, but {os.fspath(path)} is damaged or something else ({error!r})"
-        ) from None
-    if header["version"] != _VERSION:
-        raise ValueError(
-            f"{os.fspath(path)} must have format version {_VERSION}, got {header['version']}: it needs a newer hotloop"
-        )
-    if kind not in (base.__name__ for base in type(opt).__mro__):
-        raise ValueError(f"{os.fspath(path)} must hold the state of {type(opt).__name__}, got that of {kind}")
-    return header
+def read(opt: "Optimizer", path: str | os.PathLike[str]) -> None:
+    header, tensors, _ = files.read(path, _FORMAT, _VERSION, "optimiser's state")
+    with files.blamed(path):
+        if header["class"] not in (base.__name__ for base in type(opt).__mro__):
+            raise ValueError(f"it must hold the state of {type(opt).__name__}, got that of {header['class']}")
+        restore(opt, joined(header, tensors))

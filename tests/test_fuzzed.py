@@ -16,11 +16,10 @@ import hotloop
 from hotloop import layers as L
 from hotloop.kernels import devices
 
-UNNAMED = pytest.mark.xfail(reason="Optimizer.load does not name the file", strict=True)
 MODEL = (fuzz.TESTS / "stored" / "model-1.safetensors").read_bytes()
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=UNNAMED if n == "optimizer" else ()) for n in READERS])
+@pytest.mark.parametrize("name", READERS)
 def test_a_mutated_file_loads_or_is_refused_by_name(name, tmp_path):
     reader, path, rng, refused = READERS[name], tmp_path / "input", random.Random(0), 0
     seeds = list(reader.seeds(path))
