@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, cuda, devices, geometry, packing, shortcuts, winograd
+from . import checks, conv_products, cuda, devices, geometry, packing, shortcuts, winograd
 from .activations import forward_address
 from .checks import Array, DType, Shape
 from .cpu import (
@@ -142,7 +142,7 @@ def convolve(
     """The forward pass or the data gradient, from `source` into `dest`."""
     if g.batch and devices.on_gpu(dest):
         cuda.convolution.convolve(kind == BACKWARD_DATA, g, source, w, snapshot, dest, bias, activation, add)
-    elif g.batch:
+    elif g.batch and not conv_products.convolve(kind == BACKWARD_DATA, g, source, w, dest, bias, activation, add):
         kernel, schedule, first, form = _prepare(kind, g, w.dtype, source.strides, dest.strides, w.strides, bool(add))
         args = *first, source, w, bias, dest, forward_address(activation, w.dtype)
         packing.launch(kernel, w.dtype, schedule, snapshot if form else None, form, schedule.shared_bytes, *args)
@@ -153,6 +153,8 @@ def weight_gradient(g: Geometry, dy: Array, x: Array, dw: Array | None, dbias: A
     """Set, or add to, dw; and set the contiguous dbias. Either may be None."""
     if g.batch and devices.on_gpu(x):
         return cuda.convolution.weight_gradients(g, dy, x, dw, dbias, add)
+    if g.batch and dw is not None and conv_products.weight_gradient(g, dy, x, dw, dbias, add):
+        return
     if g.batch and not (dw is dbias is None):
         w_strides, g = ((0,) * x.ndim, g._replace(algorithm="direct")) if dw is None else (dw.strides, g)
         kernel, schedule, first, _ = _prepare(BACKWARD_WEIGHTS, g, x.dtype, x.strides, dy.strides, w_strides, bool(add))

@@ -8,7 +8,7 @@ import numpy as np
 
 from . import checks, cuda, devices, layout, packing, shortcuts, sums
 from .activations import forward_address, through_activation
-from .checks import ActivationLike, Array, Shape, Tensor
+from .checks import ActivationLike, Array, DType, Shape, Tensor
 from .cpu import matmul as cpu
 from .cpu.activation import Activation
 from .cpu.product import tile_product
@@ -44,6 +44,11 @@ def _operands(a: Array, b: Array, bias: Tensor | None) -> _Operands:
     return _Operands(left, right, checks.vector("bias", bias, a, n), (*batch, m, n), shape)
 
 
+def ones(shape: Shape, dtype: DType) -> Array:
+    """On the memory of `bytes`, which makes it a constant to a script."""
+    return np.ndarray(shape, dtype, dtype.type(1).tobytes() * math.prod(shape))
+
+
 def _merged_rows(array: Array) -> Array | None:
     """A batch of matrices as a view of one tall matrix, if there is such a view."""
     try:
@@ -52,7 +57,7 @@ def _merged_rows(array: Array) -> Array | None:
         return None
 
 
-def _product(
+def product(
     a: Array,
     b: Array,
     c: Array,
@@ -71,23 +76,23 @@ def _product(
         return cuda.matmul.matmul(a, b, c, bias, activation, add)
     scattered_rows = c.shape[-1] > 1 and c.strides[-1] != c.itemsize  # the kernel stores rows, and streams a lone one
     if (scattered_rows or c.shape[-1] == 1) and c.shape[-2] > 1 and c.strides[-2] == c.itemsize and bias is None:
-        return _product(b.mT, a.mT, c.mT, None, activation, add)
+        return product(b.mT, a.mT, c.mT, None, activation, add)
     if scattered_rows:
         staged = layout.empty(c.shape, c)
-        _product(a, b, staged, bias, activation, snapshot=snapshot)
+        product(a, b, staged, bias, activation, snapshot=snapshot)
         layout.copy(staged, c, add=add)
         return
     if c.ndim > 2 and b.ndim == 2 and (tall_a := _merged_rows(a)) is not None and (tall := _merged_rows(c)) is not None:
         a, c = tall_a, tall
     size, batch, starts = c.itemsize, c.shape[:-2], None
-    if batch:
+    if math.prod(batch) > 1:
         steps = [layout.element_strides(np.broadcast_to(v, batch + v.shape[-2:]))[:-2] for v in (a, b, c)]
-        starts = np.ascontiguousarray(np.tensordot(np.indices(batch).T, np.array(steps, np.int64).T, 1))
+        starts = np.ascontiguousarray(np.indices(batch).T @ np.array(steps, np.int64).T)
     strides = a.strides[-2] // size, a.strides[-1] // size, b.strides[-2] // size, b.strides[-1] // size
     keep_b = snapshot is not None and b.ndim == 2
     plan = cpu.plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], (*strides, c.strides[-2] // size), add, keep_b)
-    product = 0 if plan.by_vector else tile_product.address(c.dtype)
-    args = plan, product, a, b, bias, c, starts, forward_address(activation, c.dtype)
+    tiles = 0 if plan.by_vector else tile_product.address(c.dtype)
+    args = plan, tiles, a, b, bias, c, starts, forward_address(activation, c.dtype)
     packing.launch(cpu.matmul, c.dtype, plan.schedule, snapshot, "matmul", plan.slices_at * size, *args)
 
 
@@ -111,14 +116,14 @@ def matmul(
     out = checks.output(out, a, shape, a=a, b=b, bias=bias)
     y = layout.empty(shape, a) if out is None else out
     whole = y if full == shape else y.reshape(full, copy=False)
-    _product(left, right, whole, bias, function, snapshot=snapshot)
+    product(left, right, whole, bias, function, snapshot=snapshot)
     return y
 
 
 def _summed_product(a: Array, b: Array, c: Array, add: bool) -> None:
     """`a @ b` into `c`, summed over the batch axes that `c` lacks or has once. They join the product's own sum."""
     if max(a.ndim, b.ndim, c.ndim) == 2:
-        return _product(a, b, c, add=add)
+        return product(a, b, c, add=add)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     rank, own = len(batch), (1,) * (len(batch) + 2 - c.ndim) + c.shape[:-2]
     summed = [axis for axis in range(rank) if own[axis] == 1]
@@ -129,7 +134,7 @@ def _summed_product(a: Array, b: Array, c: Array, add: bool) -> None:
         whole = np.broadcast_to(v, batch + v.shape[-2:]).transpose(*kept, *summed, rank, rank + 1)
         return layout.reshape(whole, (*outer, terms, v.shape[-1]))
 
-    _product(folded(a.mT).mT, folded(b), c.reshape(outer + c.shape[-2:], copy=False), add=add)
+    product(folded(a.mT).mT, folded(b), c.reshape(outer + c.shape[-2:], copy=False), add=add)
 
 
 def _like(array: Array) -> Array:
@@ -175,7 +180,5 @@ def matmul_backward(
         if devices.on_gpu(dy):
             layout.copy(sums.reduce_to(dy, full[-1:]), dbias, add=add)
         else:
-            _summed_product(
-                np.ndarray((1, full[-2]), a.dtype, a.dtype.type(1).tobytes() * full[-2]), dy, dbias[None], add
-            )
+            _summed_product(ones((1, full[-2]), a.dtype), dy, dbias[None], add)
     return MatmulGradients(da, db, dbias)

@@ -115,6 +115,13 @@ def _forward(
         total = np.empty((), predictions.dtype)
         quick[0](predictions, labels, choice[1], quick[1], None, None, total)
         return total
+    return _checked_forward(choice, predictions, labels, weights, reduction, out)
+
+
+@devices.placed
+def _checked_forward(
+    choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str, out: Tensor | None
+) -> Array:
     operands = a, _, _, shape, _ = checked_operands(choice, predictions, labels, weights, reduction)
     if out is not None:
         out = checks.output(out, a, shape if reduction == "none" else (), **_named(operands))
@@ -132,6 +139,14 @@ def _backward(
         gradient = layout.empty_like(predictions)
         quick[0](predictions, labels, choice[1], quick[1] * dloss, gradient, None, None)
         return tuple.__new__(LossGradients, (gradient, None, None))
+    return _checked_backward(choice, predictions, labels, weights, reduction, dloss, needs, out, accumulate)
+
+
+@devices.placed
+def _checked_backward(
+    choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str, dloss: Tensor | float,
+    needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool,
+) -> LossGradients:  # fmt: skip
     operands = a, y, weights, shape, rows = checked_operands(choice, predictions, labels, weights, reduction)
     scale, upstream = checked_dloss(dloss, reduction, a, shape)
     weights_shape = () if weights is None else weights.shape
@@ -162,7 +177,6 @@ def _backward(
     return LossGradients(da, dy, dweights)
 
 
-@devices.placed
 def loss(
     name: str,
     predictions: Tensor,
@@ -181,7 +195,6 @@ def loss(
     return _forward(choose(name, options), predictions, labels, weights, reduction, out)
 
 
-@devices.placed
 def loss_backward(
     name: str,
     predictions: Tensor,
@@ -199,7 +212,6 @@ def loss_backward(
     return _backward(choose(name, options), predictions, labels, weights, reduction, dloss, needs, out, accumulate)
 
 
-@devices.placed
 def huber_loss(
     predictions: Tensor,
     labels: Tensor,
@@ -220,7 +232,6 @@ def huber_loss(
     return _forward(_huber(delta), predictions, labels, weights, reduction, out)
 
 
-@devices.placed
 def huber_loss_backward(
     predictions: Tensor,
     labels: Tensor,
@@ -241,7 +252,6 @@ def huber_loss_backward(
     return _backward(_huber(delta), predictions, labels, weights, reduction, dloss, needs, out, accumulate)
 
 
-@devices.placed
 def softmax_cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor | float | None = None, *, class_weights: Tensor | None = None,
     reduction: str = _DEFAULT, out: Tensor | None = None,
@@ -253,7 +263,6 @@ def softmax_cross_entropy(
     return _forward(Choice(_KINDS["mcxent", True], 0, class_weights, "logits"), logits, labels, weights, reduction, out)
 
 
-@devices.placed
 def softmax_cross_entropy_backward(
     logits: Tensor, labels: Tensor, weights: Tensor | float | None = None, *, class_weights: Tensor | None = None,
     reduction: str = _DEFAULT, dloss: Tensor | float = 1.0, needs: Sequence[bool] = _ALL,

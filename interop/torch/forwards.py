@@ -105,11 +105,13 @@ def _each(value: Any, rank: int) -> Any:
     return value if isinstance(value, tuple | list) else [value] * rank
 
 
+_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d
+_POOLS = nn.modules.pooling._MaxPoolNd, nn.modules.pooling._AvgPoolNd
 _FAMILIES: dict[Any, Any] = {
     (nn.Conv1d, nn.Conv2d, nn.Conv3d): _conv,
     (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d): _conv_transpose,
     (nn.LSTM, nn.GRU, nn.RNN): _recurrent,
-    (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d): _batch_norm,
+    _NORMS: _batch_norm,
     (nn.HuberLoss,): _huber_loss,
 }
 FORWARDS = {kind: forward for kinds, forward in _FAMILIES.items() for kind in kinds} | {
@@ -119,9 +121,9 @@ FORWARDS = {kind: forward for kinds, forward in _FAMILIES.items() for kind in ki
 
 def is_faster(module: nn.Module, x: Tensor) -> bool:
     """Batch norm and pooling are bound by memory, so they win only on some inputs. These limits were measured."""
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+    if isinstance(module, _NORMS):
         return module.training and torch.is_grad_enabled() and x.numel() >= 1 << 20
-    if not isinstance(module, nn.modules.pooling._MaxPoolNd | nn.modules.pooling._AvgPoolNd):
+    if not isinstance(module, _POOLS):
         return True
     if x.numel() < 1 << 17 or x.ndim < 3 or x.shape[1] < 8:
         return False

@@ -34,6 +34,8 @@ def _why_not_tensor(tensor: Tensor) -> str | None:
 
 
 def _why_not_call(module: nn.Module, x: Any) -> str | None:
+    if isinstance(x, Tensor) and not is_faster(module, x):
+        return _NO_GAIN
     x = x.data if isinstance(x, PackedSequence) else x
     plain = type(x) in (Tensor, nn.Parameter) or (torch.compiler.is_compiling() and isinstance(x, Tensor))
     if not plain or x.layout != torch.strided or x.is_nested:
@@ -44,7 +46,7 @@ def _why_not_call(module: nn.Module, x: Any) -> str | None:
         return "it is being traced, exported or transformed"
     if not x.numel():
         return "its input is empty"
-    return _why_not_tensor(x) or _why_not_options(module) or (None if is_faster(module, x) else _NO_GAIN)
+    return _why_not_tensor(x) or _why_not_options(module)
 
 
 def _forward(self: Any, input: Any, *args: Any, **options: Any) -> Any:
@@ -54,7 +56,7 @@ def _forward(self: Any, input: Any, *args: Any, **options: Any) -> Any:
             result = self._hotloop_forward(input, *args, **options)
         except (TypeError, ValueError) as error:
             reason = str(error) if eager else "refused"
-    if eager:
+    if eager and _handed_back.get(self) != reason:
         _handed_back[self] = reason
     return result if reason is None else self._hotloop_original.forward(self, input, *args, **options)
 

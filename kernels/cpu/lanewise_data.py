@@ -103,13 +103,16 @@ def _rows(
     )
     turns, size = ceil_div(own.width, step) * ceil_div(width, 8), itemsize(dest)
     streams = p.streams and (address_of(dest) | h_step * size | w_step * size | own.width * size) % LINE_BYTES == 0
+    in_place = q.dest.c == 1 and own.width % step == 0 and not (streams or activation or q.add)
     forget_rows(p, words)
     for number in range(v.h.outputs):
         j = nth_row(v.h, number)
         lengths, row = bring_rows(p, v, own, image, j, scratch, words), dest + j * h_step
+        if in_place:
+            stage, pitch = row, w_step
         reads, writes = (
             next_rows(p, v, own, image, j, turns),
-            ahead_of(row, 0 if streams else width, w_step, own.width, q.dest.c, turns),
+            ahead_of(row + h_step * in_place, 0 if streams else width, w_step, own.width, q.dest.c, turns),
         )
         for c in range(0, own.width, step):
             x, w = scratch + (p.ring_at + c // step * p.sheet), packed + c * q.taps * q.inputs
@@ -132,7 +135,7 @@ def _rows(
             for k in range(width):
                 for c in range(0, own.width, step):
                     store_past_cache(row + (k * w_step + c), load(stage + (k * pitch + c)))
-        else:
+        elif not in_place:
             copy_block(stage, pitch, 1, row, w_step, q.dest.c, width, own.width, q.add)
     if streams:
         fence()

@@ -53,9 +53,10 @@ def _vector_bits() -> int:
     forced = os.environ.get("HOTLOOP_VECTOR_BITS")
     if forced and forced not in ("128", "256", "512"):
         raise ValueError(f"HOTLOOP_VECTOR_BITS must be 128, 256 or 512, got {forced!r}")
-    return int(forced) if forced else _native_vector_bits()
+    return int(forced) if forced else NATIVE_BITS
 
 
+NATIVE_BITS = _native_vector_bits()
 VECTOR_BITS = _vector_bits()
 VECTOR_BYTES = VECTOR_BITS // 8
 VECTOR_REGISTERS = 32 if VECTOR_BITS == 512 or IS_ARM else 16

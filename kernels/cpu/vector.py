@@ -16,7 +16,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from .compiler import inline
 from .memory import I32, I64, Ptr, call_llvm, emit_prefetch, primitive
-from .target import VECTOR_BYTES
+from .target import NATIVE_BITS, VECTOR_BITS, VECTOR_BYTES
 from .tuning import LINE_BYTES
 
 Vec: TypeAlias = Any  # in annotations
@@ -210,12 +210,18 @@ def _emit_mantissa(builder: ir.IRBuilder, kind: VectorType, x: ir.Value) -> ir.V
 
 
 def _emit_permute(builder: ir.IRBuilder, kind: VectorType, x: ir.Value, order: ir.Value) -> ir.Value:
-    word = _bit_layout(kind)[0]
-    places, result = (
-        builder.and_(builder.fptosi(order, word(0).type), word(kind.lanes - 1)),
-        ir.Constant(kind.llvm, None),
-    )
-    for lane in map(I32, range(kind.lanes)):  # LLVM makes one instruction of this
+    word, single = _bit_layout(kind)[0], kind.dtype.bitwidth == 32
+    places = builder.and_(builder.fptosi(order, word(0).type), word(kind.lanes - 1))
+    # LLVM finds these instructions by itself only where the order changes within the loop.
+    if VECTOR_BITS == NATIVE_BITS == 512:
+        return call_llvm(builder, f"llvm.x86.avx512.permvar.{'sf' if single else 'df'}.512", kind.llvm, x, places)
+    if VECTOR_BITS == 256 <= NATIVE_BITS:  # which moves a float64 as two halves
+        floats = ir.VectorType(ir.FloatType(), 8)
+        halves = places if single else builder.add(builder.mul(places, word(2 + (2 << 32))), word(1 << 32))
+        operands = builder.bitcast(x, floats), builder.bitcast(halves, ir.VectorType(I32, 8))
+        return builder.bitcast(call_llvm(builder, "llvm.x86.avx2.permps", floats, *operands), kind.llvm)
+    result = ir.Constant(kind.llvm, None)
+    for lane in map(I32, range(kind.lanes)):
         result = builder.insert_element(result, builder.extract_element(x, builder.extract_element(places, lane)), lane)
     return result
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from convolutions import check_against_torch
-from support import assert_close, assert_gradient, normal, place
+from support import assert_close, assert_gradient, normal, on_any_threads, place
 
 from hotloop import kernels
 from hotloop.kernels import reference
@@ -194,3 +194,16 @@ def test_changed_weights_are_noticed(dtype):
     first = kernels.conv(x, w)
     w *= -1
     assert np.array_equal(kernels.conv(x, w), -first)
+
+
+@pytest.mark.parametrize(("shape", "filters"), [((3, 5, 6, 7), 4), ((2, 19, 131), 33), ((2, 120, 6, 10, 9), 131)])
+def test_one_tap_on_channels_first_arrays(shape, filters, dtype):
+    rng, shapes = np.random.default_rng(0), (shape, (filters, shape[1], *[1] * (len(shape) - 2)), (filters,))
+    x, w, bias, *sums = (normal(rng, dtype, *own, layout="row-major", scale=0.3) for own in shapes * 2)
+    y, starts = kernels.conv(x, w, bias, activation="tanh"), [own.copy() for own in sums]
+    assert_close(y, reference.conv(x, w, bias, activation="tanh"), dtype)
+    kernels.conv_backward(y, x, w, out=sums, accumulate=True)
+    fresh = on_any_threads(lambda: kernels.conv_backward(y, x, w))
+    for own, total, start, expected in zip(fresh, sums, starts, reference.conv_backward(y, x, w), strict=True):
+        assert_close(own, expected, dtype)
+        assert_close(total, start + expected, dtype)
