@@ -8,12 +8,9 @@ import pytest
 
 PROGRAMS = {
     "import": "import hotloop",
-    "first convolution": "from hotloop import kernels; kernels.conv(x, x[..., :3, :3])",
+    "first convolution": "from hotloop import kernels; kernels.conv(x, x[..., :3, :3], algorithm='direct')",
     "first Winograd convolution": "from hotloop import kernels; kernels.conv(x, x[..., :3, :3], algorithm='winograd')",
-    "first training step": (
-        "from hotloop import _demo, optim, training; net = _demo.network(x.shape[1:]); "
-        "training.train_on_batch(net, optim.Adam(net.parameters()), x, np.zeros(64, int))"
-    ),
+    "the demo's first epoch": "from hotloop import _cli; _cli.main(['demo', '--epochs', '1'])",
 }
 
 

@@ -1,13 +1,19 @@
 """hotloop: deep-learning kernels written in Python with Numba."""
 
-from hotloop import bench, interop, kernels, layers, optim, training
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from hotloop import interop, kernels
 from hotloop.kernels.conv_passes import get_conv_algorithm, set_conv_algorithm
 from hotloop.kernels.cpu.cache import get_cache_dir, set_cache_dir
 from hotloop.kernels.cpu.threads import get_num_threads, set_num_threads
 from hotloop.kernels.precision import get_allow_tf32, set_allow_tf32
-from hotloop.training.saving import load, save
 
 from ._version import __version__
+
+if TYPE_CHECKING:
+    from hotloop import bench, layers, optim, training
+    from hotloop.training.saving import load, save
 
 __all__ = [
     "__version__",
@@ -28,3 +34,16 @@ __all__ = [
     "set_num_threads",
     "training",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """What the kernels do not need is imported on first use, which saves a third of the start."""
+    if name in ("load", "save"):
+        return getattr(importlib.import_module(f"{__name__}.training.saving"), name)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

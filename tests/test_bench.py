@@ -56,14 +56,14 @@ def test_without_peers_the_reference_checks(operation, capsys, monkeypatch):
 
 
 def test_a_table_and_a_chart(capsys, tmp_path):
-    arguments = ["bench", "--chart", str(tmp_path / "chart.svg"), "--seconds", "0", "matmul", "--m", "40"]
+    arguments = ["bench", "--chart", str(tmp_path / "chart.svg"), "--seconds", "0", "matmul", "--m", "400"]
     assert _cli.main(arguments) == 0
     name, ours, rate, share, _, theirs, ratio = map(
         str.strip, capsys.readouterr().out.splitlines()[-1].split("|")[1:-1]
     )
-    assert name == "matmul m 40"
+    assert name == "matmul m 400"
     assert float(ratio[:-1]) == pytest.approx(float(theirs) / float(ours), abs=0.01, rel=0.01)
-    assert float(rate.split()[0]) == pytest.approx(2 * 40 * 1024**2 / float(ours) / 1e6, abs=1)
+    assert float(rate.split()[0]) == pytest.approx(2 * 400 * 1024**2 / float(ours) / 1e6, abs=1)
     assert float(share[:-1]) == pytest.approx(100e9 * float(rate.split()[0]) / limits.peak_flops(), abs=3)
     assert ratio in (tmp_path / "chart.svg").read_text()
 

@@ -48,7 +48,8 @@ def conv(
         return [*results, *(gradient for gradient in gradients if gradient is not None)]
 
     oracle = partial(reference.conv, x, w, **options) if forward else None
-    return Race(ours, peers, flops=2 * dy.size * w[0].size * (1 if only else 3), dtype=dtype, oracle=oracle)
+    passes, moved = 1 if only else 3, x.nbytes + w.nbytes + dy.nbytes
+    return Race(ours, peers, passes * 2 * dy.size * w[0].size, passes * moved, dtype, oracle=oracle)
 
 
 def _one_pass(op: Callable[..., Any], only: str, dy: Any, x: Any, w: Any) -> Contender:
@@ -101,7 +102,8 @@ def inference(
         {"torch-channels-last": with_torch, "onnxruntime": with_onnx},
         partial(reference.conv, x, w, **options),
     )
-    return Race(lambda: [kernels.conv(x, packed, **options)], peers, flops=2 * y.size * w[0].size, oracle=oracle)
+    flops, moved = 2 * y.size * w[0].size, x.nbytes + w.nbytes + y.nbytes
+    return Race(lambda: [kernels.conv(x, packed, **options)], peers, flops, moved, oracle=oracle)
 
 
 # Baidu's DeepBench: batch, width, height, channels, filters, the filter's width and height, padding and stride.

@@ -28,7 +28,7 @@ def matmul(m: int = 1024, n: int = 1024, k: int = 1024, dtype: str = "float32") 
     peers: Peers = {"numpy": lambda: partial(np.matmul, a, b)}
     peers["torch"] = lambda: partial(torch.matmul, torch.from_numpy(a), torch.from_numpy(b))
     peers |= {"jax": with_jax} if dtype == "float32" else {}
-    return Race(partial(kernels.matmul, a, b), peers, flops=2 * m * n * k, dtype=dtype)
+    return Race(partial(kernels.matmul, a, b), peers, 2 * m * n * k, (m * k + k * n + m * n) * a.itemsize, dtype)
 
 
 def _operation(

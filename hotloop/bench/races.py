@@ -41,7 +41,7 @@ class Race(NamedTuple):
     ours: Contender
     peers: Peers
     flops: float = 0
-    moved: float = 0  # bytes that must be read and written, where memory is the limit
+    moved: float = 0  # bytes that must be read and written
     dtype: str = "float32"
     steps_to_check: int = 1  # of contenders that change their own state
     oracle: Contender | None = None  # the first result by the reference, for where no peer is installed

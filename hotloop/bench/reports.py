@@ -18,7 +18,7 @@ def row(case: Case, result: Result, checked: list[str]) -> Row:
 
 
 def _title(row: Row) -> str:
-    return f"{row['operation']} {row['case'].removeprefix(row['operation']).strip()}".strip()
+    return f"{row['operation']} {row['case'].removeprefix(row['operation'].removesuffix('-cell')).strip()}".strip()
 
 
 def line(row: Row) -> str:

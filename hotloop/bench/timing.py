@@ -12,6 +12,7 @@ from hotloop.kernels import checks
 from . import limits
 
 Contender = Callable[[], Any]  # gives an array, or a sequence of them
+_SPINNING = frozenset(["numpy", "onnxruntime"])  # their threads keep the cores busy for long after a call
 _TURN, _LEAST_TURNS = 0.03, 3  # a turn's seconds
 
 
@@ -19,7 +20,7 @@ class Result(NamedTuple):
     """Of a race. It prints as a line."""
 
     seconds: dict[str, float]  # each contender's best; the first is the one that the rest is about
-    rate: float | None  # operations, or else bytes, in a second
+    rate: float | None  # operations or bytes, in a second
     unit: str | None  # "FLOP/s" or "B/s"
     share: float | None  # the rate over this machine's limit
 
@@ -62,7 +63,7 @@ def best_times(contenders: Mapping[str, Contender], seconds: float) -> dict[str,
     best, turns, end = dict.fromkeys(contenders, math.inf), 0, time.perf_counter() + seconds
     while turns < _LEAST_TURNS or time.perf_counter() < end:
         for name, run in contenders.items():
-            time.sleep(0.15 if "numpy" in contenders else 0.02)  # until the last one's threads have stopped spinning
+            time.sleep(0.02 if _SPINNING.isdisjoint(contenders) else 0.15)  # until the last one's threads are asleep
             calls, until = 0, time.perf_counter() + _TURN
             while (start := time.perf_counter()) < until or calls < 2:
                 run()
@@ -72,11 +73,13 @@ def best_times(contenders: Mapping[str, Contender], seconds: float) -> dict[str,
 
 
 def rated(seconds: dict[str, float], flops: float, moved: float, dtype: str) -> Result:
-    if not (flops or moved):
-        return Result(seconds, None, None, None)
-    rate = (flops or moved) / next(iter(seconds.values()))
-    limit = limits.peak_flops(dtype) if flops else limits.peak_bandwidth()
-    return Result(seconds, rate, "FLOP/s" if flops else "B/s", rate / limit)
+    """Against the limit that it comes nearer to."""
+    best, found = next(iter(seconds.values())), []
+    if flops:
+        found.append(Result(seconds, flops / best, "FLOP/s", flops / best / limits.peak_flops(dtype)))
+    if moved:
+        found.append(Result(seconds, moved / best, "B/s", moved / best / limits.peak_bandwidth()))
+    return max(found, key=lambda own: own.share or 0, default=Result(seconds, None, None, None))
 
 
 def race(
@@ -89,7 +92,7 @@ def race(
 ) -> Result:
     """Check that some functions give the same arrays, and time them. The first is yours, and the others are its peers.
 
-    For a rate, give a call's operations as `flops`, or else the bytes that it must read and write as `moved`.
+    For a rate, give a call's operations as `flops`, or the bytes that it must read and write as `moved`.
     """
     if not isinstance(contenders, Mapping) or not contenders or not all(map(callable, contenders.values())):
         raise TypeError(f"contenders must be a dict of functions without arguments, by name; got {contenders!r}")
