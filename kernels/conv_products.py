@@ -21,7 +21,7 @@ def _pixels(g: Any, source: Array, dest: Array) -> int:
     """Of an image, or 0 if this does not suit the convolution."""
     if g.groups > 1 or min(g.channels, g.filters) < 2 or not (source.flags.c_contiguous and dest.flags.c_contiguous):
         return 0
-    plain = all(axis.taps == axis.stride == 1 and axis.size == axis.out for axis in g.axes)
+    plain = all(axis.taps == axis.stride == 1 and axis.size == axis.out and not axis.before for axis in g.axes)
     return plain * source[0, 0].size
 
 

@@ -71,6 +71,8 @@ class kernel:
                 continue
             if type(value) is not np.ndarray or not (value.flags.c_contiguous and value.flags.aligned):
                 raise TypeError(f"{name} must be a row-major, aligned NumPy array, got another {type(value).__name__}")
+            if not value.flags.writeable:
+                raise ValueError(f"{name} must be writeable, since a kernel may write to it; got a read-only array")
             if kind is Ptr:
                 like = checks.real(name, value, like)
             elif value.dtype != np.int64:

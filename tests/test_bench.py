@@ -73,6 +73,7 @@ def test_a_table_and_a_chart(capsys, tmp_path):
     [
         ("conv --shape 4,4", "shape must be N,C"),
         ("pool --kind min", "kind must be"),
+        ("cnn --shape 4", "cannot be raced with shape 4"),
         ("--chart a.doc", "--chart must be"),
     ],
 )
@@ -102,6 +103,7 @@ def test_a_kernel_of_ones_own_has_phases_and_checked_arguments(dtype):
         (((2, 2), [1.0], rows, 2, 0.5), "x must be a row-major"),
         (((2, 2), x[::2], rows, 2, 0.5), "x must be a row-major"),
         (((2, 2), rows, rows, 2, 0.5), "x must be float32 or float64"),
+        (((2, 2), np.frombuffer(bytes(32)), rows, 2, 0.5), "x must be writeable"),
         (((2, 2), x, x, 2, 0.5), "rows must be int64"),
         (((2, 2), x, rows, 2.0, 0.5), "count must be int"),
         (((2, 2), x, rows, 2**70, 0.5), "count must fit"),

@@ -107,7 +107,10 @@ def run(args: argparse.Namespace) -> None:
     machine, rows, shown = _machine(), [], sys.stderr if args.json else sys.stdout
     print(f"{_described(machine)}\n\n{reports.HEAD}", file=shown, flush=True)
     for case in [case for case in cases if not case.missing]:
-        contenders, checked = (race := case.build()).checked()
+        try:
+            contenders, checked = (race := case.build()).checked()
+        except (IndexError, RuntimeError, TypeError) as error:  # most often a peer's, for a shape that it does not take
+            raise ValueError(f"{case.operation} cannot be raced with {case.name or 'its defaults'}: {error}") from error
         result = timing.rated(timing.best_times(contenders, seconds), race.flops, race.moved, race.dtype)
         rows.append(reports.row(case, result, checked))
         print(reports.line(rows[-1]), file=shown, flush=True)

@@ -27,7 +27,10 @@ def conv(
         raise ValueError(
             f"shape must be N,C and 1 to 3 sizes, and kernel one size or as many; got {shape} and {kernel}"
         )
-    taps, which = kernel * (len(shape) - 2 if len(kernel) == 1 else 1), only and checks.choice("only", only, PASSES)
+    taps, which = (
+        kernel * (len(shape) - 2 if len(kernel) == 1 else 1),
+        only is not None and checks.choice("only", only, PASSES),
+    )
     pads = tuple(dilation * (size // 2) for size in taps) if padding is None else (padding,)
     options: Any = {"stride": stride, "padding": pads if len(set(pads)) > 1 else pads[0], "dilation": dilation}
     options["groups"] = checks.integer("groups", groups, 1)

@@ -110,6 +110,8 @@ def tagger(batch: int = 32, steps: int = 40, words: int = 100_000, width: int = 
 
 def epoch(sizes: Shape = (64, 128, 10), batch: int = 32, rows: int = 4096) -> Race:
     """An MLP's epoch: by fit, and by the loop of PyTorch's tutorials, but on tensors and not through a DataLoader."""
+    if len(sizes) < 2:
+        raise ValueError(f"sizes must be those of the input and of at least one layer, got {sizes}")
     hidden = [L.DenseLayer(size, activation="relu") for size in sizes[1:-1]]
     net = L.MultiLayerNetwork([*hidden, L.OutputLayer(sizes[-1])], input_shape=sizes[:1], seed=0)
     x, y = normal(rows, sizes[0]), np.arange(rows) % sizes[-1]

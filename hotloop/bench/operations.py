@@ -49,10 +49,10 @@ def _operation(
 def pool(
     kind: str = "max", shape: Shape = (8, 64, 112, 112), kernel: int = 3, stride: int = 2, padding: int = 1
 ) -> Race:
-    """Pooling of images, of the kind max or avg, and its gradient."""
+    """Pooling, of the kind max or avg, and its gradient."""
     name, options = f"{checks.choice('kind', kind, ('max', 'avg'))}_pool", {"stride": stride, "padding": padding}
     return _operation(
-        name, lambda x: getattr(F, f"{name}2d")(x, kernel, **options), [normal(*shape)], 2, kernel, **options
+        name, lambda x: getattr(F, f"{name}{x.ndim - 2}d")(x, kernel, **options), [normal(*shape)], 2, kernel, **options
     )
 
 

@@ -90,3 +90,9 @@ def test_an_empty_batch(dtype):
     x, w = np.ones((0, 2, 5), dtype), np.ones((2, 3, 2), dtype)
     dx, dw, dbias = kernels.conv_transpose_backward(kernels.conv_transpose(x, w), x, w)
     assert (dx.shape, dw.any(), dbias.tolist()) == (x.shape, False, [0, 0, 0])
+
+
+def test_one_tap_whose_output_padding_makes_up_for_its_padding(dtype):
+    x, w = (normal(np.random.default_rng(0), dtype, *shape, layout="row-major") for shape in [(1, 2, 200), (2, 3, 1)])
+    options = {"padding": 1, "output_padding": 2, "dilation": 3}
+    assert_close(kernels.conv_transpose(x, w, **options), reference.conv_transpose(x, w, **options), dtype)
