@@ -42,18 +42,23 @@ def _compile(name: str, dtype: str) -> None:
     _routines()[name].object_file(np.dtype(dtype))
 
 
+def _jobs(dtypes: Sequence[str]) -> dict[tuple[str, str], bool]:
+    """Each routine and dtype, and whether the cache has it."""
+    return {
+        (name, dtype): cache.read(own.symbol(np.dtype(dtype))) is not None
+        for name, own in _routines().items()
+        for dtype in (dtypes if isinstance(own, Kernel) or Ptr in own.parameters else [builtin.ANY_DTYPE.name])
+    }
+
+
 def run(dtypes: Sequence[str]) -> None:
     if not _info.cache_is_writable():
         raise OSError(f"the cache folder {cache.get_cache_dir()} cannot be written: set HOTLOOP_CACHE_DIR to another")
-    jobs = [
-        (name, dtype)
-        for name, own in _routines().items()
-        for dtype in (dtypes if isinstance(own, Kernel) or Ptr in own.parameters else [builtin.ANY_DTYPE.name])
-    ]
-    missing = [job for job in jobs if cache.read(_routines()[job[0]].symbol(np.dtype(job[1]))) is None]
     count, context = min(threads.get_num_threads(), _MOST_PROCESSES), multiprocessing.get_context("spawn")
     pool = concurrent.futures.ProcessPoolExecutor(count, context, cache.set_cache_dir, (cache.get_cache_dir(),))
     try:
+        jobs = pool.submit(_jobs, dtypes).result()  # this process may have routines that the new ones lack
+        missing = [job for job, stored in jobs.items() if not stored]
         running = concurrent.futures.as_completed([pool.submit(_compile, *job) for job in missing])
         for done in tqdm(running, "compiling", len(missing), unit="routine", mininterval=1, disable=not missing):
             done.result()

@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -10,9 +11,11 @@ os.environ.setdefault("HOTLOOP_CACHE_DIR", str(Path(__file__).parent.parent / "b
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", choices=["emulated", "real"], help="run tests/gpu, and the kernels' tests on that GPU")
+    parser.addoption("--every-dtype", action="store_true", help="test each other vector width in both dtypes, not one")
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore Ctrl-C
     if config.getoption("gpu"):
         config.pluginmanager.import_plugin("gpu.plugin")
 

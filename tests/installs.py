@@ -71,6 +71,6 @@ def test_a_wheel_with_the_oldest_dependencies(run, tmp_path):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
 def test_a_git_url(run):
-    run("pip", "install", f"hotloop[demo] @ git+{ROOT.as_uri()}")
+    run("pip", "install", f"git+{ROOT.as_uri()}", "scikit-learn")
     assert_the_demo_learns(run)
     assert "none installed" in run("hotloop", "bench", "huber", "--shape", "1000")

@@ -167,9 +167,11 @@ def test_a_cache_from_another_cpu_is_not_used(tmp_path):
     assert run_python(LISTEN + LEAKY, env=env).stdout == elsewhere
 
 
-def test_after_a_warmup_the_usual_work_compiles_nothing(capsys):
-    assert _cli.main(["warmup", "--dtype", "float32"]) == _cli.main(["warmup", "--dtype", "float32"]) == 0
-    assert "compiled 0 of" in capsys.readouterr().out.splitlines()[1]
+def test_after_a_warmup_the_usual_work_compiles_nothing():
+    kernels.activate(np.ones(3), lambda x: x * x + 0.25)  # which the other processes know nothing of
+    assert _cli.main(["warmup", "--dtype", "float32"]) == 0
+    again = run_python("from hotloop import _cli; _cli.main(['warmup', '--dtype', 'float32'])").stdout
+    assert again.startswith("compiled 0 of")
     code = """
     from hotloop import _datasets, _demo
     _demo.run(_datasets.digits(), 1, 0)

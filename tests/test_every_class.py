@@ -14,7 +14,7 @@ from support import assert_close, assert_gradient, leaves
 import hotloop
 from hotloop import layers as L
 from hotloop import optim, training
-from hotloop.kernels import tracing
+from hotloop.kernels import layout, tracing
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -155,7 +155,12 @@ def test_the_mask_that_is_handed_on_suits_the_outputs(case):
 )
 def test_a_unit_can_be_run_on_its_own(name):
     rig = Rig(CASES[name], np.float64)
-    unit, x, mask = rig.unit, rig.x, rig.mask
+    # In the memory order that a network gives its images, since the order of a sum may follow it.
+    unit, x, mask = (
+        rig.unit,
+        [layout.dense(v, layout.channels_last(v.ndim)) if v.ndim > 3 else v for v in rig.x],
+        rig.mask,
+    )
     rig.score()
     expected = unit.gradients_view().copy()
     y = unit.forward(x[0], True, mask[0]) if isinstance(unit, L.Layer) else unit.forward(x, True, mask)
