@@ -95,7 +95,7 @@ def _faulty(dtype, fault):
     def spilled(plan: int, x: Ptr):
         room = cuda.local.array(64, np.float32)
         for i in range(64):
-            room[i] = x[i]
+            room[i] = x[i] * x[i]  # a plain copy would be optimised away
         x[0] = room[plan[0]]
 
     return Kernel(locals()[fault], 64)
