@@ -71,7 +71,8 @@ class Reduction:
         if weights is not None and a.size:
             self._arrays["weights"] = weights = weights.reshape(()) if weights.size == 1 else weights
             if reduction.startswith("mean_by"):
-                total = summing.total(weights, "values" if reduction == "mean_by_weight" else "nonzeros").reshape(())
+                by_weight = reduction == "mean_by_weight"
+                total = summing.careful_total(weights) if by_weight else summing.total(weights, "nonzeros").reshape(())
                 self._count, self._divisor = 1, mapping.apply(_scaled, [total], total, a.size // weights.size)
 
     def _run(

@@ -188,6 +188,36 @@ def total(x: Array, of: str) -> Array:
     return result.reshape(1)
 
 
+def _split(x: Any, magnitude: Any) -> tuple[Any, Any]:
+    """Into a part so coarse that its sums up to `magnitude` are exact in any order, and the rest."""
+    grid = 4 * magnitude
+    high = formula_math.where(grid < math.inf, (x + grid) - grid, 0)
+    return high, x - high
+
+
+def _rest(x: Any, first: Any) -> Any:
+    return abs(_split(x, first)[1])
+
+
+def _three_parts(x: Any, first: Any, second: Any) -> Any:
+    high, rest = _split(x, first)
+    return high, *_split(rest, second)
+
+
+def _joined(high: Any, middle: Any, low: Any) -> Any:
+    return (high + middle) + low
+
+
+def careful_total(x: Array) -> Array:
+    """Of an array that is not empty, in three passes. As on the CPU, terms that cancel give 0."""
+    x = x.reshape(x.shape or 1)
+    first = total(x, "magnitudes").reshape(())
+    second, *parts = (layout.empty((), x) for _ in range(4))
+    run(formulas.traced(_rest, 2), [x, first], [second])
+    run(formulas.traced(_three_parts, 3), [x, first, second], parts)
+    return mapping.apply(_joined, parts, parts[0])
+
+
 def _two_squares(x: Any, shrunk: Any) -> Any:
     return x * x, (x * shrunk) ** 2
 
