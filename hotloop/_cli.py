@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import __version__, _datasets, _demo, _info, _warmup, interop
 from .bench import command as bench
-from .bench.limits import DTYPES
+from .kernels.checks import REAL_NAMES
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,13 +29,13 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--cpu", metavar="NAME", help="LLVM's name for it, such as x86-64-v3 (default: this machine's)")
     warmup = commands.add_parser("warmup", help="compile the kernels now and fill the cache, as for an image")
     for own in export, warmup:
-        own.add_argument("--dtype", choices=DTYPES, help="only this one (default: both)")
+        own.add_argument("--dtype", choices=REAL_NAMES, help="only this one (default: both)")
     bench.add_arguments(commands.add_parser("bench", help="race the kernels against the peers that are installed"))
     return parser
 
 
 def _run(args: argparse.Namespace) -> None:
-    dtypes = [args.dtype] if getattr(args, "dtype", None) else DTYPES
+    dtypes = [args.dtype] if getattr(args, "dtype", None) else REAL_NAMES
     if args.command == "info":
         print(_info.report())
     elif args.command == "bench":

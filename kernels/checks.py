@@ -21,6 +21,7 @@ Shape: TypeAlias = tuple[int, ...]
 ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
 
 REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
+REAL_NAMES = tuple(dtype.name for dtype in REALS)
 MOST_ELEMENTS = 2**40 - 1  # an array that is broadcast can have more, and would take hours
 _FLAGS = frozenset([bool])
 

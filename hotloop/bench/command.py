@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hotloop import _info
-from hotloop.kernels.checks import Shape
+from hotloop.kernels.checks import REAL_NAMES, Shape
 from hotloop.kernels.cpu import target, threads
 
 from . import catalogue, limits, reports, timing
@@ -41,7 +41,7 @@ def _add_option(parser: Any, own: inspect.Parameter) -> None:
     elif own.default is not None:
         settings["help"] = f"default: {','.join(map(str, own.default)) if own.annotation == Shape else own.default}"
     if own.name == "dtype":
-        settings["choices"] = limits.DTYPES
+        settings["choices"] = REAL_NAMES
     parser.add_argument(f"--{own.name.replace('_', '-')}", default=argparse.SUPPRESS, **settings)
 
 

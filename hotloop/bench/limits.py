@@ -13,7 +13,6 @@ from hotloop.kernels.cpu.memory import Ptr
 from hotloop.kernels.cpu.target import VECTOR_BYTES
 from hotloop.kernels.cpu.vector import fma, store
 
-DTYPES = "float32", "float64"
 CHAINS, ROUNDS, ITEMS = 12, 100_000, 128  # twelve independent sums hide the latency of two FMA units
 _advance = for_each(lambda total, factor: fma(factor, factor, total))
 
@@ -31,7 +30,7 @@ def _multiply_add(item: Item, starts: Ptr) -> None:
 
 def peak_flops(dtype: str = "float32") -> float:
     """Operations in a second, of multiply-adds in registers on all threads. It is measured once."""
-    return _flops(checks.choice("dtype", dtype, DTYPES), threads.get_num_threads())
+    return _flops(checks.choice("dtype", dtype, checks.REAL_NAMES), threads.get_num_threads())
 
 
 def peak_bandwidth() -> float:

@@ -97,6 +97,6 @@ def race(
     if not isinstance(contenders, Mapping) or not contenders or not all(map(callable, contenders.values())):
         raise TypeError(f"contenders must be a dict of functions without arguments, by name; got {contenders!r}")
     flops, moved = checks.number("flops", flops, 0), checks.number("moved", moved, 0)
-    seconds, dtype = checks.number("seconds", seconds, 0), checks.choice("dtype", dtype, limits.DTYPES)
+    seconds, dtype = checks.number("seconds", seconds, 0), checks.choice("dtype", dtype, checks.REAL_NAMES)
     compare(contenders)
     return rated(best_times(contenders, seconds), flops, moved, dtype)

@@ -45,11 +45,9 @@ def _environment(cpu: str | None, folder: str) -> dict[str, str]:
     return env
 
 
-def export(
-    folder: str | os.PathLike[str], cpu: str | None = None, dtypes: Sequence[str] = ("float32", "float64")
-) -> None:
+def export(folder: str | os.PathLike[str], cpu: str | None = None, dtypes: Sequence[str] = checks.REAL_NAMES) -> None:
     """Write libhotloop.so and hotloop.h, for this CPU or for the one that LLVM calls `cpu`. It needs `cc`, or `$CC`."""
-    dtypes = sorted({checks.choice("each of dtypes", dtype, ("float32", "float64")) for dtype in dtypes})
+    dtypes = sorted({checks.choice("each of dtypes", dtype, checks.REAL_NAMES) for dtype in dtypes})
     if not dtypes:
         raise ValueError("dtypes must have float32 or float64, got none")
     compiler = shlex.split(os.environ.get("CC") or "cc")
