@@ -5,7 +5,7 @@ gradients of x and of the weights are made from those, a *wave* of steps at a ti
 
     Phase 0          packs the weights, and the first wave's sheets.
     Phase 1, lap w   runs the loop through wave w and packs its sheets, beside the products of wave w - 1.
-    Phase 2          makes the products of the last wave.
+    Phase 2          adds up the params' gradients. If there is only one wave, it also makes its products.
     Phase 3          adds the slices of the weight gradients, if there are several.
 
 Where the units are split into blocks, there is one wave, and a lap is one turn.
@@ -92,7 +92,7 @@ def _through_product(item: Item, p: Backward, code: Code, share: Share, turn: in
         columns, panels = as_ints(item.shared) + (q.gates + gate) * q.hidden, p.hh_at + gate * q.hidden * loop.padded
         for offset in range(0, share.high - share.low, loop.piece):
             unit, units = piece_at(loop, share, t & 1, offset)
-            b, dh = item.shared + (panels + unit * terms), item.shared + (p.dh_at + unit)
+            b, dh = item.shared + (panels + unit * terms), item.shared + (p.dh_at + share.gaps + unit)
             multiply_panels(
                 dz, rows, count, columns, terms, b, loop.panel, dh, units, 1, code.step_product, dz_spacing(q), t & 1
             )
@@ -109,7 +109,7 @@ def _through_cell(
         share.low,
         loop.padded,
     )
-    dh, dstate = item.shared + (p.dh_at + low), item.shared + (p.dstate_at + low * q.registers)
+    dh, dstate = item.shared + (p.dh_at + share.gaps + low), item.shared + (p.dstate_at + share.gaps + low * q.registers)
     for n in range(share.first, share.stop):
         if mask[n * q.mask.n + t * q.mask.t]:
             listed[count] = n
@@ -127,7 +127,7 @@ def _through_cell(
     set_array(arrays, 3, hiddens + (turn * q.batch * loop.h_pitch + low), loop.h_pitch)
     set_array(arrays, 4, item.scratch + (loop.params_at + low * q.params), 0)
     set_array(arrays, 5, kept + low * q.kept, loop.kept_pitch)
-    set_array(arrays, 6, item.shared + (p.dparams_at + low * q.params), padded * q.params)
+    set_array(arrays, 6, item.shared + (p.dparams_at + share.gaps + low * q.params), padded * q.params)
     set_array(arrays, 7, dz + gates_of(q, stage)[0] * padded, p.dz_pitch)
     set_array(arrays, 8, dz + q.gates * padded, p.dz_pitch)
     call(
@@ -172,19 +172,21 @@ def backward(
         else:
             _pack(shared, p, w_ih, w_hh, number - p.sheet_items)
     elif phase == 1 and place == 0:
+        if p.waves > 1 and lap == p.waves:
+            return
         share, (first, last) = (
             share_of(q, loop, number // loop.blocks, number % loop.blocks, loop.blocks),
             _turns(p, lap),
         )
         blend(params, q.hidden, q.params, scratch + loop.params_at, q.params, share.low, share.high, q.hidden)
-        own_h, own_state, state_pitch = shared + p.dh_at, shared + p.dstate_at, q.registers * loop.padded
+        own_h, own_state, state_pitch = shared + (p.dh_at + share.gaps), shared + (p.dstate_at + share.gaps), q.registers * loop.padded
         for turn in range(first, last - 1, -1):
             if turn < q.steps * loop.stages:
                 _through_product(item, p, code, share, turn, mask)
             else:
                 for n in range(share.first, share.stop):
                     set_state(q, share, n, own_h + n * loop.h_pitch, own_state + n * state_pitch, dh, dstate)
-                    sums = shared + (p.dparams_at + (n * loop.padded + share.low) * q.params)
+                    sums = shared + (p.dparams_at + share.gaps + (n * loop.padded + share.low) * q.params)
                     fill(sums, (share.high - share.low) * q.params, 0.0)
             if turn:
                 _through_cell(item, p, code, share, turn - 1, mask, dy, saved, saved + loop.kept_at)
@@ -193,13 +195,13 @@ def backward(
                     get_state(q, share, n, own_h + n * loop.h_pitch, own_state + n * state_pitch, dh0, dstate0)
     elif phase == 3:
         add_slices(shared, p, dw_ih, dw_hh, number)
+    elif phase == 2 and number >= products * (p.waves == 1):
+        sum_params(scratch, shared, p, dparams, number - products * (p.waves == 1))
     elif phase == 2 or lap:
-        wave = p.waves - 1 if phase == 2 else lap - 1
+        wave = max(lap - 1, 0)
         if number < p.weight_items:
             weight_gradient(scratch, shared, p, code.product, mask, dw_ih, dw_hh, wave, number)
         elif number < products:
             input_gradient(scratch, shared, p, code.product, mask, dx, wave, number - p.weight_items)
-        elif phase == 2:
-            sum_params(scratch, shared, p, dparams, number - products)
-        elif number < products + p.sheet_items:
+        elif number < products + p.sheet_items and lap < p.waves:
             pack_sheets(scratch, shared, p, x, saved, mask, lap, number - products)

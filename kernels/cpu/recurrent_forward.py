@@ -110,7 +110,7 @@ def _list_sequences(item: Item, p: Forward, share: Share, mask: Bytes, h: Ptr, n
         fill(y + (n * p.y.n + low), min(width, q.hidden - low), 0.0)
         if q.reset:
             fill(new_h + (n * h_pitch + low), width, 0.0)
-            fill(item.shared + (p.state_at + (n * p.loop.padded + low) * q.registers), width * q.registers, 0.0)
+            fill(item.shared + (p.state_at + share.gaps + (n * p.loop.padded + low) * q.registers), width * q.registers, 0.0)
         else:
             copy_run(h + (n * h_pitch + low), new_h + (n * h_pitch + low), width)
     if count:
@@ -155,7 +155,7 @@ def _advance(
         set_array(arrays, 0, x + unit * gates, x_pitch)
         set_array(arrays, 1, r + -share.first * p.r_pitch, p.r_pitch)
         set_array(arrays, 2, h + unit, h_pitch)
-        set_array(arrays, 3, item.shared + (p.state_at + unit * q.registers), loop.padded * q.registers)
+        set_array(arrays, 3, item.shared + (p.state_at + share.gaps + unit * q.registers), loop.padded * q.registers)
         set_array(arrays, 4, item.scratch + (loop.params_at + unit * q.params), 0)
         set_array(arrays, 5, new_h + unit, h_pitch)
         set_array(arrays, 6, keep + unit * q.kept if p.training else null(keep), kept_pitch)
@@ -191,7 +191,7 @@ def forward(
     group, block = divmod(number, loop.blocks + p.helpers)
     helping = block >= loop.blocks
     share = share_of(q, loop, group, block - helping, p.helpers if helping else loop.blocks)
-    (first, stop, low, high), (begin, end), listed = share, _turns(p, lap), as_ints(scratch + loop.listed_at)
+    (first, stop, low, high, _), (begin, end), listed = share, _turns(p, lap), as_ints(scratch + loop.listed_at)
     if helping:
         if lap * p.chunk < q.steps:
             _multiply_inputs(
@@ -202,8 +202,8 @@ def forward(
     if p.training:
         hiddens, h_pitch, turn_pitch, wrap = saved, loop.h_pitch, q.batch * loop.h_pitch, -1
     else:  # two rows for each sequence take turns
-        hiddens, h_pitch, turn_pitch, wrap = shared + p.ring_at, 2 * loop.h_pitch, loop.h_pitch, 1
-    state, state_pitch = shared + p.state_at, q.registers * loop.padded
+        hiddens, h_pitch, turn_pitch, wrap = shared + (p.ring_at + share.gaps), 2 * loop.h_pitch, loop.h_pitch, 1
+    state, state_pitch = shared + (p.state_at + share.gaps), q.registers * loop.padded
     for turn in range(begin, end):
         h, new_h = hiddens + (turn & wrap) * turn_pitch, hiddens + (turn + 1 & wrap) * turn_pitch
         t, stage = divmod(turn, loop.stages)

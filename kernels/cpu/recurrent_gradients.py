@@ -11,7 +11,7 @@ from .copying import copy_block, fill
 from .integers import ceil_div, clip, round_up
 from .memory import Bytes, Ints, Ptr, as_ints, itemsize, prefetch
 from .product import STRETCH, close_rows, row_table_words, set_row
-from .recurrent_parts import multiply_panels, unblend
+from .recurrent_parts import multiply_panels, share_of, unblend
 from .recurrent_plan import SUM_VECTORS, Backward, Problem, sheet_count
 from .tuning import LINE_BYTES, TILE_ROWS, TILE_VECTORS
 from .vector import lanes, load, load_first, store
@@ -47,23 +47,21 @@ def dz_of(shared: Ptr, p: Backward, t: int) -> Ptr:
 
 
 @inline
-def _positions(p: Backward, chunk: int, first: int, count: int) -> tuple[int, int, int]:
-    """For `count` of a chunk's positions from `first` on: the step and sequence of that, and how many exist."""
+def _extent(p: Backward, chunk: int, run: int) -> tuple[int, int, int]:
+    """A run's steps, and its range of sequences."""
     q = p.problem
-    t, n = divmod(first, max(q.batch, 1))
-    return t, n, min(count, min(p.chunk, q.steps - chunk * p.chunk) * q.batch - first)
+    return min(p.chunk, q.steps - chunk * p.chunk), q.batch * run // p.runs, q.batch * (run + 1) // p.runs
 
 
 @inline
 def _list_run(p: Backward, mask: Bytes, chunk: int, run: int, n_pitch: int, t_pitch: int, offsets: Ints) -> int:
     """The offsets, from the chunk's start in some array, of a run's positions that are not masked; and their number."""
-    q, count = p.problem, 0
-    t, n, positions = _positions(p, chunk, run * p.depth, p.depth)
+    q, count, (steps, low, high) = p.problem, 0, _extent(p, chunk, run)
     mask += chunk * p.chunk * q.mask.t
-    for _ in range(positions):
-        offsets[count] = n * n_pitch + t * t_pitch
-        count += mask[n * q.mask.n + t * q.mask.t] != 0
-        t, n = (t + 1, 0) if n + 1 == q.batch else (t, n + 1)
+    for t in range(steps):
+        for n in range(low, high):
+            offsets[count] = n * n_pitch + t * t_pitch
+            count += mask[n * q.mask.n + t * q.mask.t] != 0
     return count
 
 
@@ -86,8 +84,8 @@ def pack_sheets(
     scratch: Ptr, shared: Ptr, p: Backward, x: Ptr, hiddens: Ptr, mask: Bytes, wave: int, number: int
 ) -> None:
     q, offsets, turn_pitch = p.problem, as_ints(scratch), p.problem.batch * p.loop.h_pitch
-    rest, operand = divmod(number, 1 + p.loop.stages)
-    chunk, run = first_chunk(p, wave) + rest // p.runs, rest % p.runs
+    rest, run = divmod(number, p.runs)
+    chunk, operand = first_chunk(p, wave) + rest // (1 + p.loop.stages), rest % (1 + p.loop.stages)
     if not (p.needs_hh if operand else p.needs_ih):
         return
     source, width = (hiddens + (operand - 1) * turn_pitch, q.hidden) if operand else (x, q.features)
@@ -200,19 +198,21 @@ def input_gradient(
 ) -> None:
     """One block of dx."""
     q, rows, count = p.problem, as_ints(scratch), 0
-    rest, column = divmod(number, ceil_div(q.features, p.dx_columns))
-    chunk, first = divmod(rest, ceil_div(p.chunk * q.batch, p.dx_rows))
+    rest, run = divmod(number, p.runs)
+    rest, column = divmod(rest, ceil_div(q.features, p.dx_columns))
+    chunk, first = divmod(rest, ceil_div(p.depth, p.dx_rows))
     chunk, first, column = first_chunk(p, wave) + chunk, first * p.dx_rows, column * p.dx_columns
     width, terms = min(p.dx_columns, q.features - column), q.gates * q.hidden
-    t, n, positions = _positions(p, chunk, first, p.dx_rows)
-    t, dx = chunk * p.chunk + t, dx + column
-    for position in range(first, first + positions):
+    steps, low, high = _extent(p, chunk, run)
+    t, n = first // (high - low), low + first % (high - low)
+    mask, dx = mask + chunk * p.chunk * q.mask.t, dx + (chunk * p.chunk * p.dx.t + column)
+    for _ in range(min(p.dx_rows, steps * (high - low) - first)):
         if mask[n * q.mask.n + t * q.mask.t]:
-            set_row(rows, count, position * p.dz_pitch, n * p.dx.n + t * p.dx.t, 0)
+            set_row(rows, count, (t * q.batch + n) * p.dz_pitch, n * p.dx.n + t * p.dx.t, 0)
             count += 1
         else:
             fill(dx + (n * p.dx.n + t * p.dx.t), width, 0.0)
-        t, n = (t + 1, 0) if n + 1 == q.batch else (t, n + 1)
+        t, n = (t + 1, low) if n + 1 == high else (t, n + 1)
     if count:
         close_rows(rows, count)
         dz, b, panel = dz_of(shared, p, chunk * p.chunk), shared + (p.ih_at + column * terms), TILE_VECTORS * lanes(dx)
@@ -225,8 +225,9 @@ def sum_params(scratch: Ptr, shared: Ptr, p: Backward, dparams: Ptr, number: int
     q, low, sums = p.problem, number * SUM_VECTORS * lanes(shared), scratch + p.b_at
     units = min(SUM_VECTORS * lanes(shared), p.loop.padded - low)
     fill(sums, units * q.params, 0.0)
-    for n in range(q.batch):
-        copy_block(
-            shared + (p.dparams_at + (n * p.loop.padded + low) * q.params), 0, 1, sums, 0, 1, 1, units * q.params, 1
-        )
+    for group in range(p.loop.groups):
+        share = share_of(q, p.loop, group, 0, 1)
+        for n in range(share.first, share.stop):
+            own = shared + (p.dparams_at + share.gaps + (n * p.loop.padded + low) * q.params)
+            copy_block(own, 0, 1, sums, 0, 1, 1, units * q.params, 1)
     unblend(sums, q.params, dparams + low, q.hidden, q.params, 0, units, q.hidden - low)

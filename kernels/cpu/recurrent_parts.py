@@ -29,13 +29,15 @@ class Share(NamedTuple):
     stop: int
     low: int  # units, in whole vectors
     high: int
+    gaps: int  # that lie before its rows
 
 
 @inline
 def share_of(q: Problem, loop: Loop, group: int, block: int, blocks: int) -> Share:
     grains = ceil_div(loop.padded, loop.grain)
     low, high = grains * block // blocks * loop.grain, grains * (block + 1) // blocks * loop.grain
-    return Share(q.batch * group // loop.groups, q.batch * (group + 1) // loop.groups, low, min(high, loop.padded))
+    first, stop = q.batch * group // loop.groups, q.batch * (group + 1) // loop.groups
+    return Share(first, stop, low, min(high, loop.padded), group * loop.gap)
 
 
 @inline

@@ -6,7 +6,7 @@ each keeps its sequences or its weights from step to step. No sum crosses that s
 
 from .compiler import Planner, inline
 from .integers import ceil_div, clip, even_size, gcd, round_up, spread_pitch
-from .launcher import Schedule
+from .launcher import PAGE_BYTES, Schedule
 from .memory import Struct, struct
 from .product import row_table_words
 from .target import VECTOR_BYTES
@@ -19,6 +19,7 @@ from .tuning import (
     LINE_BYTES,
     MATMUL_COLUMNS,
     MATMUL_ROWS,
+    RECURRENT_BANDS,
     RECURRENT_BLOCKS,
     RECURRENT_BYTES,
     RECURRENT_HELPERS,
@@ -87,6 +88,7 @@ class Loop(Struct):
     stages: int
     groups: int
     rows: int  # the most sequences in a group
+    gap: int  # between two groups' rows of what each turn rewrites, or one core would prefetch the other's
     blocks: int
     grain: int  # units, of which a block and a piece have a whole number
     piece: int  # units that go through product and cell together
@@ -134,7 +136,7 @@ class Backward(Struct):
     dx: Strides
     dw_ih: Strides
     dw_hh: Strides
-    # Derived. A position is a step of a sequence, numbered in time-major order.
+    # Derived. A position is a step of a sequence.
     loop: Loop
     pack_rows: int  # in an item that packs weights
     dz_pitch: int  # of a position's gradients at the products: each gate's x, and then the r of those that are apart
@@ -142,8 +144,8 @@ class Backward(Struct):
     chunks: int
     wave: int  # chunks that the loop goes through before their products are made: one, or all
     waves: int
-    runs: int  # of a chunk's positions: each is one pass over a block of a weight gradient
-    depth: int  # positions in a run
+    runs: int  # of a chunk: each is a band of sequences, time-major, and one pass over a block of a weight gradient
+    depth: int  # the most positions in a run
     slices: int  # of the runs, which different items add up
     sheet_size: int
     dx_rows: int  # positions in a block of dx
@@ -228,7 +230,7 @@ def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: 
     loop.blocks = 1 if q.normalise else clip(threads // groups, 1, worthwhile)
     groups = clip(threads // loop.blocks, 1, tiles)
     loop.groups = round_up(max(ceil_div(q.batch, RECURRENT_ROWS), 1), groups)
-    loop.rows = max(ceil_div(q.batch, loop.groups), 1)
+    loop.rows, loop.gap = max(ceil_div(q.batch, loop.groups), 1), PAGE_BYTES // q.itemsize * (groups > 1)
     hot = RECURRENT_HOT_BYTES // (max(loop.rows, TILE_ROWS) * columns * q.itemsize)
     least = max(loop.grain, CELL_VECTORS * step)
     loop.piece = padded if q.normalise else max(hot // least, 1) * least
@@ -237,6 +239,12 @@ def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: 
     schedule.scratch_bytes = 8 * row_table_words(max(loop.rows, RECURRENT_HOISTED))
     loop.listed_at = _own(schedule, q.itemsize, 8 * loop.rows // q.itemsize)
     loop.params_at = _own(schedule, q.itemsize, q.params * padded)
+
+
+@inline
+def _share_rows(q: Problem, loop: Loop, schedule: Schedule, pitch: int) -> int:
+    """Room for a row of each sequence, with a gap behind each group."""
+    return _share(schedule, q.itemsize, q.batch * pitch + loop.groups * loop.gap * (pitch > 0))
 
 
 def _plan_forward(p: Forward) -> int:
@@ -255,7 +263,7 @@ def _plan_forward(p: Forward) -> int:
         clip(q.steps // 4, 4 * TILE_ROWS, RECURRENT_HOISTED) if q.batch == 1 else RECURRENT_HOISTED // loop.rows,
         1,
     )
-    if loop.blocks == 1 and q.threads > 1 and q.steps > p.chunk:
+    if loop.blocks == 1 and q.threads > loop.groups and q.steps > p.chunk:
         p.helpers = clip(RECURRENT_HELPERS * q.threads // loop.groups, 1, loop.padded // loop.grain)
         schedule.second, schedule.laps = loop.groups * (1 + p.helpers), 1 + ceil_div(q.steps, p.chunk)
     p.pack_units = round_up(ceil_div(STREAM_BYTES, q.gates * (q.features + q.hidden) * size), loop.grain)
@@ -265,8 +273,8 @@ def _plan_forward(p: Forward) -> int:
     schedule.first = ceil_div(loop.padded, p.pack_units)
     schedule.shared_bytes = 8 * max(q.features, q.hidden)
     p.inputs_at = _share(schedule, size, (1 + (p.helpers > 0)) * q.batch * p.chunk * p.input_pitch)
-    p.state_at = _share(schedule, size, q.batch * q.registers * loop.padded)
-    p.ring_at = _share(schedule, size, 0 if p.training else 2 * q.batch * loop.h_pitch)
+    p.state_at = _share_rows(q, loop, schedule, q.registers * loop.padded)
+    p.ring_at = _share_rows(q, loop, schedule, 0 if p.training else 2 * loop.h_pitch)
     p.ih_at = _share(schedule, size, columns * q.features)
     p.hh_at = _share(schedule, size, columns * q.hidden)
     return OK
@@ -281,10 +289,10 @@ def sheet_count(width: int) -> int:
 def _plan_chunks(p: Backward, wanted: int) -> None:
     """Fix the order of the weight gradients' sums, from the shapes alone."""
     q, step = p.problem, VECTOR_BYTES // p.problem.itemsize
-    depth, panel = clip(q.batch * q.steps // 4, DEPTH // 16, RECURRENT_RUN), TILE_VECTORS * step
-    p.chunk = even_size(q.steps, depth // max(q.batch, 1), 1)
-    p.chunks, p.runs = max(ceil_div(q.steps, p.chunk), 1), max(ceil_div(p.chunk * q.batch, RECURRENT_RUN), 1)
-    p.depth = ceil_div(p.chunk * q.batch, p.runs)
+    p.runs = max(ceil_div(q.batch, RECURRENT_RUN), clip(q.batch // TILE_HEIGHTS[1], 1, RECURRENT_BANDS))
+    band, panel = ceil_div(q.batch, p.runs), TILE_VECTORS * step
+    p.chunk = even_size(q.steps, clip(band * q.steps // 4, DEPTH // 16, RECURRENT_RUN) // max(band, 1), 1)
+    p.chunks, p.depth = max(ceil_div(q.steps, p.chunk), 1), p.chunk * band
     p.sheet_size, p.inputs = p.depth * TILE_ROWS + step, even_size(max(q.features, q.hidden), MATMUL_ROWS, TILE_ROWS)
     parts = q.gates * ceil_div(max(q.features, q.hidden), p.inputs)
     p.units = even_size(
@@ -303,8 +311,8 @@ def _plan_waves(p: Backward, wanted: int) -> None:
     p.wave = 1 if p.loop.blocks == 1 and weights <= RECURRENT_WAVE_BYTES else p.chunks
     p.waves, p.sheet_items = p.chunks // p.wave, p.wave * p.runs * (1 + p.loop.stages)
     most = min(BLOCK_BYTES // (q.itemsize * min(q.gates * q.hidden, DEPTH)), RECURRENT_HOISTED)
-    p.dx_rows = even_size(p.chunk * q.batch, max(most, 8 * TILE_ROWS), TILE_ROWS)
-    row_blocks = p.wave * ceil_div(p.chunk * q.batch, p.dx_rows)
+    p.dx_rows = even_size(p.depth, max(most, 8 * TILE_ROWS), TILE_ROWS)
+    row_blocks = p.wave * p.runs * ceil_div(p.depth, p.dx_rows)
     most = clip(q.features * row_blocks * p.waves // wanted, 2 * panel, MATMUL_COLUMNS)
     p.dx_columns = even_size(q.features, most, panel)
     p.dx_items = p.needs_dx * row_blocks * ceil_div(q.features, p.dx_columns)
@@ -330,10 +338,12 @@ def _plan_backward(p: Backward) -> int:
     p.pack_rows = even_size(q.hidden, STREAM_BYTES // ((q.features + q.hidden) * size), 1)
 
     schedule.first = p.sheet_items + q.gates * ceil_div(q.hidden, p.pack_rows)
+    schedule.third = ceil_div(loop.padded, SUM_VECTORS * step)
     if p.waves > 1:
-        schedule.laps = p.waves
+        schedule.laps = p.waves + 1
         schedule.second += round_up(p.weight_items + p.dx_items + p.sheet_items, loop.groups)
-    schedule.third = p.weight_items + p.dx_items + ceil_div(loop.padded, SUM_VECTORS * step)
+    else:
+        schedule.third += p.weight_items + p.dx_items
     schedule.fourth = p.weight_items // p.slices if p.slices > 1 else 0
     schedule.work *= 2
 
@@ -347,9 +357,9 @@ def _plan_backward(p: Backward) -> int:
     held, sheets = min(p.waves, 2) * p.wave, sheet_count(q.features) + loop.stages * sheet_count(q.hidden)
     p.ih_at = _share(schedule, size, p.needs_dx * terms * round_up(q.features, step))
     p.hh_at = _share(schedule, size, terms * loop.padded)
-    p.dh_at = _share(schedule, size, q.batch * loop.h_pitch)
-    p.dstate_at = _share(schedule, size, q.batch * q.registers * loop.padded)
-    p.dparams_at = _share(schedule, size, q.batch * q.params * loop.padded)
+    p.dh_at = _share_rows(q, loop, schedule, loop.h_pitch)
+    p.dstate_at = _share_rows(q, loop, schedule, q.registers * loop.padded)
+    p.dparams_at = _share_rows(q, loop, schedule, q.params * loop.padded)
     p.dz_at = _share(schedule, size, held * p.chunk * q.batch * p.dz_pitch)
     p.sheets_at = _share(schedule, size, held * p.runs * sheets * p.sheet_size)
     p.blocks_at = _share(schedule, size, 0 if p.block_at else p.weight_items * blocks)

@@ -54,6 +54,7 @@ RECURRENT_HELPERS = 2  # items for each thread that make the next input product 
 RECURRENT_UNITS = 64  # the most in a block of a weight gradient ...
 RECURRENT_BLOCKS = 6  # ... and fewer, if that is what it takes to get so many blocks
 RECURRENT_RUN = DEPTH // 2  # steps of sequences that are summed in one pass over such a block
+RECURRENT_BANDS = 2  # of sequences whose gradient products are made apart, each where its loop has left its dz
 RECURRENT_WAVE_BYTES = 4 << 20  # of weights; up to here, the gradient products follow the loop chunk by chunk
 STRIP_BYTES = 4 << 10  # a piece of an array that several passes go over while it is in L1
 STREAM_BYTES = 64 << 10  # one work item of an element-wise kernel
