@@ -109,7 +109,10 @@ def _through_cell(
         share.low,
         loop.padded,
     )
-    dh, dstate = item.shared + (p.dh_at + share.gaps + low), item.shared + (p.dstate_at + share.gaps + low * q.registers)
+    dh, dstate = (
+        item.shared + (p.dh_at + share.gaps + low),
+        item.shared + (p.dstate_at + share.gaps + low * q.registers),
+    )
     for n in range(share.first, share.stop):
         if mask[n * q.mask.n + t * q.mask.t]:
             listed[count] = n
@@ -179,7 +182,11 @@ def backward(
             _turns(p, lap),
         )
         blend(params, q.hidden, q.params, scratch + loop.params_at, q.params, share.low, share.high, q.hidden)
-        own_h, own_state, state_pitch = shared + (p.dh_at + share.gaps), shared + (p.dstate_at + share.gaps), q.registers * loop.padded
+        own_h, own_state, state_pitch = (
+            shared + (p.dh_at + share.gaps),
+            shared + (p.dstate_at + share.gaps),
+            q.registers * loop.padded,
+        )
         for turn in range(first, last - 1, -1):
             if turn < q.steps * loop.stages:
                 _through_product(item, p, code, share, turn, mask)

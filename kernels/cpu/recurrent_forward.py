@@ -110,7 +110,11 @@ def _list_sequences(item: Item, p: Forward, share: Share, mask: Bytes, h: Ptr, n
         fill(y + (n * p.y.n + low), min(width, q.hidden - low), 0.0)
         if q.reset:
             fill(new_h + (n * h_pitch + low), width, 0.0)
-            fill(item.shared + (p.state_at + share.gaps + (n * p.loop.padded + low) * q.registers), width * q.registers, 0.0)
+            fill(
+                item.shared + (p.state_at + share.gaps + (n * p.loop.padded + low) * q.registers),
+                width * q.registers,
+                0.0,
+            )
         else:
             copy_run(h + (n * h_pitch + low), new_h + (n * h_pitch + low), width)
     if count:

@@ -15,16 +15,19 @@ class _Row(NamedTuple):
     block_bytes: int  # an operand block that stays in L2 beside one more of its size
     gradient_bytes: int  # of the transformed tiles in a box of Winograd's weight gradient
 
+    run_bytes: int  # of the tiles that go through a transform's passes together
+    crowded: bool  # whether a pass costs more where an axis of a tile has over 8 points
+
 
 _TABLE = {
     # (vector bits, vector registers)
-    (512, 32): _Row(6, 4, panel_bytes=128 << 10, block_bytes=320 << 10, gradient_bytes=480 << 10),  # AVX-512
-    (256, 16): _Row(6, 2, panel_bytes=32 << 10, block_bytes=160 << 10, gradient_bytes=960 << 10),  # AVX2
-    (128, 16): _Row(6, 2, panel_bytes=16 << 10, block_bytes=96 << 10, gradient_bytes=576 << 10),  # SSE
-    (128, 32): _Row(6, 4, panel_bytes=32 << 10, block_bytes=160 << 10, gradient_bytes=960 << 10),  # NEON
+    (512, 32): _Row(6, 4, 128 << 10, 320 << 10, gradient_bytes=480 << 10, run_bytes=16 << 10, crowded=True),  # AVX-512
+    (256, 16): _Row(6, 2, 32 << 10, 160 << 10, gradient_bytes=1920 << 10, run_bytes=64 << 10, crowded=False),  # AVX2
+    (128, 16): _Row(6, 2, 16 << 10, 96 << 10, gradient_bytes=576 << 10, run_bytes=16 << 10, crowded=True),  # SSE
+    (128, 32): _Row(6, 4, 32 << 10, 160 << 10, gradient_bytes=960 << 10, run_bytes=16 << 10, crowded=True),  # NEON
 }
 _ROW = _TABLE[target.VECTOR_BITS, target.VECTOR_REGISTERS]
-TILE_ROWS, TILE_VECTORS, PANEL_BYTES, BLOCK_BYTES, WINOGRAD_GRADIENT_BYTES = _ROW
+TILE_ROWS, TILE_VECTORS, PANEL_BYTES, BLOCK_BYTES, WINOGRAD_GRADIENT_BYTES, WINOGRAD_RUN_BYTES, WINOGRAD_CROWDED = _ROW
 
 TILE_HEIGHTS = (2, 4, TILE_ROWS)  # the last rows of a block take the lowest tile that holds them
 TILE_BYTES = TILE_VECTORS * target.VECTOR_BYTES  # the width of a tile, and so of a panel of packed B
@@ -42,8 +45,7 @@ CONV_TEMPORARY_BYTES = 8 << 20  # the most for the gradient at a fused activatio
 SMALL_GROUP = 8  # outputs; up to here, vectors run across the groups of a convolution
 WINOGRAD_BYTES = 2 * BLOCK_BYTES  # of a box's transformed tiles, unless that leaves it too few
 WINOGRAD_TILES = 28  # the fewest in a box: each reads all the transformed weights, from beyond L2
-WINOGRAD_CHANNELS = 64  # each way in a block of the weight gradient
-WINOGRAD_RUN_BYTES = 16 << 10  # of the tiles that go through a transform's passes together
+WINOGRAD_CHANNELS = 64  # that are transformed together; and each way in a block of the weight gradient
 CELL_VECTORS = min(128 // target.VECTOR_BYTES, 4)  # of units that go through a cell's formula side by side
 RECURRENT_BYTES = 2 * BLOCK_BYTES  # recurrent weights up to this size stay in the L2 of every core
 RECURRENT_ROWS = 96  # the most sequences in an item

@@ -23,6 +23,7 @@ from .tuning import (
     TILE_ROWS,
     WINOGRAD_BYTES,
     WINOGRAD_CHANNELS,
+    WINOGRAD_CROWDED,
     WINOGRAD_GRADIENT_BYTES,
     WINOGRAD_RUN_BYTES,
     WINOGRAD_TILES,
@@ -141,7 +142,8 @@ def _cost(p: Plan) -> float:
     q, step = p.direct, VECTOR_BYTES // p.direct.itemsize
     inputs, outputs, tiles = ceil_div(q.inputs, step), ceil_div(q.outputs, step), float(box_pixels(p.grid)) * p.phases
     # For each vector. More streams than L1 has ways cost more, most of all where they are the dest's.
-    passing = 10 if max(p.h.points, p.w.points) <= 8 else 22 if q.kind == BACKWARD_DATA else 15
+    crowded = WINOGRAD_CROWDED and max(p.h.points, p.w.points) > 8
+    passing = 10 if not crowded else 22 if q.kind == BACKWARD_DATA else 15
     if q.kind == BACKWARD_WEIGHTS:
         passes = inputs * ceil_div(q.outputs, WINOGRAD_CHANNELS) + outputs * ceil_div(q.inputs, WINOGRAD_CHANNELS)
         per_tile = 1.2 * q.inputs * outputs + passing * passes
@@ -204,7 +206,7 @@ def _reach(tiling: Tiling, tiles: int) -> int:
 def _lay_out_scratch(p: Plan, rows: int, columns: int, source: int, weights: int, dest: int) -> None:
     q, g = p.direct, p.grid
     line, step = LINE_BYTES // q.itemsize, VECTOR_BYTES // q.itemsize
-    p.chunk = min(round_up(max(p.depth, p.block), step), max(WINOGRAD_CHANNELS * 4 // q.itemsize, p.block))
+    p.chunk = min(round_up(max(p.depth, p.block), step), WINOGRAD_CHANNELS)
     across = max(p.d.points, _reach(p.d, 1)) * max(p.h.points, _reach(p.h, 1)) * p.chunk
     p.run = even_size(g.w, WINOGRAD_RUN_BYTES // (across * q.itemsize * max(p.w.advance, p.w.writes)), 1)
     weight_room = WEIGHT_ROWS * p.d.points * p.h.points * q.window.w.taps * TILE_BYTES // q.itemsize
@@ -245,7 +247,7 @@ def _plan_data(p: Plan, wanted: int) -> None:
     panel, step = TILE_BYTES // q.itemsize, VECTOR_BYTES // q.itemsize
     p.shares_source = _shares_source(p)
     p.depth = min(even_size(q.inputs, WINOGRAD_CHANNELS * (1 if p.shares_source else 4), step), q.inputs)
-    p.block = min(even_size(q.outputs, WINOGRAD_CHANNELS * 2 // q.itemsize, panel), round_up(q.outputs, step))
+    p.block = min(even_size(q.outputs, WINOGRAD_CHANNELS, panel), round_up(q.outputs, step))
     depths, blocks = ceil_div(q.inputs, p.depth), ceil_div(q.outputs, p.block)
     if not p.shares_source:  # every box reads all the weights, so it has enough tiles to hide that, even beyond L2
         fitting = WINOGRAD_BYTES // (p.points * (q.inputs + p.block) * q.itemsize)
