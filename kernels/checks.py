@@ -171,6 +171,8 @@ def gradient_outputs(
 
 
 def integer(name: str, value: Any, least: int) -> int:
+    if type(value) is int and value >= least:
+        return value
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if value < least:
@@ -180,6 +182,8 @@ def integer(name: str, value: Any, least: int) -> int:
 
 def number(name: str, value: Any, least: float = -math.inf, below: float = math.inf) -> float:
     """A real from `least` up to, and without, `below`. NaN and infinities are refused."""
+    if type(value) is float and least <= value < below and value > -math.inf:
+        return value
     if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")
     huge = isinstance(value, int) and abs(value) > sys.float_info.max
@@ -223,6 +227,8 @@ def axes(name: str, value: Any, rank: int) -> Shape:
 
 
 def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)

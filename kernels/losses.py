@@ -132,13 +132,15 @@ def _backward(
     choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str, dloss: Tensor | float,
     needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool,
 ) -> LossGradients:  # fmt: skip
-    usual = (
-        weights is out is None and type(dloss) is float and type(needs) is tuple and needs == _FIRST and not accumulate
-    )
-    if usual and (quick := shortcut(choice[0], True, predictions, labels, reduction)):
-        gradient = layout.empty_like(predictions)
-        quick[0](predictions, labels, choice[1], quick[1] * dloss, gradient, None, None)
-        return tuple.__new__(LossGradients, (gradient, None, None))
+    usual = weights is out is None and type(dloss) is float and type(needs) is tuple and accumulate is False
+    if usual and needs in (_FIRST, _ALL) and (quick := shortcut(choice[0], True, predictions, labels, reduction)):
+        scale, da, dy, dweights = quick[1] * dloss, layout.empty_like(predictions), None, None
+        if needs[1]:
+            dy, dweights = layout.empty_like(predictions), np.zeros((), predictions.dtype)
+        quick[0](predictions, labels, choice[1], scale, da, dy, None)
+        if needs[2] and reduction != "mean_by_weight" and (values := shortcut(choice[0], False, da, da, reduction)):
+            values[0](predictions, labels, choice[1], scale, None, None, dweights)
+        return tuple.__new__(LossGradients, (da, dy, dweights))
     return _checked_backward(choice, predictions, labels, weights, reduction, dloss, needs, out, accumulate)
 
 

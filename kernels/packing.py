@@ -26,6 +26,9 @@ class Packed:
     def dtype(self) -> DType:
         return self._weights.dtype
 
+    def _arrays(self) -> list[Array]:
+        return [self._weights, *self._forms.values()]
+
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, dtype={self.dtype})"
 

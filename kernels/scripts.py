@@ -19,6 +19,8 @@ from .cpu.memory import data_address
 def _maker(array: Array) -> Callable[[], Array]:
     if array.nbytes > layout.SMALL_BYTES:
         return functools.partial(layout.empty, array.shape, array.dtype, layout.order_of(array))
+    if array.strides == np.empty_like(array, order="C").strides:
+        return functools.partial(np.empty, array.shape, array.dtype)
     new: Any = np.ndarray
     return functools.partial(new, array.shape, array.dtype, None, 0, array.strides)
 
@@ -28,17 +30,30 @@ def is_plain(array: Array) -> bool:
 
 
 class Script:
-    """`run(inputs)` takes a list, of arrays or ctypes objects, and appends the arrays that the call has made."""
+    """`run(inputs)` takes a list, of arrays or ctypes objects, and appends the arrays that the call has made.
 
-    def __init__(self, inputs: Sequence[Array]) -> None:
+    `fixed` are arrays that never change.
+    """
+
+    def __init__(self, inputs: Sequence[Array], fixed: Sequence[Array] = ()) -> None:
+        self._fixed = fixed
         self._seen, self._count = list(inputs), len(inputs)  # kept alive, so that each has an address of its own
         self._makers: list[Callable[[], Array]] = []
         self._constants: list[Any] = []
         self._steps: list[tuple[Callable[..., None], Callable[[list[Any]], Any]]] = []
         self._usable = all(map(is_plain, inputs)) and len({*map(data_address, inputs)}) == len(inputs)
 
-    def place_of(self, array: Array) -> int:
+    def _is_constant(self, value: Any) -> bool:
+        """Tables of integers are, and arrays on the memory of `bytes`."""
+        if type(value) is not np.ndarray or value.dtype == np.int64 or isinstance(value.base, bytes) or not value.size:
+            return True
+        return any(np.may_share_memory(value, own) for own in self._fixed)
+
+    def _place_of(self, array: Any) -> int:
         """In the list that `run` leaves."""
+        if self._is_constant(array):
+            self._constants.insert(0, array)
+            return -len(self._constants)
         for place, known in enumerate(self._seen):
             if data_address(known) == data_address(array):
                 self._usable &= known.nbytes == array.nbytes
@@ -49,15 +64,10 @@ class Script:
         return len(self._seen) - 1
 
     def launched(self, kernel: Kernel, dtype: DType, schedule: Schedule, args: tuple[Any, ...]) -> None:
-        """Tables of integers, and arrays on the memory of `bytes`, are constants."""
-        places = []
-        for own in args:
-            if type(own) is np.ndarray and own.dtype != np.int64 and not isinstance(getattr(own, "base", None), bytes):
-                places.append(self.place_of(own))
-            else:
-                self._constants.insert(0, own)
-                places.append(-len(self._constants))
-        self._steps.append((kernel.prepared(dtype, schedule), operator.itemgetter(*places)))
+        self.add(kernel.prepared(dtype, schedule), args)
+
+    def add(self, function: Callable[..., None], args: tuple[Any, ...]) -> None:
+        self._steps.append((function, operator.itemgetter(*map(self._place_of, args))))
 
     def keep(self, *_: Any) -> None:
         """A launch is given an address as a number, which would be another in the next call."""
@@ -70,12 +80,12 @@ class Script:
         finally:
             listening.listener = outer
 
-    def shaped_like(self, result: Array) -> int:
+    def shaped_like(self, result: Any) -> int:
         """The place of a result. A kernel may have seen it in another shape."""
-        if (place := self.place_of(result)) < self._count:
-            self._usable = False
-        else:
+        if (place := self._place_of(result)) >= self._count:
             self._makers[place - self._count] = _maker(result)
+        elif place >= 0:
+            self._usable &= result is self._seen[place]
         return place
 
     def proved(self, written: Sequence[Array]) -> bool:
@@ -101,3 +111,10 @@ class Script:
         for launch, pick in self._steps:
             launch(*pick(values))
         return values
+
+
+def perform(function: Callable[..., None], *args: Any) -> None:
+    """Call a function that moves a few values between arrays, such that a script does so too."""
+    if isinstance(listening.listener, Script):
+        listening.listener.add(function, args)
+    function(*args)

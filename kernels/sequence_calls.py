@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, cuda, devices, layout, packing, time_loop
+from . import checks, cuda, devices, layout, packing, scripts, time_loop
 from .cells import Program
 from .checks import Array, DType, Shape, Tensor
 from .packing import Packed
@@ -103,17 +103,24 @@ def _contiguous(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
     return array if array.flags.c_contiguous else layout.dense(array, layout.row_major(array.ndim))
 
 
+def _fill(table: Array, gates: int, *parts: Array | None) -> None:
+    """From each bias, and last the rows that are left. None stands for zeros."""
+    for i, part in enumerate(parts):
+        if part is None or part.ndim == 1:
+            table.reshape(-1)[i * (size := gates * table.shape[1]) : (i + 1) * size] = 0 if part is None else part
+        else:
+            table[i * gates :] = part
+
+
 def _param_table(call: _Call, values: Sequence[Tensor | None], x: Array) -> Array:
-    family, (shape, dtype) = call.family, call.operands[-1]
-    table = np.zeros(shape, dtype) if type(x) is np.ndarray else layout.zeros(shape, x, (0, 1))
-    size = call.task.program.gates * shape[1]
-    for i, name in enumerate(family.biases):
-        if values[i] is not None:
-            table.ravel()[i * size : (i + 1) * size] = checks.real(name, values[i], x, (size,))
+    family, gates, (shape, _) = call.family, call.task.program.gates, call.operands[-1]
+    given = zip(family.biases, values, strict=False)
+    parts = [None if own is None else checks.real(name, own, x, (gates * shape[1],)) for name, own in given]
     if family.extra and values[-1] is not None:
-        table[call.extra_at :] = _contiguous(family.extra, values[-1], x, call.gradients[f"d{family.extra}"])
+        parts.append(_contiguous(family.extra, values[-1], x, call.gradients[f"d{family.extra}"]))
     elif shape[0] > call.extra_at:
         raise TypeError(f"params must be given for this cell, with shape {call.gradients['dparams']}; got None")
+    scripts.perform(_fill, table := layout.empty(shape, x), gates, *parts)
     return table
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import cell_formulas, cells, checks, devices
+from . import cell_formulas, cells, checks, devices, shortcuts
 from . import sequence_calls as calls
 from .cells import Cell
 from .checks import ActivationLike, Array, Tensor
@@ -75,7 +75,7 @@ class RecurrentGradients(NamedTuple):
     dparams: Array | None
 
 
-@devices.placed
+@shortcuts.quick
 def lstm(
     x: Tensor,
     w_ih: Tensor | Packed,
@@ -125,7 +125,7 @@ def lstm_backward(
     return LstmGradients(*calls.backward(_LSTM, dy, saved, dh, dc, needs, out, accumulate))
 
 
-@devices.placed
+@shortcuts.quick
 def gru(
     x: Tensor,
     w_ih: Tensor | Packed,
@@ -170,7 +170,7 @@ def gru_backward(
     return GruGradients(*calls.backward(_GRU, dy, saved, dh, None, needs, out, accumulate))
 
 
-@devices.placed
+@shortcuts.quick
 def rnn(
     x: Tensor,
     w_ih: Tensor | Packed,

@@ -2,31 +2,44 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from . import devices
 from .checks import Array
 from .cpu.launcher import listening
+from .cpu.threads import get_num_threads
+from .packing import Packed
 from .scripts import Script, is_plain
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _MOST_ELEMENTS, _MOST_CALLS = 1 << 14, 1024  # in a call's first array; and the kinds of call that are remembered
-_AS_THEY_ARE, _BY_TEXT = (
-    frozenset([int, str, type(None)]),
-    frozenset([bool, float, tuple, list]),
-)  # since 1 == 1.0 == True
+_AS_THEY_ARE = frozenset([int, str, type(None)])
+_BY_TEXT = frozenset([bool, float, tuple, list])  # since 1 == 1.0 == True
 _SEEN, _UNFIT = object(), object()
 _known: dict[tuple[Any, ...], Any] = {}
+
+
+class _Shortcut(NamedTuple):
+    run: Callable[[list[Any]], list[Any]]
+    assemble: Callable[[list[Any]], Any]
+    watches: list[Any]  # weak references, which drop it with its packed weights
 
 
 def forget() -> None:
     """For when a setting has changed what calls do."""
     _known.clear()
+
+
+def _suits(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return is_plain(value) and value.flags.aligned and value.size <= 16 * _MOST_ELEMENTS
+    return type(value) is Packed or _is_data(value)
 
 
 def _is_data(value: Any) -> bool:
@@ -38,57 +51,76 @@ def _twin(array: Array) -> Array:
     return copy
 
 
-def _shortcut(front: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """A function from a call's arrays to its result. It is recorded on copies, of which no two are the same array."""
+def _assembler(script: Script, result: Any) -> Callable[[list[Any]], Any]:
+    """Makes the like of a result from what the script leaves."""
+    if not isinstance(result, tuple):
+        return operator.itemgetter(script.shaped_like(result))
+    kind, parts, attributes = type(result), [_assembler(script, own) for own in result], getattr(result, "__dict__", {})
+
+    def assemble(values: list[Any]) -> Any:
+        made = tuple.__new__(kind, [part(values) for part in parts])
+        if attributes:
+            vars(made).update(attributes)
+        return made
+
+    return assemble
+
+
+def _shortcut(key: Any, front: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """It is recorded on copies of the arrays, of which no two are the same."""
     given = [*args, *options.values()]
-    if not all(
-        is_plain(own) and own.size <= 16 * _MOST_ELEMENTS if type(own) is np.ndarray else _is_data(own) for own in given
-    ):
+    if not all(map(_suits, given)):
         return _UNFIT
     given = [_twin(own) if type(own) is np.ndarray else own for own in given]
-    script, named = (
-        Script([own for own in given if type(own) is np.ndarray]),
-        zip(options, given[len(args) :], strict=True),
-    )
+    snapshots, named = [own for own in given if type(own) is Packed], zip(options, given[len(args) :], strict=True)
+    constants = [array for own in snapshots for array in own._arrays()]
+    script = Script([own for own in given if type(own) is np.ndarray], constants)
     result = script.record(lambda: front(*given[: len(args)], **dict(named)))
-    kind, results = type(result), result if isinstance(result, tuple) else [result]
-    places = [None if own is None else script.shaped_like(own) for own in results]
-    if not script.proved([own for own in results if own is not None]):
+    assemble, results = _assembler(script, result), result if isinstance(result, tuple) else [result]
+    if not script.proved([own for own in results if type(own) is np.ndarray]):
         return _UNFIT
-    if kind is np.ndarray:
-        return script.run, operator.itemgetter(places[0])
-    return script.run, lambda values: tuple.__new__(kind, [place and values[place] for place in places])
+    return _Shortcut(script.run, assemble, [weakref.ref(own, lambda _: _known.pop(key, None)) for own in snapshots])
+
+
+def _shares_memory(out: Array, arrays: list[Array]) -> bool:
+    """With any but its own entry."""
+    return sum([np.may_share_memory(out, own) for own in arrays]) > 1
 
 
 def quick(front: Callable[P, R]) -> Callable[P, R]:
-    """`devices.placed`, for a front function that suits a script, and gives an array or a named tuple of them."""
+    """`devices.placed`, for a front function that suits a script, and gives an array or a named tuple."""
     general, ndarray = devices.placed(front), np.ndarray
 
     @functools.wraps(front)
     def call(*args: Any, **options: Any) -> Any:
         if not args or type(args[0]) is not ndarray:
             return general(*args, **options)
-        if args[0].size > _MOST_ELEMENTS or listening.listener or (options and options.get("out") is not None):
+        out = options.get("out")
+        if args[0].size > _MOST_ELEMENTS or listening.listener or not (out is None or type(out) is ndarray):
             return front(*args, **options)
-        parts, arrays = [front, *options], []
+        parts, arrays = [front, len(args), get_num_threads(), *options], []
         for own in (*args, *options.values()) if options else args:
-            if (kind := type(own)) is ndarray and own.flags.aligned:
-                parts += own.shape, own.strides, own.dtype
+            if (kind := type(own)) is ndarray:
+                parts += own.shape, own.strides, own.dtype, own.flags.num
                 arrays.append(own)
             elif kind in _AS_THEY_ARE:
                 parts.append(own)
             elif kind in _BY_TEXT:
                 parts.append((repr(own),))
+            elif kind is Packed:
+                parts.append(weakref.ref(own))
             else:
                 return front(*args, **options)
-        known = _known.get(key := (len(args), *parts))
-        if type(known) is tuple:
-            return known[1](known[0](arrays))
+        known = _known.get(key := tuple(parts))
+        if type(known) is _Shortcut:
+            if out is not None and _shares_memory(out, arrays):
+                return front(*args, **options)
+            return known.assemble(known.run(arrays))
         result = front(*args, **options)
         if known is not _UNFIT:
             if len(_known) >= _MOST_CALLS:
                 forget()
-            _known[key] = _SEEN if known is None else _shortcut(front, args, options)
+            _known[key] = _SEEN if known is None else _shortcut(key, front, args, options)
         return result
 
     return call

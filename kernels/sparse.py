@@ -4,8 +4,8 @@ The cost of each follows the rows that it touches, whatever the size of the tabl
 """
 
 import dataclasses
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,11 @@ from .update_rules import Rule
 from .updates import proximal_factors
 
 MISS_WORK = 40  # what reaching a row in memory costs, in vector instructions
+_WORD, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
+
+
+def _largest(values: Array) -> int:
+    return values.item(values.argmax()) if type(values) is np.ndarray else int(values.max())  # `max` is slow to start
 
 
 def checked_indices(name: str, indices: Tensor, rows: int, like: Like) -> Array:
@@ -31,8 +36,8 @@ def checked_indices(name: str, indices: Tensor, rows: int, like: Like) -> Array:
     given = checks.within_reach(name, listed, like)
     if given.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, got {given.dtype}")
-    copy = given.astype(np.int64, order="C")
-    if copy.size and int(copy.view(np.uint64).max()) >= rows:  # as unsigned, a negative index is a large one
+    copy = given.astype(_WORD, "C")
+    if copy.size and _largest(copy.view(_UNSIGNED)) >= rows:  # as unsigned, a negative index is a large one
         given, copy = devices.to_host(given), devices.to_host(copy)
         place = np.unravel_index(np.argmax(copy.view(np.uint64) >= rows), copy.shape)
         raise ValueError(f"{name} must be in [0, {rows}), got {given[place]} at {name}[{', '.join(map(str, place))}]")
@@ -60,6 +65,18 @@ def _work(count: int, row_bytes: int) -> int:
     return count * (MISS_WORK + ceil_div(row_bytes, VECTOR_BYTES) * 8)
 
 
+@functools.lru_cache(maxsize=1024)
+def _prepared_update(
+    rule: Rule, dtype: DType, count: int, width: int, merge: bool, workers: int
+) -> Callable[..., None]:
+    size = width * dtype.itemsize
+    work = _work(count, size) * (1 + len(rule.states))
+    buckets = clip(work // ITEM_WORK, 1, 2 * workers if workers > 1 else 1)
+    chunks = clip(count // 2048, 1, min(buckets, ITEMS))
+    schedule = Schedule(chunks, buckets, shared_bytes=cpu.shared_bytes(count, chunks, buckets, merge * size), work=work)
+    return cpu.scatter.prepared(dtype, schedule, rule.sparse.address(dtype), count, width, chunks, buckets, merge)
+
+
 def update_rows(rule: Rule, factors: bytes, tables: Sequence[Array], grad: Array, indices: Array, merge: bool) -> None:
     """Apply a rule to checked rows of a parameter and of its states. With `merge`, duplicates are summed first."""
     if not indices.size:
@@ -75,15 +92,11 @@ def update_rows(rule: Rule, factors: bytes, tables: Sequence[Array], grad: Array
         grad = layout.dense(grad, layout.row_major(grad.ndim))
     if devices.on_gpu(grad):
         return cuda.scatter.update_rows(rule, factors, tables, grad, devices.moved(indices, grad), merge)
-    count, size, width = indices.size, grad.itemsize, grad.size // indices.size
-    work, workers = _work(count, width * size) * len(tables), threads.get_num_threads()
-    buckets = clip(work // ITEM_WORK, 1, 2 * workers if workers > 1 else 1)
-    chunks = clip(count // 2048, 1, min(buckets, ITEMS))
-    shared = cpu.shared_bytes(count, chunks, buckets, merge * width * size)
-    schedule = Schedule(chunks, buckets, shared_bytes=shared, work=work)
-    arrays = np.array([word for table in tables for word in (data_address(table), table.strides[0] // size)], np.int64)
-    operands = arrays, np.frombuffer(factors), indices, count, grad, grad.strides[0] // size, width
-    cpu.scatter.launch(grad.dtype, schedule, rule.sparse.address(grad.dtype), *operands, chunks, buckets, merge)
+    count, size, arrays = indices.size, grad.itemsize, list[int]()
+    for table in tables:
+        arrays += data_address(table), table.strides[0] // size
+    launch = _prepared_update(rule, grad.dtype, count, grad.size // count, merge, threads.get_num_threads())
+    launch(np.array(arrays, _WORD), np.frombuffer(factors), indices, grad, grad.strides[0] // size)
 
 
 @devices.placed
@@ -165,6 +178,13 @@ def _lookup(table: Tensor, indices: Tensor) -> tuple[Array, Array, Shape]:
     return array, indices, indices.shape + array.shape[1:]
 
 
+@functools.lru_cache(maxsize=1024)
+def _prepared_lookup(dtype: DType, count: int, width: int) -> Callable[..., None]:
+    per_item = clip(STREAM_BYTES // (width * dtype.itemsize), 1, 1024)
+    schedule = Schedule(ceil_div(count, per_item), work=_work(count, width * dtype.itemsize))
+    return cpu.gather.prepared(dtype, schedule, count, width, per_item)
+
+
 @devices.placed
 def embedding(table: Tensor, indices: Tensor, *, out: Tensor | None = None) -> Array:
     """`table[indices]`, for integers of any shape in [0, rows)."""
@@ -176,10 +196,7 @@ def embedding(table: Tensor, indices: Tensor, *, out: Tensor | None = None) -> A
     elif indices.size and devices.on_gpu(table):
         cuda.scatter.gather(table, devices.moved(indices, table), y.reshape(indices.size, -1))
     elif count := indices.size:
-        width = math.prod(table.shape[1:])
-        per_item = clip(STREAM_BYTES // (width * table.itemsize), 1, 1024)
-        schedule = Schedule(ceil_div(count, per_item), work=_work(count, width * table.itemsize))
-        cpu.gather.launch(y.dtype, schedule, table, table.strides[0] // y.itemsize, indices, count, width, per_item, y)
+        _prepared_lookup(y.dtype, count, y.size // count)(table, table.strides[0] // y.itemsize, indices, y)
     return layout.deliver(y, out)
 
 

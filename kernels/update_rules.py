@@ -17,7 +17,7 @@ from .math import at_least, exp, fma, log, maximum, sign, sqrt, weighted, where
 from .tracing import Real, Value
 
 Formula = Callable[..., Sequence[Real]]
-_pack = struct.Struct(f"{cpu.FACTOR_WORDS}d").pack
+_packers = [struct.Struct(f"{n}d{8 * (cpu.FACTOR_WORDS - n)}x").pack for n in range(cpu.FACTOR_WORDS + 1)]
 
 
 class _Names(dict[str, Value]):
@@ -41,7 +41,7 @@ class Rule:
 
     def pack(self, factors: Mapping[str, Any]) -> bytes:
         """The factors as a routine reads them."""
-        return _pack(*[factors[name] for name in self.names], *[0] * (cpu.FACTOR_WORDS - len(self.names)))
+        return _packers[len(self.names)](*map(factors.__getitem__, self.names))
 
     @functools.cached_property
     def source(self) -> str:
@@ -89,9 +89,11 @@ def decay_factors(options: Mapping[str, Any]) -> dict[str, float]:
 def adam_factors(options: Mapping[str, Any], step: int) -> dict[str, float]:
     """For Adam and its kin, at the `step`-th step. `1 - beta` would lose most of its digits in float32."""
     beta1, beta2 = options["betas"]
-    averages = {"beta1": beta1, "rest1": 1 - beta1, "beta2": beta2, "rest2": 1 - beta2}
-    corrections = {"rate": options["lr"] / (1 - beta1**step), "boost": (1 - beta2**step) ** -0.5}
-    return {"eps": options["eps"], **averages, **corrections, **decay_factors(options)}
+    factors = decay_factors(options)
+    factors["eps"], factors["beta1"], factors["beta2"] = options["eps"], beta1, beta2
+    factors["rest1"], factors["rest2"] = 1 - beta1, 1 - beta2
+    factors["rate"], factors["boost"] = options["lr"] / (1 - beta1**step), (1 - beta2**step) ** -0.5
+    return factors
 
 
 def _moments(g: Real, m: Real, v: Real, f: Any) -> tuple[Real, Real]:

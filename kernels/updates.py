@@ -14,12 +14,22 @@ from .checks import Array, DType, Tensor
 from .cpu import update as cpu
 from .cpu.integers import ceil_div
 from .cpu.launcher import Schedule
+from .cpu.memory import data_address
 from .cpu.target import VECTOR_BYTES
 from .cpu.tuning import STREAM_BYTES
 from .update_rules import Rule
 
 _pack_address, _pack_arrays = struct.Struct("q").pack, struct.Struct(f"{2 + 2 * cpu.MOST_ARRAYS}q").pack
+_WORD = np.dtype(np.int64)
+_USUAL = 0x501  # NumPy's flags C_CONTIGUOUS, ALIGNED and WRITEABLE
 _words_of, _size_of, _reads_of = map(operator.attrgetter, ("words", "size", "reads"))
+
+
+def _row(rule: Rule, like: Array, starts: Sequence[int]) -> bytes:
+    """Of the kernel's table, between the gradient and the factors."""
+    arrays = [0, 1] * cpu.MOST_ARRAYS  # each with a row pitch of one element
+    arrays[: 2 * len(starts) : 2] = starts
+    return _pack_arrays(like.size, rule.dense.address(like.dtype), *arrays)
 
 
 class Operands:
@@ -40,11 +50,7 @@ class Operands:
                 self.writes.append(self._staged(array))
                 array = self.writes[-1][1]
             starts.append(devices.address(array))
-        if devices.on_gpu(data):
-            self._rest = cuda.update.row(data.size, starts)
-        else:
-            arrays = [word for start in starts for word in (start, 1)] + [0, 0] * (cpu.MOST_ARRAYS - len(starts))
-            self._rest = _pack_arrays(data.size, rule.dense.address(data.dtype), *arrays)
+        self._rest = cuda.update.row(data.size, starts) if devices.on_gpu(data) else _row(rule, data, starts)
         self._start = starts[0]
         self._pins = [weakref.ref(array) for array in (data, *states)]  # NumPy will not resize an array that has one
         self.drop_gradient()
@@ -74,6 +80,10 @@ def _prepared(dtype: DType, size: int, count: int) -> Callable[..., None]:
     return cpu.update.prepared(dtype, schedule)
 
 
+def _launch(dtype: DType, size: int, count: int, table: bytes) -> None:
+    _prepared(dtype, size, count)(np.frombuffer(table, _WORD), count)
+
+
 def run(dtype: DType, steps: list[Operands], factors: list[bytes]) -> None:
     """Take steps of one dtype and device, each with its packed factors, in one launch."""
     staging = list(filter(_reads_of, steps))
@@ -85,15 +95,35 @@ def run(dtype: DType, steps: list[Operands], factors: list[bytes]) -> None:
     else:
         count, parts = len(steps), [b""] * (2 * len(steps))
         parts[::2], parts[1::2] = map(_words_of, steps), factors
-        launch = _prepared(dtype, sum(map(_size_of, steps)) * dtype.itemsize, count)
-        launch(np.frombuffer(b"".join(parts), np.int64), count)
+        _launch(dtype, sum(map(_size_of, steps)) * dtype.itemsize, count, b"".join(parts))
     for operands in staging:
         for array, copy in operands.writes:
             layout.copy(copy, array)
 
 
+def _usual_starts(grad: Tensor, *others: Tensor) -> list[int] | None:
+    """The addresses of row-major arrays of reals that are alike, writeable and apart, and so need no other check."""
+    if type(grad) is not np.ndarray or (dtype := grad.dtype) not in checks.REALS:
+        return None
+    shape, size, starts = grad.shape, grad.nbytes, list[int]()
+    for own in grad, *others:
+        if not (
+            type(own) is np.ndarray and own.dtype is dtype and own.shape == shape and own.flags.num & _USUAL == _USUAL
+        ):
+            return None
+        start = data_address(own)
+        for other in starts:
+            if -size < start - other < size:
+                return None
+        starts.append(start)
+    return starts
+
+
 def _step(rule: Rule, factors: dict[str, Any], grad: Tensor, use_locking: bool, **given: Tensor) -> None:
     """Check the gradient, and the parameter and states that are `given`, and update those."""
+    if not use_locking and (starts := _usual_starts(grad, *given.values())):
+        table = _pack_address(starts[0]) + _row(rule, grad, starts[1:]) + rule.pack(factors)
+        return _launch(grad.dtype, grad.nbytes, 1, table)
     arrays: dict[str, Array] = {}
     (name, first), *_ = given.items()
     data = checks.writable(name, first, None, None)
@@ -107,7 +137,7 @@ def _step(rule: Rule, factors: dict[str, Any], grad: Tensor, use_locking: bool, 
 
 
 def betas_of(name: str, betas: Any) -> tuple[float, float]:
-    if not isinstance(betas, tuple | list) or len(betas) != 2:
+    if not isinstance(betas, (tuple, list)) or len(betas) != 2:
         raise ValueError(f"{name} must be a pair of numbers, got {betas!r}")
     return checks.number(f"{name}[0]", betas[0], 0, 1), checks.number(f"{name}[1]", betas[1], 0, 1)
 
@@ -132,10 +162,14 @@ def adam_step(
 
     `param` and the two moments, which start as zeros, change in place. Giving `max_exp_avg_sq` selects AMSGrad.
     """
-    numbers = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
-    flags = {"maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
-    options: dict[str, Any] = {name: checks.number(name, value, 0) for name, value in numbers.items()}
-    options |= {name: checks.flag(name, value) for name, value in flags.items()} | {"betas": betas_of("betas", betas)}
+    options = {
+        "lr": checks.number("lr", lr, 0),
+        "eps": checks.number("eps", eps, 0),
+        "weight_decay": checks.number("weight_decay", weight_decay, 0),
+        "maximize": checks.flag("maximize", maximize),
+        "decoupled_weight_decay": checks.flag("decoupled_weight_decay", decoupled_weight_decay),
+        "betas": betas_of("betas", betas),
+    }
     factors = update_rules.adam_factors(options, checks.integer("step", step, 1))
     arrays = {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     if max_exp_avg_sq is None:

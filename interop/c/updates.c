@@ -62,8 +62,8 @@ static hotloop_status sparse(Call *call, const Routines *r, const Arguments *a, 
   int64_t buckets = clip(work / ITEM_WORK, 1, call->threads > 1 ? 2 * call->threads : 1);
   int64_t chunks = clip(o->count / 2048, 1, clip(buckets, 1, ITEMS));
   launcher_Schedule schedule = {chunks, buckets, .shared_bytes = SCATTER_BYTES(o->count, chunks, buckets, merge * row), work};
-  LAUNCH(call, r->scatter, &schedule, WORD(r->proximal[1]), WORD(table), WORD(factors), WORD(a->indices), o->count,
-         WORD(a->grad), o->width, o->width, chunks, buckets, merge);
+  LAUNCH(call, r->scatter, &schedule, WORD(r->proximal[1]), o->count, o->width, chunks, buckets, merge, WORD(table),
+         WORD(factors), WORD(a->indices), WORD(a->grad), o->width);
   return HOTLOOP_OK;
 }
 

@@ -14,7 +14,7 @@ from .vector import lanes, load_first, store_first
 
 
 @Kernel
-def gather(item: Item, table: Ptr, pitch: int, indices: Ints, count: int, width: int, per_item: int, out: Ptr) -> None:
+def gather(item: Item, count: int, width: int, per_item: int, table: Ptr, pitch: int, indices: Ints, out: Ptr) -> None:
     first, stop, ahead = item.number * per_item, min((item.number + 1) * per_item, count), rows_ahead(table, width)
     for k in range(first - ahead, stop):
         if k + ahead < stop:
@@ -83,8 +83,8 @@ def _merge(entries: Ints, count: int, slots: Ints, sums: Ptr, width: int) -> int
 
 @Kernel
 def scatter(
-    item: Item, routine: int, arrays: Ints, factors: Doubles, indices: Ints, count: int, grad: Ptr, pitch: int,
-    width: int, chunks: int, buckets: int, merge: int,
+    item: Item, routine: int, count: int, width: int, chunks: int, buckets: int, merge: int, arrays: Ints,
+    factors: Doubles, indices: Ints, grad: Ptr, pitch: int,
 ) -> None:  # fmt: skip
     """Apply a sparse routine to the rows at `indices`. With `merge`, the gradients of a row are summed first.
 
