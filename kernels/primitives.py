@@ -20,7 +20,7 @@ from .cpu.memory import Ints, Ptr, prefetch
 from .cpu.target import VECTOR_BYTES
 from .cpu.tile import add_rows, listed_rows, rank1, spaced_rows, store_rows
 from .cpu.tile import zeros as zero_tile
-from .cpu.tuning import ITEM_WORK, TILE_ROWS, TILE_VECTORS
+from .cpu.tuning import THREAD_WORK, TILE_ROWS, TILE_VECTORS
 from .cpu.vector import fma, lane_max, lane_sum, lanes, load, load_first, splat, sqrt, store, store_first, where
 from .cpu.vmath import exp, log, sigmoid, tanh
 
@@ -92,7 +92,7 @@ class kernel:
         schedule = launcher.Schedule(*counts)
         schedule.scratch_bytes = _count("scratch", scratch, dtype.itemsize)
         schedule.shared_bytes = _count("shared", shared, dtype.itemsize)
-        schedule.work = min(max(counts), threads.MOST_THREADS) * ITEM_WORK
+        schedule.work = min(max(counts), threads.MOST_THREADS) * THREAD_WORK
         self._kernel.launch(dtype, schedule, *args)
 
     def assembly(self, dtype: Any = "float32") -> str:

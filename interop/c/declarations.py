@@ -39,7 +39,7 @@ _CELLS = "lstm", "gru"
 _WIDEST_TILE = 6
 _STRUCTS = lanewise_plan.Plan, winograd_plan.Plan, recurrent_plan.Forward, recurrent_plan.Backward, recurrent_parts.Code
 _CONSTANTS = {
-    **{name: getattr(tuning, name) for name in ("ITEMS", "ITEM_WORK", "LINE_BYTES", "STREAM_BYTES")},
+    **{name: getattr(tuning, name) for name in ("ITEMS", "ITEM_WORK", "LINE_BYTES", "STREAM_BYTES", "THREAD_WORK")},
     **{name: getattr(conv_plan, name) for name in ("FORWARD", "BACKWARD_DATA", "BACKWARD_WEIGHTS", "LARGEST_SIZE")},
     "CHOSEN": winograd_plan.CHOSEN,
     "CPU_NAME": f'"{target.NAME}"',

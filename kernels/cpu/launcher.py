@@ -38,7 +38,7 @@ from .memory import (
     primitive,
     struct,
 )
-from .tuning import ITEM_WORK, LINE_BYTES
+from .tuning import LINE_BYTES, THREAD_WORK
 
 
 class Item(NamedTuple):
@@ -264,7 +264,7 @@ class Kernel(Routine):
         if listening.listener is not None:
             listening.listener.launched(self, dtype, schedule, args)
         shared, own = _memory_bytes(schedule)
-        count = schedule.work // ITEM_WORK
+        count = schedule.work // THREAD_WORK
         if count > 1 and (count := min(count, threads.get_num_threads())) > 1:
             parallel_for, most, gate = threads.pool()
             count, step = min(count, most), _apart(own)
@@ -281,7 +281,7 @@ class Kernel(Routine):
     def prepared(self, dtype: DType, schedule: Schedule, *args: Any) -> Callable[..., None]:
         """`launch` as a function of the remaining arguments, to be kept: small work then starts sooner."""
         launch = functools.partial(self.launch, dtype, schedule, *args)
-        if schedule.work >= 2 * ITEM_WORK:
+        if schedule.work >= 2 * THREAD_WORK:
             return launch
         shared, own = _memory_bytes(schedule)
         start = functools.partial(self._starters.get(dtype) or self._starter(dtype), schedule, 0, 1, shared, own, *args)
@@ -326,7 +326,7 @@ class Series:
 
     def add(self, kernel: Kernel, dtype: DType, schedule: Schedule, *args: Any) -> None:
         shared, own = _memory_bytes(schedule)
-        needs = max(schedule.work // ITEM_WORK, 1), shared, _apart(own)
+        needs = max(schedule.work // THREAD_WORK, 1), shared, _apart(own)
         head = kernel.address(dtype), POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY, schedule, 0, *needs
         job = [word(*pair) for pair in zip([*HEAD, *kernel.parameters[1:], Ptr], [*head, *args, None], strict=True)]
         self._table = np.concatenate([self._table[:-1], [len(job), *job, 0]])

@@ -64,4 +64,5 @@ SUM_TERMS = 64  # that a lane adds up before its sum goes into a larger one, whi
 SCATTERED_LINES = 16  # cache lines that are asked for ahead of time, where rows are chosen by index
 UNCACHED_BYTES = 12 << 20  # a result this large, with its operands, would only push them out of the last-level cache
 ITEMS = 48  # large work is cut into about this many items or more, whatever the number of threads
-ITEM_WORK = 12_000  # the least work, in vector instructions, that is worth an item or a thread of its own
+ITEM_WORK = 12_000  # the least work, in vector instructions, that is worth an item of its own
+THREAD_WORK = 2 * ITEM_WORK  # and a thread, whose operands must first come from another core's cache

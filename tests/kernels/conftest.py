@@ -23,4 +23,4 @@ def _guarded_memory(monkeypatch):
     monkeypatch.setattr(shortcuts, "_MOST_ELEMENTS", -1)
     monkeypatch.setattr(scratch, "borrow", guarded_bytes)
     monkeypatch.setattr(launcher, "PAGE_BYTES", 64)  # no slack behind a thread's scratch
-    monkeypatch.setattr(launcher, "ITEM_WORK", 1)
+    monkeypatch.setattr(launcher, "THREAD_WORK", 1)
