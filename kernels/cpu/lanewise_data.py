@@ -119,7 +119,7 @@ def _rows(
             start = load_first(bias + c, own.width - c) if address_of(bias) else splat(x, 0.0)
             k = 0
             while k < width:
-                if k % 8 == 0:
+                if p.asks and k % 8 == 0:
                     reads, writes = ask(reads), ask(writes)
                 if width >= 8 and width - k > 4:  # a last tile that is not whole overlaps the one before it
                     at, k = min(k, width - 8), k + 8

@@ -8,7 +8,16 @@ from .integers import ceil_div, clip, even_size, round_up, spread_pitch
 from .launcher import Schedule
 from .memory import Struct, struct
 from .target import VECTOR_BYTES
-from .tuning import BLOCK_BYTES, CONV_PARTIAL_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, SMALL_GROUP, UNCACHED_BYTES
+from .tuning import (
+    BLOCK_BYTES,
+    CACHED_BYTES,
+    CONV_PARTIAL_BYTES,
+    ITEM_WORK,
+    ITEMS,
+    LINE_BYTES,
+    SMALL_GROUP,
+    UNCACHED_BYTES,
+)
 from .window import Grid, box_count, box_pixels, set_grid
 
 TERM_WORDS = 2  # where a term's inputs start in a sheet, and its weights in those of the sheet
@@ -27,6 +36,7 @@ class Plan(Struct):
     sheet: int  # elements from one sheet to the next
     stage_pitch: int
     streams: int  # whether the results go past the cache
+    asks: int  # whether the next rows are prefetched
     slices: int  # of the weight gradient's sum
     most_terms: int  # in each of the lists of terms, which come first in an item's scratch
     tags_at: int  # in words
@@ -98,7 +108,9 @@ def _plan(p: Plan) -> int:
         p.schedule.first, p.schedule.second = blocks * p.slices, ceil_div(p.channels, line)
         p.schedule.shared_bytes = blocks * p.slices * sums_size(p) * size
     else:
-        pixels = v.batch * (v.d.size * v.h.size * v.w.size if q.kind == BACKWARD_DATA else v.d.out * v.h.out * v.w.out)
+        x, y = v.batch * v.d.size * v.h.size * v.w.size, v.batch * v.d.out * v.h.out * v.w.out
+        pixels = x if q.kind == BACKWARD_DATA else y
+        p.asks = (x * v.channels + y * q.filters) * size > CACHED_BYTES or q.source.c != 1 or q.dest.c != 1
         p.streams = pixels * p.channels * size >= UNCACHED_BYTES and q.dest.c == 1 and not q.add
         p.schedule.first, p.schedule.second = ceil_div(p.channels, 16 * line), box_count(g) * blocks
         p.schedule.shared_bytes = round_up(p.channels, step) * q.taps * q.inputs * size

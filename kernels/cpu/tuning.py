@@ -17,17 +17,19 @@ class _Row(NamedTuple):
 
     run_bytes: int  # of the tiles that go through a transform's passes together
     crowded: bool  # whether a pass costs more where an axis of a tile has over 8 points
+    cached_bytes: int  # of a depthwise convolution's images, up to which prefetching them costs more than it saves
 
 
 _TABLE = {
     # (vector bits, vector registers)
-    (512, 32): _Row(6, 4, 128 << 10, 320 << 10, gradient_bytes=480 << 10, run_bytes=16 << 10, crowded=True),  # AVX-512
-    (256, 16): _Row(6, 2, 32 << 10, 160 << 10, gradient_bytes=1920 << 10, run_bytes=64 << 10, crowded=False),  # AVX2
-    (128, 16): _Row(6, 2, 16 << 10, 96 << 10, gradient_bytes=576 << 10, run_bytes=16 << 10, crowded=True),  # SSE
-    (128, 32): _Row(6, 4, 32 << 10, 160 << 10, gradient_bytes=960 << 10, run_bytes=16 << 10, crowded=True),  # NEON
+    (512, 32): _Row(6, 4, 128 << 10, 320 << 10, 480 << 10, 16 << 10, crowded=True, cached_bytes=0),  # AVX-512
+    (256, 16): _Row(6, 2, 32 << 10, 160 << 10, 1920 << 10, 64 << 10, crowded=False, cached_bytes=8 << 20),  # AVX2
+    (128, 16): _Row(6, 2, 16 << 10, 96 << 10, 576 << 10, 16 << 10, crowded=True, cached_bytes=0),  # SSE
+    (128, 32): _Row(6, 4, 32 << 10, 160 << 10, 960 << 10, 16 << 10, crowded=True, cached_bytes=0),  # NEON
 }
 _ROW = _TABLE[target.VECTOR_BITS, target.VECTOR_REGISTERS]
-TILE_ROWS, TILE_VECTORS, PANEL_BYTES, BLOCK_BYTES, WINOGRAD_GRADIENT_BYTES, WINOGRAD_RUN_BYTES, WINOGRAD_CROWDED = _ROW
+TILE_ROWS, TILE_VECTORS, PANEL_BYTES, BLOCK_BYTES = _ROW[:4]
+WINOGRAD_GRADIENT_BYTES, WINOGRAD_RUN_BYTES, WINOGRAD_CROWDED, CACHED_BYTES = _ROW[4:]
 
 TILE_HEIGHTS = (2, 4, TILE_ROWS)  # the last rows of a block take the lowest tile that holds them
 TILE_BYTES = TILE_VECTORS * target.VECTOR_BYTES  # the width of a tile, and so of a panel of packed B
