@@ -54,6 +54,7 @@ FOUND = [
     ("model", lambda: network(dtype="x" * 10**4), "dtype must be"),
     ("model", lambda: model(lambda top: top.pop("clock")), "'clock' is missing"),
     ("model", lambda: model(lambda top: top["optimizer"]["keys"].insert(0, "4_W")), "each once"),
+    ("model", lambda: model(lambda top: top.update(training={"epoch": 0, "sums": ["x"]})), "must be a real number"),
     ("model", lambda: model(dtype="BF16", shape=[12]), "one of NumPy's dtypes, got BF16"),
     ("dl4j", lambda: dl4j_zip(chain(nested(THEIRS, "fwd", 30))), "may be nested 2 deep"),
     ("dl4j", lambda: dl4j_zip([{}] * 200_000), "may have 100000 values"),

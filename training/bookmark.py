@@ -65,6 +65,7 @@ class Bookmark:
         mark = cls(**header)
         for count in mark.epoch, mark.batch, mark.iteration, mark.done, mark.rows, *mark.key:
             checks.integer("each count of the training's progress", count, 0)
+        mark.sums = [checks.scalar("each sum of the training's progress", total) for total in mark.sums]
         for name, array in tensors.items():
             kind, number, key = name.split(".", 2)
             mark.states[f"{kind}.{number}"][key] = array
