@@ -23,7 +23,9 @@ ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
 REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
 REAL_NAMES = tuple(dtype.name for dtype in REALS)
 MOST_ELEMENTS = 2**40 - 1  # an array that is broadcast can have more, and would take hours
-_FLAGS = frozenset([bool])
+FLAGS = frozenset([bool])
+WORD = np.dtype(np.int64)
+PLAIN, WRITEABLE = 0x101, 0x400  # in an array's `flags.num`: row-major and aligned; and writeable
 
 
 def view(name: str, value: Tensor) -> Array:
@@ -150,7 +152,7 @@ def gradient_outputs(
     """The `out=` of a backward function whose results are `shapes`: for each, the caller's array or None."""
     if not isinstance(needs, (tuple, list)) or len(needs) != len(shapes):
         raise ValueError(f"needs must be a tuple with a flag for each of ({', '.join(shapes)}), got {needs!r}")
-    if accumulate is not False or not _FLAGS.issuperset(map(type, needs)):
+    if accumulate is not False or not FLAGS.issuperset(map(type, needs)):
         for name, value in ("accumulate", accumulate), *(("each of needs", needed) for needed in needs):
             flag(name, value)
     if out is None:

@@ -133,7 +133,8 @@ def _backward(
     needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool,
 ) -> LossGradients:  # fmt: skip
     usual = weights is out is None and type(dloss) is float and type(needs) is tuple and accumulate is False
-    if usual and needs in (_FIRST, _ALL) and (quick := shortcut(choice[0], True, predictions, labels, reduction)):
+    usual = usual and checks.FLAGS.issuperset(map(type, needs)) and needs in (_FIRST, _ALL)
+    if usual and (quick := shortcut(choice[0], True, predictions, labels, reduction)):
         scale, da, dy, dweights = quick[1] * dloss, layout.empty_like(predictions), None, None
         if needs[1]:
             dy, dweights = layout.empty_like(predictions), np.zeros((), predictions.dtype)

@@ -1,6 +1,7 @@
 """Small calls that repeat. Their checks take longer than their kernels, so from the third on a script runs."""
 
 import functools
+import math
 import operator
 import weakref
 from collections.abc import Callable
@@ -37,9 +38,10 @@ def forget() -> None:
 
 
 def _suits(value: Any) -> bool:
-    if type(value) is np.ndarray:
-        return is_plain(value) and value.flags.aligned and value.size <= 16 * _MOST_ELEMENTS
-    return type(value) is Packed or _is_data(value)
+    if type(value) not in (np.ndarray, Packed):
+        return _is_data(value)
+    small = math.prod(value.shape) <= 16 * _MOST_ELEMENTS
+    return small and (type(value) is Packed or (is_plain(value) and value.flags.aligned))
 
 
 def _is_data(value: Any) -> bool:
@@ -112,9 +114,9 @@ def quick(front: Callable[P, R]) -> Callable[P, R]:
             else:
                 return front(*args, **options)
         known = _known.get(key := tuple(parts))
+        if out is not None and _shares_memory(out, arrays):
+            return front(*args, **options)
         if type(known) is _Shortcut:
-            if out is not None and _shares_memory(out, arrays):
-                return front(*args, **options)
             return known.assemble(known.run(arrays))
         result = front(*args, **options)
         if known is not _UNFIT:

@@ -23,7 +23,7 @@ from .update_rules import Rule
 from .updates import proximal_factors
 
 MISS_WORK = 40  # what reaching a row in memory costs, in vector instructions
-_WORD, _UNSIGNED = np.dtype(np.int64), np.dtype(np.uint64)
+_UNSIGNED = np.dtype(np.uint64)
 
 
 def _largest(values: Array) -> int:
@@ -36,7 +36,7 @@ def checked_indices(name: str, indices: Tensor, rows: int, like: Like) -> Array:
     given = checks.within_reach(name, listed, like)
     if given.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, got {given.dtype}")
-    copy = given.astype(_WORD, "C")
+    copy = given.astype(checks.WORD, "C")
     if copy.size and _largest(copy.view(_UNSIGNED)) >= rows:  # as unsigned, a negative index is a large one
         given, copy = devices.to_host(given), devices.to_host(copy)
         place = np.unravel_index(np.argmax(copy.view(np.uint64) >= rows), copy.shape)
@@ -96,7 +96,7 @@ def update_rows(rule: Rule, factors: bytes, tables: Sequence[Array], grad: Array
     for table in tables:
         arrays += data_address(table), table.strides[0] // size
     launch = _prepared_update(rule, grad.dtype, count, grad.size // count, merge, threads.get_num_threads())
-    launch(np.array(arrays, _WORD), np.frombuffer(factors), indices, grad, grad.strides[0] // size)
+    launch(np.array(arrays, checks.WORD), np.frombuffer(factors), indices, grad, grad.strides[0] // size)
 
 
 @devices.placed

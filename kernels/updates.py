@@ -20,8 +20,7 @@ from .cpu.tuning import STREAM_BYTES
 from .update_rules import Rule
 
 _pack_address, _pack_arrays = struct.Struct("q").pack, struct.Struct(f"{2 + 2 * cpu.MOST_ARRAYS}q").pack
-_WORD = np.dtype(np.int64)
-_USUAL = 0x501  # NumPy's flags C_CONTIGUOUS, ALIGNED and WRITEABLE
+_USUAL = checks.PLAIN | checks.WRITEABLE
 _words_of, _size_of, _reads_of = map(operator.attrgetter, ("words", "size", "reads"))
 
 
@@ -81,7 +80,7 @@ def _prepared(dtype: DType, size: int, count: int) -> Callable[..., None]:
 
 
 def _launch(dtype: DType, size: int, count: int, table: bytes) -> None:
-    _prepared(dtype, size, count)(np.frombuffer(table, _WORD), count)
+    _prepared(dtype, size, count)(np.frombuffer(table, checks.WORD), count)
 
 
 def run(dtype: DType, steps: list[Operands], factors: list[bytes]) -> None:

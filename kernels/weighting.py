@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from . import checks, devices, layout, sums, tracing
-from .checks import Array, DType, Shape, Tensor
+from .checks import PLAIN, Array, DType, Shape, Tensor
 from .cpu import element_loss as cpu
 from .cpu.compiler import Routine
 from .cpu.integers import ceil_div
@@ -18,7 +18,6 @@ from .loss_formulas import ElementLoss
 
 REDUCTIONS = ("mean_by_nonzero_weight_count", "mean", "mean_by_weight", "sum", "none")
 Shortcut = tuple[Callable[..., None], float]
-_PLAIN = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
 
 
 class Elementwise:
@@ -98,7 +97,7 @@ def shortcut(loss: object, backward: bool, a: Tensor, y: Tensor, reduction: str)
     """For the usual call, whose checks would take longer than a small loss: element-wise, reduced, without weights, on
     like row-major arrays. Gives `run(a, y, option, scale, da, dy, total)` and the reduction's scale, or else None."""
     usual = type(a) is type(y) is np.ndarray and type(loss) is Elementwise and type(reduction) is str
-    if usual and a.flags.num & y.flags.num & _PLAIN == _PLAIN and a.shape == y.shape and a.dtype is y.dtype:
+    if usual and a.flags.num & y.flags.num & PLAIN == PLAIN and a.shape == y.shape and a.dtype is y.dtype:
         return _prepared(loss, backward, a.dtype, a.size, reduction)
     return None
 

@@ -147,3 +147,15 @@ def test_the_short_way_through_a_loss_gives_all_its_gradients(reduction):
         for kind in (tuple, list)
     )
     assert [(own.shape, own.tobytes()) for own in short] == [(own.shape, own.tobytes()) for own in long]
+
+
+def test_a_call_that_overwrites_its_mask_is_not_recorded():
+    x, w = np.ones((2, 1, 1)), np.ones((1, 1))
+    for _ in range(3):
+        kernels.rnn(x, w, w, mask=(mask := np.ones((2, 1))), out=mask[..., None])
+        np.testing.assert_allclose(mask, np.tanh(1))
+
+
+def test_the_short_way_through_a_loss_checks_needs():
+    with pytest.raises(TypeError, match="each of needs must be True or False"):
+        kernels.huber_loss_backward(X, X, needs=(1.0, 0.0, 0.0))
