@@ -139,7 +139,8 @@ def _backward(
         if needs[1]:
             dy, dweights = layout.empty_like(predictions), np.zeros((), predictions.dtype)
         quick[0](predictions, labels, choice[1], scale, da, dy, None)
-        if needs[2] and reduction != "mean_by_weight" and (values := shortcut(choice[0], False, da, da, reduction)):
+        weighs = needs[2] and reduction != "mean_by_weight"  # a single weight cancels from a weighted mean
+        if weighs and (values := shortcut(choice[0], False, predictions, labels, reduction)):
             values[0](predictions, labels, choice[1], scale, None, None, dweights)
         return tuple.__new__(LossGradients, (da, dy, dweights))
     return _checked_backward(choice, predictions, labels, weights, reduction, dloss, needs, out, accumulate)

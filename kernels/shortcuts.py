@@ -113,9 +113,9 @@ def quick(front: Callable[P, R]) -> Callable[P, R]:
                 parts.append(weakref.ref(own))
             else:
                 return front(*args, **options)
-        known = _known.get(key := tuple(parts))
         if out is not None and _shares_memory(out, arrays):
             return front(*args, **options)
+        known = _known.get(key := tuple(parts))
         if type(known) is _Shortcut:
             return known.assemble(known.run(arrays))
         result = front(*args, **options)

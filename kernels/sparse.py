@@ -39,7 +39,7 @@ def checked_indices(name: str, indices: Tensor, rows: int, like: Like) -> Array:
     copy = given.astype(checks.WORD, "C")
     if copy.size and _largest(copy.view(_UNSIGNED)) >= rows:  # as unsigned, a negative index is a large one
         given, copy = devices.to_host(given), devices.to_host(copy)
-        place = np.unravel_index(np.argmax(copy.view(np.uint64) >= rows), copy.shape)
+        place = np.unravel_index(np.argmax(copy.view(_UNSIGNED) >= rows), copy.shape)
         raise ValueError(f"{name} must be in [0, {rows}), got {given[place]} at {name}[{', '.join(map(str, place))}]")
     return copy
 

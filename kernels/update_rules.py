@@ -17,7 +17,6 @@ from .math import at_least, exp, fma, log, maximum, sign, sqrt, weighted, where
 from .tracing import Real, Value
 
 Formula = Callable[..., Sequence[Real]]
-_packers = [struct.Struct(f"{n}d{8 * (cpu.FACTOR_WORDS - n)}x").pack for n in range(cpu.FACTOR_WORDS + 1)]
 
 
 class _Names(dict[str, Value]):
@@ -39,9 +38,13 @@ class Rule:
         self._formula(*[Value("")] * (2 + len(self.states)), names := _Names())
         return list(names)
 
+    @functools.cached_property
+    def _packer(self) -> Callable[..., bytes]:
+        return struct.Struct(f"{len(self.names)}d{8 * (cpu.FACTOR_WORDS - len(self.names))}x").pack
+
     def pack(self, factors: Mapping[str, Any]) -> bytes:
         """The factors as a routine reads them."""
-        return _packers[len(self.names)](*map(factors.__getitem__, self.names))
+        return self._packer(*map(factors.__getitem__, self.names))
 
     @functools.cached_property
     def source(self) -> str:

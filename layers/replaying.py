@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop.kernels import layout
-from hotloop.kernels.checks import Array, DType
+from hotloop.kernels.checks import WORD, Array, DType
 from hotloop.kernels.conv_passes import get_conv_algorithm
 from hotloop.kernels.recycling import Pool
 from hotloop.kernels.replay import Recording
@@ -21,7 +21,6 @@ from .topology import Topology
 from .unit import Unit
 
 _MOST_BYTES = 128 << 20  # of all layers' outputs. Beyond that, Python's share is too small to be worth the memory
-_INDEX = np.dtype(np.int64)
 
 
 def _replays(unit: Unit) -> bool:
@@ -74,7 +73,7 @@ class Replayer:
             if given.ndim > len(expected[index]):
                 labels.append(like(given))
             else:
-                labels.append(np.empty(given.shape, _INDEX))
+                labels.append(np.empty(given.shape, WORD))
                 classes.append((labels[-1], shapes.features(expected[index])))
         own = batch._replace(
             inputs=tuple(map(like, batch.inputs)), labels=tuple(labels), weights=tuple(map(like, batch.weights))
