@@ -1,7 +1,12 @@
 """hotloop: deep-learning kernels written in Python with Numba."""
 
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+# In a clone, kernels/ and the other subpackages lie beside this folder. Only an install moves them into it.
+if not (Path(__file__).parent / "kernels").is_dir():
+    __path__.append(str(Path(__file__).resolve().parent.parent))
 
 from hotloop import interop, kernels
 from hotloop.kernels.conv_passes import get_conv_algorithm, set_conv_algorithm
