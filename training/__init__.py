@@ -5,9 +5,9 @@ from .hooks import Callback
 from .loop import evaluate, fit, model_iteration, predict
 from .pretraining import pretrain
 from .rates import LearningRateScheduler, ReduceLROnPlateau
-from .sources import OwnBatches
 from .step import train_on_batch
 from .stopping import EarlyStopping, TerminateOnNaN
+from .streams import OwnBatches
 from .update import apply_gradients
 from .writing import CSVLogger, ModelCheckpoint
 

@@ -10,7 +10,7 @@ from hotloop.kernels import checks
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
-from . import mpi, sources
+from . import mpi, sources, streams
 from .callbacks import check_keys, checked_callbacks
 from .columns import is_column
 from .epochs import Plan, Training
@@ -22,7 +22,7 @@ from .metrics import resolve
 from .ordering import checked_shuffle
 from .passes import Predicting, Run, Scoring
 from .progress import Progress, checked_verbose
-from .sources import Source, Stream, Table
+from .sources import Source, Table
 from .tally import Tally
 from .team import Team
 from .update import check_optimizer
@@ -70,11 +70,11 @@ def _validation(
         return Table(reader, masks._replace(x=x, y=y, sample_weight=weights), batch_size, team)
     if not sources.is_stream(reader, data):
         raise TypeError(f"validation_data must be (x, y) or an iterable of batches, got {type(data).__name__}")
-    return sources.opened(reader, masks._replace(x=data), batch_size, team)
+    return streams.opened(reader, masks._replace(x=data), batch_size, team)
 
 
 def _check_repeats(name: str, source: Source | None, argument: str, steps: int | None, times: int) -> None:
-    if isinstance(source, Stream) and source.once and steps is None and times > 1:
+    if isinstance(source, streams.Stream) and source.once and steps is None and times > 1:
         raise ValueError(
             f"{name} must be read {times} times, got an iterator, which can be read once: give {argument}, or an "
             "iterable such as a list or a DataLoader"
@@ -145,7 +145,7 @@ def model_iteration(
 
         reader = Reader(net, tally is not None, class_weight, metrics=found)
         given = Given(x, y, mask, label_mask, sample_weight)
-        source = sources.opened(reader, given, size, team, batch_size=batch_size, validation_split=split or None)
+        source = streams.opened(reader, given, size, team, batch_size=batch_size, validation_split=split or None)
         held = None
         if training:
             masks = Given(None, None, validation_mask, validation_label_mask)

@@ -1,13 +1,9 @@
-"""Where batches come from: tables that are cut into them, and iterables that give them."""
+"""Where batches come from, and tables that are cut into them. Iterables of batches are read by `streams`."""
 
 import abc
-import contextlib
 import copy
-import dataclasses
-import itertools
 import math
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,17 +17,6 @@ from .examples import Columns, Given, Reader, mapped
 from .team import Team
 
 _CHECKED_AT_ONCE = 1 << 20  # bytes
-
-
-@dataclasses.dataclass(frozen=True)
-class OwnBatches:
-    """Under MPI, an iterable whose batches are this rank's alone. The ranks may have different numbers of them."""
-
-    batches: Iterable[Any]
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.batches, Iterable) and not hasattr(self.batches, "__getitem__"):
-            raise TypeError(f"batches must be an iterable of batches, got {type(self.batches).__name__}")
 
 
 class Share(NamedTuple):
@@ -123,67 +108,6 @@ class Table(Source):
         return Share(self.take(ordering.part(rows, own)) if own.stop > own.start else None, own.start, count)
 
 
-def _checksum(batch: Batch) -> int:
-    return sum(zlib.crc32(np.ascontiguousarray(array).data) for array in batch.inputs)
-
-
-class Stream(Source):
-    """An iterable of batches, each of which is checked as it comes."""
-
-    def __init__(self, reader: Reader, batches: Any, team: Team) -> None:
-        self._reader, self._team, self._own = reader, team, isinstance(batches, OwnBatches)
-        self._batches = batches.batches if self._own else batches
-        self.once = isinstance(self._batches, Iterator)
-        self._ahead: list[Columns | None] = []
-        self._items: Iterator[Any] = iter(())
-        with contextlib.suppress(TypeError):  # as from a DataLoader over an iterable dataset
-            self.steps = len(self._batches) if isinstance(self._batches, Sized) else None
-        if self._own and team.size > 1:
-            self.steps = None
-
-    def check_first(self) -> None:
-        """It is kept for the first pass."""
-        self._items = iter(self._batches)
-        self._ahead = [first := self._fetch()]
-        if first is not None:
-            self._reader.batch(mapped(first, columns.in_memory))
-        elif not self._own:
-            raise ValueError(f"{self._reader.owner}x must have at least one batch, got none")
-
-    def _fetch(self) -> Columns | None:
-        """The next batch that has any rows."""
-        for item in self._items:
-            found = mapped(self._reader.columns(self._reader.unpacked(item)), columns.column)
-            if found[0][0][1] is None or found[0][0][1].shape[0]:
-                return found
-        return None
-
-    def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None:
-        """An iterator carries on from where it is."""
-        if not self._ahead:
-            self._items = iter(self._batches)
-        if done and not self.once:
-            self._items, self._ahead = itertools.islice(self._items, done - len(self._ahead), None), []
-        self.done = done
-
-    def next(self) -> Share | None:
-        found = self._ahead.pop() if self._ahead else self._fetch()
-        batch = None if found is None else self._reader.batch(mapped(found, columns.in_memory))
-        counts = self._team.gathered_counts(0 if batch is None else batch.rows)
-        if not any(counts):
-            return None
-        self.done += 1
-        if self._own or len(counts) == 1:
-            return Share(batch, sum(counts[: self._team.rank]), sum(counts))
-        if batch is None or len(set(counts)) > 1 or len(set(self._team.gathered_counts(_checksum(batch)))) > 1:
-            raise ValueError(
-                f"{self._reader.owner}x must give all ranks the same batches, got different ones, of {counts} rows: "
-                "seed its shuffling alike on all, or wrap each rank's own in training.OwnBatches"
-            )
-        own = self._team.share(batch.rows)
-        return Share(batch.take(own) if own.stop > own.start else None, own.start, batch.rows)
-
-
 def _holds_arrays(entry: Any) -> bool:
     return isinstance(entry, Mapping) or (
         isinstance(entry, list | tuple)
@@ -197,18 +121,4 @@ def is_stream(reader: Reader, x: Any, y: Any = None) -> bool:
         return bool(x) and (_holds_arrays(x[0]) or (bare and len(x[0].shape) > len(reader.net._shapes[0])))
     if isinstance(x, Mapping | str | bytes) or columns.is_column(x):
         return False
-    return isinstance(x, Iterable | OwnBatches) or (isinstance(x, Sized) and hasattr(x, "__getitem__"))
-
-
-def opened(reader: Reader, given: Given, size: int, team: Team, **refused: Any) -> Table | Stream:
-    """`refused` are the arguments that an iterable of batches does not go with."""
-    if not is_stream(reader, given.x, given.y):
-        return Table(reader, given, size, team)
-    for name, value in (dict(zip(Given._fields[1:], given[1:], strict=True)) | refused).items():
-        if value is not None:
-            raise ValueError(
-                f"{name} must be left out where {reader.owner}x is an iterable of batches, but it was given"
-            )
-    stream = Stream(reader, given.x, team)
-    stream.check_first()
-    return stream
+    return isinstance(x, Iterable) or (isinstance(x, Sized) and hasattr(x, "__getitem__"))
