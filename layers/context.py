@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,9 +18,18 @@ class Pass(NamedTuple):
     first_row: int = 0  # in the whole batch, where several processes each have a share of it
 
 
+class Peers(NamedTuple):
+    """The processes that each have rows of the batch, in the order of those rows. All make the same pass."""
+
+    place: int  # of this process among them
+    gathered: Callable[[Any], list[Any]]  # all call it with a value, and get the list of the values
+
+
 _OUTSIDE = Pass()
 _current = contextvars.ContextVar("current", default=_OUTSIDE)
 current = _current.get
+_peers = contextvars.ContextVar[Peers | None]("peers", default=None)
+peers = _peers.get  # None where this process has the whole batch
 
 
 @contextlib.contextmanager
@@ -30,3 +39,13 @@ def within(run: Pass) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+@contextlib.contextmanager
+def among(processes: Peers | None) -> Iterator[None]:
+    """Passes made meanwhile share their batch with these processes."""
+    token = _peers.set(processes)
+    try:
+        yield
+    finally:
+        _peers.reset(token)

@@ -17,6 +17,7 @@ from hotloop import kernels
 from hotloop.kernels import sums
 from hotloop.kernels.checks import Array
 from hotloop.kernels.cpu import threads
+from hotloop.layers import context
 from hotloop.layers.embedding import Embedding
 from hotloop.layers.network import Network
 from hotloop.layers.trainable import Slot
@@ -76,6 +77,7 @@ class Ranks(Team):
     def __init__(self, mpi: Any, comm: Any) -> None:
         self._mpi, self._comm, self.rank, self.size = mpi, comm, comm.rank, comm.size
         self._together = False  # whether the exception that is on its way has been raised on all ranks
+        self._working, self._workers = [True] * self.size, comm  # which ranks have rows, and their communicator
 
     def _sum(self, array: Array) -> Array:
         for part in _parts(array.reshape(-1, copy=False)):
@@ -147,6 +149,7 @@ class Ranks(Team):
             raise
         finally:
             threads.set_num_threads(before)
+        self._regroup([True] * self.size)
 
     def align(self, net: Network, opt: Optimizer | None) -> None:
         self._broadcast(net.params())
@@ -190,6 +193,20 @@ class Ranks(Team):
         return net.stop_training
 
     # A step.
+
+    def _regroup(self, working: list[bool]) -> None:
+        """Make a communicator of the ranks that have rows, so that the others need not follow their pass."""
+        if working == self._working:
+            return
+        if self._workers is not self._comm:
+            self._workers.Free()
+        self._workers = self._comm if all(working) else self._comm.Split(int(working[self.rank]), self.rank)
+        self._working = working
+
+    def sharing(self, rows: int) -> contextlib.AbstractContextManager[None]:
+        self._regroup([count > 0 for count in self.gathered_counts(rows)])
+        workers = self._workers
+        return context.among(context.Peers(workers.rank, workers.allgather) if rows and workers.size > 1 else None)
 
     def _sum_rows(self, slot: Slot) -> None:
         """Only the rows of a table that some rank has touched travel."""

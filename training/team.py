@@ -8,6 +8,8 @@ from hotloop.optim import Optimizer
 
 from .interrupts import Guard
 
+_ALONE = contextlib.nullcontext()
+
 
 class Team:
     rank, size = 0, 1
@@ -46,6 +48,13 @@ class Team:
 
     def summed(self, values: list[float]) -> list[float]:
         return values
+
+    def sharing(self, rows: int) -> contextlib.AbstractContextManager[None]:
+        """Round a pass on this rank's `rows` of a batch, so that layers can reach the ranks that have the others.
+
+        All ranks enter it, also those that have no rows and make no pass.
+        """
+        return _ALONE
 
     def sum_gradients(self, net: Network, rows: int, total: int, values: list[float]) -> list[float]:
         """After a backward pass on `rows` of a batch's `total`, which may be none. Returns `summed(values)`."""
