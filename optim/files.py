@@ -3,8 +3,7 @@
 import contextlib
 import json
 import os
-import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,10 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from hotloop.kernels import checks
+from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array
+
+from .replacing import replacing
 
 MOST_VALUES = 4_000_000  # of a JSON text
 DAMAGED = "is damaged or something else"
@@ -83,7 +84,7 @@ def as_json(header: Any) -> str:
 
 
 def read(
-    path: str | os.PathLike[str], key: str, version: int, content: str
+    path: str | os.PathLike[str], key: str, version: int, content: str, with_tensors: bool = True
 ) -> tuple[dict[str, Any], dict[str, Array], dict[str, str]]:
     """The header under `key`, the tensors, and all the metadata. `content` is what the file should hold."""
     Path(path).open("rb").close()  # for the usual errors, which name the file
@@ -92,7 +93,8 @@ def read(
             raise ValueError(f"it has no {content}")
         header = from_json(metadata[key])
         if checks.integer("its version", header["version"], 1) == version:
-            return header, {name: _tensor(file, name) for name in file.keys()}, metadata  # noqa: SIM118 (not a dict)
+            names = file.keys() if with_tensors else ()
+            return header, {name: _tensor(file, name) for name in names}, metadata
     raise ValueError(
         f"{os.fspath(path)} must have format version {version}, got {header['version']}: it needs a newer hotloop"
     )
@@ -104,23 +106,37 @@ def _tensor(file: Any, name: str) -> Array:
     return file.get_tensor(name)
 
 
+def _extremes(arrays: Iterable[Array]) -> list[float]:
+    """The least and the largest value of each array. Both are NaN if any value is."""
+    on_host = (devices.to_host(array) for array in arrays if array.size)
+    return [float(extreme) for array in on_host for extreme in (array.min(), array.max())]
+
+
+def divergence(params: Iterable[Array], states: Iterable[Array] = ()) -> str | None:
+    """What shows that training has diverged, if anything does.
+
+    An optimiser's state may be infinite: a second moment that has overflowed only holds its element still.
+    """
+    if not np.isfinite(_extremes(params)).all():
+        return "the parameters hold NaN or infinity"
+    return "the optimiser's state holds NaN" if np.isnan(_extremes(states)).any() else None
+
+
+def check_replaceable(path: str | os.PathLike[str], params: Iterable[Array], states: Iterable[Array]) -> None:
+    """Refuse to put a model that has diverged, or its optimiser, in the place of an existing file."""
+    if Path(path).is_file() and Path(path).stat().st_size and (reason := divergence(params, states)):
+        raise ValueError(
+            f"only a finite model may replace {os.fspath(path)}, but {reason}: save it under a new name to examine it"
+        )
+
+
 def write(path: str | os.PathLike[str], tensors: dict[str, Array], metadata: dict[str, str]) -> None:
-    """The new file is on the disk before it takes the old one's name. It keeps that one's permissions."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    """Write a safetensors file, whole or not at all."""
     try:
-        partial.touch()
-        mode = (target if target.exists() else partial).stat().st_mode
-        safetensors.numpy.save_file(tensors, partial, metadata)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.chmod(mode)
-        partial.replace(target)
+        with replacing(path) as partial:
+            safetensors.numpy.save_file(tensors, partial, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         kind = type(error) if isinstance(error, OSError) else OSError
         raise kind(
             f"path must be a file that can be written, got {os.fspath(path)}: {getattr(error, 'strerror', error)}"
         ) from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()

@@ -153,6 +153,7 @@ def joined(header: dict[str, Any], tensors: Mapping[str, Array]) -> dict[str, An
 
 def write(opt: "Optimizer", path: str | os.PathLike[str]) -> None:
     header, tensors = separated(opt)
+    files.check_replaceable(path, (checks.view("data", param.data) for param in opt.parameters()), tensors.values())
     files.write(path, tensors, {_FORMAT: files.as_json({"version": _VERSION, **header})})
 
 
