@@ -64,12 +64,14 @@ class Training(Scoring):
         (net, team, guard, _), opt, tally, mark = self.run, self._opt, self.tally, self._mark
         guard.stage, sums = interrupts.PASSING, None
         for chunk in self._chunks(share):
-            net._clock, rows, scores = (opt.iteration, opt.epoch), 0, None
-            if chunk is not None:
-                rows, scores = chunk[0].rows, net._evaluate(chunk[0], True, first_row=share.first_row, **chunk[1])
-            measured = functools.partial(tally.measured, scores, rows)
-            # A GPU is waited for only once it has the whole step.
-            found = None if net.device == "cuda" else team.sum_gradients(net, rows, share.rows, measured())
+            net._clock, scores = (opt.iteration, opt.epoch), None
+            rows = 0 if chunk is None else chunk[0].rows
+            with team.sharing(rows):
+                if chunk is not None:
+                    scores = net._evaluate(chunk[0], True, first_row=share.first_row, **chunk[1])
+                measured = functools.partial(tally.measured, scores, rows)
+                # A GPU is waited for only once it has the whole step.
+                found = None if net.device == "cuda" else team.sum_gradients(net, rows, share.rows, measured())
             guard.stage = interrupts.UPDATING
             update(net, opt, share.rows)
             found = found or measured()
