@@ -33,14 +33,18 @@ class Archive:
     def __contains__(self, name: str) -> bool:
         return name in self._file.namelist()
 
-    def read(self, name: str, most: int = _MOST_TEXT_BYTES) -> bytes:
+    def _checked_info(self, name: str) -> zipfile.ZipInfo:
         if name not in self:
             raise ValueError(f"it has no {name}")
-        info, most = self._file.getinfo(name), min(most, files.most_unpacked(self._size))
+        info = self._file.getinfo(name)
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or info.flag_bits & 1:
             raise ValueError(f"{name} must be stored or deflated, and not encrypted")
         if not 0 <= info.header_offset <= self._size - info.compress_size:
             raise ValueError(f"it is damaged: {name} does not lie within the file")
+        return info
+
+    def read(self, name: str, most: int = _MOST_TEXT_BYTES) -> bytes:
+        info, most = self._checked_info(name), min(most, files.most_unpacked(self._size))
         if info.file_size > most:
             raise ValueError(f"{name} can have at most {most} bytes in this file, but declares {info.file_size}")
         with _unzipping(), self._file.open(info) as entry:
@@ -52,6 +56,12 @@ class Archive:
             return Entry(files.from_json(content.decode("utf-8-sig"), self.most_values))
         except ValueError as error:
             raise ValueError(f"configuration.json is malformed: {error}") from None
+
+    def buffer_mode(self, name: str) -> str:
+        """The word with which an array's entry starts. It is empty where there is none, which `vector` will report."""
+        with contextlib.suppress(ValueError), _unzipping(), self._file.open(self._checked_info(name)) as entry:
+            return Stream(entry.read(_HEAD_BYTES)).text()
+        return ""
 
     def vector(self, name: str, most: int) -> Array:
         """An entry that holds an array of reals, with up to about `most` of them."""

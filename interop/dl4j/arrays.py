@@ -13,7 +13,8 @@ from hotloop.kernels.checks import Array
 from hotloop.layers.config import MOST_AXES
 from hotloop.optim import files
 
-_COUNTS = {"DIRECT": ">i", "HEAP": ">i", "JAVACPP": ">i", "LONG_SHAPE": ">q", "MIXED_DATA_TYPES": ">q"}
+MODES_OF_32_BITS = "DIRECT", "HEAP", "JAVACPP"
+_COUNTS = dict.fromkeys(MODES_OF_32_BITS, ">i") | {"LONG_SHAPE": ">q", "MIXED_DATA_TYPES": ">q"}
 _TYPES = {
     "DOUBLE": ">f8", "FLOAT": ">f4", "HALF": ">f2", "BFLOAT16": ">u2", "LONG": ">i8", "INT": ">i4", "SHORT": ">i2",
     "BYTE": "i1", "UINT64": ">u8", "UINT32": ">u4", "UINT16": ">u2", "UBYTE": "u1", "BOOL": "u1",

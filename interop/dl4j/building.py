@@ -14,6 +14,7 @@ from hotloop.layers.unit import Unit
 from . import layers, settings, storage, vertices
 from .entries import Entry
 from .layers import Place
+from .releases import Release
 
 CustomLayers: TypeAlias = Mapping[str, Callable[[dict[str, Any]], Any]]
 
@@ -39,8 +40,8 @@ class Piece(NamedTuple):
 
 
 class Builder:
-    def __init__(self, formats: Formats, custom: CustomLayers) -> None:
-        self._formats, self._custom = formats, custom
+    def __init__(self, formats: Formats, release: Release, custom: CustomLayers) -> None:
+        self._formats, self._release, self._custom = formats, release, custom
         self._origins: dict[int, tuple[Unit, Origin]] = {}  # by the unit's id
 
     def _hooked(self, e: Entry) -> tuple[Any, storage.Storage | None] | None:
@@ -61,8 +62,8 @@ class Builder:
                 setattr(unit, name, value)
         if own is not None and set(own) != set(unit._slots):
             raise ValueError(f"the storage of {e.name} must have the keys {list(unit._slots)}, got {list(own)}")
-        usual = storage.of(unit, self._formats, early="@class" not in e)
-        self._origins[id(unit)] = unit, Origin(e, conf, usual if own is None else own)
+        layout = storage.of(unit, self._formats, self._release, e, conf) if own is None else own
+        self._origins[id(unit)] = unit, Origin(e, conf, layout)
 
     def _wrapper(self, e: Entry, conf: Entry, shape: Dims, two_ways: int) -> L.Layer:
         key = layers.key_of(e)

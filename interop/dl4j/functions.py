@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from hotloop.layers import activations, distributions, initializers
 from hotloop.optim import schedules
@@ -10,12 +10,15 @@ from hotloop.optim import schedules
 from . import entries
 from .entries import Entry, tagged
 
+T = TypeVar("T")
 
-def _mended(what: str, activation: Any) -> Any:
+
+def mended(what: str, ours: T) -> T:
+    """Warns that a loaded network will not repeat a mistake of Deeplearning4j's, and returns `ours`."""
     warnings.warn(
         f"DL4J computes {what} wrongly and hotloop does not, so outputs will differ from DL4J's", stacklevel=2
     )
-    return activation
+    return ours
 
 
 def _relu(e: Entry) -> Any:
@@ -29,8 +32,8 @@ _ACTIVATIONS: dict[str, Callable[[Entry], Any]] = {
     "lrelu": lambda e: "leakyrelu" if e.get("alpha", 0.01) == 0.01 else activations.LeakyReLU(e.get("alpha")),
     "elu": lambda e: "elu" if e.get("alpha", 1) == 1 else activations.ELU(e.get("alpha")),
     "thresholdedrelu": lambda e: activations.ThresholdedReLU(e.get("theta", 1.0)),
-    "gelu": lambda e: _mended("the precise GELU", "gelu_tanh") if e.get("precise", False) else "gelu_sigmoid",
-    "rrelu": lambda e: _mended("RReLU at inference", activations.RReLU(**e.options(low="l", high="u"))),
+    "gelu": lambda e: mended("the precise GELU", "gelu_tanh") if e.get("precise", False) else "gelu_sigmoid",
+    "rrelu": lambda e: mended("RReLU at inference", activations.RReLU(**e.options(low="l", high="u"))),
 }
 
 

@@ -9,7 +9,7 @@ from hotloop.layers.shapes import Dims
 
 from . import entries, settings
 from .entries import Entry
-from .functions import activation, loss, reconstruction, whole
+from .functions import activation, loss, mended, reconstruction, whole
 
 
 class Place(NamedTuple):
@@ -70,7 +70,8 @@ def _pooling(e: Entry) -> dict[str, Any]:
 def _subsampling(kind: Any, rank: int) -> Kind:
     def make(e: Entry, _: Place) -> Any:
         padded = rank < 3 and e.get("avgPoolIncludePadInDivisor", True)
-        return kind(**_pooling(e), **_window(e, rank), count_include_pad=padded)
+        layer = kind(**_pooling(e), **_window(e, rank), count_include_pad=padded)
+        return mended("causal pooling", layer) if layer.padding == "causal" else layer
 
     return Kind(make, rank + 1, True)
 
@@ -100,7 +101,10 @@ def _batch_norm(e: Entry, place: Place) -> Any:
     logarithms = "log10stdev" in variables or ("var" not in variables and e.get("useLogStd", False))
     options = e.options(decay="decay", eps="eps", gamma="gamma", beta="beta", lock_gamma_beta="lockGammaBeta")
     options |= {} if e.get("minibatch", True) else {"decay": 0.0}
-    return L.BatchNormalization(**options, use_log_std=logarithms)
+    layer = L.BatchNormalization(**options, use_log_std=logarithms)
+    if layer.lock_gamma_beta and (layer.gamma == 1) != (layer.beta == 0):
+        return mended("a locked batch norm that sets only one of gamma and beta", layer)
+    return layer
 
 
 def _autoencoder(e: Entry, _: Place) -> Any:

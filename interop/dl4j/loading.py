@@ -21,6 +21,7 @@ from .archive import Archive, opened
 from .building import Builder, CustomLayers, Piece
 from .entries import Entry
 from .outline import Outline, data_format, outline
+from .releases import CONV1D_LAYOUTS, Release
 
 
 def _input_shapes(network: Outline, given: Any, formats: Formats) -> dict[str, Dims]:
@@ -57,8 +58,12 @@ def _params(archive: Archive, pieces: Sequence[Piece]) -> tuple[dict[str, Any], 
     )
     if flat.size != count:
         raise ValueError(f"coefficients.bin must have the {count} parameters of the layers, got {flat.size}")
-    ends = np.cumsum([piece.spec.size for piece in pieces], dtype=int)
-    params = {p.key: p.unpack(flat[end - p.spec.size : end], p.spec.shape) for p, end in zip(pieces, ends, strict=True)}
+    params = {}
+    for piece, end in zip(pieces, np.cumsum([piece.spec.size for piece in pieces], dtype=int), strict=True):
+        try:
+            params[piece.key] = piece.unpack(flat[end - piece.spec.size : end], piece.spec.shape)
+        except ValueError as error:
+            raise ValueError(f"in the parameter {piece.key}, {error}") from error
     return params, np.float64 if flat.dtype == np.float64 else np.float32
 
 
@@ -95,13 +100,14 @@ def _graph(
 
 
 def _load(
-    archive: Archive, top: Entry, input_shape: Any, dtype: Any, custom: Any, normalizer: str
+    archive: Archive, release: Release, input_shape: Any, dtype: Any, custom: Any, normalizer: str
 ) -> tuple[Network, list[Piece]]:
+    top = release.configuration
     network, formats = outline(top), Formats(data_format(top))
     shapes = _input_shapes(network, input_shape, formats)
     given = {name: formats.outward_shape(shape) for name, shape in shapes.items()}
     rank = len(shapes[network.inputs[0]]) + 1
-    vertices, pieces = _vertices(network, shapes, Builder(formats, custom or {}))
+    vertices, pieces = _vertices(network, shapes, Builder(formats, release, custom or {}))
     params, stored = _params(archive, pieces)
     features = given[network.inputs[0]][0] if formats.inward_axis(1, rank) == feature_axis(rank) else None
     before = None if normalizer == "skip" else normalizers.read(archive, len(given), features)
@@ -119,8 +125,19 @@ def _load(
     return net, pieces
 
 
-def _check(input_shape: Any, dtype: Any, custom_layers: Any, normalizer: str) -> None:
+def _release(archive: Archive, variance_includes_eps: bool | None, conv1d_layout: str | None) -> Release:
+    mode = archive.buffer_mode("coefficients.bin")
+    return Release(archive.configuration(), mode, variance_includes_eps, conv1d_layout)
+
+
+def _check(
+    input_shape: Any, dtype: Any, custom_layers: Any, normalizer: str, variance_includes_eps: Any, conv1d_layout: Any
+) -> None:
     checks.choice("normalizer", normalizer, ("apply", "skip"))
+    if variance_includes_eps is not None:
+        checks.flag("variance_includes_eps", variance_includes_eps)
+    if conv1d_layout is not None:
+        checks.choice("conv1d_layout", conv1d_layout, CONV1D_LAYOUTS)
     for shape in (
         input_shape.values() if isinstance(input_shape, Mapping) else [] if input_shape is None else [input_shape]
     ):
@@ -140,16 +157,22 @@ def load(
     dtype: DTypeLike | None = None,
     custom_layers: CustomLayers | None = None,
     normalizer: str = "apply",
+    variance_includes_eps: bool | None = None,
+    conv1d_layout: str | None = None,
 ) -> Any:
     """The `MultiLayerNetwork` or `ComputationGraph` in a zip of `ModelSerializer`. It takes DL4J's order of axes.
 
     `input_shape`, or for a graph a dict of them, is needed only where the first layers do not tell it. `custom_layers`
     has, by Java class name, functions from a configuration's dict to a layer, a vertex or a preprocessor. A saved
     normaliser becomes part of the network, or is refused, unless `normalizer` is "skip".
+
+    The last two options say what a file cannot, and one that needs them is refused without: whether batch norm's stored
+    variance has eps in it, and whether 1-D convolutions have their weights as in "beta7" or as in "M1".
     """
-    _check(input_shape, dtype, custom_layers, normalizer)
+    _check(input_shape, dtype, custom_layers, normalizer, variance_includes_eps, conv1d_layout)
     with opened(path) as archive:
-        return _load(archive, archive.configuration(), input_shape, dtype, custom_layers, normalizer)[0]
+        release = _release(archive, variance_includes_eps, conv1d_layout)
+        return _load(archive, release, input_shape, dtype, custom_layers, normalizer)[0]
 
 
 def load_with_optimizer(
@@ -159,10 +182,12 @@ def load_with_optimizer(
     dtype: DTypeLike | None = None,
     custom_layers: CustomLayers | None = None,
     normalizer: str = "apply",
+    variance_includes_eps: bool | None = None,
+    conv1d_layout: str | None = None,
 ) -> tuple[Any, Optimizer]:
     """`load`, and an optimiser with the layers' updaters and their saved state, so that training goes on."""
-    _check(input_shape, dtype, custom_layers, normalizer)
+    _check(input_shape, dtype, custom_layers, normalizer, variance_includes_eps, conv1d_layout)
     with opened(path) as archive:
-        top = archive.configuration()
-        net, pieces = _load(archive, top, input_shape, dtype, custom_layers, normalizer)
-        return net, updaters.optimizer(archive, top, net, pieces)
+        release = _release(archive, variance_includes_eps, conv1d_layout)
+        net, pieces = _load(archive, release, input_shape, dtype, custom_layers, normalizer)
+        return net, updaters.optimizer(archive, release, net, pieces)

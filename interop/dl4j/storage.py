@@ -15,6 +15,9 @@ from hotloop.layers.embedding import Embedding
 from hotloop.layers.formats import Formats
 from hotloop.layers.unit import Unit
 
+from .entries import Entry
+from .releases import Release
+
 Unpack: TypeAlias = Callable[[Array, Shape], Array]  # from a key's part of the vector to an array of our shape
 Storage: TypeAlias = Mapping[str, Unpack]  # in the order of the vector
 
@@ -31,33 +34,36 @@ def _permuted(*axes: int) -> Unpack:
     return lambda flat, shape: flat.reshape([shape[axes.index(i)] for i in range(len(axes))]).transpose(axes)
 
 
-def _weights(unit: Unit, formats: Formats) -> Unpack:
+def _weights(unit: Unit, formats: Formats, release: Release, layer: Entry) -> Unpack:
     if isinstance(unit, Embedding):
         return _permuted(1, 0)
     if isinstance(unit, L.Deconvolution3DLayer):
         return _permuted(4, 3, 0, 1, 2)
-    if isinstance(unit, L.SeparableConvolution2DLayer):
-        return lambda flat, shape: flat.reshape(unit.depth_multiplier, -1, *shape[2:]).swapaxes(0, 1).reshape(shape)
-    if isinstance(unit, L.DepthwiseConvolution2DLayer):
+    if isinstance(unit, L.Convolution1DLayer) and release.conv1d_has_taps_first(layer):
+        return _permuted(2, 1, 0)
+    if isinstance(unit, L.DepthwiseConvolution2DLayer | L.SeparableConvolution2DLayer):
+        if isinstance(unit, L.SeparableConvolution2DLayer) or release.up_to_beta2:  # (multiplier, in, height, width)
+            return lambda flat, shape: flat.reshape(unit.depth_multiplier, -1, *shape[2:]).swapaxes(0, 1).reshape(shape)
         return _permuted(3, 2, 0, 1)
     if isinstance(unit, L.PReLU):
         return lambda flat, shape: formats.inward(flat.reshape(formats.outward_shape(shape), order="F")[None])[0]
     return np.reshape
 
 
-def of(unit: Unit, formats: Formats, early: bool) -> Storage:
-    """For a unit that has its slots. `early` tells a file of 1.0.0-alpha or before."""
+def of(unit: Unit, formats: Formats, release: Release, layer: Entry, conf: Entry) -> Storage:
+    """For a unit that has its slots, and was made from the configuration `layer`, which lies in `conf`."""
     specs = {key: slot.spec for key, slot in unit._slots.items()}
     if isinstance(unit, L.LSTM | L.GravesBidirectionalLSTM):
         return dict.fromkeys(specs, _gates)
-    if early and isinstance(unit, L.BatchNormalization):  # its stored variance has eps in it
-        return {key: (lambda flat, _: np.maximum(flat - unit.eps, 0)) if key == "var" else np.reshape for key in specs}
+    if isinstance(unit, L.BatchNormalization) and "var" in specs:
+        variance: Storage = {"var": lambda flat, _: release.plain_variance(flat, unit.eps, layer, conf)}
+        return {key: variance.get(key, np.reshape) for key in specs}
     keys = list(specs)
     if isinstance(unit, Sliding):
         keys.sort(key=lambda key: key != "b")
     elif isinstance(unit, L.SameDiffLayer | L.SameDiffOutputLayer | L.SameDiffGraphVertex):
         keys.sort(key=lambda key: specs[key].role == "bias")
-    return {key: _weights(unit, formats) if key == "W" else np.reshape for key in keys}
+    return {key: _weights(unit, formats, release, layer) if key == "W" else np.reshape for key in keys}
 
 
 def our_axes(unit: Unit, key: str, rank: int, axes: Sequence[int]) -> Any:

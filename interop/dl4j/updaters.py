@@ -16,6 +16,7 @@ from .archive import Archive
 from .building import Piece
 from .entries import Entry
 from .functions import schedule
+from .releases import Release
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _MOST_STATES = 3
@@ -131,7 +132,7 @@ def _saved_states(archive: Archive, pieces: Sequence[Piece], updaters: list[_Upd
     return _states(pieces, frozen if flat.size == sizes[0] else updaters, flat)
 
 
-def optimizer(archive: Archive, top: Entry, net: Network, pieces: Sequence[Piece]) -> Optimizer:
+def optimizer(archive: Archive, release: Release, net: Network, pieces: Sequence[Piece]) -> Optimizer:
     updaters = [_updater(piece) for piece in pieces]
     saved, groups, states = _saved_states(archive, pieces, updaters), list[tuple[_Updater, list[Any]]](), {}
     for piece, updater in zip(pieces, updaters, strict=True):
@@ -148,8 +149,9 @@ def optimizer(archive: Archive, top: Entry, net: Network, pieces: Sequence[Piece
             states[param][name][...] = saved.get(piece.key, {}).get(name, updater.start)  # type: ignore[index]
     if not groups:
         raise ValueError("it has no parameters to train")
-    legacy = top.get("legacyBatchScaledL2", any("l1ByParam" in piece.origin.conf for piece in pieces))
-    if legacy and (net._regularised or any(updater.kind not in ("SGD", "DL4JNesterovs") for updater in updaters)):
+    early = release.up_to_beta2 or any("l1ByParam" in piece.origin.conf for piece in pieces)
+    linear = not saved and all(updater.kind in ("SGD", "DL4JNesterovs") for updater in updaters)
+    if release.configuration.get("legacyBatchScaledL2", early) and (net._regularised or not linear):
         warnings.warn(
             "up to 1.0.0-beta2, DL4J divided by the batch size after its updater and its penalties. hotloop does so "
             "before them, as later versions do, so the learning rate, l1 and l2 may need to be lowered",
