@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotloop.kernels import update_rules
+from hotloop.kernels import checks, update_rules
 from hotloop.kernels.update_rules import Rule
 
 from .optimizer import Group, Optimizer, Params, Rate
+from .plan import Plan, Step
 
 
 class _Averaging(Optimizer):
@@ -63,19 +64,35 @@ class Nadam(_Averaging):
     def _momentum(self, options: Group, step: int) -> float:
         return options["betas"][0] * (1 - 0.5 * 0.96 ** (step * options["momentum_decay"]))
 
-    def _derived_state(self, options: Group, step: int) -> dict[str, float]:
+    def _product(self, options: Group, step: int, saved: Any) -> float:
+        """The product of the momenta of all steps up to this one, which is `saved` unless a state lacks it."""
+        if saved is not None:
+            return checks.share("the state's mu_product", saved)
         product = 1.0
         for earlier in range(1, step + 1):
             product *= self._momentum(options, earlier)
             if product < 1e-17:  # it is only ever taken from 1
-                return {"mu_product": 0.0}
-        return {"mu_product": product}
+                return 0.0
+        return product
 
-    def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
-        now, ahead, lr = self._momentum(options, step), self._momentum(options, step + 1), options["lr"]
-        product = self._derived_state(options, step)["mu_product"]
-        rates = {"rate_now": lr * (1 - now) / (1 - product), "rate_ahead": lr * ahead / (1 - product * ahead)}
-        return {**super()._factors(options, step), **rates}
+    def _numbers(self, options: Group, state: Mapping[str, Any]) -> dict[str, float]:
+        return {"mu_product": self._product(options, state["step"], state.get("mu_product"))}
+
+    def _add_to(self, step: Step, plan: Plan, options: Group) -> None:
+        products: dict[tuple[int, Any], float] = {}  # after this step, by a state's past
+
+        def past_of(state: Mapping[str, Any]) -> tuple[int, Any]:
+            return state["step"], state.get("mu_product")
+
+        def factors(count: int, saved: Any) -> Mapping[str, Any]:
+            now, ahead, lr = self._momentum(options, count), self._momentum(options, count + 1), options["lr"]
+            product = products[count - 1, saved] = self._product(options, count - 1, saved) * now
+            rates = {"rate_now": lr * (1 - now) / (1 - product), "rate_ahead": lr * ahead / (1 - product * ahead)}
+            return {**self._factors(options, count), **rates}
+
+        step.add(plan, factors, past_of)
+        for _, states in plan.dense.values():
+            step.numbers += [(state, "mu_product", products[past_of(state)]) for state in states]
 
 
 class AdaBelief(_Averaging):

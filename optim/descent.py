@@ -1,5 +1,6 @@
 """Plain gradient descent, and the optimisers that scale it by past gradients. All follow `torch.optim`."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,10 +8,13 @@ from hotloop.kernels import update_rules
 from hotloop.kernels.update_rules import Rule
 
 from .optimizer import Group, Optimizer, Params, Rate
+from .plan import Plan, Step
 
 
 class SGD(Optimizer):
     """With neither momentum nor weight decay, it takes row-sparse gradients."""
+
+    _starts_from_gradient = True
 
     def __init__(
         self, params: Params, lr: Rate = 1e-3, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float = 0.0,
@@ -19,11 +23,22 @@ class SGD(Optimizer):
         more = {"weight_decay": weight_decay, "nesterov": nesterov, "maximize": maximize}
         super().__init__(params, lr=lr, momentum=momentum, dampening=dampening, **more)
 
-    def _rule(self, options: Group) -> Rule:
+    def _check_new(self, options: Group) -> None:
         momentum, dampening = options["momentum"], options["dampening"]
         if options["nesterov"] and (dampening or not momentum):
             raise ValueError(f"nesterov needs a momentum and no dampening, got {momentum} and {dampening}")
-        return update_rules.momentum if momentum else update_rules.sgd
+
+    def _rule(self, options: Group) -> Rule:
+        return update_rules.momentum if options["momentum"] else update_rules.sgd
+
+    def _add_to(self, step: Step, plan: Plan, options: Group) -> None:
+        """A new momentum buffer takes the gradient undamped, also if the momentum is switched on in mid-run."""
+        factors = functools.partial(self._factors, options)
+        if started := plan.started:
+            plan.started = set()
+            step.add(plan, factors, lambda state: 0 if id(state) in started else state["step"])
+        else:
+            step.add(plan, factors)
 
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
         return {**super()._factors(options, step), "share": 1 - options["dampening"] if step > 1 else 1}

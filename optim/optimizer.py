@@ -57,6 +57,7 @@ class Optimizer(abc.ABC):
     """
 
     _checks: ClassVar[dict[str, Check]] = CHECKS
+    _starts_from_gradient: ClassVar[bool] = False  # whether a missing state array differs from one that is all zeros
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith(f"{__package__}.") and not cls.__name__.startswith("_"):
@@ -70,18 +71,23 @@ class Optimizer(abc.ABC):
         self._bindings: dict[Parameter, Binding] = {}
         self._plans: list[Plan] = []
         self._checked: dict[int, tuple[list[Any], Group]] = {}  # by a group's id: its values, and their checked forms
-        self._options(defaults)
+        self._check_new(self._options(defaults))
         entries = _listed(params, "Parameter objects or of dicts")
         if not entries:
             raise ValueError("params must hold at least one parameter, got none")
         for group in entries if isinstance(entries[0], dict) else [{"params": entries}]:
             self.add_param_group(group)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("defaults", ()) and type(self) in KINDS.values():
+            raise AttributeError(f"{name} is an option of each group: set param_groups[i][{name!r}]")
+        super().__setattr__(name, value)
+
     # What an optimiser defines.
 
     @abc.abstractmethod
     def _rule(self, options: Group) -> Rule:
-        """The formula for these checked options. It raises if they do not go together."""
+        """The formula for these checked options."""
 
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
         """The numbers that the rule reads at a parameter's `step`-th step."""
@@ -94,9 +100,16 @@ class Optimizer(abc.ABC):
     def _takes_sparse(self, options: Group) -> bool:
         return False
 
-    def _derived_state(self, options: Group, step: int) -> dict[str, float]:
-        """What PyTorch keeps in a parameter's state, and we work out from the step."""
+    def _add_to(self, step: Step, plan: Plan, options: Group) -> None:
+        """Give a group's plan to the step, with its factors. Override it if they read more of a state than its step."""
+        step.add(plan, functools.partial(self._factors, options))
+
+    def _numbers(self, options: Group, state: Mapping[str, Any]) -> dict[str, float]:
+        """The checked entries of a parameter's state that are plain numbers, apart from its "step"."""
         return {}
+
+    def _check_new(self, options: Group) -> None:  # noqa: B027 (most optimisers have no such options)
+        """Refuse options that a group may not start with, though it may be changed to them later, as in PyTorch."""
 
     # Groups.
 
@@ -113,6 +126,8 @@ class Optimizer(abc.ABC):
         if not (seen and all(map(operator.is_, given, seen))):
             options = self._checked_options(group, method)
             if all(map(_is_constant, given[1:])) and any(group is own for own in self.param_groups):
+                if len(self._checked) > len(self.param_groups):  # some are of groups that have been replaced
+                    self._checked.clear()
                 self._checked[id(group)] = given, options
         elif isinstance(group.get("lr"), Schedule):
             options = options | {"lr": self._scheduled(group["lr"])}
@@ -130,7 +145,6 @@ class Optimizer(abc.ABC):
                 options[name] = self._scheduled(group[name])
             else:
                 options[name] = method._checks.get(name, non_negative)(name, group[name])
-        method._rule(options)
         return options
 
     def _new_parameters(self, given: Any) -> list[Parameter]:
@@ -162,7 +176,7 @@ class Optimizer(abc.ABC):
         for own, members in sorted(parts, key=lambda part: bool(part[0])):
             given = own if "updater" in own else group | own
             groups.append({**self._method(given).defaults, **given, "params": members})
-            self._options(groups[-1])
+            self._method(given)._check_new(self._options(groups[-1]))
         return groups
 
     def add_parameters(self, params: Iterable[Parameter]) -> None:
@@ -219,14 +233,15 @@ class Optimizer(abc.ABC):
         return result
 
     def _step(self, params: list[Parameter]) -> None:
-        earlier, self._plans = self._plans, []
+        attributes = vars(self)  # written directly, to spare each step the calls of `__setattr__`
+        earlier, attributes["_plans"] = self._plans, []
         step, rebound = Step(), dict[Parameter, Binding]()
         for number, group in enumerate(self.param_groups):
             options, method = self._options(group), self._method(group)
             plan = earlier[number] if number < len(earlier) else None
             if plan is None or not plan.holds(method._rule(options), group["params"], self.state):
                 plan = self._plan(number, group["params"], options, rebound)
-            step.add(plan, functools.partial(method._factors, options))
+            method._add_to(step, plan, options)
         if rebound:
             known = {param: self._bindings[param] for param in params if param in self._bindings}
             known = {param: binding for param, binding in known.items() if binding.data is param.data} | rebound
@@ -234,7 +249,7 @@ class Optimizer(abc.ABC):
             self._bindings = known
             self.state.update({param: binding.state for param, binding in rebound.items()})
         step.take()
-        self._plans, self.iteration = step.plans, self.iteration + 1
+        attributes["_plans"], attributes["iteration"] = step.plans, self.iteration + 1
 
     def _plan(self, number: int, params: list[Parameter], options: Group, rebound: dict[Parameter, Binding]) -> Plan:
         """Check what has changed in a group's parameters. New bindings go to `rebound`."""
@@ -250,6 +265,8 @@ class Optimizer(abc.ABC):
                     binding = rebound[param] = Binding(
                         rule, param.data, state, functools.partial(method._initial, options)
                     )
+                    if state is None or not state.keys() >= set(rule.states):
+                        plan.started.add(id(binding.state))
                 if isinstance(grad, RowSparse):
                     plan.sparse.append((binding, *method._checked_rows(options, grad, binding.arrays[0])))
                     continue
@@ -286,7 +303,10 @@ class Optimizer(abc.ABC):
         storage.restore(self, state_dict)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state and the options, but not the parameters' values, as a safetensors file."""
+        """Write the state and the options, but not the parameters' values, as a safetensors file.
+
+        An existing file is not replaced if the parameters are not finite.
+        """
         storage.write(self, checked_path("path", path))
 
     def load(self, path: str | os.PathLike[str]) -> None:

@@ -18,6 +18,10 @@ from hotloop.kernels.update_rules import Rule
 from .binding import Binding, Kind, State
 from .parameter import Parameter
 
+# What a parameter's factors depend on: the steps that it has taken, alone or followed by other numbers of its state.
+Past = int | tuple[Any, ...]
+Factors = Callable[..., Mapping[str, Any]]  # of the step's number from 1, and those other numbers
+
 _step_of = operator.itemgetter("step")
 
 
@@ -28,6 +32,7 @@ class Plan:
         self.rule = rule
         self.sparse: list[tuple[Binding, Array, Array]] = []  # each with its values and indices
         self.dense: dict[Kind, tuple[list[updates.Operands], list[State]]] = {}
+        self.started: set[int] = set()  # the ids of the states that had arrays made for this plan's first step
         self._seen: list[tuple[Parameter, Array, object, Any]] | None = None
 
     def finish(self, params: list[Parameter], dense: list[Binding], states: dict[Parameter, State]) -> None:
@@ -58,14 +63,18 @@ class Plan:
         return True
 
 
-class _Packed(dict[int, bytes]):
-    """A rule's factors, by the number of steps that a parameter has taken."""
+class _Packed(dict[Past, bytes]):
+    """A rule's packed factors, computed once for all parameters that have the same past."""
 
-    def __init__(self, rule: Rule, factors: Callable[[int], Mapping[str, Any]]) -> None:
+    def __init__(self, rule: Rule, factors: Factors) -> None:
         self._rule, self._factors = rule, factors
 
-    def __missing__(self, taken: int) -> bytes:
-        return self.setdefault(taken, self._rule.pack(self._factors(checks.integer("the state's step", taken, 0) + 1)))
+    def __missing__(self, past: Past) -> bytes:
+        if isinstance(past, tuple):
+            factors = self._factors(checks.integer("the state's step", past[0], 0) + 1, *past[1:])
+        else:
+            factors = self._factors(checks.integer("the state's step", past, 0) + 1)
+        return self.setdefault(past, self._rule.pack(factors))
 
 
 class Step:
@@ -73,20 +82,21 @@ class Step:
 
     def __init__(self) -> None:
         self.plans: list[Plan] = []
+        self.numbers: list[tuple[State, str, float]] = []  # entries that the states get when the step is taken
         self._dense: dict[Kind, tuple[list[updates.Operands], list[bytes]]] = {}
         self._sparse: list[tuple[Rule, bytes, list[Array], Array, Array]] = []
         self._states: list[State] = []
 
-    def add(self, plan: Plan, factors: Callable[[int], Mapping[str, Any]]) -> None:
+    def add(self, plan: Plan, factors: Factors, past_of: Callable[[State], Past] = _step_of) -> None:
         self.plans.append(plan)
         packed = _Packed(plan.rule, factors)
         for kind, (operands, states) in plan.dense.items():
             all_operands, all_factors = self._dense.setdefault(kind, ([], []))
             all_operands += operands
-            all_factors += map(packed.__getitem__, map(_step_of, states))
+            all_factors += map(packed.__getitem__, map(past_of, states))
             self._states += states
         for binding, values, indices in plan.sparse:
-            self._sparse.append((plan.rule, packed[binding.state["step"]], binding.arrays, values, indices))
+            self._sparse.append((plan.rule, packed[past_of(binding.state)], binding.arrays, values, indices))
             self._states.append(binding.state)
 
     def take(self) -> None:
@@ -96,3 +106,5 @@ class Step:
             update_rows(*arguments, merge=True)
         for state in self._states:
             state["step"] += 1
+        for state, key, value in self.numbers:
+            state[key] = value

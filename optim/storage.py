@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,14 +35,12 @@ def export(opt: "Optimizer", convert: Callable[[Array], Any]) -> dict[str, Any]:
         start += len(numbers)
         for number, param in zip(numbers, group["params"], strict=True):
             if state := opt.state.get(param):
-                due = [
-                    key for key in method._rule(options).states if key not in state
-                ]  # switched on since the last step
-                state = state | {
-                    key: filled_like(checks.view("data", param.data), method._initial(options, key)) for key in due
-                }
-                arrays = {key: convert(checks.view(key, value)) for key, value in state.items() if key != "step"}
-                states[number] = {"step": state["step"], **method._derived_state(options, state["step"]), **arrays}
+                arrays = {key: value for key, value in state.items() if not isinstance(value, Real)}
+                for key in () if method._starts_from_gradient else method._rule(options).states:
+                    if key not in arrays:  # its option has been switched on since the last step
+                        arrays[key] = filled_like(checks.view("data", param.data), method._initial(options, key))
+                arrays = {key: convert(checks.view(key, value)) for key, value in arrays.items() if key != "step"}
+                states[number] = {"step": state["step"], **method._numbers(options, state), **arrays}
     return {"state": states, "param_groups": groups}
 
 
@@ -75,16 +74,14 @@ def _restored_group(opt: "Optimizer", current: "Group", saved: Mapping[str, Any]
 def _restored_state(opt: "Optimizer", options: "Group", data: Array, saved: Any, name: str) -> State:
     if not isinstance(saved, Mapping):
         raise TypeError(f"{name} must be a dict, got {type(saved).__name__}")
-    ignored = "step", *opt._derived_state(options, 0)
-    arrays = {key: value for key, value in saved.items() if key not in ignored and value is not None}
-    for key in opt._rule(options).states:
-        if key not in arrays and key not in saved:
-            raise ValueError(f"{name} must have {key} for {type(opt).__name__}, got {', '.join(map(str, saved))}")
     # PyTorch's SGD counts no steps, and has a buffer from the first on.
-    state: State = {
-        "step": _count(f"{name}['step']", saved.get("step", 1 if set(saved) == {"momentum_buffer"} else None))
-    }
-    state["step"] *= bool(arrays) or "step" in saved
+    step = _count(f"{name}['step']", saved.get("step", 1 if set(saved) == {"momentum_buffer"} else None))
+    numbers = opt._numbers(options, {key: _plain(value) for key, value in saved.items()} | {"step": step})
+    arrays = {key: value for key, value in saved.items() if key not in ("step", *numbers) and value is not None}
+    for key in opt._rule(options).states:
+        if key not in saved and (arrays or not opt._starts_from_gradient):
+            raise ValueError(f"{name} must have {key} for {type(opt).__name__}, got {', '.join(map(str, saved))}")
+    state: State = {"step": step if arrays or "step" in saved else 0, **numbers}
     for key, value in arrays.items():
         array = checks.view(f"{name}[{key!r}]", value)
         if array.dtype.kind != "f" or array.shape != data.shape:
