@@ -133,11 +133,29 @@ def _measure(argument: str, given: Any) -> tuple[str, Measure]:
     return given, _NAMED[given]
 
 
+def _mode(measure: Measure) -> str | None:
+    kind = getattr(measure, "func", measure)
+    return "max" if kind in (_accuracy, _top) else "min" if kind is _error else None
+
+
+def named_mode(name: str) -> str | None:
+    """Whether "min" or "max" is better for the built-in metric of this name; None for any other name."""
+    try:
+        return _mode(_measure("metrics", name)[1])
+    except ValueError:
+        return None
+
+
 class Metric(NamedTuple):
     key: str  # in the logs
     output: int
     measure: Measure
     weighted: bool  # by the examples' weights too, and not only by the label mask
+
+    @property
+    def mode(self) -> str | None:
+        """Whether "min" or "max" is better; None for a user's function."""
+        return _mode(self.measure)
 
     def check(self, name: str, labels: Array, shape: Dims) -> None:
         """Refuse labels that cannot suit outputs of this shape. Of a user's function, only a call can tell."""

@@ -60,7 +60,9 @@ def _optimizer_header(net: Network, opt: Optimizer) -> tuple[dict[str, Any], dic
     return header | {"custom": type(opt) not in KINDS.values()}, {_STATE + name: a for name, a in tensors.items()}
 
 
-def contents(net: Network, opt: Optimizer | None) -> tuple[str, dict[str, Array]]:
+def contents(
+    net: Network, opt: Optimizer | None, logs: Mapping[str, float] | None = None
+) -> tuple[str, dict[str, Array]]:
     """The header and the tensors of a file. It raises if they cannot be saved."""
     check_network(net)
     with config.custom_names() as named:
@@ -74,7 +76,7 @@ def contents(net: Network, opt: Optimizer | None) -> tuple[str, dict[str, Array]
     }
     header = files.as_json({
         "version": _VERSION, "written_by": __version__, "network": described, "optimizer": optimizer,
-        "random": net._rng.bit_generator.state, "clock": net._clock, "training": training,
+        "random": net._rng.bit_generator.state, "clock": net._clock, "training": training, "logs": logs,
     })  # fmt: skip
     return header, tensors | {_TRAINING + name: array for name, array in states.items()}
 
@@ -83,10 +85,24 @@ def save(path: str | os.PathLike[str], net: Network, opt: Optimizer | None = Non
     """Write a network's configuration, parameters and random state to one file; with its optimiser, also that and the
     place that `fit` has reached.
 
-    An existing file is replaced whole or not at all. Classes and functions of your own are saved by name alone.
+    An existing file is replaced whole or not at all, and never by parameters that are not finite. Classes and functions
+    of your own are saved by name alone.
     """
-    header, tensors = contents(net, opt)
+    write(path, net, opt)
+
+
+def write(
+    path: str | os.PathLike[str], net: Network, opt: Optimizer | None, logs: Mapping[str, float] | None = None
+) -> None:
+    """`save`, with the current logs in the header. By those, a checkpoint can be compared with a later model."""
+    header, tensors = contents(net, opt, logs)
+    files.check_replaceable(path, _named(tensors, _PARAMS).values(), _named(tensors, _STATE).values())
     files.write(path, tensors, {_HEADER: header, _CHECKSUM: _checksum(header, tensors)})
+
+
+def read_header(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The header of a saved network, without reading its tensors."""
+    return files.read(path, _HEADER, _VERSION, "network", with_tensors=False)[0]
 
 
 def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Array]]:
