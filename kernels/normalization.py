@@ -34,6 +34,16 @@ def _plan(x: Array, order: layout.Order, sums: bool, elements: bool) -> cpu.Plan
     return cpu.plan(x.itemsize, x.shape[1], x.size // x.shape[1], spatial, sums, elements)
 
 
+def channel_moments(x: Array) -> tuple[Array, Array]:
+    """The mean and the biased variance of each channel of a checked x that is not empty, as `batch_norm` takes them."""
+    if devices.on_gpu(x):
+        return batch_norm(x)[1:]
+    order, mean, var = layout.image_order(x), layout.empty(x.shape[1:2], x), layout.empty(x.shape[1:2], x)
+    plan = _plan(x, order, True, False)
+    cpu.normalise.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), None, None, 1.0, mean, var, None, 0)
+    return mean, var
+
+
 @shortcuts.quick
 def batch_norm(
     x: Tensor,

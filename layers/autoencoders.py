@@ -13,9 +13,9 @@ from hotloop.kernels.math import clip, exp, log
 from . import activations, masks, noise, shapes, tape
 from .activations import Activation
 from .distributions import Distribution, Gaussian
-from .feedforward import dense_inputs, dense_shape, dense_weight, flat_shape, masked
+from .feedforward import dense_inputs, dense_shape, dense_weight, flat_shape
 from .objective import Objective
-from .samediff import Params, Recording, TapeLayer
+from .samediff import Params, Recording, TapeLayer, masked
 from .shapes import Dims
 from .trainable import ParamSpec, bias
 from .unit import Result
@@ -56,7 +56,7 @@ class Pretrainable(TapeLayer):
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         mask = None if mask is None else self.output_mask(x.value, mask)
-        return masked(self._encode(masked(x.reshape(flat_shape(x.shape)), mask), params), mask)
+        return masked(self._encode(x.reshape(flat_shape(x.shape)), params), mask)
 
     def _pretrain(self, x: Array) -> Result:
         def run(layer: Pretrainable, x: Array) -> Result:

@@ -33,11 +33,19 @@ def call_with_mask(method: Any, x: Array, training: bool, mask: Array | None) ->
     return method(x, training) if mask is None or not _takes_mask(method.__func__) else method(x, training, mask=mask)
 
 
+def followed_by(pull: Pull, through: Callable[[Any], Any]) -> Pull:
+    """A backward pass, after which `through` takes the gradient back over a step that came before."""
+    return lambda dy, needs_dx: None if (dx := pull(dy, needs_dx)) is None else through(dx)
+
+
 def before(result: Result, through: Callable[[Any], Any]) -> Result:
     """`result`, where `through` takes the gradient back over a step that came before it."""
-    if (pull := result.pull) is None:
-        return result
-    return result._replace(pull=lambda dy, needs_dx: None if (dx := pull(dy, needs_dx)) is None else through(dx))
+    return result if result.pull is None else result._replace(pull=followed_by(result.pull, through))
+
+
+def on_present(x: Array, mask: Array, run: Callable[[Array], Result]) -> Result:
+    """`run(x)` with zeros in place of what the mask hides, which gets no gradient either."""
+    return before(run(masks.applied(x, mask)), lambda dx: masks.applied(dx, mask))
 
 
 @dataclasses.dataclass(eq=False)
@@ -100,6 +108,11 @@ class Layer(Unit):
         return self._with_noise(x, training, lambda layer, x: layer._pass(x, training, mask))
 
     def _pass(self, x: Array, training: bool, mask: Array | None) -> Result:
+        if mask is None or self._applies_mask:
+            return self._checked_pass(x, training, mask)
+        return on_present(x, mask, lambda x: self._checked_pass(x, training, mask))
+
+    def _checked_pass(self, x: Array, training: bool, mask: Array | None) -> Result:
         y = call_with_mask(self.forward, x, training, mask)
         y, pull = self._checked("forward", y), self._pull(training, x)
         return Result(y, None if mask is None else masks.fitted(self.output_mask(x, mask), y), pull)
@@ -108,9 +121,17 @@ class Layer(Unit):
         """The losses, for a layer that has a `_scorer`."""
         raise NotImplementedError
 
+    def _run_scored(self, x: Array, training: bool, mask: Array | None, target: "Target") -> Result:
+        """`_score` as a network calls it."""
+        if mask is None or self._applies_mask:
+            return self._score(x, training, mask, target)
+        return on_present(x, mask, lambda x: self._score(x, training, mask, target))
+
 
 class Chaining(Layer):
     """A layer that is defined by `_pass`, because it hands masks and gradients from part to part."""
+
+    _applies_mask = True
 
     @abstractmethod
     def _pass(self, x: Array, training: bool, mask: Array | None) -> Result: ...
@@ -125,7 +146,7 @@ class Chaining(Layer):
         return None if pull is None else pull(dy, needs_dx)
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        with context.within(context.current()._replace(states=None)):
+        with context.within(context.current()._replace(states=None)), context.among(None):
             return self._pass(x, False, mask).mask
 
 
@@ -145,6 +166,7 @@ class FusedActivationLayer(Layer):
 
     activation: Activation = "identity"
 
+    _applies_mask = True
     _cheap: ClassVar[bool] = False  # whether its backward pass may as well compute the activation's input again
 
     def __post_init__(self) -> None:
@@ -153,7 +175,7 @@ class FusedActivationLayer(Layer):
 
     @abstractmethod
     def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
-        """The outputs, and the backward pass."""
+        """The outputs, and the backward pass. What the mask hides must reach neither."""
 
     def _zeroed(self, x: Array, mask: Array) -> Array | None:
         """The mask that the outputs are multiplied by, if any."""

@@ -7,16 +7,14 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
-import numpy as np
-
 from hotloop import kernels
-from hotloop.kernels import checks, devices, geometry
+from hotloop.kernels import checks, geometry
 from hotloop.kernels.checks import ActivationLike, Array, Shape
 from hotloop.kernels.conv_passes import checked_geometry
 from hotloop.kernels.geometry import Padding, PerAxis, Slide
 
-from . import activations, masks, shapes
-from .base import FusedActivationLayer, Pull
+from . import activations, masks, shapes, windows
+from .base import FusedActivationLayer, Pull, followed_by
 from .shapes import Dims, channels_second
 from .trainable import ParamSpec, bias
 
@@ -96,10 +94,12 @@ class Sliding(FusedActivationLayer):
         outputs = shapes.features(self.output_shape(input_shape))
         return {"W": self._weight(shapes.features(input_shape))} | ({"b": bias(outputs)} if self.has_bias else {})
 
+    def _windows(self, x: Array, mask: Array) -> windows.Windows:
+        axes = geometry.slides(channels_second(x).shape[2:], self._kernel(), **self._geometry())
+        return windows.Windows(mask, x, axes, self.padding)
+
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        """An output is present if any input in its window is."""
-        ones = devices.moved(np.ones((1, 1, *self._kernel()), x.dtype), mask)
-        return masks.moved(mask, x, lambda m: self._kernels[0](m, ones, algorithm="direct", **self._geometry()))
+        return windows.as_mask(self._windows(x, mask).present())
 
     def _zeroed(self, x: Array, mask: Array) -> Array | None:
         return self.output_mask(x, mask) if self._rank == 1 else None
@@ -119,8 +119,19 @@ class Sliding(FusedActivationLayer):
         groups = self._filters(x.shape[shapes.feature_axis(x.ndim)])[1]
         return self._geometry() | {"groups": groups, "algorithm": self.algorithm}
 
+    def _filter(self, x: Array, activation: ActivationLike, options: dict[str, Any]) -> tuple[Array, Pull]:
+        return self._convolve(x, ("W", "b"), activation=activation, **options)
+
     def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
-        return self._convolve(x, ("W", "b"), activation=activation, **self._options(x))
+        if mask is None:
+            return self._filter(x, activation, self._options(x))
+        return self._filter_present(x, activation, mask)
+
+    def _filter_present(self, x: Array, activation: ActivationLike, mask: Array) -> tuple[Array, Pull]:
+        sliding = self._windows(x, mask)
+        x, through = sliding.inputs(x)
+        y, pull = self._filter(x, activation, self._options(x) | ({"padding": 0} if sliding.rearranged else {}))
+        return y, followed_by(pull, through)
 
 
 @dataclasses.dataclass(eq=False)
@@ -180,6 +191,14 @@ class _Transposed(_Grouped):
     def _sizes(self, input_shape: Dims, sizes: Shape) -> list[int]:
         return [axis.size for axis in geometry.transposed_slides(sizes, self._kernel(), **self._geometry())]
 
+    def output_mask(self, x: Array, mask: Array) -> Array | None:
+        axes = geometry.transposed_slides(x.shape[2:], self._kernel(), **self._geometry())
+        return windows.transposed_mask(mask, x, axes)
+
+    def _filter_present(self, x: Array, activation: ActivationLike, mask: Array) -> tuple[Array, Pull]:
+        y, pull = self._filter(masks.applied(x, mask), activation, self._options(x))
+        return y, followed_by(pull, lambda dx: masks.applied(dx, mask))
+
     def _weight(self, channels: int) -> ParamSpec:
         shape = channels, self.n_out // self.groups, *self._kernel()
         return super()._weight(channels)._replace(shape=shape, units=1)
@@ -231,7 +250,7 @@ class SeparableConvolution2DLayer(DepthwiseConvolution2DLayer, _Counted):
         specs = super().declare(input_shape)
         return {"W": specs["W"], "pW": ParamSpec((self.n_out, specs["W"].shape[0], 1, 1), order=(2, 3, 1, 0)), **specs}
 
-    def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
-        middle, first = self._convolve(x, ("W", ""), **self._options(x))
+    def _filter(self, x: Array, activation: ActivationLike, options: dict[str, Any]) -> tuple[Array, Pull]:
+        middle, first = self._convolve(x, ("W", ""), **options)
         y, second = self._convolve(middle, ("pW", "b"), activation=activation)
         return y, lambda dy, needs_dx: first(second(dy, True), needs_dx)

@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
 from hotloop import kernels
-from hotloop.kernels import checks, layout, mapping, pointwise
+from hotloop.kernels import checks, layout, pointwise
 from hotloop.kernels.checks import ActivationLike, Array
 
 from . import activations, masks, noise, shapes, tape
 from .activations import Activation
-from .base import FusedActivationLayer, Layer, Pull
-from .samediff import Params, TapeLayer
+from .base import FusedActivationLayer, Layer, Pull, followed_by
+from .samediff import Params, TapeLayer, masked
 from .shapes import Dims
 from .trainable import ParamSpec, bias
 from .variable import Variable
@@ -101,8 +102,13 @@ class DenseLayer(FusedActivationLayer, Affine):
         return self.output_mask(x, mask)
 
     def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
-        if training and mask is not None:  # so that a NaN under the mask stays out of the weights' gradient
-            x = masks.applied(x, self._zeroed(x, mask))
+        if mask is not None and x.ndim > 3:  # a row of the product may be hidden in part
+            y, pull = self._product(masks.applied(x, mask), activation)
+            return y, followed_by(pull, lambda dx: masks.applied(dx, mask))
+        # A hidden row's outputs are zeroed anyway, but a NaN there must stay out of the weights' gradient.
+        return self._product(masks.applied(x, mask if training else None), activation)
+
+    def _product(self, x: Array, activation: ActivationLike) -> tuple[Array, Pull]:
         if not self.has_layer_norm:
             return self._affine(x, activation)
         (z, product), p = self._affine(x, None, key=""), self.param_table()
@@ -115,8 +121,24 @@ class DenseLayer(FusedActivationLayer, Affine):
         return y, pull
 
 
-class _OneStep(Layer):
+class OneStep(Layer):
     """A layer without parameters, whose forward pass keeps the function that takes a gradient back."""
+
+    _applies_mask = True
+
+    @abstractmethod
+    def _apply(self, x: Array, training: bool) -> noise.Noisy:
+        """The outputs, and the function from their gradient to the input's."""
+
+    def _apply_masked(self, x: Array, training: bool, mask: Array) -> noise.Noisy:
+        """The same with a mask."""
+        y, through = self._apply(masks.applied(x, mask), training)
+        return y, lambda dy: masks.applied(through(dy), mask)
+
+    def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
+        y, through = self._apply(x, training) if mask is None else self._apply_masked(x, training, mask)
+        self._keep(training, through)
+        return y
 
     def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
         (through,) = self._kept()
@@ -124,7 +146,7 @@ class _OneStep(Layer):
 
 
 @dataclasses.dataclass(eq=False)
-class ActivationLayer(_OneStep):
+class ActivationLayer(OneStep):
     """One of `activations.NAMES` or of its classes, or a function written with `kernels.math`."""
 
     activation: Activation = "identity"
@@ -136,14 +158,12 @@ class ActivationLayer(_OneStep):
     def _replays(self) -> bool:
         return activations.is_fixed(self.activation)
 
-    def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
-        y, through = activations.apply(self.activation, x, self._random(training))
-        self._keep(training, through)
-        return y
+    def _apply(self, x: Array, training: bool) -> noise.Noisy:
+        return activations.apply(self.activation, x, self._random(training))
 
 
 @dataclasses.dataclass(eq=False)
-class DropoutLayer(_OneStep):
+class DropoutLayer(OneStep):
     """Drops values with the probability `rate` in training; or applies one of the variants in `noise`."""
 
     rate: Any = 0.5
@@ -155,23 +175,17 @@ class DropoutLayer(_OneStep):
     def _replays(self) -> bool:
         return noise.is_fixed(self.rate)
 
-    def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
+    def _apply(self, x: Array, training: bool) -> noise.Noisy:
         variant, rng = noise.input_noise("rate", self.rate), self._random(training)
-        y, through = (x, lambda dy: dy) if variant is None or rng is None else variant.apply(x, rng)
-        self._keep(training, through)
-        return y
-
-
-def masked(x: Variable, mask: Array | None) -> Variable:
-    return x if mask is None else tape.elementwise(mapping.masked, masks.spread(mask, x.ndim), x)
+        return (x, lambda dy: dy) if variant is None or rng is None else variant.apply(x, rng)
 
 
 @dataclasses.dataclass(eq=False)
 class MaskLayer(TapeLayer):
-    """Zeroes what is masked."""
+    """Zeroes what is masked. Every layer does that to its input, so it is of use only at the end of a network."""
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
-        return masked(x, mask)
+        return x
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -189,7 +203,7 @@ class ElementWiseMultiplicationLayer(TapeLayer):
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         w, b = (params[key].reshape(-1, *[1] * (x.ndim - 1 - shapes.feature_axis(x.ndim))) for key in "Wb")
-        z = tape.elementwise(kernels.math.fma, masked(x, mask), w, b)
+        z = tape.elementwise(kernels.math.fma, x, w, b)
         return masked(tape.activate(z, self.activation, self._random(x.tracked)), mask)
 
 

@@ -63,7 +63,7 @@ class _Frozen(Chaining):
         return self._guarded(lambda keep: self.layer._run(x, keep, mask), training)
 
     def _score(self, x: Array, training: bool, mask: Array | None, target: "Target") -> Result:
-        return self._guarded(lambda keep: self.layer._score(x, keep, mask, target), training)
+        return self._guarded(lambda keep: self.layer._run_scored(x, keep, mask, target), training)
 
 
 class FrozenLayer(_Frozen):

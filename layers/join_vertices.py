@@ -95,6 +95,13 @@ class ElementWiseVertex(TapeVertex):
             expect_inputs(given, 2)
         return tuple(_common(given, broadcast=True))
 
+    def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
+        """An input that is broadcast over steps or pixels, such as a gate, does not say which of them are present."""
+        given = self._input_shapes or [x.shape[1:] for x in inputs]
+        lengths = [shape[:1] if len(shape) == 2 else shape[1:] for shape in given]
+        spanned = [sum(length != 1 for length in entry) for entry in lengths]
+        return masking.union([mask for mask, count in zip(masks, spanned, strict=True) if count == max(spanned)])
+
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         if self.op == "subtract":
             return inputs[0] - inputs[1]

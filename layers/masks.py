@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hotloop.kernels import mapping
-from hotloop.kernels.checks import Array
+from hotloop.kernels import devices, mapping
+from hotloop.kernels.checks import Array, Shape
 
 from .shapes import channels_second
 
@@ -22,6 +22,20 @@ def applied(x: Array, mask: Array | None) -> Array:
 
 def per_example(mask: Array) -> Array:
     return mask.any(axis=tuple(range(1, mask.ndim))).reshape(-1, 1)
+
+
+def unless_full(mask: Array | None) -> Array | None:
+    """The mask, or None if it hides nothing. One on a GPU is kept: to look at it would be to wait."""
+    return None if mask is None or (not devices.on_gpu(mask) and mask.all()) else mask
+
+
+def condensed(present: Array, shape: Shape) -> Array:
+    """The mask of a batch of this shape, from booleans that broadcast to it. A step or a vector needs one feature."""
+    if len(shape) <= 2:
+        return per_example(present)
+    if len(shape) == 3:
+        return np.broadcast_to(present.any(axis=2), shape[:2])
+    return present[:, :1] if (present == present[:, :1]).all() else present
 
 
 def per_row(mask: Array, x: Array) -> Array:
@@ -48,10 +62,10 @@ def fitted(mask: Array | None, y: Array) -> Array | None:
 
 
 def moved(mask: Array, x: Array, move: Callable[[Array], Array]) -> Array:
-    """The mask of what a layer makes of x. `move` does to images of one channel what the layer does to positions."""
+    """The mask of what a layer makes of x. `move` does to images what the layer does to positions."""
     if x.ndim == 3:
         return channels_second(move(mask[:, None].astype(x.dtype)))[..., 0].astype(bool)
-    pixels = np.broadcast_to(mask.any(axis=1, keepdims=True), (len(x), 1, *x.shape[2:]))
+    pixels = np.broadcast_to(mask, (*mask.shape[:2], *x.shape[2:]))
     return move(pixels.astype(x.dtype)).astype(bool)
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels import checks, layout, mapping
 from hotloop.kernels.checks import ActivationLike, Array
-from hotloop.kernels.math import exp, log
+from hotloop.kernels.math import exp, log, where
 
-from . import activations, shapes, tape
+from . import activations, masks, moments, shapes, tape
 from .base import FusedActivationLayer, Pull
 from .samediff import Params, TapeLayer
 from .shapes import Dims, channels_second
@@ -19,6 +19,7 @@ from .trainable import ParamSpec
 from .variable import Variable, constant
 
 _PER_DECADE = 2 * math.log(10)  # of the deviation: the logarithm of the variance
+_MOMENTS = "mean", "var"
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -28,6 +29,8 @@ class BatchNormalization(FusedActivationLayer):
     Training uses the batch's statistics, and inference the stored `mean` and `var`. Those move in the update step, to
     `decay * stored + (1 - decay) * batch`, with the biased variance. `use_log_std` stores `log10stdev` in place of
     `var`. `gamma` and `beta` are what the parameters start from, or with `lock_gamma_beta` constants in their place.
+
+    The batch's statistics leave out what a mask hides, and under MPI they cover the rows of all ranks.
     """
 
     decay: float = 0.9
@@ -68,19 +71,31 @@ class BatchNormalization(FusedActivationLayer):
             p["var"] = mapping.evaluate(lambda s: exp(s * _PER_DECADE), p["log10stdev"])
         return p
 
+    def _zeroed(self, x: Array, mask: Array) -> Array | None:
+        return mask
+
     def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
         p, x, learning = self._vectors(), channels_second(x), training and not self._frozen
+        mask = None if mask is None else channels_second(masks.spread(mask, x.ndim))
         options: Any = {"eps": self.eps, "activation": activation}
-        stored: Any = {} if learning else {"mean": p["mean"], "var": p["var"]}
-        y, mean, var = kernels.batch_norm(x, p["gamma"], p["beta"], **stored, **options)
+        given: Any = {} if learning else {"mean": p["mean"], "var": p["var"]}
+        if (measured := moments.measure(x, mask) if learning else None) is not None:
+            # A channel with nothing present keeps its stored statistics.
+            given = {key: mapping.evaluate(where, measured.count, getattr(measured, key), p[key]) for key in _MOMENTS}
+            measured = measured._replace(**given)
+        if mask is not None:
+            x = moments.filled(x, mask, given["mean"])
+        y, mean, var = kernels.batch_norm(x, p["gamma"], p["beta"], **given, **options)
 
         def pull(dy: Array, needs_dx: bool) -> Array | None:
             if learning:
                 self._moves(p, mean, var)
-            dx = kernels.batch_norm_backward(
-                channels_second(dy), x, p["gamma"], p["beta"], mean=mean, var=var, training=learning, **options,
-                **self._wanted(needs_dx, "gamma", "beta"),
-            ).dx  # fmt: skip
+            operands = channels_second(dy), x, p["gamma"], p["beta"]
+            wanted = options | self._wanted(needs_dx, "gamma", "beta")
+            if measured is None:
+                dx = kernels.batch_norm_backward(*operands, mean=mean, var=var, training=learning, **wanted).dx
+            else:
+                dx = moments.backward(*operands, measured, mask, **wanted).dx
             return None if dx is None else channels_second(dx)
 
         return channels_second(y), pull
@@ -96,18 +111,6 @@ class BatchNormalization(FusedActivationLayer):
             )
         else:
             layout.combine(p["var"], rest, var, -rest, out=g["var"])
-
-    def _tally(self, rows: int) -> Array:
-        """The share's mean less the stored one, and its second moment about the stored mean."""
-        g, rest, stored = self._outputs(), (1 - self.decay) or 1, self._vectors()["var"].astype(float)
-        shift = g["mean"].astype(float) / -rest
-        var_move = -stored * np.expm1(g["log10stdev"].astype(float) * -_PER_DECADE) if self.use_log_std else g["var"]
-        return rows * np.concatenate([shift, stored - var_move / rest + shift**2])
-
-    def _from_tally(self, tally: Array, rows: int) -> None:
-        p, (shift, moment) = self._vectors(), tally.reshape(2, -1) / rows
-        dtype = p["mean"].dtype
-        self._moves(p, (p["mean"] + shift).astype(dtype), np.maximum(moment - shift**2, 0).astype(dtype))
 
     def _folded_into(self, before: dict[str, Array]) -> dict[str, Array]:
         """The `W` and `b` of a layer that gives what this one makes, in inference, of a layer with those `before`."""

@@ -7,17 +7,17 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from hotloop import kernels
-from hotloop.kernels import checks
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels import checks, mapping
+from hotloop.kernels.checks import Array, DType, Shape
 from hotloop.kernels.geometry import Padding, PerAxis
 from hotloop.kernels.math import maximum, where
 from hotloop.kernels.pooling import pool_slides
 
-from . import masks, shapes, tape
-from .base import Layer
+from . import masks, shapes, tape, windows
 from .convolution import check_strict
-from .feedforward import masked
-from .samediff import Params, TapeLayer
+from .feedforward import OneStep
+from .noise import Noisy
+from .samediff import Params, TapeLayer, masked
 from .shapes import Dims, channels_second
 from .variable import Variable, values_of
 
@@ -29,7 +29,7 @@ _KERNELS: dict[str, Any] = {
 
 
 @dataclasses.dataclass(eq=False)
-class _Subsampling(Layer):
+class _Subsampling(OneStep):
     pooling: str = "max"
     kernel_size: PerAxis = 2
     _: KW_ONLY
@@ -69,21 +69,48 @@ class _Subsampling(Layer):
 
         return shapes.resized(input_shape, self._rank, resize)
 
+    def _windows(self, x: Array, mask: Array) -> tuple[windows.Windows, dict[str, Any]]:
+        """The windows over a masked batch, and the kernels' options for the inputs that those give."""
+        axes = pool_slides(channels_second(x).shape[2:], **self._geometry())
+        sliding = windows.Windows(mask, x, axes, self.padding, self.ceil_mode, rearrange=self._counts_padding())
+        return sliding, self._geometry() | ({"padding": 0, "ceil_mode": False} if sliding.rearranged else {})
+
+    def _counts_padding(self) -> bool:
+        return self.pooling == "avg" and self.count_include_pad
+
+    def _present(self, sliding: windows.Windows, geometry: dict[str, Any], dtype: DType) -> Array:
+        """The outputs that are present, as images. A dilated window may step over all inputs that are."""
+        return sliding.present(by_channel=True) & (kernels.max_pool(sliding.pixels.astype(dtype), **geometry) > 0)
+
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return masks.moved(mask, x, lambda m: kernels.max_pool(m, **self._geometry()))
+        return windows.as_mask(self._present(*self._windows(x, mask), x.dtype))
 
-    def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
-        zeroed = None if mask is None or self._rank > 1 else self.output_mask(x, mask)
-        y = _KERNELS[self.pooling][0](channels_second(x), **self._options())
-        self._keep(training, channels_second(x), {"y": y} if self.pooling == "pnorm" else {}, zeroed)
-        return masks.applied(channels_second(y), zeroed)
+    def _pool(self, x: Array, options: dict[str, Any]) -> Noisy:
+        (forward, backward), images = _KERNELS[self.pooling], channels_second(x)
+        y = forward(images, **options)
+        more = {"y": y} if self.pooling == "pnorm" else {}
+        return channels_second(y), lambda dy: channels_second(
+            backward(channels_second(dy), images, **options, **more).dx
+        )
 
-    def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
-        x, more, zeroed = self._kept()
-        if not needs_dx:
-            return None
-        dy = channels_second(masks.applied(dy, zeroed))
-        return channels_second(_KERNELS[self.pooling][1](dy, x, **self._options(), **more).dx)
+    def _apply(self, x: Array, training: bool) -> Noisy:
+        return self._pool(x, self._options())
+
+    def _apply_masked(self, x: Array, training: bool, mask: Array) -> Noisy:
+        """An average takes zeros for what is hidden, and is then divided by the share of its window that counts."""
+        sliding, geometry = self._windows(x, mask)
+        x, restore = sliding.inputs(x, -math.inf if self.pooling == "max" else 0.0)
+        y, through = self._pool(x, self._options() | geometry)
+        shares = self._present(sliding, geometry, x.dtype).astype(x.dtype)
+        if self.pooling == "avg":
+            counted = sliding.pixels | sliding.border() if self.count_include_pad else sliding.pixels
+            means = kernels.avg_pool(counted.astype(x.dtype), **self._options() | geometry)
+            shares = mapping.evaluate(mapping.masked, shares, means)
+
+        def divided(values: Array) -> Array:
+            return mapping.evaluate(lambda v, share: where(share > 0, v / share, 0), values, channels_second(shares))
+
+        return divided(y), lambda dy: restore(through(divided(dy)))
 
 
 class SubsamplingLayer(_Subsampling):
@@ -106,7 +133,7 @@ class Subsampling3DLayer(_Subsampling):
 class GlobalPoolingLayer(TapeLayer):
     """The "max", "avg", "sum" or "pnorm" over time or space, or over those `axes`, which count from the batch axis.
 
-    What is masked is left out, and where all is masked the result is 0.
+    What is masked is left out, and where all is masked the result is 0 and stays masked.
     """
 
     pooling: str = "max"
@@ -114,6 +141,8 @@ class GlobalPoolingLayer(TapeLayer):
     axes: Sequence[int] | None = None
     keepdims: bool = False
     pnorm: float = 2
+
+    _defines_masking = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -135,7 +164,10 @@ class GlobalPoolingLayer(TapeLayer):
         return tuple(1 if i in axes else n for i, n in enumerate(input_shape, 1) if self.keepdims or i not in axes)
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return None
+        present = masks.spread(mask, x.ndim).any(axis=tuple(self._axes(x.ndim)), keepdims=self.keepdims)
+        if masks.unless_full(present) is None:
+            return None
+        return masks.condensed(present, (len(x), *self.output_shape(x.shape[1:])))
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         axes, shape = self._axes(x.ndim), (len(x), *self.output_shape(x.shape[1:]))

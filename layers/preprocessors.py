@@ -16,8 +16,7 @@ from hotloop.kernels.checks import Array, Shape
 from . import context, masks, shapes, tape
 from .base import Chaining, Layer, check_inner
 from .batches import option_array
-from .feedforward import masked
-from .samediff import Params, TapeLayer
+from .samediff import Params, TapeLayer, masked
 from .shapes import Dims
 from .unit import Result, Unit
 from .variable import Variable

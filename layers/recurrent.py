@@ -71,6 +71,7 @@ class _Fused(RecurrentLayer):
     _: KW_ONLY
     masked: str = "carry"
 
+    _applies_mask = True
     _kernel: ClassVar[str]
     _fields: ClassVar[tuple[str, ...]]  # of its gradients
     _states: ClassVar[tuple[str, ...]] = ("h0",)

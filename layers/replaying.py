@@ -13,9 +13,10 @@ from hotloop.kernels.recycling import Pool
 from hotloop.kernels.replay import Recording
 from hotloop.kernels.row_losses import check_class_numbers
 
-from . import noise, shapes
+from . import context, noise, shapes
 from .batches import Batch, best_order
 from .config import is_built_in
+from .normalization import BatchNormalization
 from .shapes import Dims
 from .topology import Topology
 from .unit import Unit
@@ -54,11 +55,15 @@ class Replayer:
     def __init__(self, topology: Topology, dtype: DType, memory: Pool) -> None:
         self._topology, self._dtype, self._memory = topology, dtype, memory
         self._edits, self._able = -1, False
+        units = (unit for node in topology.nodes for unit in node.vertex._tree())
+        self._measures_batch = any(isinstance(unit, BatchNormalization) for unit in units)
         self._last: Any = None
         self._recorded: tuple[Any, _Slots, Recording, Any] | None = None  # with its key and its result
 
     def able(self) -> bool:
-        """Whether all layers can be replayed as they are now."""
+        """Whether all layers can be replayed as they are now. An exchange of statistics with other processes cannot."""
+        if self._measures_batch and context.peers() is not None:
+            return False
         if self._edits != Unit._edits:
             self._edits, self._recorded = Unit._edits, None
             self._able = all(_replays(unit) for node in self._topology.nodes for unit in node.vertex._tree())

@@ -1,6 +1,7 @@
 """Layers that repeat, pad, crop or rearrange positions. A mask is treated as the values are."""
 
 import dataclasses
+import math
 from abc import abstractmethod
 from typing import Any, ClassVar
 
@@ -8,7 +9,7 @@ from hotloop.kernels import checks, geometry
 from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.geometry import PerAxis
 
-from . import masks, shapes, tape
+from . import masks, shapes, tape, windows
 from .samediff import Params, TapeLayer
 from .shapes import Dims
 from .variable import Variable
@@ -38,9 +39,6 @@ class _Resizing(TapeLayer):
     def output_shape(self, input_shape: Dims) -> Dims:
         return shapes.resized(input_shape, self._rank, self._sizes)
 
-    def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return masks.moved(mask, x, lambda m: self._resize(Variable(m)).value)
-
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         return self._resize(x.transpose(0, 2, 1)).transpose(0, 2, 1) if self._rank == 1 else self._resize(x)
 
@@ -51,6 +49,9 @@ class _Upsampling(_Resizing):
 
     def _sizes(self, sizes: Shape) -> list[int]:
         return [n * factor for n, factor in zip(sizes, geometry.per_axis("size", self.size, self._rank), strict=True)]
+
+    def output_mask(self, x: Array, mask: Array) -> Array | None:
+        return masks.moved(mask, x, lambda m: self._resize(Variable(m)).value)
 
     def _resize(self, x: Variable) -> Variable:
         return tape.upsample(x, self.size)
@@ -78,6 +79,9 @@ class _Padding(_Resizing):
 
     def _sizes(self, sizes: Shape) -> list[int]:
         return [n + sum(pair) for n, pair in zip(sizes, _pairs("padding", self.padding, self._rank), strict=True)]
+
+    def output_mask(self, x: Array, mask: Array) -> Array | None:
+        return windows.padded_mask(mask, x, _pairs("padding", self.padding, self._rank))
 
     def _resize(self, x: Variable) -> Variable:
         pairs = _pairs("padding", self.padding, self._rank)
@@ -111,6 +115,9 @@ class _Cropping(_Resizing):
         if min(left) < 1:
             raise ValueError(f"cropping must leave something of each axis, got {self.cropping!r}")
         return left
+
+    def output_mask(self, x: Array, mask: Array) -> Array | None:
+        return windows.cropped_mask(mask, x, _pairs("cropping", self.cropping, self._rank))
 
     def _resize(self, x: Variable) -> Variable:
         pairs = zip(x.shape[2:], _pairs("cropping", self.cropping, self._rank), strict=True)
@@ -160,7 +167,8 @@ class SpaceToDepth(TapeLayer):
         return channels * block**2, *sizes
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return masks.moved(mask, x, lambda m: tape.max_pool(Variable(m), self.block).value)
+        pixels = mask.any(axis=1, keepdims=True)
+        return masks.moved(pixels, x, lambda m: tape.max_pool(Variable(m), self.block).value)
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         channels, *sizes = self.output_shape(x.shape[1:])
@@ -183,10 +191,13 @@ class SpaceToBatch(TapeLayer):
         )
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return masks.moved(mask, x, lambda m: self.define(Variable(m), {}, None).value)
+        return self._moved_to_batch(windows.padded_mask(mask, x, _pairs("padding", self.padding, 2)))
+
+    def _moved_to_batch(self, padded: Any) -> Any:
+        """A variable or an array."""
+        pixels = _blocked(padded, geometry.per_axis("blocks", self.blocks, 2)).transpose(2, 4, 0, 1, 3, 5)
+        return pixels.reshape(math.prod(pixels.shape[:3]), *pixels.shape[3:]).transpose(0, 3, 1, 2)
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
-        (channels, *sizes), blocks = self.output_shape(x.shape[1:]), geometry.per_axis("blocks", self.blocks, 2)
-        pixels = _blocked(tape.pad(x, [(0, 0), (0, 0), *_pairs("padding", self.padding, 2)]), blocks)
-        rows = blocks[0] * blocks[1] * len(x)
-        return pixels.transpose(2, 4, 0, 1, 3, 5).reshape(rows, *sizes, channels).transpose(0, 3, 1, 2)
+        self.output_shape(x.shape[1:])  # checks that the blocks divide the image
+        return self._moved_to_batch(tape.pad(x, [(0, 0), (0, 0), *_pairs("padding", self.padding, 2)]))

@@ -3,18 +3,19 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from hotloop.kernels import checks, layout
+from hotloop.kernels import checks, layout, mapping
 from hotloop.kernels.checks import Array
 
 from . import context, recording
+from . import masks as masking
 from .base import Layer
 from .shapes import Dims
 from .unit import Unit
-from .variable import Variable
+from .variable import Variable, elementwise
 from .vertex import GraphVertex, Masks
 
 Params: TypeAlias = dict[str, Variable]
@@ -25,6 +26,11 @@ def checked_result(name: str, result: Any) -> Variable:
     if not isinstance(result, Variable):
         raise TypeError(f"{name} must return a tape.Variable, got {type(result).__name__}")
     return result
+
+
+def masked(x: Variable, mask: Array | None) -> Variable:
+    """x with zeros in place of what the mask hides."""
+    return x if mask is None else elementwise(mapping.masked, masking.spread(mask, x.ndim), x)
 
 
 class Recording:
@@ -67,7 +73,8 @@ def probed_shape(unit: Unit, shapes: Sequence[Dims], run: Callable[[list[Variabl
     params = {key: Variable(np.broadcast_to(zero, spec.shape)) for key, spec in unit._declared(shapes).items()}
     for length in _PROBES[: 1 + any(None in shape for shape in shapes)]:
         inputs = [Variable(np.broadcast_to(zero, (2, *(n or length for n in shape)))) for shape in shapes]
-        results.append(checked_result("define", run(inputs, params)).shape)
+        with context.among(None):
+            results.append(checked_result("define", run(inputs, params)).shape)
         if results[-1][:1] != (2,):
             raise ValueError(f"define must keep the batch axis, but gave shape {results[-1]} for 2 examples")
     return tuple(a if a == b else None for a, b in zip(results[0][1:], results[-1][1:], strict=True))
@@ -76,7 +83,8 @@ def probed_shape(unit: Unit, shapes: Sequence[Dims], run: Callable[[list[Variabl
 class Taped(Layer):
     """A layer whose backward pass comes from a recording of `define`."""
 
-    _stops = True
+    _stops = _applies_mask = True
+    _defines_masking: ClassVar[bool] = False  # whether `define` keeps hidden values out; if not, it gets zeros there
 
     @abstractmethod
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
@@ -84,7 +92,8 @@ class Taped(Layer):
 
     def _record(self, x: Array, training: bool, mask: Array | None) -> tuple[Recording, Variable]:
         tape = Recording(self, [x], training)
-        return tape, checked_result("define", self.define(tape.inputs[0], tape.params, mask))
+        shown = tape.inputs[0] if self._defines_masking else masked(tape.inputs[0], mask)
+        return tape, checked_result("define", self.define(shown, tape.params, mask))
 
     def _defined(self, x: Array, training: bool, mask: Array | None) -> Array:
         tape, y = self._record(x, training, mask)
@@ -128,7 +137,7 @@ class SameDiffLambdaLayer(SameDiffLayer):
 
 
 class TapeVertex(GraphVertex):
-    _stops = True
+    _stops = _applies_mask = True
 
     @abstractmethod
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
@@ -136,7 +145,8 @@ class TapeVertex(GraphVertex):
 
     def forward(self, inputs: Sequence[Array], training: bool = False, masks: Masks | None = None) -> Array:
         tape = Recording(self, inputs, training)
-        y = checked_result("define", self.define(tape.inputs, tape.params, masks or [None] * len(inputs)))
+        shown = [*map(masked, tape.inputs, self._value_masks(masks))] if masks else tape.inputs
+        y = checked_result("define", self.define(shown, tape.params, masks or [None] * len(inputs)))
         self._keep(training, tape, y)
         return y.value
 

@@ -13,8 +13,9 @@ from hotloop import kernels
 from hotloop.kernels import checks, layout, sequences
 from hotloop.kernels import math as formulas
 from hotloop.kernels.checks import Array
+from hotloop.kernels.normalization import with_channels
 
-from . import activations
+from . import activations, moments
 from .recording import Node
 from .variable import Variable, elementwise, like, matmul, values_of
 
@@ -149,10 +150,15 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-
 def batch_norm(x: Any, weight: Any = None, bias: Any = None, **options: Any) -> Variable:
     """Its `y` alone. Without the constants `mean` and `var`, it uses the batch's statistics."""
     given, measured = values_of(x, weight, bias), options.get("mean") is None
-    y, options["mean"], options["var"] = kernels.batch_norm(*given, **options)
+    shared = moments.measure(with_channels(given[0]), None) if measured and options.get("var") is None else None
+    statistics = {} if shared is None else {"mean": shared.mean, "var": shared.var}
+    y, mean, var = kernels.batch_norm(*given, **options | statistics)
+    options = {name: value for name, value in options.items() if name not in ("mean", "var")}
 
     def pull(dy: Array, needs: list[bool]) -> Any:
-        return kernels.batch_norm_backward(dy, *given, training=measured, needs=needs, **options)
+        if shared is not None:
+            return moments.backward(dy, given[0], given[1], given[2], shared, None, needs=needs, **options)
+        return kernels.batch_norm_backward(dy, *given, mean=mean, var=var, training=measured, needs=needs, **options)
 
     return Variable(y, (x, weight, bias), pull)
 

@@ -9,8 +9,8 @@ from hotloop.kernels.checks import Array
 
 from . import masks as masking
 from . import shapes
-from .feedforward import masked, repeated
-from .samediff import Params, TapeVertex
+from .feedforward import repeated
+from .samediff import Params, TapeVertex, masked
 from .shapes import Dims
 from .variable import Variable
 from .vertex import Masks, expect_inputs
@@ -42,7 +42,7 @@ class _AlongTime(TapeVertex):
 
 
 class LastTimeStepVertex(_AlongTime):
-    """From (N, T, F) to (N, F), at the last step that is not masked, or else the first.
+    """From (N, T, F) to (N, F), at the last step that is not masked. A sequence without one stays masked.
 
     The mask is that of the network's input `mask_input`, or by default its own input's.
     """
@@ -51,10 +51,18 @@ class LastTimeStepVertex(_AlongTime):
         return super().output_shape(*given)[1:]
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
-        return None
+        mask = masks[0] if masks[-1] is None else masks[-1]
+        return None if mask is None else masking.unless_full(masking.per_example(mask))
 
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return inputs[0][:, -1] if masks[-1] is None else at_steps(inputs[0], masking.last_steps(masks[-1]).clip(0))
+
+
+def _mirrored_steps(mask: Array) -> Array:
+    """For each step that is present, the one that it swaps with when those are reversed."""
+    steps = np.zeros(mask.shape, np.int64)
+    steps[mask] = mask.shape[1] - 1 - np.nonzero(mask[:, ::-1])[1]
+    return steps
 
 
 class ReverseTimeSeriesVertex(_AlongTime):
@@ -64,14 +72,15 @@ class ReverseTimeSeriesVertex(_AlongTime):
     """
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
-        return masks[0]
+        mask, swapped = masks[0], masks[-1]
+        if mask is None or mask is swapped:
+            return mask
+        return mask[:, ::-1] if swapped is None else np.take_along_axis(mask, _mirrored_steps(swapped), 1) & swapped
 
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         if (mask := masks[-1]) is None:
             return inputs[0][:, ::-1]
-        steps = np.zeros(mask.shape, np.int64)
-        steps[mask] = mask.shape[1] - 1 - np.nonzero(mask[:, ::-1])[1]
-        return masked(at_steps(inputs[0], steps), mask)
+        return masked(at_steps(inputs[0], _mirrored_steps(mask)), mask)
 
 
 @dataclasses.dataclass(eq=False)
@@ -94,7 +103,10 @@ class DuplicateToTimeSeriesVertex(TapeVertex):
         return given[1][0], given[0][0]
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
-        return masks[1]
+        examples, steps = masks
+        if examples is None:
+            return steps
+        return np.broadcast_to(examples if steps is None else examples & steps, inputs[1].shape[:2])
 
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return repeated(inputs[0], inputs[1].shape[1])

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
+import numpy as np
+
 from hotloop.kernels import checks
 from hotloop.kernels.checks import Array
 from hotloop.kernels.math import maximum, sqrt
 
 from . import masks as masking
-from . import shapes, tape
+from . import shapes, tape, windows
 from .base import Layer, check_inner
 from .formats import Formats
 from .samediff import Params, TapeVertex
@@ -109,8 +111,8 @@ class ShiftVertex(_OfOne):
 class ReshapeVertex(_OfOne):
     """To `shape`, which includes the batch axis and may have one -1. `order` is "c" or "f", as in NumPy.
 
-    A mask is reshaped to `mask_shape`. Without one, a mask goes on only for whole examples, and only if they stay the
-    same. With a `data_format`, as a network takes it, both shapes are meant in that order.
+    A mask is reshaped to `mask_shape`. Without one, it moves with the values. With a `data_format`, as a network takes
+    it, both shapes are meant in that order.
     """
 
     shape: Sequence[int]
@@ -147,18 +149,19 @@ class ReshapeVertex(_OfOne):
                 return mask.reshape(self.mask_shape, order="F" if self.order == "f" else "C")
             except ValueError:
                 raise ValueError(f"mask_shape must hold a mask of shape {mask.shape}, got {self.mask_shape}") from None
-        y = self.define([Variable(x)], {}, masks)
-        if mask is None or len(y) != len(x) or self.order == "f":
+        if mask is None:
             return None
-        whole = masking.per_example(mask)
-        if y.ndim == 3:
-            return mask if mask.shape == y.shape[:2] else whole.repeat(y.shape[1], axis=1)
-        return masking.spread(whole, y.ndim)
+        present = self._reshaped(np.broadcast_to(masking.spread(mask, x.ndim), x.shape))
+        return masking.condensed(present, present.shape)
+
+    def _reshaped(self, x: Any) -> Any:
+        """A variable or an array."""
+        formats = Formats(self.data_format)
+        x = formats.outward(x)
+        return formats.inward(x.reshape(self.shape) if self.order == "c" else x.T.reshape(self.shape[::-1]).T)
 
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
-        formats = Formats(self.data_format)
-        x = formats.outward(inputs[0])
-        return formats.inward(x.reshape(self.shape) if self.order == "c" else x.T.reshape(self.shape[::-1]).T)
+        return self._reshaped(inputs[0])
 
 
 @dataclasses.dataclass(eq=False)
@@ -192,7 +195,7 @@ class PoolHelperVertex(_OfOne):
         return shapes.resized(shape, 2, lambda sizes: [n - 1 for n in sizes])
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
-        return None if masks[0] is None else masking.moved(masks[0], inputs[0], lambda m: m[:, :, 1:, 1:])
+        return None if masks[0] is None else windows.cropped_mask(masks[0], inputs[0], [(1, 0)] * 2)
 
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return inputs[0][:, :, 1:, 1:]

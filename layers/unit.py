@@ -28,6 +28,7 @@ _BOUND = (
     "_rng",
     "_node",
     "_known",
+    "_input_shapes",
 )
 
 
@@ -81,11 +82,13 @@ class Unit(Trainable):
     _blocks: ClassVar[bool] = False  # the gradient, from reaching its inputs
     _stops: ClassVar[bool] = False  # whether its backward pass may give None for a gradient that is needed
     _changes_rows: ClassVar[bool] = False
+    _applies_mask: ClassVar[bool] = False  # whether `forward` keeps hidden values out; if not, it is given zeros there
     _edits: ClassVar[int] = 0  # of the options of any of our own units, since it was built
 
     # Until a network sets them. They have no annotations, which would make them fields.
     _frozen, _trusted, _node = False, False, ""
     _saved = _rng = _initial = None  # type: Any
+    _input_shapes = ()  # type: Sequence[Dims]
     _noisy = ()  # type: Sequence[tuple[str, Any]]
 
     def __post_init__(self) -> None:
@@ -151,7 +154,7 @@ class Unit(Trainable):
     def _collect(self, shapes: Sequence[Dims], frozen: bool) -> dict[str, Slot]:
         """Make its slots, which have no memory yet."""
         self._trusted = is_built_in(self) and not self._stops
-        self._frozen, initial = frozen, self._initial or {}
+        self._frozen, self._input_shapes, initial = frozen, shapes, self._initial or {}
         self._slots = {key: Slot(key, spec, frozen, initial.get(key)) for key, spec in self._declared(shapes).items()}
         for key, slot in self._slots.items():
             if slot.initial is not None and slot.initial.shape != slot.spec.shape:

@@ -52,6 +52,11 @@ class GraphVertex(Unit):
         """Inputs of the network whose lengths or masks it reads. They are added to its own inputs."""
         return ()
 
+    def _value_masks(self, masks: Masks) -> Masks:
+        """The masks of the inputs whose values it reads, and None for its `_references`."""
+        references = len(self._references())
+        return [*masks[: len(masks) - references], *[None] * references]
+
     def _layer(self) -> Layer | None:
         """The layer that it holds."""
         return None
@@ -64,10 +69,17 @@ class GraphVertex(Unit):
         """A forward pass as a network makes it; or, with a `Target`, the losses."""
 
         def run(vertex: GraphVertex) -> Result:
-            masked = any(mask is not None for mask in masks)
-            y = vertex.forward(inputs, training, masks) if masked else vertex.forward(inputs, training)
-            y, pull = vertex._checked("forward", y), vertex._pull(training, inputs)
-            return Result(y, masking.fitted(vertex.output_mask(inputs, masks), y) if masked else None, pull)
+            if all(mask is None for mask in masks):
+                y = vertex._checked("forward", vertex.forward(inputs, training))
+                return Result(y, None, vertex._pull(training, inputs))
+            hiding = [None] * len(masks) if vertex._applies_mask else vertex._value_masks(masks)
+            shown = [*map(masking.applied, inputs, hiding)]
+            y, pull = vertex._checked("forward", vertex.forward(shown, training, masks)), vertex._pull(training, shown)
+
+            def through(gradients: Sequence[Array | None]) -> list[Array | None]:
+                return [dx if dx is None else masking.applied(dx, m) for dx, m in zip(gradients, hiding, strict=True)]
+
+            return before(Result(y, masking.fitted(vertex.output_mask(shown, masks), y), pull), through)
 
         return self._with_weight_noise(training, run)
 
@@ -150,7 +162,8 @@ class LayerVertex(ChainingVertex):
         x, mask, first = inputs[0], masks[0], None
         if self.preprocessor is not None:
             x, mask, first, _ = self.preprocessor._run(x, training, mask)
-        result = self.layer._run(x, training, mask) if target is None else self.layer._score(x, training, mask, target)
+        layer = self.layer
+        result = layer._run(x, training, mask) if target is None else layer._run_scored(x, training, mask, target)
         if self.preprocessor is not None:
             result = before(result, lambda dx: first and first(dx, True))
         if (pull := result.pull) is None:

@@ -38,6 +38,8 @@ class TwoWays(TapeLayer):
     _directions: tuple[Layer, Layer]
     mode: str
 
+    _defines_masking = True
+
     def output_shape(self, input_shape: Dims) -> Dims:
         shapes.spatial(input_shape, 1)
         shape = self._directions[0].output_shape(input_shape)
@@ -111,6 +113,8 @@ def at_steps(x: Variable, steps: Array) -> Variable:
 class LastTimeStepLayer(TapeLayer, _Wrapper):
     """A layer's outputs at the last step that is not masked: from (N, T, F) to (N, F)."""
 
+    _defines_masking = True
+
     def output_shape(self, input_shape: Dims) -> Dims:
         shape = self.layer.output_shape(input_shape)
         if len(shape) != 2:
@@ -139,7 +143,10 @@ class LastTimeStepLayer(TapeLayer, _Wrapper):
 
 @dataclasses.dataclass(eq=False)
 class MaskZeroLayer(Chaining, _Wrapper):
-    """Masks, for the wrapped layer alone, the steps at which all features are `masking_value`."""
+    """Masks, for the wrapped layer alone, the steps at which all features are `masking_value`.
+
+    A mask that it is given holds too, and is handed on.
+    """
 
     masking_value: float = 0.0
 
@@ -156,7 +163,7 @@ class MaskZeroLayer(Chaining, _Wrapper):
         return self.layer.output_shape(input_shape)
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return None
+        return self.layer.output_mask(x, mask)
 
     def _mask(self, x: Array, mask: Array | None) -> Array:
         if self._indices():
@@ -167,11 +174,14 @@ class MaskZeroLayer(Chaining, _Wrapper):
         return own if mask is None else own & devices.moved(mask, own)
 
     def _pass(self, x: Array, training: bool, mask: Array | None) -> Result:
-        return self.layer._run(x, training, self._mask(x, mask))._replace(mask=None)
+        result = self.layer._run(x, training, self._mask(x, mask))
+        return result._replace(mask=None if mask is None else masks.fitted(self.output_mask(x, mask), result.value))
 
 
 class TimeDistributedLayer(TapeLayer, _Wrapper):
     """Applies a layer to each step, by folding time into the batch."""
+
+    _defines_masking = True
 
     def _shapes_of(self, part: Unit, inputs: Sequence[Dims]) -> Sequence[Dims]:
         return [inputs[0][1:]]

@@ -1,7 +1,7 @@
 """Every layer and vertex, each with an oracle in PyTorch, and a graph to try it in.
 
-An oracle takes the parameters `p`, the inputs and their masks, and gives the outputs; an output layer's also takes
-the labels and their weights, and gives the summed loss too.
+An oracle takes the parameters `p`, the inputs with zeros where they are masked, and their masks, and gives the outputs;
+an output layer's also takes the labels and their weights, and gives the summed loss too.
 """
 
 import math
@@ -174,7 +174,7 @@ CASES = {
     "convolution 1-D": case(
         lambda: L.Convolution1DLayer(4, 3, stride=2, padding="causal"),
         SEQUENCE,
-        lambda p, x, m: zeroed(F.conv1d(F.pad(x.mT, (2, 0)), p["W"], p["b"], 2).mT, shrunk(m, 3, 2, (2, 0))),
+        lambda p, x, m: zeroed(F.conv1d(F.pad(x.mT, (2, 0)), p["W"], p["b"], 2).mT, shrunk(m, 2, 2, (1, 0))),
         **MASKED,
     ),
     "convolution 3-D": case(
@@ -203,8 +203,11 @@ CASES = {
         IMAGE,
         lambda p, x, m: F.conv2d(depthwise(p, x, None), p["pW"], p["b"]).tanh(),
     ),
-    "max pooling": plain(
-        lambda: L.SubsamplingLayer("max", 3, stride=2, padding=1), IMAGE, lambda x: F.max_pool2d(x, 3, 2, 1), **MASKED
+    "max pooling": case(
+        lambda: L.SubsamplingLayer("max", 3, stride=2, padding=1),
+        IMAGE,
+        lambda p, x, m: torch.where(F.max_pool2d(F.pad(m, (0, 1)), 2) > 0, F.max_pool2d(x - 99 * (1 - m), 3, 2, 1), 0),
+        **MASKED,
     ),
     "average pooling": plain(
         lambda: L.SubsamplingLayer("avg", 3, stride=2, padding=1),
@@ -215,7 +218,7 @@ CASES = {
     "pooling 1-D": case(
         lambda: L.Subsampling1DLayer("avg"),
         SEQUENCE,
-        lambda p, x, m: zeroed(F.avg_pool1d(x.mT, 2).mT, shrunk(m, 2, 2)),
+        lambda p, x, m: F.avg_pool1d(x.mT, 2).mT / F.avg_pool1d(m, 2).clamp(min=0.5)[..., None],
         **MASKED,
     ),
     "pooling 3-D": plain(
@@ -454,11 +457,11 @@ CASES = {
 
 
 def random_mask(rng, shape, indices):
-    """Each example of a sequence or an image has something left."""
-    if len(shape) == 1 and not indices:
+    """Sequences and images have holes, but their first and last positions are present. test_masks.py pads them."""
+    if len(shape) == 1 and (not indices or shape == (1,)):
         return np.array([[True], [False], [True], [True]])
     mask = rng.random((N, shape[0]) if len(shape) < 3 else (N, 1, *shape[1:])) < 0.6
-    mask.reshape(N, -1)[:, 1] = True
+    mask.reshape(N, -1)[:, [0, -1]] = True
     return mask
 
 

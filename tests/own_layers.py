@@ -16,6 +16,8 @@ N = 4  # the examples in a batch
 class Offset(L.Layer):
     """Adds a parameter to each value of a batch, so its gradient is that of the next layer's input."""
 
+    _applies_mask = True  # so that hidden values, and their gradients, get through to the layer that is tested
+
     def declare(self, input_shape):
         return {"x": L.ParamSpec((N, *input_shape), 0.0)}
 
@@ -28,7 +30,12 @@ class Offset(L.Layer):
 
 
 class Dot(L.BaseOutputLayer):
-    """Its labels are the gradient of its input."""
+    """Its labels are the gradient of its input, also where that is hidden."""
+
+    _applies_mask = True
+
+    def output_mask(self, x, mask):
+        return None
 
     def losses(self, logits, labels, weights):
         return kernels.elementwise(operator.mul, logits, labels.astype(logits.dtype))

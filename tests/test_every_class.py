@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from layer_cases import CASES, Rig
+from layer_oracles import zeroed
 from own_layers import CUSTOM, N
 from support import assert_close, assert_gradient, leaves
 
@@ -71,7 +72,8 @@ def test_values_and_gradients_agree_with_pytorch(case, dtype):
     net, table = rig.net, rig.unit.param_table()
     p = dict(zip(table, leaves(*table.values()), strict=True))
     xs = [*map(torch.tensor, rig.x)] if case.indices else leaves(*rig.x)
-    given = *xs, *map(reals, rig.mask), *([reals(rig.y), reals(rig.masks["label_mask"])] if case.labels else [])
+    shown = xs if case.indices else map(zeroed, xs, map(reals, rig.mask))
+    given = *shown, *map(reals, rig.mask), *([reals(rig.y), reals(rig.masks["label_mask"])] if case.labels else [])
 
     def oracle(**mode):
         result = case.oracle(p, *given, **mode)

@@ -55,7 +55,7 @@ def test_a_mask_shrinks_with_the_windows_and_is_joined_by_vertices():
         "shown": (L.MaskLayer(), "ones"),
     }
     net = L.ComputationGraph(vertices, inputs={"x": (7, 2), "y": (7, 2)}, outputs="shown")
-    masks = np.eye(7)[[0, 2, 6]], np.eye(7)[[6, 2, 5]]
+    masks = np.arange(7) < np.array([[3], [6], [0]]), np.arange(7) >= np.array([[4], [7], [4]])
     assert net.output([X, X], mask=masks)[..., 0].tolist() == [[1, 0, 1], [1, 1, 0], [0, 0, 1]]
     assert net.output([X, X], mask={"x": masks[0]}).all()
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import numbers
 import os
 import signal
 import sys
@@ -157,15 +158,16 @@ class Ranks(Team):
         if opt is None:
             return
         params = opt.parameters()
-        states = [{k: v if k == "step" else None for k, v in opt.state.get(p, {}).items()} for p in params]
+        states = [
+            {k: v if isinstance(v, numbers.Real) else None for k, v in opt.state.get(p, {}).items()} for p in params
+        ]
         rates = [group["lr"] if isinstance(group["lr"], float | int) else None for group in opt.param_groups]
         opt.iteration, opt.epoch, states, rates = self.from_first((opt.iteration, opt.epoch, states, rates))
         for group, rate in zip(opt.param_groups, rates, strict=True):
             group["lr"] = group["lr"] if rate is None else rate
         for param, state in zip(params, states, strict=True):
-            for key in state.keys() - {"step"}:
+            for key in [key for key, number in state.items() if number is None]:  # the arrays
                 state[key] = filled_like(param.data, 0)
-            for key in sorted(state.keys() - {"step"}):
                 if self.rank == 0:
                     state[key][...] = opt.state[param][key]
                 self._broadcast(state[key])

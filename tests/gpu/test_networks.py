@@ -118,7 +118,7 @@ def test_embeddings_with_row_sparse_steps(kind, step):
     "make",
     [
         lambda: [L.LastTimeStepLayer(L.MaskZeroLayer(L.GRU(4)))],
-        lambda: [L.MaskZeroLayer(L.Convolution1DLayer(4, kernel_size=2)), L.GlobalPoolingLayer("avg")],
+        lambda: [L.MaskZeroLayer(L.BatchNormalization()), L.GlobalPoolingLayer("avg")],
         lambda: [L.MaskZeroLayer(L.GlobalPoolingLayer("max"))],
         lambda: [L.MaskZeroLayer(L.LastTimeStepLayer(L.DenseLayer(4)))],
     ],
@@ -126,6 +126,15 @@ def test_embeddings_with_row_sparse_steps(kind, step):
 def test_masks_that_are_made_on_the_gpu_stay_there(make, step):
     x = np.random.default_rng(3).standard_normal((12, 6, 5)) * (np.arange(6) <= np.arange(12)[:, None])[..., None]
     trained_alike(step, small(*make(), input_shape=(6, 5)), sgd, x, Y, mask=np.tile(np.arange(6) != 2, (12, 1)))
+
+
+@pytest.mark.parametrize("wrap", [lambda layer: layer, L.MaskZeroLayer], ids=["bare", "with a mask made on the GPU"])
+def test_windows_and_statistics_over_padded_sequences(wrap):
+    layers = L.Convolution1DLayer(4, 3, stride=2, padding="same"), L.BatchNormalization(), L.Subsampling1DLayer("avg")
+    mask = np.arange(12) <= np.arange(12)[:, None]
+    x = np.where(mask[..., None], np.random.default_rng(3).standard_normal((12, 12, 5)), np.nan)
+    net = small(*map(wrap, layers), L.GlobalPoolingLayer("avg"), input_shape=(12, 5))
+    trained_alike(training.train_on_batch, net, sgd, x, Y, mask=mask)
 
 
 def test_truncated_bptt_and_stepping():
