@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -29,10 +30,33 @@ def dtype(request):
     return np.dtype(request.param)
 
 
-@pytest.fixture(autouse=True)
-def _restore_thread_count():
+def _replace_environment(variables):
+    os.environ.clear()
+    os.environ.update(variables)
+
+
+def _shared_settings(module):
+    """A getter and a setter for each thing that outlives a test of this module."""
     import hotloop
 
-    count = hotloop.get_num_threads()
+    yield hotloop.get_num_threads, hotloop.set_num_threads
+    yield hotloop.get_conv_algorithm, hotloop.set_conv_algorithm
+    yield hotloop.get_allow_tf32, hotloop.set_allow_tf32
+    yield lambda: os.environ | {"PYTEST_CURRENT_TEST": ""}, _replace_environment  # pytest itself changes that one
+    yield hotloop.get_cache_dir, lambda _: hotloop.set_cache_dir(None)
+    if torch := sys.modules.get("torch"):
+        yield torch.get_num_threads, torch.set_num_threads
+    if generator := getattr(module, "RNG", None):
+        yield lambda: generator.bit_generator.state, lambda state: setattr(generator.bit_generator, "state", state)
+
+
+@pytest.fixture(autouse=True)
+def _same_start_for_every_test(request):
+    """Seeds PyTorch, and afterwards puts back what the test has changed, so that none depends on those before it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
+    settings = [(read, write, read()) for read, write in _shared_settings(request.module)]
     yield
-    hotloop.set_num_threads(count)
+    for read, write, before in settings:
+        if read() != before:
+            write(before)

@@ -21,6 +21,19 @@ def _signature(function):
     return re.sub(r"<[^>]*>+", "...", str(bare))
 
 
+def _members(kind):
+    """The public members that the class itself defines.
+
+    When PyTorch first makes an optimiser of a class, it puts a wrapper of the inherited `step` into that class.
+    """
+    for name, member in sorted(vars(kind).items()):
+        wraps_inherited = hasattr(member, "__wrapped__") and member.__wrapped__ is getattr(
+            super(kind, kind), name, None
+        )
+        if not name.startswith("_") and not wraps_inherited:
+            yield name, member
+
+
 def lines():
     seen = set()
     for package in (importlib.import_module(f"hotloop{end}") for end in PACKAGES):
@@ -30,13 +43,22 @@ def lines():
             for kind in value.__mro__ if inspect.isclass(value) else ():
                 if kind.__module__.startswith("hotloop") and kind not in seen:
                     seen.add(kind)
-                    for member, own in sorted(vars(kind).items()):
-                        if not member.startswith("_"):
-                            yield f"{path}.{member}{_signature(own) if inspect.isfunction(own) else ''}"
+                    for member_name, member in _members(kind):
+                        yield f"{path}.{member_name}{_signature(member) if inspect.isfunction(member) else ''}"
 
 
 def test_the_public_api_is_as_pinned():
     assert list(lines()) == PINNED.read_text().splitlines()
+
+
+def test_making_an_optimiser_for_pytorch_adds_no_member():
+    import torch
+
+    from hotloop.interop.torch import Adam
+
+    Adam([torch.zeros(1, requires_grad=True)])
+    assert "step" in vars(Adam)
+    assert "step" not in dict(_members(Adam))
 
 
 if __name__ == "__main__":

@@ -47,5 +47,3 @@ def _on_the_gpu(request, monkeypatch):
 
         orders = itertools.cycle(ORDERS)
         monkeypatch.setattr(hotloop, "set_num_threads", lambda _: setattr(gpu, "order", next(orders)))
-    yield
-    hotloop.set_allow_tf32(False)

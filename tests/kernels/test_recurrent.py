@@ -62,7 +62,9 @@ def test_each_split_of_the_work_gives_the_same_right_bits(kind, dtype, batch, st
 def test_the_splits_above_are_reached(monkeypatch):
     plans, complete = [], time_loop._complete
     monkeypatch.setattr(time_loop, "_complete", lambda f, plan, task: complete(f, plan, task) or plans.append(plan))
-    hotloop.set_num_threads(15)  # no other test has planned for this
+    for planner in "_plan_forward", "_plan_backward":  # without the plans that other tests have left
+        monkeypatch.setattr(time_loop, planner, getattr(time_loop, planner).__wrapped__)
+    hotloop.set_num_threads(15)
     for shape in (1, 3, 9, 301), (50, 3, 5, 299), (9, 45, 40, 9), (530, 3, 40, 19), (6, 23, 1900, 95):
         Problem("gru", np.random.default_rng(0), np.float64, *shape).run()
     (single, both, helped, *_), (single_back, _, waved, sliced, large) = plans[::2], plans[1::2]
