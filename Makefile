@@ -12,10 +12,12 @@ test: $(VENV)/.test
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # The CUDA kernels, emulated on the CPU and compiled for two GPUs. It needs a C compiler, and no GPU.
+# As on a machine that is lent for its GPU, the environment has the dependencies but not hotloop.
 test-cuda: $(VENV)/.test-cuda
-	$(BIN)/python tests/gpu/run.py --emulated
+	$(BIN)/python tests/borrowed_environment.py build/without-hotloop
+	build/without-hotloop/bin/python tests/gpu/run.py --emulated
 
-# A wheel with the oldest dependencies, and a git URL, each in a new environment.
+# A wheel with the oldest dependencies, a git URL, and the README's steps in a clone, each in a new environment.
 test-install: $(VENV)/.test
 	$(BIN)/pytest tests/installs.py
 

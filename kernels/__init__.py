@@ -1,31 +1,34 @@
 """Front functions: each checks its arguments, allocates its results and launches a kernel. See docs/kernels.md."""
 
-from . import math, primitives
-from .activations import ACTIVATIONS, activate, activate_backward
-from .cells import cell
-from .convolution import conv, conv_backward
-from .linear import matmul, matmul_backward
-from .losses import (
-    LOSSES,
-    huber_loss,
-    huber_loss_backward,
-    loss,
-    loss_backward,
-    softmax_cross_entropy,
-    softmax_cross_entropy_backward,
-)
-from .noise import dropout, dropout_backward
-from .normalization import batch_norm, batch_norm_backward
-from .packing import pack
-from .pointwise import elementwise, elementwise_backward, prelu, prelu_backward
-from .pooling import avg_pool, avg_pool_backward, lp_pool, lp_pool_backward, max_pool, max_pool_backward
-from .probabilities import softmax, softmax_backward
-from .resampling import upsample, upsample_backward
-from .row_normalization import layer_norm, layer_norm_backward, local_response_norm, local_response_norm_backward
-from .sequences import gru, gru_backward, lstm, lstm_backward, recurrent, recurrent_backward, rnn, rnn_backward
-from .sparse import RowSparse, embedding, embedding_backward, sparse_apply_proximal_gradient_descent
-from .transposed import conv_transpose, conv_transpose_backward
-from .updates import adam_step, apply_proximal_gradient_descent
+from . import name_clash
+
+if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
+    from . import math, primitives
+    from .activations import ACTIVATIONS, activate, activate_backward
+    from .cells import cell
+    from .convolution import conv, conv_backward
+    from .linear import matmul, matmul_backward
+    from .losses import (
+        LOSSES,
+        huber_loss,
+        huber_loss_backward,
+        loss,
+        loss_backward,
+        softmax_cross_entropy,
+        softmax_cross_entropy_backward,
+    )
+    from .noise import dropout, dropout_backward
+    from .normalization import batch_norm, batch_norm_backward
+    from .packing import pack
+    from .pointwise import elementwise, elementwise_backward, prelu, prelu_backward
+    from .pooling import avg_pool, avg_pool_backward, lp_pool, lp_pool_backward, max_pool, max_pool_backward
+    from .probabilities import softmax, softmax_backward
+    from .resampling import upsample, upsample_backward
+    from .row_normalization import layer_norm, layer_norm_backward, local_response_norm, local_response_norm_backward
+    from .sequences import gru, gru_backward, lstm, lstm_backward, recurrent, recurrent_backward, rnn, rnn_backward
+    from .sparse import RowSparse, embedding, embedding_backward, sparse_apply_proximal_gradient_descent
+    from .transposed import conv_transpose, conv_transpose_backward
+    from .updates import adam_step, apply_proximal_gradient_descent
 
 __all__ = [
     "ACTIVATIONS",

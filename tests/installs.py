@@ -1,4 +1,4 @@
-"""Installs from a wheel and from a git URL, outside the checkout. They need a package index: `make test-install`."""
+"""Installs from a wheel, from a git URL and in a copy of the clone. They need a package index: `make test-install`."""
 
 import configparser
 import os
@@ -8,26 +8,33 @@ import subprocess
 import sys
 import zipfile
 
+import borrowed_environment
 import pytest
 from support import ROOT
 
 EXTRAS = "demo", "jax", "mpi", "plot"
 
 
+def run_in(folder, program, *args):
+    env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONSAFEPATH")}
+    result = subprocess.run([program, *args], cwd=folder, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
+
+
 @pytest.fixture
 def run(tmp_path):
     """Runs a program of a new environment."""
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
+    return lambda name, *args: run_in(tmp_path, tmp_path / "env/bin" / name, *args)
 
-    def program(name, *args):
-        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        result = subprocess.run(
-            [tmp_path / "env/bin" / name, *args], cwd=tmp_path, env=env, capture_output=True, text=True
-        )
-        assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-        return result.stdout
 
-    return program
+def copy_of_the_clone(folder):
+    return shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
 
 
 def assert_the_demo_learns(run):
@@ -44,9 +51,7 @@ def floors():
 
 
 def test_a_wheel_with_the_oldest_dependencies(run, tmp_path):
-    shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
-    )
+    copy_of_the_clone(tmp_path / "source")
     run("pip", "wheel", "--no-deps", "./source")
     (wheel,) = tmp_path.glob("*.whl")
     folders = "hotloop", "interop", "kernels", "layers", "optim", "training"
@@ -62,11 +67,17 @@ def test_a_wheel_with_the_oldest_dependencies(run, tmp_path):
     assert "jax" in run("hotloop", "bench", "jax-conv", "--shape", "2,9,9,4", "--chart", "chart.png").splitlines()[-1]
     run("mpiexec", "-n", "2", tmp_path / "env/bin/python", ROOT / "examples/data_parallel.py")
     for page in "saving", "loop":
-        run(
-            "python",
-            "-c",
-            "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)),
-        )
+        run("python", "-c", code_of(f"docs/{page}.md"))
+
+
+def test_the_readmes_example_runs_in_the_clone_that_was_installed(tmp_path):
+    python, clone = borrowed_environment.create(tmp_path / "env"), copy_of_the_clone(tmp_path / "clone")
+    run_in(clone, python, "-m", "pip", "install", "--no-deps", ".")
+    example = code_of("README.md") + "print(model(torch.ones(5, 2, 64))[0].shape)"
+    for folder in clone, tmp_path:
+        assert run_in(folder, python, "-c", example).endswith("torch.Size([5, 2, 64])\n")
+    assert "vector width" in run_in(clone, python.with_name("hotloop"), "info")
+    run_in(clone, python, "-c", "from transformers import ResNetModel")  # it imports a package called kernels
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")

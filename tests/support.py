@@ -120,7 +120,8 @@ def outside_vectors(name):
 
 def run_python(code, *, check=True, env=None, **options):
     """Run `code` in a new process. A value of None in `env` removes the variable."""
-    merged = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    merged = {**os.environ, "PYTHONPATH": paths, **(env or {})}
     merged = {name: str(value) for name, value in merged.items() if value is not None}
     command = [sys.executable, "-P", "-c", textwrap.dedent(code)]
     result = subprocess.run(command, env=merged, capture_output=True, text=True, timeout=3600, **options)
