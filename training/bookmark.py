@@ -11,6 +11,7 @@ from hotloop.kernels import checks
 from hotloop.kernels.checks import Array
 
 from .hooks import Callback, overrides
+from .monitoring import Monitoring
 
 
 def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
@@ -35,6 +36,7 @@ class Bookmark:
     done: int = 0
     rows: int = 0
     sums: list[float] = dataclasses.field(default_factory=list)
+    fingerprint: int | None = None
     states: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
     callbacks = ()  # type: Sequence[Callback]
@@ -47,13 +49,20 @@ class Bookmark:
         vars(self).update(self.__getstate__(), callbacks=())
 
     def restore(self, callbacks: Sequence[Callback]) -> None:
-        for name, callback in _named(callbacks).items():
-            if name in self.states:
-                callback.load_state_dict(self.states[name])
+        """Give each callback the first unclaimed state of its class. One that monitors a key knows its own."""
+        unclaimed = dict(self.states)
+        for callback in _named(callbacks).values():
+            for name, state in unclaimed.items():
+                same_class = name.rpartition(".")[0] == type(callback).__name__
+                if same_class and (not isinstance(callback, Monitoring) or callback._owns(state)):
+                    callback.load_state_dict(unclaimed.pop(name))
+                    break
 
     def separated(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """Plain data, and the states' arrays by name."""
         header, tensors, states = self.__getstate__(), dict[str, Array](), {}
+        if self.fingerprint is None:
+            del header["fingerprint"]
         for name, state in header["states"].items():
             tensors |= {f"{name}.{k}": np.asarray(v, order="C") for k, v in state.items() if isinstance(v, np.ndarray)}
             states[name] = {key: value for key, value in state.items() if not isinstance(value, np.ndarray)}
@@ -63,10 +72,17 @@ class Bookmark:
     def joined(cls, header: Mapping[str, Any], tensors: Mapping[str, Array]) -> "Bookmark":
         """The reverse."""
         mark = cls(**header)
-        for count in mark.epoch, mark.batch, mark.iteration, mark.done, mark.rows, *mark.key:
+        for count in mark.epoch, mark.batch, mark.iteration, mark.done, mark.rows, mark.fingerprint or 0, *mark.key:
             checks.integer("each count of the training's progress", count, 0)
         mark.sums = [checks.scalar("each sum of the training's progress", total) for total in mark.sums]
         for name, array in tensors.items():
             kind, number, key = name.split(".", 2)
             mark.states[f"{kind}.{number}"][key] = array
         return mark
+
+
+def first_epoch(mark: Bookmark | None, iteration: int, initial_epoch: int | str | None) -> int:
+    """Where a run starts, given the network's bookmark and the optimiser's steps. A new optimiser has no place."""
+    if initial_epoch == "auto":
+        return mark.epoch if mark is not None and iteration else 0
+    return int(initial_epoch or 0)

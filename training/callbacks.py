@@ -3,15 +3,17 @@
 from typing import Any
 
 from .hooks import Callback, overrides
-from .monitoring import Monitoring
+from .monitoring import Monitoring, RunFacts, Standard
 from .rates import LearningRateScheduler, ReduceLROnPlateau
-from .writing import ModelCheckpoint
+from .writing import CSVLogger, ModelCheckpoint
 
 
 def _ordered(callbacks: list[Callback]) -> list[Callback]:
-    """As listed; but a checkpoint waits for the callbacks whose states it saves, best-only checkpoints among them."""
+    """As listed; but a checkpoint waits for the log, and for the callbacks whose states it saves. Best-only checkpoints
+    are among those."""
     saving = [isinstance(callback, ModelCheckpoint) for callback in callbacks]
-    end = max((i + 1 for i, c in enumerate(callbacks) if overrides(c, "state_dict") and not saving[i]), default=0)
+    awaited = [overrides(callback, "state_dict") or isinstance(callback, CSVLogger) for callback in callbacks]
+    end = max((i + 1 for i in range(len(callbacks)) if awaited[i] and not saving[i]), default=0)
     moved = [callbacks[i] for i in sorted(range(end), key=saving.__getitem__)] + callbacks[end:]
     savers = iter(sorted((c for c in moved if isinstance(c, ModelCheckpoint)), key=lambda c: not c.save_best_only))
     return [next(savers) if isinstance(callback, ModelCheckpoint) else callback for callback in moved]
@@ -26,7 +28,16 @@ def checked_callbacks(given: Any) -> list[Callback]:
     return _ordered(list(given or ()))
 
 
-def check_keys(callbacks: list[Callback], keys: list[str]) -> None:
+def check_run(callbacks: list[Callback], keys: list[str], facts: RunFacts) -> None:
+    """Let the standard callbacks refuse a run of `fit` whose epochs log these keys. They have their network by now."""
+    _check_keys(callbacks, keys)
+    for callback in callbacks:
+        if isinstance(callback, Standard):
+            callback._run = facts
+            callback._check_run()
+
+
+def _check_keys(callbacks: list[Callback], keys: list[str]) -> None:
     """Refuse a key that will never be logged. That is not known beside a callback of the user's, which may add it."""
     if any(kind is Callback or not kind.__module__.startswith(f"{__package__}.") for kind in map(type, callbacks)):
         return

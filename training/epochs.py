@@ -1,18 +1,20 @@
 """The loop over epochs."""
 
+import contextlib
 import functools
-import warnings
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from hotloop.layers.network import Network
 from hotloop.optim import Optimizer
 
 from . import interrupts
-from .bookmark import Bookmark
+from .bookmark import Bookmark, first_epoch
 from .passes import Run, Scoring
+from .progress import warn
 from .sources import Share, Source, Table
 from .step import passes
+from .streams import Stream
 from .tally import Tally
 from .update import update
 
@@ -33,6 +35,29 @@ def order_key(net: Network, opt: Optimizer, seed: int | None) -> list[int]:
     return [net._rng.bit_generator.state["state"]["inc"] if seed is None else seed, opt.iteration]
 
 
+def continues(net: Network, opt: Optimizer, initial_epoch: int | str | None, samples: int | None) -> bool:
+    """Whether a run goes on with earlier training: because it is told to, or with a used optimiser on as many rows."""
+    told = bool(net._clock[0]) if initial_epoch == "auto" else bool(initial_epoch)
+    return told or (opt.iteration > 0 and net._bookmark is not None and net._bookmark.plan[:1] == [samples])
+
+
+@contextlib.contextmanager
+def undone_if_refused(net: Network, opt: Optimizer) -> Iterator[None]:
+    """Round a run of `fit`. One that fails before its first update leaves the network and the rates as they were."""
+    attributes = {name: getattr(net, name) for name in ("history", "stop_training", "_bookmark", "_clock")}
+    random_state, clock = net._rng.bit_generator.state, (opt.iteration, opt.epoch)
+    rates = [(group, group["lr"]) for group in opt.param_groups]
+    try:
+        yield
+    except BaseException:
+        if (opt.iteration, opt.epoch) == clock:
+            vars(net).update(attributes)
+            net._rng.bit_generator.state = random_state
+            for group, rate in rates:
+                group["lr"] = rate
+        raise
+
+
 class Training(Scoring):
     mode = "train"
 
@@ -43,6 +68,7 @@ class Training(Scoring):
     def _start(self) -> None:
         """A new pass over the data."""
         self._mark.key, self._mark.done = order_key(self.run.net, self._opt, self._plan.seed), 0
+        self._mark.fingerprint = None
         self.source.start(self._plan.shuffle, self._mark.key)
 
     def _next(self) -> Share | None:
@@ -79,30 +105,45 @@ class Training(Scoring):
         assert sums is not None
         tally.add(sums, share.rows)
         mark.batch, mark.iteration, mark.done = mark.batch + 1, opt.iteration, self.source.done
+        mark.fingerprint = self.source.fingerprint if isinstance(self.source, Stream) else None
         mark.rows, mark.sums, guard.stage = tally.rows, tally.sums, interrupts.PASSING
         return sums
 
     def _resume(self) -> Bookmark | None:
         """Set the bookmark. Returns the network's own, if this run carries on from that."""
-        net, first, source = self.run.net, self._plan.initial_epoch, self.source
+        net, source = self.run.net, self.source
         found, iteration = self.run.team.from_first(net._bookmark), self._opt.iteration
+        first = first_epoch(found, iteration, self._plan.initial_epoch)
         plan = [source.samples, getattr(source, "batch_size", None), self._plan.shuffle, self.steps]
-        if first == "auto":
-            first = 0 if found is None or not iteration else found.epoch
-        self._mark = net._bookmark = Bookmark(int(first or 0), iteration=iteration, plan=plan)
-        if found is None or (found.epoch, found.iteration) != (first, iteration):
+        self._mark = net._bookmark = Bookmark(first, iteration=iteration, plan=plan)
+        # The optimiser may have taken further steps since. One that has taken fewer is another.
+        if found is None or self._plan.initial_epoch is None or found.epoch != first or found.iteration > iteration:
             return None
         if found.plan == plan:
-            vars(self._mark).update(batch=found.batch, key=found.key, done=found.done)
+            vars(self._mark).update(batch=found.batch, key=found.key, done=found.done, fingerprint=found.fingerprint)
             if len(found.sums) == len(self.tally.nothing):
                 self._mark.rows, self._mark.sums = found.rows, found.sums
         elif found.batch and self.run.team.rank == 0:
-            warnings.warn(
+            warn(
                 f"epoch {found.epoch + 1} starts again: its rows, batch_size, shuffle and steps_per_epoch were "
-                f"{found.plan}, and are now {plan}",
-                stacklevel=5,
+                f"{found.plan}, and are now {plan}"
             )
         return found
+
+    def _seek(self) -> None:
+        """Go to the bookmark's place in the data. Where an iterable does not repeat itself, its epoch starts again."""
+        mark, source = self._mark, self.source
+        if not isinstance(source, Stream):
+            source.start(self._plan.shuffle, mark.key, mark.done)
+            return
+        midway = not source.once and mark.batch not in (0, self.steps or source.steps)
+        expected = mark.fingerprint
+        if midway and expected is None:  # version 0.1 kept none; two readings show whether the order repeats
+            expected = source.seek(mark.key, mark.done)
+        if source.seek(mark.key, mark.done) != expected and midway:
+            vars(mark).update(done=mark.done - mark.batch, batch=0, rows=0, sums=[])
+            source.seek(mark.key, mark.done)
+        mark.fingerprint = source.fingerprint
 
     def _epoch(self) -> None:
         (net, team, guard, hooks), mark, plan, tally = self.run, self._mark, self._plan, self.tally
@@ -124,7 +165,7 @@ class Training(Scoring):
         self._opt.epoch += 1
         vars(mark).update(epoch=epoch + 1, batch=0, rows=0, sums=[])
         if self.steps is None:
-            mark.key, mark.done = [], 0
+            mark.key, mark.done, mark.fingerprint = [], 0, None
         hooks.fire("epoch_end", epoch, logs)
 
     def train(self) -> None:
@@ -136,7 +177,7 @@ class Training(Scoring):
                 resumed.restore(hooks.callbacks)
             mark.callbacks = hooks.callbacks
             if mark.key:
-                self.source.start(self._plan.shuffle, mark.key, mark.done)
+                self._seek()
             while not self.run.stops() and mark.epoch < self._plan.epochs:
                 self._epoch()
             hooks.fire("train_end", {})

@@ -11,14 +11,16 @@ from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
 from . import mpi, sources, streams
-from .callbacks import check_keys, checked_callbacks
+from .bookmark import first_epoch
+from .callbacks import check_run, checked_callbacks
 from .columns import is_column
-from .epochs import Plan, Training
+from .epochs import Plan, Training, continues, undone_if_refused
 from .examples import Given, Reader
 from .history import History
 from .hooks import Callback, Hooks
 from .interrupts import Guard
 from .metrics import resolve
+from .monitoring import RunFacts
 from .ordering import checked_shuffle
 from .passes import Predicting, Run, Scoring
 from .progress import Progress, checked_verbose
@@ -84,7 +86,7 @@ def _check_repeats(name: str, source: Source | None, argument: str, steps: int |
 def _options(opt: Optimizer) -> list[Any]:
     """What ranks must agree on. They take the rates from the first."""
     return [
-        {name: value for name, value in group.items() if name != "lr" and isinstance(value, numbers.Real | tuple)}
+        {name: value for name, value in opt._options(group).items() if name != "lr"}
         | {"shapes": [param.data.shape for param in group["params"]]}
         for group in opt.param_groups
     ]
@@ -163,9 +165,11 @@ def model_iteration(
         history = next((c for c in listed if type(c) is History and not c.epoch), None) or History()
         progress = Progress(mode, verbose, dict if tally is None else tally.logs)
         listed = [c for c in listed if c is not history] + [history] * training
-        if training:
-            check_keys(listed, keys)
         hooks = Hooks(listed + [progress] * (verbose > 0 and team.rank == 0), net, opt, team.rank, params)
+        if opt is not None and tally is not None:
+            modes = dict.fromkeys(tally.keys, "min") | {metric.key: metric.mode for metric in found}
+            first = first_epoch(net._bookmark, opt.iteration, initial_epoch)
+            check_run(listed, keys, RunFacts(modes, first, continues(net, opt, initial_epoch, source.samples)))
 
     team.agree(
         **{name: params[name] for name in ("batch_size", "epochs", "steps", "samples", "metrics")},
@@ -176,18 +180,20 @@ def model_iteration(
     run, stop = Run(net, team, guard, hooks), net.stop_training
     with team.running(), guard, contextlib.closing(progress):
         team.align(net, opt)
-        net.stop_training = False
         if opt is not None and tally is not None:
             validation = (
                 None if held is None else Scoring(run, held, validation_steps, "validation_steps", Tally(net, found))
             )
-            plan, net.history = Plan(epochs, initial_epoch, shuffle, team.from_first(seed), validation, due), history
+            plan = Plan(epochs, initial_epoch, shuffle, team.from_first(seed), validation, due)
             try:
-                Training(run, source, steps, tally, opt, plan).train()
+                with undone_if_refused(net, opt):
+                    net.history, net.stop_training = history, False
+                    Training(run, source, steps, tally, opt, plan).train()
             finally:
                 history.model = history.optimizer = None
             return history
         try:
+            net.stop_training = False
             if tally is None:
                 return Predicting(run, source, steps, argument).result()
             return Scoring(run, source, steps, argument, tally).result()

@@ -1,46 +1,121 @@
 """What the standard callbacks share. Under MPI all ranks run them on the same logs, and only rank 0 prints."""
 
+import functools
 import math
-import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from hotloop.kernels import checks
+from hotloop.optim.options import Check
 
 from .hooks import Callback, Logs
-from .progress import say
+from .metrics import named_mode
+from .progress import say, warn
+
+count: Check = functools.partial(checks.integer, least=0)
 
 
-class Talking(Callback):
+class RunFacts(NamedTuple):
+    """What the standard callbacks are told about a run of `fit` before it starts."""
+
+    # For each key of a training pass's logs, whether "min" or "max" is better. It is None for a user's metric.
+    modes: Mapping[str, str | None] = {}
+    first_epoch: int = 0
+    continues: bool = False  # whether it goes on with earlier training, whose best checkpoints then still count
+
+
+class Standard(Callback):
+    """A callback of this package. Its options are attributes, which are checked when set and read when needed."""
+
+    _option_checks: ClassVar[dict[str, Check]] = {}
+    _run = RunFacts()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check = self._option_checks.get(name)
+        super().__setattr__(name, value if check is None else check(name, value))
+
+    def _check_run(self) -> None:
+        """Refuse a run of `fit`. This comes before any callback's first hook, and changes no file."""
+
+
+def _checked_verbose(name: str, value: Any) -> int:
+    return checks.integer(name, int(value) if isinstance(value, bool) else value, 0)
+
+
+class Talking(Standard):
+    _option_checks: ClassVar[dict[str, Check]] = {"verbose": _checked_verbose}
+
     def __init__(self, verbose: int) -> None:
-        self.verbose = checks.integer("verbose", int(verbose) if isinstance(verbose, bool) else verbose, 0)
+        self.verbose = verbose
 
     def _say(self, epoch: int, text: str) -> None:
         if self.verbose and self.rank == 0:
             say(f"epoch {epoch + 1}: {text}")
 
 
-class Monitoring(Talking):
-    """`mode="auto"` takes more to be better if the monitored key has "acc" in it."""
+def _checked_key(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a key of the logs, got {value!r}")
+    return value
 
+
+class Monitoring(Talking):
+    """Keeps the best value of a key of the logs. `mode="auto"` serves for the losses and the built-in metrics."""
+
+    _option_checks: ClassVar[dict[str, Check]] = Talking._option_checks | {
+        "monitor": _checked_key,
+        "mode": lambda name, value: checks.choice(name, value, ("auto", "min", "max")),
+        "min_delta": lambda name, value: abs(checks.number(name, value)),
+    }
     _kept: tuple[str, ...] = ("best",)  # the attributes that are its state
 
     def __init__(self, monitor: str, mode: str, min_delta: float, verbose: int) -> None:
         super().__init__(verbose)
-        if not isinstance(monitor, str):
-            raise TypeError(f"monitor must be a key of the logs, got {monitor!r}")
-        self.monitor, self.mode = monitor, checks.choice("mode", mode, ("auto", "min", "max"))
-        self.min_delta = abs(checks.number("min_delta", min_delta))
-        self._sign = -1 if mode == "max" or (mode == "auto" and "acc" in monitor) else 1
-        self.best = self._sign * math.inf
+        self.monitor, self.mode, self.min_delta = monitor, mode, min_delta
+        self._reset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The best value so far says nothing about another key or another direction."""
+        if name not in ("monitor", "mode") or "best" not in vars(self):
+            return super().__setattr__(name, value)
+        before = self.monitor, self._direction()
+        super().__setattr__(name, value)
+        if (self.monitor, self._direction()) != before:
+            self._reset()
+
+    def _reset(self) -> None:
+        """Forget all epochs so far."""
+        self.best = -math.inf if self._direction() == "max" else math.inf
+
+    def _direction(self) -> str | None:
+        """Whether "min" or "max" is better, or None if that is not known."""
+        if self.mode != "auto":
+            return self.mode
+        for key in self.monitor, self.monitor.removeprefix("val_"):
+            if key in self._run.modes:
+                return self._run.modes[key]
+        name = self.monitor.removeprefix("val_").removeprefix("weighted_")  # a callback may log one of our keys
+        return "min" if name == "loss" else named_mode(name)
+
+    def _sign(self) -> int:
+        """The factor that makes less better."""
+        if (direction := self._direction()) is None:
+            raise ValueError(
+                f"{type(self).__name__}'s mode must be 'min' or 'max' to monitor {self.monitor!r}, got 'auto', which "
+                "knows the direction of the losses and the built-in metrics only"
+            )
+        return -1 if direction == "max" else 1
+
+    def _check_run(self) -> None:
+        if self._needs()["monitor"]:
+            self._sign()
 
     def _value(self, logs: Logs) -> float | None:
         """An epoch in which validation was not due is passed over in silence."""
         if self.monitor in logs:
             return float(logs[self.monitor])
         if self.monitor not in self.params["metrics"] and self.rank == 0:
-            warnings.warn(
-                f"{type(self).__name__} monitors {self.monitor!r}, but the logs have only {[*logs]}", stacklevel=6
-            )
+            warn(f"{type(self).__name__} monitors {self.monitor!r}, but the logs have only {[*logs]}")
         return None
 
     def _needs(self) -> dict[str, list[str]]:
@@ -48,11 +123,21 @@ class Monitoring(Talking):
         return {"monitor": [self.monitor]}
 
     def _beats(self, value: float, other: float) -> bool:
-        return self._sign * value < self._sign * other - self.min_delta
+        """An infinite `other`, of either sign, stands for no value so far."""
+        sign = self._sign()
+        return sign * value < (math.inf if math.isinf(other) else sign * other - self.min_delta)
+
+    def _identity(self) -> dict[str, Any]:
+        """What tells its saved state from those of other callbacks of its class."""
+        return {"monitor": self.monitor, "mode": self._direction()}
+
+    def _owns(self, state: Mapping[str, Any]) -> bool:
+        """States from version 0.1 have only the monitor to tell by."""
+        return all(state.get(name, value) == value for name, value in self._identity().items())
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("monitor", *self._kept)}
+        return self._identity() | {name: getattr(self, name) for name in self._kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["monitor"] == self.monitor:
+        if self._owns(state):
             vars(self).update({name: state[name] for name in self._kept})

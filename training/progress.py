@@ -3,6 +3,7 @@
 import numbers
 import sys
 import time
+import warnings
 from typing import Any
 
 from .hooks import Callback, Logs
@@ -27,6 +28,14 @@ def say(text: str) -> None:
 
     tqdm.write(text, file=sys.stdout)
     sys.stdout.flush()
+
+
+def warn(text: str) -> None:
+    """Give a warning that points at the user's call, however deep in this package it arises."""
+    level = 2
+    while sys._getframe(level - 1).f_globals.get("__package__") == __package__:
+        level += 1
+    warnings.warn(text, stacklevel=level)
 
 
 class Progress(Callback):

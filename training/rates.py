@@ -3,14 +3,15 @@
 import inspect
 import math
 import numbers
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 from hotloop.kernels import checks
+from hotloop.optim.options import Check, non_negative
 from hotloop.optim.schedules import Schedule
 
 from .hooks import Callback, Logs
-from .monitoring import Monitoring, Talking
+from .monitoring import Monitoring, Talking, count
 
 
 def _rate_groups(callback: Callback) -> list[dict[str, Any]]:
@@ -20,29 +21,48 @@ def _rate_groups(callback: Callback) -> list[dict[str, Any]]:
     return groups
 
 
+def _checked_schedule(name: str, value: Any) -> Callable[..., float]:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function of the epoch, and perhaps the rate; got {value!r}")
+    return value
+
+
 class LearningRateScheduler(Talking):
     """Before each epoch, which counts from 0, sets lr to `schedule(epoch, lr)` or `schedule(epoch)`, and logs it.
 
-    That is the first group's rate. The other groups keep their ratios to it.
+    That is the first group's rate. The other groups keep their ratios to it. A group that is added, or whose rate is
+    changed while the first group's stays, gets its ratio from that.
     """
+
+    _option_checks: ClassVar[dict[str, Check]] = Talking._option_checks | {"schedule": _checked_schedule}
+    _rates: Sequence[float] = ()  # of the groups, as it has last set them
 
     def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
         super().__init__(verbose)
-        if not callable(schedule):
-            raise TypeError(f"schedule must be a function of the epoch, and perhaps the rate; got {schedule!r}")
         self.schedule = schedule
         self._ratios: list[float] = []
         self._set_for = -1  # the epoch, which may be begun again when a run is resumed
 
+    def _check_run(self) -> None:
+        _rate_groups(self)
+
     def on_train_begin(self, logs: Logs) -> None:
-        rates = [group["lr"] for group in _rate_groups(self)]
-        self._ratios, self._set_for = [rate / rates[0] if rates[0] else 1.0 for rate in rates], -1
+        self._ratios, self._rates, self._set_for = [], (), -1
+        self._update_ratios([group["lr"] for group in _rate_groups(self)])
+
+    def _update_ratios(self, rates: list[float]) -> None:
+        ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+        first_stayed = bool(self._rates) and rates[0] == self._rates[0] != 0
+        for index, ratio in enumerate(self._ratios[: len(rates)]):
+            if not (first_stayed and rates[index] != self._rates[index]):
+                ratios[index] = ratio
+        self._ratios = ratios
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ratios": self._ratios, "set_for": self._set_for}
+        return {"ratios": self._ratios, "rates": self._rates, "set_for": self._set_for}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._ratios, self._set_for = state["ratios"], state["set_for"]
+        self._ratios, self._rates, self._set_for = state["ratios"], state.get("rates", ()), state["set_for"]
 
     def _rate(self, epoch: int, lr: float) -> Any:
         if isinstance(self.schedule, Schedule):
@@ -60,9 +80,10 @@ class LearningRateScheduler(Talking):
         rate = self._rate(epoch, groups[0]["lr"])
         if isinstance(rate, bool) or not isinstance(rate, numbers.Real) or not 0 <= float(rate) < math.inf:
             raise ValueError(f"schedule must give a rate that is a number and not negative, got {rate!r}")
-        for group, ratio in zip(groups, self._ratios, strict=False):
-            group["lr"] = float(rate) * ratio
-        self._set_for = epoch
+        self._update_ratios([group["lr"] for group in groups])
+        self._rates, self._set_for = [float(rate) * ratio for ratio in self._ratios], epoch
+        for group, scaled in zip(groups, self._rates, strict=True):
+            group["lr"] = scaled
         self._say(epoch, f"lr is {float(rate):.4g}")
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
@@ -75,6 +96,12 @@ class ReduceLROnPlateau(Monitoring):
     Then it rests for `cooldown` epochs, of which the last counts as waiting. It logs the rate that an epoch has used.
     """
 
+    _option_checks: ClassVar[dict[str, Check]] = Monitoring._option_checks | {
+        "factor": lambda name, value: checks.number(name, value, 0, 1),
+        "min_lr": non_negative,
+        "patience": count,
+        "cooldown": count,
+    }
     _kept = "best", "wait", "cooldown_counter"
 
     def __init__(
@@ -82,13 +109,18 @@ class ReduceLROnPlateau(Monitoring):
         min_delta: float = 1e-4, cooldown: int = 0, min_lr: float = 0,
     ) -> None:  # fmt: skip
         super().__init__(monitor, mode, min_delta, verbose)
-        self.factor, self.min_lr = checks.number("factor", factor, 0, 1), checks.number("min_lr", min_lr, 0)
-        self.patience, self.cooldown = checks.integer("patience", patience, 0), checks.integer("cooldown", cooldown, 0)
+        self.factor, self.min_lr, self.patience, self.cooldown = factor, min_lr, patience, cooldown
+
+    def _reset(self) -> None:
+        super()._reset()
         self.wait = self.cooldown_counter = 0
 
-    def on_train_begin(self, logs: Logs) -> None:
+    def _check_run(self) -> None:
         _rate_groups(self)
-        self.best, self.wait, self.cooldown_counter = self._sign * math.inf, 0, 0
+        super()._check_run()
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._reset()
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         groups = _rate_groups(self)

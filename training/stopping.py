@@ -1,14 +1,16 @@
 """The callbacks that end training."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from hotloop.kernels import checks, devices
+from hotloop.optim import files
+from hotloop.optim.options import Check
 
 from .hooks import Callback, Logs
-from .monitoring import Monitoring
+from .monitoring import Monitoring, count
 from .progress import say
 
 
@@ -16,8 +18,14 @@ class EarlyStopping(Monitoring):
     """Stops after `patience` epochs in a row, and at least one, that beat neither the best so far nor a `baseline`.
 
     `restore_best_weights` puts the best epoch's parameters back when training ends, for whatever reason it does.
+    An epoch that leaves parameters which are not finite is never the best.
     """
 
+    _option_checks: ClassVar[dict[str, Check]] = Monitoring._option_checks | {
+        "patience": count,
+        "baseline": lambda name, value: None if value is None else checks.number(name, value),
+        "restore_best_weights": checks.flag,
+    }
     _kept = "best", "best_epoch", "wait", "best_weights", "stopped_epoch"
 
     def __init__(
@@ -25,15 +33,16 @@ class EarlyStopping(Monitoring):
         baseline: float | None = None, restore_best_weights: bool = False,
     ) -> None:  # fmt: skip
         super().__init__(monitor, mode, min_delta, verbose)
-        self.patience = checks.integer("patience", patience, 0)
-        self.baseline = None if baseline is None else checks.number("baseline", baseline)
-        self.restore_best_weights = checks.flag("restore_best_weights", restore_best_weights)
-        self._reset()
+        self.patience, self.baseline, self.restore_best_weights = patience, baseline, restore_best_weights
 
     def _reset(self) -> None:
-        self.best, self.wait, self.stopped_epoch = self._sign * math.inf, 0, 0
+        super()._reset()
+        self.wait = self.stopped_epoch = 0
         self.best_epoch: int | None = None
         self.best_weights: Any = None
+
+    def _identity(self) -> dict[str, Any]:
+        return super()._identity() | {"restore_best_weights": self.restore_best_weights}
 
     def _weights(self) -> Any:
         return np.array(devices.to_host(self.model.params()))
@@ -44,7 +53,7 @@ class EarlyStopping(Monitoring):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         if self.restore_best_weights and self.best_epoch is not None and self.best_weights is None:
-            self.best_weights = self._weights()  # they were put back when the last run ended
+            self.best_weights = self._weights()  # version 0.1 dropped them once it had put them back
         if self.stopped_epoch and self.wait >= max(self.patience, 1):
             self.model.stop_training = True
 
@@ -52,7 +61,7 @@ class EarlyStopping(Monitoring):
         if (value := self._value(logs)) is None:
             return
         first, self.wait = self.best_epoch is None and self.wait == 0, self.wait + 1
-        if self._beats(value, self.best):
+        if self._beats(value, self.best) and not files.divergence([self.model.params()]):
             self.best, self.best_epoch = value, epoch
             self.best_weights = self._weights() if self.restore_best_weights else None
             if self.baseline is None or self._beats(value, self.baseline):
@@ -64,7 +73,7 @@ class EarlyStopping(Monitoring):
     def on_train_end(self, logs: Logs) -> None:
         if self.restore_best_weights and self.best_weights is not None and self.best_epoch is not None:
             params = self.model.params()
-            params[...], self.best_weights = devices.moved(self.best_weights, params), None
+            params[...] = devices.moved(self.best_weights, params)
             self._say(self.best_epoch, "these weights were the best, and have been restored")
 
 

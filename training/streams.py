@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
-import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
+from hotloop.kernels import devices
 from hotloop.layers.batches import Batch
 
 from . import columns
 from .examples import Columns, Given, Reader, mapped
 from .sources import Share, Source, Table, is_stream
 from .team import Team
+
+_FOLDED_WORDS = 509  # a prime, so that the rows of a batch fall on different places
+_SAMPLED = 4096  # elements of an array on a GPU
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +35,28 @@ class OwnBatches:
 
 
 def _checksum(batch: Batch) -> int:
-    return sum(zlib.crc32(np.ascontiguousarray(array).data) for array in batch.inputs)
+    """A number that tells batches apart by their inputs and labels, for little more than the time to read them.
+
+    A CRC of all bytes would slow a small network down, so blocks of words are first added up. Of an array on a GPU,
+    only a sample is fetched.
+    """
+    checksum = 0
+    for array in (*batch.inputs, *batch.labels):
+        if array is None:
+            continue
+        if devices.on_gpu(array):
+            array = devices.to_host(array.reshape(-1)[:: array.size // _SAMPLED | 1])
+        content = array.ravel("K").view(np.uint8)
+        if whole := content.size - content.size % (8 * _FOLDED_WORDS):
+            checksum = zlib.crc32(content[:whole].view(np.uint64).reshape(-1, _FOLDED_WORDS).sum(0).data, checksum)
+        checksum = zlib.crc32(content[whole:].data, checksum)
+    return checksum
 
 
 class Stream(Source):
     """An iterable of batches, each of which is checked as it comes."""
+
+    fingerprint: int | None = None  # of the batches that are done, in a pass that may have to be resumed
 
     def __init__(self, reader: Reader, batches: Any, team: Team) -> None:
         self._reader, self._team, self._own = reader, team, isinstance(batches, OwnBatches)
@@ -67,12 +87,17 @@ class Stream(Source):
         return None
 
     def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None:
-        """An iterator carries on from where it is."""
+        """An iterator carries on from where it is. Only a training pass has a `key`, and keeps a fingerprint."""
         if not self._ahead:
             self._items = iter(self._batches)
-        if done and not self.once:
-            self._items, self._ahead = itertools.islice(self._items, done - len(self._ahead), None), []
-        self.done = done
+        self.done, self.fingerprint = done, 0 if key and not self.once else None
+
+    def seek(self, key: Sequence[int], done: int) -> int | None:
+        """Start a pass, and read its first `done` batches for their fingerprint. An iterator stays where it is."""
+        self.start(key=key, done=done if self.once else 0)
+        while self.done < done and self.next() is not None:
+            pass
+        return self.fingerprint
 
     def next(self) -> Share | None:
         found = self._ahead.pop() if self._ahead else self._fetch()
@@ -81,9 +106,14 @@ class Stream(Source):
         if not any(counts):
             return None
         self.done += 1
+        checksums: list[int] = []
+        if self.fingerprint is not None or (len(counts) > 1 and not self._own):
+            checksums = self._team.gathered_counts(0 if batch is None else _checksum(batch))
+        if self.fingerprint is not None:
+            self.fingerprint = zlib.crc32(repr(checksums if self._own else checksums[0]).encode(), self.fingerprint)
         if self._own or len(counts) == 1:
             return Share(batch, sum(counts[: self._team.rank]), sum(counts))
-        if batch is None or len(set(counts)) > 1 or len(set(self._team.gathered_counts(_checksum(batch)))) > 1:
+        if batch is None or len(set(counts)) > 1 or len(set(checksums)) > 1:
             raise ValueError(
                 f"{self._reader.owner}x must give all ranks the same batches, got different ones, of {counts} rows: "
                 "seed its shuffling alike on all, or wrap each rank's own in training.OwnBatches"

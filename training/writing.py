@@ -1,19 +1,28 @@
-"""The callbacks that write files. Under MPI only rank 0 does."""
+"""The callbacks that write files. Under MPI only rank 0 does. No file is touched before a step has been taken."""
 
+import contextlib
 import csv
+import itertools
+import math
+import numbers
 import os
+import shutil
 import string
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from hotloop.kernels import checks
-from hotloop.optim.options import checked_path
+from hotloop.optim import files
+from hotloop.optim.options import Check, checked_path
+from hotloop.optim.replacing import replacing
 
-from .hooks import Callback, Logs
-from .monitoring import Monitoring
-from .saving import contents, save
+from . import saving
+from .hooks import Logs
+from .monitoring import Monitoring, Standard
+from .progress import warn
 
 
 def _check_writable(name: str, path: Path) -> None:
@@ -22,13 +31,51 @@ def _check_writable(name: str, path: Path) -> None:
         raise ValueError(f"{name} must name a file that can be written, got {path}")
 
 
+def _logged_fields(pattern: str) -> set[str]:
+    """The keys of the logs that a path is formatted with."""
+    return {field for _, field, _, _ in string.Formatter().parse(pattern) if field is not None} - {"epoch", "batch"}
+
+
+def _checked_pattern(name: str, value: Any) -> str:
+    pattern = checked_path(name, value)
+    try:
+        pattern.format_map(dict.fromkeys(_logged_fields(pattern), 0.0) | {"epoch": 1, "batch": 1, "size": 1})
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        raise ValueError(f"{name} must be a format for the logs' numbers, got {pattern!r}: {error}") from None
+    return pattern
+
+
+def _checked_frequency(name: str, value: Any) -> int | str:
+    return checks.choice(name, value, ["epoch"]) if isinstance(value, str) else checks.integer(name, value, 1)
+
+
+def _stored_values(path: Path, key: str) -> list[float]:
+    """The value that a model file's logs have for the key. A file without logs has the best values that the checkpoints
+    of its run had seen, if it was saved with the optimiser. A file that cannot be read has none."""
+    with contextlib.suppress(ValueError), files.blamed(path):
+        header = saving.read_header(path)
+        if key in (logs := header.get("logs") or {}):
+            return [float(logs[key])]
+        states = (header.get("training") or {}).get("states", {}).values()
+        values = [float(state["best"]) for state in states if "_batches" in state and state.get("monitor") == key]
+        return list(filter(math.isfinite, values))
+    return []
+
+
 class ModelCheckpoint(Monitoring):
     """Calls `hotloop.save` after each epoch, or after every `save_freq` batches, counted across epochs.
 
     `filepath` is formatted with `epoch` and `batch`, both from 1, and the logs. `save_weights_only` leaves out the
-    optimiser. With `save_best_only`, the best value lasts from one `fit` to the next.
+    optimiser. With `save_best_only`, the best value lasts from one `fit` to the next, and a run that continues earlier
+    training must also beat the value that is recorded in the file. A model that has diverged is not saved.
     """
 
+    _option_checks: ClassVar[dict[str, Check]] = Monitoring._option_checks | {
+        "filepath": _checked_pattern,
+        "save_best_only": checks.flag,
+        "save_weights_only": checks.flag,
+        "save_freq": _checked_frequency,
+    }
     _kept = "best", "_batches"
 
     def __init__(
@@ -38,34 +85,33 @@ class ModelCheckpoint(Monitoring):
     ) -> None:  # fmt: skip
         super().__init__(monitor, mode, 0, verbose)
         self.filepath = checked_path("filepath", filepath)
-        self.save_best_only = checks.flag("save_best_only", save_best_only)
-        self.save_weights_only = checks.flag("save_weights_only", save_weights_only)
-        by_epoch = isinstance(save_freq, str)
-        self.save_freq = (
-            checks.choice("save_freq", save_freq, ["epoch"]) if by_epoch else checks.integer("save_freq", save_freq, 1)
-        )
-        fields = (field for _, field, _, _ in string.Formatter().parse(self.filepath) if field is not None)
-        self._fields = set(fields) - {"epoch", "batch"}
+        self.save_best_only, self.save_weights_only, self.save_freq = save_best_only, save_weights_only, save_freq
         self._batches = self._epoch = self._batch = 0
-        try:
-            self.filepath.format_map(dict.fromkeys(self._fields, 0.0) | {"epoch": 1, "batch": 1, "size": 1})
-        except (ValueError, LookupError, AttributeError, TypeError) as error:
-            raise ValueError(
-                f"filepath must be a format for the logs' numbers, got {self.filepath!r}: {error}"
-            ) from None
 
     def _needs(self) -> dict[str, list[str]]:
-        return {"filepath": sorted(self._fields), "monitor": [self.monitor] * self.save_best_only}
+        return {"filepath": sorted(_logged_fields(self.filepath)), "monitor": [self.monitor] * self.save_best_only}
 
-    def on_train_begin(self, logs: Logs) -> None:
+    def _identity(self) -> dict[str, Any]:
+        """The folder is left out, so that a run can be moved."""
+        return super()._identity() | {"file": Path(self.filepath).name}
+
+    def _saved_optimizer(self) -> Any:
+        return None if self.save_weights_only else self.optimizer
+
+    def _check_run(self) -> None:
         """Refuses now what would fail when the first file is due. Another callback may add keys, but no "val_" ones."""
         known = [key for key in self.params["metrics"] if self.save_freq == "epoch" or not key.startswith("val_")]
         for name, keys in self._needs().items():
             if odd := [key for key in keys if key not in known and (key.startswith("val_") or not key.isidentifier())]:
                 raise ValueError(f"{name} must use keys that are logged when it saves, such as {known}; got {odd[0]!r}")
+        super()._check_run()
         if self.rank == 0:
             _check_writable("filepath", Path(self.filepath))
-            contents(self.model, None if self.save_weights_only else self.optimizer)
+            saving.contents(self.model, self._saved_optimizer())
+
+    def on_train_begin(self, logs: Logs) -> None:
+        if math.isinf(self.best):
+            self._reset()  # the direction may not have been known before
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
         self._epoch = epoch
@@ -81,77 +127,125 @@ class ModelCheckpoint(Monitoring):
             self._batches = 0
             self._save(logs)
 
+    def _divergence(self, logs: Logs) -> str | None:
+        """Why the model is not worth a file, if that is so. A loss can overflow while the parameters are finite."""
+        opt = self._saved_optimizer()
+        states = [] if opt is None else [value for state in opt.state.values() for value in state.values()]
+        reason = files.divergence([self.model.params()], [value for value in states if hasattr(value, "shape")])
+        return reason or (None if math.isfinite(logs.get("loss", 0)) else f"the loss is {logs['loss']}")
+
+    def _defends(self, path: Path, value: float) -> bool:
+        """Whether the file that earlier training has left is at least as good. Its value then becomes the best."""
+        if not (self._run.continues and path.is_file()):
+            return False
+        stored = _stored_values(path, self.monitor)
+        if unbeaten := [other for other in stored if math.isfinite(other) and not self._beats(value, other)]:
+            self.best = unbeaten[0]
+        elif not stored and math.isinf(self.best):
+            names = (path.with_stem(f"{path.stem}.previous-{number}") for number in itertools.count(1))
+            copy = shutil.copy2(path, next(name for name in names if not name.exists()))
+            warn(f"{path} does not record its {self.monitor} and may be the better model, so it is kept as {copy}")
+        return bool(unbeaten)
+
     def _save(self, logs: Logs) -> None:
-        if absent := sorted(self._fields - set(logs)):
+        if absent := sorted(_logged_fields(self.filepath) - set(logs)):
             if set(absent) <= set(self.params["metrics"]):
                 return  # validation was not due
             raise KeyError(f"filepath must use keys of the logs, which are {[*logs]}; got {absent[0]!r}")
-        if self.save_best_only:
-            if (value := self._value(logs)) is None or not self._beats(value, self.best):
+        value = self._value(logs) if self.save_best_only else None
+        if self.save_best_only and (value is None or not self._beats(value, self.best)):
+            return
+        path = Path(self.filepath.format_map(logs | {"epoch": self._epoch + 1, "batch": self._batch}))
+        if reason := self._divergence(logs):
+            if self.rank == 0:
+                warn(f"epoch {self._epoch + 1}: {path} is not written, because {reason}")
+            return
+        figures = {key: float(figure) for key, figure in logs.items() if isinstance(figure, numbers.Real)}
+        if value is not None:
+            if self.rank == 0 and self._defends(path, value):
                 return
-            self.best = value
+            self.best = figures[self.monitor] = value
         if self.rank == 0:
-            path = Path(self.filepath.format_map(logs | {"epoch": self._epoch + 1, "batch": self._batch}))
             path.parent.mkdir(parents=True, exist_ok=True)
-            save(path, self.model, None if self.save_weights_only else self.optimizer)
+            saving.write(path, self.model, self._saved_optimizer(), figures)
             self._say(self._epoch, f"saved {path}")
 
 
-class CSVLogger(Callback):
+def _checked_separator(name: str, value: Any) -> str:
+    if not isinstance(value, str) or len(value) != 1:
+        raise ValueError(f"{name} must be one character, got {value!r}")
+    return value
+
+
+class CSVLogger(Standard):
     """Writes a row after each epoch: its number from 0, and the logs by sorted key. An absent value is "NA".
 
     A key that first comes in a later epoch gets a new column, and with `append` so does one that the file lacks.
+    Without `append`, a run's first row replaces the file's rows of that epoch and of later ones.
     """
 
+    _option_checks: ClassVar[dict[str, Check]] = {
+        "filename": checked_path,
+        "separator": _checked_separator,
+        "append": checks.flag,
+    }
+    _begun: tuple[str, str] | None = None  # the file that this run has written to, and its separator
+
     def __init__(self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False) -> None:
-        if not isinstance(separator, str) or len(separator) != 1:
-            raise ValueError(f"separator must be one character, got {separator!r}")
-        self.filename, self.separator = checked_path("filename", filename), separator
-        self.append = checks.flag("append", append)
+        self.filename, self.separator, self.append = checked_path("filename", filename), separator, append
         self._columns: list[str] = []
-        self._earlier, self._written = b"", 0  # what the file held, and this run's rows
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"written": self._written}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A run that is resumed keeps its rows so far."""
-        self._written = state["written"]
-        if self.rank == 0 and self._earlier.startswith(b"epoch"):
-            Path(self.filename).write_bytes(self._earlier)
-            self._write("w", self._rows()[: self._written])
-
-    def _rows(self) -> list[dict[str, Any]]:
+    def _read(self) -> tuple[list[str], list[list[Any]]]:
+        """The columns and the rows of the log that is there."""
+        if not Path(self.filename).is_file():
+            return [], []
         with open(self.filename, newline="", encoding="utf-8-sig") as file:
-            reader = csv.DictReader(file, delimiter=self.separator)
-            self._columns = list(reader.fieldnames or ())
-            return list(reader)
+            columns, *rows = [row for row in csv.reader(file, delimiter=self.separator) if row] or [[]]
+        if columns and "epoch" not in columns:
+            raise ValueError(f"filename must be a log with this separator to be appended to, got {columns}")
+        return columns, rows
 
-    def _write(self, mode: str, rows: list[dict[str, Any]]) -> None:
-        with open(self.filename, mode, newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self._columns, "NA", delimiter=self.separator)
-            if mode == "w":
-                writer.writeheader()
-            writer.writerows(rows)
+    def _write(self, path: str | Path, mode: str, rows: Sequence[list[Any]]) -> None:
+        with open(path, mode, newline="", encoding="utf-8") as file:
+            padded = (row + ["NA"] * (len(self._columns) - len(row)) for row in rows)
+            csv.writer(file, delimiter=self.separator).writerows(padded)
 
-    def on_train_begin(self, logs: Logs) -> None:
+    def _rewrite(self, columns: list[str], rows: list[list[Any]]) -> None:
+        """Start the file with these columns and rows, in a way that cannot lose the rows."""
+        self._columns = columns
+        Path(self.filename).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self.filename) if rows else contextlib.nullcontext(self.filename) as path:
+            self._write(path, "w", [columns, *rows])
+
+    def _begin(self, epoch: int) -> None:
+        """Take the file over, with the rows that are to stay before this epoch's."""
+        self._columns, rows = self._read() if self.append or epoch else ([], [])
+        if rows and not self.append:
+            at = self._columns.index("epoch")
+            kept = [row for row in rows if len(row) > at and row[at].isdecimal() and int(row[at]) < epoch]
+            if len(kept) < len(rows):
+                self._rewrite(self._columns, kept)
+        self._begun = self.filename, self.separator
+
+    def _check_run(self) -> None:
         if self.rank == 0:
             _check_writable("filename", path := Path(self.filename))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._earlier, self._written = path.read_bytes() if path.is_file() and not self.append else b"", 0
-            path.open("a" if self.append else "w").close()
-            self._rows()
-            if self._columns and "epoch" not in self._columns:
-                raise ValueError(f"filename must be a log with this separator to be appended to, got {self._columns}")
+            if path.exists() and not os.access(path, os.W_OK):
+                raise PermissionError(f"filename must name a file that can be written, got {path}")
+            if self.append or self._run.first_epoch:
+                self._read()
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._begun = None
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         if self.rank:
             return
+        if self._begun != (self.filename, self.separator):
+            self._begin(epoch)
         row = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in logs.items()}
-        row["epoch"], self._written = epoch, self._written + 1
-        if new := sorted({*row, *self.params["metrics"]} - {"epoch", *self._columns}):
-            earlier = self._rows()
-            self._columns = [*(self._columns or ["epoch"]), *new]
-            self._write("w", [*earlier, row])
-        else:
-            self._write("a", [row])
+        row["epoch"] = epoch
+        new = sorted({*row, *self.params["metrics"]} - {"epoch", *self._columns})
+        if new or not self._columns:
+            self._rewrite([*(self._columns or ["epoch"]), *new], self._read()[1] if self._columns else [])
+        self._write(self.filename, "a", [[row.get(column, "NA") for column in self._columns]])
