@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from loops import Log
 
 import hotloop
 from hotloop import layers as L
@@ -16,6 +15,13 @@ def test_ranks_agree_on_whether_their_batches_repeat(tmp_path):
     command = [Path(sys.executable).with_name("mpiexec"), "-n", "2", sys.executable, __file__]
     job = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
     assert job.returncode == 0, job.stderr
+
+
+class Counting(training.Callback):
+    steps = 0
+
+    def on_train_batch_end(self, batch, logs):
+        self.steps += 1
 
 
 def model():
@@ -29,8 +35,8 @@ def resume_on_each_rank(comm):
         return net.params()
 
     def resume(batches):
-        params = fit(*(hotloop.load("2-3") if comm.rank == 0 else model()), batches, log := Log())
-        return params, len(log.named("train_batch_end"))
+        params = fit(*(hotloop.load("2-3") if comm.rank == 0 else model()), batches, counter := Counting())
+        return params, counter.steps
 
     shared = [(rows, rows[:, 0]) for rows in np.random.default_rng(0).standard_normal((5, 4, 3))]
     mine = [(x + comm.rank, y) for x, y in shared]
