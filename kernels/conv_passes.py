@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, conv_products, cuda, devices, geometry, packing, shortcuts, winograd
+from . import checks, conv_products, cuda, devices, geometry, layout, packing, shortcuts, winograd
 from .activations import forward_address
 from .checks import Array, DType, Shape
 from .cpu import (
@@ -18,11 +18,13 @@ from .cpu import (
     lanewise_weights,
     winograd_data,
     winograd_plan,
+    winograd_screening,
     winograd_weights,
 )
 from .cpu.activation import Activation
 from .cpu.builtin import ANY_DTYPE
 from .cpu.conv_plan import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
+from .cpu.integers import ceil_div
 from .cpu.launcher import Kernel, Schedule
 from .cpu.product import tile_product
 from .cpu.thin_product import thin_product
@@ -105,6 +107,28 @@ class _Launch(NamedTuple):
     arguments: tuple[Any, ...]  # those before the arrays
     form: Hashable  # of the packed weights, or None if there are none to keep
 
+    def run(self, dtype: DType, snapshot: Packed | None, *arrays: Any) -> None:
+        """Launch a kernel whose phase 0 works on the weights."""
+        kernel, schedule, arguments, form = self
+        packing.launch(
+            kernel, dtype, schedule, snapshot if form else None, form, schedule.shared_bytes, *arguments, *arrays
+        )
+
+
+class _Guarded(NamedTuple):
+    """Winograd's forward pass or data gradient. Its three launches share a selection map of `map_bytes`."""
+
+    screening: _Launch
+    tiles: _Launch
+    direct: _Launch
+    map_bytes: int
+
+
+def _direct_launch(plan: conv_plan.Plan, g: Geometry, dtype: DType) -> _Launch:
+    kernel = conv_weights.weight_gradient if plan.kind == BACKWARD_WEIGHTS else conv_data.convolve
+    form = plan.kind, g.groups, *((axis.stride, axis.dilation) for axis in g.axes if plan.kind == BACKWARD_DATA)
+    return _Launch(kernel, plan.schedule, (plan, (thin_product if plan.thin else tile_product).address(dtype)), form)
+
 
 def _winograd_launch(plan: winograd_plan.Plan, dtype: DType) -> _Launch:
     kind, v = plan.direct.kind, plan.direct.window
@@ -120,7 +144,9 @@ def _winograd_launch(plan: winograd_plan.Plan, dtype: DType) -> _Launch:
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepare(kind: int, g: Geometry, dtype: DType, source: Shape, dest: Shape, w: Shape, add: bool) -> _Launch:
+def _prepare(
+    kind: int, g: Geometry, dtype: DType, source: Shape, dest: Shape, w: Shape, add: bool
+) -> _Launch | _Guarded:
     """One pass, for arrays with these strides."""
     plan = _direct_plan(kind, g, dtype.itemsize, source, dest, w, add)
     if g.groups > 1 and g.algorithm != "winograd" and lanewise_plan.plan(ANY_DTYPE, own := lanewise_plan.Plan(plan)):
@@ -129,10 +155,13 @@ def _prepare(kind: int, g: Geometry, dtype: DType, source: Shape, dest: Shape, w
     if g.algorithm != "direct" and len(g.axes) > 1 and plan.taps > 1:
         faster = winograd_plan.Plan(plan, g.algorithm == "winograd")
         if winograd_plan.plan(ANY_DTYPE, faster) == winograd_plan.CHOSEN:
-            return _winograd_launch(faster, dtype)
-    kernel = conv_weights.weight_gradient if kind == BACKWARD_WEIGHTS else conv_data.convolve
-    form = kind, g.groups, *((axis.stride, axis.dilation) for axis in g.axes if kind == BACKWARD_DATA)
-    return _Launch(kernel, plan.schedule, (plan, (thin_product if plan.thin else tile_product).address(dtype)), form)
+            tiles = _winograd_launch(faster, dtype)
+            if kind == BACKWARD_WEIGHTS:
+                return tiles
+            screening = _Launch(winograd_screening.screen, faster.screening, (faster,), ("screening", kind, g.groups))
+            return _Guarded(screening, tiles, _direct_launch(plan, g, dtype), faster.selection_bytes)
+    direct = _direct_launch(plan, g, dtype)
+    return direct if kind == BACKWARD_WEIGHTS else direct._replace(arguments=(*direct.arguments, None))  # no map
 
 
 def convolve(
@@ -143,9 +172,16 @@ def convolve(
     if g.batch and devices.on_gpu(dest):
         cuda.convolution.convolve(kind == BACKWARD_DATA, g, source, w, snapshot, dest, bias, activation, add)
     elif g.batch and not conv_products.convolve(kind == BACKWARD_DATA, g, source, w, dest, bias, activation, add):
-        kernel, schedule, first, form = _prepare(kind, g, w.dtype, source.strides, dest.strides, w.strides, bool(add))
-        args = *first, source, w, bias, dest, forward_address(activation, w.dtype)
-        packing.launch(kernel, w.dtype, schedule, snapshot if form else None, form, schedule.shared_bytes, *args)
+        dtype = w.dtype
+        prepared = _prepare(kind, g, dtype, source.strides, dest.strides, w.strides, bool(add))
+        operands = source, w, bias, dest, forward_address(activation, dtype)
+        if isinstance(prepared, _Launch):
+            prepared.run(dtype, snapshot, *operands)
+        else:
+            selection_map = layout.empty((ceil_div(prepared.map_bytes, dtype.itemsize),), dtype)
+            prepared.screening.run(dtype, snapshot, selection_map, source, w)
+            prepared.tiles.run(dtype, snapshot, selection_map, *operands)
+            prepared.direct.run(dtype, snapshot, selection_map, *operands)
     return dest
 
 
@@ -157,8 +193,9 @@ def weight_gradient(g: Geometry, dy: Array, x: Array, dw: Array | None, dbias: A
         return
     if g.batch and not (dw is dbias is None):
         w_strides, g = ((0,) * x.ndim, g._replace(algorithm="direct")) if dw is None else (dw.strides, g)
-        kernel, schedule, first, _ = _prepare(BACKWARD_WEIGHTS, g, x.dtype, x.strides, dy.strides, w_strides, bool(add))
-        kernel.launch(x.dtype, schedule, *first, x, dy, dw, dbias)
+        prepared = _prepare(BACKWARD_WEIGHTS, g, x.dtype, x.strides, dy.strides, w_strides, bool(add))
+        assert isinstance(prepared, _Launch)
+        prepared.kernel.launch(x.dtype, prepared.schedule, *prepared.arguments, x, dy, dw, dbias)
         return
     for gradient in dbias, None if add else dw:
         if gradient is not None:

@@ -1,9 +1,30 @@
 """A convolution's three passes against PyTorch."""
 
+import numpy as np
 import torch.nn.functional as F
 from support import assert_close, leaves, normal, on_any_threads, with_gradients
 
 from hotloop import kernels
+
+
+def winograd_case(rng, dtype):
+    """Random operands and options that Winograd's algorithm can take."""
+    rank, groups = int(rng.choice([2, 2, 3])), int(rng.choice([1, 1, 1, 3]))
+    channels, filters = rng.choice([1, 3, 8, 16, 17, 33, 48, 70], 2)
+    taps, stride = np.array([(3, 1), (3, 1), (3, 1), (5, 1), (3, 2), (4, 2)])[rng.integers(6, size=rank)].T
+    if rank == 3 and rng.random() < 0.4:
+        taps[axis := rng.integers(3)], stride[axis] = 1, 1
+    dilation, pads = (
+        np.where(stride == 1, rng.choice([1, 1, 2, 3], rank), 1),
+        rng.integers(0, 6, (rank, 2)) * rng.integers(2),
+    )
+    sizes = np.maximum((taps - 1) * dilation + 1 - pads.sum(1), 1) + rng.integers(0, [30, 8][rank - 2], rank)
+    x, w = (
+        normal(rng, dtype, rng.integers(1, 4), channels * groups, *sizes),
+        normal(rng, dtype, filters * groups, channels, *taps),
+    )
+    options = {"stride": stride.tolist(), "padding": pads.tolist(), "dilation": dilation.tolist(), "groups": groups}
+    return x, w, normal(rng, dtype, len(w)), options
 
 
 def check_against_torch(rng, x, w, bias, options, ulps=32):

@@ -64,12 +64,25 @@ static hotloop_status pass(Call *call, const hotloop_conv *c, window_Window v, i
   winograd_plan_Plan winograd = {plan};
   Code transforms[3][3] = {0};
   /* The kernels of the data take two more arguments: no activation, and no packed weights. */
-  if (c->groups > 1 && PLAN_LANEWISE(&lanewise))
+  if (c->groups > 1 && PLAN_LANEWISE(&lanewise)) {
     LAUNCH(call, r->lanewise[for_weights], &lanewise.schedule, WORD(&lanewise), a, b, third, last, 0, 0);
-  else if (!c->direct && weights && PLAN_WINOGRAD(&winograd) == CHOSEN && has_transforms(r, &winograd, transforms))
-    LAUNCH(call, r->winograd[for_weights], &winograd.schedule, WORD(&winograd), product, WORD(transforms), a, b, third, last, 0, 0);
-  else
-    LAUNCH(call, r->direct[for_weights], &plan.schedule, WORD(&plan), plan.thin ? WORD(r->thin_product) : product, a, b, third, last, 0, 0);
+    return HOTLOOP_OK;
+  }
+  int tiled = !c->direct && weights && PLAN_WINOGRAD(&winograd) == CHOSEN && has_transforms(r, &winograd, transforms);
+  if (for_weights) {
+    if (tiled)
+      LAUNCH(call, r->winograd[1], &winograd.schedule, WORD(&winograd), product, WORD(transforms), a, b, third, last);
+    else
+      LAUNCH(call, r->direct[1], &plan.schedule, WORD(&plan), product, a, b, third, last);
+    return HOTLOOP_OK;
+  }
+  /* After Winograd's kernel, the direct one computes only the pixels that the selection map has gained. */
+  int64_t map = tiled ? WORD(temporary(call, winograd.selection_bytes)) : 0;
+  if (tiled) {
+    LAUNCH(call, r->screening, &winograd.screening, WORD(&winograd), map, a, b, 0);
+    LAUNCH(call, r->winograd[0], &winograd.schedule, WORD(&winograd), product, WORD(transforms), map, a, b, third, last, 0, 0);
+  }
+  LAUNCH(call, r->direct[0], &plan.schedule, WORD(&plan), plan.thin ? WORD(r->thin_product) : product, map, a, b, third, last, 0, 0);
   return HOTLOOP_OK;
 }
 

@@ -28,6 +28,7 @@ from hotloop.kernels.cpu import (
     update,
     winograd_data,
     winograd_plan,
+    winograd_screening,
     winograd_weights,
 )
 from hotloop.kernels.cpu.compiler import Routine
@@ -73,6 +74,7 @@ def _table() -> dict[str, Any]:
         "direct": [conv_data.convolve, conv_weights.weight_gradient],
         "lanewise": [lanewise_data.convolve, lanewise_weights.weight_gradient],
         "winograd": [winograd_data.convolve, winograd_weights.weight_gradient],
+        "screening": winograd_screening.screen,
         "transforms": [[winograd.pass_routines(kind, m, 3 if m > 1 else 1, 1, 0) for m in tiles] for kind in range(3)],
         "tile_product": product.tile_product,
         "row_product": product.row_product,

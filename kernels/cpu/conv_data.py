@@ -5,6 +5,8 @@ of the dest's pixels, which are the product's rows, and a block of its channels.
 
 With a stride, the pixels of dx that have the same remainders are a convolution of their own over dy, with a subset of
 the taps. An item goes through the remainders in turn, and the weights are packed with each subset together.
+
+With a selection map, it computes only the pixels that Winograd's algorithm has left to it.
 """
 
 from typing import NamedTuple
@@ -12,6 +14,19 @@ from typing import NamedTuple
 from .activation import activate_rows
 from .compiler import inline
 from .conv_plan import BACKWARD_DATA, Plan
+from .conv_selection import (
+    ALL,
+    NONE,
+    Selection,
+    every_pixel,
+    every_status_is,
+    flag_at,
+    part_of,
+    selected_count,
+    selected_run,
+    selection_in,
+    whole_map_is,
+)
 from .conv_slab import (
     Reach,
     Slab,
@@ -26,7 +41,7 @@ from .conv_slab import (
 from .copying import copy_block, pack_panels
 from .integers import ceil_div, even_size, round_up
 from .launcher import Item, Kernel
-from .memory import Ints, Ptr, address_of, as_ints, call, itemsize, null
+from .memory import Bytes, Ints, Ptr, address_of, as_ints, call, itemsize, null
 from .product import STRETCH, close_rows, extend_runs, set_row
 from .tuning import DEPTH, TILE_BYTES
 from .vector import lanes
@@ -128,8 +143,9 @@ def _list_columns(p: Plan, slab: Slab, d: Reach, h: Reach, w: Reach, columns: In
 
 @inline
 def _list_rows(
-    p: Plan, slab: Slab, images: int, d: Reach, h: Reach, w: Reach, c_steps: tuple[int, int, int, int], rows: Ints
-) -> int:
+    p: Plan, slab: Slab, images: int, d: Reach, h: Reach, w: Reach, c_steps: tuple[int, int, int, int],
+    selection: Selection, rows: Ints,
+) -> int:  # fmt: skip
     """List pixels with the same padding together, to share tiles: the inner columns, and each border column."""
     c_n, c_d, c_h, c_w = c_steps
     skips = w.taps * p.inputs >= _SHORTEST_RUN
@@ -145,8 +161,9 @@ def _list_rows(
                     a = n * slab.per_image + i * slab.per_output.d + j * slab.per_output.h
                     c = n * c_n + i * c_d + j * c_h
                     for k in range(first, stop):
-                        set_row(rows, count, a + k * slab.per_output.w, c + k * c_w, marks)
-                        count += 1
+                        if not address_of(selection.flags) or flag_at(selection, n, i, j, k)[0]:
+                            set_row(rows, count, a + k * slab.per_output.w, c + k * c_w, marks)
+                            count += 1
         first = stop
     close_rows(rows, count)
     return count
@@ -155,10 +172,13 @@ def _list_rows(
 @inline
 def _convolve(
     item: Item, p: Plan, images: Span, d: _Sweep, h: _Sweep, w: _Sweep, source: Ptr, packed: Ptr, bias: Ptr, dest: Ptr,
-    width: int, product: int, activation: int,
+    width: int, product: int, activation: int, selection: Selection,
 ) -> None:  # fmt: skip
     """One remainder of a box. The pointers are at the item's group and first channel."""
     rd, rh, rw = d.reach, h.reach, w.reach
+    selection = part_of(selection, 0, (d.first, h.first, w.first), (d.step, h.step, w.step))
+    if not selected_count(selection, images.length, rd.outputs, rh.outputs, rw.outputs):
+        return
     terms = rd.taps * rh.taps * rw.taps * p.inputs
     if p.pitch and terms:
         slab = pack_slab(source, p.source, images, rd, rh, rw, p.inputs, item.scratch + p.slab_at, p.pitch, 0)
@@ -174,7 +194,7 @@ def _convolve(
 
     rows = as_ints(item.scratch)
     columns, runs = rows + p.columns_at, rows + p.runs_at
-    count = _list_rows(p, slab, images.length, rd, rh, rw, c_steps, rows)
+    count = _list_rows(p, slab, images.length, rd, rh, rw, c_steps, selection, rows)
     _list_columns(p, slab, rd, rh, rw, columns, runs)
     first_row = _packed_tap(p, d.earlier_taps, rd.taps, h.earlier_taps, rh.taps, w.earlier_taps) * p.inputs
     panel, depth = (
@@ -193,25 +213,37 @@ def _convolve(
         for n in range(images.length):
             for i in range(rd.outputs):
                 for j in range(rh.outputs):
-                    made = c + (n * c_steps[0] + i * c_steps[1] + j * c_steps[2])
-                    activate_rows(activation, made, rw.outputs, c_steps[3], width)
-                    if p.stage_pitch:
-                        final = dest + (n * dest_steps[0] + i * dest_steps[1] + j * dest_steps[2])
-                        copy_block(made, p.stage_pitch, 1, final, dest_steps[3], p.dest.c, rw.outputs, width, p.add)
+                    k, stop = selected_run(selection, n, i, j, 0, rw.outputs)
+                    while k < stop:
+                        made = c + (n * c_steps[0] + i * c_steps[1] + j * c_steps[2] + k * c_steps[3])
+                        activate_rows(activation, made, stop - k, c_steps[3], width)
+                        if p.stage_pitch:
+                            final = dest + (
+                                n * dest_steps[0] + i * dest_steps[1] + j * dest_steps[2] + k * dest_steps[3]
+                            )
+                            copy_block(made, p.stage_pitch, 1, final, dest_steps[3], p.dest.c, stop - k, width, p.add)
+                        k, stop = selected_run(selection, n, i, j, stop, rw.outputs)
 
 
 @Kernel
 def convolve(
-    item: Item, p: Plan, product: int, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr, activation: int, panels: Ptr
-) -> None:
-    """`panels` holds the packed weights; if it is null, the shared memory does."""
-    panels = panels if address_of(panels) else item.shared
+    item: Item, p: Plan, product: int, selection_map: Bytes, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr,
+    activation: int, panels: Ptr,
+) -> None:  # fmt: skip
+    """`panels` holds the packed weights; if it is null, the shared memory does. `selection_map` may be null."""
+    kept, panels = address_of(panels), panels if address_of(panels) else item.shared
     if item.phase == 0:
-        _pack_weights(item, p, weights, panels)
+        if kept or not address_of(selection_map) or not whole_map_is(NONE, p, selection_map):
+            _pack_weights(item, p, weights, panels)
         return
     rest, block = divmod(item.number, ceil_div(p.outputs, p.output_block))
     group, number = divmod(rest, box_count(p.grid))
     v, box, j = p.window, box_at(p.grid, number), block * p.output_block
+    selection = every_pixel(selection_map)
+    if address_of(selection_map) and not every_status_is(ALL, p, selection_map, group, box.n):
+        if every_status_is(NONE, p, selection_map, group, box.n):
+            return
+        selection = selection_in(p, selection_map, group, box.n.first)
     source += group * p.inputs * p.source.c
     dest += (group * p.outputs + j) * p.dest.c
     bias = bias + (group * p.outputs + j) if address_of(bias) else bias
@@ -224,4 +256,6 @@ def convolve(
             for w_remainder in range(remainders(p, v.w)):
                 w = _sweep(p, v.w, box.w, w_remainder)
                 if min(d.reach.outputs, h.reach.outputs, w.reach.outputs) > 0:
-                    _convolve(item, p, box.n, d, h, w, source, packed, bias, dest, width, product, activation)
+                    _convolve(
+                        item, p, box.n, d, h, w, source, packed, bias, dest, width, product, activation, selection
+                    )

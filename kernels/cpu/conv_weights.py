@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 from .compiler import inline
 from .conv_plan import Plan, weight_block_size, weight_blocks
-from .conv_slab import Slab, forward_reach, pack_slab, padding_marks, tap_mark
+from .conv_selection import Selection, every_pixel, selected_count, selected_run
+from .conv_slab import Reach, Slab, forward_reach, pack_slab, padding_marks, tap_mark
 from .copying import copy_block, fill, pack_panels
 from .integers import ceil_div, round_up
 from .launcher import Item, Kernel
-from .memory import Ints, Ptr, address_of, as_ints, call, itemsize, null
+from .memory import Ints, Ptr, address_of, as_bytes, as_ints, call, itemsize, null
 from .product import close_rows, extend_runs, set_row
 from .tuning import TILE_BYTES
 from .vector import lanes, load, splat, store
-from .window import Box, box_at, box_count, offset
+from .window import Span, Strides, box_at, box_count, offset
 
 
 class _Block(NamedTuple):
@@ -37,22 +38,47 @@ def _block_at(p: Plan, number: int) -> _Block:
     return _Block(group, i, min(p.input_block, p.inputs - i), j, min(p.output_block, p.outputs - j))
 
 
+class Operands(NamedTuple):
+    """The arrays of a box of pixels, at a block's channels."""
+
+    x: Ptr  # at the first image's first pixel
+    x_strides: Strides
+    channels: int
+    dy: Ptr  # at the box's first pixel
+    dy_strides: Strides
+    filters: int
+
+
+class Workspace(NamedTuple):
+    """Where a box's tables and copies go."""
+
+    rows: Ints
+    columns: Ints
+    runs: Ints
+    slab: Ptr
+    pitch: int  # channels in a sheet of the slab
+    sheet_size: int
+    panels: Ptr
+    sums_pitch: int
+
+
 @inline
-def _list_rows(p: Plan, slab: Slab, channels: int, rows: Ints) -> None:
+def _list_rows(room: Workspace, slab: Slab, d: Reach, h: Reach, w: Reach, channels: int) -> int:
     """Sheet by sheet. A tile reads a few channels of every pixel: in a sheet, a dense stream that stays in L1."""
-    v, count = p.window, 0
-    for first in range(0, channels, p.pitch):
-        tap = 0
-        for i in range(v.d.taps):
-            for j in range(v.h.taps):
-                for k in range(v.w.taps):
-                    a = first // p.pitch * p.sheet_size + i * slab.per_tap.d + j * slab.per_tap.h + k * slab.per_tap.w
-                    c, marks = (tap * channels + first) * p.stage_pitch, tap_mark(0, i) | tap_mark(1, j)
-                    for channel in range(min(p.pitch, channels - first)):
-                        set_row(rows, count, a + channel, c + channel * p.stage_pitch, marks)
+    count = 0
+    for first in range(0, channels, room.pitch):
+        tap, sheet = 0, first // room.pitch * room.sheet_size
+        for i in range(d.taps):
+            for j in range(h.taps):
+                for k in range(w.taps):
+                    a = sheet + i * slab.per_tap.d + j * slab.per_tap.h + k * slab.per_tap.w
+                    c, marks = (tap * channels + first) * room.sums_pitch, tap_mark(0, i) | tap_mark(1, j)
+                    for channel in range(min(room.pitch, channels - first)):
+                        set_row(room.rows, count, a + channel, c + channel * room.sums_pitch, marks)
                         count += 1
                     tap += 1
-    close_rows(rows, count)
+    close_rows(room.rows, count)
+    return count
 
 
 @inline
@@ -67,37 +93,42 @@ def _add_column_sums(panel: Ptr, rows: int, pitch: int, sums: Ptr) -> None:
 
 
 @inline
-def _add_box(
-    item: Item, p: Plan, product: int, box: Box, block: _Block, x: Ptr, dy: Ptr, sums: Ptr, bias_sums: Ptr, add: int
-) -> None:
-    """Add a box's terms to `sums` and `bias_sums`, which may be null. x and dy are at the block's channels."""
-    v = p.window
-    d, h, w = forward_reach(v.d, box.d), forward_reach(v.h, box.h), forward_reach(v.w, box.w)
-    pixels = box.n.length * d.outputs * h.outputs * w.outputs
-    rows, panels = as_ints(item.scratch), item.scratch + p.panels_at
-    columns, runs = rows + p.columns_at, rows + p.runs_at
-    channels = block.channels if address_of(sums) else 1
-    slab = pack_slab(x, p.source, box.n, d, h, w, channels, item.scratch + p.slab_at, p.pitch, p.sheet_size)
-    _list_rows(p, slab, channels, rows)
+def add_box(
+    room: Workspace, product: int, given: Operands, images: Span, d: Reach, h: Reach, w: Reach, selection: Selection,
+    sums: Ptr, bias_sums: Ptr, add: int,
+) -> bool:  # fmt: skip
+    """Set, or add to, `sums[tap, channel, filter]` from a box's selected pixels, and add them to `bias_sums`.
+
+    Either may be null. Returns whether any pixel was selected; if not, nothing is written.
+    """
+    pixels = selected_count(selection, images.length, d.outputs, h.outputs, w.outputs)
+    if not pixels:
+        return False
+    channels, strides = given.channels if address_of(sums) else 1, given.dy_strides
+    slab = pack_slab(given.x, given.x_strides, images, d, h, w, channels, room.slab, room.pitch, room.sheet_size)
+    rows = _list_rows(room, slab, d, h, w, channels)
     k = count = 0
     for i in range(d.outputs):
         for j in range(h.outputs):
-            for n in range(box.n.length):
-                line = dy + offset(p.dest, box.n.first + n, box.d.first + i, box.h.first + j, box.w.first)
-                pack_panels(line, p.dest.w, p.dest.c, w.outputs, block.filters, panels, pixels, k)
+            for n in range(images.length):
                 start = n * slab.per_image + i * slab.per_output.d + j * slab.per_output.h
-                for pixel in range(w.outputs):
-                    columns[k + pixel] = start + pixel * slab.per_output.w
-                k += w.outputs
-            count = extend_runs(runs, count, k, padding_marks(0, d, i) | padding_marks(1, h, j))
-    panel = TILE_BYTES // itemsize(x)
-    for j in range(0, block.filters, panel):
-        part, b = min(panel, block.filters - j), panels + j * pixels
+                first, stop = selected_run(selection, n, i, j, 0, w.outputs)
+                while first < stop:
+                    line = given.dy + offset(strides, n, i, j, first)
+                    pack_panels(line, strides.w, strides.c, stop - first, given.filters, room.panels, pixels, k)
+                    for pixel in range(first, stop):
+                        room.columns[k] = start + pixel * slab.per_output.w
+                        k += 1
+                    first, stop = selected_run(selection, n, i, j, stop, w.outputs)
+            count = extend_runs(room.runs, count, k, padding_marks(0, d, i) | padding_marks(1, h, j))
+    panel, a = TILE_BYTES // itemsize(sums), slab.data
+    for j in range(0, given.filters, panel):
+        part, b = min(panel, given.filters - j), room.panels + j * pixels
         if address_of(bias_sums):
             _add_column_sums(b, pixels, round_up(part, lanes(b)), bias_sums + j)
         if address_of(sums):
-            a = slab.data
-            call(product, a, rows, p.taps * channels, columns, 0, pixels, runs, b, sums + j, part, null(x), add, 0)
+            call(product, a, room.rows, rows, room.columns, 0, pixels, room.runs, b, sums + j, part, null(a), add, 0)
+    return True
 
 
 @inline
@@ -141,8 +172,15 @@ def weight_gradient(item: Item, p: Plan, product: int, x: Ptr, dy: Ptr, dw: Ptr,
     boxes = box_count(p.grid)
     first, stop = part * boxes // p.slices, (part + 1) * boxes // p.slices
     weight_sums = sums if address_of(dw) else null(x)
-    for box in range(first, stop):
-        _add_box(item, p, product, box_at(p.grid, box), block, x, dy, weight_sums, bias_sums, box - first)
+    v, rows, selection = p.window, as_ints(item.scratch), every_pixel(as_bytes(x))
+    slab, panels = item.scratch + p.slab_at, item.scratch + p.panels_at
+    room = Workspace(rows, rows + p.columns_at, rows + p.runs_at, slab, p.pitch, p.sheet_size, panels, p.stage_pitch)
+    for place in range(first, stop):
+        box = box_at(p.grid, place)
+        corner = dy + offset(p.dest, box.n.first, box.d.first, box.h.first, box.w.first)
+        given = Operands(x, p.source, block.channels, corner, p.dest, block.filters)
+        d, h, w = forward_reach(v.d, box.d), forward_reach(v.h, box.h), forward_reach(v.w, box.w)
+        add_box(room, product, given, box.n, d, h, w, selection, weight_sums, bias_sums, place - first)
     if p.slices == 1:
         for tap in range(p.taps):
             _write_tap(p, block, tap, sums, 1, dw, dbias)

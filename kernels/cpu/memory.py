@@ -110,7 +110,8 @@ def _cast_to(dtype: types.Type) -> Callable[..., Any]:
     )
 
 
-as_ints, as_doubles = _cast_to(types.int64), _cast_to(types.float64)  # the same address, as another pointer
+# The same address, as another pointer.
+as_bytes, as_ints, as_doubles = _cast_to(types.uint8), _cast_to(types.int64), _cast_to(types.float64)
 
 
 @primitive

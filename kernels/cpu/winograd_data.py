@@ -5,20 +5,34 @@ takes a box of tiles through the source's transform, the products and the dest's
 
 Phase 0 transforms the weights. Where those are larger than the images, it transforms the source instead, and an item
 takes a block of the dest's channels and transforms its weights as it goes.
+
+The products leave out the tiles that the guard refuses. The direct kernel runs afterwards, for the pixels selected.
 """
 
 from .compiler import inline
-from .copying import copy_block
+from .conv_selection import ALL, Selection, every_status_is, flag_at, whole_map_is
+from .copying import copy_block, fill
 from .integers import ceil_div, round_up
 from .launcher import Item, Kernel
-from .memory import Ints, Ptr, address_of, as_ints, call, itemsize, null
-from .product import list_matrix
+from .memory import Bytes, Ints, Ptr, address_of, as_ints, call, itemsize, null
+from .product import close_rows, list_matrix, set_row
 from .tuning import TILE_BYTES
 from .vector import lanes
 from .window import box_at, box_count
 from .winograd_filters import move_weights, transform_weights
-from .winograd_passes import channels_of, copy_view, transform, transform_back, view_of
-from .winograd_plan import Plan
+from .winograd_guard import box_selection, judge_outputs, measure
+from .winograd_passes import (
+    View,
+    channels_of,
+    copy_view,
+    covered,
+    live_tiles,
+    pixel_at,
+    transform,
+    transform_back,
+    view_of,
+)
+from .winograd_plan import LIVE_TILES, SELECTS, Plan, source_chunks
 
 
 @inline
@@ -29,49 +43,90 @@ def _make_weights(p: Plan, routines: Ints, weights: Ptr, c: int, j: int, packed:
     transform_weights(p, False, routines, plain, packed, rows, columns, scratch + p.rooms_at)
 
 
+@inline
+def _list_live_tiles(p: Plan, live: Ints, tiles: int, pitch: int, rows: Ints) -> None:
+    """The product's tables, with a row for each live tile."""
+    list_matrix(rows, tiles, pitch, p.block, rows + p.columns_at, p.depth, 1, rows + p.runs_at)
+    if address_of(live):
+        count = 0
+        for tile in range(tiles):
+            if live[tile]:
+                set_row(rows, count, tile * pitch, tile * p.block, 0)
+                count += 1
+        close_rows(rows, count)
+
+
+@inline
+def _clear_selected(a: View, selection: Selection, width: int) -> None:
+    d, h, w = covered(a.d), covered(a.h), covered(a.w)
+    for n in range(a.images):
+        for z in range(d.length):
+            for y in range(h.length):
+                for x in range(w.length):
+                    if flag_at(selection, n, z, y, x)[0]:
+                        fill(pixel_at(a, n, d.first + z, h.first + y, w.first + x), width, 0.0)
+
+
 @Kernel
 def convolve(
-    item: Item, p: Plan, product: int, routines: Ints, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr, activation: int,
-    panels: Ptr,
+    item: Item, p: Plan, product: int, routines: Ints, selection_map: Bytes, source: Ptr, weights: Ptr, bias: Ptr,
+    dest: Ptr, activation: int, panels: Ptr,
 ) -> None:  # fmt: skip
-    """`panels` holds what phase 0 makes; if it is null, the shared memory does."""
+    """`panels` holds what phase 0 makes; if it is null, the shared memory does.
+
+    `selection_map` comes from the screening, and gains the pixels that the guard refuses. Selected pixels of the dest
+    get any values, or if the plan adds to them, none.
+    """
     q, scratch, shared = p.direct, item.scratch, panels if address_of(panels) else item.shared
     depths, blocks = ceil_div(q.inputs, p.depth), ceil_div(q.outputs, p.block)
     source_size, weights_size = p.points * p.source_pitch, p.points * p.weights_pitch  # for one depth
     if item.phase == 0 and not p.shares_source:
-        rest, depth = divmod(item.number, depths)
-        group, block = divmod(rest, blocks)
-        own = shared + item.number * weights_size
-        _make_weights(p, routines, weights + group * q.per_group, depth * p.depth, block * p.block, own, scratch)
+        if address_of(panels) or not whole_map_is(ALL, q, selection_map):
+            rest, depth = divmod(item.number, depths)
+            group, block = divmod(rest, blocks)
+            packed = shared + item.number * weights_size
+            _make_weights(p, routines, weights + group * q.per_group, depth * p.depth, block * p.block, packed, scratch)
         return
     rest, part = divmod(item.number if item.phase else 0, ceil_div(blocks, p.blocks_per_item))
     rest, phase = divmod(rest, p.phases)
     group, number = divmod(rest, box_count(p.grid))
     box, rooms, slab = box_at(p.grid, number), scratch + p.rooms_at, scratch + p.slab_at
+    if every_status_is(ALL, q, selection_map, group, box.n):
+        return
     points, pitch = shared if p.shares_source else scratch + p.source_at, round_up(p.depth, lanes(source))
+    tiles, rows = box.n.length * box.d.length * box.h.length * box.w.length, as_ints(scratch)
+    merged, verdict, chunks = scratch + p.magnitudes_at, rows + p.verdict_at, source_chunks(p)
+    magnitudes = shared + depths * source_size if p.shares_source else merged
 
     first, stop = (0, 0 if p.shares_source else depths) if item.phase else (item.number, item.number + 1)
-    images = view_of(p, False, source + group * q.inputs * q.source.c, box, phase, routines)
+    images, chunk = view_of(p, False, source + group * q.inputs * q.source.c, box, phase, routines), first
     for depth in range(first, stop):
         channels = min(p.depth, q.inputs - depth * p.depth)
         for c in range(0, channels, p.chunk):
-            width = min(p.chunk, channels - c)
-            given, local = channels_of(images, depth * p.depth + c, slab, width)
+            width, live = min(p.chunk, channels - c), null(verdict)
+            given, local = channels_of(images, depth * p.depth + c, slab, width, images.channel_step != 1)
             if given.channel_step != 1:
                 copy_view(given, local, width, 0)
-            transform(p, local, width, rooms, points + (depth * source_size + c), p.source_pitch, pitch, 0)
+            measure(local, width, magnitudes + chunk * p.magnitudes_pitch)
+            chunk += 1
+            if item.phase and chunk == chunks:  # in time to save some of the last transform
+                judge_outputs(p, magnitudes, chunks, merged, group, number, phase, selection_map, verdict)
+                live = live_tiles(verdict, tiles)
+            transform(p, local, width, live, rooms, points + (depth * source_size + c), p.source_pitch, pitch, 0)
     if item.phase == 0:
         return
+    if p.shares_source:
+        judge_outputs(p, magnitudes, chunks, merged, group, number, phase, selection_map, verdict)
+    live, count = live_tiles(verdict, tiles), verdict[LIVE_TILES]
+    if not count:
+        return
 
-    tiles, rows = box.n.length * box.d.length * box.h.length * box.w.length, as_ints(scratch)
-    columns, runs, sums, panel = (
-        rows + p.columns_at,
-        rows + p.runs_at,
-        scratch + p.dest_at,
-        TILE_BYTES // itemsize(dest),
-    )
-    list_matrix(rows, tiles, pitch, p.block, columns, p.depth, 1, runs)
+    columns, runs, sums = rows + p.columns_at, rows + p.runs_at, scratch + p.dest_at
+    panel = TILE_BYTES // itemsize(dest)
+    _list_live_tiles(p, live, tiles, pitch, rows)
     images = view_of(p, True, dest + group * q.outputs * q.dest.c, box, phase, routines)
+    spares_selected = q.add != 0 and verdict[SELECTS] != 0
+    staged = images.channel_step != 1 or spares_selected
     for block in range(part * p.blocks_per_item, min((part + 1) * p.blocks_per_item, blocks)):
         j, width = block * p.block, min(p.block, q.outputs - block * p.block)
         for depth in range(depths):
@@ -85,12 +140,14 @@ def convolve(
                 for k in range(0, width, panel):
                     b, c_at = packed + (point * p.weights_pitch + k * terms), sums + (point * p.dest_pitch + k)
                     vectors = round_up(min(panel, width - k), lanes(b))
-                    call(product, a, rows, tiles, columns, 0, terms, runs, b, c_at, vectors, null(b), depth, 1)
+                    call(product, a, rows, count, columns, 0, terms, runs, b, c_at, vectors, null(b), depth, 1)
         shift = null(bias)
         if address_of(bias):
             shift = sums + p.points * p.dest_pitch
             copy_block(bias + (group * q.outputs + j), 0, 1, shift, 0, 1, 1, width, 0)
-        given, local = channels_of(images, j, slab, width)
-        transform_back(p, sums, local, width, rooms, shift, activation, q.add if given.channel_step == 1 else 0)
-        if given.channel_step != 1:
+        given, local = channels_of(images, j, slab, width, staged)
+        transform_back(p, sums, local, width, live, rooms, shift, activation, 0 if staged else q.add)
+        if spares_selected:
+            _clear_selected(local, box_selection(p, selection_map, group, box, phase), width)
+        if staged:
             copy_view(local, given, width, q.add)

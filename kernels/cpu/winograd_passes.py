@@ -14,7 +14,7 @@ from .integers import ceil_div, round_up
 from .memory import Ints, Ptr, address_of, call, null
 from .vector import lanes, load, store
 from .window import Axis, Box, Span, inside
-from .winograd_plan import Plan, Tiling, spacing
+from .winograd_plan import LIVE_TILES, TILE_IS_LIVE, Plan, Tiling, spacing
 
 _load_each, _store_each = (
     for_each(lambda pointer: load(pointer)),
@@ -88,7 +88,7 @@ class View(NamedTuple):
 
 
 @inline
-def _side(
+def side_of(
     kind: int, is_dest: bool, axis: Axis, t: Tiling, span: Span, phase: int, step: int, address: int
 ) -> tuple[int, Side]:
     """The offset of the phase's first position, and its side."""
@@ -106,15 +106,21 @@ def _side(
 
 
 @inline
+def phases_of(p: Plan, phase: int) -> tuple[int, int, int]:
+    rest, w_phase = divmod(phase, p.w.phases)
+    d_phase, h_phase = divmod(rest, p.h.phases)
+    return d_phase, h_phase, w_phase
+
+
+@inline
 def view_of(p: Plan, is_dest: bool, data: Ptr, box: Box, phase: int, routines: Ints) -> View:
     """`routines` holds, for each axis, the addresses of its passes for the source, the weights and the dest."""
     q, v, which = p.direct, p.direct.window, routines + 2 * is_dest
     strides = q.dest if is_dest else q.source
-    rest, w_phase = divmod(phase, p.w.phases)
-    d_phase, h_phase = divmod(rest, p.h.phases)
-    d_at, d = _side(q.kind, is_dest, v.d, p.d, box.d, d_phase, strides.d, which[0])
-    h_at, h = _side(q.kind, is_dest, v.h, p.h, box.h, h_phase, strides.h, which[3])
-    w_at, w = _side(q.kind, is_dest, v.w, p.w, box.w, w_phase, strides.w, which[6])
+    d_phase, h_phase, w_phase = phases_of(p, phase)
+    d_at, d = side_of(q.kind, is_dest, v.d, p.d, box.d, d_phase, strides.d, which[0])
+    h_at, h = side_of(q.kind, is_dest, v.h, p.h, box.h, h_phase, strides.h, which[3])
+    w_at, w = side_of(q.kind, is_dest, v.w, p.w, box.w, w_phase, strides.w, which[6])
     return View(data + (box.n.first * strides.n + d_at + h_at + w_at), box.n.length, strides.n, strides.c, d, h, w)
 
 
@@ -131,10 +137,10 @@ def _with_step(s: Side, step: int) -> Side:
 
 
 @inline
-def channels_of(a: View, first: int, slab: Ptr, width: int) -> tuple[View, View]:
-    """The view from a channel on; and the one for the passes, which is in the slab unless channels are last already."""
+def channels_of(a: View, first: int, slab: Ptr, width: int, staged: bool) -> tuple[View, View]:
+    """The view from a channel on; and the channels-last one for the passes, which is in the slab if `staged`."""
     given = View(a.data + first * a.channel_step, a.images, a.image_step, a.channel_step, a.d, a.h, a.w)
-    if a.channel_step == 1:
+    if not staged:
         return given, given
     d, h, w, pitch = covered(a.d), covered(a.h), covered(a.w), round_up(width, lanes(slab))
     row, plane = w.length * pitch, h.length * w.length * pitch
@@ -154,12 +160,12 @@ def copy_view(a: View, b: View, width: int, add: int) -> None:
     for n in range(a.images):
         for z in range(d.first, d.first + d.length):
             for y in range(h.first, h.first + rows):
-                source, dest = _pixel(a, n, z, y, w.first), _pixel(b, n, z, y, w.first)
+                source, dest = pixel_at(a, n, z, y, w.first), pixel_at(b, n, z, y, w.first)
                 copy_block(source, a.w.step, a.channel_step, dest, b.w.step, b.channel_step, pixels, width, add)
 
 
 @inline
-def _pixel(a: View, n: int, z: int, y: int, x: int) -> Ptr:
+def pixel_at(a: View, n: int, z: int, y: int, x: int) -> Ptr:
     return a.data + (n * a.image_step + z * a.d.step + y * a.h.step + x * a.w.step)
 
 
@@ -193,14 +199,33 @@ def _run_at(a: View, run: int, number: int, width: int) -> _Run:
     pixels = (tiles - 1) * w.advance + w.length
     first, stop = inside(x, 1, pixels, w.size)
     whole = min(z, y) >= 0 and z + d.length <= d.size and y + h.length <= h.size and width % lanes(a.data) == 0
-    return _Run(row * w.tiles + k, tiles, pixels, first, stop - first, _pixel(a, n, z, y, x + first), z, y, whole)
+    return _Run(row * w.tiles + k, tiles, pixels, first, stop - first, pixel_at(a, n, z, y, x + first), z, y, whole)
+
+
+@inline
+def live_tiles(verdict: Ints, tiles: int) -> Ints:
+    """For each of a box's tiles, whether Winograd's algorithm computes it; or null if it computes all."""
+    return null(verdict) if verdict[LIVE_TILES] == tiles else verdict + TILE_IS_LIVE
+
+
+@inline
+def is_live(live: Ints, tile: int) -> bool:
+    return not address_of(live) or live[tile] != 0
+
+
+@inline
+def _has_live_tile(r: _Run, live: Ints) -> bool:
+    tile = r.number
+    while tile < r.number + r.tiles and not is_live(live, tile):
+        tile += 1
+    return tile < r.number + r.tiles
 
 
 @inline
 def transform(
-    p: Plan, a: View, width: int, rooms: Ptr, dest: Ptr, point_step: int, tile_step: int, panel_step: int
+    p: Plan, a: View, width: int, live: Ints, rooms: Ptr, dest: Ptr, point_step: int, tile_step: int, panel_step: int
 ) -> None:
-    """Set `dest[point * point_step + tile * tile_step + channel]` from a channels-last view.
+    """Set `dest[point * point_step + tile * tile_step + channel]` from a channels-last view, for the `live` tiles.
 
     With a `panel_step`, each `tile_step` channels make a panel, which is that far from the last.
     """
@@ -208,6 +233,8 @@ def transform(
     patch, planes, rows = rooms, rooms + p.room, rooms + 2 * p.room
     for number in range(_run_count(a, p.run)):
         r = _run_at(a, p.run, number, width)
+        if not _has_live_tile(r, live):
+            continue
         source, line, row = Lines(r.data, h.step, d.step, w.step), r.columns * pitch, r.pixels * pitch
         if not r.whole:
             source = Lines(patch, line, h.length * line, pitch)
@@ -253,15 +280,19 @@ def transform(
 
 
 @inline
-def transform_back(p: Plan, source: Ptr, a: View, width: int, rooms: Ptr, bias: Ptr, activation: int, add: int) -> None:
+def transform_back(
+    p: Plan, source: Ptr, a: View, width: int, live: Ints, rooms: Ptr, bias: Ptr, activation: int, add: int
+) -> None:
     """Set, or add to, a channels-last view from `source[point * p.dest_pitch + tile * p.block + channel]`.
 
-    `bias` is null, or fills whole vectors.
+    `bias` is null, or fills whole vectors. Tiles that are not `live` may get any values.
     """
     d, h, w, none, pitch = a.d, a.h, a.w, null(source), round_up(width, lanes(source))
     patch, planes, rows = rooms, rooms + p.room, rooms + 2 * p.room
     for number in range(_run_count(a, p.run)):
         r = _run_at(a, p.run, number, width)
+        if not _has_live_tile(r, live):
+            continue
         line, row, direct = r.columns * pitch, r.pixels * pitch, r.whole and not add
         points = Lines(source + r.number * p.block, p.dest_pitch, w.points * p.dest_pitch, p.block)
         multiply(

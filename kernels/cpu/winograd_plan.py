@@ -9,16 +9,20 @@ import math
 from . import conv_plan
 from .compiler import Planner, inline
 from .conv_plan import BACKWARD_DATA, BACKWARD_WEIGHTS
+from .conv_selection import image_pixels
 from .integers import ceil_div, clip, even_size, round_up, spread_pitch
 from .launcher import Schedule
+from .magnitudes import PIXELS_AT_ONCE
 from .memory import Struct, struct
 from .product import RUN_WORDS, row_table_words
 from .target import VECTOR_BYTES
 from .tuning import (
     CONV_PARTIAL_BYTES,
+    DEPTH,
     ITEM_WORK,
     ITEMS,
     LINE_BYTES,
+    STREAM_BYTES,
     TILE_BYTES,
     TILE_ROWS,
     WINOGRAD_BYTES,
@@ -28,11 +32,15 @@ from .tuning import (
     WINOGRAD_RUN_BYTES,
     WINOGRAD_TILES,
 )
-from .window import Axis, Grid, box_count, box_pixels, set_grid, shrink_box
+from .window import Axis, Grid, Strides, box_count, box_pixels, set_grid, shrink_box
 
 CHOSEN, SLOWER, UNFIT = range(3)
 MOST_TAPS, MOST_STRIDE = 5, 2
 WEIGHT_ROWS = 16  # source channels of the weights that go through all passes while they are in L1
+
+# The words of the guard's verdict on a box: how many tiles are *live*, which Winograd's algorithm computes; whether any
+# pixel is selected for the direct one; and, unless all tiles are live, a word for each that says whether it is.
+LIVE_TILES, SELECTS, TILE_IS_LIVE = range(3)
 
 
 @struct
@@ -72,13 +80,29 @@ class Plan(Struct):
     weights_pitch: int
     columns_at: int  # offsets in an item's scratch, in words; the row table comes first
     runs_at: int
+    verdict_at: int
     rooms_at: int  # in elements: three buffers between passes, ...
     room: int  # ... each of this size
     slab_at: int
+    slab_size: int  # the weight gradient has two slabs, for x and dy
     source_at: int
     weights_at: int
     dest_at: int
+    magnitudes_at: int  # for each run of the source's channels, or for x and dy, those of a box's pixels ...
+    magnitudes_pitch: int  # ... this far apart
     schedule: Schedule
+    # For the forward pass and the data gradient.
+    screening: Schedule
+    selection_bytes: int  # of the selection map
+    # For the direct sums of the weight gradient.
+    pieces: Grid  # a box's pixels, cut to the size that the direct algorithm takes
+    phase_source: Strides  # within one phase
+    phase_dest: Strides
+    flags_at: int
+    sheets_at: int
+    sheet_size: int
+    panels_at: int
+    direct_sums_at: int
 
 
 @inline
@@ -172,9 +196,17 @@ def _direct_cost(q: conv_plan.Plan) -> float:
 
 
 @inline
-def _causal(axis: Axis) -> bool:
-    """Padded more before than after; or as much as a causal axis whose end is cut off afterwards."""
-    return axis.taps > 1 and (axis.before > axis.after or axis.before >= (axis.taps - 1) * axis.dilation)
+def is_causal(axis: Axis) -> bool:
+    """Whether an axis may be causal: padded more before than after; by the kernel's whole reach, as when the end is cut
+    off afterwards; or not at all, as when that was done by hand."""
+    reach = (axis.taps - 1) * axis.dilation
+    return axis.taps > 1 and (axis.before > axis.after or axis.before >= reach or axis.before == axis.after == 0)
+
+
+@inline
+def _largest_tile(p: Plan, axis: Axis, most: int) -> int:
+    """A tile of two outputs reads nothing but each one's own window, so it keeps a causal axis causal to the bit."""
+    return 2 if is_causal(axis) and not p.forced and p.direct.kind != BACKWARD_WEIGHTS else most
 
 
 @inline
@@ -182,15 +214,13 @@ def _choose_tiles(p: Plan) -> float:
     """Take the cheapest tile sizes, and return their cost."""
     least, best, v = math.inf, (2, 2, 2), p.direct.window
     deepest, widest = (2, 5) if p.direct.itemsize == 4 else (4, 6)  # float32's error stays below 1e-5
-    for d in range(2, deepest + 1, 2):
-        for h in range(2, widest + 1):
-            for w in range(2, widest + 1):
+    h_most, w_most = _largest_tile(p, v.h, widest), _largest_tile(p, v.w, widest)
+    unlike = v.h.taps != v.w.taps or h_most != w_most
+    for d in range(2, _largest_tile(p, v.d, deepest) + 1, 2):
+        for h in range(2, h_most + 1):
+            for w in range(2, w_most + 1):
                 # Each size is compiled, so like axes get like sizes, unless one of them is a single tile.
-                if (
-                    _use_tiles(p, d, h, w)
-                    and _cost(p) < least
-                    and (h == w or v.h.taps != v.w.taps or min(p.h.tiles, p.w.tiles) == 1)
-                ):
+                if _use_tiles(p, d, h, w) and _cost(p) < least and (h == w or unlike or min(p.h.tiles, p.w.tiles) == 1):
                     least, best = _cost(p), (d, h, w)
     _use_tiles(p, best[0], best[1], best[2])
     return least
@@ -203,8 +233,15 @@ def _reach(tiling: Tiling, tiles: int) -> int:
 
 
 @inline
-def _lay_out_scratch(p: Plan, rows: int, columns: int, source: int, weights: int, dest: int) -> None:
-    q, g = p.direct, p.grid
+def source_chunks(p: Plan) -> int:
+    """How many runs of channels the source is transformed in."""
+    whole, rest = divmod(p.direct.inputs, p.depth)
+    return whole * ceil_div(p.depth, p.chunk) + ceil_div(rest, p.chunk)
+
+
+@inline
+def _lay_out_scratch(p: Plan, rows: int, columns: int, runs: int, source: int, weights: int, dest: int) -> None:
+    q, g, for_weights = p.direct, p.grid, p.direct.kind == BACKWARD_WEIGHTS
     line, step = LINE_BYTES // q.itemsize, VECTOR_BYTES // q.itemsize
     p.chunk = min(round_up(max(p.depth, p.block), step), WINOGRAD_CHANNELS)
     across = max(p.d.points, _reach(p.d, 1)) * max(p.h.points, _reach(p.h, 1)) * p.chunk
@@ -213,17 +250,20 @@ def _lay_out_scratch(p: Plan, rows: int, columns: int, source: int, weights: int
     p.room = spread_pitch(round_up(max(across * _reach(p.w, p.run), weight_room), line), q.itemsize)
     p.columns_at = row_table_words(rows)
     p.runs_at = p.columns_at + columns
-    p.rooms_at = round_up((p.runs_at + RUN_WORDS) * 8 // q.itemsize, line)
+    p.verdict_at = p.runs_at + runs * RUN_WORDS
+    p.rooms_at = round_up((p.verdict_at + TILE_IS_LIVE + box_pixels(g)) * 8 // q.itemsize, line)
     p.slab_at = p.rooms_at + 3 * p.room
-    slab = (
-        0
-        if q.source.c == 1 and q.dest.c == 1
-        else g.n * _reach(p.d, g.d) * _reach(p.h, g.h) * _reach(p.w, g.w) * p.chunk
-    )
-    p.source_at = p.slab_at + round_up(max(slab, p.depth * q.taps * p.block), line)  # it holds plain weights too
+    pixels = g.n * _reach(p.d, g.d) * _reach(p.h, g.h) * _reach(p.w, g.w)
+    staged = q.source.c != 1 or q.dest.c != 1 or (q.add != 0 and not for_weights)
+    p.slab_size = round_up(pixels * p.chunk, line) if staged else 0
+    slabs = 2 * p.slab_size if for_weights else p.slab_size
+    p.source_at = p.slab_at + round_up(max(slabs, p.depth * q.taps * p.block), line)  # they hold plain weights too
     p.weights_at = p.source_at + source
     p.dest_at = p.weights_at + weights
-    p.schedule.scratch_bytes = (p.dest_at + dest + p.block) * q.itemsize  # and the bias
+    p.magnitudes_at = round_up(p.dest_at + dest + p.block, line)  # after the bias
+    p.magnitudes_pitch = round_up(pixels + max(PIXELS_AT_ONCE, step), line)
+    arrays = 2 if for_weights else 1 if p.shares_source else source_chunks(p)
+    p.schedule.scratch_bytes = (p.magnitudes_at + arrays * p.magnitudes_pitch) * q.itemsize
 
 
 @inline
@@ -261,14 +301,24 @@ def _plan_data(p: Plan, wanted: int) -> None:
     )
     if p.shares_source:
         p.blocks_per_item = 1
-        _lay_out_scratch(p, box_pixels(p.grid), p.depth, 0, weights, p.points * p.dest_pitch)
-        p.schedule.first, p.schedule.shared_bytes = depths, source * q.itemsize
+        _lay_out_scratch(p, box_pixels(p.grid), p.depth, 1, 0, weights, p.points * p.dest_pitch)
+        p.schedule.first, p.schedule.shared_bytes = depths, (source + depths * p.magnitudes_pitch) * q.itemsize
     else:  # an item transforms its box, so it takes only some of the dest's channels where boxes are too few
         p.blocks_per_item = even_size(blocks, max(ceil_div(blocks, ceil_div(wanted // 2, boxes)), 2), 1)
-        _lay_out_scratch(p, box_pixels(p.grid), p.depth, source, 0, p.points * p.dest_pitch)
+        _lay_out_scratch(p, box_pixels(p.grid), p.depth, 1, source, 0, p.points * p.dest_pitch)
         p.schedule.first = q.groups * blocks * depths
         p.schedule.shared_bytes = p.schedule.first * weights * q.itemsize
     p.schedule.second = boxes * ceil_div(blocks, p.blocks_per_item)
+
+
+@inline
+def _plan_screening(p: Plan) -> None:
+    q, s = p.direct, p.screening
+    images, weight_bytes = q.groups * q.window.batch, q.groups * q.outputs * q.inputs * q.taps * q.itemsize
+    p.selection_bytes = images * (1 + image_pixels(q))
+    s.first = clip(weight_bytes // (4 * STREAM_BYTES), 1, min(ITEMS, q.groups * q.outputs))
+    s.second = clip(p.selection_bytes // (4 * STREAM_BYTES), 1, min(ITEMS, images))
+    s.shared_bytes, s.work = s.first * q.itemsize, 4 * (weight_bytes + p.selection_bytes) // VECTOR_BYTES
 
 
 @inline
@@ -280,6 +330,32 @@ def weight_blocks(p: Plan) -> int:
 def partial_size(p: Plan) -> int:
     """Elements of one slice of a block of the weight gradient: a row for each channel and tap, and one for the bias."""
     return (p.depth * p.direct.taps + 1) * p.block
+
+
+@inline
+def _set_phase_strides(p: Plan, to: Strides, s: Strides, d_size: int, h_size: int, w_size: int) -> None:
+    v = p.direct.window
+    to.n, to.c, to.d = s.n, s.c, s.d * min(spacing(v.d), d_size)
+    to.h, to.w = s.h * min(spacing(v.h), h_size), s.w * min(spacing(v.w), w_size)
+
+
+@inline
+def _extent(axis: Axis, outputs: int) -> int:
+    return (outputs - 1) * axis.stride + axis.taps
+
+
+@inline
+def _lay_out_direct_sums(p: Plan) -> None:
+    """At the end of the weight gradient's scratch, where they are not touched unless the guard refuses a tile."""
+    q, v, g, line = p.direct, p.direct.window, p.pieces, LINE_BYTES // p.direct.itemsize
+    _set_phase_strides(p, p.phase_source, q.source, v.d.size, v.h.size, v.w.size)
+    _set_phase_strides(p, p.phase_dest, q.dest, v.d.out, v.h.out, v.w.out)
+    p.flags_at = p.schedule.scratch_bytes // q.itemsize
+    p.sheets_at = p.flags_at + ceil_div(g.batch * g.depth * g.height * g.width, LINE_BYTES) * line
+    p.sheet_size = spread_pitch(g.n * _extent(v.d, g.d) * _extent(v.h, g.h) * _extent(v.w, g.w) * line, q.itemsize)
+    p.panels_at = p.sheets_at + ceil_div(p.depth, line) * p.sheet_size
+    p.direct_sums_at = p.panels_at + round_up(box_pixels(g) * p.block, line)
+    p.schedule.scratch_bytes = (p.direct_sums_at + q.taps * p.depth * p.block) * q.itemsize
 
 
 @inline
@@ -296,14 +372,13 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     p.slices = clip(min(ceil_div(wanted // 2, weight_blocks(p)), most), 1, box_count(p.grid) * p.phases)
     if p.slices * weight_blocks(p) in (1, 3, 5, 7, 9):  # so few, and odd, would leave a core idle
         p.slices = max(p.slices - 1, min(2, box_count(p.grid) * p.phases))
-    _lay_out_scratch(
-        p,
-        p.depth,
-        box_pixels(p.grid),
-        p.points * p.source_pitch,
-        p.points * p.weights_pitch + p.block,
-        p.points * p.dest_pitch,
-    )
+    v, g = q.window, p.grid
+    set_grid(p.pieces, g.n, min(g.d * p.d.m, v.d.out), min(g.h * p.h.m, v.h.out), min(g.w * p.w.m, v.w.out))
+    while box_pixels(p.pieces) > DEPTH // 2:  # as in the direct plan
+        shrink_box(p.pieces)
+    terms, sums = max(box_pixels(g), box_pixels(p.pieces)), p.points * p.weights_pitch + p.block
+    _lay_out_scratch(p, q.taps * p.depth, terms, terms, p.points * p.source_pitch, sums, p.points * p.dest_pitch)
+    _lay_out_direct_sums(p)
     p.schedule.first = weight_blocks(p) * p.slices
     if p.slices > 1:
         p.schedule.second = weight_blocks(p) * ceil_div(p.depth, WEIGHT_ROWS)
@@ -318,8 +393,7 @@ def _plan(p: Plan) -> int:
     if int(v.d.taps > 1) + int(v.h.taps > 1) + int(v.w.taps > 1) < 2:
         return UNFIT
     cost = _choose_tiles(p)
-    # A tile mixes its inputs, so the rounding of an output depends on later ones: never where that may be a leak.
-    if not p.forced and (_causal(v.d) or _causal(v.h) or _causal(v.w) or cost > 0.9 * _direct_cost(q)):
+    if not p.forced and cost > 0.9 * _direct_cost(q):
         return SLOWER
     p.schedule.work = int(min(cost * q.groups, 2.0**60))
     wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)
@@ -327,6 +401,7 @@ def _plan(p: Plan) -> int:
         _plan_weights(p, wanted)
     else:
         _plan_data(p, wanted)
+        _plan_screening(p)
     return CHOSEN
 
 

@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from convolutions import check_against_torch
+from convolutions import check_against_torch, winograd_case
 from support import LAYOUTS, assert_close, assert_gradient, normal
 
 import hotloop
@@ -31,29 +31,10 @@ def test_the_matrices_make_a_convolution_and_its_data_gradient(m, taps, stride):
         np.testing.assert_allclose(np.einsum("ip,pt,po->ito", a, g, b), expected, atol=1e-13)
 
 
-def random_case(rng, dtype):
-    rank, groups = int(rng.choice([2, 2, 3])), int(rng.choice([1, 1, 1, 3]))
-    channels, filters = rng.choice([1, 3, 8, 16, 17, 33, 48, 70], 2)
-    taps, stride = np.array([(3, 1), (3, 1), (3, 1), (5, 1), (3, 2), (4, 2)])[rng.integers(6, size=rank)].T
-    if rank == 3 and rng.random() < 0.4:
-        taps[axis := rng.integers(3)], stride[axis] = 1, 1
-    dilation, pads = (
-        np.where(stride == 1, rng.choice([1, 1, 2, 3], rank), 1),
-        rng.integers(0, 6, (rank, 2)) * rng.integers(2),
-    )
-    sizes = np.maximum((taps - 1) * dilation + 1 - pads.sum(1), 1) + rng.integers(0, [30, 8][rank - 2], rank)
-    x, w = (
-        normal(rng, dtype, rng.integers(1, 4), channels * groups, *sizes),
-        normal(rng, dtype, filters * groups, channels, *taps),
-    )
-    options = {"stride": stride.tolist(), "padding": pads.tolist(), "dilation": dilation.tolist(), "groups": groups}
-    return x, w, normal(rng, dtype, len(w)), options
-
-
 @pytest.mark.parametrize("seed", range(80))
 def test_random_geometries_agree_with_pytorch(seed, dtype):
     rng = np.random.default_rng(seed)
-    x, w, bias, options = random_case(rng, dtype)
+    x, w, bias, options = winograd_case(rng, dtype)
     check_against_torch(rng, x, w, bias, options | WINOGRAD, ulps(dtype))
 
 
@@ -81,7 +62,7 @@ def test_shapes_that_cross_every_block_size(x_shape, filters, layout, dtype):
 @pytest.mark.parametrize("seed", range(20))
 def test_activations_and_given_outputs(seed, dtype):
     rng = np.random.default_rng(seed)
-    x, w, bias, options = random_case(rng, dtype)
+    x, w, bias, options = winograd_case(rng, dtype)
     w *= w[0].size ** -0.5
     expected = reference.conv(x, w, bias, **options, activation="tanh")
     y, dy = normal(rng, dtype, *expected.shape), normal(rng, dtype, *expected.shape)
@@ -97,7 +78,7 @@ def test_activations_and_given_outputs(seed, dtype):
 @pytest.mark.parametrize("seed", range(4))
 def test_gradients_agree_with_finite_differences(seed):
     rng = np.random.default_rng(seed)
-    x, w, bias, options = random_case(rng, np.float64)
+    x, w, bias, options = winograd_case(rng, np.float64)
     dy = rng.standard_normal(kernels.conv(x, w, **options).shape)
     dy /= (dy.size * w[0].size) ** 0.5  # a loss of about 1
     for array, gradient in zip((x, w, bias), kernels.conv_backward(dy, x, w, **options, **WINOGRAD), strict=True):
@@ -122,39 +103,6 @@ def test_auto_takes_it_where_it_pays_unless_it_is_switched_off(dtype):
         np.testing.assert_equal([passes(x, w), passes(x, w, **WINOGRAD)], [direct, fast])
     finally:
         hotloop.set_conv_algorithm("auto")
-
-
-@pytest.mark.parametrize(
-    ("function", "sizes", "taps", "padding"),
-    [
-        (kernels.conv, (500,), (3,), "causal"),
-        (kernels.conv, (500,), (3,), [(1, 0)]),
-        (kernels.conv, (20, 60), (1, 3), [0, (0, 0)]),
-        (kernels.conv, (24, 40), (3, 3), [1, (2, 0)]),
-        (kernels.conv, (24, 40), (3, 3), [1, 2]),
-        (kernels.conv_transpose, (24, 40), (3, 3), [1, 0]),
-        (kernels.conv_transpose, (500,), (3,), "causal"),
-        (kernels.conv_transpose, (24, 40), (3, 3), [1, (0, 2)]),
-    ],
-)
-def test_no_earlier_bit_moves_in_one_dimension_or_with_causal_padding(function, sizes, taps, padding, dtype):
-    rng = np.random.default_rng(0)
-    x, w = normal(rng, dtype, 4, 64, *sizes), normal(rng, dtype, 64, 64, *taps)
-    before = function(x, w, padding=padding)
-    lead = max(x.shape[-1] - before.shape[-1], 0)  # how far an output reads ahead
-    for time in range(30, 24, -1):
-        x[..., time:] *= -3
-        after = function(x, w, padding=padding)
-        assert np.array_equal(after[..., : time - lead], before[..., : time - lead])
-        assert not np.array_equal(after[..., time - lead], before[..., time - lead])
-
-
-def test_a_nan_stays_within_the_tiles_that_read_it(dtype):
-    x, w = np.ones((2, 16, 30, 30), dtype), np.ones((16, 16, 3, 3), dtype)
-    x[1, 2, 12, 14] = np.nan
-    spoilt = np.isnan(kernels.conv(x, w, padding=1, **WINOGRAD))
-    assert spoilt[1, :, 11:14, 13:16].all()
-    assert spoilt.sum() == spoilt[1, :, 6:19, 8:21].sum()
 
 
 @pytest.mark.parametrize("algorithm", ["auto", "winograd"])

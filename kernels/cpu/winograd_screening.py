@@ -1,0 +1,127 @@
+"""The screening before Winograd's forward pass or data gradient: what leaves whole images to the direct algorithm.
+
+Phase 0 looks at the weights. A tile would spread one that is not finite, and overflow with one that is huge; and where
+a tap is masked, it would let the inputs under that tap move the output's last bits. Phase 1 looks for images that start
+with zeros, as after causal padding by hand, and makes the selection map.
+"""
+
+from .compiler import inline
+from .conv_plan import BACKWARD_DATA
+from .conv_plan import Plan as DirectPlan
+from .conv_selection import ALL, NONE, image_pixels, selection_in
+from .integers import clip
+from .launcher import Item, Kernel
+from .magnitudes import largest_of
+from .memory import Bytes, Ptr, address_of
+from .window import Axis, Strides, offset
+from .winograd_guard import safe_magnitude
+from .winograd_plan import Plan, is_causal
+
+
+@inline
+def _tap_offset(q: DirectPlan, tap: int) -> int:
+    rest, w = divmod(tap, q.window.w.taps)
+    d, h = divmod(rest, q.window.h.taps)
+    return offset(q.weights, 0, d, h, w)
+
+
+@inline
+def _is_dense(q: DirectPlan) -> bool:
+    """Whether the weights fill one run of memory from their first element on, in any order of axes."""
+    v, s = q.window, q.weights
+    last = (q.groups - 1) * q.per_group + (q.inputs - 1) * s.c
+    last += offset(s, q.outputs - 1, v.d.taps - 1, v.h.taps - 1, v.w.taps - 1)
+    return min(q.per_group, s.n, s.c, s.d, s.h, s.w) >= 0 and last + 1 == q.groups * q.outputs * q.inputs * q.taps
+
+
+@inline
+def _largest_weight(q: DirectPlan, weights: Ptr, first: int, stop: int) -> float:
+    """In a share of the weights, which is counted in dest channels of all groups."""
+    if _is_dense(q):
+        return largest_of(weights + first * q.inputs * q.taps, 1, (stop - first) * q.inputs * q.taps)
+    largest = 0.0
+    for channel in range(first, stop):
+        group, j = divmod(channel, q.outputs)
+        for tap in range(q.taps):
+            start = weights + (group * q.per_group + j * q.weights.n + _tap_offset(q, tap))
+            largest = max(largest, largest_of(start, q.weights.c, q.inputs))
+    return largest
+
+
+@inline
+def _may_be_masked(q: DirectPlan, weights: Ptr, by_dest: bool, share: int, shares: int) -> bool:
+    """Whether a dest channel, or a source channel, has a tap that is zero throughout, and another that is not.
+
+    The first weight of a tap mostly settles that. Weights with so many zeros that the search gets long count as masked.
+    """
+    v, s = q.window, q.weights
+    channels, step, others, other_step = (q.outputs, s.n, q.inputs, s.c) if by_dest else (q.inputs, s.c, q.outputs, s.n)
+    first, stop = q.groups * channels * share // shares, q.groups * channels * (share + 1) // shares
+    patience = (2 + (stop - first) // 16) * q.taps * others
+    for channel in range(first, stop):
+        group, place = divmod(channel, channels)
+        zero_taps = 0
+        for d in range(v.d.taps):
+            for h in range(v.h.taps):
+                for w in range(v.w.taps):
+                    tap, zeros = weights + (group * q.per_group + place * step + offset(s, 0, d, h, w)), 0
+                    while zeros < others and tap[zeros * other_step] == 0:
+                        zeros += 1
+                    zero_taps, patience = zero_taps + int(zeros == others), patience - zeros
+        if 0 < zero_taps < q.taps or patience < 0:
+            return True
+    return False
+
+
+@inline
+def _is_zero(image: Ptr, s: Strides, channels: int, depth: int, height: int, width: int) -> bool:
+    for z in range(depth):
+        for y in range(height):
+            for x in range(width):
+                for c in range(channels):
+                    if image[offset(s, 0, z, y, x) + c * s.c] != 0:
+                        return False
+    return True
+
+
+@inline
+def _searched_length(kind: int, axis: Axis) -> int:
+    """The source's positions; on a causal axis only those of the first window, lest later ones change the algorithm."""
+    size, before = axis.size, axis.before
+    if kind == BACKWARD_DATA:
+        size, before = axis.out, (axis.taps - 1) * axis.dilation - axis.before
+    return clip((axis.taps - 1) * axis.dilation + 1 - before, 1, size) if is_causal(axis) else size
+
+
+@inline
+def _starts_with_zeros(p: Plan, image: Ptr) -> bool:
+    """Whether the first slice is zero along an axis on which a tile mixes the windows."""
+    q, v = p.direct, p.direct.window
+    d, h, w = _searched_length(q.kind, v.d), _searched_length(q.kind, v.h), _searched_length(q.kind, v.w)
+    for m, depth, height, width in ((p.d.m, 1, h, w), (p.h.m, d, 1, w), (p.w.m, d, h, 1)):
+        if m > 2 and _is_zero(image, q.source, q.inputs, depth, height, width):
+            return True
+    return False
+
+
+@Kernel
+def screen(item: Item, p: Plan, selection_map: Bytes, source: Ptr, weights: Ptr, faults: Ptr) -> None:
+    """`faults` holds whether each item of phase 0 has found one; if it is null, the shared memory does."""
+    q, faults = p.direct, faults if address_of(faults) else item.shared
+    shares = p.screening.first
+    if item.phase == 0:
+        channels = q.groups * q.outputs
+        first, stop = channels * item.number // shares, channels * (item.number + 1) // shares
+        found = _largest_weight(q, weights, first, stop) > safe_magnitude(weights)
+        for by_dest in (True, False):
+            found = found or _may_be_masked(q, weights, by_dest, item.number, shares)
+        faults[item.number] = 1.0 if found else 0.0
+        return
+    images, pixels, unfit = q.groups * q.window.batch, image_pixels(q), largest_of(faults, 1, shares) > 0
+    for number in range(images * item.number // p.screening.second, images * (item.number + 1) // p.screening.second):
+        group, n = divmod(number, q.window.batch)
+        image = source + (group * q.inputs * q.source.c + n * q.source.n)
+        direct = unfit or (not p.forced and _starts_with_zeros(p, image))
+        selection_map[number], flags = ALL if direct else NONE, selection_in(q, selection_map, group, n).flags
+        for pixel in range(pixels):
+            flags[pixel] = int(direct)
