@@ -47,6 +47,7 @@ CONV_TEMPORARY_BYTES = 8 << 20  # the most for the gradient at a fused activatio
 SMALL_GROUP = 8  # outputs; up to here, vectors run across the groups of a convolution
 WINOGRAD_BYTES = 2 * BLOCK_BYTES  # of a box's transformed tiles, unless that leaves it too few
 WINOGRAD_TILES = 28  # the fewest in a box: each reads all the transformed weights, from beyond L2
+WINOGRAD_LEAST_WORK = 1 << 20  # of the direct algorithm, in vector instructions: below it, the guard eats the gain
 WINOGRAD_CHANNELS = 64  # that are transformed together; and each way in a block of the weight gradient
 CELL_VECTORS = min(128 // target.VECTOR_BYTES, 4)  # of units that go through a cell's formula side by side
 RECURRENT_BYTES = 2 * BLOCK_BYTES  # recurrent weights up to this size stay in the L2 of every core

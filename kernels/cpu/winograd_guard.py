@@ -21,7 +21,7 @@ from .memory import Bytes, Ints, Ptr
 from .vector import by_dtype
 from .window import Axis, Box, Span, box_at
 from .winograd_passes import View, covered, phases_of, pixel_at, side_of
-from .winograd_plan import LIVE_TILES, SELECTS, TILE_IS_LIVE, Plan, Tiling, spacing
+from .winograd_plan import LIVE_TILES, SELECTS, TILE_IS_LIVE, Plan, Tiling, is_causal, spacing
 
 MOST_RANGE = 32.0
 
@@ -108,11 +108,13 @@ def _extremes_in(image: Ptr, height: int, width: int, d: Span, h: Span, w: Span)
 
 
 @inline
-def _select(selection: Selection, n: int, d: Span, h: Span, w: Span) -> None:
+def _select(selection: Selection, n: int, d: Span, h: Span, w: Span) -> int:
+    """Returns the number of pixels."""
     for z in range(d.first, d.first + d.length):
         for y in range(h.first, h.first + h.length):
             for x in range(w.first, w.first + w.length):
                 flag_at(selection, n, z, y, x)[0] = 1
+    return d.length * h.length * w.length
 
 
 # The forward pass and the data gradient.
@@ -154,6 +156,31 @@ def _outputs_are_safe(image: Ptr, g: _Geometry, z: int, y: int, x: int, all_read
 
 
 @inline
+def _judge_image(
+    image: Ptr, g: _Geometry, box: Box, all_read: bool, most: int, selection: Selection, n: int, live: Ints
+) -> int:
+    """Select the unsafe outputs of a box's image `n`, and set `live`. Returns how many; it stops beyond `most`."""
+    d, h, w = g
+    refused = 0
+    for i in range(0, box.d.length * d.tile, d.tile):
+        for j in range(0, box.h.length * h.tile, h.tile):
+            for k in range(0, box.w.length * w.tile, w.tile):
+                live[0] = 0
+                for z in range(i, min(i + d.tile, d.outputs), d.together):
+                    for y in range(j, min(j + h.tile, h.outputs), h.together):
+                        for x in range(k, min(k + w.tile, w.outputs), w.together):
+                            if _outputs_are_safe(image, g, z, y, x, all_read):
+                                live[0] = 1
+                            else:
+                                planes, rows = _outputs_of(d, z, d.together), _outputs_of(h, y, h.together)
+                                refused += _select(selection, n, planes, rows, _outputs_of(w, x, w.together))
+                if refused > most:
+                    return refused
+                live += 1
+    return refused
+
+
+@inline
 def box_selection(p: Plan, selection_map: Bytes, group: int, box: Box, phase: int) -> Selection:
     """The flags of the pixels that a box writes."""
     v = p.direct.window
@@ -181,7 +208,7 @@ def judge_outputs(
     merge(parts, count, p.magnitudes_pitch, box.n.length * pixels, merged)
     verdict[LIVE_TILES], verdict[SELECTS] = box.n.length * box.d.length * box.h.length * box.w.length, 0
 
-    # Most boxes pass as a whole. Then so would each of their tiles: no bit depends on how the boxes are cut.
+    # Most boxes pass as a whole. Then so would each of their tiles, so no image's bits depend on another image.
     smallest, largest = extremes(merged, 1, 0, 1, 0, box.n.length * pixels)
     all_read = _no_window_is_padding(d) and _no_window_is_padding(h) and _no_window_is_padding(w)
     alike = d.together * h.together * w.together == 1 or (all_read and largest <= MOST_RANGE * smallest)
@@ -190,28 +217,22 @@ def judge_outputs(
     if alike and largest <= safe_magnitude(merged):
         return
 
-    selection, tile = box_selection(p, selection_map, group, box, phase), 0
+    selection, tiles = box_selection(p, selection_map, group, box, phase), box.d.length * box.h.length * box.w.length
+    v, outputs = p.direct.window, d.outputs * h.outputs * w.outputs
+    most = outputs if is_causal(v.d) or is_causal(v.h) or is_causal(v.w) else outputs // 2
     for n in range(box.n.length):
-        screened = statuses[n] == ALL
-        for i in range(0, box.d.length * d.tile, d.tile):
-            for j in range(0, box.h.length * h.tile, h.tile):
-                for k in range(0, box.w.length * w.tile, w.tile):
-                    live = 0
-                    for z in range(i, i if screened else min(i + d.tile, d.outputs), d.together):
-                        for y in range(j, min(j + h.tile, h.outputs), h.together):
-                            for x in range(k, min(k + w.tile, w.outputs), w.together):
-                                if _outputs_are_safe(merged + n * pixels, g, z, y, x, all_read):
-                                    live = 1
-                                    continue
-                                planes, rows = _outputs_of(d, z, d.together), _outputs_of(h, y, h.together)
-                                _select(selection, n, planes, rows, _outputs_of(w, x, w.together))
-                                verdict[SELECTS] = 1
-                                if statuses[n] == NONE:  # other threads may store the same
-                                    statuses[n] = SOME
-                    verdict[TILE_IS_LIVE + tile] = live
-                    verdict[LIVE_TILES] -= 1 - live
-                    verdict[SELECTS] |= int(screened)
-                    tile += 1
+        live, refused = verdict + (TILE_IS_LIVE + n * tiles), most + 1
+        if statuses[n] != ALL:
+            refused = _judge_image(merged + n * pixels, g, box, all_read, most, selection, n, live)
+        if refused > most:  # the few tiles that are left would cost more than they save
+            _select(selection, n, Span(0, d.outputs), Span(0, h.outputs), Span(0, w.outputs))
+        for tile in range(tiles):
+            live[tile] = 0 if refused > most else live[tile]
+            verdict[LIVE_TILES] -= 1 - live[tile]
+        if refused:
+            verdict[SELECTS] = 1
+            if statuses[n] == NONE:  # other threads may store the same
+                statuses[n] = SOME
 
 
 # The weight gradient.
@@ -293,7 +314,7 @@ def judge_terms(p: Plan, x: Ptr, dy: Ptr, box: Box, phase: int, flags: Bytes, ve
     if alike and max(x_largest, dy_largest) <= safe_magnitude(x):
         return
 
-    selection, tile = local_selection(p, flags), 0
+    selection, tile, tiles = local_selection(p, flags), 0, verdict[LIVE_TILES]
     for place in range(images * selection.n):
         flags[place] = 0
     for n in range(images):
@@ -308,3 +329,8 @@ def judge_terms(p: Plan, x: Ptr, dy: Ptr, box: Box, phase: int, flags: Bytes, ve
                         verdict[LIVE_TILES], verdict[SELECTS] = verdict[LIVE_TILES] - 1, 1
                     verdict[TILE_IS_LIVE + tile] = int(live)
                     tile += 1
+        if 2 * verdict[LIVE_TILES] < tiles:  # the few that are left would cost more than they save
+            for m in range(images):
+                _select(selection, m, Span(0, d.outputs), Span(0, h.outputs), Span(0, w.outputs))
+            verdict[LIVE_TILES] = 0
+            return

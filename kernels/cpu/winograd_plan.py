@@ -29,6 +29,7 @@ from .tuning import (
     WINOGRAD_CHANNELS,
     WINOGRAD_CROWDED,
     WINOGRAD_GRADIENT_BYTES,
+    WINOGRAD_LEAST_WORK,
     WINOGRAD_RUN_BYTES,
     WINOGRAD_TILES,
 )
@@ -393,7 +394,7 @@ def _plan(p: Plan) -> int:
     if int(v.d.taps > 1) + int(v.h.taps > 1) + int(v.w.taps > 1) < 2:
         return UNFIT
     cost = _choose_tiles(p)
-    if not p.forced and cost > 0.9 * _direct_cost(q):
+    if not p.forced and (cost > 0.9 * _direct_cost(q) or _direct_cost(q) * q.groups < WINOGRAD_LEAST_WORK):
         return SLOWER
     p.schedule.work = int(min(cost * q.groups, 2.0**60))
     wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)
