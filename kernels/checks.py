@@ -24,6 +24,7 @@ REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
 REAL_NAMES = tuple(dtype.name for dtype in REALS)
 MOST_ELEMENTS = 2**40 - 1  # an array that is broadcast can have more, and would take hours
 FLAGS = frozenset([bool])
+_NUMBERS = frozenset([bool, int, float])
 WORD = np.dtype(np.int64)
 PLAIN, WRITEABLE = 0x101, 0x400  # in an array's `flags.num`: row-major and aligned; and writeable
 
@@ -33,9 +34,7 @@ def view(name: str, value: Tensor) -> Array:
     if type(value) is np.ndarray:
         return value
     if isinstance(value, np.ndarray):
-        if hasattr(value, "mask"):
-            raise TypeError(f"{name} must be a plain array, got a masked array, whose mask would be ignored")
-        return np.asarray(value)
+        return plain(name, value)
     if isinstance(value, np.generic):  # what arithmetic on an array with no axes gives
         return np.broadcast_to(value, ())
     if devices.on_gpu(value) or devices.is_on_a_gpu(value):
@@ -46,6 +45,19 @@ def view(name: str, value: Tensor) -> Array:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{name} must be readable on the CPU through DLPack, but: {error}") from error
+
+
+def _holds_masked_array(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not _NUMBERS.issuperset(map(type, value)) and any(map(_holds_masked_array, value))
+    return isinstance(value, np.ndarray) and hasattr(value, "mask")
+
+
+def plain(name: str, value: Any, dtype: DType | None = None) -> Array:
+    """`np.asarray` of an array, a number or nested lists. It refuses a masked array, whose mask would be dropped."""
+    if type(value) is not np.ndarray and _holds_masked_array(value):
+        raise TypeError(f"{name} must be a plain array, got a masked array, whose mask would be ignored")
+    return np.asarray(value, dtype)
 
 
 def beside(name: str, array: Array, like: Like) -> Array:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from . import cuda, devices, layout, replay, sums, tracing
+from . import checks, cuda, devices, layout, replay, sums, tracing
 from .captures import remembered
 from .checks import Array, DType, Shape
 from .cpu import mapping as cpu
@@ -129,7 +129,7 @@ def _run(formula: _Traced, operands: Sequence[Operand], out: Array | None = None
         if devices.on_gpu(like):
             return _run_on_gpu(formula, given, noises, like, out)
     dtype = next(operand.dtype for operand in reals if isinstance(operand, np.ndarray))
-    arrays = [np.asarray(operand, dtype) for operand in given]
+    arrays = [checks.plain("x", operand, dtype) for operand in given]
     random: list[_Layout] = [(noise.shape, None) for noise in noises]
     shape, order, awkward = _arrange(dtype.itemsize, *[(array.shape, array.strides) for array in arrays], *random)
     for i in awkward:

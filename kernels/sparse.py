@@ -32,7 +32,7 @@ def _largest(values: Array) -> int:
 
 def checked_indices(name: str, indices: Tensor, rows: int, like: Like) -> Array:
     """A row-major int64 copy, which the caller cannot change after it has been checked."""
-    listed = np.array(indices, None if indices else np.int64) if isinstance(indices, list) else indices
+    listed = checks.plain(name, indices, None if indices else checks.WORD) if isinstance(indices, list) else indices
     given = checks.within_reach(name, listed, like)
     if given.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, got {given.dtype}")

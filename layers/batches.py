@@ -1,7 +1,7 @@
 """A network's inputs, labels and masks: from what a user gives to checked arrays in the layers' own order of axes."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,11 +9,13 @@ import numpy as np
 from hotloop.kernels import checks, devices, layout
 from hotloop.kernels.checks import Array, DType, Shape
 
-from . import shapes
+from . import screening, shapes
 from .formats import Formats
+from .screening import Domain
 from .shapes import Dims
 
 Arrays = tuple[Any, ...]  # each an array or None
+_ZERO_OR_ONE = Domain(0, 1, "hold only 0 and 1", whole=True)
 
 
 class Batch(NamedTuple):
@@ -33,23 +35,44 @@ class Batch(NamedTuple):
         return Batch._make([tuple([None if a is None else a[rows] for a in arrays]) for arrays in self])
 
 
-def by_name(argument: str, given: Any, names: Sequence[str], required: bool) -> list[tuple[str, Any]]:
-    """For each name, how to call its entry, and the entry. `given` is a dict, a list, or a single array."""
-    entries: Sequence[Any]
-    if isinstance(given, Mapping):
+class Given(NamedTuple):
+    """The arguments that have a row for each example."""
+
+    x: Any
+    y: Any = None
+    mask: Any = None
+    label_mask: Any = None
+    sample_weight: Any = None
+
+
+Entries = list[tuple[str, Any]]  # for each input or output layer, what messages call its data, and those data
+Columns = list[Entries]  # for each of `Given`'s fields
+
+
+def by_name(
+    argument: str, given: Any, names: Sequence[str], required: bool, are_rows: Callable[[Any], bool] | None = None
+) -> Entries:
+    """For each name, how to call its entry, and the entry. `given` is a dict, a list, or a single array.
+
+    Where there is one name, a list may instead have the rows. For a list of arrays, `are_rows` tells whether it does.
+    """
+    entries: Sequence[Any] = [given]
+    if given is None:
+        entries = [None] * len(names)
+    elif isinstance(given, list | tuple):
+        of_arrays = bool(given and getattr(given[0], "shape", None))
+        absent = len(given) == 1 and given[0] is None
+        if len(names) > 1 or absent or (of_arrays and not (are_rows and are_rows(given))):
+            entries = given
+    elif not hasattr(given, "shape") and isinstance(given, Mapping):  # one of SciPy's sparse formats is a dict too
         if not set(given) <= set(names) or (required and len(given) < len(names)):
             raise ValueError(f"{argument} must have {'' if required else 'some of '}the keys {names}, got {[*given]}")
         entries = [given.get(name) for name in names]
-    elif given is None:
-        entries = [None] * len(names)
-    elif isinstance(given, list | tuple) and all(entry is None or hasattr(entry, "shape") for entry in given):
-        entries = given
-    else:
-        entries = [given]
     if len(entries) != len(names):
         raise ValueError(f"{argument} must have an array for each of {names}, got {len(entries)}")
-    labels = [f"{argument}[{name!r}]" if len(names) > 1 else argument for name in names]
-    return list(zip(labels, entries, strict=True))
+    if len(names) == 1:
+        return [(argument, entries[0])]
+    return [(f"{argument}[{name!r}]", entry) for name, entry in zip(names, entries, strict=True)]
 
 
 def one_or_all(outputs: list[Array]) -> Any:
@@ -69,12 +92,12 @@ def numbers(name: str, value: Any) -> Array:
 def option_array(name: str, value: Any) -> Array:
     """An option that is a number, or lists of them."""
     with contextlib.suppress(ValueError):  # ragged
-        if (array := np.array(value)).dtype.kind in "iuf":
+        if (array := checks.plain(name, value)).dtype.kind in "iuf":
             return array
     raise ValueError(f"{name} must be numbers in rows of one length, got {value!r}")
 
 
-def checked_input(name: str, value: Any, shape: Dims, formats: Formats, indices: int, stepping: bool) -> Array:
+def checked_input(name: str, value: Array, shape: Dims, formats: Formats, indices: int, stepping: bool) -> Array:
     """`shape` is the declared one, in the layers' order. A sequence may have any length."""
     given = numbers(name, value)
     timed = len(shape) == 2 or indices == 2
@@ -88,9 +111,10 @@ def checked_input(name: str, value: Any, shape: Dims, formats: Formats, indices:
     return x
 
 
-def _shaped(name: str, value: Any, shape: Shape, formats: Formats) -> Array:
-    """A mask with as many axes as `shape`, and all its rows. Masks are kept on the host."""
-    given = mask = devices.to_host(numbers(name, value))
+def _shaped(name: str, value: Any, shape: Shape, formats: Formats, domain: Domain) -> Array:
+    """A mask or weights with as many axes as `shape`, and all its rows. They are kept on the host."""
+    given, origin = screening.unwrapped(name, value)
+    given = mask = devices.to_host(numbers(name, given))
     if mask.ndim == len(shape):
         mask = formats.inward(mask)
     elif mask.shape[1:] in ((), (1,)):
@@ -106,6 +130,8 @@ def _shaped(name: str, value: Any, shape: Shape, formats: Formats) -> Array:
         raise ValueError(
             f"{name} must have shape {steps}({shape[0]},), or one that broadcasts to {shape}; got {given.shape}"
         )
+    if mask.dtype != bool:
+        domain.check(name, mask if given.ndim in (0, len(shape)) else given, origin)
     return mask
 
 
@@ -114,9 +140,7 @@ def checked_mask(name: str, value: Any, x: Array, formats: Formats, indices: int
     if value is None:
         return None
     shape = (*x.shape[:2], 1) if x.ndim == 3 or indices == 2 else (len(x), 1) if x.ndim == 2 else x.shape
-    mask = _shaped(name, value, shape, formats)
-    if mask.dtype != bool and (other := (mask != 0) & (mask != 1)).any():
-        raise ValueError(f"{name} must hold only 0 and 1, got {mask[other][0]}")
+    mask = _shaped(name, value, shape, formats, _ZERO_OR_ONE)
     return np.broadcast_to(mask != 0, shape)[..., 0] if len(shape) == 3 else mask != 0
 
 
@@ -124,9 +148,7 @@ def checked_weights(name: str, value: Any, shape: Shape, formats: Formats, dtype
     """A label mask for outputs of this shape."""
     if value is None:
         return None
-    weights = _shaped(name, value, shape, formats).astype(dtype)
-    if not np.isfinite(weights).all():
-        raise ValueError(f"{name} must hold finite numbers, got {weights[~np.isfinite(weights)][0]}")
+    weights = _shaped(name, value, shape, formats, screening.finite(dtype)).astype(dtype)
     return np.broadcast_to(weights, (*shape[:2], weights.shape[2])) if len(shape) == 3 else weights
 
 
@@ -151,5 +173,6 @@ def converted(x: Array, like: Array) -> Array:
     order = best_order(x.ndim) if matters else None
     if x.dtype != like.dtype:
         given, x = x, layout.empty(x.shape, like, order)
-        x[...] = given
+        with np.errstate(over="ignore"):  # what is too large has been refused, unless a mask hides it
+            x[...] = given
     return checks.real("x", x) if order is None else layout.dense(checks.real("x", x), order)

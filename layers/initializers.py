@@ -154,7 +154,7 @@ def draw(init: Any, spec: ParamSpec, rng: _Generator) -> Array | float:
         init = _SCHEMES[init](*spec.fans or (math.prod(shape[1:] or shape), shape[0] * math.prod(shape[2:])))
     if not callable(init):
         return init
-    values = np.asarray(init(rng, spec.shape))
+    values = checks.plain("an initialiser's result", init(rng, spec.shape))
     if values.shape != spec.shape:
         raise ValueError(f"an initialiser must give the shape {spec.shape} that it is asked for, got {values.shape}")
     return values

@@ -10,10 +10,11 @@ from hotloop import kernels
 from hotloop.kernels import checks, devices, layout, sums
 from hotloop.kernels.checks import Array
 
-from . import batches, context, fusion, settings
+from . import batches, context, fusion, screening, settings
 from .autoencoders import Pretrainable
-from .batches import Batch, one_or_all
+from .batches import Batch, Given, one_or_all
 from .execution import Execution
+from .frames import KnownColumns
 from .intake import Intake
 from .recurrent import RecurrentLayer
 from .targets import Target
@@ -68,7 +69,8 @@ def _total(values: Array) -> Array:
 class Network(Intake):
     """`x` is an array, or for several inputs a list or a dict by name; so are `y`, by output layer, and the masks.
 
-    `mask` marks with 0 the steps, pixels or examples that are absent. `label_mask` multiplies their losses.
+    `mask` marks with 0 the steps, pixels or examples that are absent, and are not scored. `label_mask` multiplies the
+    losses. docs/data.md has the other forms that data may take, such as frames and lists of rows.
     """
 
     def _check_bound(self) -> None:
@@ -98,6 +100,11 @@ class Network(Intake):
             topology.steps if whole else topology.ancestors(kept), vertices, expected, training, targets or {}, kept
         )
 
+    def _mask_in_a_pass(self, batch: Batch, index: int) -> Array | None:
+        with self._running(batch, False) as run:
+            self._forward(run, batch, [index])
+        return run.masks[index]
+
     def _delivered(self, value: Array, batch: Batch) -> Array:
         """As the user's own, in the user's order of axes."""
         own, *others = map(devices.outline, (value, *batch.inputs, self._params))
@@ -126,7 +133,7 @@ class Network(Intake):
     def _targets(self, batch: Batch) -> list[Target]:
         late = self._topology.changes_rows
         return [
-            Target(scorer, labels, mask, factors, self.dtype, late or scorer._masks_labels)
+            Target(scorer, labels, mask, factors, self.dtype, late)
             for scorer, labels, mask, factors in zip(self._scorers(), *batch[2:], strict=True)
         ]
 
@@ -177,19 +184,26 @@ class Network(Intake):
                 if not made and (slot.exposed or not slot.frozen):
                     slot.flat_grad.fill(0)
 
+    def _scores_of(self, given: Given, backprop: bool) -> Scores:
+        """One pass over a user's batch. One that makes gradients counts as training, and so teaches its columns."""
+        learnt: KnownColumns = {}
+        scores = self._evaluate(self._batch(given, learnt if backprop else None), backprop)
+        self._remember_columns(learnt)
+        return scores
+
     def score(self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None) -> float:
         """The mean loss of a batch plus the penalties of regularisation, in inference mode."""
-        return self._evaluate(self._batch(x, y, mask, label_mask), False).score
+        return self._scores_of(Given(x, y, mask, label_mask), False).score
 
     def compute_gradient_and_score(self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None) -> float:
         """The score in training mode. Leaves the losses' gradients, summed over the batch, in `gradients_view()`."""
-        return self._evaluate(self._batch(x, y, mask, label_mask), True).score
+        return self._scores_of(Given(x, y, mask, label_mask), True).score
 
     def score_and_output(
         self, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None, backprop: bool = False
     ) -> Evaluation:
         """`score`, or with `backprop` `compute_gradient_and_score`, and the output layers' results in that pass."""
-        scores = self._evaluate(self._batch(x, y, mask, label_mask), checks.flag("backprop", backprop))
+        scores = self._scores_of(Given(x, y, mask, label_mask), checks.flag("backprop", backprop))
         pairs: Any = zip(self._scorers(), scores.results, strict=True)
         outputs = [self._formats.outward(scorer.predictions(result.logits).copy(order="K")) for scorer, result in pairs]
         return Evaluation(scores.score, one_or_all(outputs))
@@ -199,7 +213,7 @@ class Network(Intake):
     ) -> Array:
         """Each example's loss in inference mode, perhaps with all of the penalties."""
         checks.flag("add_regularization", add_regularization)
-        scores = self._evaluate(self._batch(x, y, mask, label_mask), False)
+        scores = self._scores_of(Given(x, y, mask, label_mask), False)
         each = [s._example_scores(result) for s, result in zip(self._scorers(), scores.results, strict=True)]
         penalty = scores.penalty * bool(add_regularization)
         return kernels.elementwise(lambda first, *rest: sum(rest, first), *each, penalty)
@@ -213,15 +227,17 @@ class Network(Intake):
         """
         if blocking := next((unit for unit in self._units() if isinstance(unit, TwoWays)), None):
             raise ValueError(f"rnn_time_step needs layers that go forwards only, got a {type(blocking).__name__}")
-        batch, states, names = self._inputs(x, mask, stepping=True), dict(self._states), self._input_names()
+        columns = self._columns_of(Given(x, mask=mask), labelled=False, stepping=True)
+        columns[0] = [(name, screening.Excerpt(*screening.unwrapped(name, value))) for name, value in columns[0]]
+        batch, states = self._checked_inputs(columns, stepping=True), dict(self._states)
         if states and self._state_rows not in (None, batch.rows):
             raise ValueError(
                 f"x must have {self._state_rows} examples like the state that the last call left, got {batch.rows}: "
                 "call rnn_clear_previous_state() to start anew"
             )
         outputs, self._states, self._state_rows = self._outputs(batch, states=states), states, batch.rows
-        given = zip(batches.by_name("x", x, names, True), self._shapes, self._timed_inputs(), strict=False)
-        if all(value.ndim == len(shape) for (_, value), shape, timed in given if timed):
+        given = zip(columns[0], self._shapes, self._timed_inputs(), strict=False)
+        if all(len(value.shape) == len(shape) for (_, value), shape, timed in given if timed):
             outputs = [self._formats.inward(y)[:, 0] if y.ndim == 3 else y for y in outputs]
         return one_or_all(outputs)
 
@@ -275,7 +291,11 @@ class Network(Intake):
 
         `layer` is the autoencoder, or its index or name.
         """
-        return self._pretrain(self._examples(x), self._index(layer)).score
+        learnt: KnownColumns = {}
+        batch = self._checked_examples(self._columns_of(Given(x), labelled=False, learnt=learnt))
+        score = self._pretrain(batch, self._index(layer)).score
+        self._remember_columns(learnt)
+        return score
 
 
 def check_network(net: Any) -> Network:

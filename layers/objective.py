@@ -6,12 +6,13 @@ import numpy as np
 
 from hotloop import kernels
 from hotloop.kernels import checks, devices, losses, mapping, row_losses, sums
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.checks import Array, DType, Shape
 from hotloop.kernels.weighting import Elementwise
 
-from . import activations
+from . import activations, context, screening
 from .activations import Activation
 from .batches import numbers
+from .screening import Domain
 from .shapes import channels_second, feature_axis
 from .variable import Variable
 
@@ -26,6 +27,17 @@ _ALIASES = {
 LOSSES = *kernels.LOSSES, *_ALIASES
 _COLUMN_MEANS = "huber", "mae", "mape", "mse", "msle", "squared_loss", "wasserstein"  # the others sum over columns
 _OF_LOGITS = {"mcxent": "softmax", "kl_divergence": "softmax", "xent": "sigmoid", "poisson": "exp"}
+_YES_OR_NO = Domain(
+    0, 1, "hold binary labels in [0, 1]",
+    advice="the loss takes 0 for no and 1 for yes. For quantities, choose one such as loss='mse'",
+)  # fmt: skip
+_SIGNS = Domain(-1, 1, "hold -1 for no and 1 for yes", nonzero=True, advice="a hinge loss learns nothing from a 0")
+_DOMAINS = dict.fromkeys(("xent", "fmeasure", "multilabel"), _YES_OR_NO) | {"hinge": _SIGNS, "squared_hinge": _SIGNS}
+
+
+def default_loss(columns: int | None) -> str:
+    """The loss of a layer that was given none: one column is a yes or a no, and several are classes."""
+    return "xent" if columns == 1 else "mcxent"
 
 
 def check_real(name: str, labels: Array, shape: Shape) -> Array:
@@ -51,7 +63,7 @@ class Objective:
             raise TypeError(
                 f"loss_options must be a dict without from_logits, which the activation decides; got {options!r}"
             )
-        self._options, self._columns, self._sparse = dict(options or {}), columns or 1, loss == "sparse_mcxent"
+        self._options, self._columns = dict(options or {}), columns or 1
         self._scale = 1 / self._columns if loss in _COLUMN_MEANS else 1.0
         self._from_logits = self.activation == _OF_LOGITS.get(name)
         weights = self._options.pop("weights", None)
@@ -59,7 +71,7 @@ class Objective:
         if weights is not None and name != "mcxent" and not self._by_element:
             raise ValueError(f"the loss {loss!r} takes no weights for its columns, got {weights!r}")
         weights = self._options.pop("class_weights", weights)
-        self._weights = None if weights is None or columns is None else np.array(weights)
+        self._weights = None if weights is None or columns is None else checks.plain("weights", weights).copy()
         if self._weights is not None and (self._weights.dtype.kind not in "iuf" or self._weights.shape != (columns,)):
             raise ValueError(f"loss_options' weights must be {columns} numbers, one for each column; got {weights!r}")
         if name == "fmeasure" and self._columns > 2:
@@ -73,17 +85,36 @@ class Objective:
         if weights is not None and weights.shape[feature_axis(len(shape))] > 1 and not self._by_element:
             raise ValueError(f"the {name} must have one value for all columns of this loss, got {weights.shape}")
 
+    def check_learns(self, name: str) -> None:
+        """Refuse to train a single column as if it were one of several classes."""
+        if self._columns == 1 and (self._name == "mcxent" or self.activation == "softmax"):
+            raise ValueError(
+                f"{name} cannot be learnt by one column with the activation {self.activation!r} and the loss "
+                f"{self._name!r}, which compare classes: for a yes or a no, use activation='sigmoid' and loss='xent'"
+            )
+
+    @property
+    def weighs_columns(self) -> bool:
+        """Whether each column may have a weight of its own."""
+        return self._by_element
+
+    def _are_class_numbers(self, labels: Array, shape: Shape) -> bool:
+        return self._name == "mcxent" and labels.shape != shape
+
+    def label_domain(self, labels: Array, shape: Shape, dtype: DType) -> Domain:
+        """The values that labels of this form may have, for logits of this shape."""
+        if self._are_class_numbers(labels, shape):
+            return screening.classes(self._columns)
+        return _DOMAINS.get(self._name) or screening.finite(dtype)
+
     def check_labels(self, name: str, labels: Array, shape: Shape, weights: Array | None) -> Array:
         """Like the logits, or without their columns' axis: class numbers for "mcxent", or a single column."""
         axis = feature_axis(len(shape))
         rows, single = shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :])
         self.check_weights("label mask", shape, weights)
-        if self._name == "mcxent" and (labels.shape != shape or labels.dtype.kind not in "biuf"):
-            if labels.shape == single and labels.dtype.kind in ("iuf" if self._sparse else "iu"):
-                labels = labels.reshape(rows)
-            if weights is not None and labels.shape == rows and labels.dtype.kind in "iuf":
-                labels = np.where(weights.squeeze(axis) != 0, labels, 0)  # padding may be marked in any way
-            if self._sparse and labels.dtype.kind == "f" and ((labels == labels.round()) & (abs(labels) < 2**53)).all():
+        if self._are_class_numbers(labels, shape):
+            labels = labels.reshape(rows) if labels.shape == single else labels
+            if labels.shape == rows and labels.dtype.kind in "bf" and screening.classes(self._columns).holds(labels):
                 labels = labels.astype(np.int64)
             row_losses.check_class_numbers(name, labels, (shape[0], self._columns, *rows[1:]), shape)
             return labels
@@ -136,28 +167,55 @@ class Objective:
 
     def losses(self, logits: Array, labels: Array, weights: Array | None = None) -> Array:
         """An array whose entries for each example add up to its loss."""
-        values = kernels.loss(**self._arguments(logits, labels, weights)[0], reduction="none")
-        if self._name == "fmeasure":  # each example has that of the whole batch
-            return np.broadcast_to(values, len(logits)).copy()
-        return values
+        if self._name == "fmeasure":
+            return self._f_measures(logits, labels, weights)
+        return kernels.loss(**self._arguments(logits, labels, weights)[0], reduction="none")
 
     def gradient(self, logits: Array, labels: Array, weights: Array | None = None, upstream: Any = None) -> Array:
         """At the logits: of the sum of the losses, each times its entry of `upstream`."""
-        given, through = self._arguments(logits, labels, weights)
         if self._name == "fmeasure":
-            given |= {
-                "reduction": "sum",
-                "dloss": float(len(logits)) if upstream is None else sums.reduce_to(upstream, ()),
-            }
-        else:
-            given |= {"reduction": "sum"} if upstream is None else {"reduction": "none", "dloss": upstream}
+            return self._f_measure_gradient(logits, labels, weights, upstream)
+        given, through = self._arguments(logits, labels, weights)
+        given |= {"reduction": "sum"} if upstream is None else {"reduction": "none", "dloss": upstream}
         da: Any = kernels.loss_backward(**given, needs=(True, False, False))[0]
         return through(channels_second(da))
 
+    # The F-measure is one number for the whole batch, which is the loss of each example that is `present`.
+
+    def _whole_batch(self, logits: Array, labels: Array, present: Array | None) -> tuple[dict[str, Any], Any, slice]:
+        """As `_arguments`, for the rows of all processes; and which rows are this one's. Absent rows are zeros."""
+        given, through = self._arguments(logits, labels, None)
+        pair, first = [given["predictions"], given["labels"]], 0
+        if present is not None:
+            pair = [mapping.evaluate(mapping.masked, present, array) for array in pair]
+        if (peers := context.peers()) is not None:
+            shares = peers.gathered(pair)
+            first = sum(len(predictions) for predictions, _ in shares[: peers.place])
+            pair = [np.concatenate(parts) for parts in zip(*shares, strict=True)]
+        return given | {"predictions": pair[0], "labels": pair[1]}, through, slice(first, first + len(logits))
+
+    def _f_measures(self, logits: Array, labels: Array, present: Array | None) -> Array:
+        value = kernels.loss(**self._whole_batch(logits, labels, present)[0], reduction="none")
+        values = np.broadcast_to(value, len(logits))
+        return values.copy() if present is None else mapping.evaluate(mapping.masked, present[:, 0], values)
+
+    def _f_measure_gradient(self, logits: Array, labels: Array, present: Array | None, upstream: Any) -> Array:
+        given, through, rows = self._whole_batch(logits, labels, present)
+        count = upstream if present is None else present
+        dloss: Any = float(len(logits)) if count is None else sums.reduce_to(count, ())
+        if (peers := context.peers()) is not None:
+            dloss = sum(peers.gathered(float(dloss)))
+        da: Any = kernels.loss_backward(**given, reduction="sum", dloss=dloss, needs=(True, False, False))[0]
+        return through(da[rows] if present is None else mapping.evaluate(mapping.masked, present, da[rows]))
+
+    # On the tape.
+
+    def recorded_losses(self, logits: Variable, labels: Array, weights: Array | None = None) -> Variable:
+        """`losses` as an operation of the tape."""
+        z = logits.value
+        return Variable(self.losses(z, labels, weights), [logits], lambda d, _: [self.gradient(z, labels, weights, d)])
+
     def recorded(self, logits: Variable, labels: Array, weights: Array | None = None) -> Variable:
         """Each example's loss, as an operation of the tape."""
-        z = logits.value
-        values = Variable(
-            self.losses(z, labels, weights), [logits], lambda d, _: [self.gradient(z, labels, weights, d)]
-        )
+        values = self.recorded_losses(logits, labels, weights)
         return values.sum(tuple(range(1, values.ndim)))

@@ -9,13 +9,14 @@ import numpy as np
 
 from hotloop import kernels
 from hotloop.kernels import checks, devices, layout, mapping, sums
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.checks import Array, DType, Shape
 
-from . import shapes
+from . import masks, screening, shapes
 from .activations import Activation
 from .base import Layer, call_with_mask
 from .feedforward import Affine, dense_inputs, flat_shape
-from .objective import Objective, check_real
+from .objective import Objective, check_real, default_loss
+from .screening import Domain
 from .shapes import Dims
 from .targets import Target
 from .trainable import ParamSpec
@@ -26,11 +27,13 @@ class BaseOutputLayer(Layer):
     """A layer with a loss, which is computed from its *logits*: its outputs before any last activation.
 
     For one of your own, write `losses` and `loss_gradient`. If it has parameters, write `logits` too, and `backward`,
-    which takes the gradient at the logits. `weights` is the label mask: None, or reals with as many axes as the logits.
+    which takes the gradient at the logits. `weights` is None, or reals with as many axes as the logits: the label mask
+    times the examples' weights, and 0 for what the feature mask hides. A layer that deals with that mask in its own way
+    has an `output_mask` that gives None.
     """
 
     takes_labels: ClassVar[bool] = True
-    _masks_labels: ClassVar[bool] = False  # whether the feature mask stands in for an absent label mask
+    _ignores_hidden_labels: ClassVar[bool] = False  # whether a weight of 0 is enough, for any label in its domain
     _labels_on_host: ClassVar[bool] = False  # even where the network is not
 
     def logits(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
@@ -64,6 +67,30 @@ class BaseOutputLayer(Layer):
     def _check_weights(self, name: str, shape: Shape, weights: Array) -> None:
         """Raise if its loss cannot take these weights of the examples."""
 
+    def _check_learns(self, name: str, shape: Shape) -> None:
+        """Raise if training on outputs of this shape could not fit the labels `name`."""
+
+    def _label_domain(self, labels: Array, shape: Shape, dtype: DType) -> Domain:
+        """The values that such labels may have, for outputs of this shape and dtype."""
+        return screening.finite(dtype)
+
+    def _weighs_columns(self, shape: Shape) -> bool:
+        """Whether its loss takes a weight for each column or channel."""
+        return False
+
+    def _scored(self, mask: Array | None, shape: Shape) -> Array | None:
+        """What the mask of outputs of this shape leaves to be scored: booleans with as many axes, or None for all."""
+        if mask is None or (mask := devices.to_host(mask)).all():
+            return None
+        if len(shape) > 3 and not self._weighs_columns(shape):
+            return mask.any(axis=1, keepdims=True)
+        return masks.spread(mask, len(shape)) if len(shape) > 1 else mask.ravel()
+
+    def _heed_mask(self, x: Array, mask: Array | None, logits: Array, target: Target) -> None:
+        """Take what the feature mask hides out of the target."""
+        if mask is not None:
+            target.keep_only(self._scored(masks.fitted(self.output_mask(x, mask), logits), logits.shape))
+
     def _keeps_order(self) -> bool:
         """Whether the largest logit of an example gives the largest prediction, and so on."""
         return False
@@ -78,33 +105,40 @@ class BaseOutputLayer(Layer):
         return sums.reduce_to(values, (len(values), *[1] * (values.ndim - 1))).ravel()
 
     def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
-        if target.mask is None and mask is not None and self._masks_labels:
-            target.set_mask(mask[..., None].astype(x.dtype))
         return self._with_noise(x, training, lambda layer, x: layer._evaluate(x, training, mask, target))
 
     def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         logits = call_with_mask(self.logits, x, training, mask)
         logits = self._checked("logits", logits)
-        (labels, weights), backward = target.beside(logits), self._pull(training, x)
+        backward = self._pull(training, x)
+        self._heed_mask(x, mask, logits, target)
+        labels, weights = target.beside(logits)
+
+        def shown(values: Array) -> Array:
+            """A user's layer may have been written without a thought for its `weights`."""
+            if self._trusted or target.present is None or values.shape[:1] != logits.shape[:1]:
+                return values
+            return masks.applied(values, screening.aligned(target.present, values.shape))
 
         def pull(_: Any, needs_dx: bool) -> Any:
             gradient = self._checked("loss_gradient", self.loss_gradient(logits, labels, weights), logits.shape)
-            return backward and backward(gradient, needs_dx)
+            return backward and backward(shown(gradient), needs_dx)
 
-        losses = self._checked("losses", self.losses(logits, labels, weights))
+        losses = shown(self._checked("losses", self.losses(logits, labels, weights)))
         return Result(losses, None, pull if training else None, logits)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class _Standard(BaseOutputLayer):
-    """With one of the losses in docs/losses.md."""
+    """With one of the losses in docs/losses.md. The default is "xent" for one column, and "mcxent" for more."""
 
     activation: Activation = "identity"
-    loss: str = "mcxent"
+    loss: str | None = None
     loss_options: dict[str, Any] | None = None
 
     _ranks: ClassVar[tuple[int, ...]]  # of the examples that it takes
     _need: ClassVar[str]
+    _ignores_hidden_labels = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,11 +147,12 @@ class _Standard(BaseOutputLayer):
 
     def _objective(self, columns: int | None) -> Objective:
         if columns not in self._objectives:
-            self._objectives[columns] = Objective(self.loss, self.activation, self.loss_options, columns)
+            loss = default_loss(columns) if self.loss is None else self.loss
+            self._objectives[columns] = Objective(loss, self.activation, self.loss_options, columns)
         return self._objectives[columns]
 
     def _replays(self) -> bool:
-        return not self._masks_labels and all(objective.replays for objective in self._objectives.values())
+        return all(objective.replays for objective in self._objectives.values())
 
     def _for(self, shape: Shape) -> Objective:
         return self._objective(shapes.features(shape[1:]))
@@ -134,6 +169,15 @@ class _Standard(BaseOutputLayer):
 
     def _check_weights(self, name: str, shape: Shape, weights: Array) -> None:
         self._for(shape).check_weights(name, shape, weights)
+
+    def _check_learns(self, name: str, shape: Shape) -> None:
+        self._for(shape).check_learns(name)
+
+    def _label_domain(self, labels: Array, shape: Shape, dtype: DType) -> Domain:
+        return self._for(shape).label_domain(labels, shape, dtype)
+
+    def _weighs_columns(self, shape: Shape) -> bool:
+        return self._for(shape).weighs_columns
 
     def _keeps_order(self) -> bool:
         return self.activation in ("softmax", "identity")
@@ -158,9 +202,9 @@ class LossLayer(_Standard):
 
 
 class RnnLossLayer(_Standard):
-    """The same at each step of a sequence, summed. Without a label mask, it takes the feature mask for one."""
+    """The same at each step of a sequence, summed."""
 
-    _ranks, _need, _masks_labels = (2,), "a sequence (T, features)", True
+    _ranks, _need = (2,), "a sequence (T, features)"
 
 
 class CnnLossLayer(_Standard):
@@ -182,6 +226,8 @@ class _Dense(_Standard, Affine):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.activation = self._objective(self.n_out).activation
+        if self.loss is None:
+            self.loss = default_loss(self.n_out)
 
     def logits(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
         z, pull = self._affine(x, None)
@@ -199,14 +245,17 @@ class _Dense(_Standard, Affine):
 
 
 class OutputLayer(_Dense):
-    """A dense layer, an activation and a loss. Without an `activation`, the loss chooses its usual one."""
+    """A dense layer, an activation and a loss. Without an `activation`, the loss chooses its usual one.
+
+    Without a `loss`, one output learns a yes or a no ("xent"), and several learn classes ("mcxent").
+    """
 
     _ranks = 0, 1, 3, 4
     _need = "a vector or an image: for sequences, use RnnOutputLayer, or LastTimeStepLayer or GlobalPoolingLayer before"
 
 
 class RnnOutputLayer(_Dense):
-    """The same at each step of a sequence, summed. Only the label mask leaves steps out."""
+    """The same at each step of a sequence, summed."""
 
     _ranks, _need = (2,), "a sequence (T, features)"
 

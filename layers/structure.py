@@ -11,8 +11,9 @@ from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.recycling import Pool
 
-from . import allocation, context, fusion, settings, summary
+from . import allocation, context, frames, fusion, presence, settings, summary
 from .formats import Formats
+from .frames import KnownColumns
 from .output import BaseOutputLayer
 from .replaying import Replayer
 from .shapes import Dims, check_size
@@ -35,6 +36,7 @@ class Structure(Trainable):
     stop_training = False  # for a callback to set
     history: Any = None  # of the last `fit`
     _bookmark: Any = None  # where that has got to
+    _known_columns: KnownColumns = {}  # noqa: RUF012 (it is replaced, never changed)
 
     def __init__(
         self,
@@ -79,6 +81,7 @@ class Structure(Trainable):
         allocation.attach(self._topology, params, gradients, self._rng)
         self._bind(params, gradients)
         self._wanted, self._pairs = self._topology.wanted(), fusion.candidates(self._topology)
+        self._predictable_masks = presence.is_predictable(self._topology)
         self._regularised = [s for s in self._slots.values() if settings.is_regularised(s) and not s.frozen]
         self._memory, self._known_shapes = Pool(), dict[tuple[Shape, ...], list[Dims]]()
         self._replayer = Replayer(self._topology, self.dtype, self._memory)
@@ -130,6 +133,21 @@ class Structure(Trainable):
         print(summary.table(self._topology, [*map(self._formats.outward_shape, self._shapes)], self._slots), file=file)
 
     # Inputs and outputs.
+
+    @property
+    def input_columns(self) -> dict[str, list[Any]]:
+        """The names of the columns of each input that was a data frame in training, in the order that they had."""
+        return {name: list(names) for name, names in frames.described(self._known_columns)["x"].items()}
+
+    @property
+    def label_columns(self) -> dict[str, list[Any]]:
+        """The same for the labels of each output layer. Its outputs are in this order."""
+        return {name: list(names) for name, names in frames.described(self._known_columns)["y"].items()}
+
+    def _remember_columns(self, learnt: KnownColumns) -> None:
+        """Keep the names of the columns that it has just been trained on."""
+        if learnt:
+            self._known_columns = learnt | self._known_columns
 
     def _input_names(self) -> list[str]:
         return [node.name for node in self._topology.nodes[: self._topology.input_count]]

@@ -12,13 +12,13 @@ from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.math import relu, weighted
 
-from . import activations, tape
+from . import activations, masks, tape
 from .activations import Activation
 from .feedforward import dense_weight
 from .objective import check_real
 from .output import BaseOutputLayer
 from .samediff import Params, Recording, Taped, checked_result, probed_shape
-from .shapes import Dims, size
+from .shapes import Dims, feature_axis, size
 from .targets import Target
 from .trainable import ParamSpec
 from .unit import Result
@@ -26,12 +26,23 @@ from .variable import Variable, constant
 
 
 def _weighted(losses: Variable, weights: Array) -> Variable:
-    extra = weights.ndim - losses.ndim
+    """The losses may lack the axis of the columns, or any last axes along which the weights do not vary."""
+    extra, columns = weights.ndim - losses.ndim, feature_axis(weights.ndim)
     if extra > 0 and losses.ndim and set(weights.shape[-extra:]) == {1}:
         weights = weights.reshape(weights.shape[:-extra])
+    elif extra == 1 and losses.ndim and weights.shape[columns] == 1:
+        weights = weights.squeeze(columns)
     if weights.ndim != losses.ndim or any(n not in (1, m) for n, m in zip(weights.shape, losses.shape, strict=True)):
-        raise ValueError(f"the label mask must broadcast to the losses' shape {losses.shape}, got {weights.shape}")
+        raise ValueError(
+            f"the mask and the label mask must broadcast to the losses' shape {losses.shape}, got {weights.shape}: "
+            "define_loss must give a loss for each example, step or pixel that they are to leave out"
+        )
     return tape.elementwise(weighted, weights, losses)
+
+
+def _cut_off(logits: Variable, present: Array | None) -> Variable:
+    """The logits, through which no gradient goes back where they are hidden: not even a NaN."""
+    return logits if present is None else Variable(logits.value, [logits], lambda dy, _: [masks.applied(dy, present)])
 
 
 class TapeOutputLayer(Taped, BaseOutputLayer):
@@ -43,7 +54,7 @@ class TapeOutputLayer(Taped, BaseOutputLayer):
 
     @abstractmethod
     def define_loss(self, logits: Variable, labels: Any, params: Params) -> Variable:
-        """Values whose sum is the batch's loss: one, or with the batch axis first, which a label mask needs."""
+        """Values whose sum is the batch's loss. With a mask, they need the batch axis and any others that it has."""
 
     def define_predictions(self, logits: Variable) -> Variable:
         """The layer's outputs."""
@@ -71,7 +82,8 @@ class TapeOutputLayer(Taped, BaseOutputLayer):
     def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         """In one recording, since the loss may read the parameters too."""
         recording, z = self._record(x, training, mask)
-        losses = self._losses(z, target.labels(z.shape), target.weights, recording.params)
+        self._heed_mask(x, mask, z.value, target)
+        losses = self._losses(_cut_off(z, target.present), target.labels(z.shape), target.weights, recording.params)
         self._checked("define_loss", losses.value)
 
         def pull(_: Any, needs_dx: bool) -> Array | None:
@@ -128,10 +140,16 @@ class OCNNOutputLayer(TapeOutputLayer):
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         hidden = x.reshape(len(x), params["v"].shape[1]) @ params["v"].T
-        s = tape.activate(hidden, self.activation, self._random(x.tracked)) @ params["w"]
-        if x.tracked and not self._frozen:
-            self._window[:] = [tape.concatenate([*self._window, Variable(s.value)]).value[-self.window_size :]]
-        return s
+        return tape.activate(hidden, self.activation, self._random(x.tracked)) @ params["w"]
+
+    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+        """The outputs of the examples that no mask hides are kept, to set r by. The result has the mask of those."""
+        result: Any = super()._evaluate(x, training, mask, target)
+        shown = None if target.mask is None else target.mask != 0
+        if training and not self._frozen and (shown is None or shown.any()):
+            outputs = result.logits if shown is None else result.logits[np.flatnonzero(shown)]
+            self._window[:] = [tape.concatenate([*self._window, Variable(outputs)]).value[-self.window_size :]]
+        return result._replace(mask=shown)
 
     def define_loss(self, logits: Variable, labels: Any, params: Params) -> Variable:
         squares = (params["w"] ** 2).sum() + (params["v"] ** 2).sum()
@@ -139,7 +157,7 @@ class OCNNOutputLayer(TapeOutputLayer):
         return tape.elementwise(lambda s, r, squares, nu: squares / 2 + relu(r - s) / nu - r, *operands)
 
     def _example_scores(self, result: Result) -> Array:
-        return (Variable(self._table["r"]) - result.logits).value
+        return masks.applied((Variable(self._table["r"]) - result.logits).value, result.mask)
 
     def _end_epoch(self, gathered: Callable[[Any], list[Any]]) -> None:
         if windows := [devices.to_host(window) for own in gathered(self._window) for window in own]:

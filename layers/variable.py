@@ -22,9 +22,11 @@ def values_of(*operands: Any) -> list[Any]:
     like = next(filter(devices.on_gpu, operands), context.current().dtype) if like is None else like
 
     def value(v: Any) -> Any:
-        return (
-            v.value if isinstance(v, Variable) else v if v is None or type(v) is float else devices.converted(v, like)
-        )
+        if isinstance(v, Variable):
+            return v.value
+        if v is None or type(v) is float:
+            return v
+        return devices.converted(v if devices.on_gpu(v) else checks.plain("a constant", v), like)
 
     return [value(v) for v in operands]
 

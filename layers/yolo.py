@@ -88,11 +88,17 @@ class Yolo2OutputLayer(TapeOutputLayer):
         chosen = (Variable(best).transpose(0, 2, 1).reshape(iou.shape) * labels[:, 4:].any(1, keepdims=True)).value
 
         position = Objective(self.position_loss, "identity", None, 2)
-        placed = position.recorded(centres, middle - np.floor(middle), chosen)
-        placed += position.recorded(tape.sqrt(sizes), np.sqrt(extent), chosen)
-        named = Objective(self.class_loss, "softmax", None, classes.shape[1]).recorded(classes, labels[:, 4:], chosen)
+        kinds = Objective(self.class_loss, "softmax", None, classes.shape[1])
+        placed = position.recorded_losses(centres, middle - np.floor(middle), chosen)
+        placed += position.recorded_losses(tape.sqrt(sizes), np.sqrt(extent), chosen)
+        named = kinds.recorded_losses(classes, labels[:, 4:], chosen)
         sure = tape.elementwise(
             lambda z, iou, chosen, weight: where(chosen, (sigmoid(z) - iou) ** 2, weight * sigmoid(z) ** 2),
             confidence, iou, chosen, float(self.lambda_no_obj),
         )  # fmt: skip
-        return (placed * float(self.lambda_coord) + named + sure.sum((1, 2, 3))).reshape(len(logits), count).sum(1)
+
+        def by_cell(losses: Variable) -> Variable:
+            """The sum over the boxes and their columns, so that a mask can leave cells out."""
+            return losses.reshape(len(logits), -1, *logits.shape[2:]).sum(1)
+
+        return by_cell(placed) * float(self.lambda_coord) + by_cell(named) + by_cell(sure)

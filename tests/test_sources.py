@@ -28,6 +28,7 @@ def trained(x, y=None, shape=(6,), **options):
 
 @pytest.fixture
 def kinds(tmp_path):
+    index = RNG.permutation(45)
     with h5py.File(tmp_path / "data.h5", "w") as file:
 
         def mapped(array):
@@ -35,13 +36,17 @@ def kinds(tmp_path):
             return np.load(path, mmap_mode="r")
 
         def table(array, dtype=None):
-            return (pd.DataFrame if array.ndim > 1 else pd.Series)(array, index=RNG.permutation(45), dtype=dtype)
+            return (pd.DataFrame if array.ndim > 1 else pd.Series)(array, index=index, dtype=dtype)
 
         yield {
             "hdf5": lambda array: file.create_dataset(str(len(file)), data=array),
             "map": mapped,
             "frame": table,
             "nullable frame": lambda array: table(array, "Int64"),
+            "categorical frame": lambda array: table(array, "category"),
+            "frame of objects": lambda array: table(array, object),
+            "masked array": np.ma.array,
+            "list of arrays": list,
             "tensor": torch.tensor,
             "list": lambda array: array.tolist(),
             "float64": lambda array: array.astype(float, order="F") if array.ndim > 1 else array,

@@ -70,7 +70,8 @@ def test_mask_zero_finds_the_padding_for_its_layer_alone():
 @pytest.mark.parametrize("pooling", ["max", "avg", "sum", "pnorm"])
 def test_pooling_nothing_gives_zero_and_no_gradient(pooling):
     net = network(L.DenseLayer(4), L.GlobalPoolingLayer(pooling), L.LossLayer(loss="l2"))
-    assert net.compute_gradient_and_score(X, np.ones((3, 4)), mask=np.zeros((3, 7))) == 4
+    assert net.compute_gradient_and_score(X, np.ones((3, 4)), mask=np.zeros((3, 7))) == 0
+    assert not net.output(X, mask=np.zeros((3, 7))).any()
     assert not net.gradients_view().any()
 
 

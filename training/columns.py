@@ -5,8 +5,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from hotloop.kernels import checks
+from hotloop.kernels import devices
 from hotloop.kernels.checks import Array
+from hotloop.layers import screening
+from hotloop.layers.arrays import as_array, is_pandas
+from hotloop.layers.screening import Excerpt
 
 Rows = slice | Array  # which are all different
 _RESIDENT_BYTES = 16 << 20  # a memory map up to this size may stay in memory
@@ -29,25 +32,35 @@ class Lazy:
     def __init__(self, name: str, source: Any) -> None:
         self._name, self._source, self.shape = name, source, tuple(source.shape)
 
-    def _read(self, rows: Rows) -> Array:
+    def _read(self, rows: Rows) -> Any:
+        """The rows in any form that `as_array` takes."""
         if isinstance(rows, slice):
-            return np.asarray(self._source[rows])
+            return self._source[rows]
         order = rows.argsort()
-        return np.asarray(self._source[rows[order]])[order.argsort()]
+        return np.asanyarray(self._source[rows[order]])[order.argsort()]
+
+    def may_lack_values(self) -> bool:
+        """Whether only reading all of it can show that it has no NaN, infinity or masked entry."""
+        nothing = self._source[0:0]
+        return np.ma.isMaskedArray(nothing) or as_array(self._name, nothing).dtype.kind == "f"
 
     def __getitem__(self, rows: Rows) -> Array:
         try:
-            return self._read(rows)
+            values = self._read(rows)
         except TypeError as error:
             raise TypeError(
                 f"{self._name} must give its rows by a slice, and unless shuffle is False or 'batch' by an array of "
                 f"indices; but a {type(self._source).__name__} failed: {error}"
             ) from error
+        return as_array(self._name, values)
 
 
 class _Sparse(Lazy):
-    def _read(self, rows: Rows) -> Array:
-        return self._source[rows].toarray()
+    def _read(self, rows: Rows) -> Any:
+        return self._source[rows]
+
+    def may_lack_values(self) -> bool:
+        return not screening.finite(np.dtype(np.float32)).holds(as_array(self._name, self._source.data))
 
 
 class _Mapped(Lazy):
@@ -75,47 +88,29 @@ class _Mapped(Lazy):
         return np.concatenate([self._copy(rows[i : i + _SCATTERED_ROWS]) for i in range(0, len(rows), _SCATTERED_ROWS)])
 
 
-def _frame_values(name: str, frame: Any) -> Array:
-    dtypes = dict(frame.dtypes) if frame.ndim == 2 else {frame.name: frame.dtype}
-    if odd := [column for column, dtype in dtypes.items() if dtype.kind not in "biuf"]:
-        raise TypeError(f"{name} must hold real numbers, got {dtypes[odd[0]]} in the column {odd[0]!r}")
-    common = np.result_type(
-        *(getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in dtypes.values())
-    )
-    missing = common.kind != "f" and np.any(frame.isna().to_numpy())
-    return frame.to_numpy(
-        float if missing else common, **({"na_value": np.nan} if missing or common.kind == "f" else {})
-    )
-
-
 def in_memory(name: str, value: Any) -> Any:
-    """A batch's array, of any kind, as NumPy's."""
+    """A batch's array, of any kind, read whole."""
     found = column(name, value)
     return found[:] if isinstance(found, Lazy) else found
 
 
-def column(name: str, value: Any) -> Array | Lazy | None:
+def column(name: str, value: Any) -> Array | Excerpt | Lazy | None:
     """No library is imported for this: a value's kind is told from its attributes."""
     if value is None:
         return None
-    found: Array | Lazy
-    if isinstance(value, np.ndarray):
-        found = checks.view(name, value) if (mapping := _mapping(value)) is None else _Mapped(name, value, mapping)
+    found: Array | Excerpt | Lazy
+    if isinstance(value, Excerpt | Lazy):
+        found = value
+    elif (mapping := _mapping(value)) is not None:
+        found = Lazy(name, value) if np.ma.isMaskedArray(value) else _Mapped(name, value, mapping)
     elif hasattr(value, "tocsr"):
         found = _Sparse(name, value.tocsr())
-    elif hasattr(value, "to_numpy") and hasattr(value, "dtypes") and hasattr(value, "isna"):
-        found = _frame_values(name, value)
-    elif hasattr(value, "__dlpack__"):
-        found = checks.view(name, value.detach() if hasattr(value, "detach") else value)
-    elif is_column(value) and hasattr(value, "__getitem__"):
+    elif hasattr(value, "__dlpack__") or is_pandas(value) or devices.is_on_a_gpu(value):
+        found = as_array(name, value)
+    elif is_column(value) and hasattr(value, "__getitem__") and value.shape:
         found = Lazy(name, value)
-    elif isinstance(value, list | tuple | range):
-        try:
-            found = np.array(value)
-        except ValueError as error:
-            raise ValueError(f"{name} must have rows of one shape, but: {error}") from None
     else:
-        raise TypeError(f"{name} must be an array or a table, got {type(value).__name__}")
+        found = as_array(name, value)
     if not found.shape:
         raise ValueError(f"{name} must have a row for each example, got a single value")
     return found

@@ -103,6 +103,7 @@ class Training(Scoring):
             found = found or measured()
             sums = found if sums is None else tally.chained(sums, found)
         assert sums is not None
+        self.source.reader.teach_columns()
         tally.add(sums, share.rows)
         mark.batch, mark.iteration, mark.done = mark.batch + 1, opt.iteration, self.source.done
         mark.fingerprint = self.source.fingerprint if isinstance(self.source, Stream) else None

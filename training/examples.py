@@ -7,24 +7,13 @@ import numpy as np
 
 from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array
-from hotloop.layers.batches import Batch, by_name
+from hotloop.layers import screening
+from hotloop.layers.batches import Batch, Columns, Given, by_name
+from hotloop.layers.frames import KnownColumns
 from hotloop.layers.network import Network
 
 from .columns import is_column
 from .metrics import Metric
-
-
-class Given(NamedTuple):
-    """The arguments that have a row for each example."""
-
-    x: Any
-    y: Any = None
-    mask: Any = None
-    label_mask: Any = None
-    sample_weight: Any = None
-
-
-Columns = list[list[tuple[str, Any]]]  # for each of those, each input's or output's label and array
 
 
 def mapped(columns: Columns, function: Callable[[str, Any], Any]) -> Columns:
@@ -79,39 +68,49 @@ def _class_weights(net: Network, given: Any) -> list[_ClassWeights | None]:
 
 
 class Reader:
-    """Without `labelled`, only x and its mask count. `owner` goes before the arguments' names in messages."""
+    """Without `labelled`, only x and its mask count. `owner` goes before the arguments' names in messages.
+
+    With `fitting`, the data are those of a training run: they are read many times, and their frames name the columns.
+    """
 
     def __init__(
-        self, net: Network, labelled: bool, class_weight: Any = None, owner: str = "", metrics: Sequence[Metric] = ()
-    ) -> None:
-        self.net, self.labelled, self.owner, self._metrics = net, labelled, owner, metrics
+        self, net: Network, labelled: bool, class_weight: Any = None, owner: str = "", metrics: Sequence[Metric] = (),
+        fitting: bool = False,
+    ) -> None:  # fmt: skip
+        self.net, self.labelled, self.owner, self._metrics, self.fitting = net, labelled, owner, metrics, fitting
         self._class_weights = [] if class_weight is None else _class_weights(net, class_weight)
-        inputs, outputs = net._input_names(), net._output_names() if labelled else []
-        self._names = inputs, outputs, inputs, outputs, outputs
+        outputs = net._output_names() if labelled else []
+        self._names = {"x": net._input_names(), "y": outputs}
         taken = [name for name, s in zip(outputs, net._topology.scorers, strict=False) if s.takes_labels]
-        self._needed = {"x": inputs, "y": taken}
+        self._needed = self._names | {"y": taken}
+        self.learnt: KnownColumns = {}  # the columns that it has seen, and that the network did not know
+
+    def for_validation(self) -> "Reader":
+        """A reader for the run's validation data, whose frames must have the columns of the training data."""
+        reader = Reader(self.net, True, owner="validation_data's ", metrics=self._metrics, fitting=True)
+        reader.learnt = dict(self.learnt)
+        return reader
+
+    def teach_columns(self) -> None:
+        """Let the network remember the frames' columns, once it has been updated from them."""
+        self.net._remember_columns(self.learnt)
 
     def columns(self, given: Given) -> Columns:
         """A dict for x or y may have other keys too."""
-        found: Columns = []
-        for field, value, names in zip(Given._fields, given, self._names, strict=True):
-            if isinstance(value, Mapping) and not is_column(value) and field in self._needed:
+        for field, names in self._names.items():
+            if isinstance(value := getattr(given, field), Mapping) and not is_column(value):
                 if absent := [name for name in self._needed[field] if name not in value]:
                     raise ValueError(f"{self.owner}{field} must have the key {absent[0]!r}, got {[*value]}")
-                value = {name: value[name] for name in names if name in value}
-            elif isinstance(value, list | tuple) and value and isinstance(value[0], np.generic):
-                value = np.array(value)  # of numbers, though they have a shape
-            elif hasattr(value, "tocsr"):
-                value = value.tocsr()  # one of SciPy's formats is a dict
-            found.append(by_name(self.owner + field, value, names, field == "x") if names else [])
-        return found
+                given = given._replace(**{field: {name: value[name] for name in names if name in value}})
+        return self.net._columns_of(given, self.labelled, self.owner, self.learnt if self.fitting else None)
 
-    def batch(self, columns: Columns) -> Batch:
-        """From arrays in memory."""
-        x, y, mask, label_mask, sample_weight = ([array for _, array in group] for group in columns)
+    def batch(self, columns: Columns, number: int | None = None) -> Batch:
+        """From arrays in memory. `number` is that of an iterable's batch, for messages."""
+        if number is not None:
+            columns = mapped(columns, lambda _, value: screening.with_origin(value, batch=f" of batch {number}"))
         if not self.labelled:
-            return self.net._inputs(x, mask, self.owner)
-        batch = self.net._batch(x, y, mask, label_mask, sample_weight, self.owner)
+            return self.net._checked_inputs(columns)
+        batch = self.net._checked_batch(columns, training=self.fitting)
         for metric in self._metrics:
             shape = self.net._shapes_for(batch.inputs)[self.net._topology.scored[metric.output]]
             metric.check(columns[1][metric.output][0], batch.labels[metric.output], shape)
@@ -125,7 +124,7 @@ class Reader:
 
     def unpacked(self, item: Any) -> Given:
         """One of an iterable's batches: x, (x,), (x, y), (x, y, sample_weight), or a dict with `Given`'s keys."""
-        inputs = self._names[0]
+        inputs = self._names["x"]
         if isinstance(item, Mapping):
             if "x" in item and set(item) <= set(Given._fields) and (len(inputs) == 1 or not set(inputs) <= set(item)):
                 return Given(**item)

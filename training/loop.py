@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from hotloop.kernels import checks
+from hotloop.layers.batches import Given
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
@@ -15,7 +16,7 @@ from .bookmark import first_epoch
 from .callbacks import check_run, checked_callbacks
 from .columns import is_column
 from .epochs import Plan, Training, continues, undone_if_refused
-from .examples import Given, Reader
+from .examples import Reader
 from .history import History
 from .hooks import Callback, Hooks
 from .interrupts import Guard
@@ -145,13 +146,13 @@ def model_iteration(
         found = [] if mode == "predict" else resolve(net, metrics, weighted_metrics)
         tally = None if mode == "predict" else Tally(net, found)
 
-        reader = Reader(net, tally is not None, class_weight, metrics=found)
+        reader = Reader(net, tally is not None, class_weight, metrics=found, fitting=training)
         given = Given(x, y, mask, label_mask, sample_weight)
         source = streams.opened(reader, given, size, team, batch_size=batch_size, validation_split=split or None)
         held = None
         if training:
             masks = Given(None, None, validation_mask, validation_label_mask)
-            reader = Reader(net, True, owner="validation_data's ", metrics=found)
+            reader = reader.for_validation()
             held = _validation(reader, team, source, size, validation_data, split, validation_steps, masks)
             first = initial_epoch if isinstance(initial_epoch, int) else 0
             _check_repeats("x", source, argument, steps, epochs - first)
@@ -176,6 +177,7 @@ def model_iteration(
         mode=mode, initial_epoch=initial_epoch, shuffle=shuffle, validation_freq=due, validation_steps=validation_steps,
         validation_data=held and held.samples, net=(net.dtype, [slot.spec.shape for slot in net._slots.values()]),
         opt=opt and (type(opt).__name__, _options(opt)), class_weight=class_weight,
+        columns=source.reader.learnt | net._known_columns,
     )  # fmt: skip
     run, stop = Run(net, team, guard, hooks), net.stop_training
     with team.running(), guard, contextlib.closing(progress):

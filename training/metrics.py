@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import devices
+from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array
-from hotloop.layers import BaseOutputLayer
+from hotloop.layers import BaseOutputLayer, context
 from hotloop.layers.formats import Formats
 from hotloop.layers.network import Network
 from hotloop.layers.shapes import Dims, feature_axis, features, text
@@ -81,34 +81,97 @@ def _error(name: str, outputs: Outputs, weights: Array | None) -> Sums:
     return kernels.loss(name, predictions, labels, weights, reduction="sum").item(), float(count)
 
 
+class _UserMetric(NamedTuple):
+    """A function of the labels and the predictions, from whose result the masks leave out what they hide."""
+
+    name: str
+    function: Callable[[Array, Array], Any]
+    formats: Formats
+
+    def _called(self, labels: Array, predictions: Array) -> Array:
+        """The function gets copies, with the user's order of axes."""
+        given = self.formats.outward(labels) if labels.ndim == predictions.ndim else labels
+        result = self.function(given.copy(), self.formats.outward(predictions).copy())
+        values = checks.plain(f"the result of the metric {self.name}", result)
+        if values.dtype.kind not in "biuf":
+            raise TypeError(f"the metric {self.name} must give real numbers, got {values.dtype}")
+        return values
+
+    def _common_weight(self, weights: Array) -> float:
+        """The one weight of all that is not hidden."""
+        if len(levels := np.unique(weights[weights != 0])) > 1:
+            raise ValueError(
+                f"the metric {self.name} must give a value for each example to be weighted, or for each step where "
+                "those have different weights; got a single number"
+            )
+        return float(levels.sum())
+
+    def _of_each_example(self, labels: Array, predictions: Array, weights: Array) -> Sums:
+        """The function is called again for each example, with a line of the steps or pixels that are left of it."""
+        axis, total, count = feature_axis(predictions.ndim), 0.0, 0.0
+        weights = np.broadcast_to(weights.max(axis), predictions.shape[:axis] + predictions.shape[axis + 1 :])
+
+        def left(array: Array, row: int) -> Array:
+            whole = array.ndim == predictions.ndim
+            line = (np.moveaxis(array, axis, -1) if whole else array)[row][weights[row] != 0]
+            line = line.reshape(1, len(line), *[1] * (weights.ndim - 2), *line.shape[1:])
+            return np.moveaxis(line, -1, axis) if whole else line
+
+        for row in range(len(predictions)):
+            if weight := self._common_weight(weights[row]):
+                total += weight * self._called(left(labels, row), left(predictions, row)).item()
+                count += weight
+        return total, count
+
+    def _of_all(self, labels: Array, predictions: Array, weights: Array) -> Sums:
+        """The function is called again, with a row for each position that is left; or else with the single outputs."""
+        axis = feature_axis(predictions.ndim)
+        weights, columns = np.broadcast_to(weights, predictions.shape), predictions.shape[axis]
+        if not self._common_weight(weights):
+            return 0.0, 0.0
+        shown, count = weights.any(axis), weights.sum(dtype=float).item() / columns
+        if labels.shape == predictions.shape and (weights.all(axis) != shown).any():
+            return float(self.function(labels[weights != 0], predictions[weights != 0])) * count, count
+        rows = (np.moveaxis(a, axis, -1) if a.ndim == predictions.ndim else a for a in (labels, predictions))
+        return float(self.function(*(array[shown] for array in rows))) * count, count
+
+    def sums(self, labels: Array, predictions: Array, weights: Array | None) -> Sums:
+        values, axis = self._called(labels, predictions), feature_axis(predictions.ndim)
+        positions = predictions.shape[:axis] + predictions.shape[axis + 1 :]
+        shape = self.formats.outward(predictions).shape
+        if values.shape == shape:
+            return _weighted(self.formats.inward(values), weights)
+        if values.shape == positions:
+            return _by_position(values, weights, axis)
+        if values.shape == positions[:1]:
+            if weights is None or weights.size == len(weights):
+                return _weighted(values, None if weights is None else weights.ravel())
+            return self._of_each_example(labels, predictions, weights)
+        if values.shape != ():
+            raise ValueError(
+                f"the metric {self.name} must give one number, or an array of shape {positions} or {shape}; "
+                f"got shape {values.shape}"
+            )
+        if weights is None:
+            return values.item() * math.prod(positions), math.prod(positions)
+        return self._of_all(labels, predictions, weights)
+
+
 def _custom(name: str, function: Callable[[Array, Array], Any], outputs: Outputs, weights: Array | None) -> Sums:
-    labels, predictions, axis, formats = outputs.labels, outputs.predictions, outputs.axis, outputs.formats
-    given = formats.outward(labels) if labels.ndim == predictions.ndim else labels, formats.outward(predictions)
-    values = np.asarray(function(*(array.copy() for array in given)))
-    positions = predictions.shape[:axis] + predictions.shape[axis + 1 :]
-    if values.dtype.kind not in "biuf":
-        raise TypeError(f"the metric {name} must give real numbers, got {values.dtype}")
-    if values.shape == given[1].shape:
-        return _weighted(formats.inward(values), weights)
-    if values.shape == positions:
-        return _by_position(values, weights, axis)
-    if values.shape == positions[:1] and (weights is None or weights.size == len(weights)):
-        return _weighted(values, None if weights is None else weights.ravel())
-    if values.shape != ():
-        raise ValueError(
-            f"the metric {name} must give one number, or an array of shape {positions} or {given[1].shape}; "
-            f"got shape {values.shape}"
-        )
-    if weights is None:
-        return values.item() * np.prod(positions).item(), np.prod(positions).item()
-    weights = np.broadcast_to(weights.max(axis), positions)
-    if len(levels := np.unique(weights[weights != 0])) > 1:
-        raise ValueError(f"the metric {name} must give a value for each example to be weighted, got a single number")
-    if not levels.size:
+    """A user's function may need the whole batch, so where processes share one, the first measures it for all."""
+    measure = _UserMetric(name, function, outputs.formats).sums
+    labels, predictions = outputs.labels, outputs.predictions
+    if (peers := context.peers()) is None:
+        return measure(labels, predictions, weights)
+    all_labels, all_predictions, all_weights = zip(*peers.gathered((labels, predictions, weights)), strict=True)
+    if len({share.shape[1:] for share in all_predictions}) > 1:  # batches of their own, which cannot be joined
+        return measure(labels, predictions, weights)
+    if peers.place:
         return 0.0, 0.0
-    kept = (np.moveaxis(a, axis, -1) if a.ndim == predictions.ndim else a for a in (labels, predictions))
-    count = weights.sum(dtype=float).item()
-    return float(function(*(array[weights != 0] for array in kept))) * count, count
+    if forms := [share.shape[1:] for share in all_weights if share is not None]:
+        form, pairs = np.broadcast_shapes(*forms), zip(all_weights, all_predictions, strict=True)
+        weights = np.concatenate([np.broadcast_to(1 if w is None else w, (len(share), *form)) for w, share in pairs])
+    return measure(np.concatenate(all_labels), np.concatenate(all_predictions), weights)
 
 
 _NAMED: dict[str, Measure] = {

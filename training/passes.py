@@ -88,7 +88,8 @@ class Scoring(Pass):
 
     def _step(self, share: Share) -> list[float]:
         batch, tally = share.batch, self.tally
-        own = tally.nothing if batch is None else tally.measured(self.run.net._evaluate(batch, False), batch.rows)
+        with self.run.team.sharing(0 if batch is None else batch.rows):
+            own = tally.nothing if batch is None else tally.measured(self.run.net._evaluate(batch, False), batch.rows)
         tally.add(sums := self.run.team.summed(own), share.rows)
         return sums
 
@@ -110,7 +111,8 @@ class Predicting(Pass):
         return [*map(devices.to_host, self.run.net._outputs(batch))]
 
     def _step(self, share: Share) -> list[Array]:
-        own = None if share.batch is None else self._outputs(share.batch)
+        with self.run.team.sharing(0 if share.batch is None else share.batch.rows):
+            own = None if share.batch is None else self._outputs(share.batch)
         shares = [parts for parts in self.run.team.gathered(own) if parts is not None]
         parts = shares[0] if len(shares) == 1 else [np.concatenate(each) for each in zip(*shares, strict=True)]
         if odd := [len(part) for part in parts if len(part) != share.rows]:

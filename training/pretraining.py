@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from hotloop.kernels import checks
+from hotloop.layers.batches import Given
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
 from . import interrupts
 from .epochs import order_key
-from .examples import Given, Reader
+from .examples import Reader
 from .history import History
 from .hooks import Hooks, Logs
 from .ordering import checked_shuffle
@@ -33,6 +34,7 @@ class _Pretraining(Pass):
         scores = self.run.net._pretrain(share.batch, self._index)
         self.run.guard.stage = interrupts.UPDATING
         update(self.run.net, self._opt, share.rows)
+        self.source.reader.teach_columns()
         loss = scores.score
         self._total, self._rows = self._total + loss * share.rows, self._rows + share.rows
         return loss
@@ -83,7 +85,7 @@ def pretrain(
     """
     check_optimizer(check_network(net), opt)
     verbose, shuffle, epochs = checked_verbose(verbose), checked_shuffle(shuffle), checks.integer("epochs", epochs, 0)
-    source = Table(Reader(net, False), Given(x), checks.integer("batch_size", batch_size, 1), Team())
+    source = Table(Reader(net, False, fitting=True), Given(x), checks.integer("batch_size", batch_size, 1), Team())
     if not source.samples:
         raise ValueError("x must have at least one example, got none")
     seed, histories = None if seed is None else checks.integer("seed", seed, 0), {}

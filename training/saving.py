@@ -13,7 +13,7 @@ import numpy as np
 from hotloop._version import __version__
 from hotloop.kernels import checks, devices
 from hotloop.kernels.checks import Array
-from hotloop.layers import config
+from hotloop.layers import config, frames
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer, Parameter, files, storage
 from hotloop.optim.optimizer import KINDS
@@ -77,6 +77,7 @@ def contents(
     header = files.as_json({
         "version": _VERSION, "written_by": __version__, "network": described, "optimizer": optimizer,
         "random": net._rng.bit_generator.state, "clock": net._clock, "training": training, "logs": logs,
+        "columns": frames.described(net._known_columns),
     })  # fmt: skip
     return header, tensors | {_TRAINING + name: array for name, array in states.items()}
 
@@ -159,6 +160,7 @@ def load(
         net._rng.bit_generator.state = header["random"]
         iteration, epoch = (checks.integer("the clock", count, 0) for count in header["clock"])
         net._clock, saved = (iteration, epoch), header["optimizer"]
+        net._known_columns = frames.restored(header.get("columns", {}))
         if header.get("training") is not None:
             net._bookmark = Bookmark.joined(header["training"], _named(tensors, _TRAINING))
         return net, None if saved is None else _optimizer(saved, _named(tensors, _STATE), net, custom)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop.kernels.checks import MOST_ELEMENTS
-from hotloop.layers.batches import Batch
+from hotloop.layers import screening
+from hotloop.layers.batches import Batch, Columns, Given
 
 from . import columns, ordering
 from .columns import Lazy, Rows
-from .examples import Columns, Given, Reader, mapped
+from .examples import Reader, mapped
 from .team import Team
 
 _CHECKED_AT_ONCE = 1 << 20  # bytes
@@ -30,6 +31,7 @@ class Share(NamedTuple):
 class Source(abc.ABC):
     """`start` begins a pass, and `next` gives its batches until it gives None. `done` counts them."""
 
+    reader: Reader
     samples: int | None = None
     steps: int | None = None  # of a pass
     done = 0
@@ -42,10 +44,13 @@ class Source(abc.ABC):
 
 
 class Table(Source):
-    """Arrays with a row for each example. All that can be wrong with them is found at construction."""
+    """Arrays with a row for each example. What is wrong with them is found at construction.
+
+    The exception is a missing value in inputs that are read by the batch, and only once: it is found when it is read.
+    """
 
     def __init__(self, reader: Reader, given: Given, batch_size: int, team: Team) -> None:
-        self._reader, self._team, self.batch_size = reader, team, batch_size
+        self.reader, self._team, self.batch_size = reader, team, batch_size
         self._columns = mapped(reader.columns(given), columns.column)
         present = [(name, value) for group in self._columns for name, value in group if value is not None]
         if not present:
@@ -56,6 +61,7 @@ class Table(Source):
                 raise ValueError(f"{name} must have {rows} rows like {first}, got {value.shape[0]}")
         self._cover(range(rows))
         lazy = any(isinstance(value, Lazy) for _, value in present)
+        self._screened: set[str] = set()  # the inputs that are known to have no missing values
         self._whole = None if lazy and rows else reader.batch(self._read(slice(0, rows)))
         if self._whole is None:
             self._check_in_parts(team.share(rows))
@@ -64,23 +70,31 @@ class Table(Source):
         self._span, self.samples, self.steps = span, len(span), -(-len(span) // self.batch_size)
 
     def _read(self, rows: Rows) -> Columns:
-        return mapped(self._columns, lambda _, column: column[rows])
+        return mapped(self._columns, lambda name, column: screening.excerpt(column, rows, name in self._screened))
 
     def _check_in_parts(self, span: slice) -> None:
-        """Of inputs that are reals only the shape matters, so they are not read."""
-        inputs, indices = self._columns[0], self._reader.net._topology.indices
-        unread = {name: column[0:0].dtype for (name, column), kind in zip(inputs, indices, strict=True) if not kind}
+        """Inputs that are reals are read only where they may lack values, and the table is to be trained on."""
+        net, inputs = self.reader.net, self._columns[0]
+        reals = [(name, column) for (name, column), kind in zip(inputs, net._topology.indices, strict=True) if not kind]
+        masks_read_values = not net._predictable_masks and any(mask is not None for _, mask in self._columns[2])
+        unread = {
+            name: column[0:0].dtype
+            for name, column in ([] if masks_read_values else reals)
+            if isinstance(column, Lazy) and not (self.reader.fitting and column.may_lack_values())
+        }
         read = [c for group in self._columns for name, c in group if c is not None and name not in unread]
         step = max(_CHECKED_AT_ONCE // (8 * sum(int(np.prod(column.shape[1:])) for column in read) + 8), 1)
         step = min(step, max(MOST_ELEMENTS // max(math.prod(column.shape[1:]) or 1 for _, column in inputs), 1))
         for rows in ordering.batches(range(span.start, span.stop), step):
 
             def part(name: str, column: Any, rows: Rows = rows) -> Any:
-                if name in unread:
-                    return np.broadcast_to(np.zeros((), unread[name]), (ordering.length(rows), *column.shape[1:]))
-                return column[rows]
+                if name not in unread:
+                    return screening.excerpt(column, rows)
+                zeros = np.broadcast_to(np.zeros((), unread[name]), (ordering.length(rows), *column.shape[1:]))
+                return screening.with_origin(zeros, screened=True)
 
-            self._reader.batch(mapped(self._columns, part))
+            self.reader.batch(mapped(self._columns, part))
+        self._screened = {name for name, _ in reals} - unread.keys()
 
     def split(self, share: float) -> "Table":
         """Give up this share of the rows, at the end."""
@@ -93,7 +107,7 @@ class Table(Source):
         return tail
 
     def take(self, rows: Rows) -> Batch:
-        return self._reader.batch(self._read(rows)) if self._whole is None else self._whole.take(rows)
+        return self.reader.batch(self._read(rows)) if self._whole is None else self._whole.take(rows)
 
     def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None:
         self._order, self.done = ordering.batches(self._span, self.batch_size, shuffle, key, done), done
@@ -115,8 +129,18 @@ def _holds_arrays(entry: Any) -> bool:
     )
 
 
+def _lists_rows_of_each_input(reader: Reader, x: Sequence[Any], y: Any) -> bool:
+    """Whether x has a list of examples for each of several inputs. For single numbers, only the labels can tell."""
+    if not (len(x) == len(reader.net._input_names()) > 1 and isinstance(x[0], list | tuple) and x[0]):
+        return False
+    first, shape = x[0][0], reader.net._shapes[0]
+    return columns.is_column(first) and len(first.shape) == len(shape) and (y is not None or shape != (1,))
+
+
 def is_stream(reader: Reader, x: Any, y: Any = None) -> bool:
     if isinstance(x, list | tuple):
+        if _lists_rows_of_each_input(reader, x, y):
+            return False
         bare = len(x) > 1 == len(reader.net._input_names()) and columns.is_column(x[0]) and y is None
         return bool(x) and (_holds_arrays(x[0]) or (bare and len(x[0].shape) > len(reader.net._shapes[0])))
     if isinstance(x, Mapping | str | bytes) or columns.is_column(x):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from hotloop.layers.batches import Batch
+from hotloop.layers.batches import Batch, Given
+from hotloop.layers.frames import KnownColumns
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
@@ -27,7 +28,8 @@ def train_on_batch(
     With truncated BPTT that is the sum of the chunks' losses, and the last one's penalties.
     """
     check_optimizer(check_network(net), opt)
-    batch, loss, penalty = net._batch(x, y, mask, label_mask, sample_weight), 0.0, 0.0
+    learnt: KnownColumns = {}
+    batch, loss, penalty = net._batch(Given(x, y, mask, label_mask, sample_weight), learnt), 0.0, 0.0
     with interrupts.Guard() as guard:
         guard.stage = interrupts.PASSING
         for chunk, carried in passes(net, batch):
@@ -35,5 +37,6 @@ def train_on_batch(
             scores = net._evaluate(chunk, True, **carried)
             guard.stage = interrupts.UPDATING
             update(net, opt, batch.rows)
+            net._remember_columns(learnt)
             loss, penalty = loss + scores.loss, scores.penalty
     return loss + penalty

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from hotloop.kernels import devices
-from hotloop.layers.batches import Batch
+from hotloop.layers.batches import Batch, Columns, Given
 
 from . import columns
-from .examples import Columns, Given, Reader, mapped
+from .examples import Reader, mapped
 from .sources import Share, Source, Table, is_stream
 from .team import Team
 
@@ -59,7 +59,7 @@ class Stream(Source):
     fingerprint: int | None = None  # of the batches that are done, in a pass that may have to be resumed
 
     def __init__(self, reader: Reader, batches: Any, team: Team) -> None:
-        self._reader, self._team, self._own = reader, team, isinstance(batches, OwnBatches)
+        self.reader, self._team, self._own = reader, team, isinstance(batches, OwnBatches)
         self._batches = batches.batches if self._own else batches
         self.once = isinstance(self._batches, Iterator)
         self._ahead: list[Columns | None] = []
@@ -74,14 +74,14 @@ class Stream(Source):
         self._items = iter(self._batches)
         self._ahead = [first := self._fetch()]
         if first is not None:
-            self._reader.batch(mapped(first, columns.in_memory))
+            self.reader.batch(mapped(first, columns.in_memory), 0)
         elif not self._own:
-            raise ValueError(f"{self._reader.owner}x must have at least one batch, got none")
+            raise ValueError(f"{self.reader.owner}x must have at least one batch, got none")
 
     def _fetch(self) -> Columns | None:
         """The next batch that has any rows."""
         for item in self._items:
-            found = mapped(self._reader.columns(self._reader.unpacked(item)), columns.column)
+            found = mapped(self.reader.columns(self.reader.unpacked(item)), columns.column)
             if found[0][0][1] is None or found[0][0][1].shape[0]:
                 return found
         return None
@@ -101,7 +101,7 @@ class Stream(Source):
 
     def next(self) -> Share | None:
         found = self._ahead.pop() if self._ahead else self._fetch()
-        batch = None if found is None else self._reader.batch(mapped(found, columns.in_memory))
+        batch = None if found is None else self.reader.batch(mapped(found, columns.in_memory), self.done)
         counts = self._team.gathered_counts(0 if batch is None else batch.rows)
         if not any(counts):
             return None
@@ -115,7 +115,7 @@ class Stream(Source):
             return Share(batch, sum(counts[: self._team.rank]), sum(counts))
         if batch is None or len(set(counts)) > 1 or len(set(checksums)) > 1:
             raise ValueError(
-                f"{self._reader.owner}x must give all ranks the same batches, got different ones, of {counts} rows: "
+                f"{self.reader.owner}x must give all ranks the same batches, got different ones, of {counts} rows: "
                 "seed its shuffling alike on all, or wrap each rank's own in training.OwnBatches"
             )
         own = self._team.share(batch.rows)
