@@ -47,13 +47,12 @@ def _cache() -> str:
 
 
 def report() -> str:
-    threads.pool()
     versions = f"Python {platform.python_version()}, Numba {numba.__version__}, NumPy {np.__version__}"
     facts = {
         "hotloop": f"{__version__} ({versions})",
         "CPU": f"{cpu()}, compiled for {target.NAME}",
         "vector width": f"{target.VECTOR_BITS} bits, register tile {tuning.TILE_ROWS} x {tuning.TILE_VECTORS} vectors",
-        "threads": f"{get_num_threads()} ({numba.threading_layer()})",
+        "threads": f"{get_num_threads()} ({threads.pool().layer})",
         "cache folder": _cache(),
         "GPU": _gpu(),
     }

@@ -40,7 +40,8 @@ def relay(item: Item, seen: Ints, scratches: Ints, count: int) -> None:
 
 
 @pytest.mark.parametrize("count", [1, 3, 16])
-def test_each_item_runs_once_after_the_phase_before_it(count):
+def test_each_item_runs_once_after_the_phase_before_it(count, monkeypatch):
+    monkeypatch.setattr(threads, "_monitor", None)
     hotloop.set_num_threads(count)
     seen, scratches = np.zeros(201, np.int64), np.zeros(200, np.int64)
     schedule = Schedule(200, 200, scratch_bytes=8, shared_bytes=1600, work=10**9)
@@ -186,7 +187,37 @@ def test_the_default_count_follows_the_cgroup_quota(membership, files, cpus, tmp
     assert threads._cgroup_cpus(tmp_path, tmp_path / "membership") == cpus
     monkeypatch.setattr(threads, "_cgroup_cpus", lambda: cpus)
     monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", 64)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert threads._default_count() == min(np.ceil(cpus), 64)
+
+
+@pytest.mark.parametrize(
+    ("text", "numbas", "quota", "expected"),
+    [
+        *[(text, 16, 12, 4) for text in ("4", " 4 ", "+4", "4,2", "4, 8,1")],
+        *[(text, 16, 12, 12) for text in ("", " ", "0", "-2", "2.5", "many", ",2", "9" * 5000)],
+        ("8", 3, 12, 3),
+        ("8", 16, 5, 5),
+    ],
+    ids=lambda value: str(value)[:8],
+)
+def test_the_default_count_is_the_least_of_its_limits(text, numbas, quota, expected, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    monkeypatch.setattr("numba.config.NUMBA_NUM_THREADS", numbas)
+    monkeypatch.setattr(threads, "_cgroup_cpus", lambda: quota)
+    assert threads._default_count() == expected
+
+
+def test_set_num_threads_overrides_omp_num_threads():
+    code = """
+        import os, numpy as np, hotloop
+        x, before = np.ones(10**6, "f"), len(os.listdir("/proc/self/task"))
+        for count in hotloop.get_num_threads(), 3:
+            hotloop.set_num_threads(count)
+            hotloop.kernels.activate(x, "relu")
+            print(count, len(os.listdir("/proc/self/task")) - before)
+    """
+    assert run_python(code, env={"OMP_NUM_THREADS": 1, "OMP_DYNAMIC": "false"}).stdout == "1 0\n3 2\n"
 
 
 @pytest.mark.parametrize(

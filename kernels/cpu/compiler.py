@@ -24,7 +24,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import lower_builtin, type_callable
 
 from . import cache, target
-from .lowering import collector_paused, lower
+from .lowering import collector_paused, lower, trim
 from .memory import PointerType, Struct, call_llvm, numba_type
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -113,10 +113,7 @@ class Routine:
         callees, code = self.object_file(dtype)
         for callee, callee_dtype in callees:
             callee.address(callee_dtype)
-        engine = _engine()
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        return engine.get_function_address(self.symbol(real))
+        return _load_object(code, self.symbol(real))
 
     def object_file(self, dtype: DType, for_library: bool = False) -> tuple[list[tuple["Routine", DType]], bytes]:
         """The routines that it calls, and its code: for this process, or for a shared library."""
@@ -144,6 +141,7 @@ class Routine:
     @global_compiler_lock  # type: ignore[untyped-decorator]
     @collector_paused()
     def _optimised(self, real: types.Float) -> llvm.ModuleRef:
+        trim()
         signature = self.signature(real)
         lowered = lower(self.function, signature.args, signature.return_type)
         context = lowered.target_context
@@ -204,6 +202,19 @@ class Planner(Routine):
 @functools.cache
 def _engine() -> llvm.ExecutionEngine:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+
+
+def _load_object(code: bytes, symbol: str) -> int:
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(symbol)
+
+
+def load_llvm_text(text: str, symbol: str) -> int:
+    """Assemble a small module that is written in LLVM's language, and return the address of its function `symbol`."""
+    with global_compiler_lock:
+        return _load_object(target.machine().emit_object(llvm.parse_assembly(text)), symbol)
 
 
 def routine(function: F) -> F:

@@ -265,8 +265,8 @@ class Kernel(Routine):
             listening.listener.launched(self, dtype, schedule, args)
         shared, own = _memory_bytes(schedule)
         count = schedule.work // THREAD_WORK
-        if count > 1 and (count := min(count, threads.get_num_threads())) > 1:
-            parallel_for, most, gate = threads.pool()
+        if count > 1 and (count := min(count, threads.usable_count())) > 1:
+            _, parallel_for, most, gate = threads.pool()
             count, step = min(count, most), _apart(own)
             if gate is None or gate.acquire(blocking=False):
                 try:
@@ -334,8 +334,8 @@ class Series:
 
     def run(self) -> None:
         count, shared, own = self._most
-        if count > 1 and (count := min(count, threads.get_num_threads())) > 1:
-            parallel_for, most, gate = threads.pool()
+        if count > 1 and (count := min(count, threads.usable_count())) > 1:
+            _, parallel_for, most, gate = threads.pool()
             if gate is None or gate.acquire(blocking=False):
                 try:
                     return self._start(

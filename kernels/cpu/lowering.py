@@ -68,6 +68,7 @@ class _Lean(compiler.CompilerBase):  # type: ignore[misc]
 
 
 _TYPING = _Typing()
+_MOST_LOWERED = 256  # functions, of about 200 KB each
 
 
 @contextlib.contextmanager
@@ -108,6 +109,12 @@ class _Library(codegen.CodeLibrary):  # type: ignore[misc]
         """There is nothing to finish."""
 
     get_function = get_llvm_str = get_asm_str = None  # Numba asks for these only to run or show a function
+
+
+def trim() -> None:
+    """Drop the lowered functions if there are many. Call it between compiles, which need each several times."""
+    if lower.cache_info().currsize > _MOST_LOWERED:
+        lower.cache_clear()
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""How many threads kernels use, and access to Numba's thread pool."""
+"""How many threads kernels use, and the pool that they come from."""
 
 import contextlib
 import ctypes
@@ -13,12 +13,16 @@ from typing import NamedTuple
 
 import numba
 
+from . import contention, openmp
+
 MOST_THREADS = 1024
+_NUMBAS_PRIORITY = ["tbb", "omp", "workqueue"]
 # The address of the C function by which a thread offers its core to others, or 0.
 GIVE_WAY = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value if hasattr(os, "sched_yield") else 0
 
 
 class Pool(NamedTuple):
+    layer: str  # as Numba names them: "omp", "tbb" or "workqueue"
     parallel_for: int  # the address of the threading layer's entry point
     most_threads: int
     gate: "threading.Lock | None"  # to be held round a launch, where the layer cannot be entered twice
@@ -51,9 +55,17 @@ def quota() -> int:
     return math.ceil(min(_cgroup_cpus(), MOST_THREADS))
 
 
+def _openmp_count() -> int:
+    """The limit that `OMP_NUM_THREADS` sets. In a list, the first entry is for the outermost parallel regions."""
+    with contextlib.suppress(ValueError):
+        if (count := int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0])) > 0:
+            return count
+    return MOST_THREADS  # OpenMP ignores such a value too
+
+
 def _default_count() -> int:
     # Numba's count is NUMBA_NUM_THREADS, or else the size of the affinity mask.
-    return min(numba.config.NUMBA_NUM_THREADS, quota())
+    return min(numba.config.NUMBA_NUM_THREADS, _openmp_count(), quota())
 
 
 def _was_forked() -> bool:
@@ -69,6 +81,7 @@ _count = _default_count()
 _forked = _was_forked()
 _pool: Pool | None = None
 _starting = threading.Lock()
+_monitor = None if os.environ.get("OMP_DYNAMIC", "").strip().lower() == "false" else contention.Monitor()
 
 
 def _after_fork() -> None:
@@ -83,6 +96,12 @@ if hasattr(os, "register_at_fork"):
 def get_num_threads() -> int:
     """The most threads that a kernel uses. It is 1 in a forked child."""
     return 1 if _forked else _own.count or _count
+
+
+def usable_count() -> int:
+    """The threads that a launch may use at this moment: `get_num_threads()`, or fewer while the cores are contended."""
+    count = get_num_threads()
+    return count if count == 1 or _monitor is None else _monitor.allowed(count)
 
 
 class _Own(threading.local):
@@ -116,15 +135,31 @@ def set_num_threads(n: int) -> None:
 
 
 def pool() -> Pool:
-    """Numba's thread pool, started on first use."""
+    """The thread pool, which is chosen on first use: OpenMP's, unless the user has named a layer to Numba."""
     global _pool
-    if _pool is None:
+    if (chosen := _pool) is None:
         with _starting:
-            _pool = _pool or _start()
-    return _pool
+            chosen = _pool = _pool or _openmp_pool() or _numba_pool()
+    return chosen
 
 
-def _start() -> Pool:
+def choose_pool_again() -> None:
+    """To be called when a library has been imported that may have brought an OpenMP runtime of its own."""
+    global _pool
+    _pool = None
+
+
+def _openmp_pool() -> Pool | None:
+    """It neither starts Numba's pool nor depends on it, so the user's own Numba code gets the layer that it would."""
+    config = numba.config
+    reordered = "NUMBA_THREADING_LAYER_PRIORITY" in os.environ or config.THREADING_LAYER_PRIORITY != _NUMBAS_PRIORITY
+    if reordered or str(config.THREADING_LAYER).lower() != "default":
+        return None
+    parallel_for = openmp.parallel_for()
+    return None if parallel_for is None else Pool("omp", parallel_for, MOST_THREADS, None)
+
+
+def _numba_pool() -> Pool:
     start_method = multiprocessing.get_start_method(allow_none=True)
     # Starting sets OpenMP's thread count, which PyTorch reads too. That setting is per thread, so spend a thread on it.
     starter = threading.Thread(target=_try_to_start)
@@ -135,7 +170,7 @@ def _start() -> Pool:
     layer = numba.threading_layer()
     module = importlib.import_module(f"numba.np.ufunc.{'workqueue' if layer == 'workqueue' else layer + 'pool'}")
     most = MOST_THREADS if layer == "omp" else numba.config.NUMBA_NUM_THREADS  # only OpenMP grows its pool
-    return Pool(module.parallel_for, most, threading.Lock() if layer == "workqueue" else None)
+    return Pool(layer, module.parallel_for, most, threading.Lock() if layer == "workqueue" else None)
 
 
 def _try_to_start() -> None:

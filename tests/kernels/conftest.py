@@ -8,7 +8,7 @@ import pytest
 from support import guarded_bytes
 
 from hotloop.kernels import layout, shortcuts
-from hotloop.kernels.cpu import launcher, scratch
+from hotloop.kernels.cpu import launcher, scratch, threads
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +24,4 @@ def _guarded_memory(monkeypatch):
     monkeypatch.setattr(scratch, "borrow", guarded_bytes)
     monkeypatch.setattr(launcher, "PAGE_BYTES", 64)  # no slack behind a thread's scratch
     monkeypatch.setattr(launcher, "THREAD_WORK", 1)
+    monkeypatch.setattr(threads, "_monitor", None)  # all threads run, however busy the machine is
