@@ -45,8 +45,8 @@ def _operands(a: Array, b: Array, bias: Tensor | None) -> _Operands:
 
 
 def ones(shape: Shape, dtype: DType) -> Array:
-    """On the memory of `bytes`, which makes it a constant to a script."""
-    return np.ndarray(shape, dtype, dtype.type(1).tobytes() * math.prod(shape))
+    """A single 1, broadcast to `shape`. It lies in a `bytes` object, which makes it a constant to a script."""
+    return np.ndarray(shape, dtype, dtype.type(1).tobytes(), strides=(0,) * len(shape))
 
 
 def _merged_rows(array: Array) -> Array | None:

@@ -14,6 +14,8 @@ import numpy as np
 
 Bytes = np.ndarray[Any, Any]
 _KEPT_ROUNDS = 3
+_MOST_BYTES = 1 << 30
+_MOST_OVERSIZE = 4  # a buffer that is so many times too large serves a request, but is not kept for it
 
 
 def _references(buffers: list[Bytes], index: int) -> int:
@@ -24,9 +26,13 @@ _UNUSED = _references([np.empty(0)], 0)  # every view of a buffer refers to it
 
 
 class Pool:
-    """While it is `active`, that thread's large results come from here. It keeps what its last few rounds have used."""
+    """While it is `active`, that thread's large results come from here.
 
-    def __init__(self) -> None:
+    Between rounds it keeps what the last few have needed, up to `most_bytes`.
+    """
+
+    def __init__(self, most_bytes: float = _MOST_BYTES) -> None:
+        self._most_bytes = most_bytes
         self._buffers: list[Bytes] = []  # from the smallest on
         self._last_used: dict[int, int] = {}  # by a buffer's id
         self._round = 0
@@ -42,7 +48,8 @@ class Pool:
         index = next((index for index in fitting if _references(buffers, index) == _UNUSED), None)
         buffer = np.empty(size, np.uint8) if index is None else buffers.pop(index)
         bisect.insort_left(buffers, buffer, key=len)  # before its equals: it is the likeliest to be in cache
-        self._last_used[id(buffer)] = self._round
+        if len(buffer) < _MOST_OVERSIZE * size:
+            self._last_used[id(buffer)] = self._round
         return buffer
 
     def clear(self) -> None:
@@ -63,9 +70,16 @@ class Pool:
             yield
         finally:
             current.pool = outer
-            self._last_used = {key: last for key, last in self._last_used.items() if self._round - last < _KEPT_ROUNDS}
-            self._buffers = [buffer for buffer in self._buffers if id(buffer) in self._last_used]
+            self._trim()
             self._turn.release()
+
+    def _trim(self) -> None:
+        recent = [buffer for buffer in self._buffers if self._round - self._last_used[id(buffer)] < _KEPT_ROUNDS]
+        total = sum(map(len, recent))
+        while total > self._most_bytes:
+            total -= len(recent.pop())
+        if len(recent) < len(self._buffers):
+            self._buffers, self._last_used = recent, {id(buffer): self._last_used[id(buffer)] for buffer in recent}
 
 
 class _Current(threading.local):

@@ -6,6 +6,7 @@ but for constants; and a replay checks nothing.
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,7 +30,8 @@ class Recording:
     """It owns the memory of all results. Large ones share it in a replay as they did in the recorded run."""
 
     def __init__(self) -> None:
-        self._series, self._pool, self._kept = Series(), Pool(), list[Any]()
+        self._series, self._kept = Series(), list[Any]()
+        self._pool = Pool(most_bytes=math.inf)  # the recorded launches write to all of its buffers
         self._seeds: dict[int, tuple[np.random.Generator, list[tuple[Array, int, int]]]] = {}  # and where keys go
 
     @contextlib.contextmanager

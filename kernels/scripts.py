@@ -15,6 +15,9 @@ from .checks import REALS, Array, DType
 from .cpu.launcher import Kernel, Schedule, listening
 from .cpu.memory import data_address
 
+MOST_BYTES = 16 << 20  # for each table of scripts
+_STEP_BYTES = 4 << 10  # the most that a launch's plan and its Python objects take
+
 
 def _maker(array: Array) -> Callable[[], Array]:
     if array.nbytes > layout.SMALL_BYTES:
@@ -92,6 +95,7 @@ class Script:
         """Ends the recording. Tells whether the launches alone give these results, in memory that starts as NaN."""
         seen, self._seen = self._seen, []
         places = {data_address(array): place for place, array in enumerate(seen)}
+        self._usable &= self.nbytes <= MOST_BYTES // 16  # or a few scripts would push each other out, again and again
         if not self._usable or not all(data_address(array) in places for array in written):
             return False
         values = seen[: self._count] + [make() for make in self._makers]
@@ -103,6 +107,14 @@ class Script:
         for launch, pick in self._steps:
             launch(*pick(values + self._constants))
         return all(np.array_equal(values[places[data_address(array)]], array) for array in written)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it keeps alive, besides the `fixed` arrays."""
+        tables = (
+            constant for constant in self._constants if type(constant) is np.ndarray and constant.dtype.kind == "i"
+        )
+        return len(self._steps) * _STEP_BYTES + sum(table.nbytes for table in tables)
 
     def run(self, values: list[Any]) -> list[Any]:
         for make in self._makers:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from . import devices
+from . import devices, scripts
+from .bounded import BoundedCache
 from .checks import Array
 from .cpu.launcher import listening
 from .cpu.threads import get_num_threads
@@ -19,16 +20,17 @@ from .scripts import Script, is_plain
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MOST_ELEMENTS, _MOST_CALLS = 1 << 14, 1024  # in a call's first array; and the kinds of call that are remembered
+_MOST_ELEMENTS = 1 << 14  # in a call's first array
 _AS_THEY_ARE = frozenset([int, str, type(None)])
 _BY_TEXT = frozenset([bool, float, tuple, list])  # since 1 == 1.0 == True
 _SEEN, _UNFIT = object(), object()
-_known: dict[tuple[Any, ...], Any] = {}
+_known = BoundedCache[Any](scripts.MOST_BYTES)
 
 
 class _Shortcut(NamedTuple):
     run: Callable[[list[Any]], list[Any]]
     assemble: Callable[[list[Any]], Any]
+    nbytes: int
     watches: list[Any]  # weak references, which drop it with its packed weights
 
 
@@ -81,7 +83,8 @@ def _shortcut(key: Any, front: Callable[..., Any], args: tuple[Any, ...], option
     assemble, results = _assembler(script, result), result if isinstance(result, tuple) else [result]
     if not script.proved([own for own in results if type(own) is np.ndarray]):
         return _UNFIT
-    return _Shortcut(script.run, assemble, [weakref.ref(own, lambda _: _known.pop(key, None)) for own in snapshots])
+    watches = [weakref.ref(snapshot, lambda _: _known.discard(key)) for snapshot in snapshots]
+    return _Shortcut(script.run, assemble, script.nbytes, watches)
 
 
 def _shares_memory(out: Array, arrays: list[Array]) -> bool:
@@ -120,9 +123,8 @@ def quick(front: Callable[P, R]) -> Callable[P, R]:
             return known.assemble(known.run(arrays))
         result = front(*args, **options)
         if known is not _UNFIT:
-            if len(_known) >= _MOST_CALLS:
-                forget()
-            _known[key] = _SEEN if known is None else _shortcut(key, front, args, options)
+            entry = _SEEN if known is None else _shortcut(key, front, args, options)
+            _known.store(key, entry, entry.nbytes if type(entry) is _Shortcut else 0)
         return result
 
     return call

@@ -14,7 +14,7 @@ from support import run_python
 
 import hotloop
 from hotloop import _cli, kernels
-from hotloop.kernels.cpu import compiler
+from hotloop.kernels.cpu import cache, compiler, lowering
 from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.memory import Ptr
 
@@ -113,6 +113,37 @@ def test_set_cache_dir(tmp_path):
     assert len(list((tmp_path / "new").glob("*leakyrelu*"))) == 1
     with pytest.raises(TypeError, match="path must be"):
         hotloop.set_cache_dir(3)
+
+
+def test_the_entries_that_were_used_least_recently_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "_folder", tmp_path)
+    monkeypatch.setattr(cache, "MOST_BYTES", 55_000)
+    users = [tmp_path / name for name in ("weights.bin", f"model-{'0' * 24}.bin", "hotloop_notes.tmp")]
+    stale = [
+        tmp_path / f"{name}-{'0' * 24}.{end}" for name, end in [("cuda_a", "bin"), ("hotloop_a", "f" * 32 + ".tmp")]
+    ]
+    for path in users + stale:
+        path.write_bytes(bytes(10_000))
+        os.utime(path, (0, 0))
+    for age in range(5):
+        cache.write(f"hotloop_{age}", bytes(10_000))
+        os.utime(cache._entry(f"hotloop_{age}"), (1 + age, 1 + age))
+    assert cache.read("hotloop_0") == bytes(10_000)
+    cache.write("hotloop_5", bytes(10_000))
+    assert set(tmp_path.iterdir()) == {*users, *(cache._entry(f"hotloop_{age}") for age in (0, 2, 3, 4, 5))}
+
+
+def test_formulas_with_changing_constants_leave_few_lowered_functions(tmp_path, monkeypatch):
+    def scaled(factor):
+        return kernels.activate(np.ones(3), lambda x: x * factor).tolist()
+
+    monkeypatch.setattr(cache, "_folder", tmp_path)
+    monkeypatch.setattr(lowering, "_MOST_LOWERED", 0)
+    kept = []
+    for factor in 1.03125, 2.03125, 3.03125:
+        assert scaled(factor) == [factor] * 3
+        kept.append(lowering.lower.cache_info().currsize)
+    assert kept[2] == kept[1] > 0
 
 
 @njit

@@ -207,7 +207,7 @@ def test_the_kernel_works_in_the_tensors_own_memory_on_pytorchs_threads(monkeypa
         conv(x, w, bias, out=out, **options)
 
     monkeypatch.setattr(kernels, "conv", spy)
-    monkeypatch.setattr(execution, "_known", {})
+    execution._known.clear()
     x, w = torch.ones(2, 3, 9)[:, :, ::2], torch.ones(4, 3, 2)
     try:
         for count in 1, 3:

@@ -1,14 +1,14 @@
 """Kernels as calls of XLA's foreign function interface.
 
-There is one handler, and an attribute of the call names the function that it runs. That gets XLA's own buffers as NumPy
-arrays. It holds the GIL for its checks, and the kernels release it.
+There is one handler, and an attribute of the call names the function that it runs and has its options. That function
+gets XLA's own buffers as NumPy arrays. It holds the GIL for its checks, and the kernels release it.
 """
 
 import atexit
 import contextlib
 import ctypes
 import functools
-import hashlib
+import json
 import re
 import warnings
 from collections.abc import Callable, Sequence
@@ -38,10 +38,10 @@ def _struct(**fields: Any) -> Any:
 _Version = _struct(major=c_int, minor=c_int)
 _Buffer = _struct(dtype=c_int, data=c_size_t, rank=c_int64, dims=POINTER(c_int64))
 _Buffers = _struct(size=c_int64, types=c_void_p, entries=POINTER(POINTER(_Buffer)))
-_Scalars = _struct(size=c_int64, types=c_void_p, names=c_void_p, entries=POINTER(POINTER(POINTER(c_int64))))
+_Texts = _struct(size=c_int64, types=c_void_p, names=c_void_p, entries=POINTER(POINTER(c_size_t)))  # (address, length)
 _Error = _struct(message=c_char_p, code=c_int)
 _Api = _struct(version=_Version, internal=c_void_p, create_error=ctypes.CFUNCTYPE(c_void_p, POINTER(_Error)))
-_Frame = _struct(api=POINTER(_Api), context=c_void_p, stage=c_int, args=_Buffers, results=_Buffers, attributes=_Scalars)
+_Frame = _struct(api=POINTER(_Api), context=c_void_p, stage=c_int, args=_Buffers, results=_Buffers, attributes=_Texts)
 
 
 class _Metadata(ctypes.Structure):
@@ -52,7 +52,14 @@ class _Extension(ctypes.Structure):
     _fields_ = ("bytes", c_size_t), ("kind", c_int), ("next", c_void_p), ("metadata", POINTER(_Metadata))
 
 
-_calls: dict[int, Callable[[list[Array], Sequence[Array]], None]] = {}
+_functions: dict[str, Run] = {}  # those that `call` has been given, by name
+
+
+@functools.lru_cache(maxsize=1024)
+def _writer(description: bytes) -> Callable[[list[Array], Sequence[Array]], None]:
+    """The function from results and operands that `call` has described."""
+    name, present, wanted, options = json.loads(description)
+    return lambda out, given: _functions[name](spread(out, wanted), *spread(given, present), *options)
 
 
 def _arrays(buffers: Any) -> list[Array]:
@@ -72,7 +79,7 @@ def _handler(pointer: Any) -> int | None:
         (own.version.major, own.version.minor), own.traits = version(), 0  # type: ignore[misc]
         return None
     try:
-        _calls[frame.attributes.entries[0][1][0]](_arrays(frame.results), _arrays(frame.args))
+        _writer(ctypes.string_at(*frame.attributes.entries[0][:2]))(_arrays(frame.results), _arrays(frame.args))
     except BaseException as error:  # which must not reach ctypes: XLA would go on with results that nothing has written
         failure = _Error(ctypes.sizeof(_Error), None, f"hotloop: {error!r}".encode(), _INVALID_ARGUMENT)
         return frame.api.contents.create_error(failure)
@@ -113,21 +120,20 @@ def call(run: Run, results: Sequence[Any], arrays: Sequence[Any], *options: Any)
     """`run(results, *arrays, *options)`, as an operation of JAX.
 
     A result is given as a shape and dtype. It may be None, and so may an array.
-    The options are plain data. With the function's name they are its key, which a compilation cache may keep.
+    The options are data that JSON can hold. They are kept in XLA's program, so nothing here grows with their number.
     """
     present, wanted = ([own is not None for own in given] for given in (arrays, results))
-
-    def write(out: list[Array], given: Sequence[Array]) -> None:
-        run(spread(out, wanted), *spread(given, present), *options)
+    _functions[name := f"{run.__module__}.{run.__qualname__}"] = run
+    description = json.dumps([name, present, wanted, options])
 
     def made(*given: Any) -> list[Array]:
-        write(out := [np.empty(own.shape, own.dtype) for own in shapes], [*map(np.asarray, given)])
+        _writer(description.encode())(
+            out := [np.empty(own.shape, own.dtype) for own in shapes], [*map(np.asarray, given)]
+        )
         return out
 
     shapes = [jax.ShapeDtypeStruct(own.shape, own.dtype) for own in results if own is not None]
     operands = [own for own in arrays if own is not None]
     if not _is_registered():
         return spread(jax.pure_callback(made, shapes, *operands, vmap_method="sequential"), wanted)
-    text = repr((run.__module__, run.__qualname__, present, wanted, options))
-    _calls[key := int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])] = write
-    return spread(jax.ffi.ffi_call(_TARGET, shapes, vmap_method="sequential")(*operands, key=np.int64(key)), wanted)
+    return spread(jax.ffi.ffi_call(_TARGET, shapes, vmap_method="sequential")(*operands, call=description), wanted)

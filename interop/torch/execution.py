@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.kernels import checks, conv_passes, devices
+from hotloop.kernels import checks, conv_passes, devices, scripts
+from hotloop.kernels.bounded import BoundedCache
 from hotloop.kernels.cpu import threads
 from hotloop.kernels.scripts import Script
 
-_MOST_CALLS, _RECORDED = 2048, 3  # the kinds of call that are remembered, and which call of a kind is recorded
+_RECORDED = 3  # which call of a kind is recorded
 _memory_at = ctypes.c_char.from_address
+
+threads.choose_pool_again()  # kernels may have run before PyTorch was imported
 
 
 class _Shortcut(NamedTuple):
@@ -21,7 +24,7 @@ class _Shortcut(NamedTuple):
     script: Script
 
 
-_known: dict[tuple[Any, ...], _Shortcut | int] = {}  # or how often it has been seen
+_known = BoundedCache[_Shortcut | int](scripts.MOST_BYTES)  # or how often it has been seen
 
 
 def array(value: Any) -> Any:
@@ -64,10 +67,8 @@ def execute(
                 script = Script([own for own in arrays[:count] if own is not None] + out)
                 script.record(lambda: write(out, *arrays))
                 if script.proved(out):
-                    _known[key] = _Shortcut([(own.shape, own.stride()) for own in made], script)
+                    _known.store(key, _Shortcut([(own.shape, own.stride()) for own in made], script), script.nbytes)
                     return made
-    if key is not None:
-        if len(_known) >= _MOST_CALLS:
-            _known.clear()
-        _known[key] = known + 1
+    if key is not None and known < _RECORDED:
+        _known.store(key, known + 1)
     return made

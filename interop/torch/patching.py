@@ -69,7 +69,7 @@ def _known_class(kind: type) -> Any:
     return next((base for base in kind.__mro__ if base in FORWARDS), None)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _subclass(kind: type) -> type:
     """Its name and module are those of the original, which `repr` and `torch.fx` go by."""
     own = {"_hotloop_original": kind, "_hotloop_forward": FORWARDS[_known_class(kind)], "__module__": kind.__module__}

@@ -3,12 +3,14 @@
 An entry's name is a hash of everything that the code follows from: all sources of this package, the versions of Numba
 and LLVM, and the compile target. So an edit to any helper is noticed, which Numba's own cache misses. An entry is
 written whole or not at all and carries a checksum; if it is absent, damaged or unwritable, the code is compiled again.
+When the entries exceed `MOST_BYTES`, those that have gone unused for longest are removed.
 """
 
 import contextlib
 import hashlib
 import importlib.resources
 import os
+import re
 import uuid
 from pathlib import Path
 
@@ -17,6 +19,10 @@ import numba
 
 from . import target
 
+MOST_BYTES = 256 << 20
+_BLOCK_BYTES = 4096  # the least that a file takes on disk
+# Entries, and the partial files that killed writers leave. Other files in the folder are not ours to remove.
+_OUR_FILES = re.compile(r"(hotloop|cuda)_.+-[0-9a-f]{24}\.(bin|[0-9a-f]{32}\.tmp)")
 _folder: Path | None = None
 
 
@@ -73,6 +79,8 @@ def read(name: str) -> bytes | None:
         stored = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # marks it as used
     checksum, content = stored[:32], stored[32:]
     return content if checksum == _checksum(path, content) else None
 
@@ -87,6 +95,20 @@ def write(name: str, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(_checksum(path, content) + content)
         partial.replace(path)
+        _remove_least_recently_used(path.parent)
     except OSError:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _remove_least_recently_used(folder: Path) -> None:
+    """Other processes may be removing the same files, or reading them: a reader that finds none compiles again."""
+    files, total = [], 0
+    for name in filter(_OUR_FILES.fullmatch, os.listdir(folder)):
+        with contextlib.suppress(OSError):
+            status = os.stat(os.path.join(folder, name))
+            files.append((status.st_mtime_ns, max(status.st_size, _BLOCK_BYTES), name))
+    for _, size, name in sorted(files, reverse=True):
+        if (total := total + size) > MOST_BYTES:
+            with contextlib.suppress(OSError):
+                os.unlink(folder / name)

@@ -1,0 +1,51 @@
+"""A cache whose entries differ in size, with a limit on their total bytes.
+
+Plans of a fixed size need only `functools.lru_cache` with a `maxsize`. What holds arrays or lists goes here.
+"""
+
+import threading
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+V = TypeVar("V")
+
+_ENTRY_BYTES = 2 << 10  # counted for each entry besides its own bytes, for a key of several shapes and strides
+
+
+class BoundedCache(Generic[V]):
+    """When the entries exceed `most_bytes`, those that were stored first are dropped. Any thread may use it."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes, self.nbytes = most_bytes, 0
+        self._values: dict[Hashable, V] = {}
+        self._sizes: dict[Hashable, int] = {}
+        self._writing = threading.Lock()
+        self.get = self._values.get  # look-ups are on the path of every small call, so they run no Python
+
+    def store(self, key: Hashable, value: V, nbytes: int = 0) -> None:
+        """Keep `value`, which holds `nbytes`; unless it alone exceeds the limit, or another thread is storing.
+
+        It never waits, so a fork or a signal handler cannot deadlock on it.
+        """
+        if self._writing.acquire(blocking=False):
+            try:
+                self._drop(key)
+                if (size := nbytes + _ENTRY_BYTES) <= self.most_bytes:
+                    while self.nbytes + size > self.most_bytes:
+                        self._drop(next(iter(self._sizes)))
+                    self._sizes[key], self._values[key] = size, value
+                    self.nbytes += size
+            finally:
+                self._writing.release()
+
+    def discard(self, key: Hashable) -> None:
+        """Let go of the value at once. Its bytes count until its turn to be dropped comes."""
+        self._values.pop(key, None)
+
+    def clear(self) -> None:
+        """`discard` all entries."""
+        self._values.clear()
+
+    def _drop(self, key: Hashable) -> None:
+        self._values.pop(key, None)
+        self.nbytes -= self._sizes.pop(key, 0)

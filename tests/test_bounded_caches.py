@@ -1,0 +1,89 @@
+"""What is kept from call to call has a limit in bytes."""
+
+import concurrent.futures
+import gc
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+from hotloop import kernels
+from hotloop.interop import torch as bridge
+from hotloop.interop.torch import execution
+from hotloop.kernels import recycling, shortcuts
+from hotloop.kernels.bounded import BoundedCache
+
+MIB = 1 << 20
+
+
+def bytes_kept_by(work):
+    tracemalloc.start()
+    try:
+        work()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_oldest_entries_make_room():
+    cache = BoundedCache(10 * MIB)
+    for key, size in zip("abcabd", [3, 3, 3, 1, 11, 6], strict=True):
+        cache.store(key, size, size * MIB)
+    assert [cache.get(key) for key in "abcd"] == [1, None, None, 6]
+    cache.discard("a")
+    assert [cache.get(key) for key in "ad"] == [None, 6]
+
+
+def test_entries_without_bytes_of_their_own_are_bounded_too_from_any_thread():
+    cache = BoundedCache(MIB)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda first: [cache.store(key, True) for key in range(first, 20_000, 4)], range(4)))
+    assert 100 < sum(cache.get(key, False) for key in range(20_000)) <= 512
+    assert cache.nbytes <= MIB
+
+
+def test_a_pointwise_convolution_keeps_nothing_of_its_images_size():
+    def train(sizes):
+        for size in sizes:
+            for _ in range(4):
+                head(torch.ones(2, 16, 256, size)).sum().backward()
+
+    head = bridge.accelerate(torch.nn.Conv2d(16, 8, 1))
+    train([270])
+    assert bytes_kept_by(lambda: train(range(256, 264))) < 8 * 64 << 10  # one plane of an image has 256 KiB
+
+
+@pytest.mark.parametrize("through_pytorch", [False, True])
+def test_the_tables_of_scripts_count_against_the_limit(through_pytorch, monkeypatch):
+    """A batch of products has a table with 24 bytes for each."""
+
+    def multiply(batches):
+        for batch in batches:
+            for _ in range(3):
+                if through_pytorch:
+                    bridge.conv(torch.ones(batch, 2, 32), torch.ones(2, 2, 1))
+                else:
+                    kernels.matmul(np.ones((batch, 1, 2), "f"), np.ones((batch, 2, 2), "f"))
+
+    multiply([5100])
+    monkeypatch.setattr(execution if through_pytorch else shortcuts, "_known", BoundedCache(MIB))
+    assert MIB // 2 < bytes_kept_by(lambda: multiply(range(5000, 5040))) < 1.25 * MIB
+
+
+def bytes_after_round(pool, sizes):
+    with pool.active():
+        held = [pool.take(size) for size in sizes]
+        assert all(map(pool.owns, (buffer[:1] for buffer in held)))
+    return sum(map(len, pool._buffers))
+
+
+def test_a_pool_keeps_no_more_than_its_limit():
+    assert bytes_after_round(recycling.Pool(5 * MIB), [MIB, 4 * MIB, 2 * MIB]) == 3 * MIB
+
+
+def test_small_batches_do_not_keep_a_large_ones_memory_alive():
+    pool = recycling.Pool()
+    kept = [bytes_after_round(pool, [size * MIB]) // MIB for size in (64, 1, 64, 1, 1, 1, 1)]
+    assert kept == [64, 64, 64, 64, 64, 0, 1]
