@@ -29,7 +29,28 @@ def errors(shape: tuple[int, ...], taps: int, stride: int) -> list[float]:
     return worst
 
 
+def window_error(shape: tuple[int, ...], taps: int, stride: int, dtype: type) -> float:
+    """Winograd's largest error in y, as a share of its window's largest input times its filter's absolute sum.
+
+    Few channels average little, and half of the blocks of pixels are as much larger than the rest as the guard allows.
+    """
+    rng, rank, options = np.random.default_rng(0), len(shape) - 2, {"stride": stride, "padding": taps // 2}
+    scales = rng.choice([1, 32], (shape[0], 1, *[size // taps + 1 for size in shape[2:]]))
+    scales = np.kron(scales, np.ones([taps] * rank))[:, :, *map(slice, shape[2:])]
+    x = (rng.uniform(0.5, 1, (shape[0], 16, *shape[2:])) * scales).astype(dtype)
+    x[:, :1] = scales
+    w = rng.uniform(0, 1, (16, 16, *[taps] * rank)).astype(dtype)
+    errors = abs(kernels.conv(x, w, **options, algorithm="winograd") - reference.conv(x, w, **options))
+    return (
+        errors / reference.max_pool(scales, taps, **options) / w.sum((*range(1, w.ndim),), keepdims=True).swapaxes(0, 1)
+    ).max()
+
+
 if __name__ == "__main__":
     print("| Kernel and image | Channels | float32 direct | Winograd | float64 direct | Winograd |\n|---|" + "--:|" * 5)
     for name, case in SHAPES.items():
         print(f"| {name} | {case[0][1]} | {' | '.join(f'{error:.0e}' for error in errors(*case))} |")
+    for dtype in np.float32, np.float64:
+        worst = max(window_error(*case, dtype) for case in SHAPES.values())
+        print(f"\nIn {dtype.__name__}, an output is off by up to {worst:.0e} of its window's bound.", end="")
+    print()

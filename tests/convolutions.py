@@ -37,3 +37,18 @@ def check_against_torch(rng, x, w, bias, options, ulps=32):
     ours = on_any_threads(lambda: (kernels.conv(x, w, bias, **options), *kernels.conv_backward(dy, x, w, **options)))
     for actual, expected in zip(ours, with_gradients(ty, inputs, dy), strict=True):
         assert_close(actual, expected, x.dtype, ulps, max(expected.abs().max().item(), (dy.size / len(w)) ** 0.5))
+
+
+def with_a_hole_and_a_fill_value(dtype):
+    """Row-major x and w for which "auto" takes Winograd's algorithm, with a padding of 1. x serves as dy too."""
+    rng = np.random.default_rng(0)
+    x, w = rng.uniform(0.5, 1, (4, 64, 24, 24)).astype(dtype), rng.uniform(0.5, 1, (64, 64, 3, 3)).astype(dtype)
+    x[0, :, 5:14, 7:19], x[1, :, 10, 10] = 0, 1e18
+    return x, w
+
+
+def assert_each_is_right_by_its_own_size(results, x, w):
+    """Of y, dx and dw for those. All their terms are positive, so each has its own relative error, and a zero none."""
+    tx, tw = inputs = leaves(x, w)
+    for actual, expected in zip(results, with_gradients(F.conv2d(tx, tw, padding=1), inputs, x), strict=True):
+        np.testing.assert_allclose(np.asarray(actual), expected.detach(), rtol=1024 * np.finfo(x.dtype).eps)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import support
 from c_library import Library
+from convolutions import assert_each_is_right_by_its_own_size, with_a_hole_and_a_fill_value
 from support import ROOT, assert_close, guarded_bytes
 
 from hotloop import _cli, kernels
@@ -90,6 +91,19 @@ def test_convolution(lib, case, dtype):
         assert lib.run("forward", conv, threads, x, w, bias, y) == "OK"
         assert lib.run("backward", conv, threads, dy, x, w, *gradients) == "OK"
         assert_written([y, *gradients], [expected, *reference.conv_backward(dy, x, w, **options)], dtype, 512)
+
+
+def test_a_hole_and_a_fill_value_stay_in_their_windows(lib, dtype):
+    x, w = with_a_hole_and_a_fill_value(dtype)
+    conv = convolution(lib, dtype, x.shape, len(w), (3, 3), 1, 1, 1)
+    conv.pad_after[:] = 1, 1, 1
+    y, dx, dw = (np.empty_like(array) for array in (x, x, w))
+    assert lib.run("forward", conv, 3, x, w, None, y) == "OK"
+    assert lib.run("backward", conv, 3, x, x, w, dx, dw, None) == "OK"
+    assert_each_is_right_by_its_own_size([y, dx, dw], x, w)
+    conv.direct, tiled = 1, y.copy()
+    assert lib.run("forward", conv, 3, x, w, None, y) == "OK"
+    assert not np.array_equal(tiled, y)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ typedef struct {
   int64_t batch, channels, filters, groups;
   int64_t rank; /* 1 to 3: the entries of these that are read */
   int64_t size[3], kernel[3], stride[3], dilation[3], pad_before[3], pad_after[3];
-  int64_t direct; /* never to use Winograd's algorithm, whose errors reach 1e-5 in float32 */
+  int64_t direct; /* never to use Winograd's algorithm, whose errors are about 1e-5 in float32 */
 } hotloop_conv;
 
 hotloop_status hotloop_conv_outputs(const hotloop_conv *conv, int64_t outputs[3]);
