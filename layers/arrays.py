@@ -45,7 +45,7 @@ def _holds_plain_numbers(entries: Sequence[Any]) -> bool:
         return _holds_plain_numbers(list(itertools.chain.from_iterable(entries)))
     if types == {np.ndarray}:
         return all(entry.dtype.kind in _NUMBER_KINDS for entry in entries)
-    return all(issubclass(kind, _PLAIN_TYPES) and kind is not np.timedelta64 for kind in types)
+    return all(issubclass(kind, _PLAIN_TYPES) for kind in types) and np.timedelta64 not in types
 
 
 def _entry(name: str, entry: Any, where: str) -> Any:
@@ -78,7 +78,7 @@ def _from_list(name: str, entries: Sequence[Any], where: str) -> Array:
 def _from_masked(name: str, value: Any, where: str) -> Array:
     missing = np.ma.getmaskarray(value)
     if value.dtype == object:
-        return as_array(name, np.where(missing, None, value.data), where)  # type: ignore[call-overload]
+        return as_array(name, np.where(missing, np.nan, value.data), where)
     values = as_array(name, np.asarray(value), where)
     return np.where(missing, np.nan, values) if missing.any() else values
 

@@ -131,7 +131,7 @@ class Intake(Structure):
         batch, topology = self._checked_examples(columns), self._topology
         found, labels, weights, factors = self._shapes_for(batch.inputs), [], [], []
         for index, scorer, (name, value), its_mask, its_weights in zip(
-            topology.scored, topology.scorers, columns[1], *columns[3:], strict=True
+            topology.scored, topology.scorers, columns[1], columns[3], columns[4], strict=True
         ):
             given: Any = None
             shape = batch.rows, *found[index]

@@ -10,7 +10,7 @@ from hotloop import kernels
 from hotloop.kernels import checks, devices, layout, sums
 from hotloop.kernels.checks import Array
 
-from . import batches, context, fusion, screening, settings
+from . import batches, context, fusion, screening, settings, stepping
 from .autoencoders import Pretrainable
 from .batches import Batch, Given, one_or_all
 from .execution import Execution
@@ -21,7 +21,6 @@ from .targets import Target
 from .trainable import Slot
 from .unit import Result
 from .vertex import LayerVertex
-from .wrappers import TwoWays
 
 
 class Evaluation(NamedTuple):
@@ -225,8 +224,7 @@ class Network(Intake):
 
         A single step may be given without its time axis, (N, F), and then the outputs have none either.
         """
-        if blocking := next((unit for unit in self._units() if isinstance(unit, TwoWays)), None):
-            raise ValueError(f"rnn_time_step needs layers that go forwards only, got a {type(blocking).__name__}")
+        stepping.check_steppable(self._topology, self._shapes)
         columns = self._columns_of(Given(x, mask=mask), labelled=False, stepping=True)
         columns[0] = [(name, screening.Excerpt(*screening.unwrapped(name, value))) for name, value in columns[0]]
         batch, states = self._checked_inputs(columns, stepping=True), dict(self._states)

@@ -27,6 +27,7 @@ _ALIASES = {
 LOSSES = *kernels.LOSSES, *_ALIASES
 _COLUMN_MEANS = "huber", "mae", "mape", "mse", "msle", "squared_loss", "wasserstein"  # the others sum over columns
 _OF_LOGITS = {"mcxent": "softmax", "kl_divergence": "softmax", "xent": "sigmoid", "poisson": "exp"}
+_ROUNDING = 1e-3  # by which a probability may lie outside [0, 1]
 _YES_OR_NO = Domain(
     0, 1, "hold binary labels in [0, 1]",
     advice="the loss takes 0 for no and 1 for yes. For quantities, choose one such as loss='mse'",
@@ -98,6 +99,22 @@ class Objective:
         """Whether each column may have a weight of its own."""
         return self._by_element
 
+    @property
+    def _needs_probabilities(self) -> bool:
+        """Whether its loss is one of probabilities, with no activation to make them."""
+        return self.activation == "identity" and _OF_LOGITS.get(self._name) in ("softmax", "sigmoid")
+
+    def check_logits(self, logits: Array) -> None:
+        """Refuse values that are taken for probabilities but are none. The loss would clip them, and learn little."""
+        if self._needs_probabilities and logits.size:
+            values = devices.to_host(logits)
+            if (least := values.min()) < -_ROUNDING or values.max() > 1 + _ROUNDING:
+                raise ValueError(
+                    f"the loss {self._name!r} without an activation needs probabilities in [0, 1], got "
+                    f"{least if least < -_ROUNDING else values.max():.3g}: for logits, give the output layer "
+                    f"activation={_OF_LOGITS[self._name]!r}"
+                )
+
     def _are_class_numbers(self, labels: Array, shape: Shape) -> bool:
         return self._name == "mcxent" and labels.shape != shape
 
@@ -137,7 +154,7 @@ class Objective:
     def replays(self) -> bool:
         """As `Unit._replays`."""
         from_launches = self._name != "fmeasure" and (self._name != "mcxent" or self._from_logits)
-        return from_launches and activations.is_fixed(self.activation)
+        return from_launches and not self._needs_probabilities and activations.is_fixed(self.activation)
 
     def predictions(self, logits: Array) -> Array:
         return activations.apply(self.activation, logits)[0]

@@ -83,7 +83,7 @@ class BaseOutputLayer(Layer):
         if mask is None or (mask := devices.to_host(mask)).all():
             return None
         if len(shape) > 3 and not self._weighs_columns(shape):
-            return mask.any(axis=1, keepdims=True)
+            return mask.max(axis=1, keepdims=True)
         return masks.spread(mask, len(shape)) if len(shape) > 1 else mask.ravel()
 
     def _heed_mask(self, x: Array, mask: Array | None, logits: Array, target: Target) -> None:
@@ -189,7 +189,9 @@ class _Standard(BaseOutputLayer):
         return self._for(shape).check_labels(name, labels, shape, weights)
 
     def losses(self, logits: Array, labels: Array, weights: Array | None) -> Array:
-        return self._for(logits.shape).losses(logits, labels, weights)
+        objective = self._for(logits.shape)
+        objective.check_logits(logits)
+        return objective.losses(logits, labels, weights)
 
     def loss_gradient(self, logits: Array, labels: Array, weights: Array | None) -> Array:
         return self._for(logits.shape).gradient(logits, labels, weights)

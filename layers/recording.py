@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotloop.kernels import mapping
+from hotloop.kernels import checks, mapping
 
 _serial = itertools.count()
 
@@ -21,6 +21,8 @@ class Node:
         self, value: Any, parents: Sequence[Any] = (), pull: Callable[[Any, list[bool]], Any] | None = None,
         tracked: bool = False, effect: bool = False,
     ) -> None:  # fmt: skip
+        if hasattr(value, "mask"):
+            value = checks.plain("x", value)
         own = [parent if isinstance(parent, Node) and parent.tracked else None for parent in parents]
         self.value, self.serial, self.effect = value, next(_serial), effect
         self.tracked: bool = tracked or effect or any(parent is not None for parent in own)

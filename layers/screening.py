@@ -146,7 +146,7 @@ def classes(count: int) -> Domain:
     return Domain(0, count - 1, f"be in [0, {count})", whole=True)
 
 
-def aligned(flags: Array, shape: Shape) -> Array:
+def aligned(flags: Any, shape: Shape) -> Array:
     """Booleans for an output layer's logits, brought to a shape that broadcasts to that of its labels or its losses.
 
     Those may lack the axis of the columns, or have other axes altogether. Axes that do not match are merged: the result

@@ -255,7 +255,7 @@ MASKED = np.ma.array([[1.0, 2.0]], mask=[[0, 1]])
         lambda: kernels.matmul(MASKED, np.ones((2, 2))),
         lambda: kernels.embedding(np.ones((3, 2)), list(MASKED.astype(int))),
         lambda: tape.Variable(np.ones((1, 2))) * MASKED,
-        lambda: tape.Variable(MASKED) * 2.0,
+        lambda: L.RepeatVector(2).forward(MASKED),
         lambda: L.OutputLayer(2, loss="mse", loss_options={"weights": MASKED[0]}),
         lambda: L.Yolo2OutputLayer(MASKED),
         lambda: network(L.OutputLayer(1, weight_init=lambda rng, shape: MASKED), (2,)),

@@ -1,6 +1,9 @@
 """What a feature mask hides has no effect on an output layer's loss, gradient and metrics."""
 
+import concurrent.futures
 import dataclasses
+import functools
+import threading
 
 import numpy as np
 import pytest
@@ -8,7 +11,10 @@ from support import assert_gradient
 
 from hotloop import kernels, optim, training
 from hotloop import layers as L
-from hotloop.layers import presence, tape
+from hotloop.layers import context, presence, tape
+from hotloop.layers.batches import Given
+from hotloop.training.metrics import resolve
+from hotloop.training.tally import Tally
 
 RNG = np.random.default_rng(0)
 N = 5
@@ -195,3 +201,27 @@ def test_a_loss_that_cannot_leave_steps_out_is_refused():
     net, x = L.MultiLayerNetwork([Summed()], input_shape=(None, 2)), shares(N, 4, 2)
     with pytest.raises(ValueError, match="define_loss must give a loss for each example, step or pixel"):
         net.score(x, x, mask=np.arange(4) < LENGTHS[:, None])
+
+
+def test_processes_that_share_a_batch_have_the_f_measure_and_the_metrics_of_the_whole():
+    """Two threads stand for the processes."""
+    _, x, y, mask, _ = case("F-measure")
+    slots, barrier = [None, None], threading.Barrier(2, timeout=60)
+
+    def gathered(place, value):
+        slots[place] = value
+        barrier.wait()
+        values = list(slots)
+        barrier.wait()
+        return values
+
+    def sums(rows, place=None):
+        net = case("F-measure")[0]
+        tally = Tally(net, resolve(net, [lambda y, p: np.median(p - y)], None))
+        with context.among(None if place is None else context.Peers(place, functools.partial(gathered, place))):
+            scores = net._evaluate(net._batch(Given(x[rows], y[rows], mask[rows])), True)
+            return np.concatenate([tally.measured(scores, len(x[rows])), net.gradients_view()])
+
+    whole = sums(slice(None))
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        np.testing.assert_allclose(sum(pool.map(sums, [slice(0, 1), slice(1, None)], [0, 1])), whole)

@@ -82,6 +82,20 @@ def test_poisson_is_computed_from_the_logits():
     assert (net.gradients_view().tolist(), net.output(np.zeros((1, 1))).item()) == ([120, -1], 1)
 
 
+@pytest.mark.parametrize(("columns", "activation"), [(1, "sigmoid"), (3, "softmax")])
+def test_a_loss_layer_takes_no_logits_for_probabilities(columns, activation):
+    def chain(first, last):
+        layers = [L.DenseLayer(columns, activation=first), L.LossLayer(activation=last)]
+        return L.MultiLayerNetwork(layers, input_shape=(4,), seed=0, dtype="float64")
+
+    x, y = np.random.default_rng(0).standard_normal((8, 4)), np.arange(8) % 2
+    assert chain(activation, "identity").score(x, y) == pytest.approx(chain("identity", activation).score(x, y))
+    opt = optim.SGD((net := chain("identity", "identity")).parameters())
+    with pytest.raises(ValueError, match=f"for logits, give the output layer activation='{activation}'"):
+        training.fit(net, opt, x, y, verbose=0)
+    assert opt.iteration == 0
+
+
 @pytest.mark.parametrize(
     ("message", "call"),
     [

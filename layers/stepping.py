@@ -1,0 +1,40 @@
+"""Which networks can take a sequence a few steps at a time, and give what they would for the whole of it."""
+
+from collections.abc import Sequence
+
+from hotloop.kernels import geometry
+
+from .convolution import Convolution1DLayer
+from .pooling import GlobalPoolingLayer, Subsampling1DLayer
+from .resizing import Cropping1DLayer, ZeroPadding1DLayer
+from .shapes import Dims
+from .time_vertices import ReverseTimeSeriesVertex
+from .topology import Topology
+from .unit import Unit
+from .wrappers import TwoWays
+
+
+def _needs_other_steps(unit: Unit, takes_sequences: bool) -> bool:
+    """Whether its outputs depend on earlier or later steps, or on their number, for which it keeps no state."""
+    if isinstance(unit, Convolution1DLayer | Subsampling1DLayer):
+        taps = geometry.per_axis("kernel_size", unit.kernel_size, 1)
+        if taps != (1,):
+            return True
+        (axis,) = geometry.slides((1,), taps, unit.stride or 1, unit.padding, unit.dilation)
+        return (axis.stride, axis.before, axis.after) != (1, 0, 0)
+    if isinstance(unit, GlobalPoolingLayer):
+        return takes_sequences
+    return isinstance(unit, ZeroPadding1DLayer | Cropping1DLayer)
+
+
+def check_steppable(topology: Topology, shapes: Sequence[Dims]) -> None:
+    """Raise unless `rnn_time_step` can run these nodes, whose outputs have these shapes."""
+    for node in topology.nodes[topology.input_count :]:
+        for unit in node.vertex._tree():
+            if isinstance(unit, TwoWays | ReverseTimeSeriesVertex):
+                raise ValueError(f"rnn_time_step needs layers that go forwards only, got a {type(unit).__name__}")
+            if _needs_other_steps(unit, len(shapes[node.inputs[0]]) == 2):
+                raise ValueError(
+                    f"rnn_time_step needs layers that take one step at a time or keep a state, got a "
+                    f"{type(unit).__name__} in {node.place}, which would miss the other calls' steps: use output"
+                )
