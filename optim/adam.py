@@ -1,11 +1,13 @@
 """Adam and its kin, which keep running averages of the gradient and of its size."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotloop.kernels import checks, update_rules
 from hotloop.kernels.update_rules import Rule
 
+from .binding import State
 from .optimizer import Group, Optimizer, Params, Rate
 from .plan import Plan, Step
 
@@ -79,20 +81,19 @@ class Nadam(_Averaging):
         return {"mu_product": self._product(options, state["step"], state.get("mu_product"))}
 
     def _add_to(self, step: Step, plan: Plan, options: Group) -> None:
-        products: dict[tuple[int, Any], float] = {}  # after this step, by a state's past
-
-        def past_of(state: Mapping[str, Any]) -> tuple[int, Any]:
-            return state["step"], state.get("mu_product")
+        alike: dict[tuple[int, Any], list[State]] = collections.defaultdict(list)  # the states, by their past
+        for _, states in plan.dense.values():
+            for state in states:
+                alike[state["step"], state.get("mu_product")].append(state)
 
         def factors(count: int, saved: Any) -> Mapping[str, Any]:
             now, ahead, lr = self._momentum(options, count), self._momentum(options, count + 1), options["lr"]
-            product = products[count - 1, saved] = self._product(options, count - 1, saved) * now
+            product = self._product(options, count - 1, saved) * now
+            step.numbers.append((alike[count - 1, saved], "mu_product", product))
             rates = {"rate_now": lr * (1 - now) / (1 - product), "rate_ahead": lr * ahead / (1 - product * ahead)}
             return {**self._factors(options, count), **rates}
 
-        step.add(plan, factors, past_of)
-        for _, states in plan.dense.values():
-            step.numbers += [(state, "mu_product", products[past_of(state)]) for state in states]
+        step.add(plan, factors, lambda state: (state["step"], state.get("mu_product")))
 
 
 class AdaBelief(_Averaging):

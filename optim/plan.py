@@ -82,7 +82,7 @@ class Step:
 
     def __init__(self) -> None:
         self.plans: list[Plan] = []
-        self.numbers: list[tuple[State, str, float]] = []  # entries that the states get when the step is taken
+        self.numbers: list[tuple[list[State], str, float]] = []  # entries that states get when the step is taken
         self._dense: dict[Kind, tuple[list[updates.Operands], list[bytes]]] = {}
         self._sparse: list[tuple[Rule, bytes, list[Array], Array, Array]] = []
         self._states: list[State] = []
@@ -106,5 +106,6 @@ class Step:
             update_rows(*arguments, merge=True)
         for state in self._states:
             state["step"] += 1
-        for state, key, value in self.numbers:
-            state[key] = value
+        for states, key, value in self.numbers:
+            for state in states:
+                state[key] = value
