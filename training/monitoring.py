@@ -97,7 +97,7 @@ class Monitoring(Talking):
         name = self.monitor.removeprefix("val_").removeprefix("weighted_")  # a callback may log one of our keys
         return "min" if name == "loss" else named_mode(name)
 
-    def _sign(self) -> int:
+    def _checked_sign(self) -> int:
         """The factor that makes less better."""
         if (direction := self._direction()) is None:
             raise ValueError(
@@ -108,7 +108,7 @@ class Monitoring(Talking):
 
     def _check_run(self) -> None:
         if self._needs()["monitor"]:
-            self._sign()
+            self._checked_sign()
 
     def _value(self, logs: Logs) -> float | None:
         """An epoch in which validation was not due is passed over in silence."""
@@ -124,7 +124,7 @@ class Monitoring(Talking):
 
     def _beats(self, value: float, other: float) -> bool:
         """An infinite `other`, of either sign, stands for no value so far."""
-        sign = self._sign()
+        sign = self._checked_sign()
         return sign * value < (math.inf if math.isinf(other) else sign * other - self.min_delta)
 
     def _identity(self) -> dict[str, Any]:
