@@ -11,7 +11,7 @@ from loops import Log
 import hotloop
 from hotloop import layers as L
 from hotloop import optim, training
-from hotloop.layers import noise
+from hotloop.layers import noise, tape
 
 RNG = np.random.default_rng(0)
 X, Y, W = RNG.standard_normal((31, 6)), RNG.integers(3, size=31), RNG.random(31)
@@ -54,14 +54,66 @@ def truncated(comm, rank):
     return fitted(model, comm, X[:, :5, None], WORDS % 3, label_mask=MASK, metrics=["accuracy"])
 
 
+def normed(rank, *more, shape=(6,), **options):
+    """Biases before a batch norm would have gradients of rounding alone, which Adam would blow up."""
+    first = L.DenseLayer(5, has_bias=False), L.BatchNormalization(), L.ActivationLayer("relu")
+    head = (L.OutputLayer if len(shape) == 1 else L.RnnOutputLayer)(3)
+    return chain(rank, *first, *more, head, shape=shape, kind=optim.SGD, **options)
+
+
+def on_tape(x):
+    return tape.batch_norm(x, activation="tanh")
+
+
 def statistics(comm, rank):
-    """The first layers' statistics do not depend on how the shares are normalised."""
-    found = {}
-    for logs in False, True:
-        model = chain(rank, L.BatchNormalization(use_log_std=logs), L.OutputLayer(3))
-        fitted(model, comm, X + 100 * np.arange(31)[:, None], Y, shuffle=False)
-        found[f"log {logs}"] = model[0].params()[12:24]
+    """The last batch has one row. With batches of two, some ranks never have any."""
+    models = {
+        "plain": lambda: normed(rank),
+        "several": lambda: normed(
+            rank, L.BatchNormalization(use_log_std=True, activation="softmax"), L.DropoutLayer(0.2)
+        ),
+        "frozen": lambda: normed(rank, L.FrozenLayerWithBackprop(L.BatchNormalization()), L.BatchNormalization()),
+        "blocked": lambda: normed(rank, L.FrozenLayer(L.DenseLayer(4)), L.BatchNormalization(lock_gamma_beta=True)),
+        "on the tape": lambda: normed(rank, L.SameDiffLambdaLayer(on_tape)),
+    }
+    found = {name: fitted(make(), comm, X + 100, Y)["params"] for name, make in models.items()}
+    found["pairs"] = fitted(normed(rank), comm, X[:8], Y[:8], batch_size=2, epochs=1)["params"]
+    images = L.ConvolutionLayer(2, 2), L.BatchNormalization(activation="tanh"), L.OutputLayer(3)
+    model = chain(rank, *images, shape=(1, 2, 3), kind=optim.SGD)
+    return found | fitted(model, comm, X.reshape(31, 1, 2, 3), Y)
+
+
+def masked_statistics(comm, rank):
+    """Some shares, and some chunks of all shares, have nothing present."""
+    mask = MASK & (np.arange(31) % 10 > 3)[:, None]
+    x, found = np.where(mask, X[:, :5], np.nan)[..., None], {}
+    for length in None, 2:
+        model = normed(rank, L.GRU(3), L.BatchNormalization(), shape=(None, 1), tbptt_length=length)
+        found[f"chunks of {length}"] = fitted(model, comm, x, WORDS % 3, mask=mask, label_mask=mask, shuffle=False)[
+            "params"
+        ]
     return found
+
+
+def own_statistics(comm, rank):
+    """Each batch lies with other ranks: with all, with two, or with one, whose steps are then replayed."""
+    size, batches = 1 if comm is None else comm.size, []
+    for step in range(8):
+        holders = max(size - step // 2, 1)
+        rows = np.array_split(np.arange(3 * step, 3 * step + 7), holders)
+        if (place := size - 1 - rank) < holders:
+            batches.append((X[rows[place]], Y[rows[place]]))
+    return fitted(normed(rank), comm, training.OwnBatches(batches))
+
+
+def spread(labels, predictions):
+    return predictions.std()
+
+
+def whole_batches(comm, rank):
+    """A loss and a metric that are no sums over examples."""
+    model = chain(rank, L.DenseLayer(4), L.OutputLayer(1, loss="fmeasure"))
+    return fitted(model, comm, X, Y % 2, metrics=[spread], validation_data=(X[:11], Y[:11] % 2))
 
 
 def centres(comm, rank):
@@ -125,7 +177,7 @@ def conduct(comm, rank):
     note = Log(epoch_begin=lambda *_: threads.append(hotloop.get_num_threads()))
     fitted(mlp(rank), comm, x := Watched(), Y, epochs=1, callbacks=[note])
     if comm is not None:
-        assert sorted(comm.allreduce(x.rows)) == list(range(31))
+        assert np.bincount(comm.allreduce(x.rows)).tolist() == [2] * 31  # once to be checked, and once to be learnt
         assert comm.allreduce(threads[0]) <= max(len(os.sched_getaffinity(0)), comm.size)
         assert hotloop.get_num_threads() == before
         mistakes = {
@@ -143,7 +195,10 @@ def conduct(comm, rank):
     return {}
 
 
-SCENARIOS = dense, sparse, truncated, statistics, centres, one_class, streams, stopping, resumed, conduct
+SCENARIOS = (
+    dense, sparse, truncated, statistics, masked_statistics, own_statistics, whole_batches, centres, one_class,
+    streams, stopping, resumed, conduct,
+)  # fmt: skip
 
 
 def results(comm):
