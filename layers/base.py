@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Pull: TypeAlias = Callable[[Any, bool], Any]  # (dy, needs_dx) -> dx or None
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _takes_mask(method: Callable[..., Any]) -> bool:
     return "mask" in inspect.signature(method).parameters
 
@@ -113,7 +113,7 @@ class Layer(Unit):
         return on_present(x, mask, lambda x: self._checked_pass(x, training, mask))
 
     def _checked_pass(self, x: Array, training: bool, mask: Array | None) -> Result:
-        y = call_with_mask(self.forward, x, training, mask)
+        y = call_with_mask(self.forward, self._lent(x), training, mask)
         y, pull = self._checked("forward", y), self._pull(training, x)
         return Result(y, None if mask is None else masks.fitted(self.output_mask(x, mask), y), pull)
 

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -10,6 +11,8 @@ import numpy as np
 
 from hotloop.kernels import math
 from hotloop.optim import Updater, schedules
+
+from . import options
 
 CustomObjects: TypeAlias = Mapping[str, Any] | Iterable[Any] | None
 MOST_AXES = 32
@@ -29,6 +32,15 @@ class Described:
         if cls.__module__.startswith(f"{__package__}.") and not cls.__name__.startswith("_"):
             _BUILT_IN[cls.__name__] = cls
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickling and `deepcopy` make arrays writable, and older pickles hold lists."""
+        vars(self).update(state)
+        self._freeze_options()
+
+    def _freeze_options(self) -> None:
+        kind: type = type(self)
+        options.freeze(self, built_in_options(kind))
+
     def _arguments(self) -> dict[str, Any]:
         fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         given = {field: getattr(self, field.name) for field in fields if field.init}
@@ -39,6 +51,18 @@ class Described:
         """The class's name, under "class", and the constructor's arguments, as plain data."""
         head = {"class": type(self).__name__} if is_built_in(self) else {"class": _name(type(self)), _CUSTOM: True}
         return head | {name: plain(value) for name, value in self._arguments().items()}
+
+
+def built_in_bases(kind: type) -> list[Any]:
+    """Our own classes among a class and its bases, the nearest first."""
+    return [base for base in kind.__mro__ if base.__module__.startswith(f"{__package__}.")]
+
+
+@functools.lru_cache(maxsize=1024)
+def built_in_options(kind: type) -> frozenset[str]:
+    """The fields that a class has from our own. Those that a user adds are left alone: we derive nothing from them."""
+    bases = filter(dataclasses.is_dataclass, built_in_bases(kind))
+    return frozenset(field.name for base in bases for field in dataclasses.fields(base))
 
 
 def is_built_in(value: Any) -> bool:

@@ -45,6 +45,9 @@ def _factor(squares: Real, low: Real, high: Real, rate: Real) -> Real:
 class _Norm(Constraint):
     axes: int | Sequence[int] | None = None
 
+    def __post_init__(self) -> None:
+        self._freeze_options()
+
     @abc.abstractmethod
     def _bounds(self) -> tuple[float, float, float]:
         """The least and the most norm, and the share of the way there that one update goes."""
@@ -70,6 +73,7 @@ class MaxNorm(_Norm):
     limit: float
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         checks.number("limit", self.limit, 0)
 
     def _bounds(self) -> tuple[float, float, float]:
@@ -85,6 +89,7 @@ class MinMaxNorm(_Norm):
     rate: float = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         checks.share("rate", self.rate)
         if not checks.number("low", self.low, 0) <= checks.scalar("high", self.high):
             raise ValueError(f"high must be at least low={self.low}, got {self.high}")

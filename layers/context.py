@@ -32,6 +32,10 @@ _peers = contextvars.ContextVar[Peers | None]("peers", default=None)
 peers = _peers.get  # None where this process has the whole batch
 
 
+def is_in_pass() -> bool:
+    return current() is not _OUTSIDE
+
+
 @contextlib.contextmanager
 def within(run: Pass) -> Iterator[None]:
     token = _current.set(run)

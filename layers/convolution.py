@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from hotloop import kernels
 from hotloop.kernels import checks, geometry
 from hotloop.kernels.checks import ActivationLike, Array, Shape
-from hotloop.kernels.conv_passes import checked_geometry
+from hotloop.kernels.conv_passes import ALGORITHMS, checked_geometry
 from hotloop.kernels.geometry import Padding, PerAxis, Slide
 
 from . import activations, masks, shapes, windows
@@ -46,8 +46,7 @@ class Sliding(FusedActivationLayer):
         super().__post_init__()
         checks.flag("strict", self.strict)
         checks.flag("has_bias", self.has_bias)
-        if not isinstance(self.algorithm, str | None):
-            raise TypeError(f"algorithm must be a name such as 'auto', got {self.algorithm!r}")
+        checks.choice("algorithm", self.algorithm, ALGORITHMS)
         self._kernel()
 
     @abstractmethod

@@ -110,6 +110,7 @@ class LossFunctionWrapper(Distribution):
     loss_options: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        self._freeze_options()
         self._objective(None)
 
     def _objective(self, columns: int | None) -> Objective:
@@ -132,6 +133,7 @@ class Composite(Distribution):
     parts: Sequence[tuple[int, Distribution]]
 
     def __post_init__(self) -> None:
+        self._freeze_options()
         parts: Any = self.parts if isinstance(self.parts, tuple | list) and self.parts else [None]
         for part in parts:
             if not (isinstance(part, tuple | list) and len(part) == 2 and isinstance(part[1], Distribution)):

@@ -87,7 +87,7 @@ class FrozenVertex(ChainingVertex):
     def __post_init__(self) -> None:
         super().__post_init__()
         given: Any = self.vertex
-        self.vertex = LayerVertex(given) if isinstance(given, Layer) else given
+        vars(self)["vertex"] = LayerVertex(given) if isinstance(given, Layer) else given
         if not isinstance(self.vertex, GraphVertex):
             raise TypeError(f"vertex must be a GraphVertex or a Layer, got {given!r}")
 

@@ -1,6 +1,7 @@
 """Feature masks: booleans (N, 1) for whole examples, (N, T) for sequences, or like the images with some axes 1."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
@@ -18,6 +19,11 @@ def spread(mask: Array, ndim: int) -> Array:
 def applied(x: Array, mask: Array | None) -> Array:
     """x, with zeros where it is masked. It is its own gradient."""
     return x if mask is None else mapping.evaluate(mapping.masked, spread(mask, x.ndim), x)
+
+
+def any_along(mask: Array, axes: Iterable[int], keepdims: bool = True) -> Array:
+    """Whether anything is present along these axes, which do not include the batch's."""
+    return cast(Array, mask.any(axis=tuple(axes), keepdims=keepdims))
 
 
 def per_example(mask: Array) -> Array:

@@ -22,7 +22,7 @@ from . import context
 class Moments(NamedTuple):
     """For each channel, of the values that are present in the whole batch. Without any, all three are 0."""
 
-    count: Array  # may be one for all channels
+    counts: Array  # may be one for all channels
     mean: Array
     var: Array
     peers: context.Peers | None = None  # whose rows they include

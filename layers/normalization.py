@@ -81,15 +81,19 @@ class BatchNormalization(FusedActivationLayer):
         given: Any = {} if learning else {"mean": p["mean"], "var": p["var"]}
         if (measured := moments.measure(x, mask) if learning else None) is not None:
             # A channel with nothing present keeps its stored statistics.
-            given = {key: mapping.evaluate(where, measured.count, getattr(measured, key), p[key]) for key in _MOMENTS}
+            given = {key: mapping.evaluate(where, measured.counts, getattr(measured, key), p[key]) for key in _MOMENTS}
             measured = measured._replace(**given)
         if mask is not None:
             x = moments.filled(x, mask, given["mean"])
         y, mean, var = kernels.batch_norm(x, p["gamma"], p["beta"], **given, **options)
 
         def pull(dy: Array, needs_dx: bool) -> Array | None:
-            if learning:
-                self._moves(p, mean, var)
+            if measured is not None:
+                self._moves(
+                    p, mean, mapping.evaluate(lambda n, a, b: where(n > 1, a, b), measured.counts, var, p["var"])
+                )
+            elif learning:  # a single value says nothing about the variance
+                self._moves(p, mean, var if x.size > len(var) else p["var"])
             operands = channels_second(dy), x, p["gamma"], p["beta"]
             wanted = options | self._wanted(needs_dx, "gamma", "beta")
             if measured is None:

@@ -164,7 +164,7 @@ class GlobalPoolingLayer(TapeLayer):
         return tuple(1 if i in axes else n for i, n in enumerate(input_shape, 1) if self.keepdims or i not in axes)
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        present = masks.spread(mask, x.ndim).any(axis=tuple(self._axes(x.ndim)), keepdims=self.keepdims)
+        present = masks.any_along(masks.spread(mask, x.ndim), self._axes(x.ndim), self.keepdims)
         if masks.unless_full(present) is None:
             return None
         return masks.condensed(present, (len(x), *self.output_shape(x.shape[1:])))

@@ -129,6 +129,7 @@ class LSTM(_Gated):
     forget_gate_bias_init: float = 1.0
 
     _kernel, _fields, _states = "lstm", sequences.LstmGradients._fields, ("h0", "c0")
+    _initial_options = ("forget_gate_bias_init",)
     _peepholes: ClassVar[int] = 0
 
     def __post_init__(self) -> None:

@@ -167,8 +167,7 @@ class SpaceToDepth(TapeLayer):
         return channels * block**2, *sizes
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        pixels = mask.any(axis=1, keepdims=True)
-        return masks.moved(pixels, x, lambda m: tape.max_pool(Variable(m), self.block).value)
+        return masks.moved(masks.any_along(mask, [1]), x, lambda m: tape.max_pool(Variable(m), self.block).value)
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         channels, *sizes = self.output_shape(x.shape[1:])

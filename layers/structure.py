@@ -14,6 +14,7 @@ from hotloop.kernels.recycling import Pool
 from . import allocation, context, frames, fusion, presence, settings, summary
 from .formats import Formats
 from .frames import KnownColumns
+from .options import NetworkOptions
 from .output import BaseOutputLayer
 from .replaying import Replayer
 from .shapes import Dims, check_size
@@ -32,7 +33,7 @@ def checked_shape(name: str, shape: Any) -> Dims:
     return sizes
 
 
-class Structure(Trainable):
+class Structure(NetworkOptions, Trainable):
     stop_training = False  # for a callback to set
     history: Any = None  # of the last `fit`
     _bookmark: Any = None  # where that has got to
@@ -85,6 +86,7 @@ class Structure(Trainable):
         self._regularised = [s for s in self._slots.values() if settings.is_regularised(s) and not s.frozen]
         self._memory, self._known_shapes = Pool(), dict[tuple[Shape, ...], list[Dims]]()
         self._replayer = Replayer(self._topology, self.dtype, self._memory)
+        self._freeze_options()
 
     def __getstate__(self) -> dict[str, Any]:
         derived = "_slots", "_table", "_regularised", "_known_shapes", "_replayer"

@@ -151,7 +151,7 @@ def batch_norm(x: Any, weight: Any = None, bias: Any = None, **options: Any) -> 
     """Its `y` alone. Without the constants `mean` and `var`, it uses the batch's statistics."""
     given, measured = values_of(x, weight, bias), options.get("mean") is None
     shared = moments.measure(with_channels(given[0]), None) if measured and options.get("var") is None else None
-    statistics = {} if shared is None else {"mean": shared.mean, "var": shared.var}
+    statistics: Any = {} if shared is None else {"mean": shared.mean, "var": shared.var}
     y, mean, var = kernels.batch_norm(*given, **options | statistics)
     options = {name: value for name, value in options.items() if name not in ("mean", "var")}
 

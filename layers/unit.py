@@ -10,8 +10,9 @@ import numpy as np
 from hotloop.kernels import checks, devices, layout
 from hotloop.kernels.checks import Array
 
-from . import initializers, settings
-from .config import is_built_in
+from . import context, initializers, options, settings
+from .changes import changed_attributes
+from .config import built_in_options, is_built_in
 from .shapes import Dims, check_size
 from .trainable import ROLES, ParamSpec, Slot, Trainable
 
@@ -29,6 +30,7 @@ _BOUND = (
     "_node",
     "_known",
     "_input_shapes",
+    "_mirrors",
 )
 
 
@@ -83,6 +85,7 @@ class Unit(Trainable):
     _stops: ClassVar[bool] = False  # whether its backward pass may give None for a gradient that is needed
     _changes_rows: ClassVar[bool] = False
     _applies_mask: ClassVar[bool] = False  # whether `forward` keeps hidden values out; if not, it is given zeros there
+    _initial_options: ClassVar[tuple[str, ...]] = ()  # that only an initialiser of its own reads
     _edits: ClassVar[int] = 0  # of the options of any of our own units, since it was built
 
     # Until a network sets them. They have no annotations, which would make them fields.
@@ -91,17 +94,38 @@ class Unit(Trainable):
     _input_shapes = ()  # type: Sequence[Dims]
     _noisy = ()  # type: Sequence[tuple[str, Any]]
 
+    _constructed = _on_trial = False  # whether its options have been checked; whether it is a copy to try one on
+    _mirrors = ()  # type: Sequence[Unit]  # a wrapper's copies of it, which follow its options
+
     def __post_init__(self) -> None:
+        self._constructed = True
         if not isinstance(self.name, str | None):
             raise TypeError(f"name must be a string, got {self.name!r}")
         settings.checked(self._settings())
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in built_in_options(type(self)):
+            vars(self).update(self._with_option(name, options.frozen(name, value)))
+        else:
+            super().__setattr__(name, value)
+        if name[0] == "_":
+            return
+        if self.built and is_built_in(self):
+            Unit._edits += 1
+        if name in self.__dataclass_fields__ and not context.is_in_pass():  # in a pass, a field holds a layer's state
+            for mirror in self._mirrors:
+                setattr(mirror, name, value)
+
+    def _with_option(self, name: str, value: Any) -> dict[str, Any]:
+        """The attributes that change when an option is set."""
         if name in SETTINGS and self.built:
             raise AttributeError(f"{name} is read when the network is built: give a new one clone({name}=...)")
-        super().__setattr__(name, value)
-        if name[0] != "_" and self.built and is_built_in(self):
-            Unit._edits += 1
+        if name in self._initial_options and self.built:
+            raise AttributeError(f"{name} is read when the network is built: write to param_table() instead")
+        constructed = (self._constructed or self.built) and not self._on_trial
+        if constructed and name not in ("name", *SETTINGS) and value is not vars(self).get(name, self):
+            return changed_attributes(self, name, value)
+        return {name: value}
 
     @property
     def frozen(self) -> bool:
@@ -114,6 +138,9 @@ class Unit(Trainable):
     def __getstate__(self) -> dict[str, Any]:
         """A copy is new, with the same options. A copied network gives its layers their parameters again."""
         return {name: value for name, value in vars(self).items() if name not in _BOUND}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_constructed": True})
 
     def clone(self, **changes: Any) -> Self:
         """A copy for another network, which starts from the present values of its parameters.
@@ -212,6 +239,10 @@ class Unit(Trainable):
             raise RuntimeError(f"{type(self).__name__}.backward needs a call of forward(x, training=True) first")
         return vars(self).pop("_saved")
 
+    def _lent(self, array: Array) -> Array:
+        """An argument for a pass that a user has written by hand. It is a copy, since other layers read it too."""
+        return array if self._trusted or self._stops else array.copy(order="K")
+
     def _checked(self, what: str, value: Any, shape: Dims | None = None) -> Array:
         """A result of a method that a user may have written: kernels must get no wrong dtype or shape from it."""
         if self._trusted:
@@ -237,7 +268,7 @@ class Unit(Trainable):
 
         def pull(dy: Any, needs: Any) -> Any:
             vars(self)["_saved"] = saved
-            found = self.backward(dy, needs)  # type: ignore[attr-defined]
+            found = self.backward(self._lent(dy), needs)  # type: ignore[attr-defined]
             if self._trusted:
                 return found
             if isinstance(shapes, list):

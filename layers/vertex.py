@@ -70,10 +70,10 @@ class GraphVertex(Unit):
 
         def run(vertex: GraphVertex) -> Result:
             if all(mask is None for mask in masks):
-                y = vertex._checked("forward", vertex.forward(inputs, training))
+                y = vertex._checked("forward", vertex.forward([*map(vertex._lent, inputs)], training))
                 return Result(y, None, vertex._pull(training, inputs))
             hiding = [None] * len(masks) if vertex._applies_mask else vertex._value_masks(masks)
-            shown = [*map(masking.applied, inputs, hiding)]
+            shown = [*map(vertex._lent, map(masking.applied, inputs, hiding))]
             y, pull = vertex._checked("forward", vertex.forward(shown, training, masks)), vertex._pull(training, shown)
 
             def through(gradients: Sequence[Array | None]) -> list[Array | None]:

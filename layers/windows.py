@@ -16,6 +16,7 @@ from hotloop.kernels.checks import Array, Shape
 from hotloop.kernels.geometry import Padding, Slide
 from hotloop.kernels.math import where
 
+from .masks import any_along
 from .shapes import channels_second
 
 Pairs = Sequence[tuple[int, int]]  # an amount before and after, for each spatial axis
@@ -31,11 +32,11 @@ class Extents(NamedTuple):
     @classmethod
     def of(cls, mask: Array, x: Array) -> "Extents":
         """For a batch of sequences, images or volumes, and its mask."""
-        mask = devices.to_host(mask)
+        mask = devices.to_host(mask).astype(bool, copy=False)
         pixels = mask[:, None] if x.ndim == 3 else np.broadcast_to(mask, (*mask.shape[:2], *x.shape[2:]))
         starts, ends = [], []
         for axis in range(2, pixels.ndim):
-            used = pixels.any(axis=tuple(other for other in range(1, pixels.ndim) if other != axis))
+            used = any_along(pixels, set(range(1, pixels.ndim)) - {axis}, keepdims=False)
             starts.append(used.argmax(1))
             ends.append(used.shape[1] - used[:, ::-1].argmax(1))
         return cls(pixels, np.stack(starts, 1), np.stack(ends, 1) - np.stack(starts, 1))
@@ -44,7 +45,7 @@ class Extents(NamedTuple):
         """The zero padding round each extent, in images of `sizes` whose position p is the mask's `p + offsets`."""
         starts = self.starts - offsets
         outer = _boxes(starts - before, before + self.lengths + after, sizes)
-        used = self.pixels.any(axis=tuple(range(1, self.pixels.ndim)), keepdims=True)
+        used = any_along(self.pixels, range(1, self.pixels.ndim))
         return outer & ~_boxes(starts, self.lengths, sizes) & used
 
 
@@ -113,7 +114,7 @@ def cropped_mask(mask: Array, x: Array, amounts: Pairs) -> Array:
 def transposed_mask(mask: Array, x: Array, axes: Sequence[Slide]) -> Array:
     """The mask of a transposed convolution's outputs. `axes` are from `geometry.transposed_slides`."""
     extents = Extents.of(mask, x)
-    pixels, strides = extents.pixels.any(axis=1, keepdims=True), np.array([axis.stride for axis in axes])
+    pixels, strides = any_along(extents.pixels, [1]), np.array([axis.stride for axis in axes])
     growths = [axis.size - axis.out * axis.stride for axis in axes]
     for number, (axis, growth) in enumerate(zip(axes, growths, strict=True)):
         places = np.arange(axis.size) - extents.starts[:, number, None] * axis.stride
@@ -138,7 +139,7 @@ class Windows:
         self._spans = spans = [(axis.taps - 1) * axis.dilation + 1 for axis in axes]
         _, taps, strides, dilations, befores, _, outs = zip(*axes, strict=True)
 
-        def own_windows(sizes: Shape) -> list[tuple[int, int, int]]:
+        def windows_alone(sizes: Shape) -> list[tuple[int, int, int]]:
             """An example that is shorter than the window has one output."""
             pads = geometry.pads(padding, sizes, spans, strides)
             sizes = tuple(max(n, span - sum(pair)) for n, span, pair in zip(sizes, spans, pads, strict=True))
@@ -146,7 +147,7 @@ class Windows:
             return [(slide.before, slide.after, slide.out) for slide in slides]
 
         lengths = [tuple(sizes) for sizes in extents.lengths.tolist()]
-        known = {sizes: own_windows(sizes) for sizes in set(lengths)}
+        known = {sizes: windows_alone(sizes) for sizes in set(lengths)}
         table = np.array([known[sizes] for sizes in lengths], int).reshape(len(x), len(axes), 3)
         self._before, self._after, self._counts = table.transpose(2, 0, 1)
         self._first = np.minimum(-(-extents.starts // strides), outs - self._counts)  # of each example's outputs
@@ -162,7 +163,7 @@ class Windows:
         one stride's worth. It is present if any of those is, so "same" padding with stride 1 keeps the mask as it is.
         """
         extents = self._extents
-        pixels = extents.pixels if by_channel else extents.pixels.any(axis=1, keepdims=True)
+        pixels = extents.pixels if by_channel else any_along(extents.pixels, [1])
         for number, (axis, span) in enumerate(zip(self._axes, self._spans, strict=True)):
             before, after = self._before[:, number, None], self._after[:, number, None]
             places = (np.arange(axis.out) - self._first[:, number, None]) * axis.stride

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,7 @@ def _flipped(x: Variable) -> Variable:
 class BidirectionalLayer(TwoWays, _Wrapper):
     """A layer, and a copy of it that goes backwards in time. `mode` is "concat", "add", "mul" or "average".
 
-    Their keys start with "f" and "b".
+    Their keys start with "f" and "b". An option that is set on the layer is set on the copy too.
     """
 
     mode: str = "concat"
@@ -75,6 +76,15 @@ class BidirectionalLayer(TwoWays, _Wrapper):
         super().__post_init__()
         checks.choice("mode", self.mode, ("concat", "add", "mul", "average"))
         self._directions = self.layer, copy.deepcopy(self.layer)
+        self._link_directions()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._link_directions()
+
+    def _link_directions(self) -> None:
+        for forwards, backwards in zip(*(layer._tree() for layer in self._directions), strict=True):
+            forwards._mirrors = (*forwards._mirrors, backwards)
 
     def _parts(self) -> Sequence[tuple[str, Unit]]:
         return list(zip(("f{}", "b{}"), self._directions, strict=True))

@@ -280,3 +280,45 @@ def test_a_layer_written_by_hand_gets_zeros_and_its_gradient_is_masked():
         net = L.ComputationGraph(vertices, inputs={"x": (3, 1)}, outputs="out")
         assert net.compute_gradient_and_score(x, mask[..., None], mask=mask) == 9
         assert net.gradient_table()["d_x"][0].ravel().tolist() == [3, 3, 0]
+
+
+def test_a_layer_written_by_hand_may_overwrite_its_arguments():
+    class Doubling(L.Layer):
+        def forward(self, x, training=False):
+            x *= 2
+            return x
+
+        def backward(self, dy, needs_dx=True):
+            dy *= 2
+            return dy
+
+    vertices = {
+        "first": (L.DenseLayer(1, weight_init=1, has_bias=False), "x"),
+        "doubled": (Doubling(), "first"),
+        "sum": (L.ElementWiseVertex(), "first", "doubled"),
+        "out": (L.LossLayer(loss="l2"), "sum"),
+    }
+    net = L.ComputationGraph(vertices, inputs={"x": (1,)}, outputs="out")
+    assert net.compute_gradient_and_score(np.ones((1, 1)), np.zeros((1, 1))) == 9
+    assert net.gradients_view().tolist() == [18]
+
+
+@pytest.mark.parametrize("options", [{}, {"mask": np.array([0, 1, 0])}], ids=["one row", "one row present"])
+def test_a_single_value_moves_batch_norms_mean_but_not_its_variance(options):
+    net, x = network(norm := L.BatchNormalization(), Dot(), shape=(1,)), np.full((3 if options else 1, 1), 5.0)
+    training.train_on_batch(net, optim.SGD(net.parameters(), lr=0), x, x, **options)
+    assert [norm.param_table()[key].item() for key in ("mean", "var")] == pytest.approx([0.5, 1])
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.masked and not case.labels])
+def test_a_mask_that_hides_nothing_changes_nothing_and_a_batch_may_be_empty(name):
+    rig = Rig(case := CASES[name], np.float64)
+    inputs = dict(zip(rig.names, case.shapes, strict=True))
+    read = rig.names[: 1 if isinstance(rig.unit, L.DuplicateToTimeSeriesVertex) else None]
+    net = L.ComputationGraph({"it": (rig.unit.clone(), read)}, inputs=inputs, outputs="it", dtype="float64")
+    full = [np.ones_like(mask) for mask in rig.mask]
+    y, present = outputs_and_mask(net, rig.x, full, "it")
+    assert_close(y, net.output(rig.x), np.float64)
+    assert present is None or present.all() or name == "stack"  # which pads the shorter input
+    none = [x[:0] for x in rig.x]
+    assert net.output(none, mask=[mask[:0] for mask in full]).shape == net.output(none).shape

@@ -1,0 +1,68 @@
+"""Assigning to an option of a layer or a vertex. It is tried on a copy, so a refusal changes nothing."""
+
+import copy
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from . import context
+from .config import built_in_bases
+from .shapes import Dims
+from .trainable import Trainable
+
+if TYPE_CHECKING:
+    from .unit import Unit
+
+_PROBES = 48, 97  # stand in for open lengths, to show a change in how the outputs' lengths follow them
+
+
+def _holds_layers(value: Any) -> bool:
+    return isinstance(value, Trainable) or (isinstance(value, tuple) and any(map(_holds_layers, value)))
+
+
+def _output_shape(unit: Any, shapes: Sequence[Dims], length: int) -> Dims | None:
+    try:
+        return tuple(unit.output_shape(*[tuple(n or length for n in shape) for shape in shapes]))
+    except ValueError:
+        return None
+
+
+def _structure(unit: Any, shapes: Sequence[Dims]) -> dict[str, Any]:
+    """What a network takes from a unit when it is built."""
+    outputs: list[Dims | None] = [tuple(unit.output_shape(*shapes))]
+    outputs += [_output_shape(unit, shapes, n) for n in _PROBES if any(None in shape for shape in shapes)]
+    specs = unit._declared(shapes)
+    return {
+        "parameters": [(key, spec.shape) for key, spec in specs.items()],
+        "initial values": [spec.init for spec in specs.values() if not callable(spec.init)],
+        "outputs' shape": outputs,
+        "inputs": list(getattr(unit, "_references", list)()),
+    }
+
+
+def _check_structure(unit: "Unit", trial: "Unit", name: str) -> None:
+    with context.within(context.Pass(unit.params().dtype)):
+        old, new = (_structure(each, unit._input_shapes) for each in (unit, trial))
+    if changed := [what for what in old if old[what] != new[what]]:
+        raise AttributeError(
+            f"this {name} would change the {changed[0]} of a {type(unit).__name__} that is part of a network: make a "
+            "new layer and network"
+        )
+
+
+def changed_attributes(unit: "Unit", name: str, value: Any) -> dict[str, Any]:
+    """The attributes that a unit has once an option is set, with all that its constructor derives from that.
+
+    It raises what the constructor would, or an AttributeError if the change cannot take effect.
+    """
+    parts, kind = [part for _, part in unit._parts()], type(unit).__name__
+    if _holds_layers(value) or _holds_layers(getattr(unit, name)):
+        raise AttributeError(f"the {name} of a {kind} cannot be replaced: make a new one")
+    trial = copy.deepcopy(unit) if parts else copy.copy(unit)
+    vars(trial).update({name: value}, _on_trial=True)
+    built_in_bases(type(unit))[0].__post_init__(trial)
+    del vars(trial)["_on_trial"]
+    if [part.config for _, part in trial._parts()] != [part.config for part in parts]:
+        raise AttributeError(f"{name} is read when a {kind} is made: make a new one")
+    if unit.built:
+        _check_structure(unit, trial, name)
+    return {name: value} if parts else vars(trial)
