@@ -6,7 +6,6 @@ use, which shows what the launcher's response to contention gains, and what it c
 
 import contextlib
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ import pytest
 from hotloop import _demo, optim, training
 from hotloop import layers as L
 
-SECONDS, ROUNDS = 2.0, 2
+SECONDS, ROUNDS = 1.5, 3
 
 
 def network_step(net, x):
@@ -92,16 +91,14 @@ def total_rate(workers, seconds=SECONDS):
 
 @pytest.mark.parametrize("model", ["cnn", "mlp", "lstm", "torch_cnn"])
 def test_two_processes_against_one(model, capsys):
-    """From the second round on, the process that is alone starts with the limit that contention has left it."""
-    lines = []
-    for title, variables in ("default", {}), ("OMP_DYNAMIC=false", {"OMP_DYNAMIC": "false"}):
-        with worker(model, **variables) as first, worker(model, **variables) as second:
-            rounds = [(total_rate([first]), total_rate([first, second])) for _ in range(ROUNDS)]
-        alone, together = zip(*rounds, strict=True)
-        rates = ", then ".join(f"{rate:.1f}" for rate in alone)
-        lines.append(f"{model}, {title}: alone {rates} steps/s; together {statistics.mean(together) / max(alone):.2f}x")
+    """The two settings take turns. A process that is alone starts with the limit that contention has left it."""
+    settings = {"default": {}, "OMP_DYNAMIC=false": {"OMP_DYNAMIC": "false"}}
+    with contextlib.ExitStack() as stack:
+        pairs = [[stack.enter_context(worker(model, **settings[title])) for _ in range(2)] for title in settings]
+        rates = [[(total_rate(pair[:1]), total_rate(pair)) for pair in pairs] for _ in range(ROUNDS)]
     with capsys.disabled():
-        print("", *lines, sep="\n")
+        for title, (alone, together) in zip(settings, np.median(rates, axis=0), strict=True):
+            print(f"\n{model}, {title}: alone {alone:.1f} steps/s; two together do {together / alone:.2f}x that")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 This suits a function whose launches follow from those and from its options, never from what its arrays hold.
 """
 
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from .cpu.launcher import Kernel, Schedule, listening
 from .cpu.memory import data_address
 
 MOST_BYTES = 16 << 20  # for each table of scripts
-_STEP_BYTES = 4 << 10  # the most that a launch's plan and its Python objects take
+_STEP_BYTES = 2 << 10  # for the Python objects of one launch
 
 
 def _maker(array: Array) -> Callable[[], Array]:
@@ -95,7 +96,7 @@ class Script:
         """Ends the recording. Tells whether the launches alone give these results, in memory that starts as NaN."""
         seen, self._seen = self._seen, []
         places = {data_address(array): place for place, array in enumerate(seen)}
-        self._usable &= self.nbytes <= MOST_BYTES // 16  # or a few scripts would push each other out, again and again
+        self._usable &= self.nbytes <= MOST_BYTES // 8  # or a few scripts would push each other out, again and again
         if not self._usable or not all(data_address(array) in places for array in written):
             return False
         values = seen[: self._count] + [make() for make in self._makers]
@@ -111,10 +112,10 @@ class Script:
     @property
     def nbytes(self) -> int:
         """The memory that it keeps alive, besides the `fixed` arrays."""
-        tables = (
-            constant for constant in self._constants if type(constant) is np.ndarray and constant.dtype.kind == "i"
-        )
-        return len(self._steps) * _STEP_BYTES + sum(table.nbytes for table in tables)
+        constants = {id(constant): constant for constant in self._constants}.values()
+        plans = sum(ctypes.sizeof(plan) for plan in constants if isinstance(plan, ctypes.Structure))
+        tables = sum(table.nbytes for table in constants if type(table) is np.ndarray and table.dtype == np.int64)
+        return len(self._steps) * _STEP_BYTES + plans + tables
 
     def run(self, values: list[Any]) -> list[Any]:
         for make in self._makers:

@@ -46,13 +46,13 @@ def test_the_count_stays(wanted, loads):
 
 def test_more_threads_are_tried_now_and_then():
     policy, counts = Policy(), []
-    for _ in range(1000):
+    for _ in range(2000):
         policy.update(2, RIVAL if policy.limit is None else RIVAL_WITH_ONE_THREAD)
         counts.append(policy.limit or 2)
     assert 5 <= counts.count(2) <= 15
-    gives_way = limits(2, [RIVAL, RIVAL, *[RIVAL_WITH_ONE_THREAD] * 200])
+    gives_way = limits(2, [RIVAL, RIVAL, *[RIVAL_WITH_ONE_THREAD] * 300])
     assert gives_way[50] == 1
-    assert set(gives_way[150:]) == {None}
+    assert set(gives_way[250:]) == {None}
 
 
 @pytest.mark.parametrize("cores", [2, 3, 4, 8, 16, 64])

@@ -18,12 +18,12 @@ from typing import NamedTuple
 from .openmp import SpinLimiter
 
 # The time between two readings. Linux counts in hundredths of a second, and a reading costs more with more cores.
-_WINDOW_SECONDS = 0.1 * max((os.cpu_count() or 1) / 32, 1)
+_WINDOW_SECONDS = 0.05 * max((os.cpu_count() or 1) / 16, 1)
 _CALM_PREEMPTIONS = 10  # in a second. A process that is preempted less often than this has its cores to itself
 _HARMFUL_CORES = 0.4  # a busy thread that shares a core with one of ours takes 0.5
 _NEGLIGIBLE_CORES = 0.3
 _CROWDED_WINDOWS = 2  # in a row before the count falls, so that a short burst changes nothing
-_RETRY_WINDOWS = 100  # after which more threads are tried, in case the others would give way to them
+_RETRY_WINDOWS = 200  # after which more threads are tried, in case the others would give way to them
 
 
 class Load(NamedTuple):
@@ -125,4 +125,4 @@ class Monitor:
         if earlier is not None and reading.clock > earlier.clock:
             self._policy.update(wanted, reading.load_since(earlier))
             # With no further launch, nothing would lift the limit on spinning. So it also runs out by itself.
-            self._spin_limiter.limit_until(0 if self._policy.limit is None else now + 20 * _WINDOW_SECONDS)
+            self._spin_limiter.limit_until(0 if self._policy.limit is None else now + 40 * _WINDOW_SECONDS)
