@@ -56,7 +56,8 @@ def _entry(name: str, entry: Any, where: str) -> Any:
         return entry if isinstance(entry, _PLAIN_TYPES) else float(entry)
     if isinstance(entry, list | tuple | range) or hasattr(entry, "shape"):
         return devices.to_host(as_array(name, entry, where))
-    raise TypeError(f"{name} must hold real numbers, got {entry!r:.40}{where}")
+    advice = ": encode text as numbers, as pd.factorize and pd.get_dummies do" if isinstance(entry, str) else ""
+    raise TypeError(f"{name} must hold real numbers, got {entry!r:.40}{where}{advice}")
 
 
 def _from_list(name: str, entries: Sequence[Any], where: str) -> Array:

@@ -124,7 +124,7 @@ def check_row_order(arguments: Iterable[tuple[str, Any]]) -> None:
         if index.isin(first).all() and first.isin(index).all():
             raise ValueError(
                 f"{name} must have its rows in the order of {first_name}, but has the same index in another order. "
-                f"To match the rows by the index, give its loc[] of the other's index; by position, its to_numpy()"
+                "Select its rows with .loc[] to match them by the index, or give its to_numpy() to go by position"
             )
 
 

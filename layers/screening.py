@@ -14,6 +14,8 @@ from hotloop.kernels.checks import Array, DType, Shape
 from .arrays import as_array
 from .shapes import feature_axis
 
+_FEW = 4096  # values
+
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
@@ -80,6 +82,13 @@ def unwrapped(name: str, value: Any) -> tuple[Array, Origin]:
     return as_array(name, value), UNKNOWN
 
 
+def _extremes(values: Array) -> tuple[float, float]:
+    """The least and the largest value, both NaN if any is."""
+    if values.size <= _FEW:  # a reduction is slow to start
+        return float(values.item(values.argmin())), float(values.item(values.argmax()))
+    return float(values.min()), float(values.max())
+
+
 class Domain(NamedTuple):
     """The values that are allowed: from `least` to `most`, and perhaps only whole ones or none that is zero."""
 
@@ -99,7 +108,7 @@ class Domain(NamedTuple):
         if on_gpu and sums.total(layout.dense(values, layout.order_of(values)), "magnitudes") <= self.most:
             return True
         values = devices.to_host(values)
-        least, most = float(np.minimum.reduce(values, None)), float(np.maximum.reduce(values, None))
+        least, most = _extremes(values)
         if not self.least <= least <= most <= self.most:
             return False
         return not (self.nonzero or (self.whole and floats)) or not self.outside(values).any()
@@ -141,6 +150,7 @@ def finite(dtype: DType) -> Domain:
     return Domain(-most, most, f"hold finite numbers of {dtype}")
 
 
+@functools.lru_cache(maxsize=256)
 def classes(count: int) -> Domain:
     """The numbers of so many classes, or of the rows of an embedding."""
     return Domain(0, count - 1, f"be in [0, {count})", whole=True)

@@ -192,6 +192,8 @@ def test_a_table_is_screened_once(tmp_path, monkeypatch):
 
 
 def test_steps_and_pixels_are_named():
+    with pytest.raises(ValueError, match="row 2999, column 1"):
+        network().output(spoilt(np.ones((3000, 3), np.float32), (2999, 1), np.nan))
     with pytest.raises(ValueError, match="row 1, step 4, column 2"):
         network(L.RnnOutputLayer(2), (None, 3)).output(spoilt(np.ones((2, 5, 3)), (1, 4, 2), np.nan))
     with pytest.raises(ValueError, match=r"row 1, channel 2, position \(3, 0\)"):
