@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
+import numpy as np
+
 from hotloop import kernels
 from hotloop.kernels import checks, geometry
 from hotloop.kernels.checks import ActivationLike, Array, Shape
@@ -97,7 +99,17 @@ class Sliding(FusedActivationLayer):
         axes = geometry.slides(channels_second(x).shape[2:], self._kernel(), **self._geometry())
         return windows.Windows(mask, x, axes, self.padding)
 
+    def _may_rearrange(self) -> bool:
+        """Whether a padded example's windows may differ from the batch's. If not, the mask stays as it is."""
+        strides = geometry.per_axis("stride", self.stride, self._rank)
+        dilations = geometry.per_axis("dilation", self.dilation, self._rank)
+        spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(self._kernel(), dilations, strict=True)]
+        pads = geometry.pads(self.padding, (1,) * self._rank, spans, strides)
+        return max(strides) > 1 or any(sum(pair) != span - 1 for pair, span in zip(pads, spans, strict=True))
+
     def output_mask(self, x: Array, mask: Array) -> Array | None:
+        if not self._may_rearrange():
+            return mask if x.ndim == 3 else np.broadcast_to(masks.any_along(mask, [1]), (len(x), 1, *x.shape[2:]))
         return windows.as_mask(self._windows(x, mask).present())
 
     def _zeroed(self, x: Array, mask: Array) -> Array | None:
@@ -124,9 +136,9 @@ class Sliding(FusedActivationLayer):
     def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
         if mask is None:
             return self._filter(x, activation, self._options(x))
-        return self._filter_present(x, activation, mask)
-
-    def _filter_present(self, x: Array, activation: ActivationLike, mask: Array) -> tuple[Array, Pull]:
+        if not self._may_rearrange():
+            y, pull = self._filter(masks.applied(x, mask), activation, self._options(x))
+            return y, followed_by(pull, lambda dx: masks.applied(dx, mask))
         sliding = self._windows(x, mask)
         x, through = sliding.inputs(x)
         y, pull = self._filter(x, activation, self._options(x) | ({"padding": 0} if sliding.rearranged else {}))
@@ -194,9 +206,8 @@ class _Transposed(_Grouped):
         axes = geometry.transposed_slides(x.shape[2:], self._kernel(), **self._geometry())
         return windows.transposed_mask(mask, x, axes)
 
-    def _filter_present(self, x: Array, activation: ActivationLike, mask: Array) -> tuple[Array, Pull]:
-        y, pull = self._filter(masks.applied(x, mask), activation, self._options(x))
-        return y, followed_by(pull, lambda dx: masks.applied(dx, mask))
+    def _may_rearrange(self) -> bool:
+        return False
 
     def _weight(self, channels: int) -> ParamSpec:
         shape = channels, self.n_out // self.groups, *self._kernel()

@@ -35,6 +35,11 @@ def unless_full(mask: Array | None) -> Array | None:
     return None if mask is None or (not devices.on_gpu(mask) and mask.all()) else mask
 
 
+def examples_left(mask: Array | None) -> Array | None:
+    """The mask of the examples that have anything present, or None if all have."""
+    return None if mask is None else unless_full(per_example(mask))
+
+
 def condensed(present: Array, shape: Shape) -> Array:
     """The mask of a batch of this shape, from booleans that broadcast to it. A step or a vector needs one feature."""
     if len(shape) <= 2:

@@ -51,8 +51,7 @@ class LastTimeStepVertex(_AlongTime):
         return super().output_shape(*given)[1:]
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
-        mask = masks[0] if masks[-1] is None else masks[-1]
-        return None if mask is None else masking.unless_full(masking.per_example(mask))
+        return masking.examples_left(masks[0] if masks[-1] is None else masks[-1])
 
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return inputs[0][:, -1] if masks[-1] is None else at_steps(inputs[0], masking.last_steps(masks[-1]).clip(0))

@@ -5,6 +5,7 @@ padding, and each example gets the outputs that it would get if it were cut down
 is a hole, which holds no value. Masks are worked on in NumPy, on the host.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -71,7 +72,10 @@ def _boxes(starts: Array, lengths: Array, sizes: Shape) -> Array:
 def _reached(extents: Extents, pixels: Array, axis: int, first: Array, last: Array) -> Array:
     """Along an axis: whether any input from `first` to `last` is present. Those count from the extent's start."""
     start, length, rank = extents.starts[:, axis, None], extents.lengths[:, axis, None], pixels.ndim - 2
-    first, last = (_along(start + np.clip(end, 0, length - 1), axis, rank) for end in (first, last))
+    alike = np.array_equal(first, last)
+    first, last = (_along(start + np.minimum(np.maximum(end, 0), length - 1), axis, rank) for end in (first, last))
+    if alike:
+        return np.take_along_axis(pixels, first, axis + 2)
     running = pixels.cumsum(axis + 2, np.int32)
     later = np.take_along_axis(running, last, axis + 2) > np.take_along_axis(running, first, axis + 2)
     return later | np.take_along_axis(pixels, first, axis + 2)
@@ -123,6 +127,15 @@ def transposed_mask(mask: Array, x: Array, axes: Sequence[Slide]) -> Array:
     return as_mask(pixels & _boxes(extents.starts * strides, extents.lengths * strides + growths, pixels.shape[2:]))
 
 
+@functools.lru_cache(maxsize=4096)
+def _window_alone(length: int, axis: Slide, same: bool, ceil_mode: bool) -> tuple[int, int, int]:
+    """The padding before and after an example of this length, and the number of its outputs, which is at least 1."""
+    padding: Padding = "same" if same else [(axis.before, axis.after)]
+    shortest = 1 if same else (axis.taps - 1) * axis.dilation + 1 - axis.before - axis.after
+    (slide,) = geometry.slides((max(length, shortest),), (axis.taps,), axis.stride, padding, axis.dilation, ceil_mode)
+    return slide.before, slide.after, slide.out
+
+
 class Windows:
     """The windows of a convolution or a pooling over a masked batch x, whose own windows are `axes`.
 
@@ -137,19 +150,12 @@ class Windows:
     ) -> None:  # fmt: skip
         self._extents, self._axes = (extents := Extents.of(mask, x)), axes
         self._spans = spans = [(axis.taps - 1) * axis.dilation + 1 for axis in axes]
-        _, taps, strides, dilations, befores, _, outs = zip(*axes, strict=True)
-
-        def windows_alone(sizes: Shape) -> list[tuple[int, int, int]]:
-            """An example that is shorter than the window has one output."""
-            pads = geometry.pads(padding, sizes, spans, strides)
-            sizes = tuple(max(n, span - sum(pair)) for n, span, pair in zip(sizes, spans, pads, strict=True))
-            slides = geometry.slides(sizes, taps, strides, pads, dilations, ceil_mode)
-            return [(slide.before, slide.after, slide.out) for slide in slides]
-
-        lengths = [tuple(sizes) for sizes in extents.lengths.tolist()]
-        known = {sizes: windows_alone(sizes) for sizes in set(lengths)}
-        table = np.array([known[sizes] for sizes in lengths], int).reshape(len(x), len(axes), 3)
-        self._before, self._after, self._counts = table.transpose(2, 0, 1)
+        _, _, strides, _, befores, _, outs = map(np.array, zip(*axes, strict=True))
+        alone = [
+            [_window_alone(length, axis, padding == "same", ceil_mode) for length in lengths]
+            for axis, lengths in zip(axes, extents.lengths.T.tolist(), strict=True)
+        ]
+        self._before, self._after, self._counts = np.array(alone, int).reshape(len(axes), len(x), 3).T
         self._first = np.minimum(-(-extents.starts // strides), outs - self._counts)  # of each example's outputs
         self._offsets = extents.starts - self._before - self._first * strides
         self.rearranged = rearrange or bool((self._offsets + befores).any())

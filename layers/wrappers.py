@@ -15,7 +15,7 @@ from . import context, masks, shapes, tape
 from .activations import Activation
 from .base import Chaining, Layer, check_inner
 from .recurrent import GravesLSTM
-from .samediff import Params, TapeLayer, call
+from .samediff import Params, TapeLayer, call, masked
 from .shapes import Dims
 from .unit import Result, Unit
 from .variable import Variable
@@ -121,7 +121,10 @@ def at_steps(x: Variable, steps: Array) -> Variable:
 
 
 class LastTimeStepLayer(TapeLayer, _Wrapper):
-    """A layer's outputs at the last step that is not masked: from (N, T, F) to (N, F)."""
+    """A layer's outputs at the last step that is not masked: from (N, T, F) to (N, F).
+
+    A sequence without one gives zeros, and stays masked.
+    """
 
     _defines_masking = True
 
@@ -132,7 +135,7 @@ class LastTimeStepLayer(TapeLayer, _Wrapper):
         return shape[1:]
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return None
+        return masks.examples_left(self.layer.output_mask(x, mask))
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         if isinstance(self.layer, MaskZeroLayer):  # which would keep its mask to itself
@@ -142,13 +145,9 @@ class LastTimeStepLayer(TapeLayer, _Wrapper):
             y, mask = call(self.layer, x, mask)
         if mask is None:
             return y[:, -1]
-        if devices.on_gpu(mask):  # a MaskZeroLayer's: to check it would be to wait for the GPU
+        if devices.on_gpu(mask):  # a MaskZeroLayer's: to index by it would be to wait for the GPU
             return tape.where(masks.only_last(mask)[..., None], y, 0.0).sum(1)
-        if (last := masks.last_steps(mask)).min(initial=0) < 0:
-            raise ValueError(
-                f"the mask must leave each sequence, or chunk of one, a last step, but hides all of row {last.argmin()}"
-            )
-        return at_steps(y, last)
+        return masked(at_steps(y, masks.last_steps(mask).clip(0)), masks.examples_left(mask))
 
 
 @dataclasses.dataclass(eq=False)

@@ -13,7 +13,6 @@ from hotloop import optim, training
 from hotloop.layers import masks
 
 FILLS = -999, 1e20, np.nan, np.inf, -np.inf
-NEEDS_A_STEP = "last step", "bidirectional last steps"  # which refuse a sequence that is hidden whole
 
 
 def shown(mask, x):
@@ -43,13 +42,13 @@ def is_sequence(case, shape):
     return len(shape) == 2 or (case.indices and shape != (1,))
 
 
-def kinds_of_mask(name, case):
+def kinds_of_mask(case):
     shape = case.shapes[-1]
     kinds = ["steps"] if is_sequence(case, shape) else ["pixels", "channels"] if len(shape) > 2 else []
-    return kinds + ["examples"] * (name not in NEEDS_A_STEP)
+    return [*kinds, "examples"]
 
 
-@pytest.mark.parametrize(("name", "kind"), [(n, kind) for n, case in CASES.items() for kind in kinds_of_mask(n, case)])
+@pytest.mark.parametrize(("name", "kind"), [(n, kind) for n, case in CASES.items() for kind in kinds_of_mask(case)])
 def test_hidden_values_reach_no_output_and_no_gradient(name, kind):
     rig, rng = Rig(case := CASES[name], np.float64), np.random.default_rng(1)
     rig.mask[:] = [
@@ -237,8 +236,9 @@ def test_batch_norm_measures_each_channel_by_its_own_mask_and_loses_no_digits_to
 
 def test_examples_that_are_hidden_whole_stay_hidden_after_pooling_and_last_steps():
     x, kept = np.random.default_rng(5).standard_normal((6, 4, 2)), np.arange(6) % 3 > 0
-    for make in L.GlobalPoolingLayer, L.LastTimeStepVertex, lambda: L.MaskZeroLayer(L.GlobalPoolingLayer("avg")):
-        vertices = {"a": (make(), "x"), "norm": (L.BatchNormalization(), "a"), "out": (Dot(), "norm")}
+    wrappers = L.MaskZeroLayer(L.GlobalPoolingLayer("avg")), L.BidirectionalLayer(L.LastTimeStepLayer(L.GRU(1)))
+    for unit in L.GlobalPoolingLayer(), L.LastTimeStepVertex(), *wrappers:
+        vertices = {"a": (unit, "x"), "norm": (L.BatchNormalization(), "a"), "out": (Dot(), "norm")}
         net = L.ComputationGraph(vertices, inputs={"x": (4, 2)}, outputs="out", dtype="float64")
         net.compute_gradient_and_score(x[kept], x[kept, 0])
         expected = net.gradients_view().copy()

@@ -214,7 +214,6 @@ def tagger(**options):
             r"y must be integers of shape \(3, 7\) or probabilities of shape \(3, 7, 4\)",
             lambda: tagger().score(X, Y[:, 1:]),
         ),
-        ("hides all of row 1", lambda: network(L.LastTimeStepLayer(L.GRU(1))).output(X, mask=np.array([1, 0, 1]))),
         ("needs an output_mask", lambda: network(L.SameDiffLambdaLayer(lambda x: x[:, ::2])).output(X, mask=MASK)),
         ("the state must have 2 arrays, got 1", lambda: stepped_from([np.ones((3, 3))])),
         ("tbptt_length needs", lambda: network(L.LastTimeStepLayer(L.GRU(1)), L.OutputLayer(2), tbptt_length=2)),
