@@ -94,12 +94,12 @@ def test_threads_share_no_temporaries():
 
 
 def test_a_change_of_algorithm_is_followed():
-    x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(1, 32, 20, 20), (64, 32, 3, 3)])
-    direct = kernels.conv(x, w, algorithm="direct")
-    assert not any(np.array_equal(kernels.conv(x, w), direct) for _ in range(3))
+    x, w = (np.random.default_rng(0).standard_normal(size, np.float32) for size in [(1, 32, 22, 22), (128, 32, 3, 3)])
+    direct = kernels.conv(x, w, padding=1, algorithm="direct")
+    assert not any(np.array_equal(kernels.conv(x, w, padding=1), direct) for _ in range(3))
     try:
         hotloop.set_conv_algorithm("direct")
-        np.testing.assert_array_equal(kernels.conv(x, w), direct)
+        np.testing.assert_array_equal(kernels.conv(x, w, padding=1), direct)
     finally:
         hotloop.set_conv_algorithm("auto")
 
