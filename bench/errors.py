@@ -32,18 +32,18 @@ def errors(shape: tuple[int, ...], taps: int, stride: int) -> list[float]:
 def window_error(shape: tuple[int, ...], taps: int, stride: int, dtype: type) -> float:
     """Winograd's largest error in y, as a share of its window's largest input times its filter's absolute sum.
 
-    Few channels average little, and half of the blocks of pixels are as much larger than the rest as the guard allows.
+    Half of the blocks of pixels are as much larger than the rest as the guard allows. Each filter has one dominant
+    weight, so that no errors average out.
     """
     rng, rank, options = np.random.default_rng(0), len(shape) - 2, {"stride": stride, "padding": taps // 2}
-    scales = rng.choice([1, 32], (shape[0], 1, *[size // taps + 1 for size in shape[2:]]))
+    scales = rng.choice([1.0, 31.9], (shape[0], 1, *[size // taps + 1 for size in shape[2:]]))
     scales = np.kron(scales, np.ones([taps] * rank))[:, :, *map(slice, shape[2:])]
-    x = (rng.uniform(0.5, 1, (shape[0], 16, *shape[2:])) * scales).astype(dtype)
-    x[:, :1] = scales
-    w = rng.uniform(0, 1, (16, 16, *[taps] * rank)).astype(dtype)
+    x = (rng.choice([-1, 1], (shape[0], 16, *shape[2:])) * scales).astype(dtype)
+    w = rng.uniform(0, 0.002, (64, 16, *[taps] * rank)).astype(dtype)
+    w.reshape(64, -1)[np.arange(64), rng.integers(w[0].size, size=64)] = rng.uniform(0.5, 1, 64)
     errors = abs(kernels.conv(x, w, **options, algorithm="winograd") - reference.conv(x, w, **options))
-    return (
-        errors / reference.max_pool(scales, taps, **options) / w.sum((*range(1, w.ndim),), keepdims=True).swapaxes(0, 1)
-    ).max()
+    sums = w.reshape(64, -1).sum(1).reshape(-1, *[1] * rank)
+    return (errors / reference.max_pool(scales, taps, **options) / sums).max()
 
 
 if __name__ == "__main__":

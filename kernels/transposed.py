@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from . import checks, geometry, packing, shortcuts
 from .checks import ActivationLike, Array, Tensor
-from .conv_passes import ALGORITHMS, Geometry, checked_geometry
+from .conv_passes import Geometry, checked_geometry
 from .convolution import Call, ConvGradients
 from .geometry import Padding, PerAxis
 from .packing import Packed
@@ -23,9 +23,6 @@ def _geometry(
     if x.shape[1] % groups:
         raise ValueError(f"groups must divide the {x.shape[1]} channels of x, got {groups}")
     axes = geometry.transposed_slides(x.shape[2:], w.shape[2:], stride, padding, output_padding, dilation)
-    causal = any(axis.before == 0 and axis.taps > 1 for axis in axes)  # as its start is whole
-    if checks.choice("algorithm", algorithm, ALGORITHMS) == "auto" and causal:
-        algorithm = "direct"
     return checked_geometry(len(x), w.shape[1] * groups, x.shape[1], groups, axes, algorithm)
 
 

@@ -4,7 +4,7 @@ Magnitudes are compared by their bits, as integers: that takes one instruction, 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -109,19 +109,28 @@ def merge(parts: Ptr, count: int, apart: int, length: int, merged: Ptr) -> None:
         store(merged + i, _without_nan(largest))
 
 
+class Extremes(NamedTuple):
+    smallest: float
+    smallest_positive: float  # infinite if all are zero
+    largest: float
+
+
 @inline
-def extremes(magnitudes: Ptr, planes: int, plane: int, rows: int, row: int, length: int) -> tuple[float, float]:
-    """The smallest and the largest in a box of merged magnitudes, with the steps `plane` and `row`."""
-    smallest, largest = splat(magnitudes, math.inf), splat(magnitudes, 0.0)
+def extremes(magnitudes: Ptr, planes: int, plane: int, rows: int, row: int, length: int) -> Extremes:
+    """Of a box of merged magnitudes, whose planes and rows are `plane` and `row` apart."""
+    zero, infinite = splat(magnitudes, 0.0), splat(magnitudes, math.inf)
+    smallest, smallest_positive, largest = infinite, infinite, zero
     for x in range(0, length, lanes(magnitudes)):
-        low, high = splat(magnitudes, math.inf), splat(magnitudes, 0.0)
+        low, positive, high = infinite, infinite, zero
         for z in range(planes):
             for y in range(rows):
                 values = load(magnitudes + (z * plane + y * row + x))
                 low, high = at_most(low, values), at_least(high, values)
+                positive = at_most(positive, where(values == 0.0, math.inf, values))
         smallest = at_most(smallest, keep_first(low, length - x, math.inf))
+        smallest_positive = at_most(smallest_positive, keep_first(positive, length - x, math.inf))
         largest = at_least(largest, keep_first(high, length - x, 0.0))
-    return -lane_max(-smallest), lane_max(largest)
+    return Extremes(-lane_max(-smallest), -lane_max(-smallest_positive), lane_max(largest))
 
 
 @inline

@@ -5,6 +5,8 @@ spoils them all. The guard takes each pixel's *magnitude*, the largest absolute 
 
 - Forward and for the data gradient, each output's window must hold a pixel within `MOST_RANGE` of the tile's largest.
 - For the weight gradient, each tap must have a product of two pixels within `MOST_RANGE` of the largest possible.
+  Magnitudes cannot show a value that only some channels of the other array mask, so x and dy must each also stay within
+  `MOST_SPREAD`.
 
 With at most two outputs to a filter, F(2, r), an output's arithmetic never touches an input outside its own window.
 Along such an axis the outputs are judged one by one, so that no input outside a window can move a bit of its output.
@@ -16,7 +18,7 @@ from .compiler import inline, routine
 from .conv_plan import BACKWARD_DATA
 from .conv_selection import ALL, NONE, SOME, Selection, flag_at, part_of, selection_in
 from .integers import clip
-from .magnitudes import extremes, measure_pixels, merge
+from .magnitudes import Extremes, extremes, measure_pixels, merge
 from .memory import Bytes, Ints, Ptr
 from .vector import by_dtype
 from .window import Axis, Box, Span, box_at
@@ -24,12 +26,24 @@ from .winograd_passes import View, covered, phases_of, pixel_at, side_of
 from .winograd_plan import LIVE_TILES, SELECTS, TILE_IS_LIVE, Plan, Tiling, is_causal, spacing
 
 MOST_RANGE = 32.0
+MOST_SPREAD = 1024.0
 
 
 @inline
-def safe_magnitude(like: Ptr) -> float:
+def most_magnitude(like: Ptr) -> float:
     """Two factors up to this leave room for the transforms' gains and a sum of millions of terms, without overflow."""
     return by_dtype(like, 2.0**40, 2.0**480)
+
+
+@inline
+def least_magnitude(like: Ptr) -> float:
+    return by_dtype(like, 2.0**-64, 2.0**-500)
+
+
+@inline
+def least_product(like: Ptr) -> float:
+    """Below this, terms that the transforms have scaled down would underflow before those of the direct sum."""
+    return by_dtype(like, 2.0**-90, 2.0**-950)
 
 
 @inline
@@ -102,7 +116,7 @@ def _outputs_of(a: _Windows, first: int, count: int) -> Span:
 
 
 @inline
-def _extremes_in(image: Ptr, height: int, width: int, d: Span, h: Span, w: Span) -> tuple[float, float]:
+def _extremes_in(image: Ptr, height: int, width: int, d: Span, h: Span, w: Span) -> Extremes:
     corner = image + ((d.first * height + h.first) * width + w.first)
     return extremes(corner, d.length, height * width, h.length, width, w.length)
 
@@ -140,8 +154,8 @@ def _outputs_are_safe(image: Ptr, g: _Geometry, z: int, y: int, x: int, all_read
     """Of the outputs that go together with (z, y, x), the first of them. `all_read` says that no window is padding."""
     d, h, w = g
     mixed = _inputs_of(d, z, d.together), _inputs_of(h, y, h.together), _inputs_of(w, x, w.together)
-    smallest, largest = _extremes_in(image, h.inputs, w.inputs, mixed[0], mixed[1], mixed[2])
-    if largest > safe_magnitude(image):
+    smallest, _, largest = _extremes_in(image, h.inputs, w.inputs, mixed[0], mixed[1], mixed[2])
+    if largest > most_magnitude(image) or 0 < largest < least_magnitude(image):
         return False
     if largest == 0 or (all_read and largest <= MOST_RANGE * smallest):
         return True
@@ -209,17 +223,18 @@ def judge_outputs(
     verdict[LIVE_TILES], verdict[SELECTS] = box.n.length * box.d.length * box.h.length * box.w.length, 0
 
     # Most boxes pass as a whole. Then so would each of their tiles, so no image's bits depend on another image.
-    smallest, largest = extremes(merged, 1, 0, 1, 0, box.n.length * pixels)
+    smallest, smallest_positive, largest = extremes(merged, 1, 0, 1, 0, box.n.length * pixels)
     all_read = _no_window_is_padding(d) and _no_window_is_padding(h) and _no_window_is_padding(w)
     alike = d.together * h.together * w.together == 1 or (all_read and largest <= MOST_RANGE * smallest)
     for n in range(box.n.length):
         alike &= statuses[n] != ALL
-    if alike and largest <= safe_magnitude(merged):
+    if alike and least_magnitude(merged) <= smallest_positive and largest <= most_magnitude(merged):
         return
 
     selection, tiles = box_selection(p, selection_map, group, box, phase), box.d.length * box.h.length * box.w.length
     v, outputs = p.direct.window, d.outputs * h.outputs * w.outputs
-    most = outputs if is_causal(v.d) or is_causal(v.h) or is_causal(v.w) else outputs // 2
+    kind = p.direct.kind
+    most = outputs if is_causal(kind, v.d) or is_causal(kind, v.h) or is_causal(kind, v.w) else outputs // 2
     for n in range(box.n.length):
         live, refused = verdict + (TILE_IS_LIVE + n * tiles), most + 1
         if statuses[n] != ALL:
@@ -271,15 +286,26 @@ def _tap_reaches(x: Ptr, dy: Ptr, g: _Geometry, d: Span, h: Span, w: Span, large
 
 
 @inline
+def _are_moderate(like: Ptr, x: Extremes, dy: Extremes) -> bool:
+    """Whether x and dy have no outliers, and will neither overflow nor underflow. Pooling leaves zeros in dy."""
+    largest = max(x.largest, dy.largest)
+    if min(x.largest, dy.largest) == 0:
+        return largest <= most_magnitude(like)
+    even = x.largest <= MOST_SPREAD * x.smallest and dy.largest <= MOST_SPREAD * dy.smallest_positive
+    within = least_magnitude(like) <= min(x.smallest, dy.smallest_positive) and largest <= most_magnitude(like)
+    return even and within and 1.0 * x.largest * dy.largest >= least_product(like)
+
+
+@inline
 def _terms_are_safe(x: Ptr, dy: Ptr, g: _Geometry, planes: Span, rows: Span, columns: Span) -> bool:
     """Of the tile that has these outputs."""
     d, h, w = g
     mixed = _inputs_of(d, planes.first, d.tile), _inputs_of(h, rows.first, h.tile), _inputs_of(w, columns.first, w.tile)
-    x_largest = _extremes_in(x, h.inputs, w.inputs, mixed[0], mixed[1], mixed[2])[1]
-    dy_largest = _extremes_in(dy, h.outputs, w.outputs, planes, rows, columns)[1]
-    if max(x_largest, dy_largest) > safe_magnitude(x):
+    of_x = _extremes_in(x, h.inputs, w.inputs, mixed[0], mixed[1], mixed[2])
+    of_dy = _extremes_in(dy, h.outputs, w.outputs, planes, rows, columns)
+    if not _are_moderate(x, of_x, of_dy):
         return False
-    largest = 1.0 * x_largest * dy_largest
+    largest = 1.0 * of_x.largest * of_dy.largest
     for i in range(d.high - d.low if largest else 0):
         d_terms = _terms_of(d, i, planes)
         for j in range(h.high - h.low):
@@ -307,11 +333,10 @@ def judge_terms(p: Plan, x: Ptr, dy: Ptr, box: Box, phase: int, flags: Bytes, ve
     merge(dy, 1, 0, images * dy_pixels, dy)
     verdict[LIVE_TILES], verdict[SELECTS] = images * box.d.length * box.h.length * box.w.length, 0
 
-    x_smallest, x_largest = extremes(x, 1, 0, 1, 0, images * x_pixels)
-    dy_smallest, dy_largest = extremes(dy, 1, 0, 1, 0, images * dy_pixels)
+    of_x, of_dy = extremes(x, 1, 0, 1, 0, images * x_pixels), extremes(dy, 1, 0, 1, 0, images * dy_pixels)
     all_read = _no_tap_is_padding(d) and _no_tap_is_padding(h) and _no_tap_is_padding(w)
-    alike = all_read and 1.0 * x_largest * dy_largest <= MOST_RANGE * x_smallest * dy_smallest
-    if alike and max(x_largest, dy_largest) <= safe_magnitude(x):
+    alike = all_read and 1.0 * of_x.largest * of_dy.largest <= MOST_RANGE * of_x.smallest * of_dy.smallest
+    if alike and _are_moderate(x, of_x, of_dy):
         return
 
     selection, tile, tiles = local_selection(p, flags), 0, verdict[LIVE_TILES]

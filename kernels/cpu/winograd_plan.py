@@ -197,17 +197,17 @@ def _direct_cost(q: conv_plan.Plan) -> float:
 
 
 @inline
-def is_causal(axis: Axis) -> bool:
+def is_causal(kind: int, axis: Axis) -> bool:
     """Whether an axis may be causal: padded more before than after; by the kernel's whole reach, as when the end is cut
-    off afterwards; or not at all, as when that was done by hand."""
-    reach = (axis.taps - 1) * axis.dilation
-    return axis.taps > 1 and (axis.before > axis.after or axis.before >= reach or axis.before == axis.after == 0)
+    off afterwards; or not at all, as when that was done by hand. A transposed convolution is if its start is whole."""
+    whole_start = axis.before == 0 and (axis.after == 0 or kind == BACKWARD_DATA)
+    return axis.taps > 1 and (axis.before > axis.after or axis.before >= (axis.taps - 1) * axis.dilation or whole_start)
 
 
 @inline
 def _largest_tile(p: Plan, axis: Axis, most: int) -> int:
     """A tile of two outputs reads nothing but each one's own window, so it keeps a causal axis causal to the bit."""
-    return 2 if is_causal(axis) and not p.forced and p.direct.kind != BACKWARD_WEIGHTS else most
+    return 2 if is_causal(p.direct.kind, axis) and not p.forced and p.direct.kind != BACKWARD_WEIGHTS else most
 
 
 @inline
@@ -319,7 +319,8 @@ def _plan_screening(p: Plan) -> None:
     p.selection_bytes = images * (1 + image_pixels(q))
     s.first = clip(weight_bytes // (4 * STREAM_BYTES), 1, min(ITEMS, q.groups * q.outputs))
     s.second = clip(p.selection_bytes // (4 * STREAM_BYTES), 1, min(ITEMS, images))
-    s.shared_bytes, s.work = s.first * q.itemsize, 4 * (weight_bytes + p.selection_bytes) // VECTOR_BYTES
+    s.scratch_bytes, s.shared_bytes = 8 * q.taps, s.first * q.itemsize
+    s.work = 4 * (weight_bytes + p.selection_bytes) // VECTOR_BYTES
 
 
 @inline

@@ -1,8 +1,8 @@
 """The screening before Winograd's forward pass or data gradient: what leaves whole images to the direct algorithm.
 
-Phase 0 looks at the weights. A tile would spread one that is not finite, and overflow with one that is huge; and where
-a tap is masked, it would let the inputs under that tap move the output's last bits. Phase 1 looks for images that start
-with zeros, as after causal padding by hand, and makes the selection map.
+Phase 0 looks at the weights. A tile would spread one that is not finite, and overflow or underflow with extreme
+ones. Where a tap is masked or negligible, it would let the inputs under that tap move the output's last bits. Phase 1
+looks for images that start with zeros, as after causal padding by hand, and makes the selection map.
 """
 
 from .compiler import inline
@@ -12,17 +12,18 @@ from .conv_selection import ALL, NONE, image_pixels, selection_in
 from .integers import clip
 from .launcher import Item, Kernel
 from .magnitudes import largest_of
-from .memory import Bytes, Ptr, address_of
+from .memory import Bytes, Ints, Ptr, address_of, as_ints
 from .window import Axis, Strides, offset
-from .winograd_guard import safe_magnitude
+from .winograd_guard import MOST_SPREAD, least_magnitude, least_product, most_magnitude
 from .winograd_plan import Plan, is_causal
 
 
 @inline
-def _tap_offset(q: DirectPlan, tap: int) -> int:
-    rest, w = divmod(tap, q.window.w.taps)
-    d, h = divmod(rest, q.window.h.taps)
-    return offset(q.weights, 0, d, h, w)
+def _list_tap_offsets(q: DirectPlan, offsets: Ints) -> None:
+    for tap in range(q.taps):
+        rest, w = divmod(tap, q.window.w.taps)
+        d, h = divmod(rest, q.window.h.taps)
+        offsets[tap] = offset(q.weights, 0, d, h, w)
 
 
 @inline
@@ -35,7 +36,7 @@ def _is_dense(q: DirectPlan) -> bool:
 
 
 @inline
-def _largest_weight(q: DirectPlan, weights: Ptr, first: int, stop: int) -> float:
+def _largest_weight(q: DirectPlan, weights: Ptr, offsets: Ints, first: int, stop: int) -> float:
     """In a share of the weights, which is counted in dest channels of all groups."""
     if _is_dense(q):
         return largest_of(weights + first * q.inputs * q.taps, 1, (stop - first) * q.inputs * q.taps)
@@ -43,32 +44,33 @@ def _largest_weight(q: DirectPlan, weights: Ptr, first: int, stop: int) -> float
     for channel in range(first, stop):
         group, j = divmod(channel, q.outputs)
         for tap in range(q.taps):
-            start = weights + (group * q.per_group + j * q.weights.n + _tap_offset(q, tap))
+            start = weights + (group * q.per_group + j * q.weights.n + offsets[tap])
             largest = max(largest, largest_of(start, q.weights.c, q.inputs))
     return largest
 
 
 @inline
-def _may_be_masked(q: DirectPlan, weights: Ptr, by_dest: bool, share: int, shares: int) -> bool:
-    """Whether a dest channel, or a source channel, has a tap that is zero throughout, and another that is not.
+def _may_be_masked(q: DirectPlan, weights: Ptr, offsets: Ints, by_dest: bool, share: int, shares: int) -> bool:
+    """Whether a dest channel, or a source channel, has a tap that is negligible throughout, and another that is not.
 
-    The first weight of a tap mostly settles that. Weights with so many zeros that the search gets long count as masked.
+    Negligible is zero, or tiny beside the largest of the taps' first weights. So a tap's first weight mostly settles
+    that. Weights with so many zeros that the search gets long count as masked.
     """
-    v, s = q.window, q.weights
+    s = q.weights
     channels, step, others, other_step = (q.outputs, s.n, q.inputs, s.c) if by_dest else (q.inputs, s.c, q.outputs, s.n)
     first, stop = q.groups * channels * share // shares, q.groups * channels * (share + 1) // shares
     patience = (2 + (stop - first) // 16) * q.taps * others
     for channel in range(first, stop):
         group, place = divmod(channel, channels)
-        zero_taps = 0
-        for d in range(v.d.taps):
-            for h in range(v.h.taps):
-                for w in range(v.w.taps):
-                    tap, zeros = weights + (group * q.per_group + place * step + offset(s, 0, d, h, w)), 0
-                    while zeros < others and tap[zeros * other_step] == 0:
-                        zeros += 1
-                    zero_taps, patience = zero_taps + int(zeros == others), patience - zeros
-        if 0 < zero_taps < q.taps or patience < 0:
+        start, negligible, negligible_taps = weights + (group * q.per_group + place * step), 0.0, 0
+        for tap in range(q.taps):
+            negligible = max(negligible, abs(start[offsets[tap]]) / MOST_SPREAD)
+        for tap in range(q.taps):
+            passed = 0
+            while passed < others and abs(start[offsets[tap] + passed * other_step]) <= negligible:
+                passed += 1
+            negligible_taps, patience = negligible_taps + int(passed == others), patience - passed
+        if 0 < negligible_taps < q.taps or patience < 0:
             return True
     return False
 
@@ -90,7 +92,7 @@ def _searched_length(kind: int, axis: Axis) -> int:
     size, before = axis.size, axis.before
     if kind == BACKWARD_DATA:
         size, before = axis.out, (axis.taps - 1) * axis.dilation - axis.before
-    return clip((axis.taps - 1) * axis.dilation + 1 - before, 1, size) if is_causal(axis) else size
+    return clip((axis.taps - 1) * axis.dilation + 1 - before, 1, size) if is_causal(kind, axis) else size
 
 
 @inline
@@ -110,11 +112,13 @@ def screen(item: Item, p: Plan, selection_map: Bytes, source: Ptr, weights: Ptr,
     q, faults = p.direct, faults if address_of(faults) else item.shared
     shares = p.screening.first
     if item.phase == 0:
-        channels = q.groups * q.outputs
+        channels, offsets = q.groups * q.outputs, as_ints(item.scratch)
+        _list_tap_offsets(q, offsets)
         first, stop = channels * item.number // shares, channels * (item.number + 1) // shares
-        found = _largest_weight(q, weights, first, stop) > safe_magnitude(weights)
+        largest = _largest_weight(q, weights, offsets, first, stop)
+        found = largest > most_magnitude(weights) or largest * least_magnitude(weights) < least_product(weights)
         for by_dest in (True, False):
-            found = found or _may_be_masked(q, weights, by_dest, item.number, shares)
+            found = found or _may_be_masked(q, weights, offsets, by_dest, item.number, shares)
         faults[item.number] = 1.0 if found else 0.0
         return
     images, pixels, unfit = q.groups * q.window.batch, image_pixels(q), largest_of(faults, 1, shares) > 0

@@ -178,6 +178,39 @@ def test_a_fill_value_under_a_masked_loss_leaves_dw_alone(fill, place, operands)
     assert error < 512 * np.finfo(x.dtype).eps * abs(expected).max()
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("place", range(10, 16))
+def test_a_fill_value_reaches_no_filter_whose_own_loss_is_masked(place, transposed, operands):
+    x, w, dy = operands
+    backward = kernels.conv_transpose_backward if transposed else kernels.conv_backward
+    dy[0, :32, place - 1 : place + 2, place - 1 : place + 2] = 0
+    expected = backward(dy, x, w, padding=1, algorithm="direct").dw
+    x[0, 3, place, place] = 1e9
+    error = abs(backward(dy, x, w, padding=1).dw - expected)
+    assert (error[:, :32] if transposed else error[:32]).max() < 512 * np.finfo(x.dtype).eps * abs(expected).max()
+
+
+@pytest.mark.parametrize("padding", [0, 1])
+@pytest.mark.parametrize("small", range(3))
+def test_results_near_underflow_are_as_good_as_the_direct_ones(small, padding, operands):
+    x, w, dy = operands
+    arrays = [x, w, dy if padding else dy[:, :, 2:, 2:]]
+    arrays[small] *= 1000 * np.finfo(x.dtype).smallest_normal
+    directs = passes(*arrays, padding=padding, algorithm="direct")
+    for ours, direct in zip(passes(*arrays, padding=padding), directs, strict=True):
+        assert abs(ours - direct).max() <= 0.01 * abs(direct).max()  # the direct sums lose that much of their terms
+
+
+@pytest.mark.parametrize("padding", ["same", "valid"])
+@pytest.mark.parametrize(("taps", "deviation"), [(3, 0.25), (3, 0.4), (5, 0.5), (5, 0.8)])
+def test_a_narrow_gaussian_of_scattered_pixels_is_not_negative(taps, deviation, padding, operands):
+    x, rng = operands[0], np.random.default_rng(0)
+    x[...] = abs(x) * (rng.random(x[:, :1].shape) < 0.15)
+    bell = np.exp(-0.5 * ((np.arange(taps) - taps // 2) / deviation) ** 2)
+    w = (rng.random((64, 64, 1, 1)) * np.outer(bell, bell)).astype(x.dtype)
+    assert kernels.conv(x, w, padding=padding).min() >= 0
+
+
 @pytest.mark.parametrize("large", range(3))
 @pytest.mark.parametrize("layout", ["row-major", "scrambled"])
 def test_results_near_overflow_are_finite(large, layout, operands):
@@ -246,6 +279,12 @@ CAUSAL = {  # along the last axis: the sizes, the taps, and the function
     "transposed": ((24, 40), (3, 3), with_padding(kernels.conv_transpose, [1, 0])),
     "transposed, one axis": ((500,), (3,), with_padding(kernels.conv_transpose, "causal")),
     "transposed and trimmed": ((24, 40), (3, 3), with_padding(kernels.conv_transpose, [1, (0, 2)])),
+    "transposed with a stride": (
+        (24, 40),
+        (4, 4),
+        lambda x, w: kernels.conv_transpose(x, w, stride=2, padding=[1, 0])[..., ::2],
+    ),
+    "data gradient, padded after": ((24, 40), (3, 3), data_gradient([1, (0, 2)], 40)),
     "data gradient": ((24, 40), (3, 3), data_gradient([1, 0], 42)),
 }
 
