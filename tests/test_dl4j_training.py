@@ -67,8 +67,8 @@ NORMAL = {"type": "org.deeplearning4j.nn.conf.distribution.NormalDistribution", 
             },
             {
                 "constraints": {
-                    "W": [constraints.MaxNorm(2, axes=[0])],
-                    "b": [constraints.MaxNorm(2, axes=[0]), constraints.NonNegative()],
+                    "W": (constraints.MaxNorm(2, axes=[0]),),
+                    "b": (constraints.MaxNorm(2, axes=[0]), constraints.NonNegative()),
                 }
             },
         ),
@@ -76,7 +76,7 @@ NORMAL = {"type": "org.deeplearning4j.nn.conf.distribution.NormalDistribution", 
             {"gradientNormalization": "RenormalizeL2PerParamType"},
             {"gradient_normalization": "renormalize_l2_per_param_type"},
         ),
-        ({"lossFn": loss("MSE", weights={"shape": [1, 2], "data": [1, 2]})}, {"loss_options": {"weights": [1, 2]}}),
+        ({"lossFn": loss("MSE", weights={"shape": [1, 2], "data": [1, 2]})}, {"loss_options": {"weights": (1, 2)}}),
     ],
 )
 def test_training_settings(fields, expected, tmp_path):
