@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from loops import Log, X, Y, fit, identity, scripted
+from loops import BATCHES, Log, X, Y, fit, identity, scripted
 from support import run_python
 
 import hotloop
@@ -145,6 +145,23 @@ def test_resuming_replaces_a_best_file_only_by_a_better_one(way, weights_only):
         assert (epoch_in("loss"), epoch_in("mae")) == (7, 2)
 
 
+@pytest.mark.parametrize("data", [X, BATCHES], ids=["table", "iterable"])
+@pytest.mark.parametrize("start", ["last-4", "loss"])
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_trained_network_with_a_new_optimiser_must_beat_the_best_file(weights_only, start, data):
+    run(savers(save_weights_only=weights_only), 4)
+    net, _ = hotloop.load(start)
+    model = net, optim.SGD(net.parameters(), lr=0)
+    run(savers(save_weights_only=weights_only), 2, model, x=data)
+    assert epoch_in("loss") == 3
+
+
+def test_a_run_on_other_rows_is_a_new_one():
+    run(savers(), 4)
+    training.fit(*hotloop.load("last-4"), X[:3], Y[:3], callbacks=[scripted(9), *savers([0])], verbose=0, **HELD)
+    assert epoch_in("loss") == 1
+
+
 def as_version_0_1(path):
     """Rewrite a file without what that version did not record."""
     header, tensors = saving.read_header(path), safetensors.numpy.load_file(path)
@@ -243,6 +260,27 @@ def test_a_pass_of_several_epochs_goes_back_only_to_the_start_of_the_resumed_one
     checkpointed(noisy(0), 10, steps_per_epoch=5)
     for path in "2-3", "1-5":
         assert rows_seen(*hotloop.load(path), noisy(1), epochs=2, steps_per_epoch=5)[-5:] == [5, 6, 7, 8, 9]
+
+
+def test_an_epoch_resumed_on_a_generator_sees_all_its_rows():
+    def endless(seed):
+        rng = np.random.default_rng(seed)
+        while True:
+            for row in rng.permutation(10):
+                yield np.eye(10)[[row]], np.array([[9.0]])
+
+    options = {"epochs": 2, "steps_per_epoch": 10}
+    whole = checkpointed(endless(0), 10, steps_per_epoch=10)
+    assert sorted(rows_seen(*hotloop.load("2-3"), endless(1), **options)) == list(range(10))
+    assert rows_seen(*hotloop.load("2-10"), endless(1), **options) == []
+
+    started = endless(0)
+    for _ in range(13):
+        next(started)
+    for in_place in started, itertools.islice(endless(0), 13, None):
+        net, opt = hotloop.load("2-3")
+        assert len(rows_seen(net, opt, in_place, **options)) == 7
+        assert np.array_equal(net.params(), whole.params())
 
 
 # What must replace no file.

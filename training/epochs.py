@@ -36,9 +36,16 @@ def order_key(net: Network, opt: Optimizer, seed: int | None) -> list[int]:
 
 
 def continues(net: Network, opt: Optimizer, initial_epoch: int | str | None, samples: int | None) -> bool:
-    """Whether a run goes on with earlier training: because it is told to, or with a used optimiser on as many rows."""
-    told = bool(net._clock[0]) if initial_epoch == "auto" else bool(initial_epoch)
-    return told or (opt.iteration > 0 and net._bookmark is not None and net._bookmark.plan[:1] == [samples])
+    """Whether a run goes on with earlier training, with whatever optimiser.
+
+    Without `initial_epoch`, it does so if the network is a trained one, unless its last run had another number of rows.
+    An iterable does not tell its rows, and nor does a file that was saved without the optimiser.
+    """
+    trained = bool(net._clock[0] or opt.iteration)
+    if initial_epoch:
+        return initial_epoch != "auto" or trained
+    earlier = net._bookmark.plan[0] if net._bookmark is not None and net._bookmark.plan else None
+    return trained and (samples is None or earlier in (None, samples))
 
 
 @contextlib.contextmanager
@@ -132,16 +139,20 @@ class Training(Scoring):
         return found
 
     def _seek(self) -> None:
-        """Go to the bookmark's place in the data. Where an iterable does not repeat itself, its epoch starts again."""
+        """Go to the bookmark's place in the data. Where an iterable cannot get there, its epoch starts again."""
         mark, source = self._mark, self.source
         if not isinstance(source, Stream):
             source.start(self._plan.shuffle, mark.key, mark.done)
             return
-        midway = not source.once and mark.batch not in (0, self.steps or source.steps)
-        expected = mark.fingerprint
+        midway, expected = mark.batch not in (0, self.steps or source.steps), mark.fingerprint
         if midway and expected is None:  # version 0.1 kept none; two readings show whether the order repeats
             expected = source.seek(mark.key, mark.done)
-        if source.seek(mark.key, mark.done) != expected and midway:
+        found = source.seek(mark.key, mark.done)
+        if source.once:  # the remaining steps would take a new generator's first batches, and miss its last
+            lost = self.steps is not None and any(self.run.team.gathered_counts(int(source.new_generator)))
+        else:
+            lost = found != expected
+        if midway and lost:
             vars(mark).update(done=mark.done - mark.batch, batch=0, rows=0, sums=[])
             source.seek(mark.key, mark.done)
         mark.fingerprint = source.fingerprint

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -62,6 +63,9 @@ class Stream(Source):
         self.reader, self._team, self._own = reader, team, isinstance(batches, OwnBatches)
         self._batches = batches.batches if self._own else batches
         self.once = isinstance(self._batches, Iterator)
+        self.new_generator = (
+            inspect.isgenerator(self._batches) and inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED
+        )
         self._ahead: list[Columns | None] = []
         self._items: Iterator[Any] = iter(())
         with contextlib.suppress(TypeError):  # as from a DataLoader over an iterable dataset
