@@ -193,6 +193,15 @@ def test_a_best_file_of_unknown_worth_is_copied_before_it_is_replaced(tmp_path):
     assert (contents(tmp_path)["loss.previous-1"], len(contents(tmp_path)), epoch_in("loss")) == (before, 2, 5)
 
 
+def test_a_best_value_from_an_older_checkpoint_does_not_stand_for_the_files(tmp_path):
+    run(savers(save_weights_only=True), 4)
+    as_version_0_1("loss")
+    before = contents(tmp_path)["loss"]
+    with pytest.warns(UserWarning, match="loss does not record its val_loss"):
+        run(savers([0], save_weights_only=True), 2, hotloop.load("last-1"), initial_epoch="auto")
+    assert contents(tmp_path)["loss.previous-1"] == before
+
+
 def test_early_stopping_finds_its_own_state_after_further_steps_and_in_another_order():
     def stoppers():
         return [EarlyStopping(patience=9), EarlyStopping("val_mae", patience=9, restore_best_weights=True)]
@@ -211,6 +220,13 @@ def test_a_resumed_log_has_each_epoch_once(last, tmp_path):
     training.train_on_batch(net, opt, X, Y)
     run([CSVLogger("b")], 6, (net, opt), initial_epoch="auto")
     assert [line.split(",")[0] for line in (tmp_path / "b").read_text().split()] == ["epoch", *"012345"]
+
+
+@pytest.mark.parametrize("append", [False, True])
+def test_a_log_whose_last_line_has_no_end_is_continued_on_a_new_line(append, tmp_path):
+    (tmp_path / "log").write_text("epoch,loss\n0,12")
+    fit(CSVLogger("log", append=append), epochs=2, initial_epoch=1)
+    assert (tmp_path / "log").read_text().split() == ["epoch,loss", "0,12", "1,11.0"]
 
 
 def rows_seen(net, opt, batches, **options):

@@ -9,8 +9,11 @@ from .writing import CSVLogger, ModelCheckpoint
 
 
 def _ordered(callbacks: list[Callback]) -> list[Callback]:
-    """As listed; but a checkpoint waits for the log, and for the callbacks whose states it saves. Best-only checkpoints
-    are among those."""
+    """The callbacks in the order of their calls, which is as listed but for the checkpoints.
+
+    A checkpoint saves the other callbacks' states, so it comes after those that have one, and after the log. For the
+    same reason the best-only checkpoints come before the others, which then save the new best values.
+    """
     saving = [isinstance(callback, ModelCheckpoint) for callback in callbacks]
     awaited = [overrides(callback, "state_dict") or isinstance(callback, CSVLogger) for callback in callbacks]
     end = max((i + 1 for i in range(len(callbacks)) if awaited[i] and not saving[i]), default=0)

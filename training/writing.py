@@ -57,7 +57,8 @@ def _stored_values(path: Path, key: str) -> list[float]:
         if key in (logs := header.get("logs") or {}):
             return [float(logs[key])]
         states = (header.get("training") or {}).get("states", {}).values()
-        values = [float(state["best"]) for state in states if "_batches" in state and state.get("monitor") == key]
+        checkpoints = [state for state in states if "_batches" in state]  # which no other callback's state has
+        values = [float(state["best"]) for state in checkpoints if state.get("monitor") == key]
         return list(filter(math.isfinite, values))
     return []
 
@@ -141,7 +142,7 @@ class ModelCheckpoint(Monitoring):
         stored = _stored_values(path, self.monitor)
         if unbeaten := [other for other in stored if math.isfinite(other) and not self._beats(value, other)]:
             self.best = unbeaten[0]
-        elif not stored and math.isinf(self.best):
+        elif not stored:  # `best` does not tell, since it may have come from a checkpoint that is older than the file
             names = (path.with_stem(f"{path.stem}.previous-{number}") for number in itertools.count(1))
             copy = shutil.copy2(path, next(name for name in names if not name.exists()))
             warn(f"{path} does not record its {self.monitor} and may be the better model, so it is kept as {copy}")
@@ -220,11 +221,13 @@ class CSVLogger(Standard):
     def _begin(self, epoch: int) -> None:
         """Take the file over, with the rows that are to stay before this epoch's."""
         self._columns, rows = self._read() if self.append or epoch else ([], [])
+        kept = rows
         if rows and not self.append:
             at = self._columns.index("epoch")
             kept = [row for row in rows if len(row) > at and row[at].isdecimal() and int(row[at]) < epoch]
-            if len(kept) < len(rows):
-                self._rewrite(self._columns, kept)
+        # An editor or a full disk may have left the last line without its end, and the next row would join it.
+        if len(kept) < len(rows) or (self._columns and not Path(self.filename).read_bytes().endswith(b"\n")):
+            self._rewrite(self._columns, kept)
         self._begun = self.filename, self.separator
 
     def _check_run(self) -> None:
