@@ -137,3 +137,23 @@ def batch_norm_backward(
             for needed, result, o in results
         )
     )
+
+
+def input_gradient(
+    dy: Array, x: Array, weight: Any, bias: Any, mean: Array, var: Array, dweight: Array, dbias: Array, eps: float,
+    activation: ActivationLike,
+) -> Array:  # fmt: skip
+    """The dx of `batch_norm_backward` in training, from a given dweight and dbias. That function has checked the rest.
+
+    Where the statistics cover other values than x's, these two are sums over those, scaled to as many as x has.
+    """
+    function, order = checks.activation(activation), layout.image_order(x)
+    weight, bias = (checks.vector("weight", vector, x, x.shape[1]) for vector in (weight, bias))
+    dx, operands = layout.empty(x.shape, x, order), (weight, bias, eps, mean, var, True)
+    if devices.on_gpu(x):
+        cuda.normalization.batch_norm_backward(dy, x, *operands, function, dx, dweight, dbias, summed=True)
+    else:
+        plan, fused = _plan(x, order, False, True), 0 if function is None else function.backward.address(x.dtype)
+        images = layout.dense(checks.real("dy", dy), order), layout.dense(checks.real("x", x), order)
+        cpu.normalise_backward.launch(x.dtype, plan.schedule, plan, *images, *operands, fused, dx, dweight, dbias)
+    return dx

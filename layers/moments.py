@@ -1,7 +1,7 @@
 """Batch normalisation where the batch is not simply the array at hand.
 
 A mask may hide some of the array, and other processes may have further rows. Both are handled alike: the mean and
-variance are measured first and given to the kernel as constants, and their part of the gradient is added afterwards.
+variance are measured first and given to the kernel as constants, and so are the two sums that dx needs.
 Arrays are (N, C, ...), and a mask broadcasts against them.
 """
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from hotloop import kernels
 from hotloop.kernels import devices, mapping, normalization, sums
-from hotloop.kernels.checks import Array
-from hotloop.kernels.math import maximum, sqrt, where
+from hotloop.kernels.checks import ActivationLike, Array
+from hotloop.kernels.math import maximum, where
 from hotloop.kernels.normalization import BatchNormGradients
 
 from . import context
@@ -77,28 +77,24 @@ def measure(x: Array, mask: Array | None) -> Moments | None:
 
 def backward(
     dy: Array, x: Array, weight: Any, bias: Any, moments: Moments, mask: Array | None, *, needs: Any,
-    eps: float = 1e-5, **options: Any,
+    eps: float = 1e-5, activation: ActivationLike = None, out: Any = None,
 ) -> BatchNormGradients:  # fmt: skip
     """As `kernels.batch_norm_backward`. Where the mask hides, x must be finite and dy zero.
 
     The gradients of the weight and the bias are sums over this process's rows, like those of any other layer.
     """
     count, mean, var, peers = moments
-    dx, dweight, dbias = found = kernels.batch_norm_backward(
-        dy, x, weight, bias, mean=mean, var=var, eps=eps, training=False,
-        needs=(needs[0], needs[0] or needs[1], needs[0] or needs[2]), **options,
+    found = kernels.batch_norm_backward(
+        dy, x, weight, bias, mean=mean, var=var, eps=eps, activation=activation, training=False,
+        needs=(False, needs[0] or needs[1], needs[0] or needs[2]), out=out,
     )  # fmt: skip
-    if dx is None:
+    if not needs[0]:
         return found
-    totals: Any = dweight, dbias
-    if peers is not None:
-        totals = np.sum(peers.gathered(np.array(totals)), 0, float).astype(x.dtype)
-    operands = var, 1.0 if weight is None else weight, count, eps
-    share = mapping.evaluate(lambda var, weight, n, eps: weight / sqrt(var + eps) / maximum(n, 1), *operands)
-    slope = mapping.evaluate(lambda total, share, var, eps: total * share / sqrt(var + eps), totals[0], share, var, eps)
-    level = mapping.evaluate(lambda total, share: total * share, totals[1], share)
-    mapping.evaluate(
-        lambda dx, x, mask, mean, slope, level: where(mask, dx - ((x - mean) * slope + level), 0),
-        dx, x, 1.0 if mask is None else mask, *(_by_channel(vector, x) for vector in (mean, slope, level)), out=dx,
-    )  # fmt: skip
-    return found
+    totals: Any = found[1:]
+    places = float(x.size // x.shape[1])
+    if peers is None:
+        totals = [mapping.evaluate(lambda t, n, places: t * places / maximum(n, 1), t, count, places) for t in totals]
+    else:
+        totals = (np.sum(peers.gathered(np.array(totals)), 0, float) * places / np.maximum(count, 1)).astype(x.dtype)
+    dx = normalization.input_gradient(dy, x, weight, bias, mean, var, totals[0], totals[1], eps, activation)
+    return found._replace(dx=dx if mask is None else mapping.evaluate(mapping.masked, mask, dx, out=dx))

@@ -19,7 +19,6 @@ from .trainable import ParamSpec
 from .variable import Variable, constant
 
 _PER_DECADE = 2 * math.log(10)  # of the deviation: the logarithm of the variance
-_MOMENTS = "mean", "var"
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -80,8 +79,9 @@ class BatchNormalization(FusedActivationLayer):
         options: Any = {"eps": self.eps, "activation": activation}
         given: Any = {} if learning else {"mean": p["mean"], "var": p["var"]}
         if (measured := moments.measure(x, mask) if learning else None) is not None:
-            # A channel with nothing present keeps its stored statistics.
-            given = {key: mapping.evaluate(where, measured.counts, getattr(measured, key), p[key]) for key in _MOMENTS}
+            given = {"mean": measured.mean, "var": measured.var}
+        if measured is not None and mask is not None:  # a channel with nothing present keeps its stored statistics
+            given = {key: mapping.evaluate(where, measured.counts, value, p[key]) for key, value in given.items()}
             measured = measured._replace(**given)
         if mask is not None:
             x = moments.filled(x, mask, given["mean"])

@@ -249,17 +249,21 @@ def normalise_backward(
     item: Item, p: Plan, dy: Ptr, x: Ptr, weight: Ptr, bias: Ptr, eps: float, mean: Ptr, var: Ptr, training: int,
     activation_backward: int, dx: Ptr, dweight: Ptr, dbias: Ptr,
 ) -> None:  # fmt: skip
-    """`dweight` and `dbias` are written if the plan has sums, and `dx` if it has elements."""
+    """`dweight` and `dbias` are written if the plan has sums, and else read in `training`. `dx` is written if it has
+    elements."""
     factors, room = _partial(p, item.shared, p.parts), item.scratch
     if item.phase == 1:
         first, stop = _channel_block(p, item.number)
-        for c in range(first, stop if p.schedule.first else first):
-            total = moment = 0.0
-            for number in range(p.parts):
-                total += _partial(p, item.shared, number)[c]
-                moment += _partial(p, item.shared, number)[p.channels + c]
+        for c in range(first, stop if p.schedule.first or training else first):
             inverse, share = _inverse_deviation(var[c], eps), _scale(weight, var, eps, c) / p.count
-            dweight[c], dbias[c] = moment * inverse, total
+            total = moment = 0.0
+            if p.schedule.first:
+                for number in range(p.parts):
+                    total += _partial(p, item.shared, number)[c]
+                    moment += _partial(p, item.shared, number)[p.channels + c]
+                dweight[c], dbias[c] = moment * inverse, total
+            else:
+                total, moment = dbias[c], dweight[c] / inverse
             factors[c], factors[p.channels + c] = -share * moment * inverse * inverse, -share * total
         return
     part = _part(p, item.number)

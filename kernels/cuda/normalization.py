@@ -145,10 +145,12 @@ def batch_norm(
 
 def batch_norm_backward(
     dy: Array, x: Array, weight: Array | None, bias: Array | None, eps: float, mean: Array, var: Array, training: bool,
-    activation: Activation | None, dx: Array | None, dweight: Array, dbias: Array,
+    activation: Activation | None, dx: Array | None, dweight: Array, dbias: Array, summed: bool = False,
 ) -> None:  # fmt: skip
+    """If they are `summed` already, dweight and dbias are read and not written."""
     inputs, totals = [x, dy, *_channels(x, mean), *_affine(x, weight, bias, var, eps)], _channels(x, dweight, dbias)
-    summing.run(formulas.with_activation(_moments, 6, activation), inputs, totals)
+    if not summed:
+        summing.run(formulas.with_activation(_moments, 6, activation), inputs, totals)
     if dx is not None:
         source = formulas.with_activation(_input_gradient, 9 if training else 6, activation)
         mapping.run(source, inputs + totals * training, [dx], [len(mean) / x.size] * training)
