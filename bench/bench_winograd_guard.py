@@ -1,11 +1,12 @@
 """What the guard of Winograd's algorithm costs: on ordinary data, and on the data that suits it least."""
 
 import functools
-import json
 import math
 import os
 import subprocess
 import sys
+import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from hotloop.bench import command, networks, timing
 ROOT = Path(__file__).resolve().parent.parent
 UNGUARDED = "3b78c11"  # the last commit without the guard
 SHAPES = (16, 64, 56, 56), (16, 128, 28, 28), (16, 256, 14, 14), (16, 512, 7, 7), (64, 32, 28, 28), (1, 64, 112, 112)
+TURNS = 25
 STEPS = ((64, 1, 28, 28), (32, 64)), ((32, 3, 32, 32), (64, 128))
 
 
@@ -30,11 +32,23 @@ def passes(x, w, dy, **options):
     return kernels.conv(x, w, **options), kernels.conv_backward(dy, x, w, needs=(True, True, False), **options)
 
 
-def ordinary_times():
-    """The best seconds of each 3 x 3 convolution with its gradients, and then of each training step."""
+def serve():
+    """Reads the number of a case from each line, and prints its best seconds in one short turn."""
     calls = [functools.partial(passes, *operands(shape), padding=1) for shape in SHAPES]
     calls += [networks.cnn(*step).ours for step in STEPS]
-    return [timing.best_times({"ours": call}, 0.3)["ours"] for call in calls]
+    for line in sys.stdin:
+        print(min(timeit.repeat(calls[int(line)], number=1, repeat=5)), flush=True)
+
+
+def worker(**variables):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-P", __file__], env=os.environ | variables, text=True, **pipes)
+
+
+def turn(process, case):
+    time.sleep(0.02)  # until the other process's threads are asleep
+    print(case, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
 
 
 def laid_out(revision, folder):
@@ -49,13 +63,10 @@ def laid_out(revision, folder):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
 def test_the_cost_on_ordinary_data(tmp_path, capsys):
-    def times(**variables):
-        run = subprocess.run([sys.executable, __file__], env=os.environ | variables, capture_output=True, check=True)
-        return json.loads(run.stdout)
-
-    old = str(laid_out(UNGUARDED, tmp_path))
-    before, after = np.min([(times(PYTHONPATH=old), times()) for _ in range(6)], axis=0)
-    ratios = (after / before).tolist()
+    """The two versions take short turns, and the median of the turns' ratios counts, so a noisy host favours neither."""
+    cases = range(len(SHAPES) + len(STEPS))
+    with worker(PYTHONPATH=str(laid_out(UNGUARDED, tmp_path))) as before, worker() as after:
+        ratios = [np.median([turn(after, case) / turn(before, case) for _ in range(TURNS)]) for case in cases]
     with capsys.disabled():
         print("\nTime with the guard over that without")
         for case, ratio in zip((*SHAPES, *STEPS), ratios, strict=True):
@@ -102,4 +113,4 @@ def test_the_worst_input(shape, padding, capsys):
 
 if __name__ == "__main__":
     command.keep_freed_memory()
-    print(json.dumps(ordinary_times()))
+    serve()
