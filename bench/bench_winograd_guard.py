@@ -63,7 +63,7 @@ def laid_out(revision, folder):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
 def test_the_cost_on_ordinary_data(tmp_path, capsys):
-    """The two versions take short turns, and the median of the turns' ratios counts, so a noisy host favours neither."""
+    """The two versions take short turns, and the median ratio counts, so that a noisy host favours neither."""
     cases = range(len(SHAPES) + len(STEPS))
     with worker(PYTHONPATH=str(laid_out(UNGUARDED, tmp_path))) as before, worker() as after:
         ratios = [np.median([turn(after, case) / turn(before, case) for _ in range(TURNS)]) for case in cases]
