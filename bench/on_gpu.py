@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import hotloop
 from hotloop import kernels, optim
 from hotloop.bench.races import normal, with_gradients
-from hotloop.kernels.checks import Shape
+from hotloop.kernels.core.checks import Shape
 
 Pair = tuple[Callable[[], Any], Callable[[], Any]]  # hotloop, and PyTorch
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from hotloop.kernels.core.checks import REAL_NAMES
+
 from . import __version__, _datasets, _demo, _info, _warmup, interop
 from .bench import command as bench
-from .kernels.checks import REAL_NAMES
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 from hotloop.optim.files import most_unpacked
 
 LARGEST_FILE = 1 << 32  # bytes, unpacked

@@ -10,7 +10,9 @@ from pathlib import Path
 import numba
 import numpy as np
 
-from hotloop.kernels.cpu import target, threads, tuning
+from hotloop.kernels.cpu import tuning
+from hotloop.kernels.cpu.jit import target
+from hotloop.kernels.cpu.runtime import threads
 
 from . import __version__, get_cache_dir, get_num_threads
 

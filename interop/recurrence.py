@@ -10,16 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import cell_formulas, cells, checks, cuda, devices, sequence_calls, time_loop
-from hotloop.kernels.cells import Program
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels import cuda
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
+from hotloop.kernels.formulas import cells, standard_cells
+from hotloop.kernels.formulas.cells import Program
+from hotloop.kernels.ops import recurrent_arguments
 
-_FAMILY = sequence_calls.Family("recurrent", (), "params", "state")
+_FAMILY = recurrent_arguments.Family("recurrent", (), "params", "state")
 _BUILT_IN = {
-    "lstm": lambda: cell_formulas.lstm(False, "tanh", "sigmoid"),
-    "peephole lstm": lambda: cell_formulas.lstm(True, "tanh", "sigmoid"),
-    "gru": lambda: cell_formulas.gru(True, "tanh", "sigmoid"),
-    "gru that resets first": lambda: cell_formulas.gru(False, "tanh", "sigmoid"),
+    "lstm": lambda: standard_cells.lstm(False, "tanh", "sigmoid"),
+    "peephole lstm": lambda: standard_cells.lstm(True, "tanh", "sigmoid"),
+    "gru": lambda: standard_cells.gru(True, "tanh", "sigmoid"),
+    "gru that resets first": lambda: standard_cells.gru(False, "tanh", "sigmoid"),
 }
 _own: dict[str, Program] = {}
 
@@ -27,7 +31,7 @@ _own: dict[str, Program] = {}
 @functools.cache
 def program(name: str) -> Program:
     if name.startswith("rnn "):
-        return cell_formulas.rnn(False, name.removeprefix("rnn "))
+        return standard_cells.rnn(False, name.removeprefix("rnn "))
     return _own.get(name) or _BUILT_IN[checks.choice("cell", name, list(_BUILT_IN))]()
 
 
@@ -44,28 +48,28 @@ def name_of(cell: cells.Cell) -> str:
 
 def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, **others: Any) -> None:
     """For any framework. `others` has, by name, an array or None, and its shape in the letters N, T, G and H."""
-    sequence_calls.check_shapes(gates, tuple(x.shape), tuple(w_ih.shape), tuple(w_hh.shape))
+    recurrent_arguments.check_shapes(gates, tuple(x.shape), tuple(w_ih.shape), tuple(w_hh.shape))
     sizes = {"N": x.shape[0], "T": x.shape[1], "G": w_hh.shape[0], "H": w_hh.shape[1]}
     for argument, (array, letters) in others.items():
         if array is not None and tuple(array.shape) != (shape := tuple([sizes.get(size, size) for size in letters])):
             raise ValueError(f"{argument} must have shape {shape}, got {tuple(array.shape)}")
 
 
-def _task(name: str, x: Sequence[Any], hidden: int, itemsize: int) -> time_loop.Task:
-    return time_loop.Task(program(name), np.dtype(f"f{itemsize}"), x[0], x[1], x[2], hidden, False, False, False)
+def _task(name: str, x: Sequence[Any], hidden: int, itemsize: int) -> recurrent_passes.Task:
+    return recurrent_passes.Task(program(name), np.dtype(f"f{itemsize}"), x[0], x[1], x[2], hidden, False, False, False)
 
 
 def result_shapes(name: str, x: Sequence[Any], hidden: int, itemsize: int, gpu: bool, training: bool) -> list[Shape]:
     """Of y, h, the states and what is saved. The lengths in x's shape may be symbols."""
     task, (batch, steps, _) = _task(name, x, hidden, itemsize), x
-    saved = (cuda.recurrent if gpu else time_loop).saved_size(task) if training else 0
+    saved = (cuda.recurrent if gpu else recurrent_passes).saved_size(task) if training else 0
     return [(batch, steps, hidden), (batch, hidden), (task.program.states, batch, hidden), (saved,)]
 
 
 def make_repeatable(name: str, y: Array, saved: Array) -> None:
     """For what was saved into zeros."""
     if saved.size and not devices.on_gpu(saved):
-        time_loop.clear_spare_lanes(_task(name, y.shape, y.shape[2], y.itemsize), saved)
+        recurrent_passes.clear_spare_lanes(_task(name, y.shape, y.shape[2], y.itemsize), saved)
 
 
 def forward(
@@ -74,7 +78,7 @@ def forward(
 ) -> None:  # fmt: skip
     y, h, state, saved = results
     options = mask, reverse, "carry", training, y
-    made = sequence_calls.forward(_FAMILY, program(name), x, w_ih, w_hh, [params], h0, state0, options, room=saved)
+    made = recurrent_arguments.forward(_FAMILY, program(name), x, w_ih, w_hh, [params], h0, state0, options, room=saved)
     for own, result in (made[1], h), (made[2], state):
         result[...] = own
 
@@ -84,6 +88,6 @@ def backward(
     params: Array, mask: Array | None, name: str, reverse: bool,
 ) -> None:  # fmt: skip
     """From the gradients of y, h and the states, to those in `out`: of x, both weights, the params, h0 and state0."""
-    opened = sequence_calls.reopened(_FAMILY, program(name), x, w_ih, w_hh, [params], mask, reverse, saved)
+    opened = recurrent_arguments.reopened(_FAMILY, program(name), x, w_ih, w_hh, [params], mask, reverse, saved)
     (dy, dh, dstate), ordered = upstream, [*out[:3], *out[4:], out[3]]
-    sequence_calls.backward(_FAMILY, dy, opened, dh, dstate, [own is not None for own in ordered], ordered, False)
+    recurrent_arguments.backward(_FAMILY, dy, opened, dh, dstate, [own is not None for own in ordered], ordered, False)

@@ -4,11 +4,15 @@ from . import name_clash
 
 if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
     from . import math, primitives
-    from .activations import ACTIVATIONS, activate, activate_backward
-    from .cells import cell
-    from .convolution import conv, conv_backward
-    from .linear import matmul, matmul_backward
-    from .losses import (
+    from .core.packing import pack
+    from .formulas.cells import cell
+    from .ops.activation import ACTIVATIONS, activate, activate_backward
+    from .ops.batch_norm import batch_norm, batch_norm_backward
+    from .ops.conv import conv, conv_backward
+    from .ops.conv_transpose import conv_transpose, conv_transpose_backward
+    from .ops.dropout import dropout, dropout_backward
+    from .ops.elementwise import elementwise, elementwise_backward, prelu, prelu_backward
+    from .ops.loss import (
         LOSSES,
         huber_loss,
         huber_loss_backward,
@@ -17,18 +21,14 @@ if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
         softmax_cross_entropy,
         softmax_cross_entropy_backward,
     )
-    from .noise import dropout, dropout_backward
-    from .normalization import batch_norm, batch_norm_backward
-    from .packing import pack
-    from .pointwise import elementwise, elementwise_backward, prelu, prelu_backward
-    from .pooling import avg_pool, avg_pool_backward, lp_pool, lp_pool_backward, max_pool, max_pool_backward
-    from .probabilities import softmax, softmax_backward
-    from .resampling import upsample, upsample_backward
-    from .row_normalization import layer_norm, layer_norm_backward, local_response_norm, local_response_norm_backward
-    from .sequences import gru, gru_backward, lstm, lstm_backward, recurrent, recurrent_backward, rnn, rnn_backward
-    from .sparse import RowSparse, embedding, embedding_backward, sparse_apply_proximal_gradient_descent
-    from .transposed import conv_transpose, conv_transpose_backward
-    from .updates import adam_step, apply_proximal_gradient_descent
+    from .ops.matmul import matmul, matmul_backward
+    from .ops.norm import layer_norm, layer_norm_backward, local_response_norm, local_response_norm_backward
+    from .ops.pool import avg_pool, avg_pool_backward, lp_pool, lp_pool_backward, max_pool, max_pool_backward
+    from .ops.recurrent import gru, gru_backward, lstm, lstm_backward, recurrent, recurrent_backward, rnn, rnn_backward
+    from .ops.softmax import softmax, softmax_backward
+    from .ops.sparse import RowSparse, embedding, embedding_backward, sparse_apply_proximal_gradient_descent
+    from .ops.update import adam_step, apply_proximal_gradient_descent
+    from .ops.upsample import upsample, upsample_backward
 
 __all__ = [
     "ACTIVATIONS",

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .tracing import Real, Value, operation, real, redefined, select, unless_zero
+from .formulas.tracing import Real, Value, operation, real, redefined, select, unless_zero
 
 __all__ = [
     "abs", "clip", "erf", "exp", "expm1", "fma", "log", "log1p", "maximum", "minimum", "relu", "sigmoid", "sign",

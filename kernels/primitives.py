@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from . import checks
-from .cpu import launcher, threads
-from .cpu.builtin import ANY_DTYPE, MOST_ARGUMENTS
-from .cpu.compiler import inline
-from .cpu.integers import ceil_div
-from .cpu.launcher import Item
-from .cpu.memory import Ints, Ptr, prefetch
-from .cpu.target import VECTOR_BYTES
-from .cpu.tile import add_rows, listed_rows, rank1, spaced_rows, store_rows
-from .cpu.tile import zeros as zero_tile
+from .core import checks
+from .cpu.jit.compiler import inline
+from .cpu.jit.integers import ceil_div
+from .cpu.jit.memory import Ints, Ptr, prefetch
+from .cpu.jit.target import VECTOR_BYTES
+from .cpu.runtime import launcher, threads
+from .cpu.runtime.builtin import ANY_DTYPE, MOST_ARGUMENTS
+from .cpu.runtime.launcher import Item
+from .cpu.simd.tile import add_rows, listed_rows, rank1, spaced_rows, store_rows
+from .cpu.simd.tile import zeros as zero_tile
+from .cpu.simd.vector import fma, lane_max, lane_sum, lanes, load, load_first, splat, sqrt, store, store_first, where
+from .cpu.simd.vmath import exp, log, sigmoid, tanh
 from .cpu.tuning import THREAD_WORK, TILE_ROWS, TILE_VECTORS
-from .cpu.vector import fma, lane_max, lane_sum, lanes, load, load_first, splat, sqrt, store, store_first, where
-from .cpu.vmath import exp, log, sigmoid, tanh
 
 __all__ = [
     "TILE_ROWS", "TILE_VECTORS", "VECTOR_BYTES", "Ints", "Item", "Ptr", "add_rows", "ceil_div", "exp", "fma", "inline",

@@ -8,11 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, mapping
-from hotloop.kernels.checks import ActivationLike, Array
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.cpu.activation import ACTIVATIONS
+from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, exp, expm1, minimum, relu, sigmoid, tanh, where
-from hotloop.kernels.tracing import Real
+from hotloop.kernels.ops import mapping
 
 from .config import Described
 from .noise import Noisy, for_examples

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks, devices, layout
-from hotloop.kernels.checks import Array, DType, Like
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array, DType, Like
 from hotloop.optim import Parameter
 
 from . import context, initializers, noise, settings

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks, devices
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array
 
 _PLAIN_TYPES = int, float, np.integer, np.floating, np.bool_
 _NUMBER_KINDS = "biuf"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
-from hotloop.kernels import checks, devices, layout
-from hotloop.kernels.checks import Array, Tensor
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array, Tensor
 from hotloop.kernels.math import clip, exp, log
 
 from . import activations, masks, noise, shapes, tape

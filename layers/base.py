@@ -7,8 +7,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
-from hotloop.kernels import checks, devices
-from hotloop.kernels.checks import ActivationLike, Array
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import ActivationLike, Array
 
 from . import activations, context, masks, noise
 from .activations import Activation

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import checks, devices, layout
-from hotloop.kernels.checks import Array, DType, Shape
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array, DType, Shape
 
 from . import screening, shapes
 from .formats import Formats

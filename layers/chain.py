@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 
 from .base import Layer, check_inner
 from .network import Network

@@ -8,10 +8,11 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from hotloop.kernels import checks, mapping, sums
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, relu, sqrt, where
-from hotloop.kernels.tracing import Real
+from hotloop.kernels.ops import mapping, sums
 
 from .config import Described
 from .trainable import ParamSpec

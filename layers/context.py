@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.checks import DType
+from hotloop.kernels.core.checks import DType
 
 
 class Pass(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, geometry
-from hotloop.kernels.checks import ActivationLike, Array, Shape
-from hotloop.kernels.conv_passes import ALGORITHMS, checked_geometry
-from hotloop.kernels.geometry import Padding, PerAxis, Slide
+from hotloop.kernels.core import checks, geometry
+from hotloop.kernels.core.checks import ActivationLike, Array, Shape
+from hotloop.kernels.core.geometry import Padding, PerAxis, Slide
+from hotloop.kernels.cpu.conv.passes import ALGORITHMS, checked_geometry
 
 from . import activations, masks, shapes, windows
 from .base import FusedActivationLayer, Pull, followed_by

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import exp, log, weighted, where
-from hotloop.kernels.tracing import Real
 
 from . import activations, tape
 from .activations import Activation

@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, devices, layout, mapping, sums
-from hotloop.kernels.checks import ActivationLike, Array
-from hotloop.kernels.sparse import checked_indices
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import ActivationLike, Array
+from hotloop.kernels.ops import mapping, sums
+from hotloop.kernels.ops.sparse import checked_indices
 
 from . import activations, masks
 from .base import FusedActivationLayer, Pull

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 
 from . import shapes
 from .recording import added

@@ -8,8 +8,9 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from hotloop import kernels
-from hotloop.kernels import checks, layout, pointwise
-from hotloop.kernels.checks import ActivationLike, Array
+from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core.checks import ActivationLike, Array
+from hotloop.kernels.ops import elementwise
 
 from . import activations, masks, noise, shapes, tape
 from .activations import Activation
@@ -224,7 +225,7 @@ class PReLU(TapeLayer):
         return {"W": ParamSpec(shape, 0.0, order=(*range(1, len(shape)), 0) if len(shape) > 2 else None)}
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
-        return tape.elementwise(pointwise.leaky, x, params["W"])
+        return tape.elementwise(elementwise.leaky, x, params["W"])
 
 
 @dataclasses.dataclass(eq=False)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 
 from .shapes import Dims
 

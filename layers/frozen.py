@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 
 from .base import Chaining, Layer, check_inner
 from .shapes import Dims

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array, Shape
 
 from .config import Described
 from .trainable import Initialiser, ParamSpec

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks, devices
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array, Shape
 
 from . import batches, frames, masks, presence, screening
 from .batches import Batch, Columns, Entries, Given

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.formulas.tracing import Real, redefined
 from hotloop.kernels.math import maximum, sqrt
-from hotloop.kernels.tracing import Real, redefined
 
 from . import masks as masking
 from . import shapes, tape

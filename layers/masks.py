@@ -5,8 +5,9 @@ from typing import cast
 
 import numpy as np
 
-from hotloop.kernels import devices, mapping
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core import devices
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.ops import mapping
 
 from .shapes import channels_second
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import devices, mapping, normalization, sums
-from hotloop.kernels.checks import ActivationLike, Array
+from hotloop.kernels.core import devices
+from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.math import maximum, where
-from hotloop.kernels.normalization import BatchNormGradients
+from hotloop.kernels.ops import batch_norm, mapping, sums
+from hotloop.kernels.ops.batch_norm import BatchNormGradients
 
 from . import context
 
@@ -45,7 +46,7 @@ def _of_present(x: Array, mask: Array) -> Moments:
     total = sums.per_channel(mapping.evaluate(mapping.masked, mask, x))
     estimate = mapping.evaluate(lambda total, n: total / maximum(n, 1), total, count)
     deviations = mapping.evaluate(lambda x, mask, mean: where(mask, x - mean, 0), x, mask, _by_channel(estimate, x))
-    shift, spread = normalization.channel_moments(deviations)
+    shift, spread = batch_norm.channel_moments(deviations)
     ratio = mapping.evaluate(lambda n, places: places / maximum(n, 1), count, float(places))
     mean = mapping.evaluate(kernels.math.fma, shift, ratio, estimate)
     var = mapping.evaluate(lambda m, v, ratio: maximum((v + m * m * (1 - ratio)) * ratio, 0), shift, spread, ratio)
@@ -71,7 +72,7 @@ def measure(x: Array, mask: Array | None) -> Moments | None:
     elif peers is None:
         return None
     else:
-        local = Moments(np.full(1, x.size // x.shape[1], x.dtype), *normalization.channel_moments(x))
+        local = Moments(np.full(1, x.size // x.shape[1], x.dtype), *batch_norm.channel_moments(x))
     return local if peers is None else _merged(local, peers)
 
 
@@ -96,5 +97,5 @@ def backward(
         totals = [mapping.evaluate(lambda t, n, places: t * places / maximum(n, 1), t, count, places) for t in totals]
     else:
         totals = (np.sum(peers.gathered(np.array(totals)), 0, float) * places / np.maximum(count, 1)).astype(x.dtype)
-    dx = normalization.input_gradient(dy, x, weight, bias, mean, var, totals[0], totals[1], eps, activation)
+    dx = batch_norm.input_gradient(dy, x, weight, bias, mean, var, totals[0], totals[1], eps, activation)
     return found._replace(dx=dx if mask is None else mapping.evaluate(mapping.masked, mask, dx, out=dx))

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, devices, layout, sums
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.ops import sums
 
 from . import batches, context, fusion, screening, settings, stepping
 from .autoencoders import Pretrainable

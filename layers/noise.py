@@ -7,10 +7,11 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, devices, mapping
-from hotloop.kernels.checks import Array
-from hotloop.kernels.noise import normal, two_noises
-from hotloop.kernels.replay import new_seed
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.core.replay import new_seed
+from hotloop.kernels.ops import mapping
+from hotloop.kernels.ops.dropout import normal, two_noises
 
 from . import context
 from .config import Described, is_built_in

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, layout, mapping
-from hotloop.kernels.checks import ActivationLike, Array
+from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.math import exp, log, where
+from hotloop.kernels.ops import mapping
 
 from . import activations, masks, moments, shapes, tape
 from .base import FusedActivationLayer, Pull

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hotloop.kernels import checks, devices
+from hotloop.kernels.core import checks, devices
 
 _DEEPEST = 32  # containers, one in another. No option needs as many, but a list may hold itself
 _READ_AT_BUILD = (

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, devices, layout, mapping, sums
-from hotloop.kernels.checks import Array, DType, Shape
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.ops import mapping, sums
 
 from . import masks, screening, shapes
 from .activations import Activation

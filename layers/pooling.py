@@ -7,11 +7,12 @@ from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from hotloop import kernels
-from hotloop.kernels import checks, mapping
-from hotloop.kernels.checks import Array, DType, Shape
-from hotloop.kernels.geometry import Padding, PerAxis
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.core.geometry import Padding, PerAxis
 from hotloop.kernels.math import maximum, where
-from hotloop.kernels.pooling import pool_slides
+from hotloop.kernels.ops import mapping
+from hotloop.kernels.ops.pool import pool_slides
 
 from . import masks, shapes, tape, windows
 from .convolution import check_strict

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks, layout
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core.checks import Array, Shape
 
 from . import context, masks, shapes, tape
 from .base import Chaining, Layer, check_inner

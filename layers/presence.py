@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hotloop.kernels import devices
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import devices
+from hotloop.kernels.core.checks import Array
 
 from . import context
 from . import masks as masking

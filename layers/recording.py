@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotloop.kernels import checks, mapping
+from hotloop.kernels.core import checks
+from hotloop.kernels.ops import mapping
 
 _serial = itertools.count()
 

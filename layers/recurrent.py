@@ -8,8 +8,10 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import cells, checks, sequences
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.formulas import cells
+from hotloop.kernels.ops import recurrent as ops_recurrent
 
 from . import activations, context, shapes, tape
 from .activations import Activation
@@ -128,7 +130,7 @@ class LSTM(_Gated):
 
     forget_gate_bias_init: float = 1.0
 
-    _kernel, _fields, _states = "lstm", sequences.LstmGradients._fields, ("h0", "c0")
+    _kernel, _fields, _states = "lstm", ops_recurrent.LstmGradients._fields, ("h0", "c0")
     _initial_options = ("forget_gate_bias_init",)
     _peepholes: ClassVar[int] = 0
 
@@ -161,7 +163,7 @@ class GRU(_Gated):
 
     reset_after: bool = True
 
-    _kernel, _fields = "gru", sequences.GruGradients._fields
+    _kernel, _fields = "gru", ops_recurrent.GruGradients._fields
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -185,7 +187,7 @@ class SimpleRnn(_Fused):
     has_layer_norm: bool = False
     eps: float = 0.0
 
-    _kernel, _fields = "rnn", sequences.RnnGradients._fields
+    _kernel, _fields = "rnn", ops_recurrent.RnnGradients._fields
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -213,7 +215,7 @@ class CellLayer(_Fused):
 
     cell: cells.Cell
 
-    _kernel, _fields, _states = "recurrent", sequences.RecurrentGradients._fields, ("h0", "state0")
+    _kernel, _fields, _states = "recurrent", ops_recurrent.RecurrentGradients._fields, ("h0", "state0")
 
     def __post_init__(self) -> None:
         super().__post_init__()

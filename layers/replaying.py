@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import layout
-from hotloop.kernels.checks import WORD, Array, DType
-from hotloop.kernels.conv_passes import get_conv_algorithm
-from hotloop.kernels.recycling import Pool
-from hotloop.kernels.replay import Recording
-from hotloop.kernels.row_losses import check_class_numbers
+from hotloop.kernels.core import layout
+from hotloop.kernels.core.checks import WORD, Array, DType
+from hotloop.kernels.core.recycling import Pool
+from hotloop.kernels.core.replay import Recording
+from hotloop.kernels.cpu.conv.passes import get_conv_algorithm
+from hotloop.kernels.ops.row_losses import check_class_numbers
 
 from . import context, noise, shapes
 from .batches import Batch, best_order

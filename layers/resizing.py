@@ -5,9 +5,9 @@ import math
 from abc import abstractmethod
 from typing import Any, ClassVar
 
-from hotloop.kernels import checks, geometry
-from hotloop.kernels.checks import Array, Shape
-from hotloop.kernels.geometry import PerAxis
+from hotloop.kernels.core import checks, geometry
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.geometry import PerAxis
 
 from . import masks, shapes, tape, windows
 from .samediff import Params, TapeLayer

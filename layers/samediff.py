@@ -7,8 +7,9 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from hotloop.kernels import checks, layout, mapping
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.ops import mapping
 
 from . import context, recording
 from . import masks as masking

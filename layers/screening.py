@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import checks, devices, layout, sums
-from hotloop.kernels.checks import Array, DType, Shape
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.ops import sums
 
 from .arrays import as_array
 from .shapes import feature_axis

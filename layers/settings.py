@@ -7,8 +7,9 @@ then its wrapper's, then the network's defaults.
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from hotloop.kernels import checks, sums
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.ops import sums
 from hotloop.optim import Updater
 from hotloop.optim.schedules import Schedule
 

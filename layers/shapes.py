@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from hotloop.kernels.checks import MOST_ELEMENTS, Array, Shape
+from hotloop.kernels.core.checks import MOST_ELEMENTS, Array, Shape
 
 Dims: TypeAlias = tuple[Any, ...]
 

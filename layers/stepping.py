@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hotloop.kernels import geometry
+from hotloop.kernels.core import geometry
 
 from .convolution import Convolution1DLayer
 from .pooling import GlobalPoolingLayer, Subsampling1DLayer

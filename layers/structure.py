@@ -7,9 +7,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hotloop.kernels import checks, devices
-from hotloop.kernels.checks import Array, Shape
-from hotloop.kernels.recycling import Pool
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.recycling import Pool
 
 from . import allocation, context, frames, fusion, presence, settings, summary
 from .formats import Formats

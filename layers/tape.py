@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, layout, sequences
 from hotloop.kernels import math as formulas
-from hotloop.kernels.checks import Array
-from hotloop.kernels.normalization import with_channels
+from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.ops import recurrent as ops_recurrent
+from hotloop.kernels.ops.batch_norm import with_channels
 
 from . import activations, moments
 from .recording import Node
@@ -206,7 +207,7 @@ def _recurrence(forward: Any, backward: Any, fields: Sequence[str]) -> Callable[
     return operation
 
 
-gru = _recurrence(kernels.gru, kernels.gru_backward, sequences.GruGradients._fields)
-lstm = _recurrence(kernels.lstm, kernels.lstm_backward, sequences.LstmGradients._fields)
-recurrent = _recurrence(kernels.recurrent, kernels.recurrent_backward, sequences.RecurrentGradients._fields)
-rnn = _recurrence(kernels.rnn, kernels.rnn_backward, sequences.RnnGradients._fields)
+gru = _recurrence(kernels.gru, kernels.gru_backward, ops_recurrent.GruGradients._fields)
+lstm = _recurrence(kernels.lstm, kernels.lstm_backward, ops_recurrent.LstmGradients._fields)
+recurrent = _recurrence(kernels.recurrent, kernels.recurrent_backward, ops_recurrent.RecurrentGradients._fields)
+rnn = _recurrence(kernels.rnn, kernels.rnn_backward, ops_recurrent.RnnGradients._fields)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks, devices
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.math import relu, weighted
 
 from . import activations, masks, tape

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hotloop.kernels import devices
-from hotloop.kernels.checks import Array, DType, Shape
+from hotloop.kernels.core import devices
+from hotloop.kernels.core.checks import Array, DType, Shape
 
 from .screening import Origin, aligned
 from .shapes import feature_axis

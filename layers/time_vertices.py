@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 
 from . import masks as masking
 from . import shapes

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from hotloop.kernels import checks
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array, Shape
 from hotloop.optim import Parameter
 
 from .config import Described

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from hotloop.kernels import checks, devices, layout
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array
 
 from . import context, initializers, options, settings
 from .changes import changed_attributes

@@ -7,8 +7,10 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, devices, layout, mapping, pointwise, sums
-from hotloop.kernels.checks import Array, DType, Shape
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.ops import elementwise as ops_elementwise
+from hotloop.kernels.ops import mapping, sums
 
 from . import context
 from .recording import Node
@@ -98,7 +100,7 @@ class Variable(Node):
     def __add__(self, other: Any) -> "Variable":
         values = values_of(self, other)
         shapes = [getattr(value, "shape", ()) for value in values]
-        pointwise.common_shape(shapes)
+        ops_elementwise.common_shape(shapes)
 
         def pull(dy: Array, needs: list[bool]) -> list[Array | None]:
             return [sums.reduce_to(dy, shape) if need else None for shape, need in zip(shapes, needs, strict=True)]

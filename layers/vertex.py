@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 
 from . import masks as masking
 from .base import Layer, before, check_inner

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import devices, geometry, layout, mapping
-from hotloop.kernels.checks import Array, Shape
-from hotloop.kernels.geometry import Padding, Slide
+from hotloop.kernels.core import devices, geometry, layout
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.geometry import Padding, Slide
 from hotloop.kernels.math import where
+from hotloop.kernels.ops import mapping
 
 from .masks import any_along
 from .shapes import channels_second

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks, devices, mapping, sums
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.ops import mapping, sums
 
 from . import context, masks, shapes, tape
 from .activations import Activation

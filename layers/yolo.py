@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import maximum, minimum, relu, sigmoid, where
-from hotloop.kernels.tracing import Real
 
 from . import shapes, tape
 from .batches import option_array

@@ -4,8 +4,9 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotloop.kernels import checks, update_rules
-from hotloop.kernels.update_rules import Rule
+from hotloop.kernels.core import checks
+from hotloop.kernels.formulas import updates
+from hotloop.kernels.formulas.updates import Rule
 
 from .binding import State
 from .optimizer import Group, Optimizer, Params, Rate
@@ -14,7 +15,7 @@ from .plan import Plan, Step
 
 class _Averaging(Optimizer):
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
-        return update_rules.adam_factors(options, step)
+        return updates.adam_factors(options, step)
 
 
 class Adam(_Averaging):
@@ -29,7 +30,7 @@ class Adam(_Averaging):
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **flags)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.amsgrad if options["amsgrad"] else update_rules.adam
+        return updates.amsgrad if options["amsgrad"] else updates.adam
 
 
 class AdaMax(_Averaging):
@@ -42,7 +43,7 @@ class AdaMax(_Averaging):
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, maximize=maximize)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.adamax
+        return updates.adamax
 
 
 class Nadam(_Averaging):
@@ -61,7 +62,7 @@ class Nadam(_Averaging):
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **more)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.nadam
+        return updates.nadam
 
     def _momentum(self, options: Group, step: int) -> float:
         return options["betas"][0] * (1 - 0.5 * 0.96 ** (step * options["momentum_decay"]))
@@ -107,4 +108,4 @@ class AdaBelief(_Averaging):
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **flags)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.adabelief
+        return updates.adabelief

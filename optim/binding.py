@@ -6,10 +6,10 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from hotloop.kernels import checks, devices, layout
-from hotloop.kernels.checks import Array, DType, Tensor
-from hotloop.kernels.update_rules import Rule
-from hotloop.kernels.updates import Operands
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array, DType, Tensor
+from hotloop.kernels.formulas.updates import Rule
+from hotloop.kernels.ops.update import Operands
 
 State = dict[str, Any]
 Kind = tuple[DType, int | None]  # with the GPU: what one launch has in common

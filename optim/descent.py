@@ -4,8 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from hotloop.kernels import update_rules
-from hotloop.kernels.update_rules import Rule
+from hotloop.kernels.formulas import updates
+from hotloop.kernels.formulas.updates import Rule
 
 from .optimizer import Group, Optimizer, Params, Rate
 from .plan import Plan, Step
@@ -29,7 +29,7 @@ class SGD(Optimizer):
             raise ValueError(f"nesterov needs a momentum and no dampening, got {momentum} and {dampening}")
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.momentum if options["momentum"] else update_rules.sgd
+        return updates.momentum if options["momentum"] else updates.sgd
 
     def _add_to(self, step: Step, plan: Plan, options: Group) -> None:
         """A new momentum buffer takes the gradient undamped, also if the momentum is switched on in mid-run."""
@@ -58,7 +58,7 @@ class AdaGrad(Optimizer):
         super().__init__(params, lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, **more)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.adagrad
+        return updates.adagrad
 
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
         return {**super()._factors(options, step), "rate": options["lr"] / (1 + (step - 1) * options["lr_decay"])}
@@ -78,7 +78,7 @@ class RMSProp(Optimizer):
         super().__init__(params, lr=lr, alpha=alpha, eps=eps, weight_decay=weight_decay, **more)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.rmsprop(options["centered"], options["momentum"] > 0)
+        return updates.rmsprop(options["centered"], options["momentum"] > 0)
 
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
         return {**super()._factors(options, step), "rest": 1 - options["alpha"]}
@@ -94,7 +94,7 @@ class AdaDelta(Optimizer):
         super().__init__(params, lr=lr, rho=rho, eps=eps, weight_decay=weight_decay, maximize=maximize)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.adadelta
+        return updates.adadelta
 
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
         return {**super()._factors(options, step), "rest": 1 - options["rho"]}

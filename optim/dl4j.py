@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotloop.kernels import update_rules
-from hotloop.kernels.update_rules import Rule
+from hotloop.kernels.formulas import updates
+from hotloop.kernels.formulas.updates import Rule
 
 from .adam import AdaBelief, Adam
 from .optimizer import Group, Optimizer, Params, Rate
@@ -39,10 +39,10 @@ class DL4JNadam(Optimizer):
         super().__init__(params, lr=lr, betas=betas, eps=eps)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.nadam
+        return updates.nadam
 
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
-        f = update_rules.adam_factors(options | _PLAIN, step)
+        f = updates.adam_factors(options | _PLAIN, step)
         return f | {"rate_now": f["rate"] * f["rest1"], "rate_ahead": f["rate"] * f["beta1"], "boost": 1.0}
 
 
@@ -53,7 +53,7 @@ class DL4JNesterovs(Optimizer):
         super().__init__(params, lr=lr, momentum=momentum)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.velocity
+        return updates.velocity
 
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
         return options

@@ -11,8 +11,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from hotloop.kernels import checks, devices
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array
 
 from .replacing import replacing
 

@@ -9,9 +9,10 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
-from hotloop.kernels import RowSparse, checks, devices
-from hotloop.kernels.checks import Array
-from hotloop.kernels.update_rules import Rule, decay_factors
+from hotloop.kernels import RowSparse
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.formulas.updates import Rule, decay_factors
 
 from . import storage
 from .binding import Binding, State, check_apart, filled_like

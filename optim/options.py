@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from hotloop.kernels import checks
-from hotloop.kernels.updates import betas_of
+from hotloop.kernels.core import checks
+from hotloop.kernels.ops.update import betas_of
 
 Check = Callable[[str, Any], Any]  # (name, value) -> the value as plain data
 

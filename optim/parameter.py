@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import RowSparse, checks
-from hotloop.kernels.checks import Array, Tensor
+from hotloop.kernels import RowSparse
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array, Tensor
 
 
 class Parameter:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks, updates
-from hotloop.kernels.checks import Array
-from hotloop.kernels.sparse import update_rows
-from hotloop.kernels.update_rules import Rule
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.formulas.updates import Rule
+from hotloop.kernels.ops import update
+from hotloop.kernels.ops.sparse import update_rows
 
 from .binding import Binding, Kind, State
 from .parameter import Parameter
@@ -31,7 +32,7 @@ class Plan:
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.sparse: list[tuple[Binding, Array, Array]] = []  # each with its values and indices
-        self.dense: dict[Kind, tuple[list[updates.Operands], list[State]]] = {}
+        self.dense: dict[Kind, tuple[list[update.Operands], list[State]]] = {}
         self.started: set[int] = set()  # the ids of the states that had arrays made for this plan's first step
         self._seen: list[tuple[Parameter, Array, object, Any]] | None = None
 
@@ -83,7 +84,7 @@ class Step:
     def __init__(self) -> None:
         self.plans: list[Plan] = []
         self.numbers: list[tuple[list[State], str, float]] = []  # entries that states get when the step is taken
-        self._dense: dict[Kind, tuple[list[updates.Operands], list[bytes]]] = {}
+        self._dense: dict[Kind, tuple[list[update.Operands], list[bytes]]] = {}
         self._sparse: list[tuple[Rule, bytes, list[Array], Array, Array]] = []
         self._states: list[State] = []
 
@@ -101,7 +102,7 @@ class Step:
 
     def take(self) -> None:
         for (dtype, _), (operands, factors) in self._dense.items():
-            updates.run(dtype, operands, factors)
+            update.run(dtype, operands, factors)
         for arguments in self._sparse:
             update_rows(*arguments, merge=True)
         for state in self._states:

@@ -6,9 +6,9 @@ The gradients of a row that is listed twice are summed first. Rows that are not 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from hotloop.kernels import update_rules
-from hotloop.kernels.checks import positive
-from hotloop.kernels.update_rules import Rule
+from hotloop.kernels.core.checks import positive
+from hotloop.kernels.formulas import updates
+from hotloop.kernels.formulas.updates import Rule
 
 from .optimizer import Group, Optimizer, Params, Rate
 from .options import CHECKS, Check
@@ -29,7 +29,7 @@ class ProximalGradientDescent(_Proximal):
         super().__init__(params, lr=lr, l1=l1, l2=l2)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.proximal
+        return updates.proximal
 
 
 class ProximalAdaGrad(_Proximal):
@@ -43,7 +43,7 @@ class ProximalAdaGrad(_Proximal):
         super().__init__(params, lr=lr, l1=l1, l2=l2, initial_accumulator_value=initial_accumulator_value)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.proximal_adagrad
+        return updates.proximal_adagrad
 
 
 class FTRL(_Proximal):
@@ -59,7 +59,7 @@ class FTRL(_Proximal):
         super().__init__(params, lr=lr, l1=l1, l2=l2, **more, l2_shrinkage=l2_shrinkage)
 
     def _rule(self, options: Group) -> Rule:
-        return update_rules.ftrl(options["lr_power"] == -0.5)
+        return updates.ftrl(options["lr_power"] == -0.5)
 
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
         positive("FTRL's scheduled lr", options["lr"])

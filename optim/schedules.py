@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 
 __all__ = ["Cycle", "Exponential", "Fixed", "Inverse", "Map", "Poly", "Ramp", "Schedule", "Sigmoid", "Step"]
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hotloop.kernels import checks, devices, layout
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array
 
 from . import files, schedules
 from .binding import State, filled_like

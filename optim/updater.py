@@ -4,7 +4,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 
 from .optimizer import KINDS, Optimizer, prototype
 

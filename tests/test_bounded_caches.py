@@ -11,8 +11,8 @@ import torch
 from hotloop import kernels
 from hotloop.interop import torch as bridge
 from hotloop.interop.torch import execution
-from hotloop.kernels import recycling, shortcuts
-from hotloop.kernels.bounded import BoundedCache
+from hotloop.kernels.core import recycling, shortcuts
+from hotloop.kernels.core.bounded import BoundedCache
 
 MIB = 1 << 20
 

@@ -13,7 +13,7 @@ from support import ROOT, assert_close, guarded_bytes
 
 from hotloop import _cli, kernels
 from hotloop.kernels import reference
-from hotloop.kernels.cpu import target
+from hotloop.kernels.cpu.jit import target
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 CPU = "x86-64-v3" if target.VECTOR_BITS > 128 and target.IS_X86 else target.NAME

@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -14,9 +15,10 @@ from support import run_python
 
 import hotloop
 from hotloop import _cli, kernels
-from hotloop.kernels.cpu import cache, compiler, lowering
-from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
-from hotloop.kernels.cpu.memory import Ptr
+from hotloop.kernels.core import disk_cache
+from hotloop.kernels.cpu.jit import compiler, lowering
+from hotloop.kernels.cpu.jit.memory import Ptr
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
 
 LISTEN = """
     import logging, sys
@@ -67,11 +69,26 @@ def test_an_edit_to_a_helper_in_another_file_shows(installed, zipped):
         return run_python(LISTEN + LEAKY, env=env).stdout.splitlines()[-1]
 
     assert leak() == "-1.0"
-    helper = package / "kernels" / "cpu" / "vector.py"
+    helper = package / "kernels" / "cpu" / "simd" / "vector.py"
     helper.write_text(helper.read_text().replace('"mul": "fmul"', '"mul": "fdiv"'))
     if not zipped:
         helper.with_name(".#vector.py").symlink_to("nowhere")  # an editor's lock
     assert leak() == "-10000.0"
+
+
+def test_an_edit_to_one_kernel_compiles_only_what_depends_on_it(installed):
+    package, env = installed
+    program = LISTEN + CONV + LEAKY + "    kernels.max_pool(np.ones((1, 2, 4), 'f4'), 2)\n"
+
+    def compiled_after_editing(*path):
+        source = package.joinpath("kernels", "cpu", *path)
+        source.write_text(source.read_text() + "# edited\n")
+        return re.findall(r"compiling (\w+)", run_python(program, env=env).stdout)
+
+    run_python(program, env=env)
+    assert compiled_after_editing("pool.py") == ["pool_pool"]
+    assert compiled_after_editing("conv", "direct", "patch.py") == ["conv_direct_data_convolve"]
+    assert compiled_after_editing("recurrent", "forward.py") == []
 
 
 def test_damaged_and_swapped_entries_are_compiled_again(tmp_path):
@@ -116,8 +133,8 @@ def test_set_cache_dir(tmp_path):
 
 
 def test_the_entries_that_were_used_least_recently_are_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_folder", tmp_path)
-    monkeypatch.setattr(cache, "MOST_BYTES", 55_000)
+    monkeypatch.setattr(disk_cache, "_folder", tmp_path)
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 55_000)
     users = [tmp_path / name for name in ("weights.bin", f"model-{'0' * 24}.bin", "hotloop_notes.tmp")]
     stale = [
         tmp_path / f"{name}-{'0' * 24}.{end}" for name, end in [("cuda_a", "bin"), ("hotloop_a", "f" * 32 + ".tmp")]
@@ -125,19 +142,20 @@ def test_the_entries_that_were_used_least_recently_are_removed(tmp_path, monkeyp
     for path in users + stale:
         path.write_bytes(bytes(10_000))
         os.utime(path, (0, 0))
+    entries = [disk_cache.entry(f"hotloop_{age}", disk_cache.__name__) for age in range(6)]
     for age in range(5):
-        cache.write(f"hotloop_{age}", bytes(10_000))
-        os.utime(cache._entry(f"hotloop_{age}"), (1 + age, 1 + age))
-    assert cache.read("hotloop_0") == bytes(10_000)
-    cache.write("hotloop_5", bytes(10_000))
-    assert set(tmp_path.iterdir()) == {*users, *(cache._entry(f"hotloop_{age}") for age in (0, 2, 3, 4, 5))}
+        disk_cache.write(entries[age], bytes(10_000))
+        os.utime(disk_cache._path(entries[age]), (1 + age, 1 + age))
+    assert disk_cache.read(entries[0]) == bytes(10_000)
+    disk_cache.write(entries[5], bytes(10_000))
+    assert set(tmp_path.iterdir()) == {*users, *(disk_cache._path(entries[age]) for age in (0, 2, 3, 4, 5))}
 
 
 def test_formulas_with_changing_constants_leave_few_lowered_functions(tmp_path, monkeypatch):
     def scaled(factor):
         return kernels.activate(np.ones(3), lambda x: x * factor).tolist()
 
-    monkeypatch.setattr(cache, "_folder", tmp_path)
+    monkeypatch.setattr(disk_cache, "_folder", tmp_path)
     monkeypatch.setattr(lowering, "_MOST_LOWERED", 0)
     kept = []
     for factor in 1.03125, 2.03125, 3.03125:

@@ -13,8 +13,8 @@ from support import run_python
 import hotloop
 from hotloop import layers as L
 from hotloop import optim, training
-from hotloop.kernels.cpu import contention, openmp, threads
-from hotloop.kernels.cpu.contention import Load, Policy, Reading
+from hotloop.kernels.cpu.runtime import contention, openmp, threads
+from hotloop.kernels.cpu.runtime.contention import Load, Policy, Reading
 
 ALONE, RIVAL, RIVAL_WITH_ONE_THREAD = Load(2, 0, 0), Load(2, 1, 1), Load(2, 1, 0)
 
@@ -158,7 +158,7 @@ def test_the_spin_limiter_holds_one_thread_until_its_deadline():
 
 @pytest.mark.parametrize(("value", "expected"), [(None, "False"), ("true", "False"), ("FALSE", "True")])
 def test_omp_dynamic_false_fixes_the_count(value, expected):
-    code = "from hotloop.kernels.cpu import threads; print(threads._monitor is None)"
+    code = "from hotloop.kernels.cpu.runtime import threads; print(threads._monitor is None)"
     assert run_python(code, env={"OMP_DYNAMIC": value}).stdout.strip() == expected
 
 

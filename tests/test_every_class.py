@@ -15,7 +15,8 @@ from support import assert_close, assert_gradient, leaves
 import hotloop
 from hotloop import layers as L
 from hotloop import optim, training
-from hotloop.kernels import layout, tracing
+from hotloop.kernels.core import layout
+from hotloop.kernels.formulas import tracing
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 

@@ -14,7 +14,7 @@ from support import peak_bytes
 
 import hotloop
 from hotloop import layers as L
-from hotloop.kernels import devices
+from hotloop.kernels.core import devices
 
 MODEL = (fuzz.TESTS / "stored" / "model-1.safetensors").read_bytes()
 

@@ -5,7 +5,7 @@ import pytest
 from growth import GROWING
 from support import peak_bytes, run_python
 
-from hotloop.kernels.cpu import launcher, scratch
+from hotloop.kernels.cpu.runtime import launcher, scratch
 
 
 def test_memory_is_flat_over_ten_thousand_steps():

@@ -9,8 +9,8 @@ import torch
 from support import peak_bytes
 
 from hotloop import kernels
-from hotloop.kernels import locking
 from hotloop.kernels import sparse_apply_proximal_gradient_descent as sparse_step
+from hotloop.kernels.core import locking
 
 
 def test_float32_sums_over_a_hundred_million_elements_stay_accurate():

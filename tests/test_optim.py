@@ -11,7 +11,7 @@ import torch
 
 from hotloop import optim
 from hotloop.kernels import RowSparse
-from hotloop.kernels.cpu.launcher import listening
+from hotloop.kernels.cpu.runtime.launcher import listening
 from hotloop.optim import Adam, Parameter
 
 

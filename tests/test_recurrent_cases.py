@@ -10,7 +10,7 @@ from support import peak_bytes, run_python
 
 from hotloop import kernels
 from hotloop.kernels import math as m
-from hotloop.kernels.cpu import scratch
+from hotloop.kernels.cpu.runtime import scratch
 
 
 @pytest.mark.parametrize("reverse", [False, True])

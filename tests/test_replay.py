@@ -10,7 +10,7 @@ from layer_oracles import reals
 import hotloop
 from hotloop import kernels, optim, training
 from hotloop import layers as L
-from hotloop.kernels.replay import Recording
+from hotloop.kernels.core.replay import Recording
 from hotloop.layers import activations
 
 

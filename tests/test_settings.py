@@ -156,7 +156,7 @@ def test_renormalising_a_gradient_of_zeros_or_of_huge_values(size, norm):
 
 
 def test_settings_that_are_off_launch_nothing(monkeypatch):
-    from hotloop.kernels.cpu.launcher import Kernel
+    from hotloop.kernels.cpu.runtime.launcher import Kernel
 
     def launches(net):
         opt, seen, launch = optim.SGD(net.parameters()), [], Kernel.launch

@@ -9,7 +9,7 @@ import pytest
 
 import hotloop
 from hotloop import kernels
-from hotloop.kernels import checks, shortcuts
+from hotloop.kernels.core import checks, shortcuts
 
 FORWARD = "activate", "avg_pool", "batch_norm", "conv", "conv_transpose", "matmul", "max_pool", "softmax"
 

@@ -74,7 +74,7 @@ def test_scratch_does_not_grow_with_the_batch(options):
     code = f"""
         import numpy as np
         from hotloop import kernels
-        from hotloop.kernels.cpu import scratch
+        from hotloop.kernels.cpu.runtime import scratch
         options = dict(padding=1, **{options})
         w = np.ones((64, 64 // options.get("groups", 1), 3, 3), "f4")
         for batch in 16, 160:

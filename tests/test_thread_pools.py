@@ -34,7 +34,7 @@ def numbas():
     return numba.threading_layer()
 
 def our_layer():
-    from hotloop.kernels.cpu import threads
+    from hotloop.kernels.cpu.runtime import threads
     return threads.pool().layer
 """
 needs_tbb = pytest.mark.skipif(not Path(sys.prefix, "lib", "libtbb.so.12").exists(), reason="TBB is not installed")
@@ -72,7 +72,7 @@ def test_a_layer_that_the_user_names_is_used(code, variables):
 def test_pytorchs_runtime_is_taken_up_if_there_was_none_before():
     code = """
 from unittest import mock
-with mock.patch("hotloop.kernels.cpu.openmp._runtime", lambda: None):
+with mock.patch("hotloop.kernels.cpu.runtime.openmp._runtime", lambda: None):
     ours()
 import hotloop.interop.torch
 print(pytorchs(), ours(), our_layer())

@@ -11,10 +11,12 @@ from support import run_python
 
 import hotloop
 from hotloop import kernels
-from hotloop.kernels import conv_passes, convolution
-from hotloop.kernels.cpu import conv_plan, scratch, threads
-from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
-from hotloop.kernels.cpu.memory import Ints, address_of, as_ints
+from hotloop.kernels.cpu.conv import passes as conv_passes
+from hotloop.kernels.cpu.conv.direct import plan as direct_plan
+from hotloop.kernels.cpu.jit.memory import Ints, address_of, as_ints
+from hotloop.kernels.cpu.runtime import scratch, threads
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
+from hotloop.kernels.ops import conv
 
 LARGE_CONV = """
     import numpy as np
@@ -69,19 +71,19 @@ def test_small_work_stays_on_the_calling_thread():
     run_python("""
         import numpy as np
         from hotloop import kernels
-        from hotloop.kernels.cpu import threads
+        from hotloop.kernels.cpu.runtime import threads
         kernels.conv(np.ones((1, 3, 8, 8)), np.ones((4, 3, 3, 3)))
         assert threads._pool is None
     """)
 
 
-@pytest.mark.parametrize("kind", [conv_plan.FORWARD, conv_plan.BACKWARD_DATA, conv_plan.BACKWARD_WEIGHTS])
+@pytest.mark.parametrize("kind", [direct_plan.FORWARD, direct_plan.BACKWARD_DATA, direct_plan.BACKWARD_WEIGHTS])
 @pytest.mark.parametrize(("channels", "side"), [(64, 112), (48, 151), (256, 28), (128, 28)])
 def test_one_large_image_gives_dozens_of_items(channels, side, kind):
     x, w = np.empty((1, channels, side, side), np.float32), np.empty((channels, channels, 3, 3), np.float32)
-    geometry = convolution.geometry_of(x, w, 1, 1, 1, 1, "direct")
+    geometry = conv.geometry_of(x, w, 1, 1, 1, 1, "direct")
     schedule = conv_passes._prepare(kind, geometry, x.dtype, x.strides, x.strides, w.strides, False).schedule
-    assert (schedule.first if kind == conv_plan.BACKWARD_WEIGHTS else schedule.second) >= 24
+    assert (schedule.first if kind == direct_plan.BACKWARD_WEIGHTS else schedule.second) >= 24
 
 
 @pytest.mark.parametrize("layer", ["omp", "tbb", "workqueue"])

@@ -15,7 +15,7 @@ from hotloop import kernels
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import execution
 from hotloop.kernels import math as m
-from hotloop.kernels.cpu import threads
+from hotloop.kernels.cpu.runtime import threads
 
 
 @kernels.cell(gates=2, states=1, params=1)

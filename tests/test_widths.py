@@ -6,7 +6,7 @@ import re
 import pytest
 from support import ROOT, run_python
 
-from hotloop.kernels.cpu import target
+from hotloop.kernels.cpu.jit import target
 
 pytestmark = pytest.mark.skipif(not target.IS_X86, reason="names x86 CPUs")
 CPUS = {128: "x86-64", 256: "x86-64-v3", 512: "x86-64-v4"}
@@ -20,7 +20,7 @@ def kernel_tests_at(bits, left_out):
     chosen = ["-k", f"not {left_out}"] if left_out else []
     code = f"""
         import pytest
-        from hotloop.kernels.cpu import target
+        from hotloop.kernels.cpu.jit import target
         assert target.VECTOR_BITS == {bits}
         raise SystemExit(pytest.main(["-q", "-x", "--tb=short", "-p", "no:cacheprovider", "tests/kernels", *{chosen}]))
     """
@@ -40,7 +40,7 @@ def test_kernel_tests_pass_at_the_other_widths(request):
 def test_the_hot_loop_keeps_its_tile_in_registers(bits, register, sums, dtype):
     code = f"""
         import numpy as np
-        from hotloop.kernels.cpu.compiler import ROUTINES
+        from hotloop.kernels.cpu.jit.compiler import ROUTINES
         print(ROUTINES["tile_product"].assembly(np.dtype("{dtype}")))
     """
     blocks = re.split(r"^\.LBB\w+:", run_python(code, env=by_name(bits)).stdout, flags=re.MULTILINE)
@@ -50,6 +50,6 @@ def test_the_hot_loop_keeps_its_tile_in_registers(bits, register, sums, dtype):
 
 
 def test_numba_cpu_features_select_the_width():
-    code = "from hotloop.kernels.cpu import target; print(target.VECTOR_BITS)"
+    code = "from hotloop.kernels.cpu.jit import target; print(target.VECTOR_BITS)"
     for features, bits in ("+avx", 128), ("+avx2,+fma", 256), ("+avx512f", 512):
         assert int(run_python(code, env={**by_name(128), "NUMBA_CPU_FEATURES": features}).stdout) == bits

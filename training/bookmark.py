@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import checks
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array
 
 from .hooks import Callback, overrides
 from .monitoring import Monitoring

@@ -5,8 +5,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from hotloop.kernels import devices
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import devices
+from hotloop.kernels.core.checks import Array
 from hotloop.layers import screening
 from hotloop.layers.arrays import as_array, is_pandas
 from hotloop.layers.screening import Excerpt

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import checks, devices
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array
 from hotloop.layers import screening
 from hotloop.layers.batches import Batch, Columns, Given, by_name
 from hotloop.layers.frames import KnownColumns

@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 from hotloop.layers.batches import Given
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer

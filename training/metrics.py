@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, devices
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array
 from hotloop.layers import BaseOutputLayer, context
 from hotloop.layers.formats import Formats
 from hotloop.layers.network import Network

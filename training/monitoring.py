@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 from hotloop.optim.options import Check
 
 from .hooks import Callback, Logs

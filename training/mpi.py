@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import sums
-from hotloop.kernels.checks import Array
-from hotloop.kernels.cpu import threads
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.cpu.runtime import threads
+from hotloop.kernels.ops import sums
 from hotloop.layers import context
 from hotloop.layers.embedding import Embedding
 from hotloop.layers.network import Network

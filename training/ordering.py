@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 
 from .columns import Rows
 

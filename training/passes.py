@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import devices
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import devices
+from hotloop.kernels.core.checks import Array
 from hotloop.layers.batches import Batch, one_or_all
 from hotloop.layers.network import Network
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 from hotloop.layers.batches import Given
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer

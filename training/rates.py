@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 from hotloop.optim.options import Check, non_negative
 from hotloop.optim.schedules import Schedule
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from hotloop._version import __version__
-from hotloop.kernels import checks, devices
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.checks import Array
 from hotloop.layers import config, frames
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer, Parameter, files, storage

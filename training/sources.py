@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.checks import MOST_ELEMENTS
+from hotloop.kernels.core.checks import MOST_ELEMENTS
 from hotloop.layers import screening
 from hotloop.layers.batches import Batch, Columns, Given
 

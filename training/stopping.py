@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from hotloop.kernels import checks, devices
+from hotloop.kernels.core import checks, devices
 from hotloop.optim import files
 from hotloop.optim.options import Check
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import devices
+from hotloop.kernels.core import devices
 from hotloop.layers.batches import Batch, Columns, Given
 
 from . import columns

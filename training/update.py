@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, devices, layout, mapping, sums
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, sign, where
-from hotloop.kernels.tracing import Real
+from hotloop.kernels.ops import mapping, sums
 from hotloop.layers import Trainable
 from hotloop.layers.settings import Clock, coefficient
 from hotloop.layers.trainable import Slot

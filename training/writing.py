@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 from hotloop.optim import files
 from hotloop.optim.options import Check, checked_path
 from hotloop.optim.replacing import replacing

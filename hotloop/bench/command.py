@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from hotloop import _info
-from hotloop.kernels.checks import REAL_NAMES, Shape
-from hotloop.kernels.cpu import target, threads
+from hotloop.kernels.core.checks import REAL_NAMES, Shape
+from hotloop.kernels.cpu.jit import target
+from hotloop.kernels.cpu.runtime import threads
 
 from . import catalogue, limits, reports, timing
 from .races import is_installed

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, reference
-from hotloop.kernels.checks import Array, Shape
-from hotloop.kernels.cpu import threads
+from hotloop.kernels import reference
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.cpu.runtime import threads
 
 from .races import Cases, F, Race, autograd, in_both_formats, normal, onnx, onnxruntime, torch
 from .timing import Contender

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from hotloop import interop
-from hotloop.kernels import checks
-from hotloop.kernels.checks import Shape
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Shape
 
 from . import sequences
 from .networks import torch_step

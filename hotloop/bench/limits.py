@@ -5,13 +5,13 @@ import timeit
 
 import numpy as np
 
-from hotloop.kernels import checks, layout
-from hotloop.kernels.cpu import threads
-from hotloop.kernels.cpu.formulas import for_each, splat_each
-from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
-from hotloop.kernels.cpu.memory import Ptr
-from hotloop.kernels.cpu.target import VECTOR_BYTES
-from hotloop.kernels.cpu.vector import fma, store
+from hotloop.kernels.core import checks, layout
+from hotloop.kernels.cpu.jit.memory import Ptr
+from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
+from hotloop.kernels.cpu.runtime import threads
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
+from hotloop.kernels.cpu.simd.formulas import for_each, splat_each
+from hotloop.kernels.cpu.simd.vector import fma, store
 
 CHAINS, ROUNDS, ITEMS = 12, 100_000, 128  # twelve independent sums hide the latency of two FMA units
 _advance = for_each(lambda total, factor: fma(factor, factor, total))

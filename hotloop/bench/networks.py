@@ -10,7 +10,7 @@ import numpy as np
 
 from hotloop import _demo, optim, training
 from hotloop import layers as L
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core.checks import Array, Shape
 
 from .races import Cases, F, Race, nn, normal, torch
 from .timing import Contender

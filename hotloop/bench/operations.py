@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels, optim
-from hotloop.kernels import checks, reference
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels import reference
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array, Shape
 
 from .races import Cases, F, Peers, Race, autograd, jax, jnp, normal, tensorflow, torch, with_gradients
 from .timing import Contender

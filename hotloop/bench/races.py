@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 
 from .timing import Contender, compare
 

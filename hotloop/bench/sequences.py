@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels import checks, reference
-from hotloop.kernels.checks import Array
+from hotloop.kernels import reference
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array
 
 from .races import Cases, Race, jax, jitted, jnp, nn, torch
 from .timing import Contender

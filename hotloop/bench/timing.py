@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 
 from . import limits
 

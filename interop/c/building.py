@@ -12,12 +12,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from hotloop.kernels import checks
-from hotloop.kernels.cpu import cache, threads
+from hotloop.kernels.core import checks, disk_cache
+from hotloop.kernels.cpu.runtime import threads
 
 LIBRARY, HEADER = "libhotloop.so", "hotloop.h"
 _MOST_PROCESSES = 8
-_PROBE = "from hotloop.kernels.cpu import target; target.machine()"
+_PROBE = "from hotloop.kernels.cpu.jit import target; target.machine()"
 
 
 class ExportError(RuntimeError):
@@ -34,7 +34,7 @@ def _run(command: Sequence[str], folder: str, env: dict[str, str] | None = None)
 def _environment(cpu: str | None, folder: str) -> dict[str, str]:
     """Of the processes that compile."""
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)  # "" is the current folder
-    env = {**os.environ, "PYTHONPATH": paths, "HOTLOOP_CACHE_DIR": str(cache.get_cache_dir().absolute())}
+    env = {**os.environ, "PYTHONPATH": paths, "HOTLOOP_CACHE_DIR": str(disk_cache.get_cache_dir().absolute())}
     if cpu is not None:
         env |= {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": "", "HOTLOOP_VECTOR_BITS": ""}
         probe = subprocess.run(

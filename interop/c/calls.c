@@ -62,7 +62,7 @@ static void parallel_for(Code worker, void *arrays, void *sizes, void *steps, in
   context->parallel(context->pool, work, turn, count);
 }
 
-void launch_words(Call *call, Code kernel, const launcher_Schedule *schedule, const int64_t *words, int count) {
+void launch_words(Call *call, Code kernel, const runtime_launcher_Schedule *schedule, const int64_t *words, int count) {
   int64_t threads = clip(schedule->work / THREAD_WORK, 1, call->threads);
   size_t shared = round_up(schedule->shared_bytes, LINE_BYTES) + LINE_BYTES;
   size_t own = round_up(LINE_BYTES + schedule->scratch_bytes, PAGE_BYTES);

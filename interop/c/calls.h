@@ -39,7 +39,7 @@ int64_t bits_of(double value);
 /* Memory that lasts until the function returns. The first time, it is a pointer that must not be followed. */
 void *temporary(Call *call, size_t bytes);
 
-void launch_words(Call *call, Code kernel, const launcher_Schedule *schedule, const int64_t *words, int count);
+void launch_words(Call *call, Code kernel, const runtime_launcher_Schedule *schedule, const int64_t *words, int count);
 #define LAUNCH(call, kernel, schedule, ...) \
   launch_words(call, kernel, schedule, (const int64_t[]){__VA_ARGS__}, COUNT((const int64_t[]){__VA_ARGS__}))
 

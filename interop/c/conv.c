@@ -37,7 +37,7 @@ static window_Strides dense(const hotloop_conv *c, int64_t channels, int64_t d, 
 }
 
 /* Fills in the transforms of each axis. The library has those of 3 taps and of 1, at a stride of 1. */
-static int has_transforms(const Routines *r, const winograd_plan_Plan *p, Code transforms[3][3]) {
+static int has_transforms(const Routines *r, const conv_winograd_plan_Plan *p, Code transforms[3][3]) {
   const window_Axis axes[] = {p->direct.window.d, p->direct.window.h, p->direct.window.w};
   const int64_t tiles[] = {p->d.m, p->h.m, p->w.m};
   for (int i = 0; i < 3; i++) {
@@ -53,15 +53,15 @@ static hotloop_status pass(Call *call, const hotloop_conv *c, window_Window v, i
   const Routines *r = routines_of(c->dtype);
   window_Strides x = dense(c, c->channels, v.d.size, v.h.size, v.w.size), y = dense(c, c->filters, v.d.out, v.h.out, v.w.out);
   window_Strides w = dense(c, c->channels / c->groups, v.d.taps, v.h.taps, v.w.taps);
-  conv_plan_Plan plan = {kind, c->dtype, v, c->filters, c->groups, x, y, w, c->filters / c->groups * w.n};
+  conv_direct_plan_Plan plan = {kind, c->dtype, v, c->filters, c->groups, x, y, w, c->filters / c->groups * w.n};
   if (kind == BACKWARD_DATA) plan.source = y, plan.dest = x, plan.weights.n = w.c, plan.weights.c = w.n;
   if (PLAN_CONV(&plan)) return HOTLOOP_TOO_LARGE;
 
   int for_weights = kind == BACKWARD_WEIGHTS;
   int64_t a = WORD(source), b = WORD(for_weights ? dest : weights), third = WORD(for_weights ? weights : bias);
   int64_t last = WORD(for_weights ? bias : dest), product = WORD(r->tile_product);
-  lanewise_plan_Plan lanewise = {plan};
-  winograd_plan_Plan winograd = {plan};
+  conv_depthwise_plan_Plan lanewise = {plan};
+  conv_winograd_plan_Plan winograd = {plan};
   Code transforms[3][3] = {0};
   /* The kernels of the data take two more arguments: no activation, and no packed weights. */
   if (c->groups > 1 && PLAN_LANEWISE(&lanewise)) {

@@ -3,50 +3,52 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotloop.kernels import losses, sparse, time_loop, update_rules, winograd
-from hotloop.kernels.checks import DType
-from hotloop.kernels.cpu import (
-    builtin,
-    conv_data,
-    conv_plan,
-    conv_weights,
-    element_loss,
-    lanewise_data,
-    lanewise_plan,
-    lanewise_weights,
-    launcher,
-    product,
-    recurrent_backward,
-    recurrent_forward,
-    recurrent_parts,
-    recurrent_plan,
-    scatter,
-    target,
-    thin_product,
-    threads,
-    tuning,
-    update,
-    winograd_data,
-    winograd_plan,
-    winograd_screening,
-    winograd_weights,
-)
-from hotloop.kernels.cpu.compiler import Routine
-from hotloop.kernels.cpu.memory import Struct
+from hotloop.kernels.core.checks import DType
+from hotloop.kernels.cpu import sparse as cpu_sparse
+from hotloop.kernels.cpu import tuning, update
+from hotloop.kernels.cpu.conv.depthwise import data as depthwise_data
+from hotloop.kernels.cpu.conv.depthwise import plan as depthwise_plan
+from hotloop.kernels.cpu.conv.depthwise import weights as depthwise_weights
+from hotloop.kernels.cpu.conv.direct import data as direct_data
+from hotloop.kernels.cpu.conv.direct import plan as direct_plan
+from hotloop.kernels.cpu.conv.direct import weights as direct_weights
+from hotloop.kernels.cpu.conv.winograd import data as winograd_data
+from hotloop.kernels.cpu.conv.winograd import matrices, screening
+from hotloop.kernels.cpu.conv.winograd import plan as winograd_plan
+from hotloop.kernels.cpu.conv.winograd import weights as winograd_weights
+from hotloop.kernels.cpu.gemm import microkernel, thin
+from hotloop.kernels.cpu.jit import target
+from hotloop.kernels.cpu.jit.compiler import Routine, c_name
+from hotloop.kernels.cpu.jit.memory import Struct
+from hotloop.kernels.cpu.loss import elements
+from hotloop.kernels.cpu.recurrent import backward as recurrent_backward
+from hotloop.kernels.cpu.recurrent import forward as recurrent_forward
+from hotloop.kernels.cpu.recurrent import parts as recurrent_parts
+from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
+from hotloop.kernels.cpu.recurrent import plan as recurrent_plan
+from hotloop.kernels.cpu.runtime import builtin, launcher, threads
+from hotloop.kernels.formulas import updates
+from hotloop.kernels.ops import loss, sparse
 
 from .. import recurrence
 
 _CELLS = "lstm", "gru"
 _WIDEST_TILE = 6
-_STRUCTS = lanewise_plan.Plan, winograd_plan.Plan, recurrent_plan.Forward, recurrent_plan.Backward, recurrent_parts.Code
+_STRUCTS = (
+    depthwise_plan.Plan,
+    winograd_plan.Plan,
+    recurrent_plan.Forward,
+    recurrent_plan.Backward,
+    recurrent_parts.Code,
+)
 _CONSTANTS = {
     **{name: getattr(tuning, name) for name in ("ITEMS", "ITEM_WORK", "LINE_BYTES", "STREAM_BYTES", "THREAD_WORK")},
-    **{name: getattr(conv_plan, name) for name in ("FORWARD", "BACKWARD_DATA", "BACKWARD_WEIGHTS", "LARGEST_SIZE")},
+    **{name: getattr(direct_plan, name) for name in ("FORWARD", "BACKWARD_DATA", "BACKWARD_WEIGHTS", "LARGEST_SIZE")},
     "CHOSEN": winograd_plan.CHOSEN,
     "CPU_NAME": f'"{target.NAME}"',
     "FACTOR_WORDS": update.FACTOR_WORDS,
     "JOB_HEAD": len(launcher.HEAD),
-    "LOSS_SCRATCH_BYTES": element_loss.SCRATCH_BYTES,
+    "LOSS_SCRATCH_BYTES": elements.SCRATCH_BYTES,
     "MISS_WORK": sparse.MISS_WORK,
     "MOST_ARGUMENTS": builtin.MOST_ARGUMENTS,
     "MOST_ARRAYS": update.MOST_ARRAYS,
@@ -56,37 +58,39 @@ _CONSTANTS = {
 }
 _CALLED = {  # from C, and for any dtype
     "PLAN_BACKWARD": recurrent_plan.plan_backward,
-    "PLAN_CONV": conv_plan.plan,
+    "PLAN_CONV": direct_plan.plan,
     "PLAN_FORWARD": recurrent_plan.plan_forward,
-    "PLAN_LANEWISE": lanewise_plan.plan,
+    "PLAN_LANEWISE": depthwise_plan.plan,
     "PLAN_WINOGRAD": winograd_plan.plan,
     "RUN_JOB": launcher.RUN,
-    "SCATTER_BYTES": Routine(scatter.shared_bytes),
+    "SCATTER_BYTES": Routine(cpu_sparse.shared_bytes),
     "WORKER": launcher.POOL_WORKER,
 }
 
 
 def _table() -> dict[str, Any]:
     """The fields of the struct `Routines`: routines, and lists of them."""
-    huber: Any = losses.choose("huber", {}).kind
+    huber: Any = loss.choose("huber", {}).kind
     tiles = range(1, _WIDEST_TILE + 1)
     return {
-        "direct": [conv_data.convolve, conv_weights.weight_gradient],
-        "lanewise": [lanewise_data.convolve, lanewise_weights.weight_gradient],
+        "direct": [direct_data.convolve, direct_weights.weight_gradient],
+        "lanewise": [depthwise_data.convolve, depthwise_weights.weight_gradient],
         "winograd": [winograd_data.convolve, winograd_weights.weight_gradient],
-        "screening": winograd_screening.screen,
-        "transforms": [[winograd.pass_routines(kind, m, 3 if m > 1 else 1, 1, 0) for m in tiles] for kind in range(3)],
-        "tile_product": product.tile_product,
-        "row_product": product.row_product,
-        "thin_product": thin_product.thin_product,
+        "screening": screening.screen,
+        "transforms": [[matrices.pass_routines(kind, m, 3 if m > 1 else 1, 1, 0) for m in tiles] for kind in range(3)],
+        "tile_product": microkernel.tile_product,
+        "row_product": microkernel.row_product,
+        "thin_product": thin.thin_product,
         "time_loop": [recurrent_forward.forward, recurrent_backward.backward],
-        "cells": [[time_loop.stage_routines(recurrence.program(c), back)[0] for back in (False, True)] for c in _CELLS],
-        "sweep": element_loss.sweep,
+        "cells": [
+            [recurrent_passes.stage_routines(recurrence.program(c), back)[0] for back in (False, True)] for c in _CELLS
+        ],
+        "sweep": elements.sweep,
         "huber": [huber.values, huber.gradients],
         "update": update.update,
-        "scatter": scatter.scatter,
-        "adam": update_rules.adam.dense,
-        "proximal": [update_rules.proximal.dense, update_rules.proximal.sparse],
+        "scatter": cpu_sparse.scatter,
+        "adam": updates.adam.dense,
+        "proximal": [updates.proximal.dense, updates.proximal.sparse],
     }
 
 
@@ -96,14 +100,14 @@ def _c_type(kind: Any, defined: dict[str, str]) -> str:
         return "int64_t"
     if not (isinstance(kind, type) and issubclass(kind, Struct)):
         return "void *"
-    name = f"{kind.__module__.rpartition('.')[2]}_{kind.__name__}"
+    name = c_name(kind)
     fields = " ".join(f"{_c_type(own, defined)} {field};" for field, own in kind.__annotations__.items())
     defined.setdefault(name, f"typedef struct {{ {fields} }} {name};")
     return name
 
 
 def _cell(name: str) -> str:
-    problem = time_loop.cell_problem(recurrence.program(name))
+    problem = recurrent_passes.cell_problem(recurrence.program(name))
     fields = (field for field, kind in type(problem).__annotations__.items() if kind is int)
     return "{" + ", ".join(f".{field} = {getattr(problem, field)}" for field in fields) + "}"
 
@@ -128,7 +132,7 @@ def header(dtypes: Sequence[DType]) -> tuple[str, list[tuple[Routine, DType]]]:
         _c_type(kind, structs)
     lines += structs.values()
     for name in "adam", "proximal":
-        lines.append(f"typedef struct {{ double {', '.join(getattr(update_rules, name).names)}; }} {name}_Factors;")
+        lines.append(f"typedef struct {{ double {', '.join(getattr(updates, name).names)}; }} {name}_Factors;")
     table = _table()
     values = [", ".join(value(entry, dtype) for entry in table.values()) for dtype in dtypes]
     lines += [f"void {routine.symbol(dtype)}(void);" for routine, dtype in used]

@@ -20,7 +20,7 @@ static hotloop_status body(Call *call, const void *arguments) {
   double scale = h->reduction == HOTLOOP_MEAN && h->count ? 1.0 / h->count : 1;
   if (call->context && a->backward && reduced && a->loss)
     scale *= h->dtype == HOTLOOP_FLOAT32 ? *(const float *)a->loss : *(const double *)a->loss;
-  launcher_Schedule schedule = {items, summed, .scratch_bytes = LOSS_SCRATCH_BYTES, 8 * items, bytes / VECTOR_BYTES * 4};
+  runtime_launcher_Schedule schedule = {items, summed, .scratch_bytes = LOSS_SCRATCH_BYTES, 8 * items, bytes / VECTOR_BYTES * 4};
   const void *each = reduced ? NULL : a->loss;
   if (!a->backward || a->da || a->dy)
     LAUNCH(call, r->sweep, &schedule, WORD(r->huber[a->backward]), h->count, WORD(a->weights), 0, WORD(a->backward ? each : NULL),

@@ -14,7 +14,7 @@ static void dense(Call *call, const Routines *r, Code rule, int64_t count, const
   int64_t row[3 + 2 * MOST_ARRAYS + FACTOR_WORDS] = {WORD(a->grad), count, WORD(rule)}, size = count * r->itemsize;
   for (size_t i = 0; i < COUNT(a->arrays); i++) row[3 + 2 * i] = WORD(a->arrays[i]), row[4 + 2 * i] = 1;
   memcpy(row + 3 + 2 * MOST_ARRAYS, factors, bytes);
-  launcher_Schedule schedule = {1, ceil_div(size, STREAM_BYTES), .shared_bytes = 16, size / VECTOR_BYTES * 24};
+  runtime_launcher_Schedule schedule = {1, ceil_div(size, STREAM_BYTES), .shared_bytes = 16, size / VECTOR_BYTES * 24};
   LAUNCH(call, r->update, &schedule, WORD(row), 1);
 }
 
@@ -61,7 +61,7 @@ static hotloop_status sparse(Call *call, const Routines *r, const Arguments *a, 
   int64_t work = o->count * (MISS_WORK + ceil_div(row, VECTOR_BYTES) * 8);
   int64_t buckets = clip(work / ITEM_WORK, 1, call->threads > 1 ? 2 * call->threads : 1);
   int64_t chunks = clip(o->count / 2048, 1, clip(buckets, 1, ITEMS));
-  launcher_Schedule schedule = {chunks, buckets, .shared_bytes = SCATTER_BYTES(o->count, chunks, buckets, merge * row), work};
+  runtime_launcher_Schedule schedule = {chunks, buckets, .shared_bytes = SCATTER_BYTES(o->count, chunks, buckets, merge * row), work};
   LAUNCH(call, r->scatter, &schedule, WORD(r->proximal[1]), o->count, o->width, chunks, buckets, merge, WORD(table),
          WORD(factors), WORD(a->indices), WORD(a->grad), o->width);
   return HOTLOOP_OK;

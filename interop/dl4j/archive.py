@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 from hotloop.optim import files
 
 from .arrays import Stream

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 from hotloop.layers.config import MOST_AXES
 from hotloop.optim import files
 

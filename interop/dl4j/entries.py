@@ -6,8 +6,8 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from hotloop.kernels import checks
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import Array
 from hotloop.layers.config import check_axes
 
 from .arrays import strided

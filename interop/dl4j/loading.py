@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hotloop import layers as L
-from hotloop.kernels import checks
+from hotloop.kernels.core import checks
 from hotloop.layers.formats import Formats
 from hotloop.layers.network import Network
 from hotloop.layers.shapes import Dims, feature_axis

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 from hotloop.layers.preprocessors import Rescale
 
 from .archive import Archive

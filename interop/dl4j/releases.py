@@ -15,7 +15,7 @@ import dataclasses
 
 import numpy as np
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 
 from .arrays import MODES_OF_32_BITS
 from .entries import Entry

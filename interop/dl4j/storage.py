@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hotloop import layers as L
-from hotloop.kernels.checks import Array, Shape
+from hotloop.kernels.core.checks import Array, Shape
 from hotloop.layers.convolution import Sliding
 from hotloop.layers.embedding import Embedding
 from hotloop.layers.formats import Formats

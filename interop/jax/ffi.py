@@ -20,7 +20,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from hotloop.kernels.checks import Array
+from hotloop.kernels.core.checks import Array
 
 from ..needs import spread
 

@@ -10,9 +10,11 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from hotloop import kernels
-from hotloop.kernels import checks, convolution, geometry, losses
-from hotloop.kernels.checks import Shape
-from hotloop.kernels.geometry import Padding, PerAxis
+from hotloop.kernels.core import checks, geometry
+from hotloop.kernels.core.checks import Shape
+from hotloop.kernels.core.geometry import Padding, PerAxis
+from hotloop.kernels.ops import conv as ops_conv
+from hotloop.kernels.ops import loss
 
 from .. import recurrence
 from ..needs import wanted
@@ -100,7 +102,7 @@ def conv(
     x, w, bias = _reals(x=x, w=w, bias=bias)
     last = checks.flag("channels_last", channels_last) and min(x.ndim, w.ndim) > 2
     image, weights = _logical(last, [_outline(x)], [_outline(w)])
-    g = convolution.geometry_of(geometry.images(image), weights, stride, padding, dilation, groups, "auto")
+    g = ops_conv.geometry_of(geometry.images(image), weights, stride, padding, dilation, groups, "auto")
     checks.vector("bias", _outline(bias), image, g.filters)
     _, _, strides, dilations, before, after, sizes = zip(*g.axes, strict=True)
     options = {
@@ -132,10 +134,10 @@ def huber_loss(
         weights = jnp.asarray(weights, jnp.result_type(predictions))
     arrays, choice = (
         _reals(predictions=predictions, labels=labels, weights=weights),
-        losses.choose("huber", {"delta": delta}),
+        loss.choose("huber", {"delta": delta}),
     )
     a, y, w = map(_outline, arrays)
-    losses.checked_operands(choice, a, y, w, reduction)
+    loss.checked_operands(choice, a, y, w, reduction)
     options, shape = {"delta": choice.option, "reduction": reduction}, a.shape if reduction == "none" else ()
     return _apply(_Kernel(lambda _: [shape], _huber, _huber_backward, (options,)), *arrays)[0]
 

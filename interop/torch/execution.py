@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.kernels import checks, conv_passes, devices, scripts
-from hotloop.kernels.bounded import BoundedCache
-from hotloop.kernels.cpu import threads
-from hotloop.kernels.scripts import Script
+from hotloop.kernels.core import checks, devices, scripts
+from hotloop.kernels.core.bounded import BoundedCache
+from hotloop.kernels.core.scripts import Script
+from hotloop.kernels.cpu.conv import passes as conv_passes
+from hotloop.kernels.cpu.runtime import threads
 
 _RECORDED = 3  # which call of a kind is recorded
 _memory_at = ctypes.c_char.from_address

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotloop.kernels import ACTIVATIONS, checks, geometry
-from hotloop.kernels.cells import Cell
-from hotloop.kernels.geometry import Padding, PerAxis
+from hotloop.kernels import ACTIVATIONS
+from hotloop.kernels.core import checks, geometry
+from hotloop.kernels.core.geometry import Padding, PerAxis
+from hotloop.kernels.formulas.cells import Cell
 
 from .. import recurrence
 from . import operators

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from hotloop.kernels import checks
-from hotloop.kernels.cells import Cell
+from hotloop.kernels.core import checks
+from hotloop.kernels.formulas.cells import Cell
 
 from . import stacks
 from .functions import described

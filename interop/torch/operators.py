@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from hotloop import kernels
-from hotloop.kernels import layout
+from hotloop.kernels.core import layout
 
 from .. import recurrence
 from ..needs import wanted

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hotloop import optim
-from hotloop.kernels import RowSparse, devices
-from hotloop.kernels.cpu import threads
+from hotloop.kernels import RowSparse
+from hotloop.kernels.core import devices
+from hotloop.kernels.cpu.runtime import threads
 
 from .execution import array
 from .registration import REALS

@@ -8,13 +8,14 @@ import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 
-from ..activation_formulas import Definition, defined
-from .compiler import Routine, inline
-from .copying import stream_span
-from .formulas import NAMES, compiled, specialised
-from .launcher import Item, Kernel
-from .memory import Ptr, call
-from .vector import Vec, lanes, load, load_first, store, store_first
+from hotloop.kernels.formulas.activations import Definition, defined
+
+from .copy import stream_span
+from .jit.compiler import Routine, inline
+from .jit.memory import Ptr, call
+from .runtime.launcher import Item, Kernel
+from .simd.formulas import NAMES, compiled, specialised
+from .simd.vector import Vec, lanes, load, load_first, store, store_first
 
 
 class Activation:

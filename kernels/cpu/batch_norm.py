@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compiler import inline
-from .copying import fill
-from .integers import ceil_div, clip, round_up
-from .launcher import Item, Kernel, Schedule
-from .memory import Ptr, Struct, address_of, call, null, struct
-from .target import VECTOR_BYTES
+from .copy import fill
+from .jit.compiler import inline
+from .jit.integers import ceil_div, clip, round_up
+from .jit.memory import Ptr, Struct, address_of, call, null, struct
+from .jit.target import VECTOR_BYTES
+from .runtime.launcher import Item, Kernel, Schedule
+from .simd.vector import fma, lanes, load, load_first, scalar_sqrt, store_first
 from .tuning import ITEMS, STREAM_BYTES, STRIP_BYTES
-from .vector import fma, lanes, load, load_first, scalar_sqrt, store_first
 
 _LONGEST_SUM = 512  # terms added one after the other in the arrays' own precision
 _CHANNEL_BLOCK = 64  # channels in an item of phase 1

@@ -8,14 +8,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .compiler import inline
-from .copying import fill
-from .integers import ceil_div, even_size
-from .launcher import Item, Kernel, Schedule
-from .memory import Ints, Ptr, Struct, as_ints, struct
-from .target import VECTOR_BYTES
+from .copy import fill
+from .jit.compiler import inline
+from .jit.integers import ceil_div, even_size
+from .jit.memory import Ints, Ptr, Struct, as_ints, struct
+from .jit.target import VECTOR_BYTES
+from .runtime.launcher import Item, Kernel, Schedule
+from .simd.vector import Vec, at_least, lanes, load_first, splat, store_first, where
 from .tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, STREAM_BYTES
-from .vector import Vec, at_least, lanes, load_first, splat, store_first, where
 from .window import Axis, Box, Grid, Span, Window, box_at, box_count, box_pixels, inside, set_grid, shrink_box
 
 MAX, AVERAGE, AVERAGE_WITH_PADDING, SUM = range(4)

@@ -4,12 +4,12 @@ The terms of the windows' sums are written to scratch for the whole block, with 
 then a few shifted loads, long after the stores that they overlap.
 """
 
-from .compiler import inline
-from .copying import fill
-from .launcher import Item, Kernel
-from .memory import Ptr, Struct, struct
-from .vector import Vec, fma, keep_first, lanes, load, load_first, sqrt, store, store_first
-from .vmath import exp, log
+from .copy import fill
+from .jit.compiler import inline
+from .jit.memory import Ptr, Struct, struct
+from .runtime.launcher import Item, Kernel
+from .simd.vector import Vec, fma, keep_first, lanes, load, load_first, sqrt, store, store_first
+from .simd.vmath import exp, log
 
 
 @struct

@@ -5,14 +5,14 @@ import math
 
 import numpy as np
 
-from .compiler import inline
-from .integers import ceil_div, clip
-from .launcher import Item, Kernel, Schedule
-from .memory import Ints, Ptr, Struct, address_of, struct
-from .target import VECTOR_BYTES
+from .jit.compiler import inline
+from .jit.integers import ceil_div, clip
+from .jit.memory import Ints, Ptr, Struct, address_of, struct
+from .jit.target import VECTOR_BYTES
+from .runtime.launcher import Item, Kernel, Schedule
+from .simd.vector import at_least, fma, keep_first, lane_max, lane_sum, lanes, load_first, splat, store_first, weighted
+from .simd.vmath import exp, log
 from .tuning import STREAM_BYTES, SUM_TERMS
-from .vector import at_least, fma, keep_first, lane_max, lane_sum, lanes, load_first, splat, store_first, weighted
-from .vmath import exp, log
 
 
 @struct

@@ -5,7 +5,7 @@ Sizes depend on the compile target alone, never on a timing or the thread count,
 
 from typing import NamedTuple
 
-from . import target
+from .jit import target
 
 
 class _Row(NamedTuple):

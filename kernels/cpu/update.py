@@ -5,14 +5,14 @@ A routine finds the parameter and its states through `arrays`, which holds each 
 
 from collections.abc import Callable
 
-from .compiler import Routine, inline
-from .copying import stream_span
-from .formulas import Ptrs, Vecs, compiled, for_each, rows_at, specialised, splat_each
-from .integers import ceil_div, clip
-from .launcher import Item, Kernel
-from .memory import Doubles, Ints, Ptr, as_doubles, as_ints, call, itemsize, pointer_at, prefetch
+from .copy import stream_span
+from .jit.compiler import Routine, inline
+from .jit.integers import ceil_div, clip
+from .jit.memory import Doubles, Ints, Ptr, as_doubles, as_ints, call, itemsize, pointer_at, prefetch
+from .runtime.launcher import Item, Kernel
+from .simd.formulas import Ptrs, Vecs, compiled, for_each, rows_at, specialised, splat_each
+from .simd.vector import Vec, first_lane, lanes, load_first, splat, store_first
 from .tuning import LINE_BYTES, SCATTERED_LINES
-from .vector import Vec, first_lane, lanes, load_first, splat, store_first
 
 # A tensor's row in the table: its gradient's address, its size, its routine, its `arrays` and its factors.
 MOST_ARRAYS, FACTOR_WORDS = 4, 12

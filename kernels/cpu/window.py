@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from .compiler import inline
-from .integers import ceil_div
-from .memory import Struct, struct
+from .jit.compiler import inline
+from .jit.integers import ceil_div
+from .jit.memory import Struct, struct
 
 
 @struct

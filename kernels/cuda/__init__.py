@@ -8,19 +8,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import (
-        convolution,
-        copying,
-        losses,
-        mapping,
-        matmul,
-        normalization,
-        recurrent,
-        scatter,
-        summing,
-        update,
-        windows,
-    )
+    from . import conv, copy, elementwise, loss, matmul, norm, sparse, sums, update, windows
+    from .recurrent import passes as recurrent_passes
 
 __all__ = [
     "convolution", "copying", "losses", "mapping", "matmul", "normalization", "recurrent", "scatter", "summing",

@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import devices, layout, precision
-from ..checks import Array, DType, Shape
-from ..cpu.activation import Activation
-from ..cpu.integers import ceil_div, clip, round_up
-from . import indexing, mapping, product, summing
-from .indexing import BLOCKS
-from .launcher import Launch
-from .product import Operand, Plan, Side, Tile
+from hotloop.kernels.core import devices, layout, settings
+from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.cpu.activation import Activation
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
+
+from . import elementwise, sums
+from .gemm import microkernel
+from .gemm.microkernel import Operand, Plan, Side, Tile
+from .jit import indexing
+from .jit.indexing import BLOCKS
+from .runtime.launcher import Launch
 
 LARGEST = 2**31 - 1024  # of m, n and k, and of a coordinate, which the kernel keeps in 32 bits
 _SPANS = 256, 16384  # the terms in a slice of the sum: at least, and if memory allows at most
@@ -43,7 +46,7 @@ class Problem(NamedTuple):
 
 def _tile(size: int, m: int, n: int, batch: int, k: int) -> Tile:
     """The widest that wastes little and gives enough blocks."""
-    for tile in product.TILES[size]:
+    for tile in microkernel.TILES[size]:
         blocks = batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
         fits = 4 * n >= 3 * round_up(n, tile.columns) and 2 * m > round_up(m, tile.rows)
         if fits and blocks * max(k // _SPANS[0], 1) >= BLOCKS // 4:
@@ -72,7 +75,7 @@ def _launch(
     divisors = tuple(map(indexing.divisor, (*grid, slices, shape[1])))
     plan = Plan(m, n, k, divisors, span, math.prod(shape), image or (0, 0, 0), a, b, c, bias_step, int(add))
     b_along_k = b.inner.steps[0] == 1 and b.outer.steps[0] != 1 and not image
-    kernel = product.kernel(dtype, tile, a_along_k, b_along_k, bool(image), tensor_cores)
+    kernel = microkernel.kernel(dtype, tile, a_along_k, b_along_k, bool(image), tensor_cores)
     return Launch(kernel, plan, batch * math.prod(grid) * slices, tile.shared * dtype.itemsize)
 
 
@@ -85,22 +88,22 @@ def run(
     add: bool = False,
 ) -> None:  # fmt: skip
     """The contiguous bias is (columns,), or (inner batch, columns). A clamp is fused, and any other activation not."""
-    tensor_cores = c.itemsize == 4 and precision.get_allow_tf32()
+    tensor_cores = c.itemsize == 4 and settings.get_allow_tf32()
     bias_step = c.shape[-1] * (bias is not None and bias.ndim == 2)
     launch = _launch(problem, c.dtype, c.shape, c.strides, bias_step, bool(add), tensor_cores)
     if (slices := launch.plan.grid[2].value) == 1:
         bounds = activation and activation.bounds
         launch(a, b, c, bias, *bounds or _UNBOUNDED)
-        mapping.activate(None if bounds else activation, c, c)
+        elementwise.activate(None if bounds else activation, c, c)
         return
     parts = layout.empty((slices, *c.shape), c)
     _launch(problem, c.dtype, c.shape, parts.strides[1:], 0, False, tensor_cores)(a, b, parts, None, *_UNBOUNDED)
     total = layout.empty(c.shape, c) if add else c
-    summing.add([parts], [total])
+    sums.add([parts], [total])
     terms = [total, *[c] * add, *([] if bias is None else [bias.reshape(-1, *[1] * (c.ndim - 3), c.shape[-1])])]
     if len(terms) > 1:
-        mapping.apply(_sum, terms, c)
-    mapping.activate(activation, c, c)
+        elementwise.apply(_sum, terms, c)
+    elementwise.activate(activation, c, c)
 
 
 def operand(outer: int, inner: int, batch_steps: Sequence[int]) -> Operand:
@@ -109,7 +112,7 @@ def operand(outer: int, inner: int, batch_steps: Sequence[int]) -> Operand:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plain(size: int, shape: Shape, *layouts: mapping.Layout) -> tuple[Problem, Shape, Shape] | None:
+def _plain(size: int, shape: Shape, *layouts: elementwise.Layout) -> tuple[Problem, Shape, Shape] | None:
     """With C's shape and strides as `run` takes it. None if the batch needs more than two axes."""
     a, b, c = (indexing.steps_of(*own, size, len(shape)) for own in layouts)
     batch = indexing.merged([*zip(shape, a, b, c, strict=True)][-3::-1])

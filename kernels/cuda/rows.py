@@ -10,14 +10,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from .. import tracing
-from ..checks import Array, DType, Shape
-from ..cpu.integers import ceil_div, clip
-from ..tracing import Real
-from . import formulas, indexing
-from .intrinsics import Value, at_least, at_most, barrier, cast, exchanged, loop, shared, unrolled, when
-from .launcher import Ints, Kernel, Launch, Ptr, real, variants
-from .toolkit import cuda
+from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip
+from hotloop.kernels.formulas import tracing
+from hotloop.kernels.formulas.tracing import Real
+
+from .jit import formulas, indexing
+from .jit.intrinsics import Value, at_least, at_most, barrier, cast, exchanged, loop, shared, unrolled, when
+from .jit.toolkit import cuda
+from .runtime.launcher import Ints, Kernel, Launch, Ptr, real, variants
 
 _THREADS, _LONG = 256, 1024
 _COMBINE: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import devices
-from ..checks import Array, DType
-from ..cpu.integers import ceil_div
-from .intrinsics import Value, shared, unrolled
-from .launcher import Ints, Kernel, Launch, variants
-from .toolkit import cuda
+from hotloop.kernels.core import devices
+from hotloop.kernels.core.checks import Array, DType
+from hotloop.kernels.cpu.jit.integers import ceil_div
+
+from .jit.intrinsics import Value, shared, unrolled
+from .jit.toolkit import cuda
+from .runtime.launcher import Ints, Kernel, Launch, variants
 
 _RUN, _WAYS, _THREADS = 1024, 16, 256
 _BEYOND = 2**63 - 1

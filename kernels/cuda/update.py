@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import devices
-from ..checks import Array, DType
-from ..cpu.integers import ceil_div
-from ..update_rules import Rule
-from . import formulas
-from .intrinsics import Value, at_most, load_quad, loop, pointer_at, store_quad, unrolled
-from .launcher import Ints, Kernel, Launch, Ptr, real, variants
-from .toolkit import cuda
+from hotloop.kernels.core import devices
+from hotloop.kernels.core.checks import Array, DType
+from hotloop.kernels.cpu.jit.integers import ceil_div
+from hotloop.kernels.formulas.updates import Rule
+
+from .jit import formulas
+from .jit.intrinsics import Value, at_most, load_quad, loop, pointer_at, store_quad, unrolled
+from .jit.toolkit import cuda
+from .runtime.launcher import Ints, Kernel, Launch, Ptr, real, variants
 
 _THREADS, _BLOCK = 256, 4096  # a block's elements
 

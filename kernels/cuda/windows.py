@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import devices, layout
-from ..checks import Array, DType, Shape
-from ..conv_passes import Geometry
-from ..cpu.integers import ceil_div, clip
-from ..cpu.pool import AVERAGE, MAX, SUM
-from ..geometry import Slide
-from . import indexing, summing
-from .indexing import Divisor, divided, dot
-from .intrinsics import (
+from hotloop.kernels.core import devices, layout
+from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.core.geometry import Slide
+from hotloop.kernels.cpu.conv.passes import Geometry
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip
+from hotloop.kernels.cpu.pool import AVERAGE, MAX, SUM
+
+from . import sums as cuda_sums
+from .jit import indexing
+from .jit.indexing import Divisor, divided, dot
+from .jit.intrinsics import (
     Quad,
     Value,
     at_least,
@@ -35,8 +37,8 @@ from .intrinsics import (
     when,
     where,
 )
-from .launcher import Kernel, Launch, Ptr, Words, variants
-from .toolkit import cuda
+from .jit.toolkit import cuda
+from .runtime.launcher import Kernel, Launch, Ptr, Words, variants
 
 _THREADS = 128
 _STRIP = 4  # outputs of a thread, in a convolution
@@ -336,5 +338,5 @@ def depthwise_weight_gradient(g: Geometry, dy: Array, x: Array, dw: Array, add: 
         launch, pixels, runs = _weights_launch(x.dtype, g, _steps(x), _steps(upstream))
         parts, total = layout.empty((runs, *dest.shape), x), layout.empty(dest.shape, x) if add else dest
         launch(upstream, x, parts, pixels)
-        summing.add([parts], [total])
+        cuda_sums.add([parts], [total])
         layout.deliver(total, dest, add)

@@ -4,11 +4,11 @@ These are definitions and test oracles: slow, and with no checks. Options are sp
 """
 
 from .elementwise import activate, activate_backward, prelu
-from .linear import matmul, matmul_backward
-from .losses import huber_loss, huber_loss_backward, loss, softmax, softmax_backward, softmax_cross_entropy
-from .normalization import batch_norm, batch_norm_backward, layer_norm, local_response_norm
-from .sequences import gru, lstm, recurrent, rnn
-from .updates import (
+from .loss import huber_loss, huber_loss_backward, loss, softmax, softmax_backward, softmax_cross_entropy
+from .matmul import matmul, matmul_backward
+from .norm import batch_norm, batch_norm_backward, layer_norm, local_response_norm
+from .recurrent import gru, lstm, recurrent, rnn
+from .update import (
     adam_step,
     apply_proximal_gradient_descent,
     embedding,

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from hotloop import kernels, optim
-from hotloop.kernels import devices
+from hotloop.kernels.core import devices
 
 
 def foreign(array, read_only=False):

@@ -11,11 +11,13 @@ from support import assert_close, on_any_threads
 import hotloop
 from hotloop import kernels
 from hotloop.kernels import reference
-from hotloop.kernels.cuda import matmul, product, recurrent
+from hotloop.kernels.cuda import matmul
+from hotloop.kernels.cuda.gemm import microkernel
+from hotloop.kernels.cuda.recurrent import passes as recurrent_passes
 
 from . import mirror
 
-TILES = [(np.dtype(f"f{size}"), tile, False) for size, tiles in product.TILES.items() for tile in tiles]
+TILES = [(np.dtype(f"f{size}"), tile, False) for size, tiles in microkernel.TILES.items() for tile in tiles]
 TILES += [(dtype, tile, True) for dtype, tile, _ in TILES if dtype == np.float32]
 
 
@@ -23,7 +25,7 @@ TILES += [(dtype, tile, True) for dtype, tile, _ in TILES if dtype == np.float32
 def _mirrored(monkeypatch):
     mirror.install(monkeypatch)
     yield
-    matmul._launch.cache_clear(), recurrent._launch.cache_clear()
+    matmul._launch.cache_clear(), recurrent_passes._launch.cache_clear()
 
 
 @pytest.fixture(params=TILES, ids=lambda p: f"{p[0]}-{p[1].rows}x{p[1].columns}{'-tf32' * p[2]}")
@@ -63,8 +65,8 @@ def test_tf32_is_opt_in_and_rounds_to_nearest():
 @pytest.mark.parametrize("limit", ["_ONE_LAUNCH_BYTES", "_FUSED_TERMS"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_launch_for_each_step(kind, limit, monkeypatch):
-    monkeypatch.setattr(recurrent, limit, 0)
-    recurrent._launch.cache_clear()
+    monkeypatch.setattr(recurrent_passes, limit, 0)
+    recurrent_passes._launch.cache_clear()
     rng = np.random.default_rng(0)
     problem = Problem(kind, rng, np.dtype(float), 19, 4, 5, 37, mask=random_mask(rng, 19, 4), reverse="F" in limit)
     problem.check(on_any_threads(problem.run))

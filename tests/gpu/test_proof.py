@@ -9,9 +9,11 @@ from numpy.testing import assert_allclose
 
 import hotloop
 from hotloop import kernels
-from hotloop.kernels.cuda import copying, intrinsics, matmul, product, rows, summing
-from hotloop.kernels.cuda.launcher import Kernel, Launch, Ptr, variants
-from hotloop.kernels.cuda.toolkit import cuda
+from hotloop.kernels.cuda import copy, matmul, rows, sums
+from hotloop.kernels.cuda.gemm import microkernel
+from hotloop.kernels.cuda.jit import intrinsics
+from hotloop.kernels.cuda.jit.toolkit import cuda
+from hotloop.kernels.cuda.runtime.launcher import Kernel, Launch, Ptr, variants
 
 from .emulator import ORDERS, assembling
 
@@ -33,9 +35,9 @@ def without_barrier(monkeypatch):
     from .emulator import driver, translation
 
     def forget():
-        for cached in product.kernel, matmul._launch, summing._kernel, summing._launch, rows._kernel, rows._launch:
+        for cached in microkernel.kernel, matmul._launch, sums._kernel, sums._launch, rows._kernel, rows._launch:
             cached.cache_clear()
-        copying._kernel.cache_clear(), copying._launch.cache_clear()
+        copy._kernel.cache_clear(), copy._launch.cache_clear()
 
     def remove(index):
         def edited(text, name, _own=translation.compiled):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from support import guarded_bytes
 
-from hotloop.kernels import layout, shortcuts
-from hotloop.kernels.cpu import launcher, scratch, threads
+from hotloop.kernels.core import layout, shortcuts
+from hotloop.kernels.cpu.runtime import launcher, scratch, threads
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,9 @@ from recurrences import Problem
 from support import assert_close, assert_gradient, normal
 
 from hotloop import kernels
-from hotloop.kernels import cells, reference
 from hotloop.kernels import math as m
+from hotloop.kernels import reference
+from hotloop.kernels.formulas import cells
 
 
 @kernels.cell(gates=4, states=1)

@@ -7,7 +7,8 @@ from support import assert_close, assert_gradient, on_any_threads, place
 
 import hotloop
 from hotloop import kernels
-from hotloop.kernels import reference, time_loop
+from hotloop.kernels import reference
+from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
 
 
 @pytest.fixture(params=KINDS)
@@ -60,10 +61,12 @@ def test_each_split_of_the_work_gives_the_same_right_bits(kind, dtype, batch, st
 
 @pytest.mark.cpu
 def test_the_splits_above_are_reached(monkeypatch):
-    plans, complete = [], time_loop._complete
-    monkeypatch.setattr(time_loop, "_complete", lambda f, plan, task: complete(f, plan, task) or plans.append(plan))
+    plans, complete = [], recurrent_passes._complete
+    monkeypatch.setattr(
+        recurrent_passes, "_complete", lambda f, plan, task: complete(f, plan, task) or plans.append(plan)
+    )
     for planner in "_plan_forward", "_plan_backward":  # without the plans that other tests have left
-        monkeypatch.setattr(time_loop, planner, getattr(time_loop, planner).__wrapped__)
+        monkeypatch.setattr(recurrent_passes, planner, getattr(recurrent_passes, planner).__wrapped__)
     hotloop.set_num_threads(15)
     for shape in (1, 3, 9, 301), (50, 3, 5, 299), (9, 45, 40, 9), (530, 3, 40, 19), (6, 23, 1900, 95):
         Problem("gru", np.random.default_rng(0), np.float64, *shape).run()

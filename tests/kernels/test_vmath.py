@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from hotloop.kernels.cpu import vmath
-from hotloop.kernels.cpu.launcher import Item, Kernel, Schedule
-from hotloop.kernels.cpu.memory import Ptr
-from hotloop.kernels.cpu.vector import lanes, load_first, store_first
+from hotloop.kernels.cpu.jit.memory import Ptr
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
+from hotloop.kernels.cpu.simd import vmath
+from hotloop.kernels.cpu.simd.vector import lanes, load_first, store_first
 
 
 def kernel_of(function):

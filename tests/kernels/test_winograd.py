@@ -7,7 +7,8 @@ from support import LAYOUTS, assert_close, assert_gradient, normal
 
 import hotloop
 from hotloop import kernels
-from hotloop.kernels import reference, winograd
+from hotloop.kernels import reference
+from hotloop.kernels.cpu.conv.winograd import matrices
 
 WINOGRAD = {"algorithm": "winograd"}
 
@@ -21,11 +22,11 @@ def ulps(dtype):
     ("m", "taps", "stride"), [(m, r, s) for m in (2, 4) for r in (2, 3, 4, 5) for s in (1, 2)] + [(6, 3, 1)]
 )
 def test_the_matrices_make_a_convolution_and_its_data_gradient(m, taps, stride):
-    b, g, a = winograd.matrices(m, taps, stride, None)
+    b, g, a = matrices.matrices(m, taps, stride, None)
     o, t, i = np.ogrid[:m, :taps, : b.shape[1]]
     np.testing.assert_allclose(np.einsum("op,pt,pi->oti", a, g, b), i == o * stride + t, atol=1e-13)
     for shift in range(stride):
-        b, g, a = winograd.matrices(m, taps, stride, shift)
+        b, g, a = matrices.matrices(m, taps, stride, shift)
         i, t, o = np.ogrid[: m * stride, :taps, : b.shape[1]]
         expected = i + shift == (o - (taps - 1 - shift) // stride) * stride + t
         np.testing.assert_allclose(np.einsum("ip,pt,po->ito", a, g, b), expected, atol=1e-13)

@@ -11,8 +11,8 @@ from unittest import mock
 import cupy
 from support import guarded_bytes
 
-from hotloop.kernels.cpu import cache
-from hotloop.kernels.cuda import launcher
+from hotloop.kernels.core import disk_cache
+from hotloop.kernels.cuda.runtime import launcher
 
 from . import assembling, translation
 
@@ -71,8 +71,8 @@ def _checked_translation(kernel):
 def _ptx(kernel, capability):
     """The translation is kept with the PTX that it belongs to."""
     entry = f"emulated_{hashlib.sha256(_VERSION + kernel.entry(capability).encode()).hexdigest()[:32]}"
-    if (stored := cache.read(entry)) is None:
-        cache.write(entry, stored := _checked_translation(kernel))
+    if (stored := disk_cache.read(entry)) is None:
+        disk_cache.write(entry, stored := _checked_translation(kernel))
     ptx, _, code = stored.partition(b"\0")
     _translated[ptx] = kernel, code
     return ptx.decode()

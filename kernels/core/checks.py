@@ -1,0 +1,282 @@
+"""Argument checks for the front functions. Kernels check nothing, so all that could corrupt memory is refused here."""
+
+import math
+import numbers
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hotloop.kernels.cpu.activation import ACTIVATIONS, Activation, traced
+from hotloop.kernels.formulas import tracing
+from hotloop.kernels.formulas.captures import remembered
+
+from . import devices
+
+Array: TypeAlias = devices.Array
+DType: TypeAlias = devices.DType
+Like: TypeAlias = devices.Like
+Tensor: TypeAlias = Any  # a NumPy array, or anything with DLPack or CUDA's array interface
+Shape: TypeAlias = tuple[int, ...]
+ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
+
+REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
+REAL_NAMES = tuple(dtype.name for dtype in REALS)
+MOST_ELEMENTS = 2**40 - 1  # an array that is broadcast can have more, and would take hours
+FLAGS = frozenset([bool])
+_NUMBERS = frozenset([bool, int, float])
+WORD = np.dtype(np.int64)
+PLAIN, WRITEABLE = 0x101, 0x400  # in an array's `flags.num`: row-major and aligned; and writeable
+
+
+def view(name: str, value: Tensor) -> Array:
+    """`value` as a plain NumPy or CuPy array on the same memory."""
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ndarray):
+        return plain(name, value)
+    if isinstance(value, np.generic):  # what arithmetic on an array with no axes gives
+        return np.broadcast_to(value, ())
+    if devices.on_gpu(value) or devices.is_on_a_gpu(value):
+        return devices.adopted(name, value)
+    if not hasattr(value, "__dlpack__"):
+        raise TypeError(f"{name} must be a NumPy array or support DLPack, got {type(value).__name__}")
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be readable on the CPU through DLPack, but: {error}") from error
+
+
+def _holds_masked_array(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not _NUMBERS.issuperset(map(type, value)) and any(map(_holds_masked_array, value))
+    return isinstance(value, np.ndarray) and hasattr(value, "mask")
+
+
+def plain(name: str, value: Any, dtype: DType | None = None) -> Array:
+    """`np.asarray` of an array, a number or nested lists. It refuses a masked array, whose mask would be dropped."""
+    if type(value) is not np.ndarray and _holds_masked_array(value):
+        raise TypeError(f"{name} must be a plain array, got a masked array, whose mask would be ignored")
+    return np.asarray(value, dtype)
+
+
+def beside(name: str, array: Array, like: Like) -> Array:
+    if not type(array) is type(like) is np.ndarray and devices.number(array) != devices.number(like):
+        here, there = devices.described(like), devices.described(array)
+        raise ValueError(f"{name} must be on {here} like the other arrays, got an array on {there}")
+    return array
+
+
+def within_reach(name: str, value: Tensor, like: Like) -> Array:
+    """Indices, class numbers or a mask. They may be on the host even if the other arrays are not."""
+    _check_size(name, array := view(name, value))
+    return array if type(array) is np.ndarray else beside(name, array, like)
+
+
+def _check_size(name: str, array: Array) -> None:
+    if array.size > MOST_ELEMENTS:
+        raise ValueError(f"{name} must have fewer than 2**40 elements, got shape {array.shape}")
+
+
+def _check(name: str, array: Array, like: Like | None, shape: Shape | None) -> None:
+    _check_size(name, array)
+    if like is None:
+        if array.dtype not in REALS:
+            raise TypeError(f"{name} must be float32 or float64, got {array.dtype}")
+    elif beside(name, array, like).dtype != (dtype := devices.dtype_of(like)):
+        raise TypeError(f"{name} must be {dtype} like the other arrays, got {array.dtype}")
+    if shape is not None and array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+
+
+def real(name: str, value: Tensor, like: Like | None = None, shape: Shape | None = None) -> Array:
+    """An input of reals, with the dtype and device of `like`, and `shape`. Its strides are whole elements."""
+    if type(array := value) is not np.ndarray:
+        _check(name, array := view(name, value), like, shape)
+        if type(array) is not np.ndarray:
+            return array
+    elif array.dtype is not (_SINGLE if like is None else type(like) is np.ndarray and like.dtype) or (
+        array.size > MOST_ELEMENTS or (shape is not None and array.shape != shape)
+    ):
+        _check(name, array, like, shape)
+    return array if array.flags.aligned else array.copy()
+
+
+def vector(name: str, value: Tensor | None, like: Like, length: int) -> Array | None:
+    """An optional input with one value per channel, made contiguous."""
+    if value is None:
+        return None
+    array = real(name, value, like, (length,))
+    return array if array.flags.c_contiguous else array.copy()
+
+
+def overlaps_itself(array: Array) -> bool:
+    """False only if no two elements can share memory."""
+    if array.flags.c_contiguous or array.size == 0:
+        return False
+    reach = array.itemsize
+    for stride, length in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1):
+        if stride < reach:
+            return True
+        reach += stride * (length - 1)
+    return False
+
+
+def overlap(a: Array, b: Array) -> bool:
+    """False only if the arrays have no element in common."""
+    if type(a) is not np.ndarray:
+        a, b = devices.outline(a), devices.outline(b)
+    try:
+        return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def writable(name: str, value: Tensor, like: Like | None, shape: Shape | None, **apart: Array | None) -> Array:
+    """An array to be written to, which shares no memory with the arrays in `apart`."""
+    array = view(name, value)
+    _check(name, array, like, shape)
+    if not devices.is_writeable(array, value):
+        raise ValueError(f"{name} must be writeable, got a read-only array")
+    if type(array) is np.ndarray and not array.flags.aligned:
+        raise ValueError(f"{name} must be aligned to its dtype, got an unaligned array")
+    if overlaps_itself(array):
+        raise ValueError(f"{name} must not overlap itself, got shape {array.shape} with strides {array.strides}")
+    for other_name, other in apart.items():
+        if other is not None and overlap(array, other):
+            raise ValueError(f"{name} must not share memory with {other_name}, but it does")
+    return array
+
+
+def output(out: Tensor | None, like: Like, shape: Shape, **inputs: Array | None) -> Array | None:
+    """The `out=` of a forward function."""
+    return None if out is None else writable("out", out, like, shape, **inputs)
+
+
+def gradient_outputs(
+    needs: Sequence[bool],
+    out: Sequence[Tensor | None] | None,
+    accumulate: bool,
+    like: Like,
+    shapes: dict[str, Shape],
+    **inputs: Array | None,
+) -> list[Array | None]:
+    """The `out=` of a backward function whose results are `shapes`: for each, the caller's array or None."""
+    if not isinstance(needs, (tuple, list)) or len(needs) != len(shapes):
+        raise ValueError(f"needs must be a tuple with a flag for each of ({', '.join(shapes)}), got {needs!r}")
+    if accumulate is not False or not FLAGS.issuperset(map(type, needs)):
+        for name, value in ("accumulate", accumulate), *(("each of needs", needed) for needed in needs):
+            flag(name, value)
+    if out is None:
+        if accumulate:
+            raise ValueError("out must be the arrays to add to with accumulate=True, got None")
+        return [None] * len(shapes)
+    if not isinstance(out, tuple | list) or len(out) != len(shapes):
+        got = f"{len(out)} entries" if isinstance(out, tuple | list) else type(out).__name__
+        raise ValueError(f"out must be a tuple with an array or None for each of ({', '.join(shapes)}), got {got}")
+    arrays: list[Array | None] = []
+    for index, (needed, given, (name, shape)) in enumerate(zip(needs, out, shapes.items(), strict=True)):
+        label = f"out[{index}] ({name})"
+        if given is not None and not needed:
+            raise ValueError(f"{label} must be None, since needs leaves it out; got an array")
+        arrays.append(None if given is None else writable(label, given, like, shape, **inputs))
+        inputs[label] = arrays[-1]
+    return arrays
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if type(value) is int and value >= least:
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return operator.index(value)
+
+
+def number(name: str, value: Any, least: float = -math.inf, below: float = math.inf) -> float:
+    """A real from `least` up to, and without, `below`. NaN and infinities are refused."""
+    if type(value) is float and least <= value < below and value > -math.inf:
+        return value
+    if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    huge = isinstance(value, int) and abs(value) > sys.float_info.max
+    if huge or not least <= float(value) < below or value == -math.inf:
+        raise ValueError(f"{name} must be in [{least}, {below}), got {value}")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    if number(name, value, 0) == 0:
+        raise ValueError(f"{name} must be positive, got {value}")
+    return float(value)
+
+
+def share(name: str, value: Any) -> float:
+    if number(name, value, 0) > 1:
+        raise ValueError(f"{name} must be in [0, 1], got {value}")
+    return float(value)
+
+
+def scalar(name: str, value: Any) -> float:
+    """Any real, NaN too: a number, or an array with no axes."""
+    if type(value) is float:
+        return value
+    if isinstance(value, np.ndarray) or hasattr(value, "__dlpack__"):
+        array = view(name, value)
+        if array.shape != ():
+            raise ValueError(f"{name} must have shape (), got {array.shape}")
+        value = devices.to_host(array)[()]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a real number, got {value!r}")
+    return float(value)
+
+
+def axes(name: str, value: Any, rank: int) -> Shape:
+    """One axis or several different ones, which may count from the end."""
+    given = [integer(name, axis, -rank) for axis in (value if isinstance(value, tuple | list) else [value])]
+    if any(axis >= rank for axis in given) or len({axis % rank for axis in given}) < len(given):
+        raise ValueError(f"{name} must be different axes of an array that has {rank}, got {value!r}")
+    return tuple(axis % rank for axis in given)
+
+
+def flag(name: str, value: Any) -> bool:
+    if type(value) is bool:
+        return value
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return value
+
+
+_ACTIVATION_NAMES = ("identity", *ACTIVATIONS)
+
+
+def activation(value: ActivationLike, name: str = "activation") -> Activation | None:
+    """The named or given activation, or None for the identity. A change to what a function reads is noticed."""
+    if not callable(value):
+        return None if value is None else ACTIVATIONS.get(choice(name, value, _ACTIVATION_NAMES))
+    return _traced(name, value)
+
+
+@remembered
+def _traced(name: str, value: Callable[[Any], Any]) -> Activation:
+    return traced(tracing.trace(lambda x: (y := activated(name, value, x), tracing.derivative(y, x)), 1))
+
+
+def activated(name: str, function: Callable[[Any], Any], x: tracing.Value) -> tracing.Value:
+    """A user's activation, applied within a formula."""
+    try:
+        return tracing.real(function(x))
+    except (AttributeError, TypeError) as error:
+        raise TypeError(
+            f"{name} must be a function of one value, written with arithmetic, comparisons and "
+            f"hotloop.kernels.math, but {getattr(function, '__name__', function)} failed: {error}"
+        ) from error

@@ -1,0 +1,146 @@
+"""From `stride=`, `padding=` and `dilation=` to the geometry of a sliding window."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from hotloop.kernels.cpu.conv.direct.plan import LARGEST_SIZE
+from hotloop.kernels.cpu.window import Axis, Strides, Window
+
+from . import checks
+from .checks import Array, Shape
+
+PerAxis: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+
+
+class Slide(NamedTuple):
+    """A window along one axis. The fields are those of the kernels' `Axis`, but it can be hashed."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    out: int
+
+
+def _size(name: str, value: Any, least: int) -> int:
+    size = checks.integer(name, value, least)
+    if size > LARGEST_SIZE:
+        raise ValueError(f"{name} must be at most {LARGEST_SIZE}, got {size}")
+    return size
+
+
+def _entries(name: str, value: Any, rank: int) -> Sequence[Any]:
+    if not isinstance(value, tuple | list):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ValueError(f"{name} must be an integer or have one entry for each of {rank} spatial axes, got {value!r}")
+    return value
+
+
+def per_axis(name: str, value: PerAxis, rank: int, least: int = 1) -> Shape:
+    """An integer for each spatial axis."""
+    return tuple([_size(name, entry, least) for entry in _entries(name, value, rank)])
+
+
+def pads(padding: Padding, sizes: Shape, spans: list[int], strides: Shape) -> list[tuple[int, int]]:
+    if not isinstance(padding, str):
+        pairs = [p if isinstance(p, tuple | list) else (p, p) for p in _entries("padding", padding, len(sizes))]
+        if any(len(pair) != 2 for pair in pairs):
+            raise ValueError(f"padding must have an integer or a (before, after) pair for each axis, got {padding!r}")
+        return [(_size("padding", before, 0), _size("padding", after, 0)) for before, after in pairs]
+    if checks.choice("padding", padding, ("valid", "same", "causal")) == "valid":
+        return [(0, 0)] * len(sizes)
+    if padding == "causal":
+        if len(sizes) != 1:
+            raise ValueError(f"padding='causal' needs one spatial axis, got {len(sizes)}")
+        return [(spans[0] - 1, 0)]
+    totals = [max(span - 1 - (size - 1) % stride, 0) for size, span, stride in zip(sizes, spans, strides, strict=True)]
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+def slides(
+    sizes: Shape, taps: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, ceil_mode: bool = False
+) -> tuple[Slide, ...]:
+    """The window along each spatial axis of an input of `sizes`."""
+    plain = type(stride) is type(dilation) is int and type(padding) in (int, str)  # the usual case, worth remembering
+    return (_slides if plain else _slides.__wrapped__)(sizes, taps, stride, padding, dilation, ceil_mode)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slides(
+    sizes: Shape, taps: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> tuple[Slide, ...]:
+    if 0 in sizes:
+        raise ValueError(f"x must have no empty spatial axis, got sizes {sizes}")
+    strides, dilations = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
+    spans = [(k - 1) * d + 1 for k, d in zip(taps, dilations, strict=True)]
+    result = []
+    for axis, (before, after) in enumerate(pads(padding, sizes, spans, strides)):
+        size, step = sizes[axis], strides[axis]
+        out = (before + size + after - spans[axis] + (step - 1 if ceil_mode else 0)) // step + 1
+        if ceil_mode and (out - 1) * step >= before + size:  # the last window must start before the trailing padding
+            out -= 1
+        if out < 1:
+            raise ValueError(
+                f"x must be at least as large as the window, which spans {spans[axis]} on spatial axis {axis}; "
+                f"got {size} with padding ({before}, {after})"
+            )
+        if spans[axis] > LARGEST_SIZE:
+            raise ValueError(f"dilation must leave a window of at most {LARGEST_SIZE}, got one of {spans[axis]}")
+        result.append(Slide(size, taps[axis], step, dilations[axis], before, after, out))
+    return tuple(result)
+
+
+def transposed_slides(
+    sizes: Shape, taps: Shape, stride: PerAxis, padding: Padding, output_padding: PerAxis, dilation: PerAxis
+) -> tuple[Slide, ...]:
+    """The windows whose outputs have `sizes`, over the result of a transposed convolution."""
+    if 0 in sizes:
+        raise ValueError(f"x must have no empty spatial axis, got sizes {sizes}")
+    strides, dilations = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
+    extras = per_axis("output_padding", output_padding, len(sizes), 0)
+    spans, result = [(k - 1) * d + 1 for k, d in zip(taps, dilations, strict=True)], []
+    both = pads(padding, tuple(n * s for n, s in zip(sizes, strides, strict=True)), spans, strides)
+    for n, k, step, d, span, extra, (before, after) in zip(
+        sizes, taps, strides, dilations, spans, extras, both, strict=True
+    ):
+        fixed = isinstance(padding, str) and padding != "valid"
+        if extra >= (1 if fixed else max(step, d)):
+            need = f"0 with padding={padding!r}" if fixed else "less than the stride or the dilation"
+            raise ValueError(f"output_padding must be {need}, got {output_padding!r}")
+        if isinstance(padding, str) and padding == "causal":
+            before, after = 0, max(span - step, 0)
+        size = n * step if fixed else (n - 1) * step + span - before - after + extra
+        if not 1 <= size <= LARGEST_SIZE or span > LARGEST_SIZE:
+            raise ValueError(
+                f"stride, dilation and padding must leave 1 to {LARGEST_SIZE} outputs on each axis, got {size}"
+            )
+        result.append(Slide(size, k, step, d, before, after, n))
+    return tuple(result)
+
+
+def images(x: checks.Tensor) -> Array:
+    array = checks.real("x", x)
+    if not 3 <= array.ndim <= 5:
+        raise ValueError(f"x must be (N, C, *spatial) with 1 to 3 spatial axes, got shape {array.shape}")
+    if array.shape[1] == 0:
+        raise ValueError(f"x must have at least one channel, got shape {array.shape}")
+    return array
+
+
+def output_shape(batch: int, channels: int, axes: tuple[Slide, ...]) -> Shape:
+    return batch, channels, *[axis.out for axis in axes]
+
+
+def window(batch: int, channels: int, axes: tuple[Slide, ...]) -> Window:
+    """For the kernels, which always see three spatial axes."""
+    return Window(batch, channels, *[Axis(1, 1, 1, 1, 0, 0, 1)] * (3 - len(axes)), *(Axis(*axis) for axis in axes))
+
+
+def strides(in_bytes: Shape, itemsize: int) -> Strides:
+    n, c, *spatial = (stride // itemsize for stride in in_bytes)
+    return Strides(n, c, *[0] * (3 - len(spatial)), *spatial)

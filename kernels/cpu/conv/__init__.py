@@ -1,0 +1,1 @@
+"""Convolution: three algorithms, and the choice among them."""

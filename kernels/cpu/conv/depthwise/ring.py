@@ -1,0 +1,240 @@
+"""The source of a lane-wise convolution, as a ring of the rows that one row of outputs reads.
+
+A lane is a channel of the dest. A *sheet* holds, for one vector of them and for each input of a group, those lanes'
+source channels, pixel after pixel and with their padding. So a small group is a depthwise convolution with more taps.
+Each row is copied once, while the next is on its way from memory.
+
+A *term* is up to three taps that read neighbouring pixels of a sheet, and so share their loads.
+"""
+
+from typing import NamedTuple
+
+from hotloop.kernels.cpu.conv.direct.patch import Reach
+from hotloop.kernels.cpu.copy import copy_block, fill
+from hotloop.kernels.cpu.jit.compiler import inline, routine
+from hotloop.kernels.cpu.jit.integers import ceil_div
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, itemsize, local_ints, prefetch
+from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, permute, store, where
+from hotloop.kernels.cpu.tuning import LINE_BYTES
+from hotloop.kernels.cpu.window import inside, offset
+
+from .plan import TERM_WORDS, WIDEST_TERM, Plan
+
+
+class Strips(NamedTuple):
+    """A row, as strips of pixels a stride apart. Tap t starts at `t // number * gap` in strip `t % number`."""
+
+    number: int
+    gap: int
+    length: int
+
+
+@inline
+def strips(w: Reach) -> Strips:
+    number, gap = w.taps, 0
+    if w.dilation == 1:
+        number, gap = min(w.stride, w.taps), 1
+    elif w.stride == 1 and w.dilation <= w.outputs:
+        number, gap = 1, w.dilation
+    number = max(number, 1)
+    return Strips(number, gap, w.outputs + (ceil_div(w.taps, number) - 1) * gap)
+
+
+class Lanes(NamedTuple):
+    """Some channels of the dest, and the size of the groups that they belong to."""
+
+    first: int
+    width: int
+    inputs: int
+    outputs: int
+
+
+@inline
+def source_channels(own: Lanes) -> tuple[int, int]:
+    """The first that the lanes read, and their number."""
+    group = own.first // own.outputs
+    return group * own.inputs, (ceil_div(own.first + own.width, own.outputs) - group) * own.inputs
+
+
+@routine
+def deal(
+    source: Ptr, s_pixel: int, s_channel: int, pixels: int, first: int, count: int, inputs: int, outputs: int,
+    dest: Ptr, line: int, sheet: int, room: Ptr,
+) -> None:  # fmt: skip
+    """Copy pixels to the sheets of `Lanes(first, count, inputs, outputs)`. `source` is at the first channel they read.
+
+    `room` takes a vector, and a transposed copy of the pixels unless their channels are contiguous.
+    """
+    step, (low, channels) = lanes(dest), source_channels(Lanes(first, count, inputs, outputs))
+    if s_channel != 1:
+        copy_block(source, s_pixel, s_channel, room + step, channels, 1, pixels, channels, 0)
+        source, s_pixel = room + step, channels
+    for c in range(0, count, step):
+        to = dest + c // step * sheet
+        if inputs == 1 and outputs == 1:
+            if count - c >= step:
+                for i in range(pixels):
+                    store(to + i * step, load(source + (i * s_pixel + c)))
+            else:
+                for i in range(pixels):
+                    store(to + i * step, load_first(source + (i * s_pixel + c), count - c))
+            continue
+        group, place = divmod(first + c, outputs)
+        start = group * inputs - low
+        for lane in range(step):
+            room[lane] = group * inputs - low - start
+            group, place = (group, place + 1) if place + 1 < outputs or c + lane + 1 >= count else (group + 1, 0)
+        for j in range(inputs):
+            lane = 0
+            while lane < step:  # one vector of the source at a time, from the first lane that has no value yet
+                at = 0 if lane == 0 and j < step else int(room[lane]) + j
+                window, left, order = source + (start + at), channels - start - at, load(room) + (j - at)
+                if lane == 0:
+                    for i in range(pixels):
+                        store(to + (j * line + i * step), permute(load_first(window + i * s_pixel, left), order))
+                else:
+                    for i in range(pixels):
+                        value, made = permute(load_first(window + i * s_pixel, left), order), to + (j * line + i * step)
+                        store(made, where(order >= 0.0, value, load(made)))
+                lane = step if room[step - 1] + j - at < step else lane
+                while lane < step and room[lane] + j - at < step:
+                    lane += 1
+
+
+class Taps(NamedTuple):
+    """Which of an axis's weights a reach's taps are."""
+
+    first: int
+    step: int
+
+
+class Window(NamedTuple):
+    d: Reach
+    h: Reach
+    w: Reach
+    d_taps: Taps
+    h_taps: Taps
+    w_taps: Taps
+
+
+@inline
+def forget_rows(p: Plan, words: Ints) -> None:
+    for slot in range(p.direct.window.d.taps * p.direct.window.h.taps):
+        words[p.tags_at + slot] = -1
+
+
+@inline
+def nth_row(h: Reach, number: int) -> int:
+    """Rows of outputs are taken a dilation apart, so that each shares source rows with the last."""
+    apart = min(h.dilation, h.outputs) if h.stride == 1 else 1
+    short, longer = divmod(h.outputs, apart)
+    if number < longer * (short + 1):
+        return number // (short + 1) + number % (short + 1) * apart
+    return (number - longer) // short + (number - longer) % short * apart
+
+
+@inline
+def _bring_row(p: Plan, w: Reach, own: Lanes, source: Ptr, dest: Ptr, room: Ptr) -> None:
+    """Copy one row's strips to the sheets, with their padding."""
+    s, step, layout = p.direct.source, lanes(dest), strips(w)
+    s_pixel, s_channel, (first, width, inputs, outputs) = s.w, s.c, own
+    if s.c != 1 and w.dilation == 1 and layout.number == w.stride:  # all pixels are read: transpose them in one go
+        low, high = inside(w.origin, 1, layout.length * w.stride, w.size)
+        s_pixel, s_channel = source_channels(own)[1], 1
+        copy_block(source + (w.origin + low) * s.w, s.w, s.c, room + step, s_pixel, 1, high - low, s_pixel, 0)
+        source = room + (step - (w.origin + low) * s_pixel)
+    for strip in range(layout.number):
+        origin, to = w.origin + strip * w.dilation, dest + strip * layout.length * step
+        low, high = inside(origin, w.stride, layout.length, w.size)
+        start, apart, made = source + (origin + low * w.stride) * s_pixel, w.stride * s_pixel, to + low * step
+        deal(start, apart, s_channel, high - low, first, width, inputs, outputs, made, p.line, p.sheet, room)
+        for sheet in range(ceil_div(width, step) if high - low < layout.length else 0):
+            for k in range(inputs):
+                fill(to + (sheet * p.sheet + k * p.line), low * step, 0.0)
+                fill(to + (sheet * p.sheet + k * p.line + high * step), (layout.length - high) * step, 0.0)
+
+
+@inline
+def _list_terms(p: Plan, v: Window, row: int, first_tap: int, step: int, words: Ints, lengths: Ints) -> None:
+    """Add those of the row at `row` in a sheet, whose taps are numbered from `first_tap` in the weights."""
+    layout, inputs = strips(v.w), p.direct.inputs
+    for strip in range(layout.number):
+        t, taps = 0, ceil_div(v.w.taps - strip, layout.number)
+        while t < taps:
+            width = 1 if layout.gap != 1 else 2 if taps - t == 4 else min(taps - t, WIDEST_TERM)
+            term = words + ((width - 1) * p.most_terms + lengths[width - 1]) * TERM_WORDS
+            tap = first_tap + v.w_taps.first + (strip + t * layout.number) * v.w_taps.step
+            for k in range(inputs):
+                term[k * TERM_WORDS] = row + k * p.line + (strip * layout.length + t * layout.gap) * step
+                term[k * TERM_WORDS + 1] = (tap * inputs + k) * step
+            lengths[width - 1] += inputs
+            t += width
+
+
+@inline
+def bring_rows(p: Plan, v: Window, own: Lanes, image: Ptr, j: int, scratch: Ptr, words: Ints) -> tuple[int, int, int]:
+    """Put what row j of outputs reads into the ring, and list its terms by width. Returns the lists' lengths."""
+    q, d, h, lengths = p.direct, v.d, v.h, local_ints(WIDEST_TERM)
+    lengths[0] = lengths[1] = lengths[2] = 0
+    for a in range(d.taps):
+        z = d.origin + a * d.dilation
+        for b in range(h.taps if 0 <= z < d.size and v.w.taps else 0):
+            y = h.origin + j * h.stride + b * h.dilation
+            if not 0 <= y < h.size:
+                continue
+            slot = a * h.taps + y // h.dilation % h.taps
+            row = slot * q.inputs * p.line
+            if words[p.tags_at + slot] != y:
+                words[p.tags_at + slot] = y
+                source = image + offset(q.source, 0, z, y, 0)
+                _bring_row(p, v.w, own, source, scratch + (p.ring_at + row), scratch + p.turned_at)
+            tap_row = (v.d_taps.first + a * v.d_taps.step) * q.window.h.taps + v.h_taps.first + b * v.h_taps.step
+            _list_terms(p, v, row, tap_row * q.window.w.taps, lanes(image), words, lengths)
+    return lengths[0], lengths[1], lengths[2]
+
+
+class Ahead(NamedTuple):
+    """Pieces of memory that will be needed next, and how far asking for them has got."""
+
+    piece: Ptr
+    done: int
+    length: int
+    apart: int
+    pieces: int
+    at_once: int  # lines
+
+
+@inline
+def ahead_of(row: Ptr, pixels: int, pixel_step: int, channels: int, channel_step: int, turns: int) -> Ahead:
+    """To ask for some channels of some pixels, over so many turns."""
+    length, apart, pieces, line = channels, pixel_step, pixels, LINE_BYTES // itemsize(row)
+    if channel_step != 1:
+        length, apart, pieces = pixels * pixel_step, channel_step, channels * (0 < pixel_step <= 2)
+    elif pixel_step == channels:
+        length, pieces = pixels * channels, min(pixels, 1)
+    length += line * (address_of(row) % LINE_BYTES != 0)
+    return Ahead(row, 0, length, apart, pieces, ceil_div(ceil_div(length, line) * pieces, max(turns, 1)))
+
+
+@inline
+def next_rows(p: Plan, v: Window, own: Lanes, image: Ptr, j: int, turns: int) -> Ahead:
+    """The source rows that the row of outputs after the j-th adds, in the last of its planes."""
+    s, d, h, w = p.direct.source, v.d, v.h, v.w
+    z = min(d.origin + (d.taps - 1) * d.dilation, d.size - 1)
+    y = h.origin + j * h.stride + h.taps * h.dilation
+    first, stop = inside(w.origin, 1, (w.outputs - 1) * w.stride + (w.taps - 1) * w.dilation + 1, w.size)
+    rows = min(h.stride if stop - first == w.size and s.h == w.size * s.w else 1, h.taps, h.size - y)
+    pixels = max(rows, 0) * min(stop - first, w.outputs * w.taps)
+    return ahead_of(image + offset(s, 0, z, y, w.origin + first), pixels, s.w, source_channels(own)[1], s.c, turns)
+
+
+@inline
+def ask(a: Ahead) -> Ahead:
+    """Prefetch the next few lines. Spread through the arithmetic, this hides the wait for memory."""
+    piece, done, pieces = a.piece, a.done, a.pieces
+    for _ in range(a.at_once if pieces > 0 else 0):
+        prefetch(piece + done)
+        done += LINE_BYTES // itemsize(piece)
+        if done >= a.length:
+            piece, done, pieces = piece + a.apart, 0, pieces - 1
+    return Ahead(piece, done, a.length, a.apart, pieces, a.at_once)

@@ -1,0 +1,1 @@
+"""The direct convolution: an implicit GEMM that reads its input through tables of offsets."""

@@ -1,0 +1,262 @@
+"""The direct convolution's forward pass and data gradient, which are one computation.
+
+Phase 0 packs the weights as the product's B, with a row for each (tap, source channel). In phase 1 an item owns a box
+of the dest's pixels, which are the product's rows, and a block of its channels.
+
+With a stride, the pixels of dx that have the same remainders are a convolution of their own over dy, with a subset of
+the taps. An item goes through the remainders in turn, and the weights are packed with each subset together.
+
+With a selection map, it computes only the pixels that Winograd's algorithm has left to it.
+"""
+
+from typing import NamedTuple
+
+from hotloop.kernels.cpu.activation import activate_rows
+from hotloop.kernels.cpu.copy import copy_block, pack_panels
+from hotloop.kernels.cpu.gemm.microkernel import STRETCH, close_rows, extend_runs, set_row
+from hotloop.kernels.cpu.jit.compiler import inline
+from hotloop.kernels.cpu.jit.integers import ceil_div, even_size, round_up
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, call, itemsize, null
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
+from hotloop.kernels.cpu.simd.vector import lanes
+from hotloop.kernels.cpu.tuning import DEPTH, TILE_BYTES
+from hotloop.kernels.cpu.window import Axis, Span, box_at, box_count, inside, offset
+
+from .patch import (
+    Reach,
+    Slab,
+    backward_reach,
+    forward_reach,
+    pack_slab,
+    padding_marks,
+    slab_in_place,
+    tap_mark,
+    tap_period,
+)
+from .plan import BACKWARD_DATA, Plan
+from .selection import (
+    ALL,
+    NONE,
+    Selection,
+    every_pixel,
+    every_status_is,
+    flag_at,
+    part_of,
+    selected_count,
+    selected_run,
+    selection_in,
+    whole_map_is,
+)
+
+_SHORTEST_RUN = 16  # columns; skipping fewer costs more than it saves
+
+
+class _Sweep(NamedTuple):
+    """One axis of one remainder of a box."""
+
+    reach: Reach
+    first: int  # the dest position of the first output
+    step: int
+    earlier_taps: int  # taps of this axis that are packed before this remainder's
+
+
+@inline
+def _period(p: Plan, axis: Axis) -> int:
+    return tap_period(axis) if p.kind == BACKWARD_DATA else 1
+
+
+@inline
+def _taps_before(axis: Axis, period: int, first_tap: int) -> int:
+    return first_tap * (axis.taps // period) + min(first_tap, axis.taps % period)
+
+
+@inline
+def _packed_tap(p: Plan, d_before: int, d_taps: int, h_before: int, h_taps: int, w_before: int) -> int:
+    """Where a subset of the taps starts among the packed weights."""
+    return d_before * p.window.h.taps * p.window.w.taps + d_taps * (h_before * p.window.w.taps + h_taps * w_before)
+
+
+@inline
+def _place_tap(p: Plan, axis: Axis, tap: int) -> tuple[int, int, int]:
+    """For one axis: the taps packed before this tap's subset, the size of the subset, and the tap's place in it."""
+    period = _period(p, axis)
+    place, first = divmod(tap, period)
+    taps = ceil_div(axis.taps - first, period)
+    return _taps_before(axis, period, first), taps, taps - 1 - place if p.kind == BACKWARD_DATA else place
+
+
+@inline
+def _packed_group(p: Plan, panels: Ptr, group: int) -> Ptr:
+    return panels + group * p.taps * p.inputs * round_up(p.outputs, lanes(panels))
+
+
+@inline
+def _pack_weights(item: Item, p: Plan, weights: Ptr, panels: Ptr) -> None:
+    v, s, depth = p.window, p.weights, p.taps * p.inputs
+    blocks = ceil_div(p.outputs, p.pack_columns)
+    for piece in range(item.number * p.pack_pieces, min((item.number + 1) * p.pack_pieces, p.groups * blocks * p.taps)):
+        rest, w = divmod(piece, v.w.taps)
+        rest, h = divmod(rest, v.h.taps)
+        rest, d = divmod(rest, v.d.taps)
+        group, block = divmod(rest, blocks)
+        j = block * p.pack_columns
+        (d_before, d_taps, d_place), (h_before, h_taps, h_place) = _place_tap(p, v.d, d), _place_tap(p, v.h, h)
+        w_before, w_taps, w_place = _place_tap(p, v.w, w)
+        tap = _packed_tap(p, d_before, d_taps, h_before, h_taps, w_before)
+        tap += (d_place * h_taps + h_place) * w_taps + w_place
+        source, dest = weights + (group * p.per_group + offset(s, j, d, h, w)), _packed_group(p, panels, group)
+        width = min(p.pack_columns, p.outputs - j)
+        if p.thin:
+            for k in range(0, p.inputs, lanes(dest)):
+                to = dest + (tap * p.inputs + k) * width
+                copy_block(source + k * s.c, s.n, s.c, to, lanes(dest), 1, width, lanes(dest), 0)
+        else:
+            pack_panels(source, s.c, s.n, p.inputs, width, dest + j * depth, depth, tap * p.inputs)
+
+
+@inline
+def remainders(p: Plan, axis: Axis) -> int:
+    return min(axis.stride, axis.size) if p.kind == BACKWARD_DATA else 1
+
+
+@inline
+def _sweep(p: Plan, axis: Axis, span: Span, remainder: int) -> _Sweep:
+    if p.kind != BACKWARD_DATA:
+        return _Sweep(forward_reach(axis, span), span.first, 1, 0)
+    reach, first_tap = backward_reach(axis, span, remainder)
+    earlier = _taps_before(axis, tap_period(axis), first_tap)
+    return _Sweep(reach, span.first * axis.stride + remainder, axis.stride, earlier)
+
+
+@inline
+def _list_columns(p: Plan, slab: Slab, d: Reach, h: Reach, w: Reach, columns: Ints, runs: Ints) -> None:
+    k = count = 0
+    for i in range(d.taps):
+        for j in range(h.taps):
+            for tap in range(w.taps):
+                start = i * slab.per_tap.d + j * slab.per_tap.h + tap * slab.per_tap.w
+                for channel in range(p.inputs):
+                    columns[k + channel] = start + channel
+                k += p.inputs
+                marks = tap_mark(0, i) | tap_mark(1, j) | (tap_mark(2, tap) if p.inputs >= _SHORTEST_RUN else 0)
+                count = extend_runs(runs, count, k, marks)
+
+
+@inline
+def _list_rows(
+    p: Plan, slab: Slab, images: int, d: Reach, h: Reach, w: Reach, c_steps: tuple[int, int, int, int],
+    selection: Selection, rows: Ints,
+) -> int:  # fmt: skip
+    """List pixels with the same padding together, to share tiles: the inner columns, and each border column."""
+    c_n, c_d, c_h, c_w = c_steps
+    skips = w.taps * p.inputs >= _SHORTEST_RUN
+    inner, inner_stop = inside(w.origin, w.stride, w.outputs, w.size - (w.taps - 1) * w.dilation)
+    count = first = 0
+    while first < w.outputs:
+        stop = max(inner_stop if first == inner else 0, first + 1) if p.inputs >= _SHORTEST_RUN else w.outputs
+        w_marks = padding_marks(2, w, first) if p.inputs >= _SHORTEST_RUN else 0
+        for i in range(d.outputs):
+            for j in range(h.outputs):
+                marks = padding_marks(0, d, i) | padding_marks(1, h, j) | w_marks if skips else 0
+                for n in range(images):
+                    a = n * slab.per_image + i * slab.per_output.d + j * slab.per_output.h
+                    c = n * c_n + i * c_d + j * c_h
+                    for k in range(first, stop):
+                        if not address_of(selection.flags) or flag_at(selection, n, i, j, k)[0]:
+                            set_row(rows, count, a + k * slab.per_output.w, c + k * c_w, marks)
+                            count += 1
+        first = stop
+    close_rows(rows, count)
+    return count
+
+
+@inline
+def _convolve(
+    item: Item, p: Plan, images: Span, d: _Sweep, h: _Sweep, w: _Sweep, source: Ptr, packed: Ptr, bias: Ptr, dest: Ptr,
+    width: int, product: int, activation: int, selection: Selection,
+) -> None:  # fmt: skip
+    """One remainder of a box. The pointers are at the item's group and first channel."""
+    rd, rh, rw = d.reach, h.reach, w.reach
+    selection = part_of(selection, 0, (d.first, h.first, w.first), (d.step, h.step, w.step))
+    if not selected_count(selection, images.length, rd.outputs, rh.outputs, rw.outputs):
+        return
+    terms = rd.taps * rh.taps * rw.taps * p.inputs
+    if p.pitch and terms:
+        slab = pack_slab(source, p.source, images, rd, rh, rw, p.inputs, item.scratch + p.slab_at, p.pitch, 0)
+    else:
+        slab = slab_in_place(source, p.source, images, rd, rh, rw)
+    dest += offset(p.dest, images.first, d.first, h.first, w.first)
+    dest_steps = p.dest.n, d.step * p.dest.d, h.step * p.dest.h, w.step * p.dest.w
+    c, c_steps, add = dest, dest_steps, p.add
+    if p.stage_pitch:
+        line = rw.outputs * p.stage_pitch
+        c_steps = rd.outputs * rh.outputs * line, rh.outputs * line, line, p.stage_pitch
+        c, add = item.scratch + p.stage_at, 0
+
+    rows = as_ints(item.scratch)
+    columns, runs = rows + p.columns_at, rows + p.runs_at
+    count = _list_rows(p, slab, images.length, rd, rh, rw, c_steps, selection, rows)
+    _list_columns(p, slab, rd, rh, rw, columns, runs)
+    first_row = _packed_tap(p, d.earlier_taps, rd.taps, h.earlier_taps, rh.taps, w.earlier_taps) * p.inputs
+    panel, depth = (
+        TILE_BYTES // itemsize(c),
+        even_size(terms, 8 * DEPTH, lanes(c)) if p.thin else even_size(terms, DEPTH, 1),
+    )
+    for j in range(0, width, panel):
+        part, a = min(panel, width - j), slab.data
+        b = packed + (j * p.taps * p.inputs + first_row * (part if p.thin else round_up(part, lanes(c))))
+        for k in range(0, max(terms, 1), depth):  # once even if no tap reaches these pixels
+            shift = bias + j if k == 0 and address_of(bias) else null(bias)
+            stop, spacing = min(k + depth, terms), 1 if p.inputs >= STRETCH else 0
+            call(product, a, rows, count, columns, k, stop, runs, b, c + j, part, shift, add or k, spacing)
+
+    if activation or p.stage_pitch:
+        for n in range(images.length):
+            for i in range(rd.outputs):
+                for j in range(rh.outputs):
+                    k, stop = selected_run(selection, n, i, j, 0, rw.outputs)
+                    while k < stop:
+                        made = c + (n * c_steps[0] + i * c_steps[1] + j * c_steps[2] + k * c_steps[3])
+                        activate_rows(activation, made, stop - k, c_steps[3], width)
+                        if p.stage_pitch:
+                            final = dest + (
+                                n * dest_steps[0] + i * dest_steps[1] + j * dest_steps[2] + k * dest_steps[3]
+                            )
+                            copy_block(made, p.stage_pitch, 1, final, dest_steps[3], p.dest.c, stop - k, width, p.add)
+                        k, stop = selected_run(selection, n, i, j, stop, rw.outputs)
+
+
+@Kernel
+def convolve(
+    item: Item, p: Plan, product: int, selection_map: Bytes, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr,
+    activation: int, panels: Ptr,
+) -> None:  # fmt: skip
+    """`panels` holds the packed weights; if it is null, the shared memory does. `selection_map` may be null."""
+    kept, panels = address_of(panels), panels if address_of(panels) else item.shared
+    if item.phase == 0:
+        if kept or not address_of(selection_map) or not whole_map_is(NONE, p, selection_map):
+            _pack_weights(item, p, weights, panels)
+        return
+    rest, block = divmod(item.number, ceil_div(p.outputs, p.output_block))
+    group, number = divmod(rest, box_count(p.grid))
+    v, box, j = p.window, box_at(p.grid, number), block * p.output_block
+    selection = every_pixel(selection_map)
+    if address_of(selection_map) and not every_status_is(ALL, p, selection_map, group, box.n):
+        if every_status_is(NONE, p, selection_map, group, box.n):
+            return
+        selection = selection_in(p, selection_map, group, box.n.first)
+    source += group * p.inputs * p.source.c
+    dest += (group * p.outputs + j) * p.dest.c
+    bias = bias + (group * p.outputs + j) if address_of(bias) else bias
+    packed = _packed_group(p, panels, group) + j * p.taps * p.inputs
+    width = min(p.output_block, p.outputs - j)
+    for d_remainder in range(remainders(p, v.d)):
+        d = _sweep(p, v.d, box.d, d_remainder)
+        for h_remainder in range(remainders(p, v.h)):
+            h = _sweep(p, v.h, box.h, h_remainder)
+            for w_remainder in range(remainders(p, v.w)):
+                w = _sweep(p, v.w, box.w, w_remainder)
+                if min(d.reach.outputs, h.reach.outputs, w.reach.outputs) > 0:
+                    _convolve(
+                        item, p, box.n, d, h, w, source, packed, bias, dest, width, product, activation, selection
+                    )

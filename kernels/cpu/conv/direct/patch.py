@@ -1,0 +1,177 @@
+"""Slabs: the part of an image that a box of outputs reads, copied channels-last into scratch, with its padding.
+
+The copy absorbs any strides, groups and padding, and is what keeps the product's operand in L2. It is no im2col: an
+input pixel appears once, however many taps read it.
+"""
+
+from typing import NamedTuple
+
+from hotloop.kernels.cpu.copy import copy_block, deal_columns, fill
+from hotloop.kernels.cpu.jit.compiler import inline, routine
+from hotloop.kernels.cpu.jit.integers import ceil_div, gcd
+from hotloop.kernels.cpu.jit.memory import Ptr, itemsize
+from hotloop.kernels.cpu.tuning import LINE_BYTES
+from hotloop.kernels.cpu.window import Axis, Span, Strides, inside, offset
+
+MARKED_TAPS = 21  # each axis has this many of the 63 marks; its further taps are never skipped
+
+
+class Reach(NamedTuple):
+    """Along one axis, output `o` of a box reads through tap `t` the source at `origin + o * stride + t * dilation`."""
+
+    outputs: int
+    taps: int
+    origin: int
+    stride: int
+    dilation: int
+    size: int  # of the source
+
+
+@inline
+def forward_reach(axis: Axis, span: Span) -> Reach:
+    return Reach(span.length, axis.taps, span.first * axis.stride - axis.before, axis.stride, axis.dilation, axis.size)
+
+
+@inline
+def tap_period(axis: Axis) -> int:
+    """Taps that are this far apart touch the same inputs."""
+    return axis.stride // gcd(axis.stride, axis.dilation)
+
+
+@inline
+def backward_reach(axis: Axis, span: Span, residue: int) -> tuple[Reach, int]:
+    """How the inputs `residue + q * stride`, for q in `span`, read the outputs; and the first tap that they use.
+
+    They use every `tap_period`-th tap, last to first, at stride 1: no zero is inserted or multiplied.
+    """
+    period = tap_period(axis)
+    inputs = min(span.length, ceil_div(axis.size - residue, axis.stride) - span.first)
+    for first in range(min(period, axis.taps)):
+        if (residue + axis.before - first * axis.dilation) % axis.stride == 0:
+            taps = ceil_div(axis.taps - first, period)
+            origin = span.first + (residue + axis.before - (first + (taps - 1) * period) * axis.dilation) // axis.stride
+            return Reach(inputs, taps, origin, 1, period * axis.dilation // axis.stride, axis.out), first
+    return Reach(inputs, 0, 0, 1, 1, axis.out), 0
+
+
+class Strips(NamedTuple):
+    """How a slab holds one axis: as `number` strips of `length` positions, which are `step` apart in the source."""
+
+    number: int
+    length: int
+    step: int
+    per_output: int  # slab positions from one output to the next
+    per_tap: int
+
+
+@inline
+def strips(reach: Reach) -> Strips:
+    """All that lies between the first and the last position read; or a strip for each tap, if that is less."""
+    whole = (reach.outputs - 1) * reach.stride + (reach.taps - 1) * reach.dilation + 1
+    if reach.taps * reach.outputs < whole:
+        return Strips(reach.taps, reach.outputs, reach.stride, 1, reach.outputs)
+    return Strips(1, whole, 1, reach.stride, reach.dilation)
+
+
+@inline
+def extent(reach: Reach) -> int:
+    layout = strips(reach)
+    return layout.number * layout.length
+
+
+class Steps(NamedTuple):
+    """Elements from one output, or tap, to the next along each axis."""
+
+    d: int
+    h: int
+    w: int
+
+
+class Slab(NamedTuple):
+    data: Ptr  # what the first output reads through the first tap
+    per_image: int
+    per_output: Steps
+    per_tap: Steps
+
+
+@routine
+def _pack_row(
+    source: Ptr, s_pixel: int, s_channel: int, first: int, stop: int, length: int, channels: int, dest: Ptr, pitch: int,
+    sheet_size: int,
+) -> None:  # fmt: skip
+    """`length` pixels, of which `first` up to `stop` come from `source` and the others are zeros."""
+    source += first * s_pixel
+    done, line = 0, LINE_BYTES // itemsize(dest)
+    if pitch == line and s_channel == 1:
+        done = deal_columns(source, s_pixel, stop - first, channels, dest + first * pitch, line, sheet_size)
+    for c in range(0, channels, pitch):
+        fill(dest, first * pitch, 0.0)
+        if c >= done:
+            width = min(pitch, channels - c)
+            copy_block(
+                source + c * s_channel, s_pixel, s_channel, dest + first * pitch, pitch, 1, stop - first, width, 0
+            )
+        fill(dest + stop * pitch, (length - stop) * pitch, 0.0)
+        dest += sheet_size
+
+
+@inline
+def _position(reach: Reach, layout: Strips, index: int) -> int:
+    """The source position at a slab index, or -1 in the padding."""
+    strip, along = (0, index) if layout.number == 1 else divmod(index, layout.length)
+    position = reach.origin + strip * reach.dilation + along * layout.step
+    return position if 0 <= position < reach.size else -1
+
+
+@inline
+def pack_slab(
+    source: Ptr, strides: Strides, images: Span, d: Reach, h: Reach, w: Reach, channels: int, dest: Ptr, pitch: int,
+    sheet_size: int,
+) -> Slab:  # fmt: skip
+    """Copy `channels` channels, with `pitch` elements from one pixel to the next.
+
+    If there are more channels than that, each `pitch` of them make a sheet, and the sheets are `sheet_size` apart.
+    """
+    sd, sh, sw = strips(d), strips(h), strips(w)
+    row = sw.number * sw.length * pitch
+    plane = sh.number * sh.length * row
+    image = sd.number * sd.length * plane
+    for strip in range(sw.number):
+        origin = w.origin + strip * w.dilation
+        first, stop = inside(origin, sw.step, sw.length, w.size)
+        to = dest + strip * sw.length * pitch
+        for n in range(images.first, images.first + images.length):
+            for i in range(sd.number * sd.length):
+                for j in range(sh.number * sh.length):
+                    z, y = _position(d, sd, i), _position(h, sh, j)
+                    end = stop if min(z, y) >= 0 else first
+                    start = source + offset(strides, n, z, y, origin)
+                    _pack_row(
+                        start, sw.step * strides.w, strides.c, first, end, sw.length, channels, to, pitch, sheet_size
+                    )
+                    to += row
+    per_output = Steps(sd.per_output * plane, sh.per_output * row, sw.per_output * pitch)
+    return Slab(dest, image, per_output, Steps(sd.per_tap * plane, sh.per_tap * row, sw.per_tap * pitch))
+
+
+@inline
+def slab_in_place(source: Ptr, strides: Strides, images: Span, d: Reach, h: Reach, w: Reach) -> Slab:
+    """The source itself, where it is channels-last, there is one tap, and no padding is read."""
+    data = source + offset(strides, images.first, d.origin, h.origin, w.origin)
+    return Slab(
+        data, strides.n, Steps(d.stride * strides.d, h.stride * strides.h, w.stride * strides.w), Steps(0, 0, 0)
+    )
+
+
+@inline
+def tap_mark(axis_number: int, tap: int) -> int:
+    return 1 << (axis_number * MARKED_TAPS + tap) if tap < MARKED_TAPS else 0
+
+
+@inline
+def padding_marks(axis_number: int, reach: Reach, output: int) -> int:
+    """The marks of the taps through which `output` reads padding."""
+    first, stop = inside(reach.origin + output * reach.stride, reach.dilation, reach.taps, reach.size)
+    taps = min(reach.taps, MARKED_TAPS)
+    real = (1 << min(stop, taps)) - (1 << min(first, taps))
+    return ((1 << taps) - 1 - real) << (axis_number * MARKED_TAPS)

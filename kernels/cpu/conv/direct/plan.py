@@ -1,0 +1,234 @@
+"""Planning for the direct convolution: from integers to an error code, block sizes and memory sizes.
+
+It can be compiled, so that callers outside Python share it. Nothing in a plan depends on the number of threads.
+"""
+
+from hotloop.kernels.cpu.gemm.microkernel import RUN_WORDS, row_table_words
+from hotloop.kernels.cpu.gemm.thin import THIN_WIDTH
+from hotloop.kernels.cpu.jit.compiler import Planner, inline
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
+from hotloop.kernels.cpu.jit.memory import Struct, struct
+from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
+from hotloop.kernels.cpu.runtime.launcher import Schedule
+from hotloop.kernels.cpu.tuning import (
+    BLOCK_BYTES,
+    CONV_CHANNELS,
+    CONV_PARTIAL_BYTES,
+    CONV_PIXELS,
+    DEPTH,
+    ITEM_WORK,
+    ITEMS,
+    LINE_BYTES,
+    STREAM_BYTES,
+    TILE_BYTES,
+    TILE_ROWS,
+)
+from hotloop.kernels.cpu.window import Axis, Grid, Strides, Window, box_count, box_pixels, set_grid, shrink_box
+
+from .patch import Reach, extent, tap_period
+
+FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = range(3)
+OK, BAD_SIZE, BAD_GROUPS, TOO_LARGE = range(4)
+
+LARGEST_SIZE = 1 << 40  # of any one integer in a geometry
+_LARGEST_PRODUCT = 2.0**56  # so that no offset or count overflows
+
+
+@struct
+class Plan(Struct):
+    # Given. The source is x, or dy for the data gradient, and the dest is the other of the two.
+    kind: int
+    itemsize: int
+    window: Window
+    filters: int
+    groups: int
+    source: Strides
+    dest: Strides
+    weights: Strides  # n steps through the dest's channels, and c through the source's
+    per_group: int  # the weights' stride from group to group
+    add: int  # whether to add to the results
+    # Derived.
+    thin: int  # whether the outputs are so few that `thin_product` is used
+    inputs: int  # a group's channels in the source
+    outputs: int  # and in the dest
+    taps: int
+    grid: Grid
+    input_block: int  # channels that an item takes
+    output_block: int
+    slab_channels: int
+    pitch: int  # of a slab's pixels, or 0 if the source is read where it is
+    sheet_size: int  # the weight gradient cuts a slab into sheets of `pitch` channels
+    stage_pitch: int  # of an item's results, where they are not made in their final place; or 0
+    pack_columns: int  # of a piece of weights to pack ...
+    pack_pieces: int  # ... and how many such pieces make an item
+    slices: int  # of the weight gradient's sum
+    columns_at: int  # offsets in an item's scratch, in words; the row table comes first
+    runs_at: int
+    slab_at: int  # in elements
+    stage_at: int
+    panels_at: int
+    schedule: Schedule
+
+
+@inline
+def _check_axis(axis: Axis) -> int:
+    if min(axis.size, axis.taps, axis.stride, axis.dilation, axis.out) < 1 or axis.before < 0:
+        return BAD_SIZE
+    span = float(axis.out) * axis.stride + float(axis.taps) * axis.dilation
+    if max(axis.size, axis.taps, axis.stride, axis.dilation, axis.out, axis.before) > LARGEST_SIZE:
+        return TOO_LARGE
+    return TOO_LARGE if span > _LARGEST_PRODUCT else OK
+
+
+@inline
+def _volume(axis: Axis) -> float:
+    return float(max(axis.size, axis.out)) * axis.taps
+
+
+@inline
+def _check(p: Plan) -> int:
+    v = p.window
+    if min(v.batch, v.channels, p.filters, p.groups) < 1:
+        return BAD_SIZE
+    if v.channels % p.groups or p.filters % p.groups:
+        return BAD_GROUPS
+    error = _check_axis(v.d) or _check_axis(v.h) or _check_axis(v.w)
+    work = float(v.batch) * (v.channels // p.groups) * p.filters * _volume(v.d) * _volume(v.h) * _volume(v.w)
+    return error or (TOO_LARGE if work > _LARGEST_PRODUCT else OK)
+
+
+@inline
+def _extent(p: Plan, axis: Axis, outputs: int) -> int:
+    """The most slab positions that `outputs` outputs read along an axis."""
+    if p.kind == BACKWARD_DATA:
+        period = tap_period(axis)
+        return extent(Reach(outputs, ceil_div(axis.taps, period), 0, 1, axis.dilation // (axis.stride // period), 0))
+    return extent(Reach(outputs, axis.taps, 0, axis.stride, axis.dilation, 0))
+
+
+@inline
+def _slab_pixels(p: Plan) -> int:
+    v, grid = p.window, p.grid
+    return grid.n * _extent(p, v.d, grid.d) * _extent(p, v.h, grid.h) * _extent(p, v.w, grid.w)
+
+
+@inline
+def _cut(p: Plan, most_pixels: int) -> None:
+    """Shrink the boxes to `most_pixels`, and further while the slab overflows its cache and a box has several tiles."""
+    while box_pixels(p.grid) > most_pixels or (
+        box_pixels(p.grid) > 8 * TILE_ROWS and _slab_pixels(p) * p.slab_channels * p.itemsize > BLOCK_BYTES
+    ):
+        shrink_box(p.grid)
+
+
+@inline
+def _unpadded(axis: Axis) -> bool:
+    return axis.before == 0 and (axis.out - 1) * axis.stride < axis.size <= axis.out * axis.stride
+
+
+@inline
+def _choose_pitch(p: Plan) -> None:
+    v = p.window
+    in_place = p.taps == 1 and p.source.c == 1 and _unpadded(v.d) and _unpadded(v.h) and _unpadded(v.w)
+    p.pitch = 0 if in_place else spread_pitch(p.slab_channels, p.itemsize)
+
+
+@inline
+def _lay_out_scratch(p: Plan, rows: int, columns: int, runs: int, stage: int, panels: int) -> None:
+    line = LINE_BYTES // p.itemsize
+    p.columns_at = row_table_words(rows)
+    p.runs_at = p.columns_at + columns
+    p.slab_at = round_up((p.runs_at + runs * RUN_WORDS) * 8 // p.itemsize, line)
+    p.sheet_size = spread_pitch(round_up(_slab_pixels(p) * p.pitch, line), p.itemsize)
+    p.stage_at = p.slab_at + p.sheet_size * ceil_div(p.slab_channels, p.pitch or 1)
+    p.panels_at = p.stage_at + round_up(stage, line)
+    p.schedule.scratch_bytes = (p.panels_at + panels) * p.itemsize
+
+
+@inline
+def _plan_data(p: Plan, wanted: int) -> None:
+    """The forward pass and the data gradient: an item is a box of the dest's pixels and a block of its channels."""
+    v, step, panel = p.window, VECTOR_BYTES // p.itemsize, TILE_BYTES // p.itemsize
+    if p.kind == BACKWARD_DATA:  # a cell of the grid is a stride's worth of pixels
+        d, h, w = ceil_div(v.d.size, v.d.stride), ceil_div(v.h.size, v.h.stride), ceil_div(v.w.size, v.w.stride)
+        set_grid(p.grid, v.batch, d, h, w)
+    p.slab_channels = p.inputs
+    p.thin = p.outputs <= min(THIN_WIDTH, step - 1) and p.inputs % step == 0 and p.taps * p.inputs >= 8 * step
+    _choose_pitch(p)
+    # Every box reads all the weights, so boxes get small only when there are too few panels to make up the items.
+    share = box_pixels(p.grid) * p.groups // wanted
+    _cut(p, clip(share, clip(share * ceil_div(p.outputs, panel), 8 * TILE_ROWS, 32 * TILE_ROWS), CONV_PIXELS))
+    pixels, boxes = box_pixels(p.grid), box_count(p.grid) * p.groups
+    most = min(ceil_div(p.outputs, ceil_div(wanted, boxes)), 2 * BLOCK_BYTES // (pixels * p.itemsize))
+    p.output_block = even_size(p.outputs, most, panel)
+    p.stage_pitch = 0 if p.dest.c == 1 or p.outputs == 1 else spread_pitch(min(p.output_block, p.outputs), p.itemsize)
+    _lay_out_scratch(p, pixels, p.taps * p.inputs, p.taps, pixels * p.stage_pitch, 0)
+
+    p.pack_columns = even_size(p.outputs, STREAM_BYTES // (p.inputs * p.itemsize), panel)
+    p.pack_pieces = max(STREAM_BYTES // 4 // (p.inputs * p.pack_columns * p.itemsize), 1)
+    p.schedule.first = ceil_div(p.groups * p.taps * ceil_div(p.outputs, p.pack_columns), p.pack_pieces)
+    p.schedule.second = boxes * ceil_div(p.outputs, p.output_block)
+    p.schedule.shared_bytes = p.groups * p.taps * p.inputs * round_up(p.outputs, step) * p.itemsize
+
+
+@inline
+def weight_blocks(p: Plan) -> int:
+    return p.groups * ceil_div(p.inputs, p.input_block) * ceil_div(p.outputs, p.output_block)
+
+
+@inline
+def weight_block_size(p: Plan) -> int:
+    """Elements in a block of the weight gradient: a row for each tap and channel, and one for the bias."""
+    return (p.taps * p.input_block + 1) * p.stage_pitch
+
+
+@inline
+def _plan_weights(p: Plan, wanted: int) -> None:
+    """An item is a block of the weight gradient, which stays in L2, and a slice of the boxes that it sums over."""
+    step, panel, block = VECTOR_BYTES // p.itemsize, TILE_BYTES // p.itemsize, BLOCK_BYTES // p.itemsize
+    line = LINE_BYTES // p.itemsize
+    weight_bytes = p.groups * p.taps * p.inputs * p.outputs * p.itemsize
+    # A slice costs a pass over the weights, so slices are long; where that leaves too few items, blocks are smaller.
+    most_slices = clip(min(box_pixels(p.grid) // 256, CONV_PARTIAL_BYTES // weight_bytes), 1, ITEMS)
+    p.output_block = even_size(p.outputs, CONV_CHANNELS if p.taps > 1 else 2 * CONV_CHANNELS, panel)
+    p.input_block = even_size(p.inputs, min(block // (p.taps * p.output_block), 2 * CONV_CHANNELS), min(p.inputs, line))
+    while weight_blocks(p) * most_slices < wanted // 2 and (p.input_block > line or p.output_block > 2 * panel):
+        if p.output_block <= 2 * panel or p.input_block > max(line, p.output_block // 2):
+            p.input_block = even_size(p.inputs, p.input_block // 2, line)
+        else:
+            p.output_block = even_size(p.outputs, p.output_block // 2, panel)
+    p.input_block = min(p.input_block, p.inputs)
+    p.stage_pitch = round_up(min(p.output_block, p.outputs), step)
+    p.slab_channels, p.pitch = p.input_block, min(p.input_block, line)
+    _cut(p, DEPTH // 2)  # a run of B shares L1 with a sheet
+    pixels, boxes = box_pixels(p.grid), box_count(p.grid)
+    long_slices = min(ceil_div(wanted, weight_blocks(p)), most_slices // 2)
+    p.slices = clip(max(long_slices, ceil_div(wanted // 2, weight_blocks(p))), 1, min(most_slices, boxes))
+    private = weight_block_size(p) if p.slices == 1 else 0
+    _lay_out_scratch(p, p.taps * p.input_block, pixels, pixels, private, pixels * p.stage_pitch)
+    p.schedule.first = weight_blocks(p) * p.slices
+    p.schedule.second = 0 if private else weight_blocks(p) * p.taps
+    p.schedule.shared_bytes = 0 if private else weight_blocks(p) * p.slices * weight_block_size(p) * p.itemsize
+
+
+def _plan(p: Plan) -> int:
+    """Fill in the derived fields of a plan that is otherwise zero. Returns OK, or what is wrong with the geometry."""
+    error = _check(p)
+    if error:
+        return error
+    v, step = p.window, VECTOR_BYTES // p.itemsize
+    p.inputs, p.outputs = v.channels // p.groups, p.filters // p.groups
+    if p.kind == BACKWARD_DATA:
+        p.inputs, p.outputs = p.outputs, p.inputs
+    p.taps = v.d.taps * v.h.taps * v.w.taps
+    set_grid(p.grid, v.batch, v.d.out, v.h.out, v.w.out)
+    p.schedule.work = (box_pixels(p.grid) + 2) * p.groups * (p.taps * p.inputs + 4) * ceil_div(p.outputs, step)
+    wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)
+    if p.kind == BACKWARD_WEIGHTS:
+        _plan_weights(p, wanted)
+    else:
+        _plan_data(p, wanted)
+    return OK
+
+
+plan = Planner(_plan)

@@ -1,0 +1,1 @@
+"""Winograd's minimal filtering algorithm, with its guard against uneven data."""

@@ -1,0 +1,410 @@
+"""Planning for Winograd's algorithm: whether it pays, its tile size, and block and memory sizes.
+
+The cost model counts vector multiply-adds, and what the other work takes in that unit. It sees only shapes, the dtype
+and the vector width, so that the choice, and with it every bit of the result, repeats.
+"""
+
+import math
+
+from hotloop.kernels.cpu.conv.direct import plan as direct_plan
+from hotloop.kernels.cpu.conv.direct.plan import BACKWARD_DATA, BACKWARD_WEIGHTS
+from hotloop.kernels.cpu.conv.direct.selection import image_pixels
+from hotloop.kernels.cpu.gemm.microkernel import RUN_WORDS, row_table_words
+from hotloop.kernels.cpu.jit.compiler import Planner, inline
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
+from hotloop.kernels.cpu.jit.memory import Struct, struct
+from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
+from hotloop.kernels.cpu.runtime.launcher import Schedule
+from hotloop.kernels.cpu.simd.magnitudes import PIXELS_AT_ONCE
+from hotloop.kernels.cpu.tuning import (
+    CONV_PARTIAL_BYTES,
+    DEPTH,
+    ITEM_WORK,
+    ITEMS,
+    LINE_BYTES,
+    STREAM_BYTES,
+    TILE_BYTES,
+    TILE_ROWS,
+    WINOGRAD_BYTES,
+    WINOGRAD_CHANNELS,
+    WINOGRAD_CROWDED,
+    WINOGRAD_GRADIENT_BYTES,
+    WINOGRAD_LEAST_WORK,
+    WINOGRAD_RUN_BYTES,
+    WINOGRAD_TILES,
+)
+from hotloop.kernels.cpu.window import Axis, Grid, Strides, box_count, box_pixels, set_grid, shrink_box
+
+CHOSEN, SLOWER, UNFIT = range(3)
+MOST_TAPS, MOST_STRIDE = 5, 2
+WEIGHT_ROWS = 16  # source channels of the weights that go through all passes while they are in L1
+
+# The words of the guard's verdict on a box: how many tiles are *live*, which Winograd's algorithm computes; whether any
+# pixel is selected for the direct one; and, unless all tiles are live, a word for each that says whether it is.
+LIVE_TILES, SELECTS, TILE_IS_LIVE = range(3)
+
+
+@struct
+class Tiling(Struct):
+    """One axis. A dilated one is that many interleaved plain ones, which are called its phases."""
+
+    m: int
+    reads: int  # source positions of a tile ...
+    advance: int  # ... and from one tile's first to the next's
+    points: int  # products of a tile
+    writes: int  # dest positions of a tile
+    phases: int  # that have a dest position
+    tiles: int  # in a phase
+
+
+@struct
+class Plan(Struct):
+    # Given.
+    direct: direct_plan.Plan  # the finished plan of the direct algorithm
+    forced: int  # whether to go on where that is faster
+    # Derived.
+    d: Tiling
+    h: Tiling
+    w: Tiling
+    points: int
+    phases: int
+    grid: Grid  # of tiles
+    shares_source: int  # if so, there is one box, phase 0 transforms it, and each item transforms its own weights
+    depth: int  # source channels in one product
+    block: int  # dest channels that are made together
+    blocks_per_item: int
+    chunk: int  # the most channels that go through the passes together ...
+    run: int  # ... and the most tiles
+    slices: int  # of the weight gradient's sum
+    source_pitch: int  # from point to point, in the transformed source
+    dest_pitch: int
+    weights_pitch: int
+    columns_at: int  # offsets in an item's scratch, in words; the row table comes first
+    runs_at: int
+    verdict_at: int
+    rooms_at: int  # in elements: three buffers between passes, ...
+    room: int  # ... each of this size
+    slab_at: int
+    slab_size: int  # the weight gradient has two slabs, for x and dy
+    source_at: int
+    weights_at: int
+    dest_at: int
+    magnitudes_at: int  # for each run of the source's channels, or for x and dy, those of a box's pixels ...
+    magnitudes_pitch: int  # ... this far apart
+    schedule: Schedule
+    # For the forward pass and the data gradient.
+    screening: Schedule
+    selection_bytes: int  # of the selection map
+    # For the direct sums of the weight gradient.
+    pieces: Grid  # a box's pixels, cut to the size that the direct algorithm takes
+    phase_source: Strides  # within one phase
+    phase_dest: Strides
+    flags_at: int
+    sheets_at: int
+    sheet_size: int
+    panels_at: int
+    direct_sums_at: int
+
+
+@inline
+def _fits(axis: Axis) -> bool:
+    plain = axis.stride == 1 or axis.dilation == 1 or axis.taps == 1
+    return axis.stride <= min(axis.taps, MOST_STRIDE) and axis.taps <= MOST_TAPS and plain
+
+
+@inline
+def spacing(axis: Axis) -> int:
+    return axis.dilation if axis.taps > 1 else 1
+
+
+@inline
+def _tile(tiling: Tiling, axis: Axis, kind: int, m: int) -> None:
+    m = m if axis.taps > 1 else 1
+    tiling.m, tiling.points = m, (m - 1) * axis.stride + axis.taps
+    tiling.reads, tiling.advance, tiling.writes, size = tiling.points, m * axis.stride, m, axis.out
+    if kind == BACKWARD_DATA:
+        shift = axis.before % axis.stride
+        tiling.reads = (m * axis.stride - 1 + shift) // axis.stride + (axis.taps - 1 - shift) // axis.stride + 1
+        tiling.advance, tiling.writes, size = m, m * axis.stride, axis.size
+    tiling.phases, tiling.tiles = min(spacing(axis), size), ceil_div(ceil_div(size, spacing(axis)), tiling.writes)
+
+
+@inline
+def _longest_filter(p: Plan) -> int:
+    """In points. With a stride, an axis has several filters."""
+    v = p.direct.window
+    return max(
+        p.d.m + (v.d.taps - 1) // v.d.stride, p.h.m + (v.h.taps - 1) // v.h.stride, p.w.m + (v.w.taps - 1) // v.w.stride
+    )
+
+
+@inline
+def _use_tiles(p: Plan, d: int, h: int, w: int) -> bool:
+    """Take these tile sizes. Returns whether they are accurate enough."""
+    v, kind = p.direct.window, p.direct.kind
+    _tile(p.d, v.d, kind, d)
+    _tile(p.h, v.h, kind, h)
+    _tile(p.w, v.w, kind, w)
+    p.points = p.d.points * p.h.points * p.w.points
+    p.phases = p.d.phases * p.h.phases * p.w.phases
+    set_grid(p.grid, v.batch, p.d.tiles, p.h.tiles, p.w.tiles)
+    # The error grows with the points of one filter, and is multiplied from axis to axis.
+    most = 6 if p.direct.itemsize == 4 and min(p.d.m, p.h.m, p.w.m) > 1 else 8
+    return _longest_filter(p) <= most and max(p.d.points, p.h.points, p.w.points) <= 10
+
+
+@inline
+def _shares_source(p: Plan) -> bool:
+    """With fewer tiles than channels, the transformed source is smaller than the transformed weights would be."""
+    q = p.direct
+    few = box_pixels(p.grid) * 2 <= q.outputs and p.phases == 1 and q.groups == 1
+    return few and q.kind != BACKWARD_WEIGHTS and p.points * q.inputs * q.outputs * q.itemsize > 4 * WINOGRAD_BYTES
+
+
+@inline
+def _cost(p: Plan) -> float:
+    """Of one group."""
+    q, step = p.direct, VECTOR_BYTES // p.direct.itemsize
+    inputs, outputs, tiles = ceil_div(q.inputs, step), ceil_div(q.outputs, step), float(box_pixels(p.grid)) * p.phases
+    # For each vector. More streams than L1 has ways cost more, most of all where they are the dest's.
+    crowded = WINOGRAD_CROWDED and max(p.h.points, p.w.points) > 8
+    passing = 10 if not crowded else 22 if q.kind == BACKWARD_DATA else 15
+    if q.kind == BACKWARD_WEIGHTS:
+        passes = inputs * ceil_div(q.outputs, WINOGRAD_CHANNELS) + outputs * ceil_div(q.inputs, WINOGRAD_CHANNELS)
+        per_tile = 1.2 * q.inputs * outputs + passing * passes
+    else:
+        per_tile = 1.1 * q.inputs * outputs + passing * (inputs + outputs)
+    crowding = 1 + max(_longest_filter(p) - 6, 0) / 8 + 0.1 * (p.d.points > 1)  # of the cache, by many points
+    return p.points * (tiles * per_tile + 12 * q.inputs * outputs + 300) * crowding
+
+
+@inline
+def _useful_taps(axis: Axis) -> float:
+    """The direct algorithm skips most of the padding."""
+    return max(axis.taps * axis.out - axis.before * (axis.before + axis.stride) / (axis.stride * axis.dilation), 1.0)
+
+
+@inline
+def _direct_cost(q: direct_plan.Plan) -> float:
+    v = q.window
+    terms = v.batch * _useful_taps(v.d) * _useful_taps(v.h) * _useful_taps(v.w)
+    by_vectors = q.weights.n == 1 or q.weights.c == 1  # or else it packs the weights one by one
+    return (
+        (terms + (4 if by_vectors else 4 * VECTOR_BYTES // q.itemsize) * q.taps)
+        * q.inputs
+        * ceil_div(q.outputs * q.itemsize, VECTOR_BYTES)
+    )
+
+
+@inline
+def is_causal(kind: int, axis: Axis) -> bool:
+    """Whether an axis may be causal: padded more before than after; by the kernel's whole reach, as when the end is cut
+    off afterwards; or not at all, as when that was done by hand. A transposed convolution is if its start is whole."""
+    whole_start = axis.before == 0 and (axis.after == 0 or kind == BACKWARD_DATA)
+    return axis.taps > 1 and (axis.before > axis.after or axis.before >= (axis.taps - 1) * axis.dilation or whole_start)
+
+
+@inline
+def _largest_tile(p: Plan, axis: Axis, most: int) -> int:
+    """A tile of two outputs reads nothing but each one's own window, so it keeps a causal axis causal to the bit."""
+    return 2 if is_causal(p.direct.kind, axis) and not p.forced and p.direct.kind != BACKWARD_WEIGHTS else most
+
+
+@inline
+def _choose_tiles(p: Plan) -> float:
+    """Take the cheapest tile sizes, and return their cost."""
+    least, best, v = math.inf, (2, 2, 2), p.direct.window
+    deepest, widest = (2, 5) if p.direct.itemsize == 4 else (4, 6)  # float32's error stays below 1e-5
+    h_most, w_most = _largest_tile(p, v.h, widest), _largest_tile(p, v.w, widest)
+    unlike = v.h.taps != v.w.taps or h_most != w_most
+    for d in range(2, _largest_tile(p, v.d, deepest) + 1, 2):
+        for h in range(2, h_most + 1):
+            for w in range(2, w_most + 1):
+                # Each size is compiled, so like axes get like sizes, unless one of them is a single tile.
+                if _use_tiles(p, d, h, w) and _cost(p) < least and (h == w or unlike or min(p.h.tiles, p.w.tiles) == 1):
+                    least, best = _cost(p), (d, h, w)
+    _use_tiles(p, best[0], best[1], best[2])
+    return least
+
+
+@inline
+def _reach(tiling: Tiling, tiles: int) -> int:
+    """The most positions, of the source or the dest, that so many tiles cover."""
+    return max((tiles - 1) * tiling.advance + tiling.reads, tiles * tiling.writes)
+
+
+@inline
+def source_chunks(p: Plan) -> int:
+    """How many runs of channels the source is transformed in."""
+    whole, rest = divmod(p.direct.inputs, p.depth)
+    return whole * ceil_div(p.depth, p.chunk) + ceil_div(rest, p.chunk)
+
+
+@inline
+def _lay_out_scratch(p: Plan, rows: int, columns: int, runs: int, source: int, weights: int, dest: int) -> None:
+    q, g, for_weights = p.direct, p.grid, p.direct.kind == BACKWARD_WEIGHTS
+    line, step = LINE_BYTES // q.itemsize, VECTOR_BYTES // q.itemsize
+    p.chunk = min(round_up(max(p.depth, p.block), step), WINOGRAD_CHANNELS)
+    across = max(p.d.points, _reach(p.d, 1)) * max(p.h.points, _reach(p.h, 1)) * p.chunk
+    p.run = even_size(g.w, WINOGRAD_RUN_BYTES // (across * q.itemsize * max(p.w.advance, p.w.writes)), 1)
+    weight_room = WEIGHT_ROWS * p.d.points * p.h.points * q.window.w.taps * TILE_BYTES // q.itemsize
+    p.room = spread_pitch(round_up(max(across * _reach(p.w, p.run), weight_room), line), q.itemsize)
+    p.columns_at = row_table_words(rows)
+    p.runs_at = p.columns_at + columns
+    p.verdict_at = p.runs_at + runs * RUN_WORDS
+    p.rooms_at = round_up((p.verdict_at + TILE_IS_LIVE + box_pixels(g)) * 8 // q.itemsize, line)
+    p.slab_at = p.rooms_at + 3 * p.room
+    pixels = g.n * _reach(p.d, g.d) * _reach(p.h, g.h) * _reach(p.w, g.w)
+    staged = q.source.c != 1 or q.dest.c != 1 or (q.add != 0 and not for_weights)
+    p.slab_size = round_up(pixels * p.chunk, line) if staged else 0
+    slabs = 2 * p.slab_size if for_weights else p.slab_size
+    p.source_at = p.slab_at + round_up(max(slabs, p.depth * q.taps * p.block), line)  # they hold plain weights too
+    p.weights_at = p.source_at + source
+    p.dest_at = p.weights_at + weights
+    p.magnitudes_at = round_up(p.dest_at + dest + p.block, line)  # after the bias
+    p.magnitudes_pitch = round_up(pixels + max(PIXELS_AT_ONCE, step), line)
+    arrays = 2 if for_weights else 1 if p.shares_source else source_chunks(p)
+    p.schedule.scratch_bytes = (p.magnitudes_at + arrays * p.magnitudes_pitch) * q.itemsize
+
+
+@inline
+def _pitches(p: Plan) -> None:
+    size, tiles = p.direct.itemsize, box_pixels(p.grid)
+    line, width = LINE_BYTES // size, round_up(p.depth, VECTOR_BYTES // size)
+    p.source_pitch = spread_pitch(round_up(tiles * width, line), size)
+    p.dest_pitch = spread_pitch(round_up(tiles * p.block, line), size)
+    p.weights_pitch = spread_pitch(round_up(p.depth * p.block, line), size)
+
+
+@inline
+def _cut(p: Plan, most: int) -> None:
+    while box_pixels(p.grid) > most:
+        shrink_box(p.grid)
+
+
+@inline
+def _plan_data(p: Plan, wanted: int) -> None:
+    q = p.direct
+    panel, step = TILE_BYTES // q.itemsize, VECTOR_BYTES // q.itemsize
+    p.shares_source = _shares_source(p)
+    p.depth = min(even_size(q.inputs, WINOGRAD_CHANNELS * (1 if p.shares_source else 4), step), q.inputs)
+    p.block = min(even_size(q.outputs, WINOGRAD_CHANNELS, panel), round_up(q.outputs, step))
+    depths, blocks = ceil_div(q.inputs, p.depth), ceil_div(q.outputs, p.block)
+    if not p.shares_source:  # every box reads all the weights, so it has enough tiles to hide that, even beyond L2
+        fitting = WINOGRAD_BYTES // (p.points * (q.inputs + p.block) * q.itemsize)
+        share = box_pixels(p.grid) * p.phases * q.groups // (wanted // 2)
+        _cut(p, clip(min(fitting, share), WINOGRAD_TILES, 16 * TILE_ROWS))
+    _pitches(p)
+    boxes, source, weights = (
+        box_count(p.grid) * p.phases * q.groups,
+        depths * p.points * p.source_pitch,
+        p.points * p.weights_pitch,
+    )
+    if p.shares_source:
+        p.blocks_per_item = 1
+        _lay_out_scratch(p, box_pixels(p.grid), p.depth, 1, 0, weights, p.points * p.dest_pitch)
+        p.schedule.first, p.schedule.shared_bytes = depths, (source + depths * p.magnitudes_pitch) * q.itemsize
+    else:  # an item transforms its box, so it takes only some of the dest's channels where boxes are too few
+        p.blocks_per_item = even_size(blocks, max(ceil_div(blocks, ceil_div(wanted // 2, boxes)), 2), 1)
+        _lay_out_scratch(p, box_pixels(p.grid), p.depth, 1, source, 0, p.points * p.dest_pitch)
+        p.schedule.first = q.groups * blocks * depths
+        p.schedule.shared_bytes = p.schedule.first * weights * q.itemsize
+    p.schedule.second = boxes * ceil_div(blocks, p.blocks_per_item)
+
+
+@inline
+def _plan_screening(p: Plan) -> None:
+    q, s = p.direct, p.screening
+    images, weight_bytes = q.groups * q.window.batch, q.groups * q.outputs * q.inputs * q.taps * q.itemsize
+    p.selection_bytes = images * (1 + image_pixels(q))
+    s.first = clip(weight_bytes // (4 * STREAM_BYTES), 1, min(ITEMS, q.groups * q.outputs))
+    s.second = clip(p.selection_bytes // (4 * STREAM_BYTES), 1, min(ITEMS, images))
+    s.scratch_bytes, s.shared_bytes = 8 * q.taps, s.first * q.itemsize
+    s.work = 4 * (weight_bytes + p.selection_bytes) // VECTOR_BYTES
+
+
+@inline
+def weight_blocks(p: Plan) -> int:
+    return p.direct.groups * ceil_div(p.direct.inputs, p.depth) * ceil_div(p.direct.outputs, p.block)
+
+
+@inline
+def partial_size(p: Plan) -> int:
+    """Elements of one slice of a block of the weight gradient: a row for each channel and tap, and one for the bias."""
+    return (p.depth * p.direct.taps + 1) * p.block
+
+
+@inline
+def _set_phase_strides(p: Plan, to: Strides, s: Strides, d_size: int, h_size: int, w_size: int) -> None:
+    v = p.direct.window
+    to.n, to.c, to.d = s.n, s.c, s.d * min(spacing(v.d), d_size)
+    to.h, to.w = s.h * min(spacing(v.h), h_size), s.w * min(spacing(v.w), w_size)
+
+
+@inline
+def _extent(axis: Axis, outputs: int) -> int:
+    return (outputs - 1) * axis.stride + axis.taps
+
+
+@inline
+def _lay_out_direct_sums(p: Plan) -> None:
+    """At the end of the weight gradient's scratch, where they are not touched unless the guard refuses a tile."""
+    q, v, g, line = p.direct, p.direct.window, p.pieces, LINE_BYTES // p.direct.itemsize
+    _set_phase_strides(p, p.phase_source, q.source, v.d.size, v.h.size, v.w.size)
+    _set_phase_strides(p, p.phase_dest, q.dest, v.d.out, v.h.out, v.w.out)
+    p.flags_at = p.schedule.scratch_bytes // q.itemsize
+    p.sheets_at = p.flags_at + ceil_div(g.batch * g.depth * g.height * g.width, LINE_BYTES) * line
+    p.sheet_size = spread_pitch(g.n * _extent(v.d, g.d) * _extent(v.h, g.h) * _extent(v.w, g.w) * line, q.itemsize)
+    p.panels_at = p.sheets_at + ceil_div(p.depth, line) * p.sheet_size
+    p.direct_sums_at = p.panels_at + round_up(box_pixels(g) * p.block, line)
+    p.schedule.scratch_bytes = (p.direct_sums_at + q.taps * p.depth * p.block) * q.itemsize
+
+
+@inline
+def _plan_weights(p: Plan, wanted: int) -> None:
+    q = p.direct
+    panel, step = TILE_BYTES // q.itemsize, VECTOR_BYTES // q.itemsize
+    p.depth = min(even_size(q.inputs, WINOGRAD_CHANNELS, step), q.inputs)
+    p.block = min(even_size(q.outputs, WINOGRAD_CHANNELS, panel), round_up(q.outputs, step))
+    tiles = box_pixels(p.grid) * p.phases
+    fitting = WINOGRAD_GRADIENT_BYTES // (p.points * (p.depth + p.block) * q.itemsize)
+    _cut(p, clip(fitting, WINOGRAD_TILES, 16 * TILE_ROWS))
+    _pitches(p)
+    most = min(tiles // (4 * WINOGRAD_TILES), CONV_PARTIAL_BYTES // (weight_blocks(p) * partial_size(p) * q.itemsize))
+    p.slices = clip(min(ceil_div(wanted // 2, weight_blocks(p)), most), 1, box_count(p.grid) * p.phases)
+    if p.slices * weight_blocks(p) in (1, 3, 5, 7, 9):  # so few, and odd, would leave a core idle
+        p.slices = max(p.slices - 1, min(2, box_count(p.grid) * p.phases))
+    v, g = q.window, p.grid
+    set_grid(p.pieces, g.n, min(g.d * p.d.m, v.d.out), min(g.h * p.h.m, v.h.out), min(g.w * p.w.m, v.w.out))
+    while box_pixels(p.pieces) > DEPTH // 2:  # as in the direct plan
+        shrink_box(p.pieces)
+    terms, sums = max(box_pixels(g), box_pixels(p.pieces)), p.points * p.weights_pitch + p.block
+    _lay_out_scratch(p, q.taps * p.depth, terms, terms, p.points * p.source_pitch, sums, p.points * p.dest_pitch)
+    _lay_out_direct_sums(p)
+    p.schedule.first = weight_blocks(p) * p.slices
+    if p.slices > 1:
+        p.schedule.second = weight_blocks(p) * ceil_div(p.depth, WEIGHT_ROWS)
+        p.schedule.shared_bytes = p.schedule.first * partial_size(p) * q.itemsize
+
+
+def _plan(p: Plan) -> int:
+    """Fill in the derived fields of a plan that is otherwise zero, if it returns CHOSEN."""
+    q, v = p.direct, p.direct.window
+    if not (_fits(v.d) and _fits(v.h) and _fits(v.w)):
+        return UNFIT
+    if int(v.d.taps > 1) + int(v.h.taps > 1) + int(v.w.taps > 1) < 2:
+        return UNFIT
+    cost = _choose_tiles(p)
+    if not p.forced and (cost > 0.9 * _direct_cost(q) or _direct_cost(q) * q.groups < WINOGRAD_LEAST_WORK):
+        return SLOWER
+    p.schedule.work = int(min(cost * q.groups, 2.0**60))
+    wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)
+    if q.kind == BACKWARD_WEIGHTS:
+        _plan_weights(p, wanted)
+    else:
+        _plan_data(p, wanted)
+        _plan_screening(p)
+    return CHOSEN
+
+
+plan = Planner(_plan)

@@ -1,0 +1,106 @@
+"""Any element-wise formula over operands that broadcast, some of which may be random. Memory bandwidth bounds it.
+
+One kernel walks the axes, and a small routine for each formula does a block of rows. The routine finds each operand
+through an entry: where it starts, its steps from row to row and from column to column, and a key. An array's are in
+bytes, and its column step is 0 or one element. A random operand is a hash of its key and its position, so it needs no
+memory and does not depend on who computes it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from .jit.compiler import Routine, inline
+from .jit.integers import ceil_div
+from .jit.memory import I32, I64, Ints, Ptr, as_ints, call, pointer_at, primitive
+from .runtime.launcher import Item, Kernel
+from .simd.formulas import compiled, for_each, spaced, specialised
+from .simd.vector import Vec, VectorType, emit_splat, lanes, load_first, splat, store_first
+
+ENTRY_WORDS = 4
+_START, _ROW, _COLUMN, _KEY = range(ENTRY_WORDS)
+RANDOM_BITS = 23  # with the half that centres them, they fit a float32
+MIXING = (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)  # the shifts and factors of MurmurHash3's finaliser
+
+
+@primitive
+def _uniform(_: Any, like: Any, key: Any, position: Any, step: Any) -> Any:
+    """Numbers in (0, 1) for positions `step` apart. Each half of the key goes through `MIXING`."""
+    kind = VectorType(like.dtype)
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        words = ir.VectorType(I32, kind.lanes)
+
+        def each(value: ir.Value) -> ir.Value:
+            return emit_splat(builder, builder.trunc(value, I32), kind.lanes)
+
+        def constant(value: float, of: ir.VectorType = words) -> ir.Value:
+            return ir.Constant(of, [value] * kind.lanes)
+
+        x = builder.add(each(args[2]), builder.mul(ir.Constant(words, list(range(kind.lanes))), each(args[3])))
+        for half in args[1], builder.lshr(args[1], I64(32)):
+            x = builder.xor(x, each(half))
+            for shift, factor in MIXING:
+                x = builder.mul(builder.xor(x, builder.lshr(x, constant(shift))), constant(factor))
+        top = builder.sitofp(builder.lshr(x, constant(32 - RANDOM_BITS)), kind.llvm)
+        return builder.fmul(builder.fadd(top, constant(0.5, kind.llvm)), constant(2.0**-RANDOM_BITS, kind.llvm))
+
+    return kind(like, types.int64, types.int64, types.int64), emit
+
+
+def _draw(entry: Ints, like: Ptr, row: int, i: int) -> Vec:
+    return _uniform(like, entry[_KEY], entry[_START] + row * entry[_ROW] + i * entry[_COLUMN], entry[_COLUMN])
+
+
+_rows = for_each(lambda entry, like, row: pointer_at(entry[_START] + row * entry[_ROW], like))
+_steps = for_each(lambda entry: entry[_COLUMN])
+_loads = for_each(lambda x, step, i, n: load_first(x + i, n) if step else splat(x, x[0]))
+_stores = for_each(lambda y, value, i, n: store_first(y + i, value, n))
+_draws = for_each(_draw)
+
+
+@functools.cache
+def map_routine(source: str, arrays: int, noises: int, results: int) -> Routine:
+    """From the formula `(*arrays, *noises) -> results`, whose entries are in that order."""
+    formula, noises_at, results_at = compiled(source), arrays * ENTRY_WORDS, (arrays + noises) * ENTRY_WORDS
+    drawn: Callable[..., Any]
+    if noises:
+        drawn = inline(lambda entries, like, row, i: _draws(spaced(entries, ENTRY_WORDS, noises), like, row, i))
+    else:
+        drawn = inline(lambda entries, like, row, i: ())
+
+    def run(like: Ptr, entries: Ints, rows: int, count: int) -> None:
+        inputs, outputs = spaced(entries, ENTRY_WORDS, arrays), spaced(entries + results_at, ENTRY_WORDS, results)
+        steps, random, whole = _steps(inputs), entries + noises_at, count - count % lanes(like)
+        for row in range(rows):
+            x, y = _rows(inputs, like, row), _rows(outputs, like, row)
+            for i in range(0, whole, lanes(like)):
+                _stores(y, formula(_loads(x, steps, i, lanes(like)) + drawn(random, like, row, i)), i, lanes(like))
+            if whole < count:
+                values = _loads(x, steps, whole, count - whole) + drawn(random, like, row, whole)
+                _stores(y, formula(values), whole, count - whole)
+
+    return specialised(Routine, run, "map", source, arrays, noises, results)
+
+
+@Kernel
+def walk(item: Item, routine: int, axes: Ints, rank: int, count: int, rows: int, columns: int, starts: Ints) -> None:
+    """Each of `rank` >= 2 axes has its length and the steps of `count` operands. An item is a block of the last two.
+
+    `starts` has each array's address or each noise's first position, and then again an entry for each: a noise's key.
+    """
+    row, column = axes + (count + 1) * (rank - 2), axes + (count + 1) * (rank - 1)
+    outer, j = divmod(item.number, ceil_div(column[0], columns))
+    outer, i = divmod(outer, ceil_div(row[0], rows))
+    entries, keys = as_ints(item.scratch), starts + count
+    for k in range(count):
+        start, rest = starts[k] + i * rows * row[k + 1] + j * columns * column[k + 1], outer
+        for axis in range(rank - 3, -1, -1):
+            rest, index = divmod(rest, axes[(count + 1) * axis])
+            start += index * axes[(count + 1) * axis + k + 1]
+        entry = entries + k * ENTRY_WORDS
+        entry[_START], entry[_ROW], entry[_COLUMN], entry[_KEY] = start, row[k + 1], column[k + 1], keys[k]
+    call(routine, item.scratch, entries, min(rows, row[0] - i * rows), min(columns, column[0] - j * columns))

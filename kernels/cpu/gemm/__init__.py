@@ -1,0 +1,1 @@
+"""The matrix product (GEMM): the micro-kernel, and the loops round it."""

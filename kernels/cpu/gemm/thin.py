@@ -1,0 +1,70 @@
+"""`product` for a B of up to four columns, which would leave most lanes idle: here the lanes run along the sum.
+
+It serves the data gradient of a first layer, and a last layer with few filters. Columns of A must come in contiguous
+runs of whole vectors. For each such vector, B holds one of each of its columns in turn.
+"""
+
+from collections.abc import Callable
+
+from hotloop.kernels.cpu.jit.compiler import Routine, inline
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, local_ints, pointer_at
+from hotloop.kernels.cpu.simd import tile
+from hotloop.kernels.cpu.simd.vector import lanes
+from hotloop.kernels.cpu.tuning import TILE_ROWS
+
+from .microkernel import ROW_WORDS
+
+THIN_WIDTH = 4
+
+
+def _tiles_of(height: int, width: int) -> Callable[..., None]:
+    @inline
+    def tiles(
+        a: Ptr,
+        rows: Ints,
+        count: int,
+        columns: Ints,
+        first: int,
+        stop: int,
+        b: Ptr,
+        c: Ptr,
+        bias: Ptr,
+        add: int,
+        totals: Ptr,
+    ) -> None:
+        for row in range(0, count, height):
+            sums = tile.zeros(a, height, width)
+            a_rows = tile.listed_rows(sums, a, rows + row * ROW_WORDS, ROW_WORDS)
+            for k in range(first, stop, lanes(a)):
+                sums = tile.multiply_lanes(sums, a_rows, columns[k], b + k * width)
+            tile.store_lane_sums(sums, totals)
+            for r in range(min(height, count - row)):
+                to = c + rows[(row + r) * ROW_WORDS + 1]
+                for j in range(width):
+                    total = totals[r * width + j] + bias[j] if address_of(bias) else totals[r * width + j]
+                    to[j] = to[j] + total if add else total
+
+    return tiles
+
+
+_one, _two, _three, _four = (
+    _tiles_of(TILE_ROWS if width < 3 else TILE_ROWS // 2, width) for width in range(1, THIN_WIDTH + 1)
+)
+
+
+def _multiply(
+    a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, runs: Ints, b: Ptr, c: Ptr, width: int,
+    bias: Ptr, add: int, spacing: int,
+) -> None:  # fmt: skip
+    totals = pointer_at(address_of(local_ints(12)), a)
+    if width == 1:
+        _one(a, rows, count, columns, first, stop, b, c, bias, add, totals)
+    elif width == 2:
+        _two(a, rows, count, columns, first, stop, b, c, bias, add, totals)
+    elif width == 3:
+        _three(a, rows, count, columns, first, stop, b, c, bias, add, totals)
+    else:
+        _four(a, rows, count, columns, first, stop, b, c, bias, add, totals)
+
+
+thin_product = Routine(_multiply, "thin_product")

@@ -1,0 +1,180 @@
+"""Losses that have a value for each element: their routines, and the one kernel that weights and sums them all.
+
+Both routines of a loss take `(a, y, factors, first, second, option, scale, count, large)`, and return a sum. They work
+on contiguous predictions a and labels y. `factors` multiply the elements' results, and a zero among them hides
+anything. All pointers but a and y may be null. `large` says that the arrays are part of ones which no cache holds.
+"""
+
+import math
+
+from hotloop.kernels.cpu.jit.compiler import Routine, inline
+from hotloop.kernels.cpu.jit.integers import ceil_div
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_doubles, call_for_float, itemsize, null
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
+from hotloop.kernels.cpu.simd.formulas import compiled, specialised
+from hotloop.kernels.cpu.simd.vector import (
+    Vec,
+    fence,
+    keep_first,
+    lane_sum,
+    lanes,
+    load,
+    load_first,
+    splat,
+    store,
+    store_first,
+    store_past_cache,
+    weighted,
+    where,
+)
+from hotloop.kernels.cpu.tuning import LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SUM_TERMS, UNCACHED_BYTES
+
+SCRATCH_BYTES = 2 * STRIP_BYTES  # a strip of weights or factors, with room for a whole vector at its end
+
+
+def value_routine(name: str, source: str) -> Routine:
+    """From the formula `(a, y, option) -> (value,)`. It returns the values' sum, and stores them times `scale`."""
+    formula = compiled(source)
+
+    @inline
+    def one(a: Ptr, y: Ptr, factors: Ptr, out: Ptr, option: Vec, scale: Vec, i: int, n: int) -> Vec:
+        value = formula((load_first(a + i, n), load_first(y + i, n), option))[0]
+        if address_of(factors):
+            value = weighted(load_first(factors + i, n), value)
+        if address_of(out):
+            store_first(out + i, value * scale, n)
+        return keep_first(value, n, 0.0)
+
+    def values(
+        a: Ptr, y: Ptr, factors: Ptr, out: Ptr, _: Ptr, option: float, scale: float, count: int, large: int
+    ) -> float:
+        step, options, scales = lanes(a), splat(a, option), splat(a, scale)
+        whole, total = count - count % step, 0.0
+        for start in range(0, whole, SUM_TERMS * step):  # the sums of runs are added in float64
+            part, stop = splat(a, 0.0), min(start + SUM_TERMS * step, whole)
+            if address_of(factors) or address_of(out):
+                for i in range(start, stop, step):
+                    part += one(a, y, factors, out, options, scales, i, step)
+            else:  # the usual case, in a loop without branches
+                for i in range(start, stop, step):
+                    part += one(a, y, null(a), null(a), options, scales, i, step)
+            total += lane_sum(part)
+        if whole < count:
+            total += lane_sum(one(a, y, factors, out, options, scales, whole, count - whole))
+        return total
+
+    return specialised(Routine, values, f"{name}_values", source)
+
+
+def gradient_routine(name: str, source: str) -> Routine:
+    """From the formula `(a, y, option) -> (da, dy)`. It stores the two times `scale`."""
+    formula = compiled(source)
+
+    @inline
+    def one(a: Ptr, y: Ptr, factors: Ptr, da: Ptr, dy: Ptr, option: Vec, scale: Vec, i: int, n: int) -> None:
+        first, second = formula((load_first(a + i, n), load_first(y + i, n), option))
+        first, second = first * scale, second * scale
+        if address_of(factors):
+            factor = load_first(factors + i, n)
+            first, second = weighted(factor, first), weighted(factor, second)
+        if address_of(da):
+            store_first(da + i, first, n)
+        if address_of(dy):
+            store_first(dy + i, second, n)
+
+    def gradients(
+        a: Ptr, y: Ptr, factors: Ptr, da: Ptr, dy: Ptr, option: float, scale: float, count: int, large: int
+    ) -> float:
+        step, options, scales = lanes(a), splat(a, option), splat(a, scale)
+        whole = count - count % step
+        if address_of(factors) or address_of(dy) or not address_of(da):
+            for i in range(0, whole, step):
+                one(a, y, factors, da, dy, options, scales, i, step)
+        elif large and address_of(da) % LINE_BYTES == 0:
+            for i in range(0, whole, step):
+                store_past_cache(da + i, formula((load(a + i), load(y + i), options))[0] * scales)
+            fence()
+        else:
+            for i in range(0, whole, step):
+                one(a, y, null(a), da, null(a), options, scales, i, step)
+        if whole < count:
+            one(a, y, factors, da, dy, options, scales, whole, count - whole)
+        return 0.0
+
+    return specialised(Routine, gradients, f"{name}_gradients", source)
+
+
+@inline
+def _spread(weights: Ptr, axes: Ints, first: int, count: int, dest: Ptr) -> None:
+    """Write out the broadcast weights of `count` elements, and up to a vector more."""
+    rank, columns, step, rows, pitch = axes[0], axes[1], axes[2], axes[3], axes[4]
+    done = 0
+    while done < count:
+        rest, column = divmod(first + done, columns)
+        rest, row = divmod(rest, rows)
+        source = weights + row * pitch
+        for axis in range(2, rank):
+            rest, index = divmod(rest, axes[1 + 2 * axis])
+            source += index * axes[2 + 2 * axis]
+        while row < rows and done < count:
+            n = min(columns - column, count - done)
+            for j in range(0, n, lanes(dest)):
+                store(dest + (done + j), load_first(source + (column + j), n - j) if step else splat(dest, source[0]))
+            done, column, row, source = done + n, 0, row + 1, source + pitch
+
+
+@inline
+def _at(pointer: Ptr, offset: int) -> Ptr:
+    return pointer + offset if address_of(pointer) else pointer
+
+
+@inline
+def _finish_terms(terms: Ptr, weights: Ptr, offset: float, count: int) -> None:
+    for i in range(0, count, lanes(terms)):
+        term = load_first(terms + i, count - i)
+        hidden = where(abs(term) < math.inf, term, 0.0)
+        store_first(terms + i, where(load_first(weights + i, count - i) == 0.0, hidden, term) + offset, count - i)
+
+
+@Kernel
+def sweep(
+    item: Item, routine: int, count: int, weights: Ptr, axes: Ints, upstream: Ptr, for_weights: int, offset: float,
+    a: Ptr, y: Ptr, option: float, scale: float, first: Ptr, second: Ptr, total: Ptr,
+) -> None:  # fmt: skip
+    """Run a routine over `count` elements, with the weights times `upstream` as its factors.
+
+    Weights that are broadcast come with `axes`: their number, at least 2, and from the fastest on each one's length and
+    stride. Phase 1 sets `total[0]` to the routine's sum times `scale`.
+
+    With `for_weights`, `first` gets the terms of the weights' gradient: the values, unweighted, plus `offset`. There
+    a zero weight hides only a value that is not finite.
+    """
+    size, sums, added = STREAM_BYTES // itemsize(a), as_doubles(item.shared), 0.0
+    if item.phase == 1:
+        for block in range(ceil_div(count, size)):
+            added += sums[block]
+        total[0] = added * scale
+        return
+    large = int(count * itemsize(a) >= UNCACHED_BYTES)
+    # A backward pass over large arrays starts at their end, which the forward pass has left in cache.
+    number = ceil_div(count, size) - 1 - item.number if large and address_of(first) else item.number
+    start = number * size
+    stop = min(start + size, count)
+    strip = STRIP_BYTES // itemsize(a) if address_of(weights) else size
+    for at in range(start, stop, strip):
+        n, own, factors = min(strip, stop - at), _at(weights, at), _at(upstream, at)
+        if address_of(axes):
+            own = item.scratch
+            _spread(weights, axes, at, n, own)
+        if address_of(own) and not for_weights:
+            if address_of(factors):
+                for i in range(0, n, lanes(a)):
+                    store(item.scratch + i, weighted(load_first(own + i, n - i), load_first(factors + i, n - i)))
+                own = item.scratch
+            factors = own
+        added += call_for_float(
+            routine, a + at, y + at, factors, _at(first, at), _at(second, at), option, scale, n, large
+        )
+        if for_weights:
+            _finish_terms(first + at, own, offset, n)
+    sums[number] = added

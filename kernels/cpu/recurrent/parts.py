@@ -1,0 +1,118 @@
+"""What the two passes of the time loop have in common."""
+
+from typing import NamedTuple
+
+from hotloop.kernels.cpu.gemm.microkernel import STRETCH
+from hotloop.kernels.cpu.jit.compiler import inline, routine
+from hotloop.kernels.cpu.jit.integers import ceil_div, even_size
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, call, itemsize, local_ints, null, struct
+from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, splat, store, store_first
+from hotloop.kernels.cpu.tuning import DEPTH, PANEL_BYTES
+
+from .plan import Loop, Problem
+
+
+@struct
+class Code(Struct):
+    """The addresses of the routines that a pass calls."""
+
+    product: int  # for panels of w_ih, and for the weight gradients
+    step_product: int  # for panels of w_hh
+    normalise: int
+    first_stage: int
+    second_stage: int
+
+
+class Share(NamedTuple):
+    """An item's part of each turn of the time loop. A turn is one stage of one step."""
+
+    first: int  # sequences
+    stop: int
+    low: int  # units, in whole vectors
+    high: int
+    gaps: int  # that lie before its rows
+
+
+@inline
+def share_of(q: Problem, loop: Loop, group: int, block: int, blocks: int) -> Share:
+    grains = ceil_div(loop.padded, loop.grain)
+    low, high = grains * block // blocks * loop.grain, grains * (block + 1) // blocks * loop.grain
+    first, stop = q.batch * group // loop.groups, q.batch * (group + 1) // loop.groups
+    return Share(first, stop, low, min(high, loop.padded), group * loop.gap)
+
+
+@inline
+def gates_of(q: Problem, stage: int) -> tuple[int, int]:
+    """A stage's first gate, and how many it has."""
+    return (q.early_gates, q.gates - q.early_gates) if stage else (0, q.early_gates)
+
+
+@inline
+def piece_at(loop: Loop, share: Share, turned: int, offset: int) -> tuple[int, int]:
+    """The first unit and the size of a piece. Odd steps are `turned`: they start with the weights used last."""
+    last = (share.high - share.low - 1) // loop.piece * loop.piece
+    unit = share.low + (last - offset if turned else offset)
+    return unit, min(loop.piece, share.high - unit)
+
+
+@inline
+def set_array(arrays: Ints, index: int, pointer: Ptr, pitch: int) -> None:
+    arrays[2 * index], arrays[2 * index + 1] = address_of(pointer), pitch
+
+
+@routine
+def multiply_panels(
+    a: Ptr, rows: Ints, count: int, columns: Ints, terms: int, b: Ptr, panel: int, c: Ptr, width: int, add: int,
+    product: int, spacing: int, turned: int,
+) -> None:  # fmt: skip
+    """Multiply the listed rows by `width` columns of a packed B, from the start of a panel on.
+
+    If `turned`, it starts from the last panel, which an earlier call may have left in cache. Where it also adds, as in
+    the backward pass, it starts from the last terms too. Forward results do not depend on `turned` or `panel`.
+    """
+    depth = even_size(terms, PANEL_BYTES // (panel * itemsize(c)) if add else DEPTH, STRETCH)
+    runs, last, deepest = local_ints(2), (width - 1) // panel * panel, (terms - 1) // depth * depth
+    runs[0], runs[1] = terms, 0
+    for done in range(0, terms, depth):
+        k = deepest - done if turned and add else done
+        for offset in range(0, width, panel):
+            j = last - offset if turned else offset
+            stop, part = min(k + depth, terms), min(panel, width - j)
+            call(
+                product, a, rows, count, columns, k, stop, runs, b + j * terms, c + j, part, null(c), add or k, spacing
+            )
+
+
+@routine
+def blend(source: Ptr, pitch: int, count: int, dest: Ptr, slots: int, low: int, high: int, units: int) -> None:
+    """Set the units from `low` up to `high` of a blended row from `count` plain rows of `units`, or else zeros."""
+    step = lanes(dest)
+    for j in range(low, high, step):
+        for i in range(slots):
+            value = load_first(source + (i * pitch + j), units - j) if i < count else splat(dest, 0.0)
+            store(dest + (j * slots + i * step), value)
+
+
+@routine
+def unblend(source: Ptr, slots: int, dest: Ptr, pitch: int, count: int, low: int, high: int, units: int) -> None:
+    """The reverse of `blend`."""
+    step = lanes(dest)
+    for j in range(low, high, step):
+        for i in range(count):
+            store_first(dest + (i * pitch + j), load(source + (j * slots + i * step)), units - j)
+
+
+@inline
+def set_state(q: Problem, share: Share, n: int, h: Ptr, state: Ptr, from_h: Ptr, from_state: Ptr) -> None:
+    """Set a sequence's rows `h` and `state` from (N, H) and (states, N, H) arrays. Null stands for zeros."""
+    given_h, given_states = 1 if address_of(from_h) else 0, q.states if address_of(from_state) else 0
+    at, low, high = n * q.hidden, share.low, share.high
+    blend(from_h + at, 0, given_h, h, 1, low, high, q.hidden)
+    blend(from_state + at, q.batch * q.hidden, given_states, state, q.registers, low, high, q.hidden)
+
+
+@inline
+def get_state(q: Problem, share: Share, n: int, h: Ptr, state: Ptr, to_h: Ptr, to_state: Ptr) -> None:
+    at, low, high = n * q.hidden, share.low, share.high
+    unblend(h, 1, to_h + at, 0, 1, low, high, q.hidden)
+    unblend(state, q.registers, to_state + at, q.batch * q.hidden, q.states, low, high, q.hidden)

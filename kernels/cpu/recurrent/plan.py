@@ -1,0 +1,369 @@
+"""Planning for the recurrent kernels: from integers to an error code, block sizes and memory sizes.
+
+It is compiled, so that callers outside Python can share it. The time loop is split by the number of threads, so that
+each keeps its sequences or its weights from step to step. No sum crosses that split, so it changes no result.
+"""
+
+from hotloop.kernels.cpu.gemm.microkernel import row_table_words
+from hotloop.kernels.cpu.jit.compiler import Planner, inline
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, gcd, round_up, spread_pitch
+from hotloop.kernels.cpu.jit.memory import Struct, struct
+from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
+from hotloop.kernels.cpu.runtime.launcher import PAGE_BYTES, Schedule
+from hotloop.kernels.cpu.tuning import (
+    BLOCK_BYTES,
+    CELL_VECTORS,
+    DEPTH,
+    ITEM_WORK,
+    ITEMS,
+    LINE_BYTES,
+    MATMUL_COLUMNS,
+    MATMUL_ROWS,
+    RECURRENT_BANDS,
+    RECURRENT_BLOCKS,
+    RECURRENT_BYTES,
+    RECURRENT_HELPERS,
+    RECURRENT_HOISTED,
+    RECURRENT_HOT_BYTES,
+    RECURRENT_LAP_WORK,
+    RECURRENT_ROWS,
+    RECURRENT_RUN,
+    RECURRENT_UNITS,
+    RECURRENT_WAVE_BYTES,
+    ROW_VECTORS,
+    STREAM_BYTES,
+    TILE_HEIGHTS,
+    TILE_ROWS,
+    TILE_VECTORS,
+    UNCACHED_BYTES,
+)
+
+OK, BAD_SIZE, TOO_LARGE = range(3)
+
+_LARGEST_PRODUCT = 2.0**52  # so that no offset or count overflows
+_CELL_WORK = 32  # vector instructions for one gate
+SUM_VECTORS = 8  # of units, in an item that adds up the params' gradients
+
+
+@struct
+class Strides(Struct):
+    """In elements. For weights, n steps through the rows and f through the columns."""
+
+    n: int
+    t: int
+    f: int
+
+
+@struct
+class Problem(Struct):
+    itemsize: int
+    threads: int
+    batch: int
+    steps: int
+    features: int
+    hidden: int
+    gates: int  # these six are those of a `cells.Program`, for all its stages together
+    states: int
+    registers: int
+    params: int
+    kept: int
+    apart: int
+    early_gates: int  # of the first stage
+    normalise: int  # whether both products are normalised over the units; only for one gate
+    reset: int  # whether a masked step clears the state
+    x: Strides
+    mask: Strides
+    w_ih: Strides
+    w_hh: Strides
+
+
+@struct
+class Loop(Struct):
+    """An item of the time loop is a group of sequences and a block of units.
+
+    If there is one block, it runs all steps. Otherwise it runs one stage of one step in each lap.
+    """
+
+    padded: int  # the units, in whole vectors
+    stages: int
+    groups: int
+    rows: int  # the most sequences in a group
+    gap: int  # between two groups' rows of what each turn rewrites, or one core would prefetch the other's
+    blocks: int
+    grain: int  # units, of which a block and a piece have a whole number
+    piece: int  # units that go through product and cell together
+    panel: int  # columns in a panel of the packed w_hh
+    h_pitch: int
+    kept_pitch: int  # a row has the cell's values, and then those of the two normalisations
+    kept_at: int  # the saved memory has each turn's h, and from here on those rows
+    saved_size: int
+    listed_at: int  # offsets in an item's scratch, behind the product's row table
+    params_at: int
+
+
+@struct
+class Forward(Struct):
+    # Given.
+    problem: Problem
+    training: int
+    y: Strides
+    # Derived.
+    loop: Loop
+    chunk: int  # steps whose input product is made at once
+    helpers: int  # items that make a group's next chunk beside its loop, or 0 if the loop makes its own
+    input_panel: int
+    pack_units: int  # in an item that packs weights
+    input_pitch: int
+    r_pitch: int
+    r_at: int  # in the scratch
+    x_at: int
+    ih_at: int  # in the shared memory, behind the product's column table
+    hh_at: int
+    inputs_at: int
+    state_at: int
+    ring_at: int
+    schedule: Schedule
+
+
+@struct
+class Backward(Struct):
+    # Given.
+    problem: Problem
+    needs_dx: int
+    needs_ih: int
+    needs_hh: int
+    dy: Strides
+    dx: Strides
+    dw_ih: Strides
+    dw_hh: Strides
+    # Derived. A position is a step of a sequence.
+    loop: Loop
+    pack_rows: int  # in an item that packs weights
+    dz_pitch: int  # of a position's gradients at the products: each gate's x, and then the r of those that are apart
+    chunk: int  # steps
+    chunks: int
+    wave: int  # chunks that the loop goes through before their products are made: one, or all
+    waves: int
+    runs: int  # of a chunk: each is a band of sequences, time-major, and one pass over a block of a weight gradient
+    depth: int  # the most positions in a run
+    slices: int  # of the runs, which different items add up
+    sheet_size: int
+    dx_rows: int  # positions in a block of dx
+    dx_columns: int
+    sheet_items: int  # these three are for one wave
+    weight_items: int
+    dx_items: int
+    units: int  # in a block of both weight gradients
+    inputs: int  # and its features, or units of h
+    block_pitch: int
+    b_at: int  # in the scratch
+    block_at: int  # or 0, if the blocks are in the shared memory
+    ih_at: int  # in the shared memory, behind the product's column tables
+    hh_at: int
+    dh_at: int
+    dstate_at: int
+    dparams_at: int
+    dz_at: int
+    sheets_at: int
+    blocks_at: int
+    schedule: Schedule
+
+
+@inline
+def _check(q: Problem) -> int:
+    if min(q.batch, q.steps) < 0 or min(q.features, q.hidden, q.gates, q.threads) < 1:
+        return BAD_SIZE
+    width = (q.hidden + 64.0) * (2.0 * q.gates + q.registers + q.params + q.kept + 2) + q.features
+    return (
+        TOO_LARGE
+        if ((q.batch + 1.0) * (q.steps + 1.0) + 1) * width * (q.features + 1.0 + q.hidden) > _LARGEST_PRODUCT
+        else OK
+    )
+
+
+@inline
+def _share(schedule: Schedule, size: int, count: int) -> int:
+    """Add room for `count` elements to the shared memory. Returns its offset."""
+    at = round_up(schedule.shared_bytes, 2 * LINE_BYTES) // size
+    schedule.shared_bytes = (at + count) * size
+    return at
+
+
+@inline
+def _own(schedule: Schedule, size: int, count: int) -> int:
+    at = round_up(schedule.scratch_bytes, LINE_BYTES) // size
+    schedule.scratch_bytes = (at + count) * size
+    return at
+
+
+@inline
+def saved_layout(
+    itemsize: int, batch: int, turns: int, hidden: int, kept: int, normalise: int
+) -> tuple[int, int, int, int]:
+    """A `Loop`'s `h_pitch`, `kept_pitch`, `kept_at` and `saved_size`. Nothing branches on the batch or the turns."""
+    step = VECTOR_BYTES // itemsize
+    padded = round_up(hidden, step)
+    h_pitch, kept_pitch = spread_pitch(padded, itemsize), kept * padded + 2 * normalise * (padded + step)
+    kept_at = round_up((turns + 1) * batch * h_pitch, LINE_BYTES // itemsize)
+    return h_pitch, kept_pitch, kept_at, kept_at + turns * batch * kept_pitch
+
+
+@inline
+def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: int, fewest: int) -> None:
+    """`loop.panel` is set. A block has a multiple of `grain` vectors, and a unit's product has so many `columns`.
+
+    It takes `fewest` sequences to pay for reading weights from beyond L2.
+    """
+    step = VECTOR_BYTES // q.itemsize
+    padded, tiles = round_up(q.hidden, step), max(q.batch // TILE_HEIGHTS[1], 1)
+    loop.padded, loop.stages, loop.grain = padded, 1 + (q.early_gates < q.gates), grain * step
+    saved = saved_layout(q.itemsize, q.batch, q.steps * loop.stages, q.hidden, q.kept, q.normalise)
+    loop.h_pitch, loop.kept_pitch, loop.kept_at, loop.saved_size = saved
+    vectors = q.gates * padded // step
+    schedule.work = (q.batch * q.steps + 2) * vectors * (q.features + q.hidden + _CELL_WORK)
+    threads = clip(schedule.work // ITEM_WORK, 1, q.threads)
+    # Groups need no barrier, but each reads all the weights in every step. Blocks are for weights that L2 cannot hold.
+    weights = vectors * q.hidden * VECTOR_BYTES
+    fewest = fewest if weights <= UNCACHED_BYTES else RECURRENT_ROWS
+    groups = tiles if weights <= RECURRENT_BYTES else max(q.batch // fewest, 1)
+    worthwhile = min((q.batch + 1) * vectors * q.hidden // RECURRENT_LAP_WORK, ceil_div(padded, loop.grain))
+    loop.blocks = 1 if q.normalise else clip(threads // groups, 1, worthwhile)
+    groups = clip(threads // loop.blocks, 1, tiles)
+    loop.groups = round_up(max(ceil_div(q.batch, RECURRENT_ROWS), 1), groups)
+    loop.rows, loop.gap = max(ceil_div(q.batch, loop.groups), 1), PAGE_BYTES // q.itemsize * (groups > 1)
+    hot = RECURRENT_HOT_BYTES // (max(loop.rows, TILE_ROWS) * columns * q.itemsize)
+    least = max(loop.grain, CELL_VECTORS * step)
+    loop.piece = padded if q.normalise else max(hot // least, 1) * least
+    schedule.second = loop.groups * loop.blocks
+    schedule.laps = q.steps * loop.stages + 1 if loop.blocks > 1 else 1
+    schedule.scratch_bytes = 8 * row_table_words(max(loop.rows, RECURRENT_HOISTED))
+    loop.listed_at = _own(schedule, q.itemsize, 8 * loop.rows // q.itemsize)
+    loop.params_at = _own(schedule, q.itemsize, q.params * padded)
+
+
+@inline
+def _share_rows(q: Problem, loop: Loop, schedule: Schedule, pitch: int) -> int:
+    """Room for a row of each sequence, with a gap behind each group."""
+    return _share(schedule, q.itemsize, q.batch * pitch + loop.groups * loop.gap * (pitch > 0))
+
+
+def _plan_forward(p: Forward) -> int:
+    """Fill in the derived fields of a plan that is otherwise zero. Returns OK, or what is wrong with the sizes."""
+    q, loop, schedule = p.problem, p.loop, p.schedule
+    error = _check(q)
+    if error:
+        return error
+    size, step = q.itemsize, VECTOR_BYTES // q.itemsize
+    vectors = ROW_VECTORS if q.batch == 1 else TILE_VECTORS
+    loop.panel, p.input_panel = vectors * step, (vectors if q.steps == 1 else TILE_VECTORS) * step
+    _plan_loop(q, loop, schedule, vectors // gcd(gcd(q.gates, q.early_gates), vectors), q.gates, 4 * TILE_ROWS)
+    columns = q.gates * loop.padded
+    p.chunk = even_size(
+        q.steps,
+        clip(q.steps // 4, 4 * TILE_ROWS, RECURRENT_HOISTED) if q.batch == 1 else RECURRENT_HOISTED // loop.rows,
+        1,
+    )
+    if loop.blocks == 1 and q.threads > loop.groups and q.steps > p.chunk:
+        p.helpers = clip(RECURRENT_HELPERS * q.threads // loop.groups, 1, loop.padded // loop.grain)
+        schedule.second, schedule.laps = loop.groups * (1 + p.helpers), 1 + ceil_div(q.steps, p.chunk)
+    p.pack_units = round_up(ceil_div(STREAM_BYTES, q.gates * (q.features + q.hidden) * size), loop.grain)
+    p.input_pitch, p.r_pitch = spread_pitch(columns, size), spread_pitch(q.gates * min(loop.piece, loop.padded), size)
+    p.r_at = _own(schedule, size, loop.rows * p.r_pitch + q.normalise * (loop.padded + step))
+    p.x_at = _own(schedule, size, 0 if q.x.f == 1 else loop.rows * p.chunk * q.features)
+    schedule.first = ceil_div(loop.padded, p.pack_units)
+    schedule.shared_bytes = 8 * max(q.features, q.hidden)
+    p.inputs_at = _share(schedule, size, (1 + (p.helpers > 0)) * q.batch * p.chunk * p.input_pitch)
+    p.state_at = _share_rows(q, loop, schedule, q.registers * loop.padded)
+    p.ring_at = _share_rows(q, loop, schedule, 0 if p.training else 2 * loop.h_pitch)
+    p.ih_at = _share(schedule, size, columns * q.features)
+    p.hh_at = _share(schedule, size, columns * q.hidden)
+    return OK
+
+
+@inline
+def sheet_count(width: int) -> int:
+    return ceil_div(width, TILE_ROWS)
+
+
+@inline
+def _plan_chunks(p: Backward, wanted: int) -> None:
+    """Fix the order of the weight gradients' sums, from the shapes alone."""
+    q, step = p.problem, VECTOR_BYTES // p.problem.itemsize
+    p.runs = max(ceil_div(q.batch, RECURRENT_RUN), clip(q.batch // TILE_HEIGHTS[1], 1, RECURRENT_BANDS))
+    band, panel = ceil_div(q.batch, p.runs), TILE_VECTORS * step
+    p.chunk = even_size(q.steps, clip(band * q.steps // 4, DEPTH // 16, RECURRENT_RUN) // max(band, 1), 1)
+    p.chunks, p.depth = max(ceil_div(q.steps, p.chunk), 1), p.chunk * band
+    p.sheet_size, p.inputs = p.depth * TILE_ROWS + step, even_size(max(q.features, q.hidden), MATMUL_ROWS, TILE_ROWS)
+    parts = q.gates * ceil_div(max(q.features, q.hidden), p.inputs)
+    p.units = even_size(
+        q.hidden, clip(q.hidden * parts // min(wanted, RECURRENT_BLOCKS), panel, RECURRENT_UNITS), panel
+    )
+    blocks, p.block_pitch = parts * ceil_div(q.hidden, p.units), spread_pitch(p.units, q.itemsize)
+    p.slices = clip(wanted // blocks, 1, p.runs)
+    p.weight_items = blocks * p.slices if p.needs_ih or p.needs_hh else 0
+
+
+@inline
+def _plan_waves(p: Backward, wanted: int) -> None:
+    """Where the weights stay in cache, so can dz: a chunk's products are then made beside the next chunk's loop."""
+    q, panel = p.problem, TILE_VECTORS * VECTOR_BYTES // p.problem.itemsize
+    weights = q.gates * q.hidden * (q.features + q.hidden) * q.itemsize
+    p.wave = 1 if p.loop.blocks == 1 and weights <= RECURRENT_WAVE_BYTES else p.chunks
+    p.waves, p.sheet_items = p.chunks // p.wave, p.wave * p.runs * (1 + p.loop.stages)
+    most = min(BLOCK_BYTES // (q.itemsize * min(q.gates * q.hidden, DEPTH)), RECURRENT_HOISTED)
+    p.dx_rows = even_size(p.depth, max(most, 8 * TILE_ROWS), TILE_ROWS)
+    row_blocks = p.wave * p.runs * ceil_div(p.depth, p.dx_rows)
+    most = clip(q.features * row_blocks * p.waves // wanted, 2 * panel, MATMUL_COLUMNS)
+    p.dx_columns = even_size(q.features, most, panel)
+    p.dx_items = p.needs_dx * row_blocks * ceil_div(q.features, p.dx_columns)
+
+
+def _plan_backward(p: Backward) -> int:
+    """As `_plan_forward`."""
+    q, loop, schedule = p.problem, p.loop, p.schedule
+    error = _check(q)
+    if error:
+        return error
+    size, step = q.itemsize, VECTOR_BYTES // q.itemsize
+    vectors = ROW_VECTORS if q.batch == 1 else TILE_VECTORS
+    loop.panel = vectors * step
+    _plan_loop(q, loop, schedule, vectors, 1, 2 * TILE_ROWS)  # blocks would pass all of dz from core to core
+    wanted = clip(schedule.work // (8 * ITEM_WORK), 1, ITEMS)
+    _plan_chunks(p, wanted)
+    _plan_waves(p, wanted)
+    slots, terms, blocks = q.gates, q.gates * q.hidden, 2 * p.inputs * p.block_pitch
+    for gate in range(q.gates):
+        slots += q.apart >> gate & 1
+    p.dz_pitch = spread_pitch(slots * loop.padded, size)
+    p.pack_rows = even_size(q.hidden, STREAM_BYTES // ((q.features + q.hidden) * size), 1)
+
+    schedule.first = p.sheet_items + q.gates * ceil_div(q.hidden, p.pack_rows)
+    schedule.third = ceil_div(loop.padded, SUM_VECTORS * step)
+    if p.waves > 1:
+        schedule.laps = p.waves + 1
+        schedule.second += round_up(p.weight_items + p.dx_items + p.sheet_items, loop.groups)
+    else:
+        schedule.third += p.weight_items + p.dx_items
+    schedule.fourth = p.weight_items // p.slices if p.slices > 1 else 0
+    schedule.work *= 2
+
+    for_loop = schedule.scratch_bytes  # the other items lay out the scratch in their own way
+    schedule.scratch_bytes = 8 * (row_table_words(max(p.inputs, p.dx_rows)) + p.depth)
+    p.b_at = _own(schedule, size, max(p.depth * p.units, q.params * SUM_VECTORS * step))
+    p.block_at = _own(schedule, size, blocks) if p.waves * p.slices == 1 else 0
+    schedule.scratch_bytes = max(schedule.scratch_bytes, for_loop)
+
+    schedule.shared_bytes = 8 * (2 * terms + p.depth)
+    held, sheets = min(p.waves, 2) * p.wave, sheet_count(q.features) + loop.stages * sheet_count(q.hidden)
+    p.ih_at = _share(schedule, size, p.needs_dx * terms * round_up(q.features, step))
+    p.hh_at = _share(schedule, size, terms * loop.padded)
+    p.dh_at = _share_rows(q, loop, schedule, loop.h_pitch)
+    p.dstate_at = _share_rows(q, loop, schedule, q.registers * loop.padded)
+    p.dparams_at = _share_rows(q, loop, schedule, q.params * loop.padded)
+    p.dz_at = _share(schedule, size, held * p.chunk * q.batch * p.dz_pitch)
+    p.sheets_at = _share(schedule, size, held * p.runs * sheets * p.sheet_size)
+    p.blocks_at = _share(schedule, size, 0 if p.block_at else p.weight_items * blocks)
+    return OK
+
+
+plan_forward, plan_backward = Planner(_plan_forward), Planner(_plan_backward)

@@ -1,0 +1,1 @@
+"""Running compiled kernels: work items, threads and scratch memory."""

@@ -1,0 +1,1 @@
+"""Vector registers and register tiles as Numba values, and arithmetic on them."""

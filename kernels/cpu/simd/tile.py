@@ -1,0 +1,287 @@
+"""A small matrix held in vector registers, as a Numba value.
+
+Its shape is a compile-time constant, and each operation is unrolled over it. Each row has a pointer of its own, so
+rows may lie anywhere. Only the last vector of a row can be partial, and it is then masked.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import register_model
+
+from hotloop.kernels.cpu.jit.memory import I64, emit_prefetch, primitive
+from hotloop.kernels.cpu.tuning import LINE_BYTES
+
+from .vector import (
+    RegisterModel,
+    VectorType,
+    emit_first_lanes,
+    emit_fma,
+    emit_join,
+    emit_load,
+    emit_reduction,
+    emit_shuffle,
+    emit_splat,
+    emit_store,
+)
+
+
+class TileType(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: types.Float, rows: int, vectors: int) -> None:
+        self.dtype, self.rows, self.vectors = dtype, rows, vectors
+        self.vector = VectorType(dtype)
+        self.llvm = ir.ArrayType(self.vector.llvm, rows * vectors)
+        super().__init__(f"Tile({dtype}, {rows}, {vectors})")
+
+
+register_model(TileType)(RegisterModel)
+
+
+def _registers(builder: ir.IRBuilder, kind: TileType, tile: ir.Value) -> list[ir.Value]:
+    return [builder.extract_value(tile, i) for i in range(kind.rows * kind.vectors)]
+
+
+def _for_each_vector(
+    builder: ir.IRBuilder, kind: TileType, rows: ir.Value, width: ir.Value, visit: Callable[..., None]
+) -> None:
+    """Emit `visit(register number, address, mask or None)` over the tile: for whole rows, and for partial ones."""
+    lanes, last = kind.vector.lanes, kind.vectors - 1
+    with builder.if_else(builder.icmp_signed(">=", width, I64(kind.vectors * lanes)), likely=True) as branches:
+        for branch, partial in zip(branches, (False, True), strict=True):
+            with branch:
+                mask = (
+                    emit_first_lanes(builder, kind.vector, builder.sub(width, I64(last * lanes))) if partial else None
+                )
+                for r, row in enumerate(cgutils.unpack_tuple(builder, rows)):
+                    for v in range(kind.vectors):
+                        visit(r * kind.vectors + v, builder.gep(row, [I64(v * lanes)]), mask if v == last else None)
+
+
+@primitive
+def zeros(_: Any, like: Any, rows: Any, vectors: Any) -> Any:
+    """A tile of zeros, in the dtype of the pointer `like`."""
+    kind = TileType(like.dtype, rows.literal_value, vectors.literal_value)
+    return kind(like, rows, vectors), lambda c, b, s, args: ir.Constant(kind.llvm, None)
+
+
+@primitive
+def listed_rows(_: Any, tile: Any, base: Any, table: Any, step: Any) -> Any:
+    """The pointers `base + table[r * step]`, one for each row of `tile`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        offsets = [builder.load(builder.gep(args[2], [builder.mul(I64(r), args[3])])) for r in range(tile.rows)]
+        return cgutils.pack_array(builder, [builder.gep(args[1], [offset]) for offset in offsets])
+
+    return types.UniTuple(base, tile.rows)(tile, base, table, types.int64), emit
+
+
+@primitive
+def spaced_rows(_: Any, tile: Any, base: Any, step: Any) -> Any:
+    """The pointers `base + r * step`, one for each row of `tile`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        return cgutils.pack_array(
+            builder, [builder.gep(args[1], [builder.mul(I64(r), args[2])]) for r in range(tile.rows)]
+        )
+
+    return types.UniTuple(base, tile.rows)(tile, base, types.int64), emit
+
+
+@primitive
+def prefetch_rows(_: Any, tile: Any, rows: Any) -> Any:
+    """Ask for the memory that the tile would be stored to."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        size = tile.dtype.bitwidth // 8
+        for row in cgutils.unpack_tuple(builder, args[1]):
+            for offset in range(0, tile.vectors * tile.vector.lanes, LINE_BYTES // size):
+                emit_prefetch(builder, builder.gep(row, [I64(offset)]))
+
+    return types.void(tile, rows), emit
+
+
+def _emit_products(builder: ir.IRBuilder, tile: TileType, args: Any, count: int, spacing: int) -> ir.Value:
+    kind, sums = tile.vector, _registers(builder, tile, args[0])
+    starts = [builder.gep(row, [args[2]]) for row in cgutils.unpack_tuple(builder, args[1])]
+    for k in range(count):
+        right = _vectors_at(builder, kind, builder.gep(args[3], [I64(k * tile.vectors * kind.lanes)]), tile.vectors)
+        for r, start in enumerate(starts):
+            left = emit_splat(builder, builder.load(builder.gep(start, [I64(k * spacing)])), kind.lanes)
+            for v, i in enumerate(range(r * tile.vectors, (r + 1) * tile.vectors)):
+                sums[i] = emit_fma(builder, kind, left, right[v], sums[i])
+    return cgutils.pack_array(builder, sums)
+
+
+@primitive
+def rank1(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
+    """`tile[r, :] + rows[r][column] * b[:]`: one step of a matrix product."""
+    return tile(tile, rows, types.int64, b), lambda c, builder, s, args: _emit_products(builder, tile, args, 1, 0)
+
+
+@primitive
+def rank_n(_: Any, tile: Any, rows: Any, column: Any, b: Any, count: Any, spacing: Any) -> Any:
+    """A constant number of such steps, for adjacent rows of b and columns that are a constant `spacing` apart."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        return _emit_products(builder, tile, args, count.literal_value, spacing.literal_value)
+
+    return tile(tile, rows, types.int64, b, count, spacing), emit
+
+
+def _vectors_at(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, count: int) -> list[ir.Value]:
+    return [emit_load(builder, kind, builder.gep(pointer, [I64(v * kind.lanes)])) for v in range(count)]
+
+
+@primitive
+def multiply_lanes(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
+    """As `rank1`, but with a whole vector of each row, from `column` on, in place of one value."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        kind, sums = tile.vector, _registers(builder, tile, args[0])
+        right = _vectors_at(builder, kind, args[3], tile.vectors)
+        for r, row in enumerate(cgutils.unpack_tuple(builder, args[1])):
+            left = emit_load(builder, kind, builder.gep(row, [args[2]]))
+            for v, i in enumerate(range(r * tile.vectors, (r + 1) * tile.vectors)):
+                sums[i] = emit_fma(builder, kind, left, right[v], sums[i])
+        return cgutils.pack_array(builder, sums)
+
+    return tile(tile, rows, types.int64, b), emit
+
+
+@primitive
+def store_lane_sums(_: Any, tile: Any, dest: Any) -> Any:
+    """The sum of each register's lanes, row after row."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        for i, value in enumerate(_registers(builder, tile, args[0])):
+            builder.store(emit_reduction(builder, ir.IRBuilder.fadd, value), builder.gep(args[1], [I64(i)]))
+
+    return types.void(tile, dest), emit
+
+
+@primitive
+def filled(_: Any, value: Any, rows: Any) -> Any:
+    """A tile that is one vector wide, with `value` in each row."""
+    kind = TileType(value.dtype, rows.literal_value, 1)
+    return kind(value, rows), lambda c, b, s, args: cgutils.pack_array(b, [args[0]] * kind.rows)
+
+
+@primitive
+def slide(_: Any, tile: Any, x: Any, w: Any, w_step: Any, taps: Any) -> Any:
+    """`tile[r] + x[r + t] * w[t]` for a constant number of t. Vectors are adjacent in x, `w_step` apart in w."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        kind, sums, count = tile.vector, _registers(builder, tile, args[0]), taps.literal_value
+        weights = [emit_load(builder, kind, builder.gep(args[2], [builder.mul(args[3], I64(t))])) for t in range(count)]
+        for i in range(tile.rows + count - 1):
+            value = emit_load(builder, kind, builder.gep(args[1], [I64(i * kind.lanes)]))
+            for r in range(max(i - count + 1, 0), min(i + 1, tile.rows)):
+                sums[r] = emit_fma(builder, kind, value, weights[i - r], sums[r])
+        return cgutils.pack_array(builder, sums)
+
+    return tile(tile, x, w, types.int64, taps), emit
+
+
+@primitive
+def correlate(_: Any, tile: Any, x: Any, y: Any, rows: Any) -> Any:
+    """`tile[r, t] + x[r + t] * y[r]` in a constant number of its rows, for contiguous vectors."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        kind, sums, count = tile.vector, _registers(builder, tile, args[0]), rows.literal_value
+        right = _vectors_at(builder, kind, args[2], count)
+        for i in range(count + tile.vectors - 1):
+            value = emit_load(builder, kind, builder.gep(args[1], [I64(i * kind.lanes)]))
+            for r in range(max(i - tile.vectors + 1, 0), min(i + 1, count)):
+                sums[r * tile.vectors + i - r] = emit_fma(
+                    builder, kind, value, right[r], sums[r * tile.vectors + i - r]
+                )
+        return cgutils.pack_array(builder, sums)
+
+    return tile(tile, x, y, rows), emit
+
+
+@primitive
+def add_columns_to(_: Any, tile: Any, dest: Any, step: Any) -> Any:
+    """Add the sum of each column of registers to a vector in memory. Those are `step` apart."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        sums = _registers(builder, tile, args[0])
+        for v in range(tile.vectors):
+            address = builder.gep(args[1], [builder.mul(args[2], I64(v))])
+            terms = [*sums[v :: tile.vectors], emit_load(builder, tile.vector, address)]
+            emit_store(builder, tile.vector, address, functools.reduce(builder.fadd, terms))
+
+    return types.void(tile, dest, types.int64), emit
+
+
+@primitive
+def add_rows(_: Any, tile: Any, rows: Any, width: Any) -> Any:
+    """`tile[r, :width] + rows[r][:width]`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        slots = [cgutils.alloca_once_value(builder, value) for value in _registers(builder, tile, args[0])]
+
+        def add(i: int, address: ir.Value, mask: ir.Value | None) -> None:
+            term = emit_load(builder, tile.vector, address, mask)
+            builder.store(builder.fadd(builder.load(slots[i]), term), slots[i])
+
+        _for_each_vector(builder, tile, args[1], args[2], add)
+        return cgutils.pack_array(builder, [builder.load(slot) for slot in slots])
+
+    return tile(tile, rows, types.int64), emit
+
+
+@primitive
+def store_rows(_: Any, tile: Any, rows: Any, width: Any) -> Any:
+    """Set `rows[r][:width]` to `tile[r, :width]`."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        values = _registers(builder, tile, args[0])
+
+        def put(i: int, address: ir.Value, mask: ir.Value | None) -> None:
+            emit_store(builder, tile.vector, address, values[i], mask)
+
+        _for_each_vector(builder, tile, args[1], args[2], put)
+
+    return types.void(tile, rows, types.int64), emit
+
+
+@primitive
+def transpose_square(_: Any, source: Any, source_step: Any, dest: Any, dest_step: Any, size: Any) -> Any:
+    """Copy a square of a constant number of bytes each way, 16 or a whole vector, to the columns of `dest`.
+
+    Shuffles across 128-bit lanes are slow, so each register is loaded in such pieces, and shuffled only within them.
+    """
+    element = VectorType(source.dtype).llvm.element
+    n, q = (bytes_ * 8 // source.dtype.bitwidth for bytes_ in (size.literal_value, 16))
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        def at(base: ir.Value, step: ir.Value, row: int, column: int, count: int) -> ir.Value:
+            address = builder.gep(base, [builder.add(builder.mul(I64(row), step), I64(column))])
+            return builder.bitcast(address, ir.VectorType(element, count).as_pointer())
+
+        def zipped(a: ir.Value, b: ir.Value, run: int, half: int) -> ir.Value:
+            """Runs of a and b in turn, from one half of each piece."""
+            order = [
+                j // q * q + half * q // 2 + j % q // (2 * run) * run + j % run + n * (j // run % 2) for j in range(n)
+            ]
+            return emit_shuffle(builder, a, b, order)
+
+        for column in range(0, n, q):
+            rows = [
+                emit_join(
+                    builder, [builder.load(at(args[0], args[1], r, column, q), align=4) for r in range(first, n, q)]
+                )
+                for first in range(q)
+            ]
+            rows = [zipped(rows[r], rows[r + 1], 1, half) for half in (0, 1) for r in range(0, q, 2)]
+            if q == 4:
+                rows = [zipped(rows[r], rows[r + 1], 2, half) for r in (0, 2) for half in (0, 1)]
+            for r, value in enumerate(rows):
+                builder.store(value, at(args[2], args[3], column + r, 0, n), align=4)
+
+    return types.void(source, types.int64, dest, types.int64, size), emit

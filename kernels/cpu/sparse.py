@@ -1,0 +1,113 @@
+"""Rows of a table, chosen by index: looking them up, and updating them.
+
+An update gives each row to one *bucket*, by a hash of its number. A bucket is a work item, and takes its entries in
+their given order. So duplicates apply in sequence, and the result does not depend on how many buckets there are.
+"""
+
+from .copy import copy_run
+from .jit.compiler import inline
+from .jit.memory import Doubles, Ints, Ptr, address_of, as_ints, call, itemsize, pointer_at
+from .runtime.launcher import Item, Kernel
+from .simd.vector import lanes, load_first, store_first
+from .tuning import LINE_BYTES
+from .update import prefetch_row, rows_ahead
+
+
+@Kernel
+def gather(item: Item, count: int, width: int, per_item: int, table: Ptr, pitch: int, indices: Ints, out: Ptr) -> None:
+    first, stop, ahead = item.number * per_item, min((item.number + 1) * per_item, count), rows_ahead(table, width)
+    for k in range(first - ahead, stop):
+        if k + ahead < stop:
+            prefetch_row(table + indices[k + ahead] * pitch, width)
+        if k >= first:
+            copy_run(table + indices[k] * pitch, out + k * width, width)
+
+
+def shared_bytes(count: int, chunks: int, buckets: int, merged_row_bytes: int) -> int:
+    """What `scatter` needs: for each chunk the bounds of its buckets, and for each entry its place in the sorted chunk
+    and two words in its bucket's list. Merging adds two slots of a hash table, and a row for each second entry."""
+    return 8 * (chunks * (buckets + 1) + (5 if merged_row_bytes else 3) * count) + count // 2 * merged_row_bytes
+
+
+@inline
+def _hashed(key: int, multiplier: int, size: int) -> int:
+    """A number below `size`. No product leaves 63 bits."""
+    return ((key & 0xFFFFFFFF) * multiplier & 0xFFFFFFFF) * min(size, 0x7FFFFFFF) >> 32
+
+
+@inline
+def _bucket(row: int, shift: int, buckets: int) -> int:
+    return _hashed(row >> shift, 0x61C88647, buckets)
+
+
+@inline
+def _sort_chunk(indices: Ints, first: int, stop: int, shift: int, buckets: int, ends: Ints, places: Ints) -> None:
+    """A stable counting sort. Bucket b gets `places[ends[b - 1] : ends[b]]`, and the first starts at `first`."""
+    for b in range(buckets + 1):
+        ends[b] = 0
+    for k in range(first, stop):
+        ends[_bucket(indices[k], shift, buckets) + 1] += 1
+    ends[0] = first
+    for b in range(buckets):
+        ends[b + 1] += ends[b]
+    for k in range(first, stop):
+        b = _bucket(indices[k], shift, buckets)
+        places[ends[b]] = k
+        ends[b] += 1
+
+
+@inline
+def _merge(entries: Ints, count: int, slots: Ints, sums: Ptr, width: int) -> int:
+    """Leave one entry for each row, and return their number. Only gradients that have duplicates are copied."""
+    for i in range(2 * count):
+        slots[i] = -1
+    unique, free = 0, sums
+    for k in range(count):
+        row, gradient = entries[2 * k], entries[2 * k + 1]
+        slot = _hashed(row, 0x2C1B3C6D, 2 * count)
+        while slots[slot] >= 0 and entries[2 * slots[slot]] != row:
+            slot = slot + 1 if slot + 1 < 2 * count else 0
+        if slots[slot] < 0:
+            slots[slot], entries[2 * unique], entries[2 * unique + 1] = unique, row, gradient
+            unique += 1
+            continue
+        dest = old = pointer_at(entries[2 * slots[slot] + 1], sums)
+        if not address_of(sums) <= address_of(old) < address_of(free):
+            dest, free = free, free + width
+            entries[2 * slots[slot] + 1] = address_of(dest)
+        for i in range(0, width, lanes(sums)):
+            n = width - i
+            store_first(dest + i, load_first(old + i, n) + load_first(pointer_at(gradient, sums) + i, n), n)
+    return unique
+
+
+@Kernel
+def scatter(
+    item: Item, routine: int, count: int, width: int, chunks: int, buckets: int, merge: int, arrays: Ints,
+    factors: Doubles, indices: Ints, grad: Ptr, pitch: int,
+) -> None:  # fmt: skip
+    """Apply a sparse routine to the rows at `indices`. With `merge`, the gradients of a row are summed first.
+
+    Phase 0 sorts each chunk of the indices by bucket, and phase 1 runs the buckets.
+    """
+    bounds = as_ints(item.shared)
+    places = bounds + chunks * (buckets + 1)
+    if item.phase == 0:
+        shift = 4 if width * itemsize(grad) < LINE_BYTES else 0  # narrow rows share cache lines: keep them together
+        first, stop = count * item.number // chunks, count * (item.number + 1) // chunks
+        _sort_chunk(indices, first, stop, shift, buckets, bounds + item.number * (buckets + 1), places)
+        return
+    bucket, before, own = item.number, 0, 0  # the entries of the buckets before this one, and of this one
+    for chunk in range(chunks if bucket else 0):
+        before += bounds[chunk * (buckets + 1) + bucket - 1] - count * chunk // chunks
+    entries = places + (count + 2 * before)
+    for chunk in range(chunks):
+        ends = bounds + chunk * (buckets + 1)
+        for place in range(ends[bucket - 1] if bucket else count * chunk // chunks, ends[bucket]):
+            k = places[place]
+            entries[2 * own], entries[2 * own + 1] = indices[k], address_of(grad + k * pitch)
+            own += 1
+    if merge:
+        sums = pointer_at(address_of(places + 5 * count), grad) + before // 2 * width
+        own = _merge(entries, own, places + (3 * count + 2 * before), sums, width)
+    call(routine, grad, arrays, factors, entries, own, width)

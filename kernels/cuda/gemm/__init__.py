@@ -1,0 +1,1 @@
+"""The matrix product (GEMM) under matmul, convolution and the recurrent kernels."""

@@ -1,0 +1,1 @@
+"""All that touches numba-cuda: intrinsics, index arithmetic and traced formulas."""

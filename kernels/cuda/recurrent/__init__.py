@@ -1,0 +1,1 @@
+"""The time loop that runs every recurrent cell, forwards and backwards."""

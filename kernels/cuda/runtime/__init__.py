@@ -1,0 +1,1 @@
+"""Compiling kernels to PTX and launching them."""

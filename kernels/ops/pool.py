@@ -1,0 +1,218 @@
+"""Max, average and p-norm pooling over 1 to 3 spatial axes."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hotloop.kernels import cuda
+from hotloop.kernels.core import checks, devices, geometry, layout, shortcuts
+from hotloop.kernels.core.checks import Array, Shape, Tensor
+from hotloop.kernels.core.geometry import Padding, PerAxis, Slide
+from hotloop.kernels.cpu import pool as cpu
+from hotloop.kernels.math import sign, where
+
+from . import mapping
+from .activation import InputGradient
+
+
+def pool_slides(
+    sizes: Shape, kernel_size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> tuple[Slide, ...]:
+    taps = geometry.per_axis("kernel_size", kernel_size, len(sizes))
+    ceil_mode = checks.flag("ceil_mode", ceil_mode)
+    axes = geometry.slides(sizes, taps, kernel_size if stride is None else stride, padding, dilation, ceil_mode)
+    for axis in axes:
+        if max(axis.before, axis.after) > (axis.taps - 1) * axis.dilation:
+            span = (axis.taps - 1) * axis.dilation + 1
+            raise ValueError(f"padding must be smaller than the window, which spans {span}; got {padding!r}")
+    return axes
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(kind: int, backward: bool, size: int, batch: int, channels: int, axes: tuple[Slide, ...]) -> cpu.Plan:
+    return cpu.plan(kind, backward, size, geometry.window(batch, channels, axes))
+
+
+class _Pooling(NamedTuple):
+    kind: int
+    x: Array
+    axes: tuple[Slide, ...]
+
+    @property
+    def y_shape(self) -> Shape:
+        return geometry.output_shape(self.x.shape[0], self.x.shape[1], self.axes)
+
+    def plan(self, backward: bool) -> cpu.Plan:
+        return _plan(self.kind, backward, self.x.itemsize, self.x.shape[0], self.x.shape[1], self.axes)
+
+    def forward(self, out: Tensor | None) -> Array:
+        x, order = self.x, layout.channels_last(self.x.ndim)
+        out = checks.output(out, x, self.y_shape, x=x)
+        y = layout.workplace(out, self.y_shape, x, order)
+        if y.size and devices.on_gpu(x):
+            cuda.windows.pool(self.kind, self.axes, layout.dense(x, order), y)
+        elif y.size:
+            plan = self.plan(False)
+            cpu.pool.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), y)
+        return layout.deliver(y, out, order=layout.image_order(x))
+
+    def backward(
+        self, dy: Tensor, needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool
+    ) -> InputGradient:
+        x, order = self.x, layout.channels_last(self.x.ndim)
+        dy = checks.real("dy", dy, x, self.y_shape)
+        (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
+        if not needs[0]:
+            return InputGradient(None)
+        dx = layout.workplace(given, x.shape, x, order, accumulate)
+        if dx.size:
+            arrays = layout.dense(dy, order), layout.dense(x, order) if self.kind == cpu.MAX else None, dx
+            if devices.on_gpu(x):
+                cuda.windows.pool_backward(self.kind, self.axes, *arrays)
+            else:
+                cpu.pool_backward.launch(x.dtype, (plan := self.plan(True)).schedule, plan, *arrays)
+        return InputGradient(layout.deliver(dx, given, accumulate, layout.image_order(x)))
+
+
+def _pooling(
+    kind: int, x: Tensor, size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> _Pooling:
+    x = geometry.images(x)
+    return _Pooling(kind, x, pool_slides(x.shape[2:], size, stride, padding, dilation, ceil_mode))
+
+
+def _average(count_include_pad: bool) -> int:
+    return cpu.AVERAGE_WITH_PADDING if checks.flag("count_include_pad", count_include_pad) else cpu.AVERAGE
+
+
+@shortcuts.quick
+def max_pool(
+    x: Tensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    out: Tensor | None = None,
+) -> Array:
+    """The largest value in each window of x (N, C, *spatial). Padding is ignored, and a NaN wins.
+
+    The options are those of `conv`, but `stride` defaults to `kernel_size`. `ceil_mode` keeps a last, partial window.
+    """
+    return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
+
+
+@shortcuts.quick
+def max_pool_backward(
+    dy: Tensor,
+    x: Tensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    needs: Sequence[bool] = (True,),
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> InputGradient:
+    """The gradient of `max_pool`. Of equal maxima in a window, the first in row-major order gets it."""
+    return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).backward(dy, needs, out, accumulate)
+
+
+@shortcuts.quick
+def avg_pool(
+    x: Tensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    out: Tensor | None = None,
+) -> Array:
+    """The mean of each window of x (N, C, *spatial). Padding counts as zeros unless `count_include_pad` is off."""
+    return _pooling(_average(count_include_pad), x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
+
+
+@shortcuts.quick
+def avg_pool_backward(
+    dy: Tensor,
+    x: Tensor,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    needs: Sequence[bool] = (True,),
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> InputGradient:
+    """The gradient of `avg_pool`. Of x, only the shape and memory order are used."""
+    pooling = _pooling(_average(count_include_pad), x, kernel_size, stride, padding, dilation, ceil_mode)
+    return pooling.backward(dy, needs, out, accumulate)
+
+
+def sum_pool(x: Array, kernel_size: PerAxis) -> Array:
+    """The sums of windows that lie side by side."""
+    return _pooling(cpu.SUM, x, kernel_size, None, 0, 1, False).forward(None)
+
+
+def _powers(pooling: _Pooling, p: float) -> Array:
+    """Each window's sum of `abs(x)**p`."""
+    return pooling._replace(x=mapping.evaluate(lambda x: abs(x) ** p, pooling.x)).forward(None)
+
+
+@devices.placed
+def lp_pool(
+    x: Tensor,
+    p: float,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    out: Tensor | None = None,
+) -> Array:
+    """`sum(abs(x)**p)**(1 / p)` over each window of x (N, C, *spatial), for p >= 1. Each p is compiled."""
+    pooling, p = _pooling(cpu.SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
+    out = checks.output(out, pooling.x, pooling.y_shape, x=pooling.x)
+    totals = _powers(pooling, p)
+    return mapping.evaluate(lambda total: total ** (1 / p), totals, out=totals if out is None else out)
+
+
+@devices.placed
+def lp_pool_backward(
+    dy: Tensor,
+    x: Tensor,
+    p: float,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    y: Tensor | None = None,
+    needs: Sequence[bool] = (True,),
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> InputGradient:
+    """The gradient of `lp_pool`, which is 0 in a window of zeros. Giving its result `y` saves computing it again."""
+    pooling, p = _pooling(cpu.SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
+    x, dy = pooling.x, checks.real("dy", dy, pooling.x, pooling.y_shape)
+    y = None if y is None else checks.real("y", y, x, dy.shape)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x, y=y)
+    if not needs[0]:
+        return InputGradient(None)
+    if y is None:
+        y = lp_pool(x, p, kernel_size, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode)
+    shares = mapping.evaluate(lambda y, dy: where(y == 0, 0, dy / y ** (p - 1)), y, dy)
+    (dx,) = pooling.backward(shares, needs, None, False)
+    assert dx is not None
+    mapping.evaluate(lambda dx, x: dx * sign(x) * abs(x) ** (p - 1), dx, x, out=dx)
+    return InputGradient(layout.deliver(dx, given, accumulate))

@@ -1,0 +1,240 @@
+"""The arguments and results that all recurrent kernels have in common, checked and handed to the time loop.
+
+A sequence may be a single step, so what follows from shapes alone is checked once, and kept.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotloop.kernels import cuda
+from hotloop.kernels.core import checks, devices, layout, packing, scripts
+from hotloop.kernels.core.checks import Array, DType, Shape, Tensor
+from hotloop.kernels.core.packing import Packed
+from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
+from hotloop.kernels.cpu.recurrent.passes import Task
+from hotloop.kernels.formulas.cells import Program
+
+_TRUE = np.ones(1, bool).tobytes()
+_SAVED = "x", "mask", "w_ih", "w_hh", "params", "saved"
+
+
+class Family(NamedTuple):
+    """What one front function calls things."""
+
+    name: str
+    biases: tuple[str, ...]  # each (gates * H,)
+    extra: str  # (rows, H), where the cell has more params
+    state: str  # "c" for one state of shape (N, H), "state" for several, or empty
+
+
+class _Call(NamedTuple):
+    family: Family
+    task: Task
+    state_shape: Shape
+    extra_at: int  # the rows of biases in the table of params
+    operands: list[tuple[Shape, DType]]
+    gradients: dict[str, Shape]
+
+
+class Saved(tuple[Array, ...]):
+    """The arrays that a backward function needs. x and the weights are among them, and are not copies."""
+
+    _call: _Call
+
+    def __repr__(self) -> str:
+        return f"<what {self._call.family.name} saved for x of shape {self[0].shape}>"
+
+
+def check_shapes(gates: int, x: Shape, w_ih: Shape, w_hh: Shape) -> None:
+    if len(x) != 3 or not x[2]:
+        raise ValueError(f"x must have shape (N, T, F), with at least one feature; got {x}")
+    if len(w_hh) != 2 or not w_hh[1] or w_hh[0] != gates * w_hh[1]:
+        raise ValueError(f"w_hh must have shape ({gates} * H, H), for {gates} gates and H >= 1 units; got {w_hh}")
+    if w_ih != (w_hh[0], x[2]):
+        raise ValueError(f"w_ih must have shape {w_hh[0], x[2]}, to suit w_hh and x; got {w_ih}")
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(
+    family: Family, program: Program, dtype: DType, x: Shape, w_ih: Shape, w_hh: Shape, *flags: bool
+) -> _Call:
+    check_shapes(gates := program.gates, x, w_ih, w_hh)
+    hidden, extra_at = w_hh[1], len(family.biases) * gates
+    state = (x[0], hidden) if family.state == "c" else (program.states, x[0], hidden)
+    operands = [(x, dtype), (x[:2], np.dtype(bool)), (w_ih, dtype), (w_hh, dtype), ((program.params, hidden), dtype)]
+    gradients = {"dx": x, "dw_ih": w_ih, "dw_hh": w_hh, **{f"d{name}": w_hh[:1] for name in family.biases}}
+    gradients["dh0"] = x[0], hidden
+    if family.state:
+        gradients[f"d{family.state}0"] = state
+    if family.extra:
+        gradients[f"d{family.extra}"] = program.params - extra_at, hidden
+    return _Call(family, Task(program, dtype, x[0], x[1], x[2], hidden, *flags), state, extra_at, operands, gradients)
+
+
+def _mask(value: Tensor | None, x: Array, copy: bool) -> Array:
+    if value is None:
+        return np.ndarray(x.shape[:2], bool, _TRUE, 0, (0, 0))
+    mask, shape = checks.within_reach("mask", value, x), x.shape[:2]
+    if mask.dtype.kind not in "biuf":
+        raise TypeError(f"mask must hold booleans, or numbers that are 0 or 1; got {mask.dtype}")
+    if mask.shape != shape:
+        raise ValueError(f"mask must have shape {shape}, the (N, T) of x; got {mask.shape}")
+    if mask.dtype == bool:
+        return mask.copy() if copy else mask
+    mask = devices.to_host(mask)
+    ones = mask == 1
+    if np.count_nonzero(mask) != np.count_nonzero(ones):
+        raise ValueError(f"mask must hold only 0 and 1, got {mask[~ones & (mask != 0)][0]}")
+    return ones
+
+
+def _contiguous(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
+    """A user's cell may get its states and its params one by one, in a list or tuple."""
+    if name in ("state0", "dstate", "params") and isinstance(value, list | tuple):
+        if len(value) != shape[0]:
+            raise ValueError(f"{name} must have {shape[0]} entries of shape {shape[1:]}, got {len(value)}")
+        entries = [checks.real(f"{name}[{i}]", entry, like, shape[1:]) for i, entry in enumerate(value)]
+        array = layout.empty(shape, like)
+        for i, entry in enumerate(entries):
+            array[i] = entry
+        return array
+    array = checks.real(name, value, like, shape)
+    return array if array.flags.c_contiguous else layout.dense(array, layout.row_major(array.ndim))
+
+
+def _fill(table: Array, gates: int, *parts: Array | None) -> None:
+    """From each bias, and last the rows that are left. None stands for zeros."""
+    for i, part in enumerate(parts):
+        if part is None or part.ndim == 1:
+            table.reshape(-1)[i * (size := gates * table.shape[1]) : (i + 1) * size] = 0 if part is None else part
+        else:
+            table[i * gates :] = part
+
+
+def _param_table(call: _Call, values: Sequence[Tensor | None], x: Array) -> Array:
+    family, gates, (shape, _) = call.family, call.task.program.gates, call.operands[-1]
+    given = zip(family.biases, values, strict=False)
+    parts = [None if own is None else checks.real(name, own, x, (gates * shape[1],)) for name, own in given]
+    if family.extra and values[-1] is not None:
+        parts.append(_contiguous(family.extra, values[-1], x, call.gradients[f"d{family.extra}"]))
+    elif shape[0] > call.extra_at:
+        raise TypeError(f"params must be given for this cell, with shape {call.gradients['dparams']}; got None")
+    scripts.perform(_fill, table := layout.empty(shape, x), gates, *parts)
+    return table
+
+
+def forward(
+    family: Family,
+    program: Program,
+    x: Tensor,
+    w_ih: Tensor | Packed,
+    w_hh: Tensor | Packed,
+    params: Sequence[Tensor | None],
+    h0: Tensor | None,
+    state0: Tensor | None,
+    options: tuple[Tensor | None, bool, str, bool, Tensor | None],
+    eps: float | None = None,
+    room: Array | None = None,
+) -> tuple[Array, Array, Array, Saved | None]:
+    """y, the last h and state, and what is saved.
+
+    `params` are the family's biases and its extra, and `options` are (mask, reverse, masked, training, out). With
+    `eps`, the products are normalised. `room` is memory of `saved_size`, for what is saved.
+    """
+    x, (mask, reverse, masked, training, out) = checks.real("x", x), options
+    dtype, shape = x.dtype, x.shape
+    (w_ih, ih), (w_hh, hh) = packing.unwrap("w_ih", w_ih, x), packing.unwrap("w_hh", w_hh, x)
+    reset, training = checks.choice("masked", masked, ("carry", "reset")) == "reset", checks.flag("training", training)
+    flags = eps is not None, reset, checks.flag("reverse", reverse)
+    call = _describe(family, program, dtype, shape, w_ih.shape, w_hh.shape, *flags)
+    operands = x, _mask(mask, x, training), w_ih, w_hh, _param_table(call, params, x)
+    h0 = None if h0 is None else _contiguous("h0", h0, x, call.gradients["dh0"])
+    state0 = None if state0 is None else _contiguous(family.state + "0", state0, x, call.state_shape)
+    if out is not None:
+        inputs = dict(zip(_SAVED, operands, strict=False), h0=h0, **{family.state + "0": state0})
+        out = checks.output(out, x, (*shape[:2], call.task.hidden), **inputs)
+    if type(x) is np.ndarray:
+        y, h, state, values = recurrent_passes.forward(
+            call.task, operands, ih, hh, h0, state0, eps or 0.0, training, out, room
+        )
+    else:
+        y, h, state, values = cuda.recurrent.forward(call.task, operands, h0, state0, eps or 0.0, training, out, room)
+    if values is None:
+        return y, h, state, None
+    saved = Saved((*operands, values))
+    saved._call = call
+    return y, h, state, saved
+
+
+def reopened(
+    family: Family, program: Program, x: Tensor, w_ih: Tensor, w_hh: Tensor, params: Sequence[Tensor | None],
+    mask: Tensor | None, reverse: bool, room: Tensor,
+) -> Saved:  # fmt: skip
+    """What `forward` returned for these arguments, without normalisation or a reset."""
+    x = checks.real("x", x)
+    w_ih, w_hh, room = checks.real("w_ih", w_ih, x), checks.real("w_hh", w_hh, x), checks.real("saved", room, x)
+    call = _describe(family, program, x.dtype, x.shape, w_ih.shape, w_hh.shape, False, False, reverse)
+    saved = Saved((x, _mask(mask, x, False), w_ih, w_hh, _param_table(call, params, x), room))
+    saved._call = call
+    return saved
+
+
+def _opened(family: Family, saved: Any) -> _Call:
+    call = getattr(saved, "_call", None) if isinstance(saved, Saved) else None
+    if call is None or call.family != family:
+        got = "None, as from training=False" if saved is None else saved if call else type(saved).__name__
+        raise TypeError(f"saved must be the .saved of a call of {family.name} with training=True, got {got}")
+    for name, array, (shape, dtype) in zip(_SAVED, saved, call.operands, strict=False):
+        if array.shape != shape or array.dtype != dtype:
+            raise ValueError(f"saved needs {name} to stay {dtype} of shape {shape}, got {array.dtype}, {array.shape}")
+    return call
+
+
+def backward(
+    family: Family,
+    dy: Tensor | None,
+    saved: Any,
+    dh: Tensor | None,
+    dstate: Tensor | None,
+    needs: Sequence[bool],
+    out: Sequence[Tensor | None] | None,
+    accumulate: bool,
+) -> list[Array | None]:
+    """The gradients of x, both weights, the biases, h0, and where the family has them, its state and its extra."""
+    _, task, state_shape, extra_at, _, shapes = _opened(family, saved)
+    x, _, w_ih, w_hh, params, values = saved
+    dy = None if dy is None else checks.real("dy", dy, x, (task.batch, task.steps, task.hidden))
+    dh = None if dh is None else _contiguous("dh", dh, x, shapes["dh0"])
+    dstate = None if dstate is None else _contiguous("d" + family.state, dstate, x, state_shape)
+    inputs = {} if out is None else dict(zip(_SAVED, saved, strict=True), dy=dy, dh=dh, **{"d" + family.state: dstate})
+    outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, **inputs)
+    has_extra = len(params) > extra_at
+    if family.extra and not has_extra and outs[-1] is not None:
+        raise ValueError(
+            f"out[{len(outs) - 1}] must be None, since the forward call had no {family.extra}; got an array"
+        )
+
+    dx, dw_ih, dw_hh = (None, None, None) if accumulate else outs[:3]
+    if needs[0] and (dx is None or not recurrent_passes.has_rows(dx)):
+        dx = layout.empty(x.shape, x, recurrent_passes.order_of(x))
+    if needs[1] and dw_ih is None:
+        dw_ih = layout.empty(w_ih.shape, x, layout.order_of(w_ih))
+    if needs[2] and dw_hh is None:
+        dw_hh = layout.empty(w_hh.shape, x, layout.order_of(w_hh))
+    run = cuda.recurrent.backward if devices.on_gpu(x) else recurrent_passes.backward
+    dparams, dh0, dstate0 = run(task, saved[:5], values, dy, dh, dstate, dx, dw_ih, dw_hh)
+    gates = task.program.gates
+    results = [dx, dw_ih, dw_hh, *[dparams[at : at + gates].ravel() for at in range(0, extra_at, gates)], dh0]
+    if family.state:
+        results.append(dstate0.reshape(state_shape))
+    if family.extra:
+        results.append(dparams[extra_at:] if has_extra else None)
+    if out is None and all(needs):
+        return results
+    return [
+        layout.deliver(result, given, accumulate) if needed and result is not None else None
+        for needed, result, given in zip(needs, results, outs, strict=True)
+    ]

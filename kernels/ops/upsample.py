@@ -1,0 +1,52 @@
+"""Nearest-neighbour upsampling."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hotloop.kernels.core import checks, devices, geometry, layout
+from hotloop.kernels.core.checks import Array, Shape, Tensor
+from hotloop.kernels.core.geometry import PerAxis
+
+from .activation import InputGradient
+from .pool import sum_pool
+
+
+def _operands(x: Tensor, scale_factor: PerAxis) -> tuple[Array, Shape, Shape]:
+    """x, the factors, and the result's shape."""
+    x = geometry.images(x)
+    if 0 in x.shape[2:]:
+        raise ValueError(f"x must have no empty spatial axis, got shape {x.shape}")
+    factors = geometry.per_axis("scale_factor", scale_factor, x.ndim - 2)
+    return x, factors, (*x.shape[:2], *(n * factor for n, factor in zip(x.shape[2:], factors, strict=True)))
+
+
+@devices.placed
+def upsample(x: Tensor, scale_factor: PerAxis, *, out: Tensor | None = None) -> Array:
+    """Repeat each pixel of x (N, C, *spatial) a whole number of times along each spatial axis."""
+    x, factors, shape = _operands(x, scale_factor)
+    out = checks.output(out, x, shape, x=x)
+    y = layout.image_like(x, shape) if out is None else out
+    split = *x.shape[:2], *(n for pair in zip(x.shape[2:], factors, strict=True) for n in pair)
+    repeated = np.broadcast_to(np.expand_dims(x, tuple(range(3, len(split), 2))), split)
+    layout.copy(repeated, y.reshape(split, copy=False))
+    return y
+
+
+@devices.placed
+def upsample_backward(
+    dy: Tensor,
+    x: Tensor,
+    scale_factor: PerAxis,
+    *,
+    needs: Sequence[bool] = (True,),
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> InputGradient:
+    """The gradient of `upsample`. Of x, only the shape and memory order are used."""
+    x, factors, shape = _operands(x, scale_factor)
+    dy = checks.real("dy", dy, x, shape)
+    (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
+    if not needs[0]:
+        return InputGradient(None)
+    return InputGradient(layout.deliver(sum_pool(dy, factors), given, accumulate, layout.image_order(x)))
