@@ -3,8 +3,6 @@
 from . import activations, constraints, distributions, initializers, noise, preprocessors, tape
 from .autoencoders import AutoEncoder, VariationalAutoencoder
 from .base import Layer
-from .chain import MultiLayerNetwork
-from .config import from_config
 from .convolution import (
     Convolution1DLayer,
     Convolution3DLayer,
@@ -14,6 +12,8 @@ from .convolution import (
     DepthwiseConvolution2DLayer,
     SeparableConvolution2DLayer,
 )
+from .core.config import from_config
+from .core.trainable import ParamSpec, Trainable
 from .embedding import EmbeddingLayer, EmbeddingSequenceLayer
 from .feedforward import (
     ActivationLayer,
@@ -25,8 +25,9 @@ from .feedforward import (
     RepeatVector,
 )
 from .frozen import FrozenLayer, FrozenLayerWithBackprop, FrozenVertex
-from .graph import ComputationGraph
 from .join_vertices import ElementWiseVertex, L2Vertex, MergeVertex, StackVertex
+from .networks.chain import MultiLayerNetwork
+from .networks.graph import ComputationGraph
 from .normalization import BatchNormalization, LocalResponseNormalization
 from .output import (
     BaseOutputLayer,
@@ -56,7 +57,6 @@ from .resizing import (
 from .samediff import SameDiffGraphVertex, SameDiffLambdaLayer, SameDiffLambdaVertex, SameDiffLayer
 from .tape_output import OCNNOutputLayer, SameDiffOutputLayer
 from .time_vertices import DuplicateToTimeSeriesVertex, LastTimeStepVertex, ReverseTimeSeriesVertex
-from .trainable import ParamSpec, Trainable
 from .unary_vertices import (
     L2NormalizeVertex,
     PoolHelperVertex,

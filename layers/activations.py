@@ -15,9 +15,9 @@ from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, exp, expm1, minimum, relu, sigmoid, tanh, where
 from hotloop.kernels.ops import mapping
 
-from .config import Described
+from .core.config import Described
+from .core.shapes import feature_axis
 from .noise import Noisy, for_examples
-from .shapes import feature_axis
 
 __all__ = ["ELU", "NAMES", "LeakyReLU", "RReLU", "ReLU", "ThresholdedReLU"]
 

@@ -10,16 +10,17 @@ from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, Tensor
 from hotloop.kernels.math import clip, exp, log
 
-from . import activations, masks, noise, shapes, tape
+from . import activations, noise, tape
 from .activations import Activation
+from .autodiff.variable import Variable, constant
+from .core import masks, shapes
+from .core.shapes import Dims
+from .core.trainable import ParamSpec, bias
 from .distributions import Distribution, Gaussian
 from .feedforward import dense_inputs, dense_shape, dense_weight, flat_shape
 from .objective import Objective
 from .samediff import Params, Recording, TapeLayer, masked
-from .shapes import Dims
-from .trainable import ParamSpec, bias
 from .unit import Result
-from .variable import Variable, constant
 
 
 @dataclasses.dataclass(eq=False)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import ActivationLike, Array
 
-from . import activations, context, masks, noise
+from . import activations, noise
 from .activations import Activation
-from .shapes import Dims
-from .trainable import ParamSpec, Slot
+from .core import context, masks
+from .core.shapes import Dims
+from .core.trainable import ParamSpec, Slot
 from .unit import Result, Unit
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import context
-from .config import built_in_bases
-from .shapes import Dims
-from .trainable import Trainable
+from .core import context
+from .core.config import built_in_bases
+from .core.shapes import Dims
+from .core.trainable import Trainable
 
 if TYPE_CHECKING:
     from .unit import Unit

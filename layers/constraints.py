@@ -14,8 +14,8 @@ from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, relu, sqrt, where
 from hotloop.kernels.ops import mapping, sums
 
-from .config import Described
-from .trainable import ParamSpec
+from .core.config import Described
+from .core.trainable import ParamSpec
 
 __all__ = ["Constraint", "MaxNorm", "MinMaxNorm", "NonNegative", "UnitNorm"]
 

@@ -15,10 +15,11 @@ from hotloop.kernels.core.checks import ActivationLike, Array, Shape
 from hotloop.kernels.core.geometry import Padding, PerAxis, Slide
 from hotloop.kernels.cpu.conv.passes import ALGORITHMS, checked_geometry
 
-from . import activations, masks, shapes, windows
+from . import activations
 from .base import FusedActivationLayer, Pull, followed_by
-from .shapes import Dims, channels_second
-from .trainable import ParamSpec, bias
+from .core import masks, shapes, windows
+from .core.shapes import Dims, channels_second
+from .core.trainable import ParamSpec, bias
 
 
 def check_strict(sizes: Dims, axes: Sequence[Slide]) -> None:

@@ -15,9 +15,9 @@ from hotloop.kernels.math import exp, log, weighted, where
 
 from . import activations, tape
 from .activations import Activation
-from .config import Described
+from .autodiff.variable import Variable
+from .core.config import Described
 from .objective import Objective
-from .variable import Variable
 
 __all__ = ["Bernoulli", "Composite", "Exponential", "Gaussian", "LossFunctionWrapper"]
 

@@ -12,10 +12,11 @@ from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.ops import mapping, sums
 from hotloop.kernels.ops.sparse import checked_indices
 
-from . import activations, masks
+from . import activations
 from .base import FusedActivationLayer, Pull
-from .shapes import Dims
-from .trainable import ParamSpec, bias
+from .core import masks
+from .core.shapes import Dims
+from .core.trainable import ParamSpec, bias
 
 
 @dataclasses.dataclass(eq=False)

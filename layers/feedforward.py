@@ -12,13 +12,14 @@ from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.ops import elementwise
 
-from . import activations, masks, noise, shapes, tape
+from . import activations, noise, tape
 from .activations import Activation
+from .autodiff.variable import Variable
 from .base import FusedActivationLayer, Layer, Pull, followed_by
+from .core import masks, shapes
+from .core.shapes import Dims
+from .core.trainable import ParamSpec, bias
 from .samediff import Params, TapeLayer, masked
-from .shapes import Dims
-from .trainable import ParamSpec, bias
-from .variable import Variable
 
 
 def dense_weight(n_out: int, inputs: int, pretrain_only: bool = False) -> ParamSpec:

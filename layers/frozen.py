@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hotloop.kernels.core.checks import Array
 
 from .base import Chaining, Layer, check_inner
-from .shapes import Dims
+from .core.shapes import Dims
 from .unit import Result, Unit
 from .vertex import ChainingVertex, GraphVertex, LayerVertex, Masks
 

@@ -13,8 +13,8 @@ import numpy as np
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array, Shape
 
-from .config import Described
-from .trainable import Initialiser, ParamSpec
+from .core.config import Described
+from .core.trainable import Initialiser, ParamSpec
 
 __all__ = ["NAMES", "Binomial", "Constant", "LogNormal", "Normal", "Orthogonal", "TruncatedNormal", "Uniform"]
 

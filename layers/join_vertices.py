@@ -11,11 +11,12 @@ from hotloop.kernels.core.checks import Array
 from hotloop.kernels.formulas.tracing import Real, redefined
 from hotloop.kernels.math import maximum, sqrt
 
-from . import masks as masking
-from . import shapes, tape
+from . import tape
+from .autodiff.variable import Variable
+from .core import masks as masking
+from .core import shapes
+from .core.shapes import Dims
 from .samediff import Params, TapeVertex
-from .shapes import Dims
-from .variable import Variable
 from .vertex import Masks, expect_inputs
 
 

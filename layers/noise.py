@@ -13,12 +13,12 @@ from hotloop.kernels.core.replay import new_seed
 from hotloop.kernels.ops import mapping
 from hotloop.kernels.ops.dropout import normal, two_noises
 
-from . import context
-from .config import Described, is_built_in
+from .autodiff.variable import constant
+from .core import context
+from .core.config import Described, is_built_in
+from .core.shapes import feature_axis
+from .core.trainable import Initialiser
 from .initializers import Normal
-from .shapes import feature_axis
-from .trainable import Initialiser
-from .variable import constant
 
 __all__ = [
     "AlphaDropout", "DropConnect", "Dropout", "GaussianDropout", "GaussianNoise", "SpatialDropout", "WeightNoise",

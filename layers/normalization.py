@@ -12,12 +12,13 @@ from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.math import exp, log, where
 from hotloop.kernels.ops import mapping
 
-from . import activations, masks, moments, shapes, tape
+from . import activations, tape
+from .autodiff.variable import Variable, constant
 from .base import FusedActivationLayer, Pull
+from .core import masks, moments, shapes
+from .core.shapes import Dims, channels_second
+from .core.trainable import ParamSpec
 from .samediff import Params, TapeLayer
-from .shapes import Dims, channels_second
-from .trainable import ParamSpec
-from .variable import Variable, constant
 
 _PER_DECADE = 2 * math.log(10)  # of the deviation: the logarithm of the variance
 

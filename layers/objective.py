@@ -11,12 +11,13 @@ from hotloop.kernels.cpu.loss.reduction import Elementwise
 from hotloop.kernels.ops import loss as ops_loss
 from hotloop.kernels.ops import mapping, row_losses, sums
 
-from . import activations, context, screening
+from . import activations
 from .activations import Activation
-from .batches import numbers
-from .screening import Domain
-from .shapes import channels_second, feature_axis
-from .variable import Variable
+from .autodiff.variable import Variable
+from .core import context, screening
+from .core.batches import numbers
+from .core.screening import Domain
+from .core.shapes import channels_second, feature_axis
 
 _ALIASES = {
     "l1": "mae",

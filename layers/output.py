@@ -12,15 +12,15 @@ from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Shape
 from hotloop.kernels.ops import mapping, sums
 
-from . import masks, screening, shapes
 from .activations import Activation
 from .base import Layer, call_with_mask
+from .core import masks, screening, shapes
+from .core.screening import Domain
+from .core.shapes import Dims
+from .core.trainable import ParamSpec
 from .feedforward import Affine, dense_inputs, flat_shape
 from .objective import Objective, check_real, default_loss
-from .screening import Domain
-from .shapes import Dims
 from .targets import Target
-from .trainable import ParamSpec
 from .unit import Result
 
 

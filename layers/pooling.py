@@ -14,13 +14,14 @@ from hotloop.kernels.math import maximum, where
 from hotloop.kernels.ops import mapping
 from hotloop.kernels.ops.pool import pool_slides
 
-from . import masks, shapes, tape, windows
+from . import tape
+from .autodiff.variable import Variable, values_of
 from .convolution import check_strict
+from .core import masks, shapes, windows
+from .core.shapes import Dims, channels_second
 from .feedforward import OneStep
 from .noise import Noisy
 from .samediff import Params, TapeLayer, masked
-from .shapes import Dims, channels_second
-from .variable import Variable, values_of
 
 _KERNELS: dict[str, Any] = {
     "max": (kernels.max_pool, kernels.max_pool_backward),

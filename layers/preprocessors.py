@@ -13,13 +13,14 @@ import numpy as np
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Shape
 
-from . import context, masks, shapes, tape
+from . import tape
+from .autodiff.variable import Variable
 from .base import Chaining, Layer, check_inner
-from .batches import option_array
+from .core import context, masks, shapes
+from .core.batches import option_array
+from .core.shapes import Dims
 from .samediff import Params, TapeLayer, masked
-from .shapes import Dims
 from .unit import Result, Unit
-from .variable import Variable
 
 __all__ = [
     "CnnToFeedForward", "CnnToRnn", "Composable", "FeedForwardToCnn", "FeedForwardToRnn", "Rescale", "RnnToCnn",

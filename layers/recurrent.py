@@ -13,12 +13,13 @@ from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.formulas import cells
 from hotloop.kernels.ops import recurrent as ops_recurrent
 
-from . import activations, context, shapes, tape
+from . import activations, tape
 from .activations import Activation
+from .autodiff.variable import Variable
 from .base import Layer
-from .shapes import Dims
-from .trainable import ParamSpec, bias
-from .variable import Variable
+from .core import context, shapes
+from .core.shapes import Dims
+from .core.trainable import ParamSpec, bias
 
 State: TypeAlias = tuple[Array, ...]
 Table: TypeAlias = dict[str, Array]

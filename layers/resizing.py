@@ -9,10 +9,11 @@ from hotloop.kernels.core import checks, geometry
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.geometry import PerAxis
 
-from . import masks, shapes, tape, windows
+from . import tape
+from .autodiff.variable import Variable
+from .core import masks, shapes, windows
+from .core.shapes import Dims
 from .samediff import Params, TapeLayer
-from .shapes import Dims
-from .variable import Variable
 
 
 def _pairs(name: str, value: Any, rank: int) -> list[tuple[int, int]]:

@@ -11,12 +11,13 @@ from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import mapping
 
-from . import context, recording
-from . import masks as masking
+from .autodiff import recording
+from .autodiff.variable import Variable, elementwise
 from .base import Layer
-from .shapes import Dims
+from .core import context
+from .core import masks as masking
+from .core.shapes import Dims
 from .unit import Unit
-from .variable import Variable, elementwise
 from .vertex import GraphVertex, Masks
 
 Params: TypeAlias = dict[str, Variable]

@@ -15,8 +15,8 @@ from hotloop.optim.schedules import Schedule
 
 from . import initializers
 from .constraints import Constraint
+from .core.trainable import Slot
 from .noise import DropConnect, WeightNoise
-from .trainable import Slot
 
 NORMALIZATIONS = (
     "none",

@@ -16,9 +16,10 @@ from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import recurrent as ops_recurrent
 from hotloop.kernels.ops.batch_norm import with_channels
 
-from . import activations, moments
-from .recording import Node
-from .variable import Variable, elementwise, like, matmul, values_of
+from . import activations
+from .autodiff.recording import Node
+from .autodiff.variable import Variable, elementwise, like, matmul, values_of
+from .core import moments
 
 __all__ = [
     "Variable", "activate", "avg_pool", "batch_norm", "clip", "concatenate", "conv", "conv_transpose", "elementwise",

@@ -12,17 +12,18 @@ from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.math import relu, weighted
 
-from . import activations, masks, tape
+from . import activations, tape
 from .activations import Activation
+from .autodiff.variable import Variable, constant
+from .core import masks
+from .core.shapes import Dims, feature_axis, size
+from .core.trainable import ParamSpec
 from .feedforward import dense_weight
 from .objective import check_real
 from .output import BaseOutputLayer
 from .samediff import Params, Recording, Taped, checked_result, probed_shape
-from .shapes import Dims, feature_axis, size
 from .targets import Target
-from .trainable import ParamSpec
 from .unit import Result
-from .variable import Variable, constant
 
 
 def _weighted(losses: Variable, weights: Array) -> Variable:

@@ -8,8 +8,8 @@ import numpy as np
 from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array, DType, Shape
 
-from .screening import Origin, aligned
-from .shapes import feature_axis
+from .core.screening import Origin, aligned
+from .core.shapes import feature_axis
 
 if TYPE_CHECKING:
     from .output import BaseOutputLayer

@@ -7,12 +7,12 @@ import numpy as np
 
 from hotloop.kernels.core.checks import Array
 
-from . import masks as masking
-from . import shapes
+from .autodiff.variable import Variable
+from .core import masks as masking
+from .core import shapes
+from .core.shapes import Dims
 from .feedforward import repeated
 from .samediff import Params, TapeVertex, masked
-from .shapes import Dims
-from .variable import Variable
 from .vertex import Masks, expect_inputs
 from .wrappers import at_steps
 

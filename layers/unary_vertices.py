@@ -12,14 +12,15 @@ from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.math import maximum, sqrt
 
-from . import masks as masking
-from . import shapes, tape, windows
+from . import tape
+from .autodiff.variable import Variable
 from .base import Layer, check_inner
-from .formats import Formats
+from .core import masks as masking
+from .core import shapes, windows
+from .core.formats import Formats
+from .core.shapes import Dims
 from .samediff import Params, TapeVertex
-from .shapes import Dims
 from .unit import Result, Unit
-from .variable import Variable
 from .vertex import ChainingVertex, Masks, expect_inputs
 
 

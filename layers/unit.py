@@ -10,11 +10,12 @@ import numpy as np
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array
 
-from . import context, initializers, options, settings
+from . import initializers, settings
 from .changes import changed_attributes
-from .config import built_in_options, is_built_in
-from .shapes import Dims, check_size
-from .trainable import ROLES, ParamSpec, Slot, Trainable
+from .core import context, options
+from .core.config import built_in_options, is_built_in
+from .core.shapes import Dims, check_size
+from .core.trainable import ROLES, ParamSpec, Slot, Trainable
 
 SETTINGS = "dropout", *settings.NAMES
 _BOUND = (

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from hotloop.kernels.core.checks import Array
 
-from . import masks as masking
 from .base import Layer, before, check_inner
-from .shapes import Dims
-from .trainable import ParamSpec
+from .core import masks as masking
+from .core.shapes import Dims
+from .core.trainable import ParamSpec
 from .unit import Result, Unit
 
 if TYPE_CHECKING:

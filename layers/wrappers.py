@@ -12,14 +12,15 @@ from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import mapping, sums
 
-from . import context, masks, shapes, tape
+from . import tape
 from .activations import Activation
+from .autodiff.variable import Variable
 from .base import Chaining, Layer, check_inner
+from .core import context, masks, shapes
+from .core.shapes import Dims
 from .recurrent import GravesLSTM
 from .samediff import Params, TapeLayer, call, masked
-from .shapes import Dims
 from .unit import Result, Unit
-from .variable import Variable
 
 
 @dataclasses.dataclass(eq=False)

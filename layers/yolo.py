@@ -13,13 +13,14 @@ from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import maximum, minimum, relu, sigmoid, where
 
-from . import shapes, tape
-from .batches import option_array
+from . import tape
+from .autodiff.variable import Variable, constant
+from .core import shapes
+from .core.batches import option_array
+from .core.shapes import Dims
 from .objective import LOSSES, Objective, check_real
 from .samediff import Params
-from .shapes import Dims
 from .tape_output import TapeOutputLayer
-from .variable import Variable, constant
 
 
 def _overlap(centre: Real, size: Real, low: Real, high: Real) -> Real:

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 
 from hotloop import kernels, optim, training
 from hotloop import layers as L
-from hotloop.layers import screening, tape
+from hotloop.layers import tape
+from hotloop.layers.core import screening
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(4, size=(40, 3)).astype(float), RNG.choice([0, 2], size=40)

@@ -11,8 +11,10 @@ from support import assert_gradient
 
 from hotloop import kernels, optim, training
 from hotloop import layers as L
-from hotloop.layers import context, presence, tape
-from hotloop.layers.batches import Given
+from hotloop.layers import tape
+from hotloop.layers.core import context
+from hotloop.layers.core.batches import Given
+from hotloop.layers.networks import presence
 from hotloop.training.metrics import resolve
 from hotloop.training.tally import Tally
 

@@ -10,7 +10,7 @@ from support import assert_close, assert_gradient, leaves
 
 from hotloop import layers as L
 from hotloop import optim, training
-from hotloop.layers import masks
+from hotloop.layers.core import masks
 
 FILLS = -999, 1e20, np.nan, np.inf, -np.inf
 

@@ -13,7 +13,7 @@ from hotloop import layers as L
 from hotloop import optim, training
 from hotloop.layers import constraints, distributions, noise
 from hotloop.layers import preprocessors as P
-from hotloop.layers.config import Described, is_built_in
+from hotloop.layers.core.config import Described, is_built_in
 
 RNG = np.random.default_rng(0)
 IMAGES, SEQUENCES, CLASSES = RNG.standard_normal((4, 2, 6, 6)), RNG.standard_normal((4, 6, 2)), np.arange(4) % 3

@@ -9,7 +9,8 @@ from support import assert_close, assert_gradient
 
 from hotloop import kernels
 from hotloop import layers as L
-from hotloop.layers import recording, tape
+from hotloop.layers import tape
+from hotloop.layers.autodiff import recording
 from hotloop.layers.tape import Variable
 
 M, IMAGES, SEQUENCES = (3, 4), (2, 3, 5, 4), (2, 3, 4)

@@ -7,9 +7,9 @@ import numpy as np
 
 from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array
-from hotloop.layers import screening
-from hotloop.layers.arrays import as_array, is_pandas
-from hotloop.layers.screening import Excerpt
+from hotloop.layers.core import screening
+from hotloop.layers.core.arrays import as_array, is_pandas
+from hotloop.layers.core.screening import Excerpt
 
 Rows = slice | Array  # which are all different
 _RESIDENT_BYTES = 16 << 20  # a memory map up to this size may stay in memory

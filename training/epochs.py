@@ -5,7 +5,7 @@ import functools
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
-from hotloop.layers.network import Network
+from hotloop.layers.networks.network import Network
 from hotloop.optim import Optimizer
 
 from . import interrupts

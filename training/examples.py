@@ -7,10 +7,10 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
-from hotloop.layers import screening
-from hotloop.layers.batches import Batch, Columns, Given, by_name
-from hotloop.layers.frames import KnownColumns
-from hotloop.layers.network import Network
+from hotloop.layers.core import screening
+from hotloop.layers.core.batches import Batch, Columns, Given, by_name
+from hotloop.layers.networks.frames import KnownColumns
+from hotloop.layers.networks.network import Network
 
 from .columns import is_column
 from .metrics import Metric

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from hotloop.kernels.core import checks
-from hotloop.layers.batches import Given
-from hotloop.layers.network import Network, check_network
+from hotloop.layers.core.batches import Given
+from hotloop.layers.networks.network import Network, check_network
 from hotloop.optim import Optimizer
 
 from . import mpi, sources, streams

@@ -11,10 +11,11 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
-from hotloop.layers import BaseOutputLayer, context
-from hotloop.layers.formats import Formats
-from hotloop.layers.network import Network
-from hotloop.layers.shapes import Dims, feature_axis, features, text
+from hotloop.layers import BaseOutputLayer
+from hotloop.layers.core import context
+from hotloop.layers.core.formats import Formats
+from hotloop.layers.core.shapes import Dims, feature_axis, features, text
+from hotloop.layers.networks.network import Network
 
 
 class Outputs:

@@ -18,10 +18,10 @@ from hotloop import kernels
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.ops import sums
-from hotloop.layers import context
+from hotloop.layers.core import context
+from hotloop.layers.core.trainable import Slot
 from hotloop.layers.embedding import Embedding
-from hotloop.layers.network import Network
-from hotloop.layers.trainable import Slot
+from hotloop.layers.networks.network import Network
 from hotloop.optim import Optimizer
 from hotloop.optim.binding import filled_like
 

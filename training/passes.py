@@ -9,8 +9,8 @@ import numpy as np
 
 from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array
-from hotloop.layers.batches import Batch, one_or_all
-from hotloop.layers.network import Network
+from hotloop.layers.core.batches import Batch, one_or_all
+from hotloop.layers.networks.network import Network
 
 from .hooks import Hooks, Logs
 from .interrupts import Guard

@@ -13,8 +13,9 @@ import numpy as np
 from hotloop._version import __version__
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
-from hotloop.layers import config, frames
-from hotloop.layers.network import Network, check_network
+from hotloop.layers.core import config
+from hotloop.layers.networks import frames
+from hotloop.layers.networks.network import Network, check_network
 from hotloop.optim import Optimizer, Parameter, files, storage
 from hotloop.optim.optimizer import KINDS
 

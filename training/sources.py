@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop.kernels.core.checks import MOST_ELEMENTS
-from hotloop.layers import screening
-from hotloop.layers.batches import Batch, Columns, Given
+from hotloop.layers.core import screening
+from hotloop.layers.core.batches import Batch, Columns, Given
 
 from . import columns, ordering
 from .columns import Lazy, Rows

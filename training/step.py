@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from hotloop.layers.batches import Batch, Given
-from hotloop.layers.frames import KnownColumns
-from hotloop.layers.network import Network, check_network
+from hotloop.layers.core.batches import Batch, Given
+from hotloop.layers.networks.frames import KnownColumns
+from hotloop.layers.networks.network import Network, check_network
 from hotloop.optim import Optimizer
 
 from . import interrupts

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hotloop.kernels.core import devices
-from hotloop.layers.batches import Batch, Columns, Given
+from hotloop.layers.core.batches import Batch, Columns, Given
 
 from . import columns
 from .examples import Reader, mapped

@@ -2,7 +2,7 @@
 
 import operator
 
-from hotloop.layers.network import Network, Scores
+from hotloop.layers.networks.network import Network, Scores
 
 from .metrics import Metric, Outputs
 

@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from hotloop.layers.network import Network
+from hotloop.layers.networks.network import Network
 from hotloop.optim import Optimizer
 
 from .interrupts import Guard

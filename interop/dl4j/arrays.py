@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hotloop.kernels.core.checks import Array
-from hotloop.layers.config import MOST_AXES
+from hotloop.layers.core.config import MOST_AXES
 from hotloop.optim import files
 
 MODES_OF_32_BITS = "DIRECT", "HEAP", "JAVACPP"

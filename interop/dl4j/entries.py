@@ -8,7 +8,7 @@ import numpy as np
 
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
-from hotloop.layers.config import check_axes
+from hotloop.layers.core.config import check_axes
 
 from .arrays import strided
 

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from hotloop.layers.config import MOST_AXES
-from hotloop.layers.formats import Formats
-from hotloop.layers.shapes import Dims
+from hotloop.layers.core.config import MOST_AXES
+from hotloop.layers.core.formats import Formats
+from hotloop.layers.core.shapes import Dims
 
 from . import layers, vertices
 from .entries import Entry, tagged

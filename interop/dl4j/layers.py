@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hotloop import layers as L
-from hotloop.layers.formats import Formats
-from hotloop.layers.shapes import Dims
+from hotloop.layers.core.formats import Formats
+from hotloop.layers.core.shapes import Dims
 
 from . import entries, settings
 from .entries import Entry

@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 
 from hotloop import layers as L
 from hotloop.kernels.core import checks
-from hotloop.layers.formats import Formats
-from hotloop.layers.network import Network
-from hotloop.layers.shapes import Dims, feature_axis
-from hotloop.layers.structure import checked_shape
+from hotloop.layers.core.formats import Formats
+from hotloop.layers.core.shapes import Dims, feature_axis
+from hotloop.layers.networks.network import Network
+from hotloop.layers.networks.structure import checked_shape
 from hotloop.optim import Optimizer
 
 from . import inputs, normalizers, updaters

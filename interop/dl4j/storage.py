@@ -11,8 +11,8 @@ import numpy as np
 from hotloop import layers as L
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.layers.convolution import Sliding
+from hotloop.layers.core.formats import Formats
 from hotloop.layers.embedding import Embedding
-from hotloop.layers.formats import Formats
 from hotloop.layers.unit import Unit
 
 from .entries import Entry

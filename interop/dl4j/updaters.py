@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop.kernels.core.checks import Array
-from hotloop.layers.network import Network
+from hotloop.layers.networks.network import Network
 from hotloop.optim import Optimizer
 from hotloop.optim.optimizer import KINDS
 

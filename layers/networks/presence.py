@@ -10,17 +10,17 @@ import numpy as np
 
 from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array
+from hotloop.layers.autodiff.variable import constant
+from hotloop.layers.base import Layer
+from hotloop.layers.core import context
+from hotloop.layers.core import masks as masking
+from hotloop.layers.core.batches import Batch
+from hotloop.layers.core.config import is_built_in
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.frozen import FrozenVertex
+from hotloop.layers.vertex import GraphVertex, LayerVertex, Masks
 
-from . import context
-from . import masks as masking
-from .base import Layer
-from .batches import Batch
-from .config import is_built_in
-from .frozen import FrozenVertex
-from .shapes import Dims
 from .topology import Topology
-from .variable import constant
-from .vertex import GraphVertex, LayerVertex, Masks
 
 _MOST_ELEMENTS = 1 << 22  # of a layer's outputs, for the examples whose masks are followed at once
 

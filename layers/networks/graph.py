@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .base import Layer, check_inner
+from hotloop.layers.base import Layer, check_inner
+from hotloop.layers.vertex import GraphVertex, InputVertex, LayerVertex
+
 from .network import Network
 from .structure import checked_shape
 from .topology import Node, Topology, ordered
-from .vertex import GraphVertex, InputVertex, LayerVertex
 
 
 def _entry(name: str, entry: Any) -> tuple[GraphVertex, list[str]]:

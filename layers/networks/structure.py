@@ -10,17 +10,19 @@ from numpy.typing import DTypeLike
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.recycling import Pool
+from hotloop.layers import settings
+from hotloop.layers.core import context
+from hotloop.layers.core.formats import Formats
+from hotloop.layers.core.options import NetworkOptions
+from hotloop.layers.core.shapes import Dims, check_size
+from hotloop.layers.core.trainable import Trainable
+from hotloop.layers.output import BaseOutputLayer
+from hotloop.layers.unit import Unit
 
-from . import allocation, context, frames, fusion, presence, settings, summary
-from .formats import Formats
+from . import allocation, frames, fusion, presence, summary
 from .frames import KnownColumns
-from .options import NetworkOptions
-from .output import BaseOutputLayer
 from .replaying import Replayer
-from .shapes import Dims, check_size
 from .topology import Topology, naming
-from .trainable import Trainable
-from .unit import Unit
 
 _OPTIONS = "seed", "dtype", "device", "defaults", "tbptt_length", "tbptt_back_length", "data_format", "mini_batch"
 _MOST_SHAPES = 1024  # that are remembered

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Sequence
 
-from .activations import is_formula
-from .base import FusedActivationLayer
-from .config import is_built_in
-from .convolution import Sliding
-from .feedforward import ActivationLayer
-from .normalization import BatchNormalization
-from .shapes import Dims
+from hotloop.layers.activations import is_formula
+from hotloop.layers.base import FusedActivationLayer
+from hotloop.layers.convolution import Sliding
+from hotloop.layers.core.config import is_built_in
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.feedforward import ActivationLayer
+from hotloop.layers.normalization import BatchNormalization
+from hotloop.layers.vertex import GraphVertex
+
 from .topology import Topology
-from .vertex import GraphVertex
 
 
 def candidates(topology: Topology) -> list[tuple[int, int]]:

@@ -7,15 +7,16 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Like
+from hotloop.layers import initializers, noise, settings
+from hotloop.layers.base import Layer
+from hotloop.layers.core import context
+from hotloop.layers.core.batches import numbers
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.core.trainable import Slot
+from hotloop.layers.unit import SETTINGS, Unit
 from hotloop.optim import Parameter
 
-from . import context, initializers, noise, settings
-from .base import Layer
-from .batches import numbers
-from .shapes import Dims
 from .topology import Topology, naming
-from .trainable import Slot
-from .unit import SETTINGS, Unit
 
 
 def checked_defaults(defaults: Any) -> dict[str, Any]:

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from hotloop.kernels.core import geometry
+from hotloop.layers.convolution import Convolution1DLayer
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.pooling import GlobalPoolingLayer, Subsampling1DLayer
+from hotloop.layers.resizing import Cropping1DLayer, ZeroPadding1DLayer
+from hotloop.layers.time_vertices import ReverseTimeSeriesVertex
+from hotloop.layers.unit import Unit
+from hotloop.layers.wrappers import TwoWays
 
-from .convolution import Convolution1DLayer
-from .pooling import GlobalPoolingLayer, Subsampling1DLayer
-from .resizing import Cropping1DLayer, ZeroPadding1DLayer
-from .shapes import Dims
-from .time_vertices import ReverseTimeSeriesVertex
 from .topology import Topology
-from .unit import Unit
-from .wrappers import TwoWays
 
 
 def _needs_other_steps(unit: Unit, takes_sequences: bool) -> bool:

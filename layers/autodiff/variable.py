@@ -11,8 +11,8 @@ from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Shape
 from hotloop.kernels.ops import elementwise as ops_elementwise
 from hotloop.kernels.ops import mapping, sums
+from hotloop.layers.core import context
 
-from . import context
 from .recording import Node
 
 Axes: TypeAlias = int | Sequence[int] | None

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotloop.kernels.core import checks
+from hotloop.layers.base import Layer, check_inner
+from hotloop.layers.vertex import InputVertex, LayerVertex
 
-from .base import Layer, check_inner
 from .network import Network
 from .structure import checked_shape
 from .topology import Node, Topology
-from .vertex import InputVertex, LayerVertex
 
 
 class MultiLayerNetwork(Network):

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from . import shapes
-from .shapes import Dims
+from hotloop.layers.core import shapes
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.core.trainable import Slot
+from hotloop.layers.unit import Unit
+
 from .topology import Topology
-from .trainable import Slot
-from .unit import Unit
 
 
 def _kind(unit: Unit) -> str:

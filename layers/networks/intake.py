@@ -9,15 +9,16 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
+from hotloop.layers.core import batches, masks, screening
+from hotloop.layers.core.batches import Batch, Columns, Entries, Given
+from hotloop.layers.core.screening import Origin
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.embedding import Embedding
+from hotloop.layers.targets import Target
 
-from . import batches, frames, masks, presence, screening
-from .batches import Batch, Columns, Entries, Given
-from .embedding import Embedding
+from . import frames, presence
 from .frames import KnownColumns
-from .screening import Origin
-from .shapes import Dims
 from .structure import Structure
-from .targets import Target
 
 
 def _has_one_row(data: Any) -> bool:

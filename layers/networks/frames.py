@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import as_array, is_frame, is_pandas
-from .screening import Excerpt, Origin
+from hotloop.layers.core.arrays import as_array, is_frame, is_pandas
+from hotloop.layers.core.screening import Excerpt, Origin
 
 Names = tuple[Hashable, ...]
 KnownColumns = dict[tuple[str, str], Names]  # by the argument, "x" or "y", and the name of the input or output layer

@@ -5,11 +5,11 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from . import context
-from .base import Layer
-from .shapes import Dims, check_size
-from .unit import Unit
-from .vertex import GraphVertex, InputVertex, LayerVertex
+from hotloop.layers.base import Layer
+from hotloop.layers.core import context
+from hotloop.layers.core.shapes import Dims, check_size
+from hotloop.layers.unit import Unit
+from hotloop.layers.vertex import GraphVertex, InputVertex, LayerVertex
 
 
 class Node(NamedTuple):

@@ -12,14 +12,15 @@ from hotloop.kernels.core.recycling import Pool
 from hotloop.kernels.core.replay import Recording
 from hotloop.kernels.cpu.conv.passes import get_conv_algorithm
 from hotloop.kernels.ops.row_losses import check_class_numbers
+from hotloop.layers import noise
+from hotloop.layers.core import context, shapes
+from hotloop.layers.core.batches import Batch, best_order
+from hotloop.layers.core.config import is_built_in
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.normalization import BatchNormalization
+from hotloop.layers.unit import Unit
 
-from . import context, noise, shapes
-from .batches import Batch, best_order
-from .config import is_built_in
-from .normalization import BatchNormalization
-from .shapes import Dims
 from .topology import Topology
-from .unit import Unit
 
 _MOST_BYTES = 128 << 20  # of all layers' outputs. Beyond that, Python's share is too small to be worth the memory
 

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotloop.kernels.core.checks import Array
+from hotloop.layers.autodiff.recording import added
+from hotloop.layers.core import shapes
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.unit import Result
+from hotloop.layers.vertex import GraphVertex
 
-from . import shapes
-from .recording import added
-from .shapes import Dims
 from .topology import Topology
-from .unit import Result
-from .vertex import GraphVertex
 
 
 class Execution:

@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation, for the tape and for networks."""
