@@ -14,12 +14,12 @@ test: $(VENV)/.test
 # The CUDA kernels, emulated on the CPU and compiled for two GPUs. It needs a C compiler, and no GPU.
 # As on a machine that is lent for its GPU, the environment has the dependencies but not hotloop.
 test-cuda: $(VENV)/.test-cuda
-	$(BIN)/python tests/borrowed_environment.py build/without-hotloop
+	$(BIN)/python tests/helpers/borrowed_environment.py build/without-hotloop
 	build/without-hotloop/bin/python tests/gpu/run.py --emulated
 
 # A wheel with the oldest dependencies, a git URL, and the README's steps in a clone, each in a new environment.
 test-install: $(VENV)/.test
-	$(BIN)/pytest tests/installs.py
+	$(BIN)/pytest tests/package/installs.py
 
 bench: $(VENV)/.bench
 	$(BIN)/pytest bench $(ARGS)

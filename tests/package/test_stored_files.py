@@ -1,6 +1,6 @@
 """Files and pickles that an earlier version wrote still open, give that version's outputs, and go on training.
 
-`python tests/test_stored_files.py FOLDER` writes such a set with the installed hotloop, and the results that it
+`python tests/package/test_stored_files.py FOLDER` writes such a set with the installed hotloop, and the results that it
 gets from them. A set in tests/stored/ is never written again: pickles name private modules and attributes, and these
 tests are what notices when one of those is renamed, or when a class needs an attribute that old pickles lack.
 """
@@ -19,7 +19,7 @@ import hotloop
 from hotloop import kernels, optim, training
 from hotloop import layers as L
 
-STORED = Path(__file__).parent / "stored" / "version-0.1"
+STORED = Path(__file__).parents[1] / "stored" / "version-0.1"
 OPTIMISERS = {
     "nadam": (optim.Nadam, {"lr": 0.05, "betas": (0.8, 0.9), "momentum_decay": 0.05}),
     "sgd": (optim.SGD, {"lr": 0.05, "momentum": 0.8, "dampening": 0.25}),

@@ -1,7 +1,7 @@
 """Makes a virtual environment that has the packages of the running one, but not hotloop.
 
-`python tests/borrowed_environment.py FOLDER` takes a moment, since the packages are linked, not installed again. Give
-pip there `--no-deps`: to replace a linked package would be to change the lender's.
+`python tests/helpers/borrowed_environment.py FOLDER` takes a moment, since the packages are linked, not installed
+again. Give pip there `--no-deps`: to replace a linked package would be to change the lender's.
 """
 
 import sys

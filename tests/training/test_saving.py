@@ -21,7 +21,7 @@ from hotloop.training import saving
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.integers(9, size=(12, 6)), RNG.integers(3, size=(12, 6))
-STORED = Path(__file__).parent / "stored" / "model-1.safetensors"
+STORED = Path(__file__).parents[1] / "stored" / "model-1.safetensors"
 
 
 def model():

@@ -1,4 +1,4 @@
-"""What optimisers share: groups, gradients that come and go, and refusals. kernels/test_optimisers.py has the sums."""
+"""What optimisers share: groups, gradients that come and go, and refusals. kernels/test_update.py has the sums."""
 
 import copy
 import pickle

@@ -1,11 +1,11 @@
-"""The public API is pinned in stored/api.txt. `python tests/test_api.py` rewrites that, to which one may only add."""
+"""The public API is pinned in tests/stored/api.txt, which may only gain names. Run this file to rewrite it."""
 
 import importlib
 import inspect
 import re
 from pathlib import Path
 
-PINNED = Path(__file__).parent / "stored" / "api.txt"
+PINNED = Path(__file__).parents[1] / "stored" / "api.txt"
 PACKAGES = (
     "", ".bench", ".interop", ".interop.c", ".interop.dl4j", ".interop.jax", ".interop.torch", ".kernels",
     ".kernels.math", ".kernels.primitives", ".kernels.reference", ".layers", ".layers.activations",

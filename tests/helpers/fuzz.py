@@ -1,4 +1,4 @@
-"""Fuzzes a reader of files with atheris: `python tests/fuzz.py READER [libFuzzer options]`, as `dl4j -runs=10000`.
+"""Fuzzes a reader of files with atheris: `python tests/helpers/fuzz.py READER [libFuzzer options]`.
 
 Any input must load, or be refused by an error that names the file. The corpus and the findings go to build/fuzz/READER.
 To repeat a finding, give its file as the only option. test_fuzzed.py runs the same mutators without atheris.
@@ -41,7 +41,7 @@ with importing:
     from hotloop import layers as L
     from hotloop.interop import dl4j
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 SIZES = [0, 1, 2, 3, 4, 7, 255, 2**16, 10**6, 2**28, 2**31 - 1, 2**32 - 1]
 INTEGERS = [*SIZES, -1, -2, 10**12, 2**62, 2**63 - 1, -(2**63)]
 ODD = [
@@ -237,6 +237,7 @@ def normalizer(kind, body):
 
 
 def dl4j_zips(path):
+    sys.path.append(str(TESTS / "interop"))
     from test_dl4j_classes import LAYERS, VERTICES
 
     for layer, *_ in LAYERS:

@@ -244,7 +244,7 @@ def absurd_sizes():
 
 
 def test_absurd_sizes_are_refused_under_a_memory_cap():
-    run_python("import test_hostile_networks as t; t.absurd_sizes()")
+    run_python(f"import runpy; runpy.run_path({__file__!r})['absurd_sizes']()")
 
 
 def alike(array, rng):

@@ -15,7 +15,7 @@ import pytest
 
 import hotloop
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -120,7 +120,7 @@ def outside_vectors(name):
 
 def run_python(code, *, check=True, env=None, **options):
     """Run `code` in a new process. A value of None in `env` removes the variable."""
-    paths = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     merged = {**os.environ, "PYTHONPATH": paths, **(env or {})}
     merged = {name: str(value) for name, value in merged.items() if value is not None}
     command = [sys.executable, "-P", "-c", textwrap.dedent(code)]
