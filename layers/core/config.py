@@ -25,11 +25,16 @@ _MATH = {f"math.{name}": getattr(math, name) for name in math.__all__}
 _named: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("named", default=None)
 
 
+def is_ours(definition: Any) -> bool:
+    """Whether a class or a function is defined in `hotloop.layers`, and not by a user."""
+    return bool(definition.__module__.startswith("hotloop.layers."))
+
+
 class Described:
     """A dataclass that can be made again from its `config`."""
 
     def __init_subclass__(cls) -> None:
-        if cls.__module__.startswith(f"{__package__}.") and not cls.__name__.startswith("_"):
+        if is_ours(cls) and not cls.__name__.startswith("_"):
             _BUILT_IN[cls.__name__] = cls
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -55,7 +60,7 @@ class Described:
 
 def built_in_bases(kind: type) -> list[Any]:
     """Our own classes among a class and its bases, the nearest first."""
-    return [base for base in kind.__mro__ if base.__module__.startswith(f"{__package__}.")]
+    return [base for base in kind.__mro__ if is_ours(base)]
 
 
 @functools.lru_cache(maxsize=1024)

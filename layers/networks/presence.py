@@ -15,7 +15,7 @@ from hotloop.layers.base import Layer
 from hotloop.layers.core import context
 from hotloop.layers.core import masks as masking
 from hotloop.layers.core.batches import Batch
-from hotloop.layers.core.config import is_built_in
+from hotloop.layers.core.config import is_built_in, is_ours
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.frozen import FrozenVertex
 from hotloop.layers.vertex import GraphVertex, LayerVertex, Masks
@@ -29,7 +29,7 @@ def is_predictable(topology: Topology) -> bool:
     """Whether the masks follow from the shapes alone. A user's own `output_mask` may read the values."""
     units = (unit for node in topology.nodes for unit in node.vertex._tree() if not is_built_in(unit))
     methods = (type(unit).output_mask for unit in units if isinstance(unit, Layer | GraphVertex))
-    return not topology.changes_rows and all(method.__module__.startswith(f"{__package__}.") for method in methods)
+    return not topology.changes_rows and all(map(is_ours, methods))
 
 
 def _handed_on(vertex: GraphVertex, inputs: Sequence[Array], masks: Masks) -> Array | None:
