@@ -9,13 +9,13 @@ from hotloop.layers.networks.network import Network
 from hotloop.optim import Optimizer
 
 from . import interrupts
-from .bookmark import Bookmark, first_epoch
+from .callbacks.progress import warn
+from .data.sources import Share, Source, Table
+from .data.streams import Stream
 from .passes import Run, Scoring
-from .progress import warn
-from .sources import Share, Source, Table
+from .resume_state import Bookmark, first_epoch
+from .running_sums import Tally
 from .step import passes
-from .streams import Stream
-from .tally import Tally
 from .update import update
 
 

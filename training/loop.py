@@ -11,23 +11,24 @@ from hotloop.layers.core.batches import Given
 from hotloop.layers.networks.network import Network, check_network
 from hotloop.optim import Optimizer
 
-from . import mpi, sources, streams
-from .bookmark import first_epoch
-from .callbacks import check_run, checked_callbacks
-from .columns import is_column
+from . import mpi
+from .callbacks.base import Callback, Hooks
+from .callbacks.checking import check_run, checked_callbacks
+from .callbacks.history import History
+from .callbacks.monitoring import RunFacts
+from .callbacks.progress import Progress, checked_verbose
+from .communicator import Team
+from .data import sources, streams
+from .data.columns import is_column
+from .data.ordering import checked_shuffle
+from .data.reader import Reader
+from .data.sources import Source, Table
 from .epochs import Plan, Training, continues, undone_if_refused
-from .examples import Reader
-from .history import History
-from .hooks import Callback, Hooks
 from .interrupts import Guard
 from .metrics import resolve
-from .monitoring import RunFacts
-from .ordering import checked_shuffle
 from .passes import Predicting, Run, Scoring
-from .progress import Progress, checked_verbose
-from .sources import Source, Table
-from .tally import Tally
-from .team import Team
+from .resume_state import first_epoch
+from .running_sums import Tally
 from .update import check_optimizer
 
 atexit.register(mpi.abort_after_failure)

@@ -25,8 +25,8 @@ from hotloop.layers.networks.network import Network
 from hotloop.optim import Optimizer
 from hotloop.optim.binding import filled_like
 
+from .communicator import Team
 from .interrupts import PASSING, Guard
-from .team import Team
 from .update import runs
 
 _MOST_ELEMENTS = 1 << 28  # in one message: MPI counts in 32 bits

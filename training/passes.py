@@ -12,11 +12,11 @@ from hotloop.kernels.core.checks import Array
 from hotloop.layers.core.batches import Batch, one_or_all
 from hotloop.layers.networks.network import Network
 
-from .hooks import Hooks, Logs
+from .callbacks.base import Hooks, Logs
+from .communicator import Team
+from .data.sources import Share, Source, Table
 from .interrupts import Guard
-from .sources import Share, Source, Table
-from .tally import Tally
-from .team import Team
+from .running_sums import Tally
 
 
 class Run(NamedTuple):

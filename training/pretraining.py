@@ -10,15 +10,15 @@ from hotloop.layers.networks.network import Network, check_network
 from hotloop.optim import Optimizer
 
 from . import interrupts
+from .callbacks.base import Hooks, Logs
+from .callbacks.history import History
+from .callbacks.progress import Progress, checked_verbose
+from .communicator import Team
+from .data.ordering import checked_shuffle
+from .data.reader import Reader
+from .data.sources import Share, Table
 from .epochs import order_key
-from .examples import Reader
-from .history import History
-from .hooks import Hooks, Logs
-from .ordering import checked_shuffle
 from .passes import Pass, Run
-from .progress import Progress, checked_verbose
-from .sources import Share, Table
-from .team import Team
 from .update import check_optimizer, update
 
 

@@ -19,7 +19,7 @@ from hotloop.layers.networks.network import Network, check_network
 from hotloop.optim import Optimizer, Parameter, files, storage
 from hotloop.optim.optimizer import KINDS
 
-from .bookmark import Bookmark
+from .resume_state import Bookmark
 
 _HEADER, _CHECKSUM, _VERSION = "hotloop", "hotloop.sha256", 1
 _PARAMS, _STATE, _TRAINING = "params.", "optimizer.", "training."  # what the tensors' names start with

@@ -16,7 +16,7 @@ from hotloop.layers.core import context
 from hotloop.layers.core.batches import Given
 from hotloop.layers.networks import presence
 from hotloop.training.metrics import resolve
-from hotloop.training.tally import Tally
+from hotloop.training.running_sums import Tally
 
 RNG = np.random.default_rng(0)
 N = 5

@@ -7,7 +7,7 @@ import pytest
 from loops import BATCHES, Log, X, Y, fit, identity
 
 from hotloop import training
-from hotloop.training import ordering
+from hotloop.training.data import ordering
 
 
 def test_the_events_of_training_and_their_logs():

@@ -6,7 +6,7 @@ import time
 import warnings
 from typing import Any
 
-from .hooks import Callback, Logs
+from .base import Callback, Logs
 
 _REFRESH_SECONDS = 0.1
 
@@ -33,7 +33,7 @@ def say(text: str) -> None:
 def warn(text: str) -> None:
     """Give a warning that points at the user's call, however deep in this package it arises."""
     level = 2
-    while sys._getframe(level - 1).f_globals.get("__package__") == __package__:
+    while sys._getframe(level - 1).f_globals.get("__name__", "").startswith("hotloop.training."):
         level += 1
     warnings.warn(text, stacklevel=level)
 

@@ -18,9 +18,9 @@ from hotloop.kernels.core import checks
 from hotloop.optim import files
 from hotloop.optim.options import Check, checked_path
 from hotloop.optim.replacing import replacing
+from hotloop.training import saving
 
-from . import saving
-from .hooks import Logs
+from .base import Logs
 from .monitoring import Monitoring, Standard
 from .progress import warn
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from hotloop.kernels.core import devices
 from hotloop.layers.core.batches import Batch, Columns, Given
+from hotloop.training.communicator import Team
 
 from . import columns
-from .examples import Reader, mapped
+from .reader import Reader, mapped
 from .sources import Share, Source, Table, is_stream
-from .team import Team
 
 _FOLDED_WORDS = 509  # a prime, so that the rows of a batch fall on different places
 _SAMPLED = 4096  # elements of an array on a GPU

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .hooks import Callback, overrides
+from .base import Callback, overrides
+from .learning_rate import LearningRateScheduler, ReduceLROnPlateau
 from .monitoring import Monitoring, RunFacts, Standard
-from .rates import LearningRateScheduler, ReduceLROnPlateau
 from .writing import CSVLogger, ModelCheckpoint
 
 
@@ -42,7 +42,7 @@ def check_run(callbacks: list[Callback], keys: list[str], facts: RunFacts) -> No
 
 def _check_keys(callbacks: list[Callback], keys: list[str]) -> None:
     """Refuse a key that will never be logged. That is not known beside a callback of the user's, which may add it."""
-    if any(kind is Callback or not kind.__module__.startswith(f"{__package__}.") for kind in map(type, callbacks)):
+    if any(kind is Callback or not kind.__module__.startswith("hotloop.training") for kind in map(type, callbacks)):
         return
     known = keys + ["lr"] * any(isinstance(c, LearningRateScheduler | ReduceLROnPlateau) for c in callbacks)
     for callback in callbacks:

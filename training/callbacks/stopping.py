@@ -9,7 +9,7 @@ from hotloop.kernels.core import checks, devices
 from hotloop.optim import files
 from hotloop.optim.options import Check
 
-from .hooks import Callback, Logs
+from .base import Callback, Logs
 from .monitoring import Monitoring, count
 from .progress import say
 

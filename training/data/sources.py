@@ -11,11 +11,11 @@ import numpy as np
 from hotloop.kernels.core.checks import MOST_ELEMENTS
 from hotloop.layers.core import screening
 from hotloop.layers.core.batches import Batch, Columns, Given
+from hotloop.training.communicator import Team
 
 from . import columns, ordering
 from .columns import Lazy, Rows
-from .examples import Reader, mapped
-from .team import Team
+from .reader import Reader, mapped
 
 _CHECKED_AT_ONCE = 1 << 20  # bytes
 

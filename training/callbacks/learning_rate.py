@@ -10,7 +10,7 @@ from hotloop.kernels.core import checks
 from hotloop.optim.options import Check, non_negative
 from hotloop.optim.schedules import Schedule
 
-from .hooks import Callback, Logs
+from .base import Callback, Logs
 from .monitoring import Monitoring, Talking, count
 
 

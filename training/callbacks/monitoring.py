@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from hotloop.kernels.core import checks
 from hotloop.optim.options import Check
+from hotloop.training.metrics import named_mode
 
-from .hooks import Callback, Logs
-from .metrics import named_mode
+from .base import Callback, Logs
 from .progress import say, warn
 
 count: Check = functools.partial(checks.integer, least=0)

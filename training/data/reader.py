@@ -11,9 +11,9 @@ from hotloop.layers.core import screening
 from hotloop.layers.core.batches import Batch, Columns, Given, by_name
 from hotloop.layers.networks.frames import KnownColumns
 from hotloop.layers.networks.network import Network
+from hotloop.training.metrics import Metric
 
 from .columns import is_column
-from .metrics import Metric
 
 
 def mapped(columns: Columns, function: Callable[[str, Any], Any]) -> Columns:

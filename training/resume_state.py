@@ -10,8 +10,8 @@ import numpy as np
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 
-from .hooks import Callback, overrides
-from .monitoring import Monitoring
+from .callbacks.base import Callback, overrides
+from .callbacks.monitoring import Monitoring
 
 
 def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:

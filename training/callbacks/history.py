@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .hooks import Callback, Logs
+from .base import Callback, Logs
 
 
 class History(Callback):
