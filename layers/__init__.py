@@ -2,7 +2,8 @@
 
 from . import activations, constraints, distributions, initializers, noise, preprocessors, tape
 from .autoencoders import AutoEncoder, VariationalAutoencoder
-from .base import Layer
+from .base.layer import Layer
+from .base.vertex import GraphVertex, InputVertex, LayerVertex
 from .convolution import (
     Convolution1DLayer,
     Convolution3DLayer,
@@ -67,7 +68,6 @@ from .unary_vertices import (
     SubsetVertex,
     UnstackVertex,
 )
-from .vertex import GraphVertex, InputVertex, LayerVertex
 from .wrappers import (
     BidirectionalLayer,
     GravesBidirectionalLSTM,

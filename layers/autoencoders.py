@@ -13,6 +13,7 @@ from hotloop.kernels.math import clip, exp, log
 from . import activations, noise, tape
 from .activations import Activation
 from .autodiff.variable import Variable, constant
+from .base.unit import Result
 from .core import masks, shapes
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
@@ -20,7 +21,6 @@ from .distributions import Distribution, Gaussian
 from .feedforward import dense_inputs, dense_shape, dense_weight, flat_shape
 from .objective import Objective
 from .samediff import Params, Recording, TapeLayer, masked
-from .unit import Result
 
 
 @dataclasses.dataclass(eq=False)

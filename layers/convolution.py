@@ -16,7 +16,7 @@ from hotloop.kernels.core.geometry import Padding, PerAxis, Slide
 from hotloop.kernels.cpu.conv.passes import ALGORITHMS, checked_geometry
 
 from . import activations
-from .base import FusedActivationLayer, Pull, followed_by
+from .base.layer import FusedActivationLayer, Pull, followed_by
 from .core import masks, shapes, windows
 from .core.shapes import Dims, channels_second
 from .core.trainable import ParamSpec, bias

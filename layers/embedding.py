@@ -13,7 +13,7 @@ from hotloop.kernels.ops import mapping, sums
 from hotloop.kernels.ops.sparse import checked_indices
 
 from . import activations
-from .base import FusedActivationLayer, Pull
+from .base.layer import FusedActivationLayer, Pull
 from .core import masks
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias

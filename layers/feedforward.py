@@ -15,7 +15,7 @@ from hotloop.kernels.ops import elementwise
 from . import activations, noise, tape
 from .activations import Activation
 from .autodiff.variable import Variable
-from .base import FusedActivationLayer, Layer, Pull, followed_by
+from .base.layer import FusedActivationLayer, Layer, Pull, followed_by
 from .core import masks, shapes
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias

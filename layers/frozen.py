@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from hotloop.kernels.core.checks import Array
 
-from .base import Chaining, Layer, check_inner
+from .base.layer import Chaining, Layer, check_inner
+from .base.unit import Result, Unit
+from .base.vertex import ChainingVertex, GraphVertex, LayerVertex, Masks
 from .core.shapes import Dims
-from .unit import Result, Unit
-from .vertex import ChainingVertex, GraphVertex, LayerVertex, Masks
 
 if TYPE_CHECKING:
     from .output import BaseOutputLayer

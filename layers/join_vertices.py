@@ -13,11 +13,11 @@ from hotloop.kernels.math import maximum, sqrt
 
 from . import tape
 from .autodiff.variable import Variable
+from .base.vertex import Masks, expect_inputs
 from .core import masks as masking
 from .core import shapes
 from .core.shapes import Dims
 from .samediff import Params, TapeVertex
-from .vertex import Masks, expect_inputs
 
 
 def _common(given: Sequence[Dims], free: Sequence[int] = (), broadcast: bool = False) -> list[Any]:

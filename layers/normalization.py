@@ -14,7 +14,7 @@ from hotloop.kernels.ops import mapping
 
 from . import activations, tape
 from .autodiff.variable import Variable, constant
-from .base import FusedActivationLayer, Pull
+from .base.layer import FusedActivationLayer, Pull
 from .core import masks, moments, shapes
 from .core.shapes import Dims, channels_second
 from .core.trainable import ParamSpec

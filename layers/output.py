@@ -13,7 +13,8 @@ from hotloop.kernels.core.checks import Array, DType, Shape
 from hotloop.kernels.ops import mapping, sums
 
 from .activations import Activation
-from .base import Layer, call_with_mask
+from .base.layer import Layer, call_with_mask
+from .base.unit import Result
 from .core import masks, screening, shapes
 from .core.screening import Domain
 from .core.shapes import Dims
@@ -21,7 +22,6 @@ from .core.trainable import ParamSpec
 from .feedforward import Affine, dense_inputs, flat_shape
 from .objective import Objective, check_real, default_loss
 from .targets import Target
-from .unit import Result
 
 
 class BaseOutputLayer(Layer):

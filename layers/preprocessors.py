@@ -15,12 +15,12 @@ from hotloop.kernels.core.checks import Array, Shape
 
 from . import tape
 from .autodiff.variable import Variable
-from .base import Chaining, Layer, check_inner
+from .base.layer import Chaining, Layer, check_inner
+from .base.unit import Result, Unit
 from .core import context, masks, shapes
 from .core.batches import option_array
 from .core.shapes import Dims
 from .samediff import Params, TapeLayer, masked
-from .unit import Result, Unit
 
 __all__ = [
     "CnnToFeedForward", "CnnToRnn", "Composable", "FeedForwardToCnn", "FeedForwardToRnn", "Rescale", "RnnToCnn",

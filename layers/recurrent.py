@@ -16,7 +16,7 @@ from hotloop.kernels.ops import recurrent as ops_recurrent
 from . import activations, tape
 from .activations import Activation
 from .autodiff.variable import Variable
-from .base import Layer
+from .base.layer import Layer
 from .core import context, shapes
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias

@@ -13,12 +13,12 @@ from hotloop.kernels.ops import mapping
 
 from .autodiff import recording
 from .autodiff.variable import Variable, elementwise
-from .base import Layer
+from .base.layer import Layer
+from .base.unit import Unit
+from .base.vertex import GraphVertex, Masks
 from .core import context
 from .core import masks as masking
 from .core.shapes import Dims
-from .unit import Unit
-from .vertex import GraphVertex, Masks
 
 Params: TypeAlias = dict[str, Variable]
 _PROBES = 48, 96  # for an open length

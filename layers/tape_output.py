@@ -15,6 +15,7 @@ from hotloop.kernels.math import relu, weighted
 from . import activations, tape
 from .activations import Activation
 from .autodiff.variable import Variable, constant
+from .base.unit import Result
 from .core import masks
 from .core.shapes import Dims, feature_axis, size
 from .core.trainable import ParamSpec
@@ -23,7 +24,6 @@ from .objective import check_real
 from .output import BaseOutputLayer
 from .samediff import Params, Recording, Taped, checked_result, probed_shape
 from .targets import Target
-from .unit import Result
 
 
 def _weighted(losses: Variable, weights: Array) -> Variable:

@@ -8,12 +8,12 @@ import numpy as np
 from hotloop.kernels.core.checks import Array
 
 from .autodiff.variable import Variable
+from .base.vertex import Masks, expect_inputs
 from .core import masks as masking
 from .core import shapes
 from .core.shapes import Dims
 from .feedforward import repeated
 from .samediff import Params, TapeVertex, masked
-from .vertex import Masks, expect_inputs
 from .wrappers import at_steps
 
 

@@ -14,14 +14,14 @@ from hotloop.kernels.math import maximum, sqrt
 
 from . import tape
 from .autodiff.variable import Variable
-from .base import Layer, check_inner
+from .base.layer import Layer, check_inner
+from .base.unit import Result, Unit
+from .base.vertex import ChainingVertex, Masks, expect_inputs
 from .core import masks as masking
 from .core import shapes, windows
 from .core.formats import Formats
 from .core.shapes import Dims
 from .samediff import Params, TapeVertex
-from .unit import Result, Unit
-from .vertex import ChainingVertex, Masks, expect_inputs
 
 
 class _OfOne(TapeVertex):

@@ -15,12 +15,12 @@ from hotloop.kernels.ops import mapping, sums
 from . import tape
 from .activations import Activation
 from .autodiff.variable import Variable
-from .base import Chaining, Layer, check_inner
+from .base.layer import Chaining, Layer, check_inner
+from .base.unit import Result, Unit
 from .core import context, masks, shapes
 from .core.shapes import Dims
 from .recurrent import GravesLSTM
 from .samediff import Params, TapeLayer, call, masked
-from .unit import Result, Unit
 
 
 @dataclasses.dataclass(eq=False)

@@ -13,8 +13,8 @@ from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, sign, where
 from hotloop.kernels.ops import mapping, sums
 from hotloop.layers import Trainable
+from hotloop.layers.base.settings import Clock, coefficient
 from hotloop.layers.core.trainable import Slot
-from hotloop.layers.settings import Clock, coefficient
 from hotloop.optim import Optimizer
 
 _LEAST_NORM = 1e-5  # in place of 0

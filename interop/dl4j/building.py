@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from hotloop import layers as L
+from hotloop.layers.base.unit import Unit
 from hotloop.layers.core import shapes as dims
 from hotloop.layers.core.config import MOST_TWO_WAYS
 from hotloop.layers.core.formats import Formats
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.embedding import Embedding
-from hotloop.layers.unit import Unit
 
 from . import layers, settings, storage, vertices
 from .entries import Entry

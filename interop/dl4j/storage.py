@@ -10,10 +10,10 @@ import numpy as np
 
 from hotloop import layers as L
 from hotloop.kernels.core.checks import Array, Shape
+from hotloop.layers.base.unit import Unit
 from hotloop.layers.convolution import Sliding
 from hotloop.layers.core.formats import Formats
 from hotloop.layers.embedding import Embedding
-from hotloop.layers.unit import Unit
 
 from .entries import Entry
 from .releases import Release

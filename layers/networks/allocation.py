@@ -7,13 +7,14 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Like
-from hotloop.layers import initializers, noise, settings
-from hotloop.layers.base import Layer
+from hotloop.layers import initializers, noise
+from hotloop.layers.base import settings
+from hotloop.layers.base.layer import Layer
+from hotloop.layers.base.unit import SETTINGS, Unit
 from hotloop.layers.core import context
 from hotloop.layers.core.batches import numbers
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.core.trainable import Slot
-from hotloop.layers.unit import SETTINGS, Unit
 from hotloop.optim import Parameter
 
 from .topology import Topology, naming

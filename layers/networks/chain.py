@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hotloop.kernels.core import checks
-from hotloop.layers.base import Layer, check_inner
-from hotloop.layers.vertex import InputVertex, LayerVertex
+from hotloop.layers.base.layer import Layer, check_inner
+from hotloop.layers.base.vertex import InputVertex, LayerVertex
 
 from .network import Network
 from .structure import checked_shape

@@ -5,10 +5,10 @@ from typing import Any
 
 from hotloop.kernels.core.checks import Array
 from hotloop.layers.autodiff.recording import added
+from hotloop.layers.base.unit import Result
+from hotloop.layers.base.vertex import GraphVertex
 from hotloop.layers.core import shapes
 from hotloop.layers.core.shapes import Dims
-from hotloop.layers.unit import Result
-from hotloop.layers.vertex import GraphVertex
 
 from .topology import Topology
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 from hotloop.layers.activations import is_formula
-from hotloop.layers.base import FusedActivationLayer
+from hotloop.layers.base.layer import FusedActivationLayer
+from hotloop.layers.base.vertex import GraphVertex
 from hotloop.layers.convolution import Sliding
 from hotloop.layers.core.config import is_built_in
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.feedforward import ActivationLayer
 from hotloop.layers.normalization import BatchNormalization
-from hotloop.layers.vertex import GraphVertex
 
 from .topology import Topology
 

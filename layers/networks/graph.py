@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hotloop.layers.base import Layer, check_inner
-from hotloop.layers.vertex import GraphVertex, InputVertex, LayerVertex
+from hotloop.layers.base.layer import Layer, check_inner
+from hotloop.layers.base.vertex import GraphVertex, InputVertex, LayerVertex
 
 from .network import Network
 from .structure import checked_shape

@@ -10,15 +10,15 @@ from hotloop import kernels
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import sums
-from hotloop.layers import settings
 from hotloop.layers.autoencoders import Pretrainable
+from hotloop.layers.base import settings
+from hotloop.layers.base.unit import Result
+from hotloop.layers.base.vertex import LayerVertex
 from hotloop.layers.core import batches, context, screening
 from hotloop.layers.core.batches import Batch, Given, one_or_all
 from hotloop.layers.core.trainable import Slot
 from hotloop.layers.recurrent import RecurrentLayer
 from hotloop.layers.targets import Target
-from hotloop.layers.unit import Result
-from hotloop.layers.vertex import LayerVertex
 
 from . import fusion, stepping
 from .execution import Execution

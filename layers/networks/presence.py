@@ -11,14 +11,14 @@ import numpy as np
 from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array
 from hotloop.layers.autodiff.variable import constant
-from hotloop.layers.base import Layer
+from hotloop.layers.base.layer import Layer
+from hotloop.layers.base.vertex import GraphVertex, LayerVertex, Masks
 from hotloop.layers.core import context
 from hotloop.layers.core import masks as masking
 from hotloop.layers.core.batches import Batch
 from hotloop.layers.core.config import is_built_in, is_ours
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.frozen import FrozenVertex
-from hotloop.layers.vertex import GraphVertex, LayerVertex, Masks
 
 from .topology import Topology
 

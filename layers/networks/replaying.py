@@ -13,12 +13,12 @@ from hotloop.kernels.core.replay import Recording
 from hotloop.kernels.cpu.conv.passes import get_conv_algorithm
 from hotloop.kernels.ops.row_losses import check_class_numbers
 from hotloop.layers import noise
+from hotloop.layers.base.unit import Unit
 from hotloop.layers.core import context, shapes
 from hotloop.layers.core.batches import Batch, best_order
 from hotloop.layers.core.config import is_built_in
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.normalization import BatchNormalization
-from hotloop.layers.unit import Unit
 
 from .topology import Topology
 

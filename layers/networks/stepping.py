@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from hotloop.kernels.core import geometry
+from hotloop.layers.base.unit import Unit
 from hotloop.layers.convolution import Convolution1DLayer
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.pooling import GlobalPoolingLayer, Subsampling1DLayer
 from hotloop.layers.resizing import Cropping1DLayer, ZeroPadding1DLayer
 from hotloop.layers.time_vertices import ReverseTimeSeriesVertex
-from hotloop.layers.unit import Unit
 from hotloop.layers.wrappers import TwoWays
 
 from .topology import Topology

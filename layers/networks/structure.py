@@ -10,14 +10,14 @@ from numpy.typing import DTypeLike
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.recycling import Pool
-from hotloop.layers import settings
+from hotloop.layers.base import settings
+from hotloop.layers.base.unit import Unit
 from hotloop.layers.core import context
 from hotloop.layers.core.formats import Formats
 from hotloop.layers.core.options import NetworkOptions
 from hotloop.layers.core.shapes import Dims, check_size
 from hotloop.layers.core.trainable import Trainable
 from hotloop.layers.output import BaseOutputLayer
-from hotloop.layers.unit import Unit
 
 from . import allocation, frames, fusion, presence, summary
 from .frames import KnownColumns

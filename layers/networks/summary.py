@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from hotloop.layers.base.unit import Unit
 from hotloop.layers.core import shapes
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.core.trainable import Slot
-from hotloop.layers.unit import Unit
 
 from .topology import Topology
 

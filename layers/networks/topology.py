@@ -5,11 +5,11 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from hotloop.layers.base import Layer
+from hotloop.layers.base.layer import Layer
+from hotloop.layers.base.unit import Unit
+from hotloop.layers.base.vertex import GraphVertex, InputVertex, LayerVertex
 from hotloop.layers.core import context
 from hotloop.layers.core.shapes import Dims, check_size
-from hotloop.layers.unit import Unit
-from hotloop.layers.vertex import GraphVertex, InputVertex, LayerVertex
 
 
 class Node(NamedTuple):

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import sums
+from hotloop.layers import initializers
+from hotloop.layers.constraints import Constraint
+from hotloop.layers.core.trainable import Slot
+from hotloop.layers.noise import DropConnect, WeightNoise
 from hotloop.optim import Updater
 from hotloop.optim.schedules import Schedule
-
-from . import initializers
-from .constraints import Constraint
-from .core.trainable import Slot
-from .noise import DropConnect, WeightNoise
 
 NORMALIZATIONS = (
     "none",

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .core import context
-from .core.config import built_in_bases
-from .core.shapes import Dims
-from .core.trainable import Trainable
+from hotloop.layers.core import context
+from hotloop.layers.core.config import built_in_bases
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.core.trainable import Trainable
 
 if TYPE_CHECKING:
     from .unit import Unit

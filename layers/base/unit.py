@@ -9,13 +9,14 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array
+from hotloop.layers import initializers
+from hotloop.layers.core import context, options
+from hotloop.layers.core.config import built_in_options, is_built_in
+from hotloop.layers.core.shapes import Dims, check_size
+from hotloop.layers.core.trainable import ROLES, ParamSpec, Slot, Trainable
 
-from . import initializers, settings
+from . import settings
 from .changes import changed_attributes
-from .core import context, options
-from .core.config import built_in_options, is_built_in
-from .core.shapes import Dims, check_size
-from .core.trainable import ROLES, ParamSpec, Slot, Trainable
 
 SETTINGS = "dropout", *settings.NAMES
 _BOUND = (

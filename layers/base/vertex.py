@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from hotloop.kernels.core.checks import Array
+from hotloop.layers.core import masks as masking
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.core.trainable import ParamSpec
 
-from .base import Layer, before, check_inner
-from .core import masks as masking
-from .core.shapes import Dims
-from .core.trainable import ParamSpec
+from .layer import Layer, before, check_inner
 from .unit import Result, Unit
 
 if TYPE_CHECKING:
-    from .output import BaseOutputLayer
+    from hotloop.layers.output import BaseOutputLayer
 
 Masks: TypeAlias = Sequence[Array | None]
 

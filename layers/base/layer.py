@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import ActivationLike, Array
+from hotloop.layers import activations, noise
+from hotloop.layers.activations import Activation
+from hotloop.layers.core import context, masks
+from hotloop.layers.core.shapes import Dims
+from hotloop.layers.core.trainable import ParamSpec, Slot
 
-from . import activations, noise
-from .activations import Activation
-from .core import context, masks
-from .core.shapes import Dims
-from .core.trainable import ParamSpec, Slot
 from .unit import Result, Unit
 
 if TYPE_CHECKING:
-    from .output import BaseOutputLayer
-    from .targets import Target
+    from hotloop.layers.output import BaseOutputLayer
+    from hotloop.layers.targets import Target
 
 Pull: TypeAlias = Callable[[Any, bool], Any]  # (dy, needs_dx) -> dx or None
 
