@@ -129,15 +129,20 @@ def is_formula(activation: Activation) -> bool:
     return activation != "softmax" and not isinstance(_resolved(activation), RReLU)
 
 
-def is_fixed(activation: Activation) -> bool:
-    """Whether it cannot change from call to call, as a user's function can by what it reads."""
-    return not callable(activation)
-
-
 def is_cheap_to_fuse(activation: Activation) -> bool:
     """Whether its derivative comes from its output. Otherwise a fused kernel's backward pass runs the forward again."""
     known = ACTIVATIONS.get(activation) if isinstance(activation, str) else None
     return activation in (None, "identity") or (known is not None and known.from_output)
+
+
+def split(activation: Activation, training: bool, recomputes: bool = False) -> tuple[ActivationLike, Activation]:
+    """What a layer's kernel is to apply itself, and what is to follow in a kernel of its own. One of them is None.
+
+    `recomputes` says that the kernel's backward pass can compute the activation's input again at little cost.
+    """
+    if is_cheap_to_fuse(activation) or ((recomputes or not training) and is_formula(activation)):
+        return for_kernels(activation), None
+    return None, activation
 
 
 def check(activation: Activation, name: str = "activation", formula: bool = False) -> None:

@@ -13,7 +13,8 @@ from hotloop.kernels.math import clip, exp, log
 from . import activations, noise, tape
 from .activations import Activation
 from .autodiff.variable import Variable, constant
-from .base.unit import Result
+from .base.layer import with_noise
+from .base.passes import Result
 from .core import masks, shapes
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
@@ -49,11 +50,16 @@ class Pretrainable(TapeLayer):
     def _pretraining_losses(self, x: Array, params: Params) -> Variable:
         """For each row of x."""
 
+    @property
+    def _rng(self) -> Any:
+        """The network's generator: sampling needs one even if the layer is frozen."""
+        return self._binding.rng
+
     def _dense(self, x: Any, params: Params, prefix: str, activation: Activation) -> Variable:
         w, b = params[prefix + "W"], params[prefix + "b"]
         if activations.is_cheap_to_fuse(activation):
             return tape.matmul(x, w.T, b, activation=activation)
-        return tape.activate(tape.matmul(x, w.T, b), activation, self._random(w.tracked))
+        return tape.activate(tape.matmul(x, w.T, b), activation, self._binding.random(w.tracked))
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         mask = None if mask is None else self.output_mask(x.value, mask)
@@ -64,9 +70,9 @@ class Pretrainable(TapeLayer):
             recording = Recording(layer, [], True, pretraining=True)
             losses = layer._pretraining_losses(layout.reshape(x, (-1, dense_inputs(x.shape[1:]))), recording.params)
             ones = constant(1, losses.shape, x)
-            return Result(losses.value, None, lambda *_: recording.backward(losses, ones, []) or None)
+            return Result(losses.value, lambda *_: recording.backward(losses, ones, []) or None)
 
-        return self._with_noise(x, True, run)
+        return with_noise(self, x, True, run)
 
     def _given(self, name: str, x: Tensor, width: int) -> tuple[Variable, Params]:
         """A user's batch as a matrix, and the parameters."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
@@ -16,7 +15,9 @@ from hotloop.kernels.core.geometry import Padding, PerAxis, Slide
 from hotloop.kernels.cpu.conv.passes import ALGORITHMS, checked_geometry
 
 from . import activations
-from .base.layer import FusedActivationLayer, Pull, followed_by
+from .activations import Activation
+from .base.layer import Layer, derived_backward, derived_forward
+from .base.passes import Result
 from .core import masks, shapes, windows
 from .core.shapes import Dims, channels_second
 from .core.trainable import ParamSpec, bias
@@ -29,11 +30,14 @@ def check_strict(sizes: Dims, axes: Sequence[Slide]) -> None:
             raise ValueError(f"with strict=True the windows must cover the input, but {left} of {size} would be left")
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
-class Sliding(FusedActivationLayer):
+@dataclasses.dataclass(eq=False)
+class Convolution(Layer):
     """The options are those of `kernels.conv`. `strict` refuses an input whose end no window reaches."""
 
+    activation: Activation = dataclasses.field(default="identity", kw_only=True)
+    n_out: int
     kernel_size: PerAxis = 5
+    _: KW_ONLY
     stride: PerAxis = 1
     padding: Padding = 0
     dilation: PerAxis = 1
@@ -44,20 +48,26 @@ class Sliding(FusedActivationLayer):
     _rank: ClassVar[int] = 2
     _kernels: ClassVar[Any] = kernels.conv, kernels.conv_backward
     _foldable: ClassVar[bool] = True  # whether W has a filter for each output channel, on its first axis
+    _applies_mask = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        activations.check(self.activation)
         checks.flag("strict", self.strict)
         checks.flag("has_bias", self.has_bias)
         checks.choice("algorithm", self.algorithm, ALGORITHMS)
         self._kernel()
+        self._check_filters()
 
-    @abstractmethod
+    def _check_filters(self) -> None:
+        filters, groups = self._filters(1)
+        if checks.integer("n_out", filters, 1) % checks.integer("groups", groups, 1):
+            raise ValueError(f"groups must divide n_out={filters}, got {groups}")
+
     def _filters(self, channels: int) -> tuple[int, int]:
-        """The number of them, and of their groups."""
-
-    def _replays(self) -> bool:
-        return activations.is_fixed(self.activation)
+        """The number of filters and of their groups, for an input with so many channels."""
+        return self.n_out, getattr(self, "groups", 1)
 
     def _kernel(self) -> Shape:
         return geometry.per_axis("kernel_size", self.kernel_size, self._rank)
@@ -66,10 +76,8 @@ class Sliding(FusedActivationLayer):
         return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
 
     def _sizes(self, input_shape: Dims, sizes: Shape) -> list[int]:
-        axes, given = (
-            geometry.slides(sizes, self._kernel(), **self._geometry()),
-            shapes.spatial(input_shape, self._rank),
-        )
+        axes = geometry.slides(sizes, self._kernel(), **self._geometry())
+        given = shapes.spatial(input_shape, self._rank)
         if self.strict:
             check_strict(given, axes)
         if None not in given:
@@ -113,89 +121,74 @@ class Sliding(FusedActivationLayer):
             return mask if x.ndim == 3 else np.broadcast_to(masks.any_along(mask, [1]), (len(x), 1, *x.shape[2:]))
         return windows.as_mask(self._windows(x, mask).present())
 
-    def _zeroed(self, x: Array, mask: Array) -> Array | None:
-        return self.output_mask(x, mask) if self._rank == 1 else None
+    def _convolve(self, x: Array, weight_key: str, bias_key: str, **options: Any) -> Result:
+        """One call of the kernel, with the parameters of these keys. The bias may be absent."""
+        forward, backward = self._kernels
+        params, images = self.param_table(), channels_second(x)
+        w, b = params[weight_key], params.get(bias_key)
+        y = forward(images, w, b, **options)
 
-    def _convolve(self, x: Array, keys: tuple[str, str], **options: Any) -> tuple[Array, Pull]:
-        """`keys` are those of the weights and the bias."""
-        (forward, backward), (w, b), x = self._kernels, map(self.param_table().get, keys), channels_second(x)
-        y = forward(x, w, b, **options)
-
-        def pull(dy: Array, needs_dx: bool) -> Array | None:
-            dx = backward(channels_second(dy), x, w, bias=b, y=y, **options, **self._wanted(needs_dx, *keys)).dx
+        def vjp(dy: Array, needs_dx: bool) -> Array | None:
+            wanted = self._binding.gradient_options(needs_dx, weight_key, bias_key)
+            dx = backward(channels_second(dy), images, w, bias=b, y=y, **options, **wanted).dx
             return None if dx is None else channels_second(dx)
 
-        return channels_second(y), pull
+        return Result(channels_second(y), vjp)
 
-    def _options(self, x: Array) -> dict[str, Any]:
+    def _filter(self, x: Array, activation: ActivationLike, options: dict[str, Any]) -> Result:
         groups = self._filters(x.shape[shapes.feature_axis(x.ndim)])[1]
-        return self._geometry() | {"groups": groups, "algorithm": self.algorithm}
+        return self._convolve(x, "W", "b", activation=activation, groups=groups, **options)
 
-    def _filter(self, x: Array, activation: ActivationLike, options: dict[str, Any]) -> tuple[Array, Pull]:
-        return self._convolve(x, ("W", "b"), activation=activation, **options)
-
-    def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        fused, separate = activations.split(self.activation, training)
+        options = self._geometry() | {"algorithm": self.algorithm}
         if mask is None:
-            return self._filter(x, activation, self._options(x))
-        if not self._may_rearrange():
-            y, pull = self._filter(masks.applied(x, mask), activation, self._options(x))
-            return y, followed_by(pull, lambda dx: masks.applied(dx, mask))
-        sliding = self._windows(x, mask)
-        x, through = sliding.inputs(x)
-        y, pull = self._filter(x, activation, self._options(x) | ({"padding": 0} if sliding.rearranged else {}))
-        return y, followed_by(pull, through)
+            result = self._filter(x, fused, options)
+        elif self._may_rearrange():
+            sliding = self._windows(x, mask)
+            moved, moving_vjp = sliding.inputs(x)
+            result = self._filter(moved, fused, options | ({"padding": 0} if sliding.rearranged else {})).after(
+                moving_vjp
+            )
+        else:
+            result = self._filter(masks.applied(x, mask), fused, options).after(lambda dx: masks.applied(dx, mask))
+        result = result.activated(separate, self._binding.random(training))
+        return result.masked(self.output_mask(x, mask)) if mask is not None and self._rank == 1 else result
 
 
-@dataclasses.dataclass(eq=False)
-class _Counted(FusedActivationLayer):
-    """Puts these first among a convolution's arguments."""
-
-    n_out: int
-
-
-@dataclasses.dataclass(eq=False)
-class _Grouped(Sliding, _Counted):
-    kernel_size: PerAxis = 5
-    _: KW_ONLY
-    groups: int = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if checks.integer("n_out", self.n_out, 1) % checks.integer("groups", self.groups, 1):
-            raise ValueError(f"groups must divide n_out={self.n_out}, got {self.groups}")
-
-    def _filters(self, channels: int) -> tuple[int, int]:
-        return self.n_out, self.groups
-
-
-class ConvolutionLayer(_Grouped):
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ConvolutionLayer(Convolution):
     """`kernels.conv` on images, with W (n_out, C / groups, *kernel_size) and b (n_out,)."""
 
+    groups: int = 1
 
-class Convolution1DLayer(_Grouped):
-    """The same along time, with W (n_out, F / groups, kernel_size). `padding` may be "causal"."""
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class Convolution1DLayer(Convolution):
+    """`kernels.conv` along time, with W (n_out, F / groups, kernel_size) and b (n_out,). `padding` may be "causal"."""
+
+    groups: int = 1
 
     _rank = 1
 
 
 @dataclasses.dataclass(eq=False)
-class Convolution3DLayer(_Grouped):
-    """The same on volumes."""
+class Convolution3DLayer(Convolution):
+    """`kernels.conv` on volumes, with W (n_out, C / groups, *kernel_size) and b (n_out,)."""
 
     kernel_size: PerAxis = 2
+    _: KW_ONLY
+    groups: int = 1
 
     _rank = 3
 
 
-@dataclasses.dataclass(eq=False)
-class _Transposed(_Grouped):
-    _: KW_ONLY
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Transposed(Convolution):
+    groups: int = 1
     output_padding: PerAxis = 0
 
     _kernels, _foldable = (kernels.conv_transpose, kernels.conv_transpose_backward), False
-
-    def _replays(self) -> bool:
-        return False
 
     def _geometry(self) -> dict[str, Any]:
         return super()._geometry() | {"output_padding": self.output_padding}
@@ -221,7 +214,7 @@ class Deconvolution2DLayer(_Transposed):
 
 @dataclasses.dataclass(eq=False)
 class Deconvolution3DLayer(_Transposed):
-    """The same on volumes."""
+    """`kernels.conv_transpose` on volumes, with W (C, n_out / groups, *kernel_size) and b (n_out,)."""
 
     kernel_size: PerAxis = 2
 
@@ -229,15 +222,14 @@ class Deconvolution3DLayer(_Transposed):
 
 
 @dataclasses.dataclass(eq=False)
-class DepthwiseConvolution2DLayer(Sliding):
+class DepthwiseConvolution2DLayer(Convolution):
     """m = `depth_multiplier` filters for each channel, with W (C * m, 1, *kernel_size). Output c * m + j reads c."""
 
-    kernel_size: PerAxis = 5
+    n_out: ClassVar[int]  # type: ignore[misc]  # this removes the field: the number follows from the input
     _: KW_ONLY
     depth_multiplier: int = 1
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_filters(self) -> None:
         checks.integer("depth_multiplier", self.depth_multiplier, 1)
 
     def _filters(self, channels: int) -> tuple[int, int]:
@@ -245,13 +237,15 @@ class DepthwiseConvolution2DLayer(Sliding):
 
 
 @dataclasses.dataclass(eq=False)
-class SeparableConvolution2DLayer(DepthwiseConvolution2DLayer, _Counted):
+class SeparableConvolution2DLayer(DepthwiseConvolution2DLayer):
     """A depthwise convolution with W, then one of 1 x 1 with pW (n_out, C * m, 1, 1), the bias and the activation."""
+
+    n_out: int  # type: ignore[misc]
 
     _foldable = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def _check_filters(self) -> None:
+        super()._check_filters()
         checks.integer("n_out", self.n_out, 1)
 
     def output_shape(self, input_shape: Dims) -> Dims:
@@ -261,7 +255,7 @@ class SeparableConvolution2DLayer(DepthwiseConvolution2DLayer, _Counted):
         specs = super().declare(input_shape)
         return {"W": specs["W"], "pW": ParamSpec((self.n_out, specs["W"].shape[0], 1, 1), order=(2, 3, 1, 0)), **specs}
 
-    def _filter(self, x: Array, activation: ActivationLike, options: dict[str, Any]) -> tuple[Array, Pull]:
-        middle, first = self._convolve(x, ("W", ""), **options)
-        y, second = self._convolve(middle, ("pW", "b"), activation=activation)
-        return y, lambda dy, needs_dx: first(second(dy, True), needs_dx)
+    def _filter(self, x: Array, activation: ActivationLike, options: dict[str, Any]) -> Result:
+        depthwise = self._convolve(x, "W", "", groups=x.shape[1], **options)
+        pointwise = self._convolve(depthwise.value, "pW", "b", activation=activation)
+        return Result(pointwise.value, lambda dy, needs_dx: depthwise.vjp(pointwise.vjp(dy, True), needs_dx))

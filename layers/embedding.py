@@ -8,29 +8,34 @@ import numpy as np
 
 from hotloop import kernels
 from hotloop.kernels.core import checks, devices, layout
-from hotloop.kernels.core.checks import ActivationLike, Array
+from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import mapping, sums
 from hotloop.kernels.ops.sparse import checked_indices
 
 from . import activations
-from .base.layer import FusedActivationLayer, Pull
+from .activations import Activation
+from .base.layer import Layer, derived_backward, derived_forward
+from .base.passes import Result
 from .core import masks
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
 
 
 @dataclasses.dataclass(eq=False)
-class Embedding(FusedActivationLayer):
+class Embedding(Layer):
+    activation: Activation = dataclasses.field(default="identity", kw_only=True)
     n_in: int
     n_out: int
     _: KW_ONLY
     has_bias: bool = False
 
     _axes: ClassVar[int]  # of a batch of indices
-    _blocks = True
+    _blocks = _applies_mask = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        activations.check(self.activation)
         checks.integer("n_in", self.n_in, 1)
         checks.integer("n_out", self.n_out, 1)
         checks.flag("has_bias", self.has_bias)
@@ -49,9 +54,6 @@ class Embedding(FusedActivationLayer):
         table = ParamSpec((self.n_in, self.n_out), fans=(1, self.n_out))
         return {"W": table, "b": bias(self.n_out)} if self.has_bias else {"W": table}
 
-    def _zeroed(self, x: Array, mask: Array) -> Array | None:
-        return mask
-
     def rows_of(self, x: Array, mask: Array | None, name: str = "x") -> Array:
         """The checked indices. They may be given as whole reals, and anything may stand under the mask."""
         x = devices.to_host(x).reshape(x.shape[: self._axes])
@@ -64,25 +66,24 @@ class Embedding(FusedActivationLayer):
                 raise ValueError(f"{name} must hold whole numbers in [0, {self.n_in}), got {x[~whole][0]}")
         return checked_indices(name, x if x.dtype.kind in "iu" else x.astype(np.int64), self.n_in, x)
 
-    def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
-        p, indices = self.param_table(), self.rows_of(x, mask)
-        z = kernels.embedding(p["W"], indices)
-        if "b" in p:
-            mapping.evaluate(lambda a, b: a + b, z, p["b"], out=z)
-        y, through = activations.apply(activation, z)
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        params, indices = self.param_table(), self.rows_of(x, mask)
+        z = kernels.embedding(params["W"], indices)
+        if "b" in params:
+            mapping.evaluate(lambda a, b: a + b, z, params["b"], out=z)
 
-        def pull(dy: Array, needs_dx: bool) -> None:
-            if not (out := self._outputs()):
+        def vjp(dz: Array, needs_dx: bool) -> None:
+            if not (gradients := self._binding.gradients):
                 return
-            dz, rows, slot = layout.reshape(through(dy), (indices.size, self.n_out)), indices.ravel(), self._slots["W"]
-            if "b" in out:
-                layout.copy(sums.reduce_to(dz, (self.n_out,)), out["b"])
+            dz, rows, slot = layout.reshape(dz, (indices.size, self.n_out)), indices.ravel(), self._slots["W"]
+            if "b" in gradients:
+                layout.copy(sums.reduce_to(dz, (self.n_out,)), gradients["b"])
             stale: Any = ... if slot.exposed else rows[:0] if slot.rows is None else slot.rows
-            slot.grad[stale] = 0
+            gradients["W"][stale] = 0
             slot.rows = rows if mask is None else rows[masks.spread(mask, 2).ravel()]
-            kernels.embedding_backward(dz, p["W"], rows, out=[slot.grad], accumulate=True)
+            kernels.embedding_backward(dz, params["W"], rows, out=[gradients["W"]], accumulate=True)
 
-        return y, pull
+        return Result(z, vjp).activated(self.activation, self._binding.random(training)).masked(mask)
 
 
 class EmbeddingLayer(Embedding):
@@ -92,6 +93,6 @@ class EmbeddingLayer(Embedding):
 
 
 class EmbeddingSequenceLayer(Embedding):
-    """The same for sequences of indices (N, T), giving (N, T, n_out)."""
+    """`activation(W[x] + b)` for sequences of indices (N, T), giving (N, T, n_out). W is (n_in, n_out)."""
 
     _axes = 2

@@ -2,8 +2,7 @@
 
 import dataclasses
 import math
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -15,7 +14,8 @@ from hotloop.kernels.ops import elementwise
 from . import activations, noise, tape
 from .activations import Activation
 from .autodiff.variable import Variable
-from .base.layer import FusedActivationLayer, Layer, Pull, followed_by
+from .base.layer import Layer, derived_backward, derived_forward
+from .base.passes import Result
 from .core import masks, shapes
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
@@ -36,150 +36,129 @@ def dense_shape(shape: Dims, n_out: int) -> Dims:
 
 
 def flat_shape(shape: Dims) -> Dims:
-    """Of a batch, as a dense product takes it."""
+    """The shape in which a dense layer takes a batch: sequences as they are, and anything else as a matrix."""
     return shape if len(shape) == 3 else (shape[0], math.prod(shape[1:]))
 
 
-@dataclasses.dataclass(eq=False)
-class Affine(Layer):
-    """What the layers have in common that compute `x @ W.T + b`."""
+def affine_specs(input_shape: Dims, n_out: int, has_bias: bool) -> dict[str, ParamSpec]:
+    weight = dense_weight(n_out, dense_inputs(input_shape))
+    return {"W": weight, "b": bias(n_out)} if has_bias else {"W": weight}
 
-    n_out: int
-    _: KW_ONLY
-    has_bias: bool = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integer("n_out", self.n_out, 1)
-        checks.flag("has_bias", self.has_bias)
+def affine(layer: Layer, x: Array, activation: ActivationLike, bias_key: str = "b") -> Result:
+    """`activation(x @ W.T + b)`, with a layer's parameters. The bias may be absent."""
+    params, shape, flat = layer.param_table(), x.shape, layout.reshape(x, flat_shape(x.shape))
+    w, b = params["W"].T, params.get(bias_key)
+    y = kernels.matmul(flat, w, b, activation=activation)
 
-    def output_shape(self, input_shape: Dims) -> Dims:
-        return dense_shape(input_shape, self.n_out)
+    def vjp(dy: Array, needs_dx: bool) -> Array | None:
+        needs, (_, dw, db) = layer._binding.gradient_options(needs_dx, "W", bias_key).values()
+        out = None, None if dw is None else dw.T, db
+        dx = kernels.matmul_backward(dy, flat, w, bias=b, activation=activation, y=y, needs=needs, out=out).da
+        return None if dx is None else dx.reshape(shape)
 
-    def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
-        weight = dense_weight(self.n_out, dense_inputs(input_shape))
-        return {"W": weight, "b": bias(self.n_out)} if self.has_bias else {"W": weight}
-
-    def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return masks.per_row(mask, x)
-
-    def _affine(self, x: Array, activation: ActivationLike, key: str = "b") -> tuple[Array, Pull]:
-        """`key` is that of the bias."""
-        p, shape, flat = self.param_table(), x.shape, layout.reshape(x, flat_shape(x.shape))
-        y = kernels.matmul(flat, p["W"].T, p.get(key), activation=activation)
-
-        def pull(dy: Array, needs_dx: bool) -> Array | None:
-            needs, (_, dw, db) = self._wanted(needs_dx, "W", key).values()
-            out = None, None if dw is None else dw.T, db
-            options: Any = {"bias": p.get(key), "activation": activation, "y": y, "needs": needs, "out": out}
-            dx = kernels.matmul_backward(dy, flat, p["W"].T, **options).da
-            return None if dx is None else dx.reshape(shape)
-
-        return y, pull
+    return Result(y, vjp)
 
 
 @dataclasses.dataclass(eq=False)
-class DenseLayer(FusedActivationLayer, Affine):
+class DenseLayer(Layer):
     """`activation(x @ W.T + b)`, with W (n_out, inputs). Images are flattened; a sequence is taken step by step.
 
     With `has_layer_norm`, the product is normalised and multiplied by the gain g before the bias is added.
     """
 
+    n_out: int
     _: KW_ONLY
+    has_bias: bool = True
+    activation: Activation = "identity"
     has_layer_norm: bool = False
     eps: float = 0.0
 
+    _applies_mask = True
+    forward, backward = derived_forward, derived_backward
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        checks.integer("n_out", self.n_out, 1)
+        checks.flag("has_bias", self.has_bias)
+        activations.check(self.activation)
         checks.flag("has_layer_norm", self.has_layer_norm)
         checks.number("eps", self.eps, 0)
 
+    def output_shape(self, input_shape: Dims) -> Dims:
+        return dense_shape(input_shape, self.n_out)
+
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
-        return super().declare(input_shape) | ({"g": ParamSpec((self.n_out,), 1.0)} if self.has_layer_norm else {})
+        gain = {"g": ParamSpec((self.n_out,), 1.0)} if self.has_layer_norm else {}
+        return affine_specs(input_shape, self.n_out, self.has_bias) | gain
 
-    def _replays(self) -> bool:
-        return activations.is_fixed(self.activation)
+    def output_mask(self, x: Array, mask: Array) -> Array | None:
+        return masks.per_row(mask, x)
 
-    def _zeroed(self, x: Array, mask: Array) -> Array | None:
-        return self.output_mask(x, mask)
-
-    def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
-        if mask is not None and x.ndim > 3:  # a row of the product may be hidden in part
-            y, pull = self._product(masks.applied(x, mask), activation)
-            return y, followed_by(pull, lambda dx: masks.applied(dx, mask))
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        fused, separate = activations.split(self.activation, training)
         # A hidden row's outputs are zeroed anyway, but a NaN there must stay out of the weights' gradient.
-        return self._product(masks.applied(x, mask if training else None), activation)
+        hides_part_of_a_row = mask is not None and x.ndim > 3
+        shown = masks.applied(x, mask if training or hides_part_of_a_row else None)
+        result = self._normalised(shown, fused) if self.has_layer_norm else affine(self, shown, fused)
+        if hides_part_of_a_row:
+            result = result.after(lambda dx: masks.applied(dx, mask))
+        result = result.activated(separate, self._binding.random(training))
+        return result if mask is None else result.masked(self.output_mask(x, mask))
 
-    def _product(self, x: Array, activation: ActivationLike) -> tuple[Array, Pull]:
-        if not self.has_layer_norm:
-            return self._affine(x, activation)
-        (z, product), p = self._affine(x, None, key=""), self.param_table()
-        y, through = activations.apply(activation, kernels.layer_norm(z, p["g"], p.get("b"), eps=self.eps))
+    def _normalised(self, x: Array, activation: ActivationLike) -> Result:
+        product, params = affine(self, x, None, bias_key=""), self.param_table()
 
-        def pull(dy: Array, needs_dx: bool) -> Array | None:
-            wanted = self._wanted(True, "g", "b")
-            return product(kernels.layer_norm_backward(through(dy), z, p["g"], eps=self.eps, **wanted).dx, needs_dx)
+        def vjp(dy: Array, needs_dx: bool) -> Any:
+            wanted = self._binding.gradient_options(True, "g", "b")
+            dz = kernels.layer_norm_backward(dy, product.value, params["g"], eps=self.eps, **wanted).dx
+            return product.vjp(dz, needs_dx)
 
-        return y, pull
+        y = kernels.layer_norm(product.value, params["g"], params.get("b"), eps=self.eps)
+        return Result(y, vjp).activated(activation)
 
 
-class OneStep(Layer):
-    """A layer without parameters, whose forward pass keeps the function that takes a gradient back."""
-
-    _applies_mask = True
-
-    @abstractmethod
-    def _apply(self, x: Array, training: bool) -> noise.Noisy:
-        """The outputs, and the function from their gradient to the input's."""
-
-    def _apply_masked(self, x: Array, training: bool, mask: Array) -> noise.Noisy:
-        """The same with a mask."""
-        y, through = self._apply(masks.applied(x, mask), training)
-        return y, lambda dy: masks.applied(through(dy), mask)
-
-    def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
-        y, through = self._apply(x, training) if mask is None else self._apply_masked(x, training, mask)
-        self._keep(training, through)
-        return y
-
-    def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
-        (through,) = self._kept()
-        return through(dy) if needs_dx else None
+def _one_step(x: Array, mask: Array | None, step: Callable[[Array], noise.Noisy]) -> Result:
+    """A step without parameters, which gets zeros in place of what the mask hides."""
+    y, step_vjp = step(masks.applied(x, mask))
+    return Result(y, lambda dy, needs_dx: masks.applied(step_vjp(dy), mask) if needs_dx else None)
 
 
 @dataclasses.dataclass(eq=False)
-class ActivationLayer(OneStep):
+class ActivationLayer(Layer):
     """One of `activations.NAMES` or of its classes, or a function written with `kernels.math`."""
 
     activation: Activation = "identity"
+
+    _applies_mask = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
         activations.check(self.activation)
 
-    def _replays(self) -> bool:
-        return activations.is_fixed(self.activation)
-
-    def _apply(self, x: Array, training: bool) -> noise.Noisy:
-        return activations.apply(self.activation, x, self._random(training))
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        return _one_step(x, mask, lambda x: activations.apply(self.activation, x, self._binding.random(training)))
 
 
 @dataclasses.dataclass(eq=False)
-class DropoutLayer(OneStep):
+class DropoutLayer(Layer):
     """Drops values with the probability `rate` in training; or applies one of the variants in `noise`."""
 
     rate: Any = 0.5
+
+    _applies_mask = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
         noise.input_noise("rate", self.rate)
 
-    def _replays(self) -> bool:
-        return noise.is_fixed(self.rate)
-
-    def _apply(self, x: Array, training: bool) -> noise.Noisy:
-        variant, rng = noise.input_noise("rate", self.rate), self._random(training)
-        return (x, lambda dy: dy) if variant is None or rng is None else variant.apply(x, rng)
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        variant, rng = noise.input_noise("rate", self.rate), self._binding.random(training)
+        if variant is None or rng is None:
+            return _one_step(x, mask, lambda x: (x, lambda dy: dy))
+        return _one_step(x, mask, lambda x: variant.apply(x, rng))
 
 
 @dataclasses.dataclass(eq=False)
@@ -206,7 +185,7 @@ class ElementWiseMultiplicationLayer(TapeLayer):
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         w, b = (params[key].reshape(-1, *[1] * (x.ndim - 1 - shapes.feature_axis(x.ndim))) for key in "Wb")
         z = tape.elementwise(kernels.math.fma, x, w, b)
-        return masked(tape.activate(z, self.activation, self._random(x.tracked)), mask)
+        return masked(tape.activate(z, self.activation, self._binding.random(x.tracked)), mask)
 
 
 @dataclasses.dataclass(eq=False)

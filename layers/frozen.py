@@ -1,26 +1,25 @@
 """Wrappers that stop a layer from learning. It then always runs as at inference, and no setting reaches it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from hotloop.kernels.core.checks import Array
 
-from .base.layer import Chaining, Layer, check_inner
-from .base.unit import Result, Unit
-from .base.vertex import ChainingVertex, GraphVertex, LayerVertex, Masks
+from .base import vertex as vertices
+from .base.layer import Layer, check_inner, derived_backward, derived_forward, run_layer
+from .base.passes import Result
+from .base.unit import Unit
+from .base.vertex import GraphVertex, LayerVertex, Masks, run_vertex
 from .core.shapes import Dims
-
-if TYPE_CHECKING:
-    from .output import BaseOutputLayer
-    from .targets import Target
 
 
 @dataclasses.dataclass(eq=False)
-class _Frozen(Chaining):
+class _Frozen(Layer):
     layer: Layer
 
-    _freezes = True
+    _freezes = _applies_mask = _delegates = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,7 +37,7 @@ class _Frozen(Chaining):
     def _indices(self) -> int:
         return self.layer._indices()
 
-    def _scorer(self) -> "BaseOutputLayer | None":
+    def _scorer(self) -> Any:
         return self.layer._scorer()
 
     def _core(self) -> Unit:
@@ -47,23 +46,20 @@ class _Frozen(Chaining):
     def _with_core(self, core: Unit) -> Unit:
         return self._twin(layer=self.layer._with_core(core))
 
-    def _guarded(self, run: Callable[[bool], Result], training: bool) -> Result:
-        result = run(training and not self._blocks)
-        if (inner := result.pull) is None:
-            return result
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        return self._score(x, training, mask, None)
 
-        def pull(dy: Any, needs_dx: bool) -> Any:
-            dx = inner(dy, needs_dx)
+    def _score(self, x: Array, training: bool, mask: Array | None, target: Any) -> Result:
+        result = run_layer(self.layer, x, training and not self._blocks, mask, target)
+        if self._blocks or (inner_vjp := result.vjp) is None:
+            return result._replace(vjp=None)
+
+        def vjp(dy: Any, needs_dx: bool) -> Any:
+            dx = inner_vjp(dy, needs_dx)
             self._gradients.fill(0)  # a user's layer writes them all the same
             return dx
 
-        return result._replace(pull=pull)
-
-    def _pass(self, x: Array, training: bool, mask: Array | None) -> Result:
-        return self._guarded(lambda keep: self.layer._run(x, keep, mask), training)
-
-    def _score(self, x: Array, training: bool, mask: Array | None, target: "Target") -> Result:
-        return self._guarded(lambda keep: self.layer._run_scored(x, keep, mask, target), training)
+        return result._replace(vjp=vjp)
 
 
 class FrozenLayer(_Frozen):
@@ -77,12 +73,13 @@ class FrozenLayerWithBackprop(_Frozen):
 
 
 @dataclasses.dataclass(eq=False)
-class FrozenVertex(ChainingVertex):
+class FrozenVertex(GraphVertex):
     """A vertex that does not learn, and that no gradient gets through."""
 
     vertex: GraphVertex
 
-    _freezes = _blocks = True
+    _freezes = _blocks = _delegates = True
+    forward, backward = vertices.derived_forward, vertices.derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,5 +100,5 @@ class FrozenVertex(ChainingVertex):
     def _layer(self) -> Layer | None:
         return self.vertex._layer()
 
-    def _run(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
-        return self.vertex._run(inputs, False, masks, target)
+    def _forward(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
+        return run_vertex(self.vertex, inputs, False, masks, target)._replace(vjp=None)

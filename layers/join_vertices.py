@@ -88,9 +88,6 @@ class ElementWiseVertex(TapeVertex):
         super().__post_init__()
         checks.choice("op", self.op, ("add", "subtract", "product", "average", "max"))
 
-    def _replays(self) -> bool:
-        return True
-
     def output_shape(self, *given: Dims) -> Dims:
         if self.op == "subtract":
             expect_inputs(given, 2)
@@ -98,7 +95,7 @@ class ElementWiseVertex(TapeVertex):
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
         """An input that is broadcast over steps or pixels, such as a gate, does not say which of them are present."""
-        given = self._input_shapes or [x.shape[1:] for x in inputs]
+        given = self._binding.input_shapes or [x.shape[1:] for x in inputs]
         lengths = [shape[:1] if len(shape) == 2 else shape[1:] for shape in given]
         spanned = [sum(length != 1 for length in entry) for entry in lengths]
         return masking.union([mask for mask, count in zip(masks, spanned, strict=True) if count == max(spanned)])

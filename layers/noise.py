@@ -15,7 +15,7 @@ from hotloop.kernels.ops.dropout import normal, two_noises
 
 from .autodiff.variable import constant
 from .core import context
-from .core.config import Described, is_built_in
+from .core.config import Described
 from .core.shapes import feature_axis
 from .core.trainable import Initialiser
 from .initializers import Normal
@@ -149,8 +149,3 @@ def input_noise(name: str, value: Any) -> Dropout | GaussianNoise | None:
     if not isinstance(value, Dropout | GaussianNoise | None):
         value = Dropout(checks.number(name, value, 0, 1))
     return None if value is None or not (value.rate if isinstance(value, Dropout) else value.std) else value
-
-
-def is_fixed(value: Any) -> bool:
-    """Whether an input noise is no class of a user's."""
-    return not isinstance(value, Described) or is_built_in(value)

@@ -13,8 +13,10 @@ from hotloop.kernels.math import exp, log, where
 from hotloop.kernels.ops import mapping
 
 from . import activations, tape
+from .activations import Activation
 from .autodiff.variable import Variable, constant
-from .base.layer import FusedActivationLayer, Pull
+from .base.layer import Layer, derived_backward, derived_forward
+from .base.passes import Result
 from .core import masks, moments, shapes
 from .core.shapes import Dims, channels_second
 from .core.trainable import ParamSpec
@@ -24,7 +26,7 @@ _PER_DECADE = 2 * math.log(10)  # of the deviation: the logarithm of the varianc
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class BatchNormalization(FusedActivationLayer):
+class BatchNormalization(Layer):
     """`activation(gamma * (x - mean) / sqrt(var + eps) + beta)` for each feature or channel.
 
     Training uses the batch's statistics, and inference the stored `mean` and `var`. Those move in the update step, to
@@ -34,6 +36,7 @@ class BatchNormalization(FusedActivationLayer):
     The batch's statistics leave out what a mask hides, and under MPI they cover the rows of all ranks.
     """
 
+    activation: Activation = "identity"
     decay: float = 0.9
     eps: float = 1e-5
     gamma: float = 1.0
@@ -41,10 +44,12 @@ class BatchNormalization(FusedActivationLayer):
     lock_gamma_beta: bool = False
     use_log_std: bool = False
 
-    _cheap = True
+    _applies_mask = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        activations.check(self.activation)
         checks.number("eps", self.eps, 0)
         checks.share("decay", self.decay)
         checks.number("gamma", self.gamma)
@@ -60,9 +65,6 @@ class BatchNormalization(FusedActivationLayer):
             key: ParamSpec(shape, start, "other" if key in learned else "statistic") for key, start in starts.items()
         }
 
-    def _replays(self) -> bool:
-        return activations.is_fixed(self.activation)
-
     def _vectors(self) -> dict[str, Array]:
         """gamma, beta, mean and var, however they are kept."""
         p = self.param_table()
@@ -72,11 +74,14 @@ class BatchNormalization(FusedActivationLayer):
             p["var"] = mapping.evaluate(lambda s: exp(s * _PER_DECADE), p["log10stdev"])
         return p
 
-    def _zeroed(self, x: Array, mask: Array) -> Array | None:
-        return mask
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        fused, separate = activations.split(self.activation, training, recomputes=True)
+        return (
+            self._normalise(x, training, fused, mask).activated(separate, self._binding.random(training)).masked(mask)
+        )
 
-    def _compute(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> tuple[Array, Pull]:
-        p, x, learning = self._vectors(), channels_second(x), training and not self._frozen
+    def _normalise(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> Result:
+        p, x, learning = self._vectors(), channels_second(x), training and not self.frozen
         mask = None if mask is None else channels_second(masks.spread(mask, x.ndim))
         options: Any = {"eps": self.eps, "activation": activation}
         given: Any = {} if learning else {"mean": p["mean"], "var": p["var"]}
@@ -89,7 +94,7 @@ class BatchNormalization(FusedActivationLayer):
             x = moments.filled(x, mask, given["mean"])
         y, mean, var = kernels.batch_norm(x, p["gamma"], p["beta"], **given, **options)
 
-        def pull(dy: Array, needs_dx: bool) -> Array | None:
+        def vjp(dy: Array, needs_dx: bool) -> Array | None:
             if measured is not None:
                 self._moves(
                     p, mean, mapping.evaluate(lambda n, a, b: where(n > 1, a, b), measured.counts, var, p["var"])
@@ -97,18 +102,18 @@ class BatchNormalization(FusedActivationLayer):
             elif learning:  # a single value says nothing about the variance
                 self._moves(p, mean, var if x.size > len(var) else p["var"])
             operands = channels_second(dy), x, p["gamma"], p["beta"]
-            wanted = options | self._wanted(needs_dx, "gamma", "beta")
+            wanted = options | self._binding.gradient_options(needs_dx, "gamma", "beta")
             if measured is None:
                 dx = kernels.batch_norm_backward(*operands, mean=mean, var=var, training=learning, **wanted).dx
             else:
                 dx = moments.backward(*operands, measured, mask, **wanted).dx
             return None if dx is None else channels_second(dx)
 
-        return channels_second(y), pull
+        return Result(channels_second(y), vjp)
 
     def _moves(self, p: dict[str, Array], mean: Array, var: Array) -> None:
         """Leave in the gradients what is to be subtracted from the statistics."""
-        g, rest = self._outputs(), 1 - self.decay
+        g, rest = self._binding.gradients, 1 - self.decay
         layout.combine(p["mean"], rest, mean, -rest, out=g["mean"])
         if self.use_log_std:
             operands = p["var"], var, rest

@@ -153,12 +153,6 @@ class Objective:
             return 0.0
         return 0.5 if self._columns == 1 or (self._name == "xent" and self.activation != "softmax") else None
 
-    @property
-    def replays(self) -> bool:
-        """As `Unit._replays`."""
-        from_launches = self._name != "fmeasure" and (self._name != "mcxent" or self._from_logits)
-        return from_launches and not self._needs_probabilities and activations.is_fixed(self.activation)
-
     def predictions(self, logits: Array) -> Array:
         return activations.apply(self.activation, logits)[0]
 

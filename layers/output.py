@@ -13,13 +13,14 @@ from hotloop.kernels.core.checks import Array, DType, Shape
 from hotloop.kernels.ops import mapping, sums
 
 from .activations import Activation
+from .base import passes
 from .base.layer import Layer, call_with_mask
-from .base.unit import Result
+from .base.passes import Result
 from .core import masks, screening, shapes
 from .core.screening import Domain
 from .core.shapes import Dims
 from .core.trainable import ParamSpec
-from .feedforward import Affine, dense_inputs, flat_shape
+from .feedforward import affine, affine_specs, dense_inputs, dense_shape, flat_shape
 from .objective import Objective, check_real, default_loss
 from .targets import Target
 
@@ -105,40 +106,39 @@ class BaseOutputLayer(Layer):
             raise ValueError(f"{type(self).__name__} must give a loss for each example, got only their sum")
         return sums.reduce_to(values, (len(values), *[1] * (values.ndim - 1))).ravel()
 
-    def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
-        return self._with_noise(x, training, lambda layer, x: layer._evaluate(x, training, mask, target))
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        return Result(self.forward(x, False, mask), None)  # in training, an output layer is always scored
 
-    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
-        logits = call_with_mask(self.logits, x, training, mask)
-        logits = self._checked("logits", logits)
-        backward = self._pull(training, x)
-        self._heed_mask(x, mask, logits, target)
-        labels, weights = target.beside(logits)
+    def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+        def checked(method: str, values: Array, shape: Shape | None = None) -> Array:
+            return values if self._binding.trusted else passes.checked(self, method, values, shape)
 
         def shown(values: Array) -> Array:
             """A user's layer may have been written without a thought for its `weights`."""
-            if self._trusted or target.present is None or values.shape[:1] != logits.shape[:1]:
+            if self._binding.trusted or target.present is None or values.shape[:1] != logits.shape[:1]:
                 return values
             return masks.applied(values, screening.aligned(target.present, values.shape))
 
-        def pull(_: Any, needs_dx: bool) -> Any:
-            gradient = self._checked("loss_gradient", self.loss_gradient(logits, labels, weights), logits.shape)
-            return backward and backward(shown(gradient), needs_dx)
+        def vjp(_: Any, needs_dx: bool) -> Any:
+            gradient = checked("loss_gradient", self.loss_gradient(logits, labels, weights), logits.shape)
+            return logits_vjp and logits_vjp(shown(gradient), needs_dx)
 
-        losses = shown(self._checked("losses", self.losses(logits, labels, weights)))
-        return Result(losses, None, pull if training else None, logits)
+        logits = checked("logits", call_with_mask(self.logits, x, training, mask))
+        logits_vjp = passes.backward_as_vjp(self, training, x)
+        self._heed_mask(x, mask, logits, target)
+        labels, weights = target.beside(logits)
+        return Result(shown(checked("losses", self.losses(logits, labels, weights))), vjp, None, logits)
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
 class _Standard(BaseOutputLayer):
-    """With one of the losses in docs/losses.md. The default is "xent" for one column, and "mcxent" for more."""
+    """An output layer with one of the losses in docs/losses.md: by default "xent" for one column, else "mcxent"."""
 
-    activation: Activation = "identity"
-    loss: str | None = None
-    loss_options: dict[str, Any] | None = None
+    activation: Activation
+    loss: str | None
+    loss_options: dict[str, Any] | None
 
     _ranks: ClassVar[tuple[int, ...]]  # of the examples that it takes
-    _need: ClassVar[str]
+    _need: ClassVar[str]  # those ranks in words
     _ignores_hidden_labels = True
 
     def __post_init__(self) -> None:
@@ -152,18 +152,18 @@ class _Standard(BaseOutputLayer):
             self._objectives[columns] = Objective(loss, self.activation, self.loss_options, columns)
         return self._objectives[columns]
 
-    def _replays(self) -> bool:
-        return all(objective.replays for objective in self._objectives.values())
-
     def _for(self, shape: Shape) -> Objective:
         return self._objective(shapes.features(shape[1:]))
 
     def output_shape(self, input_shape: Dims) -> Dims:
         if len(input_shape) not in self._ranks:
             raise ValueError(f"the input must be {self._need}; got shape {input_shape}")
-        shape = super().output_shape(input_shape)
+        shape = self._logits_shape(input_shape)
         self._objective(shapes.features(shape))
         return shape
+
+    def _logits_shape(self, input_shape: Dims) -> Dims:
+        return input_shape
 
     def _threshold(self, columns: int) -> float | None:
         return self._objective(columns).threshold
@@ -198,53 +198,77 @@ class _Standard(BaseOutputLayer):
         return self._for(logits.shape).gradient(logits, labels, weights)
 
 
-class LossLayer(_Standard):
+@dataclasses.dataclass(eq=False, kw_only=True)
+class _Loss(_Standard):
+    activation: Activation = "identity"
+    loss: str | None = None
+    loss_options: dict[str, Any] | None = None
+
+
+class LossLayer(_Loss):
     """An activation and a loss, without parameters."""
 
     _ranks, _need = (1,), "a vector: sequences and images have RnnLossLayer and CnnLossLayer"
 
 
-class RnnLossLayer(_Standard):
-    """The same at each step of a sequence, summed."""
+class RnnLossLayer(_Loss):
+    """An activation and a loss at each step of a sequence, summed."""
 
     _ranks, _need = (2,), "a sequence (T, features)"
 
 
-class CnnLossLayer(_Standard):
-    """The same over the channels of each pixel, summed."""
+class CnnLossLayer(_Loss):
+    """An activation and a loss over the channels of each pixel, summed."""
 
     _ranks, _need = (3,), "an image (C, H, W)"
 
 
-class Cnn3DLossLayer(_Standard):
-    """The same over the channels of each voxel, summed."""
+class Cnn3DLossLayer(_Loss):
+    """An activation and a loss over the channels of each voxel, summed."""
 
     _ranks, _need = (4,), "a volume (C, D, H, W)"
 
 
-@dataclasses.dataclass(eq=False, kw_only=True)
-class _Dense(_Standard, Affine):
+@dataclasses.dataclass(eq=False)
+class _Dense(_Standard):
+    n_out: int
+    _: KW_ONLY
+    has_bias: bool = True
     activation: Activation = None
+    loss: str | None = None
+    loss_options: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
+        checks.integer("n_out", self.n_out, 1)
+        checks.flag("has_bias", self.has_bias)
         super().__post_init__()
         self.activation = self._objective(self.n_out).activation
         if self.loss is None:
             self.loss = default_loss(self.n_out)
 
+    def _logits_shape(self, input_shape: Dims) -> Dims:
+        return dense_shape(input_shape, self.n_out)
+
+    def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
+        return affine_specs(input_shape, self.n_out, self.has_bias)
+
+    def output_mask(self, x: Array, mask: Array) -> Array | None:
+        return masks.per_row(mask, x)
+
     def logits(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
-        z, pull = self._affine(x, None)
-        self._keep(training, pull)
-        return z
+        result = affine(self, x, None)
+        passes.save(self, training, result.vjp)
+        return result.value
 
     def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
-        return self._kept()[0](dy, needs_dx)
+        (vjp,) = passes.take_saved(self)
+        return vjp(dy, needs_dx)
 
-    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+    def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         weights = target.weights
         if training and weights is not None and x.ndim < 4 and weights.shape[-1] == 1:
             x = mapping.evaluate(mapping.masked, weights, x)  # so that a NaN there stays out of the weights' gradient
-        return super()._evaluate(x, training, mask, target)
+        return super()._score(x, training, mask, target)
 
 
 class OutputLayer(_Dense):
@@ -258,7 +282,7 @@ class OutputLayer(_Dense):
 
 
 class RnnOutputLayer(_Dense):
-    """The same at each step of a sequence, summed."""
+    """A dense layer, an activation and a loss at each step of a sequence, summed."""
 
     _ranks, _need = (2,), "a sequence (T, features)"
 
@@ -283,9 +307,6 @@ class CenterLossOutputLayer(OutputLayer):
         checks.flag("gradient_check", self.gradient_check)
         self._counts = [np.zeros((1, 1))]  # of each class, in the last backward pass. Its twins share the list
 
-    def _replays(self) -> bool:
-        return False
-
     def _rate(self, rows: int, counts: Array) -> Array:
         """What each centre's summed distance is multiplied by, before the division by the batch size."""
         if self.gradient_check:
@@ -296,34 +317,36 @@ class CenterLossOutputLayer(OutputLayer):
         """Each centre's summed distances, and its count."""
         counts = self._counts[0] * np.full((self.n_out, 1), float(rows > 0))
         rate = self._rate(rows, counts)
-        return np.hstack([self._outputs()["cL"] / np.where(rate, rate, 1), counts]).ravel()
+        return np.hstack([self._binding.gradients["cL"] / np.where(rate, rate, 1), counts]).ravel()
 
     def _from_tally(self, tally: Array, rows: int) -> None:
         table = tally.reshape(self.n_out, -1)
-        self._outputs()["cL"][...] = table[:, :-1] * self._rate(rows, table[:, -1:])
+        self._binding.gradients["cL"][...] = table[:, :-1] * self._rate(rows, table[:, -1:])
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         centres = ParamSpec((self.n_out, dense_inputs(input_shape)), role="statistic", summed=True)
         return super().declare(input_shape) | {"cL": centres}
 
-    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
-        plain = super()._evaluate(x, training, mask, target)
+    def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+        plain = super()._score(x, training, mask, target)
         labels, weights = target.labels((len(x), self.n_out)), target.weights
         classes = devices.converted(labels if labels.ndim == 2 else labels[:, None] == np.arange(self.n_out), x)
         share = devices.converted(np.ones((len(x), 1)) if weights is None else weights.mean(axis=1, keepdims=True), x)
         classes = mapping.evaluate(mapping.masked, share, classes)
         operands = layout.reshape(x, flat_shape(x.shape)), kernels.matmul(classes, self.param_table()["cL"]), share
-        pulls = mapping.evaluate(lambda x, c, w: kernels.math.weighted(w, x - c), *operands)
+        offsets = mapping.evaluate(lambda x, c, w: kernels.math.weighted(w, x - c), *operands)
         squares = mapping.evaluate(lambda x, c, w: kernels.math.weighted(w, (x - c) ** 2), *operands)
         distances = sums.reduce_to(squares, share.shape)[:, 0]
         losses = mapping.evaluate(kernels.math.fma, distances, self.lambda_ / 2, self._example_scores(plain))
 
-        def pull(_: Any, needs_dx: bool) -> Array | None:
-            dx = plain.pull and plain.pull(None, needs_dx)
-            if out := self._outputs():
+        def vjp(_: Any, needs_dx: bool) -> Array | None:
+            dx = plain.vjp(None, needs_dx)
+            if out := self._binding.gradients:
                 self._counts[0] = counts = kernels.matmul(classes.T, share)
                 rate = self._rate(len(x), counts)
-                mapping.evaluate(lambda a, b: -a * b, kernels.matmul(classes.T, pulls), rate, out=out["cL"])
-            return None if dx is None else mapping.evaluate(kernels.math.fma, pulls.reshape(x.shape), self.lambda_, dx)
+                mapping.evaluate(lambda a, b: -a * b, kernels.matmul(classes.T, offsets), rate, out=out["cL"])
+            return (
+                None if dx is None else mapping.evaluate(kernels.math.fma, offsets.reshape(x.shape), self.lambda_, dx)
+            )
 
-        return Result(losses, None, pull if training else None, plain.logits)
+        return Result(losses, vjp, None, plain.logits)

@@ -16,10 +16,11 @@ from hotloop.kernels.ops.pool import pool_slides
 
 from . import tape
 from .autodiff.variable import Variable, values_of
+from .base.layer import Layer, derived_backward, derived_forward
+from .base.passes import Result
 from .convolution import check_strict
 from .core import masks, shapes, windows
 from .core.shapes import Dims, channels_second
-from .feedforward import OneStep
 from .noise import Noisy
 from .samediff import Params, TapeLayer, masked
 
@@ -31,7 +32,7 @@ _KERNELS: dict[str, Any] = {
 
 
 @dataclasses.dataclass(eq=False)
-class _Subsampling(OneStep):
+class _Subsampling(Layer):
     pooling: str = "max"
     kernel_size: PerAxis = 2
     _: KW_ONLY
@@ -44,6 +45,8 @@ class _Subsampling(OneStep):
     pnorm: float = 2
 
     _rank: ClassVar[int] = 2
+    _applies_mask = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,15 +55,12 @@ class _Subsampling(OneStep):
         for name in "ceil_mode", "strict", "count_include_pad":
             checks.flag(name, getattr(self, name))
 
-    def _replays(self) -> bool:
-        return True
-
     def _geometry(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")}
 
     def _options(self) -> dict[str, Any]:
-        own: Any = {"max": {}, "avg": {"count_include_pad": self.count_include_pad}, "pnorm": {"p": self.pnorm}}
-        return self._geometry() | own[self.pooling]
+        by_pooling: Any = {"max": {}, "avg": {"count_include_pad": self.count_include_pad}, "pnorm": {"p": self.pnorm}}
+        return self._geometry() | by_pooling[self.pooling]
 
     def output_shape(self, input_shape: Dims) -> Dims:
         def resize(sizes: Shape) -> list[int]:
@@ -95,14 +95,15 @@ class _Subsampling(OneStep):
             backward(channels_second(dy), images, **options, **more).dx
         )
 
-    def _apply(self, x: Array, training: bool) -> Noisy:
-        return self._pool(x, self._options())
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        y, vjp = self._pool(x, self._options()) if mask is None else self._pool_masked(x, mask)
+        return Result(y, lambda dy, needs_dx: vjp(dy) if needs_dx else None)
 
-    def _apply_masked(self, x: Array, training: bool, mask: Array) -> Noisy:
+    def _pool_masked(self, x: Array, mask: Array) -> Noisy:
         """An average takes zeros for what is hidden, and is then divided by the share of its window that counts."""
         sliding, geometry = self._windows(x, mask)
-        x, restore = sliding.inputs(x, -math.inf if self.pooling == "max" else 0.0)
-        y, through = self._pool(x, self._options() | geometry)
+        x, moving_vjp = sliding.inputs(x, -math.inf if self.pooling == "max" else 0.0)
+        y, pooling_vjp = self._pool(x, self._options() | geometry)
         shares = self._present(sliding, geometry, x.dtype).astype(x.dtype)
         if self.pooling == "avg":
             counted = sliding.pixels | sliding.border() if self.count_include_pad else sliding.pixels
@@ -112,7 +113,7 @@ class _Subsampling(OneStep):
         def divided(values: Array) -> Array:
             return mapping.evaluate(lambda v, share: where(share > 0, v / share, 0), values, channels_second(shares))
 
-        return divided(y), lambda dy: restore(through(divided(dy)))
+        return divided(y), lambda dy: moving_vjp(pooling_vjp(divided(dy)))
 
 
 class SubsamplingLayer(_Subsampling):
@@ -120,13 +121,13 @@ class SubsamplingLayer(_Subsampling):
 
 
 class Subsampling1DLayer(_Subsampling):
-    """The same along the time of sequences."""
+    """Pooling along the time of sequences, with the options of `SubsamplingLayer`."""
 
     _rank = 1
 
 
 class Subsampling3DLayer(_Subsampling):
-    """The same on volumes."""
+    """Pooling of volumes, with the options of `SubsamplingLayer`."""
 
     _rank = 3
 

@@ -15,12 +15,14 @@ from hotloop.kernels.core.checks import Array, Shape
 
 from . import tape
 from .autodiff.variable import Variable
-from .base.layer import Chaining, Layer, check_inner
-from .base.unit import Result, Unit
+from .base.layer import Layer, check_inner, derived_backward, derived_forward
+from .base.passes import Result
+from .base.specs import parameter_shapes
+from .base.unit import Unit
 from .core import context, masks, shapes
 from .core.batches import option_array
 from .core.shapes import Dims
-from .samediff import Params, TapeLayer, masked
+from .samediff import Params, Recording, TapeLayer, call, masked
 
 __all__ = [
     "CnnToFeedForward", "CnnToRnn", "Composable", "FeedForwardToCnn", "FeedForwardToRnn", "Rescale", "RnnToCnn",
@@ -146,8 +148,12 @@ class Rescale(TapeLayer):
         return masked(tape.elementwise(lambda x, scale, shift, centre: (x - centre) * scale + shift, x, *given), mask)
 
 
-class _Series(Chaining):
+class _Series(Layer):
+    """Runs several preprocessors in turn."""
+
     _steps: Sequence[Layer]
+    _applies_mask = _delegates = True
+    forward, backward = derived_forward, derived_backward
 
     def _parts(self) -> Sequence[tuple[str, Unit]]:
         return [("{}", step) for step in self._steps]
@@ -157,7 +163,7 @@ class _Series(Chaining):
         for step in self._steps:
             if step is part:
                 break
-            if step._param_shapes([shape]):
+            if parameter_shapes(step, [shape]):
                 raise ValueError(f"a preprocessor must have no parameters, got a {type(step).__name__}")
             shape = step.output_shape(shape)
         return [shape]
@@ -165,18 +171,16 @@ class _Series(Chaining):
     def output_shape(self, input_shape: Dims) -> Dims:
         return self._shapes_of(None, [input_shape])[0]
 
-    def _pass(self, x: Array, training: bool, mask: Array | None) -> Result:
-        pulls = []
+    def output_mask(self, x: Array, mask: Array) -> Array | None:
+        with context.within(context.current()._replace(states=None)), context.among(None):
+            return self._forward(x, False, mask).mask
+
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        recording = Recording(self, [x], training)
+        y = recording.inputs[0]
         for step in self._steps:
-            x, mask, through, _ = step._run(x, training, mask)
-            pulls.append(through)
-
-        def pull(dy: Any, needs_dx: bool) -> Any:
-            for through in reversed(pulls):
-                dy = through(dy, True) if needs_dx and through and dy is not None else None
-            return dy
-
-        return Result(x, mask, pull if training else None)
+            y, mask = call(step, y, mask)
+        return Result(y.value, lambda dy, needs_dx: recording.backward(y, dy, [True])[0] if needs_dx else None, mask)
 
 
 @dataclasses.dataclass(eq=False)

@@ -16,7 +16,8 @@ from hotloop.kernels.ops import recurrent as ops_recurrent
 from . import activations, tape
 from .activations import Activation
 from .autodiff.variable import Variable
-from .base.layer import Layer
+from .base.layer import Layer, derived_backward, derived_forward
+from .base.passes import Result
 from .core import context, shapes
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
@@ -34,6 +35,8 @@ class RecurrentLayer(Layer):
 
     n_out: int
 
+    forward, backward = derived_forward, derived_backward
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.integer("n_out", self.n_out, 1)
@@ -49,22 +52,21 @@ class RecurrentLayer(Layer):
     def scan_backward(self, dy: Array, saved: Any, needs_dx: bool) -> Array | None:
         """As `backward`. No gradient goes to the state."""
 
-    def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
         run = context.current()
-        state = None if run.states is None else run.states.get(self._node)
+        state = None if run.states is None else run.states.get(self._binding.node)
         cut = max(x.shape[1] - run.back, 0) if training and run.back else 0
         if cut:
             early, state, _ = self.scan(x[:, :cut], state, False, None if mask is None else mask[:, :cut])
         y, state, saved = self.scan(x[:, cut:], state, training, None if mask is None else mask[:, cut:])
         if run.states is not None:
-            run.states[self._node] = state
-        self._keep(training, saved, cut)
-        return tape.concatenate([Variable(early), y], 1).value if cut else y
+            run.states[self._binding.node] = state
 
-    def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
-        saved, cut = self._kept()
-        dx = self.scan_backward(dy[:, cut:], saved, needs_dx)
-        return tape.pad(Variable(dx), [(0, 0), (cut, 0), (0, 0)]).value if cut and dx is not None else dx
+        def vjp(dy: Array, needs_dx: bool) -> Array | None:
+            dx = self.scan_backward(dy[:, cut:], saved, needs_dx)
+            return tape.pad(Variable(dx), [(0, 0), (cut, 0), (0, 0)]).value if cut and dx is not None else dx
+
+        return Result(tape.concatenate([Variable(early), y], 1).value if cut else y, vjp)
 
 
 @dataclasses.dataclass(eq=False)
@@ -105,7 +107,7 @@ class _Fused(RecurrentLayer):
         return y, tuple(last), saved
 
     def scan_backward(self, dy: Array, saved: Any, needs_dx: bool) -> Array | None:
-        places = self._operands(table) if (table := self._outputs()) else {}
+        places = self._operands(table) if (table := self._binding.gradients) else {}
         out = [places.get(field[1:]) for field in self._fields]
         needs = [bool(needs_dx), *(place is not None for place in out[1:])]
         return getattr(kernels, f"{self._kernel}_backward")(dy, saved, needs=needs, out=out).dx
@@ -223,8 +225,8 @@ class CellLayer(_Fused):
         cells.program(self.cell)
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
-        own = {"P": ParamSpec((self.cell.params, self.n_out), 0.0, "other")} if self.cell.params else {}
-        return self._weights(input_shape, self.cell.gates) | {"Rb": bias(self.cell.gates * self.n_out), **own}
+        of_cell = {"P": ParamSpec((self.cell.params, self.n_out), 0.0, "other")} if self.cell.params else {}
+        return self._weights(input_shape, self.cell.gates) | {"Rb": bias(self.cell.gates * self.n_out), **of_cell}
 
     def _operands(self, table: Table) -> Table:
         names = {"W": "w_ih", "RW": "w_hh", "b": "b_ih", "Rb": "b_hh", "P": "params"}

@@ -11,9 +11,12 @@ from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import mapping
 
-from .autodiff import recording
+from .autodiff.recording import gradients
 from .autodiff.variable import Variable, elementwise
-from .base.layer import Layer
+from .base import passes, vertex
+from .base.layer import Layer, derived_backward, derived_forward, run_layer
+from .base.passes import Result
+from .base.specs import declared
 from .base.unit import Unit
 from .base.vertex import GraphVertex, Masks
 from .core import context
@@ -38,22 +41,25 @@ def masked(x: Variable, mask: Array | None) -> Variable:
 class Recording:
     """A unit's inputs and parameters on the tape, for one pass."""
 
-    def __init__(self, unit: Unit, inputs: Sequence[Array], training: bool, pretraining: bool = False) -> None:
-        own = unit.built and not unit._parts()
+    def __init__(
+        self, unit: Unit, inputs: Sequence[Array], training: bool, pretraining: bool = False, learns: bool = True
+    ) -> None:
+        """Without `learns`, the gradients of the parameters are left as they are."""
+        table = unit._table if unit.built and not unit._parts() else {}
         self.inputs = [Variable(x, tracked=training) for x in inputs]
-        self.params = {key: Variable(value, tracked=training) for key, value in unit._table.items()} if own else {}
-        specs, outs = (unit.param_specs(), unit._outputs()) if own and training else ({}, {})
+        self.params = {key: Variable(value, tracked=training) for key, value in table.items()}
+        specs = unit.param_specs() if table and training and learns else {}
         self._outs = {
             key: out
-            for key, out in outs.items()
-            if not specs[key].statistic and specs[key].pretrain_only <= pretraining
+            for key, out in unit._binding.gradients.items()
+            if key in specs and not specs[key].statistic and specs[key].pretrain_only <= pretraining
         }
 
     def backward(self, result: Variable, upstream: Array, needs: Sequence[bool]) -> list[Array | None]:
         """Write the parameters' gradients, and return those of the inputs."""
         upstream = checks.real("dy", upstream, result.value, result.shape)
         wanted = [x for x, needed in zip(self.inputs, needs, strict=True) if needed]
-        found = iter(recording.gradients(result, upstream, [*wanted, *(self.params[key] for key in self._outs)]))
+        found = iter(gradients([result], [upstream], [*wanted, *(self.params[key] for key in self._outs)]))
         dx = [next(found) if needed else None for needed in needs]
         for out, gradient in zip(self._outs.values(), found, strict=True):
             if gradient is None:
@@ -65,14 +71,14 @@ class Recording:
 
 def call(layer: Layer, x: Variable, mask: Array | None) -> tuple[Variable, Array | None]:
     """Another layer's pass as an operation of the tape, and the mask of its outputs."""
-    y, mask, pull, _ = layer._run(x.value, x.tracked, mask)
-    return Variable(y, [x], lambda dy, needs: [pull and pull(dy, needs[0])], effect=pull is not None), mask
+    y, vjp, mask, _ = run_layer(layer, x.value, x.tracked, mask)
+    return Variable(y, [x], lambda dy, needs: [vjp and vjp(dy, needs[0])], effect=x.tracked and vjp is not None), mask
 
 
 def probed_shape(unit: Unit, shapes: Sequence[Dims], run: Callable[[list[Variable], Params], Any]) -> Dims:
-    """What `run` makes of zeros. With open lengths it is tried twice, to see which of its result's follow them."""
+    """The shape that `run` makes of zeros. With open lengths it runs twice, to see which lengths follow those."""
     zero, results = context.current().dtype.type(0), []
-    params = {key: Variable(np.broadcast_to(zero, spec.shape)) for key, spec in unit._declared(shapes).items()}
+    params = {key: Variable(np.broadcast_to(zero, spec.shape)) for key, spec in declared(unit, shapes).items()}
     for length in _PROBES[: 1 + any(None in shape for shape in shapes)]:
         inputs = [Variable(np.broadcast_to(zero, (2, *(n or length for n in shape)))) for shape in shapes]
         with context.among(None):
@@ -82,34 +88,31 @@ def probed_shape(unit: Unit, shapes: Sequence[Dims], run: Callable[[list[Variabl
     return tuple(a if a == b else None for a, b in zip(results[0][1:], results[-1][1:], strict=True))
 
 
-class Taped(Layer):
+def record(
+    layer: Any, x: Array, training: bool, mask: Array | None, hiding: Array | None
+) -> tuple[Recording, Variable]:
+    """Run a layer's `define` on the tape, with zeros in place of the inputs that the mask `hiding` hides."""
+    recording = Recording(layer, [x], training)
+    return recording, checked_result(
+        "define", layer.define(masked(recording.inputs[0], hiding), recording.params, mask)
+    )
+
+
+class TapeLayer(Layer):
     """A layer whose backward pass comes from a recording of `define`."""
 
-    _stops = _applies_mask = True
+    _on_tape = _applies_mask = True
     _defines_masking: ClassVar[bool] = False  # whether `define` keeps hidden values out; if not, it gets zeros there
+    forward, backward = derived_forward, derived_backward
 
     @abstractmethod
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         """The outputs, from a batch and the parameters that `declare` asked for."""
 
-    def _record(self, x: Array, training: bool, mask: Array | None) -> tuple[Recording, Variable]:
-        tape = Recording(self, [x], training)
-        shown = tape.inputs[0] if self._defines_masking else masked(tape.inputs[0], mask)
-        return tape, checked_result("define", self.define(shown, tape.params, mask))
-
-    def _defined(self, x: Array, training: bool, mask: Array | None) -> Array:
-        tape, y = self._record(x, training, mask)
-        self._keep(training, tape, y)
-        return y.value
-
-    def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
-        tape, y = self._kept()
-        return tape.backward(y, dy, [needs_dx])[0]
-
-
-class TapeLayer(Taped):
-    def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
-        return self._defined(x, training, mask)
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        recording, y = record(self, x, training, mask, None if self._defines_masking else mask)
+        value = passes.checked(self, "forward", y.value)
+        return Result(value, lambda dy, needs_dx: recording.backward(y, dy, [needs_dx])[0])
 
 
 class SameDiffLayer(TapeLayer):
@@ -139,22 +142,20 @@ class SameDiffLambdaLayer(SameDiffLayer):
 
 
 class TapeVertex(GraphVertex):
-    _stops = _applies_mask = True
+    """A vertex whose backward pass comes from a recording of `define`."""
+
+    _on_tape = _applies_mask = True
+    forward, backward = vertex.derived_forward, vertex.derived_backward
 
     @abstractmethod
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         """The outputs, from a batch of each input and the parameters that `declare` asked for."""
 
-    def forward(self, inputs: Sequence[Array], training: bool = False, masks: Masks | None = None) -> Array:
-        tape = Recording(self, inputs, training)
-        shown = [*map(masked, tape.inputs, self._value_masks(masks))] if masks else tape.inputs
-        y = checked_result("define", self.define(shown, tape.params, masks or [None] * len(inputs)))
-        self._keep(training, tape, y)
-        return y.value
-
-    def backward(self, dy: Array, needs: Sequence[bool] | None = None) -> Sequence[Array | None]:
-        tape, y = self._kept()
-        return tape.backward(y, dy, needs or [True] * len(tape.inputs))
+    def _forward(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
+        recording = Recording(self, inputs, training)
+        shown = [*map(masked, recording.inputs, self._value_masks(masks))]
+        y = checked_result("define", self.define(shown, recording.params, masks))
+        return Result(passes.checked(self, "forward", y.value), lambda dy, needs: recording.backward(y, dy, needs))
 
 
 class SameDiffGraphVertex(TapeVertex):

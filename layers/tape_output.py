@@ -15,14 +15,15 @@ from hotloop.kernels.math import relu, weighted
 from . import activations, tape
 from .activations import Activation
 from .autodiff.variable import Variable, constant
-from .base.unit import Result
+from .base import passes
+from .base.passes import Result
 from .core import masks
 from .core.shapes import Dims, feature_axis, size
 from .core.trainable import ParamSpec
 from .feedforward import dense_weight
 from .objective import check_real
 from .output import BaseOutputLayer
-from .samediff import Params, Recording, Taped, checked_result, probed_shape
+from .samediff import Params, Recording, checked_result, probed_shape, record
 from .targets import Target
 
 
@@ -46,8 +47,10 @@ def _cut_off(logits: Variable, present: Array | None) -> Variable:
     return logits if present is None else Variable(logits.value, [logits], lambda dy, _: [masks.applied(dy, present)])
 
 
-class TapeOutputLayer(Taped, BaseOutputLayer):
-    _labels_on_host = True
+class TapeOutputLayer(BaseOutputLayer):
+    """An output layer whose gradients come from a recording of `define` and `define_loss`."""
+
+    _on_tape = _applies_mask = _labels_on_host = True
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         """The logits, from a batch and the parameters that `declare` asked for."""
@@ -62,7 +65,13 @@ class TapeOutputLayer(Taped, BaseOutputLayer):
         return logits
 
     def logits(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
-        return self._defined(x, training, mask)
+        recording, logits = record(self, x, training, mask, mask)
+        passes.save(self, training, recording, logits)
+        return logits.value
+
+    def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
+        recording, logits = passes.take_saved(self)
+        return recording.backward(logits, dy, [needs_dx])[0]
 
     def predictions(self, logits: Array) -> Array:
         return checked_result("define_predictions", self.define_predictions(Variable(logits))).value
@@ -75,22 +84,22 @@ class TapeOutputLayer(Taped, BaseOutputLayer):
         return self._losses(Variable(logits), labels, weights, Recording(self, [], False).params).value
 
     def loss_gradient(self, logits: Array, labels: Array, weights: Array | None) -> Array:
-        recording = Recording(self._twin(_frozen=True), [logits], True)
+        recording = Recording(self, [logits], True, learns=False)
         total = self._losses(recording.inputs[0], labels, weights, recording.params).sum()
         (gradient,) = recording.backward(total, constant(1, (), logits), [True])
         return constant(0, logits.shape, logits).copy() if gradient is None else gradient
 
-    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
-        """In one recording, since the loss may read the parameters too."""
-        recording, z = self._record(x, training, mask)
+    def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+        """The logits and the loss are in one recording, since the loss may read the parameters too."""
+        recording, z = record(self, x, training, mask, mask)
         self._heed_mask(x, mask, z.value, target)
         losses = self._losses(_cut_off(z, target.present), target.labels(z.shape), target.weights, recording.params)
-        self._checked("define_loss", losses.value)
+        passes.checked(self, "define_loss", losses.value)
 
-        def pull(_: Any, needs_dx: bool) -> Array | None:
+        def vjp(_: Any, needs_dx: bool) -> Array | None:
             return recording.backward(losses, constant(1, losses.shape, x), [needs_dx])[0]
 
-        return Result(losses.value, None, pull if training else None, z.value)
+        return Result(losses.value, vjp, None, z.value)
 
 
 class SameDiffOutputLayer(TapeOutputLayer):
@@ -141,13 +150,13 @@ class OCNNOutputLayer(TapeOutputLayer):
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         hidden = x.reshape(len(x), params["v"].shape[1]) @ params["v"].T
-        return tape.activate(hidden, self.activation, self._random(x.tracked)) @ params["w"]
+        return tape.activate(hidden, self.activation, self._binding.random(x.tracked)) @ params["w"]
 
-    def _evaluate(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+    def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         """The outputs of the examples that no mask hides are kept, to set r by. The result has the mask of those."""
-        result: Any = super()._evaluate(x, training, mask, target)
+        result: Any = super()._score(x, training, mask, target)
         shown = None if target.mask is None else target.mask != 0
-        if training and not self._frozen and (shown is None or shown.any()):
+        if training and not self.frozen and (shown is None or shown.any()):
             outputs = result.logits if shown is None else result.logits[np.flatnonzero(shown)]
             self._window[:] = [tape.concatenate([*self._window, Variable(outputs)]).value[-self.window_size :]]
         return result._replace(mask=shown)
@@ -161,6 +170,6 @@ class OCNNOutputLayer(TapeOutputLayer):
         return masks.applied((Variable(self._table["r"]) - result.logits).value, result.mask)
 
     def _end_epoch(self, gathered: Callable[[Any], list[Any]]) -> None:
-        if windows := [devices.to_host(window) for own in gathered(self._window) for window in own]:
+        if windows := [devices.to_host(window) for share in gathered(self._window) for window in share]:
             self._table["r"].fill(np.quantile(np.concatenate(windows), self.nu))
         self._window.clear()

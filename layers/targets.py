@@ -1,7 +1,7 @@
 """What an output layer is scored against: the check of its labels, and their weights in one pass."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from hotloop.kernels.core.checks import Array, DType, Shape
 from .core.screening import Origin, aligned
 from .core.shapes import feature_axis
 
-if TYPE_CHECKING:
-    from .output import BaseOutputLayer
-
 _IN_A_PASS = Origin(batch=" of its batch")
 
 
@@ -22,7 +19,7 @@ def _product(first: Array | None, second: Array | None) -> Array | None:
 
 
 class Target:
-    """The labels of one output layer, and what their losses are multiplied by. Any of these may be None.
+    """The labels of the output layer `scorer`, and what their losses are multiplied by. Any of these may be None.
 
     `present` has what the feature masks leave of the outputs. `mask` is the label mask times that, and `weights` is
     `mask` times the examples' own `factors`. With `late`, only the pass can tell the rows, so the labels are
@@ -31,7 +28,7 @@ class Target:
 
     def __init__(
         self,
-        scorer: "BaseOutputLayer",
+        scorer: Any,
         labels: Any,
         label_mask: Array | None,
         factors: Array | None,

@@ -14,9 +14,10 @@ from hotloop.kernels.math import maximum, sqrt
 
 from . import tape
 from .autodiff.variable import Variable
-from .base.layer import Layer, check_inner
-from .base.unit import Result, Unit
-from .base.vertex import ChainingVertex, Masks, expect_inputs
+from .base.layer import Layer, check_inner, run_layer
+from .base.passes import Result
+from .base.unit import Unit
+from .base.vertex import GraphVertex, Masks, as_vertex_result, derived_backward, derived_forward, expect_inputs
 from .core import masks as masking
 from .core import shapes, windows
 from .core.formats import Formats
@@ -203,10 +204,13 @@ class PoolHelperVertex(_OfOne):
 
 
 @dataclasses.dataclass(eq=False)
-class PreprocessorVertex(ChainingVertex):
+class PreprocessorVertex(GraphVertex):
     """Applies one of `preprocessors`."""
 
     preprocessor: Layer
+
+    _delegates = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -219,6 +223,5 @@ class PreprocessorVertex(ChainingVertex):
         expect_inputs(given, 1)
         return self.preprocessor.output_shape(given[0])
 
-    def _run(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
-        y, mask, pull, _ = self.preprocessor._run(inputs[0], training, masks[0])
-        return Result(y, mask, pull and (lambda dy, needs: [pull(dy, needs[0])]))
+    def _forward(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
+        return as_vertex_result(run_layer(self.preprocessor, inputs[0], training, masks[0]))

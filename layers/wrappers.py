@@ -15,8 +15,9 @@ from hotloop.kernels.ops import mapping, sums
 from . import tape
 from .activations import Activation
 from .autodiff.variable import Variable
-from .base.layer import Chaining, Layer, check_inner
-from .base.unit import Result, Unit
+from .base.layer import Layer, check_inner, derived_backward, derived_forward, run_layer
+from .base.passes import Result
+from .base.unit import Unit
 from .core import context, masks, shapes
 from .core.shapes import Dims
 from .recurrent import GravesLSTM
@@ -24,8 +25,12 @@ from .samediff import Params, TapeLayer, call, masked
 
 
 @dataclasses.dataclass(eq=False)
-class _Wrapper(Layer):
+class _Wrapper(TapeLayer):
+    """Runs one layer on the tape."""
+
     layer: Layer
+
+    _defines_masking = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,16 +71,18 @@ def _flipped(x: Variable) -> Variable:
 
 
 @dataclasses.dataclass(eq=False)
-class BidirectionalLayer(TwoWays, _Wrapper):
+class BidirectionalLayer(TwoWays):
     """A layer, and a copy of it that goes backwards in time. `mode` is "concat", "add", "mul" or "average".
 
     Their keys start with "f" and "b". An option that is set on the layer is set on the copy too.
     """
 
+    layer: Layer
     mode: str = "concat"
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_inner("layer", self.layer)
         checks.choice("mode", self.mode, ("concat", "add", "mul", "average"))
         self._directions = self.layer, copy.deepcopy(self.layer)
         self._link_directions()
@@ -122,13 +129,11 @@ def at_steps(x: Variable, steps: Array) -> Variable:
     return tape.embedding(x.reshape(count * length, width), starts + steps)
 
 
-class LastTimeStepLayer(TapeLayer, _Wrapper):
+class LastTimeStepLayer(_Wrapper):
     """A layer's outputs at the last step that is not masked: from (N, T, F) to (N, F).
 
     A sequence without one gives zeros, and stays masked.
     """
-
-    _defines_masking = True
 
     def output_shape(self, input_shape: Dims) -> Dims:
         shape = self.layer.output_shape(input_shape)
@@ -153,17 +158,25 @@ class LastTimeStepLayer(TapeLayer, _Wrapper):
 
 
 @dataclasses.dataclass(eq=False)
-class MaskZeroLayer(Chaining, _Wrapper):
+class MaskZeroLayer(Layer):
     """Masks, for the wrapped layer alone, the steps at which all features are `masking_value`.
 
     A mask that it is given holds too, and is handed on.
     """
 
+    layer: Layer
     masking_value: float = 0.0
+
+    _applies_mask = _delegates = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_inner("layer", self.layer)
         checks.number("masking_value", self.masking_value)
+
+    def _parts(self) -> Sequence[tuple[str, Unit]]:
+        return [("{}", self.layer)]
 
     def _indices(self) -> int:
         return self.layer._indices()
@@ -178,21 +191,19 @@ class MaskZeroLayer(Chaining, _Wrapper):
 
     def _mask(self, x: Array, mask: Array | None) -> Array:
         if self._indices():
-            own = x.reshape(x.shape[:2]) != self.masking_value
+            present = x.reshape(x.shape[:2]) != self.masking_value
         else:
             others = mapping.evaluate(lambda x, value: x != value, x, self.masking_value)
-            own = sums.reduce_to(others, (*x.shape[:2], 1))[..., 0].astype(bool)
-        return own if mask is None else own & devices.moved(mask, own)
+            present = sums.reduce_to(others, (*x.shape[:2], 1))[..., 0].astype(bool)
+        return present if mask is None else present & devices.moved(mask, present)
 
-    def _pass(self, x: Array, training: bool, mask: Array | None) -> Result:
-        result = self.layer._run(x, training, self._mask(x, mask))
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        result = run_layer(self.layer, x, training, self._mask(x, mask))
         return result._replace(mask=None if mask is None else masks.fitted(self.output_mask(x, mask), result.value))
 
 
-class TimeDistributedLayer(TapeLayer, _Wrapper):
+class TimeDistributedLayer(_Wrapper):
     """Applies a layer to each step, by folding time into the batch."""
-
-    _defines_masking = True
 
     def _shapes_of(self, part: Unit, inputs: Sequence[Dims]) -> Sequence[Dims]:
         return [inputs[0][1:]]

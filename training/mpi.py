@@ -217,7 +217,7 @@ class Ranks(Team):
         slot.grad[slot.rows] = self._sum(kernels.embedding(slot.grad, slot.rows))
 
     def sum_gradients(self, net: Network, rows: int, total: int, values: list[float]) -> list[float]:
-        units = [unit for unit in net._units() if not unit._frozen]
+        units = [unit for unit in net._units() if not unit.frozen]
         tables = [unit._slots["W"] for unit in units if isinstance(unit, Embedding)]
         learned = [slot for slot in net._slots.values() if slot.parameter is not None]
         if not rows:

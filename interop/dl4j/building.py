@@ -10,6 +10,7 @@ from hotloop.layers.core.config import MOST_TWO_WAYS
 from hotloop.layers.core.formats import Formats
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.embedding import Embedding
+from hotloop.layers.networks.allocation import make_slots
 
 from . import layers, settings, storage, vertices
 from .entries import Entry
@@ -55,7 +56,7 @@ class Builder:
 
     def _register(self, unit: Unit, e: Entry, conf: Entry, shapes: Sequence[Dims], own: storage.Storage | None) -> None:
         unit.output_shape(*shapes)  # type: ignore[attr-defined]
-        if not unit._collect(shapes, False):
+        if not make_slots(unit, shapes):
             return
         for name, value in settings.of(e, conf, unit).items():
             if getattr(unit, name) is None:
@@ -118,7 +119,7 @@ class Builder:
 
     def pieces(self, name: str, vertex: L.GraphVertex, shapes: Sequence[Dims]) -> list[Piece]:
         """What a vertex has in the flat vector, in that order."""
-        keys = {slot: f"{name}_{key}" for key, slot in vertex._collect(shapes, False).items()}
+        keys = {slot: f"{name}_{key}" for key, slot in make_slots(vertex, shapes).items()}
         skipped = any(isinstance(unit, L.FrozenLayer | L.FrozenVertex) for unit in vertex._tree())
         owners = [self._origins[id(unit)] for unit in vertex._tree() if id(unit) in self._origins]
         return [

@@ -11,7 +11,7 @@ import numpy as np
 from hotloop import layers as L
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.layers.base.unit import Unit
-from hotloop.layers.convolution import Sliding
+from hotloop.layers.convolution import Convolution
 from hotloop.layers.core.formats import Formats
 from hotloop.layers.embedding import Embedding
 
@@ -59,7 +59,7 @@ def of(unit: Unit, formats: Formats, release: Release, layer: Entry, conf: Entry
         variance: Storage = {"var": lambda flat, _: release.plain_variance(flat, unit.eps, layer, conf)}
         return {key: variance.get(key, np.reshape) for key in specs}
     keys = list(specs)
-    if isinstance(unit, Sliding):
+    if isinstance(unit, Convolution):
         keys.sort(key=lambda key: key != "b")
     elif isinstance(unit, L.SameDiffLayer | L.SameDiffOutputLayer | L.SameDiffGraphVertex):
         keys.sort(key=lambda key: specs[key].role == "bias")

@@ -1,4 +1,4 @@
-"""The reverse-mode tape: values that remember how they were made, and the walk back through them."""
+"""The record of a computation, and the one walk back through it, for the tape's operations and a network's nodes."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,9 +11,11 @@ _serial = itertools.count()
 
 
 class Node:
-    """A value, or a tuple of them. `pull(gradient, needs)` gives the gradient of each parent that is needed, or None.
+    """A value, or a tuple of them, that remembers how it was made.
 
-    A node with an `effect` is a layer's pass, whose `pull` writes that layer's gradients: it is always called.
+    `pull` is its vjp (vector-Jacobian product): `pull(gradient, needs)` gives the gradient of each parent that needs
+    one, or None. A node with an `effect` is a layer's pass, whose vjp writes the gradients of the layer's parameters,
+    and so is called even if no parent needs anything.
     """
 
     __slots__ = "effect", "parents", "pull", "serial", "tracked", "value"
@@ -24,10 +26,10 @@ class Node:
     ) -> None:  # fmt: skip
         if hasattr(value, "mask"):
             value = checks.plain("x", value)
-        own = [parent if isinstance(parent, Node) and parent.tracked else None for parent in parents]
+        followed = [parent if isinstance(parent, Node) and parent.tracked else None for parent in parents]
         self.value, self.serial, self.effect = value, next(_serial), effect
-        self.tracked: bool = tracked or effect or any(parent is not None for parent in own)
-        self.parents, self.pull = (own, pull) if self.tracked else ([], None)
+        self.tracked: bool = tracked or effect or any(parent is not None for parent in followed)
+        self.parents, self.pull = (followed, pull) if self.tracked else ([], None)
 
 
 def added(a: Any, b: Any) -> Any:
@@ -37,23 +39,34 @@ def added(a: Any, b: Any) -> Any:
     return tuple(map(added, a, b)) if isinstance(a, tuple) else mapping.evaluate(lambda a, b: a + b, a, b)
 
 
-def gradients(result: Node, upstream: Any, targets: Sequence[Node]) -> list[Any]:
-    """For each target, or None if the result does not depend on it."""
-    found, pending = dict[int, Node](), [result]
+def _ancestors(results: Sequence[Node]) -> list[Node]:
+    """The nodes that these results were made from, themselves included, in the order in which they were made."""
+    found, pending = dict[int, Node](), list[Node | None](results)
     while pending:
-        node = pending.pop()
-        if found.setdefault(node.serial, node) is node and node.pull is not None:
-            pending += [parent for parent in node.parents if parent is not None and parent.serial not in found]
-    nodes, wanted = [found[serial] for serial in sorted(found)], {target.serial for target in targets}
-    for node in nodes:
-        if node.effect or any(parent is not None and parent.serial in wanted for parent in node.parents):
-            wanted.add(node.serial)
-    totals = {result.serial: upstream}
-    for node in reversed(nodes):
-        if node.pull is None or node.serial not in wanted or (total := totals.pop(node.serial, None)) is None:
-            continue
+        if (node := pending.pop()) is not None and node.serial not in found:
+            found[node.serial] = node
+            pending += node.parents
+    return [found[serial] for serial in sorted(found)]
+
+
+def gradients(results: Sequence[Node], upstreams: Sequence[Any], targets: Sequence[Node] = ()) -> list[Any]:
+    """The gradient at each target, or None if no result depends on it. `upstreams` are the gradients at the results.
+
+    The walk uses the record up: each node lets go of its vjp, so that the arrays which that holds can be used again.
+    """
+    wanted, steps = {target.serial for target in targets}, []
+    for node in _ancestors(results):
         needs = [parent is not None and parent.serial in wanted for parent in node.parents]
-        for parent, needed, gradient in zip(node.parents, needs, node.pull(total, needs), strict=True):
-            if needed and parent is not None:
+        if node.effect or any(needs):
+            wanted.add(node.serial)
+            steps.append((node, needs))
+    totals = {result.serial: upstream for result, upstream in zip(results, upstreams, strict=True)}
+    while steps:
+        node, needs = steps.pop()
+        vjp, node.pull = node.pull, None
+        if vjp is None or node.serial not in totals:
+            continue
+        for parent, needed, gradient in zip(node.parents, needs, vjp(totals.pop(node.serial), needs), strict=True):
+            if needed and parent is not None and gradient is not None:
                 totals[parent.serial] = added(totals.get(parent.serial), gradient)
     return [totals.get(target.serial) for target in targets]

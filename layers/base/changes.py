@@ -2,15 +2,14 @@
 
 import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hotloop.layers.core import context
 from hotloop.layers.core.config import built_in_bases
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.core.trainable import Trainable
 
-if TYPE_CHECKING:
-    from .unit import Unit
+from .specs import declared
 
 _PROBES = 48, 97  # stand in for open lengths, to show a change in how the outputs' lengths follow them
 
@@ -30,7 +29,7 @@ def _structure(unit: Any, shapes: Sequence[Dims]) -> dict[str, Any]:
     """What a network takes from a unit when it is built."""
     outputs: list[Dims | None] = [tuple(unit.output_shape(*shapes))]
     outputs += [_output_shape(unit, shapes, n) for n in _PROBES if any(None in shape for shape in shapes)]
-    specs = unit._declared(shapes)
+    specs = declared(unit, shapes)
     return {
         "parameters": [(key, spec.shape) for key, spec in specs.items()],
         "initial values": [spec.init for spec in specs.values() if not callable(spec.init)],
@@ -39,9 +38,9 @@ def _structure(unit: Any, shapes: Sequence[Dims]) -> dict[str, Any]:
     }
 
 
-def _check_structure(unit: "Unit", trial: "Unit", name: str) -> None:
+def _check_structure(unit: Any, trial: Any, name: str) -> None:
     with context.within(context.Pass(unit.params().dtype)):
-        old, new = (_structure(each, unit._input_shapes) for each in (unit, trial))
+        old, new = (_structure(each, unit._binding.input_shapes) for each in (unit, trial))
     if changed := [what for what in old if old[what] != new[what]]:
         raise AttributeError(
             f"this {name} would change the {changed[0]} of a {type(unit).__name__} that is part of a network: make a "
@@ -49,7 +48,7 @@ def _check_structure(unit: "Unit", trial: "Unit", name: str) -> None:
         )
 
 
-def changed_attributes(unit: "Unit", name: str, value: Any) -> dict[str, Any]:
+def changed_attributes(unit: Any, name: str, value: Any) -> dict[str, Any]:
     """The attributes that a unit has once an option is set, with all that its constructor derives from that.
 
     It raises what the constructor would, or an AttributeError if the change cannot take effect.

@@ -3,18 +3,18 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from hotloop.kernels.core.checks import Array
 from hotloop.layers.core import masks as masking
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.core.trainable import ParamSpec
 
-from .layer import Layer, before, check_inner
-from .unit import Result, Unit
-
-if TYPE_CHECKING:
-    from hotloop.layers.output import BaseOutputLayer
+from . import passes
+from .layer import Layer, check_inner, run_layer
+from .passes import Result
+from .specs import parameter_shapes
+from .unit import Unit
 
 Masks: TypeAlias = Sequence[Array | None]
 
@@ -46,7 +46,14 @@ class GraphVertex(Unit):
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
         """The mask of the outputs, where any input has one. By default, what is present in any input."""
-        return masking.union(masks)
+        return self._forward(inputs, False, masks).mask if self._delegates else masking.union(masks)
+
+    def _forward(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
+        """As `Layer._forward`. Only a vertex that holds an output layer is given a `Target`, and then gives losses."""
+        copies = [passes.lent(self, x) for x in inputs]
+        unmasked = all(mask is None for mask in masks)
+        y = self.forward(copies, training) if unmasked else self.forward(copies, training, masks)
+        return Result(passes.checked(self, "forward", y), passes.backward_as_vjp(self, training, copies))
 
     def _references(self) -> Sequence[str]:
         """Inputs of the network whose lengths or masks it reads. They are added to its own inputs."""
@@ -58,46 +65,58 @@ class GraphVertex(Unit):
         return [*masks[: len(masks) - references], *[None] * references]
 
     def _layer(self) -> Layer | None:
-        """The layer that it holds."""
+        """The layer that the vertex holds, if any."""
         return None
 
-    def _scorer(self) -> "BaseOutputLayer | None":
+    def _scorer(self) -> Any:
+        """The `BaseOutputLayer` that the vertex holds, or None."""
         layer = self._layer()
         return None if layer is None else layer._scorer()
 
-    def _run(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
-        """A forward pass as a network makes it; or, with a `Target`, the losses."""
 
-        def run(vertex: GraphVertex) -> Result:
-            if all(mask is None for mask in masks):
-                y = vertex._checked("forward", vertex.forward([*map(vertex._lent, inputs)], training))
-                return Result(y, None, vertex._pull(training, inputs))
-            hiding = [None] * len(masks) if vertex._applies_mask else vertex._value_masks(masks)
-            shown = [*map(vertex._lent, map(masking.applied, inputs, hiding))]
-            y, pull = vertex._checked("forward", vertex.forward(shown, training, masks)), vertex._pull(training, shown)
-
-            def through(gradients: Sequence[Array | None]) -> list[Array | None]:
-                return [dx if dx is None else masking.applied(dx, m) for dx, m in zip(gradients, hiding, strict=True)]
-
-            return before(Result(y, masking.fitted(vertex.output_mask(shown, masks), y), pull), through)
-
-        return self._with_weight_noise(training, run)
+def derived_forward(
+    self: GraphVertex, inputs: Sequence[Array], training: bool = False, masks: Masks | None = None
+) -> Array:
+    """The outputs for a batch. With `training`, it keeps what `backward` needs."""
+    result = self._forward(inputs, training, masks or [None] * len(inputs))
+    passes.save(self, training, result.vjp, len(inputs))
+    return result.value
 
 
-class ChainingVertex(GraphVertex):
-    """A vertex that is defined by `_run`."""
+def derived_backward(self: GraphVertex, dy: Array, needs: Sequence[bool] | None = None) -> Sequence[Array | None]:
+    """Overwrite its gradients with sums over the batch. Returns the gradient of each input that `needs` one."""
+    vjp, count = passes.take_saved(self)
+    return [None] * count if vjp is None else vjp(dy, needs or [True] * count)
 
-    def forward(self, inputs: Sequence[Array], training: bool = False, masks: Masks | None = None) -> Array:
-        result = self._run(inputs, training, masks or [None] * len(inputs))
-        self._keep(training, result.pull, len(inputs))
-        return result.value
 
-    def backward(self, dy: Array, needs: Sequence[bool] | None = None) -> Sequence[Array | None]:
-        pull, count = self._kept()
-        return [None] * count if pull is None else pull(dy, needs or [True] * count)
+def _run_without_noise(vertex: GraphVertex, inputs: Sequence[Array], training: bool, masks: Masks) -> Result:
+    # A user's subclass of a built-in vertex may override the public methods.
+    forward = type(vertex)._forward if vertex._binding.trusted else GraphVertex._forward
+    if all(mask is None for mask in masks):
+        return forward(vertex, inputs, training, masks)
+    hiding = [None] * len(masks) if vertex._applies_mask else vertex._value_masks(masks)
+    shown = [*map(masking.applied, inputs, hiding)]
+    y, vjp, _, _ = forward(vertex, shown, training, masks)
 
-    def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
-        return self._run(inputs, False, masks).mask
+    def hiding_vjp(gradients: Sequence[Array | None]) -> list[Array | None]:
+        return [dx if dx is None else masking.applied(dx, mask) for dx, mask in zip(gradients, hiding, strict=True)]
+
+    return Result(y, vjp, masking.fitted(vertex.output_mask(shown, masks), y)).after(hiding_vjp)
+
+
+def run_vertex(
+    vertex: GraphVertex, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None
+) -> Result:
+    """A vertex's forward pass as a network makes it, with the mask of its outputs; or with a `Target`, its losses."""
+    if vertex._delegates:
+        return vertex._forward(inputs, training, masks, target)
+    return passes.with_weight_noise(vertex, training, lambda noisy: _run_without_noise(noisy, inputs, training, masks))
+
+
+def as_vertex_result(result: Result) -> Result:
+    """A layer's result, with the vjp of a vertex that has one input."""
+    y, vjp, mask, logits = result
+    return result if vjp is None else Result(y, lambda dy, needs: [vjp(dy, needs[0])], mask, logits)
 
 
 @dataclasses.dataclass(eq=False)
@@ -116,16 +135,16 @@ class InputVertex(GraphVertex):
 
     backward = forward
 
-    def _replays(self) -> bool:
-        return True
-
 
 @dataclasses.dataclass(eq=False)
-class LayerVertex(ChainingVertex):
+class LayerVertex(GraphVertex):
     """A layer, after an optional preprocessor: any layer without parameters. A graph wraps a bare layer in one."""
 
     layer: Layer
     preprocessor: Layer | None = None
+
+    _delegates = True
+    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -142,15 +161,12 @@ class LayerVertex(ChainingVertex):
     def output_shape(self, *shapes: Dims) -> Dims:
         if len(shapes) != 1:
             raise ValueError(f"a layer must have one input, got {len(shapes)}: join them with a MergeVertex")
-        if self.preprocessor is not None and self.preprocessor._param_shapes(shapes):
+        if self.preprocessor is not None and parameter_shapes(self.preprocessor, shapes):
             raise ValueError(f"a preprocessor must have no parameters, got a {type(self.preprocessor).__name__}")
         return self.layer.output_shape(*self._shapes_of(self.layer, shapes))
 
     def _layer(self) -> Layer:
         return self.layer
-
-    def _replays(self) -> bool:
-        return True
 
     def _core(self) -> Unit:
         return self.layer._core()
@@ -158,14 +174,9 @@ class LayerVertex(ChainingVertex):
     def _with_core(self, core: Unit) -> Unit:
         return self._twin(layer=self.layer._with_core(core))
 
-    def _run(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
-        x, mask, first = inputs[0], masks[0], None
-        if self.preprocessor is not None:
-            x, mask, first, _ = self.preprocessor._run(x, training, mask)
-        layer = self.layer
-        result = layer._run(x, training, mask) if target is None else layer._run_scored(x, training, mask, target)
-        if self.preprocessor is not None:
-            result = before(result, lambda dx: first and first(dx, True))
-        if (pull := result.pull) is None:
-            return result
-        return Result(result.value, result.mask, lambda dy, needs: [pull(dy, needs[0])], result.logits)
+    def _forward(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
+        if self.preprocessor is None:
+            return as_vertex_result(run_layer(self.layer, inputs[0], training, masks[0], target))
+        x, preprocessor_vjp, mask, _ = run_layer(self.preprocessor, inputs[0], training, masks[0])
+        result = run_layer(self.layer, x, training, mask, target)
+        return as_vertex_result(result.after(lambda dx: preprocessor_vjp and preprocessor_vjp(dx, True)))

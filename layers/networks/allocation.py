@@ -9,10 +9,13 @@ from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Like
 from hotloop.layers import initializers, noise
 from hotloop.layers.base import settings
+from hotloop.layers.base.binding import Binding
 from hotloop.layers.base.layer import Layer
+from hotloop.layers.base.specs import declared
 from hotloop.layers.base.unit import SETTINGS, Unit
 from hotloop.layers.core import context
 from hotloop.layers.core.batches import numbers
+from hotloop.layers.core.config import is_built_in
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.core.trainable import Slot
 from hotloop.optim import Parameter
@@ -29,14 +32,33 @@ def checked_defaults(defaults: Any) -> dict[str, Any]:
 
 
 def _spread_dropout(unit: Unit, dropout: Any) -> None:
-    """To the layers with weights, unless they or their wrappers have a dropout of their own."""
+    """Give the default dropout to the layers with weights, unless they or their wrappers have one of their own."""
     if isinstance(unit, Layer) and unit.dropout is not None:
         return
     for _, part in unit._parts():
         _spread_dropout(part, dropout)
     weighted = any(slot.spec.role == "weight" and not slot.frozen for slot in unit._slots.values())
     if isinstance(unit, Layer) and weighted and not (unit._parts() or unit._indices()):
-        unit._dropout = dropout
+        unit._binding.dropout = dropout
+
+
+def make_slots(unit: Unit, shapes: Sequence[Dims], frozen: bool = False) -> dict[str, Slot]:
+    """Give a unit and its parts their bindings and slots, for inputs of these shapes. A slot has no memory yet."""
+    binding = unit._binding = Binding(shapes, frozen, is_built_in(unit))
+    if isinstance(unit, Layer) and not (frozen or unit._freezes):
+        binding.dropout = noise.input_noise("dropout", unit.dropout)
+        if binding.dropout is not None and unit._indices():
+            raise ValueError("dropout acts on the input, which must not be indices: put a DropoutLayer after this one")
+    initial = unit._initial or {}
+    unit._slots = {key: Slot(key, spec, frozen, initial.get(key)) for key, spec in declared(unit, shapes).items()}
+    for key, slot in unit._slots.items():
+        if slot.initial is not None and slot.initial.shape != slot.spec.shape:
+            raise ValueError(f"a clone's {key} must keep its shape {slot.initial.shape}, got {slot.spec.shape}")
+    for pattern, part in unit._parts():
+        inner = make_slots(part, unit._shapes_of(part, shapes), frozen or unit._freezes)
+        unit._slots |= {pattern.format(key): slot for key, slot in inner.items()}
+    settings.distribute(unit._settings(), unit._slots)
+    return unit._slots
 
 
 def collect(topology: Topology, shapes: Sequence[Dims], defaults: Mapping[str, Any], dtype: DType) -> dict[str, Slot]:
@@ -46,7 +68,7 @@ def collect(topology: Topology, shapes: Sequence[Dims], defaults: Mapping[str, A
     for node in topology.nodes[topology.input_count :]:
         given = [shapes[source] for source in node.inputs]
         with naming(node, given), context.within(context.Pass(dtype)):
-            for key, slot in node.vertex._collect(given, False).items():
+            for key, slot in make_slots(node.vertex, given).items():
                 if slots.setdefault(f"{node.name}_{key}", slot) is not slot:
                     raise ValueError(f"its keys must be unique in the network, but {node.name}_{key} is taken")
         _spread_dropout(node.vertex, dropout)
@@ -86,11 +108,27 @@ def vectors(slots: Mapping[str, Slot], like: Like, rng: np.random.Generator, par
     return devices.moved(data, like), layout.zeros((size,), like, (0,))
 
 
+def _bind(unit: Unit, node: str, data: Array, gradients: Array, rng: np.random.Generator) -> int:
+    """Bind a unit and its parts to the start of the two vectors. Returns how many elements of each they take."""
+    size, start = sum(slot.spec.size for slot in unit._slots.values()), 0
+    unit._bind(data[:size], gradients[:size])
+    for _, part in unit._parts():
+        start += _bind(part, node, data[start:], gradients[start:], rng)
+    binding, slots = unit._binding, {} if unit._parts() else unit._slots
+    binding.node, binding.rng, unit._initial = node, rng, None
+    binding.gradients = {} if binding.frozen else {key: slot.grad for key, slot in slots.items()}
+    binding.weight_noise = [
+        (key, s.settings["weight_noise"]) for key, s in slots.items() if "weight_noise" in s.settings
+    ]
+    return size
+
+
 def attach(topology: Topology, data: Array, gradients: Array, rng: np.random.Generator) -> None:
+    """Place all slots in the vectors of the parameters and of the gradients."""
     start = 0
     for node in topology.nodes:
         if not node.inputs:
-            node.vertex._collect([], False)
+            make_slots(node.vertex, [])
         at = start
         for slot in node.vertex._slots.values():
             slot.place(node.name, data, gradients, at)
@@ -98,4 +136,4 @@ def attach(topology: Topology, data: Array, gradients: Array, rng: np.random.Gen
             if not (slot.frozen or slot.spec.statistic):
                 slot.parameter = Parameter(slot.data)
                 slot.parameter.options = settings.optimiser_options(slot)
-        start += node.vertex._attach(node.name, data[start:], gradients[start:], rng)
+        start += _bind(node.vertex, node.name, data[start:], gradients[start:], rng)

@@ -4,15 +4,17 @@ import math
 from collections.abc import Sequence
 
 from hotloop.layers.activations import is_formula
-from hotloop.layers.base.layer import FusedActivationLayer
 from hotloop.layers.base.vertex import GraphVertex
-from hotloop.layers.convolution import Sliding
+from hotloop.layers.convolution import Convolution
 from hotloop.layers.core.config import is_built_in
 from hotloop.layers.core.shapes import Dims
-from hotloop.layers.feedforward import ActivationLayer
+from hotloop.layers.embedding import Embedding
+from hotloop.layers.feedforward import ActivationLayer, DenseLayer
 from hotloop.layers.normalization import BatchNormalization
 
 from .topology import Topology
+
+_WITH_ACTIVATION = DenseLayer, Convolution, BatchNormalization, Embedding  # the layers that can take on an activation
 
 
 def candidates(topology: Topology) -> list[tuple[int, int]]:
@@ -22,9 +24,9 @@ def candidates(topology: Topology) -> list[tuple[int, int]]:
         node, core = topology.nodes[index], topology.nodes[index].vertex._core()
         if type(core) in (ActivationLayer, BatchNormalization) and node.first_layer is not None:
             (source,) = node.inputs
-            plain = all(getattr(unit, "_dropout", None) is None and not unit._noisy for unit in node.vertex._tree())
+            plain = all(not (unit._binding.dropout or unit._binding.weight_noise) for unit in node.vertex._tree())
             alone = topology.consumers[source] == [index] and source not in topology.outputs
-            stops = topology.nodes[source].blocks and topology.nodes[source].vertex._core()._frozen
+            stops = topology.nodes[source].blocks and topology.nodes[source].vertex._core().frozen
             if plain and alone and (stops or not node.blocks):
                 pairs.append((source, index))
     return pairs
@@ -42,15 +44,15 @@ def fused(
         assert vertex is not None
         assert isinstance(layer, ActivationLayer | BatchNormalization)
         host = vertex._core()
-        if not (isinstance(host, FusedActivationLayer) and is_built_in(host) and host.activation in (None, "identity")):
+        if not (isinstance(host, _WITH_ACTIVATION) and is_built_in(host) and host.activation in (None, "identity")):
             continue
         if isinstance(layer, ActivationLayer) and is_formula(layer.activation):
             twin = host._twin(activation=layer.activation)
         elif (
             isinstance(layer, BatchNormalization)
-            and isinstance(host, Sliding)
+            and isinstance(host, Convolution)
             and host._foldable
-            and (not training or (layer._frozen and nodes[place].blocks))
+            and (not training or (layer.frozen and nodes[place].blocks))
             and host.num_params() < rows * math.prod(n or 1 for n in shapes[index])
         ):
             # A pass over the weights takes the place of one over the outputs, where that is less.

@@ -12,7 +12,8 @@ from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import sums
 from hotloop.layers.autoencoders import Pretrainable
 from hotloop.layers.base import settings
-from hotloop.layers.base.unit import Result
+from hotloop.layers.base.layer import run_layer
+from hotloop.layers.base.passes import Result
 from hotloop.layers.base.vertex import LayerVertex
 from hotloop.layers.core import batches, context, screening
 from hotloop.layers.core.batches import Batch, Given, one_or_all
@@ -145,25 +146,12 @@ class Network(Intake):
             self._forward(run, batch, topology.outputs, backprop, dict(zip(topology.scored, targets, strict=True)))
             results = [run.scores[index] for index in topology.scored]
             totals = [_total(result.value) for result in results]
-            return _Passed(results, totals, run.backward(self._wanted) if backprop else ())
-
-    def _replayed(self, batch: Batch, targets: list[Target], first_row: int = 0) -> _Passed:
-        def make(own: Batch) -> _Passed:
-            return self._pass(own, self._targets(own), backprop=True, pooled=False, first_row=first_row)
-
-        self._check_bound()
-        weights = tuple([target.weights for target in targets])
-        plain = Batch(batch.inputs, batch.masks, batch.labels, weights, (None,) * len(weights))
-        return self._replayer.run(plain, first_row, self._shapes_for(batch.inputs), make)
+            return _Passed(results, totals, run.backward() if backprop else ())
 
     def _evaluate(self, batch: Batch, backprop: bool, **carried: Any) -> Scores:
         """`carried` are fields of a `context.Pass`."""
         targets = self._targets(batch)
-        plain = backprop and self.device == "cpu" and "states" not in carried and all(m is None for m in batch.masks)
-        if plain and self._replayer.able():
-            passed = self._replayed(batch, targets, **carried)
-        else:
-            passed = self._pass(batch, targets, backprop, backprop, **carried)
+        passed = self._pass(batch, targets, backprop, backprop, **carried)
         if backprop:
             self._finish(passed.reached, pretraining=False)
         regularised = [slot for slot in self._regularised if not slot.spec.pretrain_only]
@@ -280,9 +268,9 @@ class Network(Intake):
             self._forward(run, batch, node.inputs)
             x, preprocessor = run.values[node.inputs[0]], node.vertex.preprocessor
             result: Any = node.vertex.layer._pretrain(
-                x if preprocessor is None else preprocessor._run(x, False, None).value
+                x if preprocessor is None else run_layer(preprocessor, x, False, None).value
             )
-            result.pull(None, False)
+            result.vjp(None, False)
         self._finish([index], pretraining=True)
         regularised = [slot for slot in self._regularised if slot.node == node.name]
         return self._scores([], [], [_total(result.value)], batch, regularised)

@@ -11,6 +11,7 @@ from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.recycling import Pool
 from hotloop.layers.base import settings
+from hotloop.layers.base.specs import parameter_shapes
 from hotloop.layers.base.unit import Unit
 from hotloop.layers.core import context
 from hotloop.layers.core.formats import Formats
@@ -21,7 +22,6 @@ from hotloop.layers.output import BaseOutputLayer
 
 from . import allocation, frames, fusion, presence, summary
 from .frames import KnownColumns
-from .replaying import Replayer
 from .topology import Topology, naming
 
 _OPTIONS = "seed", "dtype", "device", "defaults", "tbptt_length", "tbptt_back_length", "data_format", "mini_batch"
@@ -83,15 +83,14 @@ class Structure(NetworkOptions, Trainable):
     def _share(self, params: Array, gradients: Array) -> None:
         allocation.attach(self._topology, params, gradients, self._rng)
         self._bind(params, gradients)
-        self._wanted, self._pairs = self._topology.wanted(), fusion.candidates(self._topology)
+        self._pairs = fusion.candidates(self._topology)
         self._predictable_masks = presence.is_predictable(self._topology)
         self._regularised = [s for s in self._slots.values() if settings.is_regularised(s) and not s.frozen]
         self._memory, self._known_shapes = Pool(), dict[tuple[Shape, ...], list[Dims]]()
-        self._replayer = Replayer(self._topology, self.dtype, self._memory)
         self._freeze_options()
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = "_slots", "_table", "_regularised", "_known_shapes", "_replayer"
+        derived = "_slots", "_table", "_regularised", "_known_shapes"
         parameters = {key: slot.parameter for key, slot in self._slots.items()}
         return {name: value for name, value in vars(self).items() if name not in derived} | {"_kept": parameters}
 
@@ -183,7 +182,7 @@ class Structure(NetworkOptions, Trainable):
             for node in topology.nodes[topology.input_count :]:
                 sources, had = [found[i] for i in node.inputs], [s.spec.shape for s in node.vertex._slots.values()]
                 with naming(node, sources), context.within(context.Pass(self.dtype)):
-                    if (needed := node.vertex._param_shapes(sources)) != had:
+                    if (needed := parameter_shapes(node.vertex, sources)) != had:
                         raise ValueError(f"its parameters must keep their shapes {had}, but would need {needed}")
         if len(self._known_shapes) >= _MOST_SHAPES:
             self._known_shapes.clear()

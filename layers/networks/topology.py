@@ -10,6 +10,7 @@ from hotloop.layers.base.unit import Unit
 from hotloop.layers.base.vertex import GraphVertex, InputVertex, LayerVertex
 from hotloop.layers.core import context
 from hotloop.layers.core.shapes import Dims, check_size
+from hotloop.layers.output import BaseOutputLayer
 
 
 class Node(NamedTuple):
@@ -20,7 +21,7 @@ class Node(NamedTuple):
 
     @property
     def unit(self) -> Unit:
-        """What the user gave."""
+        """The layer or vertex that the user gave."""
         return self.vertex.layer if isinstance(self.vertex, LayerVertex) else self.vertex
 
     @property
@@ -84,7 +85,9 @@ class Topology:
                     raise ValueError(f"{node.place} must be a new layer, got a {type(unit).__name__} that is in use")
                 seen.add(id(unit))
         self.scored = [index for index in outputs if nodes[index].vertex._scorer() is not None]
-        self.scorers = [scorer for index in self.scored if (scorer := nodes[index].vertex._scorer())]
+        self.scorers: list[BaseOutputLayer] = [
+            scorer for index in self.scored if (scorer := nodes[index].vertex._scorer())
+        ]
         self.changes_rows = any(unit._changes_rows for node in nodes for unit in node.vertex._tree())
 
     def readers(self, index: int) -> list[Layer | None]:
@@ -108,7 +111,8 @@ class Topology:
                 check_size("the output of one example", shapes[-1])
         return shapes
 
-    def wanted(self) -> list[bool]:
+    @functools.cached_property
+    def wants_gradient(self) -> list[bool]:
         """For each node of a built network, whether it or anything that its gradient reaches learns."""
         wants = [False] * self.input_count
         for node in self.nodes[self.input_count :]:

@@ -80,7 +80,7 @@ def test_the_innermost_setting_holds():
     found = {key[2:]: slot.settings for key, slot in net._slots.items()}
     assert (found["fW"], found["bW"]) == ({"l1": 0.25, "l2": 2}, {"l1": 0.25, "weight_decay": 0.5})
     assert (found["fRW"], found["bb"]) == ({"l1": 0.25, "l2": 0}, {"l1": 4})
-    assert (inner._dropout, inner.layer._dropout) == (None, noise.Dropout(0.5))
+    assert (inner._binding.dropout, inner.layer._binding.dropout) == (None, noise.Dropout(0.5))
 
 
 def test_a_scheduled_coefficient_follows_the_optimiser():

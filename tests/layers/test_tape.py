@@ -86,14 +86,14 @@ def test_values_and_gradients(name):
     y = operation(tape, *inputs)
     assert_close(y.value, operation(Plain(), *arrays), np.float64)
     dy = np.asarray(rng.standard_normal(y.shape))
-    for array, gradient in zip(arrays, recording.gradients(y, dy, inputs), strict=True):
+    for array, gradient in zip(arrays, recording.gradients([y], [dy], inputs), strict=True):
         assert gradient.shape == array.shape
         assert_gradient(lambda: np.sum(operation(Plain(), *arrays) * dy), array, gradient, rng, probes=2)
 
 
 def test_stop_gradient_and_inference_record_nothing():
     x = Variable(np.full(2, 3.0), tracked=True)
-    assert recording.gradients(x * tape.stop_gradient(x), np.ones(2), [x])[0].tolist() == [3, 3]
+    assert recording.gradients([x * tape.stop_gradient(x)], [np.ones(2)], [x])[0].tolist() == [3, 3]
     assert (Variable(np.ones(2)) * 2).pull is None
 
 
@@ -101,7 +101,7 @@ def test_a_long_tape_needs_no_recursion():
     y = x = Variable(np.ones(1), tracked=True)
     for _ in range(3000):
         y = y + x
-    assert recording.gradients(y, np.ones(1), [x])[0] == 3001
+    assert recording.gradients([y], [np.ones(1)], [x])[0] == 3001
 
 
 def test_open_lengths_are_followed_through_a_users_function():

@@ -171,7 +171,6 @@ def test_training_obeys_a_changing_limit_and_keeps_its_bits(recurrent, monkeypat
         opt = optim.Adam(net.parameters())
         for _ in range(6):
             training.train_on_batch(net, opt, x, np.arange(len(x)) % 4)
-        assert (net._replayer._recorded is None) == recurrent
         return net.params().tobytes()
 
     rng = np.random.default_rng(0)
