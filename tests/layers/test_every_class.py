@@ -17,6 +17,7 @@ from hotloop import layers as L
 from hotloop import optim, training
 from hotloop.kernels.core import layout
 from hotloop.kernels.formulas import tracing
+from hotloop.layers.core.shapes import fits
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -82,7 +83,7 @@ def test_values_and_gradients_agree_with_pytorch(case, dtype):
 
     y, loss = oracle()
     assert_close(net.output(rig.x, mask=rig.mask), y, dtype)
-    assert L.shapes.fits(y.shape[1:], *net.output_shapes.values())
+    assert fits(y.shape[1:], *net.output_shapes.values())
     tolerance = {
         "rel": 100 * float(np.finfo(dtype).eps),
         "abs": 500 * float(np.finfo(dtype).eps),
