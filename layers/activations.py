@@ -125,12 +125,12 @@ def for_kernels(activation: Activation) -> ActivationLike:
 
 
 def is_formula(activation: Activation) -> bool:
-    """Whether it is the same function of one value at all times."""
+    """Whether an activation is the same function of one value at all times."""
     return activation != "softmax" and not isinstance(_resolved(activation), RReLU)
 
 
 def is_cheap_to_fuse(activation: Activation) -> bool:
-    """Whether its derivative comes from its output. Otherwise a fused kernel's backward pass runs the forward again."""
+    """Whether the derivative follows from the output. If not, a fused kernel's backward pass repeats the forward."""
     known = ACTIVATIONS.get(activation) if isinstance(activation, str) else None
     return activation in (None, "identity") or (known is not None and known.from_output)
 
@@ -155,7 +155,7 @@ def check(activation: Activation, name: str = "activation", formula: bool = Fals
 
 
 def apply(activation: Activation, x: Array, rng: np.random.Generator | None = None) -> Noisy:
-    """`rng` is given in training. Softmax runs over the features or channels."""
+    """The activation of x, and its vjp. `rng` is given in training. Softmax runs over the features or channels."""
     activation = _resolved(activation)
     if activation in (None, "identity"):
         return x, lambda dy: dy

@@ -21,7 +21,7 @@ __all__ = ["Constraint", "MaxNorm", "MinMaxNorm", "NonNegative", "UnitNorm"]
 
 
 class Constraint(Described, abc.ABC):
-    """For one of your own, write a dataclass that derives from this and defines `apply`."""
+    """The base of constraints. For one of your own, derive a dataclass from it and define `apply`."""
 
     def check(self, spec: ParamSpec) -> None:
         """Raise if it cannot be applied to such a parameter."""
@@ -83,7 +83,7 @@ class MaxNorm(_Norm):
 
 @dataclasses.dataclass(frozen=True)
 class MinMaxNorm(_Norm):
-    """With a `rate` below 1, each update takes the norm only that share of the way to its range."""
+    """Keeps norms in a range. With a `rate` below 1, each update takes a norm only that share of the way there."""
 
     low: float
     high: float = math.inf

@@ -35,7 +35,7 @@ def _common(given: Sequence[Dims], free: Sequence[int] = (), broadcast: bool = F
 
 
 def _full_masks(inputs: Sequence[Array], masks: Masks) -> list[Array]:
-    """For sequences."""
+    """A mask for each batch of sequences: all present where none is given."""
     return [np.ones(x.shape[:2], bool) if mask is None else mask for x, mask in zip(inputs, masks, strict=True)]
 
 
@@ -54,7 +54,7 @@ class MergeVertex(TapeVertex):
     def output_shape(self, *given: Dims) -> Dims:
         axis = self._axis(len(given[0]) + 1) - 1
         shape = _common(given, [axis])
-        lengths = [own[axis] for own in given]
+        lengths = [dims[axis] for dims in given]
         return *shape[:axis], None if None in lengths else sum(lengths), *shape[axis + 1 :]
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
@@ -121,7 +121,7 @@ class StackVertex(TapeVertex):
     def output_shape(self, *given: Dims) -> Dims:
         if len(given[0]) != 2:
             return tuple(_common(given))
-        width, lengths = _common(given, [0])[1], [own[0] for own in given]
+        width, lengths = _common(given, [0])[1], [dims[0] for dims in given]
         return None if None in lengths else max(lengths), width
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:

@@ -24,11 +24,11 @@ __all__ = [
     "AlphaDropout", "DropConnect", "Dropout", "GaussianDropout", "GaussianNoise", "SpatialDropout", "WeightNoise",
 ]  # fmt: skip
 
-Noisy: TypeAlias = tuple[Array, Callable[[Array], Any]]  # the result, and the function from its gradient to the input's
+Noisy: TypeAlias = tuple[Array, Callable[[Array], Any]]  # the result, and its vjp: from its gradient to the input's
 
 
 def _first_row(x: Array) -> int:
-    """Where the pass has a share of a batch, x gets the noise that it would have in the whole."""
+    """The row of the whole batch at which x starts, so that a share of a batch gets the noise of the whole."""
     run = context.current()
     return run.first_row * len(x) // run.rows if run.rows else 0
 
@@ -145,7 +145,7 @@ class WeightNoise(Described):
 
 
 def input_noise(name: str, value: Any) -> Dropout | GaussianNoise | None:
-    """A rate stands for plain dropout. None if it does nothing."""
+    """The noise that an option stands for, or None if it does nothing. A number is the rate of plain dropout."""
     if not isinstance(value, Dropout | GaussianNoise | None):
         value = Dropout(checks.number(name, value, 0, 1))
     return None if value is None or not (value.rate if isinstance(value, Dropout) else value.std) else value

@@ -60,10 +60,10 @@ class BaseOutputLayer(Layer):
 
     @abstractmethod
     def loss_gradient(self, logits: Array, labels: Array, weights: Array | None) -> Array:
-        """Of the sum of the losses, at the logits."""
+        """The gradient of the sum of the losses with respect to the logits."""
 
     def _threshold(self, columns: int) -> float | None:
-        """For accuracy; as `Objective.threshold`."""
+        """The value above which accuracy takes an output for a yes, or None where the columns are classes."""
         return 0.5 if columns == 1 else None
 
     def _check_weights(self, name: str, shape: Shape, weights: Array) -> None:

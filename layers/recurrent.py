@@ -50,7 +50,7 @@ class RecurrentLayer(Layer):
 
     @abstractmethod
     def scan_backward(self, dy: Array, saved: Any, needs_dx: bool) -> Array | None:
-        """As `backward`. No gradient goes to the state."""
+        """Overwrite the layer's gradients, and return the input's if it is needed. No gradient goes to the state."""
 
     def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
         run = context.current()
@@ -70,8 +70,8 @@ class RecurrentLayer(Layer):
 
 
 @dataclasses.dataclass(eq=False)
-class _Fused(RecurrentLayer):
-    """One of the recurrent kernels. At a masked step the state is kept, or with `masked="reset"` cleared."""
+class _OnKernel(RecurrentLayer):
+    """A layer on one of the recurrent kernels. A masked step keeps the state, or with `masked="reset"` clears it."""
 
     _: KW_ONLY
     masked: str = "carry"
@@ -114,7 +114,7 @@ class _Fused(RecurrentLayer):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class _Gated(_Fused):
+class _Gated(_OnKernel):
     activation: Activation = "tanh"
     gate_activation: Activation = "sigmoid"
 
@@ -183,7 +183,7 @@ class GRU(_Gated):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class SimpleRnn(_Fused):
+class SimpleRnn(_OnKernel):
     """`kernels.rnn`, with W (H, F), RW (H, H) and b. `has_layer_norm` adds g (2H,), the gains of the two products."""
 
     activation: Activation = "tanh"
@@ -210,7 +210,7 @@ class SimpleRnn(_Fused):
 
 
 @dataclasses.dataclass(eq=False)
-class CellLayer(_Fused):
+class CellLayer(_OnKernel):
     """`kernels.recurrent` for a `kernels.cell` of G gates, with W (GH, F), RW (GH, H), and their biases b and Rb.
 
     If the cell has params, they are P (params, H), which start at 0.

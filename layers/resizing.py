@@ -17,7 +17,7 @@ from .samediff import Params, TapeLayer
 
 
 def _pairs(name: str, value: Any, rank: int) -> list[tuple[int, int]]:
-    """From one amount, one for each axis, a (before, after) for each axis, or those pairs laid flat."""
+    """A (before, after) for each axis, from one amount, one for each axis, such pairs, or the pairs laid flat."""
     entries = list(value) if isinstance(value, tuple | list) else [value] * rank
     if len(entries) == 2 * rank:
         entries = [entries[i : i + 2] for i in range(0, 2 * rank, 2)]
@@ -35,7 +35,7 @@ class _Resizing(TapeLayer):
 
     @abstractmethod
     def _resize(self, x: Variable) -> Variable:
-        """For x (N, C, *spatial)."""
+        """The resized batch, for x of shape (N, C, *spatial)."""
 
     def output_shape(self, input_shape: Dims) -> Dims:
         return shapes.resized(input_shape, self._rank, self._sizes)
@@ -127,17 +127,17 @@ class _Cropping(_Resizing):
 
 
 class Cropping1DLayer(_Cropping):
-    """The reverse of `ZeroPadding1DLayer`."""
+    """Cuts steps off a sequence: an amount at each end, or (before, after)."""
 
     _rank = 1
 
 
 class Cropping2DLayer(_Cropping):
-    """The reverse of `ZeroPaddingLayer`."""
+    """Cuts the edges off an image: an amount, one for each axis, or (top, bottom, left, right)."""
 
 
 class Cropping3DLayer(_Cropping):
-    """The reverse of `ZeroPadding3DLayer`."""
+    """Cuts the edges off a volume: an amount, one for each axis, or six."""
 
     _rank = 3
 
@@ -151,7 +151,7 @@ def _blocked_shape(shape: Dims, blocks: Shape, padding: list[tuple[int, int]]) -
 
 
 def _blocked(x: Variable, blocks: Shape) -> Variable:
-    """With the axes (n, y, i, x, j, c), where the pixel is at (y * block + i, x * block + j)."""
+    """The images with the axes (n, y, i, x, j, c), where the pixel is at (y * block + i, x * block + j)."""
     (n, channels, height, width), (a, b) = x.shape, blocks
     return x.transpose(0, 2, 3, 1).reshape(n, height // a, a, width // b, b, channels)
 
@@ -194,7 +194,7 @@ class SpaceToBatch(TapeLayer):
         return self._moved_to_batch(windows.padded_mask(mask, x, _pairs("padding", self.padding, 2)))
 
     def _moved_to_batch(self, padded: Any) -> Any:
-        """A variable or an array."""
+        """The padded images, a variable or an array, with their blocks moved to the batch axis."""
         pixels = _blocked(padded, geometry.per_axis("blocks", self.blocks, 2)).transpose(2, 4, 0, 1, 3, 5)
         return pixels.reshape(math.prod(pixels.shape[:3]), *pixels.shape[3:]).transpose(0, 3, 1, 2)
 

@@ -116,7 +116,7 @@ class TapeLayer(Layer):
 
 
 class SameDiffLayer(TapeLayer):
-    """For a layer of your own: derive a dataclass, and write `define` and, if it has parameters, `declare`."""
+    """A base for layers of your own. Derive a dataclass, and write `define` and perhaps `declare`."""
 
     def output_shape(self, input_shape: Dims) -> Dims:
         return probed_shape(self, [input_shape], lambda inputs, params: self.define(inputs[0], params, None))
@@ -159,7 +159,7 @@ class TapeVertex(GraphVertex):
 
 
 class SameDiffGraphVertex(TapeVertex):
-    """For a vertex of your own: derive a dataclass, and write `define` and, if it has parameters, `declare`."""
+    """A base for vertices of your own. Derive a dataclass, and write `define` and perhaps `declare`."""
 
     def output_shape(self, *shapes: Dims) -> Dims:
         return probed_shape(self, shapes, lambda inputs, params: self.define(inputs, params, [None] * len(inputs)))

@@ -78,7 +78,7 @@ def stack(parts: Sequence[Any], axis: int = 0) -> Variable:
 
 
 def pad(x: Variable, widths: Sequence[Sequence[int]]) -> Variable:
-    """With zeros. `widths` has a (before, after) for each axis."""
+    """x with zeros round it. `widths` has a (before, after) for each axis."""
     if np.array(widths, object).shape != (_value(x).ndim, 2):
         raise ValueError(f"widths must have a pair for each of {x.ndim} axes, got {widths!r}")
     pairs = [(checks.integer("widths", first, 0), checks.integer("widths", last, 0)) for first, last in widths]
@@ -93,8 +93,8 @@ def pad(x: Variable, widths: Sequence[Sequence[int]]) -> Variable:
 def activate(x: Variable, activation: activations.Activation, rng: np.random.Generator | None = None) -> Variable:
     """Any activation that a layer takes. A random one draws from `rng`, or is as at inference."""
     activations.check(activation)
-    y, through = activations.apply(activation, _value(x), rng)
-    return Variable(y, [x], lambda dy, _: [through(dy)])
+    y, vjp = activations.apply(activation, _value(x), rng)
+    return Variable(y, [x], lambda dy, _: [vjp(dy)])
 
 
 def softmax(x: Variable, *, axis: int = -1) -> Variable:
@@ -105,10 +105,10 @@ def softmax(x: Variable, *, axis: int = -1) -> Variable:
 def embedding(table: Variable, indices: Any) -> Variable:
     rows = _value(table, "table")
 
-    def pull(dy: Array, _: Any) -> Any:
+    def vjp(dy: Array, _: Any) -> Any:
         return kernels.embedding_backward(dy, rows, indices, out=[layout.empty(rows.shape, rows)])
 
-    return Variable(kernels.embedding(rows, indices), [table], pull)
+    return Variable(kernels.embedding(rows, indices), [table], vjp)
 
 
 def _of_one(forward: Callable[..., Array], backward: Callable[..., Any]) -> _Operation:
@@ -150,19 +150,19 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-
 
 
 def batch_norm(x: Any, weight: Any = None, bias: Any = None, **options: Any) -> Variable:
-    """Its `y` alone. Without the constants `mean` and `var`, it uses the batch's statistics."""
+    """The `y` of `kernels.batch_norm`. Without the constants `mean` and `var`, it uses the batch's statistics."""
     given, measured = values_of(x, weight, bias), options.get("mean") is None
     shared = moments.measure(with_channels(given[0]), None) if measured and options.get("var") is None else None
     statistics: Any = {} if shared is None else {"mean": shared.mean, "var": shared.var}
     y, mean, var = kernels.batch_norm(*given, **options | statistics)
     options = {name: value for name, value in options.items() if name not in ("mean", "var")}
 
-    def pull(dy: Array, needs: list[bool]) -> Any:
+    def vjp(dy: Array, needs: list[bool]) -> Any:
         if shared is not None:
             return moments.backward(dy, given[0], given[1], given[2], shared, None, needs=needs, **options)
         return kernels.batch_norm_backward(dy, *given, mean=mean, var=var, training=measured, needs=needs, **options)
 
-    return Variable(y, (x, weight, bias), pull)
+    return Variable(y, (x, weight, bias), vjp)
 
 
 def loss(name: str, predictions: Any, labels: Any, weights: Any = None, **options: Any) -> Variable:
@@ -170,10 +170,10 @@ def loss(name: str, predictions: Any, labels: Any, weights: Any = None, **option
     if hasattr(labels, "flags") and labels.dtype.kind in "iu" and labels.ndim < getattr(a, "ndim", 0):  # class numbers
         y = labels
 
-    def pull(dy: Array, needs: list[bool]) -> Any:
+    def vjp(dy: Array, needs: list[bool]) -> Any:
         return kernels.loss_backward(name, a, y, w, dloss=dy, needs=needs, **options)
 
-    return Variable(kernels.loss(name, a, y, w, **options), (predictions, labels, weights), pull)
+    return Variable(kernels.loss(name, a, y, w, **options), (predictions, labels, weights), vjp)
 
 
 def huber_loss(predictions: Any, labels: Any, weights: Any = None, **options: Any) -> Variable:

@@ -103,8 +103,10 @@ class TapeOutputLayer(BaseOutputLayer):
 
 
 class SameDiffOutputLayer(TapeOutputLayer):
-    """For an output layer of your own: derive a dataclass, and write `define_loss`, and perhaps `define`,
-    `define_predictions` and `declare`. Labels come as a NumPy array, or without `takes_labels` as None.
+    """A base for output layers of your own, whose loss is written on the tape.
+
+    Derive a dataclass, and write `define_loss`, and perhaps `define`, `define_predictions` and `declare`. Labels come
+    as a NumPy array, or without `takes_labels` as None.
     """
 
     def output_shape(self, input_shape: Dims) -> Dims:

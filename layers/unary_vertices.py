@@ -111,7 +111,7 @@ class ShiftVertex(_OfOne):
 
 @dataclasses.dataclass(eq=False)
 class ReshapeVertex(_OfOne):
-    """To `shape`, which includes the batch axis and may have one -1. `order` is "c" or "f", as in NumPy.
+    """Reshapes to `shape`, which includes the batch axis and may have one -1. `order` is "c" or "f", as in NumPy.
 
     A mask is reshaped to `mask_shape`. Without one, it moves with the values. With a `data_format`, as a network takes
     it, both shapes are meant in that order.
@@ -157,7 +157,7 @@ class ReshapeVertex(_OfOne):
         return masking.condensed(present, present.shape)
 
     def _reshaped(self, x: Any) -> Any:
-        """A variable or an array."""
+        """x, a variable or an array, in the new shape."""
         formats = Formats(self.data_format)
         x = formats.outward(x)
         return formats.inward(x.reshape(self.shape) if self.order == "c" else x.T.reshape(self.shape[::-1]).T)

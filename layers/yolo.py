@@ -65,7 +65,7 @@ class Yolo2OutputLayer(TapeOutputLayer):
         return check_real(name, labels, (shape[0], shape[1] // len(self.priors) - 1, *shape[2:]))
 
     def _boxes(self, x: Variable) -> tuple[Variable, Variable, Variable, Variable]:
-        """With a row for each box of each example: centres, sizes, and the logits of confidence and classes."""
+        """The centres, the sizes, and the logits of confidence and classes, with a row for each box of each example."""
         count = len(self.priors)
         z, priors = x.reshape(len(x) * count, x.shape[1] // count, *x.shape[2:]), np.tile(self.priors, (len(x), 1))
         return tape.sigmoid(z[:, :2]), tape.exp(z[:, 2:4]) * priors[..., None, None], z[:, 4:5], z[:, 5:]

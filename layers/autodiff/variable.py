@@ -34,7 +34,7 @@ def values_of(*operands: Any) -> list[Any]:
 
 
 def constant(value: float, shape: Shape, like: Array) -> Array:
-    """A view of one number."""
+    """An array of this shape that holds one number, broadcast, with the dtype and device of `like`."""
     (array := layout.empty((), like)).fill(value)
     return np.broadcast_to(array, shape)
 
@@ -102,10 +102,10 @@ class Variable(Node):
         shapes = [getattr(value, "shape", ()) for value in values]
         ops_elementwise.common_shape(shapes)
 
-        def pull(dy: Array, needs: list[bool]) -> list[Array | None]:
+        def vjp(dy: Array, needs: list[bool]) -> list[Array | None]:
             return [sums.reduce_to(dy, shape) if need else None for shape, need in zip(shapes, needs, strict=True)]
 
-        return Variable(kernels.elementwise(lambda a, b: a + b, *values), (self, other), pull)
+        return Variable(kernels.elementwise(lambda a, b: a + b, *values), (self, other), vjp)
 
     __radd__ = __add__
     __sub__, __rsub__ = _binary(lambda a, b: a - b), _binary(lambda a, b: a - b, swapped=True)
@@ -133,8 +133,9 @@ class Variable(Node):
     def __rmatmul__(self, other: Any) -> "Variable":
         return matmul(other, self)
 
-    def _viewed(self, value: Array, back: Callable[[Array], Array]) -> "Variable":
-        return Variable(value, [self], lambda dy, _: [back(dy)])
+    def _derived(self, value: Array, vjp: Callable[[Array], Array]) -> "Variable":
+        """A variable that was made from this one alone."""
+        return Variable(value, [self], lambda dy, _: [vjp(dy)])
 
     def __getitem__(self, index: Any) -> "Variable":
         x, entries = self.value, index if isinstance(index, tuple) else (index,)
@@ -144,23 +145,23 @@ class Variable(Node):
             raise TypeError(f"a Variable's index must be integers and slices, got {index!r}: see tape.embedding")
         place = entries if any(entry is ... for entry in entries) else (*entries, ...)
 
-        def back(dy: Array) -> Array:
+        def vjp(dy: Array) -> Array:
             dx = like(x, x.shape)
             if dy.size < dx.size:
                 dx.fill(0)
             layout.copy(dy, dx[place])
             return dx
 
-        return self._viewed(x[place], back)
+        return self._derived(x[place], vjp)
 
     def reshape(self, *shape: Any) -> "Variable":
         old, new = self.shape, tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-        return self._viewed(layout.reshape(self.value, new), lambda dy: layout.reshape(dy, old))
+        return self._derived(layout.reshape(self.value, new), lambda dy: layout.reshape(dy, old))
 
     def transpose(self, *axes: Any) -> "Variable":
         given = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
         order = checks.axes("axes", given, self.ndim) or tuple(reversed(range(self.ndim)))
-        return self._viewed(self.value.transpose(order), lambda dy: dy.transpose([*map(order.index, sorted(order))]))
+        return self._derived(self.value.transpose(order), lambda dy: dy.transpose([*map(order.index, sorted(order))]))
 
     @property
     def T(self) -> "Variable":
@@ -168,7 +169,7 @@ class Variable(Node):
 
     def broadcast_to(self, shape: Shape) -> "Variable":
         old = self.shape
-        return self._viewed(np.broadcast_to(self.value, shape), lambda dy: sums.reduce_to(dy, old))
+        return self._derived(np.broadcast_to(self.value, shape), lambda dy: sums.reduce_to(dy, old))
 
     def _reduction(self, axis: Axes, keepdims: bool) -> tuple[Shape, Shape, Shape]:
         """The axes, the shape with those set to 1, and the result's shape."""
@@ -179,23 +180,23 @@ class Variable(Node):
     def sum(self, axis: Axes = None, keepdims: bool = False) -> "Variable":
         old, (_, kept, shape) = self.shape, self._reduction(axis, keepdims)
         total = sums.reduce_to(self.value, kept).reshape(shape)
-        return self._viewed(total, lambda dy: np.broadcast_to(dy.reshape(kept), old))
+        return self._derived(total, lambda dy: np.broadcast_to(dy.reshape(kept), old))
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> "Variable":
         return self.sum(axis, keepdims) / float(math.prod(self.shape[i] for i in self._reduction(axis, False)[0]))
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> "Variable":
-        """Of equal maxima, the first gets the gradient."""
+        """The maximum along the axes. Of equal maxima, the first gets the gradient."""
         axes, kept, shape = self._reduction(axis, keepdims)
         order, length = [*(i for i in range(self.ndim) if i not in axes), *axes], math.prod(self.shape[i] for i in axes)
         rows = self.transpose(order).reshape(math.prod(kept), 1, length)
         x = rows.value.swapaxes(0, 1) if len(rows) else rows.value  # many channels make long vectors
 
-        def back(dy: Array) -> Any:
+        def vjp(dy: Array) -> Any:
             dx: Any = kernels.max_pool_backward(layout.reshape(dy, (*x.shape[:2], 1)), x, length).dx
             return dx.reshape(rows.shape)
 
-        return rows._viewed(kernels.max_pool(x, length).reshape(shape), back)
+        return rows._derived(kernels.max_pool(x, length).reshape(shape), vjp)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> "Variable":
         return -(-self).max(axis, keepdims)

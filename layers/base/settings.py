@@ -73,7 +73,7 @@ NAMES = tuple(_SETTINGS)
 
 
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are not None."""
+    """The settings that are not None, checked."""
     result: dict[str, Any] = {}
     for name, value in given.items():
         check = _SETTINGS[name].check

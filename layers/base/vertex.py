@@ -49,7 +49,7 @@ class GraphVertex(Unit):
         return self._forward(inputs, False, masks).mask if self._delegates else masking.union(masks)
 
     def _forward(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
-        """As `Layer._forward`. Only a vertex that holds an output layer is given a `Target`, and then gives losses."""
+        """The outputs and their vjp, as in `Layer._forward`; or the losses against an output layer's `Target`."""
         copies = [passes.lent(self, x) for x in inputs]
         unmasked = all(mask is None for mask in masks)
         y = self.forward(copies, training) if unmasked else self.forward(copies, training, masks)

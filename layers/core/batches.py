@@ -19,7 +19,7 @@ _ZERO_OR_ONE = Domain(0, 1, "hold only 0 and 1", whole=True)
 
 
 class Batch(NamedTuple):
-    """Checked, but not yet converted. The last three are in the order of the output layers."""
+    """Data that are checked, but not yet converted. The last three fields are in the order of the output layers."""
 
     inputs: Arrays
     masks: Arrays
@@ -76,7 +76,7 @@ def by_name(
 
 
 def one_or_all(outputs: list[Array]) -> Any:
-    """As a user gets them: an array alone, or a list of several."""
+    """The outputs as a user gets them: an array alone, or a list of several."""
     return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -136,7 +136,7 @@ def _shaped(name: str, value: Any, shape: Shape, formats: Formats, domain: Domai
 
 
 def checked_mask(name: str, value: Any, x: Array, formats: Formats, indices: int) -> Array | None:
-    """In the form that `masks` describes."""
+    """The feature mask of x, in the form that the module `masks` describes."""
     if value is None:
         return None
     shape = (*x.shape[:2], 1) if x.ndim == 3 or indices == 2 else (len(x), 1) if x.ndim == 2 else x.shape
@@ -161,12 +161,12 @@ def checked_factors(name: str, value: Any, shape: Shape, formats: Formats, dtype
 
 
 def best_order(ndim: int) -> layout.Order:
-    """The one that the kernels are fastest on."""
+    """The memory order that the kernels are fastest on."""
     return layout.channels_last(ndim) if ndim > 3 else layout.row_major(ndim)
 
 
 def converted(x: Array, like: Array) -> Array:
-    """With its dtype and device, and the memory order that the kernels are fastest on, where that matters."""
+    """x with the dtype and device of `like`, and where it matters, in the order that the kernels are fastest on."""
     if devices.on_gpu(like):
         x = devices.converted(x, like)
     matters = x.shape[1] > 1 if x.ndim > 3 else x.ndim == 3 and x.strides[2] != x.itemsize

@@ -113,16 +113,16 @@ def plain(value: Any) -> Any:
     return {"object": next((name for name, known in _MATH.items() if known is value), None) or _name(value)}
 
 
-def supplied(name: str, custom: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> Any:
-    if own is not None and name in own:
-        return own[name]
+def supplied(name: str, custom: Mapping[str, Any], built_in: Mapping[str, Any] | None = None) -> Any:
+    if built_in is not None and name in built_in:
+        return built_in[name]
     if name not in custom:
         raise ValueError(f"custom_objects must supply {name!r}, which this hotloop does not have; got {list(custom)}")
     return custom[name]
 
 
 def rebuilt(value: Any, custom: Mapping[str, Any], **more: Any) -> Any:
-    """The reverse of `plain`."""
+    """The object that `plain` turned into this data."""
     if isinstance(value, list):
         return [rebuilt(entry, custom) for entry in value]
     if not isinstance(value, dict):

@@ -31,7 +31,7 @@ class Formats:
         return self._inward[ndim].index(axis % ndim) if ndim in self._inward else axis
 
     def inward_shape(self, shape: Dims) -> Dims:
-        """For one example."""
+        """The shape of one example in the layers' order of axes."""
         return _permuted(shape, self._inward.get(len(shape) + 1))
 
     def outward_shape(self, shape: Dims) -> Dims:

@@ -51,7 +51,7 @@ def condensed(present: Array, shape: Shape) -> Array:
 
 
 def per_row(mask: Array, x: Array) -> Array:
-    """For each row of a dense product of x: a step of a sequence, or else an example."""
+    """The mask of the rows of a dense product of x, each of which is a step or an example."""
     return mask if x.ndim == 3 else per_example(mask)
 
 
@@ -93,5 +93,5 @@ def last_steps(mask: Array) -> Array:
 
 
 def only_last(mask: Array) -> Array:
-    """The mask of that step alone."""
+    """The mask of each sequence's last present step alone."""
     return mask & (mask[:, ::-1].cumsum(axis=1)[:, ::-1] == 1)

@@ -1,6 +1,6 @@
 """Options are kept as copies that cannot be changed in place.
 
-Networks derive shapes, plans and recordings from their options, and would not notice a change inside a list. So the
+Networks derive shapes and plans from their options, and would not notice a change inside a list. So the
 only way to change an option is to assign to it, which is either heeded or refused.
 """
 

@@ -16,7 +16,7 @@ _FORMS = {1: "a sequence (T, features)", 2: "an image (C, H, W)", 3: "a volume (
 
 
 def feature_axis(ndim: int) -> int:
-    """Of a batch with so many axes."""
+    """The axis of the features or channels in a batch with so many axes."""
     return 2 if ndim == 3 else 1
 
 
@@ -53,7 +53,7 @@ def fits(shape: Sequence[Any], pattern: Sequence[Any]) -> bool:
 
 
 def text(shape: Dims) -> str:
-    """Of a batch of such examples."""
+    """The shape of a batch of such examples, as messages show it."""
     return f"({', '.join(['N', *map(str, shape)])}{'' if shape else ','})"
 
 

@@ -33,7 +33,7 @@ class Extents(NamedTuple):
 
     @classmethod
     def of(cls, mask: Array, x: Array) -> "Extents":
-        """For a batch of sequences, images or volumes, and its mask."""
+        """The extents in a batch of sequences, images or volumes that has this mask."""
         mask = devices.to_host(mask).astype(bool, copy=False)
         pixels = mask[:, None] if x.ndim == 3 else np.broadcast_to(mask, (*mask.shape[:2], *x.shape[2:]))
         starts, ends = [], []
@@ -97,7 +97,7 @@ def _shifted(images: Array, offsets: Array, sizes: Shape) -> Array:
 
 
 def _shifted_mask(pixels: Array, offsets: Array, sizes: Shape) -> Array:
-    """The same for a mask, with nothing present where there is no value."""
+    """A mask that is shifted as by `_shifted`, with nothing present where there is no value."""
     return _shifted(pixels, offsets, sizes) & _boxes(-offsets, np.broadcast_to(pixels.shape[2:], offsets.shape), sizes)
 
 
@@ -185,17 +185,17 @@ class Windows:
         return self._extents.border(self._offsets, self._before, self._after, self._sizes)
 
     def inputs(self, x: Array, fill: float = 0.0) -> tuple[Array, Callable[[Array], Array]]:
-        """The batch for the windows to slide over, with `fill` for what is hidden, and its gradient's way back."""
+        """The batch for the windows to slide over, with `fill` for what is hidden, and the vjp of that step."""
         images, shown = channels_second(x), self._extents.pixels
         sizes = images.shape[2:]
         if self.rearranged:
             images, shown = _shifted(images, self._offsets, self._sizes), self.pixels
         images = mapping.evaluate(lambda x, shown, fill: where(shown, x, fill), images, shown, fill)
 
-        def through(gradient: Array) -> Array:
+        def vjp(gradient: Array) -> Array:
             gradient, kept = channels_second(gradient), shown
             if self.rearranged:
                 gradient, kept = _shifted(gradient, -self._offsets, sizes), _shifted_mask(shown, -self._offsets, sizes)
             return channels_second(mapping.evaluate(mapping.masked, kept, gradient))
 
-        return channels_second(images), through
+        return channels_second(images), vjp

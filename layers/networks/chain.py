@@ -49,8 +49,8 @@ class MultiLayerNetwork(Network):
         self.output_shape = self._formats.outward_shape(self._shapes[-1])
 
     def _arguments(self) -> dict[str, Any]:
-        own = {"layers": self.layers, "input_shape": self.input_shape, "preprocessors": self.preprocessors}
-        return own | super()._arguments()
+        structure = {"layers": self.layers, "input_shape": self.input_shape, "preprocessors": self.preprocessors}
+        return structure | super()._arguments()
 
     def __repr__(self) -> str:
         layers = "".join(f"    {layer!r},\n" for layer in self.layers)

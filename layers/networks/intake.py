@@ -53,7 +53,10 @@ class Intake(Structure):
         self, given: Given, labelled: bool = True, owner: str = "", learnt: KnownColumns | None = None,
         stepping: bool = False,
     ) -> Columns:  # fmt: skip
-        """Without `labelled`, only x and its mask count. With `stepping`, a sequence may lack its time axis."""
+        """The data of each input and output layer. Without `labelled`, only x and its mask count.
+
+        With `stepping`, a sequence may lack its time axis.
+        """
         inputs, outputs = self._input_names(), self._output_names() if labelled else []
         x = batches.by_name(owner + "x", given.x, inputs, True, lambda x: self._lists_examples(x, stepping))
 
@@ -121,7 +124,7 @@ class Intake(Structure):
             domain.refuse(name, x, wrong if mask is None else wrong & masks.spread(mask, x.ndim), origin, "mask")
 
     def _checked_examples(self, columns: Columns) -> Batch:
-        """Inputs to learn from."""
+        """The checked inputs, of which there must be at least one example."""
         batch = self._checked_inputs(columns)
         if batch.rows == 0:
             raise ValueError(f"{columns[0][0][0]} must have at least one example, got shape {batch.inputs[0].shape}")
@@ -187,7 +190,7 @@ class Intake(Structure):
         return tuple(labels.shape[min(i, labels.ndim - 1)] if n is None or not i else n for i, n in enumerate(shape))
 
     def _chunks(self, batch: Batch) -> Iterator[Batch]:
-        """For truncated BPTT: all that has steps, cut along them."""
+        """The parts of a batch for truncated BPTT: every array that has steps is cut along them."""
         timed = self._timed_inputs(), [len(self._shapes[index]) == 2 for index in self._topology.scored]
         cut = [
             [a is not None and has for a, has in zip(arrays, timed[i > 1], strict=True)]

@@ -144,7 +144,7 @@ class Structure(NetworkOptions, Trainable):
 
     @property
     def label_columns(self) -> dict[str, list[Any]]:
-        """The same for the labels of each output layer. Its outputs are in this order."""
+        """The names of the columns of each output layer's labels in training. Its outputs are in this order."""
         return {name: list(names) for name, names in frames.described(self._known_columns)["y"].items()}
 
     def _remember_columns(self, learnt: KnownColumns) -> None:
@@ -156,7 +156,7 @@ class Structure(NetworkOptions, Trainable):
         return [node.name for node in self._topology.nodes[: self._topology.input_count]]
 
     def _output_names(self) -> list[str]:
-        """Of the output layers."""
+        """The names of the output layers."""
         self._scorers()
         return [self._topology.nodes[index].name for index in self._topology.scored]
 
@@ -171,7 +171,7 @@ class Structure(NetworkOptions, Trainable):
         return topology.scorers
 
     def _shapes_for(self, inputs: Sequence[Array]) -> list[Dims]:
-        """Those of all nodes. Where lengths are open, this is what checks that the layers can take the actual ones."""
+        """The output shapes of all nodes. With open lengths, this checks that the layers take the actual ones."""
         given, topology = tuple([x.shape[1:] for x in inputs]), self._topology
         if (found := self._known_shapes.get(given)) is not None:
             return found

@@ -20,8 +20,8 @@ def table(topology: Topology, output_shapes: Sequence[Dims], slots: Mapping[str,
     for node, shape in zip(topology.nodes, output_shapes, strict=True):
         name = f"{node.name} {node.unit.name}" if node.unit.name not in (None, node.name) else node.name
         sources, count = ", ".join(topology.nodes[i].name for i in node.inputs), f"{node.vertex.num_params():,}"
-        own = ", ".join(f"{key} {slot.spec.shape}" for key, slot in node.vertex._slots.items())
-        rows.append((name, _kind(node.unit), sources, shapes.text(shape), count, own))
+        described = ", ".join(f"{key} {slot.spec.shape}" for key, slot in node.vertex._slots.items())
+        rows.append((name, _kind(node.unit), sources, shapes.text(shape), count, described))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(f"{cell:{'<<<<><'[i]}{widths[i]}}" for i, cell in enumerate(row)).rstrip() for row in rows]
     total, frozen = (sum(s.spec.size for s in slots.values() if s.frozen or not only) for only in (False, True))

@@ -69,7 +69,7 @@ def ordered(sources: Mapping[str, Sequence[str]]) -> list[str]:
 
 
 class Topology:
-    """The nodes start with the inputs."""
+    """The nodes of a network in the order in which they run, the inputs first."""
 
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[int]) -> None:
         self.nodes, self.outputs = nodes, outputs

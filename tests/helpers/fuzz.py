@@ -40,6 +40,7 @@ with importing:
     from hotloop import _datasets, optim
     from hotloop import layers as L
     from hotloop.interop import dl4j
+    from hotloop.layers.core.config import custom_names
 
 TESTS = Path(__file__).parents[1]
 SIZES = [0, 1, 2, 3, 4, 7, 255, 2**16, 10**6, 2**28, 2**31 - 1, 2**32 - 1]
@@ -200,7 +201,7 @@ def saved_models(path):
     kinds, seen = list(optim.optimizer.KINDS.values()), set()
     for number, case in enumerate(CASES.values()):
         unit, inputs = case.make(), {f"x{i}": shape for i, shape in enumerate(case.shapes)}
-        with L.config.custom_names() as custom:
+        with custom_names() as custom:
             form = re.sub(r"[\d.]+|: \"[a-z_]+\"", "", json.dumps(unit.config))
         if custom or form in seen:
             continue

@@ -21,6 +21,7 @@ from support import LAYOUTS, assert_close, place, run_python
 from hotloop import layers as L
 from hotloop import optim, training
 from hotloop.layers import activations, constraints, distributions, initializers, noise, preprocessors, tape
+from hotloop.layers.networks.network import Network
 from hotloop.optim import schedules
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -172,7 +173,7 @@ def targets():
     ]:
         names = [name for name in arguments(kind, **given)[0] if name not in settings]
         yield kind, names, lambda k=kind, g=given, m=make, **changes: m(k(**g | changes)), ()
-    options = arguments(L.network.Network, topology=None)[0][1:]
+    options = arguments(Network, topology=None)[0][1:]
     yield L.MultiLayerNetwork, ["layers", "input_shape", "preprocessors", *options], network, ()
     yield L.ComputationGraph, ["vertices", "inputs", "outputs"], graph, ()
     for module, use in USES.items():

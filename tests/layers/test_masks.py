@@ -11,6 +11,7 @@ from support import assert_close, assert_gradient, leaves
 from hotloop import layers as L
 from hotloop import optim, training
 from hotloop.layers.core import masks
+from hotloop.layers.core.shapes import channels_second
 
 FILLS = -999, 1e20, np.nan, np.inf, -np.inf
 
@@ -164,7 +165,7 @@ def test_any_window_gives_each_padded_example_what_it_gives_alone(rank, seed):
         boxes = [[slice(rng.integers(4), rng.integers(11, 17)) for _ in range(rank)] for _ in images]
         for row, box in enumerate(boxes):
             images[row, :, *box], pixels[row, :, *box] = rng.normal(size=images[row, :, *box].shape), True
-        as_batch = L.shapes.channels_second
+        as_batch = channels_second
         y, present = outputs_and_mask(net, as_batch(images), pixels[:, 0], 0)
         present = shown(present, y)
         dy = np.where(present, rng.normal(size=y.shape), 0)
