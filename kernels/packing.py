@@ -7,6 +7,9 @@ from . import checks, devices, layout
 from .checks import Array, DType, Shape, Tensor
 from .cpu.launcher import Kernel, Schedule
 
+# A snapshot takes no further form once its forms have reached both this multiple of its weights and these bytes.
+_MOST_TIMES, _LEAST_BYTES = 8, 1 << 20
+
 
 class Packed:
     """What `pack` returns: a private copy of some weights, and the packed forms of it that kernels have asked for."""
@@ -28,6 +31,12 @@ class Packed:
 
     def _arrays(self) -> list[Array]:
         return [self._weights, *self._forms.values()]
+
+    def _keep(self, form: Hashable, packed: Array) -> None:
+        """Keep a new form if there is room. Old ones stay, because recorded calls refer to them."""
+        weights, *forms = self._arrays()
+        if sum(own.nbytes for own in forms) < max(_MOST_TIMES * weights.nbytes, _LEAST_BYTES):
+            self._forms[form] = packed
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, dtype={self.dtype})"
@@ -54,14 +63,14 @@ def unwrap(name: str, w: Tensor | Packed, like: Array) -> tuple[Array, Packed | 
 
 def kept_form(snapshot: Packed, form: Hashable, size: int, kernel: Kernel, schedule: Schedule, *args: Any) -> Array:
     """The `size` bytes that phase 0 of the kernel packs into its last argument, in a way that `form` identifies."""
-    if form not in snapshot._forms:
+    if (panels := snapshot._forms.get(form)) is None:
         dtype = snapshot.dtype
         panels = layout.empty((size // dtype.itemsize,), dtype)
         kernel.launch(
             dtype, Schedule(schedule.first, scratch_bytes=schedule.scratch_bytes, work=schedule.work), *args, panels
         )
-        snapshot._forms[form] = panels
-    return snapshot._forms[form]
+        snapshot._keep(form, panels)
+    return panels
 
 
 def launch(

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from hotloop import kernels
+from hotloop import kernels, optim
 from hotloop.interop import torch as bridge
 from hotloop.interop.torch import execution
 from hotloop.kernels import recycling, shortcuts
 from hotloop.kernels.bounded import BoundedCache
+from hotloop.kernels.cpu.compiler import ROUTINES
 
 MIB = 1 << 20
 
@@ -87,3 +88,27 @@ def test_small_batches_do_not_keep_a_large_ones_memory_alive():
     pool = recycling.Pool()
     kept = [bytes_after_round(pool, [size * MIB]) // MIB for size in (64, 1, 64, 1, 1, 1, 1)]
     assert kept == [64, 64, 64, 64, 64, 0, 1]
+
+
+def test_a_snapshot_keeps_a_bounded_number_of_bytes_and_gives_the_same_bits_beyond_them():
+    """Each stride has a form of its own in the data gradient. The third call of a shape is a recorded one."""
+    rng = np.random.default_rng(0)
+    w, x = rng.standard_normal((64, 64, 8), "f"), rng.standard_normal((1, 64, 64), "f")
+    snapshot = kernels.pack(w)
+    for stride in range(1, 25):
+        dy = kernels.conv(x, w, stride=stride)
+        expected = kernels.conv_transpose(dy, w, stride=stride)
+        for _ in range(4):
+            assert np.array_equal(kernels.conv_transpose(dy, snapshot, stride=stride), expected)
+    assert 8 * w.nbytes < sum(array.nbytes for array in snapshot._arrays()) < 11 * w.nbytes
+
+
+def test_a_changing_rate_or_operand_compiles_nothing():
+    p = optim.Parameter(np.ones(3, "f"))
+    opt, routines = optim.Adam([p], lr=optim.schedules.Exponential(0.1, 0.9)), set()
+    for step in range(20):
+        p.grad = kernels.elementwise(lambda a, b: a * b, p.data, 1 + step / 10)
+        opt.param_groups[0]["weight_decay"] = step / 100
+        opt.step()
+        routines.add(len(ROUTINES))
+    assert len(routines) == 1

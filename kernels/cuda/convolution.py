@@ -144,7 +144,9 @@ def convolve(
         reaches, pixels, taps = zip(*chosen, strict=True)
         if (matrices := forms.get(form := (backward, g.groups, repr(taps)))) is None:
             own = weights[..., *taps, :, :]
-            matrices = forms[form] = _as_matrices(own.swapaxes(-1, -2) if backward else own)
+            matrices = _as_matrices(own.swapaxes(-1, -2) if backward else own)
+            if snapshot is not None:
+                snapshot._keep(form, matrices)
         problem = _gathered(image.shape, indexing.steps(image), reaches, _plain(matrices), False)
         shift = None if bias is None else bias.reshape(g.groups, -1)
         matmul.run(problem, image, matrices, result[..., *pixels, :], shift, activation, add)
