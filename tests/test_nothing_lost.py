@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import signal
 import threading
 
@@ -156,10 +157,14 @@ def test_a_trained_network_with_a_new_optimiser_must_beat_the_best_file(weights_
     assert epoch_in("loss") == 3
 
 
-def test_a_run_on_other_rows_is_a_new_one():
+@pytest.mark.parametrize("then_all_rows", [False, True])
+def test_a_run_on_other_rows_must_beat_the_best_file_too(then_all_rows):
     run(savers(), 4)
-    training.fit(*hotloop.load("last-4"), X[:3], Y[:3], callbacks=[scripted(9), *savers([0])], verbose=0, **HELD)
-    assert epoch_in("loss") == 1
+    model, callbacks = hotloop.load("last-4"), [] if then_all_rows else [scripted(9), *savers([0])]
+    training.fit(*model, X[:3], Y[:3], callbacks=callbacks, verbose=0, **HELD)
+    if then_all_rows:
+        run(savers([0]), 1, model)
+    assert epoch_in("loss") == 3
 
 
 def as_version_0_1(path):
@@ -297,6 +302,31 @@ def test_an_epoch_resumed_on_a_generator_sees_all_its_rows():
         net, opt = hotloop.load("2-3")
         assert len(rows_seen(net, opt, in_place, **options)) == 7
         assert np.array_equal(net.params(), whole.params())
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [iter, itertools.cycle, lambda batches: map(tuple, batches), lambda batches: itertools.chain(batches, batches)],
+    ids=["iter", "cycle", "map", "chain"],
+)
+def test_an_epoch_resumed_on_a_new_iterator_sees_all_its_rows(wrapped):
+    options = {"epochs": 2, "steps_per_epoch": 5}
+    checkpointed(itertools.cycle(loader(20, True)), 20, steps_per_epoch=5)
+    assert sorted(rows_seen(*hotloop.load("2-3"), wrapped(loader(20, True, seed=1)), **options)) == list(range(20))
+
+
+def test_an_epoch_resumed_on_its_own_iterator_takes_only_the_rest():
+    def interrupt(_, batch, logs):
+        if batch == 2:
+            raise KeyboardInterrupt
+
+    net = L.MultiLayerNetwork([L.OutputLayer(1, loss="mse", has_bias=False)], input_shape=(20,), seed=0)
+    opt, batches = optim.SGD(net.parameters(), lr=0.1), itertools.cycle(loader(20, False))
+    with pytest.raises(KeyboardInterrupt):
+        training.fit(net, opt, batches, steps_per_epoch=5, verbose=0, callbacks=[Log(train_batch_end=interrupt)])
+    assert pickle.loads(pickle.dumps(net))._bookmark.iterator is None
+    assert rows_seen(net, opt, batches, steps_per_epoch=5) == list(range(12, 20))
+    assert net._bookmark.iterator is None
 
 
 # What must replace no file.

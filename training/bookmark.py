@@ -39,7 +39,9 @@ class Bookmark:
     fingerprint: int | None = None
     states: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
+    # These two are no fields, and so are neither saved nor copied.
     callbacks = ()  # type: Sequence[Callback]
+    iterator = None  # type: object  # the one that a run was reading when it stopped within an epoch
 
     def __getstate__(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

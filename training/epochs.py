@@ -35,17 +35,9 @@ def order_key(net: Network, opt: Optimizer, seed: int | None) -> list[int]:
     return [net._rng.bit_generator.state["state"]["inc"] if seed is None else seed, opt.iteration]
 
 
-def continues(net: Network, opt: Optimizer, initial_epoch: int | str | None, samples: int | None) -> bool:
-    """Whether a run goes on with earlier training, with whatever optimiser.
-
-    Without `initial_epoch`, it does so if the network is a trained one, unless its last run had another number of rows.
-    An iterable does not tell its rows, and nor does a file that was saved without the optimiser.
-    """
-    trained = bool(net._clock[0] or opt.iteration)
-    if initial_epoch:
-        return initial_epoch != "auto" or trained
-    earlier = net._bookmark.plan[0] if net._bookmark is not None and net._bookmark.plan else None
-    return trained and (samples is None or earlier in (None, samples))
+def continues(net: Network, opt: Optimizer, initial_epoch: int | str | None) -> bool:
+    """Whether a run goes on with earlier training, with whatever optimiser and on whatever data."""
+    return bool(net._clock[0] or opt.iteration) or initial_epoch not in (None, 0, "auto")
 
 
 @contextlib.contextmanager
@@ -71,6 +63,7 @@ class Training(Scoring):
     def __init__(self, run: Run, source: Source, steps: int | None, tally: Tally, opt: Optimizer, plan: Plan) -> None:
         super().__init__(run, source, steps, "steps_per_epoch", tally)
         self._opt, self._plan = opt, plan
+        self._left_unfinished = run.net._bookmark and run.net._bookmark.iterator
 
     def _start(self) -> None:
         """A new pass over the data."""
@@ -148,8 +141,9 @@ class Training(Scoring):
         if midway and expected is None:  # version 0.1 kept none; two readings show whether the order repeats
             expected = source.seek(mark.key, mark.done)
         found = source.seek(mark.key, mark.done)
-        if source.once:  # the remaining steps would take a new generator's first batches, and miss its last
-            lost = self.steps is not None and any(self.run.team.gathered_counts(int(source.new_generator)))
+        if source.once:  # the remaining steps would take a new iterator's first batches, and miss its last
+            new = not source.is_in_place(self._left_unfinished)
+            lost = self.steps is not None and any(self.run.team.gathered_counts(int(new)))
         else:
             lost = found != expected
         if midway and lost:
@@ -195,3 +189,5 @@ class Training(Scoring):
             hooks.fire("train_end", {})
         finally:
             mark.close()
+            if mark.batch and isinstance(self.source, Stream):
+                mark.iterator = self.source.iterator

@@ -170,7 +170,7 @@ def model_iteration(
         if opt is not None and tally is not None:
             modes = dict.fromkeys(tally.keys, "min") | {metric.key: metric.mode for metric in found}
             first = first_epoch(net._bookmark, opt.iteration, initial_epoch)
-            check_run(listed, keys, RunFacts(modes, first, continues(net, opt, initial_epoch, source.samples)))
+            check_run(listed, keys, RunFacts(modes, first, continues(net, opt, initial_epoch)))
 
     team.agree(
         **{name: params[name] for name in ("batch_size", "epochs", "steps", "samples", "metrics")},

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -63,8 +64,9 @@ class Stream(Source):
         self.reader, self._team, self._own = reader, team, isinstance(batches, OwnBatches)
         self._batches = batches.batches if self._own else batches
         self.once = isinstance(self._batches, Iterator)
-        self.new_generator = (
-            inspect.isgenerator(self._batches) and inspect.getgeneratorstate(self._batches) == inspect.GEN_CREATED
+        self.iterator = self._batches if self.once else None
+        self._wound_on = isinstance(self._batches, itertools.islice) or (
+            inspect.isgenerator(self._batches) and inspect.getgeneratorstate(self._batches) != inspect.GEN_CREATED
         )
         self._ahead: list[Columns | None] = []
         self._items: Iterator[Any] = iter(())
@@ -72,6 +74,10 @@ class Stream(Source):
             self.steps = len(self._batches) if isinstance(self._batches, Sized) else None
         if self._own and team.size > 1:
             self.steps = None
+
+    def is_in_place(self, unfinished: object) -> bool:
+        """Whether an iterator stands where a stopped run left off: it is that run's, or the user has wound it on."""
+        return self._wound_on or self.iterator is unfinished
 
     def check_first(self) -> None:
         """It is kept for the first pass."""

@@ -142,6 +142,7 @@ class ModelCheckpoint(Monitoring):
         stored = _stored_values(path, self.monitor)
         if unbeaten := [other for other in stored if math.isfinite(other) and not self._beats(value, other)]:
             self.best = unbeaten[0]
+            self._say(self._epoch, f"kept {path}, whose {self.monitor} of {self.best:.4g} is not beaten")
         elif not stored:  # `best` does not tell, since it may have come from a checkpoint that is older than the file
             names = (path.with_stem(f"{path.stem}.previous-{number}") for number in itertools.count(1))
             copy = shutil.copy2(path, next(name for name in names if not name.exists()))
