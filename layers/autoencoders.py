@@ -10,9 +10,9 @@ from hotloop.kernels import checks, devices, layout
 from hotloop.kernels.checks import Array, Tensor
 from hotloop.kernels.math import clip, exp, log
 
-from . import activations, masks, noise, shapes, tape
+from . import activations, masks, noise, screening, shapes, tape
 from .activations import Activation
-from .distributions import Distribution, Gaussian
+from .distributions import Distribution, Domains, Gaussian, LossFunctionWrapper
 from .feedforward import dense_inputs, dense_shape, dense_weight, flat_shape
 from .objective import Objective
 from .samediff import Params, Recording, TapeLayer, masked
@@ -48,6 +48,10 @@ class Pretrainable(TapeLayer):
     def _pretraining_losses(self, x: Array, params: Params) -> Variable:
         """For each row of x."""
 
+    @abstractmethod
+    def _input_domains(self) -> Domains:
+        """The features that it can rebuild only within some range, and those ranges."""
+
     def _dense(self, x: Any, params: Params, prefix: str, activation: Activation) -> Variable:
         w, b = params[prefix + "W"], params[prefix + "b"]
         if activations.is_cheap_to_fuse(activation):
@@ -72,6 +76,7 @@ class Pretrainable(TapeLayer):
         array = checks.view(name, x)
         if array.dtype.kind not in "biuf" or array.ndim < 2 or shapes.size(array.shape[1:]) != width:
             raise ValueError(f"{name} must be reals of shape (N, {width}), got {array.dtype} of shape {array.shape}")
+        screening.finite(self.params().dtype).check(name, array, screening.UNKNOWN)
         return Variable(devices.converted(array, self.params()).reshape(-1, width)), Recording(self, [], False).params
 
 
@@ -119,6 +124,10 @@ class AutoEncoder(Pretrainable):
         means = tape.elementwise(lambda a: clip(a, 1e-6, 1 - 1e-6), code.mean(0))
         terms = tape.elementwise(lambda q, p: p * log(p / q) + (1 - p) * log((1 - p) / (1 - q)), means, self.sparsity)
         return losses + terms.sum() * float(self.sparsity_weight)
+
+    def _input_domains(self) -> Domains:
+        loss = LossFunctionWrapper(self.loss, self.activation or "identity", self.loss_options)
+        return loss._domains(dense_inputs(self._input_shapes[0]), self.params().dtype)
 
     def reconstruct(self, x: Tensor) -> Array:
         """What it rebuilds of its own inputs, uncorrupted, as (N, inputs)."""
@@ -193,6 +202,9 @@ class VariationalAutoencoder(Pretrainable):
     def _pretraining_losses(self, x: Array, params: Params) -> Variable:
         divergence, reconstruction = self._terms(Variable(x), params, self.num_samples)
         return divergence + reconstruction
+
+    def _input_domains(self) -> Domains:
+        return self.distribution._domains(dense_inputs(self._input_shapes[0]), self.params().dtype)
 
     def _inputs(self, x: Tensor, probability: bool) -> tuple[Variable, Params]:
         if self.distribution.is_probability() != {probability}:

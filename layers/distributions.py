@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from hotloop.kernels import checks
-from hotloop.kernels.checks import Array
+from hotloop.kernels.checks import Array, DType
 from hotloop.kernels.math import exp, log, weighted, where
 from hotloop.kernels.tracing import Real
 
-from . import activations, tape
+from . import activations, screening, tape
 from .activations import Activation
 from .config import Described
 from .objective import Objective
@@ -21,6 +21,7 @@ from .variable import Variable
 
 __all__ = ["Bernoulli", "Composite", "Exponential", "Gaussian", "LossFunctionWrapper"]
 
+Domains = list[tuple[slice, screening.Domain]]  # some features, and the values that they may have
 _HALF_LOG_TAU = math.log(math.tau) / 2
 
 
@@ -32,6 +33,10 @@ class Distribution(Described, abc.ABC):
     def is_probability(self) -> set[bool]:
         """For each of its parts."""
         return {True}
+
+    def _domains(self, features: int, dtype: DType) -> Domains:
+        """The ranges of the features that it is defined for, where those are not all finite numbers."""
+        return []
 
     @abc.abstractmethod
     def losses(self, z: Variable, x: Array) -> Variable:
@@ -80,6 +85,9 @@ class Bernoulli(_Activated):
 
     activation: Activation = "sigmoid"
 
+    def _domains(self, features: int, dtype: DType) -> Domains:
+        return [(slice(0, features), screening.PROBABILITIES)]
+
     def losses(self, z: Variable, x: Array) -> Variable:
         if self.activation == "sigmoid":
             return tape.loss("xent", z, x, from_logits=True, reduction="none").sum(1)
@@ -92,6 +100,9 @@ class Bernoulli(_Activated):
 
 class Exponential(_Activated):
     """The decoder gives the logarithms of the rates."""
+
+    def _domains(self, features: int, dtype: DType) -> Domains:
+        return [(slice(0, features), screening.not_negative(dtype))]
 
     def losses(self, z: Variable, x: Array) -> Variable:
         return tape.elementwise(lambda g, x: exp(g) * x - g, tape.activate(z, self.activation), x).sum(1)
@@ -118,6 +129,10 @@ class LossFunctionWrapper(Distribution):
 
     def is_probability(self) -> set[bool]:
         return {False}
+
+    def _domains(self, features: int, dtype: DType) -> Domains:
+        domain = self._objective(features).value_domain(dtype)
+        return [] if domain == screening.finite(dtype) else [(slice(0, features), domain)]
 
     def losses(self, z: Variable, x: Array) -> Variable:
         return self._objective(z.shape[1]).recorded(z, x)
@@ -147,6 +162,13 @@ class Composite(Distribution):
 
     def is_probability(self) -> set[bool]:
         return {kind for _, part in self.parts for kind in part.is_probability()}
+
+    def _domains(self, features: int, dtype: DType) -> Domains:
+        found, start = Domains(), 0
+        for size, part in self.parts:
+            found += [(slice(start + at.start, start + at.stop), domain) for at, domain in part._domains(size, dtype)]
+            start += size
+        return found
 
     def _split(self, z: Variable) -> Iterator[tuple[Distribution, Variable, slice]]:
         at = start = 0

@@ -36,10 +36,21 @@ def _index(value: Any) -> Any:
     return getattr(value, "index", None) if is_pandas(value) else None
 
 
+def _first_labelled(value: Any) -> Any:
+    """The first frame, series or named tuple in a list; or None."""
+    if not isinstance(value, list | tuple):
+        return None
+    kinds = {kind for kind in set(map(type, value)) if hasattr(kind, "to_numpy") or hasattr(kind, "_fields")}
+    return next(row for row in value if type(row) in kinds) if kinds else None
+
+
 def column_names(value: Any) -> Names | None:
-    """The names of a frame's columns, or of those of the first in a list of frames. Other data have none."""
-    if isinstance(value, list | tuple) and value:
-        value = value[0]
+    """The names of a frame's columns, or of those of the first frame or frame's row in a list. Other data have none."""
+    if isinstance(rows := value, list | tuple) and not is_frame(value := _first_labelled(rows)):
+        names = _row_names(value, None)
+        labels = [] if names is None else [index for row in rows if (index := _index(row)) is not None]
+        windows = any(set(index) != set(labels[0]) for index in labels)  # cut from one series, and so no frame's rows
+        return None if windows else names
     if not is_frame(value):
         return None
     labels = value.columns.tolist() if is_pandas(value) else value.columns
@@ -67,31 +78,49 @@ def _order(name: str, given: Names, known: Names) -> list[int]:
     return [places[label] for label in known]
 
 
+def _row_names(row: Any, known: Names | None) -> Names | None:
+    """The columns of a frame's row from `iterrows` or `itertuples`; or None if it is no such row, or has no names.
+
+    A series whose index is no text may be the steps of a sequence, or an array that pandas has numbered. In a named
+    tuple, a name that is no identifier has been replaced by its place, which then has to do.
+    """
+    if isinstance(row, tuple) and hasattr(row, "_fields"):
+        if known is None:
+            return None if any(field.startswith("_") for field in row._fields) else row._fields
+        renamed = {f"_{place}": label for place, label in enumerate(known)}
+        return tuple(field if field in known else renamed.get(field, field) for field in row._fields)
+    if _index(row) is None or is_frame(row):
+        return None
+    names = tuple(map(_plain, labels := row.index.tolist()))
+    named = len(known or names) > 1 and all(isinstance(label, str) for label in labels)
+    return names if named or not set(names).isdisjoint(known or ()) else None
+
+
 def _arranged_row(name: str, row: Any, known: Names | None) -> Any:
-    """An example in a list: a frame of steps, or a series that was a row of a frame."""
+    """An example in a list: a frame of steps, or a frame's row."""
     if is_frame(row):
         return arranged(name, row, known).values
-    if known is not None and _index(row) is not None:
-        given = tuple(map(_plain, row.index))
-        if not set(given).isdisjoint(known):
-            return as_array(name, row)[_order(name, given, known)]
-    return row
+    if known is None or (given := _row_names(row, known)) is None or given == known:
+        return row
+    return as_array(name, row)[_order(name, given, known)]
 
 
 def arranged(name: str, value: Any, known: Names | None) -> Any:
     """A frame, a series or a list of them as an `Excerpt`, with the `known` columns in their order.
 
-    Other data are returned as they are.
+    Where none are known, the examples in a list follow the first that has names. Other data are returned as they are.
     """
     given = column_names(value)
-    if isinstance(value, list | tuple) and value and (given is not None or _index(value[0]) is not None):
-        rows = [_arranged_row(name, row, known) for row in value]
-        return Excerpt(as_array(name, rows), Origin(known or given))
+    if _first_labelled(value) is not None:
+        known = known or given
+        return Excerpt(as_array(name, [_arranged_row(name, row, known) for row in value]), Origin(known))
     if given is not None:
         order = slice(None) if known is None or given == known else _order(name, given, known)
         return Excerpt(as_array(name, value)[:, order], Origin(known or given, _index(value)))
     if _index(value) is None:
         return value
+    if known is not None and len(known) == 1 and value.name is not None:
+        _order(name, (_plain(value.name),), known)  # a series with a name is a frame of one column
     values = as_array(name, value, "" if value.name is None else f" in the column {value.name!r}")
     return Excerpt(values, Origin(None if value.name is None or values.ndim > 1 else [value.name], value.index))
 
@@ -111,12 +140,16 @@ def arranged_beside(name: str, value: Any, given: Names | None, known: Names | N
     return arranged(name, value, None)
 
 
-def check_row_order(arguments: Iterable[tuple[str, Any]]) -> None:
-    """Refuse two frames or series with one index in different orders.
+def check_row_order(arguments: Sequence[tuple[str, Any]]) -> None:
+    """Refuse two frames or series with one index in different orders. So too in lists that have one for each sequence.
 
     Rows are matched by position. Whether the index was meant instead cannot be told: labels that were made from a
     shuffled frame by `pd.Series(array)` are in its order, and have the index that it had before.
     """
+    lists = [(name, value) for name, value in arguments if _first_labelled(value) is not None]
+    if len(lists) > 1 and any(is_frame(_first_labelled(value)) for _, value in lists):
+        for row, examples in enumerate(zip(*(value for _, value in lists), strict=False)):
+            check_row_order([(f"{name}[{row}]", each) for (name, _), each in zip(lists, examples, strict=True)])
     indexes = [(name, index) for name, value in arguments if (index := _index(value)) is not None]
     for (first_name, first), (name, index) in itertools.combinations(indexes, 2):
         if len(index) != len(first) or index.nlevels != first.nlevels or index.equals(first):

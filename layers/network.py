@@ -1,7 +1,7 @@
 """What both kinds of network can do: outputs, scores and gradients, stepping through time, and pretraining."""
 
 import contextlib
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,11 @@ from . import batches, context, fusion, screening, settings, stepping
 from .autoencoders import Pretrainable
 from .batches import Batch, Given, one_or_all
 from .execution import Execution
+from .feedforward import flat_shape
 from .frames import KnownColumns
 from .intake import Intake
 from .recurrent import RecurrentLayer
+from .screening import Origin
 from .targets import Target
 from .trainable import Slot
 from .unit import Result
@@ -258,10 +260,11 @@ class Network(Intake):
         name = self._recurrent(layer)
         if not isinstance(state, tuple | list) or not state:
             raise TypeError(f"state must be a tuple of arrays, such as (h, c); got {type(state).__name__}")
+        arrays = [batches.numbers(f"state[{i}]", array) for i, array in enumerate(state)]
+        for i, array in enumerate(arrays):
+            screening.finite(self.dtype).check(f"state[{i}]", array if array.ndim else array[None], screening.UNKNOWN)
         self._state_rows = None
-        self._states[name] = tuple(
-            devices.converted(batches.numbers(f"state[{i}]", a), self._params).copy() for i, a in enumerate(state)
-        )
+        self._states[name] = tuple(devices.converted(array, self._params).copy() for array in arrays)
 
     # Pretraining.
 
@@ -269,19 +272,39 @@ class Network(Intake):
         nodes = self._topology.nodes
         return [index for index in self._topology.steps if isinstance(nodes[index].unit, Pretrainable)]
 
-    def _pretrain(self, batch: Batch, index: int) -> Scores:
-        node, batch = self._topology.nodes[index], batch._replace(masks=(None,) * len(batch.masks))
+    def _autoencoder(self, index: int) -> Pretrainable:
+        node = self._topology.nodes[index]
         if not isinstance(node.vertex, LayerVertex) or not isinstance(node.vertex.layer, Pretrainable):
             raise ValueError(f"layer must be an AutoEncoder or a VariationalAutoencoder, got {node.label}")
+        return node.vertex.layer
+
+    def _layer_input(self, run: Execution, batch: Batch, index: int) -> Array:
+        """What a layer gets, from running those before it as at inference."""
+        node: Any = self._topology.nodes[index]
+        self._forward(run, batch, node.inputs)
+        x, preprocessor = run.values[node.inputs[0]], node.vertex.preprocessor
+        return x if preprocessor is None else preprocessor._run(x, False, None).value
+
+    def _check_reconstructible(self, parts: Iterable[Batch], index: int, learnt: KnownColumns) -> None:
+        """Refuse inputs that an autoencoder's loss is not defined for. `parts` have the data's rows in order."""
+        layer, node = self._autoencoder(index), self._topology.nodes[index]
+        known = (learnt | self._known_columns).get(("x", self._topology.nodes[node.inputs[0]].name), ())
+        domains, first_row = layer._input_domains(), 0
+        for batch in parts if domains else ():
+            with self._running(batch, False) as run:
+                x = devices.to_host(self._layer_input(run, batch, index))
+            x, rows = x.reshape(len(x), *flat_shape(x.shape)[1:]), range(first_row, first_row + len(x))
+            names = known if len(known) == x.shape[-1] else range(x.shape[-1])
+            for columns, domain in domains:
+                domain.check(f"the inputs of {node.label}", x[..., columns], Origin(names[columns], rows=rows))
+            first_row = rows.stop
+
+    def _pretrain(self, batch: Batch, index: int) -> Scores:
         with self._running(batch, True) as run:
-            self._forward(run, batch, node.inputs)
-            x, preprocessor = run.values[node.inputs[0]], node.vertex.preprocessor
-            result: Any = node.vertex.layer._pretrain(
-                x if preprocessor is None else preprocessor._run(x, False, None).value
-            )
+            result: Any = self._autoencoder(index)._pretrain(self._layer_input(run, batch, index))
             result.pull(None, False)
         self._finish([index], pretraining=True)
-        regularised = [slot for slot in self._regularised if slot.node == node.name]
+        regularised = [slot for slot in self._regularised if slot.node == self._topology.nodes[index].name]
         return self._scores([], [], [_total(result.value)], batch, regularised)
 
     def compute_pretrain_gradient_and_score(self, x: Any, layer: Any) -> float:
@@ -291,7 +314,8 @@ class Network(Intake):
         """
         learnt: KnownColumns = {}
         batch = self._checked_examples(self._columns_of(Given(x), labelled=False, learnt=learnt))
-        score = self._pretrain(batch, self._index(layer)).score
+        self._check_reconstructible([batch], index := self._index(layer), learnt)
+        score = self._pretrain(batch, index).score
         self._remember_columns(learnt)
         return score
 

@@ -32,8 +32,15 @@ _YES_OR_NO = Domain(
     0, 1, "hold binary labels in [0, 1]",
     advice="the loss takes 0 for no and 1 for yes. For quantities, choose one such as loss='mse'",
 )  # fmt: skip
+_SHARES = screening.PROBABILITIES._replace(
+    advice="the loss compares classes. For quantities, choose one such as loss='mse'"
+)
 _SIGNS = Domain(-1, 1, "hold -1 for no and 1 for yes", nonzero=True, advice="a hinge loss learns nothing from a 0")
-_DOMAINS = dict.fromkeys(("xent", "fmeasure", "multilabel"), _YES_OR_NO) | {"hinge": _SIGNS, "squared_hinge": _SIGNS}
+_DOMAINS = {
+    **dict.fromkeys(("xent", "fmeasure", "multilabel"), _YES_OR_NO),
+    **dict.fromkeys(("hinge", "squared_hinge"), _SIGNS),
+    **dict.fromkeys(("mcxent", "kl_divergence"), _SHARES),
+}
 
 
 def default_loss(columns: int | None) -> str:
@@ -75,6 +82,8 @@ class Objective:
         self._weights = None if weights is None or columns is None else checks.plain("weights", weights).copy()
         if self._weights is not None and (self._weights.dtype.kind not in "iuf" or self._weights.shape != (columns,)):
             raise ValueError(f"loss_options' weights must be {columns} numbers, one for each column; got {weights!r}")
+        if self._weights is not None and not np.isfinite(self._weights).all():
+            raise ValueError(f"loss_options' weights must be finite, got {weights!r}")
         if name == "fmeasure" and self._columns > 2:
             raise ValueError(f"n_out must be 1 or 2 for the loss 'fmeasure', got {columns}")
         if self._from_logits:
@@ -122,6 +131,15 @@ class Objective:
         """The values that labels of this form may have, for logits of this shape."""
         if self._are_class_numbers(labels, shape):
             return screening.classes(self._columns)
+        return self.value_domain(dtype)
+
+    def value_domain(self, dtype: DType) -> Domain:
+        """The same for labels that are like the outputs."""
+        if self._name == "msle":
+            least = float(np.nextafter(dtype.type(-1), dtype.type(0)))
+            return screening.finite(dtype)._replace(least=least, need="hold finite numbers above -1 for 'msle'")
+        if self._name == "poisson":
+            return screening.not_negative(dtype)
         return _DOMAINS.get(self._name) or screening.finite(dtype)
 
     def check_labels(self, name: str, labels: Array, shape: Shape, weights: Array | None) -> Array:

@@ -143,11 +143,19 @@ class Domain(NamedTuple):
             self.refuse(name, values := devices.to_host(values), self.outside(values), origin)
 
 
+PROBABILITIES = Domain(0, 1, "hold probabilities in [0, 1]")
+
+
 @functools.cache
 def finite(dtype: DType) -> Domain:
     """The numbers that stay finite in this dtype."""
     most = float(np.finfo(dtype).max)
     return Domain(-most, most, f"hold finite numbers of {dtype}")
+
+
+def not_negative(dtype: DType) -> Domain:
+    """Those of them that are at least zero."""
+    return finite(dtype)._replace(least=0, need="hold finite numbers that are not negative")
 
 
 @functools.lru_cache(maxsize=256)

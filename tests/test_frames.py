@@ -177,3 +177,59 @@ def test_other_indexes_go_by_position():
     net = network()
     assert net.score(X[:-1], Y[1:]) == net.score(X[:-1].set_axis(list("abcdefghijklmnopqrstuvw")), Y[1:])
     assert net.score(X[:-1], Y[1:]) == net.score(X[:-1].to_numpy(), Y[1:].to_numpy())
+
+
+@pytest.mark.parametrize("names", [["age", "size", "rate", "gap"], ["age", "size in m", "rate", "gap"]])
+def test_named_tuples_go_by_name(names):
+    net = fitted(x := X.set_axis(names, axis=1))
+    rows = list(x.iloc[:, [2, 1, 3, 0]].itertuples(index=False))
+    np.testing.assert_array_equal(net.output(rows), net.output(x))
+    np.testing.assert_array_equal(training.predict(net, rows), net.output(x))
+    with pytest.raises(ValueError, match="also has 'Index'"):
+        net.output(list(x.iloc[:, :1].itertuples()))
+
+
+def test_a_series_with_a_name_is_a_frame_of_one_column():
+    net = L.MultiLayerNetwork([L.OutputLayer(3, loss="mse")], input_shape=(1,), seed=0)
+    fit(net, X[["age"]], Y)
+    for series in X["age"], X["age"].rename(None):
+        np.testing.assert_array_equal(net.output(series), net.output(X[["age"]]))
+    with pytest.raises(ValueError, match="lacks 'age' and also has 'size'"):
+        net.output(X["size"])
+
+
+ROWS = {"iterrows": lambda x: [row for _, row in x.iterrows()], "itertuples": lambda x: list(x.itertuples(index=False))}
+
+
+@pytest.mark.parametrize("rows_of", ROWS.values(), ids=ROWS)
+def test_the_rows_of_a_frame_teach_its_columns_and_other_names_are_refused(rows_of):
+    net = fitted(rows_of(X), rows_of(Y))
+    assert net.input_columns == {"input": list(X.columns)}
+    assert net.score(OTHER_X, OTHER_Y) == net.score(X.to_numpy(), Y.to_numpy())
+    np.testing.assert_array_equal(net.output([X.to_numpy()[0], *rows_of(OTHER_X)[1:]]), net.output(X))
+    with pytest.raises(ValueError, match="lacks 'age'"):
+        net.output(rows_of(X.set_axis(list("abcd"), axis=1)))
+    np.testing.assert_array_equal(net.output(rows_of(pd.DataFrame(X.to_numpy()))), net.output(X))
+
+
+def test_without_known_columns_the_examples_of_a_list_follow_the_first():
+    net = network()
+    np.testing.assert_array_equal(net.output([X.iloc[0], OTHER_X.iloc[1]]), net.output(X[:2]))
+    net = L.MultiLayerNetwork([L.DenseLayer(2)], input_shape=(None, 4))
+    np.testing.assert_array_equal(net.output([X[:5], OTHER_X[5:10]]), net.output(X[:10].to_numpy().reshape(2, 5, 4)))
+
+
+def test_the_steps_of_a_sequence_in_another_order_are_refused():
+    net = L.MultiLayerNetwork([L.RnnOutputLayer(1, loss="mse")], input_shape=(None, 4))
+    x, y = [X[:5], X[5:10]], [Y["low"][:5], Y["low"][5:10]]
+    assert net.score(x, y) == net.score(np.array(x), np.array(y))
+    with pytest.raises(ValueError, match=r"y\[1\] must have its rows in the order of x\[1\]"):
+        net.score(x, [y[0], y[1][::-1]])
+
+
+@pytest.mark.parametrize("kind", [pd.Timestamp, str])
+def test_windows_of_a_series_go_by_position(kind):
+    series = pd.Series(np.arange(27.0) / 27, [kind(day) for day in pd.date_range("2020-01-01", periods=27)])
+    net = fitted(windows := [series.iloc[start : start + 4] for start in range(24)])
+    assert not net.input_columns
+    np.testing.assert_array_equal(net.output(windows), net.output(np.array(windows)))

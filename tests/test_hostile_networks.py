@@ -89,7 +89,7 @@ def stepped(opt):
 
 
 def variational(distribution):
-    network(L.VariationalAutoencoder(3, distribution=distribution)).compute_pretrain_gradient_and_score(X, 0)
+    network(L.VariationalAutoencoder(3, distribution=distribution)).compute_pretrain_gradient_and_score(X % 1, 0)
 
 
 def dense(**settings):

@@ -1,5 +1,6 @@
 """From what a user gives for some examples to a checked batch: which array is which, and the classes' weights."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,16 +24,19 @@ def mapped(columns: Columns, function: Callable[[str, Any], Any]) -> Columns:
 class _ClassWeights(NamedTuple):
     name: str
     table: Array  # NaN for a class that has none
+    signed: bool  # whether the labels of its two classes are -1 and 1, as for a hinge loss
 
-    def of(self, labels: Array) -> Array:
+    def of(self, labels: Array, counted: Callable[[], Array]) -> Array:
+        """Each example's weight. Only those that `counted()` marks need one, and it is called only if that matters."""
         labels = devices.to_host(labels)
         wide = labels.ndim == 2 and labels.shape[1] > 1
         classes = labels.argmax(axis=1) if wide else labels.ravel()
-        known = (classes >= 0) & (classes < len(self.table)) & (classes % 1 == 0)
-        weights = self.table[np.where(known, classes, 0).astype(np.intp)]
-        if (absent := ~known | np.isnan(weights)).any():
-            raise ValueError(f"{self.name} must have a weight for each class in y, got none for {classes[absent][0]}")
-        return weights[:, None]
+        places = np.where(classes == -1, 0, classes) if self.signed else classes
+        known = (places >= 0) & (places < len(self.table)) & (places % 1 == 0)
+        weights = self.table[np.where(known, places, 0).astype(np.intp)]
+        if (absent := ~known | np.isnan(weights)).any() and (needed := absent & counted()).any():
+            raise ValueError(f"{self.name} must have a weight for each class in y, got none for {classes[needed][0]}")
+        return np.where(absent, 0, weights)[:, None]
 
 
 def _class_weights(net: Network, given: Any) -> list[_ClassWeights | None]:
@@ -48,7 +52,8 @@ def _class_weights(net: Network, given: Any) -> list[_ClassWeights | None]:
             )
         given = dict(zip(names, given, strict=True))
     found: list[_ClassWeights | None] = []
-    for (name, weights), index in zip(by_name("class_weight", given, names, False), net._topology.scored, strict=True):
+    entries = by_name("class_weight", given, names, False)
+    for (name, weights), index, scorer in zip(entries, net._topology.scored, net._topology.scorers, strict=True):
         if weights is None:
             found.append(None)
             continue
@@ -58,12 +63,14 @@ def _class_weights(net: Network, given: Any) -> list[_ClassWeights | None]:
                 "the weights among the layer's loss_options"
             )
         table = np.full(max(shape[0], 2), np.nan, net.dtype)
+        signed = shape == (1,) and scorer._threshold(1) == 0
         for key, weight in weights.items():
             number = int(key) if isinstance(key, float | bool | np.floating | np.bool_) and key % 1 == 0 else key
+            number = 0 if signed and number == -1 else number
             if checks.integer(f"each key of {name}", number, 0) >= len(table):
                 raise ValueError(f"each key of {name} must be a class in [0, {len(table)}), got {key}")
             table[number] = checks.number(f"{name}[{key}]", weight, 0)
-        found.append(_ClassWeights(name, table))
+        found.append(_ClassWeights(name, table, signed))
     return found
 
 
@@ -116,11 +123,21 @@ class Reader:
             metric.check(columns[1][metric.output][0], batch.labels[metric.output], shape)
         if not self._class_weights:
             return batch
-        factors = [
-            own if weights is None else weights.of(labels) * (1 if own is None else own)
-            for weights, labels, own in zip(self._class_weights, batch.labels, batch.factors, strict=True)
-        ]
+        factors = list(batch.factors)
+        for place, (weights, own) in enumerate(zip(self._class_weights, batch.factors, strict=True)):
+            if weights is not None:
+                found = weights.of(batch.labels[place], functools.partial(self._counted, batch, place))
+                factors[place] = found if own is None else found * own
         return batch._replace(factors=tuple(factors))
+
+    def _counted(self, batch: Batch, place: int) -> Array:
+        """The examples that no mask or weight of zero hides from an output layer of vectors."""
+        index, counted = self.net._topology.scored[place], np.ones(len(batch.labels[place]), bool)
+        present = self.net._present(batch, index, (len(counted), *self.net._shapes[index]))
+        for flags in present, batch.weights[place], batch.factors[place]:
+            if flags is not None:
+                counted &= flags.any(axis=1)
+        return counted
 
     def unpacked(self, item: Any) -> Given:
         """One of an iterable's batches: x, (x,), (x, y), (x, y, sample_weight), or a dict with `Given`'s keys."""

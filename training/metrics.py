@@ -64,7 +64,9 @@ def _accuracy(outputs: Outputs, weights: Array | None) -> Sums:
 
 
 def _top(k: int, outputs: Outputs, weights: Array | None) -> Sums:
-    """Of equal outputs the first counts as the larger, as for accuracy."""
+    """Of equal outputs the first counts as the larger, as for accuracy. A single column stands for two classes."""
+    if k == 1 == outputs.shape[outputs.axis]:
+        return _accuracy(outputs, weights)
     (values, classes), axis = outputs.ranked(f"top_{k}_accuracy"), outputs.axis
     classes = np.expand_dims(classes.astype(np.intp), axis)
     own = np.take_along_axis(values, classes, axis)

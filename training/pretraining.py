@@ -9,12 +9,11 @@ from hotloop.layers.batches import Given
 from hotloop.layers.network import Network, check_network
 from hotloop.optim import Optimizer
 
-from . import interrupts
+from . import interrupts, ordering
 from .epochs import order_key
 from .examples import Reader
 from .history import History
 from .hooks import Hooks, Logs
-from .ordering import checked_shuffle
 from .passes import Pass, Run
 from .progress import Progress, checked_verbose
 from .sources import Share, Table
@@ -84,13 +83,16 @@ def pretrain(
     `layers` chooses some of them, by index or name. Returns a history for each, by the prefix of its keys.
     """
     check_optimizer(check_network(net), opt)
-    verbose, shuffle, epochs = checked_verbose(verbose), checked_shuffle(shuffle), checks.integer("epochs", epochs, 0)
+    verbose, shuffle = checked_verbose(verbose), ordering.checked_shuffle(shuffle)
+    epochs = checks.integer("epochs", epochs, 0)
     source = Table(Reader(net, False, fitting=True), Given(x), checks.integer("batch_size", batch_size, 1), Team())
     if not source.samples:
         raise ValueError("x must have at least one example, got none")
     seed, histories = None if seed is None else checks.integer("seed", seed, 0), {}
     net.stop_training = False
     for index in _chosen(net, opt, layers):
+        in_order = ordering.batches(range(source.samples), source.batch_size)
+        net._check_reconstructible(map(source.take, in_order), index, source.reader.learnt)
         name, params = net._topology.nodes[index].name, {"epochs": epochs, "steps": source.steps}
         histories[name], progress = History(), Progress("train", verbose, title=f"layer {name}, ")
         hooks = Hooks([histories[name], *[progress] * (verbose > 0)], None, None, 0, params)
