@@ -15,10 +15,10 @@ from .activations import Activation
 from .autodiff.variable import Variable, constant
 from .base.layer import with_noise
 from .base.passes import Result
-from .core import masks, shapes
+from .core import masks, screening, shapes
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
-from .distributions import Distribution, Gaussian
+from .distributions import Distribution, Domains, Gaussian, LossFunctionWrapper
 from .feedforward import dense_inputs, dense_shape, dense_weight, flat_shape
 from .objective import Objective
 from .samediff import Params, Recording, TapeLayer, masked
@@ -50,9 +50,13 @@ class Pretrainable(TapeLayer):
     def _pretraining_losses(self, x: Array, params: Params) -> Variable:
         """For each row of x."""
 
+    @abstractmethod
+    def _input_domains(self) -> Domains:
+        """The features that it can rebuild only within some range, and those ranges."""
+
     @property
     def _rng(self) -> Any:
-        """The network's generator: sampling needs one even if the layer is frozen."""
+        """The network's generator, which sampling needs even if the layer is frozen."""
         return self._binding.rng
 
     def _dense(self, x: Any, params: Params, prefix: str, activation: Activation) -> Variable:
@@ -79,6 +83,7 @@ class Pretrainable(TapeLayer):
         array = checks.view(name, x)
         if array.dtype.kind not in "biuf" or array.ndim < 2 or shapes.size(array.shape[1:]) != width:
             raise ValueError(f"{name} must be reals of shape (N, {width}), got {array.dtype} of shape {array.shape}")
+        screening.finite(self.params().dtype).check(name, array, screening.UNKNOWN)
         return Variable(devices.converted(array, self.params()).reshape(-1, width)), Recording(self, [], False).params
 
 
@@ -118,7 +123,9 @@ class AutoEncoder(Pretrainable):
         return self._dense(x, params, "", self.activation)
 
     def _pretraining_losses(self, x: Array, params: Params) -> Variable:
-        corrupted = noise.DropConnect(self.corruption_level).apply(x, self._rng)[0] if self.corruption_level else x
+        corrupted = x
+        if self.corruption_level:
+            corrupted, _ = noise.DropConnect(self.corruption_level).apply(x, self._rng)
         code = self._encode(Variable(corrupted), params)
         losses = self._objective(x.shape[1]).recorded(tape.matmul(code, params["W"], params["vb"]), x)
         if not self.sparsity:
@@ -126,6 +133,10 @@ class AutoEncoder(Pretrainable):
         means = tape.elementwise(lambda a: clip(a, 1e-6, 1 - 1e-6), code.mean(0))
         terms = tape.elementwise(lambda q, p: p * log(p / q) + (1 - p) * log((1 - p) / (1 - q)), means, self.sparsity)
         return losses + terms.sum() * float(self.sparsity_weight)
+
+    def _input_domains(self) -> Domains:
+        loss = LossFunctionWrapper(self.loss, self.activation or "identity", self.loss_options)
+        return loss._domains(dense_inputs(self._binding.input_shapes[0]), self.params().dtype)
 
     def reconstruct(self, x: Tensor) -> Array:
         """What it rebuilds of its own inputs, uncorrupted, as (N, inputs)."""
@@ -200,6 +211,9 @@ class VariationalAutoencoder(Pretrainable):
     def _pretraining_losses(self, x: Array, params: Params) -> Variable:
         divergence, reconstruction = self._terms(Variable(x), params, self.num_samples)
         return divergence + reconstruction
+
+    def _input_domains(self) -> Domains:
+        return self.distribution._domains(dense_inputs(self._binding.input_shapes[0]), self.params().dtype)
 
     def _inputs(self, x: Tensor, probability: bool) -> tuple[Variable, Params]:
         if self.distribution.is_probability() != {probability}:
