@@ -48,7 +48,7 @@ class Pretrainable(TapeLayer):
 
     @abstractmethod
     def _pretraining_losses(self, x: Array, params: Params) -> Variable:
-        """For each row of x."""
+        """The loss of each row of x."""
 
     @abstractmethod
     def _input_domains(self) -> Domains:
@@ -197,7 +197,7 @@ class VariationalAutoencoder(Pretrainable):
         return self._dense(self._hidden(z, params, "d"), params, "pXZ", None)
 
     def _terms(self, x: Variable, params: Params, samples: int) -> tuple[Variable, Variable]:
-        """For each example: the divergence from the prior, and the mean of `-log p(x | z)` over samples of z."""
+        """Each example's divergence from the prior, and its mean of `-log p(x | z)` over samples of z."""
         hidden = self._hidden(x, params, "e")
         mean, spread = (self._dense(hidden, params, name, self.pzx_activation) for name in ("pZXMean", "pZXLogStd2"))
         zeros, losses = constant(0, mean.shape, x.value), []

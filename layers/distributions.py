@@ -28,11 +28,11 @@ _HALF_LOG_TAU = math.log(math.tau) / 2
 
 class Distribution(Described, abc.ABC):
     def width(self, features: int) -> int:
-        """Of the decoder's outputs z."""
+        """The number of the decoder's outputs z for so many features."""
         return features
 
     def is_probability(self) -> set[bool]:
-        """For each of its parts."""
+        """Whether its parts are probabilities: {True}, {False}, or both."""
         return {True}
 
     def _domains(self, features: int, dtype: DType) -> Domains:
@@ -178,8 +178,8 @@ class Composite(Distribution):
             at, start = at + part.width(size), start + size
 
     def losses(self, z: Variable, x: Array) -> Variable:
-        first, *rest = (part.losses(own, x[:, columns]) for part, own, columns in self._split(z))
+        first, *rest = (part.losses(outputs, x[:, columns]) for part, outputs, columns in self._split(z))
         return sum(rest, first)
 
     def generate(self, z: Variable, rng: np.random.Generator | None) -> Array:
-        return tape.concatenate([Variable(part.generate(own, rng)) for part, own, _ in self._split(z)], 1).value
+        return tape.concatenate([Variable(part.generate(outputs, rng)) for part, outputs, _ in self._split(z)], 1).value

@@ -96,11 +96,11 @@ class BatchNormalization(Layer):
 
         def vjp(dy: Array, needs_dx: bool) -> Array | None:
             if measured is not None:
-                self._moves(
+                self._write_statistics(
                     p, mean, mapping.evaluate(lambda n, a, b: where(n > 1, a, b), measured.counts, var, p["var"])
                 )
             elif learning:  # a single value says nothing about the variance
-                self._moves(p, mean, var if x.size > len(var) else p["var"])
+                self._write_statistics(p, mean, var if x.size > len(var) else p["var"])
             operands = channels_second(dy), x, p["gamma"], p["beta"]
             wanted = options | self._binding.gradient_options(needs_dx, "gamma", "beta")
             if measured is None:
@@ -111,7 +111,7 @@ class BatchNormalization(Layer):
 
         return Result(channels_second(y), vjp)
 
-    def _moves(self, p: dict[str, Array], mean: Array, var: Array) -> None:
+    def _write_statistics(self, p: dict[str, Array], mean: Array, var: Array) -> None:
         """Leave in the gradients what is to be subtracted from the statistics."""
         g, rest = self._binding.gradients, 1 - self.decay
         layout.combine(p["mean"], rest, mean, -rest, out=g["mean"])

@@ -64,7 +64,7 @@ class Objective:
     """
 
     def __init__(self, loss: str, activation: Activation, options: dict[str, Any] | None, columns: int | None) -> None:
-        """Without `columns`, it only checks what it can."""
+        """Without `columns`, the objective is only checked as far as it can be."""
         self._name = name = _ALIASES.get(checks.choice("loss", loss, LOSSES), loss)
         usual = ("sigmoid" if columns == 1 else "softmax") if name == "fmeasure" else _OF_LOGITS.get(name, "identity")
         activations.check(activation)
@@ -137,7 +137,7 @@ class Objective:
         return self.value_domain(dtype)
 
     def value_domain(self, dtype: DType) -> Domain:
-        """The same for labels that are like the outputs."""
+        """The values that labels may have which are shaped like the outputs."""
         if self._name == "msle":
             least = float(np.nextafter(dtype.type(-1), dtype.type(0)))
             return screening.finite(dtype)._replace(least=least, need="hold finite numbers above -1 for 'msle'")
@@ -146,7 +146,7 @@ class Objective:
         return _DOMAINS.get(self._name) or screening.finite(dtype)
 
     def check_labels(self, name: str, labels: Array, shape: Shape, weights: Array | None) -> Array:
-        """Like the logits, or without their columns' axis: class numbers for "mcxent", or a single column."""
+        """Labels are shaped like the logits, or lack the columns' axis: class numbers, or a single column."""
         axis = feature_axis(len(shape))
         rows, single = shape[:axis] + shape[axis + 1 :], (*shape[:axis], 1, *shape[axis + 1 :])
         self.check_weights("label mask", shape, weights)
@@ -166,7 +166,7 @@ class Objective:
 
     @property
     def threshold(self) -> float | None:
-        """Above which an output or a label says yes; or None where the columns are classes, of which one is right."""
+        """The value above which an output or a label says yes; or None where the columns are classes."""
         if self._columns == 1 and self._name in ("hinge", "squared_hinge"):
             return 0.0
         return 0.5 if self._columns == 1 or (self._name == "xent" and self.activation != "softmax") else None
@@ -175,8 +175,8 @@ class Objective:
         return activations.apply(self.activation, logits)[0]
 
     def _arguments(self, logits: Array, labels: Array, weights: Array | None) -> tuple[dict[str, Any], Any]:
-        """For the kernel, with the columns on axis 1; and the function from its gradient to that of the logits."""
-        a, through = activations.apply(None if self._from_logits else self.activation, logits)
+        """The loss kernel's arguments, with the columns on axis 1; and the vjp of the activation before it."""
+        a, activation_vjp = activations.apply(None if self._from_logits else self.activation, logits)
         a, options = channels_second(a), dict(self._options)
         if labels.ndim == a.ndim:
             labels = channels_second(devices.converted(labels, a))
@@ -188,14 +188,14 @@ class Objective:
         elif self._weights is not None:
             factors = devices.converted(factors * self._weights.astype(a.dtype), a).reshape(1, -1, *[1] * (a.ndim - 2))
         if weights is not None:
-            own = devices.converted(channels_second(weights), a)
+            label_weights = devices.converted(channels_second(weights), a)
             plain = isinstance(factors, float) and factors == 1
-            factors = own if plain else mapping.evaluate(lambda a, b: a * b, own, factors)
+            factors = label_weights if plain else mapping.evaluate(lambda a, b: a * b, label_weights, factors)
         if not isinstance(factors, float):
             options["weights"] = factors if self._by_element else factors[:, 0]
         elif factors != 1:
             options["weights"] = factors
-        return options | {"name": self._name, "predictions": a, "labels": labels}, through
+        return options | {"name": self._name, "predictions": a, "labels": labels}, activation_vjp
 
     def losses(self, logits: Array, labels: Array, weights: Array | None = None) -> Array:
         """An array whose entries for each example add up to its loss."""
@@ -204,19 +204,19 @@ class Objective:
         return kernels.loss(**self._arguments(logits, labels, weights)[0], reduction="none")
 
     def gradient(self, logits: Array, labels: Array, weights: Array | None = None, upstream: Any = None) -> Array:
-        """At the logits: of the sum of the losses, each times its entry of `upstream`."""
+        """The gradient at the logits of the sum of the losses, each times its entry of `upstream`."""
         if self._name == "fmeasure":
             return self._f_measure_gradient(logits, labels, weights, upstream)
-        given, through = self._arguments(logits, labels, weights)
+        given, activation_vjp = self._arguments(logits, labels, weights)
         given |= {"reduction": "sum"} if upstream is None else {"reduction": "none", "dloss": upstream}
         da: Any = kernels.loss_backward(**given, needs=(True, False, False))[0]
-        return through(channels_second(da))
+        return activation_vjp(channels_second(da))
 
     # The F-measure is one number for the whole batch, which is the loss of each example that is `present`.
 
     def _whole_batch(self, logits: Array, labels: Array, present: Array | None) -> tuple[dict[str, Any], Any, slice]:
-        """As `_arguments`, for the rows of all processes; and which rows are this one's. Absent rows are zeros."""
-        given, through = self._arguments(logits, labels, None)
+        """`_arguments` for the rows of all processes, with zeros for absent rows; and the rows of this process."""
+        given, activation_vjp = self._arguments(logits, labels, None)
         pair, first = [given["predictions"], given["labels"]], 0
         if present is not None:
             pair = [mapping.evaluate(mapping.masked, present, array) for array in pair]
@@ -224,7 +224,7 @@ class Objective:
             shares = peers.gathered(pair)
             first = sum(len(predictions) for predictions, _ in shares[: peers.place])
             pair = [np.concatenate(parts) for parts in zip(*shares, strict=True)]
-        return given | {"predictions": pair[0], "labels": pair[1]}, through, slice(first, first + len(logits))
+        return given | {"predictions": pair[0], "labels": pair[1]}, activation_vjp, slice(first, first + len(logits))
 
     def _f_measures(self, logits: Array, labels: Array, present: Array | None) -> Array:
         value = kernels.loss(**self._whole_batch(logits, labels, present)[0], reduction="none")
@@ -232,13 +232,13 @@ class Objective:
         return values.copy() if present is None else mapping.evaluate(mapping.masked, present[:, 0], values)
 
     def _f_measure_gradient(self, logits: Array, labels: Array, present: Array | None, upstream: Any) -> Array:
-        given, through, rows = self._whole_batch(logits, labels, present)
+        given, activation_vjp, rows = self._whole_batch(logits, labels, present)
         count = upstream if present is None else present
         dloss: Any = float(len(logits)) if count is None else sums.reduce_to(count, ())
         if (peers := context.peers()) is not None:
             dloss = sum(peers.gathered(float(dloss)))
         da: Any = kernels.loss_backward(**given, reduction="sum", dloss=dloss, needs=(True, False, False))[0]
-        return through(da[rows] if present is None else mapping.evaluate(mapping.masked, present, da[rows]))
+        return activation_vjp(da[rows] if present is None else mapping.evaluate(mapping.masked, present, da[rows]))
 
     # On the tape.
 

@@ -85,7 +85,7 @@ def _from_masked(name: str, value: Any, where: str) -> Array:
 
 
 def _from_frame(name: str, frame: Any) -> Array:
-    """Its columns may have different dtypes. A categorical column gives its values, not its codes."""
+    """A frame, whose columns may differ in dtype, as an array. A categorical column gives its values, not codes."""
     dtypes = list(frame.dtypes) if is_pandas(frame) else [None]
     if all(isinstance(dtype, np.dtype) and dtype.kind in _NUMBER_KINDS for dtype in dtypes):
         return frame.to_numpy(np.result_type(*set(dtypes), bool))

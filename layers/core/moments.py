@@ -21,7 +21,7 @@ from . import context
 
 
 class Moments(NamedTuple):
-    """For each channel, of the values that are present in the whole batch. Without any, all three are 0."""
+    """Each channel's statistics of the values that are present in the whole batch. Without any, all three are 0."""
 
     counts: Array  # may be one for all channels
     mean: Array
@@ -65,7 +65,7 @@ def _merged(local: Moments, peers: context.Peers) -> Moments:
 
 
 def measure(x: Array, mask: Array | None) -> Moments | None:
-    """None if the batch is x as it stands, which the kernel measures while it normalises."""
+    """The batch's moments; or None if the batch is x as it stands, which the kernel measures while it normalises."""
     peers = context.peers()
     if mask is not None:
         local = _of_present(x, mask)
@@ -80,7 +80,7 @@ def backward(
     dy: Array, x: Array, weight: Any, bias: Any, moments: Moments, mask: Array | None, *, needs: Any,
     eps: float = 1e-5, activation: ActivationLike = None, out: Any = None,
 ) -> BatchNormGradients:  # fmt: skip
-    """As `kernels.batch_norm_backward`. Where the mask hides, x must be finite and dy zero.
+    """`kernels.batch_norm_backward` with given moments. Where the mask hides, x must be finite and dy zero.
 
     The gradients of the weight and the bias are sums over this process's rows, like those of any other layer.
     """

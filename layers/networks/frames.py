@@ -126,7 +126,7 @@ def arranged(name: str, value: Any, known: Names | None) -> Any:
 
 
 def arranged_beside(name: str, value: Any, given: Names | None, known: Names | None) -> Any:
-    """The same for a mask or weights that go with data whose columns were `given`.
+    """A mask or weights in the known order of columns, where they go with data whose columns were `given`.
 
     A frame with the known names goes by them. Any other table with as many columns is in the order of those data.
     """

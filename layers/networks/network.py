@@ -35,7 +35,7 @@ class Evaluation(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Of one pass. Its arrays may be overwritten by the next. To read a number from them is to wait for a GPU."""
+    """The scores of one pass, whose arrays the next may overwrite. To read a number from them is to wait for a GPU."""
 
     results: list[Result]  # of the output layers
     targets: list[Target]
@@ -96,7 +96,7 @@ class Network(Intake):
         self, run: Execution, batch: Batch, kept: Sequence[int], training: bool = False,
         targets: Mapping[int, Any] | None = None,
     ) -> None:  # fmt: skip
-        """As far as the `kept` nodes."""
+        """Run the forward pass as far as the `kept` nodes."""
         topology, expected = self._topology, self._shapes_for(batch.inputs)
         whole = kept == topology.outputs
         plain = whole and all(mask is None for mask in batch.masks)
@@ -111,9 +111,9 @@ class Network(Intake):
         return run.masks[index]
 
     def _delivered(self, value: Array, batch: Batch) -> Array:
-        """As the user's own, in the user's order of axes."""
-        own, *others = map(devices.outline, (value, *batch.inputs, self._params))
-        borrowed = any(np.may_share_memory(own, other) for other in others)
+        """An output as the user gets it: in the user's order of axes, and sharing no memory."""
+        outline, *others = map(devices.outline, (value, *batch.inputs, self._params))
+        borrowed = any(np.may_share_memory(outline, other) for other in others)
         shared = checks.overlaps_itself(value) if devices.on_gpu(value) else not value.flags.writeable
         return self._formats.outward(value.copy(order="K") if borrowed or shared else value)
 
@@ -151,7 +151,7 @@ class Network(Intake):
             return _Passed(results, totals, run.backward() if backprop else ())
 
     def _evaluate(self, batch: Batch, backprop: bool, **carried: Any) -> Scores:
-        """`carried` are fields of a `context.Pass`."""
+        """Score a batch, and with `backprop` make its gradients. `carried` are fields of a `context.Pass`."""
         targets = self._targets(batch)
         passed = self._pass(batch, targets, backprop, backprop, **carried)
         if backprop:
@@ -247,7 +247,7 @@ class Network(Intake):
         return None if state is None else tuple(array.copy() for array in state)
 
     def rnn_set_previous_state(self, layer: Any, state: Sequence[Any]) -> None:
-        """The reverse. Its shapes are checked when it is used."""
+        """Set the state from which `rnn_time_step` goes on in a layer. Its shapes are checked when it is used."""
         name = self._recurrent(layer)
         if not isinstance(state, tuple | list) or not state:
             raise TypeError(f"state must be a tuple of arrays, such as (h, c); got {type(state).__name__}")
@@ -299,7 +299,7 @@ class Network(Intake):
         return self._scores([], [], [_total(result.value)], batch, regularised)
 
     def compute_pretrain_gradient_and_score(self, x: Any, layer: Any) -> float:
-        """As `compute_gradient_and_score`, for one autoencoder's own objective. The layers before run as at inference.
+        """The score and gradients of one autoencoder's own objective. The layers before it run as at inference.
 
         `layer` is the autoencoder, or its index or name.
         """
