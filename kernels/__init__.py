@@ -1,5 +1,7 @@
 """Front functions: each checks its arguments, allocates its results and launches a kernel. See docs/kernels.md."""
 
+from hotloop._pickling import publish
+
 from . import name_clash
 
 if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
@@ -88,3 +90,5 @@ __all__ = [
     "upsample",
     "upsample_backward",
 ]
+
+publish(globals())

@@ -1,5 +1,7 @@
 """Layers, which keep parameters and call the kernels, and the networks that hold them. See docs/layers.md."""
 
+from hotloop._pickling import publish
+
 from . import activations, constraints, distributions, initializers, noise, preprocessors, tape
 from .autoencoders import AutoEncoder, VariationalAutoencoder
 from .base.layer import Layer
@@ -174,3 +176,5 @@ __all__ = [
     "preprocessors",
     "tape",
 ]
+
+publish(globals())

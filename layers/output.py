@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
+from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Shape
 from hotloop.kernels.ops import mapping, sums
@@ -139,6 +140,7 @@ class _Standard(BaseOutputLayer):
 
     _ranks: ClassVar[tuple[int, ...]]  # of the examples that it takes
     _need: ClassVar[str]  # those ranks in words
+    _private_attributes: ClassVar[PrivateAttributes] = {"_objectives": None}
     _ignores_hidden_labels = True
 
     def __post_init__(self) -> None:
@@ -299,6 +301,8 @@ class CenterLossOutputLayer(OutputLayer):
     alpha: float = 0.05
     lambda_: float = 2e-4
     gradient_check: bool = False
+
+    _private_attributes: ClassVar[PrivateAttributes] = {"_counts": None}
 
     def __post_init__(self) -> None:
         super().__post_init__()

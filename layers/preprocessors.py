@@ -6,10 +6,11 @@ Where time is folded into the batch, step t of sequence n is row t * N + n.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Shape
 
@@ -152,6 +153,7 @@ class _Series(Layer):
     """Runs several preprocessors in turn."""
 
     _steps: Sequence[Layer]
+    _private_attributes: ClassVar[PrivateAttributes] = {"_steps": None}
     _applies_mask = _delegates = True
     forward, backward = derived_forward, derived_backward
 

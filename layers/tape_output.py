@@ -4,10 +4,11 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.math import relu, weighted
@@ -132,6 +133,7 @@ class OCNNOutputLayer(TapeOutputLayer):
     window_size: int = 10_000
 
     takes_labels = False
+    _private_attributes: ClassVar[PrivateAttributes] = {"_window": "recent_outputs"}
 
     def __post_init__(self) -> None:
         super().__post_init__()

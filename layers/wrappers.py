@@ -4,10 +4,11 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import mapping, sums
@@ -45,6 +46,7 @@ class TwoWays(TapeLayer):
 
     _directions: tuple[Layer, Layer]
     mode: str
+    _private_attributes: ClassVar[PrivateAttributes] = {"_directions": "directions"}
 
     _defines_masking = True
 
@@ -89,6 +91,8 @@ class BidirectionalLayer(TwoWays):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for forwards in self.layer._tree():  # the stored backward layer has replaced the one that was just made
+            forwards._mirrors = forwards._mirrors[:-1]
         self._link_directions()
 
     def _link_directions(self) -> None:

@@ -1,5 +1,7 @@
 """Optimisers over `Parameter` objects. See docs/optimisers.md."""
 
+from hotloop._pickling import publish
+
 from . import schedules
 from .adam import AdaBelief, Adam, AdaMax, Nadam
 from .descent import SGD, AdaDelta, AdaGrad, RMSProp
@@ -14,3 +16,5 @@ __all__ = [
     "DL4JNesterovs", "Nadam", "Optimizer", "Parameter", "ProximalAdaGrad", "ProximalGradientDescent", "RMSProp",
     "Updater", "schedules",
 ]  # fmt: skip
+
+publish(globals())

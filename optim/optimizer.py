@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
+from hotloop import _pickling
 from hotloop.kernels import RowSparse
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
@@ -58,6 +59,7 @@ class Optimizer(abc.ABC):
     """
 
     _checks: ClassVar[dict[str, Check]] = CHECKS
+    _private_attributes: ClassVar[_pickling.PrivateAttributes] = dict.fromkeys(["_bindings", "_plans", "_checked"])
     _starts_from_gradient: ClassVar[bool] = False  # whether a missing state array differs from one that is all zeros
 
     def __init_subclass__(cls) -> None:
@@ -69,15 +71,19 @@ class Optimizer(abc.ABC):
         self.param_groups: list[Group] = []
         self.state: dict[Parameter, State] = {}
         self.iteration = self.epoch = 0
-        self._bindings: dict[Parameter, Binding] = {}
-        self._plans: list[Plan] = []
-        self._checked: dict[int, tuple[list[Any], Group]] = {}  # by a group's id: its values, and their checked forms
+        self._clear_caches()
         self._check_new(self._options(defaults))
         entries = _listed(params, "Parameter objects or of dicts")
         if not entries:
             raise ValueError("params must hold at least one parameter, got none")
         for group in entries if isinstance(entries[0], dict) else [{"params": entries}]:
             self.add_param_group(group)
+
+    def _clear_caches(self) -> None:
+        """Forget what earlier steps have worked out. It holds addresses, and so is not pickled."""
+        self._bindings: dict[Parameter, Binding] = {}
+        self._plans: list[Plan] = []
+        self._checked: dict[int, tuple[list[Any], Group]] = {}  # by a group's id: its values, and their checked forms
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("defaults", ()) and type(self) in KINDS.values():
@@ -290,7 +296,11 @@ class Optimizer(abc.ABC):
     # Saving.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_bindings": {}, "_plans": [], "_checked": {}}  # they hold addresses
+        return _pickling.public_state(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _pickling.restore_public(self, state)
+        self._clear_caches()
 
     def state_dict(self, convert: Callable[[Array], Any] | None = None) -> dict[str, Any]:
         """A copy of the state and the options, laid out as PyTorch's. `convert` is applied to each array: with

@@ -128,7 +128,8 @@ def restore(opt: "Optimizer", saved: Any, custom: Mapping[str, Any] | None = Non
     for current, group in zip(opt.param_groups, groups, strict=True):  # in place: a scheduler may hold these dicts
         current.clear()
         current.update(group)
-    opt.state, opt._bindings, opt._plans = states, {}, []
+    opt.state = states
+    opt._clear_caches()
 
 
 def separated(opt: "Optimizer") -> tuple[dict[str, Any], dict[str, Array]]:

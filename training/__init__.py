@@ -1,5 +1,7 @@
 """The update step and the training loop. See docs/training.md and docs/loop.md."""
 
+from hotloop._pickling import publish
+
 from .callbacks.base import Callback
 from .callbacks.history import History
 from .callbacks.learning_rate import LearningRateScheduler, ReduceLROnPlateau
@@ -16,3 +18,5 @@ __all__ = [
     "ReduceLROnPlateau", "TerminateOnNaN", "apply_gradients", "evaluate", "fit", "model_iteration", "predict",
     "pretrain", "train_on_batch",
 ]  # fmt: skip
+
+publish(globals())

@@ -43,7 +43,7 @@ def continues(net: Network, opt: Optimizer, initial_epoch: int | str | None) -> 
 @contextlib.contextmanager
 def undone_if_refused(net: Network, opt: Optimizer) -> Iterator[None]:
     """Round a run of `fit`. One that fails before its first update leaves the network and the rates as they were."""
-    attributes = {name: getattr(net, name) for name in ("history", "stop_training", "_bookmark", "_clock")}
+    attributes = {name: getattr(net, name) for name in ("history", "stop_training", "_resume_state", "_clock")}
     random_state, clock = net._rng.bit_generator.state, (opt.iteration, opt.epoch)
     rates = [(group, group["lr"]) for group in opt.param_groups]
     try:
@@ -113,10 +113,10 @@ class Training(Scoring):
     def _resume(self) -> Bookmark | None:
         """Set the bookmark. Returns the network's own, if this run carries on from that."""
         net, source = self.run.net, self.source
-        found, iteration = self.run.team.from_first(net._bookmark), self._opt.iteration
+        found, iteration = Bookmark.revived(self.run.team.from_first(net._resume_state)), self._opt.iteration
         first = first_epoch(found, iteration, self._plan.initial_epoch)
         plan = [source.samples, getattr(source, "batch_size", None), self._plan.shuffle, self.steps]
-        self._mark = net._bookmark = Bookmark(first, iteration=iteration, plan=plan)
+        self._mark = net._resume_state = Bookmark(first, iteration=iteration, plan=plan)
         # The optimiser may have taken further steps since. One that has taken fewer is another.
         if found is None or self._plan.initial_epoch is None or found.epoch != first or found.iteration > iteration:
             return None

@@ -170,7 +170,7 @@ def model_iteration(
         hooks = Hooks(listed + [progress] * (verbose > 0 and team.rank == 0), net, opt, team.rank, params)
         if opt is not None and tally is not None:
             modes = dict.fromkeys(tally.keys, "min") | {metric.key: metric.mode for metric in found}
-            first = first_epoch(net._bookmark, opt.iteration, initial_epoch)
+            first = first_epoch(net._resume_state, opt.iteration, initial_epoch)
             check_run(listed, keys, RunFacts(modes, first, continues(net, opt, initial_epoch)))
 
     team.agree(

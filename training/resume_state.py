@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,12 +44,21 @@ class Bookmark:
     callbacks = ()  # type: Sequence[Callback]
     iterator = None  # type: object  # the one that a run was reading when it stopped within an epoch
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _fields(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return plain | {"states": self.states | {name: c.state_dict() for name, c in _named(self.callbacks).items()}}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle has a plain namespace in its place, which `revived` takes."""
+        return types.SimpleNamespace, (), self._fields()
+
+    @classmethod
+    def revived(cls, state: "Bookmark | types.SimpleNamespace | None") -> "Bookmark | None":
+        """A network's `_resume_state`, which may have been through a pickle."""
+        return cls(**vars(state)) if isinstance(state, types.SimpleNamespace) else state
+
     def close(self) -> None:
-        vars(self).update(self.__getstate__(), callbacks=())
+        vars(self).update(self._fields(), callbacks=())
 
     def restore(self, callbacks: Sequence[Callback]) -> None:
         """Give each callback the first unclaimed state of its class. One that monitors a key knows its own."""
@@ -62,7 +72,7 @@ class Bookmark:
 
     def separated(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """Plain data, and the states' arrays by name."""
-        header, tensors, states = self.__getstate__(), dict[str, Array](), {}
+        header, tensors, states = self._fields(), dict[str, Array](), {}
         if self.fingerprint is None:
             del header["fingerprint"]
         for name, state in header["states"].items():

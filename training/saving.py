@@ -71,7 +71,8 @@ def contents(
     for custom in named.values():
         _check_described(custom)
     optimizer, tensors = (None, {}) if opt is None else _optimizer_header(net, opt)
-    training, states = (None, {}) if opt is None or net._bookmark is None else net._bookmark.separated()
+    reached = Bookmark.revived(net._resume_state)
+    training, states = (None, {}) if opt is None or reached is None else reached.separated()
     tensors |= {
         _PARAMS + key: np.asarray(devices.to_host(value), order="C") for key, value in net.param_table().items()
     }
@@ -163,5 +164,5 @@ def load(
         net._clock, saved = (iteration, epoch), header["optimizer"]
         net._known_columns = frames.restored(header.get("columns", {}))
         if header.get("training") is not None:
-            net._bookmark = Bookmark.joined(header["training"], _named(tensors, _TRAINING))
+            net._resume_state = Bookmark.joined(header["training"], _named(tensors, _TRAINING))
         return net, None if saved is None else _optimizer(saved, _named(tensors, _STATE), net, custom)

@@ -1,9 +1,12 @@
 """hotloop's kernels in PyTorch. See docs/pytorch.md."""
 
+from hotloop._pickling import publish
+
 from ..needs import require
 
 require("torch")
 
+from .acceleration import accelerate, report, restore
 from .functions import (
     avg_pool,
     batch_norm,
@@ -19,9 +22,10 @@ from .functions import (
 )
 from .modules import PeepholeLSTM, Recurrent
 from .optim import Adam, ProximalGradientDescent
-from .patching import accelerate, report, restore
 
 __all__ = [
     "Adam", "PeepholeLSTM", "ProximalGradientDescent", "Recurrent", "accelerate", "avg_pool", "batch_norm", "conv",
     "conv_transpose", "gru", "huber_loss", "linear", "lstm", "max_pool", "recurrent", "report", "restore", "rnn",
 ]  # fmt: skip
+
+publish(globals())

@@ -66,13 +66,13 @@ class Recurrent(_Stacked):
     def __init__(self, cell: Cell, input_size: int, hidden_size: int, *args: Any, **options: Any) -> None:
         _, gates, _, params = described(cell)
         super().__init__(gates, {"params": params}, input_size, hidden_size, *args, **options)
-        self.cell, self._sizes = cell, (gates, params)
+        self.cell = cell
 
     def extra_repr(self) -> str:
         return f"{self.cell}, {super().extra_repr()}"
 
     def _table(self, suffix: str) -> Rows:
-        gates, params = self._sizes
+        _, gates, _, params = described(self.cell)
         return [*biases(self, suffix, gates, summed=False), (getattr(self, "params" + suffix, None), params)]
 
     def forward(self, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:

@@ -43,7 +43,7 @@ class Packed:
         return f"Packed(shape={self.shape}, dtype={self.dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Packed, (self._weights,)  # the forms suit this process's vector width only
+        return pack, (self._weights,)  # the forms suit this process's vector width only
 
 
 @devices.placed

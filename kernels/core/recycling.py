@@ -38,9 +38,6 @@ class Pool:
         self._round = 0
         self._turn = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pool, ()
-
     def take(self, size: int) -> Bytes:
         """The smallest free buffer of at least `size` bytes, so that a short batch needs no new ones."""
         buffers = self._buffers

@@ -1,6 +1,7 @@
 """Recurrent cells: from the element-wise step of one hidden unit to the formulas of both passes, for any back end."""
 
 import functools
+import operator
 import re
 import sys
 import traceback
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from hotloop import _pickling
 from hotloop.kernels.core import checks
 
 from . import tracing
@@ -136,14 +138,16 @@ class Cell:
     def __repr__(self) -> str:
         return f"Cell({self._name}, gates={self.gates}, states={self.states}, params={self.params})"
 
-    def __deepcopy__(self, memo: Any) -> "Cell":
+    def __deepcopy__(self, memo: Any = None) -> "Cell":
         return self  # like a function
+
+    __copy__ = __deepcopy__
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A decorated function's name now stands for the cell, so it is the cell that is pickled by that name."""
         name = getattr(self._step, "__qualname__", "")
         named = getattr(sys.modules.get(getattr(self._step, "__module__", "")), name, None) is self
-        return name if named else (Cell, (self._step, *self._sizes))
+        return name if named else (operator.call, (_pickling.Call(cell, *self._sizes), self._step))
 
     def _with_biases(self, x: Reals, r: Reals, h: Real, state: Reals, p: Reals) -> tuple[Real, Reals]:
         gates, states, _ = self._sizes

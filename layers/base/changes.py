@@ -48,6 +48,13 @@ def _check_structure(unit: Any, trial: Any, name: str) -> None:
         )
 
 
+def derive_again(unit: Any) -> None:
+    """Run the built-in part of the constructor on a copy of a unit, which checks its options and derives from them."""
+    vars(unit)["_on_trial"] = True
+    built_in_bases(type(unit))[0].__post_init__(unit)
+    del vars(unit)["_on_trial"]
+
+
 def changed_attributes(unit: Any, name: str, value: Any) -> dict[str, Any]:
     """The attributes that a unit has once an option is set, with all that its constructor derives from that.
 
@@ -57,9 +64,8 @@ def changed_attributes(unit: Any, name: str, value: Any) -> dict[str, Any]:
     if _holds_layers(value) or _holds_layers(getattr(unit, name)):
         raise AttributeError(f"the {name} of a {kind} cannot be replaced: make a new one")
     trial = copy.deepcopy(unit) if parts else copy.copy(unit)
-    vars(trial).update({name: value}, _on_trial=True)
-    built_in_bases(type(unit))[0].__post_init__(trial)
-    del vars(trial)["_on_trial"]
+    vars(trial)[name] = value
+    derive_again(trial)
     if [part.config for _, part in trial._parts()] != [part.config for part in parts]:
         raise AttributeError(f"{name} is read when a {kind} is made: make a new one")
     if unit.built:

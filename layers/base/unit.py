@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from hotloop import _pickling
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
 from hotloop.layers.core import context, options
@@ -16,10 +17,9 @@ from hotloop.layers.core.trainable import Slot, Trainable
 
 from . import settings
 from .binding import Binding
-from .changes import changed_attributes
+from .changes import changed_attributes, derive_again
 
 SETTINGS = "dropout", *settings.NAMES
-_BOUND = "_slots", "_params", "_gradients", "_table", "_binding", "_saved", "_mirrors"  # left out of copies
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -40,6 +40,9 @@ class Unit(Trainable):
     constraints: Any = dataclasses.field(default=None, repr=False)
     weight_noise: Any = dataclasses.field(default=None, repr=False)
 
+    _private_attributes: ClassVar[_pickling.PrivateAttributes] = {"_initial": "initial_values"} | dict.fromkeys(
+        ["_slots", "_params", "_gradients", "_table", "_binding", "_saved", "_mirrors", "_constructed"]
+    )
     _freezes: ClassVar[bool] = False  # whether its parts are frozen
     _blocks: ClassVar[bool] = False  # whether no gradient reaches its inputs
     _on_tape: ClassVar[bool] = False  # whether it is written on the tape: it overwrites nothing, and dx may be None
@@ -90,10 +93,13 @@ class Unit(Trainable):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is new, with the same options. A copied network gives its layers their parameters again."""
-        return {name: value for name, value in vars(self).items() if name not in _BOUND}
+        return _pickling.public_state(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_constructed": True})
+        stored = _pickling.restore_public(self, state)
+        self._freeze_options()
+        derive_again(self)
+        vars(self).update(stored)
 
     def clone(self, **changes: Any) -> Self:
         """A copy for another network, which starts from the present values of its parameters.

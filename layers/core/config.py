@@ -27,7 +27,7 @@ _named: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("
 
 def is_ours(definition: Any) -> bool:
     """Whether a class or a function is defined in `hotloop.layers`, and not by a user."""
-    return bool(definition.__module__.startswith("hotloop.layers."))
+    return bool(f"{definition.__module__}.".startswith("hotloop.layers."))
 
 
 class Described:

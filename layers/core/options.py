@@ -29,7 +29,7 @@ class ReadOnlyDict(dict[Any, Any]):
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ReadOnlyDict, (dict(self),)
+        return dict, (dict(self),)  # the object that has it as an option freezes it again
 
 
 def frozen(name: str, value: Any, depth: int = 0) -> Any:

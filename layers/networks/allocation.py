@@ -1,7 +1,7 @@
 """Giving a network's vertices their parameters: the two vectors, the settings, and the initial values."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -88,8 +88,15 @@ def checked_values(params: Any, slots: Mapping[str, Slot]) -> dict[str, Array]:
     return values
 
 
-def vectors(slots: Mapping[str, Slot], like: Like, rng: np.random.Generator, params: Any) -> tuple[Array, Array]:
-    """The parameters with their initial values, and the gradients."""
+class Vectors(NamedTuple):
+    params: Array
+    gradients: Array
+
+
+def vectors(slots: Mapping[str, Slot], like: Like, rng: np.random.Generator, params: Any) -> Vectors:
+    """The parameters with their initial values, and the gradients. An unpickled network brings both as `params`."""
+    if isinstance(params, Vectors):
+        return params
     values = {key: slot.initial for key, slot in slots.items()} if params is None else checked_values(params, slots)
     size, start = sum(slot.spec.size for slot in slots.values()), 0
     try:
@@ -105,7 +112,7 @@ def vectors(slots: Mapping[str, Slot], like: Like, rng: np.random.Generator, par
             raise ValueError(f"{key}: {error}") from error
         start, slot.initial = start + slot.spec.size, None
     # On the host, the gradient's rows of an embedding that no batch touches take no memory.
-    return devices.moved(data, like), layout.zeros((size,), like, (0,))
+    return Vectors(devices.moved(data, like), layout.zeros((size,), like, (0,)))
 
 
 def _bind(unit: Unit, node: str, data: Array, gradients: Array, rng: np.random.Generator) -> int:

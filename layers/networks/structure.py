@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, ClassVar, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from hotloop import _pickling
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.recycling import Pool
@@ -14,6 +15,7 @@ from hotloop.layers.base import settings
 from hotloop.layers.base.specs import parameter_shapes
 from hotloop.layers.base.unit import Unit
 from hotloop.layers.core import context
+from hotloop.layers.core.config import built_in_bases
 from hotloop.layers.core.formats import Formats
 from hotloop.layers.core.options import NetworkOptions
 from hotloop.layers.core.shapes import Dims, check_size
@@ -38,8 +40,16 @@ def checked_shape(name: str, shape: Any) -> Dims:
 class Structure(NetworkOptions, Trainable):
     stop_training = False  # for a callback to set
     history: Any = None  # of the last `fit`
-    _bookmark: Any = None  # where that has got to
+    _resume_state: Any = None  # where that has got to
     _known_columns: KnownColumns = {}  # noqa: RUF012 (it is replaced, never changed)
+    _private_attributes: ClassVar[_pickling.PrivateAttributes] = {
+        "_params": "params", "_gradients": "gradients", "_parameters": "parameters", "_rng": "random",
+        "_clock": "clock", "_states": "recurrent_states", "_state_rows": "recurrent_rows",
+        "_resume_state": "resume_state", "_known_columns": "columns",
+    } | dict.fromkeys([
+        "_formats", "_topology", "_shapes", "_slots", "_table", "_pairs", "_predictable_masks",
+        "_regularised", "_memory", "_known_shapes",
+    ])  # fmt: skip
 
     def __init__(
         self,
@@ -90,18 +100,20 @@ class Structure(NetworkOptions, Trainable):
         self._freeze_options()
 
     def __getstate__(self) -> dict[str, Any]:
-        derived = "_slots", "_table", "_regularised", "_known_shapes"
-        parameters = {key: slot.parameter for key, slot in self._slots.items()}
-        return {name: value for name, value in vars(self).items() if name not in derived} | {"_kept": parameters}
+        return _pickling.public_state(self, _parameters={key: slot.parameter for key, slot in self._slots.items()})
+
+    def __copy__(self) -> NoReturn:
+        raise TypeError("a network's layers belong to it alone: copy it with copy.deepcopy")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Make the views again, which pickling and `deepcopy` cannot keep."""
-        if any(node.vertex.built for node in state["_topology"].nodes):
-            raise TypeError("a network's layers belong to it alone: copy it with copy.deepcopy")
-        vars(self).update(state)
-        self._slots = allocation.collect(self._topology, self._shapes, self.defaults, self.dtype)
-        self._share(self._params, self._gradients)
-        for key, param in vars(self).pop("_kept").items():
+        """Build the network again round its stored vectors, and round the parameters that its optimiser holds."""
+        stored, kind = _pickling.restore_public(self, state), built_in_bases(type(self))[0]
+        vectors = allocation.Vectors(stored.pop("_params"), stored.pop("_gradients"))
+        kind.__init__(self, **kind._arguments(self), params=vectors)
+        self._rng.bit_generator.state = stored.pop("_rng").bit_generator.state
+        parameters = stored.pop("_parameters")
+        vars(self).update(stored)
+        for key, param in parameters.items():
             slot = self._slots[key]
             slot.exposed, slot.parameter = True, param
             if param is not None:

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
-from hotloop.interop.torch import accelerate, patching, report, restore
+from hotloop.interop.torch import accelerate, acceleration, report, restore
 
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -105,7 +105,7 @@ def test_huber_loss(reduction):
 
 @pytest.fixture
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(patching, "is_faster", lambda module, _: module.training)
+    monkeypatch.setattr(acceleration, "is_faster", lambda module, _: module.training)
 
 
 @pytest.mark.usefixtures("_at_any_size")

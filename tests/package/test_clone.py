@@ -37,7 +37,7 @@ def test_a_clone_does_not_hide_another_package_called_kernels(imports, python, t
     (tmp_path / "kernels" / "math.py").write_text("OWNER = 'another'")
     code = f"import {imports}; print(kernels.OWNER, hotloop.kernels.conv.__module__)"
     result = run(python, code, ROOT, PYTHONPATH=str(tmp_path))
-    assert result.stdout.split() == ["another", "hotloop.kernels.ops.conv"], result.stderr
+    assert result.stdout.split() == ["another", "hotloop.kernels"], result.stderr
 
 
 def test_the_gpus_runner_gives_the_clone_to_its_tests_and_to_their_children(python, tmp_path, monkeypatch):

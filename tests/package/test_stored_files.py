@@ -1,8 +1,7 @@
 """Files and pickles that an earlier version wrote still open, give that version's outputs, and go on training.
 
 `python tests/package/test_stored_files.py FOLDER` writes such a set with the installed hotloop, and the results that it
-gets from them. A set in tests/stored/ is never written again: pickles name private modules and attributes, and these
-tests are what notices when one of those is renamed, or when a class needs an attribute that old pickles lack.
+gets from them. A set in tests/stored/ is never written again. test_pickles.py has pickles of every class.
 """
 
 import contextlib

@@ -1,16 +1,20 @@
 """What `fit` returns."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
-from .base import Callback, Logs
+from hotloop._pickling import PrivateAttributes
+
+from .base import BuiltIn, Logs
 
 
-class History(Callback):
+class History(BuiltIn):
     """`history` maps each key of the epochs' logs to its values, and `epoch` has the epochs' numbers, from 0.
 
     An epoch without validation leaves no gap in the "val_" lists: `epochs_of` tells which epochs a key's values are of.
     """
+
+    _private_attributes: ClassVar[PrivateAttributes] = {"_epochs": "epochs", "model": None, "optimizer": None}
 
     def __init__(self) -> None:
         self.epoch: list[int] = []
@@ -20,9 +24,6 @@ class History(Callback):
 
     def __repr__(self) -> str:
         return f"History(epoch={self.epoch}, history={self.history})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("model", "optimizer")}
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         self.epoch.append(epoch)

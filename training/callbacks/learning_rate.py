@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks
 from hotloop.optim.options import Check, non_negative
 from hotloop.optim.schedules import Schedule
@@ -36,6 +37,7 @@ class LearningRateScheduler(Talking):
 
     _option_checks: ClassVar[dict[str, Check]] = Talking._option_checks | {"schedule": _checked_schedule}
     _rates: Sequence[float] = ()  # of the groups, as it has last set them
+    _private_attributes: ClassVar[PrivateAttributes] = {"_ratios": "ratios", "_rates": "rates", "_set_for": "set_for"}
 
     def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
         super().__init__(verbose)

@@ -5,11 +5,12 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks
 from hotloop.optim.options import Check
 from hotloop.training.metrics import named_mode
 
-from .base import Callback, Logs
+from .base import BuiltIn, Logs
 from .progress import say, warn
 
 count: Check = functools.partial(checks.integer, least=0)
@@ -24,11 +25,12 @@ class RunFacts(NamedTuple):
     continues: bool = False  # whether it goes on with earlier training, whose best checkpoints then still count
 
 
-class Standard(Callback):
+class Standard(BuiltIn):
     """A callback of this package. Its options are attributes, which are checked when set and read when needed."""
 
     _option_checks: ClassVar[dict[str, Check]] = {}
     _run = RunFacts()
+    _private_attributes: ClassVar[PrivateAttributes] = {"_run": None}
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self._option_checks.get(name)

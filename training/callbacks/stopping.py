@@ -9,7 +9,7 @@ from hotloop.kernels.core import checks, devices
 from hotloop.optim import files
 from hotloop.optim.options import Check
 
-from .base import Callback, Logs
+from .base import BuiltIn, Logs
 from .monitoring import Monitoring, count
 from .progress import say
 
@@ -77,7 +77,7 @@ class EarlyStopping(Monitoring):
             self._say(self.best_epoch, "these weights were the best, and have been restored")
 
 
-class TerminateOnNaN(Callback):
+class TerminateOnNaN(BuiltIn):
     """Stops after a batch whose loss is NaN or infinite. That batch's update has been made."""
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks
 from hotloop.optim import files
 from hotloop.optim.options import Check, checked_path
@@ -78,6 +79,8 @@ class ModelCheckpoint(Monitoring):
         "save_freq": _checked_frequency,
     }
     _kept = "best", "_batches"
+    _batches = _epoch = _batch = 0
+    _private_attributes: ClassVar[PrivateAttributes] = {"_batches": "batches", "_epoch": None, "_batch": None}
 
     def __init__(
         self, filepath: str | os.PathLike[str], monitor: str = "val_loss", verbose: int = 0,
@@ -87,7 +90,6 @@ class ModelCheckpoint(Monitoring):
         super().__init__(monitor, mode, 0, verbose)
         self.filepath = checked_path("filepath", filepath)
         self.save_best_only, self.save_weights_only, self.save_freq = save_best_only, save_weights_only, save_freq
-        self._batches = self._epoch = self._batch = 0
 
     def _needs(self) -> dict[str, list[str]]:
         return {"filepath": sorted(_logged_fields(self.filepath)), "monitor": [self.monitor] * self.save_best_only}
@@ -192,10 +194,11 @@ class CSVLogger(Standard):
         "append": checks.flag,
     }
     _begun: tuple[str, str] | None = None  # the file that this run has written to, and its separator
+    _columns: list[str]  # of that file
+    _private_attributes: ClassVar[PrivateAttributes] = {"_begun": None, "_columns": None}
 
     def __init__(self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False) -> None:
         self.filename, self.separator, self.append = checked_path("filename", filename), separator, append
-        self._columns: list[str] = []
 
     def _read(self) -> tuple[list[str], list[list[Any]]]:
         """The columns and the rows of the log that is there."""

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
+from hotloop import _pickling
+
 from .forwards import FORWARDS, is_faster
 from .registration import REALS, is_transformed
 
@@ -62,7 +64,14 @@ def _forward(self: Any, input: Any, *args: Any, **options: Any) -> Any:
 
 
 def _reduced(self: Any, protocol: int) -> tuple[Any, ...]:
-    return new_accelerated, (self._hotloop_original,), self.__getstate__()
+    """A pickle has a blank module of the original class, which is accelerated and then given its state."""
+    return accelerate, (_pickling.Call(object.__new__, self._hotloop_original),), self.__getstate__()
+
+
+def _copied(self: Any) -> Any:
+    twin = object.__new__(type(self))
+    twin.__setstate__(self.__getstate__())
+    return twin
 
 
 def _known_class(kind: type) -> Any:
@@ -72,13 +81,11 @@ def _known_class(kind: type) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _subclass(kind: type) -> type:
     """Its name and module are those of the original, which `repr` and `torch.fx` go by."""
-    own = {"_hotloop_original": kind, "_hotloop_forward": FORWARDS[_known_class(kind)], "__module__": kind.__module__}
-    return type(kind.__name__, (kind,), own | {"forward": _forward, "__reduce_ex__": _reduced})
-
-
-def new_accelerated(kind: type) -> Any:
-    """Pickles refer to this function by its name."""
-    return object.__new__(_subclass(kind))
+    members = {
+        "_hotloop_original": kind, "_hotloop_forward": FORWARDS[_known_class(kind)], "forward": _forward,
+        "__module__": kind.__module__, "__reduce_ex__": _reduced, "__copy__": getattr(kind, "__copy__", _copied),
+    }  # fmt: skip
+    return type(kind.__name__, (kind,), members)
 
 
 def _class_of(module: nn.Module) -> Any:
@@ -110,7 +117,7 @@ def _why_not_class(module: nn.Module) -> str | None:
 def _modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    return list(model.named_modules())
+    return list(model.named_modules()) if vars(model) else [("", model)]  # it is blank while it is unpickled
 
 
 def accelerate(module: M) -> M:
@@ -118,18 +125,18 @@ def accelerate(module: M) -> M:
 
     Parameters, buffers and hooks stay as they are. A call that our kernels cannot take runs on PyTorch's.
     """
-    for _, own in _modules(module):
-        if not _is_accelerated(own) and _why_not_class(own) is None:
-            _set_class(own, _subclass(_class_of(own)))
+    for _, part in _modules(module):
+        if not _is_accelerated(part) and _why_not_class(part) is None:
+            _set_class(part, _subclass(_class_of(part)))
     return module
 
 
 def restore(module: M) -> M:
     """Undo `accelerate`, in place."""
-    for _, own in _modules(module):
-        if _is_accelerated(own):
-            _set_class(own, _class_of(own)._hotloop_original)
-            _handed_back.pop(own, None)
+    for _, part in _modules(module):
+        if _is_accelerated(part):
+            _set_class(part, _class_of(part)._hotloop_original)
+            _handed_back.pop(part, None)
     return module
 
 
@@ -151,7 +158,7 @@ class Report(tuple[Entry, ...]):
 
 
 def _why_not(module: nn.Module) -> str | None:
-    if type(module).__module__.startswith(f"{__package__}."):
+    if type(module).__module__ == __package__:
         return None
     if reason := _why_not_class(module) or (None if _is_accelerated(module) else "it has not been accelerated"):
         return reason
@@ -163,6 +170,6 @@ def _why_not(module: nn.Module) -> str | None:
 def report(module: nn.Module) -> Report:
     """Which modules run on our kernels, which do not, and why. After a call, it also knows of the inputs."""
     listed = [
-        (name, own) for name, own in _modules(module) if _known_class(type(own)) or not any(map(id, own.children()))
+        (name, part) for name, part in _modules(module) if _known_class(type(part)) or not any(map(id, part.children()))
     ]
-    return Report(Entry(name, type(own).__name__, not (reason := _why_not(own)), reason) for name, own in listed)
+    return Report(Entry(name, type(part).__name__, not (reason := _why_not(part)), reason) for name, part in listed)
