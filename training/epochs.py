@@ -63,7 +63,7 @@ class Training(Scoring):
     def __init__(self, run: Run, source: Source, steps: int | None, tally: Tally, opt: Optimizer, plan: Plan) -> None:
         super().__init__(run, source, steps, "steps_per_epoch", tally)
         self._opt, self._plan = opt, plan
-        self._left_unfinished = run.net._bookmark and run.net._bookmark.iterator
+        self._left_unfinished = getattr(run.net._resume_state, "iterator", None)
 
     def _start(self) -> None:
         """A new pass over the data."""

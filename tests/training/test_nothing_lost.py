@@ -324,9 +324,9 @@ def test_an_epoch_resumed_on_its_own_iterator_takes_only_the_rest():
     opt, batches = optim.SGD(net.parameters(), lr=0.1), itertools.cycle(loader(20, False))
     with pytest.raises(KeyboardInterrupt):
         training.fit(net, opt, batches, steps_per_epoch=5, verbose=0, callbacks=[Log(train_batch_end=interrupt)])
-    assert pickle.loads(pickle.dumps(net))._bookmark.iterator is None
+    assert not hasattr(pickle.loads(pickle.dumps(net))._resume_state, "iterator")
     assert rows_seen(net, opt, batches, steps_per_epoch=5) == list(range(12, 20))
-    assert net._bookmark.iterator is None
+    assert net._resume_state.iterator is None
 
 
 # What must replace no file.
