@@ -10,8 +10,7 @@ if not (Path(__file__).parent / "kernels").is_dir():
 
 from hotloop import interop, kernels
 from hotloop.kernels.core.disk_cache import get_cache_dir, set_cache_dir
-from hotloop.kernels.core.settings import get_allow_tf32, set_allow_tf32
-from hotloop.kernels.cpu.conv.passes import get_conv_algorithm, set_conv_algorithm
+from hotloop.kernels.core.settings import get_allow_tf32, get_conv_algorithm, set_allow_tf32, set_conv_algorithm
 from hotloop.kernels.cpu.runtime.threads import get_num_threads, set_num_threads
 
 from ._version import __version__

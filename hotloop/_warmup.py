@@ -10,15 +10,15 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hotloop.kernels.core import disk_cache
+from hotloop.kernels.cpu import update
 from hotloop.kernels.cpu.conv.winograd import matrices
 from hotloop.kernels.cpu.jit import compiler
 from hotloop.kernels.cpu.jit.memory import Ptr
-from hotloop.kernels.cpu.loss import reduction
+from hotloop.kernels.cpu.loss import elements
 from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
-from hotloop.kernels.cpu.runtime import builtin, threads
+from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.cpu.runtime.launcher import Kernel
-from hotloop.kernels.formulas import standard_cells, updates
-from hotloop.kernels.ops import loss
+from hotloop.kernels.formulas import losses, standard_cells, updates
 
 from . import _info
 
@@ -28,8 +28,11 @@ _MOST_PROCESSES = 8
 @functools.cache
 def _routines() -> dict[str, compiler.Routine]:
     """Those that are made on demand enter `ROUTINES` as they are asked for here."""
-    made: list[object] = [(own.values, own.gradients) for own in (reduction.AS_GIVEN, *loss.element_losses())]
-    made += [(own.dense, own.sparse) for own in vars(updates).values() if isinstance(own, updates.Rule)]
+    formulas = losses.AS_GIVEN, *losses.FORMULAS.values()
+    each_element = [loss for loss in formulas if isinstance(loss, losses.ElementLoss)]
+    rules = [rule for rule in vars(updates).values() if isinstance(rule, updates.Rule)]
+    made: list[object] = [(elements.value_routine(loss), elements.gradient_routine(loss)) for loss in each_element]
+    made += [(update.dense_routine(rule), update.sparse_routine(rule)) for rule in rules]
     cells = [
         cell(flag, "tanh", "sigmoid") for cell in (standard_cells.lstm, standard_cells.gru) for flag in (False, True)
     ]
@@ -41,7 +44,7 @@ def _routines() -> dict[str, compiler.Routine]:
             for stride, shift in ((1, 0), (2, 0), (2, 1))
             if m * stride < 10
         ]
-    return {name: own for name, own in compiler.ROUTINES.items() if own.is_stored}
+    return {name: routine for name, routine in compiler.ROUTINES.items() if routine.is_stored}
 
 
 def _compile(name: str, dtype: str) -> None:
@@ -51,9 +54,9 @@ def _compile(name: str, dtype: str) -> None:
 def _jobs(dtypes: Sequence[str]) -> dict[tuple[str, str], bool]:
     """Each routine and dtype, and whether the cache has it."""
     return {
-        (name, dtype): disk_cache.read(own.cache_entry(np.dtype(dtype)) or "") is not None
-        for name, own in _routines().items()
-        for dtype in (dtypes if isinstance(own, Kernel) or Ptr in own.parameters else [builtin.ANY_DTYPE.name])
+        (name, dtype): disk_cache.read(routine.cache_entry(np.dtype(dtype)) or "") is not None
+        for name, routine in _routines().items()
+        for dtype in (dtypes if isinstance(routine, Kernel) or Ptr in routine.parameters else [compiler.ANY_DTYPE.name])
     }
 
 

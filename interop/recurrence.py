@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import cuda
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
 from hotloop.kernels.formulas import cells, standard_cells
-from hotloop.kernels.formulas.cells import Program
+from hotloop.kernels.formulas.cells import Program, Task
 from hotloop.kernels.ops import recurrent_arguments
+from hotloop.kernels.ops.dispatch import backend_for, planned
 
 _FAMILY = recurrent_arguments.Family("recurrent", (), "params", "state")
 _BUILT_IN = {
@@ -55,14 +55,14 @@ def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, **others: Any) -> Non
             raise ValueError(f"{argument} must have shape {shape}, got {tuple(array.shape)}")
 
 
-def _task(name: str, x: Sequence[Any], hidden: int, itemsize: int) -> recurrent_passes.Task:
-    return recurrent_passes.Task(program(name), np.dtype(f"f{itemsize}"), x[0], x[1], x[2], hidden, False, False, False)
+def _task(name: str, x: Sequence[Any], hidden: int, itemsize: int) -> Task:
+    return Task(program(name), np.dtype(f"f{itemsize}"), x[0], x[1], x[2], hidden, False, False, False)
 
 
 def result_shapes(name: str, x: Sequence[Any], hidden: int, itemsize: int, gpu: bool, training: bool) -> list[Shape]:
     """Of y, h, the states and what is saved. The lengths in x's shape may be symbols."""
     task, (batch, steps, _) = _task(name, x, hidden, itemsize), x
-    saved = (cuda.recurrent if gpu else recurrent_passes).saved_size(task) if training else 0
+    saved = backend_for(0 if gpu else None).recurrent.saved_size(task) if training else 0
     return [(batch, steps, hidden), (batch, hidden), (task.program.states, batch, hidden), (saved,)]
 
 
@@ -72,6 +72,7 @@ def make_repeatable(name: str, y: Array, saved: Array) -> None:
         recurrent_passes.clear_spare_lanes(_task(name, y.shape, y.shape[2], y.itemsize), saved)
 
 
+@planned()
 def forward(
     results: Sequence[Array], x: Array, w_ih: Array, w_hh: Array, params: Array, h0: Array | None, state0: Array | None,
     mask: Array | None, name: str, reverse: bool, training: bool,
@@ -83,6 +84,7 @@ def forward(
         result[...] = own
 
 
+@planned()
 def backward(
     out: Sequence[Array | None], upstream: Sequence[Array | None], saved: Array, x: Array, w_ih: Array, w_hh: Array,
     params: Array, mask: Array | None, name: str, reverse: bool,

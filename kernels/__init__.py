@@ -6,12 +6,12 @@ from . import name_clash
 
 if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
     from . import math, primitives
-    from .core.packing import pack
     from .formulas.cells import cell
     from .ops.activation import ACTIVATIONS, activate, activate_backward
     from .ops.batch_norm import batch_norm, batch_norm_backward
     from .ops.conv import conv, conv_backward
     from .ops.conv_transpose import conv_transpose, conv_transpose_backward
+    from .ops.copying import pack
     from .ops.dropout import dropout, dropout_backward
     from .ops.elementwise import elementwise, elementwise_backward, prelu, prelu_backward
     from .ops.loss import (

@@ -1,4 +1,4 @@
-"""What our kernels are written with, for kernels of your own. See docs/tutorial.md.
+"""What our kernels are written with, for kernels of your parameter. See docs/tutorial.md.
 
 Only `kernel` is called from Python. The rest is for the code inside one, where no bounds are checked.
 """
@@ -11,18 +11,18 @@ from typing import Any
 import numpy as np
 
 from .core import checks
-from .cpu.jit.compiler import inline
+from .cpu.jit.compiler import ANY_DTYPE, inline
 from .cpu.jit.integers import ceil_div
 from .cpu.jit.memory import Ints, Ptr, prefetch
 from .cpu.jit.target import VECTOR_BYTES
 from .cpu.runtime import launcher, threads
-from .cpu.runtime.builtin import ANY_DTYPE, MOST_ARGUMENTS
 from .cpu.runtime.launcher import Item
 from .cpu.simd.tile import add_rows, listed_rows, rank1, spaced_rows, store_rows
 from .cpu.simd.tile import zeros as zero_tile
 from .cpu.simd.vector import fma, lane_max, lane_sum, lanes, load, load_first, splat, sqrt, store, store_first, where
 from .cpu.simd.vmath import exp, log, sigmoid, tanh
 from .cpu.tuning import THREAD_WORK, TILE_ROWS, TILE_VECTORS
+from .ops import custom
 
 __all__ = [
     "TILE_ROWS", "TILE_VECTORS", "VECTOR_BYTES", "Ints", "Item", "Ptr", "add_rows", "ceil_div", "exp", "fma", "inline",
@@ -46,10 +46,10 @@ class kernel:
         if not inspect.isfunction(function):
             raise TypeError(f"function must be a Python function, got {type(function).__name__}")
         signature = inspect.signature(function, eval_str=True)
-        first, *kinds = [own.annotation for own in signature.parameters.values()] or [None]
+        first, *kinds = [parameter.annotation for parameter in signature.parameters.values()] or [None]
         if first is not Item or not all(kind in (Ptr, Ints, int, float) for kind in kinds):
             raise TypeError(f"function must take an Item, and then each of Ptr, Ints, int or float; got {signature}")
-        if len(kinds) > (most := MOST_ARGUMENTS - len(launcher.HEAD) - 1):
+        if len(kinds) > (most := launcher.MOST_JOB_WORDS - launcher.JOB_HEAD - 1):
             raise TypeError(f"function must have at most {most} parameters after the item, got {len(kinds)}")
         self._kernel, self._kinds = (
             launcher.Kernel(function),
@@ -83,7 +83,7 @@ class kernel:
         """Run the function once for each `item.number` below `items`, on all threads, in the arrays' dtype.
 
         Up to four numbers give phases, of which each starts when the one before has ended. `item.scratch` has room for
-        `scratch` reals, which are the thread's own, and `item.shared` for `shared`, which last from phase to phase.
+        `scratch` reals, which are the thread's parameter, and `item.shared` for `shared`, which last from phase to phase.
         """
         dtype, phases = self._dtype(args), items if isinstance(items, tuple | list) else [items]
         counts = [_count("items", count) for count in phases]
@@ -93,7 +93,7 @@ class kernel:
         schedule.scratch_bytes = _count("scratch", scratch, dtype.itemsize)
         schedule.shared_bytes = _count("shared", shared, dtype.itemsize)
         schedule.work = min(max(counts), threads.MOST_THREADS) * THREAD_WORK
-        self._kernel.launch(dtype, schedule, *args)
+        custom.launch(self._kernel, dtype, schedule, *args)
 
     def assembly(self, dtype: Any = "float32") -> str:
         """The machine code, for reading."""

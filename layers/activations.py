@@ -10,7 +10,7 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike, Array
-from hotloop.kernels.cpu.activation import ACTIVATIONS
+from hotloop.kernels.formulas.activations import NAMED, checked_activation
 from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, exp, expm1, minimum, relu, sigmoid, tanh, where
 from hotloop.kernels.ops import mapping
@@ -131,7 +131,7 @@ def is_formula(activation: Activation) -> bool:
 
 def is_cheap_to_fuse(activation: Activation) -> bool:
     """Whether the derivative follows from the output. If not, a fused kernel's backward pass repeats the forward."""
-    known = ACTIVATIONS.get(activation) if isinstance(activation, str) else None
+    known = NAMED.get(activation) if isinstance(activation, str) else None
     return activation in (None, "identity") or (known is not None and known.from_output)
 
 
@@ -147,7 +147,7 @@ def split(activation: Activation, training: bool, recomputes: bool = False) -> t
 
 def check(activation: Activation, name: str = "activation", formula: bool = False) -> None:
     if callable(activation):
-        checks.activation(activation, name)
+        checked_activation(activation, name)
     elif not isinstance(activation, _WithOptions | None):
         checks.choice(name, activation, NAMES)
     if formula and not is_formula(activation):

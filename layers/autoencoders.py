@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
-from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Tensor
 from hotloop.kernels.math import clip, exp, log
+from hotloop.kernels.ops import copying
 
 from . import activations, noise, tape
 from .activations import Activation
@@ -72,7 +73,7 @@ class Pretrainable(TapeLayer):
     def _pretrain(self, x: Array) -> Result:
         def run(layer: Pretrainable, x: Array) -> Result:
             recording = Recording(layer, [], True, pretraining=True)
-            losses = layer._pretraining_losses(layout.reshape(x, (-1, dense_inputs(x.shape[1:]))), recording.params)
+            losses = layer._pretraining_losses(copying.reshape(x, (-1, dense_inputs(x.shape[1:]))), recording.params)
             ones = constant(1, losses.shape, x)
             return Result(losses.value, lambda *_: recording.backward(losses, ones, []) or None)
 

@@ -11,8 +11,10 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks, geometry
 from hotloop.kernels.core.checks import ActivationLike, Array, Shape
-from hotloop.kernels.core.geometry import Padding, PerAxis, Slide
-from hotloop.kernels.cpu.conv.passes import ALGORITHMS, checked_geometry
+from hotloop.kernels.core.geometry import Padding, PerAxis
+from hotloop.kernels.core.problems import Slide
+from hotloop.kernels.core.settings import CONV_ALGORITHMS
+from hotloop.kernels.ops.conv import checked_convolution
 
 from . import activations
 from .activations import Activation
@@ -56,7 +58,7 @@ class Convolution(Layer):
         activations.check(self.activation)
         checks.flag("strict", self.strict)
         checks.flag("has_bias", self.has_bias)
-        checks.choice("algorithm", self.algorithm, ALGORITHMS)
+        checks.choice("algorithm", self.algorithm, CONV_ALGORITHMS)
         self._kernel()
         self._check_filters()
 
@@ -82,7 +84,7 @@ class Convolution(Layer):
             check_strict(given, axes)
         if None not in given:
             channels = shapes.features(input_shape)
-            checked_geometry(1, channels, *self._filters(channels), axes, self.algorithm)
+            checked_convolution(1, channels, *self._filters(channels), axes, self.algorithm)
         return [axis.out for axis in axes]
 
     def output_shape(self, input_shape: Dims) -> Dims:

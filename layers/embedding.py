@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
-from hotloop.kernels.ops import mapping, sums
+from hotloop.kernels.ops import copying, mapping, sums
 from hotloop.kernels.ops.sparse import checked_indices
 
 from . import activations
@@ -75,9 +75,9 @@ class Embedding(Layer):
         def vjp(dz: Array, needs_dx: bool) -> None:
             if not (gradients := self._binding.gradients):
                 return
-            dz, rows, slot = layout.reshape(dz, (indices.size, self.n_out)), indices.ravel(), self._slots["W"]
+            dz, rows, slot = copying.reshape(dz, (indices.size, self.n_out)), indices.ravel(), self._slots["W"]
             if "b" in gradients:
-                layout.copy(sums.reduce_to(dz, (self.n_out,)), gradients["b"])
+                copying.copy(sums.reduce_to(dz, (self.n_out,)), gradients["b"])
             stale: Any = ... if slot.exposed else rows[:0] if slot.rows is None else slot.rows
             gradients["W"][stale] = 0
             slot.rows = rows if mask is None else rows[masks.spread(mask, 2).ravel()]

@@ -7,9 +7,9 @@ from dataclasses import KW_ONLY
 from typing import Any
 
 from hotloop import kernels
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike, Array
-from hotloop.kernels.ops import elementwise
+from hotloop.kernels.ops import copying, elementwise
 
 from . import activations, noise, tape
 from .activations import Activation
@@ -47,7 +47,7 @@ def affine_specs(input_shape: Dims, n_out: int, has_bias: bool) -> dict[str, Par
 
 def affine(layer: Layer, x: Array, activation: ActivationLike, bias_key: str = "b") -> Result:
     """`activation(x @ W.T + b)`, with a layer's parameters. The bias may be absent."""
-    params, shape, flat = layer.param_table(), x.shape, layout.reshape(x, flat_shape(x.shape))
+    params, shape, flat = layer.param_table(), x.shape, copying.reshape(x, flat_shape(x.shape))
     w, b = params["W"].T, params.get(bias_key)
     y = kernels.matmul(flat, w, b, activation=activation)
 

@@ -9,9 +9,9 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
-from hotloop.kernels.core.replay import new_seed
+from hotloop.kernels.core.problems import Noise
+from hotloop.kernels.formulas.random import normal, two_noises
 from hotloop.kernels.ops import mapping
-from hotloop.kernels.ops.dropout import normal, two_noises
 
 from .autodiff.variable import constant
 from .core import context
@@ -33,11 +33,15 @@ def _first_row(x: Array) -> int:
     return run.first_row * len(x) // run.rows if run.rows else 0
 
 
-def for_examples(x: Array, rng: np.random.Generator) -> mapping.Noise:
-    return mapping.Noise(new_seed(rng), x.shape, 0, _first_row(x))
+def new_seed(rng: np.random.Generator) -> int:
+    return rng.bit_generator.random_raw() >> 1
 
 
-def _plus_normal(x: Array, mean: float, std: float, noise: mapping.Noise) -> Array:
+def for_examples(x: Array, rng: np.random.Generator) -> Noise:
+    return Noise(new_seed(rng), x.shape, 0, _first_row(x))
+
+
+def _plus_normal(x: Array, mean: float, std: float, noise: Noise) -> Array:
     return mapping.evaluate(lambda x, mean, std, u, v: x + mean + std * normal(u, v), x, mean, std, *two_noises(noise))
 
 
@@ -107,7 +111,7 @@ class DropConnect(Described):
         checks.number("rate", self.rate, 0, 1)
 
     def apply(self, w: Array, rng: np.random.Generator) -> Noisy:
-        draws = mapping.Noise(new_seed(rng), w.shape)
+        draws = Noise(new_seed(rng), w.shape)
 
         def dropped(v: Array) -> Array:
             return mapping.evaluate(lambda v, rate, u: kernels.math.where(u < rate, 0, v), v, self.rate, draws)
@@ -130,9 +134,7 @@ class WeightNoise(Described):
     def apply(self, w: Array, rng: np.random.Generator) -> Noisy:
         if type(self.distribution) is Normal:
             base = w if self.additive else constant(0, w.shape, w)
-            sample = _plus_normal(
-                base, self.distribution.mean, self.distribution.std, mapping.Noise(new_seed(rng), w.shape)
-            )
+            sample = _plus_normal(base, self.distribution.mean, self.distribution.std, Noise(new_seed(rng), w.shape))
             if self.additive:
                 return sample, lambda d: d
         else:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.math import exp, log, where
-from hotloop.kernels.ops import mapping
+from hotloop.kernels.ops import copying, mapping
 
 from . import activations, tape
 from .activations import Activation
@@ -114,14 +114,14 @@ class BatchNormalization(Layer):
     def _write_statistics(self, p: dict[str, Array], mean: Array, var: Array) -> None:
         """Leave in the gradients what is to be subtracted from the statistics."""
         g, rest = self._binding.gradients, 1 - self.decay
-        layout.combine(p["mean"], rest, mean, -rest, out=g["mean"])
+        copying.combine(p["mean"], rest, mean, -rest, out=g["mean"])
         if self.use_log_std:
             operands = p["var"], var, rest
             mapping.evaluate(
                 lambda a, b, rest: log(1 - rest + rest * b / a) / -_PER_DECADE, *operands, out=g["log10stdev"]
             )
         else:
-            layout.combine(p["var"], rest, var, -rest, out=g["var"])
+            copying.combine(p["var"], rest, var, -rest, out=g["var"])
 
     def _folded_into(self, before: dict[str, Array]) -> dict[str, Array]:
         """The `W` and `b` of a layer that gives what this one makes, in inference, of a layer with those `before`."""

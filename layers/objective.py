@@ -7,7 +7,7 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.cpu.loss.reduction import Elementwise
+from hotloop.kernels.formulas.losses import ElementLoss
 from hotloop.kernels.ops import loss as ops_loss
 from hotloop.kernels.ops import mapping, row_losses, sums
 
@@ -78,7 +78,7 @@ class Objective:
         self._scale = 1 / self._columns if loss in _COLUMN_MEANS else 1.0
         self._from_logits = self.activation == _OF_LOGITS.get(name)
         weights = self._options.pop("weights", None)
-        self._by_element = isinstance(ops_loss.choose(name, self._options).kind, Elementwise)
+        self._by_element = isinstance(ops_loss.choose(name, self._options).kind, ElementLoss)
         if weights is not None and name != "mcxent" and not self._by_element:
             raise ValueError(f"the loss {loss!r} takes no weights for its columns, got {weights!r}")
         weights = self._options.pop("class_weights", weights)

@@ -9,9 +9,9 @@ import numpy as np
 
 from hotloop import kernels
 from hotloop._pickling import PrivateAttributes
-from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.ops import mapping, sums
+from hotloop.kernels.ops import copying, mapping, sums
 
 from .activations import Activation
 from .base import passes
@@ -337,7 +337,7 @@ class CenterLossOutputLayer(OutputLayer):
         classes = devices.converted(labels if labels.ndim == 2 else labels[:, None] == np.arange(self.n_out), x)
         share = devices.converted(np.ones((len(x), 1)) if weights is None else weights.mean(axis=1, keepdims=True), x)
         classes = mapping.evaluate(mapping.masked, share, classes)
-        operands = layout.reshape(x, flat_shape(x.shape)), kernels.matmul(classes, self.param_table()["cL"]), share
+        operands = copying.reshape(x, flat_shape(x.shape)), kernels.matmul(classes, self.param_table()["cL"]), share
         offsets = mapping.evaluate(lambda x, c, w: kernels.math.weighted(w, x - c), *operands)
         squares = mapping.evaluate(lambda x, c, w: kernels.math.weighted(w, (x - c) ** 2), *operands)
         distances = sums.reduce_to(squares, share.shape)[:, 0]

@@ -13,6 +13,7 @@ import numpy as np
 from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.ops import copying
 
 from . import tape
 from .autodiff.variable import Variable
@@ -84,7 +85,7 @@ class FeedForwardToCnn(TapeLayer):
         if self.channels_last and x.ndim == 2:
             return x.reshape(len(x), *self.shape[1:], self.shape[0]).transpose(0, rank, *range(1, rank))
         images = x.reshape(len(x), *self.shape)
-        return Variable(layout.dense(images.value, layout.channels_last(rank + 1)), [images], lambda dy, _: [dy])
+        return Variable(copying.dense(images.value, layout.channels_last(rank + 1)), [images], lambda dy, _: [dy])
 
 
 @dataclasses.dataclass(eq=False)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
-from hotloop.kernels.ops import mapping
+from hotloop.kernels.ops import copying, mapping
 
 from .autodiff.recording import gradients
 from .autodiff.variable import Variable, elementwise
@@ -65,7 +65,7 @@ class Recording:
             if gradient is None:
                 out.fill(0)
             else:
-                layout.copy(gradient, out)
+                copying.copy(gradient, out)
         return dx
 
 

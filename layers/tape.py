@@ -13,6 +13,7 @@ from hotloop import kernels
 from hotloop.kernels import math as formulas
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array
+from hotloop.kernels.ops import copying
 from hotloop.kernels.ops import recurrent as ops_recurrent
 from hotloop.kernels.ops.batch_norm import with_channels
 
@@ -67,7 +68,7 @@ def concatenate(parts: Sequence[Any], axis: int = 0) -> Variable:
     places = [(*[slice(None)] * axis, slice(end - a.shape[axis], end)) for a, end in zip(arrays, ends, strict=True)]
     y = like(arrays[0], (*arrays[0].shape[:axis], ends[-1], *arrays[0].shape[axis + 1 :]))
     for array, place in zip(arrays, places, strict=True):
-        layout.copy(checks.real("each of parts", array, y), y[place])
+        copying.copy(checks.real("each of parts", array, y), y[place])
     return Variable(y, parts, lambda dy, _: [dy[place] for place in places])
 
 
@@ -86,7 +87,7 @@ def pad(x: Variable, widths: Sequence[Sequence[int]]) -> Variable:
     y = like(x.value, tuple(sum(pair) + n for pair, n in zip(pairs, x.shape, strict=True)))
     for axis, span in enumerate(inside):
         y[*inside[:axis], : span.start] = y[*inside[:axis], span.stop :] = 0
-    layout.copy(x.value, y[inside])
+    copying.copy(x.value, y[inside])
     return Variable(y, [x], lambda dy, _: [dy[inside]])
 
 

@@ -10,7 +10,7 @@ from hotloop.kernels.formulas.updates import Rule
 
 from .binding import State
 from .optimizer import Group, Optimizer, Params, Rate
-from .plan import Plan, Step
+from .step import CheckedGroup, Step
 
 
 class _Averaging(Optimizer):
@@ -81,9 +81,9 @@ class Nadam(_Averaging):
     def _numbers(self, options: Group, state: Mapping[str, Any]) -> dict[str, float]:
         return {"mu_product": self._product(options, state["step"], state.get("mu_product"))}
 
-    def _add_to(self, step: Step, plan: Plan, options: Group) -> None:
+    def _add_to(self, step: Step, checked: CheckedGroup, options: Group) -> None:
         alike: dict[tuple[int, Any], list[State]] = collections.defaultdict(list)  # the states, by their past
-        for _, states in plan.dense.values():
+        for _, states in checked.dense.values():
             for state in states:
                 alike[state["step"], state.get("mu_product")].append(state)
 
@@ -94,7 +94,7 @@ class Nadam(_Averaging):
             rates = {"rate_now": lr * (1 - now) / (1 - product), "rate_ahead": lr * ahead / (1 - product * ahead)}
             return {**self._factors(options, count), **rates}
 
-        step.add(plan, factors, lambda state: (state["step"], state.get("mu_product")))
+        step.add(checked, factors, lambda state: (state["step"], state.get("mu_product")))
 
 
 class AdaBelief(_Averaging):

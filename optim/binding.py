@@ -80,7 +80,7 @@ def check_apart(bindings: Iterable[Binding]) -> None:
         start, stop = byte_bounds(array)
         near = [entry for entry in near if entry[0] > start]
         for _, other in near:
-            if checks.overlap(array, other):
+            if devices.overlap(array, other):
                 raise ValueError(
                     f"parameters must not share memory, but two of shapes {other.shape} and {array.shape} do"
                 )

@@ -8,7 +8,7 @@ from hotloop.kernels.formulas import updates
 from hotloop.kernels.formulas.updates import Rule
 
 from .optimizer import Group, Optimizer, Params, Rate
-from .plan import Plan, Step
+from .step import CheckedGroup, Step
 
 
 class SGD(Optimizer):
@@ -31,14 +31,14 @@ class SGD(Optimizer):
     def _rule(self, options: Group) -> Rule:
         return updates.momentum if options["momentum"] else updates.sgd
 
-    def _add_to(self, step: Step, plan: Plan, options: Group) -> None:
+    def _add_to(self, step: Step, checked: CheckedGroup, options: Group) -> None:
         """A new momentum buffer takes the gradient undamped, also if the momentum is switched on in mid-run."""
         factors = functools.partial(self._factors, options)
-        if started := plan.started:
-            plan.started = set()
-            step.add(plan, factors, lambda state: 0 if id(state) in started else state["step"])
+        if started := checked.started:
+            checked.started = set()
+            step.add(checked, factors, lambda state: 0 if id(state) in started else state["step"])
         else:
-            step.add(plan, factors)
+            step.add(checked, factors)
 
     def _factors(self, options: Group, step: int) -> Mapping[str, Any]:
         return {**super()._factors(options, step), "share": 1 - options["dampening"] if step > 1 else 1}

@@ -19,8 +19,8 @@ from . import storage
 from .binding import Binding, State, check_apart, filled_like
 from .options import CHECKS, Check, checked_path, non_negative
 from .parameter import Parameter
-from .plan import Plan, Step
 from .schedules import Schedule
+from .step import CheckedGroup, Step
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Parameter] | Iterable[Group]
@@ -82,7 +82,7 @@ class Optimizer(abc.ABC):
     def _clear_caches(self) -> None:
         """Forget what earlier steps have worked out. It holds addresses, and so is not pickled."""
         self._bindings: dict[Parameter, Binding] = {}
-        self._plans: list[Plan] = []
+        self._plans: list[CheckedGroup] = []
         self._checked: dict[int, tuple[list[Any], Group]] = {}  # by a group's id: its values, and their checked forms
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -107,9 +107,9 @@ class Optimizer(abc.ABC):
     def _takes_sparse(self, options: Group) -> bool:
         return False
 
-    def _add_to(self, step: Step, plan: Plan, options: Group) -> None:
-        """Give a group's plan to the step, with its factors. Override it if they read more of a state than its step."""
-        step.add(plan, functools.partial(self._factors, options))
+    def _add_to(self, step: Step, checked: CheckedGroup, options: Group) -> None:
+        """Give a checked group to the step, with its factors. Override it if they read more of the state."""
+        step.add(checked, functools.partial(self._factors, options))
 
     def _numbers(self, options: Group, state: Mapping[str, Any]) -> dict[str, float]:
         """The checked entries of a parameter's state that are plain numbers, apart from its "step"."""
@@ -245,10 +245,10 @@ class Optimizer(abc.ABC):
         step, rebound = Step(), dict[Parameter, Binding]()
         for number, group in enumerate(self.param_groups):
             options, method = self._options(group), self._method(group)
-            plan = earlier[number] if number < len(earlier) else None
-            if plan is None or not plan.holds(method._rule(options), group["params"], self.state):
-                plan = self._plan(number, group["params"], options, rebound)
-            method._add_to(step, plan, options)
+            checked = earlier[number] if number < len(earlier) else None
+            if checked is None or not checked.holds(method._rule(options), group["params"], self.state):
+                checked = self._check_group(number, group["params"], options, rebound)
+            method._add_to(step, checked, options)
         if rebound:
             known = {param: self._bindings[param] for param in params if param in self._bindings}
             known = {param: binding for param, binding in known.items() if binding.data is param.data} | rebound
@@ -256,13 +256,15 @@ class Optimizer(abc.ABC):
             self._bindings = known
             self.state.update({param: binding.state for param, binding in rebound.items()})
         step.take()
-        attributes["_plans"], attributes["iteration"] = step.plans, self.iteration + 1
+        attributes["_plans"], attributes["iteration"] = step.groups, self.iteration + 1
 
-    def _plan(self, number: int, params: list[Parameter], options: Group, rebound: dict[Parameter, Binding]) -> Plan:
+    def _check_group(
+        self, number: int, params: list[Parameter], options: Group, rebound: dict[Parameter, Binding]
+    ) -> CheckedGroup:
         """Check what has changed in a group's parameters. New bindings go to `rebound`."""
         method = self._method(options)
         rule, bindings = method._rule(options), []
-        plan = Plan(rule)
+        checked = CheckedGroup(rule)
         for index, param in enumerate(params):
             if (grad := param.grad) is None:
                 continue
@@ -273,17 +275,17 @@ class Optimizer(abc.ABC):
                         rule, param.data, state, functools.partial(method._initial, options)
                     )
                     if state is None or not state.keys() >= set(rule.states):
-                        plan.started.add(id(binding.state))
+                        checked.started.add(id(binding.state))
                 if isinstance(grad, RowSparse):
-                    plan.sparse.append((binding, *method._checked_rows(options, grad, binding.arrays[0])))
+                    checked.sparse.append((binding, *method._checked_rows(options, grad, binding.arrays[0])))
                     continue
                 if grad is not binding.grad:
                     binding.set_gradient(grad)
                 bindings.append(binding)
             except (TypeError, ValueError) as error:
                 raise type(error)(f"param_groups[{number}]['params'][{index}]: {error}") from None
-        plan.finish(params, bindings, self.state)
-        return plan
+        checked.finish(params, bindings, self.state)
+        return checked
 
     def _checked_rows(self, options: Group, grad: RowSparse, data: Array) -> tuple[Array, Array]:
         if not self._takes_sparse(options):
@@ -291,7 +293,7 @@ class Optimizer(abc.ABC):
                 f"grad must be dense for {type(self).__name__} with these options, got a RowSparse: see its to_dense()"
             )
         values, indices = grad.checked(data, data.shape)
-        return values.copy() if checks.overlap(values, data) else values, indices
+        return values.copy() if devices.overlap(values, data) else values, indices
 
     # Saving.
 

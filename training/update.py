@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, sign, where
-from hotloop.kernels.ops import mapping, sums
+from hotloop.kernels.ops import copying, mapping, sums
 from hotloop.layers import Trainable
 from hotloop.layers.base.settings import Clock, coefficient
 from hotloop.layers.core.trainable import Slot
@@ -44,7 +44,7 @@ def _scale(vector: Array, factor: float | Array) -> None:
     if not isinstance(factor, float | int):
         mapping.evaluate(operator.mul, vector, factor, out=vector)
     elif factor != 1:
-        layout.combine(vector, factor, None, 0, out=vector)
+        copying.combine(vector, factor, None, 0, out=vector)
 
 
 def _renormalising(norm: Real, _: Real) -> Real:
@@ -106,7 +106,7 @@ class _Special:
             if l1:
                 mapping.evaluate(lambda g, w, l1, l2: g + l1 * sign(w) + l2 * w, g, w, l1, l2, out=g)
             elif l2:
-                layout.combine(g, 1, w, l2, out=g)
+                copying.combine(g, 1, w, l2, out=g)
             slot.exposed |= bool(l1 or l2)
             _scale(
                 w,
@@ -184,6 +184,6 @@ def update(net: Trainable, opt: Optimizer, batch_size: int) -> None:
             _scale(slot.flat_grad, share if slot.spec.summed else 1)
         for span in runs(statistics):
             params, gradients = (vector[span] for vector in statistics[0].vectors)
-            layout.combine(params, 1, gradients, -1, out=params)
+            copying.combine(params, 1, gradients, -1, out=params)
             gradients.fill(0)  # spent: only a new backward pass moves them again
     vars(net)["_clock"] = opt.iteration, opt.epoch

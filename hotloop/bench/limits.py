@@ -5,13 +5,14 @@ import timeit
 
 import numpy as np
 
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks
 from hotloop.kernels.cpu.jit.memory import Ptr
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.simd.formulas import for_each, splat_each
 from hotloop.kernels.cpu.simd.vector import fma, store
+from hotloop.kernels.ops import copying, custom
 
 CHAINS, ROUNDS, ITEMS = 12, 100_000, 128  # twelve independent sums hide the latency of two FMA units
 _advance = for_each(lambda total, factor: fma(factor, factor, total))
@@ -41,11 +42,13 @@ def peak_bandwidth() -> float:
 @functools.cache
 def _flops(dtype: str, _threads: int) -> float:
     starts, schedule = np.arange(CHAINS, dtype=dtype), Schedule(ITEMS, scratch_bytes=VECTOR_BYTES, work=10**9)
-    seconds = min(timeit.repeat(lambda: _multiply_add.launch(starts.dtype, schedule, starts), number=1, repeat=30))
+    seconds = min(
+        timeit.repeat(lambda: custom.launch(_multiply_add, starts.dtype, schedule, starts), number=1, repeat=30)
+    )
     return 2 * CHAINS * ROUNDS * ITEMS * VECTOR_BYTES / starts.itemsize / seconds
 
 
 @functools.cache
 def _bandwidth(_threads: int) -> float:
     x, y = np.ones((2, 64 << 20), np.float32)
-    return 3 * x.nbytes / min(timeit.repeat(lambda: layout.combine(x, 1, y, 1, x), number=1, repeat=15))
+    return 3 * x.nbytes / min(timeit.repeat(lambda: copying.combine(x, 1, y, 1, x), number=1, repeat=15))

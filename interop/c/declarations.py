@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from hotloop.kernels.core import problems
 from hotloop.kernels.core.checks import DType
 from hotloop.kernels.cpu import sparse as cpu_sparse
 from hotloop.kernels.cpu import tuning, update
@@ -18,7 +19,7 @@ from hotloop.kernels.cpu.conv.winograd import plan as winograd_plan
 from hotloop.kernels.cpu.conv.winograd import weights as winograd_weights
 from hotloop.kernels.cpu.gemm import microkernel, thin
 from hotloop.kernels.cpu.jit import target
-from hotloop.kernels.cpu.jit.compiler import Routine, c_name
+from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, Routine, c_name
 from hotloop.kernels.cpu.jit.memory import Struct
 from hotloop.kernels.cpu.loss import elements
 from hotloop.kernels.cpu.recurrent import backward as recurrent_backward
@@ -26,9 +27,9 @@ from hotloop.kernels.cpu.recurrent import forward as recurrent_forward
 from hotloop.kernels.cpu.recurrent import parts as recurrent_parts
 from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
 from hotloop.kernels.cpu.recurrent import plan as recurrent_plan
-from hotloop.kernels.cpu.runtime import builtin, launcher, threads
+from hotloop.kernels.cpu.runtime import launcher, threads
 from hotloop.kernels.formulas import updates
-from hotloop.kernels.ops import loss, sparse
+from hotloop.kernels.ops import loss
 
 from .. import recurrence
 
@@ -43,14 +44,13 @@ _STRUCTS = (
 )
 _CONSTANTS = {
     **{name: getattr(tuning, name) for name in ("ITEMS", "ITEM_WORK", "LINE_BYTES", "STREAM_BYTES", "THREAD_WORK")},
-    **{name: getattr(direct_plan, name) for name in ("FORWARD", "BACKWARD_DATA", "BACKWARD_WEIGHTS", "LARGEST_SIZE")},
+    **{name: getattr(problems, name) for name in ("FORWARD", "BACKWARD_DATA", "BACKWARD_WEIGHTS", "LARGEST_SIZE")},
     "CHOSEN": winograd_plan.CHOSEN,
     "CPU_NAME": f'"{target.NAME}"',
-    "FACTOR_WORDS": update.FACTOR_WORDS,
-    "JOB_HEAD": len(launcher.HEAD),
+    "JOB_HEAD": launcher.JOB_HEAD,
     "LOSS_SCRATCH_BYTES": elements.SCRATCH_BYTES,
-    "MISS_WORK": sparse.MISS_WORK,
-    "MOST_ARGUMENTS": builtin.MOST_ARGUMENTS,
+    "MISS_WORK": tuning.MISS_WORK,
+    "MOST_ARGUMENTS": launcher.MOST_JOB_WORDS,
     "MOST_ARRAYS": update.MOST_ARRAYS,
     "MOST_THREADS": threads.MOST_THREADS,
     "PAGE_BYTES": launcher.PAGE_BYTES,
@@ -86,11 +86,11 @@ def _table() -> dict[str, Any]:
             [recurrent_passes.stage_routines(recurrence.program(c), back)[0] for back in (False, True)] for c in _CELLS
         ],
         "sweep": elements.sweep,
-        "huber": [huber.values, huber.gradients],
-        "update": update.update,
-        "scatter": cpu_sparse.scatter,
-        "adam": updates.adam.dense,
-        "proximal": [updates.proximal.dense, updates.proximal.sparse],
+        "huber": [elements.value_routine(huber), elements.gradient_routine(huber)],
+        "update": update.update_all,
+        "scatter": cpu_sparse.scatter_rows,
+        "adam": update.dense_routine(updates.adam),
+        "proximal": [update.dense_routine(updates.proximal), update.sparse_routine(updates.proximal)],
     }
 
 
@@ -138,7 +138,7 @@ def header(dtypes: Sequence[DType]) -> tuple[str, list[tuple[Routine, DType]]]:
     lines += [f"void {routine.symbol(dtype)}(void);" for routine, dtype in used]
     for name, routine in _CALLED.items():
         parameters = ", ".join("int64_t" if own is int else "void *" for own in routine.parameters)
-        symbol = value(routine, builtin.ANY_DTYPE)
+        symbol = value(routine, ANY_DTYPE)
         lines += (
             f"{'void' if routine.result is None else 'int64_t'} {symbol}({parameters});",
             f"#define {name} {symbol}",

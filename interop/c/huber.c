@@ -1,4 +1,4 @@
-/* Huber's loss, as in kernels/weighting.py. */
+/* Huber's loss, as in kernels/cpu/loss/reduction.py. */
 #include <string.h>
 
 #include "calls.h"
@@ -24,7 +24,8 @@ static hotloop_status body(Call *call, const void *arguments) {
   const void *each = reduced ? NULL : a->loss;
   if (!a->backward || a->da || a->dy)
     LAUNCH(call, r->sweep, &schedule, WORD(r->huber[a->backward]), h->count, WORD(a->weights), 0, WORD(a->backward ? each : NULL),
-           0, 0, WORD(a->a), WORD(a->y), bits_of(h->delta), bits_of(scale), WORD(a->backward ? a->da : each), WORD(a->dy),
+           0, 0, WORD(a->a), WORD(a->y), bits_of(h->delta), bits_of(scale), bits_of(1), 0,
+           WORD(a->backward ? a->da : each), WORD(a->dy),
            WORD(summed ? a->loss : NULL));
   return HOTLOOP_OK;
 }

@@ -1,6 +1,5 @@
-/* Adam and the proximal update, as in kernels/updates.py and kernels/sparse.py. */
+/* Adam and the proximal update, as in kernels/cpu/update.py and kernels/cpu/sparse.py. */
 #include <math.h>
-#include <string.h>
 
 #include "calls.h"
 
@@ -10,10 +9,9 @@ typedef struct {
   const int64_t *indices;
 } Arguments;
 
-static void dense(Call *call, const Routines *r, Code rule, int64_t count, const Arguments *a, const void *factors, size_t bytes) {
-  int64_t row[3 + 2 * MOST_ARRAYS + FACTOR_WORDS] = {WORD(a->grad), count, WORD(rule)}, size = count * r->itemsize;
-  for (size_t i = 0; i < COUNT(a->arrays); i++) row[3 + 2 * i] = WORD(a->arrays[i]), row[4 + 2 * i] = 1;
-  memcpy(row + 3 + 2 * MOST_ARRAYS, factors, bytes);
+static void dense(Call *call, const Routines *r, Code rule, int64_t count, const Arguments *a, const void *factors) {
+  int64_t row[4 + 2 * MOST_ARRAYS] = {WORD(a->grad), count, WORD(rule), WORD(factors)}, size = count * r->itemsize;
+  for (size_t i = 0; i < COUNT(a->arrays); i++) row[4 + 2 * i] = WORD(a->arrays[i]), row[5 + 2 * i] = 1;
   runtime_launcher_Schedule schedule = {1, ceil_div(size, STREAM_BYTES), .shared_bytes = 16, size / VECTOR_BYTES * 24};
   LAUNCH(call, r->update, &schedule, WORD(row), 1);
 }
@@ -36,7 +34,7 @@ static hotloop_status adam_body(Call *call, const void *arguments) {
       .rate = o->lr / (1 - pow(o->beta1, o->step)),
       .boost = pow(1 - pow(o->beta2, o->step), -0.5),
   };
-  dense(call, r, r->adam, o->count, a, &f, sizeof f);
+  dense(call, r, r->adam, o->count, a, &f);
   return HOTLOOP_OK;
 }
 
@@ -78,7 +76,7 @@ static hotloop_status proximal_body(Call *call, const void *arguments) {
   if (!o->count && (a->indices || !a->grad || !o->rows)) return HOTLOOP_OK;
   if (a->indices) return sparse(call, r, a, &f);
   if (o->count != o->rows) return HOTLOOP_BAD_SHAPE;
-  dense(call, r, r->proximal[0], o->rows * o->width, a, &f, sizeof f);
+  dense(call, r, r->proximal[0], o->rows * o->width, a, &f);
   return HOTLOOP_OK;
 }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from hotloop import kernels
-from hotloop.kernels.core import layout
+from hotloop.kernels.ops import copying
 
 from .. import recurrence
 from ..needs import wanted
@@ -89,7 +89,7 @@ class BatchNorm(Operator):
         *given, mean, var, eps = args
         _, *statistics = kernels.batch_norm(*given, mean=mean, var=var, eps=eps, out=out[0])
         for own, place in zip(statistics, out[1:], strict=True):
-            layout.copy(own, place)
+            copying.copy(own, place)
 
     def backward(self, out: list[Any], results: list[Any], *args: Any) -> None:
         (dy, mean, var), (x, weight, _, stored, _, eps) = results, args
@@ -129,7 +129,7 @@ class Pool(Operator):
 
 class HuberLoss(Operator):
     name, tensors = "huber_loss", "Tensor predictions, Tensor labels, Tensor? weights"
-    options, scripted = "float delta, str reduction", False
+    options = "float delta, str reduction"
 
     def allocate(self, *args: Any) -> list[Tensor]:
         return [torch.empty_like(args[0]) if args[-1] == "none" else args[0].new_empty(())]
@@ -142,7 +142,7 @@ class HuberLoss(Operator):
 
 
 class Recurrence(Operator):
-    name, results, differentiable, scripted = "recurrent", 4, 3, False
+    name, results, differentiable = "recurrent", 4, 3
     tensors = "Tensor x, Tensor w_ih, Tensor w_hh, Tensor params, Tensor? h0, Tensor? state0, Tensor? mask"
     options = "str cell, bool reverse, bool training, bool time_major"
 
@@ -161,7 +161,7 @@ class Recurrence(Operator):
             self.forward(out, *args)
             recurrence.make_repeatable(args[-4], out[0], out[3])
 
-        return tuple(execute(self.allocate, write, args, self._count, scripted=False))
+        return tuple(execute(self.allocate, write, args))
 
     def backward(self, out: list[Any], results: list[Any], *args: Any) -> None:
         x, w_ih, w_hh, params, _, _, mask, cell, reverse, *_ = args

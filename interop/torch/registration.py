@@ -46,7 +46,6 @@ class Operator(abc.ABC):
     tensors: str  # as in a schema
     options: str
     results: int = 1
-    scripted = True  # whether it suits a `Script`
     differentiable: int = 1  # the results that are; the backward pass gets the others
 
     def __init__(self) -> None:
@@ -90,7 +89,7 @@ class Operator(abc.ABC):
         return made[0] if self.results == 1 else tuple(made)
 
     def _run(self, *args: Any) -> Any:
-        made = execute(self.allocate, self.forward, args, self._count, self.scripted)
+        made = execute(self.allocate, self.forward, args)
         return made[0] if self.results == 1 else tuple(made)
 
     def run_repeatably(self, *args: Any) -> Any:
@@ -107,7 +106,7 @@ class Operator(abc.ABC):
         self.backward(spread(out, args[-1]), list(args[: self.results]), *args[self.results : -1])
 
     def _run_backward(self, needs: Sequence[bool], *rest: Any) -> list[Tensor]:
-        return execute(self._like_needed, self._write_needed, (*rest, needs), self.results + self._count, self.scripted)
+        return execute(self._like_needed, self._write_needed, (*rest, needs))
 
     def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         others = output[self.differentiable :] if self.results > 1 else ()

@@ -1,7 +1,4 @@
-"""A cache whose entries differ in size, with a limit on their total bytes.
-
-Plans of a fixed size need only `functools.lru_cache` with a `maxsize`. What holds arrays or lists goes here.
-"""
+"""A cache whose entries differ in size, with a limit on their total bytes."""
 
 import threading
 from collections.abc import Hashable
@@ -38,12 +35,8 @@ class BoundedCache(Generic[V]):
             finally:
                 self._writing.release()
 
-    def discard(self, key: Hashable) -> None:
-        """Let go of the value at once. Its bytes count until its turn to be dropped comes."""
-        self._values.pop(key, None)
-
     def clear(self) -> None:
-        """`discard` all entries."""
+        """Let go of all values at once. Their bytes count until their turn to be dropped comes."""
         self._values.clear()
 
     def _drop(self, key: Hashable) -> None:

@@ -1,4 +1,7 @@
-"""Argument checks for the front functions. Kernels check nothing, so all that could corrupt memory is refused here."""
+"""Argument checks for the operations, on arrays or on views.
+
+Kernels check nothing, so all that could corrupt memory is refused here.
+"""
 
 import math
 import numbers
@@ -9,11 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hotloop.kernels.cpu.activation import ACTIVATIONS, Activation, traced
-from hotloop.kernels.formulas import tracing
-from hotloop.kernels.formulas.captures import remembered
-
 from . import devices
+from .views import Scalar, View, converted
 
 Array: TypeAlias = devices.Array
 DType: TypeAlias = devices.DType
@@ -25,15 +25,18 @@ ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
 REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
 REAL_NAMES = tuple(dtype.name for dtype in REALS)
 MOST_ELEMENTS = 2**40 - 1  # an array that is broadcast can have more, and would take hours
-FLAGS = frozenset([bool])
 _NUMBERS = frozenset([bool, int, float])
 WORD = np.dtype(np.int64)
-PLAIN, WRITEABLE = 0x101, 0x400  # in an array's `flags.num`: row-major and aligned; and writeable
+
+
+def kind_of(value: Any) -> type:
+    """The type of a value, or of the numbers that a `Scalar` stands for."""
+    return value.kind if isinstance(value, Scalar) else type(value)
 
 
 def view(name: str, value: Tensor) -> Array:
     """`value` as a plain NumPy or CuPy array on the same memory."""
-    if type(value) is np.ndarray:
+    if type(value) is np.ndarray or type(value) is View:
         return value
     if isinstance(value, np.ndarray):
         return plain(name, value)
@@ -42,7 +45,7 @@ def view(name: str, value: Tensor) -> Array:
     if devices.on_gpu(value) or devices.is_on_a_gpu(value):
         return devices.adopted(name, value)
     if not hasattr(value, "__dlpack__"):
-        raise TypeError(f"{name} must be a NumPy array or support DLPack, got {type(value).__name__}")
+        raise TypeError(f"{name} must be a NumPy array or support DLPack, got {kind_of(value).__name__}")
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -72,7 +75,7 @@ def beside(name: str, array: Array, like: Like) -> Array:
 def within_reach(name: str, value: Tensor, like: Like) -> Array:
     """Indices, class numbers or a mask. They may be on the host even if the other arrays are not."""
     _check_size(name, array := view(name, value))
-    return array if type(array) is np.ndarray else beside(name, array, like)
+    return beside(name, array, like) if devices.on_gpu(array) else array
 
 
 def _check_size(name: str, array: Array) -> None:
@@ -80,7 +83,8 @@ def _check_size(name: str, array: Array) -> None:
         raise ValueError(f"{name} must have fewer than 2**40 elements, got shape {array.shape}")
 
 
-def _check(name: str, array: Array, like: Like | None, shape: Shape | None) -> None:
+def dtype_and_size(name: str, array: Array, like: Like | None = None, shape: Shape | None = None) -> None:
+    """Refuses an array that is not of reals, like `like` and of `shape`, or that is too large."""
     _check_size(name, array)
     if like is None:
         if array.dtype not in REALS:
@@ -94,14 +98,12 @@ def _check(name: str, array: Array, like: Like | None, shape: Shape | None) -> N
 def real(name: str, value: Tensor, like: Like | None = None, shape: Shape | None = None) -> Array:
     """An input of reals, with the dtype and device of `like`, and `shape`. Its strides are whole elements."""
     if type(array := value) is not np.ndarray:
-        _check(name, array := view(name, value), like, shape)
-        if type(array) is not np.ndarray:
-            return array
+        dtype_and_size(name, array := view(name, value), like, shape)
     elif array.dtype is not (_SINGLE if like is None else type(like) is np.ndarray and like.dtype) or (
         array.size > MOST_ELEMENTS or (shape is not None and array.shape != shape)
     ):
-        _check(name, array, like, shape)
-    return array if array.flags.aligned else array.copy()
+        dtype_and_size(name, array, like, shape)
+    return array if getattr(array.flags, "aligned", True) else converted(np.ndarray.copy, array, array.dtype)
 
 
 def vector(name: str, value: Tensor | None, like: Like, length: int) -> Array | None:
@@ -124,29 +126,27 @@ def overlaps_itself(array: Array) -> bool:
     return False
 
 
-def overlap(a: Array, b: Array) -> bool:
-    """False only if the arrays have no element in common."""
-    if type(a) is not np.ndarray:
-        a, b = devices.outline(a), devices.outline(b)
-    try:
-        return np.shares_memory(a, b, max_work=100_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+def apart(name: str, array: Array, others: dict[str, Array | None], may_coincide: bool = False) -> None:
+    """Refuses an array that shares memory with any of the others. A plan repeats this check in each run."""
+    for other_name, other in others.items():
+        message = f"{name} must not share memory with {other_name}, but it does"
+        if isinstance(array, View) and isinstance(other, View):
+            array.slot.planner.keep_apart(array, other, message, may_coincide)
+        elif isinstance(other, np.ndarray | type(array)) and devices.overlap(array, other):
+            raise ValueError(message)
 
 
-def writable(name: str, value: Tensor, like: Like | None, shape: Shape | None, **apart: Array | None) -> Array:
-    """An array to be written to, which shares no memory with the arrays in `apart`."""
+def writable(name: str, value: Tensor, like: Like | None, shape: Shape | None, **others: Array | None) -> Array:
+    """An array to be written to, which shares no memory with the `others`."""
     array = view(name, value)
-    _check(name, array, like, shape)
+    dtype_and_size(name, array, like, shape)
     if not devices.is_writeable(array, value):
         raise ValueError(f"{name} must be writeable, got a read-only array")
-    if type(array) is np.ndarray and not array.flags.aligned:
+    if not getattr(array.flags, "aligned", True):
         raise ValueError(f"{name} must be aligned to its dtype, got an unaligned array")
     if overlaps_itself(array):
         raise ValueError(f"{name} must not overlap itself, got shape {array.shape} with strides {array.strides}")
-    for other_name, other in apart.items():
-        if other is not None and overlap(array, other):
-            raise ValueError(f"{name} must not share memory with {other_name}, but it does")
+    apart(name, array, others)
     return array
 
 
@@ -166,15 +166,20 @@ def gradient_outputs(
     """The `out=` of a backward function whose results are `shapes`: for each, the caller's array or None."""
     if not isinstance(needs, (tuple, list)) or len(needs) != len(shapes):
         raise ValueError(f"needs must be a tuple with a flag for each of ({', '.join(shapes)}), got {needs!r}")
-    if accumulate is not False or not FLAGS.issuperset(map(type, needs)):
-        for name, value in ("accumulate", accumulate), *(("each of needs", needed) for needed in needs):
-            flag(name, value)
+    for name, value in ("accumulate", accumulate), *(("each of needs", needed) for needed in needs):
+        flag(name, value)
     if out is None:
         if accumulate:
             raise ValueError("out must be the arrays to add to with accumulate=True, got None")
         return [None] * len(shapes)
     if not isinstance(out, tuple | list) or len(out) != len(shapes):
-        got = f"{len(out)} entries" if isinstance(out, tuple | list) else type(out).__name__
+        got = (
+            f"{len(out)} entries"
+            if isinstance(out, tuple | list)
+            else "ndarray"
+            if type(out) is View
+            else type(out).__name__
+        )
         raise ValueError(f"out must be a tuple with an array or None for each of ({', '.join(shapes)}), got {got}")
     arrays: list[Array | None] = []
     for index, (needed, given, (name, shape)) in enumerate(zip(needs, out, shapes.items(), strict=True)):
@@ -254,29 +259,3 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
     return value
-
-
-_ACTIVATION_NAMES = ("identity", *ACTIVATIONS)
-
-
-def activation(value: ActivationLike, name: str = "activation") -> Activation | None:
-    """The named or given activation, or None for the identity. A change to what a function reads is noticed."""
-    if not callable(value):
-        return None if value is None else ACTIVATIONS.get(choice(name, value, _ACTIVATION_NAMES))
-    return _traced(name, value)
-
-
-@remembered
-def _traced(name: str, value: Callable[[Any], Any]) -> Activation:
-    return traced(tracing.trace(lambda x: (y := activated(name, value, x), tracing.derivative(y, x)), 1))
-
-
-def activated(name: str, function: Callable[[Any], Any], x: tracing.Value) -> tracing.Value:
-    """A user's activation, applied within a formula."""
-    try:
-        return tracing.real(function(x))
-    except (AttributeError, TypeError) as error:
-        raise TypeError(
-            f"{name} must be a function of one value, written with arithmetic, comparisons and "
-            f"hotloop.kernels.math, but {getattr(function, '__name__', function)} failed: {error}"
-        ) from error

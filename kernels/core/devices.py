@@ -4,24 +4,23 @@ CuPy owns a GPU's memory and streams. It is imported when the first array on a G
 """
 
 import contextlib
+import ctypes
 import functools
-import inspect
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hotloop.kernels.cpu.jit.memory import data_address
+from .strides import Shape
+from .views import View, as_array
 
-Array: TypeAlias = np.ndarray[Any, Any]  # or CuPy's, which has the same views and attributes
+Array: TypeAlias = np.ndarray[Any, Any]  # or CuPy's, or in a planner a `View`: all have the same attributes
 DType: TypeAlias = np.dtype[Any]
 Like: TypeAlias = Array | DType  # a dtype and a device. A dtype alone stands for the host
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _DLPACK_GPUS = 2, 13  # CUDA's own and its managed memory
 _NOWHERE = contextlib.nullcontext()
@@ -59,14 +58,16 @@ def facts(device: int) -> Facts:
 
 
 def on_gpu(value: Any) -> bool:
-    """Whether it is CuPy's array."""
-    kind = type(value)
-    return kind is not np.ndarray and issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    """Whether it is CuPy's array, or a view of one."""
+    return type(value) is not np.ndarray and number(value) is not None
 
 
 def number(like: Any) -> int | None:
-    """Of its GPU."""
-    return like.data.device_id if on_gpu(like) else None
+    """The number of the GPU that holds an array, or None for anything else."""
+    if (kind := type(like)) is View:
+        return like.slot.device
+    is_cupys = kind is not np.ndarray and issubclass(kind, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    return like.data.device_id if is_cupys else None
 
 
 def described(like: Like) -> str:
@@ -86,7 +87,7 @@ def namespace(like: Like) -> Any:
 
 
 def is_on_a_gpu(value: Any) -> bool:
-    """For an array of any library."""
+    """`on_gpu` for an array of any library."""
     if hasattr(value, "__dlpack_device__"):
         with contextlib.suppress(BufferError, RuntimeError, ValueError):
             return value.__dlpack_device__()[0] in _DLPACK_GPUS
@@ -108,7 +109,7 @@ def adopted(name: str, value: Any) -> Array:
 
 def is_writeable(array: Array, given: Any = None) -> bool:
     """CuPy has no such flag, but the array that it was `given` may."""
-    if not on_gpu(array):
+    if type(array) is View or not on_gpu(array):
         return array.flags.writeable
     return (
         given is None or given is array or not getattr(given, "__cuda_array_interface__", {"data": (0, 0)})["data"][1]
@@ -135,33 +136,35 @@ def entered(value: Any) -> contextlib.AbstractContextManager[None]:
     return _NOWHERE if type(value) is np.ndarray or not is_on_a_gpu(value) else _entered(value)
 
 
-def placed(front: Callable[P, R]) -> Callable[P, R]:
-    """Runs a front function within `entered`, for its first array on a GPU."""
-    kinds = [parameter.annotation for parameter in inspect.signature(front).parameters.values()]
-    lead = next(i for i, kind in enumerate(kinds) if Any in (kind, *getattr(kind, "__args__", ())[:1]))
-
-    @functools.wraps(front)
-    def call(*args: P.args, **options: P.kwargs) -> R:
-        if len(args) > lead and type(args[lead]) is np.ndarray:
-            return front(*args, **options)
-        with entered(next(filter(is_on_a_gpu, (*args, *options.values())), None)):
-            return front(*args, **options)
-
-    return call
-
-
 # Memory.
 
 
-def empty(shape: tuple[int, ...], dtype: DType, strides: tuple[int, ...] | None, like: Array) -> Array:
-    """On the GPU of `like`. The strides are those of a dense array."""
-    with like.device:  # type: ignore[attr-defined]
+def empty(shape: Shape, dtype: DType, strides: Shape | None, device: int) -> Array:
+    """A new array on a GPU. The strides are those of a dense array."""
+    with cupy().cuda.Device(device):
         array = cupy().empty(shape, dtype)
-    return array if strides is None else strided(array, shape, strides)
+    return array if strides is None else strided(shape, strides, dtype, 0, array)
 
 
-def strided(array: Array, shape: tuple[int, ...], strides: tuple[int, ...]) -> Array:
-    return cupy().ndarray(shape, array.dtype, array.data, strides)
+def strided(shape: Shape, strides: Shape, dtype: DType, offset: int, array: Array) -> Array:
+    """Another array within the memory of this one, `offset` bytes from its first element. Nothing is checked."""
+    if on_gpu(array):
+        return cupy().ndarray(shape, dtype, array.data + offset, strides)  # type: ignore[operator]
+    if array.flags.c_contiguous and 0 not in shape:
+        return np.ndarray(shape, dtype, array, offset, strides)
+    return _at(data_address(array) + offset, shape, strides, dtype, array)
+
+
+def _at(start: int, shape: Shape, strides: Shape, dtype: DType, owner: Array | None) -> Array:
+    read_only = owner is None or not owner.flags.writeable
+    interface = {
+        "shape": shape,
+        "strides": strides,
+        "typestr": dtype.str,
+        "data": (start or 8, read_only),
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def nothing(dtype: DType, device: str) -> Like:
@@ -171,7 +174,7 @@ def nothing(dtype: DType, device: str) -> Like:
 
 def like(array: Array) -> Like:
     """The same for an array's dtype and device. It does not keep the array's memory."""
-    return empty((0,), array.dtype, None, array) if on_gpu(array) else array.dtype
+    return array.dtype if (device := number(array)) is None else empty((0,), array.dtype, None, device)
 
 
 def to_host(array: Any) -> Any:
@@ -185,23 +188,53 @@ def moved(array: Array, like: Like) -> Array:
         return array
     if not on_gpu(like):
         return to_host(array)
-    with like.device:  # type: ignore[union-attr]
+    with cupy().cuda.Device(number(like)):
         return cupy().asarray(array)
 
 
 def converted(array: Any, like: Like) -> Array:
     """The same with its dtype too."""
+    if isinstance(like, View):
+        return as_array(array, like)
     dtype = dtype_of(like)
     return moved(array.astype(dtype, copy=False) if on_gpu(array) else np.asarray(array, dtype), like)
 
 
-def outline(array: Array) -> Array:
-    """A NumPy array with the same addresses, to see what overlaps. It must not be read."""
-    if not on_gpu(array):
-        return array
-    interface = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str, "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface | {"data": (address(array) or 8, True)}))
+def converter(dtype: DType, device: int | None) -> Callable[[Any], Array]:
+    """A function that makes a row-major array of this dtype, on the host or on a GPU, from any array or number."""
+    if device is None:
+        return functools.partial(np.asarray, dtype=dtype, order="C")
+    like = empty((0,), dtype, None, device)
+    return lambda value: moved(value.astype(dtype, "C") if on_gpu(value) else np.asarray(value, dtype, "C"), like)
+
+
+# Addresses.
+
+DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes `data` as the first field after the object's header
+_word_at = ctypes.c_size_t.from_address
+
+
+def data_address(array: Any) -> int:
+    """The address of the first element of a NumPy array or a ctypes object, in a fraction of the usual time."""
+    return _word_at(id(array) + DATA_FIELD).value
 
 
 def address(array: Any) -> int:
-    return data_address(array) if type(array) is np.ndarray else array.data.ptr
+    return array.data.ptr if on_gpu(array) else data_address(array)
+
+
+def outline_at(start: int, like: Any) -> Array:
+    """A NumPy array with the layout of `like` at any address, to see what overlaps. It must not be read."""
+    return _at(start, like.shape, like.strides, like.dtype, None)
+
+
+def outline(array: Array) -> Array:
+    return outline_at(address(array), array) if on_gpu(array) else array
+
+
+def overlap(a: Array, b: Array) -> bool:
+    """False only if the arrays have no element in common."""
+    try:
+        return np.shares_memory(outline(a), outline(b), max_work=100_000)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True

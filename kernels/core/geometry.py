@@ -2,28 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
-
-from hotloop.kernels.cpu.conv.direct.plan import LARGEST_SIZE
-from hotloop.kernels.cpu.window import Axis, Strides, Window
+from typing import Any, TypeAlias
 
 from . import checks
 from .checks import Array, Shape
+from .problems import LARGEST_SIZE, Slide
 
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
-
-
-class Slide(NamedTuple):
-    """A window along one axis. The fields are those of the kernels' `Axis`, but it can be hashed."""
-
-    size: int
-    taps: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-    out: int
 
 
 def _size(name: str, value: Any, least: int) -> int:
@@ -134,13 +120,3 @@ def images(x: checks.Tensor) -> Array:
 
 def output_shape(batch: int, channels: int, axes: tuple[Slide, ...]) -> Shape:
     return batch, channels, *[axis.out for axis in axes]
-
-
-def window(batch: int, channels: int, axes: tuple[Slide, ...]) -> Window:
-    """For the kernels, which always see three spatial axes."""
-    return Window(batch, channels, *[Axis(1, 1, 1, 1, 0, 0, 1)] * (3 - len(axes)), *(Axis(*axis) for axis in axes))
-
-
-def strides(in_bytes: Shape, itemsize: int) -> Strides:
-    n, c, *spatial = (stride // itemsize for stride in in_bytes)
-    return Strides(n, c, *[0] * (3 - len(spatial)), *spatial)

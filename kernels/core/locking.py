@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from numpy.lib.array_utils import byte_bounds
 
+from . import checks
 from .checks import Array
 from .devices import cupy, on_gpu, outline
 
@@ -40,6 +41,6 @@ def _holding(array: Array) -> Iterator[None]:
             changed.notify_all()
 
 
-def held(array: Array, wanted: bool) -> contextlib.AbstractContextManager[None]:
-    """If `wanted`, waits until no other thread holds memory within the array's span, and holds that."""
-    return _holding(array) if wanted else _NO_LOCK
+def held(var: checks.Tensor, wanted: bool) -> contextlib.AbstractContextManager[None]:
+    """If `wanted`, waits until no other thread holds memory within the variable's span, and holds that."""
+    return _holding(checks.view("var", var)) if wanted else _NO_LOCK

@@ -1,12 +1,12 @@
 """Weights that are packed once and used many times."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
-from hotloop.kernels.cpu.runtime.launcher import Kernel, Schedule
-
-from . import checks, devices, layout
-from .checks import Array, DType, Shape, Tensor
+from . import checks, devices
+from .checks import Array, DType, Shape
+from .plan import Plan, Planner
+from .views import Scalar, View
 
 # A snapshot takes no further form once its forms have reached both this multiple of its weights and these bytes.
 _MOST_TIMES, _LEAST_BYTES = 8, 1 << 20
@@ -15,11 +15,11 @@ _MOST_TIMES, _LEAST_BYTES = 8, 1 << 20
 class Packed:
     """What `pack` returns: a private copy of some weights, and the packed forms of it that kernels have asked for."""
 
-    def __init__(self, w: Tensor) -> None:
-        w = checks.real("w", w)
-        self._weights = layout.copy(w, layout.empty(w.shape, w, layout.order_of(w)))
-        if not devices.on_gpu(w):
-            self._weights.flags.writeable = False
+    def __init__(self, weights: Array) -> None:
+        if not devices.on_gpu(weights):
+            weights.flags.writeable = False
+        self._weights = weights
+        self._layout = weights.shape, weights.strides, weights.dtype, devices.number(weights)
         self._forms: dict[Hashable, Array] = {}
 
     @property
@@ -30,59 +30,39 @@ class Packed:
     def dtype(self) -> DType:
         return self._weights.dtype
 
-    def _arrays(self) -> list[Array]:
-        return [self._weights, *self._forms.values()]
-
-    def _keep(self, form: Hashable, packed: Array) -> None:
-        """Keep a new form if there is room. Old ones stay, because recorded calls refer to them."""
-        weights, *forms = self._arrays()
-        if sum(own.nbytes for own in forms) < max(_MOST_TIMES * weights.nbytes, _LEAST_BYTES):
-            self._forms[form] = packed
+    def _form(self, form: Hashable, packing: Plan) -> Array:
+        if (packed := self._forms.get(form)) is None:
+            packed, kept = packing.run([self._weights]), sum(array.nbytes for array in [*self._forms.values()])
+            if kept < max(_MOST_TIMES * self._weights.nbytes, _LEAST_BYTES):
+                self._forms[form] = packed
+        return packed
 
     def __repr__(self) -> str:
         return f"Packed(shape={self.shape}, dtype={self.dtype})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pack, (self._weights,)  # the forms suit this process's vector width only
+
+class PackedView(NamedTuple):
+    """What a planner is given in place of a `Packed`."""
+
+    weights: Any
+    snapshot: Scalar
 
 
-@devices.placed
-def pack(w: Tensor) -> Packed:
-    """A snapshot of `w`, which `conv` takes as its w, `matmul` as its b, and the recurrent kernels as w_ih or w_hh.
-
-    Kernels rearrange their weights in every call. A snapshot keeps that work from its first use, which pays where the
-    batch is small. Later changes to `w` do not reach it.
-    """
-    return w if isinstance(w, Packed) else Packed(w)
-
-
-def unwrap(name: str, w: Tensor | Packed, like: Array) -> tuple[Array, Packed | None]:
+def unwrap(name: str, w: Any, like: Array) -> tuple[Array, Scalar | None]:
     """The checked weights, and the snapshot that they come from, if any."""
-    snapshot = w if isinstance(w, Packed) else None
-    return checks.real(name, w if snapshot is None else snapshot._weights, like), snapshot
+    weights, snapshot = w if isinstance(w, PackedView) else (w, None)
+    return checks.real(name, weights, like), snapshot
 
 
-def kept_form(snapshot: Packed, form: Hashable, size: int, kernel: Kernel, schedule: Schedule, *args: Any) -> Array:
-    """The `size` bytes that phase 0 of the kernel packs into its last argument, in a way that `form` identifies."""
-    if (panels := snapshot._forms.get(form)) is None:
-        dtype = snapshot.dtype
-        panels = layout.empty((size // dtype.itemsize,), dtype)
-        kernel.launch(
-            dtype, Schedule(schedule.first, scratch_bytes=schedule.scratch_bytes, work=schedule.work), *args, panels
-        )
-        snapshot._keep(form, panels)
-    return panels
+def packed_form(snapshot: Scalar, w: Any, form: Hashable, pack: Callable[[Any], Any]) -> Array:
+    """A view of `pack(w)`, which the snapshot computes on first use and then keeps under the name `form`.
 
-
-def launch(
-    kernel: Kernel, dtype: DType, schedule: Schedule, snapshot: Packed | None, form: Hashable, size: int, *args: Any
-) -> None:
-    """Launch a kernel whose phase 0 packs its weights, as for `kept_form`.
-
-    The kernel's last argument, added here, is where they go; if that is null, it uses its shared memory.
+    `w` is a view of the snapshot's weights. `pack` adds its steps to a plan of their own, and returns a dense view.
     """
-    if snapshot is None or not schedule.first:
-        return kernel.launch(dtype, schedule, *args, None)
-    rest = Schedule.from_buffer_copy(schedule)
-    rest.first = 0
-    kernel.launch(dtype, rest, *args, kept_form(snapshot, form, size, kernel, schedule, *args))
+    outer = snapshot.slot.planner
+    inner = Planner(outer.backend, outer.device)
+    weights = inner.given()
+    weights.layout, weights.device = w.slot.layout, w.slot.device
+    packed = pack(View(weights, *w.layout))
+    slot = outer.prepare(Packed._form, snapshot, form, inner.finish(packed))
+    return outer.held_by(slot, packed.shape, packed.strides, packed.dtype, outer.device)

@@ -1,15 +1,29 @@
-"""The switch for a GPU's tensor cores."""
+"""The process's settings that planners read. A change drops all plans."""
 
 from . import checks
+from .plan import plans
 
-_allowed = False
+CONV_ALGORITHMS = "auto", "direct", "winograd"
+_conv_algorithm, _allow_tf32 = "auto", False
+
+
+def set_conv_algorithm(algorithm: str) -> None:
+    """What `algorithm="auto"` means, in the whole process: "auto", the cheapest by a cost model, or "direct"."""
+    global _conv_algorithm
+    _conv_algorithm = checks.choice("algorithm", algorithm, CONV_ALGORITHMS[:2])
+    plans.clear()
+
+
+def get_conv_algorithm() -> str:
+    return _conv_algorithm
 
 
 def set_allow_tf32(allowed: bool) -> None:
     """Whether a GPU's float32 products may round their factors to 11 bits, to use the tensor cores. It starts off."""
-    global _allowed
-    _allowed = checks.flag("allowed", allowed)
+    global _allow_tf32
+    _allow_tf32 = checks.flag("allowed", allowed)
+    plans.clear()
 
 
 def get_allow_tf32() -> bool:
-    return _allowed
+    return _allow_tf32

@@ -8,9 +8,11 @@ import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 
-from hotloop.kernels.formulas.activations import Definition, defined
+from hotloop.kernels.core import layout
+from hotloop.kernels.core.devices import Array, DType
+from hotloop.kernels.formulas.activations import Activation, Definition, defined
 
-from .copy import stream_span
+from .copying import stream_schedule, stream_span
 from .jit.compiler import Routine, inline
 from .jit.memory import Ptr, call
 from .runtime.launcher import Item, Kernel
@@ -18,8 +20,8 @@ from .simd.formulas import NAMES, compiled, specialised
 from .simd.vector import Vec, lanes, load, load_first, store, store_first
 
 
-class Activation:
-    """A `Definition`, with its routines.
+class Routines:
+    """The routines of an activation's `Definition`.
 
     - `forward(x, y, count)` computes values,
     - `backward(x, dy, dx, count)` the gradient from the input,
@@ -52,29 +54,35 @@ class Activation:
 
             return named(backward, suffix)
 
-        self.name, self.value, self.gradient, self.from_output = name, value, gradient, from_output
-        self.source, self.bounds = source, definition.bounds
+        self.value, self.gradient = value, gradient
         self.forward = named(forward, "forward")
         self.backward = backward_of(
             inline(lambda x, dy: gradient(value(x), dy)) if from_output else gradient, "backward"
         )
         self.backward_from_output = backward_of(gradient, "backward_from_output") if from_output else None
 
-    def __repr__(self) -> str:
-        return f"Activation({self.source or self.name!r})"
+
+_NAMED = {
+    name: Routines(name, definition) for name, definition in defined(SimpleNamespace(**NAMES, inline=inline)).items()
+}
+_COST = 8  # instructions for a vector, between the cheapest activation and the dearest
+
+# What a traced formula calls the named activations.
+FORMULA_NAMES = {f"{name}_{part}": getattr(_NAMED[name], part) for name in _NAMED for part in ("value", "gradient")}
 
 
 @functools.cache
-def traced(source: str) -> Activation:
-    """From the formula `(x,) -> (value, derivative)`."""
-    both = compiled(source)
-    return Activation("custom", Definition(lambda x: both((x,))[0], lambda x, dy: both((x,))[1] * dy, False), source)
+def routines(activation: Activation) -> Routines:
+    if not activation.source:
+        return _NAMED[activation.name]
+    both = compiled(activation.source)
+    definition = Definition(lambda x: both((x,))[0], lambda x, dy: both((x,))[1] * dy, False)
+    return Routines(activation.name, definition, activation.source)
 
 
-ACTIVATIONS = {name: Activation(name, own) for name, own in defined(SimpleNamespace(**NAMES, inline=inline)).items()}
-
-# What a traced formula calls them.
-FORMULA_NAMES = {f"{a.name}_{part}": getattr(a, part) for a in ACTIVATIONS.values() for part in ("value", "gradient")}
+def forward_address(activation: Activation | None, dtype: DType) -> int:
+    """What a kernel takes as its fused activation."""
+    return 0 if activation is None else routines(activation).forward.address(dtype)
 
 
 @inline
@@ -97,3 +105,17 @@ def apply(item: Item, forward: int, x: Ptr, y: Ptr, count: int) -> None:
 def apply_backward(item: Item, backward: int, v: Ptr, dy: Ptr, dx: Ptr, count: int) -> None:
     first, length = stream_span(item, count)
     call(backward, v + first, dy + first, dx + first, length)
+
+
+def activate(activation: Activation, x: Array, y: Array) -> None:
+    """`y` is dense in the memory order of `x`, or is `x`."""
+    x, forward = layout.dense(x, layout.order_of(x)), forward_address(activation, x.dtype)
+    apply.add_step(x.dtype, stream_schedule(x.nbytes, _COST), forward, x, y, x.size)
+
+
+def activate_backward(activation: Activation, from_output: bool, v: Array, dy: Array, dx: Array) -> None:
+    """`v` is the activation's output or its input. `dx` is dense in the memory order of `v`."""
+    both, order = routines(activation), layout.order_of(v)
+    backward = (from_output and both.backward_from_output) or both.backward
+    arrays = layout.dense(v, order), layout.dense(dy, order), dx
+    apply_backward.add_step(v.dtype, stream_schedule(v.nbytes, _COST), backward.address(v.dtype), *arrays, v.size)

@@ -7,13 +7,17 @@ period: many channels in turn if they are last in memory, and always the same on
 per-channel factors out over one period, and then the same loops serve both orders and any number of channels.
 """
 
-import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from .copy import fill
+from hotloop.kernels.core import layout
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.formulas.activations import Activation
+
+from .activation import forward_address, routines
+from .copying import fill
 from .jit.compiler import inline
 from .jit.integers import ceil_div, clip, round_up
 from .jit.memory import Ptr, Struct, address_of, call, null, struct
@@ -39,9 +43,10 @@ class Plan(Struct):
     schedule: Schedule
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(size: int, channels: int, count: int, spatial: int, sums: bool, elements: bool) -> Plan:
+def _plan(x: Array, order: layout.Order, sums: bool, elements: bool) -> Plan:
     """`sums` and `elements` say whether phases 0 and 2 are needed."""
+    size, channels, count = x.itemsize, x.shape[1], x.size // x.shape[1]
+    spatial = 1 if order[-1] == 1 else math.prod(x.shape[2:])
     p, step = Plan(channels, count, spatial), VECTOR_BYTES // size
     turn = channels if spatial == 1 else 1
     whole = math.lcm(turn, step)
@@ -294,3 +299,25 @@ def normalise_backward(
         partial = _partial(p, item.shared, part.number) + part.channel
         _fold(p, part, slope, partial)
         _fold(p, part, level, partial + p.channels)
+
+
+def batch_norm(
+    x: Array, weight: Array | None, bias: Array | None, eps: float, mean: Array, var: Array, measure: bool,
+    y: Array | None, activation: Activation | None,
+) -> None:  # fmt: skip
+    """With `measure`, it first sets the mean and the variance. y, if it is wanted, is dense in the image order of x."""
+    order = layout.image_order(x)
+    plan, fused = _plan(x, order, measure, y is not None), forward_address(activation, x.dtype)
+    normalise.add_step(x.dtype, plan.schedule, plan, layout.dense(x, order), weight, bias, eps, mean, var, y, fused)
+
+
+def batch_norm_backward(
+    dy: Array, x: Array, weight: Array | None, bias: Array | None, eps: float, mean: Array, var: Array, training: bool,
+    activation: Activation | None, dx: Array | None, dweight: Array, dbias: Array, sums: bool,
+) -> None:  # fmt: skip
+    """With `sums`, it first sets dweight and dbias. In `training`, dx follows from those two."""
+    order = layout.image_order(x)
+    plan = _plan(x, order, sums, dx is not None)
+    fused = 0 if activation is None else routines(activation).backward.address(x.dtype)
+    inputs = layout.dense(dy, order), layout.dense(x, order), weight, bias, eps, mean, var, training, fused
+    normalise_backward.add_step(x.dtype, plan.schedule, plan, *inputs, dx, dweight, dbias)

@@ -7,23 +7,32 @@ memory and does not depend on who computes it.
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
+from hotloop.kernels.core import layout
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.problems import RandomOperand
+from hotloop.kernels.core.strides import broadcast_steps, merged
+from hotloop.kernels.core.views import as_array
+from hotloop.kernels.formulas.random import MIXING, RANDOM_BITS
+
 from .jit.compiler import Routine, inline
-from .jit.integers import ceil_div
+from .jit.integers import ceil_div, even_size
 from .jit.memory import I32, I64, Ints, Ptr, as_ints, call, pointer_at, primitive
-from .runtime.launcher import Item, Kernel
+from .jit.target import VECTOR_BYTES
+from .runtime.launcher import Item, Kernel, Schedule
 from .simd.formulas import compiled, for_each, spaced, specialised
 from .simd.vector import Vec, VectorType, emit_splat, lanes, load_first, splat, store_first
+from .tuning import LINE_BYTES, STREAM_BYTES
 
 ENTRY_WORDS = 4
 _START, _ROW, _COLUMN, _KEY = range(ENTRY_WORDS)
-RANDOM_BITS = 23  # with the half that centres them, they fit a float32
-MIXING = (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)  # the shifts and factors of MurmurHash3's finaliser
 
 
 @primitive
@@ -104,3 +113,34 @@ def walk(item: Item, routine: int, axes: Ints, rank: int, count: int, rows: int,
         entry = entries + k * ENTRY_WORDS
         entry[_START], entry[_ROW], entry[_COLUMN], entry[_KEY] = start, row[k + 1], column[k + 1], keys[k]
     call(routine, item.scratch, entries, min(rows, row[0] - i * rows), min(columns, column[0] - j * columns))
+
+
+def evaluate(
+    source: str, operands: Sequence[Any], noises: Sequence[RandomOperand], results: Sequence[Array], order: layout.Order
+) -> None:
+    """`results = formula(*operands, *noises)`. The results are dense in `order`, and are not empty.
+
+    An operand is a number or an array of any dtype. It broadcasts to the results, and may be one of them.
+    """
+    like, shape, size = results[0], results[0].shape, results[0].itemsize
+    arrays = [as_array(operand, like) for operand in operands]
+    for inner in [axis for axis in order if shape[axis] > 1][-1:]:  # along it, the kernel takes steps of 0 or 1
+        for i, array in enumerate(arrays):
+            if broadcast_steps(array.shape, array.strides, len(shape), size)[inner] not in (0, 1):
+                arrays[i] = layout.dense(array[(None,) * (len(shape) - array.ndim)], order)
+    layouts = [(a.shape, a.strides) for a in arrays] + [(noise.shape, noise.steps) for noise in noises]
+    steps = [broadcast_steps(*given, len(shape)) for given in (*layouts, *((shape, y.strides) for y in results))]
+    axes, count = merged((shape[axis], *(entry[axis] for entry in steps)) for axis in reversed(order))[::-1], len(steps)
+    axes = [(1,) + (0,) * count] * (2 - len(axes)) + axes
+    height, width = axes[-2][0], axes[-1][0]
+    columns = even_size(width, STREAM_BYTES // size, LINE_BYTES // size)
+    rows = even_size(height, STREAM_BYTES // size // columns, 1)
+    items = math.prod(axis[0] for axis in axes[:-2]) * ceil_div(height, rows) * ceil_div(width, columns)
+    work = like.size // width * ceil_div(width * size, VECTOR_BYTES) * 4 * count
+    schedule = Schedule(items, scratch_bytes=8 * ENTRY_WORDS * count, work=work)
+    routine = map_routine(source, len(arrays), len(noises), len(results)).address(like.dtype)
+    starts = *arrays, *(noise.start for noise in noises), *results
+    keys = *[0] * len(arrays), *(noise.key for noise in noises), *[0] * len(results)
+    walk.add_step(
+        like.dtype, schedule, routine, np.array(axes, np.int64), len(axes), count, rows, columns, starts + keys
+    )

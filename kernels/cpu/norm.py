@@ -4,12 +4,18 @@ The backward pass finds a row's statistics again, while the row is in L1. The pa
 for the memory that comes next, which would otherwise lie idle.
 """
 
-from .copy import fill
+from hotloop.kernels.core import layout
+from hotloop.kernels.core.devices import Array
+
+from .copying import fill
 from .jit.compiler import inline
+from .jit.integers import ceil_div, clip
 from .jit.memory import Ptr, address_of, prefetch
-from .runtime.launcher import Item, Kernel
+from .jit.target import VECTOR_BYTES
+from .runtime.launcher import Item, Kernel, Schedule
 from .simd.vector import Vec, fma, keep_first, lane_sum, lanes, load_first, scalar_sqrt, splat, store_first
-from .tuning import SUM_TERMS
+from .sums import sum_to
+from .tuning import STREAM_BYTES, SUM_TERMS
 
 
 @inline
@@ -82,3 +88,28 @@ def normalise_backward(
                 d = _times_weight(load_first(upstream + j, count - j), weight, j, count) - mean
                 value = fma(_centred(source, j, count, first, shift), slope, d) * factor
                 store_first(dx + (row * count + j), value, count - j)
+
+
+def _blocks(x: Array) -> tuple[Schedule, tuple[int, int, int]]:
+    """The schedule, and the kernels' rows, columns and block."""
+    count = x.shape[-1]
+    rows, block = x.size // count, clip(STREAM_BYTES // (count * x.itemsize), 8, SUM_TERMS)
+    work = rows * (ceil_div(count * x.itemsize, VECTOR_BYTES) + 4) * 16
+    return Schedule(ceil_div(rows, block), work=work), (rows, count, block)
+
+
+def layer_norm(x: Array, weight: Array | None, bias: Array | None, eps: float, y: Array, order: layout.Order) -> None:
+    schedule, sizes = _blocks(x)
+    normalise.add_step(x.dtype, schedule, x, weight, bias, eps, y, *sizes)
+
+
+def layer_norm_backward(
+    dy: Array, x: Array, weight: Array | None, eps: float, dx: Array | None, order: layout.Order
+) -> Array:
+    """Returns the gradients of the weight and the bias, as the two rows of a matrix."""
+    schedule, sizes = _blocks(x)
+    if not x.size:
+        return layout.zeros((2, x.shape[-1]), x)
+    parts = layout.empty((schedule.first, 2, x.shape[-1]), x)
+    normalise_backward.add_step(x.dtype, schedule, dy, x, weight, eps, dx, parts, *sizes)
+    return sum_to(parts, (1, *parts.shape[1:]), (0, 1, 2))[0]

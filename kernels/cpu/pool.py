@@ -8,7 +8,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .copy import fill
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.problems import AVERAGE, MAX, SUM, Slide
+
+from .copying import fill
 from .jit.compiler import inline
 from .jit.integers import ceil_div, even_size
 from .jit.memory import Ints, Ptr, Struct, as_ints, struct
@@ -16,9 +19,20 @@ from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .simd.vector import Vec, at_least, lanes, load_first, splat, store_first, where
 from .tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, STREAM_BYTES
-from .window import Axis, Box, Grid, Span, Window, box_at, box_count, box_pixels, inside, set_grid, shrink_box
-
-MAX, AVERAGE, AVERAGE_WITH_PADDING, SUM = range(4)
+from .window import (
+    Axis,
+    Box,
+    Grid,
+    Span,
+    Window,
+    box_at,
+    box_count,
+    box_pixels,
+    inside,
+    set_grid,
+    shrink_box,
+    window_of,
+)
 
 
 @struct
@@ -31,15 +45,17 @@ class Plan(Struct):
     schedule: Schedule
 
 
-def plan(kind: int, backward: bool, size: int, window: Window) -> Plan:
+def _plan(kind: int, is_backward: bool, size: int, window: Window) -> Plan:
     p = Plan(kind, window)
     v = p.window
     axes = v.d, v.h, v.w
     p.most_taps = math.prod(min(axis.taps, axis.size) for axis in axes)
-    set_grid(p.grid, v.batch, *(axis.size if backward else axis.out for axis in axes))
+    set_grid(p.grid, v.batch, *(axis.size if is_backward else axis.out for axis in axes))
     # Backward, a window is visited by each box that it touches, so boxes are much larger than windows.
     pixel = v.channels * size
-    most = max(BLOCK_BYTES // pixel, 16 * p.most_taps) if backward else max(STREAM_BYTES // (pixel * p.most_taps), 16)
+    most = (
+        max(BLOCK_BYTES // pixel, 16 * p.most_taps) if is_backward else max(STREAM_BYTES // (pixel * p.most_taps), 16)
+    )
     while box_pixels(p.grid) > most:
         shrink_box(p.grid)
     vectors = v.batch * math.prod(axis.out for axis in axes) * ceil_div(v.channels * size, VECTOR_BYTES)
@@ -153,7 +169,7 @@ def _unclipped(axis: Axis, within: Span, outputs: Span) -> tuple[int, int]:
 
 
 @Kernel
-def pool(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
+def forward(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
     v, (box, first, width), offsets = p.window, _share(p, item.number), as_ints(item.scratch)
     whole, channels, is_max = _whole(v), v.channels, p.kind == MAX
     x, y = x + first, y + first
@@ -212,7 +228,7 @@ def _spread(c: int, width: int, operands: tuple[Ptr, float, Ints, int, Ptr]) -> 
 
 
 @Kernel
-def pool_backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
+def backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
     """Averages do not read x, which may then be null."""
     v, (box, first, width), offsets = p.window, _share(p, item.number), as_ints(item.scratch)
     dy, x, dx = dy + first, x + first, dx + first
@@ -241,3 +257,15 @@ def pool_backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
                     else:
                         _spread(width, (upstream, divisor, owned, owned_count, dx + shift))
                     upstream += channels
+
+
+def pool(kind: int, axes: tuple[Slide, ...], x: Array, y: Array) -> None:
+    """Both arrays are dense and channels-last."""
+    plan = _plan(kind, False, x.itemsize, window_of(len(x), x.shape[1], axes))
+    forward.add_step(x.dtype, plan.schedule, plan, x, y)
+
+
+def pool_backward(kind: int, axes: tuple[Slide, ...], dy: Array, x: Array | None, dx: Array) -> None:
+    """All arrays are dense and channels-last. Only a maximum needs x."""
+    plan = _plan(kind, True, dx.itemsize, window_of(len(dx), dx.shape[1], axes))
+    backward.add_step(dx.dtype, plan.schedule, plan, dy, x, dx)

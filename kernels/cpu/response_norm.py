@@ -4,12 +4,18 @@ The terms of the windows' sums are written to scratch for the whole block, with 
 then a few shifted loads, long after the stores that they overlap.
 """
 
-from .copy import fill
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.problems import ResponseWindow
+
+from .copying import fill
 from .jit.compiler import inline
+from .jit.integers import ceil_div, round_up
 from .jit.memory import Ptr, Struct, struct
-from .runtime.launcher import Item, Kernel
+from .jit.target import VECTOR_BYTES
+from .runtime.launcher import Item, Kernel, Schedule
 from .simd.vector import Vec, fma, keep_first, lanes, load, load_first, sqrt, store, store_first
 from .simd.vmath import exp, log
+from .tuning import STRIP_BYTES
 
 
 @struct
@@ -81,3 +87,18 @@ def normalise_backward(item: Item, p: Plan, dy: Ptr, x: Ptr, k: float, alpha: fl
             at, n = first + i * channels + c, channels - c
             through = _window(terms + (i * pitch + c), after, before) * load_first(x + at, n)
             store_first(dx + at, fma(through, -2 * alpha * beta, load_first(dx + at, n)), n)
+
+
+def response_norm(window: ResponseWindow, dy: Array | None, x: Array, result: Array) -> None:
+    """From x to y, or from dy and x to dx. All are dense and channels-last."""
+    (before, after, *factors), channels, step = window, x.shape[1], VECTOR_BYTES // x.itemsize
+    pixels, margin = x.size // channels, round_up(window.before, step)
+    pitch = round_up(channels, step) + margin
+    block = max(2 * STRIP_BYTES // (pitch * x.itemsize), 1)
+    plan = Plan(pixels, channels, before, after, block, margin, pitch, margin + block * pitch)
+    work = pixels * pitch // step * (30 + before + after)
+    schedule = Schedule(ceil_div(pixels, block), scratch_bytes=2 * plan.size * x.itemsize, work=work)
+    if dy is None:
+        normalise.add_step(x.dtype, schedule, plan, x, *factors, result)
+    else:
+        normalise_backward.add_step(x.dtype, schedule, plan, dy, x, *factors, result)

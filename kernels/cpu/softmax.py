@@ -1,9 +1,11 @@
 """Softmax and its cross-entropy, over the rows of a dense matrix. An item is a block of rows."""
 
-import functools
 import math
 
 import numpy as np
+
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.strides import Order
 
 from .jit.compiler import inline
 from .jit.integers import ceil_div, clip
@@ -23,10 +25,11 @@ class Plan(Struct):
     schedule: Schedule
 
 
-@functools.lru_cache(maxsize=1024)
-def plan(size: int, rows: int, classes: int, scratch_bytes: int = 0) -> Plan:
-    block = clip(STREAM_BYTES // 4 // (classes * size), 1, 128)
-    work = rows * (ceil_div(classes * size, VECTOR_BYTES) + 2) * 24
+def row_plan(x: Array, order: Order, scratch_bytes: int = 0) -> Plan:
+    """For an array that is dense in `order`, whose last axis has the classes."""
+    classes = x.shape[order[-1]]
+    rows, block = x.size // classes, clip(STREAM_BYTES // 4 // (classes * x.itemsize), 1, 128)
+    work = rows * (ceil_div(classes * x.itemsize, VECTOR_BYTES) + 2) * 24
     return Plan(rows, classes, block, Schedule(ceil_div(rows, block), scratch_bytes=scratch_bytes, work=work))
 
 
@@ -73,7 +76,7 @@ def _weighted_sum(weights: Ptr, x: Ptr, shift: float, count: int) -> tuple[float
 
 
 @Kernel
-def softmax(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
+def forward(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
     first, stop = rows_of(p, item)
     n = p.classes
     for row in range(first, stop):
@@ -84,7 +87,7 @@ def softmax(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
 
 
 @Kernel
-def softmax_backward(item: Item, p: Plan, dy: Ptr, y: Ptr, dx: Ptr) -> None:
+def backward(item: Item, p: Plan, dy: Ptr, y: Ptr, dx: Ptr) -> None:
     first, stop = rows_of(p, item)
     n = p.classes
     for at in range(first * n, stop * n, n):
@@ -138,3 +141,13 @@ def cross_entropy(
                 weight = load_first(class_weights + i, n - i) if address_of(class_weights) else splat(x, 1.0)
                 surprise = log_norm - (load_first(x + i, n - i) - top)
                 store_first(dlabels + (row * n + i), weighted(weight * factor, surprise), n - i)
+
+
+def softmax(x: Array, y: Array, order: Order) -> None:
+    plan = row_plan(x, order)
+    forward.add_step(x.dtype, plan.schedule, plan, x, y)
+
+
+def softmax_backward(dy: Array, y: Array, dx: Array, order: Order) -> None:
+    plan = row_plan(y, order)
+    backward.add_step(y.dtype, plan.schedule, plan, dy, y, dx)

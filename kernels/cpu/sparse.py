@@ -4,17 +4,27 @@ An update gives each row to one *bucket*, by a hash of its number. A bucket is a
 their given order. So duplicates apply in sequence, and the result does not depend on how many buckets there are.
 """
 
-from .copy import copy_run
+from collections.abc import Sequence
+
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.formulas.updates import Rule
+
+from .copying import copy_run
 from .jit.compiler import inline
+from .jit.integers import ceil_div, clip
 from .jit.memory import Doubles, Ints, Ptr, address_of, as_ints, call, itemsize, pointer_at
-from .runtime.launcher import Item, Kernel
+from .jit.target import VECTOR_BYTES
+from .runtime.launcher import Item, Kernel, Schedule
+from .runtime.threads import get_num_threads
 from .simd.vector import lanes, load_first, store_first
-from .tuning import LINE_BYTES
-from .update import prefetch_row, rows_ahead
+from .tuning import ITEM_WORK, ITEMS, LINE_BYTES, MISS_WORK, STREAM_BYTES
+from .update import prefetch_row, rows_ahead, sparse_routine
 
 
 @Kernel
-def gather(item: Item, count: int, width: int, per_item: int, table: Ptr, pitch: int, indices: Ints, out: Ptr) -> None:
+def gather_rows(
+    item: Item, count: int, width: int, per_item: int, table: Ptr, pitch: int, indices: Ints, out: Ptr
+) -> None:
     first, stop, ahead = item.number * per_item, min((item.number + 1) * per_item, count), rows_ahead(table, width)
     for k in range(first - ahead, stop):
         if k + ahead < stop:
@@ -24,7 +34,7 @@ def gather(item: Item, count: int, width: int, per_item: int, table: Ptr, pitch:
 
 
 def shared_bytes(count: int, chunks: int, buckets: int, merged_row_bytes: int) -> int:
-    """What `scatter` needs: for each chunk the bounds of its buckets, and for each entry its place in the sorted chunk
+    """What `scatter_rows` needs: for each chunk the bounds of its buckets, and for each entry its place in the sorted chunk
     and two words in its bucket's list. Merging adds two slots of a hash table, and a row for each second entry."""
     return 8 * (chunks * (buckets + 1) + (5 if merged_row_bytes else 3) * count) + count // 2 * merged_row_bytes
 
@@ -82,7 +92,7 @@ def _merge(entries: Ints, count: int, slots: Ints, sums: Ptr, width: int) -> int
 
 
 @Kernel
-def scatter(
+def scatter_rows(
     item: Item, routine: int, count: int, width: int, chunks: int, buckets: int, merge: int, arrays: Ints,
     factors: Doubles, indices: Ints, grad: Ptr, pitch: int,
 ) -> None:  # fmt: skip
@@ -111,3 +121,30 @@ def scatter(
         sums = pointer_at(address_of(places + 5 * count), grad) + before // 2 * width
         own = _merge(entries, own, places + (3 * count + 2 * before), sums, width)
     call(routine, grad, arrays, factors, entries, own, width)
+
+
+def _work(count: int, row_bytes: int) -> int:
+    return count * (MISS_WORK + ceil_div(row_bytes, VECTOR_BYTES) * 8)
+
+
+def gather(table: Array, indices: Array, y: Array) -> None:
+    """`y = table[indices]`, for a row-major matrix y that is not empty, and a table whose rows are dense."""
+    (count, width), size = y.shape, y.itemsize
+    per_item = clip(STREAM_BYTES // (width * size), 1, 1024)
+    schedule = Schedule(ceil_div(count, per_item), work=_work(count, width * size))
+    gather_rows.add_step(y.dtype, schedule, count, width, per_item, table, table.strides[0] // size, indices, y)
+
+
+def update_rows(rule: Rule, factors: Array, tables: Sequence[Array], grad: Array, indices: Array, merge: bool) -> None:
+    """Apply a rule to some rows of a parameter and of its states. All rows are dense, and there is at least one."""
+    count, size, threads = indices.size, grad.itemsize, get_num_threads()
+    width = grad.size // count
+    work = _work(count, width * size) * len(tables)
+    buckets = clip(work // ITEM_WORK, 1, 2 * threads if threads > 1 else 1)
+    chunks = clip(count // 2048, 1, min(buckets, ITEMS))
+    schedule = Schedule(
+        chunks, buckets, shared_bytes=shared_bytes(count, chunks, buckets, merge * width * size), work=work
+    )
+    arrays = tuple(word for table in tables for word in (table, table.strides[0] // size))
+    sizes = sparse_routine(rule).address(grad.dtype), count, width, chunks, buckets, merge
+    scatter_rows.add_step(grad.dtype, schedule, *sizes, arrays, factors, indices, grad, grad.strides[0] // size)

@@ -1,13 +1,25 @@
 """Sums that stay accurate at any length: of a whole array, and along an axis."""
 
-from .copy import stream_span
+import math
+
+import numpy as np
+
+from hotloop.kernels.core import layout
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.strides import Shape, broadcast_steps, dense_strides, merged
+from hotloop.kernels.core.views import planner_of
+
+from .copying import stream_span
 from .jit.compiler import inline
 from .jit.integers import ceil_div
 from .jit.memory import Doubles, Ptr, as_doubles
-from .runtime.launcher import Item, Kernel
+from .jit.target import VECTOR_BYTES
+from .runtime.launcher import Item, Kernel, Schedule
 from .simd.vector import Vec, lane_sum, lanes, load_first, splat, store, store_first, where
+from .tuning import STREAM_BYTES, SUM_TERMS
 
-VALUES, NONZEROS, MAGNITUDES, SQUARES = range(4)  # what `total` adds up
+_TERMS = "values", "nonzeros", "magnitudes", "squares"  # what `total` can add up
+VALUES, NONZEROS, MAGNITUDES, SQUARES = range(len(_TERMS))
 
 
 @inline
@@ -34,7 +46,7 @@ def _sum_exactly(terms: Ptr, count: int) -> tuple[float, float]:
 
 
 @Kernel
-def total(item: Item, x: Ptr, count: int, kind: int, items: int, result: Doubles) -> None:
+def compensated_sum(item: Item, x: Ptr, count: int, kind: int, items: int, result: Doubles) -> None:
     """A sum over `x` in twice its precision, so that terms which cancel give 0.
 
     Phase 0 leaves two float64 for each item in shared memory, and needs two vectors of scratch.
@@ -79,3 +91,43 @@ def sum_runs(
                     part += load_first(source + (k * inner + j), inner - j)
                 store_first(dest + j, part, inner - j)
         i, r = (i, r + 1) if r + 1 < runs else (i + 1, 0)
+
+
+def total(x: Array, of: str) -> Array:
+    """A float64 vector of one: the sum over a dense array of its "values", "nonzeros", "magnitudes" or "squares"."""
+    items, result = ceil_div(x.nbytes, STREAM_BYTES), planner_of(x).empty((1,), np.dtype(np.float64))
+    work = x.nbytes // VECTOR_BYTES * 8
+    schedule = Schedule(items, 1, scratch_bytes=2 * VECTOR_BYTES, shared_bytes=16 * items, work=work)
+    compensated_sum.add_step(x.dtype, schedule, x, x.size, _TERMS.index(of), items, result)
+    return result
+
+
+def broadcast_axes(full: Shape, small: Shape, order: layout.Order) -> list[tuple[int, ...]]:
+    """From the fastest on, the merged axes of `full`, each with the step of a dense `small`: 0 where it is broadcast."""
+    steps = broadcast_steps(small, dense_strides(small, order, 1), len(full))
+    return merged((full[axis], steps[axis]) for axis in reversed(order))
+
+
+def sum_to(x: Array, shape: Shape, order: layout.Order) -> Array:
+    """Sum a non-empty `x` over the axes that are 1 in `shape`. The result is dense in `order`, and may be x.
+
+    Short runs are summed, and then runs of those sums, so the error grows with the logarithm of the length.
+    """
+    x, size = layout.dense(x, order), x.itemsize
+    if x.shape == shape:
+        return x
+    axes = broadcast_axes(x.shape, shape, order)[::-1]
+    lengths = [length for length, _ in axes]
+    for axis in sorted((i for i, (_, step) in enumerate(axes) if not step), key=lambda i: -lengths[i]):
+        while (length := lengths[axis]) > 1:
+            outer, inner = math.prod(lengths[:axis]), math.prod(lengths[axis + 1 :])
+            run = min(length, SUM_TERMS * (VECTOR_BYTES // size if inner == 1 else 1))
+            lengths[axis] = ceil_div(length, run)
+            width = STREAM_BYTES // SUM_TERMS // size
+            per_item = max(STREAM_BYTES // (run * min(inner, width) * size), 1)
+            items = ceil_div(outer * lengths[axis], per_item) * ceil_div(inner, width)
+            sums = layout.empty((math.prod(lengths),), x)
+            schedule = Schedule(items, work=x.nbytes // VECTOR_BYTES * 3)
+            sum_runs.add_step(x.dtype, schedule, x, sums, outer, length, inner, run, width, per_item)
+            x = sums
+    return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())

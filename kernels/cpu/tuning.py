@@ -65,6 +65,7 @@ STRIP_BYTES = 4 << 10  # a piece of an array that several passes go over while i
 STREAM_BYTES = 64 << 10  # one work item of an element-wise kernel
 SUM_TERMS = 64  # that a lane adds up before its sum goes into a larger one, which bounds the error of long sums
 SCATTERED_LINES = 16  # cache lines that are asked for ahead of time, where rows are chosen by index
+MISS_WORK = 40  # what reaching a row in memory costs, in vector instructions
 UNCACHED_BYTES = 12 << 20  # a result this large, with its operands, would only push them out of the last-level cache
 ITEMS = 48  # large work is cut into about this many items or more, whatever the number of threads
 ITEM_WORK = 12_000  # the least work, in vector instructions, that is worth an item of its own

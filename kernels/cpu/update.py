@@ -3,22 +3,27 @@
 A routine finds the parameter and its states through `arrays`, which holds each one's address and row pitch.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from .copy import stream_span
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.formulas.updates import Rule
+
+from .copying import stream_span
 from .jit.compiler import Routine, inline
 from .jit.integers import ceil_div, clip
-from .jit.memory import Doubles, Ints, Ptr, as_doubles, as_ints, call, itemsize, pointer_at, prefetch
-from .runtime.launcher import Item, Kernel
+from .jit.memory import Doubles, Ints, Ptr, as_ints, call, itemsize, pointer_at, prefetch
+from .jit.target import VECTOR_BYTES
+from .runtime.launcher import Item, Kernel, Schedule
 from .simd.formulas import Ptrs, Vecs, compiled, for_each, rows_at, specialised, splat_each
 from .simd.vector import Vec, first_lane, lanes, load_first, splat, store_first
-from .tuning import LINE_BYTES, SCATTERED_LINES
+from .tuning import LINE_BYTES, SCATTERED_LINES, STREAM_BYTES
 
-# A tensor's row in the table: its gradient's address, its size, its routine, its `arrays` and its factors.
-MOST_ARRAYS, FACTOR_WORDS = 4, 12
-_GRADIENT, _SIZE, _ROUTINE, _ARRAYS = range(4)
-_FACTORS = _ARRAYS + 2 * MOST_ARRAYS
-_ROW_WORDS = _FACTORS + FACTOR_WORDS
+# A tensor's row in the table: its gradient's address, its size, its routine, its factors' address and its `arrays`.
+MOST_ARRAYS = 4
+_GRADIENT, _SIZE, _ROUTINE, _FACTORS, _ARRAYS = range(5)
+_ROW_WORDS = _ARRAYS + 2 * MOST_ARRAYS
 
 
 @inline
@@ -71,19 +76,21 @@ def _runner(source: str) -> Callable[[Ptr, Ptrs, Vecs, int], None]:
     return run
 
 
-def dense_routine(name: str, source: str, array_count: int, factor_count: int) -> Routine:
-    """From the formula `(g, *arrays, *factors) -> arrays`. It updates `count` elements from `first` on."""
-    run = _runner(source)
+@functools.cache
+def dense_routine(rule: Rule) -> Routine:
+    """It updates `count` elements from `first` on."""
+    run, array_count, factor_count = _runner(rule.source), 1 + len(rule.states), len(rule.names)
 
     def dense(g: Ptr, arrays: Ints, factors: Doubles, first: int, count: int) -> None:
         run(g + first, rows_at(g, arrays, first, array_count), splat_each(g, factors, factor_count), count)
 
-    return specialised(Routine, dense, f"{name}_dense", source, array_count, factor_count)
+    return specialised(Routine, dense, f"{rule.name}_dense", rule.source, array_count, factor_count)
 
 
-def sparse_routine(name: str, source: str, array_count: int, factor_count: int) -> Routine:
-    """From the same formula. It applies `entries` in turn, each a row's number and the address of its gradient."""
-    run = _runner(source)
+@functools.cache
+def sparse_routine(rule: Rule) -> Routine:
+    """It applies `entries` in turn, each a row's number and the address of its gradient."""
+    run, array_count, factor_count = _runner(rule.source), 1 + len(rule.states), len(rule.names)
 
     def sparse(like: Ptr, arrays: Ints, factors: Doubles, entries: Ints, count: int, width: int) -> None:
         vectors, ahead = splat_each(like, factors, factor_count), rows_ahead(like, width)
@@ -95,11 +102,11 @@ def sparse_routine(name: str, source: str, array_count: int, factor_count: int) 
                 rows = rows_at(like, arrays, entries[2 * k], array_count)
                 run(pointer_at(entries[2 * k + 1], like), rows, vectors, width)
 
-    return specialised(Routine, sparse, f"{name}_sparse", source, array_count, factor_count)
+    return specialised(Routine, sparse, f"{rule.name}_sparse", rule.source, array_count, factor_count)
 
 
 @Kernel
-def update(item: Item, table: Ints, tensors: int) -> None:
+def update_all(item: Item, table: Ints, tensors: int) -> None:
     """The tensors are taken as one long vector, and an item of phase 1 is a stretch of it, so small ones share an item.
 
     Phase 0 leaves in shared memory where each tensor starts, and where the last ends.
@@ -122,8 +129,26 @@ def update(item: Item, table: Ints, tensors: int) -> None:
             row[_ROUTINE],
             row[_GRADIENT],
             row + _ARRAYS,
-            as_doubles(row + _FACTORS),
+            row[_FACTORS],
             position - starts[low],
             end - position,
         )
         position, low = end, low + 1
+
+
+def update(groups: Sequence[tuple[Rule, Array, Sequence[Sequence[Array]]]]) -> None:
+    """Each group has a rule, its packed factors on the host, and tensors: a gradient, a parameter and its states.
+
+    The arrays of a tensor are dense in one order, and all have one dtype.
+    """
+    table, nbytes, count = list[Any](), 0, 0
+    for rule, factors, tensors in groups:
+        for grad, *arrays in tensors:
+            table += grad, grad.size, dense_routine(rule).address(grad.dtype), factors
+            for array in (*arrays, *[None] * (MOST_ARRAYS - len(arrays))):
+                table += array, 1  # a row pitch of one element
+            nbytes, count = nbytes + grad.nbytes, count + 1
+    schedule = Schedule(
+        1, ceil_div(nbytes, STREAM_BYTES), shared_bytes=8 * (count + 1), work=nbytes // VECTOR_BYTES * 24
+    )
+    update_all.add_step(grad.dtype, schedule, tuple(table), count)

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from hotloop.kernels.core.problems import Slide
+from hotloop.kernels.core.strides import Shape
+
 from .jit.compiler import inline
 from .jit.integers import ceil_div
 from .jit.memory import Struct, struct
@@ -128,3 +131,12 @@ def inside(origin: int, step: int, count: int, size: int) -> tuple[int, int]:
     first = 0 if origin >= 0 else min(ceil_div(-origin, step), count)
     stop = count if origin + (count - 1) * step < size else max(ceil_div(size - origin, step), first)
     return first, stop
+
+
+def window_of(batch: int, channels: int, axes: tuple[Slide, ...]) -> Window:
+    return Window(batch, channels, *[Axis(1, 1, 1, 1, 0, 0, 1)] * (3 - len(axes)), *(Axis(*axis) for axis in axes))
+
+
+def strides_of(in_bytes: Shape, itemsize: int) -> Strides:
+    n, c, *spatial = (stride // itemsize for stride in in_bytes)
+    return Strides(n, c, *[0] * (3 - len(spatial)), *spatial)

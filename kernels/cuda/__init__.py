@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import conv, copy, elementwise, loss, matmul, norm, sparse, sums, update, windows
+    from . import conv, copying, elementwise, loss, matmul, norm, sparse, sums, update, windows
     from .recurrent import passes as recurrent_passes
 
 __all__ = [

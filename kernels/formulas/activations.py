@@ -1,8 +1,16 @@
-"""The named activations, written once for both back ends."""
+"""Activations: the named ones, written once for both back ends, and users' own formulas."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import ActivationLike
+
+from . import tracing
+from .captures import remembered
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772  # Klambauer et al., arXiv:1706.02515
 _LEAK = 0.01
@@ -89,3 +97,55 @@ def _smooth(m: Any) -> dict[str, Definition]:
 def defined(m: Any) -> dict[str, Definition]:
     """In a back end's own functions, which are the attributes of `m`. Its `inline` marks a helper."""
     return _piecewise(m) | _smooth(m)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Activation:
+    """One of the named `Definition`s, or a user's formula `(x,) -> (value, derivative)` with its `source`."""
+
+    name: str
+    from_output: bool = False
+    bounds: tuple[float, float] | None = None
+    source: str = ""
+
+    def plan_key(self) -> "Activation":
+        return self
+
+
+class _NoBackEnd:
+    """Enough of one to make the definitions, and read what they say about themselves."""
+
+    def __getattr__(self, name: str) -> Callable[[Any], Any]:
+        return lambda function: function
+
+
+NAMED = {name: Activation(name, *definition[2:]) for name, definition in defined(_NoBackEnd()).items()}
+NAMES = ("identity", *NAMED)
+
+
+def checked_activation(value: ActivationLike, name: str = "activation") -> Activation | None:
+    """The named or given activation, or None for the identity. A change to what a function reads is noticed."""
+    if not callable(value):
+        return None if value is None else NAMED.get(checks.choice(name, value, NAMES))
+    return _traced(name, value)
+
+
+@remembered
+def _traced(name: str, function: Callable[[Any], Any]) -> Activation:
+    return _custom(tracing.trace(lambda x: (y := activated(name, function, x), tracing.derivative(y, x)), 1))
+
+
+@functools.cache
+def _custom(source: str) -> Activation:
+    return Activation("custom", source=source)
+
+
+def activated(name: str, function: Callable[[Any], Any], x: tracing.Value) -> tracing.Value:
+    """A user's activation, applied within a formula."""
+    try:
+        return tracing.real(function(x))
+    except (AttributeError, TypeError) as error:
+        raise TypeError(
+            f"{name} must be a function of one value, written with arithmetic, comparisons and "
+            f"hotloop.kernels.math, but {getattr(function, '__name__', function)} failed: {error}"
+        ) from error

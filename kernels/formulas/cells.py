@@ -1,5 +1,6 @@
 """Recurrent cells: from the element-wise step of one hidden unit to the formulas of both passes, for any back end."""
 
+import dataclasses
 import functools
 import operator
 import re
@@ -11,9 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hotloop import _pickling
 from hotloop.kernels.core import checks
+from hotloop.kernels.core.checks import DType
 
 from . import tracing
-from .captures import remembered
+from .captures import fingerprint, remembered
 from .tracing import Real, Value
 
 Reals: TypeAlias = Sequence[Real]
@@ -45,6 +47,21 @@ class Program(NamedTuple):
     def slots(self) -> int:
         """For the values that a stage keeps."""
         return max(stage.kept for stage in self.stages)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """A cell with the sizes and the options of the sequences that it is run over."""
+
+    program: Program
+    dtype: DType
+    batch: int
+    steps: int
+    features: int
+    hidden: int
+    normalise: bool
+    reset: bool
+    reverse: bool
 
 
 class _Recording(NamedTuple):
@@ -134,6 +151,9 @@ class Cell:
 
     def __call__(self, x: Reals, r: Reals, h: Real, state: Reals, p: Reals) -> Any:
         return self._step(x, r, h, state, p)
+
+    def plan_key(self) -> Any:
+        return fingerprint(self._step, *self._sizes)
 
     def __repr__(self) -> str:
         return f"Cell({self._name}, gates={self.gates}, states={self.states}, params={self.params})"

@@ -32,6 +32,9 @@ class RowLoss(NamedTuple):
     peaks: Callable[[Real, Real], tuple[Real, ...]] = lambda a, y: ()
 
 
+AS_GIVEN = ElementLoss(lambda a, y, _: a)  # to weight and reduce values that another kernel has computed
+
+
 def _huber(a: Real, y: Real, delta: Real) -> Real:
     error = a - y
     inner = at_most(abs(error), delta)

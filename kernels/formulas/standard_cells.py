@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable
 
-from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike
 from hotloop.kernels.math import fma
 
 from . import tracing
+from .activations import activated, checked_activation
 from .captures import remembered
 from .cells import Program, Reals, Step, stage
 from .tracing import Real
@@ -18,8 +18,8 @@ _Result = tuple[Real, Reals]
 def _function(name: str, activation: ActivationLike) -> Callable[[Real], Real]:
     """The argument `name` as a function for formulas. A back end supplies the value and gradient of a named one."""
     if callable(activation):
-        return functools.partial(checks.activated, name, activation)
-    if (known := checks.activation(activation, name)) is None:
+        return functools.partial(activated, name, activation)
+    if (known := checked_activation(activation, name)) is None:
         return lambda x: x
 
     def apply(x: Real) -> Real:

@@ -10,13 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from hotloop.kernels.cpu import update as cpu
-from hotloop.kernels.cpu.jit.compiler import Routine
 from hotloop.kernels.math import at_least, exp, fma, log, maximum, sign, sqrt, weighted, where
 
 from . import tracing
 from .tracing import Real, Value
 
+FACTOR_WORDS = 12  # the float64 values in a rule's packed factors, whether it uses them or not
 Formula = Callable[..., Sequence[Real]]
 
 
@@ -28,10 +27,13 @@ class _Names(dict[str, Value]):
 
 
 class Rule:
-    """A formula and the keys of its states. Each of its routines is traced when it is first needed."""
+    """A formula and the keys of its states. It is traced when it is first needed."""
 
     def __init__(self, formula: Formula, *states: str) -> None:
-        self._formula, self.states = formula, states
+        self._formula, self.states, self.name = formula, states, formula.__name__.strip("_")
+
+    def plan_key(self) -> "Rule":
+        return self
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -41,7 +43,7 @@ class Rule:
 
     @functools.cached_property
     def _packer(self) -> Callable[..., bytes]:
-        return struct.Struct(f"{len(self.names)}d{8 * (cpu.FACTOR_WORDS - len(self.names))}x").pack
+        return struct.Struct(f"{len(self.names)}d{8 * (FACTOR_WORDS - len(self.names))}x").pack
 
     def pack(self, factors: Mapping[str, Any]) -> bytes:
         """The factors as a routine reads them."""
@@ -56,17 +58,6 @@ class Rule:
             return self._formula(*args[:arrays], SimpleNamespace(**dict(zip(names, args[arrays:], strict=True))))
 
         return tracing.trace(flat, arrays + len(names))
-
-    def _routine(self, make: Callable[[str, str, int, int], Routine]) -> Routine:
-        return make(self._formula.__name__.strip("_"), self.source, 1 + len(self.states), len(self.names))
-
-    @functools.cached_property
-    def dense(self) -> Routine:
-        return self._routine(cpu.dense_routine)
-
-    @functools.cached_property
-    def sparse(self) -> Routine:
-        return self._routine(cpu.sparse_routine)
 
 
 def _rule(*states: str, decays: bool = True) -> Callable[[Formula], Rule]:

@@ -4,17 +4,18 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hotloop.kernels.core import checks, devices, geometry, layout, packing, shortcuts
+from hotloop.kernels.core import checks, geometry, layout, packing, settings
 from hotloop.kernels.core.checks import ActivationLike, Array, Shape, Tensor
 from hotloop.kernels.core.geometry import Padding, PerAxis
 from hotloop.kernels.core.packing import Packed
-from hotloop.kernels.cpu.conv.direct.plan import BACKWARD_DATA, FORWARD
-from hotloop.kernels.cpu.conv.passes import Geometry, checked_geometry, convolve, weight_gradient
-from hotloop.kernels.cpu.jit.integers import even_size
-from hotloop.kernels.cpu.tuning import CONV_TEMPORARY_BYTES
+from hotloop.kernels.core.problems import BACKWARD_DATA, FORWARD, Convolution, Slide
+from hotloop.kernels.core.views import Scalar, backend_of
+from hotloop.kernels.cpu.conv.passes import require_winograd
+from hotloop.kernels.formulas.activations import checked_activation
 
-from . import sums
-from .activation import through_activation
+from .activation import activation_vjp
+from .dispatch import planned
+from .sums import per_channel
 
 
 class ConvGradients(NamedTuple):
@@ -23,9 +24,20 @@ class ConvGradients(NamedTuple):
     dbias: Array | None
 
 
-def geometry_of(
+def checked_convolution(
+    batch: int, channels: int, filters: int, groups: int, axes: tuple[Slide, ...], algorithm: str
+) -> Convolution:
+    if checks.choice("algorithm", algorithm, settings.CONV_ALGORITHMS) == "auto":
+        algorithm = settings.get_conv_algorithm()
+    g = Convolution(batch, channels, filters, groups, axes, algorithm)
+    if algorithm == "winograd":
+        require_winograd(g)
+    return g
+
+
+def _convolution(
     x: Array, w: Array, stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int, algorithm: str
-) -> Geometry:
+) -> Convolution:
     groups = checks.integer("groups", groups, 1)
     if w.ndim != x.ndim or w.size == 0:
         raise ValueError(f"w must be (K, C/groups, *kernel) with {x.ndim} axes like x, none empty; got shape {w.shape}")
@@ -37,7 +49,7 @@ def geometry_of(
     if w.shape[0] % groups:
         raise ValueError(f"groups must divide the {w.shape[0]} filters of w, got {groups}")
     axes = geometry.slides(x.shape[2:], w.shape[2:], stride, padding, dilation)
-    return checked_geometry(x.shape[0], x.shape[1], w.shape[0], groups, axes, algorithm)
+    return checked_convolution(x.shape[0], x.shape[1], w.shape[0], groups, axes, algorithm)
 
 
 class Call(NamedTuple):
@@ -45,61 +57,69 @@ class Call(NamedTuple):
 
     x: Array
     w: Array
-    snapshot: Packed | None
-    g: Geometry
+    snapshot: Scalar | None
+    g: Convolution
     transposed: bool = False
 
-    def _result(self) -> tuple[int, Shape]:
-        return (BACKWARD_DATA, self.g.x_shape) if self.transposed else (FORWARD, self.g.y_shape)
+    @property
+    def y_shape(self) -> Shape:
+        return self.g.x_shape if self.transposed else self.g.y_shape
 
     def forward(self, bias: Tensor | None, activation: ActivationLike, out: Tensor | None) -> Array:
-        (x, w, snapshot, g, _), (kind, shape) = self, self._result()
-        bias, function = checks.vector("bias", bias, x, shape[1]), checks.activation(activation)
-        out = checks.output(out, x, shape, x=x, w=w, bias=bias)
+        x, shape = self.x, self.y_shape
+        bias, function = checks.vector("bias", bias, x, shape[1]), checked_activation(activation)
+        out = checks.output(out, x, shape, x=x, w=self.w, bias=bias)
         y = layout.image_like(x, shape) if out is None else out
-        return convolve(kind, g, x, w, snapshot, y, bias, function)
+        if len(x):
+            kind = BACKWARD_DATA if self.transposed else FORWARD
+            backend_of(x).conv.convolve(kind, self.g, x, self.w, self.snapshot, y, bias, function, False)
+        return y
 
     def backward(
         self, dy: Tensor, bias: Tensor | None, activation: ActivationLike, y: Tensor | None, needs: Sequence[bool],
         out: Sequence[Tensor | None] | None, accumulate: bool,
     ) -> ConvGradients:  # fmt: skip
-        (x, w, snapshot, g, transposed), (_, shape) = self, self._result()
-        bias, function = checks.vector("bias", bias, x, shape[1]), checks.activation(activation)
+        x, w, shape, passes = self.x, self.w, self.y_shape, backend_of(self.x).conv
+        bias, function = checks.vector("bias", bias, x, shape[1]), checked_activation(activation)
         dy, y = checks.real("dy", dy, x, shape), None if y is None else checks.real("y", y, x, shape)
         shapes, inputs = {"dx": x.shape, "dw": w.shape, "dbias": shape[1:2]}, {"dy": dy, "x": x, "w": w, "bias": bias}
         dx, dw, dbias = checks.gradient_outputs(needs, out, accumulate, x, shapes, **inputs, y=y)
         add_dx, add_dw, totals = accumulate and dx is not None, accumulate and dw is not None, None
         dx = layout.image_like(x, x.shape) if needs[0] and dx is None else dx
         dw = layout.empty(w.shape, x, layout.order_of(w)) if needs[1] and dw is None else dw
-        # A temporary like dy is made for a few images at a time, so that memory does not grow with the batch.
-        copies = function is not None or (transposed and needs[2] and not layout.is_dense(dy, layout.order_of(dy)))
-        copies &= not devices.on_gpu(x)  # whose kernels need the whole batch to fill it
-        count = even_size(len(x), CONV_TEMPORARY_BYTES * len(x) // max(dy.nbytes, 1) if copies else len(x), 1)
+        copies_dy = self.transposed and needs[2] and not layout.is_dense(dy, layout.order_of(dy))
+        count = passes.images_at_a_time(dy) if function is not None or copies_dy else max(len(x), 1)
         for start in range(0, max(len(x), 1), count):
             images = slice(start, start + count)
-            part = self if count >= len(x) else self._replace(x=x[images], g=g._replace(batch=len(x[images])))
-            dz = dy[images]
+            part, dz = self._replace(x=x[images], g=self.g._replace(batch=len(x[images]))), dy[images]
             if function is not None:
                 recompute = functools.partial(part.forward, bias, None, None)
-                dz = through_activation(function, dz, None if y is None else y[images], recompute)
-            own = layout.workplace(dbias, shape[1:2], x, (0,), accumulate or start > 0) if needs[2] else None
-            part._weight_gradients(dz, dw, own, add_dw or start > 0)
-            totals = own if totals is None or own is None else layout.copy(own, totals, add=True)
-            if dx is not None:
-                convolve(FORWARD if transposed else BACKWARD_DATA, part.g, dz, w, snapshot, dx[images], add=add_dx)
-            del dz
-        return ConvGradients(dx, dw, None if totals is None else layout.deliver(totals, dbias, accumulate))
+                dz = activation_vjp(function, dz, None if y is None else y[images], recompute)
+            sums = layout.output_buffer(dbias, shape[1:2], x, (0,), accumulate or start > 0) if needs[2] else None
+            part._weight_gradients(dz, dw, sums, add_dw or start > 0)
+            totals = sums if totals is None or sums is None else layout.copy(sums, totals, add=True)
+            if dx is not None and len(x):
+                kind = FORWARD if self.transposed else BACKWARD_DATA
+                passes.convolve(kind, part.g, dz, w, self.snapshot, dx[images], None, None, add_dx)
+        return ConvGradients(dx, dw, None if totals is None else layout.write_back(totals, dbias, accumulate))
 
     def _weight_gradients(self, dy: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
         """Set, or add to, dw; and set the contiguous dbias."""
-        if not self.transposed:
-            return weight_gradient(self.g, dy, self.x, dw, dbias, add)  # the kernel sums dy as it goes
-        weight_gradient(self.g, self.x, dy, dw, None, add)
-        if dbias is not None:
-            layout.copy(sums.per_channel(dy), dbias)
+        weight_gradient = backend_of(dy).conv.weight_gradient
+        if not len(dy):
+            for gradient in dbias, None if add else dw:
+                if gradient is not None:
+                    gradient.fill(0)
+        elif self.transposed:
+            if dw is not None:
+                weight_gradient(self.g, self.x, dy, dw, None, add)
+            if dbias is not None:
+                layout.copy(per_channel(dy), dbias)
+        elif dw is not None or dbias is not None:
+            weight_gradient(self.g, dy, self.x, dw, dbias, add)  # the kernel sums dy as it goes
 
 
-@shortcuts.quick
+@planned()
 def conv(
     x: Tensor,
     w: Tensor | Packed,
@@ -121,11 +141,11 @@ def conv(
     """
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
-    g = geometry_of(x, w, stride, padding, dilation, groups, algorithm)
+    g = _convolution(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).forward(bias, activation, out)
 
 
-@shortcuts.quick
+@planned()
 def conv_backward(
     dy: Tensor,
     x: Tensor,
@@ -149,5 +169,5 @@ def conv_backward(
     """
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
-    g = geometry_of(x, w, stride, padding, dilation, groups, algorithm)
+    g = _convolution(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).backward(dy, bias, activation, y, needs, out, accumulate)

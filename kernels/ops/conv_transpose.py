@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 
-from hotloop.kernels.core import checks, geometry, packing, shortcuts
+from hotloop.kernels.core import checks, geometry, packing
 from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
 from hotloop.kernels.core.geometry import Padding, PerAxis
 from hotloop.kernels.core.packing import Packed
-from hotloop.kernels.cpu.conv.passes import Geometry, checked_geometry
+from hotloop.kernels.core.problems import Convolution
 
-from .conv import Call, ConvGradients
+from .conv import Call, ConvGradients, checked_convolution
+from .dispatch import planned
 
 
-def _geometry(
+def _convolution(
     x: Array, w: Array, stride: PerAxis, padding: Padding, output_padding: PerAxis, dilation: PerAxis, groups: int,
     algorithm: str,
-) -> Geometry:  # fmt: skip
+) -> Convolution:  # fmt: skip
     """The convolution that takes the result back to x."""
     groups = checks.integer("groups", groups, 1)
     if w.ndim != x.ndim or w.size == 0 or w.shape[0] != x.shape[1]:
@@ -24,10 +25,10 @@ def _geometry(
     if x.shape[1] % groups:
         raise ValueError(f"groups must divide the {x.shape[1]} channels of x, got {groups}")
     axes = geometry.transposed_slides(x.shape[2:], w.shape[2:], stride, padding, output_padding, dilation)
-    return checked_geometry(len(x), w.shape[1] * groups, x.shape[1], groups, axes, algorithm)
+    return checked_convolution(len(x), w.shape[1] * groups, x.shape[1], groups, axes, algorithm)
 
 
-@shortcuts.quick
+@planned()
 def conv_transpose(
     x: Tensor,
     w: Tensor | Packed,
@@ -49,11 +50,11 @@ def conv_transpose(
     """
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
-    g = _geometry(x, w, stride, padding, output_padding, dilation, groups, algorithm)
+    g = _convolution(x, w, stride, padding, output_padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g, transposed=True).forward(bias, activation, out)
 
 
-@shortcuts.quick
+@planned()
 def conv_transpose_backward(
     dy: Tensor,
     x: Tensor,
@@ -75,5 +76,5 @@ def conv_transpose_backward(
     """The gradients of `conv_transpose`; the arguments are as for `conv_backward`."""
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
-    g = _geometry(x, w, stride, padding, output_padding, dilation, groups, algorithm)
+    g = _convolution(x, w, stride, padding, output_padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g, transposed=True).backward(dy, bias, activation, y, needs, out, accumulate)

@@ -3,30 +3,22 @@
 import math
 from collections.abc import Sequence
 
-from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Tensor
+from hotloop.kernels.core.problems import Noise
+from hotloop.kernels.core.views import computed
 from hotloop.kernels.formulas.activations import SELU_ALPHA, SELU_SCALE
+from hotloop.kernels.formulas.random import normal, two_noises
 from hotloop.kernels.formulas.tracing import Real
-from hotloop.kernels.math import fma, log, sqrt, where
+from hotloop.kernels.math import fma, where
 
 from . import mapping
 from .activation import InputGradient
-from .mapping import Formula, Noise, Operand
+from .dispatch import planned
+from .mapping import Formula, Operand
 
-_SINE = tuple((-1) ** k * math.pi ** (2 * k + 1) / math.factorial(2 * k + 1) for k in reversed(range(7)))
-
-
-def normal(u: Real, v: Real) -> Real:
-    """A standard normal number from two uniform ones, by Box and Muller. Taylor's series gives the sine to 1e-9."""
-    turn, series = v - 0.5, _SINE[0]
-    for coefficient in _SINE[1:]:
-        series = fma(turn * turn, series, coefficient)
-    return sqrt(-2 * log(u)) * turn * series
-
-
-def two_noises(noise: Noise) -> tuple[Noise, Noise]:
-    """The operands for `normal`."""
-    return noise, noise._replace(stream=1)
+_SATURATED = -SELU_SCALE * SELU_ALPHA  # SELU's lower bound
+_planned = planned("rate", "seed", "first_row")
 
 
 def _dropped(x: Real, rate: Real, scale: Real, u: Real) -> Real:
@@ -41,23 +33,36 @@ def _jittered(x: Real, deviation: Real, u: Real, v: Real) -> Real:
     return x * fma(normal(u, v), deviation, 1)
 
 
+def _alpha_scale(rate: float) -> float:
+    return ((1 - rate) + _SATURATED**2 * (1 - rate) * rate) ** -0.5
+
+
 def _formula(
     x: Array, rate: float, seed: int, kind: str, shared_axes: Sequence[int], first_row: int
 ) -> tuple[Formula, list[Operand]]:
-    rate, seed = checks.number("rate", rate, 0, 1), checks.integer("seed", seed, 0)
-    shared = checks.axes("shared_axes", shared_axes, x.ndim)
-    shape, keep = tuple(1 if axis in shared else n for axis, n in enumerate(x.shape)), 1 - rate
-    noise = Noise(seed, shape, 0, checks.integer("first_row", first_row, 0) * (0 not in shared))
+    rate, seed = computed(checks.number, "rate", rate, 0, 1), computed(checks.integer, "seed", seed, 0)
+    first_row, shared = (
+        computed(checks.integer, "first_row", first_row, 0),
+        checks.axes("shared_axes", shared_axes, x.ndim),
+    )
+    shape = tuple(1 if axis in shared else n for axis, n in enumerate(x.shape))
+    noise = Noise(seed, shape, 0, 0 if 0 in shared else first_row)
     if checks.choice("kind", kind, ("bernoulli", "alpha", "gaussian")) == "bernoulli":
-        return _dropped, [x, rate, 1 / keep, noise]
+        return _dropped, [x, rate, computed(lambda rate: 1 / (1 - rate), rate), noise]
     if kind == "gaussian":
-        return _jittered, [x, math.sqrt(rate / keep), *two_noises(noise)]
-    low = -SELU_SCALE * SELU_ALPHA
-    scale = (keep + low**2 * keep * rate) ** -0.5
-    return _saturated, [x, rate, low, scale, -scale * rate * low, noise]
+        return _jittered, [x, computed(lambda rate: math.sqrt(rate / (1 - rate)), rate), *two_noises(noise)]
+    scale = computed(_alpha_scale, rate)
+    return _saturated, [
+        x,
+        rate,
+        _SATURATED,
+        scale,
+        computed(lambda s, rate: -s * rate * _SATURATED, scale, rate),
+        noise,
+    ]
 
 
-@devices.placed
+@_planned
 def dropout(
     x: Tensor,
     rate: float,
@@ -80,7 +85,7 @@ def dropout(
     return mapping.evaluate(formula, *operands, out=checks.output(out, x, x.shape, x=x))
 
 
-@devices.placed
+@_planned
 def dropout_backward(
     dy: Tensor,
     rate: float,
@@ -98,4 +103,4 @@ def dropout_backward(
     formula, operands = _formula(dy, rate, seed, kind, shared_axes, first_row)
     (given,) = checks.gradient_outputs(needs, out, accumulate, dy, {"dx": dy.shape}, dy=dy)
     (dx,) = mapping.gradients(formula, dy, operands, needs)
-    return InputGradient(None if dx is None else layout.deliver(dx, given, accumulate))
+    return InputGradient(None if dx is None else layout.write_back(dx, given, accumulate))

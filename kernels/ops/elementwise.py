@@ -1,11 +1,11 @@
 """Element-wise functions of several arrays: any formula, and PReLU."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.formulas import tracing
 from hotloop.kernels.formulas.captures import remembered
@@ -13,6 +13,7 @@ from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import where
 
 from . import mapping
+from .dispatch import planned
 from .mapping import Formula
 
 
@@ -41,20 +42,19 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def _operands(formula: Formula, given: Sequence[Tensor | float]) -> tuple[dict[str, Array], Shape, Array]:
-    """The operands by name, numbers as the host's arrays without axes; the result's shape; and one of the arrays."""
+    """The operands by name, checked; the result's shape; and one of the arrays."""
     named, like = {f"operands[{i}]": operand for i, operand in enumerate(given)}, None
     for name, operand in named.items():
-        if not isinstance(operand, int | float):
+        if not issubclass(checks.kind_of(operand), int | float):
             named[name] = like = checks.real(name, operand, like)
     if like is None:
         raise TypeError(f"operands must include an array, got {tuple(given)!r}")
-    arrays: dict[str, Any] = {name: v if devices.on_gpu(v) else np.asarray(v, like.dtype) for name, v in named.items()}
-    shape = common_shape([array.shape for array in arrays.values()])
-    check_formula(formula, len(arrays))
-    return arrays, shape, like
+    shape = common_shape([getattr(operand, "shape", ()) for operand in named.values()])
+    check_formula(formula, len(named))
+    return named, shape, like
 
 
-@devices.placed
+@planned("operands")
 def elementwise(formula: Formula, *operands: Tensor | float, out: Tensor | None = None) -> Array:
     """`formula(*operands)` for each element, in one pass. The operands are arrays or numbers, and broadcast.
 
@@ -71,13 +71,15 @@ def _gradients(
     needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool,
 ) -> list[Array | None]:  # fmt: skip
     """`operands` are the `arrays`, shaped so that they broadcast."""
-    shapes = {f"d{name}": a.shape for name, a in arrays.items()}
+    shapes = {f"d{name}": getattr(a, "shape", ()) for name, a in arrays.items()}
     outs = checks.gradient_outputs(needs, out, accumulate, dy, shapes, dy=dy, **arrays)
     results = zip(mapping.gradients(formula, dy, operands, needs), shapes.values(), outs, strict=True)
-    return [None if d is None else layout.deliver(d.reshape(own), given, accumulate) for d, own, given in results]
+    return [
+        None if d is None else layout.write_back(d.reshape(shape), given, accumulate) for d, shape, given in results
+    ]
 
 
-@devices.placed
+@planned("operands")
 def elementwise_backward(
     dy: Tensor,
     formula: Formula,
@@ -111,7 +113,7 @@ def _prelu_operands(x: Tensor, weight: Tensor) -> tuple[Array, Array, Array]:
     return x, weight, slopes
 
 
-@devices.placed
+@planned()
 def prelu(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Array:
     """`x` where it is positive, and `weight * x` elsewhere (He et al., arXiv:1502.01852), for x (N, C, ...).
 
@@ -121,7 +123,7 @@ def prelu(x: Tensor, weight: Tensor, *, out: Tensor | None = None) -> Array:
     return mapping.evaluate(leaky, x, slopes, out=checks.output(out, x, x.shape, x=x, weight=weight))
 
 
-@devices.placed
+@planned()
 def prelu_backward(
     dy: Tensor,
     x: Tensor,

@@ -5,30 +5,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import cuda
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
-from hotloop.kernels.cpu.loss.reduction import (
-    AS_GIVEN,
-    REDUCTIONS,
-    Elementwise,
-    Reduction,
-    checked_dloss,
-    checked_weights,
-    shortcut,
-)
-from hotloop.kernels.formulas.losses import FORMULAS, ElementLoss
+from hotloop.kernels.core.problems import Rows
+from hotloop.kernels.core.views import backend_of, computed
+from hotloop.kernels.formulas.losses import AS_GIVEN, FORMULAS, ElementLoss
 
 from . import row_losses
-from .row_losses import Rows, Rowwise
+from .dispatch import planned
+from .row_losses import Rowwise
 
-_DEFAULT = "mean_by_nonzero_weight_count"
-_ALL, _FIRST = (True, True, True), (True, False, False)
-_KINDS: dict[tuple[str, bool], Elementwise | Rowwise] = {
+REDUCTIONS = ("mean_by_nonzero_weight_count", "mean", "mean_by_weight", "sum", "none")
+_DEFAULT, _ALL = REDUCTIONS[0], (True, True, True)
+_KINDS: dict[tuple[str, bool], ElementLoss | Rowwise] = {
     **{
-        (name, logits): Elementwise(name, formula)
+        (name, logits): formula
         if isinstance(formula, ElementLoss)
-        else (row_losses.WholeBatch if name == "fmeasure" else row_losses.FromSums)(name, formula)
+        else (row_losses.WholeBatch if name == "fmeasure" else row_losses.FromSums)(formula)
         for (name, logits), formula in FORMULAS.items()
     },
     ("mcxent", True): row_losses.SoftmaxCrossEntropy(),
@@ -36,6 +29,7 @@ _KINDS: dict[tuple[str, bool], Elementwise | Rowwise] = {
 }
 _OPTIONS = {"huber": "delta", "fmeasure": "beta", "mcxent": "class_weights"}
 LOSSES = tuple(dict.fromkeys(name for name, _ in _KINDS))
+_planned = planned("weights", "dloss", "delta", "beta")
 
 
 class LossGradients(NamedTuple):
@@ -47,26 +41,33 @@ class LossGradients(NamedTuple):
 class Choice(NamedTuple):
     """A loss with its options."""
 
-    kind: Elementwise | Rowwise
+    kind: ElementLoss | Rowwise
     option: float
     class_weights: Tensor | None = None  # still to be checked
     first: str = "predictions"  # the name of the first argument
 
 
-# Checked: predictions, labels and weights, the unreduced loss's shape, and the matrices of a row-wise loss.
-_Operands = tuple[Array, Array, Array | None, Shape, Rows | None]
-_USUAL_HUBER = Choice(_KINDS["huber", False], 1.0)
+class _Operands(NamedTuple):
+    predictions: Array
+    labels: Array
+    weights: Array | None
+    shape: Shape  # of the unreduced loss
+    rows: Rows | None  # the matrices of a row-wise loss
+
+    @property
+    def by_name(self) -> dict[str, Array | None]:
+        class_weights = None if self.rows is None else self.rows.class_weights
+        return dict(zip(self._fields[:3], self[:3], strict=True), class_weights=class_weights)
 
 
-def element_losses() -> list[Elementwise]:
-    return [kind for kind in _KINDS.values() if isinstance(kind, Elementwise)]
+def _checked_delta(delta: float) -> float:
+    if not (value := checks.scalar("delta", delta)) > 0:
+        raise ValueError(f"delta must be positive, got {delta}")
+    return value
 
 
 def _huber(delta: float) -> Choice:
-    value = delta if type(delta) is float else checks.scalar("delta", delta)
-    if not value > 0:
-        raise ValueError(f"delta must be positive, got {delta}")
-    return _USUAL_HUBER if value == 1 else Choice(_USUAL_HUBER.kind, value)
+    return Choice(_KINDS["huber", False], computed(_checked_delta, delta))
 
 
 def choose(name: str, options: dict[str, Any]) -> Choice:
@@ -78,7 +79,34 @@ def choose(name: str, options: dict[str, Any]) -> Choice:
     if name == "huber":
         return _huber(options.get("delta", 1.0))
     kind = _KINDS[name, checks.flag("from_logits", options.get("from_logits", False))]
-    return Choice(kind, checks.number("beta", options.get("beta", 1.0), 0), options.get("class_weights"))
+    return Choice(kind, computed(checks.number, "beta", options.get("beta", 1.0), 0), options.get("class_weights"))
+
+
+def _checked_weights(weights: Tensor | float | None, like: Array, shape: Shape) -> Array | None:
+    """The weights of unreduced losses of this shape."""
+    if weights is None:
+        return None
+    if issubclass(checks.kind_of(weights), int | float | np.number):
+        return devices.converted(computed(checks.scalar, "weights", weights), like)
+    array = checks.real("weights", weights, like)
+    fits = array.ndim == len(shape) and all(w in (1, n) for w, n in zip(array.shape, shape, strict=True))
+    if not fits and array.size != 1:
+        per_example = f", such as {shape[:1] + (1,) * (len(shape) - 1)} for one per example" * (len(shape) > 1)
+        raise ValueError(
+            f"weights must be a scalar, or have shape {shape} with any axes set to 1{per_example}; got {array.shape}"
+        )
+    return array
+
+
+def _checked_dloss(dloss: Tensor | float, reduction: str, like: Array, shape: Shape) -> tuple[float, Array | None]:
+    """The incoming gradient, as a number times an optional array."""
+    if checks.kind_of(dloss) is float:
+        return dloss, None
+    if reduction == "none" and getattr(dloss, "ndim", 0):
+        return 1.0, checks.real("dloss", dloss, like, shape)
+    if devices.on_gpu(dloss):  # where it stays
+        return 1.0, checks.real("dloss", dloss, like, ())
+    return computed(checks.scalar, "dloss", dloss), None
 
 
 def checked_operands(
@@ -86,112 +114,76 @@ def checked_operands(
 ) -> _Operands:
     a, kind = checks.real(choice.first, predictions), choice.kind
     checks.choice("reduction", reduction, REDUCTIONS)
-    if isinstance(kind, Elementwise):
+    if isinstance(kind, ElementLoss):
         y, shape, rows = checks.real("labels", labels, a, a.shape), a.shape, None
     else:
         order = kind.order(choice.first, a)
         class_weights = checks.vector("class_weights", choice.class_weights, a, a.shape[1])
         y, shape = kind.labels(labels, a), kind.shape(a)
-        rows = Rows(
-            kind,
-            layout.dense(a, order),
-            layout.dense(y, order) if y.ndim == a.ndim else y,
-            class_weights,
-            choice.option,
-            order,
-        )
-    return a, y, checked_weights(weights, a, shape), shape, rows
+        rows = Rows(a, y, class_weights, choice.option, order)
+    return _Operands(a, y, _checked_weights(weights, a, shape), shape, rows)
 
 
-def _named(operands: _Operands) -> dict[str, Array | None]:
-    a, y, weights, _, rows = operands
-    return {"predictions": a, "labels": y, "weights": weights, "class_weights": rows and rows.class_weights}
+def _dense(rows: Rows) -> Rows:
+    a, y, _, _, order = rows
+    return rows._replace(predictions=layout.dense(a, order), labels=layout.dense(y, order) if y.ndim == a.ndim else y)
 
 
-def _reduction(choice: Choice, operands: _Operands, reduction: str, with_values: bool) -> Reduction:
-    a, y, weights, shape, rows = operands
-    kind: Any = cuda.losses.Reduction if devices.on_gpu(a) else Reduction
-    if rows is None:
-        return kind(choice.kind, choice.option, a, y, weights, reduction)
-    values = layout.empty(shape, a)
+def _reduction(choice: Choice, operands: _Operands, reduction: str, with_values: bool) -> tuple[Any, Rows | None]:
+    """The back end's `Reduction`, and the dense matrices of a row-wise loss."""
+    (a, y, weights, shape, rows), kind = operands, choice.kind
+    if rows is None or isinstance(kind, ElementLoss):
+        return backend_of(a).loss.Reduction(kind, choice.option, a, y, weights, reduction), None
+    rows, values = _dense(rows), layout.empty(shape, a)
     if with_values:
-        rows.kind.launch(rows, values, None, None, None)
-    return kind(AS_GIVEN, 0.0, values, values, weights, reduction)
+        kind.plan(rows, values, None, None, None)
+    return backend_of(a).loss.Reduction(AS_GIVEN, 0.0, values, values, weights, reduction), rows
 
 
 def _forward(
     choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str, out: Tensor | None
 ) -> Array:
-    if weights is out is None and (quick := shortcut(choice[0], False, predictions, labels, reduction)):
-        total = np.empty((), predictions.dtype)
-        quick[0](predictions, labels, choice[1], quick[1], None, None, total)
-        return total
-    return _checked_forward(choice, predictions, labels, weights, reduction, out)
-
-
-@devices.placed
-def _checked_forward(
-    choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str, out: Tensor | None
-) -> Array:
-    operands = a, _, _, shape, _ = checked_operands(choice, predictions, labels, weights, reduction)
-    if out is not None:
-        out = checks.output(out, a, shape if reduction == "none" else (), **_named(operands))
-    return _reduction(choice, operands, reduction, True).forward(out)
+    operands = checked_operands(choice, predictions, labels, weights, reduction)
+    out = checks.output(out, operands.predictions, operands.shape if reduction == "none" else (), **operands.by_name)
+    return _reduction(choice, operands, reduction, True)[0].forward(out)
 
 
 def _backward(
     choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str, dloss: Tensor | float,
     needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool,
 ) -> LossGradients:  # fmt: skip
-    usual = weights is out is None and type(dloss) is float and type(needs) is tuple and accumulate is False
-    usual = usual and checks.FLAGS.issuperset(map(type, needs)) and needs in (_FIRST, _ALL)
-    if usual and (quick := shortcut(choice[0], True, predictions, labels, reduction)):
-        scale, da, dy, dweights = quick[1] * dloss, layout.empty_like(predictions), None, None
-        if needs[1]:
-            dy, dweights = layout.empty_like(predictions), np.zeros((), predictions.dtype)
-        quick[0](predictions, labels, choice[1], scale, da, dy, None)
-        weighs = needs[2] and reduction != "mean_by_weight"  # a single weight cancels from a weighted mean
-        if weighs and (values := shortcut(choice[0], False, predictions, labels, reduction)):
-            values[0](predictions, labels, choice[1], scale, None, None, dweights)
-        return tuple.__new__(LossGradients, (da, dy, dweights))
-    return _checked_backward(choice, predictions, labels, weights, reduction, dloss, needs, out, accumulate)
-
-
-@devices.placed
-def _checked_backward(
-    choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str, dloss: Tensor | float,
-    needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool,
-) -> LossGradients:  # fmt: skip
-    operands = a, y, weights, shape, rows = checked_operands(choice, predictions, labels, weights, reduction)
-    scale, upstream = checked_dloss(dloss, reduction, a, shape)
+    operands = a, y, weights, shape, _ = checked_operands(choice, predictions, labels, weights, reduction)
+    scale, upstream = _checked_dloss(dloss, reduction, a, shape)
     weights_shape = () if weights is None else weights.shape
     shapes = {"dpredictions": a.shape, "dlabels": y.shape, "dweights": weights_shape}
-    inputs = {} if out is None else _named(operands) | {"dloss": upstream}
+    inputs = operands.by_name | {"dloss": upstream}
     given_a, given_y, given_weights = checks.gradient_outputs(needs, out, accumulate, a, shapes, **inputs)
     if given_y is not None and y.dtype != a.dtype:
         raise ValueError("out[1] (dlabels) must be None, since class numbers have no gradient; got an array")
 
-    reduced = _reduction(choice, operands, reduction, needs[2])
+    reduced, rows = _reduction(choice, operands, reduction, needs[2])
     order = reduced.order if rows is None else rows.order
-    da = layout.workplace(given_a, a.shape, a, order, accumulate) if needs[0] else None
-    dy = layout.workplace(given_y, y.shape, a, order, accumulate) if needs[1] and y.dtype == a.dtype else None
+    da = layout.output_buffer(given_a, a.shape, a, order, accumulate) if needs[0] else None
+    dy = layout.output_buffer(given_y, y.shape, a, order, accumulate) if needs[1] and y.dtype == a.dtype else None
     dweights = None
     if needs[2]:
-        dweights = reduced.weights_gradient(scale, upstream, weights_shape, da if rows is None else None)
-        dweights = layout.deliver(dweights, given_weights, accumulate)
-    if rows is None:
+        dweights = layout.write_back(
+            reduced.weights_gradient(scale, upstream, weights_shape), given_weights, accumulate
+        )
+    if rows is None or isinstance(choice.kind, ElementLoss):
         reduced.gradients(scale, upstream, da, dy)
     elif da is not None or dy is not None:
         per_row = layout.empty(shape, a)
         reduced.gradients(scale, upstream, per_row, None)
-        rows.kind.launch(rows, None, per_row, da, dy)
-    if da is not None and (rows or given_a is not None):
-        da = layout.deliver(da, given_a, accumulate, layout.order_of(a))
+        choice.kind.plan(rows, None, per_row, da, dy)
+    if da is not None:
+        da = layout.write_back(da, given_a, accumulate, layout.order_of(a))
     if dy is not None:
-        dy = layout.deliver(dy, given_y, accumulate, layout.order_of(y))
+        dy = layout.write_back(dy, given_y, accumulate, layout.order_of(y))
     return LossGradients(da, dy, dweights)
 
 
+@_planned
 def loss(
     name: str,
     predictions: Tensor,
@@ -210,6 +202,7 @@ def loss(
     return _forward(choose(name, options), predictions, labels, weights, reduction, out)
 
 
+@_planned
 def loss_backward(
     name: str,
     predictions: Tensor,
@@ -227,6 +220,7 @@ def loss_backward(
     return _backward(choose(name, options), predictions, labels, weights, reduction, dloss, needs, out, accumulate)
 
 
+@_planned
 def huber_loss(
     predictions: Tensor,
     labels: Tensor,
@@ -247,6 +241,7 @@ def huber_loss(
     return _forward(_huber(delta), predictions, labels, weights, reduction, out)
 
 
+@_planned
 def huber_loss_backward(
     predictions: Tensor,
     labels: Tensor,
@@ -267,6 +262,7 @@ def huber_loss_backward(
     return _backward(_huber(delta), predictions, labels, weights, reduction, dloss, needs, out, accumulate)
 
 
+@_planned
 def softmax_cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor | float | None = None, *, class_weights: Tensor | None = None,
     reduction: str = _DEFAULT, out: Tensor | None = None,
@@ -278,6 +274,7 @@ def softmax_cross_entropy(
     return _forward(Choice(_KINDS["mcxent", True], 0, class_weights, "logits"), logits, labels, weights, reduction, out)
 
 
+@_planned
 def softmax_cross_entropy_backward(
     logits: Tensor, labels: Tensor, weights: Tensor | float | None = None, *, class_weights: Tensor | None = None,
     reduction: str = _DEFAULT, dloss: Tensor | float = 1.0, needs: Sequence[bool] = _ALL,

@@ -1,22 +1,16 @@
 """Normalisation within an example: layer normalisation, and local response normalisation."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-from hotloop.kernels import cuda
-from hotloop.kernels.core import checks, devices, layout, shortcuts
+from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Tensor
-from hotloop.kernels.cpu import norm as rows_cpu
-from hotloop.kernels.cpu import response_norm as response_cpu
-from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
-from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
-from hotloop.kernels.cpu.runtime.launcher import Schedule
-from hotloop.kernels.cpu.tuning import STREAM_BYTES, STRIP_BYTES, SUM_TERMS
+from hotloop.kernels.core.problems import ResponseWindow
+from hotloop.kernels.core.views import backend_of
 
-from . import sums
 from .activation import InputGradient
 from .batch_norm import BatchNormGradients, with_channels
+from .dispatch import planned
 
 
 def _rows(x: Tensor) -> Array:
@@ -26,15 +20,12 @@ def _rows(x: Tensor) -> Array:
     return array
 
 
-def _row_plan(x: Array) -> tuple[Schedule, layout.Order, tuple[int, int, int]]:
-    """The schedule, an order with the last axis last, and the kernels' rows, columns and block."""
-    count, last = x.shape[-1], x.ndim - 1
-    rows, block = x.size // count, clip(STREAM_BYTES // (count * x.itemsize), 8, SUM_TERMS)
-    schedule = Schedule(ceil_div(rows, block), work=rows * (ceil_div(count * x.itemsize, VECTOR_BYTES) + 4) * 16)
-    return schedule, (*(axis for axis in layout.order_of(x) if axis != last), last), (rows, count, block)
+def _rows_order(x: Array) -> layout.Order:
+    """The memory order of x, but with its last axis last."""
+    return *(axis for axis in layout.order_of(x) if axis != x.ndim - 1), x.ndim - 1
 
 
-@shortcuts.quick
+@planned()
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5, out: Tensor | None = None
 ) -> Array:
@@ -42,16 +33,13 @@ def layer_norm(
     x, eps = _rows(x), checks.number("eps", eps, 0)
     weight, bias = (checks.vector(name, v, x, x.shape[-1]) for name, v in (("weight", weight), ("bias", bias)))
     out = checks.output(out, x, x.shape, x=x, weight=weight, bias=bias)
-    schedule, order, sizes = _row_plan(x)
-    y = layout.workplace(out, x.shape, x, order)
-    if devices.on_gpu(x):
-        cuda.normalization.layer_norm(layout.dense(x, order), weight, bias, eps, y, order)
-    else:
-        rows_cpu.normalise.launch(x.dtype, schedule, layout.dense(x, order), weight, bias, eps, y, *sizes)
-    return layout.deliver(y, out)
+    order = _rows_order(x)
+    y = layout.output_buffer(out, x.shape, x, order)
+    backend_of(x).norm.layer_norm(layout.dense(x, order), weight, bias, eps, y, order)
+    return layout.write_back(y, out)
 
 
-@devices.placed
+@planned()
 def layer_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -67,51 +55,37 @@ def layer_norm_backward(
     dy, weight = checks.real("dy", dy, x, x.shape), checks.vector("weight", weight, x, x.shape[-1])
     shapes = {"dx": x.shape, "dweight": x.shape[-1:], "dbias": x.shape[-1:]}
     outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, weight=weight)
-    schedule, order, sizes = _row_plan(x)
-    dx = layout.workplace(outs[0], x.shape, x, order, accumulate) if needs[0] else None
+    order = _rows_order(x)
+    dx = layout.output_buffer(outs[0], x.shape, x, order, accumulate) if needs[0] else None
     inputs = layout.dense(dy, order), layout.dense(x, order), weight, eps
-    if devices.on_gpu(x):
-        totals = cuda.normalization.layer_norm_backward(*inputs, dx, order)
-    else:
-        parts = layout.empty((schedule.first, 2, x.shape[-1]), x)
-        rows_cpu.normalise_backward.launch(x.dtype, schedule, *inputs, dx, parts, *sizes)
-        totals = sums.reduce_to(parts, parts.shape[1:])
+    totals = backend_of(x).norm.layer_norm_backward(*inputs, dx, order)
     made: list[Any] = [dx, *totals]
     results = zip(needs, made, outs, strict=True)
-    return BatchNormGradients(*(layout.deliver(d, given, accumulate) if need else None for need, d, given in results))
+    return BatchNormGradients(
+        *(layout.write_back(d, given, accumulate) if need else None for need, d, given in results)
+    )
 
 
-def _response(
-    x: Array, size: int, alpha: float, beta: float, k: float
-) -> tuple[Schedule, response_cpu.Plan, list[float]]:
-    size, channels, step = checks.integer("size", size, 1), x.shape[1], VECTOR_BYTES // x.itemsize
-    factors = [checks.positive("k", k), checks.number("alpha", alpha, 0) / size, checks.number("beta", beta, 0)]
-    before, after = min(size // 2, channels - 1), min((size - 1) // 2, channels - 1)
-    pixels, margin = len(x) * math.prod(x.shape[2:]), round_up(before, step)
-    pitch = round_up(channels, step) + margin
-    block = max(2 * STRIP_BYTES // (pitch * x.itemsize), 1)
-    plan = response_cpu.Plan(pixels, channels, before, after, block, margin, pitch, margin + block * pitch)
-    work = pixels * pitch // step * (30 + before + after)
-    return Schedule(ceil_div(pixels, block), scratch_bytes=2 * plan.size * x.itemsize, work=work), plan, factors
+def _window(x: Array, size: int, alpha: float, beta: float, k: float) -> ResponseWindow:
+    size, others = checks.integer("size", size, 1), x.shape[1] - 1
+    factors = checks.positive("k", k), checks.number("alpha", alpha, 0) / size, checks.number("beta", beta, 0)
+    return ResponseWindow(min(size // 2, others), min((size - 1) // 2, others), *factors)
 
 
-@devices.placed
+@planned()
 def local_response_norm(
     x: Tensor, size: int, *, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0, out: Tensor | None = None
 ) -> Array:
     """`x / (k + alpha / size * s)**beta` for x (N, C, ...), where s sums the squares of `size` nearby channels."""
     x = with_channels(x)
-    (schedule, plan, factors), order = _response(x, size, alpha, beta, k), layout.channels_last(x.ndim)
+    window, order = _window(x, size, alpha, beta, k), layout.channels_last(x.ndim)
     out = checks.output(out, x, x.shape, x=x)
-    y = layout.workplace(out, x.shape, x, order)
-    if devices.on_gpu(x):
-        cuda.normalization.response_norm([layout.dense(x, order), y], (plan.before, plan.after), factors)
-    else:
-        response_cpu.normalise.launch(x.dtype, schedule, plan, layout.dense(x, order), *factors, y)
-    return layout.deliver(y, out, order=layout.image_order(x))
+    y = layout.output_buffer(out, x.shape, x, order)
+    backend_of(x).response_norm.response_norm(window, None, layout.dense(x, order), y)
+    return layout.write_back(y, out, order=layout.image_order(x))
 
 
-@devices.placed
+@planned()
 def local_response_norm_backward(
     dy: Tensor,
     x: Tensor,
@@ -126,14 +100,11 @@ def local_response_norm_backward(
 ) -> InputGradient:
     """The gradient of `local_response_norm`."""
     x = with_channels(x)
-    (schedule, plan, factors), order = _response(x, size, alpha, beta, k), layout.channels_last(x.ndim)
+    window, order = _window(x, size, alpha, beta, k), layout.channels_last(x.ndim)
     dy = checks.real("dy", dy, x, x.shape)
     (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
     if not needs[0]:
         return InputGradient(None)
-    dx, inputs = layout.workplace(given, x.shape, x, order, accumulate), (layout.dense(v, order) for v in (dy, x))
-    if devices.on_gpu(x):
-        cuda.normalization.response_norm([*inputs, dx], (plan.before, plan.after), factors)
-    else:
-        response_cpu.normalise_backward.launch(x.dtype, schedule, plan, *inputs, *factors, dx)
-    return InputGradient(layout.deliver(dx, given, accumulate, layout.image_order(x)))
+    dx, inputs = layout.output_buffer(given, x.shape, x, order, accumulate), (layout.dense(v, order) for v in (dy, x))
+    backend_of(x).response_norm.response_norm(window, *inputs, dx)
+    return InputGradient(layout.write_back(dx, given, accumulate, layout.image_order(x)))

@@ -1,18 +1,18 @@
 """Max, average and p-norm pooling over 1 to 3 spatial axes."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hotloop.kernels import cuda
-from hotloop.kernels.core import checks, devices, geometry, layout, shortcuts
+from hotloop.kernels.core import checks, geometry, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.geometry import Padding, PerAxis, Slide
-from hotloop.kernels.cpu import pool as cpu
+from hotloop.kernels.core.problems import AVERAGE, AVERAGE_WITH_PADDING, MAX, SUM
+from hotloop.kernels.core.views import backend_of
 from hotloop.kernels.math import sign, where
 
 from . import mapping
 from .activation import InputGradient
+from .dispatch import planned
 
 
 def pool_slides(
@@ -28,11 +28,6 @@ def pool_slides(
     return axes
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(kind: int, backward: bool, size: int, batch: int, channels: int, axes: tuple[Slide, ...]) -> cpu.Plan:
-    return cpu.plan(kind, backward, size, geometry.window(batch, channels, axes))
-
-
 class _Pooling(NamedTuple):
     kind: int
     x: Array
@@ -42,19 +37,13 @@ class _Pooling(NamedTuple):
     def y_shape(self) -> Shape:
         return geometry.output_shape(self.x.shape[0], self.x.shape[1], self.axes)
 
-    def plan(self, backward: bool) -> cpu.Plan:
-        return _plan(self.kind, backward, self.x.itemsize, self.x.shape[0], self.x.shape[1], self.axes)
-
     def forward(self, out: Tensor | None) -> Array:
         x, order = self.x, layout.channels_last(self.x.ndim)
         out = checks.output(out, x, self.y_shape, x=x)
-        y = layout.workplace(out, self.y_shape, x, order)
-        if y.size and devices.on_gpu(x):
-            cuda.windows.pool(self.kind, self.axes, layout.dense(x, order), y)
-        elif y.size:
-            plan = self.plan(False)
-            cpu.pool.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), y)
-        return layout.deliver(y, out, order=layout.image_order(x))
+        y = layout.output_buffer(out, self.y_shape, x, order)
+        if y.size:
+            backend_of(x).pool.pool(self.kind, self.axes, layout.dense(x, order), y)
+        return layout.write_back(y, out, order=layout.image_order(x))
 
     def backward(
         self, dy: Tensor, needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool
@@ -64,14 +53,11 @@ class _Pooling(NamedTuple):
         (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
         if not needs[0]:
             return InputGradient(None)
-        dx = layout.workplace(given, x.shape, x, order, accumulate)
+        dx = layout.output_buffer(given, x.shape, x, order, accumulate)
         if dx.size:
-            arrays = layout.dense(dy, order), layout.dense(x, order) if self.kind == cpu.MAX else None, dx
-            if devices.on_gpu(x):
-                cuda.windows.pool_backward(self.kind, self.axes, *arrays)
-            else:
-                cpu.pool_backward.launch(x.dtype, (plan := self.plan(True)).schedule, plan, *arrays)
-        return InputGradient(layout.deliver(dx, given, accumulate, layout.image_order(x)))
+            arrays = layout.dense(dy, order), layout.dense(x, order) if self.kind == MAX else None, dx
+            backend_of(x).pool.pool_backward(self.kind, self.axes, *arrays)
+        return InputGradient(layout.write_back(dx, given, accumulate, layout.image_order(x)))
 
 
 def _pooling(
@@ -82,10 +68,10 @@ def _pooling(
 
 
 def _average(count_include_pad: bool) -> int:
-    return cpu.AVERAGE_WITH_PADDING if checks.flag("count_include_pad", count_include_pad) else cpu.AVERAGE
+    return AVERAGE_WITH_PADDING if checks.flag("count_include_pad", count_include_pad) else AVERAGE
 
 
-@shortcuts.quick
+@planned()
 def max_pool(
     x: Tensor,
     kernel_size: PerAxis,
@@ -100,10 +86,10 @@ def max_pool(
 
     The options are those of `conv`, but `stride` defaults to `kernel_size`. `ceil_mode` keeps a last, partial window.
     """
-    return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
+    return _pooling(MAX, x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
 
 
-@shortcuts.quick
+@planned()
 def max_pool_backward(
     dy: Tensor,
     x: Tensor,
@@ -118,10 +104,10 @@ def max_pool_backward(
     accumulate: bool = False,
 ) -> InputGradient:
     """The gradient of `max_pool`. Of equal maxima in a window, the first in row-major order gets it."""
-    return _pooling(cpu.MAX, x, kernel_size, stride, padding, dilation, ceil_mode).backward(dy, needs, out, accumulate)
+    return _pooling(MAX, x, kernel_size, stride, padding, dilation, ceil_mode).backward(dy, needs, out, accumulate)
 
 
-@shortcuts.quick
+@planned()
 def avg_pool(
     x: Tensor,
     kernel_size: PerAxis,
@@ -137,7 +123,7 @@ def avg_pool(
     return _pooling(_average(count_include_pad), x, kernel_size, stride, padding, dilation, ceil_mode).forward(out)
 
 
-@shortcuts.quick
+@planned()
 def avg_pool_backward(
     dy: Tensor,
     x: Tensor,
@@ -159,7 +145,7 @@ def avg_pool_backward(
 
 def sum_pool(x: Array, kernel_size: PerAxis) -> Array:
     """The sums of windows that lie side by side."""
-    return _pooling(cpu.SUM, x, kernel_size, None, 0, 1, False).forward(None)
+    return _pooling(SUM, x, kernel_size, None, 0, 1, False).forward(None)
 
 
 def _powers(pooling: _Pooling, p: float) -> Array:
@@ -167,7 +153,7 @@ def _powers(pooling: _Pooling, p: float) -> Array:
     return pooling._replace(x=mapping.evaluate(lambda x: abs(x) ** p, pooling.x)).forward(None)
 
 
-@devices.placed
+@planned()
 def lp_pool(
     x: Tensor,
     p: float,
@@ -180,13 +166,13 @@ def lp_pool(
     out: Tensor | None = None,
 ) -> Array:
     """`sum(abs(x)**p)**(1 / p)` over each window of x (N, C, *spatial), for p >= 1. Each p is compiled."""
-    pooling, p = _pooling(cpu.SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
+    pooling, p = _pooling(SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
     out = checks.output(out, pooling.x, pooling.y_shape, x=pooling.x)
     totals = _powers(pooling, p)
     return mapping.evaluate(lambda total: total ** (1 / p), totals, out=totals if out is None else out)
 
 
-@devices.placed
+@planned()
 def lp_pool_backward(
     dy: Tensor,
     x: Tensor,
@@ -203,7 +189,7 @@ def lp_pool_backward(
     accumulate: bool = False,
 ) -> InputGradient:
     """The gradient of `lp_pool`, which is 0 in a window of zeros. Giving its result `y` saves computing it again."""
-    pooling, p = _pooling(cpu.SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
+    pooling, p = _pooling(SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
     x, dy = pooling.x, checks.real("dy", dy, pooling.x, pooling.y_shape)
     y = None if y is None else checks.real("y", y, x, dy.shape)
     (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x, y=y)
@@ -215,4 +201,4 @@ def lp_pool_backward(
     (dx,) = pooling.backward(shares, needs, None, False)
     assert dx is not None
     mapping.evaluate(lambda dx, x: dx * sign(x) * abs(x) ** (p - 1), dx, x, out=dx)
-    return InputGradient(layout.deliver(dx, given, accumulate))
+    return InputGradient(layout.write_back(dx, given, accumulate))

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hotloop.kernels.core import checks, devices, shortcuts
+from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
 from hotloop.kernels.core.packing import Packed
 from hotloop.kernels.formulas import cells, standard_cells
 from hotloop.kernels.formulas.cells import Cell
 
 from . import recurrent_arguments as calls
+from .dispatch import planned
 from .recurrent_arguments import Family, Saved
 
 _LSTM = Family("lstm", ("bias",), "peephole", "c")
@@ -77,7 +78,7 @@ class RecurrentGradients(NamedTuple):
     dparams: Array | None
 
 
-@shortcuts.quick
+@planned()
 def lstm(
     x: Tensor,
     w_ih: Tensor | Packed,
@@ -109,7 +110,7 @@ def lstm(
     return LstmOutput(y, h, state[0], saved)
 
 
-@devices.placed
+@planned()
 def lstm_backward(
     dy: Tensor | None,
     saved: Saved,
@@ -127,7 +128,7 @@ def lstm_backward(
     return LstmGradients(*calls.backward(_LSTM, dy, saved, dh, dc, needs, out, accumulate))
 
 
-@shortcuts.quick
+@planned()
 def gru(
     x: Tensor,
     w_ih: Tensor | Packed,
@@ -158,7 +159,7 @@ def gru(
     return Output(y, h, saved)
 
 
-@devices.placed
+@planned()
 def gru_backward(
     dy: Tensor | None,
     saved: Saved,
@@ -172,7 +173,7 @@ def gru_backward(
     return GruGradients(*calls.backward(_GRU, dy, saved, dh, None, needs, out, accumulate))
 
 
-@shortcuts.quick
+@planned()
 def rnn(
     x: Tensor,
     w_ih: Tensor | Packed,
@@ -202,7 +203,7 @@ def rnn(
     return Output(y, h, saved)
 
 
-@devices.placed
+@planned()
 def rnn_backward(
     dy: Tensor | None,
     saved: Saved,
@@ -216,7 +217,7 @@ def rnn_backward(
     return RnnGradients(*calls.backward(_RNN, dy, saved, dh, None, needs, out, accumulate))
 
 
-@devices.placed
+@planned()
 def recurrent(
     cell: Cell,
     x: Tensor,
@@ -243,7 +244,7 @@ def recurrent(
     return RecurrentOutput(*calls.forward(_CUSTOM, program, x, w_ih, w_hh, (b_ih, b_hh, params), h0, state0, options))
 
 
-@devices.placed
+@planned()
 def recurrent_backward(
     dy: Tensor | None,
     saved: Saved,

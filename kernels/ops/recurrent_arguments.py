@@ -1,21 +1,17 @@
-"""The arguments and results that all recurrent kernels have in common, checked and handed to the time loop.
+"""The arguments and results that all recurrent kernels have in common, checked and handed to the time loop."""
 
-A sequence may be a single step, so what follows from shapes alone is checked once, and kept.
-"""
-
-import functools
+import dataclasses
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import cuda
-from hotloop.kernels.core import checks, devices, layout, packing, scripts
+from hotloop.kernels.core import checks, devices, layout, packing
 from hotloop.kernels.core.checks import Array, DType, Shape, Tensor
 from hotloop.kernels.core.packing import Packed
-from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
-from hotloop.kernels.cpu.recurrent.passes import Task
-from hotloop.kernels.formulas.cells import Program
+from hotloop.kernels.core.views import backend_of, constant, converted
+from hotloop.kernels.formulas.cells import Program, Task
 
 _TRUE = np.ones(1, bool).tobytes()
 _SAVED = "x", "mask", "w_ih", "w_hh", "params", "saved"
@@ -30,7 +26,8 @@ class Family(NamedTuple):
     state: str  # "c" for one state of shape (N, H), "state" for several, or empty
 
 
-class _Call(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Call:
     family: Family
     task: Task
     state_shape: Shape
@@ -57,7 +54,6 @@ def check_shapes(gates: int, x: Shape, w_ih: Shape, w_hh: Shape) -> None:
         raise ValueError(f"w_ih must have shape {w_hh[0], x[2]}, to suit w_hh and x; got {w_ih}")
 
 
-@functools.lru_cache(maxsize=1024)
 def _describe(
     family: Family, program: Program, dtype: DType, x: Shape, w_ih: Shape, w_hh: Shape, *flags: bool
 ) -> _Call:
@@ -74,21 +70,31 @@ def _describe(
     return _Call(family, Task(program, dtype, x[0], x[1], x[2], hidden, *flags), state, extra_at, operands, gradients)
 
 
+def _booleans(mask: Array) -> Array:
+    mask = devices.to_host(mask)
+    ones = np.equal(mask, 1, order="C")
+    if np.count_nonzero(mask) != np.count_nonzero(ones):
+        raise ValueError(f"mask must hold only 0 and 1, got {mask[~ones & (mask != 0)][0]}")
+    return ones
+
+
 def _mask(value: Tensor | None, x: Array, copy: bool) -> Array:
     if value is None:
-        return np.ndarray(x.shape[:2], bool, _TRUE, 0, (0, 0))
+        return constant(np.broadcast_to(True, x.shape[:2]), x)
     mask, shape = checks.within_reach("mask", value, x), x.shape[:2]
     if mask.dtype.kind not in "biuf":
         raise TypeError(f"mask must hold booleans, or numbers that are 0 or 1; got {mask.dtype}")
     if mask.shape != shape:
         raise ValueError(f"mask must have shape {shape}, the (N, T) of x; got {mask.shape}")
-    if mask.dtype == bool:
-        return mask.copy() if copy else mask
-    mask = devices.to_host(mask)
-    ones = mask == 1
-    if np.count_nonzero(mask) != np.count_nonzero(ones):
-        raise ValueError(f"mask must hold only 0 and 1, got {mask[~ones & (mask != 0)][0]}")
-    return ones
+    if mask.dtype != bool:
+        return converted(_booleans, mask, bool)
+    return converted(operator.methodcaller("copy"), mask, bool, device=devices.number(mask)) if copy else mask
+
+
+def _check_saved(saved: Array, task: Task) -> None:
+    shape = (backend_of(saved).recurrent.saved_size(task),)
+    if saved.shape != shape or saved.dtype != task.dtype or not saved.flags.c_contiguous:
+        raise ValueError(f"saved must be as the forward call returned it, with {shape} values; got {saved.shape}")
 
 
 def _contiguous(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
@@ -105,24 +111,17 @@ def _contiguous(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
     return array if array.flags.c_contiguous else layout.dense(array, layout.row_major(array.ndim))
 
 
-def _fill(table: Array, gates: int, *parts: Array | None) -> None:
-    """From each bias, and last the rows that are left. None stands for zeros."""
-    for i, part in enumerate(parts):
-        if part is None or part.ndim == 1:
-            table.reshape(-1)[i * (size := gates * table.shape[1]) : (i + 1) * size] = 0 if part is None else part
-        else:
-            table[i * gates :] = part
-
-
 def _param_table(call: _Call, values: Sequence[Tensor | None], x: Array) -> Array:
+    """A new matrix with the rows of each bias, which are zeros if it is None, and then those of the family's extra."""
     family, gates, (shape, _) = call.family, call.task.program.gates, call.operands[-1]
-    given = zip(family.biases, values, strict=False)
-    parts = [None if own is None else checks.real(name, own, x, (gates * shape[1],)) for name, own in given]
+    table = layout.empty(shape, x)
+    for i, (name, bias) in enumerate(zip(family.biases, values, strict=False)):
+        rows = table[i * gates : (i + 1) * gates].reshape(-1)
+        rows[...] = 0 if bias is None else checks.real(name, bias, x, rows.shape)
     if family.extra and values[-1] is not None:
-        parts.append(_contiguous(family.extra, values[-1], x, call.gradients[f"d{family.extra}"]))
+        table[call.extra_at :] = _contiguous(family.extra, values[-1], x, call.gradients[f"d{family.extra}"])
     elif shape[0] > call.extra_at:
         raise TypeError(f"params must be given for this cell, with shape {call.gradients['dparams']}; got None")
-    scripts.perform(_fill, table := layout.empty(shape, x), gates, *parts)
     return table
 
 
@@ -156,12 +155,11 @@ def forward(
     if out is not None:
         inputs = dict(zip(_SAVED, operands, strict=False), h0=h0, **{family.state + "0": state0})
         out = checks.output(out, x, (*shape[:2], call.task.hidden), **inputs)
-    if type(x) is np.ndarray:
-        y, h, state, values = recurrent_passes.forward(
-            call.task, operands, ih, hh, h0, state0, eps or 0.0, training, out, room
-        )
-    else:
-        y, h, state, values = cuda.recurrent.forward(call.task, operands, h0, state0, eps or 0.0, training, out, room)
+    y = layout.empty((*shape[:2], call.task.hidden), x, layout.sequence_order(x)) if out is None else out
+    time_loop, values = backend_of(x).recurrent, None
+    if training:
+        _check_saved(values := layout.empty((time_loop.saved_size(call.task),), x) if room is None else room, call.task)
+    h, state = time_loop.forward(call.task, operands, (ih, hh), h0, state0, eps or 0.0, y, values)
     if values is None:
         return y, h, state, None
     saved = Saved((*operands, values))
@@ -204,8 +202,10 @@ def backward(
     accumulate: bool,
 ) -> list[Array | None]:
     """The gradients of x, both weights, the biases, h0, and where the family has them, its state and its extra."""
-    _, task, state_shape, extra_at, _, shapes = _opened(family, saved)
+    call = _opened(family, saved)
+    task, state_shape, extra_at, shapes = call.task, call.state_shape, call.extra_at, call.gradients
     x, _, w_ih, w_hh, params, values = saved
+    _check_saved(values, task)
     dy = None if dy is None else checks.real("dy", dy, x, (task.batch, task.steps, task.hidden))
     dh = None if dh is None else _contiguous("dh", dh, x, shapes["dh0"])
     dstate = None if dstate is None else _contiguous("d" + family.state, dstate, x, state_shape)
@@ -218,14 +218,13 @@ def backward(
         )
 
     dx, dw_ih, dw_hh = (None, None, None) if accumulate else outs[:3]
-    if needs[0] and (dx is None or not recurrent_passes.has_rows(dx)):
-        dx = layout.empty(x.shape, x, recurrent_passes.order_of(x))
+    if needs[0] and (dx is None or (dx.shape[2] > 1 and dx.strides[2] != dx.itemsize)):
+        dx = layout.empty(x.shape, x, layout.sequence_order(x))
     if needs[1] and dw_ih is None:
         dw_ih = layout.empty(w_ih.shape, x, layout.order_of(w_ih))
     if needs[2] and dw_hh is None:
         dw_hh = layout.empty(w_hh.shape, x, layout.order_of(w_hh))
-    run = cuda.recurrent.backward if devices.on_gpu(x) else recurrent_passes.backward
-    dparams, dh0, dstate0 = run(task, saved[:5], values, dy, dh, dstate, dx, dw_ih, dw_hh)
+    dparams, dh0, dstate0 = backend_of(x).recurrent.backward(task, saved[:5], values, dy, dh, dstate, dx, dw_ih, dw_hh)
     gates = task.program.gates
     results = [dx, dw_ih, dw_hh, *[dparams[at : at + gates].ravel() for at in range(0, extra_at, gates)], dh0]
     if family.state:
@@ -235,6 +234,6 @@ def backward(
     if out is None and all(needs):
         return results
     return [
-        layout.deliver(result, given, accumulate) if needed and result is not None else None
+        layout.write_back(result, given, accumulate) if needed and result is not None else None
         for needed, result, given in zip(needs, results, outs, strict=True)
     ]

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from hotloop.kernels import cuda
-from hotloop.kernels.core import checks, devices, layout, shortcuts
+from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Tensor
-from hotloop.kernels.cpu import softmax as cpu
+from hotloop.kernels.core.views import backend_of
 
 from .activation import InputGradient
+from .dispatch import planned
 
 
 def axis_last(name: str, x: Array, axis: int) -> layout.Order:
@@ -20,26 +20,18 @@ def axis_last(name: str, x: Array, axis: int) -> layout.Order:
     return (*range(axis), *range(axis + 1, x.ndim), axis)
 
 
-def row_plan(x: Array, order: layout.Order, scratch_bytes: int = 0) -> cpu.Plan:
-    classes = x.shape[order[-1]]
-    return cpu.plan(x.itemsize, x.size // classes, classes, scratch_bytes)
-
-
-@shortcuts.quick
+@planned()
 def softmax(x: Tensor, *, axis: int = -1, out: Tensor | None = None) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
     x = checks.real("x", x)
     order = axis_last("x", x, axis)
     out = checks.output(out, x, x.shape, x=x)
-    y, plan = layout.workplace(out, x.shape, x, order), row_plan(x, order)
-    if devices.on_gpu(x):
-        cuda.normalization.softmax(layout.dense(x, order), y, order)
-    else:
-        cpu.softmax.launch(x.dtype, plan.schedule, plan, layout.dense(x, order), y)
-    return layout.deliver(y, out, order=layout.order_of(x))
+    y = layout.output_buffer(out, x.shape, x, order)
+    backend_of(x).softmax.softmax(layout.dense(x, order), y, order)
+    return layout.write_back(y, out, order=layout.order_of(x))
 
 
-@shortcuts.quick
+@planned()
 def softmax_backward(
     dy: Tensor,
     y: Tensor,
@@ -56,10 +48,6 @@ def softmax_backward(
     (given,) = checks.gradient_outputs(needs, out, accumulate, y, {"dx": y.shape}, dy=dy, y=y)
     if not needs[0]:
         return InputGradient(None)
-    dx, plan = layout.workplace(given, y.shape, y, order, accumulate), row_plan(y, order)
-    arrays = layout.dense(dy, order), layout.dense(y, order), dx
-    if devices.on_gpu(y):
-        cuda.normalization.softmax_backward(*arrays, order)
-    else:
-        cpu.softmax_backward.launch(y.dtype, plan.schedule, plan, *arrays)
-    return InputGradient(layout.deliver(dx, given, accumulate, layout.order_of(y)))
+    dx = layout.output_buffer(given, y.shape, y, order, accumulate)
+    backend_of(y).softmax.softmax_backward(layout.dense(dy, order), layout.dense(y, order), dx, order)
+    return InputGradient(layout.write_back(dx, given, accumulate, layout.order_of(y)))

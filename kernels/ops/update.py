@@ -1,140 +1,93 @@
 """Optimiser steps on dense arrays, which they change in place."""
 
-import functools
+import itertools
 import operator
-import struct
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from hotloop.kernels import cuda
 from hotloop.kernels.core import checks, devices, layout, locking
-from hotloop.kernels.core.checks import Array, DType, Tensor
-from hotloop.kernels.cpu import update as cpu
-from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.jit.memory import data_address
-from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
-from hotloop.kernels.cpu.runtime.launcher import Schedule
-from hotloop.kernels.cpu.tuning import STREAM_BYTES
+from hotloop.kernels.core.checks import Array, Tensor
+from hotloop.kernels.core.plan import Planner
+from hotloop.kernels.core.views import backend_of
 from hotloop.kernels.formulas import updates
-from hotloop.kernels.formulas.updates import Rule
+from hotloop.kernels.formulas.updates import FACTOR_WORDS, Rule
 
-_pack_address, _pack_arrays = struct.Struct("q").pack, struct.Struct(f"{2 + 2 * cpu.MOST_ARRAYS}q").pack
-_USUAL = checks.PLAIN | checks.WRITEABLE
-_words_of, _size_of, _reads_of = map(operator.attrgetter, ("words", "size", "reads"))
+from .dispatch import plan_for, planned
+
+Tensors = Sequence[Sequence[Array]]  # each is a gradient, a parameter and its states
+_layout_of, _arrays_of = operator.attrgetter("layout"), operator.attrgetter("arrays")
 
 
-def _row(rule: Rule, like: Array, starts: Sequence[int]) -> bytes:
-    """Of the kernel's table, between the gradient and the factors."""
-    arrays = [0, 1] * cpu.MOST_ARRAYS  # each with a row pitch of one element
-    arrays[: 2 * len(starts) : 2] = starts
-    return _pack_arrays(like.size, rule.dense.address(like.dtype), *arrays)
+def _plan_updates(groups: Sequence[tuple[Rule, Array, Tensors]]) -> None:
+    """An array that is not dense in its parameter's memory order is staged: the kernel works on a copy of it."""
+    staged = [
+        (rule, factors, [[layout.dense(array, layout.order_of(arrays[1])) for array in arrays] for arrays in tensors])
+        for rule, factors, tensors in groups
+    ]
+    backend_of(groups[0][1]).update.update(staged)
+    for (_, _, copies), (_, _, tensors) in zip(staged, groups, strict=True):
+        for copied, arrays in zip(copies, tensors, strict=True):
+            for copy, array in zip(copied[1:], arrays[1:], strict=True):
+                layout.write_back(copy, array)
 
 
 class Operands:
-    """A checked parameter and its states, as a row of the kernel's table. It can be kept from step to step.
+    """A checked parameter, its states and its gradient. An optimiser keeps them from step to step.
 
-    An array that is not dense in the parameter's memory order is staged: the kernel works on a copy of it. The
-    caller keeps the states alive.
+    `layout` stands for all that a plan depends on, so that a step need not look at each array again.
     """
 
-    __slots__ = "_data", "_grad", "_order", "_pins", "_rest", "_start", "reads", "rule", "size", "words", "writes"
+    __slots__ = "_layout", "_pins", "_start", "arrays", "layout", "overlaps", "rule"
 
     def __init__(self, rule: Rule, data: Array, states: Sequence[Array]) -> None:
-        self._data, self.size, self._order = data, data.size, layout.order_of(data)
-        self.writes: list[tuple[Array, Array]] = []  # the staged parameter and states, each with its copy
-        self.rule, starts = rule, []
-        for array in data, *states:
-            if not layout.is_dense(array, self._order):
-                self.writes.append(self._staged(array))
-                array = self.writes[-1][1]
-            starts.append(devices.address(array))
-        self._rest = cuda.update.row(data.size, starts) if devices.on_gpu(data) else _row(rule, data, starts)
-        self._start = starts[0]
+        self.rule, self._start = rule, devices.address(data)
+        self.arrays: list[Any] = [None, data, *states]
+        self._layout = sys.intern(repr((rule.source, data.shape, [array.strides for array in (data, *states)])))
         self._pins = [weakref.ref(array) for array in (data, *states)]  # NumPy will not resize an array that has one
-        self.drop_gradient()
-
-    def _staged(self, array: Array) -> tuple[Array, Array]:
-        return array, layout.empty(array.shape, array, self._order)
 
     def set_gradient(self, given: Tensor) -> Array:
-        """Check a gradient and take it. One that overlaps the parameter is staged too."""
-        data = self._data
-        grad = checks.real("grad", given, data, data.shape)
-        address, self.reads = devices.address(grad), self.writes
-        if not layout.is_dense(grad, self._order) or abs(address - self._start) < data.nbytes:
-            self.reads = [*self.writes, self._staged(grad)]
-            address = devices.address(self.reads[-1][1])
-        self._grad: object = grad, weakref.ref(grad)
-        self.words = _pack_address(address) + self._rest
+        data = self.arrays[1]
+        grad = self.arrays[0] = checks.real("grad", given, data, data.shape)
+        self._pins[len(self.arrays) - 1 :] = [weakref.ref(grad)]
+        self.overlaps = abs(devices.address(grad) - self._start) < data.nbytes
+        usual = grad.strides == data.strides and not self.overlaps
+        self.layout: Hashable = self._layout if usual else (self._layout, grad.strides, self.overlaps)
         return grad
 
     def drop_gradient(self) -> None:
-        self._grad, self.reads = None, self.writes
+        self.arrays[0] = None
 
 
-@functools.lru_cache(maxsize=1024)
-def _prepared(dtype: DType, size: int, count: int) -> Callable[..., None]:
-    schedule = Schedule(1, ceil_div(size, STREAM_BYTES), shared_bytes=8 * (count + 1), work=size // VECTOR_BYTES * 24)
-    return cpu.update.prepared(dtype, schedule)
+def run(steps: list[Operands], factors: list[bytes], choices: list[int]) -> None:
+    """Update tensors of one dtype and device, as one plan. Each takes the packed factors that its choice numbers."""
+
+    def describe(planner: Planner) -> None:
+        table, groups = planner.like(planner.given(), slots[0]), dict[tuple[Rule, int], list[Any]]()
+        for operands, choice in zip(steps, choices, strict=True):
+            grad, *arrays = (planner.like(planner.given(), array) for array in operands.arrays)
+            groups.setdefault((operands.rule, choice), []).append([grad.copy() if operands.overlaps else grad, *arrays])
+        rows = table.reshape(-1, FACTOR_WORDS)
+        _plan_updates([(rule, rows[choice], tensors) for (rule, choice), tensors in groups.items()])
+
+    slots = [np.frombuffer(b"".join(factors)), *itertools.chain.from_iterable(map(_arrays_of, steps))]
+    key = slots[1].dtype, len(factors), *map(_layout_of, steps), *choices
+    plan_for(key, devices.number(slots[1]), describe).run(slots)
 
 
-def _launch(dtype: DType, size: int, count: int, table: bytes) -> None:
-    _prepared(dtype, size, count)(np.frombuffer(table, checks.WORD), count)
-
-
-def run(dtype: DType, steps: list[Operands], factors: list[bytes]) -> None:
-    """Take steps of one dtype and device, each with its packed factors, in one launch."""
-    staging = list(filter(_reads_of, steps))
-    for operands in staging:
-        for array, copy in operands.reads:
-            layout.copy(array, copy)
-    if devices.on_gpu(like := steps[0]._data):
-        cuda.update.run(like, steps, factors)
-    else:
-        count, parts = len(steps), [b""] * (2 * len(steps))
-        parts[::2], parts[1::2] = map(_words_of, steps), factors
-        _launch(dtype, sum(map(_size_of, steps)) * dtype.itemsize, count, b"".join(parts))
-    for operands in staging:
-        for array, copy in operands.writes:
-            layout.copy(copy, array)
-
-
-def _usual_starts(grad: Tensor, *others: Tensor) -> list[int] | None:
-    """The addresses of row-major arrays of reals that are alike, writeable and apart, and so need no other check."""
-    if type(grad) is not np.ndarray or (dtype := grad.dtype) not in checks.REALS:
-        return None
-    shape, size, starts = grad.shape, grad.nbytes, list[int]()
-    for own in grad, *others:
-        if not (
-            type(own) is np.ndarray and own.dtype is dtype and own.shape == shape and own.flags.num & _USUAL == _USUAL
-        ):
-            return None
-        start = data_address(own)
-        for other in starts:
-            if -size < start - other < size:
-                return None
-        starts.append(start)
-    return starts
-
-
-def _step(rule: Rule, factors: dict[str, Any], grad: Tensor, use_locking: bool, **given: Tensor) -> None:
+@planned()
+def _step(rule: Rule, factors: Array, grad: Tensor, **given: Tensor) -> None:
     """Check the gradient, and the parameter and states that are `given`, and update those."""
-    if not use_locking and (starts := _usual_starts(grad, *given.values())):
-        table = _pack_address(starts[0]) + _row(rule, grad, starts[1:]) + rule.pack(factors)
-        return _launch(grad.dtype, grad.nbytes, 1, table)
     arrays: dict[str, Array] = {}
     (name, first), *_ = given.items()
     data = checks.writable(name, first, None, None)
     grad = checks.real("grad", grad, data, data.shape)
     for name, value in given.items():
         arrays[name] = checks.writable(name, value, data, data.shape, **arrays, grad=grad)
-    operands = Operands(rule, data, list(arrays.values())[1:])
-    operands.set_gradient(grad)
-    with locking.held(data, use_locking):
-        run(data.dtype, [operands], [rule.pack(factors)])
+    _plan_updates([(rule, factors, [[grad, *arrays.values()]])])
 
 
 def betas_of(name: str, betas: Any) -> tuple[float, float]:
@@ -143,7 +96,6 @@ def betas_of(name: str, betas: Any) -> tuple[float, float]:
     return checks.number(f"{name}[0]", betas[0], 0, 1), checks.number(f"{name}[1]", betas[1], 0, 1)
 
 
-@devices.placed
 def adam_step(
     param: Tensor,
     grad: Tensor,
@@ -172,20 +124,19 @@ def adam_step(
         "betas": betas_of("betas", betas),
     }
     factors = updates.adam_factors(options, checks.integer("step", step, 1))
-    arrays = {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
-    if max_exp_avg_sq is None:
-        _step(updates.adam, factors, grad, False, **arrays)
-    else:
-        _step(updates.amsgrad, factors, grad, False, **arrays, max_exp_avg_sq=max_exp_avg_sq)
+    rule, arrays = updates.adam, {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
+    if max_exp_avg_sq is not None:
+        rule, arrays["max_exp_avg_sq"] = updates.amsgrad, max_exp_avg_sq
+    _step(rule, np.frombuffer(rule.pack(factors)), grad, **arrays)
     return param
 
 
-def proximal_factors(alpha: float, l1: float, l2: float) -> dict[str, float]:
-    """As in TensorFlow, any scalars will do."""
-    return {"lr": checks.scalar("alpha", alpha), "l1": checks.scalar("l1", l1), "l2": checks.scalar("l2", l2)}
+def proximal_factors(alpha: float, l1: float, l2: float) -> Array:
+    """The proximal rule's packed factors. As in TensorFlow, any scalars will do."""
+    factors = {"lr": checks.scalar("alpha", alpha), "l1": checks.scalar("l1", l1), "l2": checks.scalar("l2", l2)}
+    return np.frombuffer(updates.proximal.pack(factors))
 
 
-@devices.placed
 def apply_proximal_gradient_descent(
     var: Tensor, alpha: float, l1: float, l2: float, grad: Tensor, use_locking: bool = False
 ) -> Tensor:
@@ -193,5 +144,7 @@ def apply_proximal_gradient_descent(
 
     An `l1` that is not positive counts as 0. Calls with `use_locking` on the same memory take turns. Returns `var`.
     """
-    _step(updates.proximal, proximal_factors(alpha, l1, l2), grad, checks.flag("use_locking", use_locking), var=var)
+    factors = proximal_factors(alpha, l1, l2)
+    with locking.held(var, checks.flag("use_locking", use_locking)):
+        _step(updates.proximal, factors, grad, var=var)
     return var

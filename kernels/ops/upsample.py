@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, geometry, layout
+from hotloop.kernels.core import checks, geometry, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.geometry import PerAxis
 
 from .activation import InputGradient
+from .dispatch import planned
 from .pool import sum_pool
 
 
@@ -21,7 +22,7 @@ def _operands(x: Tensor, scale_factor: PerAxis) -> tuple[Array, Shape, Shape]:
     return x, factors, (*x.shape[:2], *(n * factor for n, factor in zip(x.shape[2:], factors, strict=True)))
 
 
-@devices.placed
+@planned()
 def upsample(x: Tensor, scale_factor: PerAxis, *, out: Tensor | None = None) -> Array:
     """Repeat each pixel of x (N, C, *spatial) a whole number of times along each spatial axis."""
     x, factors, shape = _operands(x, scale_factor)
@@ -33,7 +34,7 @@ def upsample(x: Tensor, scale_factor: PerAxis, *, out: Tensor | None = None) -> 
     return y
 
 
-@devices.placed
+@planned()
 def upsample_backward(
     dy: Tensor,
     x: Tensor,
@@ -49,4 +50,4 @@ def upsample_backward(
     (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
     if not needs[0]:
         return InputGradient(None)
-    return InputGradient(layout.deliver(sum_pool(dy, factors), given, accumulate, layout.image_order(x)))
+    return InputGradient(layout.write_back(sum_pool(dy, factors), given, accumulate, layout.image_order(x)))

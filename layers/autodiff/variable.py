@@ -9,8 +9,8 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.ops import copying, mapping, sums
 from hotloop.kernels.ops import elementwise as ops_elementwise
-from hotloop.kernels.ops import mapping, sums
 from hotloop.layers.core import context
 
 from .recording import Node
@@ -149,14 +149,14 @@ class Variable(Node):
             dx = like(x, x.shape)
             if dy.size < dx.size:
                 dx.fill(0)
-            layout.copy(dy, dx[place])
+            copying.copy(dy, dx[place])
             return dx
 
         return self._derived(x[place], vjp)
 
     def reshape(self, *shape: Any) -> "Variable":
         old, new = self.shape, tuple(shape[0]) if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
-        return self._derived(layout.reshape(self.value, new), lambda dy: layout.reshape(dy, old))
+        return self._derived(copying.reshape(self.value, new), lambda dy: copying.reshape(dy, old))
 
     def transpose(self, *axes: Any) -> "Variable":
         given = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
@@ -193,7 +193,7 @@ class Variable(Node):
         x = rows.value.swapaxes(0, 1) if len(rows) else rows.value  # many channels make long vectors
 
         def vjp(dy: Array) -> Any:
-            dx: Any = kernels.max_pool_backward(layout.reshape(dy, (*x.shape[:2], 1)), x, length).dx
+            dx: Any = kernels.max_pool_backward(copying.reshape(dy, (*x.shape[:2], 1)), x, length).dx
             return dx.reshape(rows.shape)
 
         return rows._derived(kernels.max_pool(x, length).reshape(shape), vjp)

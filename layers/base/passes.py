@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
+from hotloop.kernels.ops import copying
 from hotloop.layers import activations
 from hotloop.layers.core import masks
 from hotloop.layers.core.shapes import Dims
@@ -63,7 +64,8 @@ def with_weight_noise(unit: SomeUnit, training: bool, run: Callable[[SomeUnit], 
     def vjp(dy: Any, needs: Any) -> Any:
         gradients = result.vjp and result.vjp(dy, needs)
         for key, (_, noise_vjp) in noisy.items():
-            layout.deliver(noise_vjp(binding.gradients[key]), binding.gradients[key])
+            if (through_noise := noise_vjp(gradient := binding.gradients[key])) is not gradient:
+                copying.copy(through_noise, gradient)
         return gradients
 
     return result._replace(vjp=vjp)

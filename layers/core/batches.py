@@ -8,6 +8,7 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.ops import copying
 
 from . import screening, shapes
 from .formats import Formats
@@ -175,4 +176,4 @@ def converted(x: Array, like: Array) -> Array:
         given, x = x, layout.empty(x.shape, like, order)
         with np.errstate(over="ignore"):  # what is too large has been refused, unless a mask hides it
             x[...] = given
-    return checks.real("x", x) if order is None else layout.dense(checks.real("x", x), order)
+    return checks.real("x", x) if order is None else copying.dense(checks.real("x", x), order)

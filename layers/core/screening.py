@@ -10,7 +10,7 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.ops import sums
+from hotloop.kernels.ops import copying, sums
 
 from .arrays import as_array
 from .shapes import feature_axis
@@ -106,7 +106,7 @@ class Domain(NamedTuple):
         if not values.size or (unbounded and not floats):
             return True
         on_gpu = devices.on_gpu(values) and unbounded and values.dtype in checks.REALS  # then only a sum is read back
-        if on_gpu and sums.total(layout.dense(values, layout.order_of(values)), "magnitudes") <= self.most:
+        if on_gpu and sums.total(copying.dense(values, layout.order_of(values)), "magnitudes") <= self.most:
             return True
         values = devices.to_host(values)
         least, most = _extremes(values)

@@ -14,9 +14,10 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import devices, geometry, layout
 from hotloop.kernels.core.checks import Array, Shape
-from hotloop.kernels.core.geometry import Padding, Slide
+from hotloop.kernels.core.geometry import Padding
+from hotloop.kernels.core.problems import Slide
 from hotloop.kernels.math import where
-from hotloop.kernels.ops import mapping
+from hotloop.kernels.ops import copying, mapping
 
 from .masks import any_along
 from .shapes import channels_second
@@ -92,7 +93,7 @@ def _shifted(images: Array, offsets: Array, sizes: Shape) -> Array:
     if images.dtype == bool:
         moved = table.reshape(shape)[rows[:, 0]]
     else:
-        moved = kernels.embedding(layout.reshape(table, shape), rows[:, 0])
+        moved = kernels.embedding(copying.reshape(table, shape), rows[:, 0])
     return moved.transpose(0, rank + 1, *range(1, rank + 1))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array
-from hotloop.kernels.ops import sums
+from hotloop.kernels.ops import copying, sums
 from hotloop.layers.autoencoders import Pretrainable
 from hotloop.layers.base import settings
 from hotloop.layers.base.layer import run_layer
@@ -68,7 +68,7 @@ class _Passed(NamedTuple):
 
 
 def _total(values: Array) -> Array:
-    return sums.total_array(layout.dense(values, layout.order_of(values)))
+    return sums.total_array(copying.dense(values, layout.order_of(values)))
 
 
 class Network(Intake):

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import hotloop
 from hotloop import kernels
-from hotloop.kernels.cuda import copy, matmul, rows, sums
+from hotloop.kernels.cuda import copying, matmul, rows, sums
 from hotloop.kernels.cuda.gemm import microkernel
 from hotloop.kernels.cuda.jit import intrinsics
 from hotloop.kernels.cuda.jit.toolkit import cuda
@@ -37,7 +37,7 @@ def without_barrier(monkeypatch):
     def forget():
         for cached in microkernel.kernel, matmul._launch, sums._kernel, sums._launch, rows._kernel, rows._launch:
             cached.cache_clear()
-        copy._kernel.cache_clear(), copy._launch.cache_clear()
+        copying._kernel.cache_clear(), copying._launch.cache_clear()
 
     def remove(index):
         def edited(text, name, _own=translation.compiled):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import guarded_bytes
 
-from hotloop.kernels.core import layout, shortcuts
+from hotloop.kernels.core import layout, plan
 from hotloop.kernels.cpu.runtime import launcher, scratch, threads
 
 
@@ -16,13 +16,16 @@ from hotloop.kernels.cpu.runtime import launcher, scratch, threads
 def _guarded_memory(monkeypatch):
     sides = itertools.cycle([True, True, False])
 
-    def guarded(size, shape, dtype, strides, raw):
+    def guarded(size, shape, dtype, strides, raw=None):
         return np.ndarray(shape, dtype, guarded_bytes(size, next(sides)), 0, strides)
 
     monkeypatch.setattr(layout, "aligned", guarded)
     monkeypatch.setattr(layout, "SMALL_BYTES", -1)
-    monkeypatch.setattr(shortcuts, "_MOST_ELEMENTS", -1)
+    monkeypatch.setattr(plan, "SEPARATE_BUFFERS", True)
     monkeypatch.setattr(scratch, "borrow", guarded_bytes)
     monkeypatch.setattr(launcher, "PAGE_BYTES", 64)  # no slack behind a thread's scratch
     monkeypatch.setattr(launcher, "THREAD_WORK", 1)
     monkeypatch.setattr(threads, "_monitor", None)  # all threads run, however busy the machine is
+    plan.plans.clear()
+    yield
+    plan.plans.clear()

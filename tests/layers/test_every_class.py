@@ -17,6 +17,7 @@ from hotloop import layers as L
 from hotloop import optim, training
 from hotloop.kernels.core import layout
 from hotloop.kernels.formulas import tracing
+from hotloop.kernels.ops import copying
 from hotloop.layers.core.shapes import fits
 
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -162,7 +163,7 @@ def test_a_unit_can_be_run_on_its_own(name):
     # In the memory order that a network gives its images, since the order of a sum may follow it.
     unit, x, mask = (
         rig.unit,
-        [layout.dense(v, layout.channels_last(v.ndim)) if v.ndim > 3 else v for v in rig.x],
+        [copying.dense(v, layout.channels_last(v.ndim)) if v.ndim > 3 else v for v in rig.x],
         rig.mask,
     )
     rig.score()

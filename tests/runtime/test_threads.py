@@ -16,7 +16,7 @@ from hotloop.kernels.cpu.conv.direct import plan as direct_plan
 from hotloop.kernels.cpu.jit.memory import Ints, address_of, as_ints
 from hotloop.kernels.cpu.runtime import scratch, threads
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
-from hotloop.kernels.ops import conv
+from hotloop.kernels.ops import conv, custom
 
 LARGE_CONV = """
     import numpy as np
@@ -47,7 +47,7 @@ def test_each_item_runs_once_after_the_phase_before_it(count, monkeypatch):
     hotloop.set_num_threads(count)
     seen, scratches = np.zeros(201, np.int64), np.zeros(200, np.int64)
     schedule = Schedule(200, 200, scratch_bytes=8, shared_bytes=1600, work=10**9)
-    relay.launch(np.dtype(np.float32), schedule, seen, scratches, 200)
+    custom.launch(relay, np.dtype(np.float32), schedule, seen, scratches, 200)
     assert seen[:200].tolist() == list(range(200, 0, -1))
     assert min(count, 2) <= len(set(scratches)) <= count
     assert not (scratches % 64).any()
@@ -63,7 +63,7 @@ def test_each_lap_sees_all_of_the_lap_before_it(count):
     hotloop.set_num_threads(count)
     rows = np.zeros((3001, 7), np.int64)
     rows[0] = np.arange(1, 8)
-    rotate.launch(np.dtype(np.float32), Schedule(0, 7, laps=3000, work=10**9), rows, 7)
+    custom.launch(rotate, np.dtype(np.float32), Schedule(0, 7, laps=3000, work=10**9), rows, 7)
     np.testing.assert_array_equal(rows, (np.arange(3001)[:, None] + np.arange(7)) % 7 + 1)
 
 
@@ -81,8 +81,8 @@ def test_small_work_stays_on_the_calling_thread():
 @pytest.mark.parametrize(("channels", "side"), [(64, 112), (48, 151), (256, 28), (128, 28)])
 def test_one_large_image_gives_dozens_of_items(channels, side, kind):
     x, w = np.empty((1, channels, side, side), np.float32), np.empty((channels, channels, 3, 3), np.float32)
-    geometry = conv.geometry_of(x, w, 1, 1, 1, 1, "direct")
-    schedule = conv_passes._prepare(kind, geometry, x.dtype, x.strides, x.strides, w.strides, False).schedule
+    geometry = conv._convolution(x, w, 1, 1, 1, 1, "direct")
+    schedule = conv_passes._choose(kind, geometry, x.dtype, x.strides, x.strides, w.strides, False).schedule
     assert (schedule.first if kind == direct_plan.BACKWARD_WEIGHTS else schedule.second) >= 24
 
 
@@ -257,12 +257,12 @@ def test_the_guard_pages_catch_one_stray_element(at_end, start, count):
     code = f"""
         import numpy as np
         from support import guarded_bytes
-        from hotloop.kernels import layout
+        from hotloop.kernels.ops import copying
         x, out = guarded_bytes(4 * 17, {at_end}).view(np.float32), np.empty(32, np.float32)
-        layout.combine(x, 1, None, 0, out[:17])
+        copying.combine(x, 1, None, 0, out[:17])
         print("inside", flush=True)
         moved = np.lib.stride_tricks.as_strided(x, (2,), ({4 * start},))[1:]
-        layout.combine(moved, 1, None, 0, out[:{count}])
+        copying.combine(moved, 1, None, 0, out[:{count}])
     """
     result = run_python(code, check=False)
     assert result.stdout == "inside\n"

@@ -1,23 +1,25 @@
 """The three passes of a checked convolution: for each, the choice of a kernel, its plan and its launch."""
 
-import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels import cuda
-from hotloop.kernels.core import checks, devices, geometry, layout, packing, shortcuts
+from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.core.geometry import Slide
-from hotloop.kernels.core.packing import Packed
-from hotloop.kernels.cpu.activation import Activation
+from hotloop.kernels.core.integers import even_size
+from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Convolution
+from hotloop.kernels.core.views import Scalar
+from hotloop.kernels.cpu.activation import forward_address
+from hotloop.kernels.cpu.gemm import prepacked
 from hotloop.kernels.cpu.gemm.microkernel import tile_product
 from hotloop.kernels.cpu.gemm.thin import thin_product
+from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE
 from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.runtime.builtin import ANY_DTYPE
 from hotloop.kernels.cpu.runtime.launcher import Kernel, Schedule
-from hotloop.kernels.ops.activation import forward_address
+from hotloop.kernels.cpu.tuning import CONV_TEMPORARY_BYTES
+from hotloop.kernels.cpu.window import strides_of, window_of
+from hotloop.kernels.formulas.activations import Activation
 
 from . import as_matmul
 from .depthwise import data as depthwise_data
@@ -26,49 +28,14 @@ from .depthwise import weights as depthwise_weights
 from .direct import data as direct_data
 from .direct import plan as direct_plan
 from .direct import weights as direct_weights
-from .direct.plan import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD
 from .winograd import data as winograd_data
 from .winograd import matrices
 from .winograd import plan as winograd_plan
 from .winograd import screening as winograd_screening
 from .winograd import weights as winograd_weights
 
-ALGORITHMS = ("auto", "direct", "winograd")
-_default = "auto"
 
-
-def set_conv_algorithm(algorithm: str) -> None:
-    """What `algorithm="auto"` means, in the whole process: "auto", the cheapest by a cost model, or "direct"."""
-    global _default
-    _default = checks.choice("algorithm", algorithm, ALGORITHMS[:2])
-    shortcuts.forget()
-
-
-def get_conv_algorithm() -> str:
-    return _default
-
-
-class Geometry(NamedTuple):
-    """What the three passes share."""
-
-    batch: int
-    channels: int
-    filters: int
-    groups: int
-    axes: tuple[Slide, ...]
-    algorithm: str
-
-    @property
-    def x_shape(self) -> Shape:
-        return self.batch, self.channels, *[axis.size for axis in self.axes]
-
-    @property
-    def y_shape(self) -> Shape:
-        return geometry.output_shape(self.batch, self.filters, self.axes)
-
-
-@functools.lru_cache(maxsize=1024)
-def _require_winograd(g: Geometry) -> None:
+def require_winograd(g: Convolution) -> None:
     none = (0,) * (2 + len(g.axes))
     plan = winograd_plan.Plan(_direct_plan(FORWARD, g._replace(batch=1), 4, none, none, none, False), True)
     if winograd_plan.plan(ANY_DTYPE, plan) == winograd_plan.UNFIT:
@@ -80,25 +47,15 @@ def _require_winograd(g: Geometry) -> None:
         )
 
 
-def checked_geometry(
-    batch: int, channels: int, filters: int, groups: int, axes: tuple[Slide, ...], algorithm: str
-) -> Geometry:
-    algorithm = _default if checks.choice("algorithm", algorithm, ALGORITHMS) == "auto" else algorithm
-    g = Geometry(batch, channels, filters, groups, axes, algorithm)
-    if algorithm == "winograd":
-        _require_winograd(g)
-    return g
-
-
 def _direct_plan(
-    kind: int, g: Geometry, size: int, source: Shape, dest: Shape, w: Shape, add: bool
+    kind: int, g: Convolution, size: int, source: Shape, dest: Shape, w: Shape, add: bool
 ) -> direct_plan.Plan:
-    weights = geometry.strides(w, size)
+    weights = strides_of(w, size)
     per_group = g.filters // g.groups * weights.n
     if kind == BACKWARD_DATA:
         weights.n, weights.c = weights.c, weights.n
-    window = geometry.window(g.batch, g.channels, g.axes)
-    arrays = geometry.strides(source, size), geometry.strides(dest, size), weights
+    window = window_of(g.batch, g.channels, g.axes)
+    arrays = strides_of(source, size), strides_of(dest, size), weights
     plan = direct_plan.Plan(kind, size, window, g.filters, g.groups, *arrays, per_group, add)
     if direct_plan.plan(ANY_DTYPE, plan) != direct_plan.OK:  # all other errors have been refused by name
         raise ValueError(f"x and w must give a convolution of at most 2**56 steps, got one with outputs {g.y_shape}")
@@ -111,11 +68,11 @@ class _Launch(NamedTuple):
     arguments: tuple[Any, ...]  # those before the arrays
     form: Hashable  # of the packed weights, or None if there are none to keep
 
-    def run(self, dtype: DType, snapshot: Packed | None, *arrays: Any) -> None:
-        """Launch a kernel whose phase 0 works on the weights."""
+    def add_step(self, snapshot: Scalar | None, w: Array, *arrays: Any) -> None:
+        """For a kernel whose phase 0 works on the weights."""
         kernel, schedule, arguments, form = self
-        packing.launch(
-            kernel, dtype, schedule, snapshot if form else None, form, schedule.shared_bytes, *arguments, *arrays
+        prepacked.add_step(
+            snapshot if form else None, w, form, schedule.shared_bytes, kernel, schedule, *arguments, *arrays
         )
 
 
@@ -128,7 +85,7 @@ class _Guarded(NamedTuple):
     map_bytes: int
 
 
-def _direct_launch(plan: direct_plan.Plan, g: Geometry, dtype: DType) -> _Launch:
+def _direct_launch(plan: direct_plan.Plan, g: Convolution, dtype: DType) -> _Launch:
     kernel = direct_weights.weight_gradient if plan.kind == BACKWARD_WEIGHTS else direct_data.convolve
     form = plan.kind, g.groups, *((axis.stride, axis.dilation) for axis in g.axes if plan.kind == BACKWARD_DATA)
     return _Launch(kernel, plan.schedule, (plan, (thin_product if plan.thin else tile_product).address(dtype)), form)
@@ -147,15 +104,18 @@ def _winograd_launch(plan: winograd_plan.Plan, dtype: DType) -> _Launch:
     return _Launch(kernel, plan.schedule, (plan, tile_product.address(dtype), routines), form)
 
 
-@functools.lru_cache(maxsize=1024)
-def _prepare(
-    kind: int, g: Geometry, dtype: DType, source: Shape, dest: Shape, w: Shape, add: bool
+def _choose(
+    kind: int, g: Convolution, dtype: DType, source: Shape, dest: Shape, w: Shape, add: bool
 ) -> _Launch | _Guarded:
     """One pass, for arrays with these strides."""
     plan = _direct_plan(kind, g, dtype.itemsize, source, dest, w, add)
-    if g.groups > 1 and g.algorithm != "winograd" and depthwise_plan.plan(ANY_DTYPE, own := depthwise_plan.Plan(plan)):
+    if (
+        g.groups > 1
+        and g.algorithm != "winograd"
+        and depthwise_plan.plan(ANY_DTYPE, depthwise := depthwise_plan.Plan(plan))
+    ):
         kernel = depthwise_weights.weight_gradient if kind == BACKWARD_WEIGHTS else depthwise_data.convolve
-        return _Launch(kernel, own.schedule, (own,), ("lanewise", kind, g.groups))
+        return _Launch(kernel, depthwise.schedule, (depthwise,), ("lanewise", kind, g.groups))
     if g.algorithm != "direct" and len(g.axes) > 1 and plan.taps > 1:
         faster = winograd_plan.Plan(plan, g.algorithm == "winograd")
         if winograd_plan.plan(ANY_DTYPE, faster) == winograd_plan.CHOSEN:
@@ -169,38 +129,32 @@ def _prepare(
 
 
 def convolve(
-    kind: int, g: Geometry, source: Array, w: Array, snapshot: Packed | None, dest: Array, bias: Array | None = None,
-    activation: Activation | None = None, add: bool = False,
-) -> Array:  # fmt: skip
-    """The forward pass or the data gradient, from `source` into `dest`."""
-    if g.batch and devices.on_gpu(dest):
-        cuda.convolution.convolve(kind == BACKWARD_DATA, g, source, w, snapshot, dest, bias, activation, add)
-    elif g.batch and not as_matmul.convolve(kind == BACKWARD_DATA, g, source, w, dest, bias, activation, add):
-        dtype = w.dtype
-        prepared = _prepare(kind, g, dtype, source.strides, dest.strides, w.strides, bool(add))
-        operands = source, w, bias, dest, forward_address(activation, dtype)
-        if isinstance(prepared, _Launch):
-            prepared.run(dtype, snapshot, *operands)
-        else:
-            selection_map = layout.empty((ceil_div(prepared.map_bytes, dtype.itemsize),), dtype)
-            prepared.screening.run(dtype, snapshot, selection_map, source, w)
-            prepared.tiles.run(dtype, snapshot, selection_map, *operands)
-            prepared.direct.run(dtype, snapshot, selection_map, *operands)
-    return dest
+    kind: int, g: Convolution, source: Array, w: Array, snapshot: Scalar | None, dest: Array, bias: Array | None,
+    activation: Activation | None, add: bool,
+) -> None:  # fmt: skip
+    """The forward pass or the data gradient, from `source` into `dest`, for a batch that is not empty."""
+    if as_matmul.convolve(kind == BACKWARD_DATA, g, source, w, dest, bias, activation, add):
+        return
+    chosen = _choose(kind, g, w.dtype, source.strides, dest.strides, w.strides, bool(add))
+    operands = source, w, bias, dest, forward_address(activation, w.dtype)
+    if isinstance(chosen, _Launch):
+        return chosen.add_step(snapshot, w, *operands)
+    selection_map = layout.empty((ceil_div(chosen.map_bytes, w.itemsize),), dest)
+    chosen.screening.add_step(snapshot, w, selection_map, source, w)
+    chosen.tiles.add_step(snapshot, w, selection_map, *operands)
+    chosen.direct.add_step(snapshot, w, selection_map, *operands)
 
 
-def weight_gradient(g: Geometry, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
-    """Set, or add to, dw; and set the contiguous dbias. Either may be None."""
-    if g.batch and devices.on_gpu(x):
-        return cuda.convolution.weight_gradients(g, dy, x, dw, dbias, add)
-    if g.batch and dw is not None and as_matmul.weight_gradient(g, dy, x, dw, dbias, add):
+def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
+    """Set, or add to, dw; and set the contiguous dbias. One of them may be None. The batch is not empty."""
+    if dw is not None and as_matmul.weight_gradient(g, dy, x, dw, dbias, add):
         return
-    if g.batch and not (dw is dbias is None):
-        w_strides, g = ((0,) * x.ndim, g._replace(algorithm="direct")) if dw is None else (dw.strides, g)
-        prepared = _prepare(BACKWARD_WEIGHTS, g, x.dtype, x.strides, dy.strides, w_strides, bool(add))
-        assert isinstance(prepared, _Launch)
-        prepared.kernel.launch(x.dtype, prepared.schedule, *prepared.arguments, x, dy, dw, dbias)
-        return
-    for gradient in dbias, None if add else dw:
-        if gradient is not None:
-            gradient.fill(0)
+    w_strides, g = ((0,) * x.ndim, g._replace(algorithm="direct")) if dw is None else (dw.strides, g)
+    chosen = _choose(BACKWARD_WEIGHTS, g, x.dtype, x.strides, dy.strides, w_strides, bool(add))
+    assert isinstance(chosen, _Launch)
+    chosen.kernel.add_step(x.dtype, chosen.schedule, *chosen.arguments, x, dy, dw, dbias)
+
+
+def images_at_a_time(dy: Array) -> int:
+    """For a backward pass that needs a temporary like dy, whose memory is then not to grow with the batch."""
+    return even_size(len(dy), CONV_TEMPORARY_BYTES * len(dy) // max(dy.nbytes, 1), 1)

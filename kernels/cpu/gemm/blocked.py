@@ -4,10 +4,8 @@ Phase 0 packs all of b, if many blocks of rows will use it. In phase 1 an item o
 the sum is sliced only where c alone gives too few items. Phase 2 then adds the slices, in order.
 """
 
-import functools
-
 from hotloop.kernels.cpu.activation import activate_rows
-from hotloop.kernels.cpu.copy import copy_block, pack_panels
+from hotloop.kernels.cpu.copying import copy_block, pack_panels
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, as_ints, call, itemsize, null, struct
@@ -93,7 +91,6 @@ def _block_for_vector(p: Plan, size: int, wanted: int) -> int:
     return p.b_at + round_up(p.columns, line)
 
 
-@functools.lru_cache(maxsize=1024)
 def plan(
     size: int, batch: int, m: int, n: int, k: int, strides: tuple[int, int, int, int, int], add: bool, keep_b: bool
 ) -> Plan:

@@ -1,6 +1,6 @@
 """A vector times a matrix. Each element of the matrix is used once, so it is read where it is, in its own order."""
 
-from hotloop.kernels.cpu.copy import fill
+from hotloop.kernels.cpu.copying import fill
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.memory import Ptr
 from hotloop.kernels.cpu.simd.vector import fma, lane_sum, lanes, load, load_first, splat, store

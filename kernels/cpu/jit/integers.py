@@ -1,24 +1,12 @@
-"""Integer helpers for plans and loop bounds. They work from Python too."""
+"""Integer helpers that compiled code can call. They work from Python too."""
 
+from hotloop.kernels.core import integers
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
 from .compiler import inline
 
-
-@inline
-def ceil_div(a: int, b: int) -> int:
-    return (a + b - 1) // b
-
-
-@inline
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
-
-
-@inline
-def clip(a: int, low: int, high: int) -> int:
-    """`a` within the bounds; `low` where they cross."""
-    return max(low, min(a, high))
+ceil_div, round_up = inline(integers.ceil_div), inline(integers.round_up)
+clip, even_size = inline(integers.clip), inline(integers.even_size)
 
 
 @inline
@@ -26,12 +14,6 @@ def gcd(a: int, b: int) -> int:
     while b:
         a, b = b, a % b
     return a
-
-
-@inline
-def even_size(total: int, most: int, multiple: int) -> int:
-    """A size, in whole multiples, that cuts `total` into the fewest and most even parts of about `most` or less."""
-    return round_up(ceil_div(max(total, 1), ceil_div(max(total, 1), max(most, multiple))), multiple)
 
 
 @inline

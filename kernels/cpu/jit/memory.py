@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -181,11 +180,3 @@ def _caller(result: types.Type) -> Callable[..., Any]:
 
 # `call(address, *args)` calls the C function at an integer address, with `args` as they are typed at the call.
 call, call_for_int, call_for_float = _caller(types.void), _caller(types.int64), _caller(types.float64)
-
-DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes `data` as the first field after the object's header
-_word_at = ctypes.c_size_t.from_address
-
-
-def data_address(array: np.ndarray[Any, Any]) -> int:
-    """The address of `array[0, ..., 0]`: `array.ctypes.data` in a fraction of the time."""
-    return _word_at(id(array) + DATA_FIELD).value

@@ -5,11 +5,13 @@ on contiguous predictions a and labels y. `factors` multiply the elements' resul
 anything. All pointers but a and y may be null. `large` says that the arrays are part of ones which no cache holds.
 """
 
+import functools
 import math
 
+from hotloop.kernels.cpu.copying import fill
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
 from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_doubles, call_for_float, itemsize, null
+from hotloop.kernels.cpu.jit.memory import Doubles, Ints, Ptr, address_of, as_doubles, call_for_float, itemsize, null
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.formulas import compiled, specialised
 from hotloop.kernels.cpu.simd.vector import (
@@ -28,13 +30,16 @@ from hotloop.kernels.cpu.simd.vector import (
     where,
 )
 from hotloop.kernels.cpu.tuning import LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SUM_TERMS, UNCACHED_BYTES
+from hotloop.kernels.formulas import tracing
+from hotloop.kernels.formulas.losses import ElementLoss
 
 SCRATCH_BYTES = 2 * STRIP_BYTES  # a strip of weights or factors, with room for a whole vector at its end
 
 
-def value_routine(name: str, source: str) -> Routine:
-    """From the formula `(a, y, option) -> (value,)`. It returns the values' sum, and stores them times `scale`."""
-    formula = compiled(source)
+@functools.cache
+def value_routine(loss: ElementLoss) -> Routine:
+    """The routine that returns the sum of a loss's values, and stores them times `scale`."""
+    formula = compiled(source := tracing.trace(lambda *args: [loss.value(*args)], 3))
 
     @inline
     def one(a: Ptr, y: Ptr, factors: Ptr, out: Ptr, option: Vec, scale: Vec, i: int, n: int) -> Vec:
@@ -63,11 +68,13 @@ def value_routine(name: str, source: str) -> Routine:
             total += lane_sum(one(a, y, factors, out, options, scales, whole, count - whole))
         return total
 
-    return specialised(Routine, values, f"{name}_values", source)
+    return specialised(Routine, values, "loss_values", source)
 
 
-def gradient_routine(name: str, source: str) -> Routine:
-    """From the formula `(a, y, option) -> (da, dy)`. It stores the two times `scale`."""
+@functools.cache
+def gradient_routine(loss: ElementLoss) -> Routine:
+    """The routine that stores a loss's derivatives for a and y, times `scale`."""
+    source = tracing.trace(lambda *args: [tracing.derivative(loss.value(*args), x) for x in args[:2]], 3)
     formula = compiled(source)
 
     @inline
@@ -101,7 +108,7 @@ def gradient_routine(name: str, source: str) -> Routine:
             one(a, y, factors, da, dy, options, scales, whole, count - whole)
         return 0.0
 
-    return specialised(Routine, gradients, f"{name}_gradients", source)
+    return specialised(Routine, gradients, "loss_gradients", source)
 
 
 @inline
@@ -136,45 +143,70 @@ def _finish_terms(terms: Ptr, weights: Ptr, offset: float, count: int) -> None:
         store_first(terms + i, where(load_first(weights + i, count - i) == 0.0, hidden, term) + offset, count - i)
 
 
+@inline
+def _finite_sum(terms: Ptr, count: int) -> float:
+    total = splat(terms, 0.0)
+    for i in range(0, count, lanes(terms)):
+        term = load_first(terms + i, count - i)
+        total += where(abs(term) < math.inf, term, 0.0)
+    return lane_sum(total)
+
+
 @Kernel
 def sweep(
-    item: Item, routine: int, count: int, weights: Ptr, axes: Ints, upstream: Ptr, for_weights: int, offset: float,
-    a: Ptr, y: Ptr, option: float, scale: float, first: Ptr, second: Ptr, total: Ptr,
+    item: Item, routine: int, count: int, weights: Ptr, axes: Ints, upstream: Ptr, for_weights: int, mean: Ptr, a: Ptr,
+    y: Ptr, option: float, scale: float, divisor: float, weight_sum: Doubles, first: Ptr, second: Ptr, total: Ptr,
 ) -> None:  # fmt: skip
     """Run a routine over `count` elements, with the weights times `upstream` as its factors.
 
     Weights that are broadcast come with `axes`: their number, at least 2, and from the fastest on each one's length and
-    stride. Phase 1 sets `total[0]` to the routine's sum times `scale`.
+    stride. Results are multiplied by `scale`, and divided by `divisor` and by any `weight_sum[0]`; a division by 0 gives
+    0. Phase 1 sets `total[0]` to the sum of the results.
 
-    With `for_weights`, `first` gets the terms of the weights' gradient: the values, unweighted, plus `offset`. There
-    a zero weight hides only a value that is not finite.
+    With `for_weights`, the results are the terms of the weights' gradient: the values, unweighted, less any `mean[0]`.
+    There a zero weight hides only a value that is not finite. Without `first`, there is one weight at the most.
     """
     size, sums, added = STREAM_BYTES // itemsize(a), as_doubles(item.shared), 0.0
+    divisor *= weight_sum[0] if address_of(weight_sum) else 1.0
+    scale *= 1 / divisor
     if item.phase == 1:
         for block in range(ceil_div(count, size)):
             added += sums[block]
-        total[0] = added * scale
+        total[0] = added * scale if divisor != 0 else 0.0
         return
     large = int(count * itemsize(a) >= UNCACHED_BYTES)
     # A backward pass over large arrays starts at their end, which the forward pass has left in cache.
     number = ceil_div(count, size) - 1 - item.number if large and address_of(first) else item.number
     start = number * size
     stop = min(start + size, count)
-    strip = STRIP_BYTES // itemsize(a) if address_of(weights) else size
+    if divisor == 0:
+        for result in first, second:
+            if address_of(result):
+                fill(result + start, stop - start, 0.0)
+        return
+    only_finite = False
+    if for_weights and not address_of(first):
+        only_finite = address_of(weights) != 0 and weights[0] == 0
+        weights, axes, for_weights = null(weights), null(axes), 0
+    strip = STRIP_BYTES // itemsize(a) if address_of(weights) or only_finite else size
     for at in range(start, stop, strip):
-        n, own, factors = min(strip, stop - at), _at(weights, at), _at(upstream, at)
+        n, spread, factors = min(strip, stop - at), _at(weights, at), _at(upstream, at)
         if address_of(axes):
-            own = item.scratch
-            _spread(weights, axes, at, n, own)
-        if address_of(own) and not for_weights:
+            spread = item.scratch
+            _spread(weights, axes, at, n, spread)
+        if address_of(spread) and not for_weights:
             if address_of(factors):
                 for i in range(0, n, lanes(a)):
-                    store(item.scratch + i, weighted(load_first(own + i, n - i), load_first(factors + i, n - i)))
-                own = item.scratch
-            factors = own
+                    store(item.scratch + i, weighted(load_first(spread + i, n - i), load_first(factors + i, n - i)))
+                spread = item.scratch
+            factors = spread
+        if only_finite:
+            call_for_float(routine, a + at, y + at, factors, item.scratch, second, option, 1.0, n, large)
+            added += _finite_sum(item.scratch, n)
+            continue
         added += call_for_float(
             routine, a + at, y + at, factors, _at(first, at), _at(second, at), option, scale, n, large
         )
         if for_weights:
-            _finish_terms(first + at, own, offset, n)
+            _finish_terms(first + at, spread, -scale * mean[0] if address_of(mean) else 0.0, n)
     sums[number] = added

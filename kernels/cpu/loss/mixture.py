@@ -5,7 +5,7 @@ A row of predictions holds the logits of the M parts' shares, their M log deviat
 
 import math
 
-from hotloop.kernels.cpu.copy import fill
+from hotloop.kernels.cpu.copying import fill
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.memory import Ptr, address_of
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel

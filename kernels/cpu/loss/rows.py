@@ -1,8 +1,10 @@
 """Losses that have a value for each row of a dense matrix, made from maxima and sums over that row."""
 
+import functools
 import math
 from typing import NamedTuple
 
+from hotloop.kernels import math as formula_math
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.memory import Ptr, address_of
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
@@ -20,6 +22,9 @@ from hotloop.kernels.cpu.simd.vector import (
 )
 from hotloop.kernels.cpu.softmax import Plan, rows_of
 from hotloop.kernels.cpu.tuning import SUM_TERMS
+from hotloop.kernels.formulas import tracing
+from hotloop.kernels.formulas.losses import RowLoss
+from hotloop.kernels.formulas.tracing import Real, Value
 
 _add = for_each(lambda total, term, n: total + keep_first(term, n, 0.0))
 _raise = for_each(lambda peak, value, n: at_least(peak, keep_first(value, n, -math.inf)))
@@ -38,8 +43,36 @@ class Sources(NamedTuple):
     sum_count: int
 
 
-def row_kernel(name: str, sources: Sources) -> Kernel:
+def _sources(loss: RowLoss) -> Sources:
+    def peaks(a: Value, y: Value) -> tuple[Real, ...]:
+        return loss.peaks(a, y) or (0,)
+
+    probe = Value("")
+    used = len(loss.peaks(probe, probe))
+    kept, count = max(used, 1), len(loss.terms(*[probe] * (3 + used)))
+
+    def terms(*args: Value) -> tuple[Real, ...]:
+        return loss.terms(*args[: 3 + used])
+
+    def value(*args: Value) -> list[Real]:
+        result = loss.value(*args[: count + used], args[-1])
+        return [result, *(tracing.derivative(result, total) for total in args[:count])]
+
+    def gradients(*args: Value) -> list[Real]:
+        pairs = list(zip(args[-count:], terms(*args), strict=True))
+        return [
+            sum(formula_math.weighted(outer, tracing.derivative(term, x)) for outer, term in pairs) for x in args[:2]
+        ]
+
+    inputs = {peaks: 2, terms: 3 + kept, value: count + kept + 1, gradients: 4 + kept + count}
+    peak, term, result, gradient = (tracing.trace(formula, n) for formula, n in inputs.items())  # type: ignore[arg-type]
+    return Sources(peak, term, result, gradient, kept, count)
+
+
+@functools.cache
+def row_kernel(loss: RowLoss) -> Kernel:
     """The kernel sets `losses`, and the gradients times `upstream`, where a zero hides anything. Any may be null."""
+    sources = _sources(loss)
     peaks_of, terms_of, value_of, gradients_of = map(compiled, sources[:4])
     peak_count, sum_count = sources.peak_count, sources.sum_count
 
@@ -78,4 +111,4 @@ def row_kernel(name: str, sources: Sources) -> Kernel:
                     if address_of(dy):
                         store_first(dy + (row * n + i), weighted(factor, of_y), n - i)
 
-    return specialised(Kernel, rows, f"{name}_rows", sources)
+    return specialised(Kernel, rows, "loss_rows", sources)

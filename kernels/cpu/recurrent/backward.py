@@ -11,7 +11,7 @@ gradients of x and of the weights are made from those, a *wave* of steps at a ti
 Where the units are split into blocks, there is one wave, and a lap is one turn.
 """
 
-from hotloop.kernels.cpu.copy import copy_block, fill, pack_panels
+from hotloop.kernels.cpu.copying import copy_block, fill, pack_panels
 from hotloop.kernels.cpu.gemm.microkernel import close_rows, set_row
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up

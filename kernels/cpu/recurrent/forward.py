@@ -7,7 +7,7 @@ units through the recurrent product and then the cell, while that is in L1.
 Only sequences that are not masked are listed for the products, so a masked step reads no input and costs one copy.
 """
 
-from hotloop.kernels.cpu.copy import copy_block, copy_run, fill
+from hotloop.kernels.cpu.copying import copy_block, copy_run, fill
 from hotloop.kernels.cpu.gemm.microkernel import close_rows, set_row
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.memory import Bytes, Ptr, address_of, as_ints, call, local_ints, null

@@ -6,7 +6,7 @@ transposition: x and h are cut into *sheets*, as many features wide as a tile is
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.copy import copy_block, fill
+from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.gemm.microkernel import STRETCH, close_rows, row_table_words, set_row
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up

@@ -9,19 +9,18 @@ Phase 1 may be run for many laps, such as the steps of a sequence. The threads t
 wait there until a lap's items have ended. They never wait for a thread as such, so one that is late holds up nobody.
 """
 
-import functools
+import ctypes
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from hotloop.kernels.core.views import Scalar, View, planner_of
 from hotloop.kernels.cpu.jit import target
-from hotloop.kernels.cpu.jit.compiler import DType, Routine, inline
+from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, DType, Routine, inline
 from hotloop.kernels.cpu.jit.memory import (
     I32,
     I64,
@@ -39,8 +38,7 @@ from hotloop.kernels.cpu.jit.memory import (
 )
 from hotloop.kernels.cpu.tuning import LINE_BYTES, THREAD_WORK
 
-from . import scratch, threads
-from .builtin import ANY_DTYPE, MOST_ARGUMENTS, builtin, word
+from . import threads
 
 
 class Item(NamedTuple):
@@ -74,9 +72,9 @@ _SPINS = 1000  # tens of microseconds, after which a waiting thread offers its c
 # A job is a row of 64-bit words: these, the kernel's own arguments, and the address of its memory. That holds the
 # shared bytes, a cache line that counts the items which have ended, and for each thread a line that counts the items
 # taken from its share, and then its scratch.
-_ENTRY, _WORKER, _GIVE_WAY, _SCHEDULE, _PARALLEL_FOR, _THREADS, _SHARED_BYTES, _THREAD_BYTES, _ARGUMENTS = range(9)
-HEAD = int, int, int, Schedule, int, int, int, int
-_MEMORY = _PARALLEL_FOR  # `_run` moves the memory's address here, where the threads find it
+_ENTRY, _WORKER, _GIVE_WAY, _SCHEDULE, JOB_PARALLEL_FOR, JOB_THREADS, _SHARED_BYTES, _THREAD_BYTES, JOB_HEAD = range(9)
+MOST_JOB_WORDS = 48
+_MEMORY = JOB_PARALLEL_FOR  # `_run` moves the memory's address here, where the threads find it
 
 
 @primitive
@@ -142,7 +140,7 @@ _FLUSH_SUBNORMALS = 0x8040 if target.IS_X86 else 1 << 24  # FTZ and DAZ in MXCSR
 
 
 @inline
-def _own_memory(job: Ints, thread: int) -> Ints:
+def _thread_memory(job: Ints, thread: int) -> Ints:
     return pointer_at(job[_MEMORY] + job[_SHARED_BYTES] + thread * job[_THREAD_BYTES], job)
 
 
@@ -153,8 +151,8 @@ def _ended(job: Ints) -> Ints:
 
 @inline
 def _run_items(job: Ints, phase: int, lap: int, thread: int, first: int, stop: int) -> None:
-    private = address_of(_own_memory(job, thread)) + LINE_BYTES
-    call(job[_ENTRY], job + _ARGUMENTS, phase, lap, first, stop, private, job[_MEMORY])
+    private = address_of(_thread_memory(job, thread)) + LINE_BYTES
+    call(job[_ENTRY], job + JOB_HEAD, phase, lap, first, stop, private, job[_MEMORY])
 
 
 @inline
@@ -163,7 +161,7 @@ def _take_items(job: Ints, phase: int, lap: int, thread: int, count: int, items:
     done = 0
     for k in range(thread, thread + count):
         owner = k % count
-        counter, first = _own_memory(job, owner), items * owner // count
+        counter, first = _thread_memory(job, owner), items * owner // count
         share = items * (owner + 1) // count - first
         taken = _read(counter)
         while taken < (lap + 1) * share:
@@ -194,13 +192,13 @@ def _worker(arrays: Ints, dimensions: Ints, steps: Ints, turn: Ints) -> None:
 
 def _run(job: Ints, words: int) -> None:
     """Run the phases of a job in turn."""
-    turn, gufunc, parallel_for = local_ints(4), local_ints(3), job[_PARALLEL_FOR]
+    turn, gufunc, parallel_for = local_ints(4), local_ints(3), job[JOB_PARALLEL_FOR]
     job[_MEMORY], schedule = job[words - 1], pointer_at(job[_SCHEDULE], job)
     for phase in range(_PHASES):
-        count, laps = min(job[_THREADS], schedule[phase]), max(schedule[_LAPS], 1) if phase == 1 else 1
+        count, laps = min(job[JOB_THREADS], schedule[phase]), max(schedule[_LAPS], 1) if phase == 1 else 1
         if count > 1:
             for thread in range(count):
-                _own_memory(job, thread)[0] = 0
+                _thread_memory(job, thread)[0] = 0
             _ended(job)[0] = 0
             turn[0], turn[1], turn[2], turn[3] = address_of(job), phase, count, laps
             gufunc[0], gufunc[1], gufunc[2] = 0, count, 1
@@ -212,35 +210,25 @@ def _run(job: Ints, words: int) -> None:
             _swap_float_mode(0, mode)
 
 
-def _run_each(given: Ints, words: int) -> None:
-    """Run the jobs of a `Series`. Each is preceded by its length, and a length of 0 ends them."""
-    run, row, job = given[0], pointer_at(given[1], given), local_ints(MOST_ARGUMENTS)
-    while row[0]:
-        for i in range(row[0]):
-            job[i] = row[1 + i]
-        job[_PARALLEL_FOR], job[_THREADS], job[row[0] - 1] = given[2], min(job[_THREADS], given[3]), given[4]
-        call(run, job, row[0])
-        row += 1 + row[0]
+POOL_WORKER, RUN = Routine(_worker), Routine(_run)
 
 
-POOL_WORKER, RUN, _RUN_EACH = Routine(_worker), Routine(_run), Routine(_run_each)
+def needs(schedule: Schedule) -> tuple[int, int, int]:
+    """The threads that are worth waking for a launch, the bytes that they share, and the bytes of each."""
+    shared = schedule.shared_bytes + 2 * LINE_BYTES - 1 & -LINE_BYTES
+    return max(schedule.work // THREAD_WORK, 1), shared, LINE_BYTES + schedule.scratch_bytes
 
 
-def _memory_bytes(schedule: Schedule) -> tuple[int, int]:
-    """For all threads, and for each."""
-    return schedule.shared_bytes + 2 * LINE_BYTES - 1 & -LINE_BYTES, LINE_BYTES + schedule.scratch_bytes
-
-
-def _apart(own: int) -> int:
+def thread_distance(thread_bytes: int) -> int:
     """The distance between two threads' memory, which keeps their prefetchers apart."""
-    return own + PAGE_BYTES - 1 & -PAGE_BYTES
+    return thread_bytes + PAGE_BYTES - 1 & -PAGE_BYTES
 
 
-class _Listening(threading.local):
-    listener: Any = None  # a `replay.Recording`, which is told of this thread's launches
-
-
-listening = _Listening()
+def job_head(kernel: "Kernel", dtype: DType, schedule: Schedule) -> list[int]:
+    """A job's words before the kernel's arguments. Whoever starts it fills in the pool, and may take fewer threads."""
+    count, shared, each = needs(schedule)
+    code = kernel.address(dtype), POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY or 0
+    return [*code, ctypes.addressof(schedule), 0, count, shared, thread_distance(each)]
 
 
 class Kernel(Routine):
@@ -250,52 +238,25 @@ class Kernel(Routine):
     void *shared)`, with one word for each argument; it runs the items from `first` up to `stop`.
     """
 
-    def __init__(self, function: Callable[..., None], name: str | None = None) -> None:
-        super().__init__(function, name)
-        self._starters: dict[DType, Callable[..., None]] = {}
+    def add_step(self, dtype: DType, schedule: Schedule, *args: Any) -> None:
+        """Add a launch of all items to the plan that the views among `args` belong to.
 
-    def _starter(self, dtype: DType) -> Callable[..., None]:
-        run = builtin(RUN.address(ANY_DTYPE), [*HEAD, *self.parameters[1:], Ptr])
-        addresses = self.address(dtype), POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY
-        self._starters[dtype] = functools.partial(run, *addresses)
-        return self._starters[dtype]
-
-    def launch(self, dtype: DType, schedule: Schedule, *args: Any) -> None:
-        """Run every item. Pass an array, or None, for a pointer."""
-        start = self._starters.get(dtype) or self._starter(dtype)
-        if listening.listener is not None:
-            listening.listener.launched(self, dtype, schedule, args)
-        shared, own = _memory_bytes(schedule)
-        count = schedule.work // THREAD_WORK
-        if count > 1 and (count := min(count, threads.usable_count())) > 1:
-            _, parallel_for, most, gate = threads.pool()
-            count, step = min(count, most), _apart(own)
-            if gate is None or gate.acquire(blocking=False):
-                try:
-                    return start(
-                        schedule, parallel_for, count, shared, step, *args, scratch.borrow(shared + count * step)
-                    )
-                finally:
-                    if gate is not None:
-                        gate.release()
-        return start(schedule, 0, 1, shared, own, *args, scratch.borrow(shared + own))
-
-    def prepared(self, dtype: DType, schedule: Schedule, *args: Any) -> Callable[..., None]:
-        """`launch` as a function of the remaining arguments, to be kept: small work then starts sooner."""
-        launch = functools.partial(self.launch, dtype, schedule, *args)
-        if schedule.work >= 2 * THREAD_WORK:
-            return launch
-        shared, own = _memory_bytes(schedule)
-        start = functools.partial(self._starters.get(dtype) or self._starter(dtype), schedule, 0, 1, shared, own, *args)
-        size = shared + own
-        return lambda *rest: launch(*rest) if listening.listener else start(*rest, scratch.borrow(size))
+        A pointer takes a view, a constant array, None, or a tuple of integers and views, which it sees as a table of
+        words. A number may be a `Scalar`.
+        """
+        table_bytes = sum(
+            8 * len(arg) if type(arg) is tuple else getattr(arg, "nbytes", 0) * (type(arg) is not View)
+            for arg in args
+            if not isinstance(arg, Scalar)
+        )
+        planner_of(args).add_step((self, dtype, schedule), args, table_bytes)
 
     def signature(self, real: types.Float) -> Any:
         item = types.NamedTuple([numba_type(p, real) for p in inspect.get_annotations(Item).values()], Item)
         return types.void(item, *(numba_type(p, real) for p in self.parameters[1:]))
 
     def emit_entry(self, context: Any, module: ir.Module, real: types.Float, call_body: Callable[..., Any]) -> None:
-        item_type, *own = self.signature(real).args
+        item_type, *kinds = self.signature(real).args
         reals = context.get_value_type(real).as_pointer()
         kind = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64, I64, I64, reals, reals])
         function = ir.Function(module, kind, self.symbol(real))
@@ -308,42 +269,9 @@ class Kernel(Routine):
                 return builder.bitcast(word, ir.DoubleType())
             return word if kind == types.int64 else builder.inttoptr(word, context.get_value_type(kind))
 
-        args = [argument(index, kind) for index, kind in enumerate(own)]
+        args = [argument(index, kind) for index, kind in enumerate(kinds)]
         with cgutils.for_range(builder, stop, start=first) as loop:
             call_body(
                 builder, [context.make_tuple(builder, item_type, [phase, lap, loop.index, private, shared]), *args]
             )
         builder.ret_void()
-
-
-class Series:
-    """Launches that are written down once, and then run in one call. It keeps no argument alive."""
-
-    def __init__(self) -> None:
-        self._table = np.zeros(1, np.int64)
-        self._most = [1, 0, 0]  # threads that are worth waking, shared bytes, and bytes for a thread
-        self._start = functools.partial(
-            builtin(_RUN_EACH.address(ANY_DTYPE), [int, Ints, int, int, Ptr]), RUN.address(ANY_DTYPE)
-        )
-
-    def add(self, kernel: Kernel, dtype: DType, schedule: Schedule, *args: Any) -> None:
-        shared, own = _memory_bytes(schedule)
-        needs = max(schedule.work // THREAD_WORK, 1), shared, _apart(own)
-        head = kernel.address(dtype), POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY, schedule, 0, *needs
-        job = [word(*pair) for pair in zip([*HEAD, *kernel.parameters[1:], Ptr], [*head, *args, None], strict=True)]
-        self._table = np.concatenate([self._table[:-1], [len(job), *job, 0]])
-        self._most = list(map(max, self._most, needs))
-
-    def run(self) -> None:
-        count, shared, own = self._most
-        if count > 1 and (count := min(count, threads.usable_count())) > 1:
-            _, parallel_for, most, gate = threads.pool()
-            if gate is None or gate.acquire(blocking=False):
-                try:
-                    return self._start(
-                        self._table, parallel_for, min(count, most), scratch.borrow(shared + count * own)
-                    )
-                finally:
-                    if gate is not None:
-                        gate.release()
-        return self._start(self._table, 0, 1, scratch.borrow(shared + own))

@@ -6,11 +6,11 @@ and a block of its channels. As in `conv_data`, a strided data gradient is one c
 
 from collections.abc import Callable
 
+from hotloop.kernels.core.problems import BACKWARD_DATA
 from hotloop.kernels.cpu.activation import activate_rows
 from hotloop.kernels.cpu.conv.direct.data import remainders
 from hotloop.kernels.cpu.conv.direct.patch import Reach, backward_reach, forward_reach, tap_period
-from hotloop.kernels.cpu.conv.direct.plan import BACKWARD_DATA
-from hotloop.kernels.cpu.copy import copy_block
+from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_ints, itemsize

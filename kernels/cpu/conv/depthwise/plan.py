@@ -1,8 +1,8 @@
 """Planning for the lane-wise convolution: depthwise ones with any multiplier, and groups of a few channels."""
 
+from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.conv.direct import plan as direct_plan
 from hotloop.kernels.cpu.conv.direct.patch import tap_period
-from hotloop.kernels.cpu.conv.direct.plan import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.jit.compiler import Planner, inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
 from hotloop.kernels.cpu.jit.memory import Struct, struct

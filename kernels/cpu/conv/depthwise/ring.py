@@ -10,7 +10,7 @@ A *term* is up to three taps that read neighbouring pixels of a sheet, and so sh
 from typing import NamedTuple
 
 from hotloop.kernels.cpu.conv.direct.patch import Reach
-from hotloop.kernels.cpu.copy import copy_block, fill
+from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, itemsize, local_ints, prefetch

@@ -6,7 +6,7 @@ In phase 0 an item owns a block of dy's channels and a slice of the boxes. Phase
 from collections.abc import Callable
 
 from hotloop.kernels.cpu.conv.direct.patch import forward_reach
-from hotloop.kernels.cpu.copy import fill
+from hotloop.kernels.cpu.copying import fill
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_ints, itemsize

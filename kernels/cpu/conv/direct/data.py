@@ -11,8 +11,9 @@ With a selection map, it computes only the pixels that Winograd's algorithm has 
 
 from typing import NamedTuple
 
+from hotloop.kernels.core.problems import BACKWARD_DATA
 from hotloop.kernels.cpu.activation import activate_rows
-from hotloop.kernels.cpu.copy import copy_block, pack_panels
+from hotloop.kernels.cpu.copying import copy_block, pack_panels
 from hotloop.kernels.cpu.gemm.microkernel import STRETCH, close_rows, extend_runs, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, even_size, round_up
@@ -33,7 +34,7 @@ from .patch import (
     tap_mark,
     tap_period,
 )
-from .plan import BACKWARD_DATA, Plan
+from .plan import Plan
 from .selection import (
     ALL,
     NONE,

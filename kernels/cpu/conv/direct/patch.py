@@ -6,7 +6,7 @@ input pixel appears once, however many taps read it.
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.copy import copy_block, deal_columns, fill
+from hotloop.kernels.cpu.copying import copy_block, deal_columns, fill
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div, gcd
 from hotloop.kernels.cpu.jit.memory import Ptr, itemsize

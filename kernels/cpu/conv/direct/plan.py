@@ -3,6 +3,7 @@
 It can be compiled, so that callers outside Python share it. Nothing in a plan depends on the number of threads.
 """
 
+from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS, LARGEST_SIZE
 from hotloop.kernels.cpu.gemm.microkernel import RUN_WORDS, row_table_words
 from hotloop.kernels.cpu.gemm.thin import THIN_WIDTH
 from hotloop.kernels.cpu.jit.compiler import Planner, inline
@@ -27,10 +28,8 @@ from hotloop.kernels.cpu.window import Axis, Grid, Strides, Window, box_count, b
 
 from .patch import Reach, extent, tap_period
 
-FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = range(3)
 OK, BAD_SIZE, BAD_GROUPS, TOO_LARGE = range(4)
 
-LARGEST_SIZE = 1 << 40  # of any one integer in a geometry
 _LARGEST_PRODUCT = 2.0**56  # so that no offset or count overflows
 
 

@@ -6,11 +6,12 @@ each of their output pixels, in row-major order.
 
 from typing import NamedTuple
 
+from hotloop.kernels.core.problems import BACKWARD_DATA
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.memory import Bytes, address_of, null
 from hotloop.kernels.cpu.window import Span
 
-from .plan import BACKWARD_DATA, Plan
+from .plan import Plan
 
 NONE, SOME, ALL = range(3)  # an image's status: how many of its pixels are selected
 

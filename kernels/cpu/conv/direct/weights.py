@@ -6,7 +6,7 @@ an item owns a block of the gradient and a slice of the boxes. If there are seve
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.copy import copy_block, fill, pack_panels
+from hotloop.kernels.cpu.copying import copy_block, fill, pack_panels
 from hotloop.kernels.cpu.gemm.microkernel import close_rows, extend_runs, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up

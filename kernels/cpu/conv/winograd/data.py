@@ -10,7 +10,7 @@ The products leave out the tiles that the guard refuses. The direct kernel runs 
 """
 
 from hotloop.kernels.cpu.conv.direct.selection import ALL, Selection, every_status_is, flag_at, whole_map_is
-from hotloop.kernels.cpu.copy import copy_block, fill
+from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.gemm.microkernel import close_rows, list_matrix, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up

@@ -4,7 +4,7 @@ Between the caller's array and the passes, a block of weights is *plain*: `[sour
 """
 
 from hotloop.kernels.cpu.conv.direct.plan import Plan as DirectPlan
-from hotloop.kernels.cpu.copy import copy_block
+from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, itemsize, null

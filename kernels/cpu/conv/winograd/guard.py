@@ -14,7 +14,7 @@ Along such an axis the outputs are judged one by one, so that no input outside a
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.conv.direct.plan import BACKWARD_DATA
+from hotloop.kernels.core.problems import BACKWARD_DATA
 from hotloop.kernels.cpu.conv.direct.selection import ALL, NONE, SOME, Selection, flag_at, part_of, selection_in
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import clip

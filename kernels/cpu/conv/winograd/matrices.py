@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotloop.kernels.core.checks import Array, DType
-from hotloop.kernels.cpu.conv.direct.plan import BACKWARD_DATA, BACKWARD_WEIGHTS
+from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.jit.compiler import Routine
 from hotloop.kernels.formulas import tracing
 from hotloop.kernels.formulas.tracing import Real

@@ -6,8 +6,8 @@ and the vector width, so that the choice, and with it every bit of the result, r
 
 import math
 
+from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.conv.direct import plan as direct_plan
-from hotloop.kernels.cpu.conv.direct.plan import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.conv.direct.selection import image_pixels
 from hotloop.kernels.cpu.gemm.microkernel import RUN_WORDS, row_table_words
 from hotloop.kernels.cpu.jit.compiler import Planner, inline

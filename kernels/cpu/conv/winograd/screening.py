@@ -5,7 +5,7 @@ ones. Where a tap is masked or negligible, it would let the inputs under that ta
 looks for images that start with zeros, as after causal padding by hand, and makes the selection map.
 """
 
-from hotloop.kernels.cpu.conv.direct.plan import BACKWARD_DATA
+from hotloop.kernels.core.problems import BACKWARD_DATA
 from hotloop.kernels.cpu.conv.direct.plan import Plan as DirectPlan
 from hotloop.kernels.cpu.conv.direct.selection import ALL, NONE, image_pixels, selection_in
 from hotloop.kernels.cpu.jit.compiler import inline

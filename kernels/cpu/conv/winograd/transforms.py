@@ -5,9 +5,9 @@ A few tiles of a row go through all passes while they are in L1, and share the p
 
 from typing import NamedTuple
 
+from hotloop.kernels.core.problems import BACKWARD_DATA
 from hotloop.kernels.cpu.activation import activate_rows
-from hotloop.kernels.cpu.conv.direct.plan import BACKWARD_DATA
-from hotloop.kernels.cpu.copy import copy_block, fill
+from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, null

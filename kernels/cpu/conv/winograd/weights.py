@@ -10,7 +10,7 @@ The item sums the tiles that the guard refuses by the direct algorithm, and adds
 from hotloop.kernels.cpu.conv.direct.patch import Reach
 from hotloop.kernels.cpu.conv.direct.selection import part_of
 from hotloop.kernels.cpu.conv.direct.weights import Operands, Workspace, add_box
-from hotloop.kernels.cpu.copy import copy_block, fill
+from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, extend_runs, list_matrix
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up

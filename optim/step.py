@@ -1,7 +1,7 @@
 """A step that has been checked and is still to be taken.
 
-With many small tensors, a step's time goes to Python. So a group's plan is used again while nothing in it has been
-rebound.
+With many small tensors, a step's time goes to Python. So a group's checked arrays are used again while nothing in it
+has been rebound.
 """
 
 import operator
@@ -26,21 +26,21 @@ Factors = Callable[..., Mapping[str, Any]]  # of the step's number from 1, and t
 _step_of = operator.itemgetter("step")
 
 
-class Plan:
+class CheckedGroup:
     """The checked arrays of a group's parameters that have gradients."""
 
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
         self.sparse: list[tuple[Binding, Array, Array]] = []  # each with its values and indices
         self.dense: dict[Kind, tuple[list[update.Operands], list[State]]] = {}
-        self.started: set[int] = set()  # the ids of the states that had arrays made for this plan's first step
+        self.started: set[int] = set()  # the ids of the states that had arrays made for their first step
         self._seen: list[tuple[Parameter, Array, object, Any]] | None = None
 
     def finish(self, params: list[Parameter], dense: list[Binding], states: dict[Parameter, State]) -> None:
         for binding in dense:
-            operands, own = self.dense.get(binding.kind) or self.dense.setdefault(binding.kind, ([], []))
+            operands, group_states = self.dense.get(binding.kind) or self.dense.setdefault(binding.kind, ([], []))
             operands.append(binding.operands)
-            own.append(binding.state)
+            group_states.append(binding.state)
         # Indices and other libraries' tensors can change in place, so they are checked at every step.
         if not self.sparse and all(b.grad is not None and b.lasts for b in dense):
             self._params = list(params)
@@ -64,47 +64,47 @@ class Plan:
         return True
 
 
-class _Packed(dict[Past, bytes]):
-    """A rule's packed factors, computed once for all parameters that have the same past."""
+class _FactorNumbers(dict[Past, int]):
+    """By a parameter's past, the number of its packed factors in `numbers`. They are computed once for each past."""
 
-    def __init__(self, rule: Rule, factors: Factors) -> None:
-        self._rule, self._factors = rule, factors
+    def __init__(self, rule: Rule, factors: Factors, numbers: dict[bytes, int]) -> None:
+        self._rule, self._factors, self._numbers = rule, factors, numbers
 
-    def __missing__(self, past: Past) -> bytes:
-        if isinstance(past, tuple):
-            factors = self._factors(checks.integer("the state's step", past[0], 0) + 1, *past[1:])
-        else:
-            factors = self._factors(checks.integer("the state's step", past, 0) + 1)
-        return self.setdefault(past, self._rule.pack(factors))
+    def __missing__(self, past: Past) -> int:
+        steps, *others = past if isinstance(past, tuple) else (past,)
+        packed = self._rule.pack(self._factors(checks.integer("the state's step", steps, 0) + 1, *others))
+        return self.setdefault(past, self._numbers.setdefault(packed, len(self._numbers)))
 
 
 class Step:
-    """The plans of all groups, with their factors."""
+    """The checked groups of one step, with their factors."""
 
     def __init__(self) -> None:
-        self.plans: list[Plan] = []
+        self.groups: list[CheckedGroup] = []
         self.numbers: list[tuple[list[State], str, float]] = []  # entries that states get when the step is taken
-        self._dense: dict[Kind, tuple[list[update.Operands], list[bytes]]] = {}
-        self._sparse: list[tuple[Rule, bytes, list[Array], Array, Array]] = []
+        self._dense: dict[Kind, tuple[list[update.Operands], list[int]]] = {}
+        self._factors: dict[bytes, int] = {}
+        self._sparse: list[tuple[Rule, int, list[Array], Array, Array]] = []
         self._states: list[State] = []
 
-    def add(self, plan: Plan, factors: Factors, past_of: Callable[[State], Past] = _step_of) -> None:
-        self.plans.append(plan)
-        packed = _Packed(plan.rule, factors)
-        for kind, (operands, states) in plan.dense.items():
-            all_operands, all_factors = self._dense.setdefault(kind, ([], []))
+    def add(self, checked: CheckedGroup, factors: Factors, past_of: Callable[[State], Past] = _step_of) -> None:
+        self.groups.append(checked)
+        numbers = _FactorNumbers(checked.rule, factors, self._factors)
+        for kind, (operands, states) in checked.dense.items():
+            all_operands, all_choices = self._dense.setdefault(kind, ([], []))
             all_operands += operands
-            all_factors += map(packed.__getitem__, map(past_of, states))
+            all_choices += map(numbers.__getitem__, map(past_of, states))
             self._states += states
-        for binding, values, indices in plan.sparse:
-            self._sparse.append((plan.rule, packed[past_of(binding.state)], binding.arrays, values, indices))
+        for binding, values, indices in checked.sparse:
+            self._sparse.append((checked.rule, numbers[past_of(binding.state)], binding.arrays, values, indices))
             self._states.append(binding.state)
 
     def take(self) -> None:
-        for (dtype, _), (operands, factors) in self._dense.items():
-            update.run(dtype, operands, factors)
-        for arguments in self._sparse:
-            update_rows(*arguments, merge=True)
+        factors = [*self._factors]
+        for operands, choices in self._dense.values():
+            update.run(operands, factors, choices)
+        for rule, choice, tables, values, indices in self._sparse:
+            update_rows(rule, np.frombuffer(factors[choice]), tables, values, indices, merge=True)
         for state in self._states:
             state["step"] += 1
         for states, key, value in self.numbers:

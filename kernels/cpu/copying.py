@@ -1,12 +1,19 @@
 """Strided copies: packing, changes of memory order, and adding one array to another."""
 
+import math
 from collections.abc import Callable
 
+import numpy as np
+
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.layout import element_strides
+from hotloop.kernels.core.strides import merged
+
 from .jit.compiler import inline, routine
-from .jit.integers import ceil_div, round_up
+from .jit.integers import ceil_div, even_size, round_up
 from .jit.memory import Ints, Ptr, address_of, itemsize, prefetch
 from .jit.target import VECTOR_BYTES
-from .runtime.launcher import Item, Kernel
+from .runtime.launcher import Item, Kernel, Schedule
 from .simd.tile import transpose_square
 from .simd.vector import fma, lanes, load, load_first, splat, store, store_first
 from .tuning import LINE_BYTES, STREAM_BYTES, TILE_BYTES
@@ -79,6 +86,9 @@ def copy_block(
         _transpose(source, s_column, dest, d_row, columns, rows)
     elif s_row == 1 and d_column == 1 and min(rows, columns) * itemsize(dest) >= 16 and not add:
         _transpose_narrow(source, s_column, dest, d_row, columns, rows)
+    elif s_column == 0 and d_column == 1 and not add:
+        for i in range(rows):
+            fill(dest + i * d_row, columns, source[i * s_row])
     else:
         if columns < min(rows, lanes(dest)):  # keep the inner loop long
             rows, columns, s_row, s_column, d_row, d_column = columns, rows, s_column, s_row, d_column, d_row
@@ -124,7 +134,7 @@ def pack_panels(
 
 
 @Kernel
-def copy(item: Item, source: Ptr, dest: Ptr, axes: Ints, rank: int, rows: int, columns: int, add: int) -> None:
+def strided(item: Item, source: Ptr, dest: Ptr, axes: Ints, rank: int, rows: int, columns: int, add: int) -> None:
     """Copy or add an array of `rank` >= 2 axes. `axes` holds each one's length, source stride and dest stride.
 
     An item is a block of `rows` x `columns` in the last two axes.
@@ -151,10 +161,39 @@ def stream_span(item: Item, count: int) -> tuple[int, int]:
 
 
 @Kernel
-def combine(item: Item, x: Ptr, a: float, y: Ptr, b: float, out: Ptr, count: int) -> None:
+def scaled_sum(item: Item, x: Ptr, a: float, y: Ptr, b: float, out: Ptr, count: int) -> None:
     """`out = a * x + b * y`, on contiguous arrays. `out` may be either input, and y null."""
     first, length = stream_span(item, count)
     for i in range(first, first + length, lanes(x)):
         n = count - i
         value = load_first(x + i, n) * a
         store_first(out + i, fma(load_first(y + i, n), b, value) if address_of(y) else value, n)
+
+
+def stream_schedule(nbytes: int, cost: int = 4) -> Schedule:
+    """The schedule of an element-wise kernel over arrays of `nbytes`, at `cost` instructions for a vector."""
+    return Schedule(ceil_div(nbytes, STREAM_BYTES), work=nbytes // VECTOR_BYTES * cost)
+
+
+def copy(source: Array, dest: Array, add: bool) -> None:
+    """Set, or add to, `dest` from an array of the same shape. Any strides will do."""
+    if not dest.size:
+        return
+    given = zip(dest.shape, element_strides(source), element_strides(dest), strict=True)
+    axes = merged(sorted(given, key=lambda axis: abs(axis[2])))[::-1]
+    axes = [(1, 0, 0)] * (2 - len(axes)) + axes
+    # The last axis is the fastest of dest. Put the source's fastest before it, so that a block is local in both.
+    fastest = min(axes[:-1], key=lambda axis: abs(axis[1]) or math.inf)
+    axes.remove(fastest)
+    axes.insert(-1, fastest)
+    height, width, block = axes[-2][0], axes[-1][0], STREAM_BYTES // dest.itemsize
+    columns = even_size(width, block // min(height, 64), 16)
+    rows = even_size(height, block // columns, 16 if height > 1 else 1)
+    items = math.prod(axis[0] for axis in axes[:-2]) * ceil_div(height, rows) * ceil_div(width, columns)
+    schedule = Schedule(items, work=dest.nbytes // VECTOR_BYTES * 4)
+    strided.add_step(dest.dtype, schedule, source, dest, np.array(axes, np.int64), len(axes), rows, columns, bool(add))
+
+
+def combine(x: Array, a: float, y: Array | None, b: float, out: Array) -> None:
+    """`out = a * x + b * y`, for contiguous vectors."""
+    scaled_sum.add_step(out.dtype, stream_schedule(out.nbytes), x, a, y, b, out, out.size)

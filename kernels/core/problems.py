@@ -1,0 +1,83 @@
+"""Frozen descriptions of work, which an operation hands to a back end together with the views of its arrays."""
+
+import math
+from typing import Any, NamedTuple
+
+from .strides import Shape
+
+LARGEST_SIZE = 1 << 40  # of an axis, a window, a stride or a padding
+FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = range(3)  # the passes of a convolution
+MAX, AVERAGE, AVERAGE_WITH_PADDING, SUM = range(4)  # the kinds of pooling
+
+
+class Slide(NamedTuple):
+    """A sliding window along one axis of `size` positions, which gives `out` of them."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    before: int  # padding
+    after: int
+    out: int
+
+
+class Convolution(NamedTuple):
+    """What the three passes of a convolution share."""
+
+    batch: int
+    channels: int
+    filters: int
+    groups: int
+    axes: tuple[Slide, ...]
+    algorithm: str
+
+    @property
+    def x_shape(self) -> Shape:
+        return self.batch, self.channels, *[axis.size for axis in self.axes]
+
+    @property
+    def y_shape(self) -> Shape:
+        return self.batch, self.filters, *[axis.out for axis in self.axes]
+
+
+class Noise(NamedTuple):
+    """An operand of uniform numbers in (0, 1). Each is a hash of a key and of its place, which repeats after 2**32."""
+
+    seed: Any  # an integer, which may be a run-time one
+    shape: Shape
+    stream: int = 0  # for several operands from one seed
+    first_row: Any = 0  # of a larger array, whose numbers these are from there on
+
+
+class RandomOperand(NamedTuple):
+    """A `Noise` as kernels take it. The key and the start are integers, or `Scalar`s."""
+
+    shape: Shape
+    key: Any
+    start: Any  # the place of its first number
+
+    @property
+    def steps(self) -> Shape:
+        """From place to place along each axis."""
+        return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+
+
+class ResponseWindow(NamedTuple):
+    """Local response normalisation: `x / (k + alpha * s)**beta`, where s sums the squares of nearby channels."""
+
+    before: int
+    after: int
+    k: float
+    alpha: float
+    beta: float
+
+
+class Rows(NamedTuple):
+    """The checked operands of a loss that has a value for each row. They are dense in `order`."""
+
+    predictions: Any
+    labels: Any  # like the predictions, or row-major int64 class numbers
+    class_weights: Any
+    option: Any  # a number, which may be a run-time one
+    order: tuple[int, ...]  # in which the arrays are matrices

@@ -1,0 +1,38 @@
+"""Launching a kernel whose phase 0 packs its weights, which a `kernels.pack` snapshot needs only once."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from hotloop.kernels.core import layout, packing
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.views import Scalar, View
+from hotloop.kernels.cpu.runtime.launcher import Kernel, Schedule
+
+
+def packed_panels(
+    snapshot: Scalar, w: Array, form: Hashable, nbytes: int, kernel: Kernel, schedule: Schedule, *args: Any
+) -> Array:
+    """The `nbytes` that phase 0 of the kernel writes to its last argument, in a way that `form` identifies.
+
+    Of the arrays in `args`, that phase reads only `w`.
+    """
+
+    def pack(weights: Array) -> Array:
+        panels = layout.empty((nbytes // w.itemsize,), weights)
+        given = [weights if arg is w else None if isinstance(arg, View | tuple) else arg for arg in args]
+        first = Schedule(schedule.first, scratch_bytes=schedule.scratch_bytes, work=schedule.work)
+        kernel.add_step(w.dtype, first, *given, panels)
+        return panels
+
+    return packing.packed_form(snapshot, w, form, pack)
+
+
+def add_step(
+    snapshot: Scalar | None, w: Array, form: Hashable, nbytes: int, kernel: Kernel, schedule: Schedule, *args: Any
+) -> None:
+    """The kernel's last argument, added here, is the packed weights. If that is null, it packs into shared memory."""
+    if snapshot is None or not schedule.first:
+        return kernel.add_step(w.dtype, schedule, *args, None)
+    rest = Schedule.from_buffer_copy(schedule)
+    rest.first = 0
+    kernel.add_step(w.dtype, rest, *args, packed_panels(snapshot, w, form, nbytes, kernel, schedule, *args))

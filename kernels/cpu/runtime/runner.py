@@ -1,0 +1,194 @@
+"""The one runner of plans on the CPU: all of a plan's steps in one compiled call, without the GIL.
+
+`link` writes the steps as the launcher's jobs, rows of 64-bit words, and lists the words that refer to a slot, as a
+linker lists relocations. A run copies the jobs to the workspace, adds each slot's address or number to its words, and
+starts the jobs in turn.
+
+The runner is the only compiled code that knows of Python. It is a builtin function, which costs a tenth of what a call
+through ctypes does.
+"""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hotloop.kernels.core.devices import DATA_FIELD, data_address
+from hotloop.kernels.core.integers import round_up
+from hotloop.kernels.core.plan import Program, check_apart
+from hotloop.kernels.core.views import Scalar, View
+from hotloop.kernels.cpu import tuning
+from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, Routine
+from hotloop.kernels.cpu.jit.memory import Ints, as_doubles, call, call_for_float, call_for_int, pointer_at
+
+from . import launcher, scratch, threads
+from .launcher import JOB_PARALLEL_FOR, JOB_THREADS
+
+# The builtin's `self` is an array: these words, the jobs, the relocations, and the pairs of slots that must be apart.
+_API = (
+    "PyLong_AsLongLong", "PyFloat_AsDouble", "PyErr_Occurred", "PyErr_BadArgument", "PyEval_SaveThread",
+    "PyEval_RestoreThread", "Py_IncRef",
+)  # fmt: skip
+_AS_INT, _AS_FLOAT, _FAILED, _REFUSE, _RELEASE, _ACQUIRE, _KEEP = range(len(_API))
+_NONE, _TRUE, _RUN, _COUNT, _JOB_WORDS, _RELOCATIONS, _PAIRS, _HEADER = range(len(_API), len(_API) + 8)
+# Its arguments are these, and then the slots.
+_WORKSPACE, _PARALLEL_FOR, _THREADS, _KNOWN_APART, _SLOTS = range(5)
+_INT, _FLOAT, _ADDRESS = range(3)  # what a relocation takes from an argument
+_DATA = DATA_FIELD // 8
+_METH_FASTCALL = 0x80
+
+
+def _enter(self: Ints, args: Ints, count: int) -> int:
+    """Returns None; or True, without running, if two operands may overlap; or 0, with an exception set."""
+    setup = pointer_at(self[_DATA], self)
+    if count != setup[_COUNT]:
+        call(setup[_REFUSE])
+        return 0
+    relocation = setup + (_HEADER + setup[_JOB_WORDS])
+    pair = relocation + 3 * setup[_RELOCATIONS]
+    for _ in range(0 if args[_KNOWN_APART] == setup[_TRUE] else setup[_PAIRS]):
+        distance = pointer_at(args[pair[0]], args)[_DATA] - pointer_at(args[pair[1]], args)[_DATA]
+        if pair[2] < distance < pair[3] and distance != pair[4]:
+            call(setup[_KEEP], setup[_TRUE])
+            return setup[_TRUE]
+        pair += 5
+    job = pointer_at(pointer_at(args[_WORKSPACE], args)[_DATA], args)
+    for i in range(setup[_JOB_WORDS]):
+        job[i] = setup[_HEADER + i]
+    for _ in range(setup[_RELOCATIONS]):
+        place, argument = relocation[0], args[relocation[1]]
+        if relocation[2] == _ADDRESS:
+            job[place] += pointer_at(argument, args)[_DATA]
+        elif relocation[2] == _INT:
+            job[place] = call_for_int(setup[_AS_INT], argument)
+        else:
+            as_doubles(job)[place] = call_for_float(setup[_AS_FLOAT], argument)
+        relocation += 3
+    parallel_for, most_threads = (
+        call_for_int(setup[_AS_INT], args[_PARALLEL_FOR]),
+        call_for_int(setup[_AS_INT], args[_THREADS]),
+    )
+    if call_for_int(setup[_FAILED]):
+        return 0
+    state = call_for_int(setup[_RELEASE])
+    while job[0]:  # each job is preceded by its length, and a length of 0 ends them
+        length, job = job[0], job + 1
+        job[JOB_PARALLEL_FOR], job[JOB_THREADS] = parallel_for, min(job[JOB_THREADS], most_threads)
+        call(setup[_RUN], job, length)
+        job += length
+    call(setup[_ACQUIRE], state)
+    call(setup[_KEEP], setup[_NONE])
+    return setup[_NONE]
+
+
+_ENTER = Routine(_enter)
+
+
+@functools.cache
+def _builtin_maker() -> Callable[[Any], Callable[..., Any]]:
+    """A function that makes the builtin for a given `self`."""
+    probe = ctypes.c_int64()
+    if data_address(probe) != ctypes.addressof(probe):
+        raise RuntimeError("hotloop needs CPython's layout of ctypes objects, which this interpreter does not have")
+    name = ctypes.create_string_buffer(b"plan")
+    definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), _ENTER.address(ANY_DTYPE), _METH_FASTCALL, 0)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((name, definition)))  # a PyMethodDef must outlive its functions
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new = kind(("PyCFunction_NewEx", ctypes.pythonapi))
+    return lambda self: new(definition, self, None)
+
+
+@functools.cache
+def _fixed_words() -> list[Any]:
+    api = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _API]
+    return [*api, id(None), id(True), launcher.RUN.address(ANY_DTYPE)]
+
+
+def _bits(value: float) -> int:
+    return struct.unpack("q", struct.pack("d", value))[0]
+
+
+class _Linked:
+    """A plan's jobs. The workspace holds their copy, then the temporaries, and then the running job's own memory."""
+
+    def __init__(self, program: Program) -> None:
+        self._apart = program.apart
+        self._constants: list[Any] = []  # the tables and structs whose addresses the jobs hold
+        self._words: list[int] = []
+        self._relocations: list[int] = []
+        tables = [argument for step in program.steps for argument in step.arguments if isinstance(argument, tuple)]
+        tables_at = sum(launcher.JOB_HEAD + len(step.arguments) + 2 for step in program.steps) + 1
+        self._temporaries_at = round_up(8 * (tables_at + sum(map(len, tables))), 4 * tuning.LINE_BYTES)
+        job_memory_at = self._temporaries_at + program.workspace_bytes
+        needs = []
+        for (kernel, dtype, schedule), arguments in program.steps:
+            needs.append(launcher.needs(schedule))
+            self._words.append(launcher.JOB_HEAD + len(arguments) + 1)
+            self._words += launcher.job_head(kernel, dtype, schedule)
+            self._constants.append(schedule)
+            for parameter, argument in zip(kernel.parameters[1:], arguments, strict=True):
+                if isinstance(argument, tuple):
+                    self._refer(_WORKSPACE, _ADDRESS, 8 * tables_at)
+                    tables_at += len(argument)
+                else:
+                    self._add(argument, parameter is float)
+            self._refer(_WORKSPACE, _ADDRESS, job_memory_at)
+        self._words.append(0)
+        for table in tables:
+            for entry in table:
+                self._add(entry, False)
+        self._threads, shared, each = map(max, zip(*needs, strict=True))
+        self._bytes, self._thread_bytes = job_memory_at + shared + each, launcher.thread_distance(each)
+        pairs = [
+            word
+            for pair in program.apart
+            for word in (*(_SLOTS + (view.slot.index or 0) for view in (pair.written, pair.other)), *pair.conflicts())
+        ]
+        counts = _SLOTS + program.slot_count, len(self._words), len(self._relocations) // 3, len(program.apart)
+        self._start = _builtin_maker()(
+            np.array([*_fixed_words(), *counts, *self._words, *self._relocations, *pairs], np.int64)
+        )
+        del self._words, self._relocations
+
+    def _refer(self, argument: int, kind: int, addend: int = 0) -> None:
+        self._relocations += len(self._words), argument, kind
+        self._words.append(addend)
+
+    def _add(self, value: Any, is_real: bool) -> None:
+        """Append the word for a kernel's argument, or for an entry of a table."""
+        if isinstance(value, Scalar):
+            self._refer(_SLOTS + (value.slot.index or 0), _FLOAT if is_real else _INT)
+        elif isinstance(value, View) and value.slot.index is None:
+            self._refer(_WORKSPACE, _ADDRESS, self._temporaries_at + value.slot.offset + value.offset)
+        elif isinstance(value, View):
+            self._refer(_SLOTS + (value.slot.index or 0), _ADDRESS, value.offset)
+        elif isinstance(value, np.ndarray | ctypes.Structure):
+            self._constants.append(value)
+            self._words.append(data_address(value))
+        else:
+            self._words.append(_bits(value) if is_real else int(value or 0))
+
+    def run(self, slots: list[Any], known_apart: bool = False) -> None:
+        if self._threads > 1 and (count := min(self._threads, threads.usable_count())) > 1:
+            _, parallel_for, most, gate = threads.pool()
+            if gate is not None and not gate.acquire(blocking=False):
+                count, gate = 1, None
+            try:
+                workspace = scratch.borrow(self._bytes + (min(count, most) - 1) * self._thread_bytes)
+                refused = self._start(workspace, parallel_for, min(count, most), known_apart, *slots)
+            finally:
+                if gate is not None:
+                    gate.release()
+        else:
+            refused = self._start(scratch.borrow(self._bytes), 0, 1, known_apart, *slots)
+        if refused:  # two spans meet, but the elements in them may still interleave
+            check_apart(self._apart, slots)
+            self.run(slots, True)
+
+
+def link(program: Program) -> Callable[[list[Any]], None]:
+    """The function that runs a plan's steps on the slots of one run."""
+    return _Linked(program).run

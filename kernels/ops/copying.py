@@ -1,0 +1,54 @@
+"""Copies of checked arrays, for the layers and the bridges. Operations use `core.layout`, which takes only views."""
+
+import copyreg
+
+from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core.checks import Array, Shape, Tensor
+from hotloop.kernels.core.packing import Packed
+from hotloop.kernels.core.views import backend_of
+
+from .dispatch import planned
+
+
+@planned()
+def copy(source: Tensor, dest: Tensor, *, add: bool = False) -> Array:
+    """Set, or add to, `dest` from an array of the same shape and dtype that does not overlap it. Returns `dest`."""
+    return layout.copy(source, dest, add=add)
+
+
+@planned()
+def duplicate(array: Tensor, order: layout.Order | None = None, name: str = "x") -> Array:
+    """A new dense array with the same values: in the given order, or in that of the array."""
+    array = checks.real(name, array)
+    return layout.copy(array, layout.empty(array.shape, array, order or layout.order_of(array)))
+
+
+def dense(array: Array, order: layout.Order) -> Array:
+    """The array itself if it is dense in this order, or else such a copy."""
+    return array if layout.is_dense(array, order) else duplicate(array, order)
+
+
+def reshape(array: Array, shape: Shape) -> Array:
+    """`array.reshape(shape)`, with our own kernel making the copy where one is needed."""
+    try:
+        return array.reshape(shape, copy=False)
+    except ValueError:
+        return duplicate(array, layout.row_major(array.ndim)).reshape(shape)
+
+
+@planned("a", "b")
+def combine(x: Tensor, a: float, y: Tensor | None, b: float, out: Tensor) -> None:
+    """`out = a * x + b * y`, for contiguous vectors of one length and dtype. `out` may be either input, and y None."""
+    backend_of(out).copying.combine(x, a, y, b, out)
+
+
+def pack(w: Tensor) -> Packed:
+    """A snapshot of `w`, which `conv` takes as its w, `matmul` as its b, and the recurrent kernels as w_ih or w_hh.
+
+    Kernels rearrange their weights in every call. A snapshot keeps that work from its first use, which pays where the
+    batch is small. Later changes to `w` do not reach it.
+    """
+    return w if isinstance(w, Packed) else Packed(duplicate(w, None, "w"))
+
+
+copyreg.pickle(Packed, lambda packed: (pack, (packed._weights,)))  # its forms suit this process's vector width only
