@@ -1,0 +1,168 @@
+"""Splitting a call's arguments into a *key*, which is all that its plan may depend on, and the *slots* of one run."""
+
+import inspect
+import itertools
+import threading
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.packing import Packed, PackedView
+from hotloop.kernels.core.plan import Planner, tuple_maker
+from hotloop.kernels.core.views import Scalar, View
+from hotloop.kernels.formulas.captures import fingerprint
+
+_MOST_ENTRIES = 4096  # of a list or a tuple among the arguments; a longer one is bad input, for the checks to refuse
+_NUMBERS, _SEQUENCES = (int, float, np.number), (tuple, list)
+PLAIN = frozenset([bool, float, int, str, type(None)])
+
+
+class Unique:
+    """In a key, it stands for an argument that may be different the next time. Such a plan is not kept."""
+
+
+class InPlan(Exception):
+    """An argument belongs to a plan that is being made, whose planner this exception holds."""
+
+
+class OnTheGpu(Exception):
+    """An argument, which this exception holds, lies on a GPU that the call has not entered yet."""
+
+
+class _Entered(threading.local):
+    gpu = False
+
+
+entered = _Entered()
+
+# For a small array, describing the call takes longer than the kernel. So, as `dataclasses` does for its methods, each
+# operation gets a function that is written out for its parameters, which handles the usual values without a loop.
+_DESCRIBE = """
+        if {name} is not default_{name}:
+            if (class_ := type({name})) is ndarray:
+                key += {name!r}, {name}.shape, {name}.strides, {name}.dtype, {name}.flags.num
+                slots.append({name})
+            elif {run_time} and (class_ is float or class_ is int):
+                key += {name!r}, class_
+                slots.append({name})
+            elif not {run_time} and class_ in PLAIN:
+                key += {name!r}, class_, {name}
+            elif not {run_time} and class_ is tuple and PLAIN.issuperset(classes := (*map(type, {name}),)):
+                key += {name!r}, classes, {name}
+            else:
+                key.append({name!r})
+                describe({name!r}, {name}, key, slots, None)"""
+_CALL = """
+def call{signature}:
+    key, slots = [operation, get_num_threads()], []
+    try:{descriptions}
+    except (InPlan, OnTheGpu) as signal:
+        reason = signal.with_traceback(None)
+    else:
+        plan = get_plan(key := tuple(key))
+        return plan.run(slots) if plan else unplanned(key, slots, {arguments})
+    return diverted(reason, {arguments})
+"""
+
+
+_RESERVED = frozenset(["describe", "key", "classes", "operation", "plan", "reason", "signal", "slots"])
+
+
+class Parameters:
+    """The parameters of one operation. Numbers that are given for those in `run_time` become slots."""
+
+    def __init__(self, operation: Callable[..., Any], run_time: tuple[str, ...]) -> None:
+        self.signature, self._run_time = inspect.signature(operation), run_time
+        parameters = self.signature.parameters.values()
+        assert _RESERVED.isdisjoint(self.signature.parameters)
+        self.defaults = {p.name: () if p.kind is p.VAR_POSITIONAL else p.default for p in parameters}
+        self._tensors = {p.name for p in parameters if Any in (p.annotation, *typing.get_args(p.annotation)[:1])}
+
+    def source(self) -> str:
+        """The function that runs a call's plan. `dispatch.planned` supplies the names that it uses."""
+        bare = [p.replace(annotation=p.empty, default=p.empty) for p in self.signature.parameters.values()]
+        lines = (_DESCRIBE.format(name=name, run_time=name in self._run_time) for name in self.defaults)
+        return _CALL.format(
+            signature=inspect.Signature(bare), descriptions="".join(lines), arguments=f"({', '.join(self.defaults)},)"
+        )
+
+    def bound(self, values: tuple[Any, ...]) -> inspect.BoundArguments:
+        return inspect.BoundArguments(self.signature, dict(zip(self.defaults, values, strict=True)))  # type: ignore[arg-type]
+
+    def stand_ins(self, values: tuple[Any, ...], planner: Planner) -> tuple[Any, ...]:
+        """What the operation is given while it is planned, for a value of each parameter."""
+        pairs = zip(self.defaults.items(), values, strict=True)
+        return tuple(v if v is default else self.describe(name, v, [], [], planner) for (name, default), v in pairs)
+
+    def describe(self, name: str, value: Any, key: list[Any], slots: list[Any], planner: Planner | None) -> Any:
+        """Adds one argument to the key and the slots. With a planner, it returns the argument's stand-in."""
+        kind = type(value)
+        if kind is np.ndarray:
+            key += value.shape, value.strides, value.dtype, value.flags.num
+            slots.append(value)
+            return planner and planner.like(planner.given(), value)
+        if name in self._run_time and isinstance(value, _NUMBERS):
+            key.append(kind)
+            slots.append(value)
+            return planner and Scalar(planner.given(), kind)
+        if kind in PLAIN:
+            key += kind, value
+        elif kind is dict:  # keyword arguments
+            key += kind, len(value), *value
+            return value and {field: self.describe(field, part, key, slots, planner) for field, part in value.items()}
+        elif kind is Packed:
+            key.append(value._layout)
+            slots += value._weights, value
+            return planner and PackedView(planner.like(planner.given(), value._weights), Scalar(planner.given()))
+        elif isinstance(value, _SEQUENCES) and len(value) <= _MOST_ENTRIES:
+            key += kind, len(value), *getattr(value, "__dict__", {}).values()
+            fields = zip(getattr(kind, "_fields", None) or itertools.repeat(name), value, strict=False)
+            parts = [self.describe(field, part, key, slots, planner) for field, part in fields]
+            return planner and tuple_maker(value)(*parts)
+        elif kind is View or kind is Scalar:
+            raise InPlan(value.slot.planner)
+        elif hasattr(value, "plan_key"):
+            key.append(value.plan_key() or Unique())
+        elif callable(value):
+            key.append(fingerprint(value) or Unique())
+        elif isinstance(value, np.generic) and not (name in self._tensors and isinstance(value, np.floating)):
+            key += kind, value
+        else:
+            return self._foreign(name, value, key, slots, planner)
+        return value
+
+    def _foreign(self, name: str, value: Any, key: list[Any], slots: list[Any], planner: Planner | None) -> Any:
+        """Another library's array; or something that the operation will refuse, or can only take as it is now."""
+        if not entered.gpu and devices.is_on_a_gpu(value):
+            raise OnTheGpu(value)
+        try:
+            array = checks.view(name, value)
+        except (TypeError, ValueError):
+            key.append(Unique())
+            return value
+        if type(array) is np.ndarray:
+            return self.describe(name, array, key, slots, planner)
+        writeable = devices.is_writeable(array, value)
+        key += array.shape, array.strides, array.dtype, devices.number(array), writeable
+        slots.append(array)
+        if planner is None:
+            return None
+        view = planner.like(planner.given(), array)
+        view.slot.writeable = writeable
+        return view
+
+
+def within_plan(value: Any, planner: Planner) -> Any:
+    """An argument of a call that is part of a plan. Real arrays in it become the plan's constants."""
+    if isinstance(value, Packed):
+        return PackedView(within_plan(value._weights, planner), Scalar(planner.constant(value)))
+    if isinstance(value, _SEQUENCES) and len(value) <= _MOST_ENTRIES:
+        return tuple_maker(value)(*(within_plan(part, planner) for part in value))
+    if type(value) is dict:
+        return {name: within_plan(part, planner) for name, part in value.items()}
+    if type(value) is np.ndarray or (type(value) is not View and devices.on_gpu(value)):
+        return planner.like(planner.constant(value), value)
+    return value
