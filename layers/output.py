@@ -317,14 +317,14 @@ class CenterLossOutputLayer(OutputLayer):
             return np.full(counts.shape, self.lambda_)
         return mapping.evaluate(lambda counts, rate: rate / (1 + counts), counts, rows * self.alpha)
 
-    def _tally(self, rows: int) -> Array:
+    def _statistic_sums(self, rows: int) -> Array:
         """Each centre's summed distances, and its count."""
         counts = self._counts[0] * np.full((self.n_out, 1), float(rows > 0))
         rate = self._rate(rows, counts)
         return np.hstack([self._binding.gradients["cL"] / np.where(rate, rate, 1), counts]).ravel()
 
-    def _from_tally(self, tally: Array, rows: int) -> None:
-        table = tally.reshape(self.n_out, -1)
+    def _from_statistic_sums(self, sums: Array, rows: int) -> None:
+        table = sums.reshape(self.n_out, -1)
         self._binding.gradients["cL"][...] = table[:, :-1] * self._rate(rows, table[:, -1:])
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from hotloop.kernels.core import checks
@@ -19,6 +20,12 @@ def checked_path(name: str, path: Any) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{name} must be a path, got {path!r}")
     return os.fspath(path)
+
+
+def check_writable(name: str, path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"{name} must name a file that can be written, got {path}")
 
 
 def _non_positive(name: str, value: Any) -> float:

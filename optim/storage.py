@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -13,17 +13,36 @@ from hotloop.kernels.core.checks import Array
 
 from . import files, schedules
 from .binding import State, filled_like
-
-if TYPE_CHECKING:
-    from .optimizer import Group, Optimizer
+from .parameter import Parameter
 
 _FORMAT, _VERSION = "hotloop.optim", 1
 _TORCH_ONLY = "foreach", "fused", "capturable", "differentiable"  # they choose among PyTorch's implementations
 _NEWER = "maximize", "decoupled_weight_decay"  # which an older PyTorch did not have
 _SCHEDULE, _CLOCK = "lr_schedule", "lr_clock"
+_Group = dict[str, Any]
 
 
-def export(opt: "Optimizer", convert: Callable[[Array], Any]) -> dict[str, Any]:
+class Storable(Protocol):
+    """What this module needs of an `Optimizer`, which describes each member."""
+
+    defaults: _Group
+    param_groups: list[_Group]
+    state: dict[Parameter, State]
+    iteration: int
+    epoch: int
+    _starts_from_gradient: ClassVar[bool]
+
+    def parameters(self) -> list[Parameter]: ...
+    def _method(self, group: Mapping[str, Any]) -> "Storable": ...
+    def _options(self, group: _Group) -> _Group: ...
+    def _rule(self, options: _Group) -> Any: ...
+    def _initial(self, options: _Group, key: str) -> float: ...
+    def _numbers(self, options: _Group, state: Mapping[str, Any]) -> dict[str, float]: ...
+    def _clear_caches(self) -> None: ...
+
+
+def export(opt: Storable, convert: Callable[[Array], Any]) -> dict[str, Any]:
+    """The optimiser's `state_dict`, with `convert` applied to each array."""
     states, groups, start = {}, [], 0
     for group in opt.param_groups:
         options, numbers = opt._options(group), list(range(start, start + len(group["params"])))
@@ -45,7 +64,7 @@ def export(opt: "Optimizer", convert: Callable[[Array], Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """PyTorch keeps some numbers in tensors."""
+    """A value with numbers in place of the tensors of one element in which PyTorch keeps some."""
     if isinstance(value, list | tuple):
         return type(value)(map(_plain, value))
     return value.item() if getattr(value, "shape", None) in ((), (1,)) else value
@@ -56,13 +75,13 @@ def _count(name: str, value: Any) -> int:
     return checks.integer(name, int(value) if isinstance(value, float) and value.is_integer() else value, 0)
 
 
-def _restored_group(opt: "Optimizer", current: "Group", saved: Mapping[str, Any], custom: Any) -> "Group":
+def _restored_group(opt: Storable, current: _Group, saved: Mapping[str, Any], custom: Any) -> _Group:
     opt = opt._method(saved)
     if missing := [key for key in opt.defaults if key not in (*saved, *_NEWER)]:
         raise ValueError(
             f"state_dict must have {type(opt).__name__}'s options, got a group without {', '.join(missing)}"
         )
-    group: Group = {key: False for key in opt.defaults if key in _NEWER}
+    group: _Group = {key: False for key in opt.defaults if key in _NEWER}
     group |= {key: copy.deepcopy(_plain(value)) for key, value in saved.items() if key not in (*_TORCH_ONLY, _CLOCK)}
     if _SCHEDULE in group:
         group["lr"] = schedules.from_config(group.pop(_SCHEDULE), custom)
@@ -71,7 +90,7 @@ def _restored_group(opt: "Optimizer", current: "Group", saved: Mapping[str, Any]
     return group | {"params": current["params"]}
 
 
-def _restored_state(opt: "Optimizer", options: "Group", data: Array, saved: Any, name: str) -> State:
+def _restored_state(opt: Storable, options: _Group, data: Array, saved: Any, name: str) -> State:
     if not isinstance(saved, Mapping):
         raise TypeError(f"{name} must be a dict, got {type(saved).__name__}")
     # PyTorch's SGD counts no steps, and has a buffer from the first on.
@@ -94,8 +113,8 @@ def _restored_state(opt: "Optimizer", options: "Group", data: Array, saved: Any,
     return state
 
 
-def restore(opt: "Optimizer", saved: Any, custom: Mapping[str, Any] | None = None) -> None:
-    """Checks all, and only then changes the optimiser. `custom` has the user's schedules by name."""
+def restore(opt: Storable, saved: Any, custom: Mapping[str, Any] | None = None) -> None:
+    """Load a `state_dict`, after checking all of it. `custom` has the user's schedules by name."""
     if not (
         isinstance(saved, Mapping)
         and isinstance(saved.get("state"), Mapping)
@@ -132,7 +151,7 @@ def restore(opt: "Optimizer", saved: Any, custom: Mapping[str, Any] | None = Non
     opt._clear_caches()
 
 
-def separated(opt: "Optimizer") -> tuple[dict[str, Any], dict[str, Array]]:
+def separated(opt: Storable) -> tuple[dict[str, Any], dict[str, Array]]:
     """The `state_dict` without its arrays, but with the class and the clock; and those arrays by name."""
     saved, tensors = export(opt, lambda array: np.asarray(devices.to_host(array), order="C")), dict[str, Array]()
     for number, state in saved["state"].items():
@@ -149,13 +168,13 @@ def joined(header: dict[str, Any], tensors: Mapping[str, Array]) -> dict[str, An
     return header | {"state": states}
 
 
-def write(opt: "Optimizer", path: str | os.PathLike[str]) -> None:
+def write(opt: Storable, path: str | os.PathLike[str]) -> None:
     header, tensors = separated(opt)
     files.check_replaceable(path, (checks.view("data", param.data) for param in opt.parameters()), tensors.values())
     files.write(path, tensors, {_FORMAT: files.as_json({"version": _VERSION, **header})})
 
 
-def read(opt: "Optimizer", path: str | os.PathLike[str]) -> None:
+def read(opt: Storable, path: str | os.PathLike[str]) -> None:
     header, tensors, _ = files.read(path, _FORMAT, _VERSION, "optimiser's state")
     with files.blamed(path):
         if header["class"] not in (base.__name__ for base in type(opt).__mro__):

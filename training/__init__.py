@@ -3,10 +3,11 @@
 from hotloop._pickling import publish
 
 from .callbacks.base import Callback
+from .callbacks.checkpoint import ModelCheckpoint
+from .callbacks.csv_log import CSVLogger
 from .callbacks.history import History
 from .callbacks.learning_rate import LearningRateScheduler, ReduceLROnPlateau
 from .callbacks.stopping import EarlyStopping, TerminateOnNaN
-from .callbacks.writing import CSVLogger, ModelCheckpoint
 from .data.streams import OwnBatches
 from .loop import evaluate, fit, model_iteration, predict
 from .pretraining import pretrain

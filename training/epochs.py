@@ -10,28 +10,28 @@ from hotloop.optim import Optimizer
 
 from . import interrupts
 from .callbacks.progress import warn
-from .data.sources import Share, Source, Table
+from .data.sources import Shard, Source, Table
 from .data.streams import Stream
-from .passes import Run, Scoring
-from .resume_state import Bookmark, first_epoch
-from .running_sums import Tally
+from .passes import Run, ScoringPass
+from .resume_state import ResumeState, first_epoch
+from .running_sums import RunningSums
 from .step import passes
 from .update import update
 
 
-class Plan(NamedTuple):
-    """The checked options of training."""
+class FitOptions(NamedTuple):
+    """The checked arguments of `fit` that the loop over epochs reads."""
 
     epochs: int
     initial_epoch: int | str | None
     shuffle: bool | str
     seed: int | None
-    validation: Scoring | None
+    validation: ScoringPass | None
     due: Container[int]  # the epochs, from 1, that end with validation
 
 
 def order_key(net: Network, opt: Optimizer, seed: int | None) -> list[int]:
-    """What a pass's order follows from. The increment of the network's generator stands for its seed, and is saved."""
+    """The seed of a pass's order. By default it has the increment of the network's generator, which is saved."""
     return [net._rng.bit_generator.state["state"]["inc"] if seed is None else seed, opt.iteration]
 
 
@@ -42,7 +42,7 @@ def continues(net: Network, opt: Optimizer, initial_epoch: int | str | None) -> 
 
 @contextlib.contextmanager
 def undone_if_refused(net: Network, opt: Optimizer) -> Iterator[None]:
-    """Round a run of `fit`. One that fails before its first update leaves the network and the rates as they were."""
+    """A context for `fit`: a run that fails before its first update leaves the network and the rates as they were."""
     attributes = {name: getattr(net, name) for name in ("history", "stop_training", "_resume_state", "_clock")}
     random_state, clock = net._rng.bit_generator.state, (opt.iteration, opt.epoch)
     rates = [(group, group["lr"]) for group in opt.param_groups]
@@ -57,137 +57,160 @@ def undone_if_refused(net: Network, opt: Optimizer) -> Iterator[None]:
         raise
 
 
-class Training(Scoring):
+class TrainingPass(ScoringPass):
+    """The epochs of one call of `fit`. It keeps the network's resume state up to date after every step."""
+
     mode = "train"
 
-    def __init__(self, run: Run, source: Source, steps: int | None, tally: Tally, opt: Optimizer, plan: Plan) -> None:
-        super().__init__(run, source, steps, "steps_per_epoch", tally)
-        self._opt, self._plan = opt, plan
-        self._left_unfinished = getattr(run.net._resume_state, "iterator", None)
+    def __init__(
+        self,
+        run: Run,
+        source: Source,
+        steps: int | None,
+        running_sums: RunningSums,
+        opt: Optimizer,
+        options: FitOptions,
+    ) -> None:
+        super().__init__(run, source, steps, "steps_per_epoch", running_sums)
+        self._opt, self._options = opt, options
+        self._unfinished_iterator = getattr(run.net._resume_state, "iterator", None)
 
-    def _start(self) -> None:
-        """A new pass over the data."""
-        self._mark.key, self._mark.done = order_key(self.run.net, self._opt, self._plan.seed), 0
-        self._mark.fingerprint = None
-        self.source.start(self._plan.shuffle, self._mark.key)
+    def _start_pass(self) -> None:
+        """Start reading the data again, in a new order."""
+        self._state.key, self._state.done = order_key(self.run.net, self._opt, self._options.seed), 0
+        self._state.fingerprint = None
+        self.source.start(self._options.shuffle, self._state.key)
 
-    def _next(self) -> Share | None:
-        share = self.source.next()
-        if share is None and self.steps is not None and isinstance(self.source, Table):
-            self._start()
+    def _next(self) -> Shard | None:
+        shard = self.source.next()
+        if shard is None and self.steps is not None and isinstance(self.source, Table):
+            self._start_pass()
             return self.source.next()
-        return share
+        return shard
 
-    def _chunks(self, share: Share) -> Any:
-        """A rank without rows takes part in as many updates as the others."""
-        net, team = self.run.net, self.run.team
-        own: list[Any] = [] if share.batch is None else [*passes(net, share.batch)]
-        if net.tbptt_length is None or team.size == 1:
-            return own or [None]
-        return own + [None] * (max(team.gathered_counts(len(own))) - len(own))
+    def _chunks(self, shard: Shard) -> Any:
+        """The passes that a shard needs. A rank with fewer gets None for the rest, as all take part in each update."""
+        net, communicator = self.run.net, self.run.communicator
+        chunks: list[Any] = [] if shard.batch is None else [*passes(net, shard.batch)]
+        if net.tbptt_length is None or communicator.size == 1:
+            return chunks or [None]
+        return chunks + [None] * (max(communicator.allgather_count(len(chunks))) - len(chunks))
 
-    def _step(self, share: Share) -> list[float]:
-        (net, team, guard, _), opt, tally, mark = self.run, self._opt, self.tally, self._mark
-        guard.stage, sums = interrupts.PASSING, None
-        for chunk in self._chunks(share):
+    def _step(self, shard: Shard) -> list[float]:
+        net, communicator, guard, _ = self.run
+        opt, running_sums, state = self._opt, self.running_sums, self._state
+        guard.stage, sums = interrupts.IN_PASS, None
+        for chunk in self._chunks(shard):
             net._clock, scores = (opt.iteration, opt.epoch), None
             rows = 0 if chunk is None else chunk[0].rows
-            with team.sharing(rows):
+            with communicator.sharing_batch(rows):
                 if chunk is not None:
-                    scores = net._evaluate(chunk[0], True, first_row=share.first_row, **chunk[1])
-                measured = functools.partial(tally.measured, scores, rows)
+                    scores = net._evaluate(chunk[0], True, first_row=shard.first_row, **chunk[1])
+                measure = functools.partial(running_sums.of_batch, scores, rows)
                 # A GPU is waited for only once it has the whole step.
-                found = None if net.device == "cuda" else team.sum_gradients(net, rows, share.rows, measured())
-            guard.stage = interrupts.UPDATING
-            update(net, opt, share.rows)
-            found = found or measured()
-            sums = found if sums is None else tally.chained(sums, found)
+                chunk_sums = (
+                    None if net.device == "cuda" else communicator.sum_gradients(net, rows, shard.rows, measure())
+                )
+            guard.stage = interrupts.IN_UPDATE
+            update(net, opt, shard.rows)
+            chunk_sums = chunk_sums or measure()
+            sums = chunk_sums if sums is None else running_sums.of_both_chunks(sums, chunk_sums)
         assert sums is not None
-        self.source.reader.teach_columns()
-        tally.add(sums, share.rows)
-        mark.batch, mark.iteration, mark.done = mark.batch + 1, opt.iteration, self.source.done
-        mark.fingerprint = self.source.fingerprint if isinstance(self.source, Stream) else None
-        mark.rows, mark.sums, guard.stage = tally.rows, tally.sums, interrupts.PASSING
+        self.source.reader.remember_columns()
+        running_sums.add(sums, shard.rows)
+        state.batch, state.iteration, state.done = state.batch + 1, opt.iteration, self.source.done
+        state.fingerprint = self.source.fingerprint if isinstance(self.source, Stream) else None
+        state.rows, state.sums, guard.stage = running_sums.rows, running_sums.sums, interrupts.IN_PASS
         return sums
 
-    def _resume(self) -> Bookmark | None:
-        """Set the bookmark. Returns the network's own, if this run carries on from that."""
+    def _resume(self) -> ResumeState | None:
+        """Give the network a new resume state. Returns its earlier one, if this run carries on from that."""
         net, source = self.run.net, self.source
-        found, iteration = Bookmark.revived(self.run.team.from_first(net._resume_state)), self._opt.iteration
-        first = first_epoch(found, iteration, self._plan.initial_epoch)
-        plan = [source.samples, getattr(source, "batch_size", None), self._plan.shuffle, self.steps]
-        self._mark = net._resume_state = Bookmark(first, iteration=iteration, plan=plan)
+        earlier = ResumeState.revived(self.run.communicator.broadcast(net._resume_state))
+        iteration = self._opt.iteration
+        first = first_epoch(earlier, iteration, self._options.initial_epoch)
+        plan = [source.samples, getattr(source, "batch_size", None), self._options.shuffle, self.steps]
+        self._state = net._resume_state = ResumeState(first, iteration=iteration, plan=plan)
         # The optimiser may have taken further steps since. One that has taken fewer is another.
-        if found is None or self._plan.initial_epoch is None or found.epoch != first or found.iteration > iteration:
+        if (
+            earlier is None
+            or self._options.initial_epoch is None
+            or earlier.epoch != first
+            or earlier.iteration > iteration
+        ):
             return None
-        if found.plan == plan:
-            vars(self._mark).update(batch=found.batch, key=found.key, done=found.done, fingerprint=found.fingerprint)
-            if len(found.sums) == len(self.tally.nothing):
-                self._mark.rows, self._mark.sums = found.rows, found.sums
-        elif found.batch and self.run.team.rank == 0:
-            warn(
-                f"epoch {found.epoch + 1} starts again: its rows, batch_size, shuffle and steps_per_epoch were "
-                f"{found.plan}, and are now {plan}"
+        if earlier.plan == plan:
+            vars(self._state).update(
+                batch=earlier.batch, key=earlier.key, done=earlier.done, fingerprint=earlier.fingerprint
             )
-        return found
+            if len(earlier.sums) == len(self.running_sums.zeros):
+                self._state.rows, self._state.sums = earlier.rows, earlier.sums
+        elif earlier.batch and self.run.communicator.rank == 0:
+            warn(
+                f"epoch {earlier.epoch + 1} starts again: its rows, batch_size, shuffle and steps_per_epoch were "
+                f"{earlier.plan}, and are now {plan}"
+            )
+        return earlier
 
     def _seek(self) -> None:
-        """Go to the bookmark's place in the data. Where an iterable cannot get there, its epoch starts again."""
-        mark, source = self._mark, self.source
+        """Go to the resume state's place in the data. Where an iterable cannot get there, its epoch starts again."""
+        state, source = self._state, self.source
         if not isinstance(source, Stream):
-            source.start(self._plan.shuffle, mark.key, mark.done)
+            source.start(self._options.shuffle, state.key, state.done)
             return
-        midway, expected = mark.batch not in (0, self.steps or source.steps), mark.fingerprint
+        midway, expected = state.batch not in (0, self.steps or source.steps), state.fingerprint
         if midway and expected is None:  # version 0.1 kept none; two readings show whether the order repeats
-            expected = source.seek(mark.key, mark.done)
-        found = source.seek(mark.key, mark.done)
-        if source.once:  # the remaining steps would take a new iterator's first batches, and miss its last
-            new = not source.is_in_place(self._left_unfinished)
-            lost = self.steps is not None and any(self.run.team.gathered_counts(int(new)))
+            expected = source.seek(state.key, state.done)
+        fingerprint = source.seek(state.key, state.done)
+        if source.is_iterator:  # the remaining steps would take a new iterator's first batches, and miss its last
+            new = not source.is_in_place(self._unfinished_iterator)
+            lost = self.steps is not None and any(self.run.communicator.allgather_count(int(new)))
         else:
-            lost = found != expected
+            lost = fingerprint != expected
         if midway and lost:
-            vars(mark).update(done=mark.done - mark.batch, batch=0, rows=0, sums=[])
-            source.seek(mark.key, mark.done)
-        mark.fingerprint = source.fingerprint
+            vars(state).update(done=state.done - state.batch, batch=0, rows=0, sums=[])
+            source.seek(state.key, state.done)
+        state.fingerprint = source.fingerprint
 
     def _epoch(self) -> None:
-        (net, team, guard, hooks), mark, plan, tally = self.run, self._mark, self._plan, self.tally
-        epoch, tally.rows, tally.sums = mark.epoch, mark.rows, mark.sums or tally.nothing
+        net, communicator, guard, hooks = self.run
+        state, options, running_sums = self._state, self._options, self.running_sums
+        epoch = state.epoch
+        running_sums.rows, running_sums.sums = state.rows, state.sums or running_sums.zeros
         hooks.fire("epoch_begin", epoch, {})
-        if not mark.key:
-            self._start()
-        if not self.batches(mark.batch):
+        if not state.key:
+            self._start_pass()
+        if not self.batches(state.batch):
             net.stop_training = True
-            if not tally.rows:
+            if not running_sums.rows:
                 return
-        team.check_aligned(net)
-        logs = tally.logs()
+        communicator.check_synchronised(net)
+        logs = running_sums.logs()
         for unit in net._units():
-            unit._end_epoch(team.gathered)
-        if plan.validation is not None and epoch + 1 in plan.due and not net.stop_training:
-            logs |= {f"val_{key}": value for key, value in plan.validation.result().items()}
-        guard.stage = interrupts.PASSING  # so that all callbacks see the epoch end, or none
+            unit._end_epoch(communicator.allgather)
+        if options.validation is not None and epoch + 1 in options.due and not net.stop_training:
+            logs |= {f"val_{key}": value for key, value in options.validation.result().items()}
+        guard.stage = interrupts.IN_PASS  # so that all callbacks see the epoch end, or none
         self._opt.epoch += 1
-        vars(mark).update(epoch=epoch + 1, batch=0, rows=0, sums=[])
+        vars(state).update(epoch=epoch + 1, batch=0, rows=0, sums=[])
         if self.steps is None:
-            mark.key, mark.done, mark.fingerprint = [], 0, None
+            state.key, state.done, state.fingerprint = [], 0, None
         hooks.fire("epoch_end", epoch, logs)
 
     def train(self) -> None:
         hooks, resumed = self.run.hooks, self._resume()
-        mark = self._mark
+        state = self._state
         try:
             hooks.fire("train_begin", {})
             if resumed is not None:
                 resumed.restore(hooks.callbacks)
-            mark.callbacks = hooks.callbacks
-            if mark.key:
+            state.callbacks = hooks.callbacks
+            if state.key:
                 self._seek()
-            while not self.run.stops() and mark.epoch < self._plan.epochs:
+            while not self.run.should_stop() and state.epoch < self._options.epochs:
                 self._epoch()
             hooks.fire("train_end", {})
         finally:
-            mark.close()
-            if mark.batch and isinstance(self.source, Stream):
-                mark.iterator = self.source.iterator
+            state.close()
+            if state.batch and isinstance(self.source, Stream):
+                state.iterator = self.source.iterator

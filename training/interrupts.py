@@ -1,26 +1,28 @@
-"""Holding Ctrl-C back until a step has ended."""
+"""Holding Ctrl-C back until a step has ended, so that it leaves no update half made."""
 
 import signal
 import threading
 from types import FrameType
 from typing import Any, Self
 
-FREE, PASSING, UPDATING = range(3)
+BETWEEN_STEPS, IN_PASS, IN_UPDATE = range(3)
 
 
-class Guard:
-    """Its user sets `stage`. While that is not FREE, Ctrl-C waits for `release`.
+class InterruptGuard:
+    """A handler of Ctrl-C. The loop sets its `stage`, and unless that is BETWEEN_STEPS, Ctrl-C waits for `release`.
 
-    A pass changes no parameter and may be long, so a second Ctrl-C gets through it. None gets through an update.
+    A pass changes no parameter and may be long, so a second Ctrl-C interrupts it. Nothing interrupts an update.
     """
 
     def __init__(self) -> None:
-        self.stage, self.pending = FREE, False
+        self.stage, self.pending = BETWEEN_STEPS, False
         self._handler: Any = None
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread() and callable(found := signal.getsignal(signal.SIGINT)):
-            self._handler = found
+        if threading.current_thread() is threading.main_thread() and callable(
+            handler := signal.getsignal(signal.SIGINT)
+        ):
+            self._handler = handler
             signal.signal(signal.SIGINT, self._receive)
         return self
 
@@ -31,12 +33,13 @@ class Guard:
             self.release()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        at_once = self.stage == FREE or (self.stage == PASSING and self.pending)
+        at_once = self.stage == BETWEEN_STEPS or (self.stage == IN_PASS and self.pending)
         self.pending = not at_once
         if at_once:
             self._handler(number, frame)
 
     def release(self) -> None:
-        self.stage = FREE
+        """End the step, and deliver a Ctrl-C that has been held back."""
+        self.stage = BETWEEN_STEPS
         if self.pending:
             self._receive(signal.SIGINT, None)

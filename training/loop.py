@@ -17,29 +17,30 @@ from .callbacks.checking import check_run, checked_callbacks
 from .callbacks.history import History
 from .callbacks.monitoring import RunFacts
 from .callbacks.progress import Progress, checked_verbose
-from .communicator import Team
+from .communicator import Communicator
 from .data import sources, streams
 from .data.columns import is_column
 from .data.ordering import checked_shuffle
 from .data.reader import Reader
 from .data.sources import Source, Table
-from .epochs import Plan, Training, continues, undone_if_refused
-from .interrupts import Guard
+from .epochs import FitOptions, TrainingPass, continues, undone_if_refused
+from .interrupts import InterruptGuard
 from .metrics import resolve
-from .passes import Predicting, Run, Scoring
+from .passes import PredictionPass, Run, ScoringPass
 from .resume_state import first_epoch
-from .running_sums import Tally
+from .running_sums import RunningSums
 from .update import check_optimizer
 
 atexit.register(mpi.abort_after_failure)
 _BATCH_SIZE = 32
 
 
-def _count(name: str, value: Any, least: int = 1) -> int | None:
+def _optional_count(name: str, value: Any, least: int = 1) -> int | None:
     return None if value is None else checks.integer(name, value, least)
 
 
-def _due(frequency: Any, epochs: int) -> range | list[int]:
+def _validation_epochs(frequency: Any, epochs: int) -> range | list[int]:
+    """The epochs, counted from 1, that end with validation."""
     if isinstance(frequency, numbers.Integral):
         step = checks.integer("validation_freq", frequency, 1)
         return range(step, epochs + 1, step)
@@ -48,18 +49,18 @@ def _due(frequency: Any, epochs: int) -> range | list[int]:
     return sorted({checks.integer("each of validation_freq", epoch, 1) for epoch in frequency})
 
 
-def _times(due: range | list[int], first: int, epochs: int) -> int:
-    """How many of the epochs after `first` are due. There may be too many to count."""
+def _validation_count(due: range | list[int], first: int, epochs: int) -> int:
+    """How many epochs after `first` end with validation. A range may be too long to go through."""
     if isinstance(due, range):
         return epochs // due.step - first // due.step
     return sum(first < epoch <= epochs for epoch in due)
 
 
-def _validation(
-    reader: Reader, team: Team, source: Source, batch_size: int, data: Any, split: float, steps: int | None,
-    masks: Given,
+def _validation_source(
+    reader: Reader, communicator: Communicator, source: Source, batch_size: int, data: Any, split: float,
+    steps: int | None, masks: Given,
 ) -> Source | None:  # fmt: skip
-    """`data` overrides `split`, which takes its rows from the `source`."""
+    """The batches for validation, if any: those of `data`, or else the last rows of `source`, which gives them up."""
     if data is None:
         unused = {"mask": masks.mask, "label_mask": masks.label_mask, "steps": None if split else steps}
         if given := [name for name, value in unused.items() if value is not None]:
@@ -71,22 +72,23 @@ def _validation(
         if len(data) not in (2, 3):
             raise ValueError(f"validation_data must be (x, y) or (x, y, sample_weight), got {len(data)} entries")
         x, y, weights = (*data, None)[:3]
-        return Table(reader, masks._replace(x=x, y=y, sample_weight=weights), batch_size, team)
+        return Table(reader, masks._replace(x=x, y=y, sample_weight=weights), batch_size, communicator)
     if not sources.is_stream(reader, data):
         raise TypeError(f"validation_data must be (x, y) or an iterable of batches, got {type(data).__name__}")
-    return streams.opened(reader, masks._replace(x=data), batch_size, team)
+    return streams.open_source(reader, masks._replace(x=data), batch_size, communicator)
 
 
 def _check_repeats(name: str, source: Source | None, argument: str, steps: int | None, times: int) -> None:
-    if isinstance(source, streams.Stream) and source.once and steps is None and times > 1:
+    """Refuse an iterator that would have to be read to its end more than once."""
+    if isinstance(source, streams.Stream) and source.is_iterator and steps is None and times > 1:
         raise ValueError(
             f"{name} must be read {times} times, got an iterator, which can be read once: give {argument}, or an "
             "iterable such as a list or a DataLoader"
         )
 
 
-def _options(opt: Optimizer) -> list[Any]:
-    """What ranks must agree on. They take the rates from the first."""
+def _shared_options(opt: Optimizer) -> list[Any]:
+    """The optimiser's options that all ranks must agree on. The rates are taken from rank 0 instead."""
     return [
         {name: value for name, value in opt._options(group).items() if name != "lr"}
         | {"shapes": [param.data.shape for param in group["params"]]}
@@ -128,80 +130,99 @@ def model_iteration(
 
     docs/loop.md describes the arguments. All are checked before the first step. `steps` is `steps_per_epoch`.
     """
-    team, guard = mpi.joined(comm), Guard()
-    with team.checking():
+    communicator, guard = mpi.communicator_for(comm), InterruptGuard()
+    with communicator.checking_arguments():
         if check_network(net).device != "cpu" and comm is not None:
             raise ValueError(f"comm needs a network on the CPU, got one with device={net.device!r}")
         training = checks.choice("mode", mode, ("train", "test", "predict")) == "train"
         if steps is not None and steps_per_epoch is not None:
             raise ValueError(f"steps and steps_per_epoch are one argument, got both {steps} and {steps_per_epoch}")
         argument = "steps_per_epoch" if training else "steps"
-        steps = _count(argument, steps_per_epoch if steps is None else steps)
-        size, verbose = _count("batch_size", batch_size) or _BATCH_SIZE, checked_verbose(verbose)
-        listed, split = checked_callbacks(callbacks), checks.number("validation_split", validation_split, 0, 1)
+        steps = _optional_count(argument, steps_per_epoch if steps is None else steps)
+        size, verbose = _optional_count("batch_size", batch_size) or _BATCH_SIZE, checked_verbose(verbose)
+        callback_list, split = checked_callbacks(callbacks), checks.number("validation_split", validation_split, 0, 1)
         opt, epochs = check_optimizer(net, opt) if training else None, checks.integer("epochs", epochs, 0)
         if not (isinstance(initial_epoch, str) and initial_epoch == "auto"):
-            initial_epoch = _count("initial_epoch", initial_epoch, 0)
-        shuffle, seed, due = checked_shuffle(shuffle), _count("seed", seed, 0), _due(validation_freq, epochs)
-        validation_steps = _count("validation_steps", validation_steps)
-        found = [] if mode == "predict" else resolve(net, metrics, weighted_metrics)
-        tally = None if mode == "predict" else Tally(net, found)
+            initial_epoch = _optional_count("initial_epoch", initial_epoch, 0)
+        shuffle, seed, due = (
+            checked_shuffle(shuffle),
+            _optional_count("seed", seed, 0),
+            _validation_epochs(validation_freq, epochs),
+        )
+        validation_steps = _optional_count("validation_steps", validation_steps)
+        metric_list = [] if mode == "predict" else resolve(net, metrics, weighted_metrics)
+        running_sums = None if mode == "predict" else RunningSums(net, metric_list)
 
-        reader = Reader(net, tally is not None, class_weight, metrics=found, fitting=training)
+        reader = Reader(net, running_sums is not None, class_weight, metrics=metric_list, fitting=training)
         given = Given(x, y, mask, label_mask, sample_weight)
-        source = streams.opened(reader, given, size, team, batch_size=batch_size, validation_split=split or None)
-        held = None
+        source = streams.open_source(
+            reader, given, size, communicator, batch_size=batch_size, validation_split=split or None
+        )
+        validation_source = None
         if training:
             masks = Given(None, None, validation_mask, validation_label_mask)
             reader = reader.for_validation()
-            held = _validation(reader, team, source, size, validation_data, split, validation_steps, masks)
+            validation_source = _validation_source(
+                reader, communicator, source, size, validation_data, split, validation_steps, masks
+            )
             first = initial_epoch if isinstance(initial_epoch, int) else 0
             _check_repeats("x", source, argument, steps, epochs - first)
-            _check_repeats("validation_data", held, "validation_steps", validation_steps, _times(due, first, epochs))
+            _check_repeats(
+                "validation_data",
+                validation_source,
+                "validation_steps",
+                validation_steps,
+                _validation_count(due, first, epochs),
+            )
 
-        keys = [] if tally is None else tally.keys + [f"val_{key}" for key in tally.keys if held is not None]
+        validates, keys = validation_source is not None, [] if running_sums is None else running_sums.keys
+        keys = keys + [f"val_{key}" for key in keys if validates]
         params = {
             "batch_size": size if isinstance(source, Table) else None, "epochs": epochs, "steps": steps or source.steps,
-            "samples": source.samples, "verbose": verbose, "do_validation": held is not None, "metrics": keys,
+            "samples": source.samples, "verbose": verbose, "do_validation": validates, "metrics": keys,
         }  # fmt: skip
-        history = next((c for c in listed if type(c) is History and not c.epoch), None) or History()
-        progress = Progress(mode, verbose, dict if tally is None else tally.logs)
-        listed = [c for c in listed if c is not history] + [history] * training
-        hooks = Hooks(listed + [progress] * (verbose > 0 and team.rank == 0), net, opt, team.rank, params)
-        if opt is not None and tally is not None:
-            modes = dict.fromkeys(tally.keys, "min") | {metric.key: metric.mode for metric in found}
+        history = next((c for c in callback_list if type(c) is History and not c.epoch), None) or History()
+        progress = Progress(mode, verbose, dict if running_sums is None else running_sums.logs)
+        callback_list = [c for c in callback_list if c is not history] + [history] * training
+        hooks = Hooks(
+            callback_list + [progress] * (verbose > 0 and communicator.rank == 0), net, opt, communicator.rank, params
+        )
+        if opt is not None and running_sums is not None:
+            modes = dict.fromkeys(running_sums.keys, "min") | {metric.key: metric.mode for metric in metric_list}
             first = first_epoch(net._resume_state, opt.iteration, initial_epoch)
-            check_run(listed, keys, RunFacts(modes, first, continues(net, opt, initial_epoch)))
+            check_run(callback_list, keys, RunFacts(modes, first, continues(net, opt, initial_epoch)))
 
-    team.agree(
+    communicator.check_same(
         **{name: params[name] for name in ("batch_size", "epochs", "steps", "samples", "metrics")},
         mode=mode, initial_epoch=initial_epoch, shuffle=shuffle, validation_freq=due, validation_steps=validation_steps,
-        validation_data=held and held.samples, net=(net.dtype, [slot.spec.shape for slot in net._slots.values()]),
-        opt=opt and (type(opt).__name__, _options(opt)), class_weight=class_weight,
+        validation_data=validation_source and validation_source.samples,
+        net=(net.dtype, [slot.spec.shape for slot in net._slots.values()]),
+        opt=opt and (type(opt).__name__, _shared_options(opt)), class_weight=class_weight,
         columns=source.reader.learnt | net._known_columns,
     )  # fmt: skip
-    run, stop = Run(net, team, guard, hooks), net.stop_training
-    with team.running(), guard, contextlib.closing(progress):
-        team.align(net, opt)
-        if opt is not None and tally is not None:
-            validation = (
-                None if held is None else Scoring(run, held, validation_steps, "validation_steps", Tally(net, found))
-            )
-            plan = Plan(epochs, initial_epoch, shuffle, team.from_first(seed), validation, due)
+    run, was_stopping = Run(net, communicator, guard, hooks), net.stop_training
+    with communicator.running(), guard, contextlib.closing(progress):
+        communicator.synchronise(net, opt)
+        if opt is not None and running_sums is not None:
+            validation = None
+            if validation_source is not None:
+                validation_sums = RunningSums(net, metric_list)
+                validation = ScoringPass(run, validation_source, validation_steps, "validation_steps", validation_sums)
+            options = FitOptions(epochs, initial_epoch, shuffle, communicator.broadcast(seed), validation, due)
             try:
                 with undone_if_refused(net, opt):
                     net.history, net.stop_training = history, False
-                    Training(run, source, steps, tally, opt, plan).train()
+                    TrainingPass(run, source, steps, running_sums, opt, options).train()
             finally:
                 history.model = history.optimizer = None
             return history
         try:
             net.stop_training = False
-            if tally is None:
-                return Predicting(run, source, steps, argument).result()
-            return Scoring(run, source, steps, argument, tally).result()
+            if running_sums is None:
+                return PredictionPass(run, source, steps, argument).result()
+            return ScoringPass(run, source, steps, argument, running_sums).result()
         finally:
-            net.stop_training = stop  # this may be a call from a callback of `fit`
+            net.stop_training = was_stopping  # this may be a call from a callback of `fit`
 
 
 def fit(

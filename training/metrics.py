@@ -19,7 +19,7 @@ from hotloop.layers.networks.network import Network
 
 
 class Outputs:
-    """Of one output layer in one pass, with their labels. What a metric reads is brought to the host."""
+    """The outputs of one output layer in one pass, with their labels. What a metric reads is brought to the host."""
 
     def __init__(self, layer: BaseOutputLayer, logits: Array, labels: Array, formats: Formats) -> None:
         self.layer, self._logits, self.labels, self.formats = layer, logits, devices.to_host(labels), formats
@@ -30,7 +30,7 @@ class Outputs:
         return devices.to_host(self.layer.predictions(self._logits))
 
     def ranked(self, metric: str) -> tuple[Array, Array]:
-        """Values that are in the order of the predictions, and the class numbers."""
+        """Values that rank the classes as the predictions do, and the labels as class numbers."""
         values = devices.to_host(self._logits) if self.layer._keeps_order() else self.predictions
         if self.labels.shape == values.shape:
             return values, self.labels.argmax(self.axis)
@@ -44,6 +44,7 @@ Measure = Callable[[Outputs, Array | None], Sums]  # the weights have as many ax
 
 
 def _weighted(values: Array, weights: Array | None) -> Sums:
+    """The weighted sum of the values, and the sum of their weights. A weight of 0 hides a NaN."""
     if weights is None:
         return float(np.count_nonzero(values) if values.dtype == bool else values.sum(dtype=float)), values.size
     values, weights = np.broadcast_arrays(values, weights)
@@ -51,12 +52,12 @@ def _weighted(values: Array, weights: Array | None) -> Sums:
 
 
 def _by_position(values: Array, weights: Array | None, axis: int) -> Sums:
-    """For values that lack the features' axis."""
+    """`_weighted` for values that lack the features' axis, which the weights have."""
     return _weighted(values, None if weights is None else weights.max(axis))
 
 
 def _accuracy(outputs: Outputs, weights: Array | None) -> Sums:
-    """The share of right classes; or of right columns, where each is a yes or a no."""
+    """Count the right classes; or the right columns, where each is a yes or a no."""
     threshold = outputs.layer._threshold(outputs.shape[outputs.axis])
     if threshold is not None and outputs.labels.shape == outputs.shape:
         return _weighted((outputs.predictions > threshold) == (outputs.labels > threshold), weights)
@@ -65,15 +66,18 @@ def _accuracy(outputs: Outputs, weights: Array | None) -> Sums:
 
 
 def _top(k: int, outputs: Outputs, weights: Array | None) -> Sums:
-    """Of equal outputs the first counts as the larger, as for accuracy. A single column stands for two classes."""
+    """Count the labels among the k largest outputs. Of equal outputs the first ranks higher, as for accuracy.
+
+    A single column stands for two classes.
+    """
     if k == 1 == outputs.shape[outputs.axis]:
         return _accuracy(outputs, weights)
     (values, classes), axis = outputs.ranked(f"top_{k}_accuracy"), outputs.axis
     classes = np.expand_dims(classes.astype(np.intp), axis)
-    own = np.take_along_axis(values, classes, axis)
+    of_label = np.take_along_axis(values, classes, axis)
     earlier = np.arange(values.shape[axis]).reshape(-1, *[1] * (values.ndim - 1 - axis)) < classes
-    ahead = np.count_nonzero(np.where(earlier, values >= own, values > own), axis)
-    return _by_position((ahead < k) & ~np.isnan(own.squeeze(axis)), weights, axis)
+    ahead = np.count_nonzero(np.where(earlier, values >= of_label, values > of_label), axis)
+    return _by_position((ahead < k) & ~np.isnan(of_label.squeeze(axis)), weights, axis)
 
 
 def _error(name: str, outputs: Outputs, weights: Array | None) -> Sums:
@@ -85,14 +89,14 @@ def _error(name: str, outputs: Outputs, weights: Array | None) -> Sums:
 
 
 class _UserMetric(NamedTuple):
-    """A function of the labels and the predictions, from whose result the masks leave out what they hide."""
+    """A user's function of the labels and the predictions. What the masks hide is left out of its result."""
 
     name: str
     function: Callable[[Array, Array], Any]
     formats: Formats
 
     def _called(self, labels: Array, predictions: Array) -> Array:
-        """The function gets copies, with the user's order of axes."""
+        """Call the function on copies, which have the user's order of axes."""
         given = self.formats.outward(labels) if labels.ndim == predictions.ndim else labels
         result = self.function(given.copy(), self.formats.outward(predictions).copy())
         values = checks.plain(f"the result of the metric {self.name}", result)
@@ -101,7 +105,7 @@ class _UserMetric(NamedTuple):
         return values
 
     def _common_weight(self, weights: Array) -> float:
-        """The one weight of all that is not hidden."""
+        """The weight that all unmasked values share. This raises if they have several."""
         if len(levels := np.unique(weights[weights != 0])) > 1:
             raise ValueError(
                 f"the metric {self.name} must give a value for each example to be weighted, or for each step where "
@@ -110,11 +114,11 @@ class _UserMetric(NamedTuple):
         return float(levels.sum())
 
     def _of_each_example(self, labels: Array, predictions: Array, weights: Array) -> Sums:
-        """The function is called again for each example, with a line of the steps or pixels that are left of it."""
+        """For a function that gives a value per example: call it on a line of each one's unmasked positions."""
         axis, total, count = feature_axis(predictions.ndim), 0.0, 0.0
         weights = np.broadcast_to(weights.max(axis), predictions.shape[:axis] + predictions.shape[axis + 1 :])
 
-        def left(array: Array, row: int) -> Array:
+        def unmasked(array: Array, row: int) -> Array:
             whole = array.ndim == predictions.ndim
             line = (np.moveaxis(array, axis, -1) if whole else array)[row][weights[row] != 0]
             line = line.reshape(1, len(line), *[1] * (weights.ndim - 2), *line.shape[1:])
@@ -122,12 +126,15 @@ class _UserMetric(NamedTuple):
 
         for row in range(len(predictions)):
             if weight := self._common_weight(weights[row]):
-                total += weight * self._called(left(labels, row), left(predictions, row)).item()
+                total += weight * self._called(unmasked(labels, row), unmasked(predictions, row)).item()
                 count += weight
         return total, count
 
     def _of_all(self, labels: Array, predictions: Array, weights: Array) -> Sums:
-        """The function is called again, with a row for each position that is left; or else with the single outputs."""
+        """For a function that gives one number: call it with a row for each unmasked position.
+
+        Where the mask hides single outputs of a position, it is called with a vector of the others.
+        """
         axis = feature_axis(predictions.ndim)
         weights, columns = np.broadcast_to(weights, predictions.shape), predictions.shape[axis]
         if not self._common_weight(weights):
@@ -161,19 +168,19 @@ class _UserMetric(NamedTuple):
 
 
 def _custom(name: str, function: Callable[[Array, Array], Any], outputs: Outputs, weights: Array | None) -> Sums:
-    """A user's function may need the whole batch, so where processes share one, the first measures it for all."""
+    """Measure a user's function. It may need the whole batch, so under MPI the first rank measures it for all."""
     measure = _UserMetric(name, function, outputs.formats).sums
     labels, predictions = outputs.labels, outputs.predictions
     if (peers := context.peers()) is None:
         return measure(labels, predictions, weights)
     all_labels, all_predictions, all_weights = zip(*peers.gathered((labels, predictions, weights)), strict=True)
-    if len({share.shape[1:] for share in all_predictions}) > 1:  # batches of their own, which cannot be joined
+    if len({shard.shape[1:] for shard in all_predictions}) > 1:  # batches of their own, which cannot be joined
         return measure(labels, predictions, weights)
     if peers.place:
         return 0.0, 0.0
-    if forms := [share.shape[1:] for share in all_weights if share is not None]:
+    if forms := [shard.shape[1:] for shard in all_weights if shard is not None]:
         form, pairs = np.broadcast_shapes(*forms), zip(all_weights, all_predictions, strict=True)
-        weights = np.concatenate([np.broadcast_to(1 if w is None else w, (len(share), *form)) for w, share in pairs])
+        weights = np.concatenate([np.broadcast_to(1 if w is None else w, (len(shard), *form)) for w, shard in pairs])
     return measure(np.concatenate(all_labels), np.concatenate(all_predictions), weights)
 
 
@@ -249,7 +256,10 @@ def _per_output(argument: str, given: Any, net: Network) -> list[Any]:
 
 
 def resolve(net: Network, metrics: Any, weighted_metrics: Any) -> list[Metric]:
-    """A weighted metric's key starts with "weighted_" if it is also a plain one. Other repeats are numbered."""
+    """The metrics of a run, each with a key of its own in the logs.
+
+    A weighted metric's key starts with "weighted_" if it is also a plain one. Other repeats are numbered.
+    """
     names, found = net._output_names(), dict[str, Metric]()
     taken = {"loss", "batch", "size", "lr", *(f"{name}_loss" for name in names)}
     for weighted, (argument, given) in enumerate({"metrics": metrics, "weighted_metrics": weighted_metrics}.items()):

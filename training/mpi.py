@@ -1,4 +1,4 @@
-"""Data parallelism: each rank takes a share of every batch, and all make the same update from the summed gradients."""
+"""Data parallelism: each rank takes a shard of every batch, and all make the same update from the summed gradients."""
 
 import contextlib
 import functools
@@ -25,14 +25,14 @@ from hotloop.layers.networks.network import Network
 from hotloop.optim import Optimizer
 from hotloop.optim.binding import filled_like
 
-from .communicator import Team
-from .interrupts import PASSING, Guard
-from .update import runs
+from .communicator import Communicator
+from .interrupts import IN_PASS, InterruptGuard
+from .update import contiguous_spans
 
 _MOST_ELEMENTS = 1 << 28  # in one message: MPI counts in 32 bits
 
 
-def _parts(vector: Array) -> Iterator[Array]:
+def _messages(vector: Array) -> Iterator[Array]:
     return (vector[start : start + _MOST_ELEMENTS] for start in range(0, vector.size, _MOST_ELEMENTS))
 
 
@@ -47,7 +47,7 @@ def _abort(comm: Any = None) -> None:
 
 
 def abort_after_failure() -> None:
-    """For `atexit`. The other ranks would wait for one that has died of an exception, before MPI_Init or after."""
+    """End the job if this process is exiting with an exception, as the other ranks would wait for it for ever."""
     if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
         return
     mpi = sys.modules.get("mpi4py.MPI")
@@ -58,10 +58,10 @@ def abort_after_failure() -> None:
         _abort(mpi.COMM_WORLD)
 
 
-def joined(comm: Any) -> Team:
-    """`comm` is None, "world", or a communicator of mpi4py's."""
+def communicator_for(comm: Any) -> Communicator:
+    """The communicator for the argument `comm`, which is None, "world", or a communicator of mpi4py's."""
     if comm is None:
-        return Team()
+        return Communicator()
     if not (hasattr(comm, "Allreduce") or (isinstance(comm, str) and comm == "world")):
         raise TypeError(f"comm must be 'world' or an mpi4py communicator, got {comm!r}")
     try:
@@ -71,63 +71,64 @@ def joined(comm: Any) -> Team:
             f"comm needs mpi4py and an MPI library: pip install 'hotloop[mpi]' mpich. Importing it failed: {error}"
         ) from error
     comm = MPI.COMM_WORLD if isinstance(comm, str) else comm
-    return Team() if comm.size == 1 else Ranks(MPI, comm)
+    return Communicator() if comm.size == 1 else MpiCommunicator(MPI, comm)
 
 
-class Ranks(Team):
+class MpiCommunicator(Communicator):
+    """The communicator of several ranks. Its base class describes the methods."""
+
     def __init__(self, mpi: Any, comm: Any) -> None:
         self._mpi, self._comm, self.rank, self.size = mpi, comm, comm.rank, comm.size
-        self._together = False  # whether the exception that is on its way has been raised on all ranks
+        self._raised_on_all = False  # whether all ranks have raised the exception that is on its way
         self._working, self._workers = [True] * self.size, comm  # which ranks have rows, and their communicator
 
-    def _sum(self, array: Array) -> Array:
-        for part in _parts(array.reshape(-1, copy=False)):
+    def _sum_in_place(self, array: Array) -> Array:
+        for part in _messages(array.reshape(-1, copy=False)):
             self._comm.Allreduce(self._mpi.IN_PLACE, part)
         return array
 
-    def _broadcast(self, array: Array) -> None:
-        for part in _parts(array.ravel("K")):
+    def _broadcast_in_place(self, array: Array) -> None:
+        for part in _messages(array.ravel("K")):
             self._comm.Bcast(part)
 
-    def from_first(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         return self._comm.bcast(value)
 
-    def gathered(self, value: Any) -> list[Any]:
+    def allgather(self, value: Any) -> list[Any]:
         return self._comm.allgather(value)
 
-    def gathered_counts(self, count: int) -> list[int]:
+    def allgather_count(self, count: int) -> list[int]:
         counts = np.zeros(self.size, np.int64)
         counts[self.rank] = count
-        return self._sum(counts).tolist()
+        return self._sum_in_place(counts).tolist()
 
-    def summed(self, values: list[float]) -> list[float]:
-        return self._sum(np.array(values, float)).tolist()
+    def allreduce(self, values: list[float]) -> list[float]:
+        return self._sum_in_place(np.array(values, float)).tolist()
 
     # Starting and ending.
 
     @contextlib.contextmanager
-    def checking(self) -> Iterator[None]:
-        """A mistake on any rank is an exception on all."""
+    def checking_arguments(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.gathered(f"{type(error).__name__}: {error}")
+            self.allgather(f"{type(error).__name__}: {error}")
             raise
-        for rank, message in enumerate(self.gathered(None)):
+        for rank, message in enumerate(self.allgather(None)):
             if message is not None:
                 raise RuntimeError(f"rank {rank} has refused its arguments with {message}")
 
-    def agree(self, **options: Any) -> None:
-        first, *others = self.gathered(options)
-        for rank, own in enumerate(others, 1):
-            if odd := [name for name in first if own.get(name) != first[name]]:
+    def check_same(self, **options: Any) -> None:
+        first, *others = self.allgather(options)
+        for rank, theirs in enumerate(others, 1):
+            if odd := [name for name in first if theirs.get(name) != first[name]]:
                 raise ValueError(
-                    f"{odd[0]} must be the same on all ranks, got {first[odd[0]]} on rank 0 and {own.get(odd[0])} on "
-                    f"rank {rank}"
+                    f"{odd[0]} must be the same on all ranks, got {first[odd[0]]} on rank 0 and {theirs.get(odd[0])} "
+                    f"on rank {rank}"
                 )
 
     def _threads(self) -> int:
-        """This rank's part of the cores, which it shares with the ranks of its host that may run on any of them."""
+        """This rank's number of threads. It shares its cores with the ranks of its host that may run on any of them."""
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
         host = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
         others, place = host.allgather(cores), host.rank
@@ -138,13 +139,12 @@ class Ranks(Team):
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """The others would wait for a rank that has failed, so its failure ends the job."""
         before = threads.get_num_threads()
         try:
             threads.set_num_threads(min(before, self._threads()))
             yield
         except BaseException:
-            if not self._together:
+            if not self._raised_on_all:
                 print(f"rank {self.rank} has failed:\n{traceback.format_exc()}", file=sys.stderr)
                 _abort(self._comm)
             raise
@@ -152,9 +152,9 @@ class Ranks(Team):
             threads.set_num_threads(before)
         self._regroup([True] * self.size)
 
-    def align(self, net: Network, opt: Optimizer | None) -> None:
-        self._broadcast(net.params())
-        net._rng.bit_generator.state, net._clock = self.from_first((net._rng.bit_generator.state, net._clock))
+    def synchronise(self, net: Network, opt: Optimizer | None) -> None:
+        self._broadcast_in_place(net.params())
+        net._rng.bit_generator.state, net._clock = self.broadcast((net._rng.bit_generator.state, net._clock))
         if opt is None:
             return
         params = opt.parameters()
@@ -162,7 +162,7 @@ class Ranks(Team):
             {k: v if isinstance(v, numbers.Real) else None for k, v in opt.state.get(p, {}).items()} for p in params
         ]
         rates = [group["lr"] if isinstance(group["lr"], float | int) else None for group in opt.param_groups]
-        opt.iteration, opt.epoch, states, rates = self.from_first((opt.iteration, opt.epoch, states, rates))
+        opt.iteration, opt.epoch, states, rates = self.broadcast((opt.iteration, opt.epoch, states, rates))
         for group, rate in zip(opt.param_groups, rates, strict=True):
             group["lr"] = group["lr"] if rate is None else rate
         for param, state in zip(params, states, strict=True):
@@ -170,26 +170,26 @@ class Ranks(Team):
                 state[key] = filled_like(param.data, 0)
                 if self.rank == 0:
                     state[key][...] = opt.state[param][key]
-                self._broadcast(state[key])
+                self._broadcast_in_place(state[key])
             if self.rank:
                 opt.state.pop(param, None)
                 opt.state.update({param: state} if state else {})
 
-    def check_aligned(self, net: Network) -> None:
-        first, *others = self.gathered(sums.total(net.params(), "squares"))
-        for rank, own in enumerate(others, 1):  # hosts of two kinds may differ by rounding
-            if math.isfinite(first) and not math.isclose(own, first, rel_tol=1e-5):
-                self._together = True
+    def check_synchronised(self, net: Network) -> None:
+        first, *others = self.allgather(sums.total(net.params(), "squares"))
+        for rank, squares in enumerate(others, 1):  # hosts of two kinds may differ by rounding
+            if math.isfinite(first) and not math.isclose(squares, first, rel_tol=1e-5):
+                self._raised_on_all = True
                 raise RuntimeError(
                     f"the parameters of rank {rank} have drifted from those of rank 0: a callback that changes the "
                     "network or the optimiser must do the same on all ranks"
                 )
 
-    def stops(self, net: Network, guard: Guard) -> bool:
-        stop, interrupted = self.summed([net.stop_training, guard.pending])
-        guard.stage = PASSING  # at all times, so that all ranks are interrupted after the same step
+    def should_stop(self, net: Network, guard: InterruptGuard) -> bool:
+        stop, interrupted = self.allreduce([net.stop_training, guard.pending])
+        guard.stage = IN_PASS  # at all times, so that all ranks are interrupted after the same step
         if interrupted:
-            self._together, guard.pending = True, False
+            self._raised_on_all, guard.pending = True, False
             raise KeyboardInterrupt
         net.stop_training = bool(stop)
         return net.stop_training
@@ -205,16 +205,16 @@ class Ranks(Team):
         self._workers = self._comm if all(working) else self._comm.Split(int(working[self.rank]), self.rank)
         self._working = working
 
-    def sharing(self, rows: int) -> contextlib.AbstractContextManager[None]:
-        self._regroup([count > 0 for count in self.gathered_counts(rows)])
+    def sharing_batch(self, rows: int) -> contextlib.AbstractContextManager[None]:
+        self._regroup([count > 0 for count in self.allgather_count(rows)])
         workers = self._workers
         return context.among(context.Peers(workers.rank, workers.allgather) if rows and workers.size > 1 else None)
 
     def _sum_rows(self, slot: Slot) -> None:
-        """Only the rows of a table that some rank has touched travel."""
+        """Add up the ranks' gradients of an embedding table. Only the rows that some rank has touched are sent."""
         assert slot.rows is not None
-        slot.rows = functools.reduce(np.union1d, self.gathered(np.unique(slot.rows)))
-        slot.grad[slot.rows] = self._sum(kernels.embedding(slot.grad, slot.rows))
+        slot.rows = functools.reduce(np.union1d, self.allgather(np.unique(slot.rows)))
+        slot.grad[slot.rows] = self._sum_in_place(kernels.embedding(slot.grad, slot.rows))
 
     def sum_gradients(self, net: Network, rows: int, total: int, values: list[float]) -> list[float]:
         units = [unit for unit in net._units() if not unit.frozen]
@@ -228,23 +228,27 @@ class Ranks(Team):
                     slot.flat_grad.fill(0)
         for slot in tables:
             slot.rows = slot.rows if rows and slot.rows is not None else np.zeros(0, np.int64)
-        measuring = [unit for unit in units if unit._statistics()]
-        made = [bool(rows) and slot.parameter is not None and slot.parameter.grad is not None for slot in learned]
-        parts: list[Any] = [values, [not rows], made, *(unit._tally(rows) for unit in measuring)]
+        with_statistics = [unit for unit in units if unit._statistics()]
+        has_gradient = [
+            bool(rows) and slot.parameter is not None and slot.parameter.grad is not None for slot in learned
+        ]
+        parts: list[Any] = [values, [not rows], has_gradient, *(unit._statistic_sums(rows) for unit in with_statistics)]
         ends = np.cumsum([len(part) for part in parts[:-1]])
-        totals, (idle,), reached, *tallies = np.split(self._sum(np.concatenate(parts, dtype=float)), ends)
-        for unit, tally in zip(measuring, tallies, strict=True):
-            unit._from_tally(tally, total)
+        totals, (idle,), reached, *statistic_sums = np.split(
+            self._sum_in_place(np.concatenate(parts, dtype=float)), ends
+        )
+        for unit, unit_sums in zip(with_statistics, statistic_sums, strict=True):
+            unit._from_statistic_sums(unit_sums, total)
         for slot, anywhere in zip(learned, reached, strict=True):
             assert slot.parameter is not None
             slot.parameter.grad = slot.grad if anywhere else None
-        for span in runs(
+        for span in contiguous_spans(
             [slot for slot, anywhere in zip(learned, reached, strict=True) if anywhere and slot not in tables]
         ):
-            self._sum(net._gradients[span])
+            self._sum_in_place(net._gradients[span])
         for slot in tables:
             self._sum_rows(slot)
         if idle:  # those ranks have drawn no noise
             rng = net._rng.bit_generator
-            rng.state = self._comm.bcast(rng.state, next(r for r, n in enumerate(self.gathered_counts(rows)) if n))
+            rng.state = self._comm.bcast(rng.state, next(r for r, n in enumerate(self.allgather_count(rows)) if n))
         return totals.tolist()

@@ -13,26 +13,26 @@ from hotloop.layers.core.batches import Batch, one_or_all
 from hotloop.layers.networks.network import Network
 
 from .callbacks.base import Hooks, Logs
-from .communicator import Team
-from .data.sources import Share, Source, Table
-from .interrupts import Guard
-from .running_sums import Tally
+from .communicator import Communicator
+from .data.sources import Shard, Source, Table
+from .interrupts import InterruptGuard
+from .running_sums import RunningSums
 
 
 class Run(NamedTuple):
     """What all passes of one call share."""
 
     net: Network
-    team: Team
-    guard: Guard
+    communicator: Communicator
+    guard: InterruptGuard
     hooks: Hooks
 
-    def stops(self) -> bool:
-        return self.team.stops(self.net, self.guard)
+    def should_stop(self) -> bool:
+        return self.communicator.should_stop(self.net, self.guard)
 
 
 class Pass(abc.ABC):
-    """Over `steps` batches of a source, or over all. `argument` is the name under which the steps were given."""
+    """A loop over `steps` batches of a source, or over all. `argument` is the name of `steps` in messages."""
 
     mode: str
 
@@ -40,92 +40,102 @@ class Pass(abc.ABC):
         self.run, self.source, self.steps, self._argument = run, source, steps, argument
 
     @abc.abstractmethod
-    def _step(self, share: Share) -> Any:
-        """Gives what `_logs` needs."""
+    def _step(self, shard: Shard) -> Any:
+        """Process one batch, and return what `_logs` needs."""
 
     @abc.abstractmethod
     def _logs(self, result: Any, rows: int) -> Logs: ...
 
-    def _next(self) -> Share | None:
+    def _next(self) -> Shard | None:
         return self.source.next()
 
     def batches(self, first: int = 0) -> bool:
-        """Returns False if the data have run out early."""
+        """Run the batches from number `first` on, with their hooks. Returns False if the data have run out early."""
         run = self.run
         begin, end = (run.hooks[f"{self.mode}_batch_{edge}"] for edge in ("begin", "end"))
         for index in itertools.count(first) if self.steps is None else range(first, self.steps):
-            if (share := self._next()) is None:
+            if (shard := self._next()) is None:
                 early = self.steps is not None or (index == 0 and not isinstance(self.source, Table))
-                if early and run.team.rank == 0:
+                if early and run.communicator.rank == 0:
                     asked = "" if self.steps is None else f"{self._argument} is {self.steps}, but "
                     warnings.warn(f"{asked}the data ran out after {index} batches", stacklevel=6)
                 return not early
-            logs = {"batch": index, "size": share.rows}
+            logs = {"batch": index, "size": shard.rows}
             for hook in begin:
                 hook(index, logs)
-            result = self._step(share)
+            result = self._step(shard)
             if end:
-                logs = logs | self._logs(result, share.rows)
+                logs = logs | self._logs(result, shard.rows)
                 for hook in end:
                     hook(index, logs)
-            if run.stops():
+            if run.should_stop():
                 break
         return True
 
-    def _whole(self) -> None:
+    def _run_once(self) -> None:
         self.run.hooks.fire(f"{self.mode}_begin", {})
         self.source.start()
         self.batches()
         self.run.hooks.fire(f"{self.mode}_end", {})
 
 
-class Scoring(Pass):
+class ScoringPass(Pass):
+    """A pass in inference mode that gives the mean loss and metrics."""
+
     mode = "test"
 
-    def __init__(self, run: Run, source: Source, steps: int | None, argument: str, tally: Tally) -> None:
+    def __init__(self, run: Run, source: Source, steps: int | None, argument: str, running_sums: RunningSums) -> None:
         super().__init__(run, source, steps, argument)
-        self.tally = tally
+        self.running_sums = running_sums
 
-    def _step(self, share: Share) -> list[float]:
-        batch, tally = share.batch, self.tally
-        with self.run.team.sharing(0 if batch is None else batch.rows):
-            own = tally.nothing if batch is None else tally.measured(self.run.net._evaluate(batch, False), batch.rows)
-        tally.add(sums := self.run.team.summed(own), share.rows)
+    def _step(self, shard: Shard) -> list[float]:
+        batch, running_sums = shard.batch, self.running_sums
+        with self.run.communicator.sharing_batch(0 if batch is None else batch.rows):
+            of_shard = (
+                running_sums.zeros
+                if batch is None
+                else running_sums.of_batch(self.run.net._evaluate(batch, False), batch.rows)
+            )
+        running_sums.add(sums := self.run.communicator.allreduce(of_shard), shard.rows)
         return sums
 
     def _logs(self, result: list[float], rows: int) -> Logs:
-        return self.tally.logs(result, rows)
+        return self.running_sums.logs(result, rows)
 
     def result(self) -> dict[str, float]:
-        self.tally.reset()
-        self._whole()
-        return self.tally.logs()
+        self.running_sums.reset()
+        self._run_once()
+        return self.running_sums.logs()
 
 
-class Predicting(Pass):
+class PredictionPass(Pass):
+    """A pass in inference mode that gives the outputs for all examples."""
+
     mode = "predict"
-    _room: int | None  # the rows, where they are known: the results are then allocated once
-    _kept: list[list[Array]]  # those results, or each batch's
+    _capacity: int | None  # the number of rows, if it is known: the results are then allocated once
+    _results: list[list[Array]]  # one entry with the whole results, or else one for each batch
 
     def _outputs(self, batch: Batch) -> list[Array]:
         return [*map(devices.to_host, self.run.net._outputs(batch))]
 
-    def _step(self, share: Share) -> list[Array]:
-        with self.run.team.sharing(0 if share.batch is None else share.batch.rows):
-            own = None if share.batch is None else self._outputs(share.batch)
-        shares = [parts for parts in self.run.team.gathered(own) if parts is not None]
-        parts = shares[0] if len(shares) == 1 else [np.concatenate(each) for each in zip(*shares, strict=True)]
-        if odd := [len(part) for part in parts if len(part) != share.rows]:
-            raise ValueError(f"net must give a row for each of a batch's {share.rows} examples, got {odd[0]}")
-        self._keep(parts, share.rows)
+    def _step(self, shard: Shard) -> list[Array]:
+        with self.run.communicator.sharing_batch(0 if shard.batch is None else shard.batch.rows):
+            outputs = None if shard.batch is None else self._outputs(shard.batch)
+        shards = [parts for parts in self.run.communicator.allgather(outputs) if parts is not None]
+        parts = shards[0] if len(shards) == 1 else [np.concatenate(each) for each in zip(*shards, strict=True)]
+        if odd := [len(part) for part in parts if len(part) != shard.rows]:
+            raise ValueError(f"net must give a row for each of a batch's {shard.rows} examples, got {odd[0]}")
+        self._keep(parts, shard.rows)
         return parts
 
     def _keep(self, parts: list[Array], rows: int) -> None:
-        if self._room is None:
-            self._kept.append(parts)
+        if self._capacity is None:
+            self._results.append(parts)
         else:
-            self._kept = self._kept or [[np.empty((self._room, *part.shape[1:]), part.dtype) for part in parts]]
-            for whole, part in zip(self._kept[0], parts, strict=True):
+            self._results = self._results or [
+                [np.empty((self._capacity, *part.shape[1:]), part.dtype) for part in parts]
+            ]
+            for whole, part in zip(self._results[0], parts, strict=True):
                 whole[self._rows : self._rows + rows] = part
         self._rows += rows
 
@@ -133,20 +143,20 @@ class Predicting(Pass):
         return {"outputs": one_or_all(result)}
 
     def result(self) -> Any:
-        source, self._rows, self._kept, self._room = self.source, 0, [], self.source.samples
+        source, self._rows, self._results, self._capacity = self.source, 0, [], self.source.samples
         if isinstance(source, Table) and self.steps is not None:
-            self._room = min(source.samples or 0, self.steps * source.batch_size)
-        self._whole()
-        if not self._kept and isinstance(source, Table):
+            self._capacity = min(source.samples or 0, self.steps * source.batch_size)
+        self._run_once()
+        if not self._results and isinstance(source, Table):
             return one_or_all(self._outputs(source.take(slice(0, 0))))
-        if not self._kept:
+        if not self._results:
             raise ValueError("x must have at least one batch, got none")
-        if self._room is not None:
-            return one_or_all([whole[: self._rows] for whole in self._kept[0]])
-        for parts in zip(*self._kept, strict=True):
+        if self._capacity is not None:
+            return one_or_all([whole[: self._rows] for whole in self._results[0]])
+        for parts in zip(*self._results, strict=True):
             if len(shapes := {part.shape[1:] for part in parts}) > 1:
                 raise ValueError(
                     f"x's batches must give outputs of one shape to be joined, got {sorted(shapes)}: pad them, or call "
                     "net.output on each"
                 )
-        return one_or_all([np.concatenate(parts) for parts in zip(*self._kept, strict=True)])
+        return one_or_all([np.concatenate(parts) for parts in zip(*self._results, strict=True)])

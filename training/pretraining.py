@@ -13,30 +13,32 @@ from . import interrupts
 from .callbacks.base import Hooks, Logs
 from .callbacks.history import History
 from .callbacks.progress import Progress, checked_verbose
-from .communicator import Team
+from .communicator import Communicator
 from .data import ordering
 from .data.reader import Reader
-from .data.sources import Share, Table
+from .data.sources import Shard, Table
 from .epochs import order_key
 from .passes import Pass, Run
 from .update import check_optimizer, update
 
 
-class _Pretraining(Pass):
+class _PretrainingPass(Pass):
+    """The epochs of one autoencoder, which is node `index` of the network."""
+
     mode = "train"
 
     def __init__(self, run: Run, source: Table, opt: Optimizer, index: int) -> None:
         super().__init__(run, source, None, "")
         self._opt, self._index, self._total, self._rows = opt, index, 0.0, 0
 
-    def _step(self, share: Share) -> float:
-        assert share.batch is not None
-        scores = self.run.net._pretrain(share.batch, self._index)
-        self.run.guard.stage = interrupts.UPDATING
-        update(self.run.net, self._opt, share.rows)
-        self.source.reader.teach_columns()
+    def _step(self, shard: Shard) -> float:
+        assert shard.batch is not None
+        scores = self.run.net._pretrain(shard.batch, self._index)
+        self.run.guard.stage = interrupts.IN_UPDATE
+        update(self.run.net, self._opt, shard.rows)
+        self.source.reader.remember_columns()
         loss = scores.score
-        self._total, self._rows = self._total + loss * share.rows, self._rows + share.rows
+        self._total, self._rows = self._total + loss * shard.rows, self._rows + shard.rows
         return loss
 
     def _logs(self, result: float, rows: int) -> Logs:
@@ -55,6 +57,7 @@ class _Pretraining(Pass):
 
 
 def _chosen(net: Network, opt: Optimizer, layers: Sequence[Any] | None) -> list[int]:
+    """The nodes of the autoencoders that are to be trained."""
     if not isinstance(layers, tuple | list | None):
         raise TypeError(f"layers must be a list of indices or names, got {layers!r}")
     available = net._pretrainable()
@@ -86,7 +89,9 @@ def pretrain(
     check_optimizer(check_network(net), opt)
     verbose, shuffle = checked_verbose(verbose), ordering.checked_shuffle(shuffle)
     epochs = checks.integer("epochs", epochs, 0)
-    source = Table(Reader(net, False, fitting=True), Given(x), checks.integer("batch_size", batch_size, 1), Team())
+    source = Table(
+        Reader(net, False, fitting=True), Given(x), checks.integer("batch_size", batch_size, 1), Communicator()
+    )
     if not source.samples:
         raise ValueError("x must have at least one example, got none")
     seed, histories = None if seed is None else checks.integer("seed", seed, 0), {}
@@ -97,9 +102,9 @@ def pretrain(
         name, params = net._topology.nodes[index].name, {"epochs": epochs, "steps": source.steps}
         histories[name], progress = History(), Progress("train", verbose, title=f"layer {name}, ")
         hooks = Hooks([histories[name], *[progress] * (verbose > 0)], None, None, 0, params)
-        with interrupts.Guard() as guard, contextlib.closing(progress):
-            work = _Pretraining(Run(net, Team(), guard, hooks), source, opt, index)
-            progress.means = work.means
+        with interrupts.InterruptGuard() as guard, contextlib.closing(progress):
+            pretraining = _PretrainingPass(Run(net, Communicator(), guard, hooks), source, opt, index)
+            progress.means = pretraining.means
             for epoch in range(epochs):
-                work.epoch(epoch, shuffle, seed)
+                pretraining.epoch(epoch, shuffle, seed)
     return histories

@@ -15,8 +15,8 @@ from .callbacks.base import Callback, overrides
 from .callbacks.monitoring import Monitoring
 
 
-def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
-    """Those that have a state, by their class and their number among its instances."""
+def _with_state(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """The callbacks that have a state, each by the name of its class and its number among that class's instances."""
     counts, found = collections.Counter[str](), {}
     for callback in callbacks:
         if overrides(callback, "state_dict"):
@@ -26,8 +26,11 @@ def _named(callbacks: Sequence[Callback]) -> dict[str, Callback]:
 
 
 @dataclasses.dataclass
-class Bookmark:
-    """docs/saving.md describes the fields. While a run lasts, `callbacks` are asked for their `states`."""
+class ResumeState:
+    """The place that `fit` has reached. docs/saving.md describes the fields.
+
+    While a run lasts, the callbacks' `states` are read from `callbacks` whenever they are needed.
+    """
 
     epoch: int
     batch: int = 0
@@ -46,32 +49,35 @@ class Bookmark:
 
     def _fields(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return plain | {"states": self.states | {name: c.state_dict() for name, c in _named(self.callbacks).items()}}
+        return plain | {
+            "states": self.states | {name: c.state_dict() for name, c in _with_state(self.callbacks).items()}
+        }
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle has a plain namespace in its place, which `revived` takes."""
         return types.SimpleNamespace, (), self._fields()
 
     @classmethod
-    def revived(cls, state: "Bookmark | types.SimpleNamespace | None") -> "Bookmark | None":
+    def revived(cls, state: "ResumeState | types.SimpleNamespace | None") -> "ResumeState | None":
         """A network's `_resume_state`, which may have been through a pickle."""
         return cls(**vars(state)) if isinstance(state, types.SimpleNamespace) else state
 
     def close(self) -> None:
+        """Keep the callbacks' last states, and let go of the callbacks."""
         vars(self).update(self._fields(), callbacks=())
 
     def restore(self, callbacks: Sequence[Callback]) -> None:
         """Give each callback the first unclaimed state of its class. One that monitors a key knows its own."""
         unclaimed = dict(self.states)
-        for callback in _named(callbacks).values():
+        for callback in _with_state(callbacks).values():
             for name, state in unclaimed.items():
                 same_class = name.rpartition(".")[0] == type(callback).__name__
-                if same_class and (not isinstance(callback, Monitoring) or callback._owns(state)):
+                if same_class and (not isinstance(callback, Monitoring) or callback._recognises(state)):
                     callback.load_state_dict(unclaimed.pop(name))
                     break
 
-    def separated(self) -> tuple[dict[str, Any], dict[str, Array]]:
-        """Plain data, and the states' arrays by name."""
+    def split_arrays(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """The fields as plain data for a file's header, and the arrays of the callbacks' states by name."""
         header, tensors, states = self._fields(), dict[str, Array](), {}
         if self.fingerprint is None:
             del header["fingerprint"]
@@ -81,20 +87,28 @@ class Bookmark:
         return header | {"states": states}, tensors
 
     @classmethod
-    def joined(cls, header: Mapping[str, Any], tensors: Mapping[str, Array]) -> "Bookmark":
-        """The reverse."""
-        mark = cls(**header)
-        for count in mark.epoch, mark.batch, mark.iteration, mark.done, mark.rows, mark.fingerprint or 0, *mark.key:
+    def from_split(cls, header: Mapping[str, Any], tensors: Mapping[str, Array]) -> "ResumeState":
+        """The checked state from the two results of `split_arrays`."""
+        state = cls(**header)
+        for count in (
+            state.epoch,
+            state.batch,
+            state.iteration,
+            state.done,
+            state.rows,
+            state.fingerprint or 0,
+            *state.key,
+        ):
             checks.integer("each count of the training's progress", count, 0)
-        mark.sums = [checks.scalar("each sum of the training's progress", total) for total in mark.sums]
+        state.sums = [checks.scalar("each sum of the training's progress", total) for total in state.sums]
         for name, array in tensors.items():
             kind, number, key = name.split(".", 2)
-            mark.states[f"{kind}.{number}"][key] = array
-        return mark
+            state.states[f"{kind}.{number}"][key] = array
+        return state
 
 
-def first_epoch(mark: Bookmark | None, iteration: int, initial_epoch: int | str | None) -> int:
-    """Where a run starts, given the network's bookmark and the optimiser's steps. A new optimiser has no place."""
+def first_epoch(state: ResumeState | None, iteration: int, initial_epoch: int | str | None) -> int:
+    """The epoch at which a run starts. An optimiser that has taken no steps is a new one, and resumes nothing."""
     if initial_epoch == "auto":
-        return mark.epoch if mark is not None and iteration else 0
+        return state.epoch if state is not None and iteration else 0
     return int(initial_epoch or 0)

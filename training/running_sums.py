@@ -7,23 +7,27 @@ from hotloop.layers.networks.network import Network, Scores
 from .metrics import Metric, Outputs
 
 
-class Tally:
-    """A list of sums holds the penalty, each output layer's losses, and each metric's two. Lists of shares add up."""
+class RunningSums:
+    """The sums of a pass so far, as one list, so that those of batches and of ranks can simply be added.
+
+    The list has the penalty, each output layer's losses, and each metric's sum and divisor.
+    """
 
     def __init__(self, net: Network, metrics: list[Metric]) -> None:
         names = net._output_names()
         self._formats, self._metrics, self._metrics_at = net._formats, metrics, 1 + len(names)
         self._losses = [f"{name}_loss" for name in names] if len(names) > 1 else []
         self.keys = ["loss", *self._losses, *(metric.key for metric in metrics)]
-        self.nothing = [0.0] * (self._metrics_at + 2 * len(metrics))
+        self.zeros = [0.0] * (self._metrics_at + 2 * len(metrics))
         self.reset()
 
     def reset(self) -> None:
-        self.rows, self.sums = 0, self.nothing
+        self.rows, self.sums = 0, self.zeros
 
-    def measured(self, scores: Scores | None, rows: int) -> list[float]:
+    def of_batch(self, scores: Scores | None, rows: int) -> list[float]:
+        """The list of sums for one batch, or for this rank's shard of it. An empty shard has no `scores`."""
         if scores is None:
-            return self.nothing
+            return self.zeros
         sums, outputs = [scores.penalty * rows, *scores.totals], dict[int, Outputs]()
         for _, output, measure, weighted in self._metrics:
             target, logits = scores.targets[output], scores.results[output].logits
@@ -33,8 +37,8 @@ class Tally:
         return sums
 
     @staticmethod
-    def chained(earlier: list[float], later: list[float]) -> list[float]:
-        """Of two chunks of a batch. The penalty counts once."""
+    def of_both_chunks(earlier: list[float], later: list[float]) -> list[float]:
+        """The sums of a batch from those of two chunks of truncated BPTT. The penalty counts once."""
         return [later[0], *map(operator.add, earlier[1:], later[1:])]
 
     def add(self, sums: list[float], rows: int) -> None:

@@ -19,7 +19,7 @@ from hotloop.layers.networks.network import Network, check_network
 from hotloop.optim import Optimizer, Parameter, files, storage
 from hotloop.optim.optimizer import KINDS
 
-from .resume_state import Bookmark
+from .resume_state import ResumeState
 
 _HEADER, _CHECKSUM, _VERSION = "hotloop", "hotloop.sha256", 1
 _PARAMS, _STATE, _TRAINING = "params.", "optimizer.", "training."  # what the tensors' names start with
@@ -34,7 +34,7 @@ def _checksum(header: str, tensors: Mapping[str, Array]) -> str:
 
 
 def _check_described(kind: Any) -> None:
-    """A user's class must be able to come back from its `config`."""
+    """Refuse a user's class that could not be made again from its `config`."""
     if isinstance(kind, type) and issubclass(kind, config.Described) and kind.config is config.Described.config:
         fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set[str]()
         named = [p.name for p in inspect.signature(kind).parameters.values() if p.kind != p.VAR_KEYWORD]
@@ -64,15 +64,15 @@ def _optimizer_header(net: Network, opt: Optimizer) -> tuple[dict[str, Any], dic
 def contents(
     net: Network, opt: Optimizer | None, logs: Mapping[str, float] | None = None
 ) -> tuple[str, dict[str, Array]]:
-    """The header and the tensors of a file. It raises if they cannot be saved."""
+    """The header and the tensors of a network's file. This raises if the network or the optimiser cannot be saved."""
     check_network(net)
     with config.custom_names() as named:
         config.check_cost(described := net.config)
     for custom in named.values():
         _check_described(custom)
     optimizer, tensors = (None, {}) if opt is None else _optimizer_header(net, opt)
-    reached = Bookmark.revived(net._resume_state)
-    training, states = (None, {}) if opt is None or reached is None else reached.separated()
+    resume_state = ResumeState.revived(net._resume_state)
+    training, states = (None, {}) if opt is None or resume_state is None else resume_state.split_arrays()
     tensors |= {
         _PARAMS + key: np.asarray(devices.to_host(value), order="C") for key, value in net.param_table().items()
     }
@@ -97,9 +97,9 @@ def save(path: str | os.PathLike[str], net: Network, opt: Optimizer | None = Non
 def write(
     path: str | os.PathLike[str], net: Network, opt: Optimizer | None, logs: Mapping[str, float] | None = None
 ) -> None:
-    """`save`, with the current logs in the header. By those, a checkpoint can be compared with a later model."""
+    """`save`, with the current logs in the header, by which a checkpoint can later be compared with another model."""
     header, tensors = contents(net, opt, logs)
-    files.check_replaceable(path, _named(tensors, _PARAMS).values(), _named(tensors, _STATE).values())
+    files.check_replaceable(path, _with_prefix(tensors, _PARAMS).values(), _with_prefix(tensors, _STATE).values())
     files.write(path, tensors, {_HEADER: header, _CHECKSUM: _checksum(header, tensors)})
 
 
@@ -116,7 +116,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Array
     return header, tensors
 
 
-def _named(tensors: Mapping[str, Array], prefix: str) -> dict[str, Array]:
+def _with_prefix(tensors: Mapping[str, Array], prefix: str) -> dict[str, Array]:
     return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
 
 
@@ -158,11 +158,11 @@ def load(
         checks.choice("device", device, ("cpu", "cuda"))
     custom, (header, tensors) = config.by_name(custom_objects), _read(path)
     with files.blamed(path):
-        net = _network(header["network"], _named(tensors, _PARAMS), custom, device)
+        net = _network(header["network"], _with_prefix(tensors, _PARAMS), custom, device)
         net._rng.bit_generator.state = header["random"]
         iteration, epoch = (checks.integer("the clock", count, 0) for count in header["clock"])
         net._clock, saved = (iteration, epoch), header["optimizer"]
         net._known_columns = frames.restored(header.get("columns", {}))
         if header.get("training") is not None:
-            net._resume_state = Bookmark.joined(header["training"], _named(tensors, _TRAINING))
-        return net, None if saved is None else _optimizer(saved, _named(tensors, _STATE), net, custom)
+            net._resume_state = ResumeState.from_split(header["training"], _with_prefix(tensors, _TRAINING))
+        return net, None if saved is None else _optimizer(saved, _with_prefix(tensors, _STATE), net, custom)

@@ -28,15 +28,15 @@ def train_on_batch(
     With truncated BPTT that is the sum of the chunks' losses, and the last one's penalties.
     """
     check_optimizer(check_network(net), opt)
-    learnt: KnownColumns = {}
-    batch, loss, penalty = net._batch(Given(x, y, mask, label_mask, sample_weight), learnt), 0.0, 0.0
-    with interrupts.Guard() as guard:
-        guard.stage = interrupts.PASSING
+    new_columns: KnownColumns = {}
+    batch, loss, penalty = net._batch(Given(x, y, mask, label_mask, sample_weight), new_columns), 0.0, 0.0
+    with interrupts.InterruptGuard() as guard:
+        guard.stage = interrupts.IN_PASS
         for chunk, carried in passes(net, batch):
             net._clock = opt.iteration, opt.epoch
             scores = net._evaluate(chunk, True, **carried)
-            guard.stage = interrupts.UPDATING
+            guard.stage = interrupts.IN_UPDATE
             update(net, opt, batch.rows)
-            net._remember_columns(learnt)
+            net._remember_columns(new_columns)
             loss, penalty = loss + scores.loss, scores.penalty
     return loss + penalty

@@ -17,7 +17,7 @@ from hotloop.layers.base.settings import Clock, coefficient
 from hotloop.layers.core.trainable import Slot
 from hotloop.optim import Optimizer
 
-_LEAST_NORM = 1e-5  # in place of 0
+_NORM_FOR_ZERO = 1e-5  # what renormalisation divides by where a norm is 0
 
 
 def check_optimizer(net: Trainable, opt: Optimizer | None) -> Optimizer:
@@ -29,15 +29,15 @@ def check_optimizer(net: Trainable, opt: Optimizer | None) -> Optimizer:
     return opt
 
 
-def runs(slots: Sequence[Slot]) -> list[slice]:
-    """The part of the vectors that each run of neighbours takes."""
-    found: list[list[int]] = []
+def contiguous_spans(slots: Sequence[Slot]) -> list[slice]:
+    """The slices of the network's vectors that these slots take, with neighbours joined into one."""
+    spans: list[list[int]] = []
     for slot in slots:
-        if found and found[-1][1] == slot.span.start:
-            found[-1][1] = slot.span.stop
+        if spans and spans[-1][1] == slot.span.start:
+            spans[-1][1] = slot.span.stop
         else:
-            found.append([slot.span.start, slot.span.stop])
-    return [slice(*span) for span in found]
+            spans.append([slot.span.start, slot.span.stop])
+    return [slice(*span) for span in spans]
 
 
 def _scale(vector: Array, factor: float | Array) -> None:
@@ -48,7 +48,7 @@ def _scale(vector: Array, factor: float | Array) -> None:
 
 
 def _renormalising(norm: Real, _: Real) -> Real:
-    return 1 / where(norm == 0, _LEAST_NORM, norm)
+    return 1 / where(norm == 0, _NORM_FOR_ZERO, norm)
 
 
 def _clipping(norm: Real, limit: Real) -> Real:
@@ -56,6 +56,7 @@ def _clipping(norm: Real, limit: Real) -> Real:
 
 
 def _normalise(vectors: dict[Slot, Array]) -> None:
+    """Apply each slot's `gradient_normalization` to its gradient, in place."""
     groups: dict[Any, list[Array]] = {}
     for slot, vector in vectors.items():
         mode, limit = slot.settings.get("gradient_normalization", "none"), slot.settings.get("gradient_threshold", 1.0)
@@ -70,8 +71,8 @@ def _normalise(vectors: dict[Slot, Array]) -> None:
             _scale(vector, factor)
 
 
-class _Special:
-    """The parameters of one step that have settings, or a row-sparse gradient."""
+class _SlotsWithSettings:
+    """The work round one step of the optimiser for the parameters that have settings, or a row-sparse gradient."""
 
     def __init__(self, slots: Sequence[Slot], opt: Optimizer) -> None:
         clock: Clock = opt.iteration, opt.epoch
@@ -128,18 +129,18 @@ class _Special:
                 constraint.apply(slot.data, slot.spec)
 
 
-def _learning(net: Trainable, opt: Optimizer) -> list[Slot]:
-    """Those that the optimiser holds and that have a gradient. One that has been rebound is taken into the vector."""
-    held, found, rebound = set(opt.parameters()), [], []
+def _slots_with_gradients(net: Trainable, opt: Optimizer) -> list[Slot]:
+    """The slots that the optimiser will update. A gradient that the user has replaced is copied into the vector."""
+    held, slots, rebound = set(opt.parameters()), [], []
     for key, slot in net._slots.items():
         if (param := slot.parameter) in held and param is not None and (grad := param.grad) is not None:
-            found.append(slot)
+            slots.append(slot)
             if grad is not slot.grad:
                 dense = grad.to_dense() if isinstance(grad, kernels.RowSparse) else grad
                 rebound.append((slot, param, checks.real(f"the grad of {key}", dense, slot.grad, slot.grad.shape)))
     for slot, param, grad in rebound:
         slot.grad[...], slot.exposed, param.grad = grad, True, slot.grad
-    return found
+    return slots
 
 
 def apply_gradients(net: Trainable, opt: Optimizer, batch_size: int) -> None:
@@ -155,11 +156,11 @@ def apply_gradients(net: Trainable, opt: Optimizer, batch_size: int) -> None:
 
 
 def _scale_gradients(slots: list[Slot], share: float) -> None:
-    for span in runs(slots):
+    for span in contiguous_spans(slots):
         _scale(slots[0].vectors[1][span], share)
 
 
-def _step_with_settings(learning: list[Slot], special: _Special, opt: Optimizer, share: float) -> None:
+def _step_with_settings(learning: list[Slot], special: _SlotsWithSettings, opt: Optimizer, share: float) -> None:
     _scale_gradients([slot for slot in learning if slot not in special.sparse], share)
     for gradient in special.sparse.values():
         _scale(gradient.values.ravel(), share)
@@ -171,18 +172,18 @@ def _step_with_settings(learning: list[Slot], special: _Special, opt: Optimizer,
 
 
 def update(net: Trainable, opt: Optimizer, batch_size: int) -> None:
-    """The same, after the checks."""
-    learning, share = _learning(net, opt), 1 / batch_size
+    """`apply_gradients` for arguments that have been checked."""
+    learning, share = _slots_with_gradients(net, opt), 1 / batch_size
     factor = share if getattr(net, "mini_batch", True) else 1
     if special := [slot for slot in learning if slot.settings or slot.rows is not None]:
-        _step_with_settings(learning, _Special(special, opt), opt, factor)
+        _step_with_settings(learning, _SlotsWithSettings(special, opt), opt, factor)
     else:
         _scale_gradients(learning, factor)
         opt.step()
     if statistics := [slot for slot in net._slots.values() if slot.parameter is None and not slot.frozen]:
         for slot in statistics:
             _scale(slot.flat_grad, share if slot.spec.summed else 1)
-        for span in runs(statistics):
+        for span in contiguous_spans(statistics):
             params, gradients = (vector[span] for vector in statistics[0].vectors)
             copying.combine(params, 1, gradients, -1, out=params)
             gradients.fill(0)  # spent: only a new backward pass moves them again

@@ -141,13 +141,13 @@ class Unit(Trainable):
     def _statistics(self) -> list[Slot]:
         return [] if self._parts() else [s for s in self._slots.values() if s.spec.statistic and not s.frozen]
 
-    def _tally(self, rows: int) -> Array:
-        """After a backward pass: float64 numbers, from whose sums over the shares `_from_tally` makes the gradients."""
+    def _statistic_sums(self, rows: int) -> Array:
+        """After a backward pass: float64 numbers, which the ranks add up for `_from_statistic_sums`."""
         return np.concatenate([s.flat_grad * np.float64(1 if s.spec.summed else rows) for s in self._statistics()])
 
-    def _from_tally(self, tally: Array, rows: int) -> None:
+    def _from_statistic_sums(self, sums: Array, rows: int) -> None:
         for slot in self._statistics():
-            share, tally = np.split(tally, [slot.spec.size])
+            share, sums = np.split(sums, [slot.spec.size])
             slot.flat_grad[...] = share / (1 if slot.spec.summed else rows)
 
     # Fusion.

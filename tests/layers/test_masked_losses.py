@@ -16,7 +16,7 @@ from hotloop.layers.core import context
 from hotloop.layers.core.batches import Given
 from hotloop.layers.networks import presence
 from hotloop.training.metrics import resolve
-from hotloop.training.running_sums import Tally
+from hotloop.training.running_sums import RunningSums
 
 RNG = np.random.default_rng(0)
 N = 5
@@ -219,10 +219,10 @@ def test_processes_that_share_a_batch_have_the_f_measure_and_the_metrics_of_the_
 
     def sums(rows, place=None):
         net = case("F-measure")[0]
-        tally = Tally(net, resolve(net, [lambda y, p: np.median(p - y)], None))
+        running_sums = RunningSums(net, resolve(net, [lambda y, p: np.median(p - y)], None))
         with context.among(None if place is None else context.Peers(place, functools.partial(gathered, place))):
             scores = net._evaluate(net._batch(Given(x[rows], y[rows], mask[rows])), True)
-            return np.concatenate([tally.measured(scores, len(x[rows])), net.gradients_view()])
+            return np.concatenate([running_sums.of_batch(scores, len(x[rows])), net.gradients_view()])
 
     whole = sums(slice(None))
     with concurrent.futures.ThreadPoolExecutor(2) as pool:

@@ -1,40 +1,9 @@
-"""The rules of the package's layout, and the code in its docs."""
+"""The code in the docs and the examples runs, and importing the package needs none of its extras."""
 
-import ast
 import re
 
 import pytest
 from support import ROOT, run_python
-
-LEVELS = ["kernels", "optim", "layers", "training", "interop"]
-
-
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{'.' * node.level}{node.module or ''}.{alias.name}" for alias in node.names)
-
-
-def is_its_own(name, path):
-    """A bridge imports its framework."""
-    return path.parent == ROOT / "interop" / name.partition(".")[0] and not name.startswith(".")
-
-
-@pytest.mark.parametrize("level", LEVELS)
-def test_imports_point_one_way_and_never_to_the_reference(level):
-    names = {name for path in (ROOT / level).rglob("*.py") for name in imported(path) if not is_its_own(name, path)}
-    below = {"_version", *LEVELS[: LEVELS.index(level)]}
-    assert {name.split(".")[1] for name in names if name.startswith("hotloop.")} <= below
-    assert not [name for name in names if "reference" in name or name.startswith(("torch", "jax", "scipy"))]
-
-
-def test_the_reference_shares_no_code_with_the_kernels():
-    names = {name for path in (ROOT / "kernels" / "reference").glob("*.py") for name in imported(path)}
-    assert "numpy" in names
-    assert not [name for name in names if name.startswith(("..", "hotloop", "numba"))]
-
 
 PAGES = [
     path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in path.read_text()

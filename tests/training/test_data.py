@@ -157,7 +157,7 @@ def test_rows_that_are_read_by_the_batch_keep_their_numbers(tmp_path, monkeypatc
         def __getitem__(self, rows):
             return np.ma.array(X.astype(int), mask=HOLE)[rows]
 
-    monkeypatch.setattr(training.sources, "_CHECKED_AT_ONCE", 200)
+    monkeypatch.setattr(training.data.sources, "_CHECKED_AT_ONCE", 200)
     np.save(tmp_path / "x.npy", x := spoilt(X, HOLE, np.nan))
     np.save(tmp_path / "clean.npy", X)
     mapped, clean = (np.load(tmp_path / name, mmap_mode="r") for name in ("x.npy", "clean.npy"))

@@ -9,10 +9,10 @@ Logs = dict[str, Any]
 
 
 class Callback:
-    """Override any of the hooks. All callbacks get the same `logs`, so a key that one adds reaches the later ones.
+    """The base class of callbacks. Override any of its hooks.
 
-    Before the first hook it is given `model`, `optimizer`, `params` and its MPI `rank`. To end training, set
-    `self.model.stop_training`.
+    All callbacks get the same `logs`, so a key that one adds reaches the later ones. Before its first hook, a callback
+    is given `model`, `optimizer`, `params` and its MPI `rank`. To end training, set `self.model.stop_training`.
     """
 
     model: Any = None
@@ -32,7 +32,7 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called after `on_train_begin`, when a run is resumed."""
+        """Take back what `state_dict` gave. It is called after `on_train_begin`, when a run is resumed."""
 
     def on_train_begin(self, logs: Logs) -> None: ...
     def on_train_end(self, logs: Logs) -> None: ...
@@ -68,14 +68,15 @@ class BuiltIn(Callback):
 
 
 def overrides(callback: Callback, hook: str) -> bool:
-    older = hook.replace("train_batch", "batch")
+    """Whether a callback defines this hook, under its name or under the short name of a training batch's hook."""
+    short_name = hook.replace("train_batch", "batch")
     return any(
-        getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name) for name in (hook, older)
+        getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name) for name in (hook, short_name)
     )
 
 
 class Hooks(dict[str, list[Callable[..., None]]]):
-    """For an event such as "epoch_end", the hooks that do anything."""
+    """The callbacks of a run. For an event such as "epoch_end", it lists the hooks that they have overridden."""
 
     def __init__(self, callbacks: Sequence[Callback], net: Any, opt: Any, rank: int, params: dict[str, Any]) -> None:
         self.callbacks = callbacks

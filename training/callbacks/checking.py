@@ -1,11 +1,12 @@
-"""A user's list of callbacks: its checks and its order."""
+"""The checks of a user's list of callbacks, and the order in which they are called."""
 
 from typing import Any
 
 from .base import Callback, overrides
+from .checkpoint import ModelCheckpoint
+from .csv_log import CSVLogger
 from .learning_rate import LearningRateScheduler, ReduceLROnPlateau
-from .monitoring import Monitoring, RunFacts, Standard
-from .writing import CSVLogger, ModelCheckpoint
+from .monitoring import Monitoring, RunFacts, WithOptions
 
 
 def _ordered(callbacks: list[Callback]) -> list[Callback]:
@@ -35,18 +36,18 @@ def check_run(callbacks: list[Callback], keys: list[str], facts: RunFacts) -> No
     """Let the standard callbacks refuse a run of `fit` whose epochs log these keys. They have their network by now."""
     _check_keys(callbacks, keys)
     for callback in callbacks:
-        if isinstance(callback, Standard):
+        if isinstance(callback, WithOptions):
             callback._run = facts
             callback._check_run()
 
 
 def _check_keys(callbacks: list[Callback], keys: list[str]) -> None:
-    """Refuse a key that will never be logged. That is not known beside a callback of the user's, which may add it."""
+    """Refuse a key that will never be logged. Nothing is refused beside a user's callback, which may add any key."""
     if any(kind is Callback or not kind.__module__.startswith("hotloop.training") for kind in map(type, callbacks)):
         return
     known = keys + ["lr"] * any(isinstance(c, LearningRateScheduler | ReduceLROnPlateau) for c in callbacks)
     for callback in callbacks:
-        for name, needed in callback._needs().items() if isinstance(callback, Monitoring) else ():
+        for name, needed in callback._logged_keys().items() if isinstance(callback, Monitoring) else ():
             if odd := [key for key in needed if key not in (*known, "size")]:
                 hint = ", which needs validation_data or validation_split" * (odd[0][4:] in known)
                 raise ValueError(

@@ -12,10 +12,11 @@ from hotloop.optim.options import Check, non_negative
 from hotloop.optim.schedules import Schedule
 
 from .base import Callback, Logs
-from .monitoring import Monitoring, Talking, count
+from .monitoring import Monitoring, Verbose, checked_count
 
 
 def _rate_groups(callback: Callback) -> list[dict[str, Any]]:
+    """The optimiser's groups, whose rates must be numbers for a callback to change them."""
     groups = callback.optimizer.param_groups
     if any(isinstance(group["lr"], Schedule) for group in groups):
         raise ValueError(f"{type(callback).__name__} needs an optimiser whose lr is a number, got one with a schedule")
@@ -28,22 +29,22 @@ def _checked_schedule(name: str, value: Any) -> Callable[..., float]:
     return value
 
 
-class LearningRateScheduler(Talking):
+class LearningRateScheduler(Verbose):
     """Before each epoch, which counts from 0, sets lr to `schedule(epoch, lr)` or `schedule(epoch)`, and logs it.
 
     That is the first group's rate. The other groups keep their ratios to it. A group that is added, or whose rate is
     changed while the first group's stays, gets its ratio from that.
     """
 
-    _option_checks: ClassVar[dict[str, Check]] = Talking._option_checks | {"schedule": _checked_schedule}
-    _rates: Sequence[float] = ()  # of the groups, as it has last set them
+    _option_checks: ClassVar[dict[str, Check]] = Verbose._option_checks | {"schedule": _checked_schedule}
+    _rates: Sequence[float] = ()  # the rates that it has last given to the groups
     _private_attributes: ClassVar[PrivateAttributes] = {"_ratios": "ratios", "_rates": "rates", "_set_for": "set_for"}
 
     def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
         super().__init__(verbose)
         self.schedule = schedule
         self._ratios: list[float] = []
-        self._set_for = -1  # the epoch, which may be begun again when a run is resumed
+        self._set_for = -1  # the epoch that those rates are for, which a resumed run may begin again
 
     def _check_run(self) -> None:
         _rate_groups(self)
@@ -101,10 +102,10 @@ class ReduceLROnPlateau(Monitoring):
     _option_checks: ClassVar[dict[str, Check]] = Monitoring._option_checks | {
         "factor": lambda name, value: checks.number(name, value, 0, 1),
         "min_lr": non_negative,
-        "patience": count,
-        "cooldown": count,
+        "patience": checked_count,
+        "cooldown": checked_count,
     }
-    _kept = "best", "wait", "cooldown_counter"
+    _state_attributes = "best", "wait", "cooldown_counter"
 
     def __init__(
         self, monitor: str = "val_loss", factor: float = 0.1, patience: int = 10, verbose: int = 0, mode: str = "auto",

@@ -13,7 +13,7 @@ from hotloop.training.metrics import named_mode
 from .base import BuiltIn, Logs
 from .progress import say, warn
 
-count: Check = functools.partial(checks.integer, least=0)
+checked_count: Check = functools.partial(checks.integer, least=0)
 
 
 class RunFacts(NamedTuple):
@@ -25,8 +25,8 @@ class RunFacts(NamedTuple):
     continues: bool = False  # whether it goes on with earlier training, whose best checkpoints then still count
 
 
-class Standard(BuiltIn):
-    """A callback of this package. Its options are attributes, which are checked when set and read when needed."""
+class WithOptions(BuiltIn):
+    """A built-in callback whose options are attributes, which are checked when set and read when needed."""
 
     _option_checks: ClassVar[dict[str, Check]] = {}
     _run = RunFacts()
@@ -37,14 +37,16 @@ class Standard(BuiltIn):
         super().__setattr__(name, value if check is None else check(name, value))
 
     def _check_run(self) -> None:
-        """Refuse a run of `fit`. This comes before any callback's first hook, and changes no file."""
+        """Raise if the callback cannot serve this run of `fit`. This comes before any hook, and changes no file."""
 
 
 def _checked_verbose(name: str, value: Any) -> int:
     return checks.integer(name, int(value) if isinstance(value, bool) else value, 0)
 
 
-class Talking(Standard):
+class Verbose(WithOptions):
+    """A callback that prints what it does if `verbose` is set."""
+
     _option_checks: ClassVar[dict[str, Check]] = {"verbose": _checked_verbose}
 
     def __init__(self, verbose: int) -> None:
@@ -61,15 +63,18 @@ def _checked_key(name: str, value: Any) -> str:
     return value
 
 
-class Monitoring(Talking):
-    """Keeps the best value of a key of the logs. `mode="auto"` serves for the losses and the built-in metrics."""
+class Monitoring(Verbose):
+    """A callback that tracks the best value of one key of the logs.
 
-    _option_checks: ClassVar[dict[str, Check]] = Talking._option_checks | {
+    `mode="auto"` knows whether less or more is better for the losses and the built-in metrics.
+    """
+
+    _option_checks: ClassVar[dict[str, Check]] = Verbose._option_checks | {
         "monitor": _checked_key,
         "mode": lambda name, value: checks.choice(name, value, ("auto", "min", "max")),
         "min_delta": lambda name, value: abs(checks.number(name, value)),
     }
-    _kept: tuple[str, ...] = ("best",)  # the attributes that are its state
+    _state_attributes: tuple[str, ...] = ("best",)
 
     def __init__(self, monitor: str, mode: str, min_delta: float, verbose: int) -> None:
         super().__init__(verbose)
@@ -77,7 +82,7 @@ class Monitoring(Talking):
         self._reset()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """The best value so far says nothing about another key or another direction."""
+        """Forget the best value so far when the key or the direction changes."""
         if name not in ("monitor", "mode") or "best" not in vars(self):
             return super().__setattr__(name, value)
         before = self.monitor, self._direction()
@@ -100,7 +105,7 @@ class Monitoring(Talking):
         return "min" if name == "loss" else named_mode(name)
 
     def _checked_sign(self) -> int:
-        """The factor that makes less better."""
+        """The factor, 1 or -1, after which a smaller value is a better one."""
         if (direction := self._direction()) is None:
             raise ValueError(
                 f"{type(self).__name__}'s mode must be 'min' or 'max' to monitor {self.monitor!r}, got 'auto', which "
@@ -109,37 +114,37 @@ class Monitoring(Talking):
         return -1 if direction == "max" else 1
 
     def _check_run(self) -> None:
-        if self._needs()["monitor"]:
+        if self._logged_keys()["monitor"]:
             self._checked_sign()
 
     def _value(self, logs: Logs) -> float | None:
-        """An epoch in which validation was not due is passed over in silence."""
+        """The monitored value, or None. Its absence is a warning, unless validation was just not due."""
         if self.monitor in logs:
             return float(logs[self.monitor])
         if self.monitor not in self.params["metrics"] and self.rank == 0:
             warn(f"{type(self).__name__} monitors {self.monitor!r}, but the logs have only {[*logs]}")
         return None
 
-    def _needs(self) -> dict[str, list[str]]:
-        """The keys of the logs that each argument names."""
+    def _logged_keys(self) -> dict[str, list[str]]:
+        """The keys of the logs that the callback needs, by the argument that names them."""
         return {"monitor": [self.monitor]}
 
     def _beats(self, value: float, other: float) -> bool:
-        """An infinite `other`, of either sign, stands for no value so far."""
+        """Whether `value` is better than `other` by `min_delta`. An infinite `other` stands for no value so far."""
         sign = self._checked_sign()
         return sign * value < (math.inf if math.isinf(other) else sign * other - self.min_delta)
 
     def _identity(self) -> dict[str, Any]:
-        """What tells its saved state from those of other callbacks of its class."""
+        """The options that tell this callback's saved state from those of others of its class."""
         return {"monitor": self.monitor, "mode": self._direction()}
 
-    def _owns(self, state: Mapping[str, Any]) -> bool:
-        """States from version 0.1 have only the monitor to tell by."""
+    def _recognises(self, state: Mapping[str, Any]) -> bool:
+        """Whether a saved state is this callback's. Those of version 0.1 have only the monitor to tell by."""
         return all(state.get(name, value) == value for name, value in self._identity().items())
 
     def state_dict(self) -> dict[str, Any]:
-        return self._identity() | {name: getattr(self, name) for name in self._kept}
+        return self._identity() | {name: getattr(self, name) for name in self._state_attributes}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._owns(state):
-            vars(self).update({name: state[name] for name in self._kept})
+        if self._recognises(state):
+            vars(self).update({name: state[name] for name in self._state_attributes})

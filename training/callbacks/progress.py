@@ -39,16 +39,16 @@ def warn(text: str) -> None:
 
 
 class Progress(Callback):
-    """A line for each epoch, or for a test pass. `verbose` 1 adds a bar in a terminal or a notebook, but not in a file.
+    """Prints a line for each epoch or test pass. `verbose` 1 adds a bar, in a terminal or a notebook only.
 
-    `means` gives the figures for the bar. Its user calls `close` whatever happens.
+    `means()` gives the figures for the bar. The loop calls `close` however it ends.
     """
 
     def __init__(self, mode: str, verbose: int, means: Any = dict, title: str = "") -> None:
         self._mode, self.means, self._title = mode, means, title
         self._live = verbose == 1 and ("ipykernel" in sys.modules or getattr(sys.stdout, "isatty", bool)())
         self._bar: Any = None
-        self._steps: int | None = None  # of the last pass
+        self._steps: int | None = None  # the number of batches in the last pass
         self._shown = 0.0
 
     def _open(self, title: str) -> None:

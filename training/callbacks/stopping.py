@@ -10,7 +10,7 @@ from hotloop.optim import files
 from hotloop.optim.options import Check
 
 from .base import BuiltIn, Logs
-from .monitoring import Monitoring, count
+from .monitoring import Monitoring, checked_count
 from .progress import say
 
 
@@ -22,11 +22,11 @@ class EarlyStopping(Monitoring):
     """
 
     _option_checks: ClassVar[dict[str, Check]] = Monitoring._option_checks | {
-        "patience": count,
+        "patience": checked_count,
         "baseline": lambda name, value: None if value is None else checks.number(name, value),
         "restore_best_weights": checks.flag,
     }
-    _kept = "best", "best_epoch", "wait", "best_weights", "stopped_epoch"
+    _state_attributes = "best", "best_epoch", "wait", "best_weights", "stopped_epoch"
 
     def __init__(
         self, monitor: str = "val_loss", min_delta: float = 0, patience: int = 0, verbose: int = 0, mode: str = "auto",

@@ -1,4 +1,4 @@
-"""The kinds of array that the loop reads rows from: those in memory, and those that are read a batch at a time."""
+"""Columns: the arrays of a data set, each with a row per example. They are in memory, or read a batch at a time."""
 
 import mmap
 from typing import Any, cast
@@ -11,9 +11,9 @@ from hotloop.layers.core import screening
 from hotloop.layers.core.arrays import as_array, is_pandas
 from hotloop.layers.core.screening import Excerpt
 
-Rows = slice | Array  # which are all different
+Rows = slice | Array  # no row is listed twice
 _RESIDENT_BYTES = 16 << 20  # a memory map up to this size may stay in memory
-_SCATTERED_ROWS = 8  # that are mapped at once: with each, the system may map 2 MiB
+_SCATTERED_ROWS = 8  # the rows that are read between two releases of pages: the system may map 2 MiB for each
 
 
 def is_column(value: Any) -> bool:
@@ -26,8 +26,8 @@ def _mapping(array: Any) -> mmap.mmap | None:
     return array if isinstance(array, mmap.mmap) else None
 
 
-class Lazy:
-    """Anything with a `shape` that takes a slice or rising indices, as an HDF5 dataset does."""
+class LazyColumn:
+    """A column that is read by the batch, from any array that takes slices and rising indices, as HDF5's do."""
 
     def __init__(self, name: str, source: Any) -> None:
         self._name, self._source, self.shape = name, source, tuple(source.shape)
@@ -55,7 +55,7 @@ class Lazy:
         return as_array(self._name, values)
 
 
-class _Sparse(Lazy):
+class _SparseColumn(LazyColumn):
     def _read(self, rows: Rows) -> Any:
         return self._source[rows]
 
@@ -63,8 +63,8 @@ class _Sparse(Lazy):
         return not screening.finite(np.dtype(np.float32)).holds(as_array(self._name, self._source.data))
 
 
-class _Mapped(Lazy):
-    """Pages that have been read are given back. They stay in the system's cache, but no longer count as ours."""
+class _MappedColumn(LazyColumn):
+    """A memory map, whose pages are released once read. They stay in the system's cache, but leave the process."""
 
     def __init__(self, name: str, source: Array, mapping: mmap.mmap) -> None:
         super().__init__(name, np.asarray(source))
@@ -74,43 +74,43 @@ class _Mapped(Lazy):
             link = link.base
         shared = not {"r", "r+", "w+"}.isdisjoint(modes)  # a private map would lose what has been written to it
         self._mapping = mapping
-        self._gives_back = shared and len(mapping) > _RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED")
+        self._releases_pages = shared and len(mapping) > _RESIDENT_BYTES and hasattr(mmap, "MADV_DONTNEED")
 
     def _copy(self, rows: Rows) -> Array:
         values = self._source[rows].copy() if isinstance(rows, slice) else self._source[rows]
-        if self._gives_back:
+        if self._releases_pages:
             self._mapping.madvise(mmap.MADV_DONTNEED)
         return values
 
     def _read(self, rows: Rows) -> Array:
-        if isinstance(rows, slice) or not self._gives_back:
+        if isinstance(rows, slice) or not self._releases_pages:
             return self._copy(rows)
         return np.concatenate([self._copy(rows[i : i + _SCATTERED_ROWS]) for i in range(0, len(rows), _SCATTERED_ROWS)])
 
 
 def in_memory(name: str, value: Any) -> Any:
     """A batch's array, of any kind, read whole."""
-    found = column(name, value)
-    return found[:] if isinstance(found, Lazy) else found
+    wrapped = column(name, value)
+    return wrapped[:] if isinstance(wrapped, LazyColumn) else wrapped
 
 
-def column(name: str, value: Any) -> Array | Excerpt | Lazy | None:
-    """No library is imported for this: a value's kind is told from its attributes."""
+def column(name: str, value: Any) -> Array | Excerpt | LazyColumn | None:
+    """A user's array as a column. Its kind is told from its attributes, so that no other library need be imported."""
     if value is None:
         return None
-    found: Array | Excerpt | Lazy
-    if isinstance(value, Excerpt | Lazy):
-        found = value
+    wrapped: Array | Excerpt | LazyColumn
+    if isinstance(value, Excerpt | LazyColumn):
+        wrapped = value
     elif (mapping := _mapping(value)) is not None:
-        found = Lazy(name, value) if np.ma.isMaskedArray(value) else _Mapped(name, value, mapping)
+        wrapped = LazyColumn(name, value) if np.ma.isMaskedArray(value) else _MappedColumn(name, value, mapping)
     elif hasattr(value, "tocsr"):
-        found = _Sparse(name, value.tocsr())
+        wrapped = _SparseColumn(name, value.tocsr())
     elif hasattr(value, "__dlpack__") or is_pandas(value) or devices.is_on_a_gpu(value):
-        found = as_array(name, value)
+        wrapped = as_array(name, value)
     elif is_column(value) and hasattr(value, "__getitem__") and value.shape:
-        found = Lazy(name, value)
+        wrapped = LazyColumn(name, value)
     else:
-        found = as_array(name, value)
-    if not found.shape:
+        wrapped = as_array(name, value)
+    if not wrapped.shape:
         raise ValueError(f"{name} must have a row for each example, got a single value")
-    return found
+    return wrapped

@@ -9,8 +9,8 @@ from hotloop.kernels.core.checks import Array
 
 from .columns import Rows
 
-_AT_ONCE = 1 << 15  # places of a permutation that are in memory
-_ROUNDS = 6
+_AT_ONCE = 1 << 15  # the most entries of a permutation that are in memory
+_ROUNDS = 6  # of the Feistel network
 
 
 def checked_shuffle(shuffle: Any) -> bool | str:
@@ -35,7 +35,7 @@ def _scrambled(values: Array, half: int, keys: Array) -> Array:
 
 
 def _permutation(count: int, key: Sequence[int], start: int, stop: int) -> Array:
-    """These places of a random permutation of `range(count)`."""
+    """The entries from `start` to `stop` of the random permutation of `range(count)` that `key` selects."""
     rng = np.random.default_rng(key)
     if count <= _AT_ONCE:
         return rng.permutation(count)[start:stop]

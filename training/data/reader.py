@@ -17,13 +17,14 @@ from hotloop.training.metrics import Metric
 from .columns import is_column
 
 
-def mapped(columns: Columns, function: Callable[[str, Any], Any]) -> Columns:
+def map_columns(columns: Columns, function: Callable[[str, Any], Any]) -> Columns:
+    """The columns with `function(name, value)` in place of each value that is not None."""
     return [[(name, None if value is None else function(name, value)) for name, value in group] for group in columns]
 
 
 class _ClassWeights(NamedTuple):
     name: str
-    table: Array  # NaN for a class that has none
+    table: Array  # each class's weight, or NaN if it has none
     signed: bool  # whether the labels of its two classes are -1 and 1, as for a hinge loss
 
     def of(self, labels: Array, counted: Callable[[], Array]) -> Array:
@@ -51,11 +52,11 @@ def _class_weights(net: Network, given: Any) -> list[_ClassWeights | None]:
                 f"class_weight must have a dict from classes to weights for each of {names}, got {given!r}"
             )
         given = dict(zip(names, given, strict=True))
-    found: list[_ClassWeights | None] = []
+    tables: list[_ClassWeights | None] = []
     entries = by_name("class_weight", given, names, False)
     for (name, weights), index, scorer in zip(entries, net._topology.scored, net._topology.scorers, strict=True):
         if weights is None:
-            found.append(None)
+            tables.append(None)
             continue
         if len(shape := net._shapes[index]) != 1:
             raise ValueError(
@@ -70,21 +71,22 @@ def _class_weights(net: Network, given: Any) -> list[_ClassWeights | None]:
             if checks.integer(f"each key of {name}", number, 0) >= len(table):
                 raise ValueError(f"each key of {name} must be a class in [0, {len(table)}), got {key}")
             table[number] = checks.number(f"{name}[{key}]", weight, 0)
-        found.append(_ClassWeights(name, table, signed))
-    return found
+        tables.append(_ClassWeights(name, table, signed))
+    return tables
 
 
 class Reader:
-    """Without `labelled`, only x and its mask count. `owner` goes before the arguments' names in messages.
+    """Turns a user's arrays into checked batches for a network.
 
-    With `fitting`, the data are those of a training run: they are read many times, and their frames name the columns.
+    Without `labelled`, only x and its mask are read. `prefix` goes before the arguments' names in messages. With
+    `fitting`, the data are those of a training run: they are read many times, and their frames name the columns.
     """
 
     def __init__(
-        self, net: Network, labelled: bool, class_weight: Any = None, owner: str = "", metrics: Sequence[Metric] = (),
+        self, net: Network, labelled: bool, class_weight: Any = None, prefix: str = "", metrics: Sequence[Metric] = (),
         fitting: bool = False,
     ) -> None:  # fmt: skip
-        self.net, self.labelled, self.owner, self._metrics, self.fitting = net, labelled, owner, metrics, fitting
+        self.net, self.labelled, self.prefix, self._metrics, self.fitting = net, labelled, prefix, metrics, fitting
         self._class_weights = [] if class_weight is None else _class_weights(net, class_weight)
         outputs = net._output_names() if labelled else []
         self._names = {"x": net._input_names(), "y": outputs}
@@ -94,27 +96,27 @@ class Reader:
 
     def for_validation(self) -> "Reader":
         """A reader for the run's validation data, whose frames must have the columns of the training data."""
-        reader = Reader(self.net, True, owner="validation_data's ", metrics=self._metrics, fitting=True)
+        reader = Reader(self.net, True, prefix="validation_data's ", metrics=self._metrics, fitting=True)
         reader.learnt = dict(self.learnt)
         return reader
 
-    def teach_columns(self) -> None:
+    def remember_columns(self) -> None:
         """Let the network remember the frames' columns, once it has been updated from them."""
         self.net._remember_columns(self.learnt)
 
     def columns(self, given: Given) -> Columns:
-        """A dict for x or y may have other keys too."""
+        """Each array with its name, grouped by argument. A dict for x or y may have further keys, which are ignored."""
         for field, names in self._names.items():
             if isinstance(value := getattr(given, field), Mapping) and not is_column(value):
                 if absent := [name for name in self._needed[field] if name not in value]:
-                    raise ValueError(f"{self.owner}{field} must have the key {absent[0]!r}, got {[*value]}")
+                    raise ValueError(f"{self.prefix}{field} must have the key {absent[0]!r}, got {[*value]}")
                 given = given._replace(**{field: {name: value[name] for name in names if name in value}})
-        return self.net._columns_of(given, self.labelled, self.owner, self.learnt if self.fitting else None)
+        return self.net._columns_of(given, self.labelled, self.prefix, self.learnt if self.fitting else None)
 
     def batch(self, columns: Columns, number: int | None = None) -> Batch:
-        """From arrays in memory. `number` is that of an iterable's batch, for messages."""
+        """A checked batch from columns that are in memory. `number` is that of an iterable's batch, for messages."""
         if number is not None:
-            columns = mapped(columns, lambda _, value: screening.with_origin(value, batch=f" of batch {number}"))
+            columns = map_columns(columns, lambda _, value: screening.with_origin(value, batch=f" of batch {number}"))
         if not self.labelled:
             return self.net._checked_inputs(columns)
         batch = self.net._checked_batch(columns, training=self.fitting)
@@ -124,10 +126,10 @@ class Reader:
         if not self._class_weights:
             return batch
         factors = list(batch.factors)
-        for place, (weights, own) in enumerate(zip(self._class_weights, batch.factors, strict=True)):
+        for place, (weights, sample_weights) in enumerate(zip(self._class_weights, batch.factors, strict=True)):
             if weights is not None:
-                found = weights.of(batch.labels[place], functools.partial(self._counted, batch, place))
-                factors[place] = found if own is None else found * own
+                class_weights = weights.of(batch.labels[place], functools.partial(self._counted, batch, place))
+                factors[place] = class_weights if sample_weights is None else class_weights * sample_weights
         return batch._replace(factors=tuple(factors))
 
     def _counted(self, batch: Batch, place: int) -> Array:
@@ -140,7 +142,7 @@ class Reader:
         return counted
 
     def unpacked(self, item: Any) -> Given:
-        """One of an iterable's batches: x, (x,), (x, y), (x, y, sample_weight), or a dict with `Given`'s keys."""
+        """The arguments in one batch: x, (x,), (x, y), (x, y, sample_weight), or a dict with `Given`'s keys."""
         inputs = self._names["x"]
         if isinstance(item, Mapping):
             if "x" in item and set(item) <= set(Given._fields) and (len(inputs) == 1 or not set(inputs) <= set(item)):
@@ -150,6 +152,6 @@ class Reader:
             return Given(item)
         if not 1 <= len(item) <= 3:
             raise ValueError(
-                f"each batch of {self.owner}x must be (x,), (x, y) or (x, y, sample_weight), got {len(item)} entries"
+                f"each batch of {self.prefix}x must be (x,), (x, y) or (x, y, sample_weight), got {len(item)} entries"
             )
         return Given(**dict(zip(("x", "y", "sample_weight"), item, strict=False)))

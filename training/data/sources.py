@@ -11,17 +11,17 @@ import numpy as np
 from hotloop.kernels.core.checks import MOST_ELEMENTS
 from hotloop.layers.core import screening
 from hotloop.layers.core.batches import Batch, Columns, Given
-from hotloop.training.communicator import Team
+from hotloop.training.communicator import Communicator
 
 from . import columns, ordering
-from .columns import Lazy, Rows
-from .reader import Reader, mapped
+from .columns import LazyColumn, Rows
+from .reader import Reader, map_columns
 
 _CHECKED_AT_ONCE = 1 << 20  # bytes
 
 
-class Share(NamedTuple):
-    """This process's part of a batch."""
+class Shard(NamedTuple):
+    """This rank's part of a batch. A process that works alone has the whole batch as its shard."""
 
     batch: Batch | None  # None if it is empty
     first_row: int
@@ -29,58 +29,62 @@ class Share(NamedTuple):
 
 
 class Source(abc.ABC):
-    """`start` begins a pass, and `next` gives its batches until it gives None. `done` counts them."""
+    """A source of batches. `start` begins a pass, `next` gives its batches and then None, and `done` counts them."""
 
     reader: Reader
     samples: int | None = None
-    steps: int | None = None  # of a pass
+    steps: int | None = None  # the number of batches in a pass
     done = 0
 
     @abc.abstractmethod
     def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None: ...
 
     @abc.abstractmethod
-    def next(self) -> Share | None: ...
+    def next(self) -> Shard | None: ...
 
 
 class Table(Source):
-    """Arrays with a row for each example. What is wrong with them is found at construction.
+    """A source that cuts batches from arrays with a row per example. It checks all of them at construction.
 
     The exception is a missing value in inputs that are read by the batch, and only once: it is found when it is read.
     """
 
-    def __init__(self, reader: Reader, given: Given, batch_size: int, team: Team) -> None:
-        self.reader, self._team, self.batch_size = reader, team, batch_size
-        self._columns = mapped(reader.columns(given), columns.column)
+    def __init__(self, reader: Reader, given: Given, batch_size: int, communicator: Communicator) -> None:
+        self.reader, self._communicator, self.batch_size = reader, communicator, batch_size
+        self._columns = map_columns(reader.columns(given), columns.column)
         present = [(name, value) for group in self._columns for name, value in group if value is not None]
         if not present:
-            raise TypeError(f"{reader.owner}x must be an array or an iterable of batches, got None")
+            raise TypeError(f"{reader.prefix}x must be an array or an iterable of batches, got None")
         first, rows = present[0][0], present[0][1].shape[0]
         for name, value in present:
             if value.shape[0] != rows:
                 raise ValueError(f"{name} must have {rows} rows like {first}, got {value.shape[0]}")
         self._cover(range(rows))
-        lazy = any(isinstance(value, Lazy) for _, value in present)
+        lazy = any(isinstance(value, LazyColumn) for _, value in present)
         self._screened: set[str] = set()  # the inputs that are known to have no missing values
         self._whole = None if lazy and rows else reader.batch(self._read(slice(0, rows)))
         if self._whole is None:
-            self._check_in_parts(team.share(rows))
+            self._check_in_parts(communicator.rows_of_rank(rows))
 
     def _cover(self, span: range) -> None:
         self._span, self.samples, self.steps = span, len(span), -(-len(span) // self.batch_size)
 
     def _read(self, rows: Rows) -> Columns:
-        return mapped(self._columns, lambda name, column: screening.excerpt(column, rows, name in self._screened))
+        return map_columns(self._columns, lambda name, column: screening.excerpt(column, rows, name in self._screened))
 
     def _check_in_parts(self, span: slice) -> None:
-        """Inputs that are reals are read only where they may lack values, and the table is to be trained on."""
+        """Check these rows of lazy columns, a megabyte at a time.
+
+        Inputs of real numbers are read only if they may lack values and are to be trained on. Zeros stand in for the
+        others.
+        """
         net, inputs = self.reader.net, self._columns[0]
         reals = [(name, column) for (name, column), kind in zip(inputs, net._topology.indices, strict=True) if not kind]
         masks_read_values = not net._predictable_masks and any(mask is not None for _, mask in self._columns[2])
         unread = {
             name: column[0:0].dtype
             for name, column in ([] if masks_read_values else reals)
-            if isinstance(column, Lazy) and not (self.reader.fitting and column.may_lack_values())
+            if isinstance(column, LazyColumn) and not (self.reader.fitting and column.may_lack_values())
         }
         read = [c for group in self._columns for name, c in group if c is not None and name not in unread]
         step = max(_CHECKED_AT_ONCE // (8 * sum(int(np.prod(column.shape[1:])) for column in read) + 8), 1)
@@ -93,14 +97,14 @@ class Table(Source):
                 zeros = np.broadcast_to(np.zeros((), unread[name]), (ordering.length(rows), *column.shape[1:]))
                 return screening.with_origin(zeros, screened=True)
 
-            self.reader.batch(mapped(self._columns, part))
+            self.reader.batch(map_columns(self._columns, part))
         self._screened = {name for name, _ in reals} - unread.keys()
 
-    def split(self, share: float) -> "Table":
-        """Give up this share of the rows, at the end."""
+    def split(self, fraction: float) -> "Table":
+        """Move this fraction of the rows, from the end, to a new table."""
         rows = len(self._span)
-        if not 0 < (kept := int(rows * (1 - share))) < rows:
-            raise ValueError(f"validation_split must leave some of the {rows} rows on each side, got {share}")
+        if not 0 < (kept := int(rows * (1 - fraction))) < rows:
+            raise ValueError(f"validation_split must leave some of the {rows} rows on each side, got {fraction}")
         tail = copy.copy(self)
         tail._cover(self._span[kept:])
         self._cover(self._span[:kept])
@@ -112,14 +116,14 @@ class Table(Source):
     def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None:
         self._order, self.done = ordering.batches(self._span, self.batch_size, shuffle, key, done), done
 
-    def next(self) -> Share | None:
+    def next(self) -> Shard | None:
         if (rows := next(self._order, None)) is None:
             return None
         self.done, count = self.done + 1, ordering.length(rows)
-        if self._team.size == 1:
-            return Share(self.take(rows), 0, count)
-        own = self._team.share(count)
-        return Share(self.take(ordering.part(rows, own)) if own.stop > own.start else None, own.start, count)
+        if self._communicator.size == 1:
+            return Shard(self.take(rows), 0, count)
+        shard = self._communicator.rows_of_rank(count)
+        return Shard(self.take(ordering.part(rows, shard)) if shard.stop > shard.start else None, shard.start, count)
 
 
 def _holds_arrays(entry: Any) -> bool:
@@ -138,6 +142,7 @@ def _lists_rows_of_each_input(reader: Reader, x: Sequence[Any], y: Any) -> bool:
 
 
 def is_stream(reader: Reader, x: Any, y: Any = None) -> bool:
+    """Whether x is an iterable of batches, as opposed to the examples themselves."""
     if isinstance(x, list | tuple):
         if _lists_rows_of_each_input(reader, x, y):
             return False

@@ -12,14 +12,14 @@ import numpy as np
 
 from hotloop.kernels.core import devices
 from hotloop.layers.core.batches import Batch, Columns, Given
-from hotloop.training.communicator import Team
+from hotloop.training.communicator import Communicator
 
 from . import columns
-from .reader import Reader, mapped
-from .sources import Share, Source, Table, is_stream
+from .reader import Reader, map_columns
+from .sources import Shard, Source, Table, is_stream
 
 _FOLDED_WORDS = 509  # a prime, so that the rows of a batch fall on different places
-_SAMPLED = 4096  # elements of an array on a GPU
+_SAMPLED = 4096  # the elements of an array on a GPU that go into a checksum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,91 +56,93 @@ def _checksum(batch: Batch) -> int:
 
 
 class Stream(Source):
-    """An iterable of batches, each of which is checked as it comes."""
+    """A source that takes its batches from an iterable, and checks each as it comes."""
 
-    fingerprint: int | None = None  # of the batches that are done, in a pass that may have to be resumed
+    fingerprint: int | None = None  # a checksum of the batches so far, in a pass that may have to be resumed
 
-    def __init__(self, reader: Reader, batches: Any, team: Team) -> None:
-        self.reader, self._team, self._own = reader, team, isinstance(batches, OwnBatches)
-        self._batches = batches.batches if self._own else batches
-        self.once = isinstance(self._batches, Iterator)
-        self.iterator = self._batches if self.once else None
-        self._wound_on = isinstance(self._batches, itertools.islice) or (
+    def __init__(self, reader: Reader, batches: Any, communicator: Communicator) -> None:
+        self.reader, self._communicator, self._has_own_batches = reader, communicator, isinstance(batches, OwnBatches)
+        self._batches = batches.batches if self._has_own_batches else batches
+        self.is_iterator = isinstance(self._batches, Iterator)
+        self.iterator = self._batches if self.is_iterator else None
+        self._was_advanced = isinstance(self._batches, itertools.islice) or (
             inspect.isgenerator(self._batches) and inspect.getgeneratorstate(self._batches) != inspect.GEN_CREATED
         )
         self._ahead: list[Columns | None] = []
         self._items: Iterator[Any] = iter(())
         with contextlib.suppress(TypeError):  # as from a DataLoader over an iterable dataset
             self.steps = len(self._batches) if isinstance(self._batches, Sized) else None
-        if self._own and team.size > 1:
+        if self._has_own_batches and communicator.size > 1:
             self.steps = None
 
     def is_in_place(self, unfinished: object) -> bool:
-        """Whether an iterator stands where a stopped run left off: it is that run's, or the user has wound it on."""
-        return self._wound_on or self.iterator is unfinished
+        """Whether an iterator stands where a stopped run left off: it is that run's, or the user has advanced it."""
+        return self._was_advanced or self.iterator is unfinished
 
     def check_first(self) -> None:
-        """It is kept for the first pass."""
+        """Check the first batch before the run starts, and keep it for the first pass."""
         self._items = iter(self._batches)
         self._ahead = [first := self._fetch()]
         if first is not None:
-            self.reader.batch(mapped(first, columns.in_memory), 0)
-        elif not self._own:
-            raise ValueError(f"{self.reader.owner}x must have at least one batch, got none")
+            self.reader.batch(map_columns(first, columns.in_memory), 0)
+        elif not self._has_own_batches:
+            raise ValueError(f"{self.reader.prefix}x must have at least one batch, got none")
 
     def _fetch(self) -> Columns | None:
         """The next batch that has any rows."""
         for item in self._items:
-            found = mapped(self.reader.columns(self.reader.unpacked(item)), columns.column)
-            if found[0][0][1] is None or found[0][0][1].shape[0]:
-                return found
+            fetched = map_columns(self.reader.columns(self.reader.unpacked(item)), columns.column)
+            if fetched[0][0][1] is None or fetched[0][0][1].shape[0]:
+                return fetched
         return None
 
     def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None:
-        """An iterator carries on from where it is. Only a training pass has a `key`, and keeps a fingerprint."""
+        """Begin a pass; an iterator carries on from where it is. Only a training pass has a `key` and a fingerprint."""
         if not self._ahead:
             self._items = iter(self._batches)
-        self.done, self.fingerprint = done, 0 if key and not self.once else None
+        self.done, self.fingerprint = done, 0 if key and not self.is_iterator else None
 
     def seek(self, key: Sequence[int], done: int) -> int | None:
         """Start a pass, and read its first `done` batches for their fingerprint. An iterator stays where it is."""
-        self.start(key=key, done=done if self.once else 0)
+        self.start(key=key, done=done if self.is_iterator else 0)
         while self.done < done and self.next() is not None:
             pass
         return self.fingerprint
 
-    def next(self) -> Share | None:
-        found = self._ahead.pop() if self._ahead else self._fetch()
-        batch = None if found is None else self.reader.batch(mapped(found, columns.in_memory), self.done)
-        counts = self._team.gathered_counts(0 if batch is None else batch.rows)
+    def next(self) -> Shard | None:
+        fetched = self._ahead.pop() if self._ahead else self._fetch()
+        batch = None if fetched is None else self.reader.batch(map_columns(fetched, columns.in_memory), self.done)
+        counts = self._communicator.allgather_count(0 if batch is None else batch.rows)
         if not any(counts):
             return None
         self.done += 1
         checksums: list[int] = []
-        if self.fingerprint is not None or (len(counts) > 1 and not self._own):
-            checksums = self._team.gathered_counts(0 if batch is None else _checksum(batch))
+        if self.fingerprint is not None or (len(counts) > 1 and not self._has_own_batches):
+            checksums = self._communicator.allgather_count(0 if batch is None else _checksum(batch))
         if self.fingerprint is not None:
-            self.fingerprint = zlib.crc32(repr(checksums if self._own else checksums[0]).encode(), self.fingerprint)
-        if self._own or len(counts) == 1:
-            return Share(batch, sum(counts[: self._team.rank]), sum(counts))
+            self.fingerprint = zlib.crc32(
+                repr(checksums if self._has_own_batches else checksums[0]).encode(), self.fingerprint
+            )
+        if self._has_own_batches or len(counts) == 1:
+            return Shard(batch, sum(counts[: self._communicator.rank]), sum(counts))
         if batch is None or len(set(counts)) > 1 or len(set(checksums)) > 1:
             raise ValueError(
-                f"{self.reader.owner}x must give all ranks the same batches, got different ones, of {counts} rows: "
+                f"{self.reader.prefix}x must give all ranks the same batches, got different ones, of {counts} rows: "
                 "seed its shuffling alike on all, or wrap each rank's own in training.OwnBatches"
             )
-        own = self._team.share(batch.rows)
-        return Share(batch.take(own) if own.stop > own.start else None, own.start, batch.rows)
+        shard = self._communicator.rows_of_rank(batch.rows)
+        return Shard(batch.take(shard) if shard.stop > shard.start else None, shard.start, batch.rows)
 
 
-def opened(reader: Reader, given: Given, size: int, team: Team, **refused: Any) -> Table | Stream:
-    """`refused` are the arguments that an iterable of batches does not go with."""
+def open_source(reader: Reader, given: Given, size: int, communicator: Communicator, **refused: Any) -> Table | Stream:
+    """A table or a stream of the given data. `refused` has the arguments that must be None beside a stream."""
     if not is_stream(reader, given.x, given.y):
-        return Table(reader, given, size, team)
+        return Table(reader, given, size, communicator)
     for name, value in (dict(zip(Given._fields[1:], given[1:], strict=True)) | refused).items():
         if value is not None:
             raise ValueError(
-                f"{name} must be left out where {reader.owner}x is an iterable of batches, but it was given"
+                f"{name} must be left out where {reader.prefix}x is an iterable of batches, but it was given"
             )
-    stream = Stream(reader, given.x, team)
+    stream = Stream(reader, given.x, communicator)
     stream.check_first()
     return stream

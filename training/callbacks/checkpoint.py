@@ -1,35 +1,24 @@
-"""The callbacks that write files. Under MPI only rank 0 does. No file is touched before a step has been taken."""
+"""The callback that saves the model. Under MPI only rank 0 writes, and no file is touched before the first step."""
 
 import contextlib
-import csv
 import itertools
 import math
 import numbers
 import os
 import shutil
 import string
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
-
-import numpy as np
 
 from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks
 from hotloop.optim import files
-from hotloop.optim.options import Check, checked_path
-from hotloop.optim.replacing import replacing
+from hotloop.optim.options import Check, check_writable, checked_path
 from hotloop.training import saving
 
 from .base import Logs
-from .monitoring import Monitoring, Standard
+from .monitoring import Monitoring
 from .progress import warn
-
-
-def _check_writable(name: str, path: Path) -> None:
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ValueError(f"{name} must name a file that can be written, got {path}")
 
 
 def _logged_fields(pattern: str) -> set[str]:
@@ -51,8 +40,10 @@ def _checked_frequency(name: str, value: Any) -> int | str:
 
 
 def _stored_values(path: Path, key: str) -> list[float]:
-    """The value that a model file's logs have for the key. A file without logs has the best values that the checkpoints
-    of its run had seen, if it was saved with the optimiser. A file that cannot be read has none."""
+    """The values of a key that a model file records: none if it cannot be read, and usually the one in its logs.
+
+    A file without logs has the best values that its run's checkpoints had seen, if it was saved with the optimiser.
+    """
     with contextlib.suppress(ValueError), files.blamed(path):
         header = saving.read_header(path)
         if key in (logs := header.get("logs") or {}):
@@ -78,7 +69,7 @@ class ModelCheckpoint(Monitoring):
         "save_weights_only": checks.flag,
         "save_freq": _checked_frequency,
     }
-    _kept = "best", "_batches"
+    _state_attributes = "best", "_batches"
     _batches = _epoch = _batch = 0
     _private_attributes: ClassVar[PrivateAttributes] = {"_batches": "batches", "_epoch": None, "_batch": None}
 
@@ -91,25 +82,25 @@ class ModelCheckpoint(Monitoring):
         self.filepath = checked_path("filepath", filepath)
         self.save_best_only, self.save_weights_only, self.save_freq = save_best_only, save_weights_only, save_freq
 
-    def _needs(self) -> dict[str, list[str]]:
+    def _logged_keys(self) -> dict[str, list[str]]:
         return {"filepath": sorted(_logged_fields(self.filepath)), "monitor": [self.monitor] * self.save_best_only}
 
     def _identity(self) -> dict[str, Any]:
-        """The folder is left out, so that a run can be moved."""
+        """The file's name counts but not its folder, so that a run can be moved."""
         return super()._identity() | {"file": Path(self.filepath).name}
 
     def _saved_optimizer(self) -> Any:
         return None if self.save_weights_only else self.optimizer
 
     def _check_run(self) -> None:
-        """Refuses now what would fail when the first file is due. Another callback may add keys, but no "val_" ones."""
+        """Refuse now what would fail when the first file is due. Other callbacks may add keys, but no "val_" ones."""
         known = [key for key in self.params["metrics"] if self.save_freq == "epoch" or not key.startswith("val_")]
-        for name, keys in self._needs().items():
+        for name, keys in self._logged_keys().items():
             if odd := [key for key in keys if key not in known and (key.startswith("val_") or not key.isidentifier())]:
                 raise ValueError(f"{name} must use keys that are logged when it saves, such as {known}; got {odd[0]!r}")
         super()._check_run()
         if self.rank == 0:
-            _check_writable("filepath", Path(self.filepath))
+            check_writable("filepath", Path(self.filepath))
             saving.contents(self.model, self._saved_optimizer())
 
     def on_train_begin(self, logs: Logs) -> None:
@@ -131,13 +122,13 @@ class ModelCheckpoint(Monitoring):
             self._save(logs)
 
     def _divergence(self, logs: Logs) -> str | None:
-        """Why the model is not worth a file, if that is so. A loss can overflow while the parameters are finite."""
+        """How the model has diverged, or None if it has not. A loss can overflow while the parameters are finite."""
         opt = self._saved_optimizer()
         states = [] if opt is None else [value for state in opt.state.values() for value in state.values()]
         reason = files.divergence([self.model.params()], [value for value in states if hasattr(value, "shape")])
         return reason or (None if math.isfinite(logs.get("loss", 0)) else f"the loss is {logs['loss']}")
 
-    def _defends(self, path: Path, value: float) -> bool:
+    def _file_is_as_good(self, path: Path, value: float) -> bool:
         """Whether the file that earlier training has left is at least as good. Its value then becomes the best."""
         if not (self._run.continues and path.is_file()):
             return False
@@ -166,93 +157,10 @@ class ModelCheckpoint(Monitoring):
             return
         figures = {key: float(figure) for key, figure in logs.items() if isinstance(figure, numbers.Real)}
         if value is not None:
-            if self.rank == 0 and self._defends(path, value):
+            if self.rank == 0 and self._file_is_as_good(path, value):
                 return
             self.best = figures[self.monitor] = value
         if self.rank == 0:
             path.parent.mkdir(parents=True, exist_ok=True)
             saving.write(path, self.model, self._saved_optimizer(), figures)
             self._say(self._epoch, f"saved {path}")
-
-
-def _checked_separator(name: str, value: Any) -> str:
-    if not isinstance(value, str) or len(value) != 1:
-        raise ValueError(f"{name} must be one character, got {value!r}")
-    return value
-
-
-class CSVLogger(Standard):
-    """Writes a row after each epoch: its number from 0, and the logs by sorted key. An absent value is "NA".
-
-    A key that first comes in a later epoch gets a new column, and with `append` so does one that the file lacks.
-    Without `append`, a run's first row replaces the file's rows of that epoch and of later ones.
-    """
-
-    _option_checks: ClassVar[dict[str, Check]] = {
-        "filename": checked_path,
-        "separator": _checked_separator,
-        "append": checks.flag,
-    }
-    _begun: tuple[str, str] | None = None  # the file that this run has written to, and its separator
-    _columns: list[str]  # of that file
-    _private_attributes: ClassVar[PrivateAttributes] = {"_begun": None, "_columns": None}
-
-    def __init__(self, filename: str | os.PathLike[str], separator: str = ",", append: bool = False) -> None:
-        self.filename, self.separator, self.append = checked_path("filename", filename), separator, append
-
-    def _read(self) -> tuple[list[str], list[list[Any]]]:
-        """The columns and the rows of the log that is there."""
-        if not Path(self.filename).is_file():
-            return [], []
-        with open(self.filename, newline="", encoding="utf-8-sig") as file:
-            columns, *rows = [row for row in csv.reader(file, delimiter=self.separator) if row] or [[]]
-        if columns and "epoch" not in columns:
-            raise ValueError(f"filename must be a log with this separator to be appended to, got {columns}")
-        return columns, rows
-
-    def _write(self, path: str | Path, mode: str, rows: Sequence[list[Any]]) -> None:
-        with open(path, mode, newline="", encoding="utf-8") as file:
-            padded = (row + ["NA"] * (len(self._columns) - len(row)) for row in rows)
-            csv.writer(file, delimiter=self.separator).writerows(padded)
-
-    def _rewrite(self, columns: list[str], rows: list[list[Any]]) -> None:
-        """Start the file with these columns and rows, in a way that cannot lose the rows."""
-        self._columns = columns
-        Path(self.filename).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self.filename) if rows else contextlib.nullcontext(self.filename) as path:
-            self._write(path, "w", [columns, *rows])
-
-    def _begin(self, epoch: int) -> None:
-        """Take the file over, with the rows that are to stay before this epoch's."""
-        self._columns, rows = self._read() if self.append or epoch else ([], [])
-        kept = rows
-        if rows and not self.append:
-            at = self._columns.index("epoch")
-            kept = [row for row in rows if len(row) > at and row[at].isdecimal() and int(row[at]) < epoch]
-        # An editor or a full disk may have left the last line without its end, and the next row would join it.
-        if len(kept) < len(rows) or (self._columns and not Path(self.filename).read_bytes().endswith(b"\n")):
-            self._rewrite(self._columns, kept)
-        self._begun = self.filename, self.separator
-
-    def _check_run(self) -> None:
-        if self.rank == 0:
-            _check_writable("filename", path := Path(self.filename))
-            if path.exists() and not os.access(path, os.W_OK):
-                raise PermissionError(f"filename must name a file that can be written, got {path}")
-            if self.append or self._run.first_epoch:
-                self._read()
-
-    def on_train_begin(self, logs: Logs) -> None:
-        self._begun = None
-
-    def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        if self.rank:
-            return
-        if self._begun != (self.filename, self.separator):
-            self._begin(epoch)
-        row = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in logs.items()}
-        row["epoch"] = epoch
-        new = sorted({*row, *self.params["metrics"]} - {"epoch", *self._columns})
-        if new or not self._columns:
-            self._rewrite([*(self._columns or ["epoch"]), *new], self._read()[1] if self._columns else [])
-        self._write(self.filename, "a", [[row.get(column, "NA") for column in self._columns]])
