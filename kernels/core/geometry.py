@@ -1,6 +1,9 @@
-"""From `stride=`, `padding=` and `dilation=` to the geometry of a sliding window."""
+"""From `stride=`, `padding=` and `dilation=` to the geometry of a sliding window.
 
-import functools
+PyTorch's fake kernels call these functions with symbolic sizes. So sizes meet only arithmetic and comparisons: hashing
+one, or converting it to `int`, would specialise a compiled graph to that size.
+"""
+
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -12,7 +15,14 @@ PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
 
+def _is_too_large(size: int) -> bool:
+    """A symbolic size is checked when it is known."""
+    return isinstance(size, int) and size > LARGEST_SIZE
+
+
 def _size(name: str, value: Any, least: int) -> int:
+    if type(value).__name__ == "SymInt":  # padding that was worked out from symbolic sizes
+        return value
     size = checks.integer(name, value, least)
     if size > LARGEST_SIZE:
         raise ValueError(f"{name} must be at most {LARGEST_SIZE}, got {size}")
@@ -52,14 +62,6 @@ def slides(
     sizes: Shape, taps: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, ceil_mode: bool = False
 ) -> tuple[Slide, ...]:
     """The window along each spatial axis of an input of `sizes`."""
-    plain = type(stride) is type(dilation) is int and type(padding) in (int, str)  # the usual case, worth remembering
-    return (_slides if plain else _slides.__wrapped__)(sizes, taps, stride, padding, dilation, ceil_mode)
-
-
-@functools.lru_cache(maxsize=1024)
-def _slides(
-    sizes: Shape, taps: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, ceil_mode: bool
-) -> tuple[Slide, ...]:
     if 0 in sizes:
         raise ValueError(f"x must have no empty spatial axis, got sizes {sizes}")
     strides, dilations = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
@@ -75,7 +77,7 @@ def _slides(
                 f"x must be at least as large as the window, which spans {spans[axis]} on spatial axis {axis}; "
                 f"got {size} with padding ({before}, {after})"
             )
-        if spans[axis] > LARGEST_SIZE:
+        if _is_too_large(spans[axis]):
             raise ValueError(f"dilation must leave a window of at most {LARGEST_SIZE}, got one of {spans[axis]}")
         result.append(Slide(size, taps[axis], step, dilations[axis], before, after, out))
     return tuple(result)
@@ -101,7 +103,7 @@ def transposed_slides(
         if isinstance(padding, str) and padding == "causal":
             before, after = 0, max(span - step, 0)
         size = n * step if fixed else (n - 1) * step + span - before - after + extra
-        if not 1 <= size <= LARGEST_SIZE or span > LARGEST_SIZE:
+        if size < 1 or _is_too_large(size) or _is_too_large(span):
             raise ValueError(
                 f"stride, dilation and padding must leave 1 to {LARGEST_SIZE} outputs on each axis, got {size}"
             )

@@ -30,19 +30,24 @@ class _Operands(NamedTuple):
     shape: Shape  # of the result
 
 
-def _operands(a: Array, b: Array, bias: Tensor | None) -> _Operands:
-    if a.ndim == 0 or b.ndim == 0:
-        raise ValueError(f"a and b must have at least one axis, got shapes {a.shape} and {b.shape}")
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    if left.shape[-1] != right.shape[-2]:
-        raise ValueError(f"b must have {left.shape[-1]} rows, as a has columns; got shapes {a.shape} and {b.shape}")
+def product_shapes(a: Shape, b: Shape) -> tuple[Shape, Shape]:
+    """The shape of `a @ b`, with and without the axes that a vector a or b drops. Sizes may be symbolic if b is 2-D."""
+    if not a or not b:
+        raise ValueError(f"a and b must have at least one axis, got shapes {a} and {b}")
+    rows, (terms, *columns) = a[-2:-1], b[-2:]
+    if a[-1] != terms:
+        raise ValueError(f"b must have {a[-1]} rows, as a has columns; got shapes {a} and {b}")
     try:
-        batch = left.shape[:-2] if right.ndim == 2 else np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        batch = a[:-2] if len(b) <= 2 else np.broadcast_shapes(a[:-2], b[:-2])
     except ValueError:
-        raise ValueError(f"the batch axes of a and b must broadcast, got shapes {a.shape} and {b.shape}") from None
-    m, n = left.shape[-2], right.shape[-1]
-    shape = (*batch, *(m,) * (a.ndim > 1), *(n,) * (b.ndim > 1))
-    return _Operands(left, right, checks.vector("bias", bias, a, n), (*batch, m, n), shape)
+        raise ValueError(f"the batch axes of a and b must broadcast, got shapes {a} and {b}") from None
+    return (*batch, *(rows or [1]), *(columns or [1])), (*batch, *rows, *columns)
+
+
+def _operands(a: Array, b: Array, bias: Tensor | None) -> _Operands:
+    full, shape = product_shapes(a.shape, b.shape)
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+    return _Operands(left, right, checks.vector("bias", bias, a, full[-1]), full, shape)
 
 
 @planned()

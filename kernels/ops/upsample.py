@@ -13,13 +13,17 @@ from .dispatch import planned
 from .pool import sum_pool
 
 
+def upsampled_shape(shape: Shape, scale_factor: PerAxis) -> Shape:
+    factors = geometry.per_axis("scale_factor", scale_factor, len(shape) - 2)
+    return *shape[:2], *(size * factor for size, factor in zip(shape[2:], factors, strict=True))
+
+
 def _operands(x: Tensor, scale_factor: PerAxis) -> tuple[Array, Shape, Shape]:
     """x, the factors, and the result's shape."""
     x = geometry.images(x)
     if 0 in x.shape[2:]:
         raise ValueError(f"x must have no empty spatial axis, got shape {x.shape}")
-    factors = geometry.per_axis("scale_factor", scale_factor, x.ndim - 2)
-    return x, factors, (*x.shape[:2], *(n * factor for n, factor in zip(x.shape[2:], factors, strict=True)))
+    return x, geometry.per_axis("scale_factor", scale_factor, x.ndim - 2), upsampled_shape(x.shape, scale_factor)
 
 
 @planned()
