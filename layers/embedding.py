@@ -16,7 +16,7 @@ from . import activations
 from .activations import Activation
 from .base.layer import Layer, derived_backward, derived_forward
 from .base.passes import Result
-from .core import masks
+from .core import context, masks
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
 
@@ -67,6 +67,7 @@ class Embedding(Layer):
         return checked_indices(name, x if x.dtype.kind in "iu" else x.astype(np.int64), self.n_in, x)
 
     def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        context.needs_values(x)  # the backward pass notes the rows that it writes
         params, indices = self.param_table(), self.rows_of(x, mask)
         z = kernels.embedding(params["W"], indices)
         if "b" in params:

@@ -10,6 +10,7 @@ from hotloop import kernels
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.problems import Noise
+from hotloop.kernels.core.views import computed
 from hotloop.kernels.formulas.random import normal, two_noises
 from hotloop.kernels.ops import mapping
 
@@ -33,8 +34,13 @@ def _first_row(x: Array) -> int:
     return run.first_row * len(x) // run.rows if run.rows else 0
 
 
-def new_seed(rng: np.random.Generator) -> int:
+def _draw_seed(rng: np.random.Generator) -> int:
     return rng.bit_generator.random_raw() >> 1
+
+
+def new_seed(rng: np.random.Generator) -> Any:
+    """A seed from the generator. In a plan, it is a run-time number that each run draws anew."""
+    return computed(_draw_seed, rng)
 
 
 def for_examples(x: Array, rng: np.random.Generator) -> Noise:
@@ -138,6 +144,7 @@ class WeightNoise(Described):
             if self.additive:
                 return sample, lambda d: d
         else:
+            context.needs_values(rng)
             sample = devices.converted(self.distribution(rng, w.shape), w)
 
         def times(v: Array) -> Array:

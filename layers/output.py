@@ -17,7 +17,7 @@ from .activations import Activation
 from .base import passes
 from .base.layer import Layer, call_with_mask
 from .base.passes import Result
-from .core import masks, screening, shapes
+from .core import context, masks, screening, shapes
 from .core.screening import Domain
 from .core.shapes import Dims
 from .core.trainable import ParamSpec
@@ -332,6 +332,7 @@ class CenterLossOutputLayer(OutputLayer):
         return super().declare(input_shape) | {"cL": centres}
 
     def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
+        context.needs_values(x)  # the backward pass keeps the counts of the classes
         plain = super()._score(x, training, mask, target)
         labels, weights = target.labels((len(x), self.n_out)), target.weights
         classes = devices.converted(labels if labels.ndim == 2 else labels[:, None] == np.arange(self.n_out), x)

@@ -18,7 +18,7 @@ from .activations import Activation
 from .autodiff.variable import Variable, constant
 from .base import passes
 from .base.passes import Result
-from .core import masks
+from .core import context, masks
 from .core.shapes import Dims, feature_axis, size
 from .core.trainable import ParamSpec
 from .feedforward import dense_weight
@@ -158,6 +158,7 @@ class OCNNOutputLayer(TapeOutputLayer):
 
     def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
         """The outputs of the examples that no mask hides are kept, to set r by. The result has the mask of those."""
+        context.needs_values(x)
         result: Any = super()._score(x, training, mask, target)
         shown = None if target.mask is None else target.mask != 0
         if training and not self.frozen and (shown is None or shown.any()):

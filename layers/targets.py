@@ -98,8 +98,9 @@ class Target:
         if self._late:
             self._check_rows(shape[0])
             labels = None if labels is None else self.checked_labels("y", shape, _IN_A_PASS, lambda: self.present)
-        if labels is not None and (labels.dtype.kind == "f" or labels.shape == shape):  # not class numbers
-            labels = labels.astype(self._dtype, copy=False)
+        are_class_numbers = labels is not None and labels.dtype.kind != "f" and labels.shape != shape
+        if labels is not None and labels.dtype != self._dtype and not are_class_numbers:
+            labels = labels.astype(self._dtype)
         self._labels, self._late = labels, False
         return labels
 

@@ -11,6 +11,14 @@ from hotloop.layers.core.shapes import Dims
 
 
 @dataclasses.dataclass(eq=False)
+class Revision:
+    """The present options of all layers in one network, which share this object."""
+
+    key: object = None  # under which plans for these options are kept. To set an option is to reset it to None
+    built_in: bool = False  # whether the options hold no code of a user's; known once there is a key
+
+
+@dataclasses.dataclass(eq=False)
 class Binding:
     """The defaults are those of a layer that is in no network."""
 
@@ -22,11 +30,14 @@ class Binding:
     rng: np.random.Generator | None = None
     weight_noise: Sequence[tuple[str, Any]] = ()  # pairs of a parameter's key and its noise
     gradients: dict[str, Array] = dataclasses.field(default_factory=dict)  # by key; none if the layer is frozen
-    _gradient_options: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    revision: Revision = dataclasses.field(default_factory=Revision)
+    _gradient_options: dict[Any, dict[str, Any]] = dataclasses.field(default_factory=dict, init=False)
 
     def random(self, training: bool) -> np.random.Generator | None:
         """The source of random numbers, or None if the layer is to run as at inference."""
-        return None if self.frozen or not training else self.rng or np.random.default_rng()
+        if self.frozen or not training:
+            return None
+        return np.random.default_rng() if self.rng is None else self.rng
 
     def gradient_options(self, needs_dx: bool, *keys: str) -> dict[str, Any]:
         """The `needs` and `out` of a backward kernel whose gradients are those of x and of these parameters."""

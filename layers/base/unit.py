@@ -69,6 +69,7 @@ class Unit(Trainable):
         else:
             super().__setattr__(name, value)
         if name in self.__dataclass_fields__ and not context.is_in_pass():  # in a pass, a field holds a layer's state
+            self._binding.revision.key = None
             for mirror in self._mirrors:
                 setattr(mirror, name, value)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop.kernels.core.checks import DType
+from hotloop.kernels.core.views import NeedsValues, planner_of
 
 
 class Pass(NamedTuple):
@@ -34,6 +35,12 @@ peers = _peers.get  # None where this process has the whole batch
 
 def is_in_pass() -> bool:
     return current() is not _OUTSIDE
+
+
+def needs_values(value: Any) -> None:
+    """Says that an array is about to be kept beyond the pass, or a generator to be used: a plan cannot do either."""
+    if planner_of(value) is not None:
+        raise NeedsValues(f"{value!r} is needed outside the plan")
 
 
 @contextlib.contextmanager

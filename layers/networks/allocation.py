@@ -115,14 +115,14 @@ def vectors(slots: Mapping[str, Slot], like: Like, rng: np.random.Generator, par
     return Vectors(devices.moved(data, like), layout.zeros((size,), like, (0,)))
 
 
-def _bind(unit: Unit, node: str, data: Array, gradients: Array, rng: np.random.Generator) -> int:
+def _bind(unit: Unit, data: Array, gradients: Array) -> int:
     """Bind a unit and its parts to the start of the two vectors. Returns how many elements of each they take."""
     size, start = sum(slot.spec.size for slot in unit._slots.values()), 0
     unit._bind(data[:size], gradients[:size])
     for _, part in unit._parts():
-        start += _bind(part, node, data[start:], gradients[start:], rng)
+        start += _bind(part, data[start:], gradients[start:])
     binding, slots = unit._binding, {} if unit._parts() else unit._slots
-    binding.node, binding.rng, unit._initial = node, rng, None
+    unit._initial = None
     binding.gradients = {} if binding.frozen else {key: slot.grad for key, slot in slots.items()}
     binding.weight_noise = [
         (key, s.settings["weight_noise"]) for key, s in slots.items() if "weight_noise" in s.settings
@@ -143,4 +143,6 @@ def attach(topology: Topology, data: Array, gradients: Array, rng: np.random.Gen
             if not (slot.frozen or slot.spec.statistic):
                 slot.parameter = Parameter(slot.data)
                 slot.parameter.options = settings.optimiser_options(slot)
-        start += _bind(node.vertex, node.name, data[start:], gradients[start:], rng)
+        start += _bind(node.vertex, data[start:], gradients[start:])
+        for binding in [unit._binding for unit in node.vertex._tree()]:
+            binding.node, binding.rng, binding.revision = node.name, rng, topology.revision

@@ -18,7 +18,7 @@ class Execution:
 
     def __init__(self, topology: Topology, inputs: Sequence[Array], masks: Sequence[Array | None]) -> None:
         rest = [None] * len(topology.steps)
-        self._topology = topology
+        self.topology = topology
         self.values: list[Any] = [*inputs, *rest]
         self.masks: list[Array | None] = [*masks, *rest]
         self.scores: dict[int, Result] = {}
@@ -33,7 +33,7 @@ class Execution:
 
         A vertex is None where an earlier one has done its work.
         """
-        topology, values, masks = self._topology, self.values, self.masks
+        topology, values, masks = self.topology, self.values, self.masks
         for index in steps:
             node, vertex = topology.nodes[index], vertices[index]
             inputs, input_masks = [values[i] for i in node.inputs], [masks[i] for i in node.inputs]
@@ -58,7 +58,7 @@ class Execution:
                     values[source] = None
 
     def _record(self, index: int, vjp: Vjp) -> None:
-        node, reached = self._topology.nodes[index], self._reached
+        node, reached = self.topology.nodes[index], self._reached
 
         def noted_vjp(dy: Any, needs: list[bool]) -> Any:
             reached.add(index)

@@ -1,6 +1,7 @@
 """What both kinds of network can do: outputs, scores and gradients, stepping through time, and pretraining."""
 
 import contextlib
+import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array
+from hotloop.kernels.core.views import NeedsValues
 from hotloop.kernels.ops import copying, sums
 from hotloop.layers.autoencoders import Pretrainable
 from hotloop.layers.base import settings
@@ -23,10 +25,13 @@ from hotloop.layers.feedforward import flat_shape
 from hotloop.layers.recurrent import RecurrentLayer
 from hotloop.layers.targets import Target
 
-from . import fusion, stepping
+from . import fusion, joining, stepping
 from .execution import Execution
 from .frames import KnownColumns
 from .intake import Intake
+from .topology import Topology
+
+_MOST_JOINED_BYTES = 128 << 20  # of all outputs of a pass. Beyond it, Python takes no time to speak of
 
 
 class Evaluation(NamedTuple):
@@ -97,7 +102,7 @@ class Network(Intake):
         targets: Mapping[int, Any] | None = None,
     ) -> None:  # fmt: skip
         """Run the forward pass as far as the `kept` nodes."""
-        topology, expected = self._topology, self._shapes_for(batch.inputs)
+        topology, expected = run.topology, self._shapes_for(batch.inputs)
         whole = kept == topology.outputs
         plain = whole and all(mask is None for mask in batch.masks)
         vertices = fusion.fused(topology, self._pairs if plain else (), expected, batch.rows, training)
@@ -142,18 +147,41 @@ class Network(Intake):
             for scorer, labels, mask, factors in zip(self._scorers(), *batch[2:], strict=True)
         ]
 
-    def _pass(self, batch: Batch, targets: list[Target], backprop: bool, pooled: bool, **carried: Any) -> _Passed:
+    def _pass(self, run: Execution, batch: Batch, targets: list[Target], backprop: bool) -> _Passed:
         topology = self._topology
-        with self._running(batch, pooled, **carried) as run:
-            self._forward(run, batch, topology.outputs, backprop, dict(zip(topology.scored, targets, strict=True)))
-            results = [run.scores[index] for index in topology.scored]
-            totals = [_total(result.value) for result in results]
-            return _Passed(results, totals, run.backward() if backprop else ())
+        self._forward(run, batch, topology.outputs, backprop, dict(zip(topology.scored, targets, strict=True)))
+        results = [run.scores[index] for index in topology.scored]
+        totals = [_total(result.value) for result in results]
+        return _Passed(results, totals, run.backward() if backprop else ())
+
+    def _joined_pass(self, run: Execution, batch: Batch, targets: list[Target]) -> _Passed | None:
+        """A training pass by one plan, or None if it cannot be one. Masks and carried states need their values."""
+        topology, count = self._topology, len(batch.inputs)
+        plain = context.current().states is None and all(mask is None for mask in batch.masks)
+        if not (plain and self.device == "cpu" and joining.has_only_built_in_code(topology)) or topology.changes_rows:
+            return None
+        expected, arrays = self._shapes_for(batch.inputs), run.values[:count]
+        for index, target in zip(topology.scored, targets, strict=True):
+            arrays += target.labels((batch.rows, *expected[index])), target.weights
+
+        def make_pass(twin: Topology, views: list[Any]) -> _Passed:
+            if (
+                batch.rows * sum(math.prod(filter(None, shape)) for shape in expected) * self.dtype.itemsize
+                > _MOST_JOINED_BYTES
+            ):
+                raise NeedsValues("a plan's workspace would be too large to keep")
+            inputs, rest = tuple(views[:count]), tuple(views[count:])
+            given = Batch(inputs, batch.masks, rest[::2], rest[1::2], (None,) * len(targets))
+            return self._pass(Execution(twin, given.inputs, given.masks), given, self._targets(given), True)
+
+        return joining.joined_pass(topology, self._params, self._gradients, self._rng, arrays, make_pass)
 
     def _evaluate(self, batch: Batch, backprop: bool, **carried: Any) -> Scores:
         """Score a batch, and with `backprop` make its gradients. `carried` are fields of a `context.Pass`."""
         targets = self._targets(batch)
-        passed = self._pass(batch, targets, backprop, backprop, **carried)
+        with self._running(batch, backprop, **carried) as run:
+            joined = self._joined_pass(run, batch, targets) if backprop else None
+            passed = joined or self._pass(run, batch, targets, backprop)
         if backprop:
             self._finish(passed.reached, pretraining=False)
         regularised = [slot for slot in self._regularised if not slot.spec.pretrain_only]

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from hotloop.layers.base.binding import Revision
 from hotloop.layers.base.layer import Layer
 from hotloop.layers.base.unit import Unit
 from hotloop.layers.base.vertex import GraphVertex, InputVertex, LayerVertex
@@ -72,7 +73,7 @@ class Topology:
     """The nodes of a network in the order in which they run, the inputs first."""
 
     def __init__(self, nodes: Sequence[Node], outputs: Sequence[int]) -> None:
-        self.nodes, self.outputs = nodes, outputs
+        self.nodes, self.outputs, self.revision = nodes, outputs, Revision()
         self.input_count = sum(isinstance(node.vertex, InputVertex) and not node.inputs for node in nodes)
         self.steps = range(self.input_count, len(nodes))
         self.consumers: list[list[int]] = [[] for _ in nodes]
