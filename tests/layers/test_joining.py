@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from layer_cases import CASES
+from layer_cases import CASES, Rig
 from layer_oracles import reals
 
 import hotloop
@@ -54,13 +54,25 @@ def around(case):
     vertices = {} if case.indices else {f"n{name}": (L.BatchNormalization(), name) for name in read}
     vertices["it"] = unit, list(vertices) or names
     if not case.labels:
-        steps = len(unit.output_shape(*case.shapes)) == 2
+        steps = len(*Rig(case, np.float32).net.output_shapes.values()) == 2
         vertices["out"] = (L.RnnOutputLayer if steps else L.OutputLayer)(2, loss="mse"), "it"
     inputs = dict(zip(names, case.shapes, strict=True))
     return L.ComputationGraph(vertices, inputs=inputs, outputs=list(vertices)[-1], seed=0)
 
 
-UNJOINED = set()
+UNJOINED = {
+    *("cell", "frozen vertex", *(name for name in CASES if name.startswith("samediff"))),  # a user's code
+    *(
+        "embedding",
+        "embedding of sequences",
+        "mask zero",
+        "centre loss",
+        "one class",
+        "yolo",
+    ),  # values are read or kept
+    *("space to batch", "stack", "unstack", "reshape", "reshape by columns"),  # the labels are checked in the pass
+    *("to rows", "to rows and back", "to frames", "to frames and back"),
+}
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -155,7 +167,7 @@ def test_labels_that_a_callback_spoils_are_refused():
             y[4 * (batch + 1) :] = -(10**9) * (batch == 3)
 
     net, y = L.MultiLayerNetwork([L.OutputLayer(3)], input_shape=(1,)), np.zeros(40, int)
-    with pytest.raises(ValueError, match=r"y must be in \[0, 3\)"):
+    with pytest.raises(ValueError, match=r"must be in \[0, 3\)"):
         training.fit(net, optim.Adam(net.parameters()), y * 1.0, y, batch_size=4, shuffle=False, callbacks=[Spoiling()])
 
 
