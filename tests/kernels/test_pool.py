@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch.nn.functional as F
+from kernel_pairs import check_pair
 from support import assert_close, assert_gradient, leaves, normal, on_any_threads, place, with_gradients
 
 from hotloop import kernels
@@ -93,3 +94,31 @@ def test_a_divisor_beyond_64_bits():
 def test_an_empty_batch(dtype):
     x = np.ones((0, 3, 4, 4), dtype)
     assert kernels.max_pool_backward(kernels.max_pool(x, 2), x, 2).dx.shape == x.shape
+
+
+@pytest.mark.parametrize("p", [1, 2, 2.5])
+@pytest.mark.parametrize(("channels", "stride", "padding", "dilation"), [(3, 2, 0, 1), (19, 1, 1, 2)])
+def test_lp_pool(p, channels, stride, padding, dilation, dtype):
+    def oracle(x):
+        return F.conv2d(x.abs() ** p, x.new_ones(channels, 1, 3, 2), None, stride, padding, dilation, channels) ** (
+            1 / p
+        )
+
+    x = normal(np.random.default_rng(1), dtype, 2, channels, 7, 6)
+    check_pair("lp_pool", oracle, [x], dtype, p, (3, 2), stride=stride, padding=padding, dilation=dilation)
+    assert not kernels.lp_pool(x * 0, p, 1).any()
+    assert not kernels.lp_pool_backward(x, x * 0, p, 1).dx.any()
+
+
+def test_dilated_average_pooling(dtype):
+    x, options = normal(np.random.default_rng(2), dtype, 2, 5, 9, 8), {"stride": 1, "padding": 2, "dilation": 2}
+    for include in True, False:
+        y = kernels.avg_pool(x, 3, count_include_pad=include, **options)
+        assert_close(y, reference.avg_pool(x, 3, count_include_pad=include, **options), dtype)
+        dx = kernels.avg_pool_backward(y, x, 3, count_include_pad=include, **options).dx
+        assert_close(dx, reference.avg_pool_backward(y, x, 3, count_include_pad=include, **options), dtype)
+
+
+def test_a_p_below_one_is_refused():
+    with pytest.raises(ValueError, match="p must be in"):
+        kernels.lp_pool(np.ones((2, 3, 4)), 0.5, 2)
