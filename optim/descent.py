@@ -12,7 +12,7 @@ from .step import CheckedGroup, Step
 
 
 class SGD(Optimizer):
-    """With neither momentum nor weight decay, it takes row-sparse gradients."""
+    """Stochastic gradient descent. Without momentum and weight decay, it takes row-sparse gradients."""
 
     _starts_from_gradient = True
 
@@ -48,7 +48,7 @@ class SGD(Optimizer):
 
 
 class AdaGrad(Optimizer):
-    """Duchi et al., 2011. Without weight decay, it takes row-sparse gradients."""
+    """AdaGrad (Duchi et al., 2011). Without weight decay, it takes row-sparse gradients."""
 
     def __init__(
         self, params: Params, lr: Rate = 1e-2, lr_decay: float = 0.0, weight_decay: float = 0.0,
@@ -68,7 +68,7 @@ class AdaGrad(Optimizer):
 
 
 class RMSProp(Optimizer):
-    """Tieleman and Hinton, 2012. `centered` divides by the gradient's deviation rather than its root mean square."""
+    """RMSProp (Tieleman and Hinton, 2012). `centered` divides by the gradient's deviation, not its root mean square."""
 
     def __init__(
         self, params: Params, lr: Rate = 1e-2, alpha: float = 0.99, eps: float = 1e-8, weight_decay: float = 0.0,
@@ -85,7 +85,7 @@ class RMSProp(Optimizer):
 
 
 class AdaDelta(Optimizer):
-    """Zeiler, arXiv:1212.5701."""
+    """AdaDelta (Zeiler, arXiv:1212.5701), which scales each step by the ratio of past steps to past gradients."""
 
     def __init__(
         self, params: Params, lr: Rate = 1.0, rho: float = 0.9, eps: float = 1e-6, weight_decay: float = 0.0, *,

@@ -32,7 +32,7 @@ def most_unpacked(size: int) -> int:
 
 @contextlib.contextmanager
 def blamed(path: str | os.PathLike[str], verdict: str = "cannot be loaded") -> Iterator[None]:
-    """What the content of a file makes go wrong becomes a short ValueError that names the file."""
+    """A context in which an error from a file's content becomes a short ValueError that names the file."""
     try:
         yield
     except (TypeError, ValueError, MemoryError, safetensors.SafetensorError, *_MALFORMED) as error:
@@ -54,7 +54,7 @@ def _integer(digits: str) -> int:
 
 
 def from_json(text: str, most_values: int = MOST_VALUES) -> Any:
-    """The values are counted before they take memory: by the commas and brackets, also those in strings."""
+    """Parse JSON within limits. Values are counted before they take memory: by all commas and brackets."""
     if (count := sum(map(text.count, ",[{"))) > most_values:
         raise ValueError(f"its JSON may have {most_values} values, got {count}")
     with contextlib.suppress(RecursionError):
@@ -78,7 +78,7 @@ def _json_value(value: Any) -> Any:
 
 
 def as_json(header: Any) -> str:
-    """It raises for what could not be read again."""
+    """A header as JSON. This raises for a header that `from_json` would refuse."""
     from_json(text := json.dumps(header, default=_json_value))
     return text
 
@@ -113,7 +113,7 @@ def _extremes(arrays: Iterable[Array]) -> list[float]:
 
 
 def divergence(params: Iterable[Array], states: Iterable[Array] = ()) -> str | None:
-    """What shows that training has diverged, if anything does.
+    """A sentence that says how training has diverged, or None if it has not.
 
     An optimiser's state may be infinite: a second moment that has overflowed only holds its element still.
     """

@@ -32,7 +32,7 @@ KINDS: dict[str, type["Optimizer"]] = {}  # this package's, by name
 
 @functools.cache
 def prototype(kind: str) -> "Optimizer":
-    """What supplies the defaults and formulas of a group that names this kind as its "updater"."""
+    """An instance of a class that supplies the defaults and formulas for a group with that class as its "updater"."""
     return KINDS[kind]([Parameter(np.zeros(1))])
 
 
@@ -51,8 +51,10 @@ def _is_constant(value: Any) -> bool:
 
 
 class Optimizer(abc.ABC):
-    """`param_groups` is a list of dicts, each with "params" and its options, which are read anew at each step.
-    A group may name another class of this package as its "updater", and then has the options of that.
+    """The base class of the optimisers.
+
+    `param_groups` is a list of dicts, each with "params" and its options, which are read anew at each step. A group may
+    name another class of this package as its "updater", and then has the options of that.
 
     `state` has a dict for each parameter that has been stepped: its "step" count and its arrays. `iteration` counts the
     calls of `step`, and `epoch` the epochs of `training.fit`; a schedule reads them.
@@ -101,7 +103,7 @@ class Optimizer(abc.ABC):
         return options | decay_factors(options)
 
     def _initial(self, options: Group, key: str) -> float:
-        """What a state starts from."""
+        """The value with which the state array `key` is filled at first."""
         return options["initial_accumulator_value"] if key in ("sum", "accumulator") else 0.0
 
     def _takes_sparse(self, options: Group) -> bool:
@@ -121,7 +123,7 @@ class Optimizer(abc.ABC):
     # Groups.
 
     def _method(self, group: Mapping[str, Any]) -> "Optimizer":
-        """Whose definitions apply to a group, or to its options."""
+        """The optimiser whose defaults and formulas apply to a group: this one, unless it names an "updater"."""
         kind = group.get("updater")
         return self if kind is None else prototype(checks.choice("a group's updater", kind, sorted(KINDS)))
 
@@ -132,7 +134,7 @@ class Optimizer(abc.ABC):
         seen, options = self._checked.get(id(group), ((), {}))
         if not (seen and all(map(operator.is_, given, seen))):
             options = self._checked_options(group, method)
-            if all(map(_is_constant, given[1:])) and any(group is own for own in self.param_groups):
+            if all(map(_is_constant, given[1:])) and any(group is listed for listed in self.param_groups):
                 if len(self._checked) > len(self.param_groups):  # some are of groups that have been replaced
                     self._checked.clear()
                 self._checked[id(group)] = given, options
@@ -175,13 +177,13 @@ class Optimizer(abc.ABC):
         """A checked group for each set of options that the parameters have of their own."""
         parts: list[tuple[Group, list[Parameter]]] = [] if params else [({}, [])]
         for param in params:
-            members = next((members for own, members in parts if own == param.options), None)
+            members = next((members for overrides, members in parts if overrides == param.options), None)
             if members is None:
                 parts.append((param.options, members := []))
             members.append(param)
         groups = []
-        for own, members in sorted(parts, key=lambda part: bool(part[0])):
-            given = own if "updater" in own else group | own
+        for overrides, members in sorted(parts, key=lambda part: bool(part[0])):
+            given = overrides if "updater" in overrides else group | overrides
             groups.append({**self._method(given).defaults, **given, "params": members})
             self._method(given)._check_new(self._options(groups[-1]))
         return groups

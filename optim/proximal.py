@@ -23,7 +23,7 @@ class _Proximal(Optimizer):
 
 
 class ProximalGradientDescent(_Proximal):
-    """Steps by `kernels.apply_proximal_gradient_descent` (Duchi and Singer, 2009)."""
+    """Proximal gradient descent (Duchi and Singer, 2009), by `kernels.apply_proximal_gradient_descent`."""
 
     def __init__(self, params: Params, lr: Rate = 1e-2, l1: float = 0.0, l2: float = 0.0) -> None:
         super().__init__(params, lr=lr, l1=l1, l2=l2)
@@ -33,7 +33,7 @@ class ProximalGradientDescent(_Proximal):
 
 
 class ProximalAdaGrad(_Proximal):
-    """The same step, with AdaGrad's rate for each element. There is no eps, so the accumulator starts above 0."""
+    """Proximal gradient descent with AdaGrad's rate for each element. It has no eps: the accumulator starts above 0."""
 
     _checks: ClassVar[dict[str, Check]] = CHECKS | {"lr": positive, "initial_accumulator_value": positive}
 

@@ -25,7 +25,7 @@ def _prefix(target: Path) -> str:
 
 
 def _remove_if_abandoned(folder: Path) -> None:
-    """Raises an OSError if the folder's writer is alive, or if the file system has no locks to tell."""
+    """Remove a work folder. This raises an OSError if its writer is alive, or if there are no locks to tell by."""
     if sys.platform == "win32":
         (folder / _LOCK).unlink()  # Windows refuses while the file is open
         shutil.rmtree(folder)

@@ -13,8 +13,8 @@ from .arrays import Stream
 from .entries import Entry
 
 _MOST_TEXT_BYTES = 64 << 20
-_ALWAYS_READ = 100_000  # values of a configuration or a normaliser
-_HEAD_BYTES = 4096  # more than comes before an array's data
+_ALWAYS_READ = 100_000  # the values that a configuration or a normaliser may have, however small the file is
+_HEAD_BYTES = 4096  # an upper bound for the header of an array
 
 
 @contextlib.contextmanager
@@ -26,9 +26,11 @@ def _unzipping() -> Iterator[None]:
 
 
 class Archive:
+    """An open model file of `size` bytes, which limits how far its entries may grow."""
+
     def __init__(self, file: zipfile.ZipFile, size: int) -> None:
         self._file, self._size = file, size
-        self.most_values = min(max(size, _ALWAYS_READ), files.MOST_VALUES)  # that may become objects of Python
+        self.most_values = min(max(size, _ALWAYS_READ), files.MOST_VALUES)  # that may become Python objects
 
     def __contains__(self, name: str) -> bool:
         return name in self._file.namelist()
@@ -58,13 +60,13 @@ class Archive:
             raise ValueError(f"configuration.json is malformed: {error}") from None
 
     def buffer_mode(self, name: str) -> str:
-        """The word with which an array's entry starts. It is empty where there is none, which `vector` will report."""
+        """The word with which an array's entry starts, or an empty string if there is none: `vector` reports that."""
         with contextlib.suppress(ValueError), _unzipping(), self._file.open(self._checked_info(name)) as entry:
             return Stream(entry.read(_HEAD_BYTES)).text()
         return ""
 
     def vector(self, name: str, most: int) -> Array:
-        """An entry that holds an array of reals, with up to about `most` of them."""
+        """The flat array of reals in an entry. An entry that is too large for about `most` of them is refused."""
         content = self.read(name, 8 * most + _HEAD_BYTES)
         try:
             values = Stream(content).array()
@@ -77,7 +79,7 @@ class Archive:
 
 @contextlib.contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Archive]:
-    """Any fault that is found meanwhile is put down to the file."""
+    """Open a model file. Any error inside the `with` block is reported as a fault of that file."""
     with open(os.fspath(path), "rb") as file, files.blamed(path):
         with _unzipping():
             zipped = zipfile.ZipFile(file)

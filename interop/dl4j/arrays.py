@@ -22,8 +22,9 @@ _TYPES = {
 
 
 def strided(data: Array, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Array:
-    """A row-major copy in the machine's byte order, after checking that the view lies within the data."""
-    strides = [stride if n > 1 else 0 for n, stride in zip(shape, strides, strict=True)]  # those are arbitrary
+    """A row-major copy of a strided view of `data`, in native byte order. The view must lie within the data."""
+    # The stride of an axis of length 1 is arbitrary.
+    strides = [stride if n > 1 else 0 for n, stride in zip(shape, strides, strict=True)]
     size, last = math.prod(shape), offset + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
     if min([offset, *shape, *strides]) < 0 or size > data.size or (size and last >= data.size):
         raise ValueError(
@@ -34,7 +35,7 @@ def strided(data: Array, shape: Sequence[int], strides: Sequence[int], offset: i
 
 
 class Stream:
-    """Java's `DataInputStream`, over bytes. Each size is checked against what is left."""
+    """A reader of bytes like Java's `DataInputStream`. Each size is checked against what is left."""
 
     def __init__(self, content: bytes) -> None:
         self._rest = memoryview(content)

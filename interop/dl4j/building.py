@@ -1,4 +1,4 @@
-"""From the configurations of vertices to our own, and to the list of what the flat vector holds."""
+"""Building our vertices from Deeplearning4j's configurations, and listing what its flat vector holds for each."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -21,18 +21,18 @@ CustomLayers: TypeAlias = Mapping[str, Callable[[dict[str, Any]], Any]]
 
 
 class Origin(NamedTuple):
-    """What a unit with parameters was made from."""
+    """The configuration that a unit with parameters was made from, and how those parameters are stored."""
 
     layer: Entry
     conf: Entry
     storage: storage.Storage
 
 
-class Piece(NamedTuple):
-    """Of the flat vector."""
+class Segment(NamedTuple):
+    """One parameter's part of Deeplearning4j's flat vector."""
 
     key: str  # in the network
-    own_key: str
+    local_key: str  # in its layer
     spec: L.ParamSpec
     unpack: storage.Unpack
     origin: Origin
@@ -41,29 +41,37 @@ class Piece(NamedTuple):
 
 
 class Builder:
+    """Makes the vertices of one network, and remembers each unit's origin."""
+
     def __init__(self, formats: Formats, release: Release, custom: CustomLayers) -> None:
         self._formats, self._release, self._custom = formats, release, custom
         self._origins: dict[int, tuple[Unit, Origin]] = {}  # by the unit's id
 
-    def _hooked(self, e: Entry) -> tuple[Any, storage.Storage | None] | None:
+    def _from_custom_layers(self, e: Entry) -> tuple[Any, storage.Storage | None] | None:
+        """The unit and any storage that the user's `custom_layers` gives for this class, or None if it has no entry."""
         if (hook := self._custom.get(e.name, self._custom.get(e.simple_name))) is None:
             return None
         made = hook(e.raw)
-        unit, own = made if isinstance(made, tuple) else (made, None)
+        unit, layout = made if isinstance(made, tuple) else (made, None)
         if not isinstance(unit, L.Layer | L.GraphVertex):
             raise ValueError(f"custom_layers must give a layer or a vertex for {e.name}, got {type(unit).__name__}")
-        return unit, own
+        return unit, layout
 
-    def _register(self, unit: Unit, e: Entry, conf: Entry, shapes: Sequence[Dims], own: storage.Storage | None) -> None:
+    def _register(
+        self, unit: Unit, e: Entry, conf: Entry, shapes: Sequence[Dims], custom_layout: storage.Storage | None
+    ) -> None:
+        """Give a unit with parameters its training settings, and remember its origin."""
         unit.output_shape(*shapes)  # type: ignore[attr-defined]
         if not make_slots(unit, shapes):
             return
         for name, value in settings.of(e, conf, unit).items():
             if getattr(unit, name) is None:
                 setattr(unit, name, value)
-        if own is not None and set(own) != set(unit._slots):
-            raise ValueError(f"the storage of {e.name} must have the keys {list(unit._slots)}, got {list(own)}")
-        layout = storage.of(unit, self._formats, self._release, e, conf) if own is None else own
+        if custom_layout is not None and set(custom_layout) != set(unit._slots):
+            raise ValueError(
+                f"the storage of {e.name} must have the keys {list(unit._slots)}, got {list(custom_layout)}"
+            )
+        layout = storage.of(unit, self._formats, self._release, e, conf) if custom_layout is None else custom_layout
         self._origins[id(unit)] = unit, Origin(e, conf, layout)
 
     def _wrapper(self, e: Entry, conf: Entry, shape: Dims, two_ways: int) -> L.Layer:
@@ -83,47 +91,47 @@ class Builder:
         return wrapper
 
     def _layer(self, e: Entry, conf: Entry, shape: Dims, two_ways: int = 0) -> L.Layer:
-        key, hooked = layers.key_of(e), self._hooked(e)
-        if hooked is None and key in layers.WRAPPERS:
+        key, custom = layers.key_of(e), self._from_custom_layers(e)
+        if custom is None and key in layers.WRAPPERS:
             return self._wrapper(e, conf, shape, two_ways)
-        if hooked is None and key not in layers.KINDS:
+        if custom is None and key not in layers.KINDS:
             raise ValueError(f"hotloop cannot map the layer {e.name}: custom_layers can supply it")
-        layer, own = hooked or (layers.KINDS[key].make(e, Place(shape, self._formats, conf)), None)
+        layer, layout = custom or (layers.KINDS[key].make(e, Place(shape, self._formats, conf)), None)
         layer.name = layer.name or e.get("layerName", None)
         if layer.dropout is None and not (
-            layer._indices() or (hooked is None and key.startswith(layers.WITHOUT_DROPOUT))
+            layer._indices() or (custom is None and key.startswith(layers.WITHOUT_DROPOUT))
         ):
             layer.dropout = settings.dropout(e, conf)
-        self._register(layer, e, conf, [shape], own)
-        counted = layer._slots and hooked is None and not isinstance(layer, Embedding | L.PReLU)
+        self._register(layer, e, conf, [shape], layout)
+        counted = layer._slots and custom is None and not isinstance(layer, Embedding | L.PReLU)
         if counted and e.get("nin", 0) not in (0, dims.features(shape)):
             raise ValueError(f"its nIn must be the {dims.features(shape)} features of its input, got {e.get('nin')}")
         return layer
 
     def vertex(self, e: Entry, shapes: Sequence[Dims]) -> L.GraphVertex:
-        """`shapes` are those of its inputs."""
-        kind, none = e.kind.removesuffix("vertex"), Entry({})
-        if (hooked := self._hooked(e)) is not None:
-            self._register(hooked[0], e, none, shapes, hooked[1])
-            return L.LayerVertex(hooked[0]) if isinstance(hooked[0], L.Layer) else hooked[0]
+        """Our vertex for a configuration, given the shapes of its inputs."""
+        kind, empty = e.kind.removesuffix("vertex"), Entry({})
+        if (custom := self._from_custom_layers(e)) is not None:
+            self._register(custom[0], e, empty, shapes, custom[1])
+            return L.LayerVertex(custom[0]) if isinstance(custom[0], L.Layer) else custom[0]
         if kind == "frozen":
             return L.FrozenVertex(self.vertex(e.child("underlying"), shapes))
         if kind != "layer":
-            return e.find(vertices.KINDS, "vertex", suffix="vertex")(e, Place(shapes[0], self._formats, none))
+            return e.find(vertices.KINDS, "vertex", suffix="vertex")(e, Place(shapes[0], self._formats, empty))
         conf, before = Entry(e.get("layerConf")), None
         if "preProcessor" in e:
             given = e.child("preProcessor")
-            before = (self._hooked(given) or [vertices.preprocessor(given)])[0]
+            before = (self._from_custom_layers(given) or [vertices.preprocessor(given)])[0]
         shape = shapes[0] if before is None else before.output_shape(shapes[0])
         return L.LayerVertex(self._layer(conf.child("layer"), conf, shape), before)
 
-    def pieces(self, name: str, vertex: L.GraphVertex, shapes: Sequence[Dims]) -> list[Piece]:
-        """What a vertex has in the flat vector, in that order."""
+    def segments(self, name: str, vertex: L.GraphVertex, shapes: Sequence[Dims]) -> list[Segment]:
+        """The segments of a vertex, in the order of the flat vector."""
         keys = {slot: f"{name}_{key}" for key, slot in make_slots(vertex, shapes).items()}
         skipped = any(isinstance(unit, L.FrozenLayer | L.FrozenVertex) for unit in vertex._tree())
         owners = [self._origins[id(unit)] for unit in vertex._tree() if id(unit) in self._origins]
         return [
-            Piece(keys[unit._slots[key]], key, unit._slots[key].spec, unpack, origin, name, skipped)
+            Segment(keys[unit._slots[key]], key, unit._slots[key].spec, unpack, origin, name, skipped)
             for unit, origin in owners
             for key, unpack in origin.storage.items()
         ]

@@ -14,11 +14,11 @@ from .arrays import strided
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
-_OWN_PACKAGES = "org.deeplearning4j.", "org.nd4j."
+_DL4J_PACKAGES = "org.deeplearning4j.", "org.nd4j."
 
 
 class Entry:
-    """A JSON object. Fields are found whatever their case, and null and "NaN" count as absent."""
+    """A JSON object of a configuration. Fields are found whatever their case; null and "NaN" count as absent."""
 
     def __init__(self, fields: Any, name: str = "") -> None:
         if not isinstance(fields, dict):
@@ -27,7 +27,7 @@ class Entry:
         self._fields = {key.lower(): value for key, value in fields.items() if value is not None and value != "NaN"}
         self.simple_name = name.replace("$", ".").rpartition(".")[2]
         # A class of the user's own is never taken for a built-in one of the same name.
-        self.kind = self.simple_name.lower() if "." not in name or name.startswith(_OWN_PACKAGES) else name
+        self.kind = self.simple_name.lower() if "." not in name or name.startswith(_DL4J_PACKAGES) else name
 
     def __contains__(self, field: str) -> bool:
         return field.lower() in self._fields
@@ -45,30 +45,31 @@ class Entry:
         return tuple(sizes)
 
     def count(self, field: str, default: Any = _REQUIRED) -> int:
-        """For one that is multiplied before a layer checks it: a list or a text would be repeated."""
+        """A checked integer field, for use in a product, where a list or a text would be repeated instead."""
         return checks.integer(f"the {field} of {self.name}", self.get(field, default), 0)
 
     def first(self, *fields: str, default: Any = _REQUIRED) -> Any:
-        """For a field that has had several names."""
+        """The first of these fields that is present, for a field that has had several names."""
         return self.get(next((field for field in fields if field in self), fields[0]), default)
 
     def child(self, *fields: str) -> "Entry":
         return tagged(self.first(*fields))
 
     def options(self, **names: str) -> dict[str, Any]:
-        """Our options, from those of the named fields that are there."""
+        """Those of these fields that are present, each under the name of our option: `ours="theirs"`."""
         return {ours: self.get(theirs) for ours, theirs in names.items() if theirs in self}
 
     def refuse(self, what: str) -> NoReturn:
         raise ValueError(f"hotloop cannot map the {what} {self.name}")
 
     def find(self, table: Mapping[str, T], what: str, prefix: str = "", suffix: str = "") -> T:
+        """The table's entry for this object's class, less a prefix and a suffix. An unknown class is refused."""
         key = self.kind.removeprefix(prefix).removesuffix(suffix)
         return table[key] if key in table else self.refuse(what)
 
 
 def tagged(value: Any) -> Entry:
-    """An object with its class: under "@class" or "type", as the key of a wrapper, or as a bare string."""
+    """The entry for an object that names its class: under "@class" or "type", as a wrapper's key, or as a string."""
     if isinstance(value, str):
         return Entry({}, value)
     if isinstance(value, dict):
@@ -81,7 +82,7 @@ def tagged(value: Any) -> Entry:
 
 
 def all_tagged(value: Any) -> Iterator[Entry]:
-    """Those with an "@class", at any depth."""
+    """All objects with an "@class" in a value, at any depth."""
     if isinstance(value, dict) and isinstance(value.get("@class"), str):
         yield tagged(value)
     for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
@@ -89,7 +90,7 @@ def all_tagged(value: Any) -> Iterator[Entry]:
 
 
 def array(value: Any) -> Array:
-    """A list, `{shape, data}`, or a buffer with strides."""
+    """An array in a configuration, which is a list, `{shape, data}`, or a buffer with strides."""
     if isinstance(value, list):
         return np.array(value, float)
     entry = Entry(value, "an array")

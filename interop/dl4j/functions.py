@@ -1,4 +1,4 @@
-"""Activations, losses, distributions and schedules."""
+"""Deeplearning4j's activations, losses, distributions and schedules as ours."""
 
 import warnings
 from collections.abc import Callable
@@ -13,8 +13,8 @@ from .entries import Entry, tagged
 T = TypeVar("T")
 
 
-def mended(what: str, ours: T) -> T:
-    """Warns that a loaded network will not repeat a mistake of Deeplearning4j's, and returns `ours`."""
+def with_correction(what: str, ours: T) -> T:
+    """Warn that a loaded network will not repeat a mistake of Deeplearning4j's, and return `ours`."""
     warnings.warn(
         f"DL4J computes {what} wrongly and hotloop does not, so outputs will differ from DL4J's", stacklevel=2
     )
@@ -32,8 +32,8 @@ _ACTIVATIONS: dict[str, Callable[[Entry], Any]] = {
     "lrelu": lambda e: "leakyrelu" if e.get("alpha", 0.01) == 0.01 else activations.LeakyReLU(e.get("alpha")),
     "elu": lambda e: "elu" if e.get("alpha", 1) == 1 else activations.ELU(e.get("alpha")),
     "thresholdedrelu": lambda e: activations.ThresholdedReLU(e.get("theta", 1.0)),
-    "gelu": lambda e: mended("the precise GELU", "gelu_tanh") if e.get("precise", False) else "gelu_sigmoid",
-    "rrelu": lambda e: mended("RReLU at inference", activations.RReLU(**e.options(low="l", high="u"))),
+    "gelu": lambda e: with_correction("the precise GELU", "gelu_tanh") if e.get("precise", False) else "gelu_sigmoid",
+    "rrelu": lambda e: with_correction("RReLU at inference", activations.RReLU(**e.options(low="l", high="u"))),
 }
 
 
@@ -57,7 +57,7 @@ _LOSSES = {  # by class without "Loss", or by the old enum
 
 
 def loss(owner: Entry, *fields: str, default: str = "mcxent") -> dict[str, Any]:
-    """The options `loss` and `loss_options`."""
+    """The options `loss` and `loss_options` for the loss in one of these fields."""
     e = tagged(owner.first(*fields or ("lossFn", "lossFunction"), default=default))
     options = e.options(beta="beta") | (
         {"weights": entries.array(e.get("weights")).ravel().tolist()} if "weights" in e else {}
@@ -102,8 +102,8 @@ def distribution(e: Entry) -> Any:
     return kind(*map(e.get, fields))
 
 
-def whole(value: Any) -> Any:
-    """Some counts are stored as reals."""
+def as_count(value: Any) -> Any:
+    """An integer for a count that has been stored as a real. Any other value is left for its user to refuse."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -114,7 +114,7 @@ _SCHEDULES: dict[str, Callable[..., Any]] = {
     "poly": lambda e, per: schedules.Poly(*map(e.get, ("initialValue", "power", "maxIter")), per=per),
     "sigmoid": lambda e, per: schedules.Sigmoid(*map(e.get, ("initialValue", "gamma", "stepSize")), per=per),
     "step": lambda e, per: schedules.Step(
-        e.get("initialValue"), e.get("decayRate"), whole(e.first("step", "steps")), per=per
+        e.get("initialValue"), e.get("decayRate"), as_count(e.first("step", "steps")), per=per
     ),
     "map": lambda e, per: schedules.Map({int(i): value for i, value in e.get("values").items()}, per=per),
     "cycle": lambda e, per: schedules.Cycle(
@@ -126,7 +126,7 @@ _SCHEDULES: dict[str, Callable[..., Any]] = {
 
 
 def schedule(value: Any) -> Any:
-    """A number or a schedule."""
+    """A rate or a coefficient as a number or as one of our schedules."""
     if isinstance(value, int | float):
         return value
     e = tagged(value)

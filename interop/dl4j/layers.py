@@ -9,21 +9,24 @@ from hotloop.layers.core.shapes import Dims
 
 from . import entries, settings
 from .entries import Entry
-from .functions import activation, loss, mended, reconstruction, whole
+from .functions import activation, as_count, loss, reconstruction, with_correction
 
 
 class Place(NamedTuple):
-    """Where a layer or a vertex stands."""
+    """What the maker of a layer or a vertex knows of its place in the network."""
 
     shape: Dims  # of its first input, in our order
     formats: Formats
     conf: Entry
 
     def axes(self, theirs: Any) -> list[int] | None:
+        """Our numbers for these of Deeplearning4j's axes of the input, or None if there are none."""
         return [self.formats.inward_axis(axis, len(self.shape) + 1) for axis in theirs] if theirs else None
 
 
 class Kind(NamedTuple):
+    """How to make one class of layer, and what it tells about the shape of its input."""
+
     make: Callable[[Entry, Place], Any]
     rank: int | None = None  # of the examples that it takes, if that is fixed
     keeps_features: bool = False  # whether a later layer's number of inputs is also its own
@@ -71,7 +74,7 @@ def _subsampling(kind: Any, rank: int) -> Kind:
     def make(e: Entry, _: Place) -> Any:
         padded = rank < 3 and e.get("avgPoolIncludePadInDivisor", True)
         layer = kind(**_pooling(e), **_window(e, rank), count_include_pad=padded)
-        return mended("causal pooling", layer) if layer.padding == "causal" else layer
+        return with_correction("causal pooling", layer) if layer.padding == "causal" else layer
 
     return Kind(make, rank + 1, True)
 
@@ -103,7 +106,7 @@ def _batch_norm(e: Entry, place: Place) -> Any:
     options |= {} if e.get("minibatch", True) else {"decay": 0.0}
     layer = L.BatchNormalization(**options, use_log_std=logarithms)
     if layer.lock_gamma_beta and (layer.gamma == 1) != (layer.beta == 0):
-        return mended("a locked batch norm that sets only one of gamma and beta", layer)
+        return with_correction("a locked batch norm that sets only one of gamma and beta", layer)
     return layer
 
 
@@ -150,7 +153,7 @@ def _centre_loss(e: Entry, _: Place) -> Any:
 
 
 def _response_norm(e: Entry, _: Place) -> Any:
-    return L.LocalResponseNormalization(n=whole(e.get("n", 5)), **e.options(k="k", alpha="alpha", beta="beta"))
+    return L.LocalResponseNormalization(n=as_count(e.get("n", 5)), **e.options(k="k", alpha="alpha", beta="beta"))
 
 
 def _simple_rnn(e: Entry, _: Place) -> Any:
@@ -159,7 +162,7 @@ def _simple_rnn(e: Entry, _: Place) -> Any:
     )
 
 
-# Without a last "layer", which the tags of old files often lack.
+# The keys leave out a final "layer", which the tags of old files often lack.
 KINDS = {
     "dense": Kind(lambda e, _: L.DenseLayer(**_dense(e), **e.options(has_layer_norm="hasLayerNorm")), 1),
     "activation": Kind(lambda e, _: L.ActivationLayer(activation(e)), None, True),

@@ -1,4 +1,4 @@
-"""From a file to a network."""
+"""Loading a network, and perhaps its optimiser, from a model file of Deeplearning4j."""
 
 import os
 import warnings
@@ -18,14 +18,14 @@ from hotloop.optim import Optimizer
 
 from . import inputs, normalizers, updaters
 from .archive import Archive, opened
-from .building import Builder, CustomLayers, Piece
+from .building import Builder, CustomLayers, Segment
 from .entries import Entry
 from .outline import Outline, data_format, outline
 from .releases import CONV1D_LAYOUTS, Release
 
 
 def _input_shapes(network: Outline, given: Any, formats: Formats) -> dict[str, Dims]:
-    """In our order."""
+    """The shape of each input in our order of axes, as given or else as inferred."""
     named = given if isinstance(given, Mapping) else {} if given is None else {network.inputs[0]: given}
     if not set(named) <= set(network.inputs) or (named is not given and named and len(network.inputs) > 1):
         raise ValueError(f"input_shape must be a dict by the names of the inputs, {network.inputs}; got {given!r}")
@@ -35,22 +35,23 @@ def _input_shapes(network: Outline, given: Any, formats: Formats) -> dict[str, D
     }
 
 
-def _vertices(network: Outline, shapes: dict[str, Dims], builder: Builder) -> tuple[dict[str, Any], list[Piece]]:
-    """`shapes` gets those of their outputs."""
-    vertices, pieces = {}, []
+def _vertices(network: Outline, shapes: dict[str, Dims], builder: Builder) -> tuple[dict[str, Any], list[Segment]]:
+    """Our vertices by name, and the segments of the flat vector. Their outputs' shapes are added to `shapes`."""
+    vertices, segments = {}, []
     for step in network.steps:
         try:
             vertices[step.name] = vertex = builder.vertex(step.vertex, [shapes[name] for name in step.inputs])
             given = [shapes[name] for name in (*step.inputs, *vertex._references())]
             shapes[step.name] = vertex.output_shape(*given)
-            pieces += builder.pieces(step.name, vertex, given)
+            segments += builder.segments(step.name, vertex, given)
         except (TypeError, ValueError) as error:
             raise ValueError(f"in {'vertex' if network.is_graph else 'layer'} {step.name}, {error}") from error
-    return vertices, pieces
+    return vertices, segments
 
 
-def _params(archive: Archive, pieces: Sequence[Piece]) -> tuple[dict[str, Any], DTypeLike]:
-    count = sum(piece.spec.size for piece in pieces)
+def _params(archive: Archive, segments: Sequence[Segment]) -> tuple[dict[str, Any], DTypeLike]:
+    """The parameters by key, and the dtype that suits them."""
+    count = sum(segment.spec.size for segment in segments)
     flat = (
         np.empty(0, np.float32)
         if not count and "noParams.marker" in archive
@@ -59,17 +60,18 @@ def _params(archive: Archive, pieces: Sequence[Piece]) -> tuple[dict[str, Any], 
     if flat.size != count:
         raise ValueError(f"coefficients.bin must have the {count} parameters of the layers, got {flat.size}")
     params = {}
-    for piece, end in zip(pieces, np.cumsum([piece.spec.size for piece in pieces], dtype=int), strict=True):
+    for segment, end in zip(segments, np.cumsum([segment.spec.size for segment in segments], dtype=int), strict=True):
         try:
-            params[piece.key] = piece.unpack(flat[end - piece.spec.size : end], piece.spec.shape)
+            params[segment.key] = segment.unpack(flat[end - segment.spec.size : end], segment.spec.shape)
         except ValueError as error:
-            raise ValueError(f"in the parameter {piece.key}, {error}") from error
+            raise ValueError(f"in the parameter {segment.key}, {error}") from error
     return params, np.float64 if flat.dtype == np.float64 else np.float32
 
 
 def _truncation(
     top: Entry, network: Outline, vertices: Mapping[str, Any], shapes: Mapping[str, Dims]
 ) -> dict[str, Any]:
+    """The network's options for truncated BPTT."""
     if top.get("backpropType", "Standard") != "TruncatedBPTT":
         return {}
     timed = any(len(shapes[name]) == 2 or shapes[name] == (None,) for name in network.inputs)
@@ -101,14 +103,14 @@ def _graph(
 
 def _load(
     archive: Archive, release: Release, input_shape: Any, dtype: Any, custom: Any, normalizer: str
-) -> tuple[Network, list[Piece]]:
+) -> tuple[Network, list[Segment]]:
     top = release.configuration
     network, formats = outline(top), Formats(data_format(top))
     shapes = _input_shapes(network, input_shape, formats)
     given = {name: formats.outward_shape(shape) for name, shape in shapes.items()}
     rank = len(shapes[network.inputs[0]]) + 1
-    vertices, pieces = _vertices(network, shapes, Builder(formats, release, custom or {}))
-    params, stored = _params(archive, pieces)
+    vertices, segments = _vertices(network, shapes, Builder(formats, release, custom or {}))
+    params, stored = _params(archive, segments)
     features = given[network.inputs[0]][0] if formats.inward_axis(1, rank) == feature_axis(rank) else None
     before = None if normalizer == "skip" else normalizers.read(archive, len(given), features)
     seed = checks.integer("seed", network.conf.get("seed", 0), -(2**63)) % 2**63
@@ -122,7 +124,7 @@ def _load(
         net = _chain(vertices, given[network.inputs[0]], before, **options)
     counts = top.get("iterationCount", 0) or network.conf.get("iterationCount", 0), top.get("epochCount", 0)
     net._clock = checks.integer("iterationCount", counts[0], 0), checks.integer("epochCount", counts[1], 0)
-    return net, pieces
+    return net, segments
 
 
 def _release(archive: Archive, variance_includes_eps: bool | None, conv1d_layout: str | None) -> Release:
@@ -130,7 +132,7 @@ def _release(archive: Archive, variance_includes_eps: bool | None, conv1d_layout
     return Release(archive.configuration(), mode, variance_includes_eps, conv1d_layout)
 
 
-def _check(
+def _check_arguments(
     input_shape: Any, dtype: Any, custom_layers: Any, normalizer: str, variance_includes_eps: Any, conv1d_layout: Any
 ) -> None:
     checks.choice("normalizer", normalizer, ("apply", "skip"))
@@ -169,7 +171,7 @@ def load(
     The last two options say what a file cannot, and one that needs them is refused without: whether batch norm's stored
     variance has eps in it, and whether 1-D convolutions have their weights as in "beta7" or as in "M1".
     """
-    _check(input_shape, dtype, custom_layers, normalizer, variance_includes_eps, conv1d_layout)
+    _check_arguments(input_shape, dtype, custom_layers, normalizer, variance_includes_eps, conv1d_layout)
     with opened(path) as archive:
         release = _release(archive, variance_includes_eps, conv1d_layout)
         return _load(archive, release, input_shape, dtype, custom_layers, normalizer)[0]
@@ -186,8 +188,8 @@ def load_with_optimizer(
     conv1d_layout: str | None = None,
 ) -> tuple[Any, Optimizer]:
     """`load`, and an optimiser with the layers' updaters and their saved state, so that training goes on."""
-    _check(input_shape, dtype, custom_layers, normalizer, variance_includes_eps, conv1d_layout)
+    _check_arguments(input_shape, dtype, custom_layers, normalizer, variance_includes_eps, conv1d_layout)
     with opened(path) as archive:
         release = _release(archive, variance_includes_eps, conv1d_layout)
-        net, pieces = _load(archive, release, input_shape, dtype, custom_layers, normalizer)
-        return net, updaters.optimizer(archive, release, net, pieces)
+        net, segments = _load(archive, release, input_shape, dtype, custom_layers, normalizer)
+        return net, updaters.optimizer(archive, release, net, segments)

@@ -28,7 +28,7 @@ def _statistics(stream: Stream, most_values: int) -> list[Array]:
 
 @np.errstate(all="ignore")
 def _coefficients(stream: Stream, kind: str, most_values: int) -> tuple[Any, Any, Any]:
-    """Those of a `Rescale`."""
+    """The scale, the shift and the centre of the `Rescale` that does what the normaliser does."""
     if kind == "STANDARDIZE":
         _features_only(stream, kind)
         mean, deviation = _statistics(stream, most_values)
@@ -46,7 +46,7 @@ def _coefficients(stream: Stream, kind: str, most_values: int) -> tuple[Any, Any
 
 
 def read(archive: Archive, inputs: int, features: int | None) -> Rescale | None:
-    """`features` is their number, if the input has them on axis 1, where Deeplearning4j normalises."""
+    """The file's normaliser, if any. `features` is None unless they are on axis 1, where DL4J normalises."""
     content = archive.read("normalizer.bin") if "normalizer.bin" in archive else None
     if "preprocessor.bin" in archive or (content is not None and content.startswith(b"\xac\xed")):
         raise ValueError(f"hotloop cannot apply a normaliser that is a serialised Java object: {_ADVICE}")

@@ -1,4 +1,4 @@
-"""Either kind of configuration as a list of vertices in the order of the flat vector, and the order of its axes."""
+"""The outline of a chain or a graph: its vertices in the order of the flat vector, and its order of axes."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -26,20 +26,20 @@ class Outline(NamedTuple):
 
 
 def _as_a_hash_set(numbers: Sequence[int]) -> list[int]:
-    """The order in which Java goes through a set of small integers."""
+    """Small integers in the order in which Java's `HashSet` goes through them."""
     buckets = 16
     while len(numbers) > buckets * 3 // 4:
         buckets *= 2
     return sorted(numbers, key=lambda number: number % buckets)
 
 
-def _sorted_as_upstream(names: Sequence[str], sources: Mapping[str, Sequence[str]]) -> list[str]:
-    """Kahn's algorithm with a queue. Files before beta3 do not say what it gave."""
+def _sorted_as_in_dl4j(names: Sequence[str], sources: Mapping[str, Sequence[str]]) -> list[str]:
+    """DL4J's topological order, by Kahn's algorithm with a queue. Files before beta3 do not store it."""
     waiting, readers = [set(sources.get(name, ())) for name in names], collections.defaultdict(list)
-    for number, own in enumerate(waiting):
-        for source in own:
+    for number, unsorted_sources in enumerate(waiting):
+        for source in unsorted_sources:
             readers[source].append(number)
-    order = [number for number, own in enumerate(waiting) if not own]
+    order = [number for number, unsorted_sources in enumerate(waiting) if not unsorted_sources]
     for number in order:
         for reader in _as_a_hash_set(readers[names[number]]):
             waiting[reader].remove(names[number])
@@ -58,7 +58,7 @@ def _check_size(inputs: int, links: int) -> None:
 def _graph(top: Entry) -> Outline:
     inputs, vertices, sources = top.get("networkInputs"), top.get("vertices"), top.get("vertexInputs")
     _check_size(len(inputs), max(len(vertices), sum(map(len, sources.values()))))
-    order = top.get("topologicalOrderStr", None) or _sorted_as_upstream([*inputs, *vertices], sources)
+    order = top.get("topologicalOrderStr", None) or _sorted_as_in_dl4j([*inputs, *vertices], sources)
     seen = set(inputs)
     for name in (name for name in order if name not in inputs):
         if name in seen or name not in vertices or not seen.issuperset(sources[name]):
@@ -84,7 +84,7 @@ def outline(top: Entry) -> Outline:
 
 
 def data_format(top: Entry) -> list[str]:
-    """Ours, for the arrays that Deeplearning4j's network takes."""
+    """The `data_format` with which our network takes the arrays that Deeplearning4j's takes."""
     found = set()
     for e in all_tagged(top.raw):
         named = {value for field in _FORMAT_FIELDS if isinstance(value := e.get(field, None), str)}

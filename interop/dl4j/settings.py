@@ -1,4 +1,4 @@
-"""A layer's training settings, but for its updater."""
+"""A layer's training settings: dropout, noise, penalties and constraints. `updaters` reads its updater."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ def _constant(e: Entry, field: str) -> Any:
 
 
 def _rate(keep: float) -> float:
-    """Deeplearning4j gives the probability of keeping, where 0 means no dropout at all."""
+    """The rate of dropping, from Deeplearning4j's probability of keeping, in which 0 means no dropout at all."""
     return 1 - keep if keep else 0.0
 
 
@@ -94,7 +94,7 @@ def _constraints(layer: Entry, unit: Unit, keys: Mapping[str, int]) -> Any:
 
 
 def of(layer: Entry, conf: Entry, unit: Unit) -> dict[str, Any]:
-    """For a unit that has its slots, and at least one."""
+    """The settings, by name, of a unit that has been given its slots and has at least one."""
     keys = {key: len(slot.spec.shape) for key, slot in unit._slots.items() if not slot.spec.statistic}
     found = _penalties(layer, conf)
     found |= {"weight_noise": _weight_noise(layer, conf, keys), "constraints": _constraints(layer, unit, keys)}

@@ -23,14 +23,17 @@ Storage: TypeAlias = Mapping[str, Unpack]  # in the order of the vector
 
 
 def _gates(flat: Array, shape: Shape) -> Array:
-    """From candidate, forget, output, input; and any peepholes from forget, output, input."""
+    """An LSTM's parameter in our order of gates.
+
+    Deeplearning4j stores candidate, forget, output, input; and then any peepholes as forget, output, input.
+    """
     hidden, peepholes = divmod(shape[0], 4)
     rows = np.arange(4 * hidden).reshape(4, hidden)[[3, 1, 0, 2]].ravel()
     return flat.reshape(shape)[[*rows, *(4 * hidden + i for i in (2, 0, 1)[:peepholes])]]
 
 
 def _permuted(*axes: int) -> Unpack:
-    """Our axis i is the stored axis `axes[i]`."""
+    """The unpacker of a parameter whose axis i is the stored axis `axes[i]`."""
     return lambda flat, shape: flat.reshape([shape[axes.index(i)] for i in range(len(axes))]).transpose(axes)
 
 
@@ -51,7 +54,7 @@ def _weights(unit: Unit, formats: Formats, release: Release, layer: Entry) -> Un
 
 
 def of(unit: Unit, formats: Formats, release: Release, layer: Entry, conf: Entry) -> Storage:
-    """For a unit that has its slots, and was made from the configuration `layer`, which lies in `conf`."""
+    """The storage of a unit that has its slots. It was made from the configuration `layer`, which lies in `conf`."""
     specs = {key: slot.spec for key, slot in unit._slots.items()}
     if isinstance(unit, L.LSTM | L.GravesBidirectionalLSTM):
         return dict.fromkeys(specs, _gates)
@@ -68,7 +71,7 @@ def of(unit: Unit, formats: Formats, release: Release, layer: Entry, conf: Entry
 
 def our_axes(unit: Unit, key: str, rank: int, axes: Sequence[int]) -> Any:
     """The axes of one of our parameters that stand for these of the stored one."""
-    theirs: Sequence[int] = range(rank)  # for each of ours
+    theirs: Sequence[int] = range(rank)  # the stored axis for each of ours
     if isinstance(unit, L.DepthwiseConvolution2DLayer | L.PReLU) and key == "W":
         raise ValueError(f"hotloop cannot map a norm constraint on the W of a {type(unit).__name__}")
     if rank == 1:

@@ -13,7 +13,7 @@ from hotloop.optim import Optimizer
 from hotloop.optim.optimizer import KINDS
 
 from .archive import Archive
-from .building import Piece
+from .building import Segment
 from .entries import Entry
 from .functions import schedule
 from .releases import Release
@@ -26,7 +26,7 @@ class _Updater(NamedTuple):
     kind: str
     options: dict[str, Any]
     states: tuple[str, ...] = ()  # in the order of the file
-    start: float = 0.0
+    start: float = 0.0  # the value of those states where the file has none
 
 
 def _lr(e: Entry, default: float = 1e-3) -> Any:
@@ -71,9 +71,9 @@ _UPDATERS: dict[str, Callable[[Entry], _Updater]] = {
 }
 
 
-def _is_old(piece: Piece) -> bool:
-    """Up to 0.8, an updater was a name with numbers beside it."""
-    return "iupdater" not in piece.origin.layer and "updater" in piece.origin.layer
+def _is_old(segment: Segment) -> bool:
+    """Whether the updater is written as up to 0.8: as a name, with its numbers among the layer's fields."""
+    return "iupdater" not in segment.origin.layer and "updater" in segment.origin.layer
 
 
 def _old_entry(layer: Entry, is_bias: bool) -> Entry:
@@ -83,60 +83,66 @@ def _old_entry(layer: Entry, is_bias: bool) -> Entry:
     return Entry(fields | {"learningRate": rate}, layer.get("updater"))
 
 
-def _updater(piece: Piece) -> _Updater:
-    layer, conf = piece.origin[:2]
-    if piece.spec.statistic:
+def _updater(segment: Segment) -> _Updater:
+    layer, conf = segment.origin[:2]
+    if segment.spec.statistic:
         return _NO_OP
     algorithm = conf.get("optimizationAlgo", "STOCHASTIC_GRADIENT_DESCENT")
     if algorithm != "STOCHASTIC_GRADIENT_DESCENT" or not conf.get("minimize", True):
         raise ValueError(f"hotloop cannot map the optimizationAlgo {algorithm}, or one that maximises")
     if (policy := conf.get("learningRatePolicy", "None")) != "None":
         raise ValueError(f"hotloop cannot map the learningRatePolicy {policy}")
-    is_bias = piece.spec.role == "bias"
-    e = _old_entry(layer, is_bias) if _is_old(piece) else layer.child(*["biasUpdater"] * is_bias, "iupdater")
-    if piece.own_key in (rates := conf.get("learningRateByParam", {})):  # up to 0.9
-        e = Entry(e.raw | {"learningRate": rates[piece.own_key]}, e.name)
+    is_bias = segment.spec.role == "bias"
+    e = _old_entry(layer, is_bias) if _is_old(segment) else layer.child(*["biasUpdater"] * is_bias, "iupdater")
+    if segment.local_key in (rates := conf.get("learningRateByParam", {})):  # up to 0.9
+        e = Entry(e.raw | {"learningRate": rates[segment.local_key]}, e.name)
     return e.find(_UPDATERS, "updater")(e)
 
 
-def _states(pieces: Sequence[Piece], updaters: Sequence[_Updater], flat: Array) -> dict[str, dict[str, Array]]:
-    """Neighbours with equal updaters form a block, which has its states one after the other."""
+def _states(segments: Sequence[Segment], updaters: Sequence[_Updater], flat: Array) -> dict[str, dict[str, Array]]:
+    """The states in the flat array, by key and name.
 
-    def block_of(pair: tuple[Piece, _Updater]) -> Any:
-        piece, updater = pair
-        return updater, piece.spec.pretrain_only and piece.node, _is_old(piece) and piece.key
+    Neighbouring parameters with equal updaters form a block, which has all of one state and then all of the next.
+    """
 
-    states: dict[str, dict[str, Array]] = {piece.key: {} for piece in pieces}
+    def block_of(pair: tuple[Segment, _Updater]) -> Any:
+        segment, updater = pair
+        return updater, segment.spec.pretrain_only and segment.node, _is_old(segment) and segment.key
+
+    states: dict[str, dict[str, Array]] = {segment.key: {} for segment in segments}
     start = 0
-    for (updater, *_), block in itertools.groupby(zip(pieces, updaters, strict=True), block_of):
-        for name, (piece, _) in itertools.product(updater.states, list(block)):
-            states[piece.key][name] = piece.unpack(flat[start : start + piece.spec.size], piece.spec.shape)
-            start += piece.spec.size
+    for (updater, *_), block in itertools.groupby(zip(segments, updaters, strict=True), block_of):
+        for name, (segment, _) in itertools.product(updater.states, list(block)):
+            states[segment.key][name] = segment.unpack(flat[start : start + segment.spec.size], segment.spec.shape)
+            start += segment.spec.size
     return states
 
 
-def _saved_states(archive: Archive, pieces: Sequence[Piece], updaters: list[_Updater]) -> dict[str, dict[str, Array]]:
+def _saved_states(
+    archive: Archive, segments: Sequence[Segment], updaters: list[_Updater]
+) -> dict[str, dict[str, Array]]:
     if "updaterState.bin" not in archive:
         return {}
-    for (piece, own), (other, its) in itertools.pairwise(zip(pieces, updaters, strict=True)):
-        shifted = piece.origin is other.origin and piece.origin.layer.kind.startswith(("depthwise", "separable"))
-        if shifted and own != its and (own.states or its.states):
-            raise ValueError(f"hotloop cannot map the state of a biasUpdater of {piece.origin.layer.name}")
-    flat = archive.vector("updaterState.bin", _MOST_STATES * sum(piece.spec.size for piece in pieces))
-    frozen = [_NO_OP if piece.skipped else updater for piece, updater in zip(pieces, updaters, strict=True)]
+    for (segment, first), (other, second) in itertools.pairwise(zip(segments, updaters, strict=True)):
+        shifted = segment.origin is other.origin and segment.origin.layer.kind.startswith(("depthwise", "separable"))
+        if shifted and first != second and (first.states or second.states):
+            raise ValueError(f"hotloop cannot map the state of a biasUpdater of {segment.origin.layer.name}")
+    flat = archive.vector("updaterState.bin", _MOST_STATES * sum(segment.spec.size for segment in segments))
+    frozen = [_NO_OP if segment.skipped else updater for segment, updater in zip(segments, updaters, strict=True)]
     sizes = [
-        sum(len(u.states) * p.spec.size for p, u in zip(pieces, given, strict=True)) for given in (frozen, updaters)
+        sum(len(u.states) * p.spec.size for p, u in zip(segments, given, strict=True)) for given in (frozen, updaters)
     ]
     if flat.size not in sizes:  # early versions keep a state for frozen layers
         raise ValueError(f"updaterState.bin must have the {sizes[0]} values of its updaters, got {flat.size}")
-    return _states(pieces, frozen if flat.size == sizes[0] else updaters, flat)
+    return _states(segments, frozen if flat.size == sizes[0] else updaters, flat)
 
 
-def optimizer(archive: Archive, release: Release, net: Network, pieces: Sequence[Piece]) -> Optimizer:
-    updaters = [_updater(piece) for piece in pieces]
-    saved, groups, states = _saved_states(archive, pieces, updaters), list[tuple[_Updater, list[Any]]](), {}
-    for piece, updater in zip(pieces, updaters, strict=True):
-        if (param := net._slots[piece.key].parameter) is None:
+def optimizer(archive: Archive, release: Release, net: Network, segments: Sequence[Segment]) -> Optimizer:
+    """One optimiser with a group for each distinct updater, and with the saved state if the file has one."""
+    updaters = [_updater(segment) for segment in segments]
+    saved, groups, states = _saved_states(archive, segments, updaters), list[tuple[_Updater, list[Any]]](), {}
+    for segment, updater in zip(segments, updaters, strict=True):
+        if (param := net._slots[segment.key].parameter) is None:
             continue
         members = next((members for other, members in groups if other == updater), None)
         if members is None:
@@ -146,10 +152,10 @@ def optimizer(archive: Archive, release: Release, net: Network, pieces: Sequence
             name: np.empty_like(param.data) for name in updater.states
         }
         for name in updater.states:
-            states[param][name][...] = saved.get(piece.key, {}).get(name, updater.start)  # type: ignore[index]
+            states[param][name][...] = saved.get(segment.key, {}).get(name, updater.start)  # type: ignore[index]
     if not groups:
         raise ValueError("it has no parameters to train")
-    early = release.up_to_beta2 or any("l1ByParam" in piece.origin.conf for piece in pieces)
+    early = release.up_to_beta2 or any("l1ByParam" in segment.origin.conf for segment in segments)
     linear = not saved and all(updater.kind in ("SGD", "DL4JNesterovs") for updater in updaters)
     if release.configuration.get("legacyBatchScaledL2", early) and (net._regularised or not linear):
         warnings.warn(
