@@ -1,4 +1,4 @@
-"""What our kernels are written with, for kernels of your parameter. See docs/tutorial.md.
+"""What our kernels are written with, for kernels of your own. See docs/tutorial.md.
 
 Only `kernel` is called from Python. The rest is for the code inside one, where no bounds are checked.
 """
@@ -83,7 +83,7 @@ class kernel:
         """Run the function once for each `item.number` below `items`, on all threads, in the arrays' dtype.
 
         Up to four numbers give phases, of which each starts when the one before has ended. `item.scratch` has room for
-        `scratch` reals, which are the thread's parameter, and `item.shared` for `shared`, which last from phase to phase.
+        `scratch` reals, which are the thread's own, and `item.shared` for `shared`, which last from phase to phase.
         """
         dtype, phases = self._dtype(args), items if isinstance(items, tuple | list) else [items]
         counts = [_count("items", count) for count in phases]

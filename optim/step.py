@@ -41,6 +41,7 @@ class CheckedGroup:
             operands, group_states = self.dense.get(binding.kind) or self.dense.setdefault(binding.kind, ([], []))
             operands.append(binding.operands)
             group_states.append(binding.state)
+        self.tensors = {kind: update.Tensors(operands) for kind, (operands, _) in self.dense.items()}
         # Indices and other libraries' tensors can change in place, so they are checked at every step.
         if not self.sparse and all(b.grad is not None and b.lasts for b in dense):
             self._params = list(params)
@@ -71,8 +72,10 @@ class _FactorNumbers(dict[Past, int]):
         self._rule, self._factors, self._numbers = rule, factors, numbers
 
     def __missing__(self, past: Past) -> int:
-        steps, *others = past if isinstance(past, tuple) else (past,)
-        packed = self._rule.pack(self._factors(checks.integer("the state's step", steps, 0) + 1, *others))
+        if isinstance(past, tuple):
+            packed = self._rule.pack(self._factors(checks.integer("the state's step", past[0], 0) + 1, *past[1:]))
+        else:
+            packed = self._rule.pack(self._factors(checks.integer("the state's step", past, 0) + 1))
         return self.setdefault(past, self._numbers.setdefault(packed, len(self._numbers)))
 
 
@@ -82,7 +85,7 @@ class Step:
     def __init__(self) -> None:
         self.groups: list[CheckedGroup] = []
         self.numbers: list[tuple[list[State], str, float]] = []  # entries that states get when the step is taken
-        self._dense: dict[Kind, tuple[list[update.Operands], list[int]]] = {}
+        self._dense: dict[Kind, tuple[list[update.Tensors], list[int]]] = {}
         self._factors: dict[bytes, int] = {}
         self._sparse: list[tuple[Rule, int, list[Array], Array, Array]] = []
         self._states: list[State] = []
@@ -90,9 +93,9 @@ class Step:
     def add(self, checked: CheckedGroup, factors: Factors, past_of: Callable[[State], Past] = _step_of) -> None:
         self.groups.append(checked)
         numbers = _FactorNumbers(checked.rule, factors, self._factors)
-        for kind, (operands, states) in checked.dense.items():
-            all_operands, all_choices = self._dense.setdefault(kind, ([], []))
-            all_operands += operands
+        for kind, (_, states) in checked.dense.items():
+            all_tensors, all_choices = self._dense.setdefault(kind, ([], []))
+            all_tensors.append(checked.tensors[kind])
             all_choices += map(numbers.__getitem__, map(past_of, states))
             self._states += states
         for binding, values, indices in checked.sparse:
@@ -101,8 +104,8 @@ class Step:
 
     def take(self) -> None:
         factors = [*self._factors]
-        for operands, choices in self._dense.values():
-            update.run(operands, factors, choices)
+        for kind, (tensors, choices) in self._dense.items():
+            update.run(kind, tensors, factors, choices)
         for rule, choice, tables, values, indices in self._sparse:
             update_rows(rule, np.frombuffer(factors[choice]), tables, values, indices, merge=True)
         for state in self._states:

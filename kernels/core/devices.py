@@ -51,10 +51,10 @@ class Facts(NamedTuple):
 
 @functools.cache
 def facts(device: int) -> Facts:
-    own = cupy().cuda.runtime.getDeviceProperties(device)
-    if (capability := (own["major"], own["minor"])) < (8, 0):
+    properties = cupy().cuda.runtime.getDeviceProperties(device)
+    if (capability := (properties["major"], properties["minor"])) < (8, 0):
         raise RuntimeError(f"the GPU must have compute capability 8.0 or more, got {capability[0]}.{capability[1]}")
-    return Facts(capability, own["sharedMemPerBlockOptin"])
+    return Facts(capability, properties["sharedMemPerBlockOptin"])
 
 
 def on_gpu(value: Any) -> bool:
@@ -71,7 +71,7 @@ def number(like: Any) -> int | None:
 
 
 def described(like: Like) -> str:
-    return "the CPU" if (own := number(like)) is None else f"GPU {own}"
+    return "the CPU" if (gpu := number(like)) is None else f"GPU {gpu}"
 
 
 def dtype_of(like: Like) -> DType:

@@ -108,7 +108,7 @@ def image_like(x: Array, shape: Shape) -> Array:
 
 
 def zeros(shape: Shape, like: Like, order: Order | None = None) -> Array:
-    """As `empty`, but filled with zeros. The pages of a large array on the host take no memory until they are touched."""
+    """As `empty`, but of zeros. The pages of a large array on the host take no memory until they are touched."""
     if isinstance(like, View) or devices.on_gpu(like):
         (array := empty(shape, like, order)).fill(0)
         return array

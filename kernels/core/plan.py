@@ -10,6 +10,7 @@ of the caller's. A run starts with a list of *slots*, the call's arrays and run-
 Temporaries share one workspace, according to their lifetimes.
 """
 
+import dataclasses
 import functools
 import math
 import operator
@@ -79,7 +80,8 @@ class Program(NamedTuple):
     device: int | None
 
 
-class Plan(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Plan:
     constants: list[Any]  # slots that are the same in every run
     preparations: list[
         tuple[Callable[..., Any], Callable[[list[Any]], Any]]
@@ -89,12 +91,11 @@ class Plan(NamedTuple):
     nbytes: int  # that the plan keeps alive
 
     def run(self, slots: list[Any]) -> Any:
-        constants, preparations, launch, result, _ = self
-        slots += constants
-        for function, pick in preparations:
+        slots += self.constants
+        for function, pick in self.preparations:
             slots.append(function(*pick(slots)))
-        launch(slots)
-        return slots[result]
+        self.launch(slots)
+        return slots[self.result]
 
 
 # The one cache of plans. A plan does not depend on the values in any array, nor on their addresses.

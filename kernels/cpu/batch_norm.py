@@ -272,11 +272,11 @@ def normalise_backward(
             factors[c], factors[p.channels + c] = -share * moment * inverse * inverse, -share * total
         return
     part = _part(p, item.number)
-    centre, scale, own = _lay_out(p, part, mean + part.channel, room), room + p.pitch, room + 2 * p.pitch
+    centre, scale, staged = _lay_out(p, part, mean + part.channel, room), room + p.pitch, room + 2 * p.pitch
     for c in range(part.channels):
-        own[c] = _scale(weight, var, eps, part.channel + c)
-    _lay_out(p, part, own, scale)
-    shift = _lay_out_optional(p, part, bias, 0.0, own)
+        staged[c] = _scale(weight, var, eps, part.channel + c)
+    _lay_out(p, part, staged, scale)
+    shift = _lay_out_optional(p, part, bias, 0.0, staged)
     slope, level, zero, strip = room + 3 * p.pitch, room + 4 * p.pitch, room + 5 * p.pitch, room + 6 * p.pitch
     if item.phase == 0:
         fill(slope, 3 * p.pitch, 0.0)  # slope and level hold the two sums in this phase

@@ -34,7 +34,7 @@ def gather_rows(
 
 
 def shared_bytes(count: int, chunks: int, buckets: int, merged_row_bytes: int) -> int:
-    """What `scatter_rows` needs: for each chunk the bounds of its buckets, and for each entry its place in the sorted chunk
+    """What `scatter_rows` needs: each chunk's bounds of its buckets, and for each entry its place in the sorted chunk
     and two words in its bucket's list. Merging adds two slots of a hash table, and a row for each second entry."""
     return 8 * (chunks * (buckets + 1) + (5 if merged_row_bytes else 3) * count) + count // 2 * merged_row_bytes
 
@@ -107,7 +107,7 @@ def scatter_rows(
         first, stop = count * item.number // chunks, count * (item.number + 1) // chunks
         _sort_chunk(indices, first, stop, shift, buckets, bounds + item.number * (buckets + 1), places)
         return
-    bucket, before, own = item.number, 0, 0  # the entries of the buckets before this one, and of this one
+    bucket, before, listed = item.number, 0, 0  # the entries of the buckets before this one, and of this one
     for chunk in range(chunks if bucket else 0):
         before += bounds[chunk * (buckets + 1) + bucket - 1] - count * chunk // chunks
     entries = places + (count + 2 * before)
@@ -115,12 +115,12 @@ def scatter_rows(
         ends = bounds + chunk * (buckets + 1)
         for place in range(ends[bucket - 1] if bucket else count * chunk // chunks, ends[bucket]):
             k = places[place]
-            entries[2 * own], entries[2 * own + 1] = indices[k], address_of(grad + k * pitch)
-            own += 1
+            entries[2 * listed], entries[2 * listed + 1] = indices[k], address_of(grad + k * pitch)
+            listed += 1
     if merge:
         sums = pointer_at(address_of(places + 5 * count), grad) + before // 2 * width
-        own = _merge(entries, own, places + (3 * count + 2 * before), sums, width)
-    call(routine, grad, arrays, factors, entries, own, width)
+        listed = _merge(entries, listed, places + (3 * count + 2 * before), sums, width)
+    call(routine, grad, arrays, factors, entries, listed, width)
 
 
 def _work(count: int, row_bytes: int) -> int:

@@ -103,7 +103,7 @@ def total(x: Array, of: str) -> Array:
 
 
 def broadcast_axes(full: Shape, small: Shape, order: layout.Order) -> list[tuple[int, ...]]:
-    """From the fastest on, the merged axes of `full`, each with the step of a dense `small`: 0 where it is broadcast."""
+    """The merged axes of `full` from the fastest on, each with the step of a dense `small`, which may be 0."""
     steps = broadcast_steps(small, dense_strides(small, order, 1), len(full))
     return merged((full[axis], steps[axis]) for axis in reversed(order))
 

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import re
 import threading
 import typing
 from collections.abc import Callable
@@ -50,14 +51,14 @@ _DESCRIBE = """
                 slots.append({name})
             elif not {run_time} and class_ in PLAIN:
                 key += {name!r}, class_, {name}
-            elif not {run_time} and class_ is tuple and PLAIN.issuperset(classes := (*map(type, {name}),)):
-                key += {name!r}, classes, {name}
+            elif {integers} and class_ is tuple:
+                key += {name!r}, class_, repr({name})
             else:
                 key.append({name!r})
                 describe({name!r}, {name}, key, slots, None)"""
 _CALL = """
 def call{signature}:
-    key, slots = [operation, get_num_threads()], []
+    key, slots = [operation, limit.count], []
     try:{descriptions}
     except (InPlan, OnTheGpu) as signal:
         reason = signal.with_traceback(None)
@@ -68,7 +69,13 @@ def call{signature}:
 """
 
 
-_RESERVED = frozenset(["describe", "key", "classes", "operation", "plan", "reason", "signal", "slots"])
+_RESERVED = frozenset(["class_", "describe", "key", "limit", "operation", "plan", "reason", "signal", "slots"])
+
+
+def _holds_integers(parameter: inspect.Parameter) -> bool:
+    """Whether a tuple for this parameter is to hold only integers or flags, as `stride` and `needs` do."""
+    annotation = repr(parameter.annotation)
+    return "Any" not in annotation and re.search(r"(Sequence|tuple)\[(bool|int)\b", annotation) is not None
 
 
 class Parameters:
@@ -84,7 +91,10 @@ class Parameters:
     def source(self) -> str:
         """The function that runs a call's plan. `dispatch.planned` supplies the names that it uses."""
         bare = [p.replace(annotation=p.empty, default=p.empty) for p in self.signature.parameters.values()]
-        lines = (_DESCRIBE.format(name=name, run_time=name in self._run_time) for name in self.defaults)
+        lines = (
+            _DESCRIBE.format(name=name, run_time=name in self._run_time, integers=_holds_integers(parameter))
+            for name, parameter in self.signature.parameters.items()
+        )
         return _CALL.format(
             signature=inspect.Signature(bare), descriptions="".join(lines), arguments=f"({', '.join(self.defaults)},)"
         )

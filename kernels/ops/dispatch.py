@@ -12,7 +12,7 @@ from hotloop.kernels.core import devices
 from hotloop.kernels.core.plan import Plan, Planner, plans
 from hotloop.kernels.core.views import NeedsValues
 from hotloop.kernels.cpu import backend as cpu
-from hotloop.kernels.cpu.runtime.threads import get_num_threads
+from hotloop.kernels.cpu.runtime.threads import limit
 
 from . import arguments
 from .arguments import InPlan, OnTheGpu
@@ -32,7 +32,7 @@ def new_planner(device: int | None) -> Planner:
 
 def plan_for(key: Hashable, device: int | None, describe: Callable[[Planner], Any]) -> Plan:
     """The plan that is kept under `key`. If there is none, `describe(planner)` adds its steps and gives its result."""
-    if (plan := plans.get(key := (key, device, get_num_threads()))) is None:
+    if (plan := plans.get(key := (key, device, limit.count))) is None:
         planner = new_planner(device)
         plan = planner.finish(describe(planner))
         plans.store(key, plan, plan.nbytes)
@@ -53,7 +53,7 @@ class _Operation:
         names = self.public.__globals__
         names |= {f"default_{name}": default for name, default in parameters.defaults.items()}
         names |= {"ndarray": np.ndarray, "PLAIN": arguments.PLAIN, "InPlan": InPlan, "OnTheGpu": OnTheGpu}
-        names |= {"operation": self._function, "get_num_threads": get_num_threads, "get_plan": plans.get}
+        names |= {"operation": self._function, "limit": limit, "get_plan": plans.get}
         names |= {"describe": parameters.describe, "diverted": self._diverted, "unplanned": self._unplanned}
         exec(compile(parameters.source(), f"<the call of {self._function.__name__}>", "exec"), names)
         self.public.__defaults__, self.public.__kwdefaults__ = (

@@ -61,7 +61,7 @@ class _Operands(NamedTuple):
 
 
 def _checked_delta(delta: float) -> float:
-    if not (value := checks.scalar("delta", delta)) > 0:
+    if not (value := delta if type(delta) is float else checks.scalar("delta", delta)) > 0:
         raise ValueError(f"delta must be positive, got {delta}")
     return value
 

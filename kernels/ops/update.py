@@ -1,16 +1,16 @@
 """Optimiser steps on dense arrays, which they change in place."""
 
-import itertools
+import functools
+import hashlib
 import operator
-import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from hotloop.kernels.core import checks, devices, layout, locking
-from hotloop.kernels.core.checks import Array, Tensor
+from hotloop.kernels.core.checks import Array, DType, Tensor
 from hotloop.kernels.core.plan import Planner
 from hotloop.kernels.core.views import backend_of
 from hotloop.kernels.formulas import updates
@@ -18,12 +18,14 @@ from hotloop.kernels.formulas.updates import FACTOR_WORDS, Rule
 
 from .dispatch import plan_for, planned
 
-Tensors = Sequence[Sequence[Array]]  # each is a gradient, a parameter and its states
 _layout_of, _arrays_of = operator.attrgetter("layout"), operator.attrgetter("arrays")
 
 
-def _plan_updates(groups: Sequence[tuple[Rule, Array, Tensors]]) -> None:
-    """An array that is not dense in its parameter's memory order is staged: the kernel works on a copy of it."""
+def _plan_updates(groups: Sequence[tuple[Rule, Array, Sequence[Sequence[Array]]]]) -> None:
+    """Each group has a rule, its factors, and for each tensor a gradient, a parameter and its states.
+
+    An array that is not dense in its parameter's memory order is staged: the kernel works on a copy of it.
+    """
     staged = [
         (rule, factors, [[layout.dense(array, layout.order_of(arrays[1])) for array in arrays] for arrays in tensors])
         for rule, factors, tensors in groups
@@ -33,6 +35,10 @@ def _plan_updates(groups: Sequence[tuple[Rule, Array, Tensors]]) -> None:
         for copied, arrays in zip(copies, tensors, strict=True):
             for copy, array in zip(copied[1:], arrays[1:], strict=True):
                 layout.write_back(copy, array)
+
+
+def _digest(*facts: Any) -> bytes:
+    return hashlib.blake2b(repr(facts).encode(), digest_size=16).digest()
 
 
 class Operands:
@@ -46,7 +52,7 @@ class Operands:
     def __init__(self, rule: Rule, data: Array, states: Sequence[Array]) -> None:
         self.rule, self._start = rule, devices.address(data)
         self.arrays: list[Any] = [None, data, *states]
-        self._layout = sys.intern(repr((rule.source, data.shape, [array.strides for array in (data, *states)])))
+        self._layout = _digest(rule.source, data.shape, [array.strides for array in (data, *states)])
         self._pins = [weakref.ref(array) for array in (data, *states)]  # NumPy will not resize an array that has one
 
     def set_gradient(self, given: Tensor) -> Array:
@@ -55,27 +61,34 @@ class Operands:
         self._pins[len(self.arrays) - 1 :] = [weakref.ref(grad)]
         self.overlaps = abs(devices.address(grad) - self._start) < data.nbytes
         usual = grad.strides == data.strides and not self.overlaps
-        self.layout: Hashable = self._layout if usual else (self._layout, grad.strides, self.overlaps)
+        self.layout = self._layout if usual else _digest(self._layout, grad.strides, self.overlaps)
         return grad
 
     def drop_gradient(self) -> None:
         self.arrays[0] = None
 
 
-def run(steps: list[Operands], factors: list[bytes], choices: list[int]) -> None:
+class Tensors:
+    """The operands of several parameters, laid end to end."""
+
+    def __init__(self, operands: list[Operands]) -> None:
+        self.operands, self.layout = operands, b"".join(map(_layout_of, operands))
+        self.arrays: list[Array] = functools.reduce(operator.iadd, map(_arrays_of, operands), [])
+
+
+def run(kind: tuple[DType, int | None], lists: list[Tensors], factors: list[bytes], choices: list[int]) -> None:
     """Update tensors of one dtype and device, as one plan. Each takes the packed factors that its choice numbers."""
 
     def describe(planner: Planner) -> None:
         table, groups = planner.like(planner.given(), slots[0]), dict[tuple[Rule, int], list[Any]]()
-        for operands, choice in zip(steps, choices, strict=True):
+        for operands, choice in zip((entry for tensors in lists for entry in tensors.operands), choices, strict=True):
             grad, *arrays = (planner.like(planner.given(), array) for array in operands.arrays)
             groups.setdefault((operands.rule, choice), []).append([grad.copy() if operands.overlaps else grad, *arrays])
         rows = table.reshape(-1, FACTOR_WORDS)
         _plan_updates([(rule, rows[choice], tensors) for (rule, choice), tensors in groups.items()])
 
-    slots = [np.frombuffer(b"".join(factors)), *itertools.chain.from_iterable(map(_arrays_of, steps))]
-    key = slots[1].dtype, len(factors), *map(_layout_of, steps), *choices
-    plan_for(key, devices.number(slots[1]), describe).run(slots)
+    slots = functools.reduce(operator.iadd, map(_arrays_of, lists), [np.frombuffer(b"".join(factors))])
+    plan_for((kind, len(factors), *map(_layout_of, lists), *choices), kind[1], describe).run(slots)
 
 
 @planned()

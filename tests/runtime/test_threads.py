@@ -59,11 +59,11 @@ def rotate(item: Item, rows: Ints, count: int) -> None:
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16])
-def test_each_lap_sees_all_of_the_lap_before_it(count):
+def test_each_iteration_sees_all_of_the_one_before_it(count):
     hotloop.set_num_threads(count)
     rows = np.zeros((3001, 7), np.int64)
     rows[0] = np.arange(1, 8)
-    custom.launch(rotate, np.dtype(np.float32), Schedule(0, 7, laps=3000, work=10**9), rows, 7)
+    custom.launch(rotate, np.dtype(np.float32), Schedule(0, 7, iterations=3000, work=10**9), rows, 7)
     np.testing.assert_array_equal(rows, (np.arange(3001)[:, None] + np.arange(7)) % 7 + 1)
 
 

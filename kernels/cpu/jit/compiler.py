@@ -145,7 +145,7 @@ class Routine:
                 disk_cache.write(key, entry)
         callees, _, code = entry.partition(b"\n")
         pairs = (callee.removeprefix("hotloop_").rpartition("_") for callee in callees.decode().split())
-        return [(ROUTINES[name], np.dtype(own)) for name, _, own in pairs], code
+        return [(ROUTINES[name], np.dtype(real_name)) for name, _, real_name in pairs], code
 
     def _callees(self, module: llvm.ModuleRef) -> list[str]:
         needed = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")} - _LIBC

@@ -61,8 +61,8 @@ class _Lean(compiler.CompilerBase):  # type: ignore[misc]
 
     def define_pipelines(self) -> list[Any]:
         manager, reading = PassManager("lean"), (untyped.TranslateByteCode, untyped.FixupArgs, untyped.IRProcessing)
-        for own in *reading, typed_passes.NopythonTypeInference, _Lowering, typed_passes.NoPythonBackend:
-            manager.add_pass(own)
+        for compiler_pass in *reading, typed_passes.NopythonTypeInference, _Lowering, typed_passes.NoPythonBackend:
+            manager.add_pass(compiler_pass)
         manager.finalize()
         return [manager]
 

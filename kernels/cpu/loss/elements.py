@@ -160,8 +160,8 @@ def sweep(
     """Run a routine over `count` elements, with the weights times `upstream` as its factors.
 
     Weights that are broadcast come with `axes`: their number, at least 2, and from the fastest on each one's length and
-    stride. Results are multiplied by `scale`, and divided by `divisor` and by any `weight_sum[0]`; a division by 0 gives
-    0. Phase 1 sets `total[0]` to the sum of the results.
+    stride. Results are multiplied by `scale`, and divided by `divisor` and by any `weight_sum[0]`; a division by 0
+    gives 0. Phase 1 sets `total[0]` to the sum of the results.
 
     With `for_weights`, the results are the terms of the weights' gradient: the values, unweighted, less any `mean[0]`.
     There a zero weight hides only a value that is not finite. Without `first`, there is one weight at the most.

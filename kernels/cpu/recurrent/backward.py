@@ -1,14 +1,14 @@
 """The backward pass of every cell.
 
 The time loop runs from the last turn to the first, and leaves each position's gradients at the products in dz. The
-gradients of x and of the weights are made from those, a *wave* of steps at a time:
+gradients of x and of the weights are made from those, a *segment* of steps at a time:
 
-    Phase 0          packs the weights, and the first wave's sheets.
-    Phase 1, lap w   runs the loop through wave w and packs its sheets, beside the products of wave w - 1.
-    Phase 2          adds up the params' gradients. If there is only one wave, it also makes its products.
-    Phase 3          adds the slices of the weight gradients, if there are several.
+    Phase 0   packs the weights, and the first segment's panels of x and h.
+    Phase 1   in iteration i, runs the loop through segment i and packs its panels, beside the products of the last.
+    Phase 2   adds up the params' gradients. If there is only one segment, it also makes its products.
+    Phase 3   adds the slices of the weight gradients (split-K), if there are several.
 
-Where the units are split into blocks, there is one wave, and a lap is one turn.
+Where the units are split into blocks, there is one segment, and an iteration is one turn.
 """
 
 from hotloop.kernels.cpu.copying import copy_block, fill, pack_panels
@@ -27,7 +27,7 @@ from .gradients import (
     dz_spacing,
     first_chunk,
     input_gradient,
-    pack_sheets,
+    pack_a_panels,
     r_slot,
     sum_params,
     weight_gradient,
@@ -67,7 +67,7 @@ def _pack(shared: Ptr, p: Backward, w_ih: Ptr, w_hh: Ptr, number: int) -> None:
 
 
 @inline
-def _through_product(item: Item, p: Backward, code: Code, share: Share, turn: int, mask: Bytes) -> None:
+def _product_vjp(item: Item, p: Backward, code: Code, share: Share, turn: int, mask: Bytes) -> None:
     """Add to dh what comes through the recurrent product of this turn."""
     q, loop, rows, count = p.problem, p.loop, as_ints(item.scratch), 0
     t, stage = divmod(turn, loop.stages)
@@ -89,7 +89,7 @@ def _through_product(item: Item, p: Backward, code: Code, share: Share, turn: in
 
 
 @inline
-def _through_cell(
+def _cell_vjp(
     item: Item, p: Backward, code: Code, share: Share, turn: int, mask: Bytes, dy: Ptr, hiddens: Ptr, kept: Ptr
 ) -> None:
     q, loop, arrays, count = p.problem, p.loop, local_ints(_ARRAY_WORDS), 0
@@ -139,12 +139,12 @@ def _through_cell(
 
 
 @inline
-def _turns(p: Backward, lap: int) -> tuple[int, int]:
-    """The first and last of a lap. Each takes its own product, and then the cell of the turn before it."""
+def _turns(p: Backward, iteration: int) -> tuple[int, int]:
+    """The first and last of an iteration. Each takes its own product, and then the cell of the turn before it."""
     turns = p.problem.steps * p.loop.stages
     if p.loop.blocks > 1:
-        return turns - lap, turns - lap
-    start, length = first_chunk(p, lap) * p.chunk * p.loop.stages, p.wave * p.chunk * p.loop.stages
+        return turns - iteration, turns - iteration
+    start, length = first_chunk(p, iteration) * p.chunk * p.loop.stages, p.segment * p.chunk * p.loop.stages
     return min(start + length, turns), start + (start > 0)
 
 
@@ -154,51 +154,51 @@ def backward(
     dy: Ptr, dh: Ptr, dstate: Ptr, dx: Ptr, dw_ih: Ptr, dw_hh: Ptr, dparams: Ptr, dh0: Ptr, dstate0: Ptr,
 ) -> None:  # fmt: skip
     """dy, dh and dstate may be null, for zeros. x, dy and dx have contiguous rows."""
-    q, loop, (phase, lap, number, scratch, shared) = p.problem, p.loop, item
+    q, loop, (phase, iteration, number, scratch, shared) = p.problem, p.loop, item
     loops, products = loop.groups * loop.blocks, p.weight_items + p.dx_items
-    own, place = divmod(number, p.schedule.second // loops)
+    loop_number, place = divmod(number, p.schedule.second // loops)
     if phase == 1:  # each loop is followed by its part of the other items, so that a thread starts with a loop
-        number = (place - 1) * loops + own if place else own
+        number = (place - 1) * loops + loop_number if place else loop_number
     if phase == 0:
-        if number < p.sheet_items:
-            pack_sheets(scratch, shared, p, x, saved, mask, 0, number)
+        if number < p.a_panel_items:
+            pack_a_panels(scratch, shared, p, x, saved, mask, 0, number)
         else:
-            _pack(shared, p, w_ih, w_hh, number - p.sheet_items)
+            _pack(shared, p, w_ih, w_hh, number - p.a_panel_items)
     elif phase == 1 and place == 0:
-        if p.waves > 1 and lap == p.waves:
+        if p.segments > 1 and iteration == p.segments:
             return
         share, (first, last) = (
             share_of(q, loop, number // loop.blocks, number % loop.blocks, loop.blocks),
-            _turns(p, lap),
+            _turns(p, iteration),
         )
         blend(params, q.hidden, q.params, scratch + loop.params_at, q.params, share.low, share.high, q.hidden)
-        own_h, own_state, state_pitch = (
+        dh_rows, dstate_rows, state_pitch = (
             shared + (p.dh_at + share.gaps),
             shared + (p.dstate_at + share.gaps),
             q.registers * loop.padded,
         )
         for turn in range(first, last - 1, -1):
             if turn < q.steps * loop.stages:
-                _through_product(item, p, code, share, turn, mask)
+                _product_vjp(item, p, code, share, turn, mask)
             else:
                 for n in range(share.first, share.stop):
-                    set_state(q, share, n, own_h + n * loop.h_pitch, own_state + n * state_pitch, dh, dstate)
+                    set_state(q, share, n, dh_rows + n * loop.h_pitch, dstate_rows + n * state_pitch, dh, dstate)
                     sums = shared + (p.dparams_at + share.gaps + (n * loop.padded + share.low) * q.params)
                     fill(sums, (share.high - share.low) * q.params, 0.0)
             if turn:
-                _through_cell(item, p, code, share, turn - 1, mask, dy, saved, saved + loop.kept_at)
+                _cell_vjp(item, p, code, share, turn - 1, mask, dy, saved, saved + loop.kept_at)
             else:
                 for n in range(share.first, share.stop):
-                    get_state(q, share, n, own_h + n * loop.h_pitch, own_state + n * state_pitch, dh0, dstate0)
+                    get_state(q, share, n, dh_rows + n * loop.h_pitch, dstate_rows + n * state_pitch, dh0, dstate0)
     elif phase == 3:
         add_slices(shared, p, dw_ih, dw_hh, number)
-    elif phase == 2 and number >= products * (p.waves == 1):
-        sum_params(scratch, shared, p, dparams, number - products * (p.waves == 1))
-    elif phase == 2 or lap:
-        wave = max(lap - 1, 0)
+    elif phase == 2 and number >= products * (p.segments == 1):
+        sum_params(scratch, shared, p, dparams, number - products * (p.segments == 1))
+    elif phase == 2 or iteration:
+        segment = max(iteration - 1, 0)
         if number < p.weight_items:
-            weight_gradient(scratch, shared, p, code.product, mask, dw_ih, dw_hh, wave, number)
+            weight_gradient(scratch, shared, p, code.product, mask, dw_ih, dw_hh, segment, number)
         elif number < products:
-            input_gradient(scratch, shared, p, code.product, mask, dx, wave, number - p.weight_items)
-        elif number < products + p.sheet_items and lap < p.waves:
-            pack_sheets(scratch, shared, p, x, saved, mask, lap, number - products)
+            input_gradient(scratch, shared, p, code.product, mask, dx, segment, number - p.weight_items)
+        elif number < products + p.a_panel_items and iteration < p.segments:
+            pack_a_panels(scratch, shared, p, x, saved, mask, iteration, number - products)

@@ -42,8 +42,8 @@ def forward_routine(source: str, gates: int, states: int, params: int, kept: int
                         prefetch_vectors(ahead[6] + j * slots, fetched_keep)
                 at = places_from(j, step, units - step, CELL_VECTORS)  # the last may be done twice, alike
                 products = load_each(x, at, gates, step, gates) + load_each(r, at, gates, step, gates)
-                own = load_each(state, at, states, step, states) + load_each(p, at, params, step, params)
-                results = formula(products + load_each(h, at, 1, 0, 1) + own)
+                others = load_each(state, at, states, step, states) + load_each(p, at, params, step, params)
+                results = formula(products + load_each(h, at, 1, 0, 1) + others)
                 store_each(new_h, at, 1, 0, results, 0, 1)
                 store_each(state, at, states, step, results, 1, states)
                 if address_of(keep):
@@ -68,8 +68,8 @@ def backward_routine(source: str, gates: int, states: int, params: int, kept: in
                 total = load(dh + j) + load_first(dy + j, units - j) if address_of(dy) else load(dh + j)
                 at = (j,)
                 after = (total,) + load_each(dstate, at, states, step, states)  # noqa: RUF005
-                own = load_each(p, at, params, step, params) + load_each(keep, at, slots, step, kept)
-                results = formula(after + load_each(h, at, 1, 0, 1) + own)
+                others = load_each(p, at, params, step, params) + load_each(keep, at, slots, step, kept)
+                results = formula(after + load_each(h, at, 1, 0, 1) + others)
                 store_each(dh, at, 1, 0, results, 0, 1)
                 store_each(dstate, at, states, step, results, 1, states)
                 sum_into_each(dp, at, params, step, results, first_dp, params)

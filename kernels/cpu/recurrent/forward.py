@@ -157,11 +157,11 @@ def _advance(
 
 
 @inline
-def _turns(p: Forward, lap: int) -> tuple[int, int]:
-    """The range of a lap. Turn -1 sets the initial state."""
+def _turns(p: Forward, iteration: int) -> tuple[int, int]:
+    """The range of an iteration. Turn -1 sets the initial state."""
     turns, length = p.problem.steps * p.loop.stages, p.chunk * p.loop.stages if p.helpers else 1
     if p.helpers or p.loop.blocks > 1:
-        return max((lap - 1) * length, -1), min(lap * length, turns)
+        return max((iteration - 1) * length, -1), min(iteration * length, turns)
     return -1, turns
 
 
@@ -171,7 +171,7 @@ def forward(
     params: Ptr, eps: float, h0: Ptr, state0: Ptr, y: Ptr, last_h: Ptr, last_state: Ptr, saved: Ptr,
 ) -> None:  # fmt: skip
     """The panels are what `pack` made, or null. `saved` is needed in training."""
-    q, loop, (phase, lap, number, scratch, shared) = p.problem, p.loop, item
+    q, loop, (phase, iteration, number, scratch, shared) = p.problem, p.loop, item
     if phase == 0:
         for k in range(max(q.features, q.hidden) * (number == 0)):
             as_ints(shared)[k] = k
@@ -185,11 +185,11 @@ def forward(
     group, block = divmod(number, loop.blocks + p.helpers)
     helping = block >= loop.blocks
     share = share_of(q, loop, group, block - helping, p.helpers if helping else loop.blocks)
-    (first, stop, low, high, _), (begin, end), listed = share, _turns(p, lap), as_ints(scratch + loop.listed_at)
+    (first, stop, low, high, _), (begin, end), listed = share, _turns(p, iteration), as_ints(scratch + loop.listed_at)
     if helping:
-        if lap * p.chunk < q.steps:
+        if iteration * p.chunk < q.steps:
             _multiply_inputs(
-                scratch, shared, p, code.product, x, mask, ih_panels, lap * p.chunk, first, stop, low, high
+                scratch, shared, p, code.product, x, mask, ih_panels, iteration * p.chunk, first, stop, low, high
             )
         return
     blend(params, q.hidden, q.params, scratch + loop.params_at, q.params, low, high, q.hidden)

@@ -1,7 +1,7 @@
 """The large products that follow the backward time loop, over the positions that are not masked.
 
 dx is dz times w_ih. A weight gradient is made transposed, as x or h times dz, so that neither operand needs a
-transposition: x and h are cut into *sheets*, as many features wide as a tile is high, and dz into panels.
+transposition: x and h are packed into panels of A, as many features wide as a tile is high, and dz into panels of B.
 """
 
 from typing import NamedTuple
@@ -15,9 +15,9 @@ from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, store
 from hotloop.kernels.cpu.tuning import LINE_BYTES, TILE_ROWS, TILE_VECTORS
 
 from .parts import multiply_panels, share_of, unblend
-from .plan import SUM_VECTORS, Backward, Problem, sheet_count
+from .plan import SUM_VECTORS, Backward, Problem, a_panel_count
 
-_ROWS_TOGETHER = 8  # that are cut into sheets side by side; more would crowd each other out of L1
+_ROWS_TOGETHER = 8  # that are cut into packed panels of A side by side; more would crowd each other out of L1
 _ROWS_AHEAD = 8
 
 
@@ -37,8 +37,8 @@ def dz_spacing(q: Problem) -> int:
 
 @inline
 def _held(p: Backward, chunk: int) -> int:
-    """A chunk's place among those whose dz and sheets are in memory."""
-    return chunk & 1 if p.waves > 1 else chunk
+    """A chunk's place among those whose dz and packed panels of A are in memory."""
+    return chunk & 1 if p.segments > 1 else chunk
 
 
 @inline
@@ -67,41 +67,44 @@ def _list_run(p: Backward, mask: Bytes, chunk: int, run: int, n_pitch: int, t_pi
 
 
 @inline
-def _sheets(shared: Ptr, p: Backward, chunk: int, run: int, operand: int) -> Ptr:
+def _a_panels(shared: Ptr, p: Backward, chunk: int, run: int, operand: int) -> Ptr:
     """Operand 0 is x, and the others are the h that each stage gets."""
-    of_x, of_h = sheet_count(p.problem.features), sheet_count(p.problem.hidden)
+    of_x, of_h = a_panel_count(p.problem.features), a_panel_count(p.problem.hidden)
     before = (_held(p, chunk) * p.runs + run) * (of_x + p.loop.stages * of_h)
-    return shared + (p.sheets_at + (before + (of_x + (operand - 1) * of_h if operand else 0)) * p.sheet_size)
+    return shared + (p.a_panels_at + (before + (of_x + (operand - 1) * of_h if operand else 0)) * p.a_panel_size)
 
 
 @inline
-def first_chunk(p: Backward, wave: int) -> int:
-    """Waves go backwards in time."""
-    return (p.waves - 1 - wave) * p.wave
+def first_chunk(p: Backward, segment: int) -> int:
+    """Segments go backwards in time."""
+    return (p.segments - 1 - segment) * p.segment
 
 
 @routine
-def pack_sheets(
-    scratch: Ptr, shared: Ptr, p: Backward, x: Ptr, hiddens: Ptr, mask: Bytes, wave: int, number: int
+def pack_a_panels(
+    scratch: Ptr, shared: Ptr, p: Backward, x: Ptr, hiddens: Ptr, mask: Bytes, segment: int, number: int
 ) -> None:
     q, offsets, turn_pitch = p.problem, as_ints(scratch), p.problem.batch * p.loop.h_pitch
     rest, run = divmod(number, p.runs)
-    chunk, operand = first_chunk(p, wave) + rest // (1 + p.loop.stages), rest % (1 + p.loop.stages)
+    chunk, operand = first_chunk(p, segment) + rest // (1 + p.loop.stages), rest % (1 + p.loop.stages)
     if not (p.needs_hh if operand else p.needs_ih):
         return
     source, width = (hiddens + (operand - 1) * turn_pitch, q.hidden) if operand else (x, q.features)
     n_pitch, t_pitch = (p.loop.h_pitch, p.loop.stages * turn_pitch) if operand else (q.x.n, q.x.t)
     source += chunk * p.chunk * t_pitch
-    count, sheets = _list_run(p, mask, chunk, run, n_pitch, t_pitch, offsets), _sheets(shared, p, chunk, run, operand)
+    count, a_panels = (
+        _list_run(p, mask, chunk, run, n_pitch, t_pitch, offsets),
+        _a_panels(shared, p, chunk, run, operand),
+    )
     for first in range(0, count, _ROWS_TOGETHER):
-        sheet = sheets
+        a_panel = a_panels
         for j in range(0, width, TILE_ROWS):
             for k in range(first, min(first + _ROWS_TOGETHER, count)):
                 prefetch(source + (offsets[min(k + _ROWS_TOGETHER, count - 1)] + j))
                 for i in range(0, TILE_ROWS, lanes(x)):
                     if i < width - j:  # a whole vector spills into the next row, which is written later
-                        store(sheet + (k * TILE_ROWS + i), load_first(source + (offsets[k] + j + i), width - j - i))
-            sheet += p.sheet_size
+                        store(a_panel + (k * TILE_ROWS + i), load_first(source + (offsets[k] + j + i), width - j - i))
+            a_panel += p.a_panel_size
 
 
 class _Block(NamedTuple):
@@ -162,25 +165,25 @@ def _add_run(
                 dz, packed = dz_of(shared, p, chunk * p.chunk) + (slot * p.loop.padded + block.unit), slot
                 _pack_dz(dz, offsets, count, width, b)
             for i in range(inputs):
-                set_row(rows, i, i // TILE_ROWS * p.sheet_size + i % TILE_ROWS, i * p.block_pitch, 0)
+                set_row(rows, i, i // TILE_ROWS * p.a_panel_size + i % TILE_ROWS, i * p.block_pitch, 0)
             close_rows(rows, inputs)
-            a = _sheets(shared, p, chunk, run, operand) + block.input // TILE_ROWS * p.sheet_size
+            a = _a_panels(shared, p, chunk, run, operand) + block.input // TILE_ROWS * p.a_panel_size
             multiply_panels(a, rows, inputs, columns, count, b, panel, c, width, 1, product, TILE_ROWS, 0)
 
 
 @routine
 def weight_gradient(
-    scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dw_ih: Ptr, dw_hh: Ptr, wave: int, number: int
+    scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dw_ih: Ptr, dw_hh: Ptr, segment: int, number: int
 ) -> None:
-    """One wave's terms in one slice of the sum for one block."""
+    """One segment's terms in one slice of the sum for one block."""
     block, size = _block(p, number // p.slices), 2 * p.inputs * p.block_pitch
     sums = scratch + p.block_at if p.block_at else shared + (p.blocks_at + number * size)
-    if wave == 0:
+    if segment == 0:
         fill(sums, size, 0.0)
-    for chunk in range(first_chunk(p, wave) + p.wave - 1, first_chunk(p, wave) - 1, -1):
+    for chunk in range(first_chunk(p, segment) + p.segment - 1, first_chunk(p, segment) - 1, -1):
         for run in range(number % p.slices, p.runs, p.slices):
             _add_run(scratch, shared, p, product, mask, block, chunk, run, sums)
-    if p.slices == 1 and wave == p.waves - 1:
+    if p.slices == 1 and segment == p.segments - 1:
         _deliver(p, block, sums, dw_ih, dw_hh)
 
 
@@ -195,14 +198,14 @@ def add_slices(shared: Ptr, p: Backward, dw_ih: Ptr, dw_hh: Ptr, number: int) ->
 
 @routine
 def input_gradient(
-    scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dx: Ptr, wave: int, number: int
+    scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dx: Ptr, segment: int, number: int
 ) -> None:
     """One block of dx."""
     q, rows, count = p.problem, as_ints(scratch), 0
     rest, run = divmod(number, p.runs)
     rest, column = divmod(rest, ceil_div(q.features, p.dx_columns))
     chunk, first = divmod(rest, ceil_div(p.depth, p.dx_rows))
-    chunk, first, column = first_chunk(p, wave) + chunk, first * p.dx_rows, column * p.dx_columns
+    chunk, first, column = first_chunk(p, segment) + chunk, first * p.dx_rows, column * p.dx_columns
     width, terms = min(p.dx_columns, q.features - column), q.gates * q.hidden
     steps, low, high = _extent(p, chunk, run)
     t, n = first // (high - low), low + first % (high - low)
@@ -229,6 +232,6 @@ def sum_params(scratch: Ptr, shared: Ptr, p: Backward, dparams: Ptr, number: int
     for group in range(p.loop.groups):
         share = share_of(q, p.loop, group, 0, 1)
         for n in range(share.first, share.stop):
-            own = shared + (p.dparams_at + share.gaps + (n * p.loop.padded + low) * q.params)
-            copy_block(own, 0, 1, sums, 0, 1, 1, units * q.params, 1)
+            partial = shared + (p.dparams_at + share.gaps + (n * p.loop.padded + low) * q.params)
+            copy_block(partial, 0, 1, sums, 0, 1, 1, units * q.params, 1)
     unblend(sums, q.params, dparams + low, q.hidden, q.params, 0, units, q.hidden - low)

@@ -19,17 +19,17 @@ from hotloop.kernels.cpu.tuning import (
     LINE_BYTES,
     MATMUL_COLUMNS,
     MATMUL_ROWS,
-    RECURRENT_BANDS,
+    RECURRENT_BATCH_BLOCKS,
     RECURRENT_BLOCKS,
     RECURRENT_BYTES,
     RECURRENT_HELPERS,
     RECURRENT_HOISTED,
     RECURRENT_HOT_BYTES,
-    RECURRENT_LAP_WORK,
+    RECURRENT_ITERATION_WORK,
     RECURRENT_ROWS,
     RECURRENT_RUN,
+    RECURRENT_SEGMENT_BYTES,
     RECURRENT_UNITS,
-    RECURRENT_WAVE_BYTES,
     ROW_VECTORS,
     STREAM_BYTES,
     TILE_HEIGHTS,
@@ -81,7 +81,7 @@ class Problem(Struct):
 class Loop(Struct):
     """An item of the time loop is a group of sequences and a block of units.
 
-    If there is one block, it runs all steps. Otherwise it runs one stage of one step in each lap.
+    If there is one block, it runs all steps. Otherwise it runs one stage of one step in each iteration.
     """
 
     padded: int  # the units, in whole vectors
@@ -142,15 +142,15 @@ class Backward(Struct):
     dz_pitch: int  # of a position's gradients at the products: each gate's x, and then the r of those that are apart
     chunk: int  # steps
     chunks: int
-    wave: int  # chunks that the loop goes through before their products are made: one, or all
-    waves: int
-    runs: int  # of a chunk: each is a band of sequences, time-major, and one pass over a block of a weight gradient
+    segment: int  # chunks that the loop goes through before their products are made: one, or all
+    segments: int
+    runs: int  # of a chunk: each is a batch block, time-major, and one pass over a block of a weight gradient
     depth: int  # the most positions in a run
     slices: int  # of the runs, which different items add up
-    sheet_size: int
+    a_panel_size: int
     dx_rows: int  # positions in a block of dx
     dx_columns: int
-    sheet_items: int  # these three are for one wave
+    a_panel_items: int  # these three are for one segment
     weight_items: int
     dx_items: int
     units: int  # in a block of both weight gradients
@@ -164,7 +164,7 @@ class Backward(Struct):
     dstate_at: int
     dparams_at: int
     dz_at: int
-    sheets_at: int
+    a_panels_at: int
     blocks_at: int
     schedule: Schedule
 
@@ -182,7 +182,7 @@ def _check(q: Problem) -> int:
 
 
 @inline
-def _share(schedule: Schedule, size: int, count: int) -> int:
+def _reserve_shared(schedule: Schedule, size: int, count: int) -> int:
     """Add room for `count` elements to the shared memory. Returns its offset."""
     at = round_up(schedule.shared_bytes, 2 * LINE_BYTES) // size
     schedule.shared_bytes = (at + count) * size
@@ -190,7 +190,7 @@ def _share(schedule: Schedule, size: int, count: int) -> int:
 
 
 @inline
-def _own(schedule: Schedule, size: int, count: int) -> int:
+def _reserve_scratch(schedule: Schedule, size: int, count: int) -> int:
     at = round_up(schedule.scratch_bytes, LINE_BYTES) // size
     schedule.scratch_bytes = (at + count) * size
     return at
@@ -226,7 +226,7 @@ def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: 
     weights = vectors * q.hidden * VECTOR_BYTES
     fewest = fewest if weights <= UNCACHED_BYTES else RECURRENT_ROWS
     groups = tiles if weights <= RECURRENT_BYTES else max(q.batch // fewest, 1)
-    worthwhile = min((q.batch + 1) * vectors * q.hidden // RECURRENT_LAP_WORK, ceil_div(padded, loop.grain))
+    worthwhile = min((q.batch + 1) * vectors * q.hidden // RECURRENT_ITERATION_WORK, ceil_div(padded, loop.grain))
     loop.blocks = 1 if q.normalise else clip(threads // groups, 1, worthwhile)
     groups = clip(threads // loop.blocks, 1, tiles)
     loop.groups = round_up(max(ceil_div(q.batch, RECURRENT_ROWS), 1), groups)
@@ -235,16 +235,16 @@ def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: 
     least = max(loop.grain, CELL_VECTORS * step)
     loop.piece = padded if q.normalise else max(hot // least, 1) * least
     schedule.second = loop.groups * loop.blocks
-    schedule.laps = q.steps * loop.stages + 1 if loop.blocks > 1 else 1
+    schedule.iterations = q.steps * loop.stages + 1 if loop.blocks > 1 else 1
     schedule.scratch_bytes = 8 * row_table_words(max(loop.rows, RECURRENT_HOISTED))
-    loop.listed_at = _own(schedule, q.itemsize, 8 * loop.rows // q.itemsize)
-    loop.params_at = _own(schedule, q.itemsize, q.params * padded)
+    loop.listed_at = _reserve_scratch(schedule, q.itemsize, 8 * loop.rows // q.itemsize)
+    loop.params_at = _reserve_scratch(schedule, q.itemsize, q.params * padded)
 
 
 @inline
-def _share_rows(q: Problem, loop: Loop, schedule: Schedule, pitch: int) -> int:
+def _reserve_rows(q: Problem, loop: Loop, schedule: Schedule, pitch: int) -> int:
     """Room for a row of each sequence, with a gap behind each group."""
-    return _share(schedule, q.itemsize, q.batch * pitch + loop.groups * loop.gap * (pitch > 0))
+    return _reserve_shared(schedule, q.itemsize, q.batch * pitch + loop.groups * loop.gap * (pitch > 0))
 
 
 def _plan_forward(p: Forward) -> int:
@@ -265,23 +265,23 @@ def _plan_forward(p: Forward) -> int:
     )
     if loop.blocks == 1 and q.threads > loop.groups and q.steps > p.chunk:
         p.helpers = clip(RECURRENT_HELPERS * q.threads // loop.groups, 1, loop.padded // loop.grain)
-        schedule.second, schedule.laps = loop.groups * (1 + p.helpers), 1 + ceil_div(q.steps, p.chunk)
+        schedule.second, schedule.iterations = loop.groups * (1 + p.helpers), 1 + ceil_div(q.steps, p.chunk)
     p.pack_units = round_up(ceil_div(STREAM_BYTES, q.gates * (q.features + q.hidden) * size), loop.grain)
     p.input_pitch, p.r_pitch = spread_pitch(columns, size), spread_pitch(q.gates * min(loop.piece, loop.padded), size)
-    p.r_at = _own(schedule, size, loop.rows * p.r_pitch + q.normalise * (loop.padded + step))
-    p.x_at = _own(schedule, size, 0 if q.x.f == 1 else loop.rows * p.chunk * q.features)
+    p.r_at = _reserve_scratch(schedule, size, loop.rows * p.r_pitch + q.normalise * (loop.padded + step))
+    p.x_at = _reserve_scratch(schedule, size, 0 if q.x.f == 1 else loop.rows * p.chunk * q.features)
     schedule.first = ceil_div(loop.padded, p.pack_units)
     schedule.shared_bytes = 8 * max(q.features, q.hidden)
-    p.inputs_at = _share(schedule, size, (1 + (p.helpers > 0)) * q.batch * p.chunk * p.input_pitch)
-    p.state_at = _share_rows(q, loop, schedule, q.registers * loop.padded)
-    p.ring_at = _share_rows(q, loop, schedule, 0 if p.training else 2 * loop.h_pitch)
-    p.ih_at = _share(schedule, size, columns * q.features)
-    p.hh_at = _share(schedule, size, columns * q.hidden)
+    p.inputs_at = _reserve_shared(schedule, size, (1 + (p.helpers > 0)) * q.batch * p.chunk * p.input_pitch)
+    p.state_at = _reserve_rows(q, loop, schedule, q.registers * loop.padded)
+    p.ring_at = _reserve_rows(q, loop, schedule, 0 if p.training else 2 * loop.h_pitch)
+    p.ih_at = _reserve_shared(schedule, size, columns * q.features)
+    p.hh_at = _reserve_shared(schedule, size, columns * q.hidden)
     return OK
 
 
 @inline
-def sheet_count(width: int) -> int:
+def a_panel_count(width: int) -> int:
     return ceil_div(width, TILE_ROWS)
 
 
@@ -289,11 +289,11 @@ def sheet_count(width: int) -> int:
 def _plan_chunks(p: Backward, wanted: int) -> None:
     """Fix the order of the weight gradients' sums, from the shapes alone."""
     q, step = p.problem, VECTOR_BYTES // p.problem.itemsize
-    p.runs = max(ceil_div(q.batch, RECURRENT_RUN), clip(q.batch // TILE_HEIGHTS[1], 1, RECURRENT_BANDS))
-    band, panel = ceil_div(q.batch, p.runs), TILE_VECTORS * step
-    p.chunk = even_size(q.steps, clip(band * q.steps // 4, DEPTH // 16, RECURRENT_RUN) // max(band, 1), 1)
-    p.chunks, p.depth = max(ceil_div(q.steps, p.chunk), 1), p.chunk * band
-    p.sheet_size, p.inputs = p.depth * TILE_ROWS + step, even_size(max(q.features, q.hidden), MATMUL_ROWS, TILE_ROWS)
+    p.runs = max(ceil_div(q.batch, RECURRENT_RUN), clip(q.batch // TILE_HEIGHTS[1], 1, RECURRENT_BATCH_BLOCKS))
+    batch_block, panel = ceil_div(q.batch, p.runs), TILE_VECTORS * step
+    p.chunk = even_size(q.steps, clip(batch_block * q.steps // 4, DEPTH // 16, RECURRENT_RUN) // max(batch_block, 1), 1)
+    p.chunks, p.depth = max(ceil_div(q.steps, p.chunk), 1), p.chunk * batch_block
+    p.a_panel_size, p.inputs = p.depth * TILE_ROWS + step, even_size(max(q.features, q.hidden), MATMUL_ROWS, TILE_ROWS)
     parts = q.gates * ceil_div(max(q.features, q.hidden), p.inputs)
     p.units = even_size(
         q.hidden, clip(q.hidden * parts // min(wanted, RECURRENT_BLOCKS), panel, RECURRENT_UNITS), panel
@@ -304,22 +304,22 @@ def _plan_chunks(p: Backward, wanted: int) -> None:
 
 
 @inline
-def _plan_waves(p: Backward, wanted: int) -> None:
+def _plan_segments(p: Backward, wanted: int) -> None:
     """Where the weights stay in cache, so can dz: a chunk's products are then made beside the next chunk's loop."""
     q, panel = p.problem, TILE_VECTORS * VECTOR_BYTES // p.problem.itemsize
     weights = q.gates * q.hidden * (q.features + q.hidden) * q.itemsize
-    p.wave = 1 if p.loop.blocks == 1 and weights <= RECURRENT_WAVE_BYTES else p.chunks
-    p.waves, p.sheet_items = p.chunks // p.wave, p.wave * p.runs * (1 + p.loop.stages)
+    p.segment = 1 if p.loop.blocks == 1 and weights <= RECURRENT_SEGMENT_BYTES else p.chunks
+    p.segments, p.a_panel_items = p.chunks // p.segment, p.segment * p.runs * (1 + p.loop.stages)
     most = min(BLOCK_BYTES // (q.itemsize * min(q.gates * q.hidden, DEPTH)), RECURRENT_HOISTED)
     p.dx_rows = even_size(p.depth, max(most, 8 * TILE_ROWS), TILE_ROWS)
-    row_blocks = p.wave * p.runs * ceil_div(p.depth, p.dx_rows)
-    most = clip(q.features * row_blocks * p.waves // wanted, 2 * panel, MATMUL_COLUMNS)
+    row_blocks = p.segment * p.runs * ceil_div(p.depth, p.dx_rows)
+    most = clip(q.features * row_blocks * p.segments // wanted, 2 * panel, MATMUL_COLUMNS)
     p.dx_columns = even_size(q.features, most, panel)
     p.dx_items = p.needs_dx * row_blocks * ceil_div(q.features, p.dx_columns)
 
 
 def _plan_backward(p: Backward) -> int:
-    """As `_plan_forward`."""
+    """Fill in the derived fields of a plan that is otherwise zero. Returns OK, or what is wrong with the sizes."""
     q, loop, schedule = p.problem, p.loop, p.schedule
     error = _check(q)
     if error:
@@ -330,18 +330,18 @@ def _plan_backward(p: Backward) -> int:
     _plan_loop(q, loop, schedule, vectors, 1, 2 * TILE_ROWS)  # blocks would pass all of dz from core to core
     wanted = clip(schedule.work // (8 * ITEM_WORK), 1, ITEMS)
     _plan_chunks(p, wanted)
-    _plan_waves(p, wanted)
+    _plan_segments(p, wanted)
     slots, terms, blocks = q.gates, q.gates * q.hidden, 2 * p.inputs * p.block_pitch
     for gate in range(q.gates):
         slots += q.apart >> gate & 1
     p.dz_pitch = spread_pitch(slots * loop.padded, size)
     p.pack_rows = even_size(q.hidden, STREAM_BYTES // ((q.features + q.hidden) * size), 1)
 
-    schedule.first = p.sheet_items + q.gates * ceil_div(q.hidden, p.pack_rows)
+    schedule.first = p.a_panel_items + q.gates * ceil_div(q.hidden, p.pack_rows)
     schedule.third = ceil_div(loop.padded, SUM_VECTORS * step)
-    if p.waves > 1:
-        schedule.laps = p.waves + 1
-        schedule.second += round_up(p.weight_items + p.dx_items + p.sheet_items, loop.groups)
+    if p.segments > 1:
+        schedule.iterations = p.segments + 1
+        schedule.second += round_up(p.weight_items + p.dx_items + p.a_panel_items, loop.groups)
     else:
         schedule.third += p.weight_items + p.dx_items
     schedule.fourth = p.weight_items // p.slices if p.slices > 1 else 0
@@ -349,20 +349,20 @@ def _plan_backward(p: Backward) -> int:
 
     for_loop = schedule.scratch_bytes  # the other items lay out the scratch in their own way
     schedule.scratch_bytes = 8 * (row_table_words(max(p.inputs, p.dx_rows)) + p.depth)
-    p.b_at = _own(schedule, size, max(p.depth * p.units, q.params * SUM_VECTORS * step))
-    p.block_at = _own(schedule, size, blocks) if p.waves * p.slices == 1 else 0
+    p.b_at = _reserve_scratch(schedule, size, max(p.depth * p.units, q.params * SUM_VECTORS * step))
+    p.block_at = _reserve_scratch(schedule, size, blocks) if p.segments * p.slices == 1 else 0
     schedule.scratch_bytes = max(schedule.scratch_bytes, for_loop)
 
     schedule.shared_bytes = 8 * (2 * terms + p.depth)
-    held, sheets = min(p.waves, 2) * p.wave, sheet_count(q.features) + loop.stages * sheet_count(q.hidden)
-    p.ih_at = _share(schedule, size, p.needs_dx * terms * round_up(q.features, step))
-    p.hh_at = _share(schedule, size, terms * loop.padded)
-    p.dh_at = _share_rows(q, loop, schedule, loop.h_pitch)
-    p.dstate_at = _share_rows(q, loop, schedule, q.registers * loop.padded)
-    p.dparams_at = _share_rows(q, loop, schedule, q.params * loop.padded)
-    p.dz_at = _share(schedule, size, held * p.chunk * q.batch * p.dz_pitch)
-    p.sheets_at = _share(schedule, size, held * p.runs * sheets * p.sheet_size)
-    p.blocks_at = _share(schedule, size, 0 if p.block_at else p.weight_items * blocks)
+    held, a_panels = min(p.segments, 2) * p.segment, a_panel_count(q.features) + loop.stages * a_panel_count(q.hidden)
+    p.ih_at = _reserve_shared(schedule, size, p.needs_dx * terms * round_up(q.features, step))
+    p.hh_at = _reserve_shared(schedule, size, terms * loop.padded)
+    p.dh_at = _reserve_rows(q, loop, schedule, loop.h_pitch)
+    p.dstate_at = _reserve_rows(q, loop, schedule, q.registers * loop.padded)
+    p.dparams_at = _reserve_rows(q, loop, schedule, q.params * loop.padded)
+    p.dz_at = _reserve_shared(schedule, size, held * p.chunk * q.batch * p.dz_pitch)
+    p.a_panels_at = _reserve_shared(schedule, size, held * p.runs * a_panels * p.a_panel_size)
+    p.blocks_at = _reserve_shared(schedule, size, 0 if p.block_at else p.weight_items * blocks)
     return OK
 
 

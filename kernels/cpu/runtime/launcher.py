@@ -5,8 +5,9 @@ any thread, and a phase starts when the one before it has ended. Each thread sta
 that it meets the data that it had in the last launch, and then helps the others. An item owns its outputs, so the
 result does not depend on who ran it.
 
-Phase 1 may be run for many laps, such as the steps of a sequence. The threads then stay in one parallel region, and
-wait there until a lap's items have ended. They never wait for a thread as such, so one that is late holds up nobody.
+Phase 1 may be run for many iterations, such as the steps of a sequence. The threads then stay in one parallel region,
+and wait there until an iteration's items have ended. They never wait for a thread as such, so one that is late holds
+up nobody.
 """
 
 import ctypes
@@ -38,14 +39,12 @@ from hotloop.kernels.cpu.jit.memory import (
 )
 from hotloop.kernels.cpu.tuning import LINE_BYTES, THREAD_WORK
 
-from . import threads
-
 
 class Item(NamedTuple):
     """A kernel's first argument: which work is to be done, and with what memory."""
 
     phase: int
-    lap: int
+    lap: int  # the iteration of phase 1
     number: int
     scratch: Ptr  # the running thread's own; nothing in it lasts from one item to the next
     shared: Ptr  # common to all items of the launch: how one phase hands results to the next
@@ -59,20 +58,22 @@ class Schedule(Struct):
     second: int
     third: int
     fourth: int
-    laps: int  # how often phase 1 is run, if more than once
+    iterations: int  # how often phase 1 is run, if more than once
     scratch_bytes: int
     shared_bytes: int
     work: int  # roughly, vector instructions in all: decides how many threads are worth waking
 
 
-_PHASES, _LAPS = 4, Schedule.laps.offset // 8  # type: ignore[attr-defined]
+_PHASES, _ITERATIONS = 4, Schedule.iterations.offset // 8  # type: ignore[attr-defined]
 PAGE_BYTES = 4096
 _SPINS = 1000  # tens of microseconds, after which a waiting thread offers its core to others
 
 # A job is a row of 64-bit words: these, the kernel's own arguments, and the address of its memory. That holds the
 # shared bytes, a cache line that counts the items which have ended, and for each thread a line that counts the items
 # taken from its share, and then its scratch.
-_ENTRY, _WORKER, _GIVE_WAY, _SCHEDULE, JOB_PARALLEL_FOR, JOB_THREADS, _SHARED_BYTES, _THREAD_BYTES, JOB_HEAD = range(9)
+_ENTRY, _WORKER, JOB_GIVE_WAY, _SCHEDULE, JOB_PARALLEL_FOR, JOB_THREADS, _SHARED_BYTES, _THREAD_BYTES, JOB_HEAD = range(
+    9
+)
 MOST_JOB_WORDS = 48
 _MEMORY = JOB_PARALLEL_FOR  # `_run` moves the memory's address here, where the threads find it
 
@@ -150,13 +151,13 @@ def _ended(job: Ints) -> Ints:
 
 
 @inline
-def _run_items(job: Ints, phase: int, lap: int, thread: int, first: int, stop: int) -> None:
+def _run_items(job: Ints, phase: int, iteration: int, thread: int, first: int, stop: int) -> None:
     private = address_of(_thread_memory(job, thread)) + LINE_BYTES
-    call(job[_ENTRY], job + JOB_HEAD, phase, lap, first, stop, private, job[_MEMORY])
+    call(job[_ENTRY], job + JOB_HEAD, phase, iteration, first, stop, private, job[_MEMORY])
 
 
 @inline
-def _take_items(job: Ints, phase: int, lap: int, thread: int, count: int, items: int) -> int:
+def _take_items(job: Ints, phase: int, iteration: int, thread: int, count: int, items: int) -> int:
     """Run items until none is left in any share. Returns how many."""
     done = 0
     for k in range(thread, thread + count):
@@ -164,10 +165,10 @@ def _take_items(job: Ints, phase: int, lap: int, thread: int, count: int, items:
         counter, first = _thread_memory(job, owner), items * owner // count
         share = items * (owner + 1) // count - first
         taken = _read(counter)
-        while taken < (lap + 1) * share:
+        while taken < (iteration + 1) * share:
             if _advance(counter, taken):
-                item = first + taken - lap * share
-                _run_items(job, phase, lap, thread, item, item + 1)
+                item = first + taken - iteration * share
+                _run_items(job, phase, iteration, thread, item, item + 1)
                 done += 1
             taken = _read(counter)
     return done
@@ -175,17 +176,17 @@ def _take_items(job: Ints, phase: int, lap: int, thread: int, count: int, items:
 
 def _worker(arrays: Ints, dimensions: Ints, steps: Ints, turn: Ints) -> None:
     """What the pool runs on each thread, as a NumPy gufunc whose one "address" is the thread's number."""
-    job, phase, count, laps, thread = pointer_at(turn[0], turn), turn[1], turn[2], turn[3], arrays[0]
+    job, phase, count, iterations, thread = pointer_at(turn[0], turn), turn[1], turn[2], turn[3], arrays[0]
     items = pointer_at(job[_SCHEDULE], job)[phase]
     mode = _swap_float_mode(-1, _FLUSH_SUBNORMALS)
-    for lap in range(laps):
-        done, spins = _take_items(job, phase, lap, thread, count, items), 0
-        if lap < laps - 1:
+    for iteration in range(iterations):
+        done, spins = _take_items(job, phase, iteration, thread, count, items), 0
+        if iteration < iterations - 1:
             _add(_ended(job), done)
-            while _read(_ended(job)) < (lap + 1) * items:
+            while _read(_ended(job)) < (iteration + 1) * items:
                 spins += 1
-                if spins > _SPINS and job[_GIVE_WAY]:
-                    call(job[_GIVE_WAY])
+                if spins > _SPINS and job[JOB_GIVE_WAY]:
+                    call(job[JOB_GIVE_WAY])
                 _pause()
     _swap_float_mode(0, mode)
 
@@ -195,18 +196,18 @@ def _run(job: Ints, words: int) -> None:
     turn, gufunc, parallel_for = local_ints(4), local_ints(3), job[JOB_PARALLEL_FOR]
     job[_MEMORY], schedule = job[words - 1], pointer_at(job[_SCHEDULE], job)
     for phase in range(_PHASES):
-        count, laps = min(job[JOB_THREADS], schedule[phase]), max(schedule[_LAPS], 1) if phase == 1 else 1
+        count, iterations = min(job[JOB_THREADS], schedule[phase]), max(schedule[_ITERATIONS], 1) if phase == 1 else 1
         if count > 1:
             for thread in range(count):
                 _thread_memory(job, thread)[0] = 0
             _ended(job)[0] = 0
-            turn[0], turn[1], turn[2], turn[3] = address_of(job), phase, count, laps
+            turn[0], turn[1], turn[2], turn[3] = address_of(job), phase, count, iterations
             gufunc[0], gufunc[1], gufunc[2] = 0, count, 1
             call(parallel_for, job[_WORKER], gufunc, gufunc + 1, gufunc + 2, turn, 0, 1, _int32(count))
         elif count == 1:
             mode = _swap_float_mode(-1, _FLUSH_SUBNORMALS)
-            for lap in range(laps):
-                _run_items(job, phase, lap, 0, 0, schedule[phase])
+            for iteration in range(iterations):
+                _run_items(job, phase, iteration, 0, 0, schedule[phase])
             _swap_float_mode(0, mode)
 
 
@@ -225,16 +226,16 @@ def thread_distance(thread_bytes: int) -> int:
 
 
 def job_head(kernel: "Kernel", dtype: DType, schedule: Schedule) -> list[int]:
-    """A job's words before the kernel's arguments. Whoever starts it fills in the pool, and may take fewer threads."""
+    """A job's words before the kernel's arguments. The runner fills in the pool, and may take fewer threads."""
     count, shared, each = needs(schedule)
-    code = kernel.address(dtype), POOL_WORKER.address(ANY_DTYPE), threads.GIVE_WAY or 0
+    code = kernel.address(dtype), POOL_WORKER.address(ANY_DTYPE), 0
     return [*code, ctypes.addressof(schedule), 0, count, shared, thread_distance(each)]
 
 
 class Kernel(Routine):
     """Decorates `function(item: Item, ...)`, whose other parameters are pointers, `int`, `float` or structs.
 
-    Its C signature is `void (int64 *arguments, int64 phase, int64 lap, int64 first, int64 stop, void *scratch,
+    Its C signature is `void (int64 *arguments, int64 phase, int64 iteration, int64 first, int64 stop, void *scratch,
     void *shared)`, with one word for each argument; it runs the items from `first` up to `stop`.
     """
 
@@ -261,7 +262,7 @@ class Kernel(Routine):
         kind = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64, I64, I64, reals, reals])
         function = ir.Function(module, kind, self.symbol(real))
         builder = ir.IRBuilder(function.append_basic_block())
-        words, phase, lap, first, stop, private, shared = function.args
+        words, phase, iteration, first, stop, private, shared = function.args
 
         def argument(index: int, kind: types.Type) -> ir.Value:
             word = builder.load(builder.gep(words, [I64(index)]))
@@ -272,6 +273,7 @@ class Kernel(Routine):
         args = [argument(index, kind) for index, kind in enumerate(kinds)]
         with cgutils.for_range(builder, stop, start=first) as loop:
             call_body(
-                builder, [context.make_tuple(builder, item_type, [phase, lap, loop.index, private, shared]), *args]
+                builder,
+                [context.make_tuple(builder, item_type, [phase, iteration, loop.index, private, shared]), *args],
             )
         builder.ret_void()

@@ -22,10 +22,10 @@ from hotloop.kernels.core.plan import Program, check_apart
 from hotloop.kernels.core.views import Scalar, View
 from hotloop.kernels.cpu import tuning
 from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, Routine
-from hotloop.kernels.cpu.jit.memory import Ints, as_doubles, call, call_for_float, call_for_int, pointer_at
+from hotloop.kernels.cpu.jit.memory import Ints, address_of, as_doubles, call, call_for_float, call_for_int, pointer_at
 
 from . import launcher, scratch, threads
-from .launcher import JOB_PARALLEL_FOR, JOB_THREADS
+from .launcher import JOB_GIVE_WAY, JOB_PARALLEL_FOR, JOB_THREADS
 
 # The builtin's `self` is an array: these words, the jobs, the relocations, and the pairs of slots that must be apart.
 _API = (
@@ -33,24 +33,25 @@ _API = (
     "PyEval_RestoreThread", "Py_IncRef",
 )  # fmt: skip
 _AS_INT, _AS_FLOAT, _FAILED, _REFUSE, _RELEASE, _ACQUIRE, _KEEP = range(len(_API))
-_NONE, _TRUE, _RUN, _COUNT, _JOB_WORDS, _RELOCATIONS, _PAIRS, _HEADER = range(len(_API), len(_API) + 8)
-# Its arguments are these, and then the slots.
-_WORKSPACE, _PARALLEL_FOR, _THREADS, _KNOWN_APART, _SLOTS = range(5)
-_INT, _FLOAT, _ADDRESS = range(3)  # what a relocation takes from an argument
-_DATA = DATA_FIELD // 8
+_NONE, _TRUE, _RUN, _GIVE_WAY, _COUNT, _JOB_WORDS, _RELOCATIONS, _PAIRS, _HEADER = range(len(_API), len(_API) + 9)
+_SLOTS, _WORKSPACE, _PARALLEL_FOR, _THREADS, _KNOWN_APART = range(5)  # the builtin's arguments
+_INT, _FLOAT, _ADDRESS, _IN_WORKSPACE = range(4)  # what a relocation takes from its slot, unless it needs none
+_DATA = DATA_FIELD // 8  # the word of an array that holds its address, and of a list that holds its length
+_ITEMS = _DATA + 1
 _METH_FASTCALL = 0x80
 
 
 def _enter(self: Ints, args: Ints, count: int) -> int:
     """Returns None; or True, without running, if two operands may overlap; or 0, with an exception set."""
     setup = pointer_at(self[_DATA], self)
-    if count != setup[_COUNT]:
+    if count != _KNOWN_APART + 1 or pointer_at(args[_SLOTS], args)[_DATA] != setup[_COUNT]:
         call(setup[_REFUSE])
         return 0
+    slots = pointer_at(pointer_at(args[_SLOTS], args)[_ITEMS], args)
     relocation = setup + (_HEADER + setup[_JOB_WORDS])
     pair = relocation + 3 * setup[_RELOCATIONS]
     for _ in range(0 if args[_KNOWN_APART] == setup[_TRUE] else setup[_PAIRS]):
-        distance = pointer_at(args[pair[0]], args)[_DATA] - pointer_at(args[pair[1]], args)[_DATA]
+        distance = pointer_at(slots[pair[0]], args)[_DATA] - pointer_at(slots[pair[1]], args)[_DATA]
         if pair[2] < distance < pair[3] and distance != pair[4]:
             call(setup[_KEEP], setup[_TRUE])
             return setup[_TRUE]
@@ -59,8 +60,10 @@ def _enter(self: Ints, args: Ints, count: int) -> int:
     for i in range(setup[_JOB_WORDS]):
         job[i] = setup[_HEADER + i]
     for _ in range(setup[_RELOCATIONS]):
-        place, argument = relocation[0], args[relocation[1]]
-        if relocation[2] == _ADDRESS:
+        place, argument = relocation[0], slots[relocation[1]]
+        if relocation[2] == _IN_WORKSPACE:
+            job[place] += address_of(job)
+        elif relocation[2] == _ADDRESS:
             job[place] += pointer_at(argument, args)[_DATA]
         elif relocation[2] == _INT:
             job[place] = call_for_int(setup[_AS_INT], argument)
@@ -77,6 +80,7 @@ def _enter(self: Ints, args: Ints, count: int) -> int:
     while job[0]:  # each job is preceded by its length, and a length of 0 ends them
         length, job = job[0], job + 1
         job[JOB_PARALLEL_FOR], job[JOB_THREADS] = parallel_for, min(job[JOB_THREADS], most_threads)
+        job[JOB_GIVE_WAY] = setup[_GIVE_WAY]
         call(setup[_RUN], job, length)
         job += length
     call(setup[_ACQUIRE], state)
@@ -104,7 +108,7 @@ def _builtin_maker() -> Callable[[Any], Callable[..., Any]]:
 @functools.cache
 def _fixed_words() -> list[Any]:
     api = [ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value for name in _API]
-    return [*api, id(None), id(True), launcher.RUN.address(ANY_DTYPE)]
+    return [*api, id(None), id(True), launcher.RUN.address(ANY_DTYPE), threads.GIVE_WAY or 0]
 
 
 def _bits(value: float) -> int:
@@ -131,40 +135,40 @@ class _Linked:
             self._constants.append(schedule)
             for parameter, argument in zip(kernel.parameters[1:], arguments, strict=True):
                 if isinstance(argument, tuple):
-                    self._refer(_WORKSPACE, _ADDRESS, 8 * tables_at)
+                    self._refer(None, _IN_WORKSPACE, 8 * tables_at)
                     tables_at += len(argument)
                 else:
                     self._add(argument, parameter is float)
-            self._refer(_WORKSPACE, _ADDRESS, job_memory_at)
+            self._refer(None, _IN_WORKSPACE, job_memory_at)
         self._words.append(0)
         for table in tables:
             for entry in table:
                 self._add(entry, False)
-        self._threads, shared, each = map(max, zip(*needs, strict=True))
+        self.threads, shared, each = map(max, zip(*needs, strict=True))
         self._bytes, self._thread_bytes = job_memory_at + shared + each, launcher.thread_distance(each)
         pairs = [
             word
             for pair in program.apart
-            for word in (*(_SLOTS + (view.slot.index or 0) for view in (pair.written, pair.other)), *pair.conflicts())
+            for word in (*(view.slot.index for view in (pair.written, pair.other)), *pair.conflicts())
         ]
-        counts = _SLOTS + program.slot_count, len(self._words), len(self._relocations) // 3, len(program.apart)
+        counts = program.slot_count, len(self._words), len(self._relocations) // 3, len(program.apart)
         self._start = _builtin_maker()(
             np.array([*_fixed_words(), *counts, *self._words, *self._relocations, *pairs], np.int64)
         )
         del self._words, self._relocations
 
-    def _refer(self, argument: int, kind: int, addend: int = 0) -> None:
-        self._relocations += len(self._words), argument, kind
+    def _refer(self, slot: int | None, kind: int, addend: int = 0) -> None:
+        self._relocations += len(self._words), slot or 0, kind
         self._words.append(addend)
 
     def _add(self, value: Any, is_real: bool) -> None:
         """Append the word for a kernel's argument, or for an entry of a table."""
         if isinstance(value, Scalar):
-            self._refer(_SLOTS + (value.slot.index or 0), _FLOAT if is_real else _INT)
+            self._refer(value.slot.index, _FLOAT if is_real else _INT)
         elif isinstance(value, View) and value.slot.index is None:
-            self._refer(_WORKSPACE, _ADDRESS, self._temporaries_at + value.slot.offset + value.offset)
+            self._refer(None, _IN_WORKSPACE, self._temporaries_at + value.slot.offset + value.offset)
         elif isinstance(value, View):
-            self._refer(_SLOTS + (value.slot.index or 0), _ADDRESS, value.offset)
+            self._refer(value.slot.index, _ADDRESS, value.offset)
         elif isinstance(value, np.ndarray | ctypes.Structure):
             self._constants.append(value)
             self._words.append(data_address(value))
@@ -172,23 +176,27 @@ class _Linked:
             self._words.append(_bits(value) if is_real else int(value or 0))
 
     def run(self, slots: list[Any], known_apart: bool = False) -> None:
-        if self._threads > 1 and (count := min(self._threads, threads.usable_count())) > 1:
-            _, parallel_for, most, gate = threads.pool()
-            if gate is not None and not gate.acquire(blocking=False):
-                count, gate = 1, None
-            try:
-                workspace = scratch.borrow(self._bytes + (min(count, most) - 1) * self._thread_bytes)
-                refused = self._start(workspace, parallel_for, min(count, most), known_apart, *slots)
-            finally:
-                if gate is not None:
-                    gate.release()
-        else:
-            refused = self._start(scratch.borrow(self._bytes), 0, 1, known_apart, *slots)
+        count, parallel_for, gate = 1, 0, None
+        if self.threads > 1 and (usable := min(self.threads, threads.usable_count())) > 1:
+            pool = threads.pool()
+            if pool.gate is None or pool.gate.acquire(blocking=False):
+                count, parallel_for, gate = min(usable, pool.most_threads), pool.parallel_for, pool.gate
+        try:
+            workspace = scratch.borrow(self._bytes + (count - 1) * self._thread_bytes)
+            refused = self._start(slots, workspace, parallel_for, count, known_apart)
+        finally:
+            if gate is not None:
+                gate.release()
         if refused:  # two spans meet, but the elements in them may still interleave
             check_apart(self._apart, slots)
             self.run(slots, True)
 
+    def run_on_one_thread(self, slots: list[Any]) -> None:
+        if self._start(slots, scratch.borrow(self._bytes), 0, 1, False):
+            self.run(slots)
+
 
 def link(program: Program) -> Callable[[list[Any]], None]:
     """The function that runs a plan's steps on the slots of one run."""
-    return _Linked(program).run
+    linked = _Linked(program)
+    return linked.run if linked.threads > 1 else linked.run_on_one_thread

@@ -40,8 +40,8 @@ def _cgroup_cpus(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
                 files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
             else:
                 continue
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
+            innermost = Path(group.lstrip("/"))
+            for folder in (innermost, *innermost.parents):
                 with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
                     text = " ".join((root / controllers / folder / name).read_text() for name in files)
                     quota, period = map(int, text.split())
@@ -77,7 +77,11 @@ def _was_forked() -> bool:
     return bool(flags & 0x40)  # PF_FORKNOEXEC
 
 
-_count = _default_count()
+class _Limit(threading.local):
+    count = _default_count()  # the process's; within `Following`, a Python thread has one of its own
+
+
+limit = _Limit()
 _forked = _was_forked()
 _pool: Pool | None = None
 _starting = threading.Lock()
@@ -95,20 +99,13 @@ if hasattr(os, "register_at_fork"):
 
 def get_num_threads() -> int:
     """The most threads that a kernel uses. It is 1 in a forked child."""
-    return 1 if _forked else _own.count or _count
+    return 1 if _forked else limit.count
 
 
 def usable_count() -> int:
     """The threads that a launch may use at this moment: `get_num_threads()`, or fewer while the cores are contended."""
     count = get_num_threads()
     return count if count == 1 or _monitor is None else _monitor.allowed(count)
-
-
-class _Own(threading.local):
-    count = 0
-
-
-_own = _Own()
 
 
 class Following:
@@ -118,20 +115,22 @@ class Following:
         self._count = min(count, MOST_THREADS)
 
     def __enter__(self) -> None:
-        self._outer, _own.count = _own.count, self._count
+        self._outer, limit.count = vars(limit).get("count"), self._count
 
     def __exit__(self, *_: object) -> None:
-        _own.count = self._outer
+        if self._outer is None:
+            del limit.count
+        else:
+            limit.count = self._outer
 
 
 def set_num_threads(n: int) -> None:
     """Let kernels use up to `n` threads, in the whole process. Results do not depend on it."""
-    global _count
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"n must be an integer, got {n!r}")
     if not 1 <= n <= MOST_THREADS:
         raise ValueError(f"n must be between 1 and {MOST_THREADS}, got {n}")
-    _count = operator.index(n)
+    _Limit.count = operator.index(n)
 
 
 def pool() -> Pool:

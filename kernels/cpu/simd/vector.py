@@ -113,7 +113,7 @@ def _vector_among(args: Any) -> VectorType | None:
     return kind if len(kinds) == 1 and isinstance(kind := kinds.pop(), VectorType) else None
 
 
-def _lanewise(emit: Callable[..., ir.Value]) -> Callable[..., Any]:
+def _on_each_lane(emit: Callable[..., ir.Value]) -> Callable[..., Any]:
     """A primitive from `emit(builder, kind, *vectors)`."""
 
     def definition(_: Any, *args: Any) -> Any:
@@ -170,12 +170,12 @@ def _register_operators() -> None:
 
 _register_operators()
 
-fma = _lanewise(emit_fma)  # a * b + c
-sqrt = _lanewise(lambda b, kind, x: call_llvm(b, f"llvm.sqrt.{kind.suffix}", kind.llvm, x))
-copysign = _lanewise(lambda b, kind, x, sign: call_llvm(b, f"llvm.copysign.{kind.suffix}", kind.llvm, x, sign))
+fma = _on_each_lane(emit_fma)  # a * b + c
+sqrt = _on_each_lane(lambda b, kind, x: call_llvm(b, f"llvm.sqrt.{kind.suffix}", kind.llvm, x))
+copysign = _on_each_lane(lambda b, kind, x, sign: call_llvm(b, f"llvm.copysign.{kind.suffix}", kind.llvm, x, sign))
 # max(x, bound) and min(x, bound), each one instruction. A NaN in x is kept; one in the bound is ignored.
-at_least = _lanewise(lambda b, kind, x, bound: b.select(b.fcmp_ordered(">", bound, x), bound, x))
-at_most = _lanewise(lambda b, kind, x, bound: b.select(b.fcmp_ordered("<", bound, x), bound, x))
+at_least = _on_each_lane(lambda b, kind, x, bound: b.select(b.fcmp_ordered(">", bound, x), bound, x))
+at_most = _on_each_lane(lambda b, kind, x, bound: b.select(b.fcmp_ordered("<", bound, x), bound, x))
 
 
 def _bit_layout(kind: VectorType) -> tuple[Callable[[int], ir.Constant], int, int]:
@@ -226,11 +226,11 @@ def _emit_permute(builder: ir.IRBuilder, kind: VectorType, x: ir.Value, order: i
     return result
 
 
-permute = _lanewise(_emit_permute)  # in each lane, `x[order % lanes]`, for an order of whole numbers
-low_bits_as_exponent = _lanewise(_emit_low_bits_as_exponent)  # 2**n, from a number whose low bits are n + bias
-power_of_two = _lanewise(_emit_power_of_two)  # 2**n, with n rounded to an integer in the range of normal numbers
-exponent = _lanewise(_emit_exponent)  # a positive, normal x is mantissa(x) * 2**exponent(x) ...
-mantissa = _lanewise(_emit_mantissa)  # ... with the mantissa in [1, 2)
+permute = _on_each_lane(_emit_permute)  # in each lane, `x[order % lanes]`, for an order of whole numbers
+low_bits_as_exponent = _on_each_lane(_emit_low_bits_as_exponent)  # 2**n, from a number whose low bits are n + bias
+power_of_two = _on_each_lane(_emit_power_of_two)  # 2**n, with n rounded to an integer in the range of normal numbers
+exponent = _on_each_lane(_emit_exponent)  # a positive, normal x is mantissa(x) * 2**exponent(x) ...
+mantissa = _on_each_lane(_emit_mantissa)  # ... with the mantissa in [1, 2)
 
 
 @primitive
