@@ -1,9 +1,11 @@
 """Pickles of version 0.1 open whole, and new pickles name nothing private."""
 
 import copy
+import copyreg
 import importlib
 import io
 import lzma
+import operator
 import pickle
 import re
 import types
@@ -33,7 +35,8 @@ def private_names(value):
                 if (path := f"{part.__module__}.{part.__qualname__}").startswith("hotloop.") and path not in PUBLIC:
                     found.add(path)
             elif any(base.__module__.startswith("hotloop.") for base in type(part).__mro__):
-                _, _, state, *_ = *part.__reduce_ex__(pickle.DEFAULT_PROTOCOL), None, None
+                reduce = copyreg.dispatch_table.get(type(part), operator.methodcaller("__reduce_ex__", 4))
+                _, _, state, *_ = *reduce(part), None
                 names = {name for name in (state if isinstance(state, dict) else ()) if name.startswith("_")}
                 found.update(f"{type(part).__name__}.{name}" for name in names - NOT_OURS)
             return NotImplemented
