@@ -87,7 +87,8 @@ class Plan:
         tuple[Callable[..., Any], Callable[[list[Any]], Any]]
     ]  # functions, with what picks their arguments
     launch: Callable[[list[Any]], None]
-    result: int  # the slot that holds it
+    result: Callable[[list[Any]], Any]  # picks it from the slots; or, if there is a `result_class`, its parts
+    result_class: Any  # a named tuple
     nbytes: int  # that the plan keeps alive
 
     def run(self, slots: list[Any]) -> Any:
@@ -95,7 +96,7 @@ class Plan:
         for function, pick in self.preparations:
             slots.append(function(*pick(slots)))
         self.launch(slots)
-        return slots[self.result]
+        return self.result(slots) if self.result_class is None else tuple.__new__(self.result_class, self.result(slots))
 
 
 # The one cache of plans. A plan does not depend on the values in any array, nor on their addresses.
@@ -242,7 +243,9 @@ class Planner:
 
     def finish(self, result: Any) -> Plan:
         """The plan whose runs return the real counterpart of `result`: views, constants, and tuples of them."""
-        holder, steps, apart = self._holder(result), self._steps, [*self._apart.values()]
+        result_class = type(result) if hasattr(result, "_fields") else None
+        holders = [*map(self._holder, [result] if result_class is None else result)]
+        steps, apart = self._steps, [*self._apart.values()]
         for symbol in symbols([step.arguments for step in steps]) if SEPARATE_BUFFERS else ():
             if symbol.slot.nbytes is not None and symbol.slot.layout is None:
                 self._allocate(View(symbol.slot, (symbol.slot.nbytes,), (1,), np.dtype(np.uint8)))
@@ -257,7 +260,9 @@ class Planner:
             launch = functools.partial(_in_turn, [functools.partial(check_apart, apart), *parts])
         preparations = [(f, _picker([slot.index for slot in picked])) for f, picked in self._preparations.values()]
         nbytes = self._kept_bytes + (len(steps) + len(preparations) + len(apart)) * _PART_BYTES
-        return Plan([*self._constants.values()], preparations, launch, holder.index or 0, nbytes)
+        indices: list[Any] = [slot.index for slot in holders]
+        pick = operator.itemgetter(*indices) if result_class is None else _picker(indices)
+        return Plan([*self._constants.values()], preparations, launch, pick, result_class, nbytes)
 
 
 def _in_turn(functions: list[Callable[[list[Any]], None]], slots: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Every test in this folder runs with results and scratch between guard pages, full of NaN, and with threads for even
+"""Every test in this folder runs with results, temporaries and scratch each between guard pages, full of NaN, and with threads for even
 the smallest work. runtime/test_widths.py runs the folder again for each other vector width, and gpu/run.py on a GPU.
 Tests of kernels that need the real allocator and threads are in tests/runtime/."""
 
@@ -17,7 +17,10 @@ def _guarded_memory(monkeypatch):
     sides = itertools.cycle([True, True, False])
 
     def guarded(size, shape, dtype, strides, raw=None):
-        return np.ndarray(shape, dtype, guarded_bytes(size, next(sides)), 0, strides)
+        memory = guarded_bytes(size, next(sides))
+        if raw is not None:  # which may be zeros
+            memory[:] = raw[:size]
+        return np.ndarray(shape, dtype, memory, 0, strides)
 
     monkeypatch.setattr(layout, "aligned", guarded)
     monkeypatch.setattr(layout, "SMALL_BYTES", -1)
