@@ -52,9 +52,6 @@ class Pool:
     def clear(self) -> None:
         self._buffers, self._last_used = [], {}
 
-    def owns(self, array: Any) -> bool:
-        return id(getattr(array, "base", None)) in self._last_used
-
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """One round. If another thread is in one, this thread allocates as usual."""

@@ -65,15 +65,13 @@ def test_the_splits_above_are_reached(monkeypatch):
     monkeypatch.setattr(
         recurrent_passes, "_complete", lambda f, plan, task: complete(f, plan, task) or plans.append(plan)
     )
-    for planner in "_plan_forward", "_plan_backward":  # without the plans that other tests have left
-        monkeypatch.setattr(recurrent_passes, planner, getattr(recurrent_passes, planner).__wrapped__)
     hotloop.set_num_threads(15)
     for shape in (1, 3, 9, 301), (50, 3, 5, 299), (9, 45, 40, 9), (530, 3, 40, 19), (6, 23, 1900, 95):
         Problem("gru", np.random.default_rng(0), np.float64, *shape).run()
-    (single, both, helped, *_), (single_back, _, waved, sliced, large) = plans[::2], plans[1::2]
+    (single, both, helped, *_), (single_back, _, segmented, sliced, large) = plans[::2], plans[1::2]
     assert min(single.loop.blocks, single_back.loop.blocks, both.loop.blocks, both.loop.groups) > 1
     assert helped.helpers > 0
-    assert min(waved.waves, sliced.slices, large.wave) > 1
+    assert min(segmented.segments, sliced.slices, large.wave) > 1
 
 
 def test_gradients_match_finite_differences(kind):

@@ -10,9 +10,9 @@ import torch
 
 from hotloop import kernels, optim
 from hotloop.interop import torch as bridge
-from hotloop.interop.torch import execution
-from hotloop.kernels.core import recycling, shortcuts
+from hotloop.kernels.core import recycling
 from hotloop.kernels.core.bounded import BoundedCache
+from hotloop.kernels.core.plan import plans
 from hotloop.kernels.cpu.jit.compiler import ROUTINES
 
 MIB = 1 << 20
@@ -57,7 +57,7 @@ def test_a_pointwise_convolution_keeps_nothing_of_its_images_size():
 
 
 @pytest.mark.parametrize("through_pytorch", [False, True])
-def test_the_tables_of_scripts_count_against_the_limit(through_pytorch, monkeypatch):
+def test_the_tables_of_plans_count_against_the_limit(through_pytorch, monkeypatch):
     """A batch of products has a table with 24 bytes for each."""
 
     def multiply(batches):
@@ -69,14 +69,14 @@ def test_the_tables_of_scripts_count_against_the_limit(through_pytorch, monkeypa
                     kernels.matmul(np.ones((batch, 1, 2), "f"), np.ones((batch, 2, 2), "f"))
 
     multiply([5100])
-    monkeypatch.setattr(execution if through_pytorch else shortcuts, "_known", BoundedCache(MIB))
+    monkeypatch.setattr(plans, "most_bytes", MIB)
     assert MIB // 2 < bytes_kept_by(lambda: multiply(range(5000, 5040))) < 1.25 * MIB
 
 
 def bytes_after_round(pool, sizes):
     with pool.active():
         held = [pool.take(size) for size in sizes]
-        assert all(map(pool.owns, (buffer[:1] for buffer in held)))
+        assert len({id(buffer) for buffer in held}) == len(sizes)
     return sum(map(len, pool._buffers))
 
 

@@ -1,9 +1,8 @@
 """A call that repeats runs its plan, without the checks of shapes, and must not differ from the first."""
 
+import concurrent.futures
 import math
 import operator
-from hotloop.kernels.cpu import backend as cpu
-import concurrent.futures
 import weakref
 
 import hostile
@@ -15,11 +14,12 @@ from hotloop import kernels
 from hotloop.kernels.core import checks, layout, plan
 from hotloop.kernels.core.plan import plans
 from hotloop.kernels.core.views import NeedsValues, View
+from hotloop.kernels.cpu import backend as cpu
 from hotloop.kernels.ops import dispatch
 from hotloop.kernels.ops.dispatch import planned
 
 CALLS = hostile.calls(np.random.default_rng(0))
-UNPLANNED = "pack", "embedding_backward"  # they give objects that hold real arrays
+NO_ARRAYS = "RowSparse", "cell", "embedding_backward", "pack"  # they give other objects
 
 
 def arrays_in(value):
@@ -29,11 +29,11 @@ def arrays_in(value):
 
 
 @pytest.mark.parametrize("with_out", [False, True])
-@pytest.mark.parametrize("name", [name for name in CALLS if name not in UNPLANNED])
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in NO_ARRAYS])
 def test_a_repeated_call_is_not_planned_again_and_gives_the_same_bits(name, with_out, monkeypatch):
     def results(given):
         given = {key: value for key, value in given.items() if with_out or key not in ("out", "accumulate")}
-        made = arrays_in(hostile.call(name, given))
+        made = arrays_in(hostile.call(getattr(kernels, name), given))
         return [(array.strides, array.tobytes()) for array in made]
 
     first, other, again = (hostile.calls(np.random.default_rng(seed))[name] for seed in (1, 0, 1))
