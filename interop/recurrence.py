@@ -1,6 +1,7 @@
-"""The recurrent kernels as other frameworks need them: from plain arrays to plain arrays, which the caller allocates.
+"""The recurrent operations in a form that a framework can hold: plain arrays, and a cell that is named by a string.
 
-A cell is named by a string. Its biases and other parameters are one table (params, H), which the framework makes.
+The cell's biases and other parameters are one table, `params` (rows, H), which the framework puts together. What the
+backward pass needs is one flat result, `saved`.
 """
 
 import functools
@@ -12,11 +13,12 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
-from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
+from hotloop.kernels.cpu.recurrent.passes import clear_spare_lanes
 from hotloop.kernels.formulas import cells, standard_cells
 from hotloop.kernels.formulas.cells import Program, Task
 from hotloop.kernels.ops import recurrent_arguments
-from hotloop.kernels.ops.dispatch import backend_for, planned
+from hotloop.kernels.ops.dispatch import backend_for
+from hotloop.kernels.ops.records import Record
 
 _FAMILY = recurrent_arguments.Family("recurrent", (), "params", "state")
 _BUILT_IN = {
@@ -25,29 +27,29 @@ _BUILT_IN = {
     "gru": lambda: standard_cells.gru(True, "tanh", "sigmoid"),
     "gru that resets first": lambda: standard_cells.gru(False, "tanh", "sigmoid"),
 }
-_own: dict[str, Program] = {}
+_custom_cells: dict[str, Program] = {}
 
 
 @functools.cache
-def program(name: str) -> Program:
-    if name.startswith("rnn "):
-        return standard_cells.rnn(False, name.removeprefix("rnn "))
-    return _own.get(name) or _BUILT_IN[checks.choice("cell", name, list(_BUILT_IN))]()
+def _program(cell: str) -> Program:
+    if cell.startswith("rnn "):
+        return standard_cells.rnn(False, cell.removeprefix("rnn "))
+    return _custom_cells.get(cell) or _BUILT_IN[checks.choice("cell", cell, list(_BUILT_IN))]()
 
 
 @functools.cache
-def _registered(own: Program) -> str:
-    _own[name := f"cell {hashlib.sha256(repr(own).encode()).hexdigest()[:24]}"] = own
+def _registered(program: Program) -> str:
+    _custom_cells[name := f"cell {hashlib.sha256(repr(program).encode()).hexdigest()[:24]}"] = program
     return name
 
 
 def name_of(cell: cells.Cell) -> str:
-    """It follows from the formulas, so it is the same in every process."""
+    """The name of a user's cell. It is a hash of the cell's formulas, and so the same in every process."""
     return _registered(cells.program(cell))
 
 
 def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, **others: Any) -> None:
-    """For any framework. `others` has, by name, an array or None, and its shape in the letters N, T, G and H."""
+    """Check any framework's arrays. Each of `others` is an array or None, with its shape in the letters NTGH."""
     recurrent_arguments.check_shapes(gates, tuple(x.shape), tuple(w_ih.shape), tuple(w_hh.shape))
     sizes = {"N": x.shape[0], "T": x.shape[1], "G": w_hh.shape[0], "H": w_hh.shape[1]}
     for argument, (array, letters) in others.items():
@@ -55,41 +57,43 @@ def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, **others: Any) -> Non
             raise ValueError(f"{argument} must have shape {shape}, got {tuple(array.shape)}")
 
 
-def _task(name: str, x: Sequence[Any], hidden: int, itemsize: int) -> Task:
-    return Task(program(name), np.dtype(f"f{itemsize}"), x[0], x[1], x[2], hidden, False, False, False)
+def _task(cell: str, x: Any, w_hh: Any) -> Task:
+    batch, steps, features = x.shape
+    dtype = np.dtype(f"f{x.dtype.itemsize}")
+    return Task(_program(cell), dtype, batch, steps, features, w_hh.shape[1], False, False, False)
 
 
-def result_shapes(name: str, x: Sequence[Any], hidden: int, itemsize: int, gpu: bool, training: bool) -> list[Shape]:
-    """Of y, h, the states and what is saved. The lengths in x's shape may be symbols."""
-    task, (batch, steps, _) = _task(name, x, hidden, itemsize), x
-    saved = backend_for(0 if gpu else None).recurrent.saved_size(task) if training else 0
-    return [(batch, steps, hidden), (batch, hidden), (task.program.states, batch, hidden), (saved,)]
+def _shapes(x: Any, w_hh: Any, cell: str, training: bool, **_: Any) -> list[Shape]:
+    task, backend = _task(cell, x, w_hh), backend_for(0 if getattr(x, "is_cuda", False) else None)
+    h, saved = (task.batch, task.hidden), backend.recurrent.saved_size(task) if training else 0
+    return [(task.batch, task.steps, task.hidden), h, (task.program.states, *h), (saved,)]
 
 
-def make_repeatable(name: str, y: Array, saved: Array) -> None:
-    """For what was saved into zeros."""
-    if saved.size and not devices.on_gpu(saved):
-        recurrent_passes.clear_spare_lanes(_task(name, y.shape, y.shape[2], y.itemsize), saved)
+def _forward(
+    x: Array, w_ih: Array, w_hh: Array, params: Array, h0: Array | None, state0: Array | None, mask: Array | None,
+    cell: str, reverse: bool, training: bool, out: Array, saved_out: Array, repeatable: bool = False,
+) -> tuple[Array, ...]:  # fmt: skip
+    """With `repeatable`, the elements of `saved` that the backward pass does not read are zeros."""
+    if repeatable := repeatable and training:
+        saved_out.fill(0)
+    operands, options = (x, w_ih, w_hh, [params], h0, state0), (mask, reverse, "carry", training, out)
+    y, h, state, _ = recurrent_arguments.forward(_FAMILY, _program(cell), *operands, options, room=saved_out)
+    if repeatable and saved_out.size and not devices.on_gpu(x):
+        clear_spare_lanes(_task(cell, x, w_hh), saved_out)
+    return y, h, state, saved_out
 
 
-@planned()
-def forward(
-    results: Sequence[Array], x: Array, w_ih: Array, w_hh: Array, params: Array, h0: Array | None, state0: Array | None,
-    mask: Array | None, name: str, reverse: bool, training: bool,
+def _backward(
+    dy: Array | None, dh: Array | None, dstate: Array | None, saved: Array, x: Array, w_ih: Array, w_hh: Array,
+    params: Array, mask: Array | None, cell: str, reverse: bool, needs: Sequence[bool], out: Sequence[Array | None],
 ) -> None:  # fmt: skip
-    y, h, state, saved = results
-    options = mask, reverse, "carry", training, y
-    made = recurrent_arguments.forward(_FAMILY, program(name), x, w_ih, w_hh, [params], h0, state0, options, room=saved)
-    for own, result in (made[1], h), (made[2], state):
-        result[...] = own
+    opened = recurrent_arguments.reopened(_FAMILY, _program(cell), x, w_ih, w_hh, [params], mask, reverse, saved)
+    order = 0, 1, 2, 4, 5, 3  # the gradient of params comes last there
+    recurrent_arguments.backward(
+        _FAMILY, dy, opened, dh, dstate, [needs[i] for i in order], [out[i] for i in order], False
+    )
 
 
-@planned()
-def backward(
-    out: Sequence[Array | None], upstream: Sequence[Array | None], saved: Array, x: Array, w_ih: Array, w_hh: Array,
-    params: Array, mask: Array | None, name: str, reverse: bool,
-) -> None:  # fmt: skip
-    """From the gradients of y, h and the states, to those in `out`: of x, both weights, the params, h0 and state0."""
-    opened = recurrent_arguments.reopened(_FAMILY, program(name), x, w_ih, w_hh, [params], mask, reverse, saved)
-    (dy, dh, dstate), ordered = upstream, [*out[:3], *out[4:], out[3]]
-    recurrent_arguments.backward(_FAMILY, dy, opened, dh, dstate, [own is not None for own in ordered], ordered, False)
+RECORD = Record(
+    _forward, _backward, ("x", "w_ih", "w_hh", "params", "h0", "state0"), _shapes, ("y", "h", "state"), ("saved",)
+)

@@ -1,6 +1,6 @@
 """hotloop's kernels in JAX, on the CPU. See docs/jax.md."""
 
-from ..needs import require
+from ..extras import require
 
 require("jax")
 

@@ -1,7 +1,7 @@
-"""Kernels as calls of XLA's foreign function interface.
+"""Operations as calls of XLA's foreign function interface.
 
-There is one handler, and an attribute of the call names the function that it runs and has its options. That function
-gets XLA's own buffers as NumPy arrays. It holds the GIL for its checks, and the kernels release it.
+There is one handler. Each call has an attribute, its description, with the operation's name, its options and the shapes
+of its buffers. That is the key of a plan, which the handler runs on the addresses of XLA's buffers.
 """
 
 import atexit
@@ -11,27 +11,28 @@ import functools
 import json
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
 
 from hotloop.kernels.core.checks import Array
+from hotloop.kernels.core.plan import Planner
+from hotloop.kernels.core.strides import dense_strides
+from hotloop.kernels.ops.dispatch import new_planner, plan_for
+from hotloop.kernels.ops.records import Named, Record
 
-from ..needs import spread
+from ..buffers import Address, spread, view_at, write_gradients, write_results
 
 KNOWN_VERSIONS = ((0, 3),)  # whose structs are those below
 _TARGET, _METADATA, _INVALID_ARGUMENT = "hotloop", 1, 3
-_TYPES = {1: "|b1", 11: "<f4", 12: "<f8"}
-Run = Callable[..., None]  # (results, *arrays, *options)
 
 
 def _struct(**fields: Any) -> Any:
-    """Each starts with its size and a link."""
+    """A struct of XLA's C interface. Each starts with its size and a link to extensions."""
     return type("Struct", (ctypes.Structure,), {"_fields_": [("bytes", c_size_t), ("link", c_void_p), *fields.items()]})
 
 
@@ -52,34 +53,44 @@ class _Extension(ctypes.Structure):
     _fields_ = ("bytes", c_size_t), ("kind", c_int), ("next", c_void_p), ("metadata", POINTER(_Metadata))
 
 
-_functions: dict[str, Run] = {}  # those that `call` has been given, by name
+_records: dict[str, Record] = {}  # those that `call` has been given, by name
 
 
-@functools.lru_cache(maxsize=1024)
-def _writer(description: bytes) -> Callable[[list[Array], Sequence[Array]], None]:
-    """The function from results and operands that `call` has described."""
-    name, present, wanted, options = json.loads(description)
-    return lambda out, given: _functions[name](spread(out, wanted), *spread(given, present), *options)
+def _add_steps(description: bytes, planner: Planner) -> None:
+    """Plan the call that `call` has described. The slots are its operands and then its results, all row-major."""
+
+    def view(layout: Any) -> Any:
+        if layout is None:
+            return None
+        shape, dtype = tuple(layout[0]), np.dtype(layout[1])
+        return view_at(planner.given(), shape, dense_strides(shape, None, dtype.itemsize), dtype)
+
+    name, names, options, *layouts = json.loads(description)
+    given, arrays, outs = ([*map(view, group)] for group in layouts)
+    arguments = dict(zip(names, arrays, strict=True)) | options
+    if given:
+        write_gradients(_records[name], outs, given, arguments)
+    else:
+        write_results(_records[name], outs, arguments)
 
 
-def _arrays(buffers: Any) -> list[Array]:
-    found = []
-    for entry in buffers.entries[: buffers.size]:
-        own = entry.contents
-        layout = {"shape": tuple(own.dims[: own.rank]), "typestr": _TYPES[own.dtype], "data": (own.data or 64, False)}
-        found.append(np.asarray(SimpleNamespace(__array_interface__=layout | {"version": 3})))
-    return found
+def _run(description: bytes, slots: list[Any]) -> None:
+    plan_for(description, None, functools.partial(_add_steps, description)).run(slots)
+
+
+def _addresses(buffers: Any) -> list[Address]:
+    return [Address.from_address(entry.contents.data) for entry in buffers.entries[: buffers.size]]
 
 
 @ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))
 def _handler(pointer: Any) -> int | None:
     frame = pointer.contents
     if frame.link and (extension := _Extension.from_address(frame.link)).kind == _METADATA:
-        own = extension.metadata.contents
-        (own.version.major, own.version.minor), own.traits = version(), 0  # type: ignore[misc]
+        metadata = extension.metadata.contents
+        (metadata.version.major, metadata.version.minor), metadata.traits = version(), 0  # type: ignore[misc]
         return None
     try:
-        _writer(ctypes.string_at(*frame.attributes.entries[0][:2]))(_arrays(frame.results), _arrays(frame.args))
+        _run(ctypes.string_at(*frame.attributes.entries[0][:2]), _addresses(frame.args) + _addresses(frame.results))
     except BaseException as error:  # which must not reach ctypes: XLA would go on with results that nothing has written
         failure = _Error(ctypes.sizeof(_Error), None, f"hotloop: {error!r}".encode(), _INVALID_ARGUMENT)
         return frame.api.contents.create_error(failure)
@@ -87,7 +98,7 @@ def _handler(pointer: Any) -> int | None:
 
 
 def version() -> tuple[int, int] | None:
-    """Of this jaxlib's interface, from its header."""
+    """The version of this jaxlib's interface, from its header."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
         header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h").read_text()
         major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
@@ -96,7 +107,7 @@ def version() -> tuple[int, int] | None:
 
 
 def _wait() -> None:
-    """A call that started after Python had ended would crash."""
+    """Wait for all queued calls, since one that started after Python had ended would crash."""
     for array in jax.live_arrays():
         with contextlib.suppress(RuntimeError):
             array.block_until_ready()
@@ -116,24 +127,35 @@ def _is_registered() -> bool:
     return True
 
 
-def call(run: Run, results: Sequence[Any], arrays: Sequence[Any], *options: Any) -> list[Any]:
-    """`run(results, *arrays, *options)`, as an operation of JAX.
+def _number(option: Any) -> Any:
+    """An option that JSON cannot hold, such as NumPy's integer, as Python's number."""
+    if not isinstance(option, np.generic):
+        raise TypeError(f"an option must be one of Python's values, got {type(option).__name__}")
+    return option.item()
 
-    A result is given as a shape and dtype. It may be None, and so may an array.
-    The options are data that JSON can hold. They are kept in XLA's program, so nothing here grows with their number.
+
+def call(record: Record, outs: Sequence[Any], given: Sequence[Any], arrays: Named, options: Named) -> list[Any]:
+    """`buffers.write_results` as an operation of JAX; or, if anything is `given`, `buffers.write_gradients`.
+
+    Each of `outs` has the shape and the dtype of a result, or is None. The options are kept in XLA's program.
     """
-    present, wanted = ([own is not None for own in given] for given in (arrays, results))
-    _functions[name := f"{run.__module__}.{run.__qualname__}"] = run
-    description = json.dumps([name, present, wanted, options])
+    _records[name := f"{record.forward.__module__}.{record.forward.__qualname__}"] = record
+    groups = given, arrays.values(), outs
+    layouts = [[None if array is None else (array.shape, array.dtype.str) for array in group] for group in groups]
+    text = json.dumps([name, [*arrays], options, *layouts], default=_number)
+    description = text.encode()
+    # Mistakes are refused now. The steps go to a planner that is dropped, so that tracing compiles no kernel.
+    plan_for(("checked", description), None, lambda _: _add_steps(description, new_planner(None)))
+    shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outs if out is not None]
+    operands = [array for array in (*given, *arrays.values()) if array is not None]
 
-    def made(*given: Any) -> list[Array]:
-        _writer(description.encode())(
-            out := [np.empty(own.shape, own.dtype) for own in shapes], [*map(np.asarray, given)]
-        )
-        return out
+    def callback(*values: Any) -> list[Array]:
+        results = [np.empty(result.shape, result.dtype) for result in shapes]
+        _run(description, [np.asarray(value, order="C") for value in values] + results)
+        return results
 
-    shapes = [jax.ShapeDtypeStruct(own.shape, own.dtype) for own in results if own is not None]
-    operands = [own for own in arrays if own is not None]
-    if not _is_registered():
-        return spread(jax.pure_callback(made, shapes, *operands, vmap_method="sequential"), wanted)
-    return spread(jax.ffi.ffi_call(_TARGET, shapes, vmap_method="sequential")(*operands, call=description), wanted)
+    if _is_registered():
+        made = jax.ffi.ffi_call(_TARGET, shapes, vmap_method="sequential")(*operands, call=text)
+    else:
+        made = jax.pure_callback(callback, shapes, *operands, vmap_method="sequential")
+    return spread(made, [out is not None for out in outs])

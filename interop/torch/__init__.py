@@ -2,7 +2,7 @@
 
 from hotloop._pickling import publish
 
-from ..needs import require
+from ..extras import require
 
 require("torch")
 

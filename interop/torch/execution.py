@@ -1,5 +1,6 @@
-"""Running a kernel on tensors."""
+"""Running an operation on tensors, by a plan that also has PyTorch allocate the results."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,24 +9,79 @@ import torch
 from torch import Tensor
 
 from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core.plan import Planner
+from hotloop.kernels.core.views import Scalar, Slot, View
 from hotloop.kernels.cpu.runtime import threads
+from hotloop.kernels.ops.dispatch import plan_for
+
+from ..buffers import Address, view_at
+
+_address = Address.from_address
 
 threads.choose_pool_again()  # kernels may have run before PyTorch was imported
 
 
-def array(value: Any) -> Any:
-    """A tensor's memory as NumPy's or CuPy's array. Unlike `Tensor.numpy`, it leaves the storage resizable."""
-    if not isinstance(value, Tensor):
-        return value
-    value = value.detach().resolve_neg()
-    if value._is_zerotensor():  # a gradient of autograd's that has no memory
-        value = value.clone()
-    return np.from_dlpack(value) if value.is_cpu else checks.view("a tensor", value)
+def as_array(tensor: Any) -> Any:
+    """A tensor's memory as NumPy's or CuPy's array. Unlike `Tensor.numpy`, this leaves the storage resizable."""
+    if not isinstance(tensor, Tensor):
+        return tensor
+    tensor = tensor.detach().resolve_neg()
+    if tensor._is_zerotensor():  # a gradient of autograd's that has no memory
+        tensor = tensor.clone()
+    return np.from_dlpack(tensor) if tensor.is_cpu else checks.view("a tensor", tensor)
 
 
-def execute(allocate: Callable[..., list[Tensor]], write: Callable[..., None], args: Sequence[Any]) -> list[Tensor]:
-    """`write(results, *args)`, with arrays for tensors."""
-    made = allocate(*args)
-    with threads.Following(torch.get_num_threads()), devices.entered(made[0] if made[0].is_cuda else None):
-        write([*map(array, made)], *map(array, args))
-    return made
+def _address_of(tensor: Tensor) -> Address:
+    return _address(tensor.data_ptr())
+
+
+def _view(slot: Slot, tensor: Tensor, memory: Any) -> View:
+    """The view for a slot that holds a tensor's `memory`, which is an address or an array."""
+    if not isinstance(memory, Address):
+        return slot.planner.like(slot, memory)
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    return view_at(slot, tuple(tensor.shape), tuple([step * dtype.itemsize for step in tensor.stride()]), dtype)
+
+
+def _allocated(planner: Planner, like: Tensor) -> tuple[Scalar, View]:
+    """A tensor with this layout that is allocated in each run, and the view of its memory."""
+    allocate = functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    tensor, memory_of = Scalar(planner.prepare(allocate)), _address_of if like.is_cpu else as_array
+    return tensor, _view(planner.prepare(memory_of, tensor), like, memory_of(like))
+
+
+def execute(
+    allocate: Callable[..., list[Tensor]], write: Callable[..., None], x: Tensor, tensors: Sequence[Tensor | None],
+    numbers: Sequence[float], options: Sequence[Any], device: int | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """New tensors like those of `allocate(*tensors, *numbers, *options)`, filled on the device of x.
+
+    `write(outs, *tensors, *numbers, *options)` adds the steps that fill them, and is given views in place of tensors.
+    Both functions are called only when a plan is made. The `numbers` may change without a new plan.
+    """
+    if device is None and x.is_cuda:
+        with devices.entered(x):
+            return execute(allocate, write, x, tensors, numbers, options, x.device.index)
+    key: list[Any] = [write, repr(options)]
+    slots: list[Any] = []
+    for tensor in tensors:
+        if tensor is None:
+            key.append(None)
+        elif tensor.is_cpu and (start := tensor.data_ptr()) and not (start % tensor.itemsize or tensor.is_neg()):
+            key += tensor.shape, tensor.stride(), tensor.dtype
+            slots.append(_address(start))
+        else:
+            slots.append(array := as_array(tensor))
+            key += array.shape, array.strides, array.dtype, devices.number(array), getattr(array.flags, "aligned", True)
+
+    def describe(planner: Planner) -> list[Scalar]:
+        memories = iter(slots)
+        views = [None if tensor is None else _view(planner.given(), tensor, next(memories)) for tensor in tensors]
+        scalars = [Scalar(planner.given(), float) for _ in numbers]
+        results = [_allocated(planner, like) for like in allocate(*tensors, *numbers, *options)]
+        write([view for _, view in results], *views, *scalars, *options)
+        return [tensor for tensor, _ in results]
+
+    slots += numbers
+    with threads.Following(torch.get_num_threads()):
+        return plan_for(tuple(key), device, describe).run(slots)

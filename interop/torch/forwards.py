@@ -1,6 +1,6 @@
 """For each class of `torch.nn` that can be accelerated, its `forward` on our kernels.
 
-One that raises TypeError or ValueError has changed nothing, and PyTorch's own is then called.
+A `forward` that raises TypeError or ValueError has changed nothing, and PyTorch's is then called in its place.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from . import functions, operators, stacks
 
 
 def _batched(run: Callable[[Tensor], Tensor], x: Tensor, rank: int) -> Tensor:
+    """`run(x)`, for an x with `rank` spatial axes that may lack the batch axis."""
     if x.ndim not in (rank + 1, rank + 2):
         raise ValueError(f"input must have {rank + 1} or {rank + 2} axes, got shape {tuple(x.shape)}")
     return run(x) if x.ndim > rank + 1 else run(x[None]).squeeze(0)
@@ -27,7 +28,7 @@ def _conv(module: Any, input: Tensor) -> Tensor:
         w, bias, stride, dilation = module.weight, module.bias, module.stride, module.dilation
         usual = type(padding) is tuple and len(padding) == len(stride) == len(dilation) == w.ndim - 2 == x.ndim - 2
         if usual and min(stride) > 0 and x.dtype == w.dtype == (w if bias is None else bias).dtype:
-            return operators.conv(x, w, bias, stride, padding, padding, dilation, module.groups, None)  # sooner
+            return operators.conv(x, w, bias, stride, padding, padding, dilation, module.groups, None)  # checked enough
         return functions.conv(x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=module.groups)
 
     return _batched(run, input, len(module.kernel_size))
@@ -66,7 +67,7 @@ def _huber_loss(module: Any, input: Tensor, target: Tensor) -> Tensor:
 
 
 def _batch_norm(module: Any, input: Tensor) -> Tensor:
-    """In training."""
+    """Batch norm in training, which also updates the module's running statistics."""
     module._check_input_dim(input)
     weight, bias, mean, var = module.weight, module.bias, module.running_mean, module.running_var
     if (count := input.numel() // input.shape[1]) < 2 or module.eps <= 0:
@@ -80,8 +81,8 @@ def _batch_norm(module: Any, input: Tensor) -> Tensor:
         share = 1 / module.num_batches_tracked.to(mean.dtype) if module.momentum is None else module.momentum
         with torch.no_grad():
             # Like PyTorch, this leaves their versions alone: an earlier call in evaluation mode may have saved them.
-            for running, own in (mean, batch_mean), (var, batch_var * (count / (count - 1))):
-                (running if torch.compiler.is_compiling() else running.data).lerp_(own, share)
+            for running, measured in (mean, batch_mean), (var, batch_var * (count / (count - 1))):
+                (running if torch.compiler.is_compiling() else running.data).lerp_(measured, share)
     return y
 
 
@@ -93,7 +94,7 @@ def _pool(rank: int, average: bool) -> Callable[..., Tensor]:
             window["count_include_pad"] = module.count_include_pad
         else:
             window["dilation"] = module.dilation
-        if padding and any(2 * a > b for a, b in zip(*(_each(own, rank) for own in (padding, size)), strict=True)):
+        if padding and any(2 * a > b for a, b in zip(_per_axis(padding, rank), _per_axis(size, rank), strict=True)):
             raise ValueError(f"padding must be at most half of the window, got {padding}")
         pool = functions.avg_pool if average else functions.max_pool
         return _batched(lambda x: pool(x, size, **window), input, rank)
@@ -101,7 +102,7 @@ def _pool(rank: int, average: bool) -> Callable[..., Tensor]:
     return forward
 
 
-def _each(value: Any, rank: int) -> Any:
+def _per_axis(value: Any, rank: int) -> Any:
     return value if isinstance(value, tuple | list) else [value] * rank
 
 

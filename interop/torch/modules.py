@@ -15,12 +15,14 @@ from .stacks import Rows, biases
 
 
 class _Stacked(nn.Module):
+    """The options and the parameters of a stack of recurrent layers, under `nn.LSTM`'s names."""
+
     def __init__(
         self, gates: int, extra: dict[str, int], input_size: int, hidden_size: int, num_layers: int = 1,
         bias: bool = True, batch_first: bool = False, dropout: float = 0.0, bidirectional: bool = False,
         device: Any = None, dtype: Any = None,
     ) -> None:  # fmt: skip
-        """`extra` has the rows of the cell's own parameters."""
+        """`extra` has the name and the number of rows of each parameter of the cell besides weights and biases."""
         super().__init__()
         self.input_size = checks.integer("input_size", input_size, 1)
         self.hidden_size = hidden = checks.integer("hidden_size", hidden_size, 1)

@@ -1,4 +1,4 @@
-"""hotloop's optimisers as PyTorch's. The state is PyTorch's tensors, of which the optimiser inside has views."""
+"""hotloop's optimisers as PyTorch's. Each keeps its state in tensors, and wraps one of ours that has views of them."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
@@ -12,7 +12,7 @@ from hotloop.kernels import RowSparse
 from hotloop.kernels.core import devices
 from hotloop.kernels.cpu.runtime import threads
 
-from .execution import array
+from .execution import as_array
 from .registration import REALS
 
 _Place = tuple[Any, ...]
@@ -26,30 +26,27 @@ class _Views:
     """Arrays on the memory of a parameter and of its states, which serve until that moves."""
 
     def __init__(self, tensor: Tensor, state: dict[str, Any]) -> None:
-        self.parameter, self.places = optim.Parameter(array(tensor)), self.of(tensor, state)
-        self.state = {key: array(value) for key, value in state.items() if key != "step"}
+        self.parameter, self.places = optim.Parameter(as_array(tensor)), self.places_of(tensor, state)
+        self.state = {key: as_array(value) for key, value in state.items() if key != "step"}
 
     @staticmethod
-    def of(tensor: Tensor, state: dict[str, Any]) -> list[_Place]:
+    def places_of(tensor: Tensor, state: dict[str, Any]) -> list[_Place]:
         return [_place(tensor), *[(key, _place(value)) for key, value in state.items() if key != "step"]]
 
 
 def _gradient(grad: Tensor) -> Any:
     if not grad.is_sparse:
-        return array(grad)
+        return as_array(grad)
     if grad.sparse_dim() != 1:
         raise ValueError(f"a sparse grad must have whole rows, as nn.Embedding's; got {grad.sparse_dim()} sparse axes")
-    return RowSparse(array(grad._indices()[0]), array(grad._values()), tuple(grad.shape))
+    return RowSparse(as_array(grad._indices()[0]), as_array(grad._values()), tuple(grad.shape))
 
 
 def _plain(value: Any) -> Any:
-    return (
-        tuple(map(_plain, value))
-        if isinstance(value, tuple | list)
-        else value.item()
-        if torch.is_tensor(value)
-        else value
-    )
+    """An option with Python's numbers in place of tensors."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.item() if torch.is_tensor(value) else value
 
 
 class _Bridged(torch.optim.Optimizer):
@@ -81,7 +78,7 @@ class _Bridged(torch.optim.Optimizer):
 
     def _viewed(self, tensor: Tensor) -> optim.Parameter:
         state, views = self.state.get(tensor, {}), self._views.get(tensor)
-        if views is None or views.places != _Views.of(tensor, state):
+        if views is None or views.places != _Views.places_of(tensor, state):
             if tensor.dtype not in REALS:
                 raise TypeError(f"each parameter must be float32 or float64, got {tensor.dtype}")
             self._inner.state.pop(views and views.parameter, None)
@@ -93,22 +90,22 @@ class _Bridged(torch.optim.Optimizer):
 
     def _take_state(self, tensor: Tensor) -> None:
         parameter, state = self._views[tensor].parameter, self.state[tensor]
-        own = self._inner.state[parameter]
-        state["step"] = own["step"]
-        if len(own) > len(state):
-            state.update({key: torch.from_dlpack(value) for key, value in own.items() if key not in state})
+        inner_state = self._inner.state[parameter]
+        state["step"] = inner_state["step"]
+        if len(inner_state) > len(state):
+            state.update({key: torch.from_dlpack(value) for key, value in inner_state.items() if key not in state})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """All gradients are checked first, and then all dense ones take one launch."""
+        """Update the parameters. All gradients are checked first, and all dense ones then take one launch."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         groups = [[tensor for tensor in group["params"] if tensor.grad is not None] for group in self.param_groups]
         tensors = [tensor for group in groups for tensor in group]
         with threads.Following(torch.get_num_threads()), devices.entered(next((t for t in tensors if t.is_cuda), None)):
             self._inner.param_groups = [
-                self._options(group) | {"params": [*map(self._viewed, own)]}
-                for group, own in zip(self.param_groups, groups, strict=True)
+                self._options(group) | {"params": [*map(self._viewed, members)]}
+                for group, members in zip(self.param_groups, groups, strict=True)
             ]
             try:
                 self._inner.step()
@@ -121,7 +118,7 @@ class _Bridged(torch.optim.Optimizer):
 
 
 class Adam(_Bridged):
-    """As `torch.optim.Adam`, whose `state_dict` it reads and writes."""
+    """Adam with the options of `torch.optim.Adam`, whose `state_dict` it reads and writes."""
 
     _kind = optim.Adam
 
@@ -136,7 +133,7 @@ class Adam(_Bridged):
 
 
 class ProximalGradientDescent(_Bridged):
-    """As `hotloop.optim`'s. For an `nn.Embedding(sparse=True)`, it touches only the rows that were used."""
+    """`hotloop.optim`'s proximal update. Of an `nn.Embedding(sparse=True)`, it touches only the rows that were used."""
 
     _kind = optim.ProximalGradientDescent
 

@@ -1,17 +1,20 @@
-"""From a kernel and its gradient to a pair of operators in `torch.library`.
+"""From an operation's record to a pair of operators in `torch.library`, with their fake kernels and autograd.
 
-Plain eager code does not go through the dispatcher, which takes longer than a small kernel.
+Plain eager code does not go through PyTorch's dispatcher, which takes longer than a small kernel.
 """
 
-import abc
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.autograd import forward_ad
 
-from ..needs import spread
+from hotloop.kernels.core.checks import Shape
+from hotloop.kernels.ops.records import Named, Record
+
+from ..buffers import spread, write_gradients, write_results
 from .execution import execute
 
 _LIBRARY = torch.library.Library("hotloop", "DEF")
@@ -24,8 +27,12 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def _is_watched(tensors: Sequence[Any]) -> bool:
-    """Whether anything needs to see the operator."""
+def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
+    """Whether a compiler, a tracer, a mode or a subclass of `Tensor` has to see the operator."""
     return bool(
         torch.compiler.is_compiling()
         or not _PLAIN.issuperset(map(type, tensors))
@@ -35,101 +42,125 @@ def _is_watched(tensors: Sequence[Any]) -> bool:
     )
 
 
-def _refuse(*_: Any) -> NoReturn:
+def _refuse_second_derivative(*_: Any) -> NoReturn:
     raise RuntimeError("hotloop's kernels have no second derivative: for one, use interop.torch.restore(model)")
 
 
-class Operator(abc.ABC):
-    """`hotloop::name(*tensors, *options)`, and `hotloop::name_backward`. Its methods get arrays in place of tensors."""
+def empty_image(like: Tensor, shape: Shape, memory_format: torch.memory_format | None = None) -> Tensor:
+    """A new tensor, by default in the memory format of `like` if it has as many axes."""
+    if memory_format is None:
+        row_major = like.is_contiguous() or len(shape) != like.ndim
+        memory_format = torch.contiguous_format if row_major else suggest_memory_format(like)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format)
 
-    name: str
-    tensors: str  # as in a schema
-    options: str
-    results: int = 1
-    differentiable: int = 1  # the results that are; the backward pass gets the others
 
-    def __init__(self) -> None:
-        self._count, given = self.tensors.count(",") + 1, ", ".join(filter(None, [self.tensors, self.options]))
-        _LIBRARY.define(f"{self.name}({given}) -> ({', '.join(['Tensor'] * self.results)})")
-        before = "".join(f"Tensor? result{i}, " for i in range(self.results))
-        _LIBRARY.define(f"{self.name}_backward(bool[] needs, {before}{given}) -> Tensor[]")
-        self.op, self.backward_op = (getattr(torch.ops.hotloop, self.name + end).default for end in ("", "_backward"))
-        for op, run, fake in (
-            (self.op, self.run_repeatably, self._fake),
-            (self.backward_op, self._run_backward, self._gradients),
-        ):
-            _LIBRARY.impl(op, run, "CompositeExplicitAutograd")
-            torch.library.register_fake(op, fake, lib=_LIBRARY)
-        torch.library.register_autograd(self.op, self._pull, setup_context=self._keep, lib=_LIBRARY)
-        torch.library.register_autograd(self.backward_op, _refuse, lib=_LIBRARY)
-        methods = {"forward": staticmethod(self._run_and_keep), "backward": staticmethod(self._pull)}
-        self._function: Any = type(f"Hotloop{type(self).__name__}", (torch.autograd.Function,), methods)
+class Operator:
+    """The operators `hotloop::name` and `hotloop::name_backward` for a record.
 
-    @abc.abstractmethod
-    def allocate(self, *args: Any) -> list[Tensor]:
-        """The results, from tensors that may be fake."""
+    `parameters` is the inside of a schema, with the names of the operation's parameters: the record's operands, any
+    other tensors, and then the options. The first `run_time` options are numbers that may change without a new plan.
+    """
 
-    @abc.abstractmethod
-    def forward(self, out: list[Any], *args: Any) -> None: ...
-
-    @abc.abstractmethod
-    def backward(self, out: list[Any], results: list[Any], *args: Any) -> None:
-        """`out` has None for what is not needed. `results` has their gradients, and then those that have none."""
+    def __init__(self, record: Record, name: str, parameters: str, run_time: int = 0) -> None:
+        self.record, self.name = record, name
+        self._names = [parameter.split()[-1] for parameter in parameters.split(",")]
+        self._tensors = parameters.count("Tensor")
+        self._options_at = self._tensors + run_time
+        self._differentiable, self._results = len(record.results), len(record.all_results)
+        self._saved = [record.all_results.index(saved) for saved in record.saved_results]
+        self._given = self._differentiable + len(self._saved)  # tensors that only the backward operator takes
+        _LIBRARY.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * self._results)})")
+        given = "".join(f"Tensor? result{i}, " for i in range(self._given))
+        _LIBRARY.define(f"{name}_backward(bool[] needs, {given}{parameters}) -> Tensor[]")
+        self.op, self.backward_op = (getattr(torch.ops.hotloop, name + end).default for end in ("", "_backward"))
+        _LIBRARY.impl(self.op, lambda *args: self._run(self.write_repeatably, args), "CompositeExplicitAutograd")
+        _LIBRARY.impl(self.backward_op, self._run_backward, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.op, lambda *args: self._returned(self._allocate(*args)), lib=_LIBRARY)
+        torch.library.register_fake(
+            self.backward_op, lambda needs, *args: self._allocate_gradients(*args, needs), lib=_LIBRARY
+        )
+        torch.library.register_autograd(self.op, self._vjp, setup_context=self._save, lib=_LIBRARY)
+        torch.library.register_autograd(self.backward_op, _refuse_second_derivative, lib=_LIBRARY)
+        title = name.title().replace("_", "") if type(self) is Operator else type(self).__name__
+        methods = {"forward": staticmethod(self._run_and_save), "backward": staticmethod(self._vjp)}
+        self._function: Any = type(f"Hotloop{title}", (torch.autograd.Function,), methods)
 
     def __call__(self, *args: Any) -> Any:
-        tensors = args[: self._count]
+        tensors = args[: self._tensors]
         if is_transformed():
             raise RuntimeError(f"hotloop's {self.name} does not work under torch.func or forward-mode differentiation")
-        if _is_watched(tensors):
+        if _needs_dispatcher(tensors):
             return self.op(*args)
-        return self._function.apply(*args) if needs_gradient(tensors) else self._run(*args)
+        return self._function.apply(*args) if needs_gradient(tensors) else self._run(self._write, args)
 
-    def _fake(self, *args: Any) -> Any:
-        made = self.allocate(*args)
-        return made[0] if self.results == 1 else tuple(made)
+    # What a subclass may change.
 
-    def _run(self, *args: Any) -> Any:
-        made = execute(self.allocate, self.forward, args)
-        return made[0] if self.results == 1 else tuple(made)
+    def operation(self, *args: Any) -> tuple[Record, Named]:
+        """The operation that the operator's arguments stand for, and its arguments."""
+        return self.record, dict(zip(self._names, args, strict=True))
 
-    def run_repeatably(self, *args: Any) -> Any:
-        """PyTorch expects an operator's results to be the same in every call, to the last unused element."""
-        return self._run(*args)
+    def first_result(self, shape: Shape, *args: Any) -> Tensor:
+        """A new tensor in the memory format that PyTorch's own operator would give. The tensors may be fake."""
+        return empty_image(args[0], shape)
 
-    def _gradients(self, needs: Sequence[bool], *rest: Any) -> list[Tensor]:
-        return self._like_needed(*rest, needs)
+    def write_repeatably(self, outs: list[Any], *args: Any) -> None:
+        """The dispatcher expects results to be the same in every call, even in elements that nothing reads."""
+        self._write(outs, *args)
 
-    def _like_needed(self, *args: Any) -> list[Tensor]:
-        return [torch.empty_like(own) for own, needed in zip(args[self.results :], args[-1], strict=False) if needed]
+    # The forward pass.
 
-    def _write_needed(self, out: list[Any], *args: Any) -> None:
-        self.backward(spread(out, args[-1]), list(args[: self.results]), *args[self.results : -1])
+    def _allocate(self, *args: Any) -> list[Tensor]:
+        record, arguments = self.operation(*args)
+        first, *others = record.result_shapes(arguments)
+        return [self.first_result(first, *args), *map(args[0].new_empty, others)]
 
-    def _run_backward(self, needs: Sequence[bool], *rest: Any) -> list[Tensor]:
-        return execute(self._like_needed, self._write_needed, (*rest, needs))
+    def _write(self, outs: list[Any], *args: Any) -> None:
+        record, arguments = self.operation(*args)
+        write_results(record, outs, arguments)
 
-    def _keep(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        others = output[self.differentiable :] if self.results > 1 else ()
-        ctx.save_for_backward(*others, *inputs[: self._count])
-        ctx.mark_non_differentiable(*others)
+    def _returned(self, results: list[Tensor]) -> Any:
+        return results[0] if self._results == 1 else tuple(results)
+
+    def _run(self, write: Any, args: Sequence[Any]) -> Any:
+        tensors, numbers = args[: self._tensors], args[self._tensors : self._options_at]
+        return self._returned(execute(self._allocate, write, args[0], tensors, numbers, args[self._options_at :]))
+
+    # The backward pass. Its arguments are the `_given` tensors, those of the forward pass, and `needs`.
+
+    def _allocate_gradients(self, *args: Any) -> list[Tensor]:
+        return [
+            torch.empty_like(tensor) for tensor, needed in zip(args[self._given :], args[-1], strict=False) if needed
+        ]
+
+    def _write_gradients(self, outs: list[Any], *args: Any) -> None:
+        record, arguments = self.operation(*args[self._given : -1])
+        write_gradients(record, spread(outs, args[-1]), args[: self._given], arguments)
+
+    def _run_backward(self, needs: Sequence[bool], *args: Any) -> list[Tensor]:
+        numbers_at, options_at = self._given + self._tensors, self._given + self._options_at
+        parts = args[:numbers_at], args[numbers_at:options_at], (*args[options_at:], needs)
+        return execute(self._allocate_gradients, self._write_gradients, args[self._given], *parts)
+
+    # Autograd.
+
+    def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        results = output if self._results > 1 else (output,)
+        ctx.save_for_backward(*map(results.__getitem__, self._saved), *inputs[: self._tensors])
+        ctx.mark_non_differentiable(*results[self._differentiable :])
         ctx.set_materialize_grads(False)
-        ctx.options = inputs[self._count :]
+        ctx.options = inputs[self._tensors :]
 
-    def _run_and_keep(self, ctx: Any, *args: Any) -> Any:
-        self._keep(ctx, args, output := self._run(*args))
+    def _run_and_save(self, ctx: Any, *args: Any) -> Any:
+        self._save(ctx, args, output := self._run(self._write, args))
         return output
 
-    def _pull(self, ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs, given = list(ctx.needs_input_grad[: self._count]), upstream[: self.differentiable]
-        if all(gradient is None for gradient in given):
-            return (None,) * (self._count + len(ctx.options))
-        if any(own is not None and torch._C._functorch.is_legacy_batchedtensor(own) for own in given):
+    def _vjp(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs, upstream = list(ctx.needs_input_grad[: self._tensors]), gradients[: self._differentiable]
+        if not (present := [gradient for gradient in upstream if gradient is not None]):
+            return (None,) * len(self._names)
+        if any(map(torch._C._functorch.is_legacy_batchedtensor, present)):
             raise RuntimeError(f"hotloop's {self.name} takes no batched gradients: use interop.torch.restore(model)")
-        tensors = *given, *ctx.saved_tensors
-        plain = not (torch.is_grad_enabled() or is_transformed() or _is_watched(tensors[self.results :] + given))
-        made = (self._run_backward if plain else self.backward_op)(needs, *tensors, *ctx.options)
+        saved = ctx.saved_tensors
+        plain = not (torch.is_grad_enabled() or is_transformed() or _needs_dispatcher([*present, *saved]))
+        made = (self._run_backward if plain else self.backward_op)(needs, *upstream, *saved, *ctx.options)
         return *spread(made, needs), *[None] * len(ctx.options)
-
-
-def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)

@@ -15,13 +15,13 @@ Table = Callable[[str], Rows]  # from the suffix of a layer's parameters to the 
 
 
 def biases(module: Any, suffix: str, gates: int, summed: bool) -> Rows:
-    """Both, or their sum, as rows of the table of params."""
+    """A layer's two biases, or their sum, as rows of the table of params."""
     first, second = (getattr(module, name + suffix, None) for name in ("bias_ih", "bias_hh"))
     return [(None if first is None else first + second, gates)] if summed else [(first, gates), (second, gates)]
 
 
 def suffixes(module: Any) -> list[str]:
-    """Of the parameters' names, for each layer and direction."""
+    """The ending of the parameters' names, such as "_l0_reverse", for each layer and direction."""
     return [f"_l{i}{end}" for i in range(module.num_layers) for end in ("", "_reverse")[: 1 + module.bidirectional]]
 
 
@@ -46,7 +46,7 @@ def _layers(
     return x, [torch.stack(each) for each in zip(*last, strict=True)]
 
 
-def _first(module: Any, given: Sequence[Tensor] | None, count: int, batch: Sequence[int]) -> Tensor | None:
+def _initial_states(module: Any, given: Sequence[Tensor] | None, count: int, batch: Sequence[int]) -> Tensor | None:
     if given is None:
         return None
     shape = module.num_layers * (1 + module.bidirectional), *batch, module.hidden_size
@@ -60,7 +60,7 @@ def _packed(
 ) -> tuple[PackedSequence, list[Tensor]]:
     data, sizes, order, back = x
     steps, batch = len(sizes), int(sizes[0])
-    mask, first = torch.arange(batch) < sizes[:, None], _first(module, given, count, [batch])
+    mask, first = torch.arange(batch) < sizes[:, None], _initial_states(module, given, count, [batch])
     rows = mask.flatten().nonzero()[:, 0].to(data.device)
     padded = data.new_zeros((steps * batch, *data.shape[1:])).index_copy_(0, rows, data).unflatten(0, (steps, batch))
     y, last = _layers(
@@ -70,19 +70,19 @@ def _packed(
 
 
 def run(module: Any, cell: str, states: int, table: Table, x: Tensor | PackedSequence, hx: Any) -> tuple[Any, Any]:
-    """As `nn.LSTM.forward`. `hx` is h for a cell without states, and otherwise a tuple of h and the states."""
+    """`nn.LSTM.forward` for any cell. `hx` is h if the cell has no states, and otherwise a tuple of h and those."""
     given = [hx] if isinstance(hx, Tensor) else hx
     y: Any
     if isinstance(x, PackedSequence):
         y, last = _packed(module, cell, table, x, given, 1 + states)
     elif x.ndim == 2:
-        first = _first(module, given, 1 + states, [])
+        first = _initial_states(module, given, 1 + states, [])
         y, last = _layers(module, cell, table, x[:, None], None, None if first is None else first[:, :, None])
         y, last = y[:, 0], [state[:, 0] for state in last]
     elif x.ndim == 3:
         if module.batch_first:  # PyTorch saves a copy too, so `x += module(x)[0]` is allowed
             x = x.transpose(0, 1).contiguous() if torch.is_grad_enabled() else x.transpose(0, 1)
-        y, last = _layers(module, cell, table, x, None, _first(module, given, 1 + states, x.shape[1:2]))
+        y, last = _layers(module, cell, table, x, None, _initial_states(module, given, 1 + states, x.shape[1:2]))
         y = y.transpose(0, 1) if module.batch_first else y
     else:
         raise ValueError(f"input must have 2 or 3 axes, got shape {tuple(x.shape)}")

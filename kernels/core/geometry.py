@@ -111,10 +111,17 @@ def transposed_slides(
     return tuple(result)
 
 
+def spatial_rank(x: Any, w: Any = None) -> int:
+    """The number of spatial axes of any library's images, and of the weights that are to slide over them."""
+    if not 3 <= x.ndim <= 5:
+        raise ValueError(f"x must be (N, C, *spatial) with 1 to 3 spatial axes, got shape {tuple(x.shape)}")
+    if w is not None and w.ndim != x.ndim:
+        raise ValueError(f"w must have {x.ndim} axes like x, got shape {tuple(w.shape)}")
+    return x.ndim - 2
+
+
 def images(x: checks.Tensor) -> Array:
-    array = checks.real("x", x)
-    if not 3 <= array.ndim <= 5:
-        raise ValueError(f"x must be (N, C, *spatial) with 1 to 3 spatial axes, got shape {array.shape}")
+    spatial_rank(array := checks.real("x", x))
     if array.shape[1] == 0:
         raise ValueError(f"x must have at least one channel, got shape {array.shape}")
     return array

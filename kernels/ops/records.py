@@ -76,12 +76,22 @@ class Record:
     def _backward(self) -> _Signature:
         return _Signature(self.backward)
 
+    @functools.cached_property
+    def all_results(self) -> tuple[str, ...]:
+        return self.results + self.by_products
+
+    @functools.cached_property
+    def saved_results(self) -> list[str]:
+        """The results that the backward function cannot do without."""
+        required = self._backward.parameters.keys() - self._backward.defaults.keys()
+        return [name for name in self.all_results if name in required]
+
     def takes(self, name: str) -> bool:
         """Whether the forward function has this parameter."""
         return name in self._forward.parameters
 
-    def saves(self, name: str) -> bool:
-        """Whether the backward function reads the argument or the result that has this name."""
+    def _saves(self, name: str) -> bool:
+        """Whether the backward function reads the forward function's argument of this name."""
         if name in self._backward.parameters:
             return name != "out"
         return self._backward.takes_any_option and not self.takes(name)
@@ -118,7 +128,7 @@ class Record:
 
     def run(self, arguments: Named) -> dict[str, Any]:
         """The forward function's results by name."""
-        made, names = self._forward.call(arguments), self.results + self.by_products
+        made, names = self._forward.call(arguments), self.all_results
         return dict(zip(names, made, strict=True)) if len(names) > 1 else {names[0]: made}
 
     def gradients(self, arguments: Named, results: Named, upstream: Sequence[Any], **options: Any) -> Sequence[Any]:
@@ -127,7 +137,7 @@ class Record:
         `results` may leave out one that the backward function can do without.
         """
         parameters = self._backward.parameters
-        given = {name: value for name, value in arguments.items() if self.saves(name)}
+        given = {name: value for name, value in arguments.items() if self._saves(name)}
         given.update([(name, value) for name, value in results.items() if name in parameters])
         given.update([("d" + name, gradient) for name, gradient in zip(self.results, upstream, strict=True)])
         given.update(self.implied(arguments) if self.implied else (), **options)

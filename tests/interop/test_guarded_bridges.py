@@ -10,7 +10,7 @@ from hotloop.interop import jax as hj
 from hotloop.interop import torch as ht
 
 
-def test_an_accelerated_module_also_after_its_calls_have_been_recorded():
+def test_an_accelerated_module_also_once_it_has_a_plan():
     x, w = with_a_hole_and_a_fill_value(np.float32)
     conv = ht.accelerate(torch.nn.Conv2d(64, 64, 3, padding=1, bias=False))
     conv.weight.data.copy_(torch.from_numpy(w))

@@ -9,9 +9,9 @@ import pytest
 from jax.test_util import check_grads
 from support import assert_close, run_python
 
-from hotloop import kernels
 from hotloop.interop import jax as hj
-from hotloop.interop.jax import ffi
+from hotloop.interop.jax import differentiation, ffi
+from hotloop.kernels.ops import records
 
 
 @pytest.fixture(autouse=True)
@@ -93,14 +93,14 @@ def arrays(case, dtype="float64"):
 
 def with_gradients(function):
     def loss(*args):
-        return sum(jnp.sin(own).sum() for own in jax.tree.leaves(function(*args)))
+        return sum(jnp.sin(value).sum() for value in jax.tree.leaves(function(*args)))
 
     return lambda *args: jax.tree.leaves((function(*args), jax.grad(loss, range(len(args)))(*args)))
 
 
 def assert_same(ours, theirs, dtype):
-    for own, expected in zip(ours, theirs, strict=True):
-        assert_close(np.asarray(own), expected, dtype, ulps=256)
+    for value, expected in zip(ours, theirs, strict=True):
+        assert_close(np.asarray(value), expected, dtype, ulps=256)
 
 
 @each_case
@@ -135,15 +135,31 @@ def test_mistakes_are_refused_while_tracing(case):
         function(first.ravel(), *rest)
 
 
+def test_the_kernels_refuse_bad_options_while_tracing():
+    x, w, bias = arrays("conv")
+    with pytest.raises(ValueError, match=r"bias must have shape \(6,\)"):
+        jax.eval_shape(partial(hj.conv, groups=np.int64(2)), x, w, bias[:2])
+    with pytest.raises(ValueError, match="delta must be positive"):
+        jax.eval_shape(partial(hj.huber_loss, delta=0), x, x)
+
+
+def test_a_record_is_all_that_a_new_function_needs():
+    """The backward function of softmax reads the result."""
+    ours = with_gradients(lambda x: differentiation.apply(records.softmax, {"x": x}, axis=1))
+    x = arrays("huber")[0]
+    assert_same(ours(x), with_gradients(jax.nn.softmax)(x), x.dtype)
+
+
 def test_a_second_derivative_is_refused():
     with pytest.raises((ValueError, TypeError), match=r"differentiated|forward-mode"):
         jax.grad(jax.grad(lambda a: hj.huber_loss(a, 0.0)))(0.3)
 
 
 def test_a_kernels_error_reaches_the_caller(monkeypatch):
-    monkeypatch.setattr(kernels, "huber_loss", lambda *_, **__: 1 / 0)
+    compiled = jax.jit(hj.huber_loss).lower(jnp.ones(3), jnp.ones(3)).compile()
+    monkeypatch.setattr(ffi, "plan_for", lambda *_: 1 / 0)
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="hotloop: ZeroDivisionError"):
-        hj.huber_loss(jnp.ones(3), jnp.ones(3)).block_until_ready()
+        compiled(jnp.ones(3), jnp.ones(3)).block_until_ready()
 
 
 def test_an_unknown_version_takes_callbacks_with_a_warning(monkeypatch):

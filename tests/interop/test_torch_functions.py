@@ -1,6 +1,7 @@
 """The kernels as PyTorch's functions and modules."""
 
 import copy
+import ctypes
 import pickle
 from functools import partial
 
@@ -14,8 +15,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hotloop import kernels
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import execution
+from hotloop.interop.torch.registration import Operator
 from hotloop.kernels import math as m
+from hotloop.kernels.core import plan
 from hotloop.kernels.cpu.runtime import threads
+from hotloop.kernels.ops import records
 
 
 @kernels.cell(gates=2, states=1, params=1)
@@ -109,7 +113,7 @@ def tensors(case, dtype=torch.float64):
 
 def with_gradients(function, inputs):
     results = [y] if torch.is_tensor(y := function(*inputs)) else y
-    return *results, *torch.autograd.grad(sum(own.sin().sum() for own in results), inputs)
+    return *results, *torch.autograd.grad(sum(result.sin().sum() for result in results), inputs)
 
 
 class Calls(TorchDispatchMode):
@@ -132,7 +136,7 @@ def test_values_and_gradients_are_pytorchs(case, dtype):
 @each_case
 def test_calls_that_repeat_follow_their_new_values(case):
     for turn in range(6):
-        inputs = [(own.detach() + turn).cos().requires_grad_() for own in tensors(case)]
+        inputs = [(tensor.detach() + turn).cos().requires_grad_() for tensor in tensors(case)]
         torch.testing.assert_close(*(with_gradients(function, inputs) for function in CASES[case][:2]))
 
 
@@ -163,7 +167,7 @@ def test_inductor_finds_the_strides_that_were_promised():
         return ht.gru(ht.max_pool(ht.conv(x, w, padding=1), 2).flatten(2), w_ih, w_hh)[0]
 
     x, *rest = (torch.randn(shape) / 3 for shape in [(2, 3, 4, 4), (5, 3, 3, 3), (18, 4), (18, 6)])
-    inputs = [own.requires_grad_() for own in (x.contiguous(memory_format=torch.channels_last), *rest)]
+    inputs = [tensor.requires_grad_() for tensor in (x.contiguous(memory_format=torch.channels_last), *rest)]
     torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True)
     torch.testing.assert_close(with_gradients(compiled, inputs), with_gradients(function, inputs))
@@ -200,14 +204,15 @@ def test_bad_tensors_are_refused_by_name(case):
 
 
 def test_the_kernel_works_in_the_tensors_own_memory_on_pytorchs_threads(monkeypatch):
-    seen, conv, before = [], kernels.conv, torch.get_num_threads()
+    seen, run, before = [], plan.Plan.run, torch.get_num_threads()
 
-    def spy(x, w, bias, out, **options):
-        seen.append([x.ctypes.data, w.ctypes.data, out.ctypes.data, threads.get_num_threads()])
-        conv(x, w, bias, out=out, **options)
+    def spy(self, slots):
+        results = run(self, slots)
+        addresses = [ctypes.addressof(slot) for slot in slots if isinstance(slot, execution.Address)]
+        seen.append([*addresses, threads.get_num_threads()])
+        return results
 
-    monkeypatch.setattr(kernels, "conv", spy)
-    execution._known.clear()
+    monkeypatch.setattr(plan.Plan, "run", spy)
     x, w = torch.ones(2, 3, 9)[:, :, ::2], torch.ones(4, 3, 2)
     try:
         for count in 1, 3:
@@ -218,8 +223,54 @@ def test_the_kernel_works_in_the_tensors_own_memory_on_pytorchs_threads(monkeypa
         torch.set_num_threads(before)
 
 
+@each_case
+def test_calls_that_repeat_make_no_new_plan(case, monkeypatch):
+    with_gradients(CASES[case][0], tensors(case))
+    monkeypatch.setattr(plan.Planner, "finish", lambda *_: pytest.fail("a plan was made"))
+    with_gradients(CASES[case][0], tensors(case))
+
+
+def test_a_new_delta_needs_no_new_plan_and_is_checked(monkeypatch):
+    a, y = tensors("huber")
+    with_gradients(ht.huber_loss, [a, y])
+    monkeypatch.setattr(plan.Planner, "finish", lambda *_: pytest.fail("a plan was made"))
+    torch.testing.assert_close(*(with_gradients(partial(f, delta=0.3), [a, y]) for f in (ht.huber_loss, F.huber_loss)))
+    with pytest.raises(ValueError, match="delta must be positive"):
+        ht.huber_loss(a, y, delta=-1.0)
+
+
+def test_tensors_that_an_address_does_not_describe():
+    x, w = torch.randn(3, 5), torch.randn(4, 5)
+    unaligned = torch.frombuffer(bytearray(1) + x.numpy().tobytes(), dtype=x.dtype, offset=1).view(3, 5)
+    for given, values in (x, x), (unaligned, x), (x._neg_view(), -x), (torch._efficientzerotensor(3, 5), 0 * x):
+        torch.testing.assert_close(ht.linear(given, w), F.linear(values, w))
+    assert ht.linear(x[:0], w).shape == (0, 4)
+
+
+def test_a_record_is_all_that_a_new_operator_needs():
+    """The backward function of softmax reads the result."""
+    softmax = Operator(records.softmax, "softmax_of_a_test", "Tensor x, int axis")
+    inputs = tensors("huber")[:1]
+    ours, theirs = (with_gradients(lambda x, f=f: f(x, 1), inputs) for f in (softmax, torch.softmax))
+    torch.testing.assert_close(ours, theirs)
+    torch.library.opcheck(softmax.op, [*inputs, 1])
+
+
+def test_fake_kernels_leave_sizes_symbolic():
+    def function(x, w):
+        y = ht.conv_transpose(ht.conv(x, w, stride=2, padding="same"), w, stride=2)
+        return ht.huber_loss(y := ht.avg_pool(ht.batch_norm(y)[0], 2), 0 * y, reduction="none")
+
+    torch.compiler.reset()
+    compiled, w = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=True), torch.randn(4, 3, 5)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for shape in (2, 3, 20), (6, 3, 34):
+            x = torch.randn(shape)
+            torch.testing.assert_close(compiled(x, w), function(x, w))
+
+
 def test_masks_and_directions_are_the_kernels():
-    x, w_ih, w_hh = (own.detach() for own in tensors("gru")[:3])
+    x, w_ih, w_hh = (tensor.detach() for tensor in tensors("gru")[:3])
     options = {"mask": torch.tensor([[1, 0, 1], [0, 0, 0]]), "reverse": True, "reset_after": False}
     expected = kernels.gru(x, w_ih, w_hh, **options)
     for ours, theirs in zip(ht.gru(x, w_ih, w_hh, **options), (expected.y, expected.h), strict=True):
@@ -240,5 +291,5 @@ def test_a_peephole_lstm_is_an_lstm_with_peepholes():
 def test_a_module_of_ones_own_cell_can_be_copied_and_pickled():
     module, x = ht.Recurrent(leaky, 4, 5, bias=False, batch_first=True).double(), tensors("own cell")[0]
     y, h, c = leaky_loop(x, module.weight_ih_l0, module.weight_hh_l0, module.params_l0)
-    for own in module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
-        torch.testing.assert_close(own(x), (y, (h[None], c)))
+    for twin in module, copy.deepcopy(module), pickle.loads(pickle.dumps(module)):
+        torch.testing.assert_close(twin(x), (y, (h[None], c)))
