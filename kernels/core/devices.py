@@ -177,6 +177,13 @@ def like(array: Array) -> Like:
     return array.dtype if (device := number(array)) is None else empty((0,), array.dtype, None, device)
 
 
+def wait_for(array: Array) -> None:
+    """If the array is on a GPU, wait for the current stream there, so that any other stream may use the array next."""
+    if on_gpu(array):
+        with cupy().cuda.Device(number(array)):
+            cupy().cuda.get_current_stream().synchronize()
+
+
 def to_host(array: Any) -> Any:
     """It waits for the GPU. Anything but CuPy's array is returned as it is."""
     return array.get() if on_gpu(array) else array

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from . import checks
 from .checks import Array
-from .devices import cupy, on_gpu, outline
+from .devices import outline, wait_for
 
 _NO_LOCK = contextlib.nullcontext()
 _changed = threading.Condition()
@@ -33,8 +33,7 @@ def _holding(array: Array) -> Iterator[None]:
             changed.wait_for(lambda: all(span[1] <= start or stop <= span[0] for start, stop in spans))
             spans.append(span)
         yield
-        if on_gpu(array):  # the next holder may have another stream
-            cupy().cuda.get_current_stream().synchronize()
+        wait_for(array)  # the next holder may have another stream
     finally:
         with changed:
             spans[:] = [other for other in spans if other is not span]

@@ -34,6 +34,7 @@ class Packed:
         if (packed := self._forms.get(form)) is None:
             packed, kept = packing.run([self._weights]), sum(array.nbytes for array in [*self._forms.values()])
             if kept < max(_MOST_TIMES * self._weights.nbytes, _LEAST_BYTES):
+                devices.wait_for(packed)
                 self._forms[form] = packed
         return packed
 

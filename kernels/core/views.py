@@ -41,7 +41,7 @@ class _Symbol:
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise NeedsValues(f"the values of {self!r} are not known while a plan is being made")
 
-    __array__ = __array_ufunc__ = __bool__ = __float__ = __index__ = item = _refuse
+    __array__ = __array_ufunc__ = __bool__ = __float__ = __index__ = get = item = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __and__ = __or__ = __invert__ = _refuse  # type: ignore[assignment]
     __hash__ = object.__hash__
@@ -167,11 +167,16 @@ class View(_Symbol):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         dest, planner = self[index], self.slot.planner
-        if not isinstance(value, View):
-            value = as_array(value, self)
-        if value.dtype != self.dtype or self.dtype.kind != "f":
+        if (
+            self.dtype.kind != "f"
+            or self.slot.device != planner.device
+            or (type(value) is View and value.dtype != self.dtype)
+        ):
             self._refuse()
-        planner.backend.copying.copy(np.broadcast_to(value, dest.shape), dest, False)
+        if _is_number(value):
+            planner.backend.copying.fill_with(dest, value)
+        else:
+            planner.backend.copying.copy(np.broadcast_to(as_array(value, self), dest.shape), dest, False)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -185,6 +190,10 @@ class View(_Symbol):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
         self._refuse()
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Scalar | int | float | np.number)
 
 
 def symbols(tree: Any) -> Iterator[View | Scalar]:
@@ -229,8 +238,11 @@ def as_array(value: Any, like: Any) -> Any:
     planner = like.slot.planner
     if isinstance(value, View) and (value.dtype, value.slot.device) == (like.dtype, like.slot.device):
         return value
+    if planner.device is not None and _is_number(value):
+        (array := planner.empty((), like.dtype)).fill(value)
+        return array
     shape = value.shape if isinstance(value, View) else () if isinstance(value, Scalar) else np.shape(value)
-    if isinstance(value, View | Scalar):
+    if isinstance(value, View | Scalar) or planner.device is not None:  # a GPU's memory would be tied to one stream
         slot = planner.prepare(planner.converter(like.dtype), value)
     else:
         slot = planner.constant(planner.converter(like.dtype)(value))

@@ -8,6 +8,7 @@ import numpy as np
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.layout import element_strides
 from hotloop.kernels.core.strides import merged
+from hotloop.kernels.core.views import as_array
 
 from .jit.compiler import inline, routine
 from .jit.integers import ceil_div, even_size, round_up
@@ -192,6 +193,11 @@ def copy(source: Array, dest: Array, add: bool) -> None:
     items = math.prod(axis[0] for axis in axes[:-2]) * ceil_div(height, rows) * ceil_div(width, columns)
     schedule = Schedule(items, work=dest.nbytes // VECTOR_BYTES * 4)
     strided.add_step(dest.dtype, schedule, source, dest, np.array(axes, np.int64), len(axes), rows, columns, bool(add))
+
+
+def fill_with(dest: Array, value: float) -> None:
+    """Set every element to a number, which may be a run-time one."""
+    copy(np.broadcast_to(as_array(value, dest), dest.shape), dest, False)
 
 
 def combine(x: Array, a: float, y: Array | None, b: float, out: Array) -> None:

@@ -1,31 +1,33 @@
-"""The passes of a convolution as products whose A is gathered from a channels-last image.
+"""The passes of a convolution as GEMMs whose A is gathered from a channels-last image.
 
 | Pass            | Rows                                 | Terms         | B                       |
 | Forward         | Pixels of y                          | (tap, channel)| The weights             |
 | Input gradient  | Pixels of dx, by remainder of stride | (tap, filter) | The weights of its taps |
 | Weight gradient | (tap, channel)                       | Pixels of dy  | dy                      |
 
-Groups are the products' batch. Where a group has one channel, `windows` does the work instead.
+Groups are the GEMM's batch. Where a group has one channel, `depthwise` does the work instead.
 """
 
-import functools
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from hotloop.kernels.core import layout
-from hotloop.kernels.core.checks import Array, Shape
-from hotloop.kernels.core.geometry import Slide
-from hotloop.kernels.core.packing import Packed
-from hotloop.kernels.cpu.activation import Activation
-from hotloop.kernels.cpu.conv.passes import Geometry
-from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.integers import ceil_div, round_up
+from hotloop.kernels.core.packing import packed_form
+from hotloop.kernels.core.problems import BACKWARD_DATA, Convolution, Slide
+from hotloop.kernels.core.strides import Shape
+from hotloop.kernels.core.views import Scalar
+from hotloop.kernels.formulas.activations import Activation
 
-from . import elementwise, matmul, sums, windows
+from . import depthwise, sums
+from .activation import activate
+from .gemm import tiled
 from .gemm.microkernel import Operand
 from .jit import indexing
-from .matmul import Problem
 
 
 class _Reach(NamedTuple):
@@ -63,108 +65,105 @@ def _grouped(image: Array, groups: int) -> Array:
 
 
 def _grouped_weights(w: Array, groups: int) -> Array:
-    """As (1, groups, d, h, w, C / groups, K / groups)."""
+    """From (K, C / groups, *taps) to (1, groups, d, h, w, C / groups, K / groups)."""
     spatial = (1,) * (5 - w.ndim) + w.shape[2:]
     return w.reshape(1, groups, len(w) // groups, w.shape[1], *spatial, copy=False).transpose(0, 1, 4, 5, 6, 3, 2)
 
 
-@functools.lru_cache(maxsize=1024)
-def _gathered(shape: Shape, steps: Shape, reaches: tuple[_Reach, ...], b: Operand, for_weights: bool) -> Problem:
-    """For a grouped source."""
+def _gathered(source: Array, reaches: tuple[_Reach, ...], matrices: Array, for_weights: bool) -> tiled.Problem:
+    """The GEMM whose A is gathered from a grouped image, and whose B is `matrices`: (groups, k, columns)."""
+    shape, steps = source.shape, indexing.steps(source)
     axes = [*reaches[::-1], *[_Reach(1, 1, 0, 0, 0)] * (3 - len(reaches))]
-    (counts, taps, origins, pixel_moves, tap_moves), image, along = (
-        zip(*axes, strict=True),
-        shape[5:2:-1],
-        steps[5:2:-1],
-    )
+    counts, taps, origins, pixel_moves, tap_moves = zip(*axes, strict=True)
+    image, along = shape[5:2:-1], steps[5:2:-1]
     ends = [
         abs(a.origin) + a.pixels * a.pixel_move * (a.pixels > 1) + a.taps * abs(a.tap_move) * (a.taps > 1) for a in axes
     ]
-    if max(*ends, *image) > matmul.LARGEST:
-        raise ValueError(f"x must have at most {matmul.LARGEST} positions on an axis on the GPU, padding included")
+    if max(*ends, *image) > tiled.LARGEST:
+        raise ValueError(f"x must have at most {tiled.LARGEST} positions on an axis on the GPU, padding included")
 
     def times(moves: Shape) -> list[int]:
         return [move * step for move, step in zip(moves, along, strict=True)]
 
-    pixels = matmul.side((*counts, shape[2]), (*times(pixel_moves), steps[2]), pixel_moves, origins)
-    filters = matmul.side((shape[-1], *taps), (1, *times(tap_moves)), tap_moves, quads=True)
+    pixels = tiled.side((*counts, shape[2]), (*times(pixel_moves), steps[2]), pixel_moves, origins)
+    filters = tiled.side((shape[-1], *taps), (1, *times(tap_moves)), tap_moves, quads=True)
     sides = (filters, pixels) if for_weights else (pixels, filters)
     k = shape[2] * math.prod(counts) if for_weights else round_up(shape[-1], 4) * math.prod(taps)
-    return Problem(Operand(*sides, sum(times(origins)), (steps[1], 0)), b, k, not for_weights, image)
+    group_step, k_step, column_step = indexing.steps(matrices)
+    a = Operand(*sides, sum(times(origins)), (steps[1], 0))
+    return tiled.Problem(a, tiled.plain_operand(column_step or 1, k_step, (group_step, 0)), k, not for_weights, image)
 
 
-def _as_matrices(w: Array) -> Array:
-    """From (1, groups, d, h, w, terms, columns) to (groups, k, columns), with aligned rows and terms in whole quads."""
-    (groups, *taps), (terms, columns) = w.shape[1:-2], w.shape[-2:]
-    shape = groups, math.prod(taps) * round_up(terms, 4), columns
-    if terms % 4 == 0 and w.strides[-1] == w.itemsize:
-        try:
-            return w.reshape(shape, copy=False)
-        except ValueError:
-            pass
-    packed = layout.empty((1, groups, *taps, round_up(terms, 4), round_up(columns, 4)), w)
+def _padded(w: Array) -> Array:
+    """A dense copy whose last two axes are rounded up to whole quads. The added terms are zeros."""
+    terms, columns = w.shape[-2:]
+    padded = layout.empty((*w.shape[:-2], round_up(terms, 4), round_up(columns, 4)), w)
     if terms % 4:
-        packed.fill(0)
-    layout.copy(w, packed[..., :terms, :columns])
-    return packed.reshape(*shape[:2], packed.shape[-1])[..., :columns]
+        padded.fill(0)
+    layout.copy(w, padded[..., :terms, :columns])
+    return padded
 
 
-def _plain(matrices: Array) -> Operand:
-    group, k, column = indexing.steps(matrices)
-    return matmul.operand(column or 1, k, (group, 0))
+def _as_matrices(w: Array, snapshot: Scalar | None) -> Array:
+    """From (1, groups, *taps, terms, columns) to (groups, k, columns), with dense rows, and terms in whole quads."""
+    (groups, *taps), (terms, columns) = w.shape[1:-2], w.shape[-2:]
+    k = math.prod(taps) * round_up(terms, 4)
+    if terms % 4 == 0 and w.strides[-1] == w.itemsize:
+        with contextlib.suppress(ValueError):
+            return w.reshape(groups, k, columns, copy=False)
+    view: Any = w
+    padded = _padded(w) if snapshot is None else packed_form(snapshot, w, ("conv", view.layout), _padded)
+    return padded.reshape(groups, k, padded.shape[-1])[..., :columns]
 
 
-def with_channels_last(image: Array) -> Array:
+def _with_channels_last(image: Array) -> Array:
     """The image, or a copy if its channels are not contiguous."""
     plain = image.shape[1] == 1 or image.strides[1] == image.itemsize
     return image if plain else layout.dense(image, layout.channels_last(image.ndim))
 
 
 def convolve(
-    backward: bool, g: Geometry, source: Array, w: Array, snapshot: Packed | None, dest: Array, bias: Array | None,
+    kind: int, g: Convolution, source: Array, w: Array, snapshot: Scalar | None, dest: Array, bias: Array | None,
     activation: Activation | None, add: bool,
 ) -> None:  # fmt: skip
-    """The forward pass or the input gradient."""
+    """The forward pass or the data gradient, from `source` into `dest`, for a batch that is not empty."""
     if dest.shape[1] > 1 and dest.strides[1] != dest.itemsize:
         staged = layout.empty(dest.shape, dest, layout.channels_last(dest.ndim))
-        convolve(backward, g, source, w, snapshot, staged, bias, activation, False)
+        convolve(kind, g, source, w, snapshot, staged, bias, activation, False)
         layout.copy(staged, dest, add=add)
         return
+    backward, source = kind == BACKWARD_DATA, _with_channels_last(source)
     if g.groups == g.channels > 1:
-        windows.depthwise(backward, g, with_channels_last(source), w, dest, bias, add)
-        elementwise.activate(activation, dest, dest)
+        depthwise.convolve(backward, g, source, w, dest, bias, add)
+        if activation is not None:
+            activate(activation, dest, dest)
         return
-    image, weights, result = (
-        _grouped(with_channels_last(source), g.groups),
-        _grouped_weights(w, g.groups),
-        _grouped(dest, g.groups),
-    )
-    everything = slice(None), slice(None)
-    classes: Any = [_remainders(axis) if backward else [(_forward(axis), *everything)] for axis in g.axes]
-    forms = {} if snapshot is None else snapshot._forms
+    image, weights, result = _grouped(source, g.groups), _grouped_weights(w, g.groups), _grouped(dest, g.groups)
+    weights = weights.swapaxes(-1, -2) if backward else weights
+    bias = None if bias is None else bias.reshape(g.groups, -1)
+    classes: Any = [_remainders(axis) if backward else [(_forward(axis), slice(None), slice(None))] for axis in g.axes]
     for chosen in itertools.product(*classes):
         reaches, pixels, taps = zip(*chosen, strict=True)
-        if (matrices := forms.get(form := (backward, g.groups, repr(taps)))) is None:
-            own = weights[..., *taps, :, :]
-            matrices = _as_matrices(own.swapaxes(-1, -2) if backward else own)
-            if snapshot is not None:
-                snapshot._keep(form, matrices)
-        problem = _gathered(image.shape, indexing.steps(image), reaches, _plain(matrices), False)
-        shift = None if bias is None else bias.reshape(g.groups, -1)
-        matmul.run(problem, image, matrices, result[..., *pixels, :], shift, activation, add)
+        matrices = _as_matrices(weights[..., *taps, :, :], snapshot)
+        problem = _gathered(image, reaches, matrices, False)
+        tiled.run(problem, image, matrices, result[..., *pixels, :], bias, activation, add)
 
 
-def weight_gradients(g: Geometry, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
+def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
+    """Set, or add to, dw; and set the contiguous dbias. One of them may be None. The batch is not empty."""
     if dbias is not None:
         sums.add([dy], [dbias.reshape(-1, *[1] * (dy.ndim - 2))])
     if dw is None:
         return
-    x, dy = with_channels_last(x), layout.dense(dy, layout.channels_last(dy.ndim))
+    x, dy = _with_channels_last(x), layout.dense(dy, layout.channels_last(dy.ndim))
     if g.groups == g.channels > 1:
-        return windows.depthwise_weight_gradient(g, dy, x, dw, add)
-    image, matrices = (
-        _grouped(x, g.groups),
-        _grouped(dy, g.groups).reshape(g.groups, -1, g.filters // g.groups, copy=False),
-    )
-    problem = _gathered(image.shape, indexing.steps(image), tuple(map(_forward, g.axes)), _plain(matrices), True)
-    matmul.run(problem, image, matrices, _grouped_weights(dw, g.groups), add=add)
+        return depthwise.weight_gradient(g, dy, x, dw, add)
+    image = _grouped(x, g.groups)
+    matrices = _grouped(dy, g.groups).reshape(g.groups, -1, g.filters // g.groups, copy=False)
+    problem = _gathered(image, tuple(map(_forward, g.axes)), matrices, True)
+    tiled.run(problem, image, matrices, _grouped_weights(dw, g.groups), add=add)
+
+
+def images_at_a_time(dy: Array) -> int:
+    """A backward pass takes the whole batch at once, since a part of it might not fill the GPU."""
+    return max(len(dy), 1)

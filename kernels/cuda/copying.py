@@ -1,11 +1,16 @@
-"""Strided copies. One that changes the fastest axis goes through squares in shared memory, so both sides coalesce."""
+"""Strided copies, fills and uploads.
+
+A copy that changes the fastest axis goes through squares in shared memory, so that reads and writes both coalesce.
+"""
 
 import functools
 import math
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.cpu.jit.integers import ceil_div
+from hotloop.kernels.core.devices import Array, DType, number
+from hotloop.kernels.core.integers import ceil_div
+from hotloop.kernels.core.strides import merged
+from hotloop.kernels.core.views import converted, planner_of
 
 from . import elementwise
 from .jit import indexing
@@ -13,8 +18,9 @@ from .jit.indexing import Divisor, Walk
 from .jit.intrinsics import Value, shared, unrolled, when
 from .jit.toolkit import cuda
 from .runtime.launcher import Kernel, Launch, Ptr, variants
+from .tuning import THREADS
 
-_SIDE, _THREADS, _MOST_AXES = 32, 256, 4
+_SIDE, _MOST_AXES = 32, 4  # the side of a square, and the other axes that the kernel walks
 _PITCH = _SIDE + 1  # so that a column lies in all banks
 
 
@@ -27,12 +33,12 @@ class Plan(NamedTuple):
 
 
 @variants
-def _kernel(dtype: DType) -> Kernel:
+def _transposer(dtype: DType) -> Kernel:
     def elements(plan: Plan, block: Value, thread: Value, writing: bool) -> Any:
-        """For each of a thread's: whether it exists, its place in the source or the destination, and in the square."""
+        """Each of a thread's elements: whether it exists, its offset in the array, and its offset in the square."""
         *square, rest = indexing.digits(block, plan.squares)
         start = indexing.places(rest, plan.rest)[writing]
-        for row in range(0, _SIDE, _THREADS // _SIDE):
+        for row in range(0, _SIDE, THREADS // _SIDE):
             inside = (thread % _SIDE, thread // _SIDE + row)[:: -1 if writing else 1]
             i, j = (a * _SIDE + b for a, b in zip(square, inside, strict=True))
             at = start + indexing.dot((i, j), plan.dest if writing else plan.source)
@@ -59,13 +65,13 @@ def _kernel(dtype: DType) -> Kernel:
         cuda.syncthreads()
         write(plan, cuda.blockIdx.x, cuda.threadIdx.x, dest, add)
 
-    return Kernel(transpose, _THREADS)
+    return Kernel(transpose, THREADS)
 
 
-@functools.lru_cache(maxsize=1024)
-def _launch(dtype: DType, shape: Shape, source: Shape, dest: Shape) -> Launch | None:
-    steps = (indexing.steps_of(shape, strides, dtype.itemsize, len(shape)) for strides in (source, dest))
-    axes = indexing.merged(sorted(zip(shape, *steps, strict=True), key=lambda axis: abs(axis[2])))
+def _transposition(source: Array, dest: Array) -> Launch | None:
+    """The launch that copies through squares, or None if they would gain nothing."""
+    given = zip(dest.shape, indexing.steps(source), indexing.steps(dest), strict=True)
+    axes = merged(sorted(given, key=lambda axis: abs(axis[2])))
     if not 2 <= len(axes) <= 2 + _MOST_AXES:
         return None
     first = min(axes, key=lambda axis: abs(axis[1]) or math.inf)
@@ -75,9 +81,8 @@ def _launch(dtype: DType, shape: Shape, source: Shape, dest: Shape) -> Launch | 
     rest = indexing.walk([axis for axis in axes[1:] if axis is not first], 2, _MOST_AXES, False)
     squares: Any = tuple(indexing.divisor(ceil_div(length, _SIDE)) for length in lengths)
     blocks = squares[0].value * squares[1].value * rest.size
-    return Launch(
-        _kernel(dtype), Plan(squares, lengths, from_steps, to_steps, rest), blocks, _SIDE * _PITCH * dtype.itemsize
-    )
+    plan = Plan(squares, lengths, from_steps, to_steps, rest)
+    return Launch(_transposer(dest.dtype), plan, blocks, _SIDE * _PITCH * dest.itemsize)
 
 
 def _same(x: Any) -> Any:
@@ -89,10 +94,24 @@ def _sum(x: Any, y: Any) -> Any:
 
 
 def copy(source: Array, dest: Array, add: bool) -> None:
-    if dest.size and (launch := _launch(dest.dtype, dest.shape, source.strides, dest.strides)) is not None:
-        launch(source, dest, int(add))
+    """Set, or add to, `dest` from an array of the same shape. Any strides will do."""
+    if dest.size and (launch := _transposition(source, dest)) is not None:
+        launch.add_step(source, dest, add)
     else:
-        elementwise.apply(_sum if add else _same, [source, dest][: 1 + add], dest)
+        elementwise.apply(_sum if add else _same, [source, dest] if add else [source], dest)
+
+
+def fill_with(dest: Array, value: float) -> None:
+    """Set every element to a number, which may be a run-time one."""
+    elementwise.apply(_same, [], dest, value)
+
+
+def uploaded(array: Array) -> Array:
+    """Indices, class numbers or a mask: as they are on the GPU, and from the host as a row-major copy for each run."""
+    if number(array) is not None:
+        return array
+    planner = planner_of(array)
+    return converted(planner.converter(array.dtype), array, array.dtype, device=planner.device)
 
 
 def _scaled(x: Any, a: Any) -> Any:
@@ -104,7 +123,7 @@ def _combined(x: Any, y: Any, a: Any, b: Any) -> Any:
 
 
 def combine(x: Array, a: float, y: Array | None, b: float, out: Array) -> None:
-    """As `layout.combine`."""
+    """`out = a * x + b * y`. `out` may be either input."""
     if y is None:
         elementwise.apply(_scaled, [x], out, a)
     else:

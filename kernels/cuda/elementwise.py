@@ -1,22 +1,24 @@
 """Any element-wise formula over operands at any strides. A thread does one quad, and memory bandwidth bounds it."""
 
-import functools
-import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.cpu.elementwise import MIXING, RANDOM_BITS
-from hotloop.kernels.cpu.jit.integers import ceil_div
+from hotloop.kernels.core.devices import Array, DType
+from hotloop.kernels.core.integers import ceil_div
+from hotloop.kernels.core.problems import RandomOperand
+from hotloop.kernels.core.strides import Order, broadcast_steps, merged
+from hotloop.kernels.core.views import View, as_array, computed
+from hotloop.kernels.formulas.random import MIXING, RANDOM_BITS
 
 from .jit import formulas, indexing
 from .jit.indexing import Walk
 from .jit.intrinsics import Quad, Value, cast, choose, i32, load_quad, store_quad, unrolled
 from .jit.toolkit import cuda
-from .runtime.launcher import Kernel, Launch, Ptr, real, variants
+from .runtime.launcher import Kernel, Launch, Ptr, variants
+from .tuning import THREADS
 
-THREADS, _MOST_AXES = 256, 5
-Layout = tuple[Shape, Shape]  # a shape, and strides in bytes
+_MOST_AXES = 5  # that the kernel walks, after merging
 
 
 class Plan(NamedTuple):
@@ -26,12 +28,12 @@ class Plan(NamedTuple):
 
 
 def load_operand(pointer: Value, step: Value, count: Value) -> Quad:
-    """Of an operand that may be broadcast. `count` is positive."""
+    """`load_quad` for an operand that may be broadcast along the quad. `count` is positive."""
     return choose(step == 0, lambda: (pointer[0],) * 4, lambda: load_quad(pointer, step, count))
 
 
 def _uniform(key: Value, position: Value, like: Value) -> Value:
-    """The CPU's numbers."""
+    """The uniform number for a key and a position, the same as on the CPU."""
     x = i32(position)
     for half in i32(key), i32(key >> 32):
         x ^= half
@@ -64,93 +66,63 @@ def _kernel(dtype: DType, source: str, inputs: int, numbers: int, noises: int) -
     return Kernel(each, THREADS)
 
 
-@functools.lru_cache(maxsize=4096)
-def _launch(source: str, dtype: DType, counts: tuple[int, int, int], *layouts: Layout) -> Launch | int:
-    """The last layout is a result's. Where there are too many axes, it gives the shortest, to be looped over."""
-    shape = layouts[-1][0]
-    steps = [indexing.steps_of(*layout, dtype.itemsize, len(shape)) for layout in layouts]
-    axes = indexing.merged(sorted(zip(shape, *steps, strict=True), key=lambda axis: abs(axis[-1])))
-    if len(axes) > _MOST_AXES:
-        return min((axis for axis, n in enumerate(shape) if n > 1), key=shape.__getitem__)
-    over = indexing.walk(axes, len(layouts), _MOST_AXES, True)
-    length, *along = axes[0] if axes else (1,) * (1 + len(layouts))
-    return Launch(_kernel(dtype, source, *counts), Plan(over, length, tuple(along)), ceil_div(over.size, THREADS))
-
-
-class Random(NamedTuple):
-    """A noise: the place of its first number, its key, and its layout as if it were an array."""
-
-    start: int
-    key: int
-    layout: Layout
-
-
-def random(start: int, key: int, shape: Shape, like: Array) -> Random:
-    return Random(start, key, (shape, tuple([like.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))])))
-
-
-@functools.cache
-def numbers_last(source: str, numbers: tuple[bool, ...]) -> str:
-    """For a formula that has numbers among its first arguments, where these flags say."""
-    order = sorted(range(len(numbers)), key=numbers.__getitem__)
-    given = "".join(f"v[{order.index(i)}], " for i in range(len(order)))
-    return (
-        source if order == sorted(order) else source.replace("(v):\n", f"(v):\n    v = {given}*v[{len(order)}:]\n", 1)
-    )
-
-
-def _cut(array: Array, axis: int, rank: int, index: int) -> Array:
-    own = axis - rank + array.ndim
-    return array if own < 0 or array.shape[own] == 1 else array[(*[slice(None)] * own, slice(index, index + 1))]
+def _slice(array: Array, axis: int, rank: int, index: int) -> Array:
+    """One index along an axis of the `rank` axes to which the array is broadcast."""
+    axis -= rank - array.ndim
+    return array if axis < 0 or array.shape[axis] == 1 else array[(*[slice(None)] * axis, slice(index, index + 1))]
 
 
 def run(
     source: str, inputs: Sequence[Array], results: Sequence[Array], numbers: Sequence[float] = (),
-    noises: Sequence[Random] = (),
+    noises: Sequence[RandomOperand] = (),
 ) -> None:  # fmt: skip
     """`results = formula(*inputs, *numbers, *noises)`. The inputs broadcast to the results, and may be among them."""
-    last = results[-1]
-    if not last.size:
+    like = results[-1]
+    if not like.size:
         return
-    layouts = (
-        [(a.shape, a.strides) for a in inputs],
-        [n.layout for n in noises],
-        [(a.shape, a.strides) for a in results],
-    )
-    launch = _launch(
-        source, last.dtype, (len(inputs), len(numbers), len(noises)), *layouts[0], *layouts[1], *layouts[2]
-    )
-    if isinstance(launch, Launch):
-        words = tuple([word for noise in noises for word in noise[:2]])
-        return launch((*inputs, *results), tuple([real(number, last.dtype) for number in numbers]), words)
-    moves = [indexing.steps_of(*noise.layout, last.itemsize, last.ndim)[launch] for noise in noises]
-    for index in range(last.shape[launch]):
-        parts = ([_cut(array, launch, last.ndim, index) for array in arrays] for arrays in (inputs, results))
-        moved = [noise._replace(start=noise.start + index * move) for noise, move in zip(noises, moves, strict=True)]
-        run(source, next(parts), next(parts), numbers, moved)
+    noise_steps = [broadcast_steps(noise.shape, noise.steps, like.ndim) for noise in noises]
+    steps = [*(indexing.steps(x, like.ndim) for x in inputs), *noise_steps, *map(indexing.steps, results)]
+    axes = merged(sorted(zip(like.shape, *steps, strict=True), key=lambda axis: abs(axis[-1])))
+    if len(axes) <= _MOST_AXES:
+        over = indexing.walk(axes, len(steps), _MOST_AXES, True)
+        length, *along = axes[0] if axes else (1,) * (1 + len(steps))
+        kernel = _kernel(like.dtype, source, len(inputs), len(numbers), len(noises))
+        random = tuple(word for noise in noises for word in (noise.start, noise.key))
+        launch = Launch(kernel, Plan(over, length, tuple(along)), ceil_div(over.size, THREADS))
+        return launch.add_step((*inputs, *results), tuple(numbers), random)
+    shortest = min((axis for axis, length in enumerate(like.shape) if length > 1), key=like.shape.__getitem__)
+    for index in range(like.shape[shortest]):
+        parts = [[_slice(array, shortest, like.ndim, index) for array in arrays] for arrays in (inputs, results)]
+        moved = [
+            noise._replace(start=computed(operator.add, noise.start, index * step[shortest]))
+            for noise, step in zip(noises, noise_steps, strict=True)
+        ]
+        run(source, parts[0], parts[1], numbers, moved)
 
 
 def apply(formula: Any, inputs: Sequence[Array], result: Array, *numbers: float) -> Array:
-    """For one of the back end's own formulas."""
+    """`run` for one of the back end's formulas, with one result. Returns that."""
     run(formulas.traced(formula, len(inputs) + len(numbers)), inputs, [result], numbers)
     return result
 
 
-def _value(value: Any, _: Any, x: Any) -> Any:
-    return value(x)
+def _with_numbers_last(source: str, is_number: Sequence[bool]) -> str:
+    """The source of a formula that takes the flagged ones among its first arguments after the others."""
+    order = sorted(range(len(is_number)), key=is_number.__getitem__)
+    if order == sorted(order):
+        return source
+    restored = "".join(f"v[{order.index(i)}], " for i in range(len(order)))
+    return source.replace("(v):\n", f"(v):\n    v = {restored}*v[{len(order)}:]\n", 1)
 
 
-def _gradient(_: Any, gradient: Any, x: Any, dy: Any) -> Any:
-    return gradient(x, dy)
+def evaluate(
+    source: str, operands: Sequence[Any], noises: Sequence[RandomOperand], results: Sequence[Array], order: Order
+) -> None:
+    """`results = formula(*operands, *noises)`.
 
-
-def activate(activation: Any, x: Array, y: Array) -> Array:
-    if activation is not None:
-        run(formulas.with_activation(_value, 1, activation), [x], [y])
-    return y
-
-
-def activate_backward(activation: Any, from_output: bool, v: Array, dy: Array, dx: Array) -> None:
-    """`v` is the activation's output or its input."""
-    direct = f"def formula(v):\n    return ({activation.name}_gradient(*v),)\n"
-    run(direct if from_output else formulas.with_activation(_gradient, 2, activation), [v, dy], [dx])
+    An operand is a number, or an array of any dtype on either side. It broadcasts to the results, and may be one.
+    """
+    arrays = [as_array(operand, results[0]) for operand in operands if isinstance(operand, View)]
+    numbers = [operand for operand in operands if not isinstance(operand, View)]
+    source = _with_numbers_last(source, [not isinstance(operand, View) for operand in operands])
+    run(source, arrays, results, numbers, noises)

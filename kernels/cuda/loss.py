@@ -1,24 +1,31 @@
-"""The losses, from the CPU's formulas. A divisor that depends on the weights stays on the GPU."""
+"""The losses, as formulas for `elementwise`, `sums` and `rows`. A divisor that depends on the weights stays on the GPU.
+
+The planners for a value in each row set the row-major `losses`, and the gradients times `upstream`. Any may be None.
+"""
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from hotloop.kernels.core import devices, layout
-from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core import layout
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.problems import Rows
+from hotloop.kernels.core.strides import Shape
+from hotloop.kernels.core.views import computed
 from hotloop.kernels.formulas import tracing
-from hotloop.kernels.formulas.losses import RowLoss
+from hotloop.kernels.formulas.losses import ElementLoss, RowLoss
 from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import exp, log, weighted, where
 
-from . import elementwise, rows
-from . import sums as cuda_sums
+from . import elementwise, sums
+from . import rows as along_rows
+from .copying import uploaded
 from .jit import formulas
-from .rows import Row, matrix
+from .rows import Results, Row, matrix
 
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
-Results = tuple[list[Real], list[Real]]
 
 
 def _over(x: Real, divisor: Real | None) -> Real:
@@ -42,7 +49,7 @@ def _gradients(value: Callable[..., Real], given: dict[str, Any]) -> list[Real]:
 
 
 def _weight_terms(value: Callable[..., Real], given: dict[str, Any]) -> list[Real]:
-    """Here a zero weight hides only a value that is not finite."""
+    """The terms of the weights' gradient. Here a zero weight hides only a value that is not finite."""
     term = _times(value(given["a"], given["y"], given["option"]), given["upstream"])
     if given["weights"] is not None:
         term = where((given["weights"] == 0) & ~(abs(term) < math.inf), 0, term)
@@ -54,6 +61,8 @@ _OPTIONAL = "weights", "upstream", "divisor", "mean"
 
 @functools.cache
 def _source(formula: Any, value: Callable[..., Real], arrays: tuple[str, ...], wanted: tuple[int, ...]) -> str:
+    """The `wanted` results of `formula(value, given)`, as a function of the named arrays, the option and a scale."""
+
     def results(*values: Real) -> list[Real]:
         found = formula(value, dict.fromkeys(_OPTIONAL) | dict(zip((*arrays, "option", "scale"), values, strict=True)))
         return [found[i] for i in wanted]
@@ -66,27 +75,29 @@ def _scaled(x: Real, factor: Real) -> Real:
 
 
 class Reduction:
-    """As `weighting.Reduction`."""
+    """The weighted loss of checked predictions `a` and labels `y`. Results are dense in `order`, that of `a`."""
 
-    def __init__(self, loss: Any, option: float, a: Array, y: Array, weights: Array | None, reduction: str) -> None:
-        self._value, self._option, self._reduction, self.order = loss.formula, option, reduction, layout.order_of(a)
+    def __init__(
+        self, loss: ElementLoss, option: float, a: Array, y: Array, weights: Array | None, reduction: str
+    ) -> None:
+        self._value, self._option, self._reduction, self.order = loss.value, option, reduction, layout.order_of(a)
         self._arrays = {"a": a, "y": layout.dense(y, self.order)}
-        self._count, self._divisor = max(a.size, 1) if reduction[0] == "m" else 1, None
+        self._count, self._divisor = max(a.size, 1) if reduction.startswith("mean") else 1, None
         if weights is not None and a.size:
             self._arrays["weights"] = weights = weights.reshape(()) if weights.size == 1 else weights
             if reduction.startswith("mean_by"):
                 by_weight = reduction == "mean_by_weight"
-                total = (
-                    cuda_sums.careful_total(weights) if by_weight else cuda_sums.total(weights, "nonzeros").reshape(())
-                )
+                total = sums.careful_total(weights) if by_weight else sums.total(weights, "nonzeros").reshape(())
                 self._count, self._divisor = 1, elementwise.apply(_scaled, [total], total, a.size // weights.size)
 
     def _run(
         self, run: Any, formula: Any, results: dict[int, Array], dloss: float, *more: Any, **optional: Array | None
     ) -> None:
+        """Plan a formula through `run`, with each of its results going where `results` says for its number."""
         arrays = self._arrays | {name: array for name, array in optional.items() if array is not None}
         source = _source(formula, self._value, tuple(arrays), tuple(results))
-        run(source, [*arrays.values()], [*results.values()], (self._option, dloss / self._count), *more)
+        scale = computed(operator.truediv, dloss, self._count)
+        run(source, [*arrays.values()], [*results.values()], (self._option, scale), *more)
 
     def forward(self, out: Array | None) -> Array:
         a, reduced = self._arrays["a"], self._reduction != "none"
@@ -96,7 +107,7 @@ class Reduction:
         elif not reduced:
             self._run(elementwise.run, _values, {0: result}, 1)
         else:
-            self._run(cuda_sums.run, _values, {0: result}, 1, self._count)
+            self._run(sums.run, _values, {0: result}, 1, self._count)
             if self._divisor is not None:
                 elementwise.apply(_over, [result, self._divisor], result)
         return result
@@ -105,21 +116,22 @@ class Reduction:
         if results := {i: result for i, result in enumerate((da, dy)) if result is not None}:
             self._run(elementwise.run, _gradients, results, dloss, upstream=upstream, divisor=self._divisor)
 
-    def weights_gradient(self, dloss: float, upstream: Array | None, shape: Shape, spare: Array | None) -> Array:
+    def weights_gradient(self, dloss: float, upstream: Array | None, shape: Shape) -> Array:
+        """A new array of the weights' `shape`."""
         a, by_weight, single = self._arrays["a"], self._reduction == "mean_by_weight", math.prod(shape) == 1
         if not a.size or (single and by_weight):  # a single weight cancels from a weighted mean
-            return layout.zeros(shape, a, layout.row_major(len(shape)))
+            return layout.zeros(shape, a)
         result, mean = layout.empty(() if single else shape, a, None if single else self.order), None
         if by_weight:
             mean = self.forward(None)
             mean = mean if upstream is None else elementwise.apply(_scaled, [mean, upstream], mean)
-        self._run(cuda_sums.run, _weight_terms, {0: result}, dloss, upstream=upstream, divisor=self._divisor, mean=mean)
+        self._run(sums.run, _weight_terms, {0: result}, dloss, upstream=upstream, divisor=self._divisor, mean=mean)
         return result.reshape(shape)
 
 
 # Losses with a value for each row.
 
-SOFTMAX_CROSS_ENTROPY = RowLoss(
+_CROSS_ENTROPY = RowLoss(
     lambda z, y, weight, top: (exp(z - top), weighted(weight, y), weighted(weighted(weight, y), z - top)),
     lambda norm, mass, chosen, top, _: mass * log(norm) - chosen,
     lambda z, y: (z,),
@@ -127,12 +139,13 @@ SOFTMAX_CROSS_ENTROPY = RowLoss(
 
 
 def _row_loss(loss: RowLoss, names: tuple[str, ...], wanted: tuple[bool, ...], row: Row, *values: Real) -> Results:
+    """Those that are `wanted` of a row's loss and its gradients for a and y, from the named values and the option."""
     given: dict[str, Any] = {"y": row.hot, "class_weights": 1} | dict(zip((*names, "option"), values, strict=True))
     peaks = [row.max(peak) for peak in loss.peaks(given["a"], given["y"])]
     terms = loss.terms(given["a"], given["y"], given["class_weights"], *peaks)
-    sums = [row.sum(term) for term in terms]
-    value = loss.value(*sums, *peaks, given["option"])
-    pairs = [(tracing.derivative(value, total), term) for total, term in zip(sums, terms, strict=True)]
+    totals = [row.sum(term) for term in terms]
+    value = loss.value(*totals, *peaks, given["option"])
+    pairs = [(tracing.derivative(value, total), term) for total, term in zip(totals, terms, strict=True)]
     slopes = [
         sum(weighted(outer, tracing.derivative(term, given[name])) for outer, term in pairs)
         for name, needed in zip("ay", wanted[1:], strict=True)
@@ -141,11 +154,8 @@ def _row_loss(loss: RowLoss, names: tuple[str, ...], wanted: tuple[bool, ...], r
     return [value] * wanted[0], [weighted(given["upstream"], slope) for slope in slopes]
 
 
-def row_loss(
-    loss: RowLoss, operands: Any, losses: Array | None, upstream: Array | None, *gradients: Array | None
-) -> None:
-    """As `row_losses.Rowwise.launch`."""
-    _, a, y, class_weights, option, order = operands
+def row_loss(loss: RowLoss, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
+    a, y, class_weights, option, order = rows
     real = y.dtype.kind == "f"
     arrays = {"a": matrix(a, order), "y": matrix(y, order) if real else None, "class_weights": class_weights}
     arrays["upstream"] = None if upstream is None else upstream.reshape(-1, 1)
@@ -154,13 +164,17 @@ def row_loss(
         None if losses is None else losses.reshape(-1, 1),
         *(d if d is None else matrix(d, order) for d in gradients),
     ]
-    program = rows.traced(_row_loss, len(inputs) + 1, loss, tuple(inputs), tuple(r is not None for r in results))
-    classes = None if real else devices.moved(y.astype("int64", order="C", copy=False), a)
-    rows.run(program, [*inputs.values()], [r for r in results if r is not None], [option], classes)
+    program = along_rows.traced(_row_loss, len(inputs) + 1, loss, tuple(inputs), tuple(r is not None for r in results))
+    classes = None if real else uploaded(y)
+    along_rows.run(program, [*inputs.values()], [r for r in results if r is not None], [option], classes)
+
+
+def cross_entropy(rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
+    row_loss(_CROSS_ENTROPY, rows, losses, upstream, *gradients)
 
 
 def _mixture(row: Row, logit: Real, log_deviation: Real, squares: Real, upstream: Real, width: Real) -> Results:
-    """For each part: the gradients of its logit and its deviation, and the factor of those of its means."""
+    """A row's loss; and for each part, the gradients of its logit and deviation, and the factor of its means'."""
     precision = exp(log_deviation * -2)
     joint = logit - (log_deviation + _LOG_ROOT_2PI) * width - squares * precision * 0.5
     (prior, log_prior), (posterior, log_joint) = (_softmax(row, x) for x in (logit, joint))
@@ -174,7 +188,7 @@ def _mixture(row: Row, logit: Real, log_deviation: Real, squares: Real, upstream
 
 
 def _softmax(row: Row, x: Real) -> tuple[Real, Real]:
-    """With `log(sum(exp(x)))`."""
+    """The softmax of a row, and `log(sum(exp(x)))`."""
     norm = row.sum(term := exp(x - (top := row.max(x))))
     return term / norm, top + log(norm)
 
@@ -183,21 +197,19 @@ def _squared_error(mean: Real, y: Real) -> Real:
     return (mean - y) ** 2
 
 
-def _pull(mean: Real, y: Real, factor: Real, sign: Real) -> Real:
+def _mean_gradient(mean: Real, y: Real, factor: Real, sign: Real) -> Real:
     return weighted(factor, mean - y) * sign
 
 
-def mixture_density(
-    operands: Any, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
-) -> None:
-    a, y = (matrix(array, operands.order) for array in (operands.predictions, operands.labels))
+def mixture_density(rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
+    a, y, (da, dy) = matrix(rows.predictions, rows.order), matrix(rows.labels, rows.order), gradients
     (count, width), parts = y.shape, a.shape[1] // (y.shape[1] + 2)
     if not count:
         return
-    slopes = layout.empty(a.shape, a) if da is None else matrix(da, operands.order)
+    slopes = layout.empty(a.shape, a) if da is None else matrix(da, rows.order)
     means, dmeans = (v[:, 2 * parts :].reshape(count, parts, width, copy=False) for v in (a, slopes))
     squares, factors, values = (layout.empty((count, n), a) for n in (parts, parts, 1))
-    cuda_sums.run(formulas.traced(_squared_error, 2), [means, y[:, None]], [squares[..., None]])
+    sums.run(formulas.traced(_squared_error, 2), [means, y[:, None]], [squares[..., None]])
     inputs = [a[:, :parts], a[:, parts : 2 * parts], squares, a[:, :1] if upstream is None else upstream.reshape(-1, 1)]
     results = [
         values if losses is None else losses.reshape(-1, 1),
@@ -205,9 +217,9 @@ def mixture_density(
         slopes[:, parts : 2 * parts],
         factors,
     ]
-    rows.run(rows.traced(_mixture, 5), inputs, results, [width])
+    along_rows.run(along_rows.traced(_mixture, 5), inputs, results, [width])
     inputs = [means, y[:, None], factors[..., None]]
     if da is not None:
-        elementwise.apply(_pull, inputs, dmeans, 1)
+        elementwise.apply(_mean_gradient, inputs, dmeans, 1)
     if dy is not None:
-        cuda_sums.run(formulas.traced(_pull, 4), inputs, [matrix(dy, operands.order)[:, None]], [-1])
+        sums.run(formulas.traced(_mean_gradient, 4), inputs, [matrix(dy, rows.order)[:, None]], [-1])

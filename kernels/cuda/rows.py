@@ -10,17 +10,18 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.cpu.jit.integers import ceil_div, clip
+from hotloop.kernels.core.devices import Array, DType
+from hotloop.kernels.core.integers import ceil_div, clip
 from hotloop.kernels.formulas import tracing
 from hotloop.kernels.formulas.tracing import Real
 
 from .jit import formulas, indexing
 from .jit.intrinsics import Value, at_least, at_most, barrier, cast, exchanged, loop, shared, unrolled, when
 from .jit.toolkit import cuda
-from .runtime.launcher import Ints, Kernel, Launch, Ptr, real, variants
+from .runtime.launcher import Ints, Kernel, Launch, Ptr, variants
+from .tuning import LONG_ROW, THREADS
 
-_THREADS, _LONG = 256, 1024
+Results = tuple[list[Real], list[Real]]  # a formula's values for a row, and for an element
 _COMBINE: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
     "sum": (0.0, Value.__add__),
     "max": (-math.inf, at_least),
@@ -63,10 +64,10 @@ class Row:
 def traced(formula: Callable[..., tuple[Sequence[Real], Sequence[Real]]], given: int, *options: Any) -> Program:
     """From `formula(*options, row, *inputs, *numbers)`, which gives the results for a row and those for an element."""
     results, sweeps = formula(*options, row := Row(given), *tracing.arguments(given)), []
-    for sweep in sorted({own for own, _, _ in row.reductions}):
-        members = [(i, kind, term) for i, (own, kind, term) in enumerate(row.reductions) if own == sweep]
+    for sweep in sorted({number for number, _, _ in row.reductions}):
+        members = [(i, kind, term) for i, (number, kind, term) in enumerate(row.reductions) if number == sweep]
         sweeps.append((tuple(member[:2] for member in members), tracing.source([member[2] for member in members], {})))
-    per_row, per_element = (tracing.source([*map(tracing.real, own)], {}) for own in results)
+    per_row, per_element = (tracing.source([*map(tracing.real, values)], {}) for values in results)
     return Program(tuple(sweeps), per_row, per_element, (len(row.reductions), len(results[0]), len(results[1])))
 
 
@@ -87,7 +88,7 @@ def _across(x: Value, kind: str, group: Value, thread: Value, like: Value) -> Va
         barrier()
         when(thread % 32 == 0, lambda: shared(like).__setitem__(thread // 32, x))
         barrier()
-        return functools.reduce(combine, [shared(like)[warp] for warp in range(_THREADS // 32)])
+        return functools.reduce(combine, [shared(like)[warp] for warp in range(THREADS // 32)])
 
     return when(group > 32, between_warps, x)
 
@@ -104,8 +105,8 @@ def _kernel(dtype: DType, program: Program, inputs: int, numbers: int) -> Kernel
         label, known = when(labels.present, lambda: labels[number], -1), [like.zero] * reductions
 
         def evaluated(source: str, j: Value) -> tuple[Value, ...]:
-            own = (starts[i][j * plan.steps[i][1]] for i in range(inputs))
-            return formulas.compiled(source)((*own, *given, cast(label == j, like.zero.type), *known))
+            elements = (starts[i][j * plan.steps[i][1]] for i in range(inputs))
+            return formulas.compiled(source)((*elements, *given, cast(label == j, like.zero.type), *known))
 
         def sweep(members: Any, source: str) -> None:
             def add(j: Value, parts: Any) -> Any:
@@ -128,18 +129,9 @@ def _kernel(dtype: DType, program: Program, inputs: int, numbers: int) -> Kernel
 
     @cuda.jit
     def reduce(plan: Plan, arrays: tuple[Ptr, ...], given: tuple[float, ...], labels: Ints) -> None:
-        row(plan, cuda.blockIdx.x * _THREADS + cuda.threadIdx.x, cuda.threadIdx.x, arrays, given, labels)
+        row(plan, cuda.blockIdx.x * THREADS + cuda.threadIdx.x, cuda.threadIdx.x, arrays, given, labels)
 
-    return Kernel(reduce, _THREADS)
-
-
-@functools.lru_cache(maxsize=1024)
-def _launch(program: Program, dtype: DType, inputs: int, numbers: int, *layouts: tuple[Shape, Shape]) -> Launch:
-    rows, columns = layouts[0][0]
-    shift = _THREADS.bit_length() - 1 if columns > _LONG else clip((ceil_div(columns, 4) - 1).bit_length(), 2, 5)
-    steps: Any = tuple(indexing.steps_of(*own, dtype.itemsize, 2) for own in layouts)
-    blocks, room = ceil_div(rows << shift, _THREADS), _THREADS // 32 * dtype.itemsize
-    return Launch(_kernel(dtype, program, inputs, numbers), Plan(rows, columns, shift, steps), blocks, room)
+    return Kernel(reduce, THREADS)
 
 
 def run(
@@ -148,8 +140,12 @@ def run(
 ) -> None:  # fmt: skip
     """All broadcast to the first input, which is a matrix. The results for rows come first, and are columns."""
     arrays, dtype = (*inputs, *results), inputs[0].dtype
-    launch = _launch(program, dtype, len(inputs), len(numbers), *[(array.shape, array.strides) for array in arrays])
-    launch(arrays, tuple([real(number, dtype) for number in numbers]), labels)
+    rows, columns = inputs[0].shape
+    shift = THREADS.bit_length() - 1 if columns > LONG_ROW else clip((ceil_div(columns, 4) - 1).bit_length(), 2, 5)
+    steps: Any = tuple(indexing.steps(array, 2) for array in arrays)
+    kernel, plan = _kernel(dtype, program, len(inputs), len(numbers)), Plan(rows, columns, shift, steps)
+    launch = Launch(kernel, plan, ceil_div(rows << shift, THREADS), THREADS // 32 * dtype.itemsize)
+    launch.add_step(arrays, tuple(numbers), labels)
 
 
 def matrix(array: Array, order: Sequence[int]) -> Array:

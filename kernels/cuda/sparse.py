@@ -4,22 +4,21 @@ For an update, the entries are sorted by row and then by position. The threads o
 them with the row in registers, so duplicates apply in their given order, as on the CPU.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.cpu.jit.integers import ceil_div
+from hotloop.kernels.core.devices import Array, DType
+from hotloop.kernels.core.integers import ceil_div
 from hotloop.kernels.formulas.updates import Rule
 
 from . import sorting, update
+from .copying import uploaded
 from .jit import formulas, indexing
 from .jit.indexing import Divisor
 from .jit.intrinsics import Quad, Value, load_quad, store_quad, unrolled
 from .jit.toolkit import cuda
 from .runtime.launcher import Ints, Kernel, Launch, Ptr, variants
-
-_THREADS = 256
+from .tuning import THREADS
 
 
 class Plan(NamedTuple):
@@ -37,6 +36,7 @@ def _share(plan: Plan, n: Value) -> tuple[Value, Value]:
 
 
 def _at(plan: Plan, arrays: Any, i: int, row: Value, column: Value) -> tuple[Value, Value, Value]:
+    """The pointer, step and count of a quad in the i-th array."""
     return arrays[i] + indexing.dot((row, column), plan.steps[i]), plan.steps[i][1], plan.width - column
 
 
@@ -48,11 +48,11 @@ def _gatherer(dtype: DType) -> Kernel:
 
     @cuda.jit
     def gather(plan: Plan, arrays: tuple[Ptr, ...], indices: Ints) -> None:
-        entry, column = _share(plan, cuda.blockIdx.x * _THREADS + cuda.threadIdx.x)
+        entry, column = _share(plan, cuda.blockIdx.x * THREADS + cuda.threadIdx.x)
         if entry < plan.count:
             copy(plan, arrays, entry, indices[entry], column)
 
-    return Kernel(gather, _THREADS)
+    return Kernel(gather, THREADS)
 
 
 @variants
@@ -82,7 +82,7 @@ def _scatterer(dtype: DType, source: str, merge: bool) -> Kernel:
 
     @cuda.jit
     def scatter(plan: Plan, arrays: tuple[Ptr, ...], keys: Ints, bits: int, factors: tuple[float, ...]) -> None:
-        entry, column = _share(plan, cuda.blockIdx.x * _THREADS + cuda.threadIdx.x)
+        entry, column = _share(plan, cuda.blockIdx.x * THREADS + cuda.threadIdx.x)
         if entry >= plan.count or (entry and keys[entry - 1] >> bits == keys[entry] >> bits):
             return
         row = keys[entry] >> bits
@@ -96,29 +96,25 @@ def _scatterer(dtype: DType, source: str, merge: bool) -> Kernel:
                 values, g = applied(g, values, factors), following
         write(plan, arrays, row, column, applied(g, values, factors))
 
-    return Kernel(scatter, _THREADS)
+    return Kernel(scatter, THREADS)
 
 
-@functools.lru_cache(maxsize=1024)
-def _launch(kernel: Kernel, shape: Shape, *steps: Any) -> Launch:
-    quads = ceil_div(shape[1], 4)
-    return Launch(
-        kernel, Plan(shape[0], shape[1], indexing.divisor(quads), steps), ceil_div(shape[0] * quads, _THREADS)
-    )
+def _add_step(kernel: Kernel, arrays: Sequence[Array], *args: Any) -> None:
+    """Launch a thread for each quad of the first array. The rows of all arrays are dense."""
+    matrices = tuple(array.reshape(len(array), -1, copy=False) for array in arrays)
+    (count, width), quads = matrices[0].shape, ceil_div(matrices[0].shape[1], 4)
+    steps: Any = tuple(map(indexing.steps, matrices))
+    plan = Plan(count, width, indexing.divisor(quads), steps)
+    Launch(kernel, plan, ceil_div(count * quads, THREADS)).add_step(matrices, *args)
 
 
-def _matrices(kernel: Kernel, arrays: Sequence[Array]) -> tuple[Launch, tuple[Array, ...]]:
-    """Each array's rows are dense."""
-    matrices = tuple([array.reshape(len(array), -1, copy=False) for array in arrays])
-    return _launch(kernel, matrices[0].shape, *map(indexing.steps, matrices)), matrices
+def gather(table: Array, indices: Array, y: Array) -> None:
+    """`y = table[indices]`, for a row-major matrix y that is not empty, and a table whose rows are dense."""
+    _add_step(_gatherer(y.dtype), [y, table], uploaded(indices))
 
 
-def gather(table: Array, indices: Array, out: Array) -> None:
-    """`out` has a row for each of the contiguous int64 indices."""
-    launch, arrays = _matrices(_gatherer(out.dtype), [out, table])
-    launch(arrays, indices)
-
-
-def update_rows(rule: Rule, factors: bytes, tables: Sequence[Array], grad: Array, indices: Array, merge: bool) -> None:
-    launch, arrays = _matrices(_scatterer(grad.dtype, rule.source, merge), [grad, *tables])
-    launch(arrays, *sorting.sorted_keys(indices), update.unpacked(rule, factors, grad.dtype))
+def update_rows(rule: Rule, factors: Array, tables: Sequence[Array], grad: Array, indices: Array, merge: bool) -> None:
+    """Apply a rule to some rows of a parameter and of its states. All rows are dense, and there is at least one."""
+    keys, bits = sorting.sorted_keys(uploaded(indices))
+    kernel = _scatterer(grad.dtype, rule.source, merge)
+    _add_step(kernel, [grad, *tables], keys, bits, update.factors_of(rule, factors))

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 
 from hotloop.kernels import math as formula_math
 from hotloop.kernels.core import layout
-from hotloop.kernels.core.checks import Array, DType
-from hotloop.kernels.cpu.jit.integers import ceil_div, clip
+from hotloop.kernels.core.devices import Array, DType
+from hotloop.kernels.core.integers import ceil_div, clip
+from hotloop.kernels.core.strides import Shape, merged
 
 from . import elementwise
-from .elementwise import THREADS, Layout
 from .jit import formulas, indexing
 from .jit.indexing import Divisor, Walk
 from .jit.intrinsics import Quad, Value, choose, load_aligned, shared, store_aligned, store_quad, unrolled, where
 from .jit.toolkit import cuda
-from .runtime.launcher import Kernel, Launch, Ptr, real, variants
+from .runtime.launcher import Kernel, Launch, Ptr, variants
+from .tuning import BLOCKS, SUM_TERMS, THREADS
 
-_MOST_AXES = 3  # of each kind
-_TERMS = 4, 64  # that a thread adds one after the other: at least, and at most
+_MOST_AXES = 3  # that the kernel keeps, and that it sums
 
 
 class Plan(NamedTuple):
@@ -51,12 +51,12 @@ def _kernel(dtype: DType, source: str, inputs: int, numbers: int, results: int) 
 
     @unrolled
     def begin(plan: Plan, block: Value, thread: Value, like: Value) -> Any:
-        """The thread's output and slice, its number among those that share them, and the distance to the next."""
+        """The thread's output and slice, its rank among those that share them, and the distance between ranks."""
         block, part = indexing.divided(block, plan.slices)
         width, along = THREADS // plan.depth, plan.along != 0
         n = block * width + where(along, thread // plan.depth, thread & width - 1)
-        own, apart = where(along, thread & plan.depth - 1, thread // width), where(along, 1, width)
-        return n < plan.kept.size, indexing.places(n, plan.kept), part, own, apart, ((like.zero,) * 4,) * results
+        rank, apart = where(along, thread & plan.depth - 1, thread // width), where(along, 1, width)
+        return n < plan.kept.size, indexing.places(n, plan.kept), part, rank, apart, ((like.zero,) * 4,) * results
 
     @unrolled
     def add(sums: Sums, plan: Plan, start: Any, k: Value, arrays: Any, given: Any) -> Sums:
@@ -86,20 +86,20 @@ def _kernel(dtype: DType, source: str, inputs: int, numbers: int, results: int) 
     @cuda.jit
     def total(plan: Plan, arrays: tuple[Ptr, ...], given: tuple[float, ...], divisor: float) -> None:
         thread, like = cuda.threadIdx.x, arrays[0]
-        live, start, part, own, apart, sums = begin(plan, cuda.blockIdx.x, thread, like)
-        k, stop = part * plan.span + own, min((part + 1) * plan.span, plan.summed.size) if live else 0
+        live, start, part, rank, apart, sums = begin(plan, cuda.blockIdx.x, thread, like)
+        k, stop = part * plan.span + rank, min((part + 1) * plan.span, plan.summed.size) if live else 0
         while k < stop:  # a range would divide
             sums = add(sums, plan, start, k, arrays, given)
             k += plan.depth
         half = plan.depth >> 1
         while half:
-            if half <= own < 2 * half:
+            if half <= rank < 2 * half:
                 offer(sums, thread, like)
             cuda.syncthreads()
-            if own < half:
+            if rank < half:
                 sums = take(sums, thread + half * apart, like)
             half >>= 1
-        if live and own == 0:
+        if live and rank == 0:
             finish(sums, plan, start, part, arrays, divisor)
 
     return Kernel(total, THREADS)
@@ -109,28 +109,27 @@ def _power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-@functools.lru_cache(maxsize=4096)
-def _launch(source: str, dtype: DType, inputs: int, numbers: int, *layouts: Layout) -> Launch | None:
-    """The first input has all axes, and leads. None if there are too many."""
-    shape, count, results = layouts[0][0], len(layouts), len(layouts) - inputs
-    steps = [indexing.steps_of(*own, dtype.itemsize, len(shape)) for own in layouts]
-    axes = indexing.merged(sorted(zip(shape, *steps, strict=True), key=lambda axis: abs(axis[1]) or math.inf))
-    kept, summed = (indexing.merged([axis for axis in axes if bool(axis[-1]) == flag]) for flag in (True, False))
+def _launch(source: str, inputs: Sequence[Array], results: Sequence[Array], numbers: int) -> Launch | None:
+    """The launch for `run`, or None if there are more axes than the kernel walks."""
+    shape, dtype, count = inputs[0].shape, inputs[0].dtype, len(inputs) + len(results)
+    steps = [indexing.steps(array, len(shape)) for array in (*inputs, *results)]
+    axes = merged(sorted(zip(shape, *steps, strict=True), key=lambda axis: abs(axis[1]) or math.inf))
+    kept, summed = (merged([axis for axis in axes if bool(axis[-1]) == flag]) for flag in (True, False))
     if max(len(kept), len(summed)) > _MOST_AXES:
         return None
     along = not (axes and axes[0][-1])
     length, *inner = (summed if along else kept)[0] if axes else (1,) * (1 + count)
     outputs, terms = indexing.walk(kept, count, _MOST_AXES, not along), indexing.walk(summed, count, _MOST_AXES, along)
-    depth = min(_power_of_two(ceil_div(terms.size, _TERMS[0])), THREADS)
+    depth = min(_power_of_two(ceil_div(terms.size, SUM_TERMS[0])), THREADS)
     if not along:
         depth = min(depth, THREADS // min(_power_of_two(outputs.size), 32))
     blocks = ceil_div(outputs.size, THREADS // depth)
-    turns = clip(ceil_div(terms.size * blocks, depth * 4 * indexing.BLOCKS), *_TERMS)
-    span = depth * (turns if terms.size > 4 * _TERMS[0] * depth else 4 * _TERMS[0])
-    slices, step = ceil_div(terms.size, span), math.prod(layouts[-1][0])
+    turns = clip(ceil_div(terms.size * blocks, depth * 4 * BLOCKS), *SUM_TERMS)
+    span = depth * (turns if terms.size > 4 * SUM_TERMS[0] * depth else 4 * SUM_TERMS[0])
+    slices, step = ceil_div(terms.size, span), results[0].size
     plan = Plan(outputs, terms, length, tuple(inner), int(along), depth, indexing.divisor(slices), span, step)
-    kernel = _kernel(dtype, source, inputs, numbers, results)
-    return Launch(kernel, plan, blocks * slices, THREADS * 4 * results * dtype.itemsize)
+    kernel = _kernel(dtype, source, len(inputs), numbers, len(results))
+    return Launch(kernel, plan, blocks * slices, THREADS * 4 * len(results) * dtype.itemsize)
 
 
 def _same(*values: Any) -> Any:
@@ -144,35 +143,39 @@ def run(
 
     All broadcast to the first input, which is not empty. The results have one shape.
     """
-    lead, dtype = inputs[0], inputs[0].dtype
-
-    def planned(outputs: Sequence[Array]) -> Any:
-        return _launch(source, dtype, len(inputs), len(numbers), *[(a.shape, a.strides) for a in (*inputs, *outputs)])
-
-    if (launch := planned(results)) is None:
+    lead = inputs[0]
+    if (launch := _launch(source, inputs, results, len(numbers))) is None:  # store the terms so that their axes merge
         shape = (1,) * (lead.ndim - results[0].ndim) + results[0].shape
         order = tuple(sorted(range(lead.ndim), key=lambda axis: shape[axis] == 1))
-        terms, dense = ([layout.empty(own, lead, order) for _ in results] for own in (lead.shape, shape))
+        terms, dense = ([layout.empty(lengths, lead, order) for _ in results] for lengths in (lead.shape, shape))
         elementwise.run(source, inputs, terms, numbers)
         add(terms, dense, divisor)
         for made, result in zip(dense, results, strict=True):
             layout.copy(made.reshape(result.shape), result)
-        return
-    given = tuple([real(number, dtype) for number in numbers])
-    if (slices := launch.plan.slices.value) == 1:
-        return launch((*inputs, *results), given, real(divisor, dtype))
-    order = 0, *[axis + 1 for axis in layout.order_of(results[0])]
-    parts = [layout.empty((slices, *result.shape), lead, order) for result in results]
-    firsts = [part[0] for part in parts]
-    planned(firsts)((*inputs, *firsts), given, 1.0)
-    add(parts, results, divisor)
+    elif (slices := launch.plan.slices.value) == 1:
+        launch.add_step((*inputs, *results), tuple(numbers), divisor)
+    else:
+        order = 0, *[axis + 1 for axis in layout.order_of(results[0])]
+        parts = [layout.empty((slices, *result.shape), lead, order) for result in results]
+        firsts = [part[0] for part in parts]
+        into_parts = _launch(source, inputs, firsts, len(numbers))
+        assert into_parts is not None
+        into_parts.add_step((*inputs, *firsts), tuple(numbers), 1.0)
+        add(parts, results, divisor)
 
 
 def add(inputs: Sequence[Array], results: Sequence[Array], divisor: float = 1.0) -> None:
+    """`run` without a formula: each result is the sum of one input."""
     run(formulas.traced(_same, len(inputs)), inputs, results, (), divisor)
 
 
-_KINDS = {
+def sum_to(x: Array, shape: Shape, order: layout.Order) -> Array:
+    """Sum a non-empty `x` over the axes that are 1 in `shape`. The result is dense in `order`."""
+    add([x], [result := layout.empty(shape, x, order)])
+    return result
+
+
+_TERMS = {
     "values": lambda x: x,
     "nonzeros": lambda x: x != 0,
     "magnitudes": abs,
@@ -181,17 +184,17 @@ _KINDS = {
 
 
 def total(x: Array, of: str) -> Array:
-    """As `sums.total_array`, but in the array's own precision."""
+    """A vector of one, in the dtype of x: the sum of its "values", "nonzeros", "magnitudes" or "squares"."""
     result = layout.empty((1,) * max(x.ndim, 1), x)
     if x.size:
-        run(formulas.traced(_KINDS[of], 1), [x.reshape(x.shape or 1)], [result])
+        run(formulas.traced(_TERMS[of], 1), [x.reshape(x.shape or 1)], [result])
     else:
         result.fill(0)
     return result.reshape(1)
 
 
 def _split(x: Any, magnitude: Any) -> tuple[Any, Any]:
-    """Into a part so coarse that its sums up to `magnitude` are exact in any order, and the rest."""
+    """x as a part so coarse that its sums up to `magnitude` are exact in any order, and the rest."""
     grid = 4 * magnitude
     high = formula_math.where(grid < math.inf, (x + grid) - grid, 0)
     return high, x - high
@@ -211,7 +214,7 @@ def _joined(high: Any, middle: Any, low: Any) -> Any:
 
 
 def careful_total(x: Array) -> Array:
-    """Of an array that is not empty, in three passes. As on the CPU, terms that cancel give 0."""
+    """The sum of an array that is not empty, in three passes. As on the CPU, terms that cancel give 0."""
     x = x.reshape(x.shape or 1)
     first = total(x, "magnitudes").reshape(())
     second, *parts = (layout.empty((), x) for _ in range(4))
@@ -229,13 +232,10 @@ def _root(squares: Any, smaller: Any, shrunk: Any) -> Any:
 
 
 def norm(vectors: Sequence[Array], shrunk: float) -> Array:
-    """As `sums.norm`. The vectors' squares are also summed after scaling by `shrunk`, in case they overflow."""
-    parts, (plain, smaller) = (
-        layout.zeros((len(vectors), 2), vectors[0], (0, 1)),
-        (sums := layout.empty((2,), vectors[0])),
-    )
+    """The L2 norm of all vectors together. In case their squares overflow, it also sums those of `x * shrunk`."""
+    parts, totals = layout.zeros((len(vectors), 2), vectors[0]), layout.empty((2,), vectors[0])
     for vector, part in zip(vectors, parts, strict=True):
         if vector.size:
             run(formulas.traced(_two_squares, 2), [vector], list(part), [shrunk])
-    add([parts], [sums])
-    return elementwise.apply(_root, [plain, smaller], plain, shrunk)
+    add([parts], [totals])
+    return elementwise.apply(_root, list(totals), layout.empty((), totals), shrunk)

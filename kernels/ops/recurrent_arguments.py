@@ -79,6 +79,7 @@ def _booleans(mask: Array) -> Array:
 
 
 def _mask(value: Tensor | None, x: Array, copy: bool) -> Array:
+    """A mask of bool. Its strides are both 0 only if none was given, so that a planner can tell."""
     if value is None:
         return constant(np.broadcast_to(True, x.shape[:2]), x)
     mask, shape = checks.within_reach("mask", value, x), x.shape[:2]
@@ -88,7 +89,9 @@ def _mask(value: Tensor | None, x: Array, copy: bool) -> Array:
         raise ValueError(f"mask must have shape {shape}, the (N, T) of x; got {mask.shape}")
     if mask.dtype != bool:
         return converted(_booleans, mask, bool)
-    return converted(operator.methodcaller("copy"), mask, bool, device=devices.number(mask)) if copy else mask
+    if copy or not any(mask.strides):
+        return converted(operator.methodcaller("copy"), mask, bool, device=devices.number(mask))
+    return mask
 
 
 def _check_saved(saved: Array, task: Task) -> None:

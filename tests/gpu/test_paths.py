@@ -11,9 +11,9 @@ from support import assert_close, on_any_threads
 import hotloop
 from hotloop import kernels
 from hotloop.kernels import reference
-from hotloop.kernels.cuda import matmul
-from hotloop.kernels.cuda.gemm import microkernel
-from hotloop.kernels.cuda.recurrent import passes as recurrent_passes
+from hotloop.kernels.core.plan import plans
+from hotloop.kernels.cuda import tuning
+from hotloop.kernels.cuda.gemm import microkernel, tiled
 
 from . import mirror
 
@@ -24,16 +24,16 @@ TILES += [(dtype, tile, True) for dtype, tile, _ in TILES if dtype == np.float32
 @pytest.fixture(autouse=True)
 def _mirrored(monkeypatch):
     mirror.install(monkeypatch)
+    plans.clear()  # the tests change what the planners choose
     yield
-    matmul._launch.cache_clear(), recurrent_passes._launch.cache_clear()
+    plans.clear()
 
 
 @pytest.fixture(params=TILES, ids=lambda p: f"{p[0]}-{p[1].rows}x{p[1].columns}{'-tf32' * p[2]}")
 def exact(request, monkeypatch):
     """Forces a tile. Gives arrays of small integers, whose products and sums are exact even in TF32."""
     (dtype, tile, tf32), rng = request.param, np.random.default_rng(0)
-    monkeypatch.setattr(matmul, "_tile", lambda *_: tile)
-    matmul._launch.cache_clear()
+    monkeypatch.setattr(tiled, "_tile", lambda *_: tile)
     hotloop.set_allow_tf32(tf32)
     return lambda *shape: rng.integers(-9, 10, shape).astype(dtype)
 
@@ -62,11 +62,10 @@ def test_tf32_is_opt_in_and_rounds_to_nearest():
     np.testing.assert_array_equal(kernels.matmul(a.astype(float), one.astype(float)), a)
 
 
-@pytest.mark.parametrize("limit", ["_ONE_LAUNCH_BYTES", "_FUSED_TERMS"])
+@pytest.mark.parametrize("limit", ["ONE_LAUNCH_BYTES", "FUSED_TERMS"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_launch_for_each_step(kind, limit, monkeypatch):
-    monkeypatch.setattr(recurrent_passes, limit, 0)
-    recurrent_passes._launch.cache_clear()
+    monkeypatch.setattr(tuning, limit, 0)
     rng = np.random.default_rng(0)
     problem = Problem(kind, rng, np.dtype(float), 19, 4, 5, 37, mask=random_mask(rng, 19, 4), reverse="F" in limit)
     problem.check(on_any_threads(problem.run))
@@ -75,7 +74,8 @@ def test_a_launch_for_each_step(kind, limit, monkeypatch):
 def test_a_small_cell_takes_one_launch_for_all_steps(emulated):
     problem, emulated.events = Problem("lstm", np.random.default_rng(0), np.float32, 8, 30, 5, 64), []
     problem.run()
-    assert [event[0].name for event in emulated.events if event != "download"].count("cell_steps") == 2
+    names = [event[0].name for event in emulated.events if event != "download"]
+    assert [name for name in names if "cell" in name] == ["recurrent_cell_forward", "recurrent_cell_backward"]
 
 
 @pytest.mark.parametrize("duplicates", ["sequential", "sum"])

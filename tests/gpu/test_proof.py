@@ -1,4 +1,4 @@
-"""The emulator and the compiler's checks can fail; and the tile loop has the instructions that it should."""
+"""The emulator and the compiler's checks can fail; and the GEMM kernel has the instructions that it should."""
 
 import re
 
@@ -9,11 +9,13 @@ from numpy.testing import assert_allclose
 
 import hotloop
 from hotloop import kernels
-from hotloop.kernels.cuda import copying, matmul, rows, sums
+from hotloop.kernels.core.plan import plans
+from hotloop.kernels.cuda import copying, rows, sums
 from hotloop.kernels.cuda.gemm import microkernel
 from hotloop.kernels.cuda.jit import intrinsics
 from hotloop.kernels.cuda.jit.toolkit import cuda
 from hotloop.kernels.cuda.runtime.launcher import Kernel, Launch, Ptr, variants
+from hotloop.kernels.ops.dispatch import planned
 
 from .emulator import ORDERS, assembling
 
@@ -32,21 +34,21 @@ def test_arrays_refuse_numpy():
 @pytest.fixture
 def without_barrier(monkeypatch):
     """Takes a kernel's i-th barrier out of the IR that the emulator runs."""
-    from .emulator import driver, translation
+    from .emulator import translation
 
     def forget():
-        for cached in microkernel.kernel, matmul._launch, sums._kernel, sums._launch, rows._kernel, rows._launch:
-            cached.cache_clear()
-        copying._kernel.cache_clear(), copying._launch.cache_clear()
+        for factory in microkernel.kernel, sums._kernel, rows._kernel, copying._transposer:
+            factory.cache_clear()
+        plans.clear()
 
     def remove(index):
-        def edited(text, name, _own=translation.compiled):
+        def edited(text, name, compiled=translation.compiled):
             barrier = re.findall(r'^ *call void @"llvm.nvvm.barrier0"\(\)$', text, re.MULTILINE)[0]
             parts = text.split(barrier)
-            return _own(barrier.join(parts[: index + 1]) + barrier.join(parts[index + 1 :]), name)
+            return compiled(barrier.join(parts[: index + 1]) + barrier.join(parts[index + 1 :]), name)
 
         monkeypatch.setattr(translation, "compiled", edited)
-        monkeypatch.setattr(driver, "cache", type("Empty", (), {"read": lambda _: None, "write": lambda *_: None}))
+        monkeypatch.setattr(Kernel, "cached", lambda _, make, *facts: make())
         forget()
 
     yield remove
@@ -61,7 +63,7 @@ def without_barrier(monkeypatch):
         (lambda a: kernels.loss("mae", a[0], a[1], reduction="sum"), abs(A[0] - A[1]).sum(), 0),
         *((kernels.softmax, np.exp(A) / np.exp(A).sum(1, keepdims=True), i) for i in (1, 2, 3)),
     ],
-    ids=["product", "transpose", "sum", "rows 1", "rows 2", "rows 3"],
+    ids=["GEMM", "transpose", "sum", "rows 1", "rows 2", "rows 3"],
 )
 def test_a_removed_barrier_shows(call, expected, barrier, emulated, without_barrier):
     def all_right():
@@ -109,17 +111,17 @@ def _faulty(dtype, fault):
 )
 def test_a_faulty_kernel_is_caught(fault, message):
     with pytest.raises(AssertionError, match=message):
-        Launch(_faulty(SINGLE, fault), (0,), 1)(cupy.asarray(A))
+        planned()(lambda x: Launch(_faulty(SINGLE, fault), (0,), 1).add_step(x))(cupy.asarray(A))
     assert_allclose(kernels.activate(cupy.asarray(A), "relu").get(), A.clip(0))
 
 
 @pytest.mark.parametrize("capability", assembling.CAPABILITIES)
 @pytest.mark.parametrize("tf32", [False, True])
-def test_the_tile_loop_has_wide_accesses_and_with_tf32_tensor_cores(capability, tf32, emulated):
+def test_the_gemm_kernel_has_wide_accesses_and_with_tf32_tensor_cores(capability, tf32, emulated):
     hotloop.set_allow_tf32(tf32)
     x, w, emulated.events = cupy.asarray(np.ones((1, 8, 9, 9), "f4")), cupy.asarray(np.ones((8, 8, 3, 3), "f4")), []
     kernels.conv(x, w)
-    (kernel,) = {kernel for kernel, _ in emulated.events if kernel.name == "product_tiles"}
+    (kernel,) = {kernel for kernel, _ in emulated.events if kernel.name == "gemm_microkernel_kernel"}
     code = assembling.instructions(kernel.compile(capability), capability)
     assert ("HMMA.1688.F32.TF32" in code, code.count("FFMA") >= 512) == (tf32, not tf32)
     for wide in r"LDG\.E\.128", r"LDS\.128", r"STS\.128", r"STG\.E\.128":

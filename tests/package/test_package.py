@@ -65,6 +65,6 @@ def test_importing_needs_no_cuda_and_a_missing_extra_is_named():
         with pytest.raises(ImportError, match="needs CuPy"):
             layers.MultiLayerNetwork([layers.DenseLayer(2)], input_shape=(3,), device="cuda")
         with pytest.raises(ImportError, match="needs numba-cuda"):
-            kernels.cuda.matmul
+            import hotloop.kernels.cuda.backend
     """
     run_python(code)

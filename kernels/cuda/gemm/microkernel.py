@@ -1,9 +1,9 @@
-"""The one tile loop under `matmul`, convolution and the recurrent kernels: `C[m, n] = sum over k of A[m, k] * B[k, n]`.
+"""The one GEMM kernel, under `matmul`, convolution and the cells: `C[m, n] = sum over k of A[m, k] * B[k, n]`.
 
-A block keeps a tile of C in registers and walks along k. While it multiplies one slab of A and B from shared memory,
-the next is on its way from global memory, in quads along whichever side is contiguous; one barrier a slab parts the two
-buffers. A warp has 32 columns and 32 or 64 rows, and a thread 8 columns of 4 or 8 rows. With TF32, rows and columns are
-dealt to the tensor cores' fragments so that a thread ends up with those same elements.
+A block keeps a tile of C in registers and walks along k. While it multiplies one k-tile of A and B from shared memory,
+the next is on its way from global memory, in quads along whichever side is contiguous; one barrier for each k-tile
+separates the two buffers. A warp has 32 columns and 32 or 64 rows, and a thread 8 columns of 4 or 8 rows. With TF32,
+rows and columns are dealt to the tensor cores' fragments so that a thread ends up with those same elements.
 
 A may be *gathered* from an image: one of its sides is then pixels and the other (tap, channel), and what falls outside
 the image is zero. So a convolution needs no unfolded copy.
@@ -12,7 +12,7 @@ the image is zero. So a convolution needs no unfolded copy.
 import functools
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core.checks import DType
+from hotloop.kernels.core.devices import DType
 from hotloop.kernels.cuda.jit import indexing
 from hotloop.kernels.cuda.jit.indexing import Divisor
 from hotloop.kernels.cuda.jit.intrinsics import (
@@ -36,37 +36,31 @@ from hotloop.kernels.cuda.jit.intrinsics import (
 )
 from hotloop.kernels.cuda.jit.toolkit import cuda
 from hotloop.kernels.cuda.runtime.launcher import Kernel, Ptr, variants
+from hotloop.kernels.cuda.tuning import TILE_SHAPES, TileShape
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int  # of a slab
-    row_quads: int  # of a thread
-    resident: int  # blocks on an SM, which limits a thread's registers
+class Tile(TileShape):
+    """A tile's threads, and the layout of its operands in shared memory."""
 
     @property
     def threads(self) -> int:
         return self.rows * self.columns // (32 * self.row_quads)
 
-    def slab(self, width: int) -> int:
+    def k_tile_size(self, width: int) -> int:
         return self.place(self.depth, 0, width)
 
     @staticmethod
     def place(k: Any, i: Any, width: int) -> Any:
-        """In a slab. The padding spreads four rows of it, and every fourth row, over all banks."""
+        """An offset in a k-tile. The padding spreads four rows of it, and every fourth row, over all banks."""
         return k * (width + 8) + k // 4 * 8 + i
 
     @property
     def shared(self) -> int:
-        """Elements of both buffers."""
-        return 2 * (self.slab(self.rows) + self.slab(self.columns))
+        """The elements of both buffers."""
+        return 2 * (self.k_tile_size(self.rows) + self.k_tile_size(self.columns))
 
 
-TILES = {  # by the size of an element, from the widest on
-    4: (Tile(128, 128, 16, 2, 1), Tile(128, 64, 16, 2, 2), Tile(64, 32, 16, 1, 6)),
-    8: (Tile(64, 64, 8, 1, 2), Tile(64, 32, 8, 1, 4)),
-}
+TILES = {size: tuple(map(Tile._make, shapes)) for size, shapes in TILE_SHAPES.items()}
 
 
 class Side(NamedTuple):
@@ -93,9 +87,9 @@ class Plan(NamedTuple):
     m: Any
     n: Any
     k: Any
-    grid: tuple[Divisor, ...]  # the tiles along n and m, the slices of k, and the inner axis of the batch
-    span: Any  # of a slice
-    slice_step: Any  # in C
+    grid: tuple[Divisor, ...]  # the tiles along n and m, the parts of k (split-K), and the inner axis of the batch
+    span: Any  # the terms in one part of k
+    part_step: Any  # from one partial result to the next
     image: tuple[Any, ...]  # its lengths
     a: Operand
     b: Operand
@@ -113,16 +107,16 @@ class _Place(NamedTuple):
 def _locate(side: Side, kind: str, index: Value, stop: Value) -> _Place:
     if kind == "plain":
         return _Place(index * side.steps[0], i32(stop) - index, ())
-    own = indexing.digits(index, side.lengths)
-    moving = zip(own[:3] if kind == "pixels" else own[1:], side.moves, side.origins, strict=True)
+    digits = indexing.digits(index, side.lengths)
+    moving = zip(digits[:3] if kind == "pixels" else digits[1:], side.moves, side.origins, strict=True)
     coordinates = tuple(digit * i32(move) + i32(origin) for digit, move, origin in moving)
     return _Place(
-        indexing.dot(own, side.steps), where(index < i32(stop), i32(side.first_length) - own[0], 0), coordinates
+        indexing.dot(digits, side.steps), where(index < i32(stop), i32(side.first_length) - digits[0], 0), coordinates
     )
 
 
 class _Loader(NamedTuple):
-    """How a block brings in the slabs of one operand. Quads lie `along_k`, or along the outer side."""
+    """How a block brings in the k-tiles of one operand. Quads lie `along_k`, or along the outer side."""
 
     tile: Tile
     width: int
@@ -130,7 +124,7 @@ class _Loader(NamedTuple):
     gathered: bool
 
     def spots(self, thread: Value) -> list[tuple[Value, Value]]:
-        """The (outer, k) in a slab of each of a thread's quads. All have the same place along the quads."""
+        """The (outer, k) in a k-tile of each of a thread's quads. All have the same place along the quads."""
         quads = (self.tile.depth if self.along_k else self.width) // 4
         across, count = thread % quads * 4, self.width * self.tile.depth // 4
         lines = [thread // quads + first // quads for first in range(0, count, self.tile.threads)]
@@ -147,7 +141,7 @@ class _Loader(NamedTuple):
         self, plan: Plan, operand: Operand, start: Value, outer: Any, k: Value, stop: Value, thread: Value
     ) -> Any:
         spots = self.spots(thread)[: 1 if self.along_k else None]
-        inner = [_locate(operand.inner, self.kinds()[1], i32(k) + own, stop) for _, own in spots]
+        inner = [_locate(operand.inner, self.kinds()[1], i32(k) + term, stop) for _, term in spots]
         (quad,), lines = (inner, outer) if self.along_k else (outer, inner)
         step, found = 1 if self.gathered else (operand.inner if self.along_k else operand.outer).steps[0], []
         for line in lines:
@@ -157,10 +151,10 @@ class _Loader(NamedTuple):
             found.append(load_quad(start + (quad.offset + line.offset), step, where(exists, quad.room, 0)))
         return tuple(found)
 
-    def put(self, slab: Value, quads: tuple[Quad, ...], thread: Value, tensor_cores: bool) -> None:
+    def put(self, k_tile: Value, quads: tuple[Quad, ...], thread: Value, tensor_cores: bool) -> None:
         for (i, k), quad in zip(self.spots(thread), quads, strict=True):
             values = tuple(map(to_tf32, quad)) if tensor_cores else quad
-            place = slab + self.tile.place(k, i, self.width)
+            place = k_tile + self.tile.place(k, i, self.width)
             if self.along_k:
                 for lane, value in enumerate(values):
                     place[self.tile.place(lane, 0, self.width)] = value
@@ -183,13 +177,13 @@ def _by_fma(tile: Tile, sums: Sums, a: Value, b: Value, thread: Value) -> Sums:
     for k in range(tile.depth):
         left = [x for i in range(tile.row_quads) for x in load_aligned(a + tile.place(k, 32 * i, tile.rows))]
         right = [x for i in (0, 4) for x in load_aligned(b + tile.place(k, i, tile.columns))]
-        sums = tuple(tuple(map(functools.partial(fma, x), right, own)) for x, own in zip(left, sums, strict=True))
+        sums = tuple(tuple(map(functools.partial(fma, x), right, line)) for x, line in zip(left, sums, strict=True))
     return sums
 
 
 def _by_mma(tile: Tile, sums: Sums, a: Value, b: Value, thread: Value) -> Sums:
     """A fragment's rows g and g + 8 are two of the thread's four, and the j-th fragment's column n is 4 n + j."""
-    (row, column, g, t), rows = _corner(tile, thread), [list(own) for own in sums]
+    (row, column, g, t), rows = _corner(tile, thread), [list(line) for line in sums]
     a, b = a + (t * (tile.rows + 8) + row + 4 * g), b + (t * (tile.columns + 8) + column + 4 * g)
     for k in range(0, tile.depth, 8):
         right = [load_aligned(b + tile.place(k + half, 0, tile.columns)) for half in (0, 4)]
@@ -198,15 +192,15 @@ def _by_mma(tile: Tile, sums: Sums, a: Value, b: Value, thread: Value) -> Sums:
             for i in 0, 2:
                 upper, lower = rows[4 * quad + i : 4 * quad + i + 2]
                 for j in range(4):
-                    own = (*early[i : i + 2], *late[i : i + 2]), (right[0][j], right[1][j])
-                    upper[j], upper[4 + j], lower[j], lower[4 + j] = mma(*own, (*upper[j::4], *lower[j::4]))
+                    factors = (*early[i : i + 2], *late[i : i + 2]), (right[0][j], right[1][j])
+                    upper[j], upper[4 + j], lower[j], lower[4 + j] = mma(*factors, (*upper[j::4], *lower[j::4]))
     return tuple(map(tuple, rows))
 
 
 class _Block(NamedTuple):
     row: Value
     column: Value
-    first: Value  # of its slice of k
+    first: Value  # of its part of k
     stop: Value
     a: Value  # where its matrices start
     b: Value
@@ -221,28 +215,29 @@ def kernel(dtype: DType, tile: Tile, a_along_k: bool, b_along_k: bool, gathered:
     left, right = _Loader(tile, tile.rows, a_along_k, gathered), _Loader(tile, tile.columns, b_along_k, False)
     depth = tile.depth
 
-    def slabs(block: _Block, buffer: Value) -> tuple[Value, Value]:
+    def k_tiles(block: _Block, buffer: Value) -> tuple[Value, Value]:
         start = shared(block.c) + i32(buffer) * (tile.shared // 2)
-        return start, start + tile.slab(tile.rows)
+        return start, start + tile.k_tile_size(tile.rows)
 
     @unrolled
     def begin(plan: Plan, number: Value, thread: Value, a: Value, b: Value, c: Value, bias: Value) -> Any:
         j, i, part, *batch = indexing.digits(number, plan.grid)
         row, column, first = i * tile.rows, j * tile.columns, part * i32(plan.span)
         a, b, c = (
-            p + (own.start + indexing.dot(batch, own.batch_steps)) for p, own in zip((a, b, c), plan[7:10], strict=True)
+            pointer + (operand.start + indexing.dot(batch, operand.batch_steps))
+            for pointer, operand in ((a, plan.a), (b, plan.b), (c, plan.c))
         )
         outer = left.outer_places(plan.a, row, plan.m, thread), right.outer_places(plan.b, column, plan.n, thread)
         stop, c, bias = (
             i32(at_most(first + plan.span, plan.k)),
-            c + part * plan.slice_step,
+            c + part * plan.part_step,
             bias + batch[0] * plan.bias_step,
         )
         return _Block(row, column, first, stop, a, b, c, bias, *outer), ((c.zero,) * 8,) * (4 * tile.row_quads)
 
     @unrolled
     def fetch(plan: Plan, block: _Block, k: Value, thread: Value) -> Any:
-        """Zeros beyond the slice."""
+        """The thread's quads of the k-tiles of A and B that start at k. Beyond the block's part of k they are zeros."""
         return (
             left.fetch(plan, plan.a, block.a, block.a_places, k, block.stop, thread),
             right.fetch(plan, plan.b, block.b, block.b_places, k, block.stop, thread),
@@ -250,12 +245,12 @@ def kernel(dtype: DType, tile: Tile, a_along_k: bool, b_along_k: bool, gathered:
 
     @unrolled
     def put(block: _Block, quads: Any, buffer: Value, thread: Value) -> None:
-        for loader, slab, own in zip((left, right), slabs(block, buffer), quads, strict=True):
-            loader.put(slab, own, thread, tensor_cores)
+        for loader, k_tile, fetched in zip((left, right), k_tiles(block, buffer), quads, strict=True):
+            loader.put(k_tile, fetched, thread, tensor_cores)
 
     @unrolled
     def multiply(block: _Block, sums: Sums, buffer: Value, thread: Value) -> Sums:
-        return (_by_mma if tensor_cores else _by_fma)(tile, sums, *slabs(block, buffer), thread)
+        return (_by_mma if tensor_cores else _by_fma)(tile, sums, *k_tiles(block, buffer), thread)
 
     @unrolled
     def finish(plan: Plan, block: _Block, sums: Sums, thread: Value, low: Value, high: Value) -> None:
@@ -267,11 +262,11 @@ def kernel(dtype: DType, tile: Tile, a_along_k: bool, b_along_k: bool, gathered:
         def plus(place: Value, count: Value, quad: Quad) -> Quad:
             return tuple(map(Value.__add__, quad, load_quad(place, step, count)))
 
-        for i, own in enumerate(sums):
+        for i, values in enumerate(sums):
             line = _locate(plan.c.outer, "pixels", block.row + row + 4 * g + i // 4 * 32 + i % 4, plan.m)
             for j, shift in zip((0, 4), shifts, strict=True):
                 place, count = block.c + (line.offset + (column + j) * step), where(line.room > 0, room - j, 0)
-                quad = tuple(map(Value.__add__, own[j : j + 4], shift))
+                quad = tuple(map(Value.__add__, values[j : j + 4], shift))
                 quad = when(plan.add != 0, functools.partial(plus, place, count, quad), quad)
                 store_quad(place, step, count, tuple(at_most(at_least(x, low), high) for x in quad))
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from hotloop.kernels.cpu.activation import Activation
 from hotloop.kernels.formulas import activations, tracing
+from hotloop.kernels.formulas.activations import Activation
 from hotloop.kernels.formulas.tracing import Real
 
 from .intrinsics import Quad, Value, at_least, at_most, cast, fma, library, where
@@ -37,13 +37,13 @@ def compiled(source: str) -> Formula:
 
 
 def on_quads(formula: Formula, quads: tuple[Quad, ...], numbers: tuple[Value, ...] = ()) -> tuple[Quad, ...]:
-    """A quad for each result."""
+    """The formula applied to each of the four lanes, with the numbers as its last arguments: a quad for each result."""
     return tuple(zip(*(formula((*lane, *numbers)) for lane in zip(*quads, strict=True)), strict=True))
 
 
 @functools.cache
 def traced(formula: Callable[..., Any], count: int) -> str:
-    """For the back end's own formulas, which give one value or several."""
+    """The source of one of the back end's formulas, which takes `count` values and returns one or a tuple."""
 
     def listed(*values: Real) -> list[Real]:
         result = formula(*values)
@@ -54,7 +54,7 @@ def traced(formula: Callable[..., Any], count: int) -> str:
 
 @functools.cache
 def with_activation(formula: Callable[..., Any], count: int, activation: Activation | None) -> str:
-    """The same for `formula(value, gradient, ...)`, which is given the activation and its `gradient(x, dy)`."""
+    """The source of `formula(value, gradient, ...)`, which is given an activation and its `gradient(x, dy)`."""
     prelude, value, gradient = "", "{0}", "{1}"
     if activation is not None and activation.source:
         prelude = activation.source.replace("def formula", "def custom")

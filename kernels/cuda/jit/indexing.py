@@ -1,19 +1,17 @@
-"""From a thread's number to places in arrays, without a division."""
+"""From a thread's number to offsets in arrays, without a division instruction. Offsets and steps count elements."""
 
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.strides import Axis, Shape, broadcast_steps
 
 from .intrinsics import I32, Value, choose, high_product, i32
 
-BLOCKS = 264  # that fill a large GPU. It is a constant, so that the order of a sum follows from shapes alone
-Axis = tuple[int, ...]  # its length, and each operand's step along it
-
 
 class Divisor(NamedTuple):
-    """After Granlund and Montgomery, "Division by invariant integers using multiplication", 1994."""
+    """A number with what divides by it: Granlund and Montgomery, "Division by invariant integers", 1994."""
 
     value: Any
     multiplier: Any
@@ -27,7 +25,7 @@ def divisor(value: int) -> Divisor:
 
 
 def divided(n: Value, by: Divisor) -> tuple[Value, Value]:
-    """`divmod` of an integer that is not negative, in its own width."""
+    """`divmod` of an integer that is not negative, in 32 bits if it has no more."""
     if n.type == I32:
         by = Divisor(i32(by.value), i32(by.multiplier >> 32) + 1, i32(by.shift))
     quotient = high_product(n + n, by.multiplier) >> by.shift
@@ -35,7 +33,7 @@ def divided(n: Value, by: Divisor) -> tuple[Value, Value]:
 
 
 def digits(n: Value, lengths: Sequence[Divisor]) -> tuple[Value, ...]:
-    """From the fastest on, with what is left as one more."""
+    """The digits of n in a mixed radix, from the fastest on. The last one is whatever remains."""
     found = []
     for length in lengths:
         n, digit = divided(n, length)
@@ -47,29 +45,16 @@ def dot(a: Sequence[Value], b: Sequence[Value]) -> Any:
     return sum(x * y for x, y in zip(a, b, strict=True))
 
 
-def steps_of(shape: Shape, strides: Shape, itemsize: int, rank: int) -> Shape:
-    """In elements, for an array that is broadcast to so many axes."""
-    own = (stride // itemsize * (n > 1) for n, stride in zip(shape, strides, strict=True))
-    return *[0] * (rank - len(shape)), *own
-
-
-def steps(array: Array) -> Shape:
-    return steps_of(array.shape, array.strides, array.itemsize, array.ndim)
-
-
-def merged(axes: Sequence[Axis]) -> list[Axis]:
-    """Given from the fastest on: without those of length 1, and with those joined that continue one another."""
-    found: list[Axis] = []
-    for length, *own in axes:
-        if found and own == [found[-1][0] * step for step in found[-1][1:]]:
-            found[-1] = found[-1][0] * length, *found[-1][1:]
-        elif length != 1:
-            found.append((length, *own))
-    return found
+def steps(array: Array, rank: int | None = None) -> Shape:
+    """An array's steps, which are 0 along an axis of length 1. With `rank`, it is broadcast to so many axes."""
+    return broadcast_steps(array.shape, array.strides, array.ndim if rank is None else rank, array.itemsize)
 
 
 class Walk(NamedTuple):
-    """A range of numbers as places in several operands. One more operand counts along the axis that is cut in quads."""
+    """Maps each number below `size` to an offset in each of several operands.
+
+    An extra, last offset is the position along the axis that is cut in quads.
+    """
 
     size: Any
     rank: Any
@@ -78,7 +63,7 @@ class Walk(NamedTuple):
 
 
 def walk(axes: Sequence[Axis], operands: int, most: int, quads: bool) -> Walk:
-    """With `quads`, the first axis is cut."""
+    """A walk over the axes, padded to `most` of them. With `quads`, one number stands for four along the first."""
     rows = [(*axis, 0) for axis in axes] + [(1,) + (0,) * (operands + 1)] * (most - len(axes))
     if quads:
         rows[0] = -(-rows[0][0] // 4), *(4 * step for step in rows[0][1:-1]), 4
@@ -87,6 +72,8 @@ def walk(axes: Sequence[Axis], operands: int, most: int, quads: bool) -> Walk:
 
 
 def places(n: Value, over: Walk, axis: int = 0) -> tuple[Value, ...]:
+    """The offsets that a walk gives the number n."""
+
     def last() -> tuple[Value, ...]:
         return tuple(n * step for step in over.steps[axis])
 

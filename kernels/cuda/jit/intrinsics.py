@@ -36,7 +36,7 @@ _NUMBA = {
     F32: types.float32,
     F64: types.float64,
 }
-_LLVM = {kind: own for own, kind in _NUMBA.items()}
+_LLVM = {numba: llvm for llvm, numba in _NUMBA.items()}
 _builders: list[ir.IRBuilder] = []  # Numba compiles one function at a time
 
 
@@ -116,7 +116,7 @@ class Value:
 
     @property
     def zero(self) -> "Value":
-        """Of its own type, or of what it points to."""
+        """0 in this value's type, or in the type that it points to."""
         return cast(0, getattr(self.type, "pointee", self.type))
 
     @property
@@ -154,7 +154,7 @@ def where(condition: Value, a: Any, b: Any) -> Value:
 
 
 def at_least(x: Any, bound: Any) -> Value:
-    """A NaN x is kept."""
+    """The larger of x and the bound. A NaN x is kept."""
     return where(bound > x, bound, x)
 
 
@@ -203,7 +203,7 @@ def _phi(value: Value, block: ir.Block) -> Value:
 
 
 def choose(condition: Value, then: Callable[[], Tree], otherwise: Callable[[], Tree]) -> Tree:
-    """The result of the one that is run."""
+    """A branch at run time. It gives the result of the function that ran."""
     ends = []
     with _b().if_else(condition.ir) as branches:
         for branch, function in zip(branches, (then, otherwise), strict=True):
@@ -285,11 +285,6 @@ def store_quad(pointer: Value, step: Any, count: Value, quad: Quad) -> None:
     choose(_is_whole(pointer, step, count), lambda: store_aligned(pointer, quad), singly)
 
 
-def pointer_at(address: Value, like: Value) -> Value:
-    """It is a generic pointer: with an integer cast to a global one, NVVM 13.0 runs for ever."""
-    return Value(_b().inttoptr(address.ir, like.type))
-
-
 def shared(like: Value) -> Value:
     """The start of the block's shared memory, whose size the launch gives, as a pointer like this."""
     module, name = _b().module, "hotloop_shared"
@@ -323,7 +318,7 @@ def _assembly(text: str, constraints: str, result: ir.Type, args: Sequence[ir.Va
 
 
 def to_tf32(x: Value) -> Value:
-    """Rounded to the 11 bits that the tensor cores read."""
+    """x rounded to the 11 bits that the tensor cores read."""
     return Value(_b().bitcast(_assembly("cvt.rna.tf32.f32 $0,$1;", "=r,f", I32, [x.ir]), F32))
 
 
@@ -352,12 +347,14 @@ def _emitting(builder: ir.IRBuilder) -> Iterator[None]:
 
 
 def _unpacked(kind: Any, value: ir.Value | None) -> Tree:
-    """Without a value, stand-ins."""
+    """A Numba value as a tree of `Value`s. Without one, the leaves are undefined values of the right types."""
     if isinstance(kind, types.BaseTuple):
-        parts = [_unpacked(own, None if value is None else _b().extract_value(value, i)) for i, own in enumerate(kind)]
+        parts = [
+            _unpacked(part, None if value is None else _b().extract_value(value, i)) for i, part in enumerate(kind)
+        ]
         return getattr(getattr(kind, "instance_class", None), "_make", tuple)(parts)
-    own = _LLVM[kind.dtype].as_pointer() if isinstance(kind, types.CPointer) else _LLVM[types.unliteral(kind)]
-    return Value(ir.Constant(own, ir.Undefined) if value is None else value)
+    llvm = _LLVM[kind.dtype].as_pointer() if isinstance(kind, types.CPointer) else _LLVM[types.unliteral(kind)]
+    return Value(ir.Constant(llvm, ir.Undefined) if value is None else value)
 
 
 def _numba_type(tree: Tree) -> Any:

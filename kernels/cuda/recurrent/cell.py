@@ -13,7 +13,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core.checks import DType
+from hotloop.kernels.core.devices import DType
 from hotloop.kernels.cuda.jit import formulas, indexing
 from hotloop.kernels.cuda.jit.indexing import Divisor
 from hotloop.kernels.cuda.jit.intrinsics import (
@@ -55,34 +55,38 @@ class Plan(NamedTuple):
     y: tuple[Any, Any, Any]  # steps; also those of dy
 
 
-class _Thread(NamedTuple):
+class _Worker(NamedTuple):
+    """What one thread works on, in all phases."""
+
     sequence: Value
-    unit: Value  # its first
+    unit: Value  # the first of its warp
     stop: Value  # of the block's units
     lane: Value
     weights: Value  # in global memory
 
     def row(self, plan: Plan, number: Value) -> Value:
-        """Of the weights."""
+        """A row of the weights: in shared memory if the block keeps them there."""
         kept = plan.pitch > 0
         return where(kept, shared(self.weights), self.weights) + number * where(kept, plan.pitch, plan.columns)
 
 
 @unrolled
-def _begin(plan: Plan, block: Value, thread: Value, threads: Value, w: Value) -> _Thread:
+def _begin(plan: Plan, block: Value, thread: Value, threads: Value, w: Value) -> _Worker:
     def copy(i: Value, _: None) -> None:
         shared(w)[i // plan.columns * plan.pitch + i % plan.columns] = w[i]
 
     when(plan.pitch > 0, lambda: loop(thread, plan.rows * plan.columns, threads, copy))
     (outer, part), (group, warp) = indexing.divided(block, plan.blocks), indexing.divided(thread // 32, plan.warps)
     first, stop = part * plan.units + warp * UNITS, at_most((part + 1) * plan.units, plan.hidden)
-    return _Thread((outer * plan.groups + group) * SEQUENCES + thread % 4, first, stop, thread % 32, w)
+    return _Worker((outer * plan.groups + group) * SEQUENCES + thread % 4, first, stop, thread % 32, w)
 
 
-def _product(plan: Plan, own: _Thread, rows: Sequence[Value], inputs: Value, step: Value, terms: Value) -> list[Value]:
+def _product(
+    plan: Plan, worker: _Worker, rows: Sequence[Value], inputs: Value, step: Value, terms: Value
+) -> list[Value]:
     """Each of these rows of weights times the `inputs` of the thread's sequence, which are `step` apart."""
-    part = own.lane % 4
-    starts = [inputs + at_most(own.sequence - part + i, plan.batch - 1) * step for i in range(SEQUENCES)]
+    part = worker.lane % 4
+    starts = [inputs + at_most(worker.sequence - part + i, plan.batch - 1) * step for i in range(SEQUENCES)]
 
     def add(chosen: Sequence[Value], k: Value, sums: Any) -> Any:
         right, left = ([load_quad(start + k, 1, terms - k) for start in side] for side in (starts, chosen))
@@ -136,18 +140,18 @@ class _Cell(NamedTuple):
 
 
 def _each_stage(program: Program, stage: Callable[..., None]) -> Callable[..., None]:
-    """From `stage(number, first gate, plan, thread, cell, step, arrays)`."""
+    """The function that runs one phase, from `stage(number, first gate, plan, worker, cell, step, arrays)`."""
 
     @unrolled
-    def phase(plan: Plan, own: _Thread, number: Value, first_unit: Value, arrays: Any, mask: Value) -> None:
-        i, unit = number // len(program.stages), first_unit + own.lane // 4
-        t, sequence = where(plan.reverse != 0, plan.steps - 1 - i, i), at_most(own.sequence, plan.batch - 1)
+    def phase(plan: Plan, worker: _Worker, number: Value, first_unit: Value, arrays: Any, mask: Value) -> None:
+        i, unit = number // len(program.stages), first_unit + worker.lane // 4
+        t, sequence = where(plan.reverse != 0, plan.steps - 1 - i, i), at_most(worker.sequence, plan.batch - 1)
         present = when(mask.present, lambda: mask[indexing.dot((sequence, t), plan.mask)] != 0, True)
-        live = (own.sequence < plan.batch) & (unit < own.stop)
-        cell = _Cell(live, present, sequence, at_most(unit, own.stop - 1), t, sequence * plan.steps + t)
+        live = (worker.sequence < plan.batch) & (unit < worker.stop)
+        cell = _Cell(live, present, sequence, at_most(unit, worker.stop - 1), t, sequence * plan.steps + t)
         for s in range(len(program.stages)):
             first = sum(earlier.gates for earlier in program.stages[:s])
-            when(number % len(program.stages) == s, functools.partial(stage, s, first, plan, own, cell, i, arrays))
+            when(number % len(program.stages) == s, functools.partial(stage, s, first, plan, worker, cell, i, arrays))
 
     return phase
 
@@ -157,12 +161,12 @@ def _kernel(program: Program, stage: Callable[..., None], direction: int) -> Ker
 
     @cuda.jit
     def steps(plan: Plan, w: Ptr, arrays: tuple[Ptr, ...], mask: Bytes, first: int, count: int) -> None:
-        own = _begin(plan, cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x, w)
+        worker = _begin(plan, cuda.blockIdx.x, cuda.threadIdx.x, cuda.blockDim.x, w)
         for i in range(count):
             cuda.syncthreads()
-            unit = own.unit
-            while unit < own.stop:  # a range would divide
-                phase(plan, own, first + direction * i, unit, arrays, mask)
+            unit = worker.unit
+            while unit < worker.stop:  # a range would divide
+                phase(plan, worker, first + direction * i, unit, arrays, mask)
                 unit += plan.warps.value * UNITS
 
     return Kernel(steps, 32 * MOST_WARPS)
@@ -170,9 +174,9 @@ def _kernel(program: Program, stage: Callable[..., None], direction: int) -> Ker
 
 @variants
 def forward(dtype: DType, program: Program) -> Kernel:
-    """If it is not fused, `given` has the recurrent products."""
+    """The forward kernel. Where the plan is not fused, `given` has the recurrent products."""
 
-    def stage(s: int, first: int, plan: Plan, own: _Thread, cell: _Cell, i: Value, arrays: Any) -> None:
+    def stage(s: int, first: int, plan: Plan, worker: _Worker, cell: _Cell, i: Value, arrays: Any) -> None:
         products, given, params, hs, states, kept, y, last_h = arrays
         gates, last = range(first, first + program.stages[s].gates), s + 1 == len(program.stages)
         places, zero = cell.each(plan, states, program.registers), y.zero
@@ -182,9 +186,9 @@ def forward(dtype: DType, program: Program) -> Kernel:
             for place in (cell.history(plan, hs, s), *places)
         ]
         p = [params[j * plan.hidden + cell.unit] for j in range(program.params)]
-        rows = [own.row(plan, g * plan.hidden + cell.unit) for g in gates]
+        rows = [worker.row(plan, g * plan.hidden + cell.unit) for g in gates]
         inputs = hs + (s * plan.batch * plan.steps + cell.t) * plan.hidden
-        r = _product(plan, own, rows, inputs, plan.steps * plan.hidden, plan.hidden * plan.fused)
+        r = _product(plan, worker, rows, inputs, plan.steps * plan.hidden, plan.hidden * plan.fused)
         r = when(plan.fused == 0, lambda: tuple(cell.gate(plan, given, program.gates, g)[0] for g in gates), tuple(r))
         results = formulas.compiled(program.stages[s].forward)((*x, *r, *old, *p))
 
@@ -209,17 +213,17 @@ def forward(dtype: DType, program: Program) -> Kernel:
 
 @variants
 def backward(dtype: DType, program: Program) -> Kernel:
-    """A phase first adds to `dh` what comes through the weights from the phase after it. `dr` may be `dx`."""
+    """The backward kernel. A phase first adds to `dh` what the weights pass back from the next. `dr` may be `dx`."""
 
-    def stage(s: int, first: int, plan: Plan, own: _Thread, cell: _Cell, i: Value, arrays: Any) -> None:
+    def stage(s: int, first: int, plan: Plan, worker: _Worker, cell: _Cell, i: Value, arrays: Any) -> None:
         dy, params, hs, kept, dh, dstates, dparams, dx, dr = arrays
         definition, last = program.stages[s], s + 1 == len(program.stages)
         start, later = 0 if last else first + definition.gates, program.stages[(s + 1) % len(program.stages)]
         t = cell.t + where(plan.reverse != 0, -1, cell.t.zero + 1) if last else cell.t
         terms = later.gates * plan.hidden * (where(i + 1 < plan.steps, plan.fused, 0) if last else plan.fused)
-        row, width = own.row(plan, cell.unit) + start * plan.hidden, program.gates * plan.hidden
+        row, width = worker.row(plan, cell.unit) + start * plan.hidden, program.gates * plan.hidden
         saved = [cell.history(plan, kept, s * program.slots + j)[0] for j in range(definition.kept)]
-        (through,) = _product(plan, own, [row], dr + (t * width + start * plan.hidden), plan.steps * width, terms)
+        (through,) = _product(plan, worker, [row], dr + (t * width + start * plan.hidden), plan.steps * width, terms)
 
         def step() -> None:
             places = cell.each(plan, dh, 1) + cell.each(plan, dstates, program.registers)

@@ -1,1 +1,1 @@
-"""Compiling kernels to PTX and launching them."""
+"""Compiling kernels to PTX, and running a plan's launches."""

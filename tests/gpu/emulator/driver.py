@@ -11,7 +11,6 @@ from unittest import mock
 import cupy
 from support import guarded_bytes
 
-from hotloop.kernels.core import disk_cache
 from hotloop.kernels.cuda.runtime import launcher
 
 from . import assembling, translation
@@ -70,9 +69,7 @@ def _checked_translation(kernel):
 
 def _ptx(kernel, capability):
     """The translation is kept with the PTX that it belongs to."""
-    entry = f"emulated_{hashlib.sha256(_VERSION + kernel.entry(capability).encode()).hexdigest()[:32]}"
-    if (stored := disk_cache.read(entry)) is None:
-        disk_cache.write(entry, stored := _checked_translation(kernel))
+    stored = kernel.cached(lambda: _checked_translation(kernel), _VERSION, translation.TARGET)
     ptx, _, code = stored.partition(b"\0")
     _translated[ptx] = kernel, code
     return ptx.decode()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+TARGET = llvm.llvm_version_info, llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
 _NVVM = '@"llvm.nvvm.'
 _REGISTERS = {"tid.x": "thread_number", "ctaid.x": "block_number", "ntid.x": "block_size"}
 _PRELUDE = """
@@ -117,9 +118,7 @@ def _rewritten(text, name):
 
 def _machine():
     target = llvm.Target.from_default_triple()
-    return target.create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), opt=1, jit=True
-    )
+    return target.create_target_machine(*TARGET[1:], opt=1, jit=True)
 
 
 def compiled(text, name):

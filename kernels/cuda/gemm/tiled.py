@@ -1,0 +1,107 @@
+"""Planning a GEMM: its tile, and whether its sum is split over several blocks (split-K)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hotloop.kernels.core import layout, settings
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.integers import ceil_div, clip, round_up
+from hotloop.kernels.core.strides import Shape
+from hotloop.kernels.cuda import elementwise, sums
+from hotloop.kernels.cuda.activation import activate
+from hotloop.kernels.cuda.jit import indexing
+from hotloop.kernels.cuda.runtime.launcher import Launch
+from hotloop.kernels.cuda.tuning import BLOCKS, SPLIT_ELEMENTS, SPLIT_TERMS
+from hotloop.kernels.formulas.activations import Activation
+
+from . import microkernel
+from .microkernel import Operand, Plan, Side, Tile
+
+LARGEST = 2**31 - 1024  # of m, n and k, and of a coordinate, which the kernel keeps in 32 bits
+_UNBOUNDED = -math.inf, math.inf
+
+
+def side(
+    lengths: Shape, steps: Shape, moves: Shape = (0, 0, 0), origins: Shape = (0, 0, 0), quads: bool = False
+) -> Side:
+    """A side whose index has up to four digits. With `quads`, the first length is rounded up to a multiple of four."""
+    padded = [round_up(lengths[0], 4) if quads else lengths[0], *lengths[1:], 1, 1, 1][:3]
+    return Side(tuple(map(indexing.divisor, padded)), (*steps, 0, 0, 0)[:4], lengths[0], moves, origins)
+
+
+def plain_operand(outer: int, inner: int, batch_steps: Sequence[int]) -> Operand:
+    """A matrix that is not gathered, from its steps along m or n, along k, and along the two axes of the batch."""
+    return Operand(side((1,), (outer,)), side((1,), (inner,)), 0, (batch_steps[0], batch_steps[1]))
+
+
+class Problem(NamedTuple):
+    """A GEMM without its result C, which is an array (outer batch, inner batch, up to four axes of rows, columns)."""
+
+    a: Operand
+    b: Operand
+    k: int
+    a_along_k: bool
+    image: Shape = ()  # if A is gathered. With its taps as rows, those of C are rounded up to quads too
+
+
+def _tile(size: int, m: int, n: int, batch: int, k: int) -> Tile:
+    """The widest tile that wastes little and gives enough blocks."""
+    for tile in microkernel.TILES[size]:
+        blocks = batch * ceil_div(m, tile.rows) * ceil_div(n, tile.columns)
+        fits = 4 * n >= 3 * round_up(n, tile.columns) and 2 * m > round_up(m, tile.rows)
+        if fits and blocks * max(k // SPLIT_TERMS[0], 1) >= BLOCKS // 4:
+            break
+    return tile
+
+
+def _launch(problem: Problem, result: Array, bias_step: int, add: bool) -> Launch:
+    a, b, k, a_along_k, image = problem
+    shape, dtype, steps = result.shape, result.dtype, indexing.steps(result)
+    quads, tensor_cores = bool(image) and not a_along_k, dtype.itemsize == 4 and settings.get_allow_tf32()
+    rows = side(shape[-2:1:-1], steps[-2:1:-1], quads=quads)
+    m, n, batch = rows.lengths[0].value * math.prod(shape[2:-2]), shape[-1], shape[0] * shape[1]
+    if max(m, n, k) > LARGEST:
+        raise ValueError(f"a product on the GPU must have at most {LARGEST} rows, columns and terms; got {m, n, k}")
+    tile = _tile(dtype.itemsize, m, n, batch, k)
+    grid = ceil_div(n, tile.columns), ceil_div(m, tile.rows)
+    to_fill = BLOCKS * 256 // tile.threads // (batch * math.prod(grid))
+    wanted = max(to_fill, min(k // SPLIT_TERMS[1], SPLIT_ELEMENTS // (batch * m * n)))
+    span = round_up(ceil_div(max(k, 1), clip(k // SPLIT_TERMS[0], 1, max(wanted, 1))), tile.depth)
+    splits = max(ceil_div(k, span), 1)
+    c = Operand(rows, side((n,), steps[-1:]), 0, (steps[1], steps[0]))
+    divisors = tuple(map(indexing.divisor, (*grid, splits, shape[1])))
+    plan = Plan(m, n, k, divisors, span, math.prod(shape), image or (0, 0, 0), a, b, c, bias_step, int(add))
+    b_along_k = b.inner.steps[0] == 1 and b.outer.steps[0] != 1 and not image
+    kernel = microkernel.kernel(dtype, tile, a_along_k, b_along_k, bool(image), tensor_cores)
+    return Launch(kernel, plan, batch * math.prod(grid) * splits, tile.shared * dtype.itemsize)
+
+
+def _sum(*terms: Any) -> Any:
+    return sum(terms[1:], terms[0])
+
+
+def run(
+    problem: Problem, a: Array, b: Array, c: Array, bias: Array | None = None, activation: Activation | None = None,
+    add: bool = False,
+) -> None:  # fmt: skip
+    """Set, or add to, `c`. The contiguous bias is (columns,), or (inner batch, columns).
+
+    An activation that only clamps is fused. Any other is a launch of its own.
+    """
+    launch = _launch(problem, c, c.shape[-1] * (bias is not None and bias.ndim == 2), add)
+    if (splits := launch.plan.grid[2].value) == 1:
+        bounds = None if activation is None else activation.bounds
+        launch.add_step(a, b, c, bias, *bounds or _UNBOUNDED)
+        activation = None if bounds else activation
+    else:
+        parts, total = layout.empty((splits, *c.shape), c), layout.empty(c.shape, c) if add else c
+        _launch(problem, parts[0], 0, False).add_step(a, b, parts, None, *_UNBOUNDED)
+        sums.add([parts], [total])
+        terms = [total, c] if add else [total]
+        if bias is not None:
+            terms.append(bias.reshape(-1, *[1] * (c.ndim - 3), c.shape[-1]))
+        if len(terms) > 1:
+            elementwise.apply(_sum, terms, c)
+    if activation is not None:
+        activate(activation, c, c)
