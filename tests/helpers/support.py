@@ -9,6 +9,7 @@ import sys
 import textwrap
 import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -98,6 +99,17 @@ def assert_gradient(loss, array, gradient, rng, probes=6):
         array[...] = start
         # The truncation error is about 1e-12, and rounding adds about 1e-16 / 1e-6 of the loss's terms.
         np.testing.assert_allclose(np.sum(gradient * direction), (values[0] - values[1]) / 2e-6, rtol=1e-6, atol=1e-6)
+
+
+def planned_steps(call):
+    """The kernel, the dtype and the schedule of each step in the plans that a call needs."""
+    from hotloop.kernels.core.plan import plans
+    from hotloop.kernels.cpu import backend
+
+    plans.clear()
+    with mock.patch.object(backend, "link", wraps=backend.link) as link:
+        call()
+    return [step.launch for linking in link.call_args_list for step in linking.args[0].steps]
 
 
 def peak_bytes(call):

@@ -71,7 +71,7 @@ def test_the_splits_above_are_reached(monkeypatch):
     (single, both, helped, *_), (single_back, _, segmented, sliced, large) = plans[::2], plans[1::2]
     assert min(single.loop.blocks, single_back.loop.blocks, both.loop.blocks, both.loop.groups) > 1
     assert helped.helpers > 0
-    assert min(segmented.segments, sliced.slices, large.wave) > 1
+    assert min(segmented.segments, sliced.slices, large.segment) > 1
 
 
 def test_gradients_match_finite_differences(kind):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from support import assert_close, assert_gradient, peak_bytes
+from support import assert_close, assert_gradient, peak_bytes, planned_steps
 
 from hotloop import layers as L
 from hotloop import optim, training
@@ -155,15 +155,10 @@ def test_renormalising_a_gradient_of_zeros_or_of_huge_values(size, norm):
     assert np.linalg.norm(net.gradients_view()) == pytest.approx(norm)
 
 
-def test_settings_that_are_off_launch_nothing(monkeypatch):
-    from hotloop.kernels.cpu.runtime.launcher import Kernel
-
+def test_settings_that_are_off_launch_nothing():
     def launches(net):
-        opt, seen, launch = optim.SGD(net.parameters()), [], Kernel.launch
-        with monkeypatch.context() as patch:
-            patch.setattr(Kernel, "launch", lambda self, *args: seen.append(self.name) or launch(self, *args))
-            training.train_on_batch(net, opt, X, Y)
-        return seen
+        steps = planned_steps(lambda: training.train_on_batch(net, optim.SGD(net.parameters()), X, Y))
+        return [kernel.name for kernel, _, _ in steps]
 
     off = {"l1": 0, "l2": 0, "dropout": 0, "constraints": [], "gradient_normalization": "none"}
     assert launches(network(off)) == launches(network()) != launches(network(l2=1))

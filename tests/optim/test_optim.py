@@ -2,16 +2,15 @@
 
 import copy
 import pickle
-import types
 import weakref
 
 import numpy as np
 import pytest
 import torch
+from support import planned_steps
 
 from hotloop import optim
 from hotloop.kernels import RowSparse
-from hotloop.kernels.cpu.runtime.launcher import listening
 from hotloop.optim import Adam, Parameter
 
 
@@ -108,13 +107,9 @@ def test_zero_grad():
     assert dense.grad is sparse.grad is old() is None
 
 
-def test_many_tensors_and_groups_take_one_launch(monkeypatch):
+def test_many_tensors_and_groups_take_one_launch():
     opt = Adam([{"params": [ones(5) for _ in range(20)], "amsgrad": flag} for flag in (False, True)])
-    launched = []
-    listener = types.SimpleNamespace(launched=lambda kernel, *_: launched.append(kernel.name))
-    monkeypatch.setattr(listening, "listener", listener)
-    opt.step()
-    assert launched == ["update_update"]
+    assert [kernel.name for kernel, _, _ in planned_steps(opt.step)] == ["update_update_all"]
     assert all((param.data < 1).all() for param in opt.parameters())
 
 

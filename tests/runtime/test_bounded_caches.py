@@ -33,7 +33,7 @@ def test_the_oldest_entries_make_room():
     for key, size in zip("abcabd", [3, 3, 3, 1, 11, 6], strict=True):
         cache.store(key, size, size * MIB)
     assert [cache.get(key) for key in "abcd"] == [1, None, None, 6]
-    cache.discard("a")
+    cache.clear()
     assert [cache.get(key) for key in "ad"] == [None, 6]
 
 
@@ -100,7 +100,7 @@ def test_a_snapshot_keeps_a_bounded_number_of_bytes_and_gives_the_same_bits_beyo
         expected = kernels.conv_transpose(dy, w, stride=stride)
         for _ in range(4):
             assert np.array_equal(kernels.conv_transpose(dy, snapshot, stride=stride), expected)
-    assert 8 * w.nbytes < sum(array.nbytes for array in snapshot._arrays()) < 11 * w.nbytes
+    assert 8 * w.nbytes < sum(array.nbytes for array in (snapshot._weights, *snapshot._forms.values())) < 11 * w.nbytes
 
 
 def test_a_changing_rate_or_operand_compiles_nothing():

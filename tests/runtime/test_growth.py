@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 from growth import GROWING
-from support import peak_bytes, run_python
+from support import peak_bytes, planned_steps, run_python
 
-from hotloop.kernels.cpu.runtime import launcher, scratch
+from hotloop.kernels.core import layout
+from hotloop.kernels.cpu.runtime import scratch
 
 
 def test_memory_is_flat_over_ten_thousand_steps():
-    """Of a network that is replayed, and of one that is not, whose sequences have many lengths."""
+    """Of a network whose pass is one plan, and of one whose pass is not, whose sequences have many lengths."""
     code = """
         import numpy as np
         from hotloop import layers as L, optim, training
@@ -36,16 +37,9 @@ def test_memory_is_flat_over_ten_thousand_steps():
 @pytest.mark.parametrize("case", GROWING)
 def test_memory_and_planned_work_are_linear(case, monkeypatch):
     def measured(scale):
-        run, work = GROWING[case](scale), []
-        monkeypatch.setattr(scratch, "borrow", lambda size: scratch.aligned(size, (size,), np.dtype("u1"), None))
-        peak = peak_bytes(run)
-        listener = type(
-            "Listener", (), {"launched": lambda _, kernel, dtype, schedule, args: work.append(schedule.work)}
-        )
-        with monkeypatch.context() as patch:
-            patch.setattr(launcher.listening, "listener", listener())
-            run()
-        return np.array([peak, sum(work)])
+        run = GROWING[case](scale)
+        monkeypatch.setattr(scratch, "borrow", lambda size: layout.aligned(size, (size,), np.dtype("u1"), None))
+        return np.array([peak_bytes(run), sum(schedule.work for _, _, schedule in planned_steps(run))])
 
     ratios = measured(10) / measured(1)
     assert (ratios > 1.5).all()

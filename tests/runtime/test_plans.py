@@ -17,13 +17,14 @@ from hotloop.kernels.core.views import NeedsValues, View
 from hotloop.kernels.cpu import backend as cpu
 from hotloop.kernels.ops import dispatch
 from hotloop.kernels.ops.dispatch import planned
+from hotloop.kernels.ops.recurrent_arguments import Saved
 
 CALLS = hostile.calls(np.random.default_rng(0))
 NO_ARRAYS = "RowSparse", "cell", "embedding_backward", "pack"  # they give other objects
 
 
 def arrays_in(value):
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and not isinstance(value, Saved):  # whose spare lanes hold anything
         return [array for part in value for array in arrays_in(part)]
     return [value] if isinstance(value, np.ndarray) else []
 
