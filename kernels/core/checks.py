@@ -36,7 +36,7 @@ def kind_of(value: Any) -> type:
 
 def view(name: str, value: Tensor) -> Array:
     """`value` as a plain NumPy or CuPy array on the same memory."""
-    if type(value) is np.ndarray or type(value) is View:
+    if type(value) in (np.ndarray, View):
         return value
     if isinstance(value, np.ndarray):
         return plain(name, value)

@@ -109,7 +109,7 @@ def adopted(name: str, value: Any) -> Array:
 
 def is_writeable(array: Array, given: Any = None) -> bool:
     """CuPy has no such flag, but the array that it was `given` may."""
-    if type(array) is View or not on_gpu(array):
+    if isinstance(array, View) or not on_gpu(array):
         return array.flags.writeable
     return (
         given is None or given is array or not getattr(given, "__cuda_array_interface__", {"data": (0, 0)})["data"][1]

@@ -206,7 +206,7 @@ class Planner:
             return value.slot
         if isinstance(value, View):
             return self._array(value)
-        if next(symbols(value), None) is None:
+        if not symbols(value):
             return self.constant(value)
         return self._prepared(tuple_maker(value), [*map(self._holder, value)])
 

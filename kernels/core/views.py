@@ -13,6 +13,8 @@ import numpy as np
 
 from .strides import Shape, broadcast_steps, dense_strides, reshaped_strides
 
+_SEQUENCES = tuple, list
+
 
 class NeedsValues(Exception):
     """Some code depends on what an array holds, and so cannot be part of a plan."""
@@ -43,7 +45,7 @@ class _Symbol:
 
     __array__ = __array_ufunc__ = __bool__ = __float__ = __index__ = get = item = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __neg__ = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __and__ = __or__ = __invert__ = _refuse  # type: ignore[assignment]
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __and__ = __or__ = __invert__ = _refuse
     __hash__ = object.__hash__
 
 
@@ -84,8 +86,11 @@ class View(_Symbol):
 
     @property
     def flags(self) -> Flags:
-        axes = zip(self.shape, self.strides, dense_strides(self.shape, None, self.itemsize), strict=True)
-        contiguous = not self.size or all(length == 1 or stride == dense for length, stride, dense in axes)
+        dense = dense_strides(self.shape, None, self.itemsize)
+        contiguous = self.strides == dense or not self.size
+        contiguous = contiguous or all(
+            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense, strict=True)
+        )
         return Flags(contiguous, self.slot.aligned, self.slot.writeable)
 
     def __len__(self) -> int:
@@ -133,8 +138,9 @@ class View(_Symbol):
 
     def reshape(self, *lengths: Any, copy: bool | None = None) -> "View":
         shape = tuple(map(operator.index, lengths[0] if isinstance(lengths[0], tuple | list) else lengths))
-        if -1 in shape and math.prod(shape):
-            shape = tuple(self.size // -math.prod(shape) if length == -1 else length for length in shape)
+        known: int = -math.prod(shape)
+        if -1 in shape and known:
+            shape = tuple(self.size // known if length == -1 else length for length in shape)
         if math.prod(shape) != self.size or -1 in shape:
             raise ValueError(f"{self!r} cannot take the shape {shape}")
         strides = (
@@ -196,13 +202,15 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Scalar | int | float | np.number)
 
 
-def symbols(tree: Any) -> Iterator[View | Scalar]:
+def symbols(tree: Any) -> list[View | Scalar]:
     """The views and scalars in nested tuples and lists."""
-    if isinstance(tree, View | Scalar):
-        yield tree
-    elif isinstance(tree, tuple | list):
-        for part in tree:
-            yield from symbols(part)
+    found: list[Any] = []
+    for part in tree if isinstance(tree, _SEQUENCES) else (tree,):
+        if isinstance(part, _Symbol):
+            found.append(part)
+        elif isinstance(part, _SEQUENCES):
+            found += symbols(part)
+    return found
 
 
 def planner_of(*values: Any) -> Any:

@@ -100,7 +100,7 @@ class Parameters:
         )
 
     def bound(self, values: tuple[Any, ...]) -> inspect.BoundArguments:
-        return inspect.BoundArguments(self.signature, dict(zip(self.defaults, values, strict=True)))  # type: ignore[arg-type]
+        return inspect.BoundArguments(self.signature, dict(zip(self.defaults, values, strict=True)))
 
     def stand_ins(self, values: tuple[Any, ...], planner: Planner) -> tuple[Any, ...]:
         """What the operation is given while it is planned, for a value of each parameter."""

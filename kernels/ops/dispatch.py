@@ -68,7 +68,8 @@ class _Operation:
         return function(*bound.args, **bound.kwargs)
 
     def _unplanned(self, key: tuple[Any, ...], slots: list[Any], values: tuple[Any, ...]) -> Any:
-        if (plan := plans.get(key)) is None:
+        plan: Any = plans.get(key)  # False stands for a call that needs values
+        if plan is None:
             planner = new_planner(next((gpu for gpu in map(devices.number, slots) if gpu is not None), None))
             try:
                 plan = planner.finish(self._apply(self._function, self._parameters.stand_ins(values, planner)))

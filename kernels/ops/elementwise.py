@@ -41,7 +41,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
         raise ValueError(f"the operands must broadcast together, got shapes {', '.join(map(str, shapes))}") from None
 
 
-def _operands(formula: Formula, given: Sequence[Tensor | float]) -> tuple[dict[str, Array], Shape, Array]:
+def _operands(formula: Formula, given: Sequence[Tensor | float]) -> tuple[dict[str, Any], Shape, Array]:
     """The operands by name, checked; the result's shape; and one of the arrays."""
     named, like = {f"operands[{i}]": operand for i, operand in enumerate(given)}, None
     for name, operand in named.items():

@@ -102,7 +102,7 @@ def _checked_dloss(dloss: Tensor | float, reduction: str, like: Array, shape: Sh
     """The incoming gradient, as a number times an optional array."""
     if checks.kind_of(dloss) is float:
         return dloss, None
-    if reduction == "none" and getattr(dloss, "ndim", 0):
+    if reduction == "none" and getattr(dloss, "ndim", 0) > 0:
         return 1.0, checks.real("dloss", dloss, like, shape)
     if devices.on_gpu(dloss):  # where it stays
         return 1.0, checks.real("dloss", dloss, like, ())

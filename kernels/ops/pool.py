@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from hotloop.kernels.core import checks, geometry, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
-from hotloop.kernels.core.geometry import Padding, PerAxis, Slide
-from hotloop.kernels.core.problems import AVERAGE, AVERAGE_WITH_PADDING, MAX, SUM
+from hotloop.kernels.core.geometry import Padding, PerAxis
+from hotloop.kernels.core.problems import AVERAGE, AVERAGE_WITH_PADDING, MAX, SUM, Slide
 from hotloop.kernels.core.views import backend_of
 from hotloop.kernels.math import sign, where
 

@@ -34,7 +34,7 @@ def test_the_oldest_entries_make_room():
         cache.store(key, size, size * MIB)
     assert [cache.get(key) for key in "abcd"] == [1, None, None, 6]
     cache.clear()
-    assert [cache.get(key) for key in "ad"] == [None, 6]
+    assert [cache.get(key) for key in "ad"] == [None, None]
 
 
 def test_entries_without_bytes_of_their_own_are_bounded_too_from_any_thread():
