@@ -15,10 +15,15 @@ from .softmax import axis_last
 
 
 def _within_classes(labels: Array, name: str, classes: int) -> Array:
+    numbers = labels.astype(checks.WORD, "C", copy=not getattr(labels.flags, "aligned", True))
+    if type(numbers) is np.ndarray and numbers.size:  # the quickest test, to which a negative number is a large one
+        unsigned = numbers.view(np.uint64)
+        if unsigned.item(unsigned.argmax()) < classes:
+            return numbers
     least, most = (int(labels.min()), int(labels.max())) if labels.size else (0, 0)
     if least < 0 or most >= classes:
         raise ValueError(f"{name} must be in [0, {classes}), got {least if least < 0 else most}")
-    return labels.astype(checks.WORD, "C", copy=not getattr(labels.flags, "aligned", True))
+    return numbers
 
 
 def check_class_numbers(name: str, labels: Array, logits_shape: Shape, shown: Shape | None = None) -> Array:

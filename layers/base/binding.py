@@ -15,7 +15,7 @@ class Revision:
     """The present options of all layers in one network, which share this object."""
 
     key: object = None  # under which plans for these options are kept. To set an option is to reset it to None
-    built_in: bool = False  # whether the options hold no code of a user's; known once there is a key
+    may_join: bool = False  # whether a training pass can be one plan; known once there is a key
 
 
 @dataclasses.dataclass(eq=False)

@@ -70,26 +70,29 @@ def _plan(topology: Topology, arrays: Sequence[Array | None], make_pass: MakePas
         return planner.finish(make_pass(twin, views[2:]))
 
 
-def has_only_built_in_code(topology: Topology) -> bool:
-    """Whether a pass runs none of a user's functions or classes. The answer is kept until an option is set."""
+def may_join(topology: Topology) -> bool:
+    """Whether a pass runs no code of a user's, and its labels can be checked before it."""
     revision = topology.revision
     if revision.key is None:
-        revision.key, revision.built_in = object(), not _is_users([[*node.vertex._tree()] for node in topology.nodes])
-    return revision.built_in
+        revision.may_join = not (topology.changes_rows or _is_users([[*n.vertex._tree()] for n in topology.nodes]))
+        revision.key = object()
+    return revision.may_join
 
 
 def joined_pass(
-    topology: Topology, params: Array, gradients: Array, rng: np.random.Generator, batch: Sequence[Array | None],
-    make_pass: MakePass,
-) -> Any:  # fmt: skip
-    """`make_pass(topology, batch)` by its plan, or None if it needs values. The network `has_only_built_in_code`."""
-    layouts = [x if x is None else (x.shape, x.strides, x.dtype, x.flags.aligned) for x in batch]
-    key = topology.revision.key, get_num_threads(), context.current().first_row, context.peers() is None, *layouts
+    topology: Topology, rng: np.random.Generator, arrays: list[Any], first_row: int, make_pass: MakePass
+) -> Any:
+    """The result of `make_pass` from its plan, or None if it needs values. The network is one that `may_join`.
+
+    `arrays` are the parameters, the gradients, and then the arrays of the batch, any of which may be None.
+    """
+    layouts = [x if x is None else (x.shape, x.strides, x.dtype, x.flags.aligned) for x in arrays[2:]]
+    key = topology.revision.key, get_num_threads(), first_row, context.peers() is None, *layouts
     plan: Any = plans.get(key)
     if plan is None:
         try:
-            plan = _plan(topology, [params, gradients, *batch], make_pass)
+            plan = _plan(topology, arrays, make_pass)
         except NeedsValues:
             plan = False
         plans.store(key, plan, plan and plan.nbytes)
-    return plan.run([rng, params, gradients, *batch]) if plan else None
+    return plan.run([rng, *arrays]) if plan else None

@@ -31,6 +31,7 @@ from .frames import KnownColumns
 from .intake import Intake
 from .topology import Topology
 
+_NO_POOL = contextlib.nullcontext()
 _MOST_JOINED_BYTES = 128 << 20  # of all outputs of a pass. Beyond it, Python takes no time to speak of
 
 
@@ -91,11 +92,13 @@ class Network(Intake):
     @contextlib.contextmanager
     def _running(self, batch: Batch, pooled: bool, **carried: Any) -> Iterator[Execution]:
         self._check_bound()
-        memory = self._memory.active() if pooled else contextlib.nullcontext()
+        memory = self._memory.active() if pooled else _NO_POOL
         with memory, context.within(context.Pass(self.dtype, batch.rows, **carried)):
-            pairs = zip(batch.inputs, self._topology.indices, strict=True)
-            inputs = [x if indices else batches.converted(x, self._params) for x, indices in pairs]
-            yield Execution(self._topology, inputs, batch.masks)
+            yield Execution(self._topology, self._converted_inputs(batch), batch.masks)
+
+    def _converted_inputs(self, batch: Batch) -> list[Array]:
+        pairs = zip(batch.inputs, self._topology.indices, strict=True)
+        return [x if indices else batches.converted(x, self._params) for x, indices in pairs]
 
     def _forward(
         self, run: Execution, batch: Batch, kept: Sequence[int], training: bool = False,
@@ -154,34 +157,37 @@ class Network(Intake):
         totals = [_total(result.value) for result in results]
         return _Passed(results, totals, run.backward() if backprop else ())
 
-    def _joined_pass(self, run: Execution, batch: Batch, targets: list[Target]) -> _Passed | None:
-        """A training pass by one plan, or None if it cannot be one. Masks and carried states need their values."""
-        topology, count = self._topology, len(batch.inputs)
-        plain = context.current().states is None and all(mask is None for mask in batch.masks)
-        if not (plain and self.device == "cpu" and joining.has_only_built_in_code(topology)) or topology.changes_rows:
-            return None
-        expected, arrays = self._shapes_for(batch.inputs), run.values[:count]
-        for index, target in zip(topology.scored, targets, strict=True):
-            arrays += target.labels((batch.rows, *expected[index])), target.weights
+    def _joined_pass(self, batch: Batch, targets: list[Target], first_row: int = 0) -> _Passed | None:
+        """A training pass without masks or carried states by one plan, or None if it cannot be joined."""
+        topology, rows, count = self._topology, batch.rows, len(batch.inputs)
+        expected = self._shapes_for(batch.inputs)
 
         def make_pass(twin: Topology, views: list[Any]) -> _Passed:
-            if (
-                batch.rows * sum(math.prod(filter(None, shape)) for shape in expected) * self.dtype.itemsize
-                > _MOST_JOINED_BYTES
-            ):
-                raise NeedsValues("a plan's workspace would be too large to keep")
+            if rows * sum(map(math.prod, expected)) * self.dtype.itemsize > _MOST_JOINED_BYTES:
+                raise NeedsValues("the plan's workspace would be too large to keep")
             inputs, rest = tuple(views[:count]), tuple(views[count:])
             given = Batch(inputs, batch.masks, rest[::2], rest[1::2], (None,) * len(targets))
-            return self._pass(Execution(twin, given.inputs, given.masks), given, self._targets(given), True)
+            with context.within(context.Pass(self.dtype, rows, first_row=first_row)):
+                return self._pass(Execution(twin, inputs, batch.masks), given, self._targets(given), True)
 
-        return joining.joined_pass(topology, self._params, self._gradients, self._rng, arrays, make_pass)
+        self._check_bound()
+        sizes = [math.prod(expected[index]) for index in (*range(count), *topology.scored)]
+        allocates_much = rows * max(sizes) * self.dtype.itemsize > layout.SMALL_BYTES
+        with self._memory.active() if allocates_much else _NO_POOL:
+            arrays: list[Any] = [self._params, self._gradients, *self._converted_inputs(batch)]
+            for index, target in zip(topology.scored, targets, strict=True):
+                arrays += target.labels((rows, *expected[index])), target.weights
+            return joining.joined_pass(topology, self._rng, arrays, first_row, make_pass)
 
     def _evaluate(self, batch: Batch, backprop: bool, **carried: Any) -> Scores:
         """Score a batch, and with `backprop` make its gradients. `carried` are fields of a `context.Pass`."""
-        targets = self._targets(batch)
-        with self._running(batch, backprop, **carried) as run:
-            joined = self._joined_pass(run, batch, targets) if backprop else None
-            passed = joined or self._pass(run, batch, targets, backprop)
+        targets, passed = self._targets(batch), None
+        plain = backprop and self.device == "cpu" and "states" not in carried and all(m is None for m in batch.masks)
+        if plain and joining.may_join(self._topology):
+            passed = self._joined_pass(batch, targets, **carried)
+        if passed is None:
+            with self._running(batch, backprop, **carried) as run:
+                passed = self._pass(run, batch, targets, backprop)
         if backprop:
             self._finish(passed.reached, pretraining=False)
         regularised = [slot for slot in self._regularised if not slot.spec.pretrain_only]

@@ -22,8 +22,8 @@ def joined(monkeypatch):
     """The networks of the passes that were joined, one entry for each pass."""
     seen, join = [], Network._joined_pass
 
-    def watched(net, *arguments):
-        if (passed := join(net, *arguments)) is not None:
+    def watched(net, *arguments, **options):
+        if (passed := join(net, *arguments, **options)) is not None:
             seen.append(net)
         return passed
 
@@ -34,7 +34,7 @@ def joined(monkeypatch):
 def assert_trains_alike(net, draw, joined, is_joined=True, steps=3):
     """The network trains as a twin does whose passes are never joined."""
     twin, rng = copy.deepcopy(net), np.random.default_rng(0)
-    twin._joined_pass = lambda *_: None
+    twin._joined_pass = lambda *_, **__: None
     opts = [optim.SGD(each.parameters(), lr=0.01) for each in (net, twin)]
     for step in range(steps):
         hotloop.set_num_threads(1 + step // 2)
