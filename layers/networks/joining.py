@@ -7,11 +7,13 @@ that runs a user's own code, is not joined.
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.plan import Plan, plans
 from hotloop.kernels.core.views import NeedsValues, Scalar
@@ -19,12 +21,22 @@ from hotloop.kernels.cpu.runtime.threads import get_num_threads
 from hotloop.kernels.ops.dispatch import new_planner
 from hotloop.layers.base import settings
 from hotloop.layers.base.unit import Unit
-from hotloop.layers.core import context
+from hotloop.layers.core import batches, context
+from hotloop.layers.core.batches import Batch
 from hotloop.layers.core.config import Described, is_built_in
+from hotloop.layers.targets import Target
 
+from .execution import Execution
 from .topology import Topology
 
-MakePass: TypeAlias = Callable[[Topology, list[Any]], Any]  # runs the nodes on the arrays of a batch
+_MOST_BYTES = 128 << 20  # of all outputs of a pass. Beyond it Python's share is small, and the workspace is not kept
+
+
+class JoinedPass(NamedTuple):
+    """The plan's slots are the network's generator, its two vectors, and a batch's inputs, labels and weights."""
+
+    plan: Plan | None  # None for a pass that cannot be joined
+    allocates_much: bool = False  # whether its results or its converted inputs are worth a pool's memory
 
 
 def _is_users(option: Any) -> bool:
@@ -59,17 +71,6 @@ def _refuse_exchange(_: Any) -> NoReturn:
     raise NeedsValues("other processes need the values")
 
 
-def _plan(topology: Topology, arrays: Sequence[Array | None], make_pass: MakePass) -> Plan:
-    """The plan's slots are the random generator and then these arrays, of which the first two are the vectors."""
-    planner, peers = new_planner(None), context.peers()
-    rng, slots = Scalar(planner.given()), [planner.given() for _ in arrays]
-    views = [None if array is None else planner.like(slot, array) for slot, array in zip(slots, arrays, strict=True)]
-    twin = copy.copy(topology)
-    twin.nodes = [node._replace(vertex=_on_views(node.vertex, views[0], views[1], rng)) for node in topology.nodes]
-    with context.among(peers and peers._replace(gathered=_refuse_exchange)):
-        return planner.finish(make_pass(twin, views[2:]))
-
-
 def may_join(topology: Topology) -> bool:
     """Whether a pass runs no code of a user's, and its labels can be checked before it."""
     revision = topology.revision
@@ -79,20 +80,63 @@ def may_join(topology: Topology) -> bool:
     return revision.may_join
 
 
-def joined_pass(
-    topology: Topology, rng: np.random.Generator, arrays: list[Any], first_row: int, make_pass: MakePass
-) -> Any:
-    """The result of `make_pass` from its plan, or None if it needs values. The network is one that `may_join`.
+def _prepared(view: Any, given: Any, converted: Any, convert: Callable[..., Array], *args: Any) -> Any:
+    """The view of `convert(view, *args)`, which each run calls first, and which made `converted` of `given`."""
+    if converted is given:
+        return view
+    planner = view.slot.planner
+    return planner.like(planner.prepare(convert, view, *args), converted)
 
-    `arrays` are the parameters, the gradients, and then the arrays of the batch, any of which may be None.
+
+def _plan(net: Any, batch: Batch, targets: list[Target], first_row: int) -> JoinedPass:
+    topology, shapes, peers = net._topology, net._shapes_for(batch.inputs), context.peers()
+    sizes = [batch.rows * math.prod(shape) * net.dtype.itemsize for shape in shapes]
+    if sum(sizes) > _MOST_BYTES:
+        return JoinedPass(None)
+    planner = new_planner(None)
+
+    def given(arrays: Iterable[Array | None]) -> list[Any]:
+        slots = [(planner.given(), array) for array in arrays]
+        return [None if array is None else planner.like(slot, array) for slot, array in slots]
+
+    rng = Scalar(planner.given())
+    params, gradients = given([net._params, net._gradients])
+    inputs, labels, weights = given(batch.inputs), given(batch.labels), given(target.weights for target in targets)
+    for i, converted in enumerate(net._converted_inputs(batch)):
+        inputs[i] = _prepared(inputs[i], batch.inputs[i], converted, batches.converted, params)
+    for i, index in enumerate(topology.scored):
+        converted = targets[i].labels((batch.rows, *shapes[index]))
+        labels[i] = _prepared(labels[i], batch.labels[i], converted, np.ndarray.astype, net.dtype)
+    views = Batch(tuple(inputs), batch.masks, tuple(labels), tuple(weights), (None,) * len(targets))
+    twin = copy.copy(topology)
+    twin.nodes = [node._replace(vertex=_on_views(node.vertex, params, gradients, rng)) for node in topology.nodes]
+    run = context.Pass(net.dtype, batch.rows, first_row=first_row)
+    try:
+        with context.within(run), context.among(peers and peers._replace(gathered=_refuse_exchange)):
+            plan = planner.finish(net._pass(Execution(twin, inputs, batch.masks), views, net._targets(views), True))
+    except NeedsValues:
+        return JoinedPass(None)
+    return JoinedPass(plan, max(sizes[i] for i in (*range(len(inputs)), *topology.scored)) > layout.SMALL_BYTES)
+
+
+def joined_pass(net: Any, batch: Batch, targets: list[Target], first_row: int = 0) -> Any:
+    """The result of a network's training pass from one plan, or None if the pass cannot be joined.
+
+    The batch has no feature masks, and the network is on the CPU and starts from no recurrent states.
     """
-    layouts = [x if x is None else (x.shape, x.strides, x.dtype, x.flags.aligned) for x in arrays[2:]]
-    key = topology.revision.key, get_num_threads(), first_row, context.peers() is None, *layouts
-    plan: Any = plans.get(key)
+    if not may_join(net._topology):
+        return None
+    arrays = [*batch.inputs, *batch.labels, *[target.weights for target in targets]]
+    layouts = [x if x is None else (x.shape, x.strides, x.dtype, x.flags.aligned) for x in arrays]
+    key = net._topology.revision.key, get_num_threads(), first_row, context.peers() is None, *layouts
+    if (joined := plans.get(key)) is None:
+        joined = _plan(net, batch, targets, first_row)
+        plans.store(key, joined, joined.plan.nbytes if joined.plan else 0)
+    plan, allocates_much = joined
     if plan is None:
-        try:
-            plan = _plan(topology, arrays, make_pass)
-        except NeedsValues:
-            plan = False
-        plans.store(key, plan, plan and plan.nbytes)
-    return plan.run([rng, *arrays]) if plan else None
+        return None
+    slots = [net._rng, net._params, net._gradients, *arrays]
+    if not allocates_much:
+        return plan.run(slots)
+    with net._memory.active():
+        return plan.run(slots)

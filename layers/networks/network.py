@@ -1,7 +1,6 @@
 """What both kinds of network can do: outputs, scores and gradients, stepping through time, and pretraining."""
 
 import contextlib
-import math
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,6 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array
-from hotloop.kernels.core.views import NeedsValues
 from hotloop.kernels.ops import copying, sums
 from hotloop.layers.autoencoders import Pretrainable
 from hotloop.layers.base import settings
@@ -29,10 +27,6 @@ from . import fusion, joining, stepping
 from .execution import Execution
 from .frames import KnownColumns
 from .intake import Intake
-from .topology import Topology
-
-_NO_POOL = contextlib.nullcontext()
-_MOST_JOINED_BYTES = 128 << 20  # of all outputs of a pass. Beyond it, Python takes no time to speak of
 
 
 class Evaluation(NamedTuple):
@@ -92,7 +86,7 @@ class Network(Intake):
     @contextlib.contextmanager
     def _running(self, batch: Batch, pooled: bool, **carried: Any) -> Iterator[Execution]:
         self._check_bound()
-        memory = self._memory.active() if pooled else _NO_POOL
+        memory = self._memory.active() if pooled else contextlib.nullcontext()
         with memory, context.within(context.Pass(self.dtype, batch.rows, **carried)):
             yield Execution(self._topology, self._converted_inputs(batch), batch.masks)
 
@@ -157,34 +151,12 @@ class Network(Intake):
         totals = [_total(result.value) for result in results]
         return _Passed(results, totals, run.backward() if backprop else ())
 
-    def _joined_pass(self, batch: Batch, targets: list[Target], first_row: int = 0) -> _Passed | None:
-        """A training pass without masks or carried states by one plan, or None if it cannot be joined."""
-        topology, rows, count = self._topology, batch.rows, len(batch.inputs)
-        expected = self._shapes_for(batch.inputs)
-
-        def make_pass(twin: Topology, views: list[Any]) -> _Passed:
-            if rows * sum(map(math.prod, expected)) * self.dtype.itemsize > _MOST_JOINED_BYTES:
-                raise NeedsValues("the plan's workspace would be too large to keep")
-            inputs, rest = tuple(views[:count]), tuple(views[count:])
-            given = Batch(inputs, batch.masks, rest[::2], rest[1::2], (None,) * len(targets))
-            with context.within(context.Pass(self.dtype, rows, first_row=first_row)):
-                return self._pass(Execution(twin, inputs, batch.masks), given, self._targets(given), True)
-
-        self._check_bound()
-        sizes = [math.prod(expected[index]) for index in (*range(count), *topology.scored)]
-        allocates_much = rows * max(sizes) * self.dtype.itemsize > layout.SMALL_BYTES
-        with self._memory.active() if allocates_much else _NO_POOL:
-            arrays: list[Any] = [self._params, self._gradients, *self._converted_inputs(batch)]
-            for index, target in zip(topology.scored, targets, strict=True):
-                arrays += target.labels((rows, *expected[index])), target.weights
-            return joining.joined_pass(topology, self._rng, arrays, first_row, make_pass)
-
     def _evaluate(self, batch: Batch, backprop: bool, **carried: Any) -> Scores:
         """Score a batch, and with `backprop` make its gradients. `carried` are fields of a `context.Pass`."""
         targets, passed = self._targets(batch), None
-        plain = backprop and self.device == "cpu" and "states" not in carried and all(m is None for m in batch.masks)
-        if plain and joining.may_join(self._topology):
-            passed = self._joined_pass(batch, targets, **carried)
+        if backprop and self.device == "cpu" and "states" not in carried and all(m is None for m in batch.masks):
+            self._check_bound()
+            passed = joining.joined_pass(self, batch, targets, **carried)
         if passed is None:
             with self._running(batch, backprop, **carried) as run:
                 passed = self._pass(run, batch, targets, backprop)

@@ -14,27 +14,28 @@ import hotloop
 from hotloop import kernels, optim, training
 from hotloop import layers as L
 from hotloop.layers import activations, initializers, noise
-from hotloop.layers.networks.network import Network
+from hotloop.layers.networks import joining
 
 
 @pytest.fixture
 def joined(monkeypatch):
     """The networks of the passes that were joined, one entry for each pass."""
-    seen, join = [], Network._joined_pass
+    seen, join = [], joining.joined_pass
 
     def watched(net, *arguments, **options):
-        if (passed := join(net, *arguments, **options)) is not None:
+        passed = None if hasattr(net, "never_joined") else join(net, *arguments, **options)
+        if passed is not None:
             seen.append(net)
         return passed
 
-    monkeypatch.setattr(Network, "_joined_pass", watched)
+    monkeypatch.setattr(joining, "joined_pass", watched)
     return seen
 
 
 def assert_trains_alike(net, draw, joined, is_joined=True, steps=3):
     """The network trains as a twin does whose passes are never joined."""
     twin, rng = copy.deepcopy(net), np.random.default_rng(0)
-    twin._joined_pass = lambda *_, **__: None
+    twin.never_joined = True
     opts = [optim.SGD(each.parameters(), lr=0.01) for each in (net, twin)]
     for step in range(steps):
         hotloop.set_num_threads(1 + step // 2)
@@ -117,6 +118,17 @@ class Halving(noise.Dropout):
 def test_settings(settings, is_joined, joined):
     net = L.MultiLayerNetwork([L.DenseLayer(4), L.OutputLayer(3)], input_shape=(2,), seed=0, defaults=settings)
     assert_trains_alike(net, draw_classes, joined, is_joined)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8])
+def test_data_that_need_converting(dtype, order, joined):
+    parts = [L.ConvolutionLayer(2, 3), L.CnnLossLayer(loss="mse")]
+    net = L.MultiLayerNetwork(parts, input_shape=(3, 5, 5), seed=0)
+    shapes = {"x": (4, 3, 5, 5), "y": (4, 2, 3, 3)}
+    assert_trains_alike(
+        net, lambda rng: {k: rng.integers(3, size=s).astype(dtype, order) for k, s in shapes.items()}, joined
+    )
 
 
 HEADS = [{"loss": name} for name in kernels.LOSSES if name not in ("fmeasure", "mixture_density")] + [
