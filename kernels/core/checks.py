@@ -177,7 +177,7 @@ def gradient_outputs(
             f"{len(out)} entries"
             if isinstance(out, tuple | list)
             else "ndarray"
-            if type(out) is View
+            if isinstance(out, View)
             else type(out).__name__
         )
         raise ValueError(f"out must be a tuple with an array or None for each of ({', '.join(shapes)}), got {got}")

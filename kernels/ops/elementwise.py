@@ -1,7 +1,7 @@
 """Element-wise functions of several arrays: any formula, and PReLU."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
