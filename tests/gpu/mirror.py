@@ -16,7 +16,7 @@ from hotloop.kernels.core import devices
 
 
 def foreign(array, read_only=False):
-    """As another library would offer it."""
+    """A CuPy array as another library would offer it."""
     layout = {"shape": array.shape, "strides": array.strides, "typestr": array.dtype.str, "version": 3}
     return SimpleNamespace(__cuda_array_interface__=layout | {"data": (array.data.ptr, read_only)}, owner=array)
 
@@ -39,7 +39,7 @@ def _mapped(function, value):
 
 
 def with_its_strides(array):
-    """A copy on the host."""
+    """A copy of a CuPy array on the host, in the same memory order."""
     copy = np.empty_like(devices.outline(array))
     copy[...] = array.get()
     return copy
@@ -72,7 +72,7 @@ class _Mirror:
         return self._twins[id(value)][1]
 
     def back(self, value):
-        original = next((own for own, twin in self._twins.values() if twin is value), None)
+        original = next((array for array, twin in self._twins.values() if twin is value), None)
         return original if original is not None else with_its_strides(value) if devices.on_gpu(value) else value
 
     def __enter__(self):
@@ -93,7 +93,7 @@ def _mirrored(front):
     return call
 
 
-def _step(opt, closure=None, _own=optim.Optimizer.step):
+def _step(opt, closure=None, step=optim.Optimizer.step):
     def assign(values):
         for param, (param.data, param.grad, state) in zip(params, values, strict=True):
             if state is not None:
@@ -107,7 +107,7 @@ def _step(opt, closure=None, _own=optim.Optimizer.step):
     with _Mirror(current()) as (mirror, twins):
         assign(twins)
         try:
-            _own(opt)
+            step(opt)
         finally:
             assign(
                 [

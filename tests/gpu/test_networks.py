@@ -193,7 +193,7 @@ def test_saving_copying_and_moving(tmp_path):
     assert_close(small(net.layer(0).clone()).layer(0).params(), net.layer(0).params().get(), np.float64, 0)
 
 
-def test_outputs_are_the_callers_own():
+def test_an_output_shares_no_memory_with_the_input():
     x = cupy.asarray(X)
     L.MultiLayerNetwork([L.DropoutLayer(0.5)], input_shape=(5,), dtype="float64", device="cuda").output(x).fill(0)
     np.testing.assert_array_equal(x.get(), X)

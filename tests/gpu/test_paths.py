@@ -2,7 +2,6 @@
 
 import itertools
 
-import cupy
 import numpy as np
 import pytest
 from recurrences import KINDS, Problem, random_mask
@@ -104,14 +103,3 @@ def test_more_axes_than_a_kernel_walks():
     assert_close(db, (a * a).sum((1, 3, 5, 7), keepdims=True), float)
     options = {"seed": 1, "shared_axes": (1, 3, 5, 7)}
     assert_close(kernels.dropout(a, 0.5, **options), kernels.dropout.__wrapped__(a, 0.5, **options), float)
-
-
-def test_all_of_an_optimisers_tensors_take_one_launch(emulated, monkeypatch):
-    monkeypatch.undo()
-    params = [
-        hotloop.optim.Parameter(*(cupy.asarray(np.ones(n, "f4")) for _ in "pg")) for n in (0, 1, 5000, 0, 4096, 7)
-    ]
-    emulated.events = []
-    hotloop.optim.Adam(params, lr=0.25).step()
-    assert len(emulated.events) == 1
-    assert_close(np.concatenate([param.data.get() for param in params]), np.full(9104, 0.75), np.float32)

@@ -5,6 +5,7 @@ integers and booleans. Arithmetic on reals is refused, as are NumPy's access and
 """
 
 import functools
+import weakref
 from types import SimpleNamespace
 
 import cupy
@@ -24,6 +25,8 @@ def _pointer(address, size, owner, device):
 
 def _allocate(size):
     memory = guarded_bytes(-(-size // 16) * 16)
+    if size and gpu.allocations is not None:
+        gpu.allocations.append(weakref.ref(memory))
     return _pointer(memory.ctypes.data, size, memory, gpu.device)
 
 
@@ -72,8 +75,8 @@ def _get(self, order="C"):
 
 @_on_its_device
 def _astype(self, dtype, order="K", copy=True):
-    result = (own := _opened(self)).astype(dtype, order, copy=copy)
-    return self if result is own else _stored(result)
+    result = (values := _opened(self)).astype(dtype, order, copy=copy)
+    return self if result is values else _stored(result)
 
 
 def _is_basic(index):
@@ -94,13 +97,13 @@ def _setitem(self, index, value):
 
 
 @_on_its_device
-def _reshape(self, *shape, copy=None, _own=cupy.ndarray.reshape):
+def _reshape(self, *shape, copy=None, reshape=cupy.ndarray.reshape):
     try:
-        return _own(self, *shape, copy=False)
+        return reshape(self, *shape, copy=False)
     except ValueError:
         if copy is False:
             raise
-        return _own(self.copy(), *shape, copy=False)
+        return reshape(self.copy(), *shape, copy=False)
 
 
 def _refuse(*_, **__):

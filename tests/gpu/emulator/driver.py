@@ -27,6 +27,7 @@ class _Gpu(threading.local):
     def __init__(self):
         self.order, self.device, self.stream = ORDERS[-1], 0, 0
         self.events = None  # if it is a list, it gets each launch's kernel and stream, and each "download"
+        self.allocations = None  # if it is a list, it gets a weak reference to each piece of memory
 
     def note(self, event):
         if self.events is not None:
