@@ -51,10 +51,10 @@ def _allocated(planner: Planner, like: Tensor) -> tuple[Scalar, View]:
 
 
 def execute(
-    allocate: Callable[..., list[Tensor]], write: Callable[..., None], x: Tensor, tensors: Sequence[Tensor | None],
+    allocate: Callable[..., Any], write: Callable[..., None], x: Tensor, tensors: Sequence[Tensor | None],
     numbers: Sequence[float], options: Sequence[Any], device: int | None = None,
-) -> list[Tensor]:  # fmt: skip
-    """New tensors like those of `allocate(*tensors, *numbers, *options)`, filled on the device of x.
+) -> Any:  # fmt: skip
+    """A new tensor, or a tuple or list of them, like `allocate(*tensors, *numbers, *options)`, on the device of x.
 
     `write(outs, *tensors, *numbers, *options)` adds the steps that fill them, and is given views in place of tensors.
     Both functions are called only when a plan is made. The `numbers` may change without a new plan.
@@ -74,14 +74,17 @@ def execute(
             slots.append(array := as_array(tensor))
             key += array.shape, array.strides, array.dtype, devices.number(array), getattr(array.flags, "aligned", True)
 
-    def describe(planner: Planner) -> list[Scalar]:
+    def describe(planner: Planner) -> Any:
         memories = iter(slots)
         views = [None if tensor is None else _view(planner.given(), tensor, next(memories)) for tensor in tensors]
         scalars = [Scalar(planner.given(), float) for _ in numbers]
-        results = [_allocated(planner, like) for like in allocate(*tensors, *numbers, *options)]
+        single = isinstance(likes := allocate(*tensors, *numbers, *options), Tensor)
+        results = [_allocated(planner, like) for like in ([likes] if single else likes)]
         write([view for _, view in results], *views, *scalars, *options)
-        return [tensor for tensor, _ in results]
+        return results[0][0] if single else type(likes)(tensor for tensor, _ in results)
 
     slots += numbers
-    with threads.Following(torch.get_num_threads()):
+    if (count := torch.get_num_threads()) == threads.get_num_threads():  # the usual case, without the cost of a `with`
+        return plan_for(tuple(key), device, describe).run(slots)
+    with threads.Following(count):
         return plan_for(tuple(key), device, describe).run(slots)

@@ -75,7 +75,7 @@ class Operator:
         self.op, self.backward_op = (getattr(torch.ops.hotloop, name + end).default for end in ("", "_backward"))
         _LIBRARY.impl(self.op, lambda *args: self._run(self.write_repeatably, args), "CompositeExplicitAutograd")
         _LIBRARY.impl(self.backward_op, self._run_backward, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.op, lambda *args: self._returned(self._allocate(*args)), lib=_LIBRARY)
+        torch.library.register_fake(self.op, self._allocate, lib=_LIBRARY)
         torch.library.register_fake(
             self.backward_op, lambda needs, *args: self._allocate_gradients(*args, needs), lib=_LIBRARY
         )
@@ -109,21 +109,19 @@ class Operator:
 
     # The forward pass.
 
-    def _allocate(self, *args: Any) -> list[Tensor]:
+    def _allocate(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
         record, arguments = self.operation(*args)
-        first, *others = record.result_shapes(arguments)
-        return [self.first_result(first, *args), *map(args[0].new_empty, others)]
+        shape, *others = record.result_shapes(arguments)
+        first = self.first_result(shape, *args)
+        return (first, *map(args[0].new_empty, others)) if others else first
 
     def _write(self, outs: list[Any], *args: Any) -> None:
         record, arguments = self.operation(*args)
         write_results(record, outs, arguments)
 
-    def _returned(self, results: list[Tensor]) -> Any:
-        return results[0] if self._results == 1 else tuple(results)
-
     def _run(self, write: Any, args: Sequence[Any]) -> Any:
         tensors, numbers = args[: self._tensors], args[self._tensors : self._options_at]
-        return self._returned(execute(self._allocate, write, args[0], tensors, numbers, args[self._options_at :]))
+        return execute(self._allocate, write, args[0], tensors, numbers, args[self._options_at :])
 
     # The backward pass. Its arguments are the `_given` tensors, those of the forward pass, and `needs`.
 
