@@ -31,15 +31,16 @@ _custom_cells: dict[str, Program] = {}
 
 
 @functools.cache
-def _program(cell: str) -> Program:
+def program(cell: str) -> Program:
+    """The traced formulas of the cell with this name."""
     if cell.startswith("rnn "):
         return standard_cells.rnn(False, cell.removeprefix("rnn "))
     return _custom_cells.get(cell) or _BUILT_IN[checks.choice("cell", cell, list(_BUILT_IN))]()
 
 
 @functools.cache
-def _registered(program: Program) -> str:
-    _custom_cells[name := f"cell {hashlib.sha256(repr(program).encode()).hexdigest()[:24]}"] = program
+def _registered(traced: Program) -> str:
+    _custom_cells[name := f"cell {hashlib.sha256(repr(traced).encode()).hexdigest()[:24]}"] = traced
     return name
 
 
@@ -60,7 +61,7 @@ def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, **others: Any) -> Non
 def _task(cell: str, x: Any, w_hh: Any) -> Task:
     batch, steps, features = x.shape
     dtype = np.dtype(f"f{x.dtype.itemsize}")
-    return Task(_program(cell), dtype, batch, steps, features, w_hh.shape[1], False, False, False)
+    return Task(program(cell), dtype, batch, steps, features, w_hh.shape[1], False, False, False)
 
 
 def _shapes(x: Any, w_hh: Any, cell: str, training: bool, **_: Any) -> list[Shape]:
@@ -77,7 +78,7 @@ def _forward(
     if repeatable := repeatable and training:
         saved_out.fill(0)
     operands, options = (x, w_ih, w_hh, [params], h0, state0), (mask, reverse, "carry", training, out)
-    y, h, state, _ = recurrent_arguments.forward(_FAMILY, _program(cell), *operands, options, room=saved_out)
+    y, h, state, _ = recurrent_arguments.forward(_FAMILY, program(cell), *operands, options, room=saved_out)
     if repeatable and saved_out.size and not devices.on_gpu(x):
         clear_spare_lanes(_task(cell, x, w_hh), saved_out)
     return y, h, state, saved_out
@@ -87,7 +88,7 @@ def _backward(
     dy: Array | None, dh: Array | None, dstate: Array | None, saved: Array, x: Array, w_ih: Array, w_hh: Array,
     params: Array, mask: Array | None, cell: str, reverse: bool, needs: Sequence[bool], out: Sequence[Array | None],
 ) -> None:  # fmt: skip
-    opened = recurrent_arguments.reopened(_FAMILY, _program(cell), x, w_ih, w_hh, [params], mask, reverse, saved)
+    opened = recurrent_arguments.reopened(_FAMILY, program(cell), x, w_ih, w_hh, [params], mask, reverse, saved)
     order = 0, 1, 2, 4, 5, 3  # the gradient of params comes last there
     recurrent_arguments.backward(
         _FAMILY, dy, opened, dh, dstate, [needs[i] for i in order], [out[i] for i in order], False
