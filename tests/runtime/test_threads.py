@@ -11,8 +11,8 @@ from support import run_python
 
 import hotloop
 from hotloop import kernels
+from hotloop.kernels.core import problems
 from hotloop.kernels.cpu.conv import passes as conv_passes
-from hotloop.kernels.cpu.conv.direct import plan as direct_plan
 from hotloop.kernels.cpu.jit.memory import Ints, address_of, as_ints
 from hotloop.kernels.cpu.runtime import scratch, threads
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
@@ -77,13 +77,13 @@ def test_small_work_stays_on_the_calling_thread():
     """)
 
 
-@pytest.mark.parametrize("kind", [direct_plan.FORWARD, direct_plan.BACKWARD_DATA, direct_plan.BACKWARD_WEIGHTS])
+@pytest.mark.parametrize("kind", [problems.FORWARD, problems.BACKWARD_DATA, problems.BACKWARD_WEIGHTS])
 @pytest.mark.parametrize(("channels", "side"), [(64, 112), (48, 151), (256, 28), (128, 28)])
 def test_one_large_image_gives_dozens_of_items(channels, side, kind):
     x, w = np.empty((1, channels, side, side), np.float32), np.empty((channels, channels, 3, 3), np.float32)
     geometry = conv._convolution(x, w, 1, 1, 1, 1, "direct")
     schedule = conv_passes._choose(kind, geometry, x.dtype, x.strides, x.strides, w.strides, False).schedule
-    assert (schedule.first if kind == direct_plan.BACKWARD_WEIGHTS else schedule.second) >= 24
+    assert (schedule.first if kind == problems.BACKWARD_WEIGHTS else schedule.second) >= 24
 
 
 @pytest.mark.parametrize("layer", ["omp", "tbb", "workqueue"])
