@@ -1,4 +1,4 @@
-"""Front functions: each checks its arguments, allocates its results and launches a kernel. See docs/kernels.md."""
+"""The public operations. Each checks its arguments, allocates its results and runs kernels. See docs/kernels.md."""
 
 from hotloop._pickling import publish
 

@@ -23,7 +23,7 @@ abs = abs
 
 
 def _or_else(plain: Callable[..., Any]) -> Callable[[F], F]:
-    """Let `plain` do the work where no argument belongs to a formula."""
+    """Decorates a traced function so that it calls `plain` instead if no argument is a traced `Value`."""
 
     def decorate(traced: F) -> F:
         @functools.wraps(traced)
@@ -71,13 +71,13 @@ def _bounded(limit: Callable[[Real, Real], Real], a: Real, b: Real) -> Real:
 
 @_or_else(np.maximum)
 def maximum(a: Real, b: Real, /) -> Real:
-    """At a tie the derivative is that of `a`, unless `a` is a constant."""
+    """The larger of `a` and `b`. At a tie the derivative is that of `a`, unless `a` is a constant."""
     return _bounded(at_least, a, b)
 
 
 @_or_else(np.minimum)
 def minimum(a: Real, b: Real, /) -> Real:
-    """At a tie the derivative is that of `a`, unless `a` is a constant."""
+    """The smaller of `a` and `b`. At a tie the derivative is that of `a`, unless `a` is a constant."""
     return _bounded(at_most, a, b)
 
 
@@ -140,7 +140,7 @@ def softplus(x: Real, /) -> Real:
 
 @_or_else(lambda x: np.vectorize(math.erf, [float])(x)[()])
 def erf(x: Real, /) -> Real:
-    """The error function, to a few epsilon absolutely."""
+    """The error function, with an absolute error of a few epsilon."""
     code = f"normal_cdf({{0}} * {math.sqrt(2)!r}) * 2.0 - 1.0"
     return operation(code, (x,), lambda d, _: d * exp(-x * x) * (2 / math.sqrt(math.pi)))
 

@@ -1,4 +1,4 @@
-"""What our kernels are written with, for kernels of your own. See docs/tutorial.md.
+"""The primitives of our CPU kernels, for writing your own. See docs/tutorial.md.
 
 Only `kernel` is called from Python. The rest is for the code inside one, where no bounds are checked.
 """
@@ -58,7 +58,7 @@ class kernel:
         self.__doc__ = function.__doc__
 
     def _dtype(self, args: Sequence[Any]) -> checks.DType:
-        """Checks them all."""
+        """Check all arguments of a launch, and return the dtype of its arrays."""
         if len(args) != len(self._kinds):
             raise TypeError(f"the arguments after items must be ({', '.join(self._kinds)}), got {len(args)}")
         like = None
@@ -82,8 +82,8 @@ class kernel:
     def launch(self, items: int | Sequence[int], *args: Any, scratch: int = 0, shared: int = 0) -> None:
         """Run the function once for each `item.number` below `items`, on all threads, in the arrays' dtype.
 
-        Up to four numbers give phases, of which each starts when the one before has ended. `item.scratch` has room for
-        `scratch` reals, which are the thread's own, and `item.shared` for `shared`, which last from phase to phase.
+        Up to four numbers give phases, with a barrier between them. `item.scratch` has room for `scratch` reals that
+        are private to the thread, and `item.shared` for `shared` reals that last from phase to phase.
         """
         dtype, phases = self._dtype(args), items if isinstance(items, tuple | list) else [items]
         counts = [_count("items", count) for count in phases]
@@ -96,5 +96,5 @@ class kernel:
         custom.launch(self._kernel, dtype, schedule, *args)
 
     def assembly(self, dtype: Any = "float32") -> str:
-        """The machine code, for reading."""
+        """The kernel's assembly code for this dtype."""
         return self._kernel.assembly(checks.real("dtype", np.empty(0, dtype)).dtype)

@@ -10,7 +10,7 @@ _ENTRY_BYTES = 2 << 10  # counted for each entry besides its own bytes, for a ke
 
 
 class BoundedCache(Generic[V]):
-    """When the entries exceed `most_bytes`, those that were stored first are dropped. Any thread may use it."""
+    """A cache that drops its oldest entries when their total exceeds `most_bytes`. Any thread may use it."""
 
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes, self.nbytes = most_bytes, 0
@@ -20,7 +20,7 @@ class BoundedCache(Generic[V]):
         self.get = self._values.get  # look-ups are on the path of every small call, so they run no Python
 
     def store(self, key: Hashable, value: V, nbytes: int = 0) -> None:
-        """Keep `value`, which holds `nbytes`; unless it alone exceeds the limit, or another thread is storing.
+        """Store `value`, which holds `nbytes`, unless it alone exceeds the limit or another thread is storing.
 
         It never waits, so a fork or a signal handler cannot deadlock on it.
         """
@@ -36,7 +36,7 @@ class BoundedCache(Generic[V]):
                 self._writing.release()
 
     def clear(self) -> None:
-        """Let go of all values at once. Their bytes count until their turn to be dropped comes."""
+        """Release all values. Their bytes still count until each would have been dropped."""
         self._values.clear()
 
     def _drop(self, key: Hashable) -> None:

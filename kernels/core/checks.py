@@ -24,7 +24,7 @@ ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
 
 REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
 REAL_NAMES = tuple(dtype.name for dtype in REALS)
-MOST_ELEMENTS = 2**40 - 1  # an array that is broadcast can have more, and would take hours
+MOST_ELEMENTS = 2**40 - 1  # a broadcast array can have more, and would take hours to process
 _NUMBERS = frozenset([bool, int, float])
 WORD = np.dtype(np.int64)
 
@@ -73,7 +73,7 @@ def beside(name: str, array: Array, like: Like) -> Array:
 
 
 def within_reach(name: str, value: Tensor, like: Like) -> Array:
-    """Indices, class numbers or a mask. They may be on the host even if the other arrays are not."""
+    """Check indices, class numbers or a mask, which may be on the host even if `like` is on a GPU."""
     _check_size(name, array := view(name, value))
     return beside(name, array, like) if devices.on_gpu(array) else array
 
@@ -84,7 +84,7 @@ def _check_size(name: str, array: Array) -> None:
 
 
 def dtype_and_size(name: str, array: Array, like: Like | None = None, shape: Shape | None = None) -> None:
-    """Refuses an array that is not of reals, like `like` and of `shape`, or that is too large."""
+    """Refuse an array that is too large, is not of floats, or differs from `shape` or `like`'s dtype and device."""
     _check_size(name, array)
     if like is None:
         if array.dtype not in REALS:
@@ -96,7 +96,7 @@ def dtype_and_size(name: str, array: Array, like: Like | None = None, shape: Sha
 
 
 def real(name: str, value: Tensor, like: Like | None = None, shape: Shape | None = None) -> Array:
-    """An input of reals, with the dtype and device of `like`, and `shape`. Its strides are whole elements."""
+    """Check a floating-point input against `like` and `shape`. An unaligned array is copied to an aligned one."""
     if type(array := value) is not np.ndarray:
         dtype_and_size(name, array := view(name, value), like, shape)
     elif array.dtype is not (_SINGLE if like is None else type(like) is np.ndarray and like.dtype) or (
@@ -107,7 +107,7 @@ def real(name: str, value: Tensor, like: Like | None = None, shape: Shape | None
 
 
 def vector(name: str, value: Tensor | None, like: Like, length: int) -> Array | None:
-    """An optional input with one value per channel, made contiguous."""
+    """Check an optional input that has one value per channel, and make it contiguous."""
     if value is None:
         return None
     array = real(name, value, like, (length,))
@@ -137,7 +137,7 @@ def apart(name: str, array: Array, others: dict[str, Array | None], may_coincide
 
 
 def writable(name: str, value: Tensor, like: Like | None, shape: Shape | None, **others: Array | None) -> Array:
-    """An array to be written to, which shares no memory with the `others`."""
+    """Check an array that will be written to: it must share no memory with the `others`."""
     array = view(name, value)
     dtype_and_size(name, array, like, shape)
     if not devices.is_writeable(array, value):
@@ -151,7 +151,7 @@ def writable(name: str, value: Tensor, like: Like | None, shape: Shape | None, *
 
 
 def output(out: Tensor | None, like: Like, shape: Shape, **inputs: Array | None) -> Array | None:
-    """The `out=` of a forward function."""
+    """Check the `out=` of a forward function."""
     return None if out is None else writable("out", out, like, shape, **inputs)
 
 
@@ -163,7 +163,7 @@ def gradient_outputs(
     shapes: dict[str, Shape],
     **inputs: Array | None,
 ) -> list[Array | None]:
-    """The `out=` of a backward function whose results are `shapes`: for each, the caller's array or None."""
+    """Check a backward function's `out=` against its gradients' `shapes`. Returns an array or None for each."""
     if not isinstance(needs, (tuple, list)) or len(needs) != len(shapes):
         raise ValueError(f"needs must be a tuple with a flag for each of ({', '.join(shapes)}), got {needs!r}")
     for name, value in ("accumulate", accumulate), *(("each of needs", needed) for needed in needs):
@@ -202,7 +202,7 @@ def integer(name: str, value: Any, least: int) -> int:
 
 
 def number(name: str, value: Any, least: float = -math.inf, below: float = math.inf) -> float:
-    """A real from `least` up to, and without, `below`. NaN and infinities are refused."""
+    """Check that `least <= value < below`. NaN and infinities are refused."""
     if type(value) is float and least <= value < below and value > -math.inf:
         return value
     if isinstance(value, bool) or not isinstance(value, float | int | numbers.Real):
@@ -226,7 +226,7 @@ def share(name: str, value: Any) -> float:
 
 
 def scalar(name: str, value: Any) -> float:
-    """Any real, NaN too: a number, or an array with no axes."""
+    """Check a number, or an array with no axes, and return it as a float. NaN is allowed."""
     if type(value) is float:
         return value
     if isinstance(value, np.ndarray) or hasattr(value, "__dlpack__"):
@@ -240,7 +240,7 @@ def scalar(name: str, value: Any) -> float:
 
 
 def axes(name: str, value: Any, rank: int) -> Shape:
-    """One axis or several different ones, which may count from the end."""
+    """Check one axis or several distinct ones, which may be negative. Returns them counted from 0."""
     given = [integer(name, axis, -rank) for axis in (value if isinstance(value, tuple | list) else [value])]
     if any(axis >= rank for axis in given) or len({axis % rank for axis in given}) < len(given):
         raise ValueError(f"{name} must be different axes of an array that has {rank}, got {value!r}")

@@ -1,4 +1,4 @@
-"""Where arrays live: in the host's memory as NumPy's, or on a GPU as CuPy's.
+"""Where arrays live: on the host as NumPy arrays, or on a GPU as CuPy arrays.
 
 CuPy owns a GPU's memory and streams. It is imported when the first array on a GPU is seen, or one is asked for.
 """
@@ -22,7 +22,7 @@ Array: TypeAlias = np.ndarray[Any, Any]  # or CuPy's, or in a planner a `View`: 
 DType: TypeAlias = np.dtype[Any]
 Like: TypeAlias = Array | DType  # a dtype and a device. A dtype alone stands for the host
 
-_DLPACK_GPUS = 2, 13  # CUDA's own and its managed memory
+_DLPACK_GPUS = 2, 13  # DLPack's device types for CUDA memory and for CUDA managed memory
 _NOWHERE = contextlib.nullcontext()
 
 
@@ -32,7 +32,7 @@ def missing(name: str, error: ImportError) -> ImportError:
 
 @functools.cache
 def cupy() -> Any:
-    """The module, once it is known to have a GPU."""
+    """Import CuPy, and check that it finds a GPU."""
     try:
         import cupy as module
     except ImportError as error:
@@ -46,7 +46,7 @@ def cupy() -> Any:
 
 class Facts(NamedTuple):
     capability: tuple[int, int]
-    shared_bytes: int  # that a block can have
+    shared_bytes: int  # the most shared memory that a block can have
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def facts(device: int) -> Facts:
 
 
 def on_gpu(value: Any) -> bool:
-    """Whether it is CuPy's array, or a view of one."""
+    """Whether `value` is a CuPy array, or the `View` of one."""
     return type(value) is not np.ndarray and number(value) is not None
 
 
@@ -79,7 +79,7 @@ def dtype_of(like: Like) -> DType:
 
 
 def namespace(like: Like) -> Any:
-    """NumPy or CuPy."""
+    """The module, NumPy or CuPy, that makes arrays on the device of `like`."""
     return cupy() if on_gpu(like) else np
 
 
@@ -87,7 +87,7 @@ def namespace(like: Like) -> Any:
 
 
 def is_on_a_gpu(value: Any) -> bool:
-    """`on_gpu` for an array of any library."""
+    """Whether an array of any library is on a GPU."""
     if hasattr(value, "__dlpack_device__"):
         with contextlib.suppress(BufferError, RuntimeError, ValueError):
             return value.__dlpack_device__()[0] in _DLPACK_GPUS
@@ -95,7 +95,7 @@ def is_on_a_gpu(value: Any) -> bool:
 
 
 def adopted(name: str, value: Any) -> Array:
-    """Such an array as CuPy's, on the same memory."""
+    """Any library's GPU array as a CuPy array on the same memory."""
     if not on_gpu(array := value):
         take = cupy().from_dlpack if hasattr(value, "__dlpack__") else cupy().asarray
         try:
@@ -108,7 +108,7 @@ def adopted(name: str, value: Any) -> Array:
 
 
 def is_writeable(array: Array, given: Any = None) -> bool:
-    """CuPy has no such flag, but the array that it was `given` may."""
+    """Whether `array` may be written to. CuPy has no such flag, so the caller's `given` original decides."""
     if isinstance(array, View) or not on_gpu(array):
         return array.flags.writeable
     return (
@@ -132,7 +132,7 @@ def _entered(value: Any) -> Iterator[None]:
 
 
 def entered(value: Any) -> contextlib.AbstractContextManager[None]:
-    """Makes an array's GPU the current one; and for a tensor of PyTorch's, its current stream."""
+    """A context that makes an array's GPU current and, for a PyTorch tensor, PyTorch's current stream too."""
     return _NOWHERE if type(value) is np.ndarray or not is_on_a_gpu(value) else _entered(value)
 
 
@@ -147,7 +147,7 @@ def empty(shape: Shape, dtype: DType, strides: Shape | None, device: int) -> Arr
 
 
 def strided(shape: Shape, strides: Shape, dtype: DType, offset: int, array: Array) -> Array:
-    """Another array within the memory of this one, `offset` bytes from its first element. Nothing is checked."""
+    """A view into the memory of `array`, `offset` bytes from its first element. Nothing is checked."""
     if on_gpu(array):
         return cupy().ndarray(shape, dtype, array.data + offset, strides)  # type: ignore[operator]
     if array.flags.c_contiguous and 0 not in shape:
@@ -168,12 +168,12 @@ def _at(start: int, shape: Shape, strides: Shape, dtype: DType, owner: Array | N
 
 
 def nothing(dtype: DType, device: str) -> Like:
-    """What stands for this dtype on the "cpu", or on the current GPU."""
+    """A `Like` for this dtype: on the host if `device` is "cpu", and otherwise on the current GPU."""
     return dtype if device == "cpu" else cupy().empty(0, dtype)
 
 
 def like(array: Array) -> Like:
-    """The same for an array's dtype and device. It does not keep the array's memory."""
+    """A `Like` for an array's dtype and device, which does not keep the array's memory alive."""
     return array.dtype if (device := number(array)) is None else empty((0,), array.dtype, None, device)
 
 
@@ -185,7 +185,7 @@ def wait_for(array: Array) -> None:
 
 
 def to_host(array: Any) -> Any:
-    """It waits for the GPU. Anything but CuPy's array is returned as it is."""
+    """Copy a CuPy array to the host, waiting for the GPU. Anything else is returned as it is."""
     return array.get() if on_gpu(array) else array
 
 
@@ -200,7 +200,7 @@ def moved(array: Array, like: Like) -> Array:
 
 
 def converted(array: Any, like: Like) -> Array:
-    """The same with its dtype too."""
+    """An array or a number as an array with the dtype and the device of `like`, copied only if necessary."""
     if isinstance(like, View):
         return as_array(array, like)
     dtype = dtype_of(like)

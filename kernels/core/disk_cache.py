@@ -1,10 +1,9 @@
 """The disk cache of machine code.
 
-An entry's name is a hash of everything that the code follows from: the sources of its module and of all modules that
-this imports, the compiler's version, and the target. So an edit to a helper is noticed, which Numba's own cache misses,
-and costs only the code that can reach it. An entry is written whole or not at all and carries a checksum; if it is
-absent, damaged or unwritable, the code is compiled again. When the entries exceed `MOST_BYTES`, those that have gone
-unused for longest are removed.
+An entry's name is a hash of everything that the code depends on: the sources of its module and of all modules that this
+imports, the compiler's version, and the target. So an edit to a helper is noticed, which Numba's cache misses, and
+recompiles only the code that can reach it. An entry is written atomically and carries a checksum; if it is absent,
+damaged or unwritable, the code is compiled again. Beyond `MOST_BYTES`, the least recently used are removed.
 """
 
 import contextlib
@@ -39,7 +38,7 @@ def _sources_in(folder: Traversable, package: str) -> Iterator[tuple[str, bytes]
             yield from _sources_in(child, f"{package}.{stem}")
 
 
-# By module. They are read now: a file that is edited later is not the one that this process imported.
+# Each module's source is read now: a file that is edited later is not the one that this process imported.
 _SOURCES = dict(_sources_in(importlib.resources.files(_KERNELS), _KERNELS))
 
 
@@ -73,7 +72,7 @@ def covers(module: str) -> bool:
 
 
 def entry(name: str, module: str, *facts: object) -> str:
-    """The entry for code that is compiled from `module`. `facts` are whatever else that code follows from."""
+    """The name of the entry for code compiled from `module`. `facts` are whatever else that code depends on."""
     sources = b"".join(map(_digest, dependencies(module)))
     return f"{name}-{hashlib.sha256(sources + repr(facts).encode()).hexdigest()[:24]}"
 
@@ -109,7 +108,7 @@ def has(entry: str) -> bool:
 
 
 def read(entry: str) -> bytes | None:
-    """What was written for the entry, if it is there and whole."""
+    """The entry's content, or None if it is absent or damaged."""
     path = _path(entry)
     try:
         stored = path.read_bytes()
@@ -136,7 +135,7 @@ def write(entry: str, content: bytes) -> None:
 
 
 def _remove_least_recently_used(folder: Path) -> None:
-    """Other processes may be removing the same files, or reading them: a reader that finds none compiles again."""
+    """Trim the cache. Other processes may be removing or reading the same files; a reader then compiles again."""
     files, total = [], 0
     for name in filter(_OUR_FILES.fullmatch, os.listdir(folder)):
         with contextlib.suppress(OSError):

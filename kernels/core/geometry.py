@@ -16,7 +16,7 @@ Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
 
 def _is_too_large(size: int) -> bool:
-    """A symbolic size is checked when it is known."""
+    """Whether a size exceeds the limit. A symbolic size passes, and is checked once it is known."""
     return isinstance(size, int) and size > LARGEST_SIZE
 
 
@@ -38,7 +38,7 @@ def _entries(name: str, value: Any, rank: int) -> Sequence[Any]:
 
 
 def per_axis(name: str, value: PerAxis, rank: int, least: int = 1) -> Shape:
-    """An integer for each spatial axis."""
+    """Expand an option to one integer for each spatial axis."""
     return tuple([_size(name, entry, least) for entry in _entries(name, value, rank)])
 
 
@@ -86,7 +86,7 @@ def slides(
 def transposed_slides(
     sizes: Shape, taps: Shape, stride: PerAxis, padding: Padding, output_padding: PerAxis, dilation: PerAxis
 ) -> tuple[Slide, ...]:
-    """The windows whose outputs have `sizes`, over the result of a transposed convolution."""
+    """The windows of the convolution that a transposed one is the data gradient of. Their outputs have `sizes`."""
     if 0 in sizes:
         raise ValueError(f"x must have no empty spatial axis, got sizes {sizes}")
     strides, dilations = per_axis("stride", stride, len(sizes)), per_axis("dilation", dilation, len(sizes))
@@ -112,7 +112,7 @@ def transposed_slides(
 
 
 def spatial_rank(x: Any, w: Any = None) -> int:
-    """The number of spatial axes of any library's images, and of the weights that are to slide over them."""
+    """The number of spatial axes of x (N, C, *spatial), which w must share. Both may be any library's arrays."""
     if not 3 <= x.ndim <= 5:
         raise ValueError(f"x must be (N, C, *spatial) with 1 to 3 spatial axes, got shape {tuple(x.shape)}")
     if w is not None and w.ndim != x.ndim:

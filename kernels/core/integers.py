@@ -10,10 +10,10 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def clip(a: int, low: int, high: int) -> int:
-    """`a` within the bounds, or `low` where the bounds cross."""
+    """`a` clamped to the bounds, or `low` if the bounds cross."""
     return max(low, min(a, high))
 
 
 def even_size(total: int, most: int, multiple: int) -> int:
-    """A size, in whole multiples, that cuts `total` into the fewest and most even parts of about `most` or less."""
+    """A block size, a multiple of `multiple`, that cuts `total` into the fewest even blocks of about `most` or less."""
     return round_up(ceil_div(max(total, 1), ceil_div(max(total, 1), max(most, multiple))), multiple)

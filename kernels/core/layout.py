@@ -84,7 +84,7 @@ def _recycled(size: int, shape: Shape, dtype: DType, strides: Shape) -> Array:
 
 
 def allocator(shape: Shape, strides: Shape, dtype: DType, device: int | None) -> Callable[[], Array]:
-    """A function that makes such dense arrays, on the host or on a GPU."""
+    """A function that allocates a dense array of this layout in each call, on the host or on a GPU."""
     if device is not None:
         return functools.partial(devices.empty, shape, dtype, strides, device)
     if (size := math.prod(shape) * dtype.itemsize) > SMALL_BYTES:
@@ -108,7 +108,7 @@ def image_like(x: Array, shape: Shape) -> Array:
 
 
 def zeros(shape: Shape, like: Like, order: Order | None = None) -> Array:
-    """As `empty`, but of zeros. The pages of a large array on the host take no memory until they are touched."""
+    """A new array of zeros, placed as by `empty`. On the host, its pages take no memory until they are touched."""
     if isinstance(like, View) or devices.on_gpu(like):
         (array := empty(shape, like, order)).fill(0)
         return array
@@ -132,12 +132,12 @@ def dense(array: Array, order: Order) -> Array:
 
 
 def output_buffer(out: Array | None, shape: Shape, like: Like, order: Order, add: bool = False) -> Array:
-    """Where a kernel that overwrites a dense array is to work: in `out` if possible. `write_back` completes the job."""
+    """The dense array for a kernel to overwrite: `out` if that will do, or else a new one. `write_back` follows."""
     return out if out is not None and not add and is_dense(out, order) else empty(shape, like, order)
 
 
 def write_back(result: Array, out: Array | None, add: bool = False, order: Order | None = None) -> Array:
-    """Bring a result into `out`; or, if there is none, into the given order."""
+    """Copy or add a result into `out`. Without an `out`, return the result, made dense in `order` if one is given."""
     if out is None:
         return result if order is None else dense(result, order)
     return out if out is result else copy(result, out, add=add)

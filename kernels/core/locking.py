@@ -13,7 +13,7 @@ from .devices import outline, wait_for
 
 _NO_LOCK = contextlib.nullcontext()
 _changed = threading.Condition()
-_spans: list[tuple[int, int]] = []  # of the arrays that are held
+_spans: list[tuple[int, int]] = []  # the address ranges that are locked
 
 
 def _after_fork() -> None:
@@ -41,5 +41,5 @@ def _holding(array: Array) -> Iterator[None]:
 
 
 def held(var: checks.Tensor, wanted: bool) -> contextlib.AbstractContextManager[None]:
-    """If `wanted`, waits until no other thread holds memory within the variable's span, and holds that."""
+    """If `wanted`, a lock on the address range of `var`, which waits for any thread that holds a part of it."""
     return _holding(checks.view("var", var)) if wanted else _NO_LOCK

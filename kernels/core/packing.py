@@ -8,7 +8,7 @@ from .checks import Array, DType, Shape
 from .plan import Plan, Planner
 from .views import Scalar, View
 
-# A snapshot takes no further form once its forms have reached both this multiple of its weights and these bytes.
+# A snapshot stores no more packed forms once they exceed both this multiple of its weights and these bytes.
 _MOST_TIMES, _LEAST_BYTES = 8, 1 << 20
 
 

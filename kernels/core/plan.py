@@ -55,8 +55,10 @@ class Apart(NamedTuple):
                 raise ValueError(self.message)
 
     def conflicts(self) -> tuple[int, int, int]:
-        """The open range of distances from the other's slot to the written one's at which their spans meet, and one
-        distance that is harmless all the same."""
+        """When the two may overlap, in terms of the written slot's address minus the other's.
+
+        Returns the open range of differences at which their spans meet, and one difference that is allowed even so.
+        """
         (start, stop), (other_start, other_stop) = (
             byte_span(view.shape, view.strides, view.itemsize) for view in (self.written, self.other)
         )
@@ -83,13 +85,12 @@ class Program(NamedTuple):
 @dataclasses.dataclass(frozen=True, slots=True)
 class Plan:
     constants: list[Any]  # slots that are the same in every run
-    preparations: list[
-        tuple[Callable[..., Any], Callable[[list[Any]], Any]]
-    ]  # functions, with what picks their arguments
+    # Each preparation is a function, and what picks its arguments from the slots.
+    preparations: list[tuple[Callable[..., Any], Callable[[list[Any]], Any]]]
     launch: Callable[[list[Any]], None]
-    result: Callable[[list[Any]], Any]  # picks it from the slots; or, if there is a `result_class`, its parts
-    result_class: Any  # a named tuple
-    nbytes: int  # that the plan keeps alive
+    result: Callable[[list[Any]], Any]  # picks the result from the slots; or, if there is a `result_class`, its fields
+    result_class: Any  # the result's class, if that is a named tuple
+    nbytes: int  # the memory that the plan keeps alive
 
     def run(self, slots: list[Any]) -> Any:
         slots += self.constants
@@ -123,13 +124,13 @@ def tuple_maker(example: Any) -> Callable[..., Any]:
 
 
 def _place_temporaries(steps: Sequence[Step]) -> int:
-    """Gives each the lowest offset that is free from its first step to its last. Returns the workspace's bytes."""
+    """Give each temporary the lowest offset that is free throughout its lifetime. Returns the workspace's bytes."""
     lifetimes: dict[Slot, list[int]] = {}
     for number, step in enumerate(steps):
         for symbol in symbols(step.arguments):
             if symbol.slot.index is None:
                 lifetimes.setdefault(symbol.slot, [number, number])[1] = number
-    live: list[tuple[int, int, int]] = []  # the start, the stop and the last step of each
+    live: list[tuple[int, int, int]] = []  # the start, the stop and the last step of each placed temporary
     total = 0
     for slot, (first, last) in lifetimes.items():
         live, size = sorted(entry for entry in live if entry[2] >= first), round_up(slot.nbytes or 0, _ALIGNMENT)
@@ -185,7 +186,7 @@ class Planner:
         return view
 
     def like(self, slot: Slot, array: Any) -> Any:
-        """`held_by`, for a slot whose arrays are laid out like this one."""
+        """The view of a slot that will hold arrays with the layout and the device of `array`."""
         slot.aligned, slot.writeable = getattr(array.flags, "aligned", True), devices.is_writeable(array)
         return self.held_by(slot, array.shape, array.strides, array.dtype, devices.number(array))
 
@@ -212,7 +213,7 @@ class Planner:
 
     def _array(self, view: View) -> Slot:
         slot = view.slot
-        if slot.layout is None:  # the plan's own memory, which is hereby a result
+        if slot.layout is None:  # memory that the plan provides, which now becomes a result
             whole = view.nbytes == slot.nbytes and not view.offset and layout.is_dense(view, layout.order_of(view))  # type: ignore[arg-type]
             self._allocate(
                 view if whole else View(slot, ((slot.nbytes or 0) // view.itemsize,), (view.itemsize,), view.dtype)
@@ -228,7 +229,7 @@ class Planner:
     # Steps.
 
     def add_step(self, launch: Any, arguments: tuple[Any, ...], nbytes: int = 0) -> None:
-        """`nbytes` is the size of the tables that the launch or its constant arguments hold."""
+        """Append a kernel launch. `nbytes` is the size of the tables that it or its constant arguments hold."""
         self._steps.append(Step(launch, arguments))
         self._in_steps.update(symbol.slot for symbol in symbols(arguments))
         self._kept_bytes += nbytes

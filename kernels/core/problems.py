@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from .strides import Shape
 
-LARGEST_SIZE = 1 << 40  # of an axis, a window, a stride or a padding
+LARGEST_SIZE = 1 << 40  # the limit for an axis, a window, a stride or a padding
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHTS = range(3)  # the passes of a convolution
 MAX, AVERAGE, AVERAGE_WITH_PADDING, SUM = range(4)  # the kinds of pooling
 
 
 class Slide(NamedTuple):
-    """A sliding window along one axis of `size` positions, which gives `out` of them."""
+    """A sliding window along one axis, which maps `size` inputs to `out` outputs."""
 
     size: int
     taps: int
@@ -23,7 +23,7 @@ class Slide(NamedTuple):
 
 
 class Convolution(NamedTuple):
-    """What the three passes of a convolution share."""
+    """The geometry that a convolution's forward pass, data gradient and weight gradient share."""
 
     batch: int
     channels: int
@@ -42,12 +42,12 @@ class Convolution(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """An operand of uniform numbers in (0, 1). Each is a hash of a key and of its place, which repeats after 2**32."""
+    """An operand of uniform random numbers in (0, 1). Each is a hash of a key and of its flat index modulo 2**32."""
 
     seed: Any  # an integer, which may be a run-time one
     shape: Shape
-    stream: int = 0  # for several operands from one seed
-    first_row: Any = 0  # of a larger array, whose numbers these are from there on
+    stream: int = 0  # tells apart several operands that share a seed
+    first_row: Any = 0  # for a part of a batch: the row of the whole batch at which it starts
 
 
 class RandomOperand(NamedTuple):
@@ -55,11 +55,11 @@ class RandomOperand(NamedTuple):
 
     shape: Shape
     key: Any
-    start: Any  # the place of its first number
+    start: Any  # the flat index of its first number
 
     @property
     def steps(self) -> Shape:
-        """From place to place along each axis."""
+        """The stride of the flat index along each axis."""
         return tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
 
@@ -80,4 +80,4 @@ class Rows(NamedTuple):
     labels: Any  # like the predictions, or row-major int64 class numbers
     class_weights: Any
     option: Any  # a number, which may be a run-time one
-    order: tuple[int, ...]  # in which the arrays are matrices
+    order: tuple[int, ...]  # the memory order in which the arrays are matrices

@@ -1,6 +1,6 @@
-"""Memory for results, used again once nothing refers to it.
+"""Recycling the memory of large results, once nothing refers to them.
 
-The allocator gives large arrays back to the system, and a training step would then fault in each page of each anew.
+The C allocator gives large arrays back to the system, so each training step would take a page fault on every page.
 """
 
 import bisect
@@ -26,9 +26,9 @@ _UNUSED = _references([np.empty(0)], 0)  # every view of a buffer refers to it
 
 
 class Pool:
-    """While it is `active`, that thread's large results come from here.
+    """Free buffers for reuse. While the pool is `active`, its thread's large results come from it.
 
-    Between rounds it keeps what the last few have needed, up to `most_bytes`.
+    A round is one `with pool.active()`. The pool keeps the buffers that the last few have used, up to `most_bytes`.
     """
 
     def __init__(self, most_bytes: float = _MOST_BYTES) -> None:
@@ -54,7 +54,7 @@ class Pool:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """One round. If another thread is in one, this thread allocates as usual."""
+        """Serve this thread for one round. If another thread is using the pool, this one allocates as usual."""
         if not self._turn.acquire(blocking=False):
             yield
             return

@@ -1,4 +1,4 @@
-"""The process's settings that planners read. A change drops all plans."""
+"""The process-wide settings that planners read. Changing one drops all plans."""
 
 from . import checks
 from .plan import plans
@@ -8,7 +8,7 @@ _conv_algorithm, _allow_tf32 = "auto", False
 
 
 def set_conv_algorithm(algorithm: str) -> None:
-    """What `algorithm="auto"` means, in the whole process: "auto", the cheapest by a cost model, or "direct"."""
+    """Set what `algorithm="auto"` means in this process: "auto", the cheapest by a cost model, or "direct"."""
     global _conv_algorithm
     _conv_algorithm = checks.choice("algorithm", algorithm, CONV_ALGORITHMS[:2])
     plans.clear()
@@ -19,7 +19,7 @@ def get_conv_algorithm() -> str:
 
 
 def set_allow_tf32(allowed: bool) -> None:
-    """Whether a GPU's float32 products may round their factors to 11 bits, to use the tensor cores. It starts off."""
+    """Allow float32 GEMMs on a GPU to round their operands to TF32, for the tensor cores. It is off at first."""
     global _allow_tf32
     _allow_tf32 = checks.flag("allowed", allowed)
     plans.clear()

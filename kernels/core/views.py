@@ -31,7 +31,7 @@ class Slot:
     def __init__(self, planner: Any, device: int | None = None, nbytes: int | None = None) -> None:
         self.planner, self.device, self.nbytes = planner, device, nbytes
         self.aligned = self.writeable = True
-        self.layout: tuple[Any, ...] | None = None  # that of the array which the slot holds in a run
+        self.layout: tuple[Any, ...] | None = None  # the layout of the array that the slot holds in a run
         self.index: int | None = None  # in a run's list of slots; memory in the workspace has none, but an offset
         self.offset = 0
 
@@ -156,7 +156,7 @@ class View(_Symbol):
         return (self if self.flags.c_contiguous else self.copy()).reshape(-1)
 
     def __array_function__(self, function: Any, _: Any, args: Any, options: Any) -> Any:
-        """Those of NumPy's functions that only make views."""
+        """Support the NumPy functions that only make views. Any other raises `NeedsValues`."""
         if function is np.ndim:
             return self.ndim
         if function is np.moveaxis:
@@ -233,7 +233,7 @@ def computed(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def converted(function: Callable[..., Any], array: Any, dtype: Any, *args: Any, device: int | None = None) -> Any:
-    """`computed` for a `function(array, *args)` that gives a row-major array of the same shape, on `device`."""
+    """`computed` for a `function(array, *args)` that returns a row-major array of the same shape, on `device`."""
     if not isinstance(array, View):
         return function(array, *args)
     planner, dtype = array.slot.planner, np.dtype(dtype)
@@ -242,7 +242,7 @@ def converted(function: Callable[..., Any], array: Any, dtype: Any, *args: Any, 
 
 
 def as_array(value: Any, like: Any) -> Any:
-    """A number, a `Scalar` or a host's array as a view in the plan, the dtype and the device of the view `like`."""
+    """A number, a `Scalar` or a host array as a view with the plan, the dtype and the device of the view `like`."""
     planner = like.slot.planner
     if isinstance(value, View) and (value.dtype, value.slot.device) == (like.dtype, like.slot.device):
         return value

@@ -1,4 +1,4 @@
-"""Whether a user's formula can have changed since it was traced. Finding out by tracing it again takes far longer."""
+"""Fingerprints that tell whether a user's formula may have changed, which is far quicker than tracing it again."""
 
 import builtins
 import dis
@@ -27,7 +27,7 @@ _MOST_KEPT = 4096
 
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: types.CodeType) -> list[str]:
-    """Those that the code reads. An import gives the empty name, which stands for nothing known."""
+    """The global names that the code reads. An import counts as the empty name, which resolves to nothing known."""
     steps = [step for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME")]
     names = ["" if step.opname == "IMPORT_NAME" else step.argval for step in steps]
     names += [name for inner in code.co_consts if isinstance(inner, types.CodeType) for name in _global_names(inner)]
@@ -41,7 +41,7 @@ def _all_names(code: types.CodeType) -> tuple[str, ...]:
 
 
 def _parts(f: Any) -> list[Any]:
-    """What a plain or a partial function reaches without its arguments."""
+    """What a function or a `partial` depends on besides its arguments: its code, defaults, globals and closure."""
     if isinstance(f, functools.partial):
         return [f.func, f.args, *f.keywords.items()]
     names = [f.__globals__.get(name, getattr(builtins, name, _UNKNOWN)) for name in _global_names(f.__code__)]
@@ -53,7 +53,7 @@ def _parts(f: Any) -> list[Any]:
 
 
 def fingerprint(*values: Any) -> Hashable:
-    """Equal only for functions and constants that compute the same. None if one reads something that could change."""
+    """A key that is equal only for functions and constants that compute the same. None if any reads mutable state."""
     found, seen, marks = list(values), dict[int, int](), list[Any]()
     modules, names = list[dict[str, Any]](), list[str]()  # any of the names may be looked up in any of the modules
     for value in found:

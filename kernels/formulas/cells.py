@@ -25,33 +25,33 @@ MOST = 32  # gates, states or params of a cell
 
 
 class Stage(NamedTuple):
-    """One recurrent product, and the element-wise step that follows it."""
+    """One recurrent GEMM, and the element-wise step that follows it."""
 
     gates: int
     forward: str  # (*x, *r, h, *state, *p) -> (h, *state, *kept)
     backward: str  # (dh, *dstate, h, *p, *kept) -> (dh, *dstate, *dp, *dx, *(dr of the gates that are apart))
-    kept: int  # values that the backward formula needs from the forward one
-    apart: int  # a bit for each gate whose x and r have different gradients; for a sum of the two, one serves both
+    kept: int  # how many values the forward formula saves for the backward one
+    apart: int  # a bit for each gate whose x and r have different gradients; where the cell adds them, one serves both
 
 
 class Program(NamedTuple):
-    """A time step. In a second stage, the first one's h goes through the weights of the remaining gates."""
+    """The formulas of one time step. A second stage multiplies the first one's h by the remaining gates' weights."""
 
     stages: tuple[Stage, ...]
     gates: int
-    states: int  # that the caller sees
-    registers: int  # these, and then the states that only carry values from stage to stage
+    states: int  # the number of states that the caller sees
+    registers: int  # those states, and then any that only carry values from stage to stage
     params: int  # biases included
 
     @property
     def slots(self) -> int:
-        """For the values that a stage keeps."""
+        """The most values that any stage saves for the backward pass."""
         return max(stage.kept for stage in self.stages)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Task:
-    """A cell with the sizes and the options of the sequences that it is run over."""
+    """A recurrent problem: a cell, with the sizes and the options of the sequences that it runs over."""
 
     program: Program
     dtype: DType
@@ -78,9 +78,9 @@ def _is_cheap(value: Value) -> bool:
 
 
 def _to_keep(forward: _Recording, gradients: list[Value], at_hand: list[Value]) -> dict[int, Value]:
-    """The values to be stored for `gradients`, by the serial of each that is computed alike.
+    """The forward values to save for `gradients`, by serial. Common subexpressions map to one saved value.
 
-    A value is computed again if that is cheap from those that are stored or at hand anyway.
+    A value is recomputed instead if that is cheap from those that are saved or `at_hand` anyway.
     """
     values = tracing.ancestors([*forward.inputs, *forward.results])
     names, _ = tracing.name_values(values, {})
@@ -121,7 +121,7 @@ _STAGES: dict[tuple[str, int, int], Stage] = {}
 
 
 def stage(step: Step, gates: int, registers: int, params: int) -> Stage:
-    """Run `step` once, to see what it computes. The backward formula is derived only if that is new."""
+    """Trace `step` into a `Stage`. The backward formula is derived only if the trace is new."""
     v = tracing.arguments(2 * gates + 1 + registers + params)
     x, r, state, p = v[:gates], v[gates : 2 * gates], v[2 * gates + 1 :][:registers], v[2 * gates + 1 + registers :]
     h, state = step(x, r, v[2 * gates], state, p)
@@ -137,7 +137,7 @@ def _whereabouts(error: Exception) -> str:
 
 
 class Cell:
-    """What `cell` makes of a function. It can still be called, with numbers or NumPy arrays."""
+    """A recurrent cell, as `cell` returns it. It can still be called, with numbers or NumPy arrays."""
 
     def __init__(self, step: Step, gates: int, states: int, params: int) -> None:
         if not callable(step):
@@ -164,7 +164,7 @@ class Cell:
     __copy__ = __deepcopy__
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function's name now stands for the cell, so it is the cell that is pickled by that name."""
+        """Pickle a decorated cell by its name, which now refers to the cell and no longer to the function."""
         name = getattr(self._step, "__qualname__", "")
         named = getattr(sys.modules.get(getattr(self._step, "__module__", "")), name, None) is self
         return name if named else (operator.call, (_pickling.Call(cell, *self._sizes), self._step))
@@ -202,7 +202,7 @@ def _program(step: Step, gates: int, states: int, params: int) -> Program:
 
 
 def program(definition: Cell) -> Program:
-    """A user's cell, whose params come after `b_ih` and `b_hh`. A changed constant is noticed."""
+    """The program of a user's cell, whose params follow `b_ih` and `b_hh`. A changed constant is traced anew."""
     if not isinstance(definition, Cell):
         raise TypeError(f"cell must be a function decorated with @kernels.cell(...), got {type(definition).__name__}")
     return _program(definition._step, *definition._sizes)
@@ -211,9 +211,9 @@ def program(definition: Cell) -> Program:
 def cell(gates: int = 1, states: int = 0, params: int = 0) -> Callable[[Step], Cell]:
     """Decorates the step of one hidden unit, `step(x, r, h, state, p) -> (h, state)`, for `recurrent`.
 
-    `x` and `r` hold the unit's input product and recurrent product for each of its `gates`, biases included. `h` is its
-    last output, `state` holds its other `states` and `p` its `params`. The step is written with arithmetic, comparisons
-    and `kernels.math`; the backward pass is derived from it.
+    `x` and `r` hold the unit's input projection and recurrent projection for each of its `gates`, biases included. `h`
+    is its last output, `state` holds its other `states` and `p` its `params`. The step is written with arithmetic,
+    comparisons and `kernels.math`; the backward pass is derived from it.
     """
     if callable(gates):
         raise TypeError(f"gates must be an integer, got {gates!r}: write @kernels.cell(...), with parentheses")

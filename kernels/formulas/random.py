@@ -24,7 +24,7 @@ def _start(first_row: int, row_size: int) -> int:
 
 
 def keyed(noise: Noise) -> RandomOperand:
-    """A noise as the kernels take it."""
+    """Turn a `Noise`'s seed and first row into the key and the start index that kernels take."""
     start = computed(_start, noise.first_row, math.prod(noise.shape[1:]))
     return RandomOperand(noise.shape, computed(_key, noise.seed, noise.stream), start)
 
@@ -38,5 +38,5 @@ def normal(u: Real, v: Real) -> Real:
 
 
 def two_noises(noise: Noise) -> tuple[Noise, Noise]:
-    """The operands for `normal`."""
+    """The two independent uniform operands that `normal` takes."""
     return noise, noise._replace(stream=1)

@@ -1,4 +1,4 @@
-"""The built-in cells, written as a user's are. Their biases lead their params."""
+"""The built-in LSTM, GRU and RNN cells, written as a user's cell is. Each one's params start with its biases."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _Result = tuple[Real, Reals]
 
 
 def _function(name: str, activation: ActivationLike) -> Callable[[Real], Real]:
-    """The argument `name` as a function for formulas. A back end supplies the value and gradient of a named one."""
+    """The activation given as the argument `name`, as a traceable function. The back end supplies a named one."""
     if callable(activation):
         return functools.partial(activated, name, activation)
     if (known := checked_activation(activation, name)) is None:
@@ -61,7 +61,7 @@ def gru(reset_after: bool, activation: ActivationLike, gate_activation: Activati
         new = act(fma(reset, r[2] + p[5], x[2] + p[2]))
         return fma(update, h - new, new), ()
 
-    # To reset before the product takes two stages: the candidate's weights get `reset * h`.
+    # Applying the reset gate before the GEMM takes two stages: the candidate's weights multiply `reset * h`.
     def first(x: Reals, r: Reals, h: Real, state: Reals, p: Reals) -> _Result:
         reset, update = gates(x, r, p)
         return reset * h, (h, update)

@@ -21,8 +21,10 @@ _SELECT = "where({0}, {1}, {2})"
 
 
 class Value:
-    """The result of `code`, with its operands put in place of {0}, {1}, ... Without a slope, an operand has no effect
-    on the derivative. A comparison is a mask, which counts as 0 or 1 in arithmetic."""
+    """A node of a trace: the expression `code`, with its operands put in place of {0}, {1}, ...
+
+    `slopes` has each operand's derivative rule, or None. A comparison is a mask, which counts as 0 or 1 in arithmetic.
+    """
 
     __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operation to us
 
@@ -62,7 +64,7 @@ class Value:
         return operation("abs({0})", (self,), lambda d, _: d * self.sign())
 
     def __pow__(self, power: Real) -> "Value":
-        """A whole power is a product. Any other is `exp(power * log(self))`."""
+        """An integer power is computed by repeated squaring, and any other as `exp(power * log(self))`."""
         if isinstance(power, Value) or not (abs(power) <= _MOST_POWER and power == int(power)):
             if not isinstance(power, Value) and power == 0.5:
                 return self.sqrt()
@@ -164,17 +166,17 @@ def select(condition: Real, a: Real, b: Real) -> Value:
 
 
 def unless_zero(factor: Real, product: Real) -> Value:
-    """A product in which a zero factor wins: what does not change has no effect, even at an infinite slope."""
+    """`product`, or 0 where `factor` is 0, so that a zero gradient times an infinite slope gives no NaN."""
     return select(factor == 0, 0, product)
 
 
 def redefined(value: Real, *dependences: tuple[Real, Slope]) -> Value:
-    """`value`, with a derivative that is given: as pairs of what it depends on and the slope for that."""
+    """`value` with a custom derivative, given as (operand, slope) pairs."""
     return operation("{0}", [value, *(x for x, _ in dependences)], None, *(slope for _, slope in dependences))
 
 
 def ancestors(results: Iterable[Value], given: Container[int] = ()) -> list[Value]:
-    """The results and all that they were made from, each after its operands; but not what made the `given` serials."""
+    """The results and all that they depend on, in topological order. The search stops at the `given` serials."""
     found: dict[int, Value] = {}
     pending = list(results)
     while pending:
@@ -187,7 +189,7 @@ def ancestors(results: Iterable[Value], given: Container[int] = ()) -> list[Valu
 
 
 def derivative(result: Real, x: Value) -> Value:
-    """The derivative of `result` with respect to `x`, by the chain rule from `x` forwards."""
+    """The derivative of `result` with respect to `x`, by forward-mode differentiation."""
     result, changes = real(result), {x.serial: real(1)}
     for value in ancestors([result]):
         pairs = zip(value.operands, value.slopes, strict=False)
@@ -198,7 +200,7 @@ def derivative(result: Real, x: Value) -> Value:
 
 
 def pull_back(results: Sequence[Value], cotangents: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
-    """The gradient at each input, given that at each result, by the chain rule from the results backwards.
+    """The vector-Jacobian product: each input's gradient, from each result's, by reverse-mode differentiation.
 
     A branch that is not taken gets a gradient of zero, and behind it a zero wins over a NaN or infinite slope.
     """
@@ -220,7 +222,7 @@ def pull_back(results: Sequence[Value], cotangents: Sequence[Value], inputs: Seq
                     if value.serial in behind_a_choice or term.code == _SELECT:
                         behind_a_choice.add(operand.serial)
                     add(operand, term)
-    zero = real(0)  # one for all, so that equal gradients can be told by identity
+    zero = real(0)  # shared, so that equal gradients can be recognised by identity
     return [totals.get(x.serial, zero) for x in inputs]
 
 
@@ -229,7 +231,7 @@ def arguments(count: int) -> list[Value]:
 
 
 def name_values(results: Iterable[Value], given: Mapping[int, str]) -> tuple[dict[int, str], dict[str, str]]:
-    """The variable of each value, by serial, and of each expression. Values that are computed alike share one."""
+    """The variable name of each value, by serial, and of each expression. Common subexpressions share a name."""
     names: dict[int, str] = {}
     lines: dict[str, str] = {}
     for value in ancestors(results, given):
@@ -249,5 +251,5 @@ def source(results: Sequence[Value], given: Mapping[int, str]) -> str:
 
 
 def trace(formula: Callable[..., Sequence[Real]], inputs: int) -> str:
-    """The source of a formula of this many values."""
+    """Run a formula on `inputs` symbolic values, and return its source."""
     return source([real(result) for result in formula(*arguments(inputs))], {})

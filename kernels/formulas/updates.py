@@ -20,14 +20,14 @@ Formula = Callable[..., Sequence[Real]]
 
 
 class _Names(dict[str, Value]):
-    """Notes which factors a formula asks for."""
+    """A stand-in for `f` that records which factors a formula reads."""
 
     def __getattr__(self, name: str) -> Value:
         return self.setdefault(name, Value(name))
 
 
 class Rule:
-    """A formula and the keys of its states. It is traced when it is first needed."""
+    """An update rule: a formula, traced when first needed, and the names of the optimiser states that it takes."""
 
     def __init__(self, formula: Formula, *states: str) -> None:
         self._formula, self.states, self.name = formula, states, formula.__name__.strip("_")
@@ -37,7 +37,7 @@ class Rule:
 
     @functools.cached_property
     def names(self) -> list[str]:
-        """Of its factors."""
+        """The names of the factors that the formula reads."""
         self._formula(*[Value("")] * (2 + len(self.states)), names := _Names())
         return list(names)
 
@@ -46,12 +46,12 @@ class Rule:
         return struct.Struct(f"{len(self.names)}d{8 * (FACTOR_WORDS - len(self.names))}x").pack
 
     def pack(self, factors: Mapping[str, Any]) -> bytes:
-        """The factors as a routine reads them."""
+        """The factors as a kernel reads them: `FACTOR_WORDS` float64 values, in the order of `names`."""
         return self._packer(*map(factors.__getitem__, self.names))
 
     @functools.cached_property
     def source(self) -> str:
-        """Of `(g, p, *states, *factors)`."""
+        """The traced formula, whose inputs are `(g, p, *states, *factors)`."""
         arrays, names = 2 + len(self.states), self.names
 
         def flat(*args: Value) -> Sequence[Real]:
@@ -61,7 +61,7 @@ class Rule:
 
 
 def _rule(*states: str, decays: bool = True) -> Callable[[Formula], Rule]:
-    """With `decays`, `maximize` and weight decay are applied before the formula; see `decay_factors`."""
+    """Decorates a formula as a `Rule`. With `decays`, it gets `maximize` and weight decay: see `decay_factors`."""
 
     def make(formula: Formula) -> Rule:
         @functools.wraps(formula)
@@ -75,14 +75,14 @@ def _rule(*states: str, decays: bool = True) -> Callable[[Formula], Rule]:
 
 
 def decay_factors(options: Mapping[str, Any]) -> dict[str, float]:
-    """The gradient's sign, the share of the parameter that is added to it, and the share that stays."""
+    """The factors for the gradient's sign, for weight decay added to the gradient, and for decoupled weight decay."""
     decay, apart = options["weight_decay"], options.get("decoupled_weight_decay", False)
     keep = 1.0 - options["lr"] * decay if apart else 1.0
     return {"direction": -1.0 if options["maximize"] else 1.0, "decay": 0.0 if apart else decay, "keep": keep}
 
 
 def adam_factors(options: Mapping[str, Any], step: int) -> dict[str, float]:
-    """For Adam and its kin, at the `step`-th step. `1 - beta` would lose most of its digits in float32."""
+    """The factors of Adam and its variants at the `step`-th step. In float32, `1 - beta` would lose most digits."""
     beta1, beta2 = options["betas"]
     factors = decay_factors(options)
     factors["eps"], factors["beta1"], factors["beta2"] = options["eps"], beta1, beta2

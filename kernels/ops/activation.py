@@ -36,7 +36,7 @@ def activate(x: Tensor, activation: ActivationLike, *, out: Tensor | None = None
 def activation_vjp(
     function: Activation, dy: Array, y: Array | None, get_input: Callable[[], Array], out: Array | None = None
 ) -> Array:
-    """The gradient at an activation's input: from its output `y` where that will do, and else from `get_input()`."""
+    """The gradient at an activation's input, computed from its output `y` if possible, or else from `get_input()`."""
     from_output = y is not None and function.from_output
     v = y if y is not None and from_output else get_input()
     dx = layout.output_buffer(out, v.shape, v, layout.order_of(v))

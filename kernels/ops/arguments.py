@@ -22,15 +22,15 @@ PLAIN = frozenset([bool, float, int, str, type(None)])
 
 
 class Unique:
-    """In a key, it stands for an argument that may be different the next time. Such a plan is not kept."""
+    """In a key, the mark of an argument that cannot be compared with the next call's. Such a plan is not cached."""
 
 
 class InPlan(Exception):
-    """An argument belongs to a plan that is being made, whose planner this exception holds."""
+    """Raised with the planner, if an argument is a view or a scalar of a plan that is being made."""
 
 
 class OnTheGpu(Exception):
-    """An argument, which this exception holds, lies on a GPU that the call has not entered yet."""
+    """Raised with the argument, if it lies on a GPU that the call has not made current yet."""
 
 
 class _Entered(threading.local):
@@ -89,7 +89,7 @@ class Parameters:
         self._tensors = {p.name for p in parameters if Any in (p.annotation, *typing.get_args(p.annotation)[:1])}
 
     def source(self) -> str:
-        """The function that runs a call's plan. `dispatch.planned` supplies the names that it uses."""
+        """The source of the function that looks up and runs a call's plan. `dispatch` supplies its global names."""
         bare = [p.replace(annotation=p.empty, default=p.empty) for p in self.signature.parameters.values()]
         lines = (
             _DESCRIBE.format(name=name, run_time=name in self._run_time, integers=_holds_integers(parameter))
@@ -103,7 +103,7 @@ class Parameters:
         return inspect.BoundArguments(self.signature, dict(zip(self.defaults, values, strict=True)))
 
     def stand_ins(self, values: tuple[Any, ...], planner: Planner) -> tuple[Any, ...]:
-        """What the operation is given while it is planned, for a value of each parameter."""
+        """The arguments that the operation gets while it is planned: `values`, with views in place of arrays."""
         pairs = zip(self.defaults.items(), values, strict=True)
         return tuple(v if v is default else self.describe(name, v, [], [], planner) for (name, default), v in pairs)
 
@@ -145,7 +145,7 @@ class Parameters:
         return value
 
     def _foreign(self, name: str, value: Any, key: list[Any], slots: list[Any], planner: Planner | None) -> Any:
-        """Another library's array; or something that the operation will refuse, or can only take as it is now."""
+        """Describe another library's array. Any other object makes the key `Unique`, and is passed on as it is."""
         if not entered.gpu and devices.is_on_a_gpu(value):
             raise OnTheGpu(value)
         try:
@@ -166,7 +166,7 @@ class Parameters:
 
 
 def within_plan(value: Any, planner: Planner) -> Any:
-    """An argument of a call that is part of a plan. Real arrays in it become the plan's constants."""
+    """Convert an argument of a call that is part of a larger plan: its real arrays become that plan's constants."""
     if isinstance(value, Packed):
         return PackedView(within_plan(value._weights, planner), Scalar(planner.constant(value)))
     if isinstance(value, _SEQUENCES) and len(value) <= _MOST_ENTRIES:

@@ -32,7 +32,7 @@ def with_channels(x: Tensor) -> Array:
 
 @planned()
 def channel_moments(x: Tensor) -> tuple[Array, Array]:
-    """The mean and the biased variance of each channel of an x that is not empty, as `batch_norm` takes them."""
+    """The mean and the biased variance of each channel of a non-empty x, exactly as `batch_norm` computes them."""
     x = with_channels(x)
     mean, var = layout.empty(x.shape[1:2], x), layout.empty(x.shape[1:2], x)
     backend_of(x).batch_norm.batch_norm(x, None, None, 1.0, mean, var, True, None, None)
@@ -129,9 +129,9 @@ def input_gradient(
     dy: Tensor, x: Array, weight: Any, bias: Any, mean: Array, var: Array, dweight: Array, dbias: Array, eps: float,
     activation: ActivationLike,
 ) -> Array:  # fmt: skip
-    """The dx of `batch_norm_backward` in training, from a given dweight and dbias. That function has checked the rest.
+    """The dx of `batch_norm_backward` in training, from a given dweight and dbias. The caller checks the arguments.
 
-    Where the statistics cover other values than x's, these two are sums over those, scaled to as many as x has.
+    If the statistics cover a larger batch than x, dweight and dbias are that batch's sums, scaled to the size of x.
     """
     x, dy, function = with_channels(x), checks.real("dy", dy), checked_activation(activation)
     weight, bias = (checks.vector("weight", vector, x, x.shape[1]) for vector in (weight, bias))

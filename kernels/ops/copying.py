@@ -51,4 +51,5 @@ def pack(w: Tensor) -> Packed:
     return w if isinstance(w, Packed) else Packed(duplicate(w, None, "w"))
 
 
-copyreg.pickle(Packed, lambda packed: (pack, (packed._weights,)))  # its forms suit this process's vector width only
+# The packed forms suit only this process's vector width.
+copyreg.pickle(Packed, lambda packed: (pack, (packed._weights,)))

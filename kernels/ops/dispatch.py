@@ -40,7 +40,7 @@ def plan_for(key: Hashable, device: int | None, describe: Callable[[Planner], An
 
 
 class _Operation:
-    """What a call does when the cache has no plan for it."""
+    """A `planned` function, and what its calls do when the cache has no plan for them."""
 
     def __init__(self, function: Callable[..., Any], run_time: tuple[str, ...]) -> None:
         self._function, self._run_time = function, run_time
@@ -97,9 +97,9 @@ def _first_call(*args: Any, **options: Any) -> Any:
 def planned(*run_time: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Decorates an operation: a function that checks its arguments, lays out its results and adds steps.
 
-    It runs once for each set of layouts and options, on views in place of the arrays, and its plan then serves every
-    such call. Numbers that are given for the parameters, or named tuples' fields, in `run_time` become `Scalar`s, so
-    that they can change at no cost. An object with a method `plan_key` is told apart by that.
+    The function runs once for each set of layouts and options, on views in place of the arrays, and its plan then
+    serves every such call. `run_time` names parameters, or fields of named tuples, whose numbers become `Scalar`s, so
+    that they can change at no cost. An object that has a method `plan_key` enters the key as that method's result.
 
     If it is called with views, it adds its steps to their plan. If it raises `NeedsValues`, it is run on the arrays
     themselves from then on, so that each operation which it calls has a plan of its own.

@@ -76,9 +76,9 @@ def dropout(
     """Set each element to 0 with probability `rate`, and divide the others by `1 - rate`.
 
     The kind "gaussian" multiplies by a normal number of the same mean and variance instead. "alpha" keeps the mean and
-    variance of SELU's outputs (arXiv:1706.02515). One draw serves along all `shared_axes`. The draws follow from the
-    seed and the shape alone: give each call a new seed. Where x is a part of a batch, its `first_row` in that gives it
-    the draws that it would have there.
+    variance of SELU's outputs (arXiv:1706.02515). One draw serves along all `shared_axes`. The draws depend only on the
+    seed and the shape: give each call a new seed. If x is a slice of a batch, pass its offset as `first_row` to get the
+    draws that the whole batch would have there.
     """
     x = checks.real("x", x)
     formula, operands = _formula(x, rate, seed, kind, shared_axes, first_row)

@@ -42,7 +42,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def _operands(formula: Formula, given: Sequence[Tensor | float]) -> tuple[dict[str, Any], Shape, Array]:
-    """The operands by name, checked; the result's shape; and one of the arrays."""
+    """Check the operands. Returns them by name, the result's shape, and one array for its dtype and device."""
     named, like = {f"operands[{i}]": operand for i, operand in enumerate(given)}, None
     for name, operand in named.items():
         if not issubclass(checks.kind_of(operand), int | float):
@@ -70,7 +70,7 @@ def _gradients(
     formula: Formula, dy: Array, arrays: dict[str, Array], operands: Sequence[Array],
     needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool,
 ) -> list[Array | None]:  # fmt: skip
-    """`operands` are the `arrays`, shaped so that they broadcast."""
+    """Check the outputs and compute the gradients of `arrays`. `operands` are the same, reshaped to broadcast."""
     shapes = {f"d{name}": getattr(a, "shape", ()) for name, a in arrays.items()}
     outs = checks.gradient_outputs(needs, out, accumulate, dy, shapes, dy=dy, **arrays)
     results = zip(mapping.gradients(formula, dy, operands, needs), shapes.values(), outs, strict=True)
@@ -101,7 +101,7 @@ def leaky(x: Real, slope: Real) -> Real:
 
 
 def _prelu_operands(x: Tensor, weight: Tensor) -> tuple[Array, Array, Array]:
-    """x, the weight, and the weight shaped to broadcast."""
+    """Check x and the weight. Returns both, and the weight reshaped to broadcast against x."""
     x = checks.real("x", x)
     weight = checks.real("weight", weight, x)
     slopes = weight.reshape(-1, *[1] * (x.ndim - 2)) if weight.ndim == 1 else weight

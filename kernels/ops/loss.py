@@ -83,7 +83,7 @@ def choose(name: str, options: dict[str, Any]) -> Choice:
 
 
 def _checked_weights(weights: Tensor | float | None, like: Array, shape: Shape) -> Array | None:
-    """The weights of unreduced losses of this shape."""
+    """Check the weights against the `shape` of the unreduced loss."""
     if weights is None:
         return None
     if issubclass(checks.kind_of(weights), int | float | np.number):
@@ -104,7 +104,7 @@ def _checked_dloss(dloss: Tensor | float, reduction: str, like: Array, shape: Sh
         return dloss, None
     if reduction == "none" and getattr(dloss, "ndim", 0) > 0:
         return 1.0, checks.real("dloss", dloss, like, shape)
-    if devices.on_gpu(dloss):  # where it stays
+    if devices.on_gpu(dloss):  # it stays on the GPU, so that nothing waits
         return 1.0, checks.real("dloss", dloss, like, ())
     return computed(checks.scalar, "dloss", dloss), None
 

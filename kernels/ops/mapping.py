@@ -1,8 +1,8 @@
 """Element-wise formulas and their gradients over checked operands, for other operations and for the layers.
 
-An operand is an array or a number, which broadcast as in NumPy, or a `Noise`; noises come last. The first array of
-reals sets the dtype, or the first on a GPU. A number is passed at run time, so unlike a constant in the formula it
-costs no compile.
+An operand is an array or a number, which broadcast as in NumPy, or a `Noise`, which comes after all others. The first
+floating-point array sets the dtype, or the first on a GPU if there is one. A number is passed at run time, so unlike a
+constant in the formula it can change without a compile.
 """
 
 import math
@@ -52,19 +52,19 @@ def _run(results: Callable[..., Sequence[tracing.Real]], operands: Sequence[Oper
 
 @_planned
 def evaluate(formula: Formula, *operands: Operand, out: Array | None = None) -> Array:
-    """`out` has the result's shape, and may be one of the operands, but must not overlap them otherwise."""
+    """`formula(*operands)` for each element. `out` may be one of the operands, but must not overlap them otherwise."""
     return layout.write_back(_run(lambda *values: [formula(*values)], operands, out)[0], out)
 
 
 @_planned
 def gradients(formula: Formula, dy: Operand, operands: Sequence[Operand], needs: Sequence[bool]) -> list[Array | None]:
-    """For each of the `needs`, a new array like that operand, or None."""
+    """The vjp of a formula: for each flag in `needs`, a new gradient shaped like that operand, or None."""
     wanted, results = [i for i, needed in enumerate(needs) if needed], list[Array | None]([None] * len(needs))
 
-    def vjp(upstream: tracing.Value, *values: tracing.Value) -> Sequence[tracing.Real]:
+    def backward(upstream: tracing.Value, *values: tracing.Value) -> Sequence[tracing.Real]:
         return tracing.pull_back([tracing.real(formula(*values))], [upstream], [values[i] for i in wanted])
 
-    for i, full in zip(wanted, _run(vjp, (dy, *operands), None) if wanted else (), strict=True):
+    for i, full in zip(wanted, _run(backward, (dy, *operands), None) if wanted else (), strict=True):
         results[i] = sums.reduce_to(full, getattr(operands[i], "shape", ()))
     return results
 

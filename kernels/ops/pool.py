@@ -144,7 +144,7 @@ def avg_pool_backward(
 
 
 def sum_pool(x: Array, kernel_size: PerAxis) -> Array:
-    """The sums of windows that lie side by side."""
+    """The sum of each window, for a stride equal to `kernel_size`."""
     return _pooling(SUM, x, kernel_size, None, 0, 1, False).forward(None)
 
 

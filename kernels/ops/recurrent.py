@@ -169,7 +169,7 @@ def gru_backward(
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> GruGradients:
-    """The gradients of `gru`; as `lstm_backward`."""
+    """The gradients of `gru`, from those of its y and h. The arguments are those of `lstm_backward`."""
     return GruGradients(*calls.backward(_GRU, dy, saved, dh, None, needs, out, accumulate))
 
 
@@ -192,7 +192,7 @@ def rnn(
 ) -> Output:
     """`h = activation(w_ih x + w_hh h + bias)` over x (N, T, F), with w_ih (H, F), w_hh (H, H) and bias (H,).
 
-    `gain` (2, H) turns on layer normalisation of each product: `gain[0] * LN(w_ih x) + gain[1] * LN(w_hh h)`,
+    `gain` (2, H) turns on layer normalisation of each projection: `gain[0] * LN(w_ih x) + gain[1] * LN(w_hh h)`,
     with `LN(v) = (v - mean) / sqrt(var + eps)` and 0 / 0 = 0. The other options are those of `lstm`.
     """
     program, eps = standard_cells.rnn(gain is not None, activation), checks.number("eps", eps, 0)
@@ -213,7 +213,7 @@ def rnn_backward(
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> RnnGradients:
-    """The gradients of `rnn`; as `lstm_backward`. `dgain` is None where there was no gain."""
+    """The gradients of `rnn`, with the arguments of `lstm_backward`. `dgain` is None where there was no gain."""
     return RnnGradients(*calls.backward(_RNN, dy, saved, dh, None, needs, out, accumulate))
 
 
@@ -255,5 +255,5 @@ def recurrent_backward(
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> RecurrentGradients:
-    """The gradients of `recurrent`; as `lstm_backward`. `dparams` is None for a cell without params."""
+    """The gradients of `recurrent`, with the arguments of `lstm_backward`. `dparams` is None if there are no params."""
     return RecurrentGradients(*calls.backward(_CUSTOM, dy, saved, dh, dstate, needs, out, accumulate))

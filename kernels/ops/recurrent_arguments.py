@@ -1,4 +1,4 @@
-"""The arguments and results that all recurrent kernels have in common, checked and handed to the time loop."""
+"""The arguments and results that all recurrent operations share: checking them, and planning the time loop."""
 
 import dataclasses
 import operator
@@ -18,11 +18,11 @@ _SAVED = "x", "mask", "w_ih", "w_hh", "params", "saved"
 
 
 class Family(NamedTuple):
-    """What one front function calls things."""
+    """The names that one recurrent operation gives to its arguments."""
 
     name: str
     biases: tuple[str, ...]  # each (gates * H,)
-    extra: str  # (rows, H), where the cell has more params
+    extra: str  # the further parameter of shape (rows, H), such as "peephole", or empty
     state: str  # "c" for one state of shape (N, H), "state" for several, or empty
 
 
@@ -31,7 +31,7 @@ class _Call:
     family: Family
     task: Task
     state_shape: Shape
-    extra_at: int  # the rows of biases in the table of params
+    extra_at: int  # where the extra parameter starts in the table of params, after the biases
     operands: list[tuple[Shape, DType]]
     gradients: dict[str, Shape]
 
@@ -79,7 +79,7 @@ def _booleans(mask: Array) -> Array:
 
 
 def _mask(value: Tensor | None, x: Array, copy: bool) -> Array:
-    """A mask of bool. Its strides are both 0 only if none was given, so that a planner can tell."""
+    """The checked mask, as bool. Both its strides are 0 only if none was given, so that a back end can tell."""
     if value is None:
         return constant(np.broadcast_to(True, x.shape[:2]), x)
     mask, shape = checks.within_reach("mask", value, x), x.shape[:2]
@@ -101,7 +101,7 @@ def _check_saved(saved: Array, task: Task) -> None:
 
 
 def _contiguous(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
-    """A user's cell may get its states and its params one by one, in a list or tuple."""
+    """Check an input and make it row-major. A user's cell may get its states and params as a list, which is stacked."""
     if name in ("state0", "dstate", "params") and isinstance(value, list | tuple):
         if len(value) != shape[0]:
             raise ValueError(f"{name} must have {shape[0]} entries of shape {shape[1:]}, got {len(value)}")
@@ -115,7 +115,7 @@ def _contiguous(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
 
 
 def _param_table(call: _Call, values: Sequence[Tensor | None], x: Array) -> Array:
-    """A new matrix with the rows of each bias, which are zeros if it is None, and then those of the family's extra."""
+    """A new matrix of the cell's params: the rows of each bias (zeros for None), then those of the extra parameter."""
     family, gates, (shape, _) = call.family, call.task.program.gates, call.operands[-1]
     table = layout.empty(shape, x)
     for i, (name, bias) in enumerate(zip(family.biases, values, strict=False)):
@@ -141,10 +141,10 @@ def forward(
     eps: float | None = None,
     room: Array | None = None,
 ) -> tuple[Array, Array, Array, Saved | None]:
-    """y, the last h and state, and what is saved.
+    """Plan a forward pass. Returns y, the last h and state, and what is saved for the backward pass.
 
-    `params` are the family's biases and its extra, and `options` are (mask, reverse, masked, training, out). With
-    `eps`, the products are normalised. `room` is memory of `saved_size`, for what is saved.
+    `params` are the family's biases and extra parameter, and `options` are (mask, reverse, masked, training, out).
+    `eps` turns on layer normalisation of the projections. `room` is a buffer of `saved_size` for the saved values.
     """
     x, (mask, reverse, masked, training, out) = checks.real("x", x), options
     dtype, shape = x.dtype, x.shape
@@ -174,7 +174,7 @@ def reopened(
     family: Family, program: Program, x: Tensor, w_ih: Tensor, w_hh: Tensor, params: Sequence[Tensor | None],
     mask: Tensor | None, reverse: bool, room: Tensor,
 ) -> Saved:  # fmt: skip
-    """What `forward` returned for these arguments, without normalisation or a reset."""
+    """Rebuild the `Saved` of a `forward` call with these arguments and `room`, without normalisation or a reset."""
     x = checks.real("x", x)
     w_ih, w_hh, room = checks.real("w_ih", w_ih, x), checks.real("w_hh", w_hh, x), checks.real("saved", room, x)
     call = _describe(family, program, x.dtype, x.shape, w_ih.shape, w_hh.shape, False, False, reverse)
@@ -204,7 +204,7 @@ def backward(
     out: Sequence[Tensor | None] | None,
     accumulate: bool,
 ) -> list[Array | None]:
-    """The gradients of x, both weights, the biases, h0, and where the family has them, its state and its extra."""
+    """Plan the gradients of x, both weights, the biases, h0 and, if the family has them, state0 and its extra."""
     call = _opened(family, saved)
     task, state_shape, extra_at, shapes = call.task, call.state_shape, call.extra_at, call.gradients
     x, _, w_ih, w_hh, params, values = saved

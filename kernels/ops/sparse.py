@@ -36,14 +36,14 @@ def _within(given: Array, name: str, rows: int) -> Array:
 
 
 def _listed(name: str, indices: Tensor) -> Tensor:
-    """Indices may be lists of integers, or one of NumPy's."""
+    """Convert indices that are given as a list or as a NumPy scalar to an array."""
     if isinstance(indices, list | np.generic):
         return checks.plain(name, indices, checks.WORD if isinstance(indices, list) and not indices else None)
     return indices
 
 
 def checked_indices(name: str, indices: Tensor, rows: int, like: Like) -> Array:
-    """A row-major int64 copy, which the caller cannot change after it has been checked."""
+    """Check that indices are in [0, rows). Returns a row-major int64 copy, which the caller cannot change later."""
     given = checks.within_reach(name, _listed(name, indices), like)
     if given.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, got {given.dtype}")
@@ -56,7 +56,7 @@ def _check_table(name: str, shape: Shape) -> None:
 
 
 def _checked_rows(name: str, values: Tensor, indices: Tensor, like: Array | None, shape: Shape) -> tuple[Array, Array]:
-    """Gradients, and the numbers of their rows in a table of this shape."""
+    """Check the values and the indices of a row-sparse gradient for a table of this shape."""
     indices = checked_indices("indices", indices, shape[0], checks.view(name, values) if like is None else like)
     if indices.ndim != 1:
         raise ValueError(f"indices must have one axis, got shape {indices.shape}")
@@ -134,7 +134,7 @@ class RowSparse:
         return self.values.dtype
 
     def checked(self, like: Array, shape: Shape) -> tuple[Array, Array]:
-        """The values and the indices, which may have been changed in place, as a gradient of such a parameter."""
+        """The values and the indices, checked again (they are mutable) as the gradient of a parameter like `like`."""
         if self.shape != shape:
             raise ValueError(f"grad must have shape {shape}, got {self.shape}")
         return _checked_rows("grad", self.values, self.indices, like, shape)
@@ -168,9 +168,8 @@ def _gather(table: Tensor, indices: Tensor, out: Tensor | None) -> Array:
     table, indices, shape = _lookup(table, indices)
     out = checks.output(out, table, shape, table=table)
     if not (getattr(table.flags, "aligned", True) and layout.has_dense_rows(table)):
-        rows = table[indices].astype(
-            table.dtype, order="C", copy=False
-        )  # a copy of the table would cost its whole size
+        # A dense copy of the table would cost its whole size, so NumPy picks the rows.
+        rows = table[indices].astype(table.dtype, order="C", copy=False)
         return rows if out is None else copy(rows, out)
     y = layout.output_buffer(out, shape, table, layout.row_major(len(shape)))
     if indices.size:

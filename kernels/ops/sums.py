@@ -17,7 +17,7 @@ _SHRUNK = 2.0**-70  # a factor under which no square overflows
 def total_array(x: Tensor, of: str = "values") -> Array:
     """The sum of an array's "values", "nonzeros", "magnitudes" or "squares", as a vector of one.
 
-    That is float64 on the CPU, and has the dtype of x on a GPU.
+    The result is float64 on the CPU, and has the dtype of x on a GPU.
     """
     return backend_of(x).sums.total(layout.dense(x, layout.order_of(x)), of)
 
@@ -32,7 +32,7 @@ def _norm_on_the_gpu(*vectors: Tensor) -> Array:
 
 
 def norm(vectors: Sequence[Array]) -> float | Array:
-    """The L2 norm of all vectors together, even if their squares overflow. A GPU keeps it, as an array without axes."""
+    """The L2 norm of all vectors together, even if their squares overflow. On a GPU it is a 0-d array there."""
     if devices.on_gpu(vectors[0]):
         return _norm_on_the_gpu(*vectors)
     if math.isfinite(found := math.sqrt(sum(total(vector, "squares") for vector in vectors))):
@@ -51,7 +51,7 @@ def _summed(x: Tensor, shape: Shape) -> Array:
 
 
 def reduce_to(x: Array, shape: Shape) -> Array:
-    """Sum any `x` down to a shape that broadcasts to its own. The result may be x."""
+    """Sum `x` over the axes along which `shape` was broadcast. The result may be x itself."""
     return x if x.shape == shape else _summed(x, shape)
 
 

@@ -22,7 +22,7 @@ _layout_of, _arrays_of = operator.attrgetter("layout"), operator.attrgetter("arr
 
 
 def _plan_updates(groups: Sequence[tuple[Rule, Array, Sequence[Sequence[Array]]]]) -> None:
-    """Each group has a rule, its factors, and for each tensor a gradient, a parameter and its states.
+    """Plan one update. Each group is a rule, its factors, and for each tensor a gradient, a parameter and its states.
 
     An array that is not dense in its parameter's memory order is staged: the kernel works on a copy of it.
     """
@@ -44,7 +44,7 @@ def _digest(*facts: Any) -> bytes:
 class Operands:
     """A checked parameter, its states and its gradient. An optimiser keeps them from step to step.
 
-    `layout` stands for all that a plan depends on, so that a step need not look at each array again.
+    `layout` is a digest of all that a plan depends on, so that a step need not inspect each array again.
     """
 
     __slots__ = "_layout", "_pins", "_start", "arrays", "layout", "overlaps", "rule"
@@ -69,7 +69,7 @@ class Operands:
 
 
 class Tensors:
-    """The operands of several parameters, laid end to end."""
+    """The `Operands` of several parameters, with their layouts and their arrays concatenated."""
 
     def __init__(self, operands: list[Operands]) -> None:
         self.operands, self.layout = operands, b"".join(map(_layout_of, operands))
@@ -77,7 +77,7 @@ class Tensors:
 
 
 def run(kind: tuple[DType, int | None], lists: list[Tensors], factors: list[bytes], choices: list[int]) -> None:
-    """Update tensors of one dtype and device, as one plan. Each takes the packed factors that its choice numbers."""
+    """Update tensors of one dtype and device, as one plan. The i-th tensor uses `factors[choices[i]]`."""
 
     def describe(planner: Planner) -> None:
         table, groups = planner.like(planner.given(), slots[0]), dict[tuple[Rule, int], list[Any]]()
@@ -93,7 +93,7 @@ def run(kind: tuple[DType, int | None], lists: list[Tensors], factors: list[byte
 
 @planned()
 def _step(rule: Rule, factors: Array, grad: Tensor, **given: Tensor) -> None:
-    """Check the gradient, and the parameter and states that are `given`, and update those."""
+    """Check the gradient, the parameter and its states, which are `given` in that order, and apply the rule."""
     arrays: dict[str, Array] = {}
     (name, first), *_ = given.items()
     data = checks.writable(name, first, None, None)

@@ -19,7 +19,7 @@ def upsampled_shape(shape: Shape, scale_factor: PerAxis) -> Shape:
 
 
 def _operands(x: Tensor, scale_factor: PerAxis) -> tuple[Array, Shape, Shape]:
-    """x, the factors, and the result's shape."""
+    """Check the arguments. Returns x, the factor for each axis, and the result's shape."""
     x = geometry.images(x)
     if 0 in x.shape[2:]:
         raise ValueError(f"x must have no empty spatial axis, got shape {x.shape}")

@@ -1,6 +1,6 @@
 """What each kernel computes, in plain float64 NumPy. It shares no code with the kernels, and they never call it.
 
-These are definitions and test oracles: slow, and with no checks. Options are spelled as for the front functions.
+These are definitions and test oracles: slow, and with no checks. Options are spelled as for the operations.
 """
 
 from .elementwise import activate, activate_backward, prelu

@@ -1,4 +1,4 @@
-"""Softmax and the losses. But for Huber's, the gradients are defined as the derivatives of these values."""
+"""The losses. Only Huber's has a gradient here; the others' are defined as the derivatives of these values."""
 
 import math
 from typing import Any
@@ -24,7 +24,7 @@ def softmax_backward(dy: Array, y: Array, *, axis: int = -1) -> Array:
 
 
 def _times(weight: Array | float, value: Array) -> Array:
-    """A zero weight hides anything."""
+    """`weight * value`, in which a zero weight hides a NaN or an infinity."""
     return weight * np.where(np.equal(weight, 0), 0, value)
 
 

@@ -20,7 +20,7 @@ def _unroll(
     reverse: bool = False,
     masked: str = "carry",
 ) -> tuple[Array, ...]:
-    """`step` takes an input and the states, h first, and gives the next states."""
+    """Run `step` over each sequence. It takes an input and the states, h first, and returns the next states."""
     batch, steps, _ = x.shape
     y = np.zeros((batch, steps, hidden))
     last = np.array([np.zeros((batch, hidden)) if state is None else double(state) for state in initial])
@@ -121,7 +121,7 @@ def recurrent(
     params: Array | None = None,
     **options: Any,
 ) -> tuple[Array, ...]:
-    """The cell's function is called with NumPy arrays."""
+    """Run a user's cell, by calling its function with NumPy arrays."""
 
     def step(x: Array, states: _States) -> _States:
         from_x, from_h = _affine(w_ih, x, b_ih, cell.gates), _affine(w_hh, states[0], b_hh, cell.gates)

@@ -1,4 +1,4 @@
-"""Optimiser steps, and rows of a table. They return new arrays, and change nothing in place."""
+"""Optimiser steps. They return new arrays, and change nothing in place."""
 
 import numpy as np
 
@@ -56,7 +56,7 @@ def embedding(table: Array, indices: Array) -> Array:
 
 
 def embedding_backward(dy: Array, table: Array, indices: Array) -> Array:
-    """As a dense array."""
+    """The gradient of the table, as a dense array."""
     dtable = np.zeros(table.shape)
     np.add.at(dtable, indices, double(dy))
     return dtable
