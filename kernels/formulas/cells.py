@@ -105,7 +105,7 @@ def _differentiate(forward: _Recording) -> Stage:
     inputs, results, gates = forward
     h, params = inputs[2 * gates], inputs[2 * gates + len(results) :]
     cotangents = tracing.arguments(len(results))
-    gradients = tracing.pull_back(results, cotangents, inputs)
+    gradients = tracing.vjp(results, cotangents, inputs)
     dx, dr = gradients[:gates], gradients[gates : 2 * gates]
     apart = [gate for gate in range(gates) if dx[gate] is not dr[gate]]
     gradients = [*gradients[2 * gates :], *dx, *(dr[gate] for gate in apart)]

@@ -199,7 +199,7 @@ def derivative(result: Real, x: Value) -> Value:
     return changes.get(result.serial, real(0))
 
 
-def pull_back(results: Sequence[Value], cotangents: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+def vjp(results: Sequence[Value], cotangents: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
     """The vector-Jacobian product: each input's gradient, from each result's, by reverse-mode differentiation.
 
     A branch that is not taken gets a gradient of zero, and behind it a zero wins over a NaN or infinite slope.

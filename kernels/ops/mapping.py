@@ -62,7 +62,7 @@ def gradients(formula: Formula, dy: Operand, operands: Sequence[Operand], needs:
     wanted, results = [i for i, needed in enumerate(needs) if needed], list[Array | None]([None] * len(needs))
 
     def backward(upstream: tracing.Value, *values: tracing.Value) -> Sequence[tracing.Real]:
-        return tracing.pull_back([tracing.real(formula(*values))], [upstream], [values[i] for i in wanted])
+        return tracing.vjp([tracing.real(formula(*values))], [upstream], [values[i] for i in wanted])
 
     for i, full in zip(wanted, _run(backward, (dy, *operands), None) if wanted else (), strict=True):
         results[i] = sums.reduce_to(full, getattr(operands[i], "shape", ()))
