@@ -108,13 +108,13 @@ def apply_backward(item: Item, backward: int, v: Ptr, dy: Ptr, dx: Ptr, count: i
 
 
 def activate(activation: Activation, x: Array, y: Array) -> None:
-    """`y` is dense in the memory order of `x`, or is `x`."""
+    """Plan `y = activation(x)`. y is dense in the memory order of x, or is x."""
     x, forward = layout.dense(x, layout.order_of(x)), forward_address(activation, x.dtype)
     apply.add_step(x.dtype, stream_schedule(x.nbytes, _COST), forward, x, y, x.size)
 
 
 def activate_backward(activation: Activation, from_output: bool, v: Array, dy: Array, dx: Array) -> None:
-    """`v` is the activation's output or its input. `dx` is dense in the memory order of `v`."""
+    """Plan an activation's vjp from `v`, its output or its input. `dx` is dense in the memory order of `v`."""
     both, order = routines(activation), layout.order_of(v)
     backward = (from_output and both.backward_from_output) or both.backward
     arrays = layout.dense(v, order), layout.dense(dy, order), dx

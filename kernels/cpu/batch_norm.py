@@ -3,8 +3,8 @@
 Phase 0 takes partial sums, phase 1 adds them in float64 for each channel, and phase 2 makes the element-wise result.
 
 The arrays are dense, and an item sees its part of them as contiguous runs in which the channels repeat with a short
-period: many channels in turn if they are last in memory, and always the same one if they are first. The item lays the
-per-channel factors out over one period, and then the same loops serve both orders and any number of channels.
+period: all channels in turn if channels-last, and always the same one if channels-first. The item repeats the
+per-channel factors over one period, and then the same loops serve both orders and any number of channels.
 """
 
 import math
@@ -38,13 +38,13 @@ class Plan(Struct):
     period: int
     pitch: int  # of the per-period vectors in scratch: the period, in whole vectors
     strip: int  # elements that go through several loops while they are in L1: whole periods
-    parts: int  # into which each channel's elements are cut
+    parts: int  # the number of parts that each channel's elements are cut into
     part_size: int
     schedule: Schedule
 
 
 def _plan(x: Array, order: layout.Order, sums: bool, elements: bool) -> Plan:
-    """`sums` and `elements` say whether phases 0 and 2 are needed."""
+    """Cut x into parts and strips. `sums` and `elements` say whether phases 0 and 2 are needed."""
     size, channels, count = x.itemsize, x.shape[1], x.size // x.shape[1]
     spatial = 1 if order[-1] == 1 else math.prod(x.shape[2:])
     p, step = Plan(channels, count, spatial), VECTOR_BYTES // size
@@ -73,8 +73,8 @@ def _plan(x: Array, order: layout.Order, sums: bool, elements: bool) -> Plan:
 class _Part(NamedTuple):
     number: int
     channel: int  # the first
-    channels: int  # that take turns
-    first: int  # of each channel's elements
+    channels: int  # how many are interleaved
+    first: int  # the range of each channel's elements
     stop: int
 
 
@@ -148,7 +148,7 @@ def _channel_block(p: Plan, item: int) -> tuple[int, int]:
 
 @inline
 def _partial(p: Plan, shared: Ptr, number: int) -> Ptr:
-    """Three values for each channel, of one part. Behind the last part's lie the factors of phase 2."""
+    """One part's partial sums, three for each channel. The factors of phase 2 follow those of the last part."""
     return shared + 3 * number * p.channels
 
 
@@ -174,8 +174,8 @@ def _scale(weight: Ptr, var: Ptr, eps: float, c: int) -> float:
 def _measure(p: Plan, part: _Part, x: Ptr, room: Ptr, partial: Ptr) -> None:
     """Store, for each of the part's channels, a centre and the sums of the deviations from it and of their squares.
 
-    A first pass, about any one element, finds the part's mean. The second, from the cache, is about that mean, so that
-    neither a large mean nor an outlier drowns the variance.
+    The first pass is centred on any one element, and finds the part's mean. The second, from the cache, is centred on
+    that mean, so that neither a large mean nor an outlier drowns the variance.
     """
     start, sums = x + _strip(p, part, part.first)[0], room + p.pitch
     for c in range(part.channels):
@@ -210,7 +210,10 @@ def _merge_statistics(p: Plan, shared: Ptr, c: int, mean: Ptr, var: Ptr) -> None
 def normalise(
     item: Item, p: Plan, x: Ptr, weight: Ptr, bias: Ptr, eps: float, mean: Ptr, var: Ptr, y: Ptr, activation: int
 ) -> None:
-    """Writes `mean` and `var` if the plan has sums, and else reads them. `weight` and `bias` may be null."""
+    """The forward kernel. It writes `mean` and `var` if the plan has sums, or else reads them.
+
+    `weight` and `bias` may be null.
+    """
     scales, room = _partial(p, item.shared, p.parts), item.scratch
     if item.phase == 1:
         first, stop = _channel_block(p, item.number)
@@ -254,8 +257,10 @@ def normalise_backward(
     item: Item, p: Plan, dy: Ptr, x: Ptr, weight: Ptr, bias: Ptr, eps: float, mean: Ptr, var: Ptr, training: int,
     activation_backward: int, dx: Ptr, dweight: Ptr, dbias: Ptr,
 ) -> None:  # fmt: skip
-    """`dweight` and `dbias` are written if the plan has sums, and else read in `training`. `dx` is written if it has
-    elements."""
+    """The backward kernel. It writes `dx` if the plan has phase 2.
+
+    It writes `dweight` and `dbias` if the plan has sums, and otherwise reads them in `training`.
+    """
     factors, room = _partial(p, item.shared, p.parts), item.scratch
     if item.phase == 1:
         first, stop = _channel_block(p, item.number)
@@ -287,7 +292,7 @@ def normalise_backward(
     while position < part.stop:
         at, length, position = _strip(p, part, position)
         dz = dy + at
-        if activation_backward:  # the activation's input is made again, with the bits that it had going forward
+        if activation_backward:  # recompute the activation's input, with the same bits as in the forward pass
             _normalise(p, x + at, centre, scale, shift, strip, length)
             call(activation_backward, strip, dz, strip, length)
             dz = strip
@@ -305,7 +310,7 @@ def batch_norm(
     x: Array, weight: Array | None, bias: Array | None, eps: float, mean: Array, var: Array, measure: bool,
     y: Array | None, activation: Activation | None,
 ) -> None:  # fmt: skip
-    """With `measure`, it first sets the mean and the variance. y, if it is wanted, is dense in the image order of x."""
+    """Plan batch norm. `measure` first sets mean and var. y is None, or is dense in the image order of x."""
     order = layout.image_order(x)
     plan, fused = _plan(x, order, measure, y is not None), forward_address(activation, x.dtype)
     normalise.add_step(x.dtype, plan.schedule, plan, layout.dense(x, order), weight, bias, eps, mean, var, y, fused)
@@ -315,7 +320,7 @@ def batch_norm_backward(
     dy: Array, x: Array, weight: Array | None, bias: Array | None, eps: float, mean: Array, var: Array, training: bool,
     activation: Activation | None, dx: Array | None, dweight: Array, dbias: Array, sums: bool,
 ) -> None:  # fmt: skip
-    """With `sums`, it first sets dweight and dbias. In `training`, dx follows from those two."""
+    """Plan the gradients. `sums` first sets dweight and dbias, from which dx follows in `training`."""
     order = layout.image_order(x)
     plan = _plan(x, order, sums, dx is not None)
     fused = 0 if activation is None else routines(activation).backward.address(x.dtype)

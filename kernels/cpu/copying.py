@@ -45,7 +45,7 @@ def _transposer(size: int) -> Callable[..., None]:
     def transpose(source: Ptr, source_step: int, dest: Ptr, dest_step: int, rows: int, columns: int) -> None:
         """`dest[j, i] = source[i, j]`, with at least `size` bytes each way. The last squares overlap the others.
 
-        It runs along the longer side, so that few streams of memory are open, and asks for those of the next run.
+        It runs along the longer side, so that few memory streams are open, and prefetches those of the next run.
         """
         step, line, down = size // itemsize(dest), LINE_BYTES // itemsize(dest), rows > columns
         short, long, streams, apart = (columns, rows, dest, dest_step) if down else (rows, columns, source, source_step)

@@ -1,4 +1,4 @@
-"""Any element-wise formula over operands that broadcast, some of which may be random. Memory bandwidth bounds it.
+"""The kernel of any element-wise formula, whose operands broadcast and may be random. It is bandwidth-bound.
 
 One kernel walks the axes, and a small routine for each formula does a block of rows. The routine finds each operand
 through an entry: where it starts, its steps from row to row and from column to column, and a key. An array's are in
@@ -37,7 +37,7 @@ _START, _ROW, _COLUMN, _KEY = range(ENTRY_WORDS)
 
 @primitive
 def _uniform(_: Any, like: Any, key: Any, position: Any, step: Any) -> Any:
-    """Numbers in (0, 1) for positions `step` apart. Each half of the key goes through `MIXING`."""
+    """Uniform random numbers in (0, 1) for positions `step` apart. Each half of the key goes through `MIXING`."""
     kind = VectorType(like.dtype)
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
@@ -73,7 +73,7 @@ _draws = for_each(_draw)
 
 @functools.cache
 def map_routine(source: str, arrays: int, noises: int, results: int) -> Routine:
-    """From the formula `(*arrays, *noises) -> results`, whose entries are in that order."""
+    """The routine that applies the formula `(*arrays, *noises) -> results` to rows. Its entries are in that order."""
     formula, noises_at, results_at = compiled(source), arrays * ENTRY_WORDS, (arrays + noises) * ENTRY_WORDS
     drawn: Callable[..., Any]
     if noises:
@@ -97,9 +97,9 @@ def map_routine(source: str, arrays: int, noises: int, results: int) -> Routine:
 
 @Kernel
 def walk(item: Item, routine: int, axes: Ints, rank: int, count: int, rows: int, columns: int, starts: Ints) -> None:
-    """Each of `rank` >= 2 axes has its length and the steps of `count` operands. An item is a block of the last two.
+    """Call a routine on a block of the last two of `rank` >= 2 axes. Each has a length and `count` operands' steps.
 
-    `starts` has each array's address or each noise's first position, and then again an entry for each: a noise's key.
+    `starts` has each array's address or each noise's first position, and then a key for each, which only noises use.
     """
     row, column = axes + (count + 1) * (rank - 2), axes + (count + 1) * (rank - 1)
     outer, j = divmod(item.number, ceil_div(column[0], columns))

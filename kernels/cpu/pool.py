@@ -41,7 +41,7 @@ class Plan(Struct):
     window: Window
     grid: Grid
     block: int  # channels in an item
-    most_taps: int  # of one window, inside the image
+    most_taps: int  # the most taps of one window that fall inside the image
     schedule: Schedule
 
 
@@ -135,7 +135,7 @@ def _over_channels(body: Callable[..., None]) -> Callable[..., None]:
 
 @inline
 def _maximum(x: Ptr, offsets: Ints, count: int, width: int) -> Vec:
-    best = nan = splat(x, -math.inf)  # two short chains of dependence
+    best = nan = splat(x, -math.inf)  # two short dependency chains
     for t in range(count):
         value = load_first(x + offsets[t], width)
         best, nan = at_least(best, value), where(value != value, value, nan)
@@ -180,7 +180,7 @@ def forward(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
             for j in range(box.h.first, box.h.first + box.h.length):
                 source, dest = x, y + _output_at(v, n, i, j, box.w.first)
                 for k in range(box.w.first, box.w.first + box.w.length):
-                    if inner < k < inner_stop:  # the last window, moved along
+                    if inner < k < inner_stop:  # the previous window, shifted
                         source += v.w.stride * channels
                     else:
                         source, count = x, _list_window(v, n, i, j, k, whole, offsets)
@@ -229,7 +229,7 @@ def _spread(c: int, width: int, operands: tuple[Ptr, float, Ints, int, Ptr]) -> 
 
 @Kernel
 def backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
-    """Averages do not read x, which may then be null."""
+    """The gradient of pooling, for one box of inputs. Averages do not read x, which may then be null."""
     v, (box, first, width), offsets = p.window, _share(p, item.number), as_ints(item.scratch)
     dy, x, dx = dy + first, x + first, dx + first
     whole, channels, is_max, owned = _whole(v), v.channels, p.kind == MAX, offsets + p.most_taps
@@ -260,12 +260,12 @@ def backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
 
 
 def pool(kind: int, axes: tuple[Slide, ...], x: Array, y: Array) -> None:
-    """Both arrays are dense and channels-last."""
+    """Plan a pooling. Both arrays are dense and channels-last."""
     plan = _plan(kind, False, x.itemsize, window_of(len(x), x.shape[1], axes))
     forward.add_step(x.dtype, plan.schedule, plan, x, y)
 
 
 def pool_backward(kind: int, axes: tuple[Slide, ...], dy: Array, x: Array | None, dx: Array) -> None:
-    """All arrays are dense and channels-last. Only a maximum needs x."""
+    """Plan a pooling's gradient. All arrays are dense and channels-last. Only max pooling needs x."""
     plan = _plan(kind, True, dx.itemsize, window_of(len(dx), dx.shape[1], axes))
     backward.add_step(dx.dtype, plan.schedule, plan, dy, x, dx)

@@ -22,7 +22,7 @@ from .tuning import STRIP_BYTES
 class Plan(Struct):
     pixels: int
     channels: int
-    before: int  # channels in a window before its own, and after it
+    before: int  # the channels in a window before its centre, and after it
     after: int
     block: int  # pixels in an item
     margin: int  # zeros before each pixel's terms, and behind the last; whole vectors
@@ -48,7 +48,7 @@ def _inverse_power(x: Vec, beta: float) -> Vec:
 
 @inline
 def _squares(item: Item, p: Plan, x: Ptr) -> tuple[int, int, Ptr]:
-    """The item's first element, its number of pixels, and their squares."""
+    """Write the item's squares to scratch. Returns its first element, its number of pixels, and the squares."""
     first, squares = item.number * p.block * p.channels, item.scratch + p.margin
     pixels = min(p.block, p.pixels - item.number * p.block)
     fill(item.scratch, p.size, 0.0)
@@ -90,7 +90,7 @@ def normalise_backward(item: Item, p: Plan, dy: Ptr, x: Ptr, k: float, alpha: fl
 
 
 def response_norm(window: ResponseWindow, dy: Array | None, x: Array, result: Array) -> None:
-    """From x to y, or from dy and x to dx. All are dense and channels-last."""
+    """Plan y from x if `dy` is None, and otherwise dx from dy and x. All are dense and channels-last."""
     (before, after, *factors), channels, step = window, x.shape[1], VECTOR_BYTES // x.itemsize
     pixels, margin = x.size // channels, round_up(window.before, step)
     pitch = round_up(channels, step) + margin

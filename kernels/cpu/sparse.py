@@ -34,14 +34,17 @@ def gather_rows(
 
 
 def shared_bytes(count: int, chunks: int, buckets: int, merged_row_bytes: int) -> int:
-    """What `scatter_rows` needs: each chunk's bounds of its buckets, and for each entry its place in the sorted chunk
-    and two words in its bucket's list. Merging adds two slots of a hash table, and a row for each second entry."""
+    """The shared memory of `scatter_rows`.
+
+    It holds each chunk's bucket bounds and, for each entry, its place in the sorted chunk and two words in its bucket's
+    list. Merging adds two slots of a hash table for each entry, and a row for every second one.
+    """
     return 8 * (chunks * (buckets + 1) + (5 if merged_row_bytes else 3) * count) + count // 2 * merged_row_bytes
 
 
 @inline
 def _hashed(key: int, multiplier: int, size: int) -> int:
-    """A number below `size`. No product leaves 63 bits."""
+    """Hash a key to a number below `size`. No product overflows 63 bits."""
     return ((key & 0xFFFFFFFF) * multiplier & 0xFFFFFFFF) * min(size, 0x7FFFFFFF) >> 32
 
 
@@ -68,7 +71,7 @@ def _sort_chunk(indices: Ints, first: int, stop: int, shift: int, buckets: int, 
 
 @inline
 def _merge(entries: Ints, count: int, slots: Ints, sums: Ptr, width: int) -> int:
-    """Leave one entry for each row, and return their number. Only gradients that have duplicates are copied."""
+    """Sum the gradients of duplicate rows, leaving one entry for each row. Returns the number of entries."""
     for i in range(2 * count):
         slots[i] = -1
     unique, free = 0, sums

@@ -31,7 +31,7 @@ def _term(x: Vec, kind: int) -> Vec:
 
 @inline
 def _add_exactly(high: Vec, low: Vec, term: Vec) -> tuple[Vec, Vec]:
-    """Knuth's two-sum, for vectors or scalars: `low` collects what rounding takes from `high`."""
+    """Knuth's two-sum, for vectors or scalars: `low` collects the rounding error of `high`."""
     total = high + term
     kept = total - high
     return total, low + ((high - (total - kept)) + (term - kept))
@@ -94,7 +94,7 @@ def sum_runs(
 
 
 def total(x: Array, of: str) -> Array:
-    """A float64 vector of one: the sum over a dense array of its "values", "nonzeros", "magnitudes" or "squares"."""
+    """Plan the sum of a dense array's "values", "nonzeros", "magnitudes" or "squares", as a float64 vector of one."""
     items, result = ceil_div(x.nbytes, STREAM_BYTES), planner_of(x).empty((1,), np.dtype(np.float64))
     work = x.nbytes // VECTOR_BYTES * 8
     schedule = Schedule(items, 1, scratch_bytes=2 * VECTOR_BYTES, shared_bytes=16 * items, work=work)

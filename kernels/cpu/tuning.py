@@ -11,13 +11,13 @@ from .jit import target
 class _Row(NamedTuple):
     tile_rows: int  # a register tile has this many rows ...
     tile_vectors: int  # ... of this many vectors; a row of B and a broadcast of A take the other registers
-    panel_bytes: int  # the run of packed B that one tile reads before it is stored
+    panel_bytes: int  # the part of a packed B panel that the micro-kernel reads before it stores its tile
     block_bytes: int  # an operand block that stays in L2 beside one more of its size
     gradient_bytes: int  # of the transformed tiles in a box of Winograd's weight gradient
 
     run_bytes: int  # of the tiles that go through a transform's passes together
     crowded: bool  # whether a pass costs more where an axis of a tile has over 8 points
-    cached_bytes: int  # of a depthwise convolution's images, up to which prefetching them costs more than it saves
+    cached_bytes: int  # up to this size of a depthwise convolution's images, prefetching costs more than it saves
 
 
 _TABLE = {
@@ -33,7 +33,7 @@ WINOGRAD_GRADIENT_BYTES, WINOGRAD_RUN_BYTES, WINOGRAD_CROWDED, CACHED_BYTES = _R
 
 TILE_HEIGHTS = (2, 4, TILE_ROWS)  # the last rows of a block take the lowest tile that holds them
 TILE_BYTES = TILE_VECTORS * target.VECTOR_BYTES  # the width of a tile, and so of a panel of packed B
-DEPTH = PANEL_BYTES // TILE_BYTES  # terms that a tile sums before it is stored
+DEPTH = PANEL_BYTES // TILE_BYTES  # the k-tile: terms that the micro-kernel sums before it stores its tile
 
 # The same for all targets.
 LINE_BYTES = 64
@@ -52,21 +52,21 @@ WINOGRAD_CHANNELS = 64  # that are transformed together; and each way in a block
 CELL_VECTORS = min(128 // target.VECTOR_BYTES, 4)  # of units that go through a cell's formula side by side
 RECURRENT_BYTES = 2 * BLOCK_BYTES  # recurrent weights up to this size stay in the L2 of every core
 RECURRENT_ROWS = 96  # the most sequences in an item
-RECURRENT_HOISTED = 96  # rows of an item's input product
-RECURRENT_HOT_BYTES = 12 << 10  # of the products that the cell takes while they are in L1
+RECURRENT_HOISTED = 96  # the most rows in an item's input GEMM
+RECURRENT_HOT_BYTES = 12 << 10  # of the recurrent GEMM's results that the cell takes while they are in L1
 RECURRENT_ITERATION_WORK = 2000  # the least, in vector instructions, that an item does between two barriers
-RECURRENT_HELPERS = 2  # items for each thread that make the next input product beside the time loop
+RECURRENT_HELPERS = 2  # items for each thread that run the next chunk's input GEMM during the time loop
 RECURRENT_UNITS = 64  # the most in a block of a weight gradient ...
 RECURRENT_BLOCKS = 6  # ... and fewer, if that is what it takes to get so many blocks
-RECURRENT_RUN = DEPTH // 2  # steps of sequences that are summed in one pass over such a block
-RECURRENT_BATCH_BLOCKS = 2  # of sequences whose gradient products are made apart, each where its loop has left its dz
-RECURRENT_SEGMENT_BYTES = 4 << 20  # of weights; up to here, the gradient products follow the loop chunk by chunk
+RECURRENT_RUN = DEPTH // 2  # positions that are summed in one pass over such a block
+RECURRENT_BATCH_BLOCKS = 2  # each block's gradient GEMMs run on the core whose cache holds its dz
+RECURRENT_SEGMENT_BYTES = 4 << 20  # up to this size of weights, the gradient GEMMs run one chunk behind
 STRIP_BYTES = 4 << 10  # a piece of an array that several passes go over while it is in L1
 STREAM_BYTES = 64 << 10  # one work item of an element-wise kernel
-SUM_TERMS = 64  # that a lane adds up before its sum goes into a larger one, which bounds the error of long sums
-SCATTERED_LINES = 16  # cache lines that are asked for ahead of time, where rows are chosen by index
+SUM_TERMS = 64  # terms that a lane adds up before its sum joins a larger one, which bounds the rounding error
+SCATTERED_LINES = 16  # cache lines that are prefetched where rows are chosen by index
 MISS_WORK = 40  # what reaching a row in memory costs, in vector instructions
 UNCACHED_BYTES = 12 << 20  # a result this large, with its operands, would only push them out of the last-level cache
 ITEMS = 48  # large work is cut into about this many items or more, whatever the number of threads
 ITEM_WORK = 12_000  # the least work, in vector instructions, that is worth an item of its own
-THREAD_WORK = 2 * ITEM_WORK  # and a thread, whose operands must first come from another core's cache
+THREAD_WORK = 2 * ITEM_WORK  # the least that is worth a thread, whose operands come from another core's cache

@@ -1,4 +1,4 @@
-"""An update rule's routines, and the kernel that steps many tensors in one launch. Memory bandwidth bounds them.
+"""The routines of optimisers' update rules, and the multi-tensor kernel that runs them. They are bandwidth-bound.
 
 A routine finds the parameter and its states through `arrays`, which holds each one's address and row pitch.
 """
@@ -42,7 +42,7 @@ def _store(pointer: Ptr, value: Vec, i: int, n: int) -> None:
 
 @inline
 def prefetch_row(row: Ptr, width: int) -> None:
-    """Ask for the start of a row. The hardware follows a long one by itself."""
+    """Prefetch the start of a row. The hardware prefetcher follows a long one by itself."""
     reach = min(width, SCATTERED_LINES * LINE_BYTES // itemsize(row))
     for i in range(0, reach, LINE_BYTES // itemsize(row)):
         prefetch(row + i)
@@ -78,7 +78,7 @@ def _runner(source: str) -> Callable[[Ptr, Ptrs, Vecs, int], None]:
 
 @functools.cache
 def dense_routine(rule: Rule) -> Routine:
-    """It updates `count` elements from `first` on."""
+    """The routine that applies a rule to `count` contiguous elements from `first` on."""
     run, array_count, factor_count = _runner(rule.source), 1 + len(rule.states), len(rule.names)
 
     def dense(g: Ptr, arrays: Ints, factors: Doubles, first: int, count: int) -> None:
@@ -89,7 +89,7 @@ def dense_routine(rule: Rule) -> Routine:
 
 @functools.cache
 def sparse_routine(rule: Rule) -> Routine:
-    """It applies `entries` in turn, each a row's number and the address of its gradient."""
+    """The routine that applies a rule to `entries` in turn, each a row's number and the address of its gradient."""
     run, array_count, factor_count = _runner(rule.source), 1 + len(rule.states), len(rule.names)
 
     def sparse(like: Ptr, arrays: Ints, factors: Doubles, entries: Ints, count: int, width: int) -> None:
@@ -107,7 +107,7 @@ def sparse_routine(rule: Rule) -> Routine:
 
 @Kernel
 def update_all(item: Item, table: Ints, tensors: int) -> None:
-    """The tensors are taken as one long vector, and an item of phase 1 is a stretch of it, so small ones share an item.
+    """Update many tensors as one long vector. An item of phase 1 is a stretch of it, so small tensors share an item.
 
     Phase 0 leaves in shared memory where each tensor starts, and where the last ends.
     """
@@ -137,9 +137,9 @@ def update_all(item: Item, table: Ints, tensors: int) -> None:
 
 
 def update(groups: Sequence[tuple[Rule, Array, Sequence[Sequence[Array]]]]) -> None:
-    """Each group has a rule, its packed factors on the host, and tensors: a gradient, a parameter and its states.
+    """Plan one launch for all groups: each a rule, its packed factors, and tensors (gradient, parameter, states).
 
-    The arrays of a tensor are dense in one order, and all have one dtype.
+    The factors are on the host. The arrays of a tensor are dense in one order, and all have one dtype.
     """
     table, nbytes, count = list[Any](), 0, 0
     for rule, factors, tensors in groups:

@@ -34,7 +34,7 @@ class Window(Struct):
 
 @struct
 class Strides(Struct):
-    """Of an array with five axes, in elements."""
+    """The element strides of an array with five axes."""
 
     n: int
     c: int

@@ -1,1 +1,1 @@
-"""All that touches Numba's internals: from Python functions to cached machine code."""
+"""The JIT compiler, from Python functions to cached machine code: all that touches Numba's internals."""

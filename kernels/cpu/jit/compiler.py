@@ -1,4 +1,4 @@
-"""From Python functions to machine code with a C signature. Every option of LLVM's is set here.
+"""Compiling Python functions to machine code with a C signature. Every LLVM option is set here.
 
 Numba does the typing and `lowering`, in nopython mode. Left to itself, it would also optimise and assemble each helper
 once alone and again in each caller; here a function and its helpers go through LLVM once, together.
@@ -71,7 +71,7 @@ def inline(function: F) -> F:
 
 
 def c_name(definition: Any) -> str:
-    """A function's or a struct's name in C. It has the module's whole path below `cpu`, so that no two collide."""
+    """The C name of a function or a struct. It includes the module's path below `cpu`, so that no two collide."""
     return f"{definition.__module__.rpartition('.cpu.')[2]}.{definition.__name__.strip('_')}".replace(".", "_")
 
 
@@ -96,7 +96,7 @@ class Routine:
         return f"hotloop_{self.name}_{real}"
 
     def cache_entry(self, dtype: DType, for_library: bool = False) -> str | None:
-        """Its name in the disk cache, unless it is a user's."""
+        """The routine's entry in the disk cache, or None for a user's routine, which is not stored."""
         name = self.symbol(dtype) + "_pic" * for_library
         return disk_cache.entry(name, self.function.__module__, *_TOOLCHAIN) if self.is_stored else None
 
@@ -104,7 +104,7 @@ class Routine:
         return numba_type(self.result, real)(*(numba_type(p, real) for p in self.parameters))
 
     def address(self, dtype: DType) -> int:
-        """Where the function's code is. The first use reads it from the disk cache or compiles it."""
+        """The address of the machine code. The first use loads it from the disk cache or compiles it."""
         if dtype not in self._addresses:
             with global_compiler_lock:
                 if dtype not in self._addresses:
@@ -120,7 +120,7 @@ class Routine:
         return self._callables[dtype](*args)
 
     def assembly(self, dtype: DType) -> str:
-        """The function's assembly, for reading."""
+        """The routine's assembly code for this dtype."""
         return target.machine().emit_assembly(self._optimised(from_dtype(dtype)))
 
     def _load(self, dtype: DType) -> int:
@@ -131,7 +131,7 @@ class Routine:
         return _load_object(code, self.symbol(real))
 
     def object_file(self, dtype: DType, for_library: bool = False) -> tuple[list[tuple["Routine", DType]], bytes]:
-        """The routines that it calls, and its code: for this process, or for a shared library."""
+        """The routines that this one calls, and its object code: for this process, or for a shared library."""
         real = from_dtype(dtype)
         key = self.cache_entry(dtype, for_library)
         entry = None if key is None else disk_cache.read(key)  # a line of the symbols that it calls; an object file
@@ -200,10 +200,13 @@ class Routine:
 
 
 class Planner(Routine):
-    """A function of one struct of integers. Compiling it takes as long as a thousand calls in Python, so it runs there
-    until it is in the disk cache, or has been called so often that a compile pays."""
+    """A routine that derives block sizes in one struct of integers.
 
-    _patience = 1.0  # seconds
+    Compiling it takes as long as a thousand calls in Python, so it runs in Python until it is in the disk cache, or has
+    been called so often that a compile pays.
+    """
+
+    _patience = 1.0  # the seconds left to spend in Python
 
     @functools.cached_property
     def _is_on_disk(self) -> bool:
@@ -231,7 +234,7 @@ def _load_object(code: bytes, symbol: str) -> int:
 
 
 def load_llvm_text(text: str, symbol: str) -> int:
-    """Assemble a small module that is written in LLVM's language, and return the address of its function `symbol`."""
+    """Compile a small module of LLVM IR, and return the address of its function `symbol`."""
     with global_compiler_lock:
         return _load_object(target.machine().emit_object(llvm.parse_assembly(text)), symbol)
 

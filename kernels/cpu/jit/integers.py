@@ -18,5 +18,5 @@ def gcd(a: int, b: int) -> int:
 
 @inline
 def spread_pitch(width: int, itemsize: int) -> int:
-    """A distance between rows of `width` elements at which they do not crowd into a few cache sets."""
+    """A row pitch for rows of `width` elements, padded where they would otherwise map to a few cache sets."""
     return width + LINE_BYTES // itemsize if width * itemsize % (4 * LINE_BYTES) == 0 else width

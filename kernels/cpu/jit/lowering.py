@@ -1,4 +1,4 @@
-"""Numba's part of a compile: from a Python function to LLVM's text, with no more work than that takes."""
+"""Numba's part of a compile: type inference and lowering to LLVM IR, with only the passes that kernels need."""
 
 import contextlib
 import functools
@@ -17,7 +17,9 @@ from numba.core.registry import cpu_target
 
 class _Lower(lowering.Lower):  # type: ignore[misc]
     def lower_binop(self, result: types.Type, expr: Any, op: Any) -> ir.Value:
-        """Numba first looks three times for code that suits constant operands, which only powers have."""
+        """Lower an operator directly. Numba would first search three times for a constant-operand form, which only
+        powers have.
+        """
         if op in (operator.pow, operator.ipow):
             return super().lower_binop(result, expr, op)
         context, signature = self.context, self.fndesc.calltypes[expr]
@@ -34,7 +36,7 @@ def _signature_of(function: types.Function, args: tuple[types.Type, ...]) -> Any
 
 
 class _Typing:
-    """Numba's typing context, with a memory: it tries dozens of templates each time it meets `int + int`."""
+    """Numba's typing context, memoised: unaided, it tries dozens of templates each time it meets `int + int`."""
 
     def __init__(self) -> None:
         self._known: dict[Any, Any] = {}
@@ -57,7 +59,7 @@ class _Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
 
 
 class _Lean(compiler.CompilerBase):  # type: ignore[misc]
-    """Without the passes for closures, literals and SSA; and since nothing is counted, no variable is deleted."""
+    """Numba's pipeline without the passes for closures, literals, SSA and `del`: nothing is reference-counted."""
 
     def define_pipelines(self) -> list[Any]:
         manager, reading = PassManager("lean"), (untyped.TranslateByteCode, untyped.FixupArgs, untyped.IRProcessing)
@@ -73,7 +75,7 @@ _MOST_LOWERED = 256  # functions, of about 200 KB each
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """A compile makes millions of objects, which Python's garbage collector would go through again and again."""
+    """Pause the garbage collector, which would scan a compile's millions of objects again and again."""
     running = gc.isenabled()
     gc.disable()
     try:
@@ -98,7 +100,7 @@ class _Library(codegen.CodeLibrary):  # type: ignore[misc]
         self.callees.append(library)
 
     def texts(self, seen: set[codegen.CodeLibrary]) -> Iterator[str]:
-        """The modules of this library and of all that it calls, but for the libraries in `seen`."""
+        """The IR of this library and of all that it calls, except the libraries in `seen`."""
         yield from map(str, self.modules)
         for library in self.callees:
             if library not in seen:

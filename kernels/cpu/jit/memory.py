@@ -109,7 +109,7 @@ def _cast_to(dtype: types.Type) -> Callable[..., Any]:
     )
 
 
-# The same address, as another pointer.
+# Pointer casts.
 as_bytes, as_ints, as_doubles = _cast_to(types.uint8), _cast_to(types.int64), _cast_to(types.float64)
 
 
@@ -133,13 +133,13 @@ def address_of(_: Any, pointer: Any) -> Any:
 
 @primitive
 def itemsize(_: Any, pointer: Any) -> Any:
-    """The bytes of one element: a constant."""
+    """The size in bytes of a pointer's elements, as a compile-time constant."""
     return types.int64(pointer), lambda c, b, s, args: I64(pointer.dtype.bitwidth // 8)
 
 
 @primitive
 def local_ints(_: Any, count: Any) -> Any:
-    """Room on the stack for a constant number of integers."""
+    """Allocate a constant number of integers on the stack."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         return cgutils.alloca_once(builder, I64, count.literal_value)
@@ -160,7 +160,7 @@ def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
 
 @primitive
 def prefetch(_: Any, pointer: Any) -> Any:
-    """Ask for the cache line at `pointer`. This is no access: any address is harmless."""
+    """Prefetch the cache line at `pointer`. It cannot fault, so any address is harmless."""
     return types.void(pointer), lambda c, b, s, args: emit_prefetch(b, args[0])
 
 

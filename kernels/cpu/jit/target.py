@@ -30,7 +30,7 @@ FEATURES = _features()
 
 
 def machine(for_library: bool = False) -> llvm.TargetMachine:
-    """A code generator for the target, making code that can be loaded at any address: of this process, or of any."""
+    """LLVM's code generator for the target CPU: for JIT code in this process, or position-independent for a library."""
     in_process = {"reloc": "static" if IS_X86 else "default", "codemodel": "jitdefault", "jit": True}
     placing = {"reloc": "pic", "codemodel": "small"} if for_library else in_process
     return llvm.Target.from_triple(TRIPLE).create_target_machine(cpu=NAME, features=FEATURES, opt=3, **placing)

@@ -1,8 +1,8 @@
 """Losses that have a value for each element: their routines, and the one kernel that weights and sums them all.
 
 Both routines of a loss take `(a, y, factors, first, second, option, scale, count, large)`, and return a sum. They work
-on contiguous predictions a and labels y. `factors` multiply the elements' results, and a zero among them hides
-anything. All pointers but a and y may be null. `large` says that the arrays are part of ones which no cache holds.
+on contiguous predictions a and labels y. `factors` multiply the elements' results, and a zero factor hides a NaN. All
+pointers but a and y may be null. `large` says that the whole arrays exceed the last-level cache.
 """
 
 import functools
@@ -113,7 +113,7 @@ def gradient_routine(loss: ElementLoss) -> Routine:
 
 @inline
 def _spread(weights: Ptr, axes: Ints, first: int, count: int, dest: Ptr) -> None:
-    """Write out the broadcast weights of `count` elements, and up to a vector more."""
+    """Expand the broadcast weights of `count` elements into `dest`. It may write up to a vector beyond them."""
     rank, columns, step, rows, pitch = axes[0], axes[1], axes[2], axes[3], axes[4]
     done = 0
     while done < count:

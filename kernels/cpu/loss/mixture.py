@@ -1,6 +1,6 @@
 """The negative log-likelihood of a mixture of isotropic Gaussians (Bishop, "Mixture density networks", 1994).
 
-A row of predictions holds the logits of the M parts' shares, their M log deviations, and their M means of L values.
+A row of predictions holds the M components' logits, their M log standard deviations, and their M means of L values.
 """
 
 import math
@@ -63,10 +63,10 @@ def mixture_density(
         if not address_of(upstream) or upstream[row] == 0:
             continue
         for m in range(parts):
-            share = upstream[row] * joint[m] / joint_norm  # the part's posterior probability
+            share = upstream[row] * joint[m] / joint_norm  # the component's posterior probability
             if address_of(da):
                 da[row * n + m] = upstream[row] * prior[m] / prior_norm - share
-            if share == 0:  # the part's distance or precision may have overflowed
+            if share == 0:  # the component's distance or precision may have overflowed
                 continue
             if address_of(da):
                 da[row * n + parts + m] = share * (width - distances[m])

@@ -66,12 +66,12 @@ class Reduction:
         return total
 
     def gradients(self, dloss: float, upstream: Array | None, da: Array | None, dy: Array | None) -> None:
-        """Overwrite `da` and `dy`."""
+        """Write the gradients of the predictions and the labels into `da` and `dy`. Either may be None."""
         if da is not None or dy is not None:
             self._sweep(gradient_routine(self._loss), dloss, upstream, da, dy, None)
 
     def weights_gradient(self, dloss: float, upstream: Array | None, shape: Shape) -> Array:
-        """A new array of the weights' `shape`."""
+        """The gradient of the weights, as a new array of their `shape`."""
         a, by_weight, single = self._a, self._reduction == "mean_by_weight", math.prod(shape) == 1
         if not a.size or (single and by_weight):  # a single weight cancels from a weighted mean
             return layout.zeros(shape, a)

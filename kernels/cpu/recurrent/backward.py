@@ -1,14 +1,14 @@
-"""The backward pass of every cell.
+"""The backward pass of every cell: backpropagation through time.
 
-The time loop runs from the last turn to the first, and leaves each position's gradients at the products in dz. The
-gradients of x and of the weights are made from those, a *segment* of steps at a time:
+The time loop runs from the last turn to the first. For each position (a step of a sequence) it stores dz, the gradients
+of the gates' pre-activations. GEMMs then turn dz into the gradients of x and of the weights, one *segment* of steps at
+a time.
 
-    Phase 0   packs the weights, and the first segment's panels of x and h.
-    Phase 1   in iteration i, runs the loop through segment i and packs its panels, beside the products of the last.
-    Phase 2   adds up the params' gradients. If there is only one segment, it also makes its products.
-    Phase 3   adds the slices of the weight gradients (split-K), if there are several.
+Phase 0 packs the weights, and the first segment's x and h. Iteration i of phase 1 runs the loop through segment i and
+packs its x and h, while other items run the GEMMs of segment i - 1. Phase 2 adds up the gradients of the cell's params,
+and runs the GEMMs if there is only one segment. Phase 3 adds the weight gradients' split-K slices, if any.
 
-Where the units are split into blocks, there is one segment, and an iteration is one turn.
+If the hidden units are split into blocks, there is one segment, and an iteration is one turn.
 """
 
 from hotloop.kernels.cpu.copying import copy_block, fill, pack_panels
@@ -40,7 +40,7 @@ _ARRAY_WORDS = 2 * BACKWARD_ARRAYS
 
 @routine
 def _pack(shared: Ptr, p: Backward, w_ih: Ptr, w_hh: Ptr, number: int) -> None:
-    """Some rows of one gate's weights, and the entries of the column tables that find their terms in dz."""
+    """Pack some rows of one gate's weights, and fill the column tables' entries that find their terms in dz."""
     q, loop, columns, step = p.problem, p.loop, as_ints(shared), lanes(shared)
     gate, unit = divmod(number, ceil_div(q.hidden, p.pack_rows))
     unit *= p.pack_rows
@@ -68,7 +68,7 @@ def _pack(shared: Ptr, p: Backward, w_ih: Ptr, w_hh: Ptr, number: int) -> None:
 
 @inline
 def _product_vjp(item: Item, p: Backward, code: Code, share: Share, turn: int, mask: Bytes) -> None:
-    """Add to dh what comes through the recurrent product of this turn."""
+    """Add `dz @ w_hh`, the vjp of this turn's recurrent GEMM, to dh."""
     q, loop, rows, count = p.problem, p.loop, as_ints(item.scratch), 0
     t, stage = divmod(turn, loop.stages)
     for n in range(share.first, share.stop):
@@ -140,7 +140,7 @@ def _cell_vjp(
 
 @inline
 def _turns(p: Backward, iteration: int) -> tuple[int, int]:
-    """The first and last of an iteration. Each takes its own product, and then the cell of the turn before it."""
+    """The first and the last turn of an iteration. Each runs its GEMM's vjp, and then the previous turn's cell's."""
     turns = p.problem.steps * p.loop.stages
     if p.loop.blocks > 1:
         return turns - iteration, turns - iteration
@@ -153,7 +153,7 @@ def backward(
     item: Item, p: Backward, code: Code, x: Ptr, mask: Bytes, w_ih: Ptr, w_hh: Ptr, params: Ptr, saved: Ptr,
     dy: Ptr, dh: Ptr, dstate: Ptr, dx: Ptr, dw_ih: Ptr, dw_hh: Ptr, dparams: Ptr, dh0: Ptr, dstate0: Ptr,
 ) -> None:  # fmt: skip
-    """dy, dh and dstate may be null, for zeros. x, dy and dx have contiguous rows."""
+    """The backward kernel. dy, dh and dstate may be null, for zeros. x, dy and dx have contiguous rows."""
     q, loop, (phase, iteration, number, scratch, shared) = p.problem, p.loop, item
     loops, products = loop.groups * loop.blocks, p.weight_items + p.dx_items
     loop_number, place = divmod(number, p.schedule.second // loops)

@@ -1,7 +1,7 @@
-"""A cell's formulas as routines, which the time loop calls by address on the sequences that it lists.
+"""A cell's formulas as routines, which the time loop calls by address on a list of sequences.
 
-A row of *blended* values has, for each vector of units, one vector for each gate, state or param. Such rows are padded
-to whole vectors; their spare lanes hold anything, and meet no other lane.
+A *blended* row interleaves the gates, states or params: for each vector of hidden units, it holds one vector of each.
+Such rows are padded to whole vectors; the spare lanes hold anything, and never mix with other lanes.
 
 A routine finds its matrices, which have a row for each sequence, through `arrays`: each one's address and row pitch.
 """
@@ -25,12 +25,12 @@ FORWARD_ARRAYS, BACKWARD_ARRAYS = 7, 9
 
 
 def forward_routine(source: str, gates: int, states: int, params: int, kept: int, slots: int) -> Routine:
-    """For a `cells.Stage` that keeps `kept` values, in rows that have `slots` for each unit."""
+    """The forward routine of a `cells.Stage` that saves `kept` values, in rows that have `slots` for each unit."""
     formula, first_kept = compiled(source, FORMULA_NAMES), 1 + states
     fetched_x, fetched_keep = CELL_VECTORS * gates, CELL_VECTORS * slots
 
     def forward(like: Ptr, arrays: Ints, sequences: Ints, count: int, units: int) -> None:
-        """Updates `state`, and writes `new_h` and, unless that is null, `keep`. All but h and new_h are blended."""
+        """Update `state`, and write `new_h` and, unless it is null, `keep`. All but h and new_h are blended."""
         step = lanes(like)
         for i in range(count):
             x, r, h, state, p, new_h, keep = rows_at(like, arrays, sequences[i], FORWARD_ARRAYS)
@@ -40,7 +40,7 @@ def forward_routine(source: str, gates: int, states: int, params: int, kept: int
                     prefetch_vectors(ahead[0] + j * gates, fetched_x)
                     if address_of(keep):
                         prefetch_vectors(ahead[6] + j * slots, fetched_keep)
-                at = places_from(j, step, units - step, CELL_VECTORS)  # the last may be done twice, alike
+                at = places_from(j, step, units - step, CELL_VECTORS)  # the last vector may be repeated
                 products = load_each(x, at, gates, step, gates) + load_each(r, at, gates, step, gates)
                 others = load_each(state, at, states, step, states) + load_each(p, at, params, step, params)
                 results = formula(products + load_each(h, at, 1, 0, 1) + others)
@@ -57,9 +57,9 @@ def backward_routine(source: str, gates: int, states: int, params: int, kept: in
     first_dp, first_dx, first_dr = 1 + states, 1 + states + params, 1 + states + params + gates
 
     def backward(like: Ptr, arrays: Ints, sequences: Ints, count: int, units: int, gate_pitch: int) -> None:
-        """Takes `dh` and `dstate` one step back, but for the recurrent product, and adds to `dp`. `dy` may be null.
+        """Take `dh` and `dstate` back through the cell, but not the recurrent GEMM, and add to `dp`.
 
-        `dx` and `dr` get the gradients at the products, with the gates `gate_pitch` apart.
+        `dx` and `dr` get the pre-activations' gradients, with the gates `gate_pitch` apart. `dy` may be null.
         """
         step = lanes(like)
         for i in range(count):

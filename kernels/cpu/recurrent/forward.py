@@ -1,10 +1,10 @@
 """The forward time loop of every cell.
 
-Phase 0 packs the weights, with their gates blended. In phase 1, the inputs of a chunk of steps are multiplied at once:
-by the loop's own item, or by helpers while the loop is in the chunk before. In each step, the loop takes a piece of its
-units through the recurrent product and then the cell, while that is in L1.
+Phase 0 packs the weights, with their gates blended. Phase 1 runs the loop. The input GEMM is done for a whole time
+chunk at once: by the loop's item, or by helper items while the loop is still in the previous chunk. In each step, the
+loop takes a piece of its units through the recurrent GEMM and then through the cell, while the result is in L1.
 
-Only sequences that are not masked are listed for the products, so a masked step reads no input and costs one copy.
+The GEMMs take only the sequences that are not masked, so a masked step reads no input and costs one copy.
 """
 
 from hotloop.kernels.cpu.copying import copy_block, copy_run, fill
@@ -23,7 +23,7 @@ _ARRAY_WORDS = 2 * FORWARD_ARRAYS
 
 @routine
 def _pack_units(w: Ptr, dest: Ptr, p: Forward, recurrent: int, number: int) -> None:
-    """One item's units of w_hh or w_ih. Each stage has a matrix of panels, whose columns are a blended row."""
+    """Pack one item's units of w_hh or w_ih. Each stage has a packed B, whose columns are in blended order."""
     q, padded, step = p.problem, p.loop.padded, lanes(dest)
     terms, panel, strides = (q.hidden, p.loop.panel, q.w_hh) if recurrent else (q.features, p.input_panel, q.w_ih)
     for unit in range(number * p.pack_units, min((number + 1) * p.pack_units, padded), step):
@@ -50,13 +50,13 @@ def _pack_units(w: Ptr, dest: Ptr, p: Forward, recurrent: int, number: int) -> N
 
 @Kernel
 def pack(item: Item, p: Forward, recurrent: int, w: Ptr, dest: Ptr) -> None:
-    """Phase 0 of `forward` for one matrix, which the caller keeps."""
+    """Pack one weight matrix as phase 0 of `forward` would, into memory that the caller keeps."""
     _pack_units(w, dest, p, recurrent, item.number)
 
 
 @inline
 def _inputs_of(shared: Ptr, p: Forward, t: int) -> Ptr:
-    """The first sequence's input product at step t. With helpers, two buffers take turns."""
+    """The first sequence's input projection at step t. With helpers, the chunks are double-buffered."""
     chunk, step = divmod(t, p.chunk)
     return shared + (p.inputs_at + ((chunk & 1 if p.helpers else 0) * p.problem.batch * p.chunk + step) * p.input_pitch)
 
@@ -66,7 +66,7 @@ def _multiply_inputs(
     scratch: Ptr, shared: Ptr, p: Forward, product: int, x: Ptr, mask: Bytes, panels: Ptr, start: int, first: int,
     stop: int, low: int, high: int,
 ) -> None:  # fmt: skip
-    """The input product of the chunk from step `start` on."""
+    """The input GEMM of the time chunk that starts at step `start`, for some sequences and units."""
     q, rows, count, steps = p.problem, as_ints(scratch), 0, min(p.chunk, p.problem.steps - start)
     for n in range(first, stop):
         at, copy = n * q.x.n + start * q.x.t, p.x_at + (n - first) * steps * q.features
@@ -88,7 +88,7 @@ def _multiply_inputs(
 
 @inline
 def _list_sequences(item: Item, p: Forward, share: Share, mask: Bytes, h: Ptr, new_h: Ptr, h_pitch: int, y: Ptr) -> int:
-    """List the sequences that take this step, and pass the others on. `mask` and `y` point at the step."""
+    """List the sequences that take this step, and carry or reset the masked ones. `mask` and `y` are the step's."""
     q, rows, listed, count = p.problem, as_ints(item.scratch), as_ints(item.scratch + p.loop.listed_at), 0
     low, width = share.low, share.high - share.low
     for n in range(share.first, share.stop):
@@ -117,7 +117,7 @@ def _advance(
     item: Item, p: Forward, code: Code, share: Share, turn: int, count: int, panels: Ptr, h: Ptr, new_h: Ptr,
     h_pitch: int, keep: Ptr, eps: float,
 ) -> None:  # fmt: skip
-    """Take the listed sequences through one turn."""
+    """Take the listed sequences through one turn: the recurrent GEMM, and then the cell."""
     q, loop, arrays = p.problem, p.loop, local_ints(_ARRAY_WORDS)
     rows, listed, (t, stage) = as_ints(item.scratch), as_ints(item.scratch + loop.listed_at), divmod(turn, loop.stages)
     (gate, gates), x_pitch, kept_pitch = gates_of(q, stage), p.chunk * p.input_pitch, p.training * loop.kept_pitch
@@ -158,7 +158,7 @@ def _advance(
 
 @inline
 def _turns(p: Forward, iteration: int) -> tuple[int, int]:
-    """The range of an iteration. Turn -1 sets the initial state."""
+    """The range of turns in an iteration. Turn -1 sets the initial state."""
     turns, length = p.problem.steps * p.loop.stages, p.chunk * p.loop.stages if p.helpers else 1
     if p.helpers or p.loop.blocks > 1:
         return max((iteration - 1) * length, -1), min(iteration * length, turns)
@@ -170,7 +170,7 @@ def forward(
     item: Item, p: Forward, code: Code, x: Ptr, mask: Bytes, w_ih: Ptr, w_hh: Ptr, ih_panels: Ptr, hh_panels: Ptr,
     params: Ptr, eps: float, h0: Ptr, state0: Ptr, y: Ptr, last_h: Ptr, last_state: Ptr, saved: Ptr,
 ) -> None:  # fmt: skip
-    """The panels are what `pack` made, or null. `saved` is needed in training."""
+    """The forward kernel. The panels are what `pack` made, or null to pack them here. Only training needs `saved`."""
     q, loop, (phase, iteration, number, scratch, shared) = p.problem, p.loop, item
     if phase == 0:
         for k in range(max(q.features, q.hidden) * (number == 0)):
@@ -195,7 +195,7 @@ def forward(
     blend(params, q.hidden, q.params, scratch + loop.params_at, q.params, low, high, q.hidden)
     if p.training:
         hiddens, h_pitch, turn_pitch, wrap = saved, loop.h_pitch, q.batch * loop.h_pitch, -1
-    else:  # two rows for each sequence take turns
+    else:  # double-buffered: two rows for each sequence
         hiddens, h_pitch, turn_pitch, wrap = shared + (p.ring_at + share.gaps), 2 * loop.h_pitch, loop.h_pitch, 1
     state, state_pitch = shared + (p.state_at + share.gaps), q.registers * loop.padded
     for turn in range(begin, end):

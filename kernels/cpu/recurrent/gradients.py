@@ -1,7 +1,7 @@
-"""The large products that follow the backward time loop, over the positions that are not masked.
+"""The GEMMs that follow the backward time loop, over the positions that are not masked.
 
-dx is dz times w_ih. A weight gradient is made transposed, as x or h times dz, so that neither operand needs a
-transposition: x and h are packed into panels of A, as many features wide as a tile is high, and dz into panels of B.
+dx is dz times w_ih. A weight gradient is computed transposed, as x or h times dz, so that neither operand has to be
+transposed: x and h are packed as A, in panels that are `TILE_ROWS` features wide, and dz is packed as B.
 """
 
 from typing import NamedTuple
@@ -17,13 +17,13 @@ from hotloop.kernels.cpu.tuning import LINE_BYTES, TILE_ROWS, TILE_VECTORS
 from .parts import multiply_panels, share_of, unblend
 from .plan import SUM_VECTORS, Backward, Problem, a_panel_count
 
-_ROWS_TOGETHER = 8  # that are cut into packed panels of A side by side; more would crowd each other out of L1
+_ROWS_TOGETHER = 8  # rows that are packed into A at once; more would evict each other from L1
 _ROWS_AHEAD = 8
 
 
 @inline
 def r_slot(q: Problem, gate: int) -> int:
-    """Where in a row of dz the gradient at a gate's recurrent product is."""
+    """The slot in a row of dz that holds the gradient of a gate's recurrent projection."""
     slot = q.gates
     for earlier in range(gate):
         slot += q.apart >> earlier & 1
@@ -37,7 +37,7 @@ def dz_spacing(q: Problem) -> int:
 
 @inline
 def _held(p: Backward, chunk: int) -> int:
-    """A chunk's place among those whose dz and packed panels of A are in memory."""
+    """A chunk's index among those whose dz and packed A are in memory."""
     return chunk & 1 if p.segments > 1 else chunk
 
 
@@ -49,14 +49,14 @@ def dz_of(shared: Ptr, p: Backward, t: int) -> Ptr:
 
 @inline
 def _extent(p: Backward, chunk: int, run: int) -> tuple[int, int, int]:
-    """A run's steps, and its range of sequences."""
+    """The number of steps in a run, and its range of sequences. A run is one batch block of one time chunk."""
     q = p.problem
     return min(p.chunk, q.steps - chunk * p.chunk), q.batch * run // p.runs, q.batch * (run + 1) // p.runs
 
 
 @inline
 def _list_run(p: Backward, mask: Bytes, chunk: int, run: int, n_pitch: int, t_pitch: int, offsets: Ints) -> int:
-    """The offsets, from the chunk's start in some array, of a run's positions that are not masked; and their number."""
+    """List the offsets, from the chunk's start, of a run's positions that are not masked. Returns their number."""
     q, count, (steps, low, high) = p.problem, 0, _extent(p, chunk, run)
     mask += chunk * p.chunk * q.mask.t
     for t in range(steps):
@@ -68,7 +68,7 @@ def _list_run(p: Backward, mask: Bytes, chunk: int, run: int, n_pitch: int, t_pi
 
 @inline
 def _a_panels(shared: Ptr, p: Backward, chunk: int, run: int, operand: int) -> Ptr:
-    """Operand 0 is x, and the others are the h that each stage gets."""
+    """A run's packed A. Operand 0 is x, and the others are the h that enters each stage."""
     of_x, of_h = a_panel_count(p.problem.features), a_panel_count(p.problem.hidden)
     before = (_held(p, chunk) * p.runs + run) * (of_x + p.loop.stages * of_h)
     return shared + (p.a_panels_at + (before + (of_x + (operand - 1) * of_h if operand else 0)) * p.a_panel_size)
@@ -76,7 +76,7 @@ def _a_panels(shared: Ptr, p: Backward, chunk: int, run: int, operand: int) -> P
 
 @inline
 def first_chunk(p: Backward, segment: int) -> int:
-    """Segments go backwards in time."""
+    """The earliest time chunk of a segment. Segments are numbered backwards in time."""
     return (p.segments - 1 - segment) * p.segment
 
 
@@ -112,7 +112,7 @@ class _Block(NamedTuple):
     unit: int
     units: int
     input: int
-    inputs: tuple[int, int]  # of x and of h; none where that gradient is not needed
+    inputs: tuple[int, int]  # how many of x's features and of h's units; 0 where that gradient is not needed
 
 
 @inline
@@ -175,7 +175,7 @@ def _add_run(
 def weight_gradient(
     scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dw_ih: Ptr, dw_hh: Ptr, segment: int, number: int
 ) -> None:
-    """One segment's terms in one slice of the sum for one block."""
+    """Add one segment's terms to one split-K slice of one block of the weight gradients."""
     block, size = _block(p, number // p.slices), 2 * p.inputs * p.block_pitch
     sums = scratch + p.block_at if p.block_at else shared + (p.blocks_at + number * size)
     if segment == 0:
@@ -200,7 +200,7 @@ def add_slices(shared: Ptr, p: Backward, dw_ih: Ptr, dw_hh: Ptr, number: int) ->
 def input_gradient(
     scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dx: Ptr, segment: int, number: int
 ) -> None:
-    """One block of dx."""
+    """Compute one block of `dx = dz @ w_ih`, with zeros at the masked positions."""
     q, rows, count = p.problem, as_ints(scratch), 0
     rest, run = divmod(number, p.runs)
     rest, column = divmod(rest, ceil_div(q.features, p.dx_columns))
@@ -225,7 +225,7 @@ def input_gradient(
 
 @routine
 def sum_params(scratch: Ptr, shared: Ptr, p: Backward, dparams: Ptr, number: int) -> None:
-    """Each sequence has added up its own gradients for the params. This adds those, for some units."""
+    """Add up the per-sequence gradients of the cell's params, for one range of units."""
     q, low, sums = p.problem, number * SUM_VECTORS * lanes(shared), scratch + p.b_at
     units = min(SUM_VECTORS * lanes(shared), p.loop.padded - low)
     fill(sums, units * q.params, 0.0)

@@ -16,21 +16,21 @@ from .plan import Loop, Problem
 class Code(Struct):
     """The addresses of the routines that a pass calls."""
 
-    product: int  # for panels of w_ih, and for the weight gradients
-    step_product: int  # for panels of w_hh
+    product: int  # the micro-kernel for panels of w_ih, and for the weight gradients
+    step_product: int  # the micro-kernel for panels of w_hh
     normalise: int
     first_stage: int
     second_stage: int
 
 
 class Share(NamedTuple):
-    """An item's part of each turn of the time loop. A turn is one stage of one step."""
+    """An item's share of each turn of the time loop: some sequences and some units. A turn is one stage of one step."""
 
     first: int  # sequences
     stop: int
     low: int  # units, in whole vectors
     high: int
-    gaps: int  # that lie before its rows
+    gaps: int  # the padding before its rows: one `Loop.gap` for each earlier group
 
 
 @inline
@@ -49,7 +49,7 @@ def gates_of(q: Problem, stage: int) -> tuple[int, int]:
 
 @inline
 def piece_at(loop: Loop, share: Share, turned: int, offset: int) -> tuple[int, int]:
-    """The first unit and the size of a piece. Odd steps are `turned`: they start with the weights used last."""
+    """The first unit and the size of a piece. Odd steps are `turned`: they start with the weights still in cache."""
     last = (share.high - share.low - 1) // loop.piece * loop.piece
     unit = share.low + (last - offset if turned else offset)
     return unit, min(loop.piece, share.high - unit)
@@ -65,7 +65,7 @@ def multiply_panels(
     a: Ptr, rows: Ints, count: int, columns: Ints, terms: int, b: Ptr, panel: int, c: Ptr, width: int, add: int,
     product: int, spacing: int, turned: int,
 ) -> None:  # fmt: skip
-    """Multiply the listed rows by `width` columns of a packed B, from the start of a panel on.
+    """A GEMM of the listed rows with `width` columns of a packed B, which start at the beginning of a panel.
 
     If `turned`, it starts from the last panel, which an earlier call may have left in cache. Where it also adds, as in
     the backward pass, it starts from the last terms too. Forward results do not depend on `turned` or `panel`.
@@ -95,7 +95,7 @@ def blend(source: Ptr, pitch: int, count: int, dest: Ptr, slots: int, low: int, 
 
 @routine
 def unblend(source: Ptr, slots: int, dest: Ptr, pitch: int, count: int, low: int, high: int, units: int) -> None:
-    """The reverse of `blend`."""
+    """Copy the units from `low` up to `high` of a blended row to `count` plain rows."""
     step = lanes(dest)
     for j in range(low, high, step):
         for i in range(count):

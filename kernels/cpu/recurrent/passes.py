@@ -32,13 +32,13 @@ def _with_rows(array: Array) -> Array:
 
 
 def _strides(strides: Shape, size: int) -> plans.Strides:
-    """From the strides in bytes of sequences, or of weights."""
+    """Element strides, from the byte strides of sequences (N, T, F) or of a weight matrix."""
     n, *t, f = (stride // size for stride in strides)
     return plans.Strides(n, *t or (0,), f)
 
 
 def cell_problem(program: Program, *sizes: int) -> plans.Problem:
-    """The planners' input for these sizes, with the fields that follow from the cell."""
+    """The `Problem` for these sizes, with the fields that follow from the cell filled in."""
     assert not any(stage.apart for stage in program.stages[1:])
     problem, first = plans.Problem(*sizes), program.stages[0]
     problem.gates, problem.states, problem.registers, problem.params = program[1:]
@@ -61,7 +61,7 @@ def _complete(planner: Routine, plan: plans.Forward | plans.Backward, task: Task
 
 
 def _code(task: Task, single: bool, normalise: Routine, stages: list[Routine]) -> Code:
-    """`single` tells whether w_ih's product has one row."""
+    """The addresses of a pass's routines. `single` says that the input GEMM has only one row."""
     products = (row_product if one else tile_product for one in (single, task.batch == 1))
     routines = *products, normalise if task.normalise else None, *stages
     return Code(*(routine.address(task.dtype) if routine else 0 for routine in routines))
@@ -88,7 +88,7 @@ def saved_size(task: Task) -> int:
 
 
 def clear_spare_lanes(task: Task, saved: Array) -> None:
-    """Without normalisation. The lanes beyond the last unit hold whatever the scratch did."""
+    """Zero the saved lanes beyond the last unit, which hold scratch values. Not for normalised cells."""
     (h_pitch, kept_pitch, kept_at, _), lanes = _saved_layout(task), VECTOR_BYTES // saved.itemsize
     saved[: kept_at - kept_at % h_pitch].reshape(-1, h_pitch)[:, task.hidden :] = 0
     if kept_pitch and (used := task.hidden % lanes):

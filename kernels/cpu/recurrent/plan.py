@@ -47,7 +47,7 @@ SUM_VECTORS = 8  # of units, in an item that adds up the params' gradients
 
 @struct
 class Strides(Struct):
-    """In elements. For weights, n steps through the rows and f through the columns."""
+    """Strides in elements of sequences (n, t, f). For weights, n steps through the rows and f through the columns."""
 
     n: int
     t: int
@@ -68,8 +68,8 @@ class Problem(Struct):
     params: int
     kept: int
     apart: int
-    early_gates: int  # of the first stage
-    normalise: int  # whether both products are normalised over the units; only for one gate
+    early_gates: int  # the number of gates in the first stage
+    normalise: int  # whether both projections are normalised over the units; only for a cell of one gate
     reset: int  # whether a masked step clears the state
     x: Strides
     mask: Strides
@@ -79,25 +79,25 @@ class Problem(Struct):
 
 @struct
 class Loop(Struct):
-    """An item of the time loop is a group of sequences and a block of units.
+    """How the time loop is split: an item is a group of sequences and a block of hidden units.
 
-    If there is one block, it runs all steps. Otherwise it runs one stage of one step in each iteration.
+    With one block, an item runs all steps. With more, it runs one stage of one step in each iteration.
     """
 
     padded: int  # the units, in whole vectors
     stages: int
     groups: int
     rows: int  # the most sequences in a group
-    gap: int  # between two groups' rows of what each turn rewrites, or one core would prefetch the other's
+    gap: int  # padding between two groups' rows of state, so that no core prefetches lines that another writes
     blocks: int
     grain: int  # units, of which a block and a piece have a whole number
-    piece: int  # units that go through product and cell together
+    piece: int  # units that go through the GEMM and the cell together
     panel: int  # columns in a panel of the packed w_hh
     h_pitch: int
-    kept_pitch: int  # a row has the cell's values, and then those of the two normalisations
+    kept_pitch: int  # a saved row has the cell's values, and then those of the two normalisations
     kept_at: int  # the saved memory has each turn's h, and from here on those rows
     saved_size: int
-    listed_at: int  # offsets in an item's scratch, behind the product's row table
+    listed_at: int  # offsets in an item's scratch, after the GEMM's row table
     params_at: int
 
 
@@ -109,15 +109,15 @@ class Forward(Struct):
     y: Strides
     # Derived.
     loop: Loop
-    chunk: int  # steps whose input product is made at once
-    helpers: int  # items that make a group's next chunk beside its loop, or 0 if the loop makes its own
+    chunk: int  # the steps in a time chunk, whose input projection is one GEMM
+    helpers: int  # items that project a group's next chunk while its loop runs, or 0 if the loop does that itself
     input_panel: int
     pack_units: int  # in an item that packs weights
     input_pitch: int
     r_pitch: int
     r_at: int  # in the scratch
     x_at: int
-    ih_at: int  # in the shared memory, behind the product's column table
+    ih_at: int  # offsets in the shared memory, after the GEMM's column table
     hh_at: int
     inputs_at: int
     state_at: int
@@ -139,14 +139,14 @@ class Backward(Struct):
     # Derived. A position is a step of a sequence.
     loop: Loop
     pack_rows: int  # in an item that packs weights
-    dz_pitch: int  # of a position's gradients at the products: each gate's x, and then the r of those that are apart
-    chunk: int  # steps
+    dz_pitch: int  # a position's row of dz has each gate's x gradient, then the r gradients of the gates that are apart
+    chunk: int  # the steps in a time chunk
     chunks: int
-    segment: int  # chunks that the loop goes through before their products are made: one, or all
+    segment: int  # chunks that the loop goes through before their GEMMs run: one, or all
     segments: int
-    runs: int  # of a chunk: each is a batch block, time-major, and one pass over a block of a weight gradient
+    runs: int  # batch blocks in a chunk. Each such run is time-major, and is one pass over a weight gradient's block
     depth: int  # the most positions in a run
-    slices: int  # of the runs, which different items add up
+    slices: int  # for split-K: the runs are divided among this many items
     a_panel_size: int
     dx_rows: int  # positions in a block of dx
     dx_columns: int
@@ -154,11 +154,11 @@ class Backward(Struct):
     weight_items: int
     dx_items: int
     units: int  # in a block of both weight gradients
-    inputs: int  # and its features, or units of h
+    inputs: int  # the block's other side: features of x, or units of h
     block_pitch: int
     b_at: int  # in the scratch
     block_at: int  # or 0, if the blocks are in the shared memory
-    ih_at: int  # in the shared memory, behind the product's column tables
+    ih_at: int  # offsets in the shared memory, after the GEMMs' column tables
     hh_at: int
     dh_at: int
     dstate_at: int
@@ -210,9 +210,10 @@ def saved_layout(
 
 @inline
 def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: int, fewest: int) -> None:
-    """`loop.panel` is set. A block has a multiple of `grain` vectors, and a unit's product has so many `columns`.
+    """Split the time loop into groups and blocks. The caller has set `loop.panel`.
 
-    It takes `fewest` sequences to pay for reading weights from beyond L2.
+    A block has a multiple of `grain` vectors, and each unit has `columns` columns in the GEMM. A group needs `fewest`
+    sequences to pay for reading weights from beyond L2.
     """
     step = VECTOR_BYTES // q.itemsize
     padded, tiles = round_up(q.hidden, step), max(q.batch // TILE_HEIGHTS[1], 1)
@@ -243,7 +244,7 @@ def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: 
 
 @inline
 def _reserve_rows(q: Problem, loop: Loop, schedule: Schedule, pitch: int) -> int:
-    """Room for a row of each sequence, with a gap behind each group."""
+    """Reserve a shared row for each sequence, with a gap after each group. Returns the offset."""
     return _reserve_shared(schedule, q.itemsize, q.batch * pitch + loop.groups * loop.gap * (pitch > 0))
 
 
@@ -305,7 +306,7 @@ def _plan_chunks(p: Backward, wanted: int) -> None:
 
 @inline
 def _plan_segments(p: Backward, wanted: int) -> None:
-    """Where the weights stay in cache, so can dz: a chunk's products are then made beside the next chunk's loop."""
+    """If the weights stay in cache, so can dz: each chunk's GEMMs then run while the loop is in the next chunk."""
     q, panel = p.problem, TILE_VECTORS * VECTOR_BYTES // p.problem.itemsize
     weights = q.gates * q.hidden * (q.features + q.hidden) * q.itemsize
     p.segment = 1 if p.loop.blocks == 1 and weights <= RECURRENT_SEGMENT_BYTES else p.chunks

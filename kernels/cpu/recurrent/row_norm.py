@@ -7,7 +7,7 @@ from hotloop.kernels.cpu.simd.vector import fma, keep_first, lane_sum, lanes, lo
 
 
 def _normalise(row: Ptr, count: int, eps: float, keep: Ptr) -> None:
-    """`(row - mean) / sqrt(var + eps)`, with 0 / 0 = 0. `keep` gets that too, and then a vector of the factor."""
+    """Set row to `(row - mean) / sqrt(var + eps)`, with 0 / 0 = 0. `keep` gets a copy, then a vector of the scale."""
     step, total, squares = lanes(row), splat(row, 0.0), splat(row, 0.0)
     for j in range(0, count, step):
         total += keep_first(load(row + j) - row[0], count - j, 0.0)  # so that equal values give exact zeros
@@ -25,7 +25,7 @@ def _normalise(row: Ptr, count: int, eps: float, keep: Ptr) -> None:
 
 
 def _normalise_backward(d: Ptr, count: int, kept: Ptr) -> None:
-    """From the gradient at the result to that at the row."""
+    """The vjp of `_normalise`, in place in `d`. `kept` is what that stored in `keep`."""
     step, total, along = lanes(d), splat(d, 0.0), splat(d, 0.0)
     for j in range(0, count, step):
         total += keep_first(load(d + j), count - j, 0.0)

@@ -27,9 +27,9 @@ _RETRY_WINDOWS = 200  # after which more threads are tried, in case the others w
 
 
 class Load(NamedTuple):
-    """Averages over one window."""
+    """The load on our cores, averaged over one window of time."""
 
-    cores: int  # that this process may run on
+    cores: int  # how many this process may run on
     others: float  # how many of them other processes have kept busy
     waiting: float  # how many of this process's threads were ready to run, but had no core
 
@@ -50,7 +50,7 @@ class Reading(NamedTuple):
 
 
 def read_counters(cores: frozenset[int], proc: str = "/proc") -> Reading:
-    """Counters that cannot be read count as zero."""
+    """Read Linux's counters for these cores. Those that cannot be read count as zero."""
     names, ticks, waited = {b"cpu%d" % core for core in cores}, 0, {}
     clock, our_time = time.monotonic(), time.process_time()
     with contextlib.suppress(OSError, ValueError):
@@ -69,14 +69,14 @@ def read_counters(cores: frozenset[int], proc: str = "/proc") -> Reading:
 
 
 class Policy:
-    """From the load of each window to a `limit` on the threads, which is None while there is no contention."""
+    """Derives a `limit` on the threads from each window's load. The limit is None while there is no contention."""
 
     def __init__(self) -> None:
         self.limit: int | None = None
         self._crowded_windows = self._limited_windows = 0
 
     def update(self, wanted: int, load: Load) -> None:
-        """`wanted` is the number of threads that the process would use if it were alone."""
+        """Take in one window's load. `wanted` is the number of threads that the process would use if it were alone."""
         count, free = min(wanted, self.limit or wanted), load.cores - load.others
         crowded = count - free > _HARMFUL_CORES and load.waiting > _HARMFUL_CORES
         self._crowded_windows = self._crowded_windows + 1 if crowded else 0

@@ -1,13 +1,13 @@
-"""The one place where threads are used.
+"""The launcher, which runs a kernel's work items on threads. No other code uses threads.
 
 A kernel is a serial function of one work item. Items are grouped in phases: those of a phase may run in any order on
-any thread, and a phase starts when the one before it has ended. Each thread starts on its own share of the items, so
-that it meets the data that it had in the last launch, and then helps the others. An item owns its outputs, so the
-result does not depend on who ran it.
+any thread, and a phase starts when the one before it has ended. Each thread starts on its share of the items, whose
+data its cache still holds from the last launch, and then steals work from the others. Each output belongs to one item,
+so the result does not depend on which thread ran it.
 
 Phase 1 may be run for many iterations, such as the steps of a sequence. The threads then stay in one parallel region,
-and wait there until an iteration's items have ended. They never wait for a thread as such, so one that is late holds
-up nobody.
+and spin until an iteration's items have ended. They wait for items and never for threads, so a thread that starts late
+holds up nobody.
 """
 
 import ctypes
@@ -46,13 +46,13 @@ class Item(NamedTuple):
     phase: int
     lap: int  # the iteration of phase 1
     number: int
-    scratch: Ptr  # the running thread's own; nothing in it lasts from one item to the next
+    scratch: Ptr  # private to the running thread; nothing in it lasts from one item to the next
     shared: Ptr  # common to all items of the launch: how one phase hands results to the next
 
 
 @struct
 class Schedule(Struct):
-    """What a launch consists of. A phase without items is skipped."""
+    """A launch's numbers of work items and its memory. A phase without items is skipped."""
 
     first: int  # the number of items in phase 0
     second: int
@@ -80,7 +80,7 @@ _MEMORY = JOB_PARALLEL_FOR  # `_run` moves the memory's address here, where the 
 
 @primitive
 def _read(_: Any, counter: Any) -> Any:
-    """`counter[0]`, and with it all that its writers did before they wrote."""
+    """Load `counter[0]` with acquire order, so that all that its writers did before is visible."""
     return types.int64(counter), lambda c, b, s, args: b.load_atomic(args[0], "acquire", 8)
 
 
@@ -215,7 +215,7 @@ POOL_WORKER, RUN = Routine(_worker), Routine(_run)
 
 
 def needs(schedule: Schedule) -> tuple[int, int, int]:
-    """The threads that are worth waking for a launch, the bytes that they share, and the bytes of each."""
+    """A launch's needs: the threads that are worth waking, the bytes that they share, and the bytes of each."""
     shared = schedule.shared_bytes + 2 * LINE_BYTES - 1 & -LINE_BYTES
     return max(schedule.work // THREAD_WORK, 1), shared, LINE_BYTES + schedule.scratch_bytes
 
@@ -226,7 +226,7 @@ def thread_distance(thread_bytes: int) -> int:
 
 
 def job_head(kernel: "Kernel", dtype: DType, schedule: Schedule) -> list[int]:
-    """A job's words before the kernel's arguments. The runner fills in the pool, and may take fewer threads."""
+    """The words of a job before the kernel's arguments. The runner fills in the pool, and may take fewer threads."""
     count, shared, each = needs(schedule)
     code = kernel.address(dtype), POOL_WORKER.address(ANY_DTYPE), 0
     return [*code, ctypes.addressof(schedule), 0, count, shared, thread_distance(each)]

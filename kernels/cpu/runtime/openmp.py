@@ -81,7 +81,7 @@ class SpinLimiter:
         self._holder: threading.Thread | None = None
 
     def limit_until(self, deadline: float) -> None:
-        """`deadline` is a value of `time.monotonic`, and replaces the one before."""
+        """Limit spinning until `deadline`, a value of `time.monotonic` that replaces any earlier one."""
         self._deadline = deadline
         if _entry_points and deadline > time.monotonic() and not (self._holder and self._holder.is_alive()):
             self._holder = threading.Thread(target=self._hold_extra_thread, name="hotloop spin limiter", daemon=True)

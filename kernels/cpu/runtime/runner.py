@@ -42,7 +42,10 @@ _METH_FASTCALL = 0x80
 
 
 def _enter(self: Ints, args: Ints, count: int) -> int:
-    """Returns None; or True, without running, if two operands may overlap; or 0, with an exception set."""
+    """The builtin's body, which relocates the jobs and runs them.
+
+    It returns None; or True, without running, if two operands may overlap; or NULL, with an exception set.
+    """
     setup = pointer_at(self[_DATA], self)
     if count != _KNOWN_APART + 1 or pointer_at(args[_SLOTS], args)[_DATA] != setup[_COUNT]:
         call(setup[_REFUSE])

@@ -18,7 +18,7 @@ _arena = _Arena()
 
 
 def borrow(size: int) -> Array:
-    """At least `size` aligned bytes with arbitrary contents, which are this thread's until it next borrows."""
+    """A buffer of at least `size` aligned, uninitialised bytes, which is valid until this thread borrows again."""
     memory = _arena.memory
     if len(memory) < size:
         memory = layout.aligned(size, (size,), memory.dtype, None)

@@ -78,7 +78,7 @@ def _was_forked() -> bool:
 
 
 class _Limit(threading.local):
-    count = _default_count()  # the process's; within `Following`, a Python thread has one of its own
+    count = _default_count()  # the process-wide count, which `Following` overrides for one Python thread
 
 
 limit = _Limit()
@@ -143,13 +143,13 @@ def pool() -> Pool:
 
 
 def choose_pool_again() -> None:
-    """To be called when a library has been imported that may have brought an OpenMP runtime of its own."""
+    """Forget the pool. Call it after importing a library that may have brought another OpenMP runtime."""
     global _pool
     _pool = None
 
 
 def _openmp_pool() -> Pool | None:
-    """It neither starts Numba's pool nor depends on it, so the user's own Numba code gets the layer that it would."""
+    """A pool on OpenMP, if it is there and allowed. Numba's pool is not started, so the user's code is unaffected."""
     config = numba.config
     reordered = "NUMBA_THREADING_LAYER_PRIORITY" in os.environ or config.THREADING_LAYER_PRIORITY != _NUMBAS_PRIORITY
     if reordered or str(config.THREADING_LAYER).lower() != "default":
@@ -164,7 +164,7 @@ def _numba_pool() -> Pool:
     starter = threading.Thread(target=_try_to_start)
     starter.start()
     starter.join()
-    numba.get_num_threads()  # if the start failed, this fails likewise, in the caller's thread
+    numba.get_num_threads()  # if the start failed, this raises the same error in the caller's thread
     multiprocessing.set_start_method(start_method, force=True)  # Numba fixes it, which would deny the user a choice
     layer = numba.threading_layer()
     module = importlib.import_module(f"numba.np.ufunc.{'workqueue' if layer == 'workqueue' else layer + 'pool'}")

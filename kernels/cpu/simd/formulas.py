@@ -29,14 +29,14 @@ NAMES = {
 
 
 def compiled(source: str, more_names: dict[str, Any] | None = None) -> Callable[[Vecs], Vecs]:
-    """The function that `tracing.trace` wrote, to be called from compiled code."""
+    """Make the source that `tracing.trace` wrote into a function that compiled code can call."""
     namespace = NAMES | (more_names or {})
     exec(source, namespace)
     return inline(namespace["formula"])
 
 
 def specialised(kind: type[R], function: Callable[..., Any], name: str, *facts: object) -> R:
-    """A routine or kernel from a closure. `facts` are all that it captures: they key its code, also on disk."""
+    """A routine or kernel from a closure. `facts` must be all that it captures: they are its key, on disk too."""
     name += "_" + hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     known = ROUTINES.get(name)
     return known if isinstance(known, kind) else kind(function, name)
@@ -101,7 +101,7 @@ def _addresses(builder: ir.IRBuilder, args: Any, i: int) -> list[ir.Value]:
 
 @primitive
 def load_each(_: Any, pointer: Any, places: Any, scale: Any, step: Any, count: Any) -> Any:
-    """A constant number of values. The i-th has a register from `pointer + place * scale + i * step` for each place."""
+    """Load a constant number of values. The i-th joins the vectors at `pointer + place * scale + i * step`."""
 
     def element(context: Any, builder: ir.IRBuilder, args: Any, i: int) -> ir.Value:
         kind = VectorType(pointer.dtype)
@@ -131,7 +131,8 @@ def _storer(add: bool) -> Callable[..., None]:
     return primitive(definition)
 
 
-# `(pointer, places, scale, step, values, first, count)`: the reverse of `load_each`, for a constant slice of values.
+# `(pointer, places, scale, step, values, first, count)`: store or add a constant slice of values, placed as by
+# `load_each`.
 store_each, sum_into_each = _storer(add=False), _storer(add=True)
 
 

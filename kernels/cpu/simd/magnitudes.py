@@ -118,7 +118,7 @@ class Extremes(NamedTuple):
 
 @inline
 def extremes(magnitudes: Ptr, planes: int, plane: int, rows: int, row: int, length: int) -> Extremes:
-    """Of a box of merged magnitudes, whose planes and rows are `plane` and `row` apart."""
+    """The extremes of a box of merged magnitudes, whose planes and rows are `plane` and `row` apart."""
     zero, infinite = splat(magnitudes, 0.0), splat(magnitudes, math.inf)
     smallest, smallest_positive, largest = infinite, infinite, zero
     for x in range(0, length, lanes(magnitudes)):

@@ -1,4 +1,4 @@
-"""A small matrix held in vector registers, as a Numba value.
+"""The register tile of a micro-kernel: a small matrix held in vector registers, as a Numba value.
 
 Its shape is a compile-time constant, and each operation is unrolled over it. Each row has a pointer of its own, so
 rows may lie anywhere. Only the last vector of a row can be partial, and it is then masked.
@@ -93,7 +93,7 @@ def spaced_rows(_: Any, tile: Any, base: Any, step: Any) -> Any:
 
 @primitive
 def prefetch_rows(_: Any, tile: Any, rows: Any) -> Any:
-    """Ask for the memory that the tile would be stored to."""
+    """Prefetch the memory that the tile will be stored to."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
         size = tile.dtype.bitwidth // 8
@@ -118,13 +118,13 @@ def _emit_products(builder: ir.IRBuilder, tile: TileType, args: Any, count: int,
 
 @primitive
 def rank1(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
-    """`tile[r, :] + rows[r][column] * b[:]`: one step of a matrix product."""
+    """A rank-1 update, one step of a GEMM: `tile[r, :] + rows[r][column] * b[:]`."""
     return tile(tile, rows, types.int64, b), lambda c, builder, s, args: _emit_products(builder, tile, args, 1, 0)
 
 
 @primitive
 def rank_n(_: Any, tile: Any, rows: Any, column: Any, b: Any, count: Any, spacing: Any) -> Any:
-    """A constant number of such steps, for adjacent rows of b and columns that are a constant `spacing` apart."""
+    """A constant `count` of rank-1 updates, for adjacent rows of b and columns that are a constant `spacing` apart."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         return _emit_products(builder, tile, args, count.literal_value, spacing.literal_value)
@@ -138,7 +138,7 @@ def _vectors_at(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, coun
 
 @primitive
 def multiply_lanes(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
-    """As `rank1`, but with a whole vector of each row, from `column` on, in place of one value."""
+    """`tile[r, v] + rows[r][column:] * b[v]` lane by lane: dot products, whose lanes `store_lane_sums` adds up."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         kind, sums = tile.vector, _registers(builder, tile, args[0])
@@ -154,7 +154,7 @@ def multiply_lanes(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
 
 @primitive
 def store_lane_sums(_: Any, tile: Any, dest: Any) -> Any:
-    """The sum of each register's lanes, row after row."""
+    """Store the horizontal sum of each register of the tile, row after row."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
         for i, value in enumerate(_registers(builder, tile, args[0])):

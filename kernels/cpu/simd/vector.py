@@ -23,7 +23,7 @@ Vec: TypeAlias = Any  # in annotations
 
 
 class VectorType(types.Type):  # type: ignore[misc]
-    """Several `registers` as one value have their instructions interleaved, which hides a long formula's latency."""
+    """A vector type. One of several `registers` gets interleaved instructions, which hides a long formula's latency."""
 
     def __init__(self, dtype: types.Float, registers: int = 1) -> None:
         self.dtype = dtype
@@ -56,7 +56,7 @@ def emit_shuffle(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, order: list[in
 
 
 def emit_join(builder: ir.IRBuilder, pieces: list[ir.Value]) -> ir.Value:
-    """One vector from a power of two of shorter ones."""
+    """Concatenate vectors, whose number is a power of two."""
     if len(pieces) == 1:
         return pieces[0]
     low, high = emit_join(builder, pieces[: len(pieces) // 2]), emit_join(builder, pieces[len(pieces) // 2 :])
@@ -98,7 +98,7 @@ def emit_fma(builder: ir.IRBuilder, kind: VectorType, a: ir.Value, b: ir.Value, 
 
 
 def _lifted(context: Any, builder: ir.IRBuilder, kind: VectorType, given: Any, values: Any) -> list[ir.Value]:
-    """`values`, with the scalars among them broadcast."""
+    """`values`, with the scalars among them broadcast to vectors."""
     return [
         emit_splat(builder, context.cast(builder, value, of, kind.dtype), kind.lanes)
         if isinstance(of, types.Number)
@@ -114,7 +114,7 @@ def _vector_among(args: Any) -> VectorType | None:
 
 
 def _on_each_lane(emit: Callable[..., ir.Value]) -> Callable[..., Any]:
-    """A primitive from `emit(builder, kind, *vectors)`."""
+    """Make an element-wise primitive from `emit(builder, kind, *vectors)`."""
 
     def definition(_: Any, *args: Any) -> Any:
         kind = _vector_among(args)
@@ -235,7 +235,7 @@ mantissa = _on_each_lane(_emit_mantissa)  # ... with the mantissa in [1, 2)
 
 @primitive
 def scalar_sqrt(_: Any, x: Any) -> Any:
-    """The instruction, in float64; Numba's `math.sqrt` would call libm."""
+    """The square root of a float64, as one instruction. Numba's `math.sqrt` would call libm."""
     return types.float64(types.float64), lambda c, b, s, args: call_llvm(b, "llvm.sqrt.f64", args[0].type, *args)
 
 
@@ -311,7 +311,7 @@ def store(_: Any, pointer: Any, value: Any) -> Any:
 
 @primitive
 def prefetch_vectors(_: Any, pointer: Any, count: Any) -> Any:
-    """Ask for a constant number of vectors."""
+    """Prefetch a constant number of vectors."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
         for offset in range(0, count.literal_value * VECTOR_BYTES, LINE_BYTES):
@@ -322,7 +322,7 @@ def prefetch_vectors(_: Any, pointer: Any, count: Any) -> Any:
 
 @primitive
 def store_past_cache(_: Any, pointer: Any, value: Any) -> Any:
-    """Write straight to memory, without reading the line first. `pointer` is aligned to a vector; end with `fence`."""
+    """A non-temporal store, which bypasses the cache. `pointer` is aligned to a vector; end with `fence`."""
     kind = VectorType(pointer.dtype)
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
@@ -363,7 +363,7 @@ def _masked_store(_: Any, pointer: Any, value: Any, mask: Any) -> Any:
 
 @inline
 def load_first(pointer: Ptr, count: int) -> Vec:
-    """Up to `count` elements, which is positive, and zeros in the other lanes. Nothing beyond them is touched."""
+    """Load up to `count` > 0 elements, with zeros in the other lanes. No memory beyond them is touched."""
     return load(pointer) if count >= lanes(pointer) else _masked_load(pointer, _first_lanes(pointer, count))
 
 

@@ -60,7 +60,7 @@ _ERFC_64 = (
 
 @inline
 def _reduce(x: Vec) -> tuple[Vec, Vec, Vec]:
-    """An integer n, a small q with `exp(x) = 2**n * (1 + q)`, and 2**n if that is a normal number or infinite."""
+    """Range reduction: an integer n, a small q with `exp(x) = 2**n * (1 + q)`, and 2**n if normal or infinite."""
     shift = by_dtype(x, 1.5 * 2.0**23 + 127, 1.5 * 2.0**52 + 1023)  # leaves no bits for a fraction, and adds the bias
     biased = fma(x, _LOG2_E, shift)
     n = biased - shift
@@ -120,7 +120,7 @@ def sigmoid(x: Vec) -> Vec:
 
 @inline
 def normal_cdf(x: Vec) -> Vec:
-    """The standard normal distribution function, to a few epsilon absolutely and about x**2 epsilon relatively."""
+    """The standard normal CDF, with an absolute error of a few epsilon and a relative one of about x**2 epsilon."""
     t = 2.0 / fma(abs(x), 1 / _SQRT_2, 2.0)
     tail = 0.5 * t * exp(-0.5 * x * x) * horner(fma(t, 2.0, -1.0), by_dtype(x, _ERFC_32, _ERFC_64))
     return where(x < 0.0, tail, 1.0 - tail)
