@@ -61,7 +61,7 @@ def execute(
     """
     if device is None and x.is_cuda:
         with devices.entered(x):
-            return execute(allocate, write, x, tensors, numbers, options, x.device.index)
+            return execute(allocate, write, x, tensors, numbers, options, x.get_device())
     key: list[Any] = [write, repr(options)]
     slots: list[Any] = []
     for tensor in tensors:
