@@ -1,4 +1,4 @@
-"""What two training processes on the same cores do together, against one alone.
+"""The throughput of two training processes on the same cores, against that of one alone.
 
 Each worker is a process that trains for a given time whenever it is asked. `OMP_DYNAMIC=false` keeps all threads in
 use, which shows what the launcher's response to contention gains, and what it costs a process that is alone.
@@ -38,13 +38,13 @@ def mlp():
 
 
 def lstm():
-    """With a batch this small, the threads meet after each time step."""
+    """An LSTM whose batch is so small that the threads synchronise after each time step."""
     stack = [L.LastTimeStepLayer(L.LSTM(256)), L.OutputLayer(10)]
     return network_step(L.MultiLayerNetwork(stack, input_shape=(None, 64)), random(4, 50, 64))
 
 
 def torch_cnn():
-    """PyTorch's own operations between ours go on using all of its threads."""
+    """An accelerated PyTorch CNN. PyTorch's operations between ours go on using all of its threads."""
     import torch
     from torch import nn
 

@@ -1,4 +1,4 @@
-"""Time at ten times a size; and that of the smallest calls, beside NumPy's smallest product."""
+"""How time grows when one size grows tenfold; and the time of the smallest calls, beside NumPy's smallest matmul."""
 
 import timeit
 

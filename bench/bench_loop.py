@@ -23,7 +23,7 @@ def setup(rows):
 
 
 def turns(rounds, *contenders):
-    """Each round's times, after one that compiles."""
+    """The contenders' times in each round, after a first round that compiles."""
     found = []
     for _ in range(rounds + 1):
         found.append([])
@@ -35,14 +35,14 @@ def turns(rounds, *contenders):
 
 
 def report(capsys, title, times, steps):
-    first, second = (statistics.median(own) / steps * 1e3 for own in zip(*times, strict=True))
+    first, second = (statistics.median(column) / steps * 1e3 for column in zip(*times, strict=True))
     ratio = statistics.median(a / b for a, b in times)
     with capsys.disabled():
         print(f"\n{title}: {first:.2f} ms against {second:.2f} ms a step, {ratio:.3f}x")
 
 
 def test_the_loops_overhead(capsys):
-    """With shuffling, accuracy and callbacks."""
+    """The loop runs with shuffling, a metric and callbacks."""
     net, opt, x, y = setup(64 * 10)
     options = {"metrics": ["accuracy"], "callbacks": [training.TerminateOnNaN(), training.EarlyStopping("loss")]}
     times = turns(
@@ -54,7 +54,7 @@ def test_the_loops_overhead(capsys):
 
 
 def one_and_all(batch_size, steps):
-    """Under mpiexec. While rank 0 trains alone, the others sleep."""
+    """Time one rank against all, under mpiexec. While rank 0 trains alone, the others sleep."""
     from mpi4py import MPI
 
     world, (single, several) = MPI.COMM_WORLD, (setup(batch_size * steps) for _ in range(2))

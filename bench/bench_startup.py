@@ -1,4 +1,4 @@
-"""Compile time, apart from the kernels' own: a new process, up to its first result, with a cold and a warm cache."""
+"""Start-up time: a new process up to its first result, with a cold and with a warm disk cache."""
 
 import os
 import subprocess

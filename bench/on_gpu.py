@@ -24,7 +24,7 @@ Pair = tuple[Callable[[], Any], Callable[[], Any]]  # hotloop, and PyTorch
 
 
 class Device(NamedTuple):
-    """PyTorch's."""
+    """The device on which PyTorch runs."""
 
     name: str = "cuda"
 
@@ -85,7 +85,7 @@ def adam(tensors: int, size: int, device: Device) -> Pair:
 
 
 def proximal(rows: int, width: int, count: int, device: Device) -> Pair:
-    """Without duplicates, which PyTorch's three operations would get wrong."""
+    """The sparse proximal update, without duplicate indices, which PyTorch's three operations would get wrong."""
     chosen = np.random.default_rng(0).choice(rows, count, replace=False)
     (var, *given), (tvar, grad, indices) = device.both(np.ones((rows, width), "f4"), normal(count, width), chosen)
 
@@ -126,7 +126,7 @@ def check(pair: Pair, tf32: bool) -> None:
 
 
 def seconds(run: Callable[[], Any]) -> float:
-    """The best of five rounds of 50 ms."""
+    """The time of one call, in the best of five rounds of 50 ms."""
 
     def each(count: int) -> float:
         torch.cuda.synchronize()

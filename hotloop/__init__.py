@@ -41,7 +41,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """What the kernels do not need is imported on first use, which saves a third of the start."""
+    """Import on first use whatever the kernels do not need, which saves a third of the start-up time."""
     if name in ("load", "save"):
         return getattr(importlib.import_module(f"{__name__}.training.saving"), name)
     if name not in __all__:

@@ -29,8 +29,8 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", type=Path, metavar="DIR")
     export.add_argument("--cpu", metavar="NAME", help="LLVM's name for it, such as x86-64-v3 (default: this machine's)")
     warmup = commands.add_parser("warmup", help="compile the kernels now and fill the cache, as for an image")
-    for own in export, warmup:
-        own.add_argument("--dtype", choices=REAL_NAMES, help="only this one (default: both)")
+    for command in export, warmup:
+        command.add_argument("--dtype", choices=REAL_NAMES, help="only this one (default: both)")
     bench.add_arguments(commands.add_parser("bench", help="race the kernels against the peers that are installed"))
     return parser
 

@@ -19,7 +19,7 @@ _CHUNK = 1 << 20
 
 
 class DataError(Exception):
-    """The data cannot be had; the message says why, for the user."""
+    """The data cannot be loaded. The message tells the user why."""
 
 
 class Dataset(NamedTuple):

@@ -16,7 +16,9 @@ from ._datasets import Dataset
 def network(
     input_shape: Sequence[int], classes: int = 10, widths: Sequence[int] = (32, 64), seed: int = 0
 ) -> layers.MultiLayerNetwork:
-    """For each width, two of (3 x 3 convolution, batch norm, ReLU) and a max pool; then two dense layers."""
+    """The demo's CNN: for each width, two of (3 x 3 convolution, batch norm, ReLU) and a max pool; then two dense
+    layers.
+    """
     parts: list[layers.Layer] = []
     for width in widths:
         for _ in range(2):

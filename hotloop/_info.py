@@ -1,4 +1,4 @@
-"""`hotloop info`."""
+"""`hotloop info`: what hotloop finds on this machine."""
 
 import contextlib
 import importlib.util

@@ -1,4 +1,4 @@
-"""`hotloop warmup`: all that can be compiled ahead of its use, on all cores."""
+"""`hotloop warmup`: compiling, on several cores, all that can be compiled before its first use."""
 
 import concurrent.futures
 import functools
@@ -27,7 +27,7 @@ _MOST_PROCESSES = 8
 
 @functools.cache
 def _routines() -> dict[str, compiler.Routine]:
-    """Those that are made on demand enter `ROUTINES` as they are asked for here."""
+    """All routines, by name. Those that are made on demand enter `ROUTINES` as they are requested here."""
     formulas = losses.AS_GIVEN, *losses.FORMULAS.values()
     each_element = [loss for loss in formulas if isinstance(loss, losses.ElementLoss)]
     rules = [rule for rule in vars(updates).values() if isinstance(rule, updates.Rule)]
@@ -77,6 +77,5 @@ def run(dtypes: Sequence[str]) -> None:
             done.result()
     finally:
         pool.shutdown(cancel_futures=True)
-    print(
-        f"compiled {len(missing)} of {len(jobs)} routines, for {' and '.join(dtypes)}, into {disk_cache.get_cache_dir()}"
-    )
+    folder = disk_cache.get_cache_dir()
+    print(f"compiled {len(missing)} of {len(jobs)} routines, for {' and '.join(dtypes)}, into {folder}")

@@ -1,4 +1,4 @@
-"""All operations, by their names on the command line, and all cases of them."""
+"""The catalogue of benchmarks: each operation by its name on the command line, and all their cases."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,12 +27,12 @@ class Case(NamedTuple):
 
     @property
     def missing(self) -> list[str]:
-        """The packages that it cannot do without."""
+        """The packages that this case needs and that are not installed."""
         return [name for name in drop_in.NEEDS.get(OPERATIONS[self.operation].func, ()) if not is_installed(name)]
 
 
 def _operation_of(build: Any) -> str:
-    return next(n for n, own in OPERATIONS.items() if (own.func, own.args) == (build.func, build.args[: len(own.args)]))
+    return next(n for n, op in OPERATIONS.items() if (op.func, op.args) == (build.func, build.args[: len(op.args)]))
 
 
 CASES = [
@@ -44,7 +44,7 @@ CASES = [
 
 
 def chosen(operation: str | None, options: dict[str, Any]) -> list[Case]:
-    """With no operation, one case of each of the main ones; with no options, an operation's listed cases."""
+    """The cases to run: one for each main operation by default, an operation's listed ones, or one from `options`."""
     if operation is None:
         return [Case(name, "", name, OPERATIONS[name]) for name in _HEADLINES]
     if not options:

@@ -32,26 +32,28 @@ def size(text: str, least: int = 1) -> int:
     return int(text)
 
 
-def _add_option(parser: Any, own: inspect.Parameter) -> None:
+def _add_option(parser: Any, parameter: inspect.Parameter) -> None:
     kinds: dict[Any, Any] = {Shape: shape, int: size, float: float}
     settings: dict[str, Any] = {
-        "type": (lambda text: size(text, 0)) if own.name == "padding" else kinds.get(own.annotation)
+        "type": (lambda text: size(text, 0)) if parameter.name == "padding" else kinds.get(parameter.annotation)
     }
-    if own.annotation is bool:
+    if parameter.annotation is bool:
         settings = {"action": "store_true"}
-    elif own.default is not None:
-        settings["help"] = f"default: {','.join(map(str, own.default)) if own.annotation == Shape else own.default}"
-    if own.name == "dtype":
+    elif parameter.default is not None:
+        settings["help"] = (
+            f"default: {','.join(map(str, parameter.default)) if parameter.annotation == Shape else parameter.default}"
+        )
+    if parameter.name == "dtype":
         settings["choices"] = REAL_NAMES
-    parser.add_argument(f"--{own.name.replace('_', '-')}", default=argparse.SUPPRESS, **settings)
+    parser.add_argument(f"--{parameter.name.replace('_', '-')}", default=argparse.SUPPRESS, **settings)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     common = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
-    for own in parser, common:  # before the operation, or after it
-        own.add_argument("--json", action="store_true", help="print JSON in place of the table")
-        own.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart, as .svg, .png or .pdf")
-        own.add_argument("--seconds", type=float, help="to spend on timing a case (default: 1)")
+    for subparser in parser, common:  # before the operation, or after it
+        subparser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+        subparser.add_argument("--chart", type=Path, metavar="FILE", help="also draw a chart, as .svg, .png or .pdf")
+        subparser.add_argument("--seconds", type=float, help="to spend on timing a case (default: 1)")
     operations = parser.add_subparsers(
         dest="operation", metavar="OP", help="without one, a case of each main operation"
     )
@@ -59,13 +61,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, build in catalogue.OPERATIONS.items():
         text = inspect.getdoc(build.func) or ""
         about = f"{text} Without options for a shape, it runs the listed cases."
-        own = operations.add_parser(name, parents=[common], help=text, description=about, allow_abbrev=False)
+        subparser = operations.add_parser(name, parents=[common], help=text, description=about, allow_abbrev=False)
         for parameter in inspect.signature(build).parameters.values():
-            _add_option(own, parameter)
+            _add_option(subparser, parameter)
 
 
 def keep_freed_memory() -> None:
-    """Tells glibc to, so that page faults decide no race."""
+    """Tell glibc to keep freed memory, so that page faults decide no race."""
     with contextlib.suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).mallopt(-4, 0)  # M_MMAP_MAX
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
@@ -75,8 +77,8 @@ def _machine() -> dict[str, Any]:
     found = importlib.metadata.packages_distributions()
     versions = {name: importlib.metadata.version(found[name][0]) for name in _PEERS if name in found}
     limit = {"float32 FLOP/s": limits.peak_flops(), "B/s": limits.peak_bandwidth()}
-    own = {"cpu": _info.cpu(), "vector_bits": target.VECTOR_BITS, "threads": threads.get_num_threads()}
-    return own | {"limits": limit, "peers": versions}
+    hardware = {"cpu": _info.cpu(), "vector_bits": target.VECTOR_BITS, "threads": threads.get_num_threads()}
+    return hardware | {"limits": limit, "peers": versions}
 
 
 def _described(machine: dict[str, Any]) -> str:

@@ -1,4 +1,4 @@
-"""PyTorch and JAX with our kernels, beside themselves without."""
+"""PyTorch and JAX with our kernels, against the same frameworks without them."""
 
 import copy
 from functools import partial
@@ -21,10 +21,10 @@ def resnet(batch: int = 8, side: int = 224, train: bool = False, channels_last: 
     model, x = model.to(memory_format=memory_format), torch.from_numpy(normal(batch, 3, side, side))
     x, labels = x.contiguous(memory_format=memory_format), torch.arange(batch)
 
-    def contender(own: Any) -> Contender:
+    def contender(module: Any) -> Contender:
         if not train:
-            return torch.inference_mode()(lambda: own(x).logits)
-        return torch_step(torch.optim.SGD(own.parameters(), 1e-6), lambda: F.cross_entropy(own(x).logits, labels))
+            return torch.inference_mode()(lambda: module(x).logits)
+        return torch_step(torch.optim.SGD(module.parameters(), 1e-6), lambda: F.cross_entropy(module(x).logits, labels))
 
     return Race(contender(interop.torch.accelerate(copy.deepcopy(model))), {"torch": partial(contender, model)})
 

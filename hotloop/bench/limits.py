@@ -1,4 +1,4 @@
-"""What this machine can do at best, measured with loops that do nothing else."""
+"""The machine's peak arithmetic rate and memory bandwidth, measured with loops that do nothing else."""
 
 import functools
 import timeit
@@ -30,12 +30,12 @@ def _multiply_add(item: Item, starts: Ptr) -> None:
 
 
 def peak_flops(dtype: str = "float32") -> float:
-    """Operations in a second, of multiply-adds in registers on all threads. It is measured once."""
+    """The peak FLOP/s of multiply-adds in registers, on all threads. It is measured once."""
     return _flops(checks.choice("dtype", dtype, checks.REAL_NAMES), threads.get_num_threads())
 
 
 def peak_bandwidth() -> float:
-    """Bytes read and written in a second, by `x += y` on arrays of 256 MiB. It is measured once."""
+    """The peak bytes read and written per second, by `x += y` on arrays of 256 MiB. It is measured once."""
     return _bandwidth(threads.get_num_threads())
 
 

@@ -33,7 +33,7 @@ def torch_step(optimizer: Any, loss: Callable[[], Any]) -> Contender:
 
 
 def _step(net: Any, peer: Callable[[], Any], x: Array, y: Array, with_adam: bool = False) -> Race:
-    """`peer()` gives a module with the same parameters in the same order, and its function."""
+    """The race of one training step. `peer()` gives a module with the same parameters in order, and its forward."""
     ours = (optim.Adam if with_adam else optim.SGD)(net.parameters(), 1e-5)
 
     def with_torch() -> Contender:

@@ -1,4 +1,4 @@
-"""Products, losses, updates and the kernels under the other layers."""
+"""Benchmarks of matmul, losses, optimiser updates, pooling, normalisation and element-wise operations."""
 
 from collections.abc import Callable
 from functools import partial
@@ -35,7 +35,7 @@ def matmul(m: int = 1024, n: int = 1024, k: int = 1024, dtype: str = "float32") 
 def _operation(
     name: str, peer: Callable[..., Any], arrays: list[Array], reads: int, *args: Any, **options: Any
 ) -> Race:
-    """Forward and backward. `arrays` are x and any parameters; x's memory is gone over `reads` times."""
+    """The race of an operation and its backward. `arrays` are x and any parameters; x is traversed `reads` times."""
     forward, backward = getattr(kernels, name), getattr(kernels, f"{name}_backward")
     dy, takes_y = np.cos(forward(*arrays, *args, **options)), name in ("activate", "lp_pool")
 
@@ -193,7 +193,7 @@ def adam(tensors: int = 60, size: int = 50_000) -> Race:
         return data
 
     def with_torch() -> Contender:
-        theirs = [torch.tensor(own) for own in data]
+        theirs = [torch.tensor(array) for array in data]
         for param, tensor in zip(mine, theirs, strict=True):
             tensor.grad = torch.tensor(param.grad)
         peer = torch.optim.Adam(theirs, lr=0.01, fused=True)

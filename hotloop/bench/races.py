@@ -1,4 +1,4 @@
-"""What a case consists of: hotloop and its peers as functions that return the same arrays.
+"""A race: hotloop and its peers, as functions that return the same arrays.
 
 Every contender allocates its own results and, unless the case says otherwise, packs its own weights.
 """
@@ -43,11 +43,11 @@ class Race(NamedTuple):
     flops: float = 0
     moved: float = 0  # bytes that must be read and written
     dtype: str = "float32"
-    steps_to_check: int = 1  # of contenders that change their own state
+    steps_to_check: int = 1  # how many calls are compared, where contenders change their state
     oracle: Contender | None = None  # the first result by the reference, for where no peer is installed
 
     def checked(self) -> tuple[dict[str, Contender], list[str]]:
-        """The contenders that are installed, and whose results ours were compared with. This compiles everything."""
+        """Compare results, which compiles everything. Returns the installed contenders, and the names compared with."""
         contenders = {"hotloop": self.ours} | {name: make() for name, make in self.peers.items() if is_installed(name)}
         compared = contenders
         if len(contenders) == 1 and self.oracle is not None:
@@ -64,13 +64,13 @@ def normal(*shape: int, dtype: str = "float32") -> Array:
 
 
 def with_gradients(op: Callable[..., Any], dy: Any, *leaves: Any) -> Contender:
-    """PyTorch's value and gradients."""
+    """A contender that gives the value of a PyTorch function and its gradients."""
     leaves = tuple(leaf.requires_grad_() for leaf in leaves)
     return lambda: (y := op(*leaves), *torch.autograd.grad(y, leaves, dy))
 
 
 def in_both_formats(make: Callable[..., Contender], *arrays: Array) -> Peers:
-    """`make(*tensors)`: contiguous, and if they are images, as they are."""
+    """PyTorch's contenders `make(*tensors)`: on contiguous tensors and, for images, on channels-last ones too."""
     peers: Peers = {"torch": lambda: make(*(torch.from_numpy(array).contiguous() for array in arrays))}
     if arrays[0].ndim > 2:
         peers["torch-channels-last"] = lambda: make(*(torch.from_numpy(array).clone() for array in arrays))
@@ -82,11 +82,11 @@ def autograd(op: Callable[..., Any], dy: Array, *inputs: Array) -> Peers:
 
 
 def jitted(function: Callable[..., Any], dy: Any, *inputs: Any) -> Contender:
-    """JAX's value and gradients, as one compiled call."""
+    """A contender that gives the value of a JAX function and its gradients, in one compiled call."""
 
     def both(dy: Any, *inputs: Any) -> Any:
-        y, pull = jax.vjp(function, *inputs)
-        return y, *pull(dy)
+        y, vjp = jax.vjp(function, *inputs)
+        return y, *vjp(dy)
 
     with jax.enable_x64():
         arguments = jax.device_put((dy, *inputs))

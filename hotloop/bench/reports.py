@@ -22,7 +22,7 @@ def _title(row: Row) -> str:
 
 
 def line(row: Row) -> str:
-    """Of a Markdown table under `HEAD`."""
+    """One result as a line of the Markdown table that starts with `HEAD`."""
     seconds, peer = row["seconds"], row["peer"]
     cells = [f"{_title(row) + ' (not checked)' * (not row['checked_against']):44}", f"{seconds['hotloop'] * 1e3:8.4g}"]
     cells += (
@@ -36,35 +36,38 @@ def line(row: Row) -> str:
 
 def _groups(rows: Sequence[Row]) -> dict[str, list[Row]]:
     groups: dict[str, list[Row]] = {}
-    for own in rows:
-        if own["peer"]:
-            groups.setdefault(own["group"], []).append(own)
+    for result in rows:
+        if result["peer"]:
+            groups.setdefault(result["group"], []).append(result)
     return groups
 
 
 def summary(rows: Sequence[Row]) -> str:
-    """A line for each group of cases; or nothing, if that would say nothing new."""
+    """A Markdown table with a line for each group of cases. It is empty if no group has more than one."""
     lines = ["| Cases | Number | Fastest peers | Geometric mean | Lowest | Highest |", "|---|--:|---|--:|--:|--:|"]
     for name, group in (groups := _groups(rows)).items():
-        ratios, peers = [own["ratio"] for own in group], sorted({own["peer"].partition("-")[0] for own in group})
+        ratios, peers = (
+            [result["ratio"] for result in group],
+            sorted({result["peer"].partition("-")[0] for result in group}),
+        )
         figures = (f"{figure(ratios):.2f}x" for figure in (statistics.geometric_mean, min, max))
         lines.append(f"| {name} | {len(group)} | {', '.join(peers)} | {' | '.join(figures)} |")
     return "\n".join(lines) if any(len(group) > 1 for group in groups.values()) else ""
 
 
 def chart(rows: Sequence[Row], title: str, path: Path) -> None:
-    """A bar for each case; or if there are many, for each group's mean, with a dot for each case."""
+    """Draw a bar for each case; or, if there are many, a bar for each group's mean with a dot for each case."""
     import matplotlib
     from matplotlib.figure import Figure
 
-    raced = [own for own in rows if own["peer"]]
+    raced = [result for result in rows if result["peer"]]
     if not raced:
         raise ValueError("a chart needs a peer to compare with, but none is installed")
-    bars = _groups(raced) if len(raced) > 24 else {_title(own): [own] for own in raced}
+    bars = _groups(raced) if len(raced) > 24 else {_title(result): [result] for result in raced}
     figure = Figure((8, 1.2 + 0.26 * len(bars)), layout="constrained")
     axes, ticks = figure.subplots(), [0.25, 0.5, 1, 2, 4, 8, 16]
     for place, group in enumerate(bars.values()):
-        mean = statistics.geometric_mean(ratios := [own["ratio"] for own in group])
+        mean = statistics.geometric_mean(ratios := [result["ratio"] for result in group])
         axes.barh(place, mean - 1, 0.7, left=1, color="#4c8fd0" if mean >= 1 else "#d9774a")
         axes.plot(ratios, [place] * len(ratios), ".", color="#222222", markersize=3)
         axes.text(1.01, place, f"{mean:.2f}x", transform=axes.get_yaxis_transform(), va="center")

@@ -38,7 +38,7 @@ CELLS: dict[str, Any] = {"lstm": (_lstm, 4, 1, 0), "gru": (_gru, 3, 0, 0), "own"
 
 
 def operands(cell: str, dtype: str, steps: int, batch: int, hidden: int) -> tuple[Array, Array, Array, Array, Array]:
-    """dy and x, which are time-major, both weights, and the params."""
+    """Random operands of a layer: dy and x, which are time-major, both weights, and the params."""
     rng, (_, gates, _, params) = np.random.default_rng(hidden), CELLS[checks.choice("cell", cell, list(CELLS))]
     weights = rng.uniform(-1, 1, (2, gates * hidden, hidden)) / checks.integer("hidden", hidden, 1) ** 0.5
     arrays = *rng.standard_normal((2, steps, batch, hidden)), *weights, rng.standard_normal((params, hidden))
@@ -61,9 +61,9 @@ def _ours(cell: str, dy: Any, x: Any, w_ih: Any, w_hh: Any, params: Any, **optio
 
 
 def with_torch(
-    cell: str, dy: Any, x: Any, w_ih: Any, w_hh: Any, params: Any, lengths: Any = None, change: Any = lambda own: own
+    cell: str, dy: Any, x: Any, w_ih: Any, w_hh: Any, params: Any, lengths: Any = None, change: Any = lambda m: m
 ) -> Contender:
-    """The module where there is one, and otherwise a loop."""
+    """PyTorch's contender: its module where it has one for the cell, and otherwise a Python loop."""
     dy, params, (step, gates, states, _) = torch.from_numpy(dy), torch.from_numpy(params), CELLS[cell]
     x, w_ih, w_hh = (nn.Parameter(torch.from_numpy(a)) for a in (x, w_ih, w_hh))
 

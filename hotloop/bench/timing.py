@@ -1,4 +1,4 @@
-"""A race: results are compared, and then the contenders take turns."""
+"""Timing a race: the contenders' results are compared, and then they take turns."""
 
 import math
 import time
@@ -13,25 +13,25 @@ from . import limits
 
 Contender = Callable[[], Any]  # gives an array, or a sequence of them
 _SPINNING = frozenset(["numpy", "onnxruntime"])  # their threads keep the cores busy for long after a call
-_TURN, _LEAST_TURNS = 0.03, 3  # a turn's seconds
+_TURN, _LEAST_TURNS = 0.03, 3  # the seconds of a turn, and the fewest turns
 
 
 class Result(NamedTuple):
-    """Of a race. It prints as a line."""
+    """The outcome of a race. It prints as one line."""
 
-    seconds: dict[str, float]  # each contender's best; the first is the one that the rest is about
+    seconds: dict[str, float]  # each contender's best time; the other fields describe the first contender
     rate: float | None  # operations or bytes, in a second
     unit: str | None  # "FLOP/s" or "B/s"
     share: float | None  # the rate over this machine's limit
 
     @property
     def peer(self) -> str | None:
-        """The fastest of the others."""
+        """The name of the fastest contender after the first."""
         return min(list(self.seconds)[1:], key=self.seconds.__getitem__, default=None)
 
     @property
     def ratio(self) -> float | None:
-        """Its time over the first's."""
+        """The fastest peer's time divided by the first contender's."""
         return None if self.peer is None else self.seconds[self.peer] / next(iter(self.seconds.values()))
 
     def __str__(self) -> str:
@@ -44,14 +44,14 @@ class Result(NamedTuple):
 
 def _arrays(results: Any) -> list[np.ndarray[Any, Any]]:
     each = results if isinstance(results, tuple | list) else [results]
-    return [np.asarray(own.detach() if hasattr(own, "detach") else own).copy() for own in each]
+    return [np.asarray(array.detach() if hasattr(array, "detach") else array).copy() for array in each]
 
 
 def compare(contenders: Mapping[str, Contender]) -> None:
-    """Runs each once. The first's results must be within rounding of the others', who round too."""
+    """Run each contender once, and check that the first one's results equal the others' within rounding."""
     (name, ours), *others = ((name, _arrays(run())) for name, run in contenders.items())
     for peer, theirs in others:
-        if (shapes := [own.shape for own in ours]) != (expected := [own.shape for own in theirs]):
+        if (shapes := [array.shape for array in ours]) != (expected := [array.shape for array in theirs]):
             raise ValueError(f"{name} and {peer} must give the same results, got shapes {shapes} and {expected}")
         for i, (a, b) in enumerate(zip(ours, theirs, strict=True)):
             limit = (2e-4 if np.float32 in (a.dtype, b.dtype) else 1e-10) * np.abs(b).max(initial=0)
@@ -73,13 +73,13 @@ def best_times(contenders: Mapping[str, Contender], seconds: float) -> dict[str,
 
 
 def rated(seconds: dict[str, float], flops: float, moved: float, dtype: str) -> Result:
-    """Against the limit that it comes nearer to."""
+    """The result for these times, rated against whichever of the machine's two limits it comes nearer to."""
     best, found = next(iter(seconds.values())), []
     if flops:
         found.append(Result(seconds, flops / best, "FLOP/s", flops / best / limits.peak_flops(dtype)))
     if moved:
         found.append(Result(seconds, moved / best, "B/s", moved / best / limits.peak_bandwidth()))
-    return max(found, key=lambda own: own.share or 0, default=Result(seconds, None, None, None))
+    return max(found, key=lambda result: result.share or 0, default=Result(seconds, None, None, None))
 
 
 def race(

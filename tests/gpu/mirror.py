@@ -1,4 +1,4 @@
-"""Runs the CPU's tests on the GPU: each front function, and each optimiser's step, gets copies of its arrays there.
+"""Runs the CPU's tests on the GPU: each operation, and each optimiser's step, gets copies of its arrays there.
 
 The copies have the same strides, alignment and overlaps. What has been written to them comes back.
 """

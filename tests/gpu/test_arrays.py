@@ -1,4 +1,4 @@
-"""Whose arrays the front functions take, on which stream, and what they refuse."""
+"""Whose arrays the operations take, on which stream, and what they refuse."""
 
 import concurrent.futures
 import sys

@@ -56,8 +56,8 @@ def graph(inputs, outputs, **vertices):
 def write(path, config, params=(), entries=None, **variant):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as file:
         empty = {"coefficients.bin": b"", "noParams.marker": b""}
-        own = {"coefficients.bin": stream([params], **variant)} if len(params) else empty
-        for name, content in ({"configuration.json": json.dumps(config)} | own | (entries or {})).items():
+        coefficients = {"coefficients.bin": stream([params], **variant)} if len(params) else empty
+        for name, content in ({"configuration.json": json.dumps(config)} | coefficients | (entries or {})).items():
             file.writestr(name, content)
     return path
 

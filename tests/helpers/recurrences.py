@@ -61,8 +61,8 @@ def _torch_step(kind, a, x, h, state):
 
 class Problem:
     def __init__(self, kind, rng, dtype, batch, steps, features, hidden, layout=None, **options):
-        self.kind, self.dtype, (self.function, gates, names, own) = kind, dtype, KINDS[kind]
-        self.options = own | options
+        self.kind, self.dtype, (self.function, gates, names, defaults) = kind, dtype, KINDS[kind]
+        self.options = defaults | options
         rows, state = gates * hidden, (batch, hidden)
         shapes = {"x": (batch, steps, features), "w_ih": (rows, features), "w_hh": (rows, hidden), "h0": state}
         shapes |= {"c0": state, "state0": (2, *state), "peephole": (3, hidden), "gain": (2, hidden)}

@@ -161,8 +161,12 @@ UPDATERS |= {
 @pytest.mark.parametrize("name", UPDATERS)
 def test_training_goes_on(name, with_state, tmp_path):
     """Two dense layers with one updater are a block, which batch norm's statistics end; the last bias has its own."""
-    rng, own = np.random.default_rng(1), {"iupdater": updater(name)}
-    layers = dense(**own), obj("layers.BatchNormalization", **own), output(**own, biasUpdater=updater("Nesterovs"))
+    rng, with_updater = np.random.default_rng(1), {"iupdater": updater(name)}
+    layers = (
+        dense(**with_updater),
+        obj("layers.BatchNormalization", **with_updater),
+        output(**with_updater, biasUpdater=updater("Nesterovs")),
+    )
     blocks = [(UPDATERS[name], slice(0, 18)), (UPDATERS[name], slice(24, 30)), (nesterovs, slice(30, 32))]
     blocks = [blocks[0], (nesterovs, slice(24, 32))] if name == "Nesterovs" else blocks
     states = [rng.uniform(0.1, 1, (rule.__code__.co_argcount - 2, part.stop - part.start)) for rule, part in blocks]
@@ -184,11 +188,11 @@ def test_training_goes_on(name, with_state, tmp_path):
 
 
 def test_states_of_pretraining_are_blocks_of_their_own_and_frozen_layers_have_none(tmp_path):
-    own = {"iupdater": updater("Adam")}
+    with_updater = {"iupdater": updater("Adam")}
     layers = (
-        obj("layers.misc.FrozenLayer", layer=dense(**own)),
-        {**dense(**own), "@class": obj("layers.AutoEncoder")["@class"]},
-        output(**own),
+        obj("layers.misc.FrozenLayer", layer=dense(**with_updater)),
+        {**dense(**with_updater), "@class": obj("layers.AutoEncoder")["@class"]},
+        output(**with_updater),
     )
     path = write(tmp_path / "model", chain(*layers), np.ones(35), {"updaterState.bin": stream([np.arange(46)])})
     net, opt = dl4j.load_with_optimizer(path)

@@ -26,9 +26,9 @@ def _seeded():
 def run(module, *inputs, **options):
     """Its results and all gradients."""
     torch.manual_seed(1)
-    results = [own for own in tree_leaves(module(*inputs, **options)) if own is not None and own.is_floating_point()]
-    leaves = [own for own in (*tree_leaves(inputs), *module.parameters()) if own is not None and own.requires_grad]
-    return results, torch.autograd.grad(sum(own.sin().sum() for own in results), leaves)
+    results = [t for t in tree_leaves(module(*inputs, **options)) if t is not None and t.is_floating_point()]
+    leaves = [t for t in (*tree_leaves(inputs), *module.parameters()) if t is not None and t.requires_grad]
+    return results, torch.autograd.grad(sum(t.sin().sum() for t in results), leaves)
 
 
 def strides(tensor):
@@ -67,16 +67,16 @@ def test_convolutions(rank, mode):
     for options in {"padding": "same", "bias": False}, {"padding": 2, "stride": 2, "dilation": 2, "groups": 2}:
         module = kind(4, 6, (2, 3, 1)[:rank], padding_mode=mode, **options)
         assert_same(module, normal(4, *sides))
-        for own, x in forms(module, (2, 4, *sides)):
-            assert_same(own, x)
+        for variant, x in forms(module, (2, 4, *sides)):
+            assert_same(variant, x)
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_transposed_convolutions(rank):
     module, sides = getattr(nn, f"ConvTranspose{rank}d")(4, 6, 3, 2, 1, groups=2), (4, 3, 2)[:rank]
     assert_same(module, normal(4, *sides), output_size=[2 * side for side in sides])
-    for own, x in forms(module, (2, 4, *sides)):
-        assert_same(own, x)
+    for variant, x in forms(module, (2, 4, *sides)):
+        assert_same(variant, x)
 
 
 @pytest.mark.parametrize("bias", [True, False])
@@ -168,7 +168,7 @@ def test_calls_that_are_not_supported_go_to_pytorch():
     assert "autocast" in report(fast)[0].reason
     assert fast(x[:0]).shape == (0, 4, 4)
     torch.testing.assert_close(
-        *(torch.func.hessian(lambda x, own=own: own(x).sin().sum())(x) for own in (fast, module))
+        *(torch.func.hessian(lambda x, net=net: net(x).sin().sum())(x) for net in (fast, module))
     )
     assert "hotloop" not in str(torch.export.export(fast, (x,)).graph)
     with pytest.raises(RuntimeError, match="to have 3 channels"):
@@ -181,7 +181,7 @@ def test_calls_that_are_not_supported_go_to_pytorch():
 def test_gradients_that_have_no_memory_or_are_batched(module):
     x = normal(2, 3, 5)
     tree_leaves(accelerate(module)(x))[0].sgn().sum().backward()
-    assert not any(own.grad.any() for own in (x, *module.parameters()))
+    assert not any(tensor.grad.any() for tensor in (x, *module.parameters()))
     with pytest.raises(RuntimeError, match="no batched gradients"):
         torch.autograd.functional.jacobian(lambda x: tree_leaves(module(x))[0], x, vectorize=True)
 
@@ -239,9 +239,9 @@ def test_copies_have_their_own_weights_and_stay_accelerated(module, tmp_path):
     expected = fast(x)
     copies = copy.deepcopy(fast), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     nn.init.zeros_(next(fast.parameters()))
-    for own in copies:
-        torch.testing.assert_close(own(x), expected)
-        assert report(own)[0].moved
+    for duplicate in copies:
+        torch.testing.assert_close(duplicate(x), expected)
+        assert report(duplicate)[0].moved
 
 
 @pytest.mark.parametrize("first", [True, False])

@@ -23,8 +23,10 @@ def pair(**options):
     torch.manual_seed(0)
     model = nn.Conv2d(3, 4, 2).double().to(memory_format=torch.channels_last)
     models = model, copy.deepcopy(model)
-    groups = ([{"params": [own.weight]}, {"params": [own.bias], "lr": 0.3}] for own in models)
-    return models, [kind(own, 0.1, **options) for kind, own in zip((ht.Adam, torch.optim.Adam), groups, strict=True)]
+    groups = ([{"params": [model.weight]}, {"params": [model.bias], "lr": 0.3}] for model in models)
+    return models, [
+        kind(group, 0.1, **options) for kind, group in zip((ht.Adam, torch.optim.Adam), groups, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(

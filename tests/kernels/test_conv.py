@@ -199,11 +199,11 @@ def test_changed_weights_are_noticed(dtype):
 @pytest.mark.parametrize(("shape", "filters"), [((3, 5, 6, 7), 4), ((2, 19, 131), 33), ((2, 120, 6, 10, 9), 131)])
 def test_one_tap_on_channels_first_arrays(shape, filters, dtype):
     rng, shapes = np.random.default_rng(0), (shape, (filters, shape[1], *[1] * (len(shape) - 2)), (filters,))
-    x, w, bias, *sums = (normal(rng, dtype, *own, layout="row-major", scale=0.3) for own in shapes * 2)
-    y, starts = kernels.conv(x, w, bias, activation="tanh"), [own.copy() for own in sums]
+    x, w, bias, *sums = (normal(rng, dtype, *shape, layout="row-major", scale=0.3) for shape in shapes * 2)
+    y, starts = kernels.conv(x, w, bias, activation="tanh"), [total.copy() for total in sums]
     assert_close(y, reference.conv(x, w, bias, activation="tanh"), dtype)
     kernels.conv_backward(y, x, w, out=sums, accumulate=True)
     fresh = on_any_threads(lambda: kernels.conv_backward(y, x, w))
-    for own, total, start, expected in zip(fresh, sums, starts, reference.conv_backward(y, x, w), strict=True):
-        assert_close(own, expected, dtype)
+    for gradient, total, start, expected in zip(fresh, sums, starts, reference.conv_backward(y, x, w), strict=True):
+        assert_close(gradient, expected, dtype)
         assert_close(total, start + expected, dtype)

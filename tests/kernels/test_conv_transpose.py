@@ -23,10 +23,10 @@ def random_case(rng, dtype):
     return x, w, normal(rng, dtype, filters * groups), {k: v.tolist() for k, v in options.items()} | {"groups": groups}
 
 
-def check(rng, x, w, bias, options, ulps=32, **own):
+def check(rng, x, w, bias, options, ulps=32, **extra_options):
     inputs = leaves(x, w, bias)
     expected = getattr(F, f"conv_transpose{x.ndim - 2}d")(*inputs, **options)
-    dy, options = normal(rng, x.dtype, *expected.shape), options | own
+    dy, options = normal(rng, x.dtype, *expected.shape), options | extra_options
     ours = on_any_threads(
         lambda: (kernels.conv_transpose(x, w, bias, **options), *kernels.conv_transpose_backward(dy, x, w, **options))
     )

@@ -98,11 +98,11 @@ def test_another_data_format_is_a_transpose_of_all_arrays(name, shape, axes):
         )
         return L.MultiLayerNetwork(parts, input_shape=shape, seed=0, dtype="float64", **options)
 
-    x, own = RNG.standard_normal((2, *shape)), network(shape)
-    other, y = network(x.transpose(axes).shape[1:], data_format=name), RNG.random((2, *own.output_shape))
+    x, usual = RNG.standard_normal((2, *shape)), network(shape)
+    other, y = network(x.transpose(axes).shape[1:], data_format=name), RNG.random((2, *usual.output_shape))
     mask = RNG.random((2, 5) if name == "NFT" else (2, 4, 5)) < 0.7
-    assert np.array_equal(other.output(x.transpose(axes), mask=mask), own.output(x, mask=mask).transpose(axes))
-    assert other.score(x.transpose(axes), y.transpose(axes), label_mask=mask) == own.score(x, y, label_mask=mask)
+    assert np.array_equal(other.output(x.transpose(axes), mask=mask), usual.output(x, mask=mask).transpose(axes))
+    assert other.score(x.transpose(axes), y.transpose(axes), label_mask=mask) == usual.score(x, y, label_mask=mask)
     assert other.output_shape == y.transpose(axes).shape[1:]
 
 

@@ -119,13 +119,13 @@ WORKING = {
 }  # fmt: skip
 
 
-def arguments(function, **own):
+def arguments(function, **overrides):
     """The names of its arguments, and working values for those that need one."""
     named = [
         p for p in inspect.signature(function).parameters.values() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
     ]
-    needed = [p.name for p in named if p.default is p.empty or p.name in ("y", "verbose", *own)]
-    return [p.name for p in named], {name: (WORKING | own)[name] for name in needed}
+    needed = [p.name for p in named if p.default is p.empty or p.name in ("y", "verbose", *overrides)]
+    return [p.name for p in named], {name: (WORKING | overrides)[name] for name in needed}
 
 
 def built(kind, use, **changes):
@@ -137,9 +137,9 @@ def rigged(case, **changes):
 
 
 def model_arguments(function, net):
-    own = {"net": net, "opt": optim.Adam(net.parameters()), "callbacks": [Stop()]}
-    own |= {"validation_data": (X, Y)} | ({"layer": 0} if "pretrain" in function.__name__ else {})
-    return arguments(function, **own)
+    overrides = {"net": net, "opt": optim.Adam(net.parameters()), "callbacks": [Stop()]}
+    overrides |= {"validation_data": (X, Y)} | ({"layer": 0} if "pretrain" in function.__name__ else {})
+    return arguments(function, **overrides)
 
 
 def methods(thing):
@@ -182,13 +182,13 @@ def targets():
                 yield kind, arguments(kind, params=None)[0], partial(built, kind, use), ()
     net = network()
     opt = optim.Adam(net.parameters())
-    own = {"params": [], "state_dict": opt.state_dict(), "iteration": 1}
+    overrides = {"params": [], "state_dict": opt.state_dict(), "iteration": 1}
     opt.save("file")
     for function in functions(net):
         names, given = model_arguments(function, net)
         yield function, names, partial(function, **given), (X, Y, net.params())
     for function in *methods(opt)[::-1], schedules.Exponential(1, 2).__call__:  # `add_param_group` comes late
-        names, given = arguments(function, group={"params": []}, **own)
+        names, given = arguments(function, group={"params": []}, **overrides)
         yield function, names, partial(function, **given), (net.params(),)
 
 
@@ -293,13 +293,13 @@ def test_arrays_at_methods_and_loops(name):
     for index in [i for i, it in enumerate(functions(network())) if name in inspect.signature(it).parameters]:
         call, params = prepared(index, DATA[name])
         expected = call()
-        for call, own in (prepared(index, array) for array in alike(DATA[name], rng)):
+        for call, new_params in (prepared(index, array) for array in alike(DATA[name], rng)):
             if isinstance(found := call(), np.ndarray | float):
                 assert_close(np.asarray(found, F), expected, F)
-            assert_close(own, params, F, 1024)
+            assert_close(new_params, params, F, 1024)
         for array in unlike(DATA[name]):
-            call, own = prepared(index, array)
-            assert not fault(name, call, [array, own]), (call.func, array)
+            call, new_params = prepared(index, array)
+            assert not fault(name, call, [array, new_params]), (call.func, array)
 
 
 V, W = (tape.Variable(RNG.standard_normal(shape).astype(F)) for shape in [(2, 2, 2), (2, 2)])

@@ -1,4 +1,4 @@
-"""What optimisers share: groups, gradients that come and go, and refusals. kernels/test_update.py has the sums."""
+"""What optimisers share: groups, changing gradients and refusals. tests/kernels/test_update.py has the arithmetic."""
 
 import copy
 import pickle

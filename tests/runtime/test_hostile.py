@@ -1,4 +1,4 @@
-"""Whatever a front function is given, it ends in the right answer or a clear error, and its inputs stay as they are."""
+"""Whatever an operation is given, it ends in the right answer or a clear error, and its inputs stay as they are."""
 
 from support import run_python
 

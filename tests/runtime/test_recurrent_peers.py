@@ -21,12 +21,12 @@ def test_values_and_gradients_match_pytorchs_modules(kind, dtype, reverse, lengt
     problem = Problem(kind, np.random.default_rng(0), dtype, 5, 9, 12, 20, mask=mask, reverse=reverse)
     a = dict(zip(problem.arrays, leaves(*problem.arrays.values()), strict=True))
     module = getattr(torch.nn, kind.upper())(12, 20, batch_first=True, bidirectional=True, dtype=torch.float64)
-    own = {"weight_ih": a["w_ih"], "weight_hh": a["w_hh"], "bias_ih": a.get("bias", a.get("b_ih"))}
-    own["bias_hh"] = a.get("b_hh", torch.zeros_like(own["bias_ih"]))
-    own = {f"{name}_l0{'_reverse' * reverse}": value for name, value in own.items()}
+    torch_params = {"weight_ih": a["w_ih"], "weight_hh": a["w_hh"], "bias_ih": a.get("bias", a.get("b_ih"))}
+    torch_params["bias_hh"] = a.get("b_hh", torch.zeros_like(torch_params["bias_ih"]))
+    torch_params = {f"{name}_l0{'_reverse' * reverse}": value for name, value in torch_params.items()}
     first = tuple(a[name].expand(2, -1, -1) for name in ("h0", "c0") if name in a)
     x = a["x"] if lengths is None else pack_padded_sequence(a["x"], lengths, batch_first=True, enforce_sorted=False)
-    y, last = torch.func.functional_call(module, own, (x, first if kind == "lstm" else first[0]))
+    y, last = torch.func.functional_call(module, torch_params, (x, first if kind == "lstm" else first[0]))
     y = y if lengths is None else pad_packed_sequence(y, batch_first=True)[0]
     results = [y.chunk(2, 2)[reverse], *(state[int(reverse)] for state in (last if kind == "lstm" else [last]))]
     gradients = torch.autograd.grad(results, list(a.values()), leaves(*problem.upstream.values()))

@@ -64,15 +64,15 @@ def test_masked_steps_count_in_no_metric(batch_size, head):
     x, y, weights = RNG.standard_normal((9, 6, 2)), RNG.integers(5, size=(9, 6)), RNG.random((9, 6))
     mask = np.arange(6) < np.array([6, 0, 3, 1, 2, 5, 6, 4, 3])[:, None]
     p, w = net.output(x, mask=mask)[mask], weights[mask]
-    own, place = confidence(y[mask], p), (np.argsort(-p, 1) == y[mask][:, None]).argmax(1)
+    of_label, place = confidence(y[mask], p), (np.argsort(-p, 1) == y[mask][:, None]).argmax(1)
     expected = {
-        "loss": -(w * np.log(own)).sum() / 9,
+        "loss": -(w * np.log(of_label)).sum() / 9,
         "accuracy": (place == 0).mean(),
         "top_3_accuracy": (place < 3).mean(),
-        "confidence": own.mean(),
-        "mean_confidence": own.mean(),
+        "confidence": of_label.mean(),
+        "mean_confidence": of_label.mean(),
         "weighted_top_3_accuracy": np.average(place < 3, weights=w),
-        "weighted_confidence": np.average(own, weights=w),
+        "weighted_confidence": np.average(of_label, weights=w),
     }
     options = {
         "metrics": ["accuracy", "top_3_accuracy", confidence, mean_confidence],

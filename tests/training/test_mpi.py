@@ -36,7 +36,7 @@ def test_ranks_match_one_process_and_only_the_first_prints(count, alone, tmp_pat
             np.testing.assert_allclose(
                 first[scenario][key], values, rtol=1e-9, atol=1e-11, err_msg=f"{scenario}: {key}"
             )
-            assert all(np.array_equal(own[scenario][key], first[scenario][key]) for own in others)
+            assert all(np.array_equal(other[scenario][key], first[scenario][key]) for other in others)
 
 
 @pytest.mark.parametrize(

@@ -69,12 +69,12 @@ def accuracy(labels, predictions):
 @pytest.mark.parametrize("kind", [EarlyStopping, ReduceLROnPlateau, ModelCheckpoint])
 def test_a_users_metric_or_key_needs_a_mode(kind, monitor):
     options = {"metrics": [accuracy], "weighted_metrics": [accuracy], "epochs": 2, **HELD}
-    own = {"filepath": "best", "save_best_only": True} if kind is ModelCheckpoint else {}
+    file_options = {"filepath": "best", "save_best_only": True} if kind is ModelCheckpoint else {}
     log = scripted(1, 2, key=monitor)
     with pytest.raises(ValueError, match=f"{kind.__name__}'s mode must be 'min' or 'max' to monitor '{monitor}'"):
-        fit(log, kind(monitor=monitor, **own), **options)
+        fit(log, kind(monitor=monitor, **file_options), **options)
     assert not log.events
-    fit(log, watcher := kind(monitor=monitor, mode="max", **own), **options)
+    fit(log, watcher := kind(monitor=monitor, mode="max", **file_options), **options)
     assert watcher.best == 2
 
 

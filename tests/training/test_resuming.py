@@ -37,7 +37,7 @@ def run(net, opt, *first, **options):
 
 
 def state(net, opt):
-    arrays = [value for own in opt.state.values() for value in own.values()]
+    arrays = [value for state in opt.state.values() for value in state.values()]
     return [np.asarray(a).tobytes() for a in (net.params(), *arrays)], opt.iteration, opt.param_groups[0]["lr"]
 
 

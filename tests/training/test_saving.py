@@ -135,8 +135,8 @@ def test_a_schedule_from_another_module_a_math_function_and_any_field_come_back(
         hotloop.save("model", net, optim.SGD(net.parameters(), lr=Warm()))
     """
     run_python(code, cwd=tmp_path)
-    own = dataclasses.make_dataclass("Own", [("custom", int, 0)], bases=(L.MaskLayer,), eq=False)
-    net, opt = hotloop.load(tmp_path / "model", {"Own": own, "Warm": lambda per: optim.schedules.Fixed(3)})
+    custom_layer = dataclasses.make_dataclass("Own", [("custom", int, 0)], bases=(L.MaskLayer,), eq=False)
+    net, opt = hotloop.load(tmp_path / "model", {"Own": custom_layer, "Warm": lambda per: optim.schedules.Fixed(3)})
     assert (net.layers[0].custom, net.layers[1].activation) == (7, hotloop.kernels.math.relu)
     assert net.layers[1].l2 == opt.param_groups[0]["lr"] == optim.schedules.Fixed(3)
 

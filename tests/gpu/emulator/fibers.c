@@ -31,9 +31,9 @@ int32_t thread_number, block_number, block_size, misaligned;
 char *shared_memory;
 
 static void wait_at(enum State state, int site) {
-  struct Thread *own = threads + thread_number;
-  own->state = state, own->site = site;
-  if (!_setjmp(own->place)) _longjmp(scheduler, 1);
+  struct Thread *current = threads + thread_number;
+  current->state = state, current->site = site;
+  if (!_setjmp(current->place)) _longjmp(scheduler, 1);
 }
 
 void barrier(int site) { wait_at(BARRIER, site); }
