@@ -74,9 +74,7 @@ def _current(device: int) -> Iterator[Any]:
 class _Linked:
     def __init__(self, program: Program, device: int) -> None:
         self._device, self._workspace_bytes = device, program.workspace_bytes
-        self._apart = [
-            (pair, pair.written.slot.index, pair.other.slot.index, *pair.conflicts()) for pair in program.apart
-        ]
+        self._apart = [(pair, *pair.conflicts()) for pair in program.apart]
         self._readers: dict[tuple[Callable[[Any], int], Any], int] = {}  # (function, slot) -> what a run adds
         self._launches: list[tuple[tuple[int, ...], int]] = []  # the driver's leading arguments, and the first word
         words: list[tuple[int, int]] = []
@@ -107,10 +105,10 @@ class _Linked:
         return self._source(_address_of, value), value.offset
 
     def run(self, slots: list[Any]) -> None:
-        for pair, written, other, least, most, harmless in self._apart:
-            starts = devices.address(slots[written]), devices.address(slots[other])
-            if least < (distance := starts[0] - starts[1]) < most and distance != harmless:
-                pair.check(*starts)  # the spans meet, but the elements in them may still interleave
+        for pair, least, most, harmless in self._apart:
+            written, other = (devices.address(slots[view.slot.index or 0]) for view in (pair.written, pair.other))
+            if least < written - other < most and written - other != harmless:
+                pair.check(written, other)  # the spans meet, but the elements in them may still interleave
         with _current(self._device) as cuda:
             workspace = cuda.alloc(self._workspace_bytes) if self._workspace_bytes else None
             values = [0, 0 if workspace is None else workspace.ptr, *[read(slots[i]) for read, i in self._readers]]
