@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hotloop.kernels.core import disk_cache
-from hotloop.kernels.cpu import update
+from hotloop.kernels.cpu import epilogue, update
 from hotloop.kernels.cpu.conv.winograd import matrices
 from hotloop.kernels.cpu.jit import compiler
 from hotloop.kernels.cpu.jit.memory import Ptr
@@ -18,7 +18,8 @@ from hotloop.kernels.cpu.loss import elements
 from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.cpu.runtime.launcher import Kernel
-from hotloop.kernels.formulas import losses, standard_cells, updates
+from hotloop.kernels.formulas import activations, losses, standard_cells, updates
+from hotloop.kernels.formulas.epilogue import activation_source
 
 from . import _info
 
@@ -33,6 +34,7 @@ def _routines() -> dict[str, compiler.Routine]:
     rules = [rule for rule in vars(updates).values() if isinstance(rule, updates.Rule)]
     made: list[object] = [(elements.value_routine(loss), elements.gradient_routine(loss)) for loss in each_element]
     made += [(update.dense_routine(rule), update.sparse_routine(rule)) for rule in rules]
+    made += [epilogue.formula_routine(activation_source(named), 0) for named in activations.NAMED.values()]
     cells = [
         cell(flag, "tanh", "sigmoid") for cell in (standard_cells.lstm, standard_cells.gru) for flag in (False, True)
     ]

@@ -87,8 +87,8 @@ def clip(x: Real, low: Real, high: Real, /) -> Real:
 
 @_or_else(lambda x: np.maximum(x, 0))
 def relu(x: Real, /) -> Real:
-    """`maximum(x, 0)`, with a derivative of 0 at 0."""
-    return redefined(at_least(x, 0), (x, lambda d, _: select(x <= 0, 0, _unless_nan(x, d))))
+    """`maximum(x, 0)`, with a derivative of 0 at 0. A backward pass needs only its result."""
+    return redefined(at_least(x, 0), (x, lambda d, y: select(y <= 0, 0, _unless_nan(y, d))))
 
 
 @_or_else(np.sign)

@@ -32,7 +32,7 @@ def _run(command: Sequence[str], folder: str, env: dict[str, str] | None = None)
 
 
 def _environment(cpu: str | None, folder: str) -> dict[str, str]:
-    """Of the processes that compile."""
+    """The environment of the processes that compile."""
     paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)  # "" is the current folder
     env = {**os.environ, "PYTHONPATH": paths, "HOTLOOP_CACHE_DIR": str(disk_cache.get_cache_dir().absolute())}
     if cpu is not None:

@@ -65,11 +65,11 @@ static void parallel_for(Code worker, void *arrays, void *sizes, void *steps, in
 void launch_words(Call *call, Code kernel, const runtime_launcher_Schedule *schedule, const int64_t *words, int count) {
   int64_t threads = clip(schedule->work / THREAD_WORK, 1, call->threads);
   size_t shared = round_up(schedule->shared_bytes, LINE_BYTES) + LINE_BYTES;
-  size_t own = round_up(LINE_BYTES + schedule->scratch_bytes, PAGE_BYTES);
-  Job job = {{WORD(kernel), WORD(WORKER), WORD(sched_yield), WORD(schedule), WORD(parallel_for), threads, shared, own},
+  size_t per_thread = round_up(LINE_BYTES + schedule->scratch_bytes, PAGE_BYTES);
+  Job job = {{WORD(kernel), WORD(WORKER), WORD(sched_yield), WORD(schedule), WORD(parallel_for), threads, shared, per_thread},
              call->context};
   memcpy(job.words + JOB_HEAD, words, count * sizeof *words);
-  job.words[JOB_HEAD + count] = WORD(room(call, shared + threads * own));
+  job.words[JOB_HEAD + count] = WORD(room(call, shared + threads * per_thread));
   if (call->context) RUN_JOB(job.words, JOB_HEAD + count + 1);
 }
 

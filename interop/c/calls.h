@@ -5,10 +5,10 @@ come before any write. */
 #include "hotloop.h"
 #include "kernels.h"
 
-#define TRY(expression)                \
-  do {                                 \
-    hotloop_status own = (expression); \
-    if (own) return own;               \
+#define TRY(expression)                    \
+  do {                                     \
+    hotloop_status failure = (expression); \
+    if (failure) return failure;           \
   } while (0)
 #define COUNT(...) (sizeof(__VA_ARGS__) / sizeof(*(__VA_ARGS__)))
 #define WORD(pointer) ((int64_t)(intptr_t)(pointer))

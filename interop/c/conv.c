@@ -1,4 +1,5 @@
-/* The choice of a kernel for each pass, as in kernels/conv_passes.py. */
+/* The passes of a convolution. kernels/cpu/conv/select.py chooses the algorithm, and the launches are those of
+kernels/cpu/conv/passes.py. */
 #include <string.h>
 
 #include "calls.h"
@@ -36,53 +37,84 @@ static window_Strides dense(const hotloop_conv *c, int64_t channels, int64_t d, 
   return (window_Strides){channels * d * h * w, c->channels_last ? 1 : d * h * w, h * w * pixel, w * pixel, pixel};
 }
 
-/* Fills in the transforms of each axis. The library has those of 3 taps and of 1, at a stride of 1. */
-static int has_transforms(const Routines *r, const conv_winograd_plan_Plan *p, Code transforms[3][3]) {
+/* The arrays of one pass. The source and the dest are as in the plan. The weight gradient writes `weights` and `bias`. */
+typedef struct {
+  int64_t source, weights, bias, dest;
+} PassArrays;
+
+static void find_transforms(const Routines *r, const conv_winograd_plan_Plan *p, Code transforms[3][3]) {
   const window_Axis axes[] = {p->direct.window.d, p->direct.window.h, p->direct.window.w};
-  const int64_t tiles[] = {p->d.m, p->h.m, p->w.m};
-  for (int i = 0; i < 3; i++) {
-    if (axes[i].stride != 1 || (axes[i].taps != 1 && axes[i].taps != 3) || tiles[i] > (int64_t)COUNT(r->transforms[0])) return 0;
-    if (i || axes[i].taps > 1) memcpy(transforms[i], r->transforms[p->direct.kind][tiles[i] - 1], sizeof *transforms);
-  }
-  return 1;
+  const conv_winograd_plan_Tiling tilings[] = {p->d, p->h, p->w};
+  for (int i = 0; i < 3; i++)
+    memcpy(transforms[i], r->transforms[p->direct.kind][tilings[i].m - 1][axes[i].taps - 1][axes[i].stride - 1][tilings[i].shift],
+           sizeof *transforms);
 }
 
-/* The source and the dest are as in the plan. The weight gradient writes `weights` and `bias`. */
+/* The forward pass or the data gradient. Each kernel's last two arguments are no epilogue, and no packed weights. */
+static void convolve(Call *call, const Routines *r, int algorithm, const conv_select_Choice *choice, PassArrays a) {
+  const conv_direct_plan_Plan *direct = &choice->direct;
+  const conv_winograd_plan_Plan *winograd = &choice->winograd;
+  int64_t microkernel = WORD(r->tile_microkernel), selection_map = 0;
+  if (algorithm == GEMM) {
+    int64_t(*starts)[3] = temporary(call, direct->window.batch * sizeof *starts);
+    for (int64_t n = 0; call->context && n < direct->window.batch; n++)
+      starts[n][0] = 0, starts[n][1] = n * direct->source.n, starts[n][2] = n * direct->dest.n;
+    LAUNCH(call, r->gemm, &choice->gemm.schedule, WORD(&choice->gemm), microkernel, a.weights, a.source, a.bias, a.dest,
+           WORD(starts), 0, 0, 0);
+    return;
+  }
+  if (algorithm == DEPTHWISE) {
+    LAUNCH(call, r->depthwise[0], &choice->depthwise.schedule, WORD(&choice->depthwise), a.source, a.weights, a.bias, a.dest, 0, 0);
+    return;
+  }
+  if (algorithm == WINOGRAD) { /* the direct kernel then computes only the pixels that the guard has selected */
+    Code transforms[3][3];
+    find_transforms(r, winograd, transforms);
+    selection_map = WORD(temporary(call, winograd->selection_bytes));
+    LAUNCH(call, r->screening, &winograd->screening, WORD(winograd), selection_map, a.source, a.weights, 0);
+    LAUNCH(call, r->winograd[0], &winograd->schedule, WORD(winograd), microkernel, WORD(transforms), selection_map, a.source,
+           a.weights, a.bias, a.dest, 0, 0);
+  }
+  LAUNCH(call, r->direct[0], &direct->schedule, WORD(direct), direct->thin ? WORD(r->thin_microkernel) : microkernel,
+         selection_map, a.source, a.weights, a.bias, a.dest, 0, 0);
+}
+
+static void weight_gradient(Call *call, const Routines *r, int algorithm, const conv_select_Choice *choice, PassArrays a) {
+  static const float single_one = 1;
+  static const double double_one = 1;
+  const conv_direct_plan_Plan *direct = &choice->direct;
+  int64_t microkernel = WORD(r->tile_microkernel);
+  if (algorithm == DEPTHWISE) {
+    LAUNCH(call, r->depthwise[1], &choice->depthwise.schedule, WORD(&choice->depthwise), a.source, a.dest, a.weights, a.bias);
+  } else if (algorithm == WINOGRAD) {
+    Code transforms[3][3];
+    find_transforms(r, &choice->winograd, transforms);
+    LAUNCH(call, r->winograd[1], &choice->winograd.schedule, WORD(&choice->winograd), microkernel, WORD(transforms), a.source,
+           a.dest, a.weights, a.bias);
+  } else if (algorithm == DIRECT) {
+    LAUNCH(call, r->direct[1], &direct->schedule, WORD(direct), microkernel, a.source, a.dest, a.weights, a.bias);
+  } else {
+    int64_t one = r->itemsize == sizeof(float) ? WORD(&single_one) : WORD(&double_one);
+    for (int64_t n = 0; n < (call->context ? direct->window.batch : 1); n++) {
+      int64_t x = a.source + n * direct->source.n * r->itemsize, dy = a.dest + n * direct->dest.n * r->itemsize;
+      LAUNCH(call, r->gemm, &choice->gemm.schedule, WORD(&choice->gemm), microkernel, dy, x, 0, a.weights, 0, n > 0, 0, 0);
+      if (a.bias)
+        LAUNCH(call, r->gemm, &choice->bias_gemm.schedule, WORD(&choice->bias_gemm), microkernel, one, dy, 0, a.bias, 0, n > 0, 0, 0);
+    }
+  }
+}
+
 static hotloop_status pass(Call *call, const hotloop_conv *c, window_Window v, int kind, const void *source,
                            const void *weights, const void *bias, const void *dest) {
-  const Routines *r = routines_of(c->dtype);
   window_Strides x = dense(c, c->channels, v.d.size, v.h.size, v.w.size), y = dense(c, c->filters, v.d.out, v.h.out, v.w.out);
   window_Strides w = dense(c, c->channels / c->groups, v.d.taps, v.h.taps, v.w.taps);
   conv_direct_plan_Plan plan = {kind, c->dtype, v, c->filters, c->groups, x, y, w, c->filters / c->groups * w.n};
   if (kind == BACKWARD_DATA) plan.source = y, plan.dest = x, plan.weights.n = w.c, plan.weights.c = w.n;
-  if (PLAN_CONV(&plan)) return HOTLOOP_TOO_LARGE;
-
-  int for_weights = kind == BACKWARD_WEIGHTS;
-  int64_t a = WORD(source), b = WORD(for_weights ? dest : weights), third = WORD(for_weights ? weights : bias);
-  int64_t last = WORD(for_weights ? bias : dest), product = WORD(r->tile_product);
-  conv_depthwise_plan_Plan lanewise = {plan};
-  conv_winograd_plan_Plan winograd = {plan};
-  Code transforms[3][3] = {0};
-  /* The kernels of the data take two more arguments: no activation, and no packed weights. */
-  if (c->groups > 1 && PLAN_LANEWISE(&lanewise)) {
-    LAUNCH(call, r->lanewise[for_weights], &lanewise.schedule, WORD(&lanewise), a, b, third, last, 0, 0);
-    return HOTLOOP_OK;
-  }
-  int tiled = !c->direct && weights && PLAN_WINOGRAD(&winograd) == CHOSEN && has_transforms(r, &winograd, transforms);
-  if (for_weights) {
-    if (tiled)
-      LAUNCH(call, r->winograd[1], &winograd.schedule, WORD(&winograd), product, WORD(transforms), a, b, third, last);
-    else
-      LAUNCH(call, r->direct[1], &plan.schedule, WORD(&plan), product, a, b, third, last);
-    return HOTLOOP_OK;
-  }
-  /* After Winograd's kernel, the direct one computes only the pixels that the selection map has gained. */
-  int64_t map = tiled ? WORD(temporary(call, winograd.selection_bytes)) : 0;
-  if (tiled) {
-    LAUNCH(call, r->screening, &winograd.screening, WORD(&winograd), map, a, b, 0);
-    LAUNCH(call, r->winograd[0], &winograd.schedule, WORD(&winograd), product, WORD(transforms), map, a, b, third, last, 0, 0);
-  }
-  LAUNCH(call, r->direct[0], &plan.schedule, WORD(&plan), plan.thin ? WORD(r->thin_product) : product, map, a, b, third, last, 0, 0);
+  conv_select_Choice choice = {c->direct ? NEVER_WINOGRAD : AUTO, kind == BACKWARD_WEIGHTS && !weights, plan};
+  int algorithm = CHOOSE_CONV(&choice);
+  if (algorithm == REFUSED) return HOTLOOP_TOO_LARGE;
+  PassArrays arrays = {WORD(source), WORD(weights), WORD(bias), WORD(dest)};
+  (kind == BACKWARD_WEIGHTS ? weight_gradient : convolve)(call, routines_of(c->dtype), algorithm, &choice, arrays);
   return HOTLOOP_OK;
 }
 
@@ -126,7 +158,7 @@ hotloop_status hotloop_conv_outputs(const hotloop_conv *conv, int64_t outputs[3]
 static hotloop_status all_passes(Call *call, const void *conv) {
   TRY(body(call, &(Arguments){conv, .w = conv}));
   TRY(body(call, &(Arguments){conv, 1, .dbias = conv}));
-  return body(call, &(Arguments){conv, 1, .w = conv, .dx = conv, .dw = conv});
+  return body(call, &(Arguments){conv, 1, .w = conv, .dx = conv, .dw = conv, .dbias = conv});
 }
 
 hotloop_status hotloop_conv_workspace(const hotloop_conv *conv, int64_t threads, size_t *bytes) {

@@ -19,8 +19,8 @@ def main(folder: str, part: str, parts: str, *dtypes: str) -> None:
     while pending:
         routine, dtype = pending.pop()
         callees, code = routine.object_file(dtype, for_library=True)
-        (own := Path(folder, f"{part}.part")).write_bytes(code)  # another process may have the same callee
-        own.replace(own.with_name(f"{routine.symbol(dtype)}.o"))
+        (partial := Path(folder, f"{part}.part")).write_bytes(code)  # another process may have the same callee
+        partial.replace(partial.with_name(f"{routine.symbol(dtype)}.o"))
         pending += [callee for callee in callees if callee not in routines]
 
 

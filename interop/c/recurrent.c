@@ -1,4 +1,4 @@
-/* Both passes of the time loop, as in kernels/time_loop.py. */
+/* Both passes of the time loop, as in kernels/cpu/recurrent/passes.py. */
 #include <string.h>
 
 #include "calls.h"
@@ -38,9 +38,9 @@ static hotloop_status planned(const Arguments *a, int64_t threads, recurrent_pla
 
 static int64_t given_or_temporary(Call *call, const void *given, size_t bytes, int zeros) {
   if (given) return WORD(given);
-  void *own = temporary(call, bytes);
-  if (call->context && zeros) memset(own, 0, bytes);
-  return WORD(own);
+  void *memory = temporary(call, bytes);
+  if (call->context && zeros) memset(memory, 0, bytes);
+  return WORD(memory);
 }
 
 static hotloop_status pass(Call *call, const Arguments *a, int backward) {
@@ -53,8 +53,8 @@ static hotloop_status pass(Call *call, const Arguments *a, int backward) {
   int64_t x = first_step(l, a->x, l->features * l->dtype), y = first_step(l, a->y, row);
   int64_t mask = a->mask ? first_step(l, a->mask, 1) : WORD(&present), bias = given_or_temporary(call, a->bias, q.params * row, 1);
   int one = l->batch == 1;
-  recurrent_parts_Code code = {WORD(one && l->steps == 1 && !backward ? r->row_product : r->tile_product),
-                               WORD(one ? r->row_product : r->tile_product), 0, WORD(r->cells[l->cell][backward])};
+  recurrent_parts_Code code = {WORD(one && l->steps == 1 && !backward ? r->row_microkernel : r->tile_microkernel),
+                               WORD(one ? r->row_microkernel : r->tile_microkernel), 0, WORD(r->cells[l->cell][backward])};
   int64_t h = given_or_temporary(call, backward ? a->h0 : a->h, state, 0);
   int64_t c = given_or_temporary(call, backward ? a->c0 : a->c, state * q.states, 0);
   if (!backward) {

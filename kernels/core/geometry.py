@@ -14,6 +14,8 @@ from .problems import LARGEST_SIZE, Slide
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
+WINOGRAD_TAPS, WINOGRAD_STRIDE = 5, 2  # the most on an axis
+
 
 def _is_too_large(size: int) -> bool:
     """Whether a size exceeds the limit. A symbolic size passes, and is checked once it is known."""
@@ -118,6 +120,18 @@ def spatial_rank(x: Any, w: Any = None) -> int:
     if w is not None and w.ndim != x.ndim:
         raise ValueError(f"w must have {x.ndim} axes like x, got shape {tuple(w.shape)}")
     return x.ndim - 2
+
+
+def winograd_is_possible(axes: Sequence[Any]) -> bool:
+    """Whether Winograd's algorithm can take a window with these axes. The CPU's planner compiles this too."""
+    with_several_taps = 0
+    for axis in axes:
+        if axis.taps > WINOGRAD_TAPS or axis.stride > min(axis.taps, WINOGRAD_STRIDE):
+            return False
+        if axis.stride > 1 and axis.dilation > 1:
+            return False
+        with_several_taps += 1 if axis.taps > 1 else 0
+    return with_several_taps >= 2
 
 
 def images(x: checks.Tensor) -> Array:

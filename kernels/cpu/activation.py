@@ -1,7 +1,6 @@
 """Element-wise activations.
 
-Each is a small routine of its own. Kernels get its address, and call it on blocks that they still have in cache, so
-that one compiled convolution serves every activation.
+Each is a small routine of its own. Kernels get its address, so that one compiled kernel serves every activation.
 """
 
 import functools
@@ -83,16 +82,6 @@ def routines(activation: Activation) -> Routines:
 def forward_address(activation: Activation | None, dtype: DType) -> int:
     """What a kernel takes as its fused activation."""
     return 0 if activation is None else routines(activation).forward.address(dtype)
-
-
-@inline
-def activate_rows(forward: int, block: Ptr, rows: int, pitch: int, width: int) -> None:
-    """Apply the routine at the address `forward`, unless that is 0, to a matrix in place."""
-    if forward:
-        if pitch == width:
-            rows, width = 1, rows * width
-        for i in range(rows):
-            call(forward, block + i * pitch, block + i * pitch, width)
 
 
 @Kernel

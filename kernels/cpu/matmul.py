@@ -9,54 +9,49 @@ from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.strides import broadcast_steps
 from hotloop.kernels.core.views import Scalar, as_array
-from hotloop.kernels.formulas.activations import Activation
+from hotloop.kernels.formulas.epilogue import Epilogue
 
-from .activation import forward_address
+from .epilogue import epilogue_table
 from .gemm import blocked, prepacked
-from .gemm.microkernel import tile_product
+from .gemm.microkernel import tile_microkernel
 
 
 def matmul(
-    a: Array, b: Array, c: Array, bias: Array | None = None, activation: Activation | None = None, add: bool = False,
+    a: Array, b: Array, c: Array, bias: Array | None = None, epilogue: Epilogue | None = None, add: bool = False,
     snapshot: Scalar | None = None,
 ) -> None:  # fmt: skip
-    """Set, or add to, `c` from `a @ b`, whose batch axes broadcast to those of `c`. Any strides will do.
+    """Set, or add to, `c` from `epilogue(a @ b + bias)`, at any strides.
 
-    `snapshot`, if given, is where b comes from.
+    The batch axes of a and b broadcast to those of `c`. `snapshot`, if given, is where b comes from.
     """
     if c.size == 0:
         return
     scattered_rows = c.shape[-1] > 1 and c.strides[-1] != c.itemsize  # the kernel stores rows, and streams a lone one
     if (scattered_rows or c.shape[-1] == 1) and c.shape[-2] > 1 and c.strides[-2] == c.itemsize and bias is None:
-        return matmul(b.mT, a.mT, c.mT, None, activation, add)
-    if scattered_rows:
+        return matmul(b.mT, a.mT, c.mT, None, epilogue and epilogue.viewed(lambda v: v.mT), add)
+    if scattered_rows or (epilogue is not None and epilogue.needs_buffer(c, add, axes=(-2, -1))):
         staged = layout.empty(c.shape, c)
-        matmul(a, b, staged, bias, activation, snapshot=snapshot)
+        matmul(a, b, staged, bias, epilogue, snapshot=snapshot)
         layout.copy(staged, c, add=add)
         return
     if c.ndim > 2 and b.ndim == 2:
         with contextlib.suppress(ValueError):  # where the rows have one step, the batch is one tall matrix
             a, c = (v.reshape(math.prod(v.shape[:-1]), v.shape[-1], copy=False) for v in (a, c))
+            epilogue = epilogue and epilogue.viewed(lambda v: v.reshape(c.shape))
     size, batch, starts = c.itemsize, c.shape[:-2], None
     if math.prod(batch) > 1:
         steps = [broadcast_steps(v.shape, v.strides, c.ndim, size)[:-2] for v in (a, b, c)]
         starts = np.ascontiguousarray(np.indices(batch).T @ np.array(steps, np.int64).T)
     strides = a.strides[-2] // size, a.strides[-1] // size, b.strides[-2] // size, b.strides[-1] // size
     keep_b = snapshot is not None and b.ndim == 2
-    plan = blocked.plan(
-        size, math.prod(batch), *c.shape[-2:], a.shape[-1], (*strides, c.strides[-2] // size), add, keep_b
-    )
-    microkernel = 0 if plan.by_vector else tile_product.address(c.dtype)
-    args = plan, microkernel, a, b, bias, c, starts, forward_address(activation, c.dtype)
-    prepacked.add_step(snapshot, b, "matmul", plan.slices_at * size, blocked.matmul, plan.schedule, *args)
-
-
-def ones(shape: tuple[int, ...], like: Array) -> Array:
-    """A single 1, broadcast to `shape`."""
-    return np.broadcast_to(as_array(1.0, like), shape)
+    plan = blocked.Plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], *strides, c.strides[-2] // size, keep_b)
+    blocked.plan_gemm(plan)
+    microkernel = 0 if plan.by_vector else tile_microkernel.address(c.dtype)
+    args = plan, microkernel, a, b, bias, c, starts, bool(add), epilogue_table(epilogue, c, row_axis=-2, column_axis=-1)
+    prepacked.add_step(snapshot, b, "matmul", plan.splits_at * size, blocked.matmul, plan.schedule, *args)
 
 
 def column_sums(x: Array, sums: Array, add: bool) -> None:
     """Set, or add to, a vector from the sums of x over all axes but its last. That is a product with a row of ones."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    matmul(ones((1, len(rows)), x), rows, sums[None], add=add)
+    matmul(np.broadcast_to(as_array(1.0, x), (1, len(rows))), rows, sums[None], add=add)

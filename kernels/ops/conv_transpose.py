@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from hotloop.kernels.core import checks, geometry, packing
-from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
+from hotloop.kernels.core.checks import Array, Tensor
 from hotloop.kernels.core.geometry import Padding, PerAxis
 from hotloop.kernels.core.packing import Packed
 from hotloop.kernels.core.problems import Convolution
 
 from .conv import Call, ConvGradients, checked_convolution
 from .dispatch import planned
+from .epilogue import EpilogueLike, Operands
 
 
 def _convolution(
@@ -28,7 +29,7 @@ def _convolution(
     return checked_convolution(len(x), w.shape[1] * groups, x.shape[1], groups, axes, algorithm)
 
 
-@planned()
+@planned("operands")
 def conv_transpose(
     x: Tensor,
     w: Tensor | Packed,
@@ -39,11 +40,14 @@ def conv_transpose(
     output_padding: PerAxis = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
-    activation: ActivationLike = None,
+    activation: EpilogueLike = None,
+    operands: Operands = (),
     algorithm: str = "auto",
     out: Tensor | None = None,
 ) -> Array:
     """The transpose of `conv`, plus the bias, for x (N, C, *spatial), w (C, K/groups, *kernel) and bias (K,).
+
+    `activation` and `operands` are applied to that sum as in `conv`.
 
     Along an axis, the result has `(size - 1) * stride + (taps - 1) * dilation + 1` positions, less the padding, plus
     `output_padding` at the end. With "same", and with "causal", which trims only the end, it has `size * stride`.
@@ -51,10 +55,10 @@ def conv_transpose(
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
     g = _convolution(x, w, stride, padding, output_padding, dilation, groups, algorithm)
-    return Call(x, w, snapshot, g, transposed=True).forward(bias, activation, out)
+    return Call(x, w, snapshot, g, transposed=True).forward(bias, activation, operands, out)
 
 
-@planned()
+@planned("operands")
 def conv_transpose_backward(
     dy: Tensor,
     x: Tensor,
@@ -67,7 +71,8 @@ def conv_transpose_backward(
     groups: int = 1,
     algorithm: str = "auto",
     bias: Tensor | None = None,
-    activation: ActivationLike = None,
+    activation: EpilogueLike = None,
+    operands: Operands = (),
     y: Tensor | None = None,
     needs: Sequence[bool] = (True, True, True),
     out: Sequence[Tensor | None] | None = None,
@@ -77,4 +82,4 @@ def conv_transpose_backward(
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
     g = _convolution(x, w, stride, padding, output_padding, dilation, groups, algorithm)
-    return Call(x, w, snapshot, g, transposed=True).backward(dy, bias, activation, y, needs, out, accumulate)
+    return Call(x, w, snapshot, g, transposed=True).backward(dy, bias, activation, operands, y, needs, out, accumulate)

@@ -7,13 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from hotloop.kernels.core import checks, layout, packing
-from hotloop.kernels.core.checks import ActivationLike, Array, Shape, Tensor
+from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.packing import Packed
 from hotloop.kernels.core.views import backend_of
-from hotloop.kernels.formulas.activations import checked_activation
 
-from .activation import activation_vjp
 from .dispatch import planned
+from .epilogue import EpilogueLike, Operands, checked_fusion, with_operands
 
 
 class MatmulGradients(NamedTuple):
@@ -22,7 +21,7 @@ class MatmulGradients(NamedTuple):
     dbias: Array | None
 
 
-class _Operands(NamedTuple):
+class _Product(NamedTuple):
     a: Array  # with two axes or more, like b
     b: Array
     bias: Array | None
@@ -44,33 +43,38 @@ def product_shapes(a: Shape, b: Shape) -> tuple[Shape, Shape]:
     return (*batch, *(rows or [1]), *(columns or [1])), (*batch, *rows, *columns)
 
 
-def _operands(a: Array, b: Array, bias: Tensor | None) -> _Operands:
+def _product(a: Array, b: Array, bias: Tensor | None) -> _Product:
     full, shape = product_shapes(a.shape, b.shape)
     left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    return _Operands(left, right, checks.vector("bias", bias, a, full[-1]), full, shape)
+    return _Product(left, right, checks.vector("bias", bias, a, full[-1]), full, shape)
 
 
-@planned()
+@planned("operands")
 def matmul(
     a: Tensor,
     b: Tensor | Packed,
     bias: Tensor | None = None,
     *,
-    activation: ActivationLike = None,
+    activation: EpilogueLike = None,
+    operands: Operands = (),
     out: Tensor | None = None,
 ) -> Array:
-    """`activation(a @ b + bias)`, for a (..., M, K), b (..., K, N) and bias (N,), at any strides.
+    """`activation(a @ b + bias, *operands)`, for a (..., M, K), b (..., K, N) and bias (N,), at any strides.
 
     Batch axes broadcast, and a vector for a or b drops an axis of the result, as in NumPy. The result is row-major.
+    `operands` are numbers, and arrays that broadcast to the result; with them, `activation` is a formula such as
+    `lambda z, gate: z * sigmoid(gate)`. `out` must not be one of them.
     """
     a = checks.real("a", a)
     b, snapshot = packing.unwrap("b", b, a)
-    left, right, bias, full, shape = _operands(a, b, bias)
-    function = checked_activation(activation)
-    out = checks.output(out, a, shape, a=a, b=b, bias=bias)
+    left, right, bias, full, shape = _product(a, b, bias)
+    fusion = checked_fusion(activation, operands, a, shape)
+    out = checks.output(out, a, shape, a=a, b=b, bias=bias, **fusion.named)
     y = layout.empty(shape, a) if out is None else out
     whole = y if full == shape else y.reshape(full, copy=False)
-    backend_of(a).matmul.matmul(left, right, whole, bias, function, False, snapshot)
+    epilogue = fusion.epilogue(shape)
+    epilogue = epilogue and epilogue.viewed(lambda operand: operand.reshape(full))
+    backend_of(a).matmul.matmul(left, right, whole, bias, epilogue, False, snapshot)
     return y
 
 
@@ -79,9 +83,9 @@ def _summed_product(a: Array, b: Array, c: Array, add: bool) -> None:
     if max(a.ndim, b.ndim, c.ndim) == 2:
         return backend_of(c).matmul.matmul(a, b, c, add=add)
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    rank, own = len(batch), (1,) * (len(batch) + 2 - c.ndim) + c.shape[:-2]
-    summed = [axis for axis in range(rank) if own[axis] == 1]
-    kept = [axis for axis in range(rank) if own[axis] != 1]
+    rank, lengths = len(batch), (1,) * (len(batch) + 2 - c.ndim) + c.shape[:-2]
+    summed = [axis for axis in range(rank) if lengths[axis] == 1]
+    kept = [axis for axis in range(rank) if lengths[axis] != 1]
     outer, terms = tuple(batch[axis] for axis in kept), math.prod(batch[axis] for axis in summed) * a.shape[-1]
 
     def folded(v: Array) -> Array:
@@ -95,34 +99,38 @@ def _like(array: Array) -> Array:
     return layout.empty(array.shape, array, layout.order_of(array))
 
 
-@planned()
+@planned("operands")
 def matmul_backward(
     dy: Tensor,
     a: Tensor,
     b: Tensor | Packed,
     *,
     bias: Tensor | None = None,
-    activation: ActivationLike = None,
+    activation: EpilogueLike = None,
+    operands: Operands = (),
     y: Tensor | None = None,
     needs: Sequence[bool] = (True, True, True),
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> MatmulGradients:
-    """The gradients of `matmul` for a, b and the bias, each in its operand's memory order.
+    """The gradients of `matmul` for a, b, the bias and then each of the `operands`, each in its array's memory order.
 
     With an activation, pass the forward call's `bias` too; its result `y` saves computing the product again.
+    `needs` and `out` have an entry for each gradient. If `needs` has three, all the operands' gradients are needed.
     """
     a = checks.real("a", a)
     b, _ = packing.unwrap("b", b, a)
-    left, right, bias, full, shape = _operands(a, b, bias)
-    function = checked_activation(activation)
+    left, right, bias, full, shape = _product(a, b, bias)
+    fusion = checked_fusion(activation, operands, a, shape)
     dy = checks.real("dy", dy, a, shape)
     y = None if y is None else checks.real("y", y, a, shape)
-    shapes = {"da": a.shape, "db": b.shape, "dbias": full[-1:]}
-    da, db, dbias = checks.gradient_outputs(needs, out, accumulate, a, shapes, dy=dy, a=a, b=b, bias=bias, y=y)
-    if function is not None:
-        dy = activation_vjp(function, dy, y, lambda: matmul(a, b, bias))
-    dy = dy.reshape(full)
+    needs, shapes = fusion.completed(needs), {"da": a.shape, "db": b.shape, "dbias": full[-1:]}
+    inputs = {"dy": dy, "a": a, "b": b, "bias": bias, "y": y, **fusion.named}
+    da, db, dbias, *given = checks.gradient_outputs(
+        needs, out, accumulate, a, shapes | fusion.gradient_shapes, **inputs
+    )
+    doperands, adds = fusion.gradient_arrays(needs[3:], given), [accumulate and array is not None for array in given]
+    dy = fusion.backward(dy, y, lambda: matmul(a, b, bias), layout.row_major(len(shape)), doperands, adds).reshape(full)
     if needs[0]:
         add, da = accumulate and da is not None, _like(a) if da is None else da
         _summed_product(dy, right.mT, da.reshape(left.shape, copy=False), add)
@@ -132,4 +140,4 @@ def matmul_backward(
     if needs[2]:
         add, dbias = accumulate and dbias is not None, layout.empty(full[-1:], a) if dbias is None else dbias
         backend_of(a).matmul.column_sums(dy, dbias, add)
-    return MatmulGradients(da, db, dbias)
+    return with_operands(MatmulGradients, len(doperands))(da, db, dbias, *doperands)

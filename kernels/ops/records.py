@@ -200,9 +200,12 @@ batch_norm = Record(
     by_products=("mean", "var"),
     implied=lambda arguments: {"training": arguments.get("mean") is None},
 )
-conv = Record(_conv.conv, _conv.conv_backward, ("x", "w", "bias"), _conv_shapes)
+conv = Record(_conv.conv, _conv.conv_backward, ("x", "w", "bias", "*operands"), _conv_shapes)
 conv_transpose = Record(
-    _conv_transpose.conv_transpose, _conv_transpose.conv_transpose_backward, ("x", "w", "bias"), _conv_transpose_shapes
+    _conv_transpose.conv_transpose,
+    _conv_transpose.conv_transpose_backward,
+    ("x", "w", "bias", "*operands"),
+    _conv_transpose_shapes,
 )
 dropout = Record(_dropout.dropout, _dropout.dropout_backward, ("x",))
 elementwise = Record(
@@ -247,7 +250,7 @@ lstm = Record(
 matmul = Record(
     _matmul.matmul,
     _matmul.matmul_backward,
-    ("a", "b", "bias"),
+    ("a", "b", "bias", "*operands"),
     lambda a, b, **_: [_matmul.product_shapes(a.shape, b.shape)[1]],
 )
 max_pool = Record(_pool.max_pool, _pool.max_pool_backward, ("x",), _pool_shapes)

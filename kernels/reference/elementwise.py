@@ -1,13 +1,15 @@
 """Activations."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from ._arrays import Array, double
+from ._arrays import Array, double, unbroadcast
 
 _SELU = 1.0507009873554805, 1.6732632423543772
+_STEP = 2.0**-20
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
@@ -71,6 +73,24 @@ def activate(x: Array, activation: str | None) -> Array:
 
 def activate_backward(dy: Array, x: Array, activation: str | None) -> Array:
     return double(dy) * _VALUE_AND_SLOPE[activation or "identity"][1](double(x))
+
+
+def epilogue(z: Array, activation: Any, operands: Sequence[Any]) -> Array:
+    """A named activation of the sums z, or a formula of them and of the operands."""
+    if not callable(activation):
+        return activate(z, activation)
+    return double(activation(z, *map(double, operands))) + np.zeros_like(z)
+
+
+def epilogue_backward(dy: Array, z: Array, activation: Any, operands: Sequence[Any]) -> list[Array]:
+    """The gradients of `epilogue` for z and each operand. A formula's slopes are central differences, good to 1e-9."""
+    if not callable(activation):
+        return [activate_backward(dy, z, activation)]
+    values, gradients = [z, *map(double, operands)], []
+    for i, value in enumerate(values):
+        above, below = (activation(*values[:i], value + step, *values[i + 1 :]) for step in (_STEP, -_STEP))
+        gradients.append(unbroadcast(double(dy) * (above - below) / (2 * _STEP), value.shape))
+    return gradients
 
 
 def prelu(x: Array, weight: Array) -> Array:

@@ -2,12 +2,13 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ._arrays import Array, channel_sums, double, per_channel
-from .elementwise import activate, activate_backward
+from .elementwise import epilogue, epilogue_backward
 
 
 def _each(value: Any, rank: int) -> list[Any]:
@@ -52,27 +53,28 @@ def _grouped(array: Array, groups: int) -> Array:
 
 def conv(
     x: Array, w: Array, bias: Array | None = None, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1,
-    groups: int = 1, activation: str | None = None,
+    groups: int = 1, activation: Any = None, operands: Sequence[Any] = (),
 ) -> Array:  # fmt: skip
     windows = _Windows(x, w.shape[2:], stride, padding, dilation)
     padded, filters = windows.pad(x), double(w).reshape(groups, len(w) // groups, w.shape[1], -1)
     y = sum(filters[..., t] @ _grouped(padded[tap], groups) for t, tap in enumerate(windows.taps))
     shape = len(x), len(w), *padded[windows.taps[0]].shape[2:]
-    return activate(np.reshape(y, shape) + per_channel(bias, 0, x.ndim), activation)
+    return epilogue(np.reshape(y, shape) + per_channel(bias, 0, x.ndim), activation, operands)
 
 
 def conv_backward(
     dy: Array, x: Array, w: Array, *, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
-    bias: Array | None = None, activation: str | None = None,
-) -> tuple[Array, Array, Array]:  # fmt: skip
+    bias: Array | None = None, activation: Any = None, operands: Sequence[Any] = (),
+) -> tuple[Array, ...]:  # fmt: skip
     z = conv(x, w, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
-    dz, windows = activate_backward(dy, z, activation), _Windows(x, w.shape[2:], stride, padding, dilation)
+    dz, *doperands = epilogue_backward(dy, z, activation, operands)
+    windows = _Windows(x, w.shape[2:], stride, padding, dilation)
     padded, filters = windows.pad(x), double(w).reshape(groups, len(w) // groups, w.shape[1], -1)
     dx, dw = np.zeros(padded.shape), np.zeros(filters.shape)
     for t, tap in enumerate(windows.taps):
         dx[tap] += (filters[..., t].mT @ _grouped(dz, groups)).reshape(dx[tap].shape)
         dw[..., t] = (_grouped(dz, groups) @ _grouped(padded[tap], groups).mT).sum(axis=0)
-    return dx[windows.inside], dw.reshape(w.shape), channel_sums(dz)
+    return dx[windows.inside], dw.reshape(w.shape), channel_sums(dz), *doperands
 
 
 def _candidates(windows: _Windows, x: Array) -> Array:
@@ -115,7 +117,7 @@ def avg_pool_backward(
 
 def conv_transpose(
     x: Array, w: Array, bias: Array | None = None, *, stride: int = 1, padding: int = 0, output_padding: int = 0,
-    dilation: int = 1, groups: int = 1,
+    dilation: int = 1, groups: int = 1, activation: Any = None, operands: Sequence[Any] = (),
 ) -> Array:  # fmt: skip
     """Each input adds the kernel, times its value, to the result. Options are one integer for all axes."""
     spans = [(n - 1) * stride + 1 for n in x.shape[2:]]
@@ -130,7 +132,7 @@ def conv_transpose(
         y[places] += np.einsum("ngc...,gck->ngk...", inputs, weights[:, :, :, *tap])
     places = ..., *(slice(padding, size - padding) for size in sizes)
     y = y.reshape(len(x), -1, *sizes)[places]
-    return y + per_channel(bias, 0, y.ndim)
+    return epilogue(y + per_channel(bias, 0, y.ndim), activation, operands)
 
 
 def lp_pool(x: Array, p: float, kernel_size: Any, **options: Any) -> Array:

@@ -253,4 +253,4 @@ def test_planners_give_the_same_in_python_as_compiled(monkeypatch):
         kernels.conv_backward(kernels.conv(x, w, **options), x, w, **options)
         out = kernels.rnn(np.ones((n, side % 50, c), "f4"), np.ones((k, c), "f4"), np.ones((k, k), "f4"))
         kernels.rnn_backward(out.y, out.saved)
-    assert len(met) == 5
+    assert len(met) == 3

@@ -41,7 +41,7 @@ def test_the_hot_loop_keeps_its_tile_in_registers(bits, register, sums, dtype):
     code = f"""
         import numpy as np
         from hotloop.kernels.cpu.jit.compiler import ROUTINES
-        print(ROUTINES["tile_product"].assembly(np.dtype("{dtype}")))
+        print(ROUTINES["tile_microkernel"].assembly(np.dtype("{dtype}")))
     """
     blocks = re.split(r"^\.LBB\w+:", run_python(code, env=by_name(bits)).stdout, flags=re.MULTILINE)
     loop = max(blocks, key=lambda block: block.count("vfmadd")).partition("\tj")[0]

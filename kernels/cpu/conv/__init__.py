@@ -1,1 +1,1 @@
-"""Convolution: three algorithms, and the choice among them."""
+"""Convolution: its algorithms, and the choice among them."""

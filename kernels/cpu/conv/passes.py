@@ -1,160 +1,136 @@
-"""The three passes of a checked convolution: for each, the choice of a kernel, its plan and its launch."""
+"""The three passes of a checked convolution: `select` chooses and plans an algorithm, and its launches become steps.
 
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+`interop/c/conv.c` makes the same launches.
+"""
+
+from typing import Any
 
 import numpy as np
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.core.integers import even_size
-from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Convolution
-from hotloop.kernels.core.views import Scalar
-from hotloop.kernels.cpu.activation import forward_address
-from hotloop.kernels.cpu.gemm import prepacked
-from hotloop.kernels.cpu.gemm.microkernel import tile_product
-from hotloop.kernels.cpu.gemm.thin import thin_product
+from hotloop.kernels.core.integers import ceil_div, even_size
+from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS, Convolution
+from hotloop.kernels.core.views import Scalar, as_array
+from hotloop.kernels.cpu.epilogue import epilogue_table
+from hotloop.kernels.cpu.gemm import blocked, prepacked
+from hotloop.kernels.cpu.gemm.microkernel import tile_microkernel
+from hotloop.kernels.cpu.gemm.thin import thin_microkernel
 from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE
-from hotloop.kernels.cpu.jit.integers import ceil_div
 from hotloop.kernels.cpu.runtime.launcher import Kernel, Schedule
 from hotloop.kernels.cpu.tuning import CONV_TEMPORARY_BYTES
 from hotloop.kernels.cpu.window import strides_of, window_of
-from hotloop.kernels.formulas.activations import Activation
+from hotloop.kernels.formulas.epilogue import Epilogue
 
-from . import as_matmul
+from . import select
 from .depthwise import data as depthwise_data
-from .depthwise import plan as depthwise_plan
 from .depthwise import weights as depthwise_weights
 from .direct import data as direct_data
 from .direct import plan as direct_plan
 from .direct import weights as direct_weights
 from .winograd import data as winograd_data
-from .winograd import matrices
+from .winograd import matrices, screening
 from .winograd import plan as winograd_plan
-from .winograd import screening as winograd_screening
 from .winograd import weights as winograd_weights
 
-
-def require_winograd(g: Convolution) -> None:
-    none = (0,) * (2 + len(g.axes))
-    plan = winograd_plan.Plan(_direct_plan(FORWARD, g._replace(batch=1), 4, none, none, none, False), True)
-    if winograd_plan.plan(ANY_DTYPE, plan) == winograd_plan.UNFIT:
-        taps, strides, dilations = ([axis[field] for axis in g.axes] for field in (1, 2, 3))
-        raise ValueError(
-            f"algorithm='winograd' needs several taps on two axes or more, and on each axis at most "
-            f"{winograd_plan.MOST_TAPS} taps and a stride of 1, or of 2 with several taps and no dilation; "
-            f"got taps {taps}, strides {strides} and dilations {dilations}"
-        )
+_REQUESTS = {"auto": select.AUTO, "direct": select.NEVER_WINOGRAD, "winograd": select.ALWAYS_WINOGRAD}
 
 
-def _direct_plan(
-    kind: int, g: Convolution, size: int, source: Shape, dest: Shape, w: Shape, add: bool
-) -> direct_plan.Plan:
-    weights = strides_of(w, size)
+def choose(
+    kind: int, g: Convolution, size: int, source: Shape, dest: Shape, w: Shape | None, add: bool
+) -> tuple[int, select.Choice]:
+    """The algorithm and the plans of one pass, for elements of `size` bytes in arrays with these strides."""
+    weights = strides_of(w or (0, 0), size)
     per_group = g.filters // g.groups * weights.n
     if kind == BACKWARD_DATA:
         weights.n, weights.c = weights.c, weights.n
-    window = window_of(g.batch, g.channels, g.axes)
-    arrays = strides_of(source, size), strides_of(dest, size), weights
-    plan = direct_plan.Plan(kind, size, window, g.filters, g.groups, *arrays, per_group, add)
-    if direct_plan.plan(ANY_DTYPE, plan) != direct_plan.OK:  # all other errors have been refused by name
+    window, arrays = window_of(g.batch, g.channels, g.axes), (strides_of(source, size), strides_of(dest, size), weights)
+    direct = direct_plan.Plan(kind, size, window, g.filters, g.groups, *arrays, per_group, bool(add))
+    algorithm = select.choose(ANY_DTYPE, choice := select.Choice(_REQUESTS[g.algorithm], w is None, direct))
+    if algorithm == select.REFUSED:  # all other errors have been refused by name
         raise ValueError(f"x and w must give a convolution of at most 2**56 steps, got one with outputs {g.y_shape}")
-    return plan
+    return algorithm, choice
 
 
-class _Launch(NamedTuple):
-    kernel: Kernel
-    schedule: Schedule
-    arguments: tuple[Any, ...]  # those before the arrays
-    form: Hashable  # of the packed weights, or None if there are none to keep
-
-    def add_step(self, snapshot: Scalar | None, w: Array, *arrays: Any) -> None:
-        """For a kernel whose phase 0 works on the weights."""
-        kernel, schedule, arguments, form = self
-        prepacked.add_step(
-            snapshot if form else None, w, form, schedule.shared_bytes, kernel, schedule, *arguments, *arrays
-        )
+def _tilings(plan: winograd_plan.Plan) -> tuple[tuple[int, int, int, int], ...]:
+    """For each axis, what identifies its transforms."""
+    v = plan.direct.window
+    return tuple((t.m, axis.taps, axis.stride, t.shift) for t, axis in ((plan.d, v.d), (plan.h, v.h), (plan.w, v.w)))
 
 
-class _Guarded(NamedTuple):
-    """Winograd's forward pass or data gradient. Its three launches share a selection map of `map_bytes`."""
-
-    screening: _Launch
-    tiles: _Launch
-    direct: _Launch
-    map_bytes: int
-
-
-def _direct_launch(plan: direct_plan.Plan, g: Convolution, dtype: DType) -> _Launch:
-    kernel = direct_weights.weight_gradient if plan.kind == BACKWARD_WEIGHTS else direct_data.convolve
-    form = plan.kind, g.groups, *((axis.stride, axis.dilation) for axis in g.axes if plan.kind == BACKWARD_DATA)
-    return _Launch(kernel, plan.schedule, (plan, (thin_product if plan.thin else tile_product).address(dtype)), form)
-
-
-def _winograd_launch(plan: winograd_plan.Plan, dtype: DType) -> _Launch:
-    kind, v = plan.direct.kind, plan.direct.window
-    tilings = tuple(
-        (tiling.m, axis.taps, axis.stride, axis.before % axis.stride * (kind == BACKWARD_DATA))
-        for tiling, axis in ((plan.d, v.d), (plan.h, v.h), (plan.w, v.w))
-    )
-    skipped = [(0, 0, 0)] * (v.d.taps == 1)
-    routines = np.array(skipped + [matrices.pass_addresses(kind, *t, dtype) for t in tilings[len(skipped) :]], np.int64)
-    kernel = winograd_weights.weight_gradient if kind == BACKWARD_WEIGHTS else winograd_data.convolve
-    form = None if plan.shares_source else (kind, plan.direct.groups, tilings)
-    return _Launch(kernel, plan.schedule, (plan, tile_product.address(dtype), routines), form)
-
-
-def _choose(
-    kind: int, g: Convolution, dtype: DType, source: Shape, dest: Shape, w: Shape, add: bool
-) -> _Launch | _Guarded:
-    """One pass, for arrays with these strides."""
-    plan = _direct_plan(kind, g, dtype.itemsize, source, dest, w, add)
-    if (
-        g.groups > 1
-        and g.algorithm != "winograd"
-        and depthwise_plan.plan(ANY_DTYPE, depthwise := depthwise_plan.Plan(plan))
-    ):
-        kernel = depthwise_weights.weight_gradient if kind == BACKWARD_WEIGHTS else depthwise_data.convolve
-        return _Launch(kernel, depthwise.schedule, (depthwise,), ("lanewise", kind, g.groups))
-    if g.algorithm != "direct" and len(g.axes) > 1 and plan.taps > 1:
-        faster = winograd_plan.Plan(plan, g.algorithm == "winograd")
-        if winograd_plan.plan(ANY_DTYPE, faster) == winograd_plan.CHOSEN:
-            tiles = _winograd_launch(faster, dtype)
-            if kind == BACKWARD_WEIGHTS:
-                return tiles
-            screening = _Launch(winograd_screening.screen, faster.screening, (faster,), ("screening", kind, g.groups))
-            return _Guarded(screening, tiles, _direct_launch(plan, g, dtype), faster.selection_bytes)
-    direct = _direct_launch(plan, g, dtype)
-    return direct if kind == BACKWARD_WEIGHTS else direct._replace(arguments=(*direct.arguments, None))  # no map
+def _transforms(plan: winograd_plan.Plan, dtype: DType) -> Array:
+    """The addresses of each axis's three transforms. The kernels skip a depth axis that has one tap."""
+    skipped = [(0, 0, 0)] * (plan.direct.window.d.taps == 1)
+    used = [matrices.pass_addresses(plan.direct.kind, *tiling, dtype) for tiling in _tilings(plan)[len(skipped) :]]
+    return np.array(skipped + used, np.int64)
 
 
 def convolve(
     kind: int, g: Convolution, source: Array, w: Array, snapshot: Scalar | None, dest: Array, bias: Array | None,
-    activation: Activation | None, add: bool,
+    epilogue: Epilogue | None, add: bool,
 ) -> None:  # fmt: skip
-    """The forward pass or the data gradient, from `source` into `dest`, for a batch that is not empty."""
-    if as_matmul.convolve(kind == BACKWARD_DATA, g, source, w, dest, bias, activation, add):
+    """Set `dest`, or add to it, from the forward pass or the data gradient of a batch that is not empty."""
+    if epilogue is not None and epilogue.needs_buffer(dest, add, axes=(1,)):
+        buffer = layout.image_like(dest, dest.shape)
+        convolve(kind, g, source, w, snapshot, buffer, bias, epilogue, False)
+        layout.copy(buffer, dest, add=add)
         return
-    chosen = _choose(kind, g, w.dtype, source.strides, dest.strides, w.strides, bool(add))
-    operands = source, w, bias, dest, forward_address(activation, w.dtype)
-    if isinstance(chosen, _Launch):
-        return chosen.add_step(snapshot, w, *operands)
-    selection_map = layout.empty((ceil_div(chosen.map_bytes, w.itemsize),), dest)
-    chosen.screening.add_step(snapshot, w, selection_map, source, w)
-    chosen.tiles.add_step(snapshot, w, selection_map, *operands)
-    chosen.direct.add_step(snapshot, w, selection_map, *operands)
+    algorithm, choice = choose(kind, g, w.itemsize, source.strides, dest.strides, w.strides, add)
+    direct, dtype = choice.direct, w.dtype
+    if algorithm == select.GEMM:
+        starts = np.outer(np.arange(g.batch, dtype=np.int64), (0, direct.source.n, direct.dest.n))
+        arrays = w, source, bias, dest, starts, bool(add), epilogue_table(epilogue, dest, row_axis=1), None
+        return blocked.matmul.add_step(
+            dtype, choice.gemm.schedule, choice.gemm, tile_microkernel.address(dtype), *arrays
+        )
+
+    def add_step(kernel: Kernel, schedule: Schedule, form: tuple[Any, ...] | None, *args: Any) -> None:
+        """Add a kernel whose phase 0 packs the weights. A snapshot keeps them under `form`, if there is one."""
+        kept = snapshot if form else None
+        prepacked.add_step(kept, w, (kind, g.groups, form), schedule.shared_bytes, kernel, schedule, *args)
+
+    operands, selection_map = (source, w, bias, dest, epilogue_table(epilogue, dest, column_axis=1)), None
+    if algorithm == select.DEPTHWISE:
+        return add_step(depthwise_data.convolve, choice.depthwise.schedule, ("depthwise",), choice.depthwise, *operands)
+    if algorithm == select.WINOGRAD:  # the direct kernel then computes only the pixels that the guard has selected
+        plan, microkernel = choice.winograd, tile_microkernel.address(dtype)
+        selection_map = layout.empty((ceil_div(plan.selection_bytes, w.itemsize),), dest)
+        add_step(screening.screen, plan.screening, ("screening",), plan, selection_map, source, w)
+        form, transforms = None if plan.shares_source else ("winograd", _tilings(plan)), _transforms(plan, dtype)
+        add_step(winograd_data.convolve, plan.schedule, form, plan, microkernel, transforms, selection_map, *operands)
+    microkernel = (thin_microkernel if direct.thin else tile_microkernel).address(dtype)
+    spacings = [(axis.stride, axis.dilation) for axis in g.axes if kind == BACKWARD_DATA]
+    add_step(
+        direct_data.convolve, direct.schedule, ("direct", *spacings), direct, microkernel, selection_map, *operands
+    )
 
 
 def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
     """Set, or add to, dw; and set the contiguous dbias. One of them may be None. The batch is not empty."""
-    if dw is not None and as_matmul.weight_gradient(g, dy, x, dw, dbias, add):
-        return
-    w_strides, g = ((0,) * x.ndim, g._replace(algorithm="direct")) if dw is None else (dw.strides, g)
-    chosen = _choose(BACKWARD_WEIGHTS, g, x.dtype, x.strides, dy.strides, w_strides, bool(add))
-    assert isinstance(chosen, _Launch)
-    chosen.kernel.add_step(x.dtype, chosen.schedule, *chosen.arguments, x, dy, dw, dbias)
+    strides = x.strides, dy.strides, None if dw is None else dw.strides
+    algorithm, choice = choose(BACKWARD_WEIGHTS, g, x.itemsize, *strides, add)
+    dtype, arrays = x.dtype, (x, dy, dw, dbias)
+    if algorithm == select.DEPTHWISE:
+        return depthwise_weights.weight_gradient.add_step(dtype, choice.depthwise.schedule, choice.depthwise, *arrays)
+    microkernel = tile_microkernel.address(dtype)
+    if algorithm == select.WINOGRAD:
+        plan = choice.winograd
+        transforms = _transforms(plan, dtype)
+        winograd_weights.weight_gradient.add_step(dtype, plan.schedule, plan, microkernel, transforms, *arrays)
+    elif algorithm == select.DIRECT:
+        direct_weights.weight_gradient.add_step(dtype, choice.direct.schedule, choice.direct, microkernel, *arrays)
+    else:
+
+        def add_gemm(gemm: blocked.Plan, a: Array, b: Array, c: Array | None, adds: bool) -> None:
+            blocked.matmul.add_step(dtype, gemm.schedule, gemm, microkernel, a, b, None, c, None, adds, None, None)
+
+        one = as_array(1.0, x)
+        for image in range(g.batch):
+            add_gemm(choice.gemm, dy[image], x[image], dw, bool(add or image))
+            if dbias is not None:
+                add_gemm(choice.bias_gemm, one, dy[image], dbias, image > 0)
 
 
 def images_at_a_time(dy: Array) -> int:
-    """For a backward pass that needs a temporary like dy, whose memory is then not to grow with the batch."""
+    """How many images a backward pass takes together, so that its temporaries like dy do not grow with the batch."""
     return even_size(len(dy), CONV_TEMPORARY_BYTES * len(dy) // max(dy.nbytes, 1), 1)

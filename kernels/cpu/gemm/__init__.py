@@ -1,1 +1,1 @@
-"""The matrix product (GEMM): the micro-kernel, and the loops round it."""
+"""The matrix product (GEMM): the micro-kernel, the loops round it, and the call of an epilogue."""

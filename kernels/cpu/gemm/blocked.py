@@ -1,10 +1,9 @@
-"""The blocked matrix product `c = activation(a @ b + bias)`, or a batch of them.
+"""The blocked GEMM `c = epilogue(a @ b + bias)`, or a batch of them.
 
-Phase 0 packs all of b, if many blocks of rows will use it. In phase 1 an item owns a block of c and a slice of the sum;
-the sum is sliced only where c alone gives too few items. Phase 2 then adds the slices, in order.
+Phase 0 packs all of b, if many blocks of rows will use it. In phase 1 an item computes a block of c. Where c alone
+gives too few items, the sum is cut into *splits* (split-K), an item takes one, and phase 2 adds them in order.
 """
 
-from hotloop.kernels.cpu.activation import activate_rows
 from hotloop.kernels.cpu.copying import copy_block, pack_panels
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
@@ -26,12 +25,16 @@ from hotloop.kernels.cpu.tuning import (
     TILE_ROWS,
 )
 
+from .epilogue import apply_epilogue
 from .matvec import matvec
-from .microkernel import RUN_WORDS, close_rows, extend_runs, row_table_words, set_row
+from .microkernel import RANGE_WORDS, close_rows, extend_ranges, row_table_words, set_row
 
 
 @struct
 class Plan(Struct):
+    # Given.
+    itemsize: int
+    batch: int
     m: int  # c is (m, n), with contiguous rows, and a is (m, k)
     n: int
     k: int
@@ -40,26 +43,30 @@ class Plan(Struct):
     b_row: int
     b_column: int
     c_row: int
-    add: int  # whether to add to c
+    keeps_b: int  # whether the caller keeps a packed b from call to call
+    bias_by_row: int  # whether the bias has a value for each row of c, and not for each column
+    # Derived.
     rows: int  # of a block of c
     columns: int
-    depth: int  # terms in one pass over a block
-    span: int  # terms in one slice of the sum: a multiple of depth
-    slices: int
+    depth: int  # terms in a k-tile, which is one pass over a block
+    split_length: int  # terms in one split of the sum: a multiple of depth
+    splits: int
     by_vector: int  # whether a is one row, which needs no packing and no tiles
-    share_b: int  # whether phase 0 packs b; if not, each item packs its own part
+    share_b: int  # whether phase 0 packs b; if not, each item packs the part that it needs
     a_pitch: int  # of an item's copy of a, or 0 if a is read where it is
     a_at: int  # offsets in an item's scratch, behind the tables
     b_at: int
-    slices_at: int  # offset in the shared memory, behind the packed b
+    splits_at: int  # offset in the shared memory, behind the packed b
     schedule: Schedule
 
 
+@inline
 def _shortfall(p: Plan, wanted: int) -> int:
     """How many times more items there should be, if that is clearly more than once."""
     return max(wanted * 4 // (3 * ceil_div(p.m, p.rows) * ceil_div(p.n, p.columns)), 1)
 
 
+@inline
 def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
     """Choose the blocks of a product that runs on register tiles. Returns the elements of scratch that it needs."""
     step, panel, line = VECTOR_BYTES // size, TILE_BYTES // size, LINE_BYTES // size
@@ -77,11 +84,12 @@ def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
     p.columns = even_size(p.n, max(p.columns // _shortfall(p, wanted), (2 if p.a_column == 1 else 4) * panel), panel)
     crowded = p.a_row * size % 4096 == 0 and p.columns >= 16 * panel  # rows in the same cache sets, and read often
     p.a_pitch = spread_pitch(round_up(p.depth, step), size) if p.a_column != 1 or crowded else 0
-    p.a_at = round_up((row_table_words(p.rows) + p.depth + RUN_WORDS) * 8 // size, line)
+    p.a_at = round_up((row_table_words(p.rows) + p.depth + RANGE_WORDS) * 8 // size, line)
     p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
     return p.b_at + (0 if p.share_b else p.depth * MATMUL_OWN_PANELS * panel)
 
 
+@inline
 def _block_for_vector(p: Plan, size: int, wanted: int) -> int:
     """Choose the blocks of a single row times b: long in b's contiguous direction, with the vectors in L1."""
     strip, line = STRIP_BYTES // size, LINE_BYTES // size
@@ -91,33 +99,28 @@ def _block_for_vector(p: Plan, size: int, wanted: int) -> int:
     return p.b_at + round_up(p.columns, line)
 
 
-def plan(
-    size: int, batch: int, m: int, n: int, k: int, strides: tuple[int, int, int, int, int], add: bool, keep_b: bool
-) -> Plan:
-    """The plan for elements of `size` bytes. `strides` has a's two, b's two, and c's row stride.
-
-    `keep_b` says that the caller keeps a packed b from call to call.
-    """
-    p, step = Plan(m, n, k, *strides, add), VECTOR_BYTES // size
-    p.by_vector = m == 1 and 1 in (p.b_row, p.b_column)
-    p.share_b = not p.by_vector and (keep_b or (batch == 1 and m > MATMUL_ROWS))
+@inline
+def plan_gemm(p: Plan) -> None:
+    """Fill in the derived fields of a plan."""
+    size, batch, m, n, k = p.itemsize, p.batch, p.m, p.n, p.k
+    step = VECTOR_BYTES // size
+    p.by_vector = m == 1 and (p.b_row == 1 or p.b_column == 1)
+    p.share_b = not p.by_vector and (p.keeps_b != 0 or (batch == 1 and m > MATMUL_ROWS))
     padded = round_up(n, step)
     work = batch * (m + 2) * (n if p.by_vector else padded) * max(k, 1) // step
-    wanted = ceil_div(clip(work // (16 * ITEM_WORK), 1 + (work > 2 * ITEM_WORK), ITEMS), batch)
+    wanted = ceil_div(clip(work // (16 * ITEM_WORK), 2 if work > 2 * ITEM_WORK else 1, ITEMS), batch)
     scratch = _block_for_vector(p, size, wanted) if p.by_vector else _block_for_tiles(p, size, wanted)
-    p.span = even_size(k, ceil_div(k, _shortfall(p, wanted)), p.depth)  # the last resort: a slice costs a pass over c
-    p.slices = max(ceil_div(k, p.span), 1)
-    p.slices_at = round_up(k * padded * p.share_b, LINE_BYTES // size)
-    blocks = batch * ceil_div(m, p.rows) * ceil_div(n, p.columns)
-    p.schedule = Schedule(
-        first=ceil_div(k, p.depth) * ceil_div(n, p.columns) * p.share_b,
-        second=blocks * p.slices,
-        third=blocks * (p.slices > 1),
-        scratch_bytes=scratch * size,
-        shared_bytes=(p.slices_at + (p.slices - 1) * batch * m * padded) * size,
-        work=work,
-    )
-    return p
+    # Split-K is the last resort for making up the items, since each split costs a pass over c.
+    p.split_length = even_size(k, ceil_div(k, _shortfall(p, wanted)), p.depth)
+    p.splits = max(ceil_div(k, p.split_length), 1)
+    p.splits_at = round_up(k * padded * p.share_b, LINE_BYTES // size)
+    blocks, schedule = batch * ceil_div(m, p.rows) * ceil_div(n, p.columns), p.schedule
+    schedule.first = ceil_div(k, p.depth) * ceil_div(n, p.columns) * p.share_b
+    schedule.second = blocks * p.splits
+    schedule.third = blocks if p.splits > 1 else 0
+    schedule.scratch_bytes = scratch * size
+    schedule.shared_bytes = (p.splits_at + (p.splits - 1) * batch * m * padded) * size
+    schedule.work = work
 
 
 @inline
@@ -133,24 +136,24 @@ def _shared_b(p: Plan, shared: Ptr, k: int, j: int) -> Ptr:
 
 @inline
 def _multiply(
-    item: Item, p: Plan, product: int, a: Ptr, height: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int, bias: Ptr,
-    add: int,
+    item: Item, p: Plan, microkernel: int, a: Ptr, height: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int,
+    bias: Ptr, add: int,
 ) -> None:  # fmt: skip
-    """One block of c, over the slice of the sum from `start`. a, c and bias point at the block.
+    """Compute one block of c, over the split of the sum from `start`. a, c and bias point at the block.
 
     b is the whole matrix: packed, if the plan shares it.
     """
     rows = as_ints(item.scratch)
     columns = rows + row_table_words(p.rows)
-    runs = columns + p.depth
+    ranges = columns + p.depth
     for i in range(height):
         set_row(rows, i, i * (p.a_pitch or p.a_row), i * c_row, 0)
     close_rows(rows, height)
     for i in range(p.depth):
         columns[i] = i
-    extend_runs(runs, 0, p.depth, 0)
+    extend_ranges(ranges, 0, p.depth, 0)
     width, panel = min(p.columns, p.n - j), TILE_BYTES // itemsize(c)
-    for k in range(start, max(min(start + p.span, p.k), 1), p.depth):  # once even if the sum is empty
+    for k in range(start, max(min(start + p.split_length, p.k), 1), p.depth):  # once even if the sum is empty
         depth = min(p.depth, p.k - k)
         left = a + k * p.a_column
         if p.a_pitch:
@@ -163,17 +166,32 @@ def _multiply(
                 right = item.scratch + (p.b_at + at % (MATMUL_OWN_PANELS * panel) * depth)
                 if at % (MATMUL_OWN_PANELS * panel) == 0:
                     _pack_b(p, b, k, j + at, min(MATMUL_OWN_PANELS * panel, width - at), right)
-            shift = bias + at if k == 0 and address_of(bias) else null(bias)
-            part = min(panel, width - at)
-            call(product, left, rows, height, columns, 0, depth, runs, right, c + at, part, shift, add, 1)
+            first_bias = bias + at if k == 0 and address_of(bias) else null(bias)
+            panel_width = min(panel, width - at)
+            call(
+                microkernel,
+                left,
+                rows,
+                height,
+                columns,
+                0,
+                depth,
+                ranges,
+                right,
+                c + at,
+                panel_width,
+                first_bias,
+                add,
+                1,
+            )
         add = 1
 
 
 @inline
 def _multiply_row(item: Item, p: Plan, a: Ptr, b: Ptr, width: int, start: int, c: Ptr, bias: Ptr, add: int) -> None:
-    """As `_multiply`, for one row. b points at the block's first column."""
+    """Compute a block of a c that has one row, over the split from `start`. b points at the block's first column."""
     x, y = item.scratch, item.scratch + p.b_at
-    for k in range(start, max(min(start + p.span, p.k), 1), p.depth):
+    for k in range(start, max(min(start + p.split_length, p.k), 1), p.depth):
         depth = min(p.depth, p.k - k)
         copy_block(a + k * p.a_column, 0, p.a_column, x, 0, 1, 1, depth, 0)
         matvec(x, depth, b + k * p.b_row, p.b_row, p.b_column, width, y)
@@ -185,10 +203,12 @@ def _multiply_row(item: Item, p: Plan, a: Ptr, b: Ptr, width: int, start: int, c
 
 @Kernel
 def matmul(
-    item: Item, p: Plan, product: int, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints, activation: int, panels: Ptr
-) -> None:
-    """`starts` is null for one product. For a batch it holds, for each product, its offsets in a, b and c.
+    item: Item, p: Plan, microkernel: int, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints, add: int, epilogue: Ints,
+    panels: Ptr,
+) -> None:  # fmt: skip
+    """Set c, or `add` to it. Only one of `add` and `epilogue` may be given.
 
+    `starts` is null for one product. For a batch it holds, for each product, its offsets in a, b and c.
     If the plan shares b, `panels` holds its packed form; if that is null, the shared memory does.
     """
     panels = panels if address_of(panels) else item.shared
@@ -199,22 +219,38 @@ def matmul(
         return
     rest, i = divmod(rest, ceil_div(p.m, p.rows))
     i *= p.rows
-    matrix, part = divmod(rest, p.slices if item.phase == 1 else 1)
+    matrix, split = divmod(rest, p.splits if item.phase == 1 else 1)
     if address_of(starts):
         a, b, c = a + starts[3 * matrix], b + starts[3 * matrix + 1], c + starts[3 * matrix + 2]
     height, width, padded = min(p.rows, p.m - i), min(p.columns, p.n - j), round_up(p.n, lanes(c))
     c += i * p.c_row + j
-    others = item.shared + (p.slices_at + (matrix * (p.slices - 1) * p.m + i) * padded + j)  # slices but the first
+    others = item.shared + (p.splits_at + (matrix * (p.splits - 1) * p.m + i) * padded + j)  # later splits
     if item.phase == 1:
-        dest, pitch, add = (others + (part - 1) * p.m * padded, padded, 0) if part else (c, p.c_row, p.add)
-        bias = bias + j if address_of(bias) else bias
+        dest, pitch, adds = (others + (split - 1) * p.m * padded, padded, 0) if split else (c, p.c_row, add)
+        shift = bias + j if address_of(bias) and not p.bias_by_row else null(bias)
+        if address_of(bias) and p.bias_by_row and split == 0:
+            copy_block(bias + i, 1, 0, dest, pitch, 1, height, width, adds)
+            adds = 1
         if p.by_vector:
-            _multiply_row(item, p, a, b + j * p.b_column, width, part * p.span, dest, bias, add)
+            _multiply_row(item, p, a, b + j * p.b_column, width, split * p.split_length, dest, shift, adds)
         else:
             right = panels if p.share_b else b
-            _multiply(item, p, product, a + i * p.a_row, height, right, j, part * p.span, dest, pitch, bias, add)
+            _multiply(
+                item,
+                p,
+                microkernel,
+                a + i * p.a_row,
+                height,
+                right,
+                j,
+                split * p.split_length,
+                dest,
+                pitch,
+                shift,
+                adds,
+            )
     else:
-        for other in range(p.slices - 1):
+        for other in range(p.splits - 1):
             copy_block(others + other * p.m * padded, padded, 1, c, p.c_row, 1, height, width, 1)
-    if item.phase == 2 or p.slices == 1:
-        activate_rows(activation, c, height, p.c_row, width)
+    if item.phase == 2 or p.splits == 1:
+        apply_epilogue(epilogue, c, p.c_row, height, width, c, p.c_row, 1, i, j)

@@ -8,7 +8,7 @@ from hotloop.kernels.cpu.simd.vector import fma, lane_sum, lanes, load, load_fir
 
 @inline
 def _add_rows(x: Ptr, count: int, b: Ptr, pitch: int, width: int, y: Ptr) -> None:
-    """Contiguous rows: four at a time are streamed into y, which stays in L1."""
+    """The product for a b with contiguous rows. Four at a time are streamed into y, which stays in L1."""
     fill(y, width, 0.0)
     for k in range(0, count - 3, 4):
         row, x0, x1, x2, x3 = b + k * pitch, splat(x, x[k]), splat(x, x[k + 1]), splat(x, x[k + 2]), splat(x, x[k + 3])
@@ -24,7 +24,7 @@ def _add_rows(x: Ptr, count: int, b: Ptr, pitch: int, width: int, y: Ptr) -> Non
 
 @inline
 def _dot_columns(x: Ptr, count: int, b: Ptr, pitch: int, width: int, y: Ptr) -> None:
-    """Contiguous columns: four dot products at a time. Past the last column, it is taken again."""
+    """The product for a b with contiguous columns, as four dot products at a time. The last column may be repeated."""
     for j in range(0, width, 4):
         j1, j2, j3 = min(j + 1, width - 1), min(j + 2, width - 1), min(j + 3, width - 1)
         b0, b1, b2, b3 = b + j * pitch, b + j1 * pitch, b + j2 * pitch, b + j3 * pitch

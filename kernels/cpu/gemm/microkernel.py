@@ -1,12 +1,13 @@
-"""The one matrix product under matmul, the recurrent cells and all passes of the convolution.
+"""The GEMM micro-kernel under matmul, the recurrent cells and all passes of the convolution.
 
     c[row.c + j] = sum over k of a[row.a + columns[k]] * b[k, j]
 
-A is never laid out as a matrix: two tables of offsets say where its rows and columns are. With pixels for rows and
-(tap, channel) pairs for columns, that is a convolution with no im2col buffer; the other way round, its weight gradient.
+It keeps a tile of c in registers. A is never laid out as a matrix: two tables of offsets say where its rows and columns
+are. With pixels for rows and (tap, channel) pairs for columns, that is a convolution with no im2col buffer; the other
+way round, it is the weight gradient.
 
-Padding is skipped through marks. Each row has a set of bits, and so has each run of columns; where a row and a run
-share a bit, A is zero. A tile skips the runs that share a bit with all of its rows.
+Padding is skipped by bit masks. The columns are cut into ranges, and each row and each range has a *padding mask*.
+Where the two masks share a bit, A is zero. A tile skips the ranges that share a bit with all of its rows.
 """
 
 from collections.abc import Callable
@@ -19,8 +20,8 @@ from hotloop.kernels.cpu.simd import tile
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import ROW_VECTORS, TILE_HEIGHTS, TILE_ROWS, TILE_VECTORS
 
-ROW_WORDS = 3  # a row's offset in a, its offset in c, and its marks
-RUN_WORDS = 2  # the column at which a run stops, and its marks
+ROW_WORDS = 3  # a row's offset in a, its offset in c, and its padding mask
+RANGE_WORDS = 2  # the column at which a range stops, and its padding mask
 STRETCH = 8  # columns in one turn of the unrolled loop
 
 
@@ -30,17 +31,17 @@ def row_table_words(count: int) -> int:
 
 
 @inline
-def set_row(rows: Ints, index: int, a_offset: int, c_offset: int, marks: int) -> None:
+def set_row(rows: Ints, index: int, a_offset: int, c_offset: int, mask: int) -> None:
     row = rows + index * ROW_WORDS
-    row[0], row[1], row[2] = a_offset, c_offset, marks
+    row[0], row[1], row[2] = a_offset, c_offset, mask
 
 
 @inline
 def close_rows(rows: Ints, count: int) -> None:
-    """Make a table of `count` >= 1 rows ready for `product`.
+    """Make a table of `count` >= 1 rows ready for the micro-kernel.
 
     The last tile is filled with copies of the last row, which compute and store the same values again. The first row
-    of each tile gets the marks that the tile's rows have in common.
+    of each tile gets the bits that the masks of the tile's rows have in common.
     """
     for word in range(count * ROW_WORDS, row_table_words(count)):
         rows[word] = rows[word - ROW_WORDS]
@@ -50,33 +51,33 @@ def close_rows(rows: Ints, count: int) -> None:
 
 
 @inline
-def extend_runs(runs: Ints, count: int, stop: int, marks: int) -> int:
-    """Cover the columns up to `stop` in a table of `count` runs. Returns the new count."""
-    if count == 0 or runs[count * RUN_WORDS - 1] != marks:
+def extend_ranges(ranges: Ints, count: int, stop: int, mask: int) -> int:
+    """Make a table of `count` column ranges cover the columns up to `stop`. Returns the new count."""
+    if count == 0 or ranges[count * RANGE_WORDS - 1] != mask:
         count += 1
-    runs[count * RUN_WORDS - 2], runs[count * RUN_WORDS - 1] = stop, marks
+    ranges[count * RANGE_WORDS - 2], ranges[count * RANGE_WORDS - 1] = stop, mask
     return count
 
 
 @inline
 def list_matrix(
-    rows: Ints, count: int, a_row: int, c_row: int, columns: Ints, terms: int, a_column: int, runs: Ints
+    rows: Ints, count: int, a_row: int, c_row: int, columns: Ints, terms: int, a_column: int, ranges: Ints
 ) -> None:
-    """The tables of a plain matrix A, with `count` rows and `terms` columns."""
+    """Fill in the tables of a plain matrix A, with `count` rows and `terms` columns."""
     for i in range(count):
         set_row(rows, i, i * a_row, i * c_row, 0)
     close_rows(rows, count)
     for k in range(terms):
         columns[k] = k * a_column
-    extend_runs(runs, 0, terms, 0)
+    extend_ranges(ranges, 0, terms, 0)
 
 
-class _Operands(NamedTuple):
+class _Arguments(NamedTuple):
     a: Ptr
     columns: Ints
     first: int
     stop: int
-    runs: Ints
+    ranges: Ints
     b: Ptr
     c: Ptr
     width: int
@@ -85,7 +86,7 @@ class _Operands(NamedTuple):
     spacing: int
 
 
-_Tiles = Callable[[Ints, int, _Operands], None]
+_Tiles = Callable[[Ints, int, _Arguments], None]
 
 
 @inline
@@ -96,11 +97,11 @@ def _is_stretch(columns: Ints, k: int, end: int, spacing: int) -> bool:
 def _tiles_of(height: int, vectors: int) -> _Tiles:
     # Evenly spaced columns need no table. That saves an eighth of the instructions, which shows on a shared core.
     widest = vectors == (ROW_VECTORS if height == 1 else TILE_VECTORS)
-    for_rows, for_sheets = widest and height != TILE_HEIGHTS[0], widest and height == TILE_ROWS
+    unrolls, unrolls_panels = widest and height != TILE_HEIGHTS[0], widest and height == TILE_ROWS
 
     @inline
     def singly(sums: Any, rows: Any, columns: Ints, k: int, end: int, b: Ptr, spacing: int) -> Any:
-        """This and the next are the hot loops: the sums stay in registers."""
+        """Add columns `k` up to `end` to the sums, which stay in registers. This and the next are the hot loops."""
         while k < end:
             sums = tile.rank1(sums, rows, columns[k], b + k * vectors * lanes(b))
             k += 1
@@ -116,7 +117,7 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
                     sums = tile.rank_n(sums, rows, columns[k], b + k * pitch, STRETCH, 1)
                     k += STRETCH
                 stop = min(k + 1, end)
-            elif for_sheets and spacing == TILE_ROWS:
+            elif unrolls_panels and spacing == TILE_ROWS:
                 while _is_stretch(columns, k, end, TILE_ROWS):
                     sums = tile.rank_n(sums, rows, columns[k], b + k * pitch, STRETCH, TILE_ROWS)
                     k += STRETCH
@@ -125,21 +126,21 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
                 k += 1
         return sums
 
-    multiply = in_stretches if for_rows else singly
+    multiply = in_stretches if unrolls else singly
 
     @inline
-    def tiles(rows: Ints, count: int, operands: _Operands) -> None:
-        a, columns, first, stop, runs, b, c, width, bias, add, spacing = operands
+    def tiles(rows: Ints, count: int, arguments: _Arguments) -> None:
+        a, columns, first, stop, ranges, b, c, width, bias, add, spacing = arguments
         while count > 0:
             sums = tile.zeros(a, height, vectors)
             a_rows = tile.listed_rows(sums, a, rows, ROW_WORDS)
             tile.prefetch_rows(sums, tile.listed_rows(sums, c, rows + 1, ROW_WORDS))
-            k, run, marks = first, runs, rows[2]
+            k, column_range, mask = first, ranges, rows[2]
             while k < stop:
                 end, skip = stop, 0
-                if marks:
-                    end, skip = min(run[0], stop), run[1] & marks
-                    run += RUN_WORDS
+                if mask:
+                    end, skip = min(column_range[0], stop), column_range[1] & mask
+                    column_range += RANGE_WORDS
                 if not skip:
                     sums = multiply(sums, a_rows, columns, k, end, b, spacing)
                 k = end
@@ -164,11 +165,11 @@ def _first_that_fits(shapes: list[tuple[int, int]]) -> _Tiles:
     larger = _first_that_fits(rest)
 
     @inline
-    def choose(rows: Ints, count: int, operands: _Operands) -> None:
-        if min(count, TILE_ROWS) <= height and operands.width <= vectors * lanes(operands.a):
-            tiles(rows, count, operands)
+    def choose(rows: Ints, count: int, arguments: _Arguments) -> None:
+        if min(count, TILE_ROWS) <= height and arguments.width <= vectors * lanes(arguments.a):
+            tiles(rows, count, arguments)
         else:
-            larger(rows, count, operands)
+            larger(rows, count, arguments)
 
     return choose
 
@@ -178,7 +179,7 @@ def _next_rows(rows: Ints, count: int) -> int:
     """How many rows to take with one height of tile: the whole tiles, and then the rest.
 
     The lowest tile has too few sums to keep the FMA units busy. So it and the last whole tile become two of the middle
-    height, unless the second of those would start on a row with marks, which would be that row's alone.
+    height, unless the second of those would start on a row with a mask, which would be that row's alone.
     """
     low, middle, rest = TILE_HEIGHTS[0], TILE_HEIGHTS[1], count % TILE_ROWS
     whole = count - rest
@@ -187,29 +188,30 @@ def _next_rows(rows: Ints, count: int) -> int:
     return whole or rest
 
 
-def _product(name: str, tiles: _Tiles) -> Routine:
+def _microkernel(name: str, tiles: _Tiles) -> Routine:
     def multiply(
-        a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, runs: Ints, b: Ptr, c: Ptr, width: int,
+        a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr, c: Ptr, width: int,
         bias: Ptr, add: int, spacing: int,
     ) -> None:  # fmt: skip
         """Multiply `count` rows of A, in columns `first` up to `stop`, by one packed panel `b` of `width` columns.
 
-        `bias` may be null. The result is added to `c` if `add`, and else replaces it. `runs` must cover the columns.
+        `bias` may be null. The result is added to `c` if `add`, and else replaces it. `ranges` must cover the columns.
         `spacing` is 0, or the distance between columns, if that is the same in stretches of at least `STRETCH`.
         """
-        while first < stop and runs[0] <= first:
-            runs += RUN_WORDS
+        while first < stop and ranges[0] <= first:
+            ranges += RANGE_WORDS
         while count > 0:
             part = _next_rows(rows, count)
-            tiles(rows, part, _Operands(a, columns, first, stop, runs, b, c, width, bias, add, spacing))
+            tiles(rows, part, _Arguments(a, columns, first, stop, ranges, b, c, width, bias, add, spacing))
             rows += part * ROW_WORDS
             count -= part
 
     return Routine(multiply, name)
 
 
-# Kernels are given the address of one of these. Both add a result's terms in the same order.
-tile_product = _product(
-    "tile_product", _first_that_fits([(height, v) for v in range(1, TILE_VECTORS + 1) for height in TILE_HEIGHTS])
+# Kernels are given the address of one of these. Both add a result's terms in the same order. The second has a tile of
+# one row, and takes wider panels.
+tile_microkernel = _microkernel(
+    "tile_microkernel", _first_that_fits([(height, v) for v in range(1, TILE_VECTORS + 1) for height in TILE_HEIGHTS])
 )
-row_product = _product("row_product", _first_that_fits([(1, v) for v in range(1, ROW_VECTORS + 1)]))  # wider panels
+row_microkernel = _microkernel("row_microkernel", _first_that_fits([(1, v) for v in range(1, ROW_VECTORS + 1)]))

@@ -1,7 +1,7 @@
-"""`product` for a B of up to four columns, which would leave most lanes idle: here the lanes run along the sum.
+"""A micro-kernel for a B of up to four columns, which would leave most lanes idle: here the lanes run along the sum.
 
 It serves the data gradient of a first layer, and a last layer with few filters. Columns of A must come in contiguous
-runs of whole vectors. For each such vector, B holds one of each of its columns in turn.
+ranges of whole vectors. For each such vector, B holds one of each of its columns in turn.
 """
 
 from collections.abc import Callable
@@ -20,18 +20,9 @@ THIN_WIDTH = 4
 def _tiles_of(height: int, width: int) -> Callable[..., None]:
     @inline
     def tiles(
-        a: Ptr,
-        rows: Ints,
-        count: int,
-        columns: Ints,
-        first: int,
-        stop: int,
-        b: Ptr,
-        c: Ptr,
-        bias: Ptr,
-        add: int,
+        a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, b: Ptr, c: Ptr, bias: Ptr, add: int,
         totals: Ptr,
-    ) -> None:
+    ) -> None:  # fmt: skip
         for row in range(0, count, height):
             sums = tile.zeros(a, height, width)
             a_rows = tile.listed_rows(sums, a, rows + row * ROW_WORDS, ROW_WORDS)
@@ -53,7 +44,7 @@ _one, _two, _three, _four = (
 
 
 def _multiply(
-    a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, runs: Ints, b: Ptr, c: Ptr, width: int,
+    a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr, c: Ptr, width: int,
     bias: Ptr, add: int, spacing: int,
 ) -> None:  # fmt: skip
     totals = pointer_at(address_of(local_ints(12)), a)
@@ -67,4 +58,4 @@ def _multiply(
         _four(a, rows, count, columns, first, stop, b, c, bias, add, totals)
 
 
-thin_product = Routine(_multiply, "thin_product")
+thin_microkernel = Routine(_multiply, "thin_microkernel")

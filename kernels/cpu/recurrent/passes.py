@@ -7,7 +7,7 @@ from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.views import Scalar
 from hotloop.kernels.cpu.gemm import prepacked
-from hotloop.kernels.cpu.gemm.microkernel import row_product, tile_product
+from hotloop.kernels.cpu.gemm.microkernel import row_microkernel, tile_microkernel
 from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, Routine
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime import threads
@@ -62,7 +62,7 @@ def _complete(planner: Routine, plan: plans.Forward | plans.Backward, task: Task
 
 def _code(task: Task, single: bool, normalise: Routine, stages: list[Routine]) -> Code:
     """The addresses of a pass's routines. `single` says that the input GEMM has only one row."""
-    products = (row_product if one else tile_product for one in (single, task.batch == 1))
+    products = (row_microkernel if one else tile_microkernel for one in (single, task.batch == 1))
     routines = *products, normalise if task.normalise else None, *stages
     return Code(*(routine.address(task.dtype) if routine else 0 for routine in routines))
 

@@ -1,16 +1,16 @@
-"""The lane-wise convolution's forward pass and data gradient. Memory bounds it, unless the kernel is large.
+"""The depthwise convolution's forward pass and data gradient. Memory bounds it, unless the kernel is large.
 
-Phase 0 packs the weights, a vector for each sheet, tap and input. In phase 1 an item owns a box of the dest's pixels
-and a block of its channels. As in `conv_data`, a strided data gradient is one convolution for each remainder.
+Phase 0 packs the weights, a vector for each row buffer, tap and input. In phase 1 an item owns a box of the dest's
+pixels and a block of its channels. A strided data gradient is one convolution for each remainder, as in `direct`.
 """
 
 from collections.abc import Callable
 
 from hotloop.kernels.core.problems import BACKWARD_DATA
-from hotloop.kernels.cpu.activation import activate_rows
 from hotloop.kernels.cpu.conv.direct.data import remainders
 from hotloop.kernels.cpu.conv.direct.patch import Reach, backward_reach, forward_reach, tap_period
 from hotloop.kernels.cpu.copying import copy_block
+from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_ints, itemsize
@@ -22,15 +22,15 @@ from hotloop.kernels.cpu.window import Axis, Span, box_at, offset
 
 from .plan import TERM_WORDS, Plan
 from .ring import (
-    Lanes,
+    ChannelBlock,
     Taps,
     Window,
-    ahead_of,
-    ask,
     bring_rows,
     forget_rows,
     next_rows,
     nth_row,
+    prefetch_next,
+    prefetcher_for,
     source_channels,
     strips,
 )
@@ -51,20 +51,13 @@ def _pack_weights(p: Plan, number: int, weights: Ptr, packed: Ptr) -> None:
 
 
 def _pixels(count: int) -> Callable[..., None]:
-    """The outputs of so many neighbouring pixels in one sheet, which stay in registers."""
+    """The inner loop for one vector of channels of `count` neighbouring pixels, whose sums stay in registers."""
 
     @inline
     def pixels(
-        x: Ptr,
-        w: Ptr,
-        w_step: int,
-        terms: Ints,
-        apart: int,
-        lengths: tuple[int, int, int],
-        bias: Vec,
-        y: Ptr,
+        x: Ptr, w: Ptr, w_step: int, terms: Ints, apart: int, lengths: tuple[int, int, int], bias: Vec, y: Ptr,
         pitch: int,
-    ) -> None:
+    ) -> None:  # fmt: skip
         sums = tile.filled(bias, count)
         for i in range(0, lengths[2] * TERM_WORDS, TERM_WORDS):
             sums = tile.slide(sums, x + terms[2 * apart + i], w + terms[2 * apart + i + 1], w_step, 3)
@@ -81,7 +74,7 @@ _eight, _four, _one = _pixels(8), _pixels(4), _pixels(1)
 
 
 @inline
-def _side(kind: int, axis: Axis, span: Span, remainder: int) -> tuple[Reach, Taps, int, int]:
+def _remainder_axis(kind: int, axis: Axis, span: Span, remainder: int) -> tuple[Reach, Taps, int, int]:
     """What a remainder of a box reads; and its first position in the dest, and its step there."""
     if kind != BACKWARD_DATA:
         return forward_reach(axis, span), Taps(0, 1), span.first, 1
@@ -91,37 +84,32 @@ def _side(kind: int, axis: Axis, span: Span, remainder: int) -> tuple[Reach, Tap
 
 
 @inline
-def _rows(
-    p: Plan, v: Window, own: Lanes, image: Ptr, packed: Ptr, bias: Ptr, dest: Ptr, h_step: int, w_step: int,
-    activation: int, scratch: Ptr,
+def _convolve_plane(
+    p: Plan, v: Window, block: ChannelBlock, image: Ptr, packed: Ptr, bias: Ptr, dest: Ptr, h_step: int, w_step: int,
+    epilogue: Ints, scratch: Ptr,
 ) -> None:  # fmt: skip
-    """One plane of one remainder of a box."""
+    """Compute one plane of one remainder of a box, row by row."""
     q, step, words, stage, width = p.direct, lanes(dest), as_ints(scratch), scratch + p.stage_at, v.w.outputs
-    pitch, apart, tap_step = (
-        p.stage_pitch,
-        p.most_terms * TERM_WORDS,
-        strips(v.w).number * v.w_taps.step * q.inputs * step,
-    )
-    turns, size = ceil_div(own.width, step) * ceil_div(width, 8), itemsize(dest)
-    streams = p.streams and (address_of(dest) | h_step * size | w_step * size | own.width * size) % LINE_BYTES == 0
-    in_place = q.dest.c == 1 and own.width % step == 0 and not (streams or activation or q.add)
+    pitch, apart = p.stage_pitch, p.most_terms * TERM_WORDS
+    tap_step = strips(v.w).number * v.w_taps.step * q.inputs * step
+    turns, size = ceil_div(block.width, step) * ceil_div(width, 8), itemsize(dest)
+    streams = p.streams and (address_of(dest) | h_step * size | w_step * size | block.width * size) % LINE_BYTES == 0
+    in_place = q.dest.c == 1 and block.width % step == 0 and not (streams or q.add)
     forget_rows(p, words)
     for number in range(v.h.outputs):
         j = nth_row(v.h, number)
-        lengths, row = bring_rows(p, v, own, image, j, scratch, words), dest + j * h_step
+        lengths, row = bring_rows(p, v, block, image, j, scratch, words), dest + j * h_step
         if in_place:
             stage, pitch = row, w_step
-        reads, writes = (
-            next_rows(p, v, own, image, j, turns),
-            ahead_of(row + h_step * in_place, 0 if streams else width, w_step, own.width, q.dest.c, turns),
-        )
-        for c in range(0, own.width, step):
-            x, w = scratch + (p.ring_at + c // step * p.sheet), packed + c * q.taps * q.inputs
-            start = load_first(bias + c, own.width - c) if address_of(bias) else splat(x, 0.0)
+        reads = next_rows(p, v, block, image, j, turns)
+        writes = prefetcher_for(row + h_step * in_place, 0 if streams else width, w_step, block.width, q.dest.c, turns)
+        for c in range(0, block.width, step):
+            x, w = scratch + (p.ring_at + c // step * p.row_buffer_size), packed + c * q.taps * q.inputs
+            start = load_first(bias + c, block.width - c) if address_of(bias) else splat(x, 0.0)
             k = 0
             while k < width:
-                if p.asks and k % 8 == 0:
-                    reads, writes = ask(reads), ask(writes)
+                if p.prefetches and k % 8 == 0:
+                    reads, writes = prefetch_next(reads), prefetch_next(writes)
                 if width >= 8 and width - k > 4:  # a last tile that is not whole overlaps the one before it
                     at, k = min(k, width - 8), k + 8
                     _eight(x + at * step, w, tap_step, words, apart, lengths, start, stage + (at * pitch + c), pitch)
@@ -131,43 +119,42 @@ def _rows(
                 else:
                     _one(x + k * step, w, tap_step, words, apart, lengths, start, stage + (k * pitch + c), pitch)
                     k += 1
-        activate_rows(activation, stage, 1, 0, width * pitch)
+        apply_epilogue(epilogue, stage, pitch, width, block.width, row, w_step, q.dest.c, 0, block.first)
         if streams:
             for k in range(width):
-                for c in range(0, own.width, step):
+                for c in range(0, block.width, step):
                     store_past_cache(row + (k * w_step + c), load(stage + (k * pitch + c)))
         elif not in_place:
-            copy_block(stage, pitch, 1, row, w_step, q.dest.c, width, own.width, q.add)
+            copy_block(stage, pitch, 1, row, w_step, q.dest.c, width, block.width, q.add)
     if streams:
         fence()
 
 
 @Kernel
-def convolve(
-    item: Item, p: Plan, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr, activation: int, panels: Ptr
-) -> None:
-    """`panels` holds the packed weights; if it is null, the shared memory does."""
+def convolve(item: Item, p: Plan, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr, epilogue: Ints, panels: Ptr) -> None:
+    """Set the dest, or add to it if the plan says so. `bias` and `epilogue` may be null.
+
+    `panels` holds the packed weights; if it is null, the shared memory does.
+    """
     q, v, panels = p.direct, p.direct.window, panels if address_of(panels) else item.shared
     if item.phase == 0:
         _pack_weights(p, item.number, weights, panels)
         return
-    number, block = divmod(item.number, ceil_div(p.channels, p.block))
-    box, first, s = box_at(p.grid, number), block * p.block, q.dest
-    own = Lanes(first, min(p.block, p.channels - first), q.inputs, q.outputs)
-    image, packed = (
-        source + (box.n.first * q.source.n + source_channels(own)[0] * q.source.c),
-        panels + first * q.taps * q.inputs,
-    )
+    number, index = divmod(item.number, ceil_div(p.channels, p.block))
+    box, first, s = box_at(p.grid, number), index * p.block, q.dest
+    block = ChannelBlock(first, min(p.block, p.channels - first), q.inputs, q.outputs)
+    image = source + (box.n.first * q.source.n + source_channels(block)[0] * q.source.c)
+    packed = panels + first * q.taps * q.inputs
     bias = bias + first if address_of(bias) else bias
     for d_remainder in range(remainders(q, v.d)):
-        d, d_taps, z, _ = _side(q.kind, v.d, box.d, d_remainder)
+        d, d_taps, z, _ = _remainder_axis(q.kind, v.d, box.d, d_remainder)
         for h_remainder in range(remainders(q, v.h)):
-            h, h_taps, y, h_step = _side(q.kind, v.h, box.h, h_remainder)
+            h, h_taps, y, h_step = _remainder_axis(q.kind, v.h, box.h, h_remainder)
             for w_remainder in range(remainders(q, v.w)):
-                w, w_taps, x, w_step = _side(q.kind, v.w, box.w, w_remainder)
+                w, w_taps, x, w_step = _remainder_axis(q.kind, v.w, box.w, w_remainder)
                 if min(d.outputs, h.outputs, w.outputs) > 0:
-                    window, to = (
-                        Window(d, h, w, d_taps, h_taps, w_taps),
-                        dest + (first * s.c + offset(s, box.n.first, z, y, x)),
+                    window = Window(d, h, w, d_taps, h_taps, w_taps)
+                    to = dest + (first * s.c + offset(s, box.n.first, z, y, x))
+                    _convolve_plane(
+                        p, window, block, image, packed, bias, to, h_step * s.h, w_step * s.w, epilogue, item.scratch
                     )
-                    _rows(p, window, own, image, packed, bias, to, h_step * s.h, w_step * s.w, activation, item.scratch)

@@ -1,9 +1,9 @@
-"""Planning for the lane-wise convolution: depthwise ones with any multiplier, and groups of a few channels."""
+"""Planning for the depthwise kernels, which take any multiplier, and groups of a few channels too."""
 
 from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.conv.direct import plan as direct_plan
 from hotloop.kernels.cpu.conv.direct.patch import tap_period
-from hotloop.kernels.cpu.jit.compiler import Planner, inline
+from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
 from hotloop.kernels.cpu.jit.memory import Struct, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
@@ -20,7 +20,7 @@ from hotloop.kernels.cpu.tuning import (
 )
 from hotloop.kernels.cpu.window import Grid, box_count, box_pixels, set_grid
 
-TERM_WORDS = 2  # where a term's inputs start in a sheet, and its weights in those of the sheet
+TERM_WORDS = 2  # where a term's inputs start in a row buffer, and its weights among that buffer's
 WIDEST_TERM = 3  # taps
 
 
@@ -32,29 +32,29 @@ class Plan(Struct):
     channels: int  # of the dest, in all groups
     block: int  # of them, in an item
     grid: Grid
-    line: int  # elements of one row of one input in a sheet, with all its strips
-    sheet: int  # elements from one sheet to the next
+    line: int  # elements of one row of one input in a row buffer, with all its strips
+    row_buffer_size: int  # elements from one row buffer to the next
     stage_pitch: int
     streams: int  # whether the results go past the cache
-    asks: int  # whether the next rows are prefetched
-    slices: int  # of the weight gradient's sum
+    prefetches: int  # whether the next rows are prefetched
+    splits: int  # of the weight gradient's sum (split-K)
     most_terms: int  # in each of the lists of terms, which come first in an item's scratch
     tags_at: int  # in words
     ring_at: int  # in elements
     stage_at: int
-    turned_at: int
+    transposed_at: int
     schedule: Schedule
 
 
 @inline
 def sums_size(p: Plan) -> int:
-    """Elements in a block's weight gradient: a vector for each sheet, tap and input, and then the bias."""
+    """Elements in a block's weight gradient: a vector for each row buffer, tap and input, and then the bias."""
     return (p.direct.taps * p.direct.inputs + 1) * p.block
 
 
 @inline
 def _line_pixels(q: direct_plan.Plan, outputs: int) -> int:
-    """The most pixels in the strips of a row; see `lanewise_ring.strips`."""
+    """The most pixels in the strips of a row; see `ring.strips`."""
     w = q.window.w
     taps, stride, dilation = w.taps, w.stride, w.dilation
     if q.kind == BACKWARD_DATA:
@@ -64,11 +64,15 @@ def _line_pixels(q: direct_plan.Plan, outputs: int) -> int:
     return outputs + (taps - 1) * (min(dilation, outputs) if stride == 1 else outputs)
 
 
-def _plan(p: Plan) -> int:
-    """Returns whether this kernel suits; if so, it has filled in the derived fields of a plan that was zero."""
+@inline
+def suits_depthwise(q: direct_plan.Plan) -> bool:
+    return q.groups > 1 and (q.inputs == 1 or (q.outputs <= SMALL_GROUP and q.inputs <= 8 * SMALL_GROUP))
+
+
+@inline
+def plan_depthwise(p: Plan) -> None:
+    """Fill in the derived fields of a plan that is otherwise zero."""
     q, v, g = p.direct, p.direct.window, p.grid
-    if q.groups == 1 or not (q.inputs == 1 or (q.outputs <= SMALL_GROUP and q.inputs <= 8 * SMALL_GROUP)):
-        return 0
     size, step, line = q.itemsize, VECTOR_BYTES // q.itemsize, LINE_BYTES // q.itemsize
     p.channels, rows = q.groups * q.outputs, v.d.taps * v.h.taps * q.inputs
     set_grid(g, v.batch, q.grid.depth, q.grid.height, q.grid.width)
@@ -77,44 +81,37 @@ def _plan(p: Plan) -> int:
 
     # Whole pixels make the longest streams from memory, so a row is cut short before its channels are.
     room = BLOCK_BYTES // (size * (rows + 1))
-    g.n, g.d, g.w = (
-        1,
-        1,
-        min(even_size(g.width, max(room // (p.channels if q.source.c == 1 else 2 * line), 32), 8), g.width),
-    )
+    g.n = g.d = 1
+    g.w = min(even_size(g.width, max(room // (p.channels if q.source.c == 1 else 2 * line), 32), 8), g.width)
     p.block = min(even_size(p.channels, room // g.w, line), round_up(p.channels, step))
     if q.source.c != 1 or q.dest.c != 1:  # with channels first, each is a stream of its own
         p.block = min(p.block, 2 * line)
-    spare = box_count(g) * ceil_div(p.channels, p.block)
-    g.h = even_size(g.height, max(ceil_div(g.height, ceil_div(wanted, spare)), min(2 * v.h.taps, g.height)), 1)
+    items = box_count(g) * ceil_div(p.channels, p.block)
+    g.h = even_size(g.height, max(ceil_div(g.height, ceil_div(wanted, items)), min(2 * v.h.taps, g.height)), 1)
     if 2 * box_count(g) < wanted:
         p.block = min(even_size(p.channels, p.channels * 2 * box_count(g) // wanted, 2 * line), p.block)
     blocks = ceil_div(p.channels, p.block)
 
     p.line = _line_pixels(q, g.w) * step
-    p.sheet = spread_pitch(round_up(rows * p.line, line), size)
+    p.row_buffer_size = spread_pitch(round_up(rows * p.line, line), size)
     p.most_terms = rows * v.w.taps
     p.tags_at = WIDEST_TERM * p.most_terms * TERM_WORDS
     p.ring_at = round_up((p.tags_at + v.d.taps * v.h.taps) * 8 // size, line)
-    p.stage_at = p.ring_at + p.block // step * p.sheet
+    p.stage_at = p.ring_at + p.block // step * p.row_buffer_size
     p.stage_pitch = spread_pitch(g.w * step if q.kind == BACKWARD_WEIGHTS else p.block, size)
-    p.turned_at = p.stage_at + p.stage_pitch * (p.block // step if q.kind == BACKWARD_WEIGHTS else g.w)
+    p.transposed_at = p.stage_at + p.stage_pitch * (p.block // step if q.kind == BACKWARD_WEIGHTS else g.w)
     widest = max((ceil_div(p.block, q.outputs) + 1) * q.inputs, p.block)
-    turned = 0 if q.source.c == 1 and q.dest.c == 1 else p.line // step * widest
-    p.schedule.scratch_bytes = (p.turned_at + turned + 2 * step) * size
+    transposed = 0 if q.source.c == 1 and q.dest.c == 1 else p.line // step * widest
+    p.schedule.scratch_bytes = (p.transposed_at + transposed + 2 * step) * size
     if q.kind == BACKWARD_WEIGHTS:
         most = min(box_count(g), CONV_PARTIAL_BYTES // (blocks * sums_size(p) * size))
-        p.slices = clip(ceil_div(wanted, blocks), 1, most)
-        p.schedule.first, p.schedule.second = blocks * p.slices, ceil_div(p.channels, line)
-        p.schedule.shared_bytes = blocks * p.slices * sums_size(p) * size
+        p.splits = clip(ceil_div(wanted, blocks), 1, most)
+        p.schedule.first, p.schedule.second = blocks * p.splits, ceil_div(p.channels, line)
+        p.schedule.shared_bytes = blocks * p.splits * sums_size(p) * size
     else:
         x, y = v.batch * v.d.size * v.h.size * v.w.size, v.batch * v.d.out * v.h.out * v.w.out
         pixels = x if q.kind == BACKWARD_DATA else y
-        p.asks = (x * v.channels + y * q.filters) * size > CACHED_BYTES or q.source.c != 1 or q.dest.c != 1
+        p.prefetches = (x * v.channels + y * q.filters) * size > CACHED_BYTES or q.source.c != 1 or q.dest.c != 1
         p.streams = pixels * p.channels * size >= UNCACHED_BYTES and q.dest.c == 1 and not q.add
         p.schedule.first, p.schedule.second = ceil_div(p.channels, 16 * line), box_count(g) * blocks
         p.schedule.shared_bytes = round_up(p.channels, step) * q.taps * q.inputs * size
-    return 1
-
-
-plan = Planner(_plan)

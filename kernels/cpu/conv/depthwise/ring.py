@@ -1,10 +1,10 @@
-"""The source of a lane-wise convolution, as a ring of the rows that one row of outputs reads.
+"""The source of a depthwise convolution, as a ring of the rows that one row of outputs reads.
 
-A lane is a channel of the dest. A *sheet* holds, for one vector of them and for each input of a group, those lanes'
-source channels, pixel after pixel and with their padding. So a small group is a depthwise convolution with more taps.
-Each row is copied once, while the next is on its way from memory.
+A lane is a channel of the dest, and each vector of channels has a *row buffer*. For each row of the ring and each input
+of a group, it holds those lanes' source channels, pixel after pixel and with their padding. So a small group is a
+depthwise convolution with more taps. Each row is copied once, while the next is on its way from memory.
 
-A *term* is up to three taps that read neighbouring pixels of a sheet, and so share their loads.
+A *term* is up to three taps that read neighbouring pixels of a row buffer, and so share their loads.
 """
 
 from typing import NamedTuple
@@ -40,7 +40,7 @@ def strips(w: Reach) -> Strips:
     return Strips(number, gap, w.outputs + (ceil_div(w.taps, number) - 1) * gap)
 
 
-class Lanes(NamedTuple):
+class ChannelBlock(NamedTuple):
     """Some channels of the dest, and the size of the groups that they belong to."""
 
     first: int
@@ -50,27 +50,27 @@ class Lanes(NamedTuple):
 
 
 @inline
-def source_channels(own: Lanes) -> tuple[int, int]:
-    """The first that the lanes read, and their number."""
-    group = own.first // own.outputs
-    return group * own.inputs, (ceil_div(own.first + own.width, own.outputs) - group) * own.inputs
+def source_channels(block: ChannelBlock) -> tuple[int, int]:
+    """The first source channel that a block reads, and how many it reads."""
+    group = block.first // block.outputs
+    return group * block.inputs, (ceil_div(block.first + block.width, block.outputs) - group) * block.inputs
 
 
 @routine
-def deal(
+def spread_channels(
     source: Ptr, s_pixel: int, s_channel: int, pixels: int, first: int, count: int, inputs: int, outputs: int,
-    dest: Ptr, line: int, sheet: int, room: Ptr,
+    dest: Ptr, line: int, row_buffer_size: int, spare: Ptr,
 ) -> None:  # fmt: skip
-    """Copy pixels to the sheets of `Lanes(first, count, inputs, outputs)`. `source` is at the first channel they read.
+    """Copy pixels to the row buffers of `ChannelBlock(first, count, inputs, outputs)`, from the first channel it reads.
 
-    `room` takes a vector, and a transposed copy of the pixels unless their channels are contiguous.
+    `spare` has room for a vector, and a transposed copy of the pixels unless their channels are contiguous.
     """
-    step, (low, channels) = lanes(dest), source_channels(Lanes(first, count, inputs, outputs))
+    step, (low, channels) = lanes(dest), source_channels(ChannelBlock(first, count, inputs, outputs))
     if s_channel != 1:
-        copy_block(source, s_pixel, s_channel, room + step, channels, 1, pixels, channels, 0)
-        source, s_pixel = room + step, channels
+        copy_block(source, s_pixel, s_channel, spare + step, channels, 1, pixels, channels, 0)
+        source, s_pixel = spare + step, channels
     for c in range(0, count, step):
-        to = dest + c // step * sheet
+        to = dest + c // step * row_buffer_size
         if inputs == 1 and outputs == 1:
             if count - c >= step:
                 for i in range(pixels):
@@ -82,13 +82,13 @@ def deal(
         group, place = divmod(first + c, outputs)
         start = group * inputs - low
         for lane in range(step):
-            room[lane] = group * inputs - low - start
+            spare[lane] = group * inputs - low - start
             group, place = (group, place + 1) if place + 1 < outputs or c + lane + 1 >= count else (group + 1, 0)
         for j in range(inputs):
             lane = 0
             while lane < step:  # one vector of the source at a time, from the first lane that has no value yet
-                at = 0 if lane == 0 and j < step else int(room[lane]) + j
-                window, left, order = source + (start + at), channels - start - at, load(room) + (j - at)
+                at = 0 if lane == 0 and j < step else int(spare[lane]) + j
+                window, left, order = source + (start + at), channels - start - at, load(spare) + (j - at)
                 if lane == 0:
                     for i in range(pixels):
                         store(to + (j * line + i * step), permute(load_first(window + i * s_pixel, left), order))
@@ -96,8 +96,8 @@ def deal(
                     for i in range(pixels):
                         value, made = permute(load_first(window + i * s_pixel, left), order), to + (j * line + i * step)
                         store(made, where(order >= 0.0, value, load(made)))
-                lane = step if room[step - 1] + j - at < step else lane
-                while lane < step and room[lane] + j - at < step:
+                lane = step if spare[step - 1] + j - at < step else lane
+                while lane < step and spare[lane] + j - at < step:
                     lane += 1
 
 
@@ -109,6 +109,8 @@ class Taps(NamedTuple):
 
 
 class Window(NamedTuple):
+    """What a box reads along each axis, and through which of the weights."""
+
     d: Reach
     h: Reach
     w: Reach
@@ -125,7 +127,7 @@ def forget_rows(p: Plan, words: Ints) -> None:
 
 @inline
 def nth_row(h: Reach, number: int) -> int:
-    """Rows of outputs are taken a dilation apart, so that each shares source rows with the last."""
+    """The row of outputs to compute in turn `number`. They go a dilation apart, to share their source rows."""
     apart = min(h.dilation, h.outputs) if h.stride == 1 else 1
     short, longer = divmod(h.outputs, apart)
     if number < longer * (short + 1):
@@ -134,29 +136,31 @@ def nth_row(h: Reach, number: int) -> int:
 
 
 @inline
-def _bring_row(p: Plan, w: Reach, own: Lanes, source: Ptr, dest: Ptr, room: Ptr) -> None:
-    """Copy one row's strips to the sheets, with their padding."""
+def _bring_row(p: Plan, w: Reach, block: ChannelBlock, source: Ptr, dest: Ptr, spare: Ptr) -> None:
+    """Copy one row's strips to the row buffers, with their padding."""
     s, step, layout = p.direct.source, lanes(dest), strips(w)
-    s_pixel, s_channel, (first, width, inputs, outputs) = s.w, s.c, own
+    s_pixel, s_channel, (first, width, inputs, outputs) = s.w, s.c, block
     if s.c != 1 and w.dilation == 1 and layout.number == w.stride:  # all pixels are read: transpose them in one go
         low, high = inside(w.origin, 1, layout.length * w.stride, w.size)
-        s_pixel, s_channel = source_channels(own)[1], 1
-        copy_block(source + (w.origin + low) * s.w, s.w, s.c, room + step, s_pixel, 1, high - low, s_pixel, 0)
-        source = room + (step - (w.origin + low) * s_pixel)
+        s_pixel, s_channel = source_channels(block)[1], 1
+        copy_block(source + (w.origin + low) * s.w, s.w, s.c, spare + step, s_pixel, 1, high - low, s_pixel, 0)
+        source = spare + (step - (w.origin + low) * s_pixel)
     for strip in range(layout.number):
         origin, to = w.origin + strip * w.dilation, dest + strip * layout.length * step
         low, high = inside(origin, w.stride, layout.length, w.size)
         start, apart, made = source + (origin + low * w.stride) * s_pixel, w.stride * s_pixel, to + low * step
-        deal(start, apart, s_channel, high - low, first, width, inputs, outputs, made, p.line, p.sheet, room)
-        for sheet in range(ceil_div(width, step) if high - low < layout.length else 0):
+        spread_channels(
+            start, apart, s_channel, high - low, first, width, inputs, outputs, made, p.line, p.row_buffer_size, spare
+        )
+        for number in range(ceil_div(width, step) if high - low < layout.length else 0):
             for k in range(inputs):
-                fill(to + (sheet * p.sheet + k * p.line), low * step, 0.0)
-                fill(to + (sheet * p.sheet + k * p.line + high * step), (layout.length - high) * step, 0.0)
+                fill(to + (number * p.row_buffer_size + k * p.line), low * step, 0.0)
+                fill(to + (number * p.row_buffer_size + k * p.line + high * step), (layout.length - high) * step, 0.0)
 
 
 @inline
 def _list_terms(p: Plan, v: Window, row: int, first_tap: int, step: int, words: Ints, lengths: Ints) -> None:
-    """Add those of the row at `row` in a sheet, whose taps are numbered from `first_tap` in the weights."""
+    """List the terms of the row at offset `row` of a row buffer. Its taps start at `first_tap` in the weights."""
     layout, inputs = strips(v.w), p.direct.inputs
     for strip in range(layout.number):
         t, taps = 0, ceil_div(v.w.taps - strip, layout.number)
@@ -172,7 +176,9 @@ def _list_terms(p: Plan, v: Window, row: int, first_tap: int, step: int, words: 
 
 
 @inline
-def bring_rows(p: Plan, v: Window, own: Lanes, image: Ptr, j: int, scratch: Ptr, words: Ints) -> tuple[int, int, int]:
+def bring_rows(
+    p: Plan, v: Window, block: ChannelBlock, image: Ptr, j: int, scratch: Ptr, words: Ints
+) -> tuple[int, int, int]:
     """Put what row j of outputs reads into the ring, and list its terms by width. Returns the lists' lengths."""
     q, d, h, lengths = p.direct, v.d, v.h, local_ints(WIDEST_TERM)
     lengths[0] = lengths[1] = lengths[2] = 0
@@ -187,14 +193,14 @@ def bring_rows(p: Plan, v: Window, own: Lanes, image: Ptr, j: int, scratch: Ptr,
             if words[p.tags_at + slot] != y:
                 words[p.tags_at + slot] = y
                 source = image + offset(q.source, 0, z, y, 0)
-                _bring_row(p, v.w, own, source, scratch + (p.ring_at + row), scratch + p.turned_at)
+                _bring_row(p, v.w, block, source, scratch + (p.ring_at + row), scratch + p.transposed_at)
             tap_row = (v.d_taps.first + a * v.d_taps.step) * q.window.h.taps + v.h_taps.first + b * v.h_taps.step
             _list_terms(p, v, row, tap_row * q.window.w.taps, lanes(image), words, lengths)
     return lengths[0], lengths[1], lengths[2]
 
 
-class Ahead(NamedTuple):
-    """Pieces of memory that will be needed next, and how far asking for them has got."""
+class Prefetcher(NamedTuple):
+    """Pieces of memory that will be needed next, and how far prefetching them has got."""
 
     piece: Ptr
     done: int
@@ -205,31 +211,33 @@ class Ahead(NamedTuple):
 
 
 @inline
-def ahead_of(row: Ptr, pixels: int, pixel_step: int, channels: int, channel_step: int, turns: int) -> Ahead:
-    """To ask for some channels of some pixels, over so many turns."""
+def prefetcher_for(row: Ptr, pixels: int, pixel_step: int, channels: int, channel_step: int, turns: int) -> Prefetcher:
+    """A prefetcher for some channels of some pixels, which spreads its work over so many turns."""
     length, apart, pieces, line = channels, pixel_step, pixels, LINE_BYTES // itemsize(row)
     if channel_step != 1:
         length, apart, pieces = pixels * pixel_step, channel_step, channels * (0 < pixel_step <= 2)
     elif pixel_step == channels:
         length, pieces = pixels * channels, min(pixels, 1)
     length += line * (address_of(row) % LINE_BYTES != 0)
-    return Ahead(row, 0, length, apart, pieces, ceil_div(ceil_div(length, line) * pieces, max(turns, 1)))
+    return Prefetcher(row, 0, length, apart, pieces, ceil_div(ceil_div(length, line) * pieces, max(turns, 1)))
 
 
 @inline
-def next_rows(p: Plan, v: Window, own: Lanes, image: Ptr, j: int, turns: int) -> Ahead:
-    """The source rows that the row of outputs after the j-th adds, in the last of its planes."""
+def next_rows(p: Plan, v: Window, block: ChannelBlock, image: Ptr, j: int, turns: int) -> Prefetcher:
+    """A prefetcher for the source rows that the row of outputs after the j-th adds, in the last of its planes."""
     s, d, h, w = p.direct.source, v.d, v.h, v.w
     z = min(d.origin + (d.taps - 1) * d.dilation, d.size - 1)
     y = h.origin + j * h.stride + h.taps * h.dilation
     first, stop = inside(w.origin, 1, (w.outputs - 1) * w.stride + (w.taps - 1) * w.dilation + 1, w.size)
     rows = min(h.stride if stop - first == w.size and s.h == w.size * s.w else 1, h.taps, h.size - y)
     pixels = max(rows, 0) * min(stop - first, w.outputs * w.taps)
-    return ahead_of(image + offset(s, 0, z, y, w.origin + first), pixels, s.w, source_channels(own)[1], s.c, turns)
+    return prefetcher_for(
+        image + offset(s, 0, z, y, w.origin + first), pixels, s.w, source_channels(block)[1], s.c, turns
+    )
 
 
 @inline
-def ask(a: Ahead) -> Ahead:
+def prefetch_next(a: Prefetcher) -> Prefetcher:
     """Prefetch the next few lines. Spread through the arithmetic, this hides the wait for memory."""
     piece, done, pieces = a.piece, a.done, a.pieces
     for _ in range(a.at_once if pieces > 0 else 0):
@@ -237,4 +245,4 @@ def ask(a: Ahead) -> Ahead:
         done += LINE_BYTES // itemsize(piece)
         if done >= a.length:
             piece, done, pieces = piece + a.apart, 0, pieces - 1
-    return Ahead(piece, done, a.length, a.apart, pieces, a.at_once)
+    return Prefetcher(piece, done, a.length, a.apart, pieces, a.at_once)

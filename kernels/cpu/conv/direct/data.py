@@ -1,7 +1,7 @@
 """The direct convolution's forward pass and data gradient, which are one computation.
 
-Phase 0 packs the weights as the product's B, with a row for each (tap, source channel). In phase 1 an item owns a box
-of the dest's pixels, which are the product's rows, and a block of its channels.
+Phase 0 packs the weights as the GEMM's B, with a row for each (tap, source channel). In phase 1 an item owns a box
+of the dest's pixels, which are the GEMM's rows, and a block of its channels.
 
 With a stride, the pixels of dx that have the same remainders are a convolution of their own over dy, with a subset of
 the taps. An item goes through the remainders in turn, and the weights are packed with each subset together.
@@ -12,9 +12,9 @@ With a selection map, it computes only the pixels that Winograd's algorithm has 
 from typing import NamedTuple
 
 from hotloop.kernels.core.problems import BACKWARD_DATA
-from hotloop.kernels.cpu.activation import activate_rows
 from hotloop.kernels.cpu.copying import copy_block, pack_panels
-from hotloop.kernels.cpu.gemm.microkernel import STRETCH, close_rows, extend_runs, set_row
+from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue
+from hotloop.kernels.cpu.gemm.microkernel import STRETCH, close_rows, extend_ranges, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, even_size, round_up
 from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, call, itemsize, null
@@ -24,14 +24,14 @@ from hotloop.kernels.cpu.tuning import DEPTH, TILE_BYTES
 from hotloop.kernels.cpu.window import Axis, Span, box_at, box_count, inside, offset
 
 from .patch import (
+    Patch,
     Reach,
-    Slab,
     backward_reach,
     forward_reach,
-    pack_slab,
-    padding_marks,
-    slab_in_place,
-    tap_mark,
+    pack_patch,
+    padding_mask,
+    patch_in_place,
+    tap_bit,
     tap_period,
 )
 from .plan import Plan
@@ -44,16 +44,16 @@ from .selection import (
     flag_at,
     part_of,
     selected_count,
-    selected_run,
+    selected_range,
     selection_in,
     whole_map_is,
 )
 
-_SHORTEST_RUN = 16  # columns; skipping fewer costs more than it saves
+_SHORTEST_RANGE = 16  # columns; skipping fewer costs more than it saves
 
 
-class _Sweep(NamedTuple):
-    """One axis of one remainder of a box."""
+class _RemainderAxis(NamedTuple):
+    """Along one axis: what the pixels of a box that have one remainder read, and where they lie in the dest."""
 
     reach: Reach
     first: int  # the dest position of the first output
@@ -121,50 +121,50 @@ def remainders(p: Plan, axis: Axis) -> int:
 
 
 @inline
-def _sweep(p: Plan, axis: Axis, span: Span, remainder: int) -> _Sweep:
+def _remainder_axis(p: Plan, axis: Axis, span: Span, remainder: int) -> _RemainderAxis:
     if p.kind != BACKWARD_DATA:
-        return _Sweep(forward_reach(axis, span), span.first, 1, 0)
+        return _RemainderAxis(forward_reach(axis, span), span.first, 1, 0)
     reach, first_tap = backward_reach(axis, span, remainder)
     earlier = _taps_before(axis, tap_period(axis), first_tap)
-    return _Sweep(reach, span.first * axis.stride + remainder, axis.stride, earlier)
+    return _RemainderAxis(reach, span.first * axis.stride + remainder, axis.stride, earlier)
 
 
 @inline
-def _list_columns(p: Plan, slab: Slab, d: Reach, h: Reach, w: Reach, columns: Ints, runs: Ints) -> None:
+def _list_columns(p: Plan, patch: Patch, d: Reach, h: Reach, w: Reach, columns: Ints, ranges: Ints) -> None:
     k = count = 0
     for i in range(d.taps):
         for j in range(h.taps):
             for tap in range(w.taps):
-                start = i * slab.per_tap.d + j * slab.per_tap.h + tap * slab.per_tap.w
+                start = i * patch.per_tap.d + j * patch.per_tap.h + tap * patch.per_tap.w
                 for channel in range(p.inputs):
                     columns[k + channel] = start + channel
                 k += p.inputs
-                marks = tap_mark(0, i) | tap_mark(1, j) | (tap_mark(2, tap) if p.inputs >= _SHORTEST_RUN else 0)
-                count = extend_runs(runs, count, k, marks)
+                mask = tap_bit(0, i) | tap_bit(1, j) | (tap_bit(2, tap) if p.inputs >= _SHORTEST_RANGE else 0)
+                count = extend_ranges(ranges, count, k, mask)
 
 
 @inline
 def _list_rows(
-    p: Plan, slab: Slab, images: int, d: Reach, h: Reach, w: Reach, c_steps: tuple[int, int, int, int],
+    p: Plan, patch: Patch, images: int, d: Reach, h: Reach, w: Reach, c_steps: tuple[int, int, int, int],
     selection: Selection, rows: Ints,
 ) -> int:  # fmt: skip
     """List pixels with the same padding together, to share tiles: the inner columns, and each border column."""
     c_n, c_d, c_h, c_w = c_steps
-    skips = w.taps * p.inputs >= _SHORTEST_RUN
+    skips = w.taps * p.inputs >= _SHORTEST_RANGE
     inner, inner_stop = inside(w.origin, w.stride, w.outputs, w.size - (w.taps - 1) * w.dilation)
     count = first = 0
     while first < w.outputs:
-        stop = max(inner_stop if first == inner else 0, first + 1) if p.inputs >= _SHORTEST_RUN else w.outputs
-        w_marks = padding_marks(2, w, first) if p.inputs >= _SHORTEST_RUN else 0
+        stop = max(inner_stop if first == inner else 0, first + 1) if p.inputs >= _SHORTEST_RANGE else w.outputs
+        w_mask = padding_mask(2, w, first) if p.inputs >= _SHORTEST_RANGE else 0
         for i in range(d.outputs):
             for j in range(h.outputs):
-                marks = padding_marks(0, d, i) | padding_marks(1, h, j) | w_marks if skips else 0
+                mask = padding_mask(0, d, i) | padding_mask(1, h, j) | w_mask if skips else 0
                 for n in range(images):
-                    a = n * slab.per_image + i * slab.per_output.d + j * slab.per_output.h
+                    a = n * patch.per_image + i * patch.per_output.d + j * patch.per_output.h
                     c = n * c_n + i * c_d + j * c_h
                     for k in range(first, stop):
                         if not address_of(selection.flags) or flag_at(selection, n, i, j, k)[0]:
-                            set_row(rows, count, a + k * slab.per_output.w, c + k * c_w, marks)
+                            set_row(rows, count, a + k * patch.per_output.w, c + k * c_w, mask)
                             count += 1
         first = stop
     close_rows(rows, count)
@@ -172,20 +172,20 @@ def _list_rows(
 
 
 @inline
-def _convolve(
-    item: Item, p: Plan, images: Span, d: _Sweep, h: _Sweep, w: _Sweep, source: Ptr, packed: Ptr, bias: Ptr, dest: Ptr,
-    width: int, product: int, activation: int, selection: Selection,
+def _convolve_remainder(
+    item: Item, p: Plan, images: Span, d: _RemainderAxis, h: _RemainderAxis, w: _RemainderAxis, source: Ptr,
+    packed: Ptr, bias: Ptr, dest: Ptr, channel: int, width: int, microkernel: int, epilogue: Ints, selection: Selection,
 ) -> None:  # fmt: skip
-    """One remainder of a box. The pointers are at the item's group and first channel."""
+    """Compute `width` channels of one remainder of a box. The pointers are at the item's group and first `channel`."""
     rd, rh, rw = d.reach, h.reach, w.reach
     selection = part_of(selection, 0, (d.first, h.first, w.first), (d.step, h.step, w.step))
     if not selected_count(selection, images.length, rd.outputs, rh.outputs, rw.outputs):
         return
     terms = rd.taps * rh.taps * rw.taps * p.inputs
     if p.pitch and terms:
-        slab = pack_slab(source, p.source, images, rd, rh, rw, p.inputs, item.scratch + p.slab_at, p.pitch, 0)
+        patch = pack_patch(source, p.source, images, rd, rh, rw, p.inputs, item.scratch + p.patch_at, p.pitch, 0)
     else:
-        slab = slab_in_place(source, p.source, images, rd, rh, rw)
+        patch = patch_in_place(source, p.source, images, rd, rh, rw)
     dest += offset(p.dest, images.first, d.first, h.first, w.first)
     dest_steps = p.dest.n, d.step * p.dest.d, h.step * p.dest.h, w.step * p.dest.w
     c, c_steps, add = dest, dest_steps, p.add
@@ -195,44 +195,44 @@ def _convolve(
         c, add = item.scratch + p.stage_at, 0
 
     rows = as_ints(item.scratch)
-    columns, runs = rows + p.columns_at, rows + p.runs_at
-    count = _list_rows(p, slab, images.length, rd, rh, rw, c_steps, selection, rows)
-    _list_columns(p, slab, rd, rh, rw, columns, runs)
+    columns, ranges = rows + p.columns_at, rows + p.ranges_at
+    count = _list_rows(p, patch, images.length, rd, rh, rw, c_steps, selection, rows)
+    _list_columns(p, patch, rd, rh, rw, columns, ranges)
     first_row = _packed_tap(p, d.earlier_taps, rd.taps, h.earlier_taps, rh.taps, w.earlier_taps) * p.inputs
-    panel, depth = (
-        TILE_BYTES // itemsize(c),
-        even_size(terms, 8 * DEPTH, lanes(c)) if p.thin else even_size(terms, DEPTH, 1),
-    )
+    panel = TILE_BYTES // itemsize(c)
+    depth = even_size(terms, 8 * DEPTH, lanes(c)) if p.thin else even_size(terms, DEPTH, 1)  # of a k-tile
     for j in range(0, width, panel):
-        part, a = min(panel, width - j), slab.data
+        part, a = min(panel, width - j), patch.data
         b = packed + (j * p.taps * p.inputs + first_row * (part if p.thin else round_up(part, lanes(c))))
         for k in range(0, max(terms, 1), depth):  # once even if no tap reaches these pixels
-            shift = bias + j if k == 0 and address_of(bias) else null(bias)
+            first_bias = bias + j if k == 0 and address_of(bias) else null(bias)
             stop, spacing = min(k + depth, terms), 1 if p.inputs >= STRETCH else 0
-            call(product, a, rows, count, columns, k, stop, runs, b, c + j, part, shift, add or k, spacing)
+            call(microkernel, a, rows, count, columns, k, stop, ranges, b, c + j, part, first_bias, add or k, spacing)
 
-    if activation or p.stage_pitch:
+    if address_of(epilogue) or p.stage_pitch:
         for n in range(images.length):
             for i in range(rd.outputs):
                 for j in range(rh.outputs):
-                    k, stop = selected_run(selection, n, i, j, 0, rw.outputs)
+                    k, stop = selected_range(selection, n, i, j, 0, rw.outputs)
                     while k < stop:
-                        made = c + (n * c_steps[0] + i * c_steps[1] + j * c_steps[2] + k * c_steps[3])
-                        activate_rows(activation, made, stop - k, c_steps[3], width)
+                        sums = c + (n * c_steps[0] + i * c_steps[1] + j * c_steps[2] + k * c_steps[3])
+                        place = dest + (n * dest_steps[0] + i * dest_steps[1] + j * dest_steps[2] + k * dest_steps[3])
+                        pixels, step = stop - k, dest_steps[3]
+                        apply_epilogue(epilogue, sums, c_steps[3], pixels, width, place, step, p.dest.c, 0, channel)
                         if p.stage_pitch:
-                            final = dest + (
-                                n * dest_steps[0] + i * dest_steps[1] + j * dest_steps[2] + k * dest_steps[3]
-                            )
-                            copy_block(made, p.stage_pitch, 1, final, dest_steps[3], p.dest.c, stop - k, width, p.add)
-                        k, stop = selected_run(selection, n, i, j, stop, rw.outputs)
+                            copy_block(sums, p.stage_pitch, 1, place, step, p.dest.c, pixels, width, p.add)
+                        k, stop = selected_range(selection, n, i, j, stop, rw.outputs)
 
 
 @Kernel
 def convolve(
-    item: Item, p: Plan, product: int, selection_map: Bytes, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr,
-    activation: int, panels: Ptr,
+    item: Item, p: Plan, microkernel: int, selection_map: Bytes, source: Ptr, weights: Ptr, bias: Ptr, dest: Ptr,
+    epilogue: Ints, panels: Ptr,
 ) -> None:  # fmt: skip
-    """`panels` holds the packed weights; if it is null, the shared memory does. `selection_map` may be null."""
+    """Set the dest, or add to it if the plan says so. `selection_map`, `bias` and `epilogue` may be null.
+
+    `panels` holds the packed weights; if it is null, the shared memory does.
+    """
     kept, panels = address_of(panels), panels if address_of(panels) else item.shared
     if item.phase == 0:
         if kept or not address_of(selection_map) or not whole_map_is(NONE, p, selection_map):
@@ -247,17 +247,19 @@ def convolve(
             return
         selection = selection_in(p, selection_map, group, box.n.first)
     source += group * p.inputs * p.source.c
-    dest += (group * p.outputs + j) * p.dest.c
-    bias = bias + (group * p.outputs + j) if address_of(bias) else bias
+    channel = group * p.outputs + j
+    dest += channel * p.dest.c
+    bias = bias + channel if address_of(bias) else bias
     packed = _packed_group(p, panels, group) + j * p.taps * p.inputs
     width = min(p.output_block, p.outputs - j)
     for d_remainder in range(remainders(p, v.d)):
-        d = _sweep(p, v.d, box.d, d_remainder)
+        d = _remainder_axis(p, v.d, box.d, d_remainder)
         for h_remainder in range(remainders(p, v.h)):
-            h = _sweep(p, v.h, box.h, h_remainder)
+            h = _remainder_axis(p, v.h, box.h, h_remainder)
             for w_remainder in range(remainders(p, v.w)):
-                w = _sweep(p, v.w, box.w, w_remainder)
+                w = _remainder_axis(p, v.w, box.w, w_remainder)
                 if min(d.reach.outputs, h.reach.outputs, w.reach.outputs) > 0:
-                    _convolve(
-                        item, p, box.n, d, h, w, source, packed, bias, dest, width, product, activation, selection
-                    )
+                    _convolve_remainder(
+                        item, p, box.n, d, h, w, source, packed, bias, dest, channel, width, microkernel, epilogue,
+                        selection,
+                    )  # fmt: skip

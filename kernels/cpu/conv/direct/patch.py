@@ -1,6 +1,6 @@
-"""Slabs: the part of an image that a box of outputs reads, copied channels-last into scratch, with its padding.
+"""Input patches: the part of an image that a box of outputs reads, copied channels-last into scratch, with its padding.
 
-The copy absorbs any strides, groups and padding, and is what keeps the product's operand in L2. It is no im2col: an
+The copy absorbs any strides, groups and padding, and is what keeps the GEMM's A in L2. It is no im2col: an
 input pixel appears once, however many taps read it.
 """
 
@@ -13,7 +13,7 @@ from hotloop.kernels.cpu.jit.memory import Ptr, itemsize
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 from hotloop.kernels.cpu.window import Axis, Span, Strides, inside, offset
 
-MARKED_TAPS = 21  # each axis has this many of the 63 marks; its further taps are never skipped
+MASKED_TAPS = 21  # each axis has this many of a padding mask's 63 bits; its further taps are never skipped
 
 
 class Reach(NamedTuple):
@@ -55,18 +55,18 @@ def backward_reach(axis: Axis, span: Span, residue: int) -> tuple[Reach, int]:
 
 
 class Strips(NamedTuple):
-    """How a slab holds one axis: as `number` strips of `length` positions, which are `step` apart in the source."""
+    """How a patch holds one axis: as `number` strips of `length` positions, which are `step` apart in the source."""
 
     number: int
     length: int
     step: int
-    per_output: int  # slab positions from one output to the next
+    per_output: int  # patch positions from one output to the next
     per_tap: int
 
 
 @inline
 def strips(reach: Reach) -> Strips:
-    """All that lies between the first and the last position read; or a strip for each tap, if that is less."""
+    """Hold all from the first position that is read to the last; or a strip for each tap, if that is less."""
     whole = (reach.outputs - 1) * reach.stride + (reach.taps - 1) * reach.dilation + 1
     if reach.taps * reach.outputs < whole:
         return Strips(reach.taps, reach.outputs, reach.stride, 1, reach.outputs)
@@ -87,7 +87,9 @@ class Steps(NamedTuple):
     w: int
 
 
-class Slab(NamedTuple):
+class Patch(NamedTuple):
+    """Where the inputs of a box of outputs are, and the steps between them."""
+
     data: Ptr  # what the first output reads through the first tap
     per_image: int
     per_output: Steps
@@ -97,13 +99,13 @@ class Slab(NamedTuple):
 @routine
 def _pack_row(
     source: Ptr, s_pixel: int, s_channel: int, first: int, stop: int, length: int, channels: int, dest: Ptr, pitch: int,
-    sheet_size: int,
+    channel_block_size: int,
 ) -> None:  # fmt: skip
-    """`length` pixels, of which `first` up to `stop` come from `source` and the others are zeros."""
+    """Write `length` pixels, of which `first` up to `stop` come from `source` and the others are zeros."""
     source += first * s_pixel
     done, line = 0, LINE_BYTES // itemsize(dest)
     if pitch == line and s_channel == 1:
-        done = deal_columns(source, s_pixel, stop - first, channels, dest + first * pitch, line, sheet_size)
+        done = deal_columns(source, s_pixel, stop - first, channels, dest + first * pitch, line, channel_block_size)
     for c in range(0, channels, pitch):
         fill(dest, first * pitch, 0.0)
         if c >= done:
@@ -112,25 +114,26 @@ def _pack_row(
                 source + c * s_channel, s_pixel, s_channel, dest + first * pitch, pitch, 1, stop - first, width, 0
             )
         fill(dest + stop * pitch, (length - stop) * pitch, 0.0)
-        dest += sheet_size
+        dest += channel_block_size
 
 
 @inline
 def _position(reach: Reach, layout: Strips, index: int) -> int:
-    """The source position at a slab index, or -1 in the padding."""
+    """The source position at a patch's index, or -1 in the padding."""
     strip, along = (0, index) if layout.number == 1 else divmod(index, layout.length)
     position = reach.origin + strip * reach.dilation + along * layout.step
     return position if 0 <= position < reach.size else -1
 
 
 @inline
-def pack_slab(
+def pack_patch(
     source: Ptr, strides: Strides, images: Span, d: Reach, h: Reach, w: Reach, channels: int, dest: Ptr, pitch: int,
-    sheet_size: int,
-) -> Slab:  # fmt: skip
+    channel_block_size: int,
+) -> Patch:  # fmt: skip
     """Copy `channels` channels, with `pitch` elements from one pixel to the next.
 
-    If there are more channels than that, each `pitch` of them make a sheet, and the sheets are `sheet_size` apart.
+    If there are more channels than that, each `pitch` of them make a *channel block*, which is a patch by itself. The
+    blocks are `channel_block_size` apart.
     """
     sd, sh, sw = strips(d), strips(h), strips(w)
     row = sw.number * sw.length * pitch
@@ -146,32 +149,31 @@ def pack_slab(
                     z, y = _position(d, sd, i), _position(h, sh, j)
                     end = stop if min(z, y) >= 0 else first
                     start = source + offset(strides, n, z, y, origin)
-                    _pack_row(
-                        start, sw.step * strides.w, strides.c, first, end, sw.length, channels, to, pitch, sheet_size
-                    )
+                    step, length = sw.step * strides.w, sw.length
+                    _pack_row(start, step, strides.c, first, end, length, channels, to, pitch, channel_block_size)
                     to += row
     per_output = Steps(sd.per_output * plane, sh.per_output * row, sw.per_output * pitch)
-    return Slab(dest, image, per_output, Steps(sd.per_tap * plane, sh.per_tap * row, sw.per_tap * pitch))
+    return Patch(dest, image, per_output, Steps(sd.per_tap * plane, sh.per_tap * row, sw.per_tap * pitch))
 
 
 @inline
-def slab_in_place(source: Ptr, strides: Strides, images: Span, d: Reach, h: Reach, w: Reach) -> Slab:
-    """The source itself, where it is channels-last, there is one tap, and no padding is read."""
+def patch_in_place(source: Ptr, strides: Strides, images: Span, d: Reach, h: Reach, w: Reach) -> Patch:
+    """The source itself as a patch, where it is channels-last, there is one tap, and no padding is read."""
     data = source + offset(strides, images.first, d.origin, h.origin, w.origin)
-    return Slab(
+    return Patch(
         data, strides.n, Steps(d.stride * strides.d, h.stride * strides.h, w.stride * strides.w), Steps(0, 0, 0)
     )
 
 
 @inline
-def tap_mark(axis_number: int, tap: int) -> int:
-    return 1 << (axis_number * MARKED_TAPS + tap) if tap < MARKED_TAPS else 0
+def tap_bit(axis_number: int, tap: int) -> int:
+    return 1 << (axis_number * MASKED_TAPS + tap) if tap < MASKED_TAPS else 0
 
 
 @inline
-def padding_marks(axis_number: int, reach: Reach, output: int) -> int:
-    """The marks of the taps through which `output` reads padding."""
+def padding_mask(axis_number: int, reach: Reach, output: int) -> int:
+    """The bits of the taps through which `output` reads padding."""
     first, stop = inside(reach.origin + output * reach.stride, reach.dilation, reach.taps, reach.size)
-    taps = min(reach.taps, MARKED_TAPS)
+    taps = min(reach.taps, MASKED_TAPS)
     real = (1 << min(stop, taps)) - (1 << min(first, taps))
-    return ((1 << taps) - 1 - real) << (axis_number * MARKED_TAPS)
+    return ((1 << taps) - 1 - real) << (axis_number * MASKED_TAPS)

@@ -1,12 +1,12 @@
 """Planning for the direct convolution: from integers to an error code, block sizes and memory sizes.
 
-It can be compiled, so that callers outside Python share it. Nothing in a plan depends on the number of threads.
+Nothing in a plan depends on the number of threads.
 """
 
 from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS, LARGEST_SIZE
-from hotloop.kernels.cpu.gemm.microkernel import RUN_WORDS, row_table_words
+from hotloop.kernels.cpu.gemm.microkernel import RANGE_WORDS, row_table_words
 from hotloop.kernels.cpu.gemm.thin import THIN_WIDTH
-from hotloop.kernels.cpu.jit.compiler import Planner, inline
+from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
 from hotloop.kernels.cpu.jit.memory import Struct, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
@@ -47,23 +47,23 @@ class Plan(Struct):
     per_group: int  # the weights' stride from group to group
     add: int  # whether to add to the results
     # Derived.
-    thin: int  # whether the outputs are so few that `thin_product` is used
+    thin: int  # whether the outputs are so few that `thin_microkernel` is used
     inputs: int  # a group's channels in the source
     outputs: int  # and in the dest
     taps: int
     grid: Grid
     input_block: int  # channels that an item takes
     output_block: int
-    slab_channels: int
-    pitch: int  # of a slab's pixels, or 0 if the source is read where it is
-    sheet_size: int  # the weight gradient cuts a slab into sheets of `pitch` channels
+    patch_channels: int
+    pitch: int  # of the input patch's pixels, or 0 if the source is read where it is
+    channel_block_size: int  # the weight gradient cuts a patch into blocks of `pitch` channels
     stage_pitch: int  # of an item's results, where they are not made in their final place; or 0
     pack_columns: int  # of a piece of weights to pack ...
     pack_pieces: int  # ... and how many such pieces make an item
-    slices: int  # of the weight gradient's sum
+    splits: int  # of the weight gradient's sum (split-K)
     columns_at: int  # offsets in an item's scratch, in words; the row table comes first
-    runs_at: int
-    slab_at: int  # in elements
+    ranges_at: int
+    patch_at: int  # in elements
     stage_at: int
     panels_at: int
     schedule: Schedule
@@ -98,7 +98,7 @@ def _check(p: Plan) -> int:
 
 @inline
 def _extent(p: Plan, axis: Axis, outputs: int) -> int:
-    """The most slab positions that `outputs` outputs read along an axis."""
+    """The most patch positions that `outputs` outputs read along an axis."""
     if p.kind == BACKWARD_DATA:
         period = tap_period(axis)
         return extent(Reach(outputs, ceil_div(axis.taps, period), 0, 1, axis.dilation // (axis.stride // period), 0))
@@ -106,16 +106,16 @@ def _extent(p: Plan, axis: Axis, outputs: int) -> int:
 
 
 @inline
-def _slab_pixels(p: Plan) -> int:
+def _patch_pixels(p: Plan) -> int:
     v, grid = p.window, p.grid
     return grid.n * _extent(p, v.d, grid.d) * _extent(p, v.h, grid.h) * _extent(p, v.w, grid.w)
 
 
 @inline
 def _cut(p: Plan, most_pixels: int) -> None:
-    """Shrink the boxes to `most_pixels`, and further while the slab overflows its cache and a box has several tiles."""
+    """Shrink the boxes to `most_pixels`, and on while the patch overflows its cache and a box has several tiles."""
     while box_pixels(p.grid) > most_pixels or (
-        box_pixels(p.grid) > 8 * TILE_ROWS and _slab_pixels(p) * p.slab_channels * p.itemsize > BLOCK_BYTES
+        box_pixels(p.grid) > 8 * TILE_ROWS and _patch_pixels(p) * p.patch_channels * p.itemsize > BLOCK_BYTES
     ):
         shrink_box(p.grid)
 
@@ -129,29 +129,29 @@ def _unpadded(axis: Axis) -> bool:
 def _choose_pitch(p: Plan) -> None:
     v = p.window
     in_place = p.taps == 1 and p.source.c == 1 and _unpadded(v.d) and _unpadded(v.h) and _unpadded(v.w)
-    p.pitch = 0 if in_place else spread_pitch(p.slab_channels, p.itemsize)
+    p.pitch = 0 if in_place else spread_pitch(p.patch_channels, p.itemsize)
 
 
 @inline
-def _lay_out_scratch(p: Plan, rows: int, columns: int, runs: int, stage: int, panels: int) -> None:
+def _lay_out_scratch(p: Plan, rows: int, columns: int, ranges: int, stage: int, panels: int) -> None:
     line = LINE_BYTES // p.itemsize
     p.columns_at = row_table_words(rows)
-    p.runs_at = p.columns_at + columns
-    p.slab_at = round_up((p.runs_at + runs * RUN_WORDS) * 8 // p.itemsize, line)
-    p.sheet_size = spread_pitch(round_up(_slab_pixels(p) * p.pitch, line), p.itemsize)
-    p.stage_at = p.slab_at + p.sheet_size * ceil_div(p.slab_channels, p.pitch or 1)
+    p.ranges_at = p.columns_at + columns
+    p.patch_at = round_up((p.ranges_at + ranges * RANGE_WORDS) * 8 // p.itemsize, line)
+    p.channel_block_size = spread_pitch(round_up(_patch_pixels(p) * p.pitch, line), p.itemsize)
+    p.stage_at = p.patch_at + p.channel_block_size * ceil_div(p.patch_channels, p.pitch or 1)
     p.panels_at = p.stage_at + round_up(stage, line)
     p.schedule.scratch_bytes = (p.panels_at + panels) * p.itemsize
 
 
 @inline
 def _plan_data(p: Plan, wanted: int) -> None:
-    """The forward pass and the data gradient: an item is a box of the dest's pixels and a block of its channels."""
+    """Plan the forward pass or the data gradient. An item is a box of the dest's pixels and a block of its channels."""
     v, step, panel = p.window, VECTOR_BYTES // p.itemsize, TILE_BYTES // p.itemsize
     if p.kind == BACKWARD_DATA:  # a cell of the grid is a stride's worth of pixels
         d, h, w = ceil_div(v.d.size, v.d.stride), ceil_div(v.h.size, v.h.stride), ceil_div(v.w.size, v.w.stride)
         set_grid(p.grid, v.batch, d, h, w)
-    p.slab_channels = p.inputs
+    p.patch_channels = p.inputs
     p.thin = p.outputs <= min(THIN_WIDTH, step - 1) and p.inputs % step == 0 and p.taps * p.inputs >= 8 * step
     _choose_pitch(p)
     # Every box reads all the weights, so boxes get small only when there are too few panels to make up the items.
@@ -183,34 +183,35 @@ def weight_block_size(p: Plan) -> int:
 
 @inline
 def _plan_weights(p: Plan, wanted: int) -> None:
-    """An item is a block of the weight gradient, which stays in L2, and a slice of the boxes that it sums over."""
+    """Plan the weight gradient. An item is a block of it, which stays in L2, and a split of the boxes to sum over."""
     step, panel, block = VECTOR_BYTES // p.itemsize, TILE_BYTES // p.itemsize, BLOCK_BYTES // p.itemsize
     line = LINE_BYTES // p.itemsize
     weight_bytes = p.groups * p.taps * p.inputs * p.outputs * p.itemsize
-    # A slice costs a pass over the weights, so slices are long; where that leaves too few items, blocks are smaller.
-    most_slices = clip(min(box_pixels(p.grid) // 256, CONV_PARTIAL_BYTES // weight_bytes), 1, ITEMS)
+    # A split costs a pass over the weights, so splits are long; where that leaves too few items, blocks are smaller.
+    most_splits = clip(min(box_pixels(p.grid) // 256, CONV_PARTIAL_BYTES // weight_bytes), 1, ITEMS)
     p.output_block = even_size(p.outputs, CONV_CHANNELS if p.taps > 1 else 2 * CONV_CHANNELS, panel)
     p.input_block = even_size(p.inputs, min(block // (p.taps * p.output_block), 2 * CONV_CHANNELS), min(p.inputs, line))
-    while weight_blocks(p) * most_slices < wanted // 2 and (p.input_block > line or p.output_block > 2 * panel):
+    while weight_blocks(p) * most_splits < wanted // 2 and (p.input_block > line or p.output_block > 2 * panel):
         if p.output_block <= 2 * panel or p.input_block > max(line, p.output_block // 2):
             p.input_block = even_size(p.inputs, p.input_block // 2, line)
         else:
             p.output_block = even_size(p.outputs, p.output_block // 2, panel)
     p.input_block = min(p.input_block, p.inputs)
     p.stage_pitch = round_up(min(p.output_block, p.outputs), step)
-    p.slab_channels, p.pitch = p.input_block, min(p.input_block, line)
-    _cut(p, DEPTH // 2)  # a run of B shares L1 with a sheet
+    p.patch_channels, p.pitch = p.input_block, min(p.input_block, line)
+    _cut(p, DEPTH // 2)  # a k-tile of B shares L1 with a channel block
     pixels, boxes = box_pixels(p.grid), box_count(p.grid)
-    long_slices = min(ceil_div(wanted, weight_blocks(p)), most_slices // 2)
-    p.slices = clip(max(long_slices, ceil_div(wanted // 2, weight_blocks(p))), 1, min(most_slices, boxes))
-    private = weight_block_size(p) if p.slices == 1 else 0
+    long_splits = min(ceil_div(wanted, weight_blocks(p)), most_splits // 2)
+    p.splits = clip(max(long_splits, ceil_div(wanted // 2, weight_blocks(p))), 1, min(most_splits, boxes))
+    private = weight_block_size(p) if p.splits == 1 else 0
     _lay_out_scratch(p, p.taps * p.input_block, pixels, pixels, private, pixels * p.stage_pitch)
-    p.schedule.first = weight_blocks(p) * p.slices
+    p.schedule.first = weight_blocks(p) * p.splits
     p.schedule.second = 0 if private else weight_blocks(p) * p.taps
-    p.schedule.shared_bytes = 0 if private else weight_blocks(p) * p.slices * weight_block_size(p) * p.itemsize
+    p.schedule.shared_bytes = 0 if private else weight_blocks(p) * p.splits * weight_block_size(p) * p.itemsize
 
 
-def _plan(p: Plan) -> int:
+@inline
+def plan_direct(p: Plan) -> int:
     """Fill in the derived fields of a plan that is otherwise zero. Returns OK, or what is wrong with the geometry."""
     error = _check(p)
     if error:
@@ -228,6 +229,3 @@ def _plan(p: Plan) -> int:
     else:
         _plan_data(p, wanted)
     return OK
-
-
-plan = Planner(_plan)

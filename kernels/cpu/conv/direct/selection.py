@@ -78,7 +78,7 @@ def part_of(s: Selection, n: int, first: tuple[int, int, int], steps: tuple[int,
 
 
 @inline
-def selected_run(s: Selection, n: int, z: int, y: int, start: int, length: int) -> tuple[int, int]:
+def selected_range(s: Selection, n: int, z: int, y: int, start: int, length: int) -> tuple[int, int]:
     """The first range of selected pixels from `start` on, in a row of `length`. It is empty if there is none."""
     if not address_of(s.flags):
         return start, length

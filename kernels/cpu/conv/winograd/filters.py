@@ -12,7 +12,7 @@ from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import TILE_BYTES
 
 from .plan import WEIGHT_ROWS, Plan
-from .transforms import Lines, multiply
+from .transforms import Lines, apply_pass
 
 
 @inline
@@ -39,13 +39,13 @@ def move_weights(q: DirectPlan, back: bool, weights: Ptr, plain: Ptr, pitch: int
         for tap in range(q.taps):
             rest, w = divmod(tap, v.w.taps)
             d, h = divmod(rest, v.h.taps)
-            own = weights + (d * s.d + h * s.h + w * s.w)
-            _move(back, own, s.c, s.n, plain + tap * pitch, q.taps * pitch, rows, columns, q.add)
+            start = weights + (d * s.d + h * s.h + w * s.w)
+            _move(back, start, s.c, s.n, plain + tap * pitch, q.taps * pitch, rows, columns, q.add)
 
 
 @inline
 def transform_weights(
-    p: Plan, back: bool, routines: Ints, plain: Ptr, packed: Ptr, rows: int, columns: int, rooms: Ptr
+    p: Plan, back: bool, routines: Ints, plain: Ptr, packed: Ptr, rows: int, columns: int, buffers: Ptr
 ) -> None:
     """From a plain block with a pitch of `p.block` to a packed B for each point, or `back`."""
     v, taps, panel, none = p.direct.window, p.direct.taps, TILE_BYTES // itemsize(plain), null(plain)
@@ -54,13 +54,13 @@ def transform_weights(
         width = round_up(min(panel, columns - j), lanes(plain))
         plane, line = v.h.taps * across * width, across * width
         for c in range(0, rows, WEIGHT_ROWS):
-            count, own = min(WEIGHT_ROWS, rows - c), plain + (c * taps * pitch + j)
+            count, start = min(WEIGHT_ROWS, rows - c), plain + (c * taps * pitch + j)
             # Each pass as the lines on the plain side, and those on the packed side.
-            d_in = Lines(own, v.h.taps * across * pitch, taps * pitch, pitch)
-            d_out = Lines(rooms, plane, p.d.points * plane, width)
-            h_in = Lines(rooms, line, plane, width) if deep else Lines(own, across * pitch, taps * pitch, pitch)
-            h_out = Lines(rooms + p.room, line, p.h.points * line, width)
-            w_in = Lines(rooms + p.room, width, line, p.d.points * p.h.points * line)
+            d_in = Lines(start, v.h.taps * across * pitch, taps * pitch, pitch)
+            d_out = Lines(buffers, plane, p.d.points * plane, width)
+            h_in = Lines(buffers, line, plane, width) if deep else Lines(start, across * pitch, taps * pitch, pitch)
+            h_out = Lines(buffers + p.buffer_size, line, p.h.points * line, width)
+            w_in = Lines(buffers + p.buffer_size, width, line, p.d.points * p.h.points * line)
             w_out = Lines(packed + (j * rows + c * width), p.weights_pitch, p.w.points * p.weights_pitch, width)
             for turn in range(3):
                 axis = 2 - turn if back else turn
@@ -70,4 +70,4 @@ def transform_weights(
                 elif axis == 1:
                     a, b, outer, inner = h_in, h_out, count * p.d.points, across
                 if deep or axis:
-                    multiply(routines[3 * axis + 1], b if back else a, a if back else b, outer, inner, width, none)
+                    apply_pass(routines[3 * axis + 1], b if back else a, a if back else b, outer, inner, width, none)

@@ -24,7 +24,7 @@ from hotloop.kernels.cpu.simd.vector import by_dtype
 from hotloop.kernels.cpu.window import Axis, Box, Span, box_at
 
 from .plan import LIVE_TILES, SELECTS, TILE_IS_LIVE, Plan, Tiling, is_causal, spacing
-from .transforms import View, covered, phases_of, pixel_at, side_of
+from .transforms import TiledImages, covered, phases_of, pixel_at, tiled_axis
 
 MOST_RANGE = 32.0
 MOST_SPREAD = 1024.0
@@ -48,8 +48,8 @@ def least_product(like: Ptr) -> float:
 
 
 @inline
-def measure(a: View, width: int, magnitudes: Ptr) -> None:
-    """The magnitudes, in row-major order, of the pixels that the tiles cover of a channels-last view."""
+def measure(a: TiledImages, width: int, magnitudes: Ptr) -> None:
+    """The magnitudes, in row-major order, of the pixels that the tiles cover of channels-last images."""
     d, h, w = covered(a.d), covered(a.h), covered(a.w)
     for n in range(a.images):
         for z in range(d.length):
@@ -75,8 +75,8 @@ class _Windows(NamedTuple):
 
 @inline
 def _windows_along(kind: int, axis: Axis, tiling: Tiling, span: Span, phase: int) -> _Windows:
-    source = side_of(kind, False, axis, tiling, span, phase, 0, 0)[1]
-    outputs, inputs = covered(side_of(kind, True, axis, tiling, span, phase, 0, 0)[1]).length, covered(source)
+    source = tiled_axis(kind, False, axis, tiling, span, phase, 0, 0)[1]
+    outputs, inputs = covered(tiled_axis(kind, True, axis, tiling, span, phase, 0, 0)[1]).length, covered(source)
     origin, together = source.origin - inputs.first, tiling.writes if tiling.m > 2 else 1
     step, low, high, shift = axis.stride, origin, origin + axis.taps, 0
     if kind == BACKWARD_DATA:  # the stride is 1 or 2, so a shift divides by it
@@ -124,7 +124,7 @@ def _extremes_in(image: Ptr, height: int, width: int, d: Span, h: Span, w: Span)
 
 @inline
 def _select(selection: Selection, n: int, d: Span, h: Span, w: Span) -> int:
-    """Returns the number of pixels."""
+    """Select a box of pixels for the direct algorithm. Returns their number."""
     for z in range(d.first, d.first + d.length):
         for y in range(h.first, h.first + h.length):
             for x in range(w.first, w.first + w.length):
@@ -152,7 +152,7 @@ def _window_reaches(image: Ptr, g: _Geometry, d: Span, h: Span, w: Span, largest
 
 @inline
 def _outputs_are_safe(image: Ptr, g: _Geometry, z: int, y: int, x: int, all_read: bool) -> bool:
-    """Of the outputs that go together with (z, y, x), the first of them. `all_read` says that no window is padding."""
+    """Whether the outputs that share their errors, from (z, y, x) on, are safe. `all_read` rules out empty windows."""
     d, h, w = g
     mixed = _inputs_of(d, z, d.together), _inputs_of(h, y, h.together), _inputs_of(w, x, w.together)
     smallest, _, largest = _extremes_in(image, h.inputs, w.inputs, mixed[0], mixed[1], mixed[2])
@@ -214,7 +214,7 @@ def judge_outputs(
     p: Plan, parts: Ptr, count: int, merged: Ptr, group: int, number: int, phase: int, selection_map: Bytes,
     verdict: Ints,
 ) -> None:  # fmt: skip
-    """Fill in the verdict on a box, and select its unsafe outputs. `parts` has the magnitudes of `count` runs of its
+    """Fill in the verdict on a box, and select its unsafe outputs. `parts` has the magnitudes of `count` chunks of its
     source's channels."""
     box = box_at(p.grid, number)
     g = _geometry(p, box, phase)
@@ -275,7 +275,7 @@ def _no_tap_is_padding(a: _Windows) -> bool:
 
 @inline
 def _tap_reaches(x: Ptr, dy: Ptr, g: _Geometry, d: Span, h: Span, w: Span, largest: float) -> bool:
-    """`x` is at the pixel that the first output reads through the tap."""
+    """Whether a tap has a product within range of `largest`. `x` is at what the first output reads through the tap."""
     for i in range(d.first, d.first + d.length):
         for j in range(h.first, h.first + h.length):
             x_row = x + (i * g.d.step * g.h.inputs + j * g.h.step) * g.w.inputs
@@ -299,7 +299,7 @@ def _are_moderate(like: Ptr, x: Extremes, dy: Extremes) -> bool:
 
 @inline
 def _terms_are_safe(x: Ptr, dy: Ptr, g: _Geometry, planes: Span, rows: Span, columns: Span) -> bool:
-    """Of the tile that has these outputs."""
+    """Whether Winograd's algorithm may sum the weight gradient's terms of the tile that has these outputs."""
     d, h, w = g
     mixed = _inputs_of(d, planes.first, d.tile), _inputs_of(h, rows.first, h.tile), _inputs_of(w, columns.first, w.tile)
     of_x = _extremes_in(x, h.inputs, w.inputs, mixed[0], mixed[1], mixed[2])

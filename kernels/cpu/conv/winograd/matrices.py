@@ -35,7 +35,7 @@ _POINTS = {
 
 
 class _Product(NamedTuple):
-    """Its row of B and of G, and its column of A."""
+    """One of the products of a filter: its row of B and of G, and its column of A."""
 
     inputs: Sequence[Fraction | int]
     taps: Sequence[Fraction | int]
@@ -72,13 +72,15 @@ def matrices(m: int, taps: int, stride: int, shift: int | None) -> tuple[Array, 
     filters = []  # for each: the numbers of its inputs, taps and outputs
     for phase in range(stride):
         if shift is None:
-            own = range(phase, taps, stride)
-            filters.append((range(phase, (m - 1) * stride + taps, stride), own, range(m)))
+            phase_taps = range(phase, taps, stride)
+            filters.append((range(phase, (m - 1) * stride + taps, stride), phase_taps, range(m)))
         else:
             ahead, first_tap = divmod(phase + shift, stride)
-            own = range(first_tap, taps, stride)[::-1]
-            start = ahead - len(own) + 1 + (taps - 1 - shift) // stride
-            filters.append((range(start, start + m + len(own) - 1), own, range(phase, m * stride, stride)))
+            phase_taps = range(first_tap, taps, stride)[::-1]
+            start = ahead - len(phase_taps) + 1 + (taps - 1 - shift) // stride
+            filters.append(
+                (range(start, start + m + len(phase_taps) - 1), phase_taps, range(phase, m * stride, stride))
+            )
     rows = [(places, product) for places in filters for product in _products(m, len(places[1]))]
     b, g, a = (np.zeros((len(rows), max(max(places[i]) for places in filters) + 1)) for i in range(3))
     for row, (places, product) in enumerate(rows):

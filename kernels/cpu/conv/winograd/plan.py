@@ -4,13 +4,15 @@ The cost model counts vector multiply-adds, and what the other work takes in tha
 and the vector width, so that the choice, and with it every bit of the result, repeats.
 """
 
+import itertools
 import math
 
+from hotloop.kernels.core.geometry import WINOGRAD_STRIDE, WINOGRAD_TAPS
 from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.conv.direct import plan as direct_plan
 from hotloop.kernels.cpu.conv.direct.selection import image_pixels
-from hotloop.kernels.cpu.gemm.microkernel import RUN_WORDS, row_table_words
-from hotloop.kernels.cpu.jit.compiler import Planner, inline
+from hotloop.kernels.cpu.gemm.microkernel import RANGE_WORDS, row_table_words
+from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
 from hotloop.kernels.cpu.jit.memory import Struct, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
@@ -35,8 +37,7 @@ from hotloop.kernels.cpu.tuning import (
 )
 from hotloop.kernels.cpu.window import Axis, Grid, Strides, box_count, box_pixels, set_grid, shrink_box
 
-CHOSEN, SLOWER, UNFIT = range(3)
-MOST_TAPS, MOST_STRIDE = 5, 2
+MOST_FILTER_POINTS, MOST_AXIS_POINTS = 8, 10  # with a stride, an axis has several filters
 WEIGHT_ROWS = 16  # source channels of the weights that go through all passes while they are in L1
 
 # The words of the guard's verdict on a box: how many tiles are *live*, which Winograd's algorithm computes; whether any
@@ -48,7 +49,8 @@ LIVE_TILES, SELECTS, TILE_IS_LIVE = range(3)
 class Tiling(Struct):
     """One axis. A dilated one is that many interleaved plain ones, which are called its phases."""
 
-    m: int
+    m: int  # outputs of a filter, as in F(m, taps)
+    shift: int  # for the data gradient, the padding before the axis modulo the stride
     reads: int  # source positions of a tile ...
     advance: int  # ... and from one tile's first to the next's
     points: int  # products of a tile
@@ -69,27 +71,27 @@ class Plan(Struct):
     points: int
     phases: int
     grid: Grid  # of tiles
-    shares_source: int  # if so, there is one box, phase 0 transforms it, and each item transforms its own weights
-    depth: int  # source channels in one product
+    shares_source: int  # if so, there is one box, phase 0 transforms it, and each item transforms its weights
+    depth: int  # source channels in a k-tile
     block: int  # dest channels that are made together
     blocks_per_item: int
     chunk: int  # the most channels that go through the passes together ...
-    run: int  # ... and the most tiles
-    slices: int  # of the weight gradient's sum
+    strip_tiles: int  # ... and the most tiles
+    splits: int  # of the weight gradient's sum (split-K)
     source_pitch: int  # from point to point, in the transformed source
     dest_pitch: int
     weights_pitch: int
     columns_at: int  # offsets in an item's scratch, in words; the row table comes first
-    runs_at: int
+    ranges_at: int
     verdict_at: int
-    rooms_at: int  # in elements: three buffers between passes, ...
-    room: int  # ... each of this size
-    slab_at: int
-    slab_size: int  # the weight gradient has two slabs, for x and dy
+    buffers_at: int  # in elements: three buffers between passes, ...
+    buffer_size: int  # ... each of this size
+    stage_at: int  # of the channels-last copy of images that are not
+    stage_size: int  # the weight gradient has two stages, for x and dy
     source_at: int
     weights_at: int
     dest_at: int
-    magnitudes_at: int  # for each run of the source's channels, or for x and dy, those of a box's pixels ...
+    magnitudes_at: int  # for each chunk of the source's channels, or for x and dy, those of a box's pixels ...
     magnitudes_pitch: int  # ... this far apart
     schedule: Schedule
     # For the forward pass and the data gradient.
@@ -100,16 +102,10 @@ class Plan(Struct):
     phase_source: Strides  # within one phase
     phase_dest: Strides
     flags_at: int
-    sheets_at: int
-    sheet_size: int
+    patch_at: int
+    channel_block_size: int
     panels_at: int
     direct_sums_at: int
-
-
-@inline
-def _fits(axis: Axis) -> bool:
-    plain = axis.stride == 1 or axis.dilation == 1 or axis.taps == 1
-    return axis.stride <= min(axis.taps, MOST_STRIDE) and axis.taps <= MOST_TAPS and plain
 
 
 @inline
@@ -123,7 +119,7 @@ def _tile(tiling: Tiling, axis: Axis, kind: int, m: int) -> None:
     tiling.m, tiling.points = m, (m - 1) * axis.stride + axis.taps
     tiling.reads, tiling.advance, tiling.writes, size = tiling.points, m * axis.stride, m, axis.out
     if kind == BACKWARD_DATA:
-        shift = axis.before % axis.stride
+        shift = tiling.shift = axis.before % axis.stride
         tiling.reads = (m * axis.stride - 1 + shift) // axis.stride + (axis.taps - 1 - shift) // axis.stride + 1
         tiling.advance, tiling.writes, size = m, m * axis.stride, axis.size
     tiling.phases, tiling.tiles = min(spacing(axis), size), ceil_div(ceil_div(size, spacing(axis)), tiling.writes)
@@ -131,11 +127,28 @@ def _tile(tiling: Tiling, axis: Axis, kind: int, m: int) -> None:
 
 @inline
 def _longest_filter(p: Plan) -> int:
-    """In points. With a stride, an axis has several filters."""
+    """The points of the longest filter of any axis. With a stride, an axis has several filters."""
     v = p.direct.window
     return max(
         p.d.m + (v.d.taps - 1) // v.d.stride, p.h.m + (v.h.taps - 1) // v.h.stride, p.w.m + (v.w.taps - 1) // v.w.stride
     )
+
+
+@inline
+def most_outputs(itemsize: int) -> int:
+    """The largest m of an axis. In float32, it keeps the error below 1e-5."""
+    return 5 if itemsize == 4 else 6
+
+
+def possible_tilings(kind: int, itemsize: int) -> list[tuple[int, int, int, int]]:
+    """Each (m, taps, stride, shift) that an axis of a plan can have."""
+    sizes = range(2, most_outputs(itemsize) + 1), range(2, WINOGRAD_TAPS + 1), range(1, WINOGRAD_STRIDE + 1)
+    return [(1, 1, 1, 0)] + [
+        (m, taps, stride, shift)
+        for m, taps, stride in itertools.product(*sizes)
+        for shift in range(stride if kind == BACKWARD_DATA else 1)
+        if m + (taps - 1) // stride <= MOST_FILTER_POINTS and (m - 1) * stride + taps <= MOST_AXIS_POINTS
+    ]
 
 
 @inline
@@ -149,8 +162,8 @@ def _use_tiles(p: Plan, d: int, h: int, w: int) -> bool:
     p.phases = p.d.phases * p.h.phases * p.w.phases
     set_grid(p.grid, v.batch, p.d.tiles, p.h.tiles, p.w.tiles)
     # The error grows with the points of one filter, and is multiplied from axis to axis.
-    most = 6 if p.direct.itemsize == 4 and min(p.d.m, p.h.m, p.w.m) > 1 else 8
-    return _longest_filter(p) <= most and max(p.d.points, p.h.points, p.w.points) <= 10
+    most = 6 if p.direct.itemsize == 4 and min(p.d.m, p.h.m, p.w.m) > 1 else MOST_FILTER_POINTS
+    return _longest_filter(p) <= most and max(p.d.points, p.h.points, p.w.points) <= MOST_AXIS_POINTS
 
 
 @inline
@@ -163,7 +176,7 @@ def _shares_source(p: Plan) -> bool:
 
 @inline
 def _cost(p: Plan) -> float:
-    """Of one group."""
+    """The cost of one group with the plan's tile sizes."""
     q, step = p.direct, VECTOR_BYTES // p.direct.itemsize
     inputs, outputs, tiles = ceil_div(q.inputs, step), ceil_div(q.outputs, step), float(box_pixels(p.grid)) * p.phases
     # For each vector. More streams than L1 has ways cost more, most of all where they are the dest's.
@@ -180,7 +193,7 @@ def _cost(p: Plan) -> float:
 
 @inline
 def _useful_taps(axis: Axis) -> float:
-    """The direct algorithm skips most of the padding."""
+    """The taps of all outputs that the direct algorithm multiplies, which skips most of the padding."""
     return max(axis.taps * axis.out - axis.before * (axis.before + axis.stride) / (axis.stride * axis.dilation), 1.0)
 
 
@@ -214,7 +227,7 @@ def _largest_tile(p: Plan, axis: Axis, most: int) -> int:
 def _choose_tiles(p: Plan) -> float:
     """Take the cheapest tile sizes, and return their cost."""
     least, best, v = math.inf, (2, 2, 2), p.direct.window
-    deepest, widest = (2, 5) if p.direct.itemsize == 4 else (4, 6)  # float32's error stays below 1e-5
+    deepest, widest = 2 if p.direct.itemsize == 4 else 4, most_outputs(p.direct.itemsize)
     h_most, w_most = _largest_tile(p, v.h, widest), _largest_tile(p, v.w, widest)
     unlike = v.h.taps != v.w.taps or h_most != w_most
     for d in range(2, _largest_tile(p, v.d, deepest) + 1, 2):
@@ -235,30 +248,30 @@ def _reach(tiling: Tiling, tiles: int) -> int:
 
 @inline
 def source_chunks(p: Plan) -> int:
-    """How many runs of channels the source is transformed in."""
+    """How many chunks of channels the source is transformed in."""
     whole, rest = divmod(p.direct.inputs, p.depth)
     return whole * ceil_div(p.depth, p.chunk) + ceil_div(rest, p.chunk)
 
 
 @inline
-def _lay_out_scratch(p: Plan, rows: int, columns: int, runs: int, source: int, weights: int, dest: int) -> None:
+def _lay_out_scratch(p: Plan, rows: int, columns: int, ranges: int, source: int, weights: int, dest: int) -> None:
     q, g, for_weights = p.direct, p.grid, p.direct.kind == BACKWARD_WEIGHTS
     line, step = LINE_BYTES // q.itemsize, VECTOR_BYTES // q.itemsize
     p.chunk = min(round_up(max(p.depth, p.block), step), WINOGRAD_CHANNELS)
     across = max(p.d.points, _reach(p.d, 1)) * max(p.h.points, _reach(p.h, 1)) * p.chunk
-    p.run = even_size(g.w, WINOGRAD_RUN_BYTES // (across * q.itemsize * max(p.w.advance, p.w.writes)), 1)
-    weight_room = WEIGHT_ROWS * p.d.points * p.h.points * q.window.w.taps * TILE_BYTES // q.itemsize
-    p.room = spread_pitch(round_up(max(across * _reach(p.w, p.run), weight_room), line), q.itemsize)
+    p.strip_tiles = even_size(g.w, WINOGRAD_RUN_BYTES // (across * q.itemsize * max(p.w.advance, p.w.writes)), 1)
+    weight_buffer = WEIGHT_ROWS * p.d.points * p.h.points * q.window.w.taps * TILE_BYTES // q.itemsize
+    p.buffer_size = spread_pitch(round_up(max(across * _reach(p.w, p.strip_tiles), weight_buffer), line), q.itemsize)
     p.columns_at = row_table_words(rows)
-    p.runs_at = p.columns_at + columns
-    p.verdict_at = p.runs_at + runs * RUN_WORDS
-    p.rooms_at = round_up((p.verdict_at + TILE_IS_LIVE + box_pixels(g)) * 8 // q.itemsize, line)
-    p.slab_at = p.rooms_at + 3 * p.room
+    p.ranges_at = p.columns_at + columns
+    p.verdict_at = p.ranges_at + ranges * RANGE_WORDS
+    p.buffers_at = round_up((p.verdict_at + TILE_IS_LIVE + box_pixels(g)) * 8 // q.itemsize, line)
+    p.stage_at = p.buffers_at + 3 * p.buffer_size
     pixels = g.n * _reach(p.d, g.d) * _reach(p.h, g.h) * _reach(p.w, g.w)
     staged = q.source.c != 1 or q.dest.c != 1 or (q.add != 0 and not for_weights)
-    p.slab_size = round_up(pixels * p.chunk, line) if staged else 0
-    slabs = 2 * p.slab_size if for_weights else p.slab_size
-    p.source_at = p.slab_at + round_up(max(slabs, p.depth * q.taps * p.block), line)  # they hold plain weights too
+    p.stage_size = round_up(pixels * p.chunk, line) if staged else 0
+    stages = 2 * p.stage_size if for_weights else p.stage_size
+    p.source_at = p.stage_at + round_up(max(stages, p.depth * q.taps * p.block), line)  # they hold plain weights too
     p.weights_at = p.source_at + source
     p.dest_at = p.weights_at + weights
     p.magnitudes_at = round_up(p.dest_at + dest + p.block, line)  # after the bias
@@ -295,11 +308,8 @@ def _plan_data(p: Plan, wanted: int) -> None:
         share = box_pixels(p.grid) * p.phases * q.groups // (wanted // 2)
         _cut(p, clip(min(fitting, share), WINOGRAD_TILES, 16 * TILE_ROWS))
     _pitches(p)
-    boxes, source, weights = (
-        box_count(p.grid) * p.phases * q.groups,
-        depths * p.points * p.source_pitch,
-        p.points * p.weights_pitch,
-    )
+    boxes = box_count(p.grid) * p.phases * q.groups
+    source, weights = depths * p.points * p.source_pitch, p.points * p.weights_pitch
     if p.shares_source:
         p.blocks_per_item = 1
         _lay_out_scratch(p, box_pixels(p.grid), p.depth, 1, 0, weights, p.points * p.dest_pitch)
@@ -330,7 +340,7 @@ def weight_blocks(p: Plan) -> int:
 
 @inline
 def partial_size(p: Plan) -> int:
-    """Elements of one slice of a block of the weight gradient: a row for each channel and tap, and one for the bias."""
+    """Elements of one split of a block of the weight gradient: a row for each channel and tap, and one for the bias."""
     return (p.depth * p.direct.taps + 1) * p.block
 
 
@@ -348,14 +358,16 @@ def _extent(axis: Axis, outputs: int) -> int:
 
 @inline
 def _lay_out_direct_sums(p: Plan) -> None:
-    """At the end of the weight gradient's scratch, where they are not touched unless the guard refuses a tile."""
+    """Put the direct sums' memory at the end of the scratch, which is not touched unless the guard refuses a tile."""
     q, v, g, line = p.direct, p.direct.window, p.pieces, LINE_BYTES // p.direct.itemsize
     _set_phase_strides(p, p.phase_source, q.source, v.d.size, v.h.size, v.w.size)
     _set_phase_strides(p, p.phase_dest, q.dest, v.d.out, v.h.out, v.w.out)
     p.flags_at = p.schedule.scratch_bytes // q.itemsize
-    p.sheets_at = p.flags_at + ceil_div(g.batch * g.depth * g.height * g.width, LINE_BYTES) * line
-    p.sheet_size = spread_pitch(g.n * _extent(v.d, g.d) * _extent(v.h, g.h) * _extent(v.w, g.w) * line, q.itemsize)
-    p.panels_at = p.sheets_at + ceil_div(p.depth, line) * p.sheet_size
+    p.patch_at = p.flags_at + ceil_div(g.batch * g.depth * g.height * g.width, LINE_BYTES) * line
+    p.channel_block_size = spread_pitch(
+        g.n * _extent(v.d, g.d) * _extent(v.h, g.h) * _extent(v.w, g.w) * line, q.itemsize
+    )
+    p.panels_at = p.patch_at + ceil_div(p.depth, line) * p.channel_block_size
     p.direct_sums_at = p.panels_at + round_up(box_pixels(g) * p.block, line)
     p.schedule.scratch_bytes = (p.direct_sums_at + q.taps * p.depth * p.block) * q.itemsize
 
@@ -371,9 +383,9 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     _cut(p, clip(fitting, WINOGRAD_TILES, 16 * TILE_ROWS))
     _pitches(p)
     most = min(tiles // (4 * WINOGRAD_TILES), CONV_PARTIAL_BYTES // (weight_blocks(p) * partial_size(p) * q.itemsize))
-    p.slices = clip(min(ceil_div(wanted // 2, weight_blocks(p)), most), 1, box_count(p.grid) * p.phases)
-    if p.slices * weight_blocks(p) in (1, 3, 5, 7, 9):  # so few, and odd, would leave a core idle
-        p.slices = max(p.slices - 1, min(2, box_count(p.grid) * p.phases))
+    p.splits = clip(min(ceil_div(wanted // 2, weight_blocks(p)), most), 1, box_count(p.grid) * p.phases)
+    if p.splits * weight_blocks(p) in (1, 3, 5, 7, 9):  # so few, and odd, would leave a core idle
+        p.splits = max(p.splits - 1, min(2, box_count(p.grid) * p.phases))
     v, g = q.window, p.grid
     set_grid(p.pieces, g.n, min(g.d * p.d.m, v.d.out), min(g.h * p.h.m, v.h.out), min(g.w * p.w.m, v.w.out))
     while box_pixels(p.pieces) > DEPTH // 2:  # as in the direct plan
@@ -381,22 +393,19 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     terms, sums = max(box_pixels(g), box_pixels(p.pieces)), p.points * p.weights_pitch + p.block
     _lay_out_scratch(p, q.taps * p.depth, terms, terms, p.points * p.source_pitch, sums, p.points * p.dest_pitch)
     _lay_out_direct_sums(p)
-    p.schedule.first = weight_blocks(p) * p.slices
-    if p.slices > 1:
+    p.schedule.first = weight_blocks(p) * p.splits
+    if p.splits > 1:
         p.schedule.second = weight_blocks(p) * ceil_div(p.depth, WEIGHT_ROWS)
         p.schedule.shared_bytes = p.schedule.first * partial_size(p) * q.itemsize
 
 
-def _plan(p: Plan) -> int:
-    """Fill in the derived fields of a plan that is otherwise zero, if it returns CHOSEN."""
-    q, v = p.direct, p.direct.window
-    if not (_fits(v.d) and _fits(v.h) and _fits(v.w)):
-        return UNFIT
-    if int(v.d.taps > 1) + int(v.h.taps > 1) + int(v.w.taps > 1) < 2:
-        return UNFIT
+@inline
+def plan_winograd(p: Plan) -> bool:
+    """Returns whether the algorithm pays or is forced. If so, it has filled in a plan that was otherwise zero."""
+    q = p.direct
     cost = _choose_tiles(p)
     if not p.forced and (cost > 0.9 * _direct_cost(q) or _direct_cost(q) * q.groups < WINOGRAD_LEAST_WORK):
-        return SLOWER
+        return False
     p.schedule.work = int(min(cost * q.groups, 2.0**60))
     wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)
     if q.kind == BACKWARD_WEIGHTS:
@@ -404,7 +413,4 @@ def _plan(p: Plan) -> int:
     else:
         _plan_data(p, wanted)
         _plan_screening(p)
-    return CHOSEN
-
-
-plan = Planner(_plan)
+    return True

@@ -29,7 +29,7 @@ def _list_tap_offsets(q: DirectPlan, offsets: Ints) -> None:
 
 @inline
 def _is_dense(q: DirectPlan) -> bool:
-    """Whether the weights fill one run of memory from their first element on, in any order of axes."""
+    """Whether the weights fill one piece of memory from their first element on, in any order of axes."""
     v, s = q.window, q.weights
     last = (q.groups - 1) * q.per_group + (q.inputs - 1) * s.c
     last += offset(s, q.outputs - 1, v.d.taps - 1, v.h.taps - 1, v.w.taps - 1)
@@ -38,7 +38,7 @@ def _is_dense(q: DirectPlan) -> bool:
 
 @inline
 def _largest_weight(q: DirectPlan, weights: Ptr, offsets: Ints, first: int, stop: int) -> float:
-    """In a share of the weights, which is counted in dest channels of all groups."""
+    """The largest magnitude in a share of the weights, which is counted in dest channels of all groups."""
     if _is_dense(q):
         return largest_of(weights + first * q.inputs * q.taps, 1, (stop - first) * q.inputs * q.taps)
     largest = 0.0

@@ -6,8 +6,8 @@ A few tiles of a row go through all passes while they are in L1, and share the p
 from typing import NamedTuple
 
 from hotloop.kernels.core.problems import BACKWARD_DATA
-from hotloop.kernels.cpu.activation import activate_rows
 from hotloop.kernels.cpu.copying import copy_block, fill
+from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, null
@@ -25,7 +25,7 @@ _add_each = for_each(lambda value, term: value + term)
 
 
 def pass_routine(source_code: str, reads: int, writes: int) -> Routine:
-    """From a formula of `reads` values that gives `writes`. `multiply` calls it."""
+    """The routine that `apply_pass` calls, made from a formula of `reads` values that gives `writes` values."""
     formula = compiled(source_code)
 
     def apply(
@@ -58,12 +58,12 @@ class Lines(NamedTuple):
 
 
 @inline
-def multiply(address: int, a: Lines, b: Lines, outer: int, inner: int, width: int, bias: Ptr) -> None:
+def apply_pass(address: int, a: Lines, b: Lines, outer: int, inner: int, width: int, bias: Ptr) -> None:
     """Set `outer` x `inner` lines of b from those of a, in `width` channels rounded up to whole vectors."""
     call(address, a.data, a.tap, a.outer, a.inner, b.data, b.tap, b.outer, b.inner, outer, inner, width, bias)
 
 
-class Side(NamedTuple):
+class TiledAxis(NamedTuple):
     """How the tiles of a box lie on one axis of one phase of an array."""
 
     tiles: int
@@ -76,23 +76,23 @@ class Side(NamedTuple):
     routine: int
 
 
-class View(NamedTuple):
-    """A box's images, from its first on."""
+class TiledImages(NamedTuple):
+    """The images of a box, from its first on, with the way in which its tiles lie on them."""
 
     data: Ptr
     images: int
     image_step: int
     channel_step: int
-    d: Side
-    h: Side
-    w: Side
+    d: TiledAxis
+    h: TiledAxis
+    w: TiledAxis
 
 
 @inline
-def side_of(
+def tiled_axis(
     kind: int, is_dest: bool, axis: Axis, t: Tiling, span: Span, phase: int, step: int, address: int
-) -> tuple[int, Side]:
-    """The offset of the phase's first position, and its side."""
+) -> tuple[int, TiledAxis]:
+    """The offset of the phase's first position, and how the tiles lie on that phase."""
     apart, size = spacing(axis), axis.out if is_dest != (kind == BACKWARD_DATA) else axis.size
     if is_dest:
         origin, first, advance, length = 0, phase, t.writes, t.writes
@@ -101,7 +101,7 @@ def side_of(
         origin, first = divmod(phase - back, apart)
         advance, length = t.advance, t.reads
     size, pitch = max(ceil_div(size - first, apart), 0), step * min(apart, size)
-    return (first if size else 0) * step, Side(
+    return (first if size else 0) * step, TiledAxis(
         span.length, origin + span.first * advance, advance, length, size, pitch, t.points, address
     )
 
@@ -114,64 +114,67 @@ def phases_of(p: Plan, phase: int) -> tuple[int, int, int]:
 
 
 @inline
-def view_of(p: Plan, is_dest: bool, data: Ptr, box: Box, phase: int, routines: Ints) -> View:
+def tiled_images(p: Plan, is_dest: bool, data: Ptr, box: Box, phase: int, routines: Ints) -> TiledImages:
     """`routines` holds, for each axis, the addresses of its passes for the source, the weights and the dest."""
     q, v, which = p.direct, p.direct.window, routines + 2 * is_dest
     strides = q.dest if is_dest else q.source
     d_phase, h_phase, w_phase = phases_of(p, phase)
-    d_at, d = side_of(q.kind, is_dest, v.d, p.d, box.d, d_phase, strides.d, which[0])
-    h_at, h = side_of(q.kind, is_dest, v.h, p.h, box.h, h_phase, strides.h, which[3])
-    w_at, w = side_of(q.kind, is_dest, v.w, p.w, box.w, w_phase, strides.w, which[6])
-    return View(data + (box.n.first * strides.n + d_at + h_at + w_at), box.n.length, strides.n, strides.c, d, h, w)
+    d_at, d = tiled_axis(q.kind, is_dest, v.d, p.d, box.d, d_phase, strides.d, which[0])
+    h_at, h = tiled_axis(q.kind, is_dest, v.h, p.h, box.h, h_phase, strides.h, which[3])
+    w_at, w = tiled_axis(q.kind, is_dest, v.w, p.w, box.w, w_phase, strides.w, which[6])
+    return TiledImages(
+        data + (box.n.first * strides.n + d_at + h_at + w_at), box.n.length, strides.n, strides.c, d, h, w
+    )
 
 
 @inline
-def covered(side: Side) -> Span:
+def covered(side: TiledAxis) -> Span:
     """The array's positions that the tiles cover."""
     first, stop = inside(side.origin, 1, (side.tiles - 1) * side.advance + side.length, side.size)
     return Span(side.origin + first, stop - first)
 
 
 @inline
-def _with_step(s: Side, step: int) -> Side:
-    return Side(s.tiles, s.origin, s.advance, s.length, s.size, step, s.points, s.routine)
+def _with_step(s: TiledAxis, step: int) -> TiledAxis:
+    return TiledAxis(s.tiles, s.origin, s.advance, s.length, s.size, step, s.points, s.routine)
 
 
 @inline
-def channels_of(a: View, first: int, slab: Ptr, width: int, staged: bool) -> tuple[View, View]:
-    """The view from a channel on; and the channels-last one for the passes, which is in the slab if `staged`."""
-    given = View(a.data + first * a.channel_step, a.images, a.image_step, a.channel_step, a.d, a.h, a.w)
+def channels_of(a: TiledImages, first: int, stage: Ptr, width: int, staged: bool) -> tuple[TiledImages, TiledImages]:
+    """The images from a channel on; and the channels-last ones for the passes, which are in the stage if `staged`."""
+    given = TiledImages(a.data + first * a.channel_step, a.images, a.image_step, a.channel_step, a.d, a.h, a.w)
     if not staged:
         return given, given
-    d, h, w, pitch = covered(a.d), covered(a.h), covered(a.w), round_up(width, lanes(slab))
+    d, h, w, pitch = covered(a.d), covered(a.h), covered(a.w), round_up(width, lanes(stage))
     row, plane = w.length * pitch, h.length * w.length * pitch
-    data = slab + -(d.first * plane + h.first * row + w.first * pitch)
-    return given, View(
+    data = stage + -(d.first * plane + h.first * row + w.first * pitch)
+    return given, TiledImages(
         data, a.images, d.length * plane, 1, _with_step(a.d, plane), _with_step(a.h, row), _with_step(a.w, pitch)
     )
 
 
 @inline
-def copy_view(a: View, b: View, width: int, add: int) -> None:
-    """Copy, or add, to b what the tiles cover of a."""
+def copy_images(a: TiledImages, b: TiledImages, width: int, add: int, epilogue: Ints, channel: int) -> None:
+    """Copy, or add, to b what the tiles cover of a. An epilogue is applied to a first, which starts at `channel`."""
     d, h, w = covered(a.d), covered(a.h), covered(a.w)
     rows, pixels = h.length, w.length
-    if a.h.step == pixels * a.w.step and b.h.step == pixels * b.w.step:  # long runs transpose faster
+    if a.h.step == pixels * a.w.step and b.h.step == pixels * b.w.step:  # long rows transpose faster
         rows, pixels = min(rows, 1), rows * pixels
     for n in range(a.images):
         for z in range(d.first, d.first + d.length):
             for y in range(h.first, h.first + rows):
                 source, dest = pixel_at(a, n, z, y, w.first), pixel_at(b, n, z, y, w.first)
+                apply_epilogue(epilogue, source, a.w.step, pixels, width, dest, b.w.step, b.channel_step, 0, channel)
                 copy_block(source, a.w.step, a.channel_step, dest, b.w.step, b.channel_step, pixels, width, add)
 
 
 @inline
-def pixel_at(a: View, n: int, z: int, y: int, x: int) -> Ptr:
+def pixel_at(a: TiledImages, n: int, z: int, y: int, x: int) -> Ptr:
     return a.data + (n * a.image_step + z * a.d.step + y * a.h.step + x * a.w.step)
 
 
-class _Run(NamedTuple):
-    """Some tiles of one row."""
+class _TileStrip(NamedTuple):
+    """Some neighbouring tiles of one row, which go through the passes together."""
 
     number: int  # of the first, in the box
     tiles: int
@@ -185,22 +188,25 @@ class _Run(NamedTuple):
 
 
 @inline
-def _run_count(a: View, run: int) -> int:
-    return a.images * a.d.tiles * a.h.tiles * ceil_div(a.w.tiles, run)
+def _strip_count(a: TiledImages, strip_tiles: int) -> int:
+    return a.images * a.d.tiles * a.h.tiles * ceil_div(a.w.tiles, strip_tiles)
 
 
 @inline
-def _run_at(a: View, run: int, number: int, width: int) -> _Run:
+def _strip_at(a: TiledImages, strip_tiles: int, number: int, width: int) -> _TileStrip:
     d, h, w = a.d, a.h, a.w
-    row, k = divmod(number, ceil_div(w.tiles, run))
+    row, k = divmod(number, ceil_div(w.tiles, strip_tiles))
     rest, j = divmod(row, h.tiles)
     n, i = divmod(rest, d.tiles)
-    k *= run
-    tiles, z, y, x = min(run, w.tiles - k), d.origin + i * d.advance, h.origin + j * h.advance, w.origin + k * w.advance
+    k *= strip_tiles
+    z, y, x = d.origin + i * d.advance, h.origin + j * h.advance, w.origin + k * w.advance
+    tiles = min(strip_tiles, w.tiles - k)
     pixels = (tiles - 1) * w.advance + w.length
     first, stop = inside(x, 1, pixels, w.size)
     whole = min(z, y) >= 0 and z + d.length <= d.size and y + h.length <= h.size and width % lanes(a.data) == 0
-    return _Run(row * w.tiles + k, tiles, pixels, first, stop - first, pixel_at(a, n, z, y, x + first), z, y, whole)
+    return _TileStrip(
+        row * w.tiles + k, tiles, pixels, first, stop - first, pixel_at(a, n, z, y, x + first), z, y, whole
+    )
 
 
 @inline
@@ -215,7 +221,7 @@ def is_live(live: Ints, tile: int) -> bool:
 
 
 @inline
-def _has_live_tile(r: _Run, live: Ints) -> bool:
+def _has_live_tile(r: _TileStrip, live: Ints) -> bool:
     tile = r.number
     while tile < r.number + r.tiles and not is_live(live, tile):
         tile += 1
@@ -224,41 +230,37 @@ def _has_live_tile(r: _Run, live: Ints) -> bool:
 
 @inline
 def transform(
-    p: Plan, a: View, width: int, live: Ints, rooms: Ptr, dest: Ptr, point_step: int, tile_step: int, panel_step: int
-) -> None:
-    """Set `dest[point * point_step + tile * tile_step + channel]` from a channels-last view, for the `live` tiles.
+    p: Plan, a: TiledImages, width: int, live: Ints, buffers: Ptr, dest: Ptr, point_step: int, tile_step: int,
+    panel_step: int,
+) -> None:  # fmt: skip
+    """Set `dest[point * point_step + tile * tile_step + channel]` from channels-last images, for the `live` tiles.
 
     With a `panel_step`, each `tile_step` channels make a panel, which is that far from the last.
     """
     d, h, w, none, pitch = a.d, a.h, a.w, null(dest), round_up(width, lanes(dest))
-    patch, planes, rows = rooms, rooms + p.room, rooms + 2 * p.room
-    for number in range(_run_count(a, p.run)):
-        r = _run_at(a, p.run, number, width)
+    edge, planes, rows = buffers, buffers + p.buffer_size, buffers + 2 * p.buffer_size
+    for number in range(_strip_count(a, p.strip_tiles)):
+        r = _strip_at(a, p.strip_tiles, number, width)
         if not _has_live_tile(r, live):
             continue
         source, line, row = Lines(r.data, h.step, d.step, w.step), r.columns * pitch, r.pixels * pitch
         if not r.whole:
-            source = Lines(patch, line, h.length * line, pitch)
+            source = Lines(edge, line, h.length * line, pitch)
             for i in range(d.length):
                 for j in range(h.length):
-                    to = patch + (i * h.length + j) * line
+                    to = edge + (i * h.length + j) * line
                     if 0 <= r.z + i < d.size and 0 <= r.y + j < h.size:
                         copy_block(r.data + (i * d.step + j * h.step), w.step, 1, to, pitch, 1, r.columns, width, 0)
                     else:
                         fill(to, line, 0.0)
         if d.points > 1:
             along_d = Lines(source.data, source.outer, source.tap, source.inner)
-            multiply(d.routine, along_d, Lines(planes, h.length * line, line, pitch), h.length, r.columns, width, none)
+            apply_pass(
+                d.routine, along_d, Lines(planes, h.length * line, line, pitch), h.length, r.columns, width, none
+            )
             source = Lines(planes, line, h.length * line, pitch)
-        multiply(
-            h.routine,
-            source,
-            Lines(rows + r.skipped * pitch, row, h.points * row, pitch),
-            d.points,
-            r.columns,
-            width,
-            none,
-        )
+        to_rows = Lines(rows + r.skipped * pitch, row, h.points * row, pitch)
+        apply_pass(h.routine, source, to_rows, d.points, r.columns, width, none)
         if r.columns < r.pixels:
             for i in range(d.points * h.points):
                 fill(rows + i * row, r.skipped * pitch, 0.0)
@@ -269,50 +271,48 @@ def transform(
             to_points = Lines(
                 dest + (c // tile_step * panel_step + r.number * apart), point_step, w.points * point_step, apart
             )
-            multiply(
-                w.routine,
-                Lines(rows + c, pitch, row, w.advance * pitch),
-                to_points,
-                d.points * h.points,
-                r.tiles,
-                part,
-                none,
-            )
+            along_w = Lines(rows + c, pitch, row, w.advance * pitch)
+            apply_pass(w.routine, along_w, to_points, d.points * h.points, r.tiles, part, none)
 
 
 @inline
 def transform_back(
-    p: Plan, source: Ptr, a: View, width: int, live: Ints, rooms: Ptr, bias: Ptr, activation: int, add: int
-) -> None:
-    """Set, or add to, a channels-last view from `source[point * p.dest_pitch + tile * p.block + channel]`.
+    p: Plan, source: Ptr, a: TiledImages, width: int, live: Ints, buffers: Ptr, bias: Ptr, add: int,
+    epilogue: Ints, channel: int,
+) -> None:  # fmt: skip
+    """Set, or add to, channels-last images from `source[point * p.dest_pitch + tile * p.block + channel]`.
 
-    `bias` is null, or fills whole vectors. Tiles that are not `live` may get any values.
+    `bias` is null, or fills whole vectors. The images start at the result's `channel`.
+    Tiles that are not `live` may get any values.
     """
     d, h, w, none, pitch = a.d, a.h, a.w, null(source), round_up(width, lanes(source))
-    patch, planes, rows = rooms, rooms + p.room, rooms + 2 * p.room
-    for number in range(_run_count(a, p.run)):
-        r = _run_at(a, p.run, number, width)
+    edge, planes, rows = buffers, buffers + p.buffer_size, buffers + 2 * p.buffer_size
+    for number in range(_strip_count(a, p.strip_tiles)):
+        r = _strip_at(a, p.strip_tiles, number, width)
         if not _has_live_tile(r, live):
             continue
         line, row, direct = r.columns * pitch, r.pixels * pitch, r.whole and not add
         points = Lines(source + r.number * p.block, p.dest_pitch, w.points * p.dest_pitch, p.block)
-        multiply(
+        apply_pass(
             w.routine, points, Lines(rows, pitch, row, w.advance * pitch), d.points * h.points, r.tiles, width, none
         )
-        made = Lines(r.data, h.step, d.step, w.step) if direct else Lines(patch, line, h.length * line, pitch)
+        made = Lines(r.data, h.step, d.step, w.step) if direct else Lines(edge, line, h.length * line, pitch)
         along_h = Lines(rows, row, h.points * row, pitch)
         if d.points > 1:
-            multiply(h.routine, along_h, Lines(planes, line, h.length * line, pitch), d.points, r.columns, width, none)
+            apply_pass(
+                h.routine, along_h, Lines(planes, line, h.length * line, pitch), d.points, r.columns, width, none
+            )
             along_d = Lines(made.data, made.outer, made.tap, made.inner)
-            multiply(d.routine, Lines(planes, h.length * line, line, pitch), along_d, h.length, r.columns, width, bias)
+            apply_pass(
+                d.routine, Lines(planes, h.length * line, line, pitch), along_d, h.length, r.columns, width, bias
+            )
         else:
-            multiply(h.routine, along_h, made, 1, r.columns, width, bias)
-        if activation or not direct:
+            apply_pass(h.routine, along_h, made, 1, r.columns, width, bias)
+        if address_of(epilogue) or not direct:
             for i in range(min(d.length, d.size - r.z)):
                 for j in range(min(h.length, h.size - r.y)):
                     results = made.data + (i * made.outer + j * made.tap)
-                    activate_rows(activation, results, r.columns, made.inner, width)
+                    place = r.data + (i * d.step + j * h.step)
+                    apply_epilogue(epilogue, results, made.inner, r.columns, width, place, w.step, 1, 0, channel)
                     if not direct:
-                        copy_block(
-                            results, pitch, 1, r.data + (i * d.step + j * h.step), w.step, 1, r.columns, width, add
-                        )
+                        copy_block(results, pitch, 1, place, w.step, 1, r.columns, width, add)

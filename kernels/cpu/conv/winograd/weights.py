@@ -1,17 +1,16 @@
 """Winograd's weight and bias gradients.
 
-For each point of a tile there is a matrix product, of the transformed x and dy, summed over the tiles. In phase 0 an
-item owns a block of the gradient and a slice of the boxes, and transforms its sums back. If there are several slices,
-phase 1 adds them in order.
+For each point of a tile there is a GEMM of the transformed x and dy, summed over the tiles. In phase 0 an item sums a
+block of the gradient over a split of the boxes (split-K), and transforms it back. Phase 1 adds the splits in order.
 
 The item sums the tiles that the guard refuses by the direct algorithm, and adds those sums after the transform.
 """
 
 from hotloop.kernels.cpu.conv.direct.patch import Reach
 from hotloop.kernels.cpu.conv.direct.selection import part_of
-from hotloop.kernels.cpu.conv.direct.weights import Operands, Workspace, add_box
+from hotloop.kernels.cpu.conv.direct.weights import BoxArrays, BoxBuffers, add_box
 from hotloop.kernels.cpu.copying import copy_block, fill
-from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, extend_runs, list_matrix
+from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, extend_ranges, list_matrix
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_bytes, as_ints, call, itemsize, null
@@ -23,11 +22,21 @@ from hotloop.kernels.cpu.window import Axis, Span, box_at, box_count
 from .filters import move_weights, transform_weights
 from .guard import judge_terms, local_selection, measure
 from .plan import LIVE_TILES, SELECTS, WEIGHT_ROWS, Plan, partial_size, weight_blocks
-from .transforms import Side, View, channels_of, copy_view, covered, live_tiles, pixel_at, transform, view_of
+from .transforms import (
+    TiledAxis,
+    TiledImages,
+    channels_of,
+    copy_images,
+    covered,
+    live_tiles,
+    pixel_at,
+    tiled_images,
+    transform,
+)
 
 
 @inline
-def _add_pixels(a: View, width: int, sums: Ptr) -> None:
+def _add_pixels(a: TiledImages, width: int, sums: Ptr) -> None:
     d, h, w = covered(a.d), covered(a.h), covered(a.w)
     for n in range(a.images):
         for z in range(d.first, d.first + d.length):
@@ -41,81 +50,86 @@ def _add_pixels(a: View, width: int, sums: Ptr) -> None:
 
 
 @inline
-def _measured(a: View, width: int, slab: Ptr, magnitudes: Ptr) -> View:
-    """A view with its channels last, in the slab if need be. Its pixels' magnitudes are set."""
-    given, local = channels_of(a, 0, slab, width, a.channel_step != 1)
+def _measured(a: TiledImages, width: int, stage: Ptr, magnitudes: Ptr) -> TiledImages:
+    """Set the magnitudes of the pixels. Returns the images with their channels last, in the stage if need be."""
+    given, local = channels_of(a, 0, stage, width, a.channel_step != 1)
     if given.channel_step != 1:
-        copy_view(given, local, width, 0)
+        copy_images(given, local, width, 0, null(as_ints(stage)), 0)
     measure(local, width, magnitudes)
     return local
 
 
 @inline
 def _add_live_tiles(
-    p: Plan, scratch: Ptr, product: int, live: Ints, tiles: int, channels: int, filters: int, add: int
+    p: Plan, scratch: Ptr, microkernel: int, live: Ints, tiles: int, channels: int, filters: int, add: int
 ) -> None:
-    """The products for each point. Marks make them skip the other tiles, whose values may be anything."""
+    """Run the GEMM of each point. A padding mask makes it skip the tiles that are not live, which may hold anything."""
     rows, sums, panel = as_ints(scratch), scratch + p.weights_at, TILE_BYTES // itemsize(scratch)
-    columns, runs = rows + p.columns_at, rows + p.runs_at
+    columns, ranges = rows + p.columns_at, rows + p.ranges_at
     whole = filters - filters % panel  # the sums are laid out as a packed B, whose last panel may be narrower
     for narrow in (False, True):
         low, high = (whole, filters) if narrow else (0, whole)
         width = round_up(min(panel, high - low), lanes(sums))
-        list_matrix(rows, channels, 1, width, columns, tiles, round_up(p.depth, lanes(sums)), runs)
+        list_matrix(rows, channels, 1, width, columns, tiles, round_up(p.depth, lanes(sums)), ranges)
         if address_of(live):
             for row in range(round_up(channels, TILE_ROWS)):
                 rows[row * ROW_WORDS + 2] = 1
             count = 0
             for tile in range(tiles):
-                count = extend_runs(runs, count, tile + 1, 1 - live[tile])
+                count = extend_ranges(ranges, count, tile + 1, 1 - live[tile])
         for point in range(p.points if width else 0):
             a = scratch + (p.source_at + point * p.source_pitch)
             for k in range(low, high, panel):
                 b = scratch + (p.dest_at + point * p.dest_pitch + k * tiles)
                 to = sums + (point * p.weights_pitch + k * channels)
-                call(product, a, rows, channels, columns, 0, tiles, runs, b, to, width, null(a), add, 0)
+                call(microkernel, a, rows, channels, columns, 0, tiles, ranges, b, to, width, null(a), add, 0)
 
 
 @inline
-def _reach(axis: Axis, x: Side, dy: Side, piece: Span) -> Reach:
+def _reach(axis: Axis, x: TiledAxis, dy: TiledAxis, piece: Span) -> Reach:
     outputs = clip(covered(dy).length - piece.first, 0, piece.length)
     return Reach(outputs, axis.taps, x.origin + piece.first * axis.stride, axis.stride, 1, x.size)
 
 
 @inline
-def _add_selected_pixels(p: Plan, scratch: Ptr, product: int, block: Operands, x: View, dy: View, add: bool) -> bool:
-    """The direct algorithm, for the pixels of a box that the guard has selected. Returns whether its sums are set."""
+def _add_selected_pixels(
+    p: Plan, scratch: Ptr, microkernel: int, block: BoxArrays, x: TiledImages, dy: TiledImages, add: bool
+) -> bool:
+    """Sum the pixels of a box that the guard has selected, directly. Returns whether the direct sums are set."""
     v, rows, pitch = p.direct.window, as_ints(scratch), LINE_BYTES // itemsize(scratch)
-    slab, panels, sums = scratch + p.sheets_at, scratch + p.panels_at, scratch + p.direct_sums_at
-    room = Workspace(rows, rows + p.columns_at, rows + p.runs_at, slab, pitch, p.sheet_size, panels, p.block)
+    patch, panels, sums = scratch + p.patch_at, scratch + p.panels_at, scratch + p.direct_sums_at
+    buffers = BoxBuffers(
+        rows, rows + p.columns_at, rows + p.ranges_at, patch, pitch, p.channel_block_size, panels, p.block
+    )
     flags = local_selection(p, as_bytes(scratch + p.flags_at))
     for number in range(box_count(p.pieces)):
         piece = box_at(p.pieces, number)
         n, z, y, k = piece.n.first, piece.d.first, piece.h.first, piece.w.first
         corner = pixel_at(dy, n, dy.d.origin + z, dy.h.origin + y, dy.w.origin + k)
-        given = Operands(x.data, block.x_strides, block.channels, corner, block.dy_strides, block.filters)
+        given = BoxArrays(x.data, block.x_strides, block.channels, corner, block.dy_strides, block.filters)
         images = Span(n, clip(x.images - n, 0, piece.n.length))
         d, h, w = _reach(v.d, x.d, dy.d, piece.d), _reach(v.h, x.h, dy.h, piece.h), _reach(v.w, x.w, dy.w, piece.w)
         selection = part_of(flags, n, (z, y, k), (1, 1, 1))
-        add |= add_box(room, product, given, images, d, h, w, selection, sums, null(sums), int(add))
+        add |= add_box(buffers, microkernel, given, images, d, h, w, selection, sums, null(sums), int(add))
     return add
 
 
 @inline
-def _sum_slice(
-    p: Plan, scratch: Ptr, product: int, routines: Ints, part: int, block: Operands, plain: Ptr, bias_sums: Ptr
+def _sum_split(
+    p: Plan, scratch: Ptr, microkernel: int, routines: Ints, split: int, block: BoxArrays, plain: Ptr, bias_sums: Ptr
 ) -> None:
-    """Set a plain block of the gradient from a slice of the boxes, and add to `bias_sums`, which may be null."""
-    rooms, verdict, panel = scratch + p.rooms_at, as_ints(scratch) + p.verdict_at, TILE_BYTES // itemsize(scratch)
+    """Set a plain block of the gradient from a split of the boxes, and add to `bias_sums`, which may be null."""
+    buffers, verdict, panel = scratch + p.buffers_at, as_ints(scratch) + p.verdict_at, TILE_BYTES // itemsize(scratch)
     x_magnitudes, dy_magnitudes = scratch + p.magnitudes_at, scratch + (p.magnitudes_at + p.magnitudes_pitch)
     boxes, channels, filters, taps = box_count(p.grid) * p.phases, block.channels, block.filters, p.direct.taps
     has_points = has_direct_sums = False
-    for place in range(part * boxes // p.slices, (part + 1) * boxes // p.slices):
+    for place in range(split * boxes // p.splits, (split + 1) * boxes // p.splits):
         box, phase = box_at(p.grid, place // p.phases), place % p.phases
         tiles = box.n.length * box.d.length * box.h.length * box.w.length
-        x, dy = view_of(p, False, block.x, box, phase, routines), view_of(p, True, block.dy, box, phase, routines)
-        local_x = _measured(x, channels, scratch + p.slab_at, x_magnitudes)
-        local_dy = _measured(dy, filters, scratch + (p.slab_at + p.slab_size), dy_magnitudes)
+        x = tiled_images(p, False, block.x, box, phase, routines)
+        dy = tiled_images(p, True, block.dy, box, phase, routines)
+        local_x = _measured(x, channels, scratch + p.stage_at, x_magnitudes)
+        local_dy = _measured(dy, filters, scratch + (p.stage_at + p.stage_size), dy_magnitudes)
         if address_of(bias_sums):
             _add_pixels(local_dy, filters, bias_sums)
         judge_terms(p, x_magnitudes, dy_magnitudes, box, phase, as_bytes(scratch + p.flags_at), verdict)
@@ -125,13 +139,13 @@ def _sum_slice(
                 (local_dy, filters, p.dest_at, p.dest_pitch, panel, panel * tiles),
                 (local_x, channels, p.source_at, p.source_pitch, round_up(p.depth, lanes(scratch)), 0),
             ):
-                transform(p, images, width, live, rooms, scratch + at, apart, tile_step, panel_step)
-            _add_live_tiles(p, scratch, product, live, tiles, channels, filters, int(has_points))
+                transform(p, images, width, live, buffers, scratch + at, apart, tile_step, panel_step)
+            _add_live_tiles(p, scratch, microkernel, live, tiles, channels, filters, int(has_points))
             has_points = True
         if verdict[SELECTS]:
-            has_direct_sums = _add_selected_pixels(p, scratch, product, block, x, dy, has_direct_sums)
+            has_direct_sums = _add_selected_pixels(p, scratch, microkernel, block, x, dy, has_direct_sums)
     if has_points:
-        transform_weights(p, True, routines, plain, scratch + p.weights_at, channels, filters, rooms)
+        transform_weights(p, True, routines, plain, scratch + p.weights_at, channels, filters, buffers)
     elif not has_direct_sums:
         fill(plain, channels * taps * p.block, 0.0)
     for tap in range(taps if has_direct_sums else 0):
@@ -140,35 +154,37 @@ def _sum_slice(
 
 
 @Kernel
-def weight_gradient(item: Item, p: Plan, product: int, routines: Ints, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr) -> None:
-    """dbias may be null. It is contiguous, and overwritten whatever the plan says of adding."""
+def weight_gradient(
+    item: Item, p: Plan, microkernel: int, routines: Ints, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr
+) -> None:
+    """Sum dw and dbias. dbias may be null; it is contiguous, and overwritten even if the plan adds."""
     q, scratch, size = p.direct, item.scratch, partial_size(p)
-    part, number = divmod(item.number, weight_blocks(p))
+    split, number = divmod(item.number, weight_blocks(p))
     rest, j = divmod(number, ceil_div(q.outputs, p.block))
     group, c = divmod(rest, ceil_div(q.inputs, p.depth))
     c, j = c * p.depth, j * p.block
     channels, filters, bias_at = min(p.depth, q.inputs - c), min(p.block, q.outputs - j), size - p.block
     dw += group * q.per_group + c * q.weights.c + j * q.weights.n
     dbias = dbias + (group * q.outputs + j) if address_of(dbias) and c == 0 else null(dbias)
-    plain = item.shared + number * p.slices * size
+    plain = item.shared + number * p.splits * size
     first, count = 0, channels  # the rows that this item writes to dw
 
     if item.phase == 1:
-        first = part * WEIGHT_ROWS
+        first = split * WEIGHT_ROWS  # in this phase, the items split a block's rows
         count, total = max(min(WEIGHT_ROWS, channels - first), 0), plain + first * q.taps * p.block
-        for other in range(1, p.slices):
+        for other in range(1, p.splits):
             copy_block(total + other * size, p.block, 1, total, p.block, 1, count * q.taps, filters, 1)
-            if address_of(dbias) and part == 0:
+            if address_of(dbias) and split == 0:
                 copy_block(plain + (other * size + bias_at), 0, 1, plain + bias_at, 0, 1, 1, filters, 1)
         bias_sums = plain + bias_at
     else:
-        plain = scratch + p.slab_at if p.slices == 1 else plain + part * size
-        bias_sums = scratch + (p.weights_at + p.points * p.weights_pitch) if p.slices == 1 else plain + bias_at
+        plain = scratch + p.stage_at if p.splits == 1 else plain + split * size
+        bias_sums = scratch + (p.weights_at + p.points * p.weights_pitch) if p.splits == 1 else plain + bias_at
         fill(bias_sums, p.block, 0.0)
         x, dy = x + (group * q.inputs + c) * q.source.c, dy + (group * q.outputs + j) * q.dest.c
-        block = Operands(x, p.phase_source, channels, dy, p.phase_dest, filters)
-        _sum_slice(p, scratch, product, routines, part, block, plain, bias_sums if address_of(dbias) else null(x))
-        if p.slices > 1:
+        block = BoxArrays(x, p.phase_source, channels, dy, p.phase_dest, filters)
+        _sum_split(p, scratch, microkernel, routines, split, block, plain, bias_sums if address_of(dbias) else null(x))
+        if p.splits > 1:
             return
     move_weights(q, True, dw + first * q.weights.c, plain + first * q.taps * p.block, p.block, count, filters)
     if address_of(dbias) and first == 0:

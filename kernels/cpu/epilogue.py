@@ -1,0 +1,127 @@
+"""Epilogues on the CPU: the table that a GEMM or a convolution is given, and the routines behind it.
+
+A kernel calls `_apply` on each finished block, while that is in cache. `_apply` finds the operands' parts of the block,
+and calls the formula's routine, which is all that a new formula compiles.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.strides import broadcast_steps
+from hotloop.kernels.formulas.epilogue import MOST_OPERANDS, Epilogue, varies_only_along
+
+from .activation import FORMULA_NAMES
+from .copying import copy_block
+from .jit.compiler import Routine, inline
+from .jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, pointer_at
+from .simd.formulas import compiled, for_each, spaced, specialised
+from .simd.vector import lanes, load, load_first, splat, store, store_first
+
+# The table starts with these words, and goes on with an entry for each operand.
+_APPLY, _FORMULA, _RESULT, _COUNT, _HEADER = range(5)
+# An entry. An operand that is laid out like the result needs no steps: it is as far from its address as the block is.
+_ADDRESS, _ROW_STEP, _COLUMN_STEP, _LIKE_RESULT, _ENTRY_WORDS = range(5)
+
+# An operand whose rows are not contiguous is copied, so many columns at a time, to a buffer on the stack.
+_BUFFER_WORDS, _BUFFER_COLUMNS = 2048, 32
+_LOCATED_WORDS = MOST_OPERANDS * _ENTRY_WORDS
+
+_rows_at = for_each(lambda entry, like, row: pointer_at(entry[_ADDRESS], like) + row * entry[_ROW_STEP])
+_column_steps = for_each(lambda entry: entry[_COLUMN_STEP])
+_loads = for_each(lambda row, step, j, count: load_first(row + j, count) if step else splat(row, row[0]))
+
+
+@functools.cache
+def formula_routine(source: str, operands: int) -> Routine:
+    """The routine that applies `(z, *operands) -> (y,)` to a block in place. Each entry's column step is 0 or 1."""
+    formula = compiled(source, FORMULA_NAMES)
+    locate: Callable[..., Any]
+    loads: Callable[..., Any]
+    if operands:
+
+        def locate(entries: Ints, like: Ptr, row: int) -> Any:
+            each = spaced(entries, _ENTRY_WORDS, operands)
+            return _rows_at(each, like, row), _column_steps(each)
+
+        locate, loads = inline(locate), inline(lambda located, j, count: _loads(located[0], located[1], j, count))
+    else:
+        locate, loads = inline(lambda entries, like, row: 0), inline(lambda located, j, count: ())
+
+    def apply_formula(entries: Ints, sums: Ptr, pitch: int, rows: int, columns: int) -> None:
+        whole, rest = columns - columns % lanes(sums), columns % lanes(sums)
+        for i in range(rows):
+            row, located = sums + i * pitch, locate(entries, sums, i)
+            for j in range(0, whole, lanes(sums)):
+                store(row + j, formula((load(row + j),) + loads(located, j, lanes(sums)))[0])  # noqa: RUF005
+            if rest:
+                values = (load_first(row + whole, rest),) + loads(located, whole, rest)  # noqa: RUF005
+                store_first(row + whole, formula(values)[0], rest)
+
+    return specialised(Routine, apply_formula, "epilogue", source, operands)
+
+
+@inline
+def _apply_through_buffer(
+    table: Ints, located: Ints, scattered: int, sums: Ptr, pitch: int, rows: int, columns: int
+) -> None:
+    """Apply the formula piece by piece, to contiguous copies of the `scattered` operands among the `located` ones."""
+    entries, buffer = local_ints(_LOCATED_WORDS), pointer_at(address_of(local_ints(_BUFFER_WORDS)), sums)
+    most_rows = _BUFFER_WORDS * 8 // itemsize(sums) // (scattered * _BUFFER_COLUMNS)
+    for j in range(0, columns, _BUFFER_COLUMNS):
+        for i in range(0, rows, most_rows):
+            height, width, free = min(most_rows, rows - i), min(_BUFFER_COLUMNS, columns - j), buffer
+            for k in range(0, table[_COUNT] * _ENTRY_WORDS, _ENTRY_WORDS):
+                row_step, column_step, entry = located[k + _ROW_STEP], located[k + _COLUMN_STEP], entries + k
+                start = pointer_at(located[k + _ADDRESS], sums) + (i * row_step + j * column_step)
+                if not 0 <= column_step <= 1:
+                    copy_block(start, row_step, column_step, free, _BUFFER_COLUMNS, 1, height, width, 0)
+                    start, row_step, column_step = free, _BUFFER_COLUMNS, 1
+                    free += most_rows * _BUFFER_COLUMNS
+                entry[_ADDRESS], entry[_ROW_STEP], entry[_COLUMN_STEP] = address_of(start), row_step, column_step
+            call(table[_FORMULA], entries, sums + (i * pitch + j), pitch, height, width)
+
+
+def _apply(
+    table: Ints, sums: Ptr, pitch: int, rows: int, columns: int, place: Ptr, place_row_step: int,
+    place_column_step: int, first_row: int, first_column: int,
+) -> None:  # fmt: skip
+    """The routine that `gemm.epilogue.apply_epilogue` calls."""
+    located, is_one_row, scattered = local_ints(_LOCATED_WORDS), pitch == columns, 0
+    for k in range(0, table[_COUNT] * _ENTRY_WORDS, _ENTRY_WORDS):
+        given, entry = table + (_HEADER + k), located + k
+        row_step, column_step = given[_ROW_STEP], given[_COLUMN_STEP]
+        moved = (first_row * row_step + first_column * column_step) * itemsize(sums)
+        if given[_LIKE_RESULT]:
+            moved, row_step, column_step = address_of(place) - table[_RESULT], place_row_step, place_column_step
+        if columns == 1:  # any step will do, so take the one that lets the rows be joined
+            column_step = 1 if row_step else 0
+        entry[_ADDRESS], entry[_ROW_STEP], entry[_COLUMN_STEP] = given[_ADDRESS] + moved, row_step, column_step
+        is_one_row = is_one_row and row_step == columns * column_step
+        scattered += 0 if 0 <= column_step <= 1 else 1
+    if scattered:
+        _apply_through_buffer(table, located, scattered, sums, pitch, rows, columns)
+    else:
+        call(
+            table[_FORMULA], located, sums, pitch, 1 if is_one_row else rows, rows * columns if is_one_row else columns
+        )
+
+
+_APPLY_ROUTINE = Routine(_apply)
+
+
+def epilogue_table(
+    epilogue: Epilogue | None, result: Array, *, row_axis: int | None = None, column_axis: int | None = None
+) -> tuple[Any, ...] | None:
+    """A kernel's argument for an epilogue. The result's axes that are named are those of the kernel's indices."""
+    if epilogue is None:
+        return None
+    axes = [axis for axis in (row_axis, column_axis) if axis is not None]
+    formula = formula_routine(epilogue.source, len(epilogue.operands))
+    table = [_APPLY_ROUTINE.address(result.dtype), formula.address(result.dtype), result, len(epilogue.operands)]
+    for operand in epilogue.staged_for(result, axes).operands:
+        steps = broadcast_steps(operand.shape, operand.strides, operand.ndim, operand.itemsize)
+        row_step, column_step = (0 if axis is None else steps[axis] for axis in (row_axis, column_axis))
+        table += operand, row_step, column_step, not varies_only_along(operand, axes)
+    return tuple(table)
