@@ -11,6 +11,7 @@ Groups are the GEMM's batch. Where a group has one channel, `depthwise` does the
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,10 +22,9 @@ from hotloop.kernels.core.packing import packed_form
 from hotloop.kernels.core.problems import BACKWARD_DATA, Convolution, Slide
 from hotloop.kernels.core.strides import Shape
 from hotloop.kernels.core.views import Scalar
-from hotloop.kernels.formulas.activations import Activation
+from hotloop.kernels.formulas.epilogue import Epilogue
 
 from . import depthwise, sums
-from .activation import activate
 from .gemm import tiled
 from .gemm.microkernel import Operand
 from .jit import indexing
@@ -124,29 +124,28 @@ def _with_channels_last(image: Array) -> Array:
 
 def convolve(
     kind: int, g: Convolution, source: Array, w: Array, snapshot: Scalar | None, dest: Array, bias: Array | None,
-    activation: Activation | None, add: bool,
+    epilogue: Epilogue | None, add: bool,
 ) -> None:  # fmt: skip
-    """The forward pass or the data gradient, from `source` into `dest`, for a batch that is not empty."""
-    if dest.shape[1] > 1 and dest.strides[1] != dest.itemsize:
+    """Set `dest`, or add to it, from the forward pass or the data gradient of a batch that is not empty."""
+    if (dest.shape[1] > 1 and dest.strides[1] != dest.itemsize) or (add and epilogue is not None):
         staged = layout.empty(dest.shape, dest, layout.channels_last(dest.ndim))
-        convolve(kind, g, source, w, snapshot, staged, bias, activation, False)
+        convolve(kind, g, source, w, snapshot, staged, bias, epilogue, False)
         layout.copy(staged, dest, add=add)
         return
     backward, source = kind == BACKWARD_DATA, _with_channels_last(source)
     if g.groups == g.channels > 1:
-        depthwise.convolve(backward, g, source, w, dest, bias, add)
-        if activation is not None:
-            activate(activation, dest, dest)
-        return
+        return depthwise.convolve(backward, g, source, w, dest, bias, epilogue, add)
     image, weights, result = _grouped(source, g.groups), _grouped_weights(w, g.groups), _grouped(dest, g.groups)
     weights = weights.swapaxes(-1, -2) if backward else weights
     bias = None if bias is None else bias.reshape(g.groups, -1)
+    epilogue = epilogue and epilogue.viewed(lambda operand: _grouped(operand, g.groups))
     classes: Any = [_remainders(axis) if backward else [(_forward(axis), slice(None), slice(None))] for axis in g.axes]
     for chosen in itertools.product(*classes):
         reaches, pixels, taps = zip(*chosen, strict=True)
         matrices = _as_matrices(weights[..., *taps, :, :], snapshot)
         problem = _gathered(image, reaches, matrices, False)
-        tiled.run(problem, image, matrices, result[..., *pixels, :], bias, activation, add)
+        part = operator.itemgetter((..., *pixels, slice(None)))
+        tiled.run(problem, image, matrices, part(result), bias, epilogue and epilogue.viewed(part), add)
 
 
 def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:

@@ -4,15 +4,18 @@ The forward pass and the data gradient run on the sliding-window kernels. The we
 """
 
 import math
+import operator
 from typing import Any
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array, DType
 from hotloop.kernels.core.integers import ceil_div, clip
 from hotloop.kernels.core.problems import Convolution
+from hotloop.kernels.formulas.epilogue import Epilogue
 
 from . import sums as reductions
 from . import window
+from .epilogue import IDENTITY
 from .jit import indexing
 from .jit.indexing import dot
 from .jit.intrinsics import Value, at_most, below, fma, i32, load_quad, loop, store_quad, unrolled, where
@@ -25,19 +28,26 @@ _TAPS = 9  # whose gradients a thread sums at once
 
 
 def convolve(
-    backward: bool, g: Convolution, source: Array, w: Array, dest: Array, bias: Array | None, add: bool
-) -> None:
-    """The forward pass or the data gradient, from `source` into `dest`. The channels of both are contiguous."""
-    multiplier = g.filters // g.channels
+    backward: bool, g: Convolution, source: Array, w: Array, dest: Array, bias: Array | None,
+    epilogue: Epilogue | None, add: bool,
+) -> None:  # fmt: skip
+    """The forward pass or the data gradient, from `source` into `dest`. The channels of both are contiguous.
+
+    Only one of `epilogue` and `add` may be given.
+    """
+    multiplier, epilogue = g.filters // g.channels, epilogue or IDENTITY
     for j in range(multiplier):
         weights = layout.dense(w[j::multiplier], (1, *range(2, w.ndim), 0))
-        if backward:
-            dy = source[:, j::multiplier]
-            launch = window.launch(True, "convolve", g.axes, dest, dy, add or j > 0)
-            launch.add_step(dy, weights, None if j else bias, dest, None)
+        filters = operator.itemgetter((slice(None), slice(j, None, multiplier)))
+        if backward:  # each pass adds to the one before it, so only the last has the epilogue
+            dy, fused = filters(source), epilogue if j == multiplier - 1 else IDENTITY
+            launch = window.launch(True, "convolve", g.axes, dest, dy, add or j > 0, fused)
+            launch.add_step(dy, weights, None if j else bias, dest, None, fused.operands)
         else:
-            y, shift = dest[:, j::multiplier], None if bias is None else layout.dense(bias[j::multiplier], (0,))
-            window.launch(False, "convolve", g.axes, source, y, add).add_step(source, weights, shift, y, None)
+            y, fused = filters(dest), epilogue.viewed(filters)
+            shift = None if bias is None else layout.dense(bias[j::multiplier], (0,))
+            launch = window.launch(False, "convolve", g.axes, source, y, add, fused)
+            launch.add_step(source, weights, shift, y, None, fused.operands)
 
 
 @variants

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from typing import Any
+import operator
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.strides import merged
 from hotloop.kernels.core.views import Scalar
-from hotloop.kernels.formulas.activations import Activation
+from hotloop.kernels.formulas.epilogue import Epilogue
 
 from . import sums as reductions
 from .gemm import tiled
@@ -18,10 +18,10 @@ from .jit import indexing
 
 
 def matmul(
-    a: Array, b: Array, c: Array, bias: Array | None = None, activation: Activation | None = None, add: bool = False,
+    a: Array, b: Array, c: Array, bias: Array | None = None, epilogue: Epilogue | None = None, add: bool = False,
     snapshot: Scalar | None = None,
 ) -> None:  # fmt: skip
-    """Set, or add to, `c` from `a @ b`, whose batch axes broadcast to those of `c`.
+    """Set, or add to, `c` from `epilogue(a @ b + bias)`. The batch axes of a and b broadcast to those of `c`.
 
     The kernel reads b at any strides, so a `snapshot` has nothing to keep.
     """
@@ -30,22 +30,26 @@ def matmul(
     if c.ndim > 2 and b.ndim == 2:
         with contextlib.suppress(ValueError):  # where the rows have one step, the batch is one tall matrix
             a, c = (v.reshape(math.prod(v.shape[:-1]), v.shape[-1], copy=False) for v in (a, c))
+            epilogue = epilogue and epilogue.viewed(lambda v: v.reshape(c.shape))
     a_steps, b_steps, c_steps = (indexing.steps(v, c.ndim) for v in (a, b, c))
-    batch = merged([*zip(c.shape, a_steps, b_steps, c_steps, strict=True)][-3::-1])
+    operand_steps = map(indexing.steps, epilogue.operands if epilogue else ())
+    batch = merged([*zip(c.shape, a_steps, b_steps, c_steps, *operand_steps, strict=True)][-3::-1])
     if len(batch) > 2:  # the kernel walks two axes of a batch
-        stacks = (np.broadcast_to(v, c.shape[:-2] + v.shape[-2:]) for v in (a, b, c))
-        for left, right, result in zip(*stacks, strict=True):
-            matmul(left, right, result, bias, activation, add)
+        a, b = (np.broadcast_to(v, c.shape[:-2] + v.shape[-2:]) for v in (a, b))
+        for i in range(len(c)):
+            matmul(a[i], b[i], c[i], bias, epilogue and epilogue.viewed(operator.itemgetter(i)), add)
         return
-    lengths, a_batch, b_batch, c_batch = zip(*batch, *[(1, 0, 0, 0)] * (2 - len(batch)), strict=True)
+    lengths, a_batch, b_batch = zip(*[axis[:3] for axis in batch], *[(1, 0, 0)] * (2 - len(batch)), strict=True)
     operands = (
         tiled.plain_operand(a_steps[-2], a_steps[-1], a_batch),
         tiled.plain_operand(b_steps[-1], b_steps[-2], b_batch),
     )
     problem = tiled.Problem(*operands, a.shape[-1], a_steps[-1] == 1 or a_steps[-2] != 1)
-    view: Any = c
-    strides = [step * c.itemsize for step in (*c_batch[::-1], *c_steps[-2:])]
-    tiled.run(problem, a, b, view.strided((*lengths[::-1], *c.shape[-2:]), strides), bias, activation, add)
+
+    def stacked(v: Array) -> Array:
+        return v.reshape(*lengths[::-1], *v.shape[-2:], copy=False)
+
+    tiled.run(problem, a, b, stacked(c), bias, epilogue and epilogue.viewed(stacked), add)
 
 
 def column_sums(x: Array, sums: Array, add: bool) -> None:

@@ -12,7 +12,9 @@ from hotloop.kernels.core.devices import Array, DType
 from hotloop.kernels.core.integers import ceil_div
 from hotloop.kernels.core.problems import AVERAGE, SUM, Slide
 from hotloop.kernels.core.strides import Shape
+from hotloop.kernels.formulas.epilogue import Epilogue
 
+from .epilogue import IDENTITY, inlined
 from .jit import indexing
 from .jit.indexing import Divisor, divided, dot
 from .jit.intrinsics import (
@@ -60,6 +62,7 @@ class Plan(NamedTuple):
     x: tuple[Any, ...]
     y: tuple[Any, ...]
     option: Any  # the kind of pooling; whether to add to the result; or the rows that a thread sums
+    operands: tuple[tuple[Any, ...], ...] = ()  # the steps of each of the epilogue's operands
 
 
 def _rounded_up(n: Value, by: Divisor) -> Value:
@@ -114,12 +117,12 @@ def _higher(best: tuple[Value, Value], x: Value, pixel: Value) -> tuple[Value, V
 
 
 @variants
-def _forward(dtype: DType, kind: str) -> Kernel:
+def _forward(dtype: DType, kind: str, source: str, operand_count: int) -> Kernel:
     """The kinds are "convolve", "mean", "max", and for the backward pass "argmax" and "share", which divides y."""
     strip = _STRIP if kind == "convolve" else 1
 
     @unrolled
-    def window(plan: Plan, n: Value, x: Value, w: Value, bias: Value, y: Value, winners: Value) -> None:
+    def window(plan: Plan, n: Value, x: Value, w: Value, bias: Value, y: Value, winners: Value, operands: Any) -> None:
         quad, column, *rest, image = indexing.digits(n, plan.lengths)
         channel, outputs, row = 4 * quad, (column * strip, *rest), plan.axes[0]
         count, at = plan.channels - channel, dot((channel, *outputs, image), plan.y)
@@ -147,7 +150,8 @@ def _forward(dtype: DType, kind: str) -> Kernel:
         if kind == "convolve":
             shift = load_quad(bias + channel, 1, where(bias.present, count, 0))
             for i, sums in enumerate(_nested(ranges, visit, (shift,) * strip)):
-                _store(plan, y + (at + i * plan.y[1]), plan.y[0], where(outputs[0] + i < row.out, count, 0), sums)
+                indices = channel, outputs[0] + i, *outputs[1:], image
+                _store(plan, source, operands, y, plan.y, indices, where(indices[1] < row.out, count, 0), sums)
         elif kind in ("mean", "share"):
             terms = (
                 load_quad(x + at, plan.y[0], count)
@@ -161,26 +165,32 @@ def _forward(dtype: DType, kind: str) -> Kernel:
             store_quad((y if kind == "max" else winners) + at, plan.y[0], count, best if kind == "max" else pixels)
 
     @cuda.jit
-    def slide(plan: Plan, x: Ptr, w: Ptr, bias: Ptr, y: Ptr, winners: Words) -> None:
+    def slide(plan: Plan, x: Ptr, w: Ptr, bias: Ptr, y: Ptr, winners: Words, operands: tuple[Ptr, ...]) -> None:
         n = cuda.blockIdx.x * WINDOW_THREADS + cuda.threadIdx.x
         if n < plan.count:
-            window(plan, n, x, w, bias, y, winners)
+            window(plan, n, x, w, bias, y, winners, operands)
 
     return Kernel(slide, WINDOW_THREADS)
 
 
-def _store(plan: Plan, place: Value, step: Value, count: Value, quad: Quad) -> None:
-    """Set a quad of the result, or add to it if the plan says so."""
-    total = when(plan.option != 0, lambda: tuple(map(Value.__add__, quad, load_quad(place, step, count))), quad)
-    store_quad(place, step, count, total)
+def _store(
+    plan: Plan, source: str, operands: Any, result: Value, steps: Any, indices: Any, count: Value, quad: Quad
+) -> None:
+    """Finish a quad of the result: add what is there if the plan says so, and then apply the epilogue `source`."""
+    place = result + dot(indices, steps)
+    total = when(plan.option != 0, lambda: tuple(map(Value.__add__, quad, load_quad(place, steps[0], count))), quad)
+    places = [(start + dot(indices, along), along[0]) for start, along in zip(operands, plan.operands, strict=True)]
+    store_quad(place, steps[0], count, inlined(source)(total, places, count))
 
 
 @variants
-def _backward(dtype: DType, kind: str) -> Kernel:
+def _backward(dtype: DType, kind: str, source: str, operand_count: int) -> Kernel:
     """The kinds are "convolve", "sum" and "max"."""
 
     @unrolled
-    def windows(plan: Plan, n: Value, dy: Value, w: Value, bias: Value, dx: Value, winners: Value) -> None:
+    def windows(
+        plan: Plan, n: Value, dy: Value, w: Value, bias: Value, dx: Value, winners: Value, operands: Any
+    ) -> None:
         quad, *position, image = indexing.digits(n, plan.lengths)
         channel, padded = (
             4 * quad,
@@ -209,13 +219,13 @@ def _backward(dtype: DType, kind: str) -> Kernel:
             return when(a | b | c == 0, added, sums)
 
         sums = _nested(ranges, visit, load_quad(bias + channel, 1, where(bias.present, count, 0)))
-        _store(plan, dx + dot((channel, *position, image), plan.x), plan.x[0], count, sums)
+        _store(plan, source, operands, dx, plan.x, (channel, *position, image), count, sums)
 
     @cuda.jit
-    def collect(plan: Plan, dy: Ptr, w: Ptr, bias: Ptr, dx: Ptr, winners: Words) -> None:
+    def collect(plan: Plan, dy: Ptr, w: Ptr, bias: Ptr, dx: Ptr, winners: Words, operands: tuple[Ptr, ...]) -> None:
         n = cuda.blockIdx.x * WINDOW_THREADS + cuda.threadIdx.x
         if n < plan.count:
-            windows(plan, n, dy, w, bias, dx, winners)
+            windows(plan, n, dy, w, bias, dx, winners, operands)
 
     return Kernel(collect, WINDOW_THREADS)
 
@@ -232,11 +242,15 @@ def kernel_axes(slides: tuple[Slide, ...]) -> tuple[Axis, ...]:
     return tuple(Axis(*s[:2], indexing.divisor(s.stride), indexing.divisor(s.dilation), *s[4:]) for s in given)
 
 
-def launch(backward: bool, kind: str, slides: tuple[Slide, ...], x: Array, y: Array, option: int) -> Launch:
+def launch(
+    backward: bool, kind: str, slides: tuple[Slide, ...], x: Array, y: Array, option: int, epilogue: Epilogue = IDENTITY
+) -> Launch:
     """The launch of a forward or backward kernel of some kind, for an input and an output laid out like x and y."""
     (images, channels), axes = x.shape[:2], kernel_axes(slides)
     lengths = [ceil_div(channels, 4), *(axis.size if backward else axis.out for axis in axes)]
     lengths[1] = ceil_div(lengths[1], _STRIP if kind == "convolve" and not backward else 1)
     count, divisors = images * math.prod(lengths), tuple(map(indexing.divisor, lengths))
-    plan = Plan(count, divisors, channels, axes, image_steps(x), image_steps(y), int(option))
-    return Launch((_backward if backward else _forward)(x.dtype, kind), plan, ceil_div(count, WINDOW_THREADS))
+    operands = tuple((indexing.steps(v)[1], *image_steps(v)[1:]) for v in epilogue.operands)  # a channel step may be 0
+    plan = Plan(count, divisors, channels, axes, image_steps(x), image_steps(y), int(option), operands)
+    kernel = (_backward if backward else _forward)(x.dtype, kind, epilogue.source, len(operands))
+    return Launch(kernel, plan, ceil_div(count, WINDOW_THREADS))

@@ -24,7 +24,6 @@ class Definition(NamedTuple):
     value: Callable[[Any], Any]
     gradient: Callable[[Any, Any], Any]
     from_output: bool = True
-    bounds: tuple[float, float] | None = None  # if it only clamps
 
 
 def _piecewise(m: Any) -> dict[str, Definition]:
@@ -34,7 +33,6 @@ def _piecewise(m: Any) -> dict[str, Definition]:
         return Definition(
             lambda x: at_most(at_least(x, low), high),
             lambda y, dy: where((y <= low) | (y >= high), 0.0, dy),
-            bounds=(low, high),
         )
 
     def exponential_linear(scale: float, alpha: float) -> Definition:
@@ -44,7 +42,7 @@ def _piecewise(m: Any) -> dict[str, Definition]:
         )
 
     return {
-        "relu": Definition(lambda x: at_least(x, 0.0), lambda y, dy: where(y <= 0.0, 0.0, dy), bounds=(0.0, math.inf)),
+        "relu": Definition(lambda x: at_least(x, 0.0), lambda y, dy: where(y <= 0.0, 0.0, dy)),
         "relu6": clamp(0.0, 6.0),
         "hardtanh": clamp(-1.0, 1.0),
         "leakyrelu": Definition(lambda x: where(x > 0.0, x, x * _LEAK), lambda y, dy: where(y > 0.0, dy, dy * _LEAK)),
@@ -105,7 +103,6 @@ class Activation:
 
     name: str
     from_output: bool = False
-    bounds: tuple[float, float] | None = None
     source: str = ""
 
     def plan_key(self) -> "Activation":
@@ -119,7 +116,7 @@ class _NoBackEnd:
         return lambda function: function
 
 
-NAMED = {name: Activation(name, *definition[2:]) for name, definition in defined(_NoBackEnd()).items()}
+NAMED = {name: Activation(name, definition.from_output) for name, definition in defined(_NoBackEnd()).items()}
 NAMES = ("identity", *NAMED)
 
 

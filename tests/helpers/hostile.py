@@ -39,12 +39,19 @@ def cell(x, r, h, state, p):
     return m.tanh(x[0] + r[0] + state[0]), (p[0] * h,)
 
 
+def gated(z, gate, scale):
+    return scale * z * m.sigmoid(gate)
+
+
 def forward_calls(rng):
     def a(*shape):
         return rng.uniform(0.1, 0.9, shape)
 
     def sequence(gates):
         return {"x": a(2, 3, 4), "w_ih": a(5 * gates, 4), "w_hh": a(5 * gates, 5), "h0": a(2, 5), "mask": a(2, 3) > 0.3}
+
+    def fused(*shape):
+        return {"activation": gated, "operand 0": a(*shape), "operand 1": 0.5}
 
     image, losses = {"x": a(2, 4, 5, 6)}, {"predictions": a(3, 4), "labels": a(3, 4), "weights": a(3, 1)}
     rates, rows = {"var": a(3, 4), "alpha": 0.1, "l1": 0.1, "l2": 0.1}, np.array([2, 0, 2])
@@ -55,8 +62,8 @@ def forward_calls(rng):
         "avg_pool": image | {"kernel_size": 2},
         "batch_norm": image | {name: a(4) for name in ("weight", "bias", "mean", "var")},
         "cell": {},
-        "conv": image | {"w": a(6, 2, 3, 2), "bias": a(6), "groups": 2},
-        "conv_transpose": image | {"w": a(4, 3, 3, 2), "bias": a(3)},
+        "conv": image | {"w": a(6, 2, 3, 2), "bias": a(6), "groups": 2} | fused(2, 6, 3, 5),
+        "conv_transpose": image | {"w": a(4, 3, 3, 2), "bias": a(3)} | fused(3, 1, 1),
         "dropout": image | {"rate": 0.5, "seed": 1},
         "elementwise": {"formula": m.maximum, "operand 0": a(3, 4), "operand 1": a(4)},
         "embedding": {"table": a(3, 4), "indices": rows},
@@ -67,7 +74,7 @@ def forward_calls(rng):
         "loss": {"name": "mcxent"} | losses | {"weights": a(3)},
         "lp_pool": image | {"p": 3, "kernel_size": 2},
         "lstm": sequence(4) | {"bias": a(20), "c0": a(2, 5), "peephole": a(3, 5)},
-        "matmul": {"a": a(3, 4), "b": a(4, 5), "bias": a(5)},
+        "matmul": {"a": a(3, 4), "b": a(4, 5), "bias": a(5)} | fused(3, 5),
         "max_pool": image | {"kernel_size": 2},
         "pack": {"w": a(3, 4)},
         "prelu": image | {"weight": a(4)},
@@ -82,7 +89,10 @@ def forward_calls(rng):
 
 
 def call(function, given):
-    """Arguments go by name; but up to the last operand of a formula, by position."""
+    """Arguments go by name; but up to the last operand of a formula, by position. An epilogue's are a tuple."""
+    if "formula" not in given and (operands := [name for name in given if name.startswith("operand ")]):
+        rest = {name: value for name, value in given.items() if name not in operands}
+        return function(**{"operands": [given[name] for name in operands]} | rest)
     count = sum(name.startswith("operand") for name in given) + 1 + ("dy" in given) if "formula" in given else 0
     return function(*list(given.values())[:count], **dict(list(given.items())[count:]))
 

@@ -1,5 +1,6 @@
 """`hotloop export`, against the reference."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -13,6 +14,8 @@ from support import ROOT, assert_close, guarded_bytes
 
 from hotloop import _cli, kernels
 from hotloop.kernels import reference
+from hotloop.kernels.core.plan import plans
+from hotloop.kernels.cpu.conv import passes, select
 from hotloop.kernels.cpu.jit import target
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
@@ -39,9 +42,9 @@ def some(rng, *arrays):
 
 
 def assert_written(results, expected, dtype, ulps=64):
-    for own, value in zip(results, expected, strict=True):
-        if own is not None:
-            assert_close(own, value, dtype, ulps)
+    for entry, value in zip(results, expected, strict=True):
+        if entry is not None:
+            assert_close(entry, value, dtype, ulps)
 
 
 def test_it_needs_only_libc_and_libm_and_shows_only_its_header(lib):
@@ -63,6 +66,7 @@ CONVOLUTIONS = [  # x, filters, kernel, stride, dilation, groups
     ((0, 3, 5, 5), 4, (3, 3), 1, 1, 1),
     ((2, 3, 30, 30), 32, (3, 3), 1, 1, 1),
     ((1, 32, 4, 16, 16), 32, (1, 3, 3), 1, 1, 1),
+    ((2, 64, 30, 30), 64, (4, 3), 2, 1, 1),
 ]
 
 
@@ -82,7 +86,7 @@ def test_convolution(lib, case, dtype):
     for last, threads in (0, 1), (1, 3), (1, 16):
         conv, layout = convolution(lib, dtype, *case, last), ("row-major", "channels-last")[last]
         shapes = shape, (filters, shape[1] // groups, *kernel), (filters,)
-        x, w, bias, *gradients = (normal(rng, dtype, *own, layout=layout) for own in shapes * 2)
+        x, w, bias, *gradients = (normal(rng, dtype, *entry, layout=layout) for entry in shapes * 2)
         expected = reference.conv(x, w, bias, **options)
         outputs = np.zeros(len(kernel), np.int64)
         assert lib.status("conv_outputs", conv, outputs) == "OK"
@@ -91,6 +95,57 @@ def test_convolution(lib, case, dtype):
         assert lib.run("forward", conv, threads, x, w, bias, y) == "OK"
         assert lib.run("backward", conv, threads, dy, x, w, *gradients) == "OK"
         assert_written([y, *gradients], [expected, *reference.conv_backward(dy, x, w, **options)], dtype, 512)
+
+
+def random_convolution(rng):
+    """A case like those of `CONVOLUTIONS`, from a family that is meant for one of the algorithms."""
+    rank, batch, stride, dilation, groups = int(rng.choice([2, 2, 3])), rng.integers(1, 4), 1, 1, 1
+    channels, filters = rng.choice([2, 24, 33, 64], 2)
+    sizes, kernel = rng.integers(8, [40, 14][rank - 2], rank), rng.integers(1, 6, rank)
+    match rng.integers(4):
+        case 0:
+            channels, filters, kernel = 6 * channels, 6 * filters, [1] * rank
+        case 1:
+            channels = filters = groups = channels
+        case 2:
+            channels, filters, stride, kernel = 64, 48, rng.integers(1, 3), np.maximum(kernel, 2)
+        case 3:
+            dilation, groups = rng.integers(1, 3), 1 + (channels % 2 == filters % 2 == 0)
+            sizes += 2
+    return (batch, channels, *sizes), filters, tuple(kernel), stride, dilation, groups
+
+
+@pytest.mark.skipif(target.VECTOR_BITS > 256, reason="the library's vectors are narrower, so its sums differ")
+def test_c_and_python_choose_alike_and_give_the_same_bits(lib, dtype, monkeypatch):
+    """The algorithms round differently, so equal bits show an equal choice."""
+    met, choose = set(), passes.choose
+
+    def noted(kind, g, *args):
+        algorithm, choice = choose(kind, g, *args)
+        met.add((kind, algorithm))
+        return algorithm, choice
+
+    monkeypatch.setattr(passes, "choose", noted)
+    plans.clear()
+    for seed in range(120):
+        rng = np.random.default_rng(seed)
+        shape, filters, kernel, stride, dilation, groups = case = random_convolution(rng)
+        last, direct, pads = rng.integers(2), rng.random() < 0.15, rng.integers(0, 3, 2) * (max(kernel) > 1)
+        conv, layout = convolution(lib, dtype, *case, last), ("row-major", "channels-last")[last]
+        conv.pad_before[:], conv.pad_after[:], conv.direct = pads[:1].repeat(3), pads[1:].repeat(3), int(direct)
+        options = {"stride": stride, "dilation": dilation, "groups": groups, "padding": [pads.tolist()] * len(kernel)}
+        options["algorithm"] = "direct" if direct else "auto"
+        shapes = shape, (filters, shape[1] // groups, *kernel), (filters,)
+        x, w, bias, *gradients = (normal(rng, dtype, *lengths, layout=layout) for lengths in shapes * 2)
+        expected = kernels.conv(x, w, bias, **options)
+        y, dy = (normal(rng, dtype, *expected.shape, layout=layout) for _ in range(2))
+        gradients = some(rng, *gradients)
+        needs = [gradient is not None for gradient in gradients]
+        assert lib.run("forward", conv, 2, x, w, bias, y) == "OK"
+        assert lib.run("backward", conv, 2, dy, x, w, *gradients) == "OK"
+        in_python = expected, *kernels.conv_backward(dy, x, w, **options, needs=needs)
+        assert [*map(np.array_equal, (y, *gradients), in_python)] == [True] * 4, f"seed {seed}"
+    assert met == set(itertools.product(range(3), (select.DIRECT, select.DEPTHWISE, select.WINOGRAD, select.GEMM)))
 
 
 def test_a_hole_and_a_fill_value_stay_in_their_windows(lib, dtype):
@@ -163,7 +218,7 @@ def test_adam(lib, decoupled, dtype):
     )
     grad, *ours = (normal(rng, dtype, 100_003) for _ in range(4))
     np.abs(ours[2], out=ours[2])
-    param, *moments = expected = [own.copy() for own in ours]
+    param, *moments = expected = [entry.copy() for entry in ours]
     kernels.adam_step(param, grad, *moments, 3, betas=(0.8, 0.9), **options)
     adam = lib.struct("adam", dtype=dtype.itemsize, count=len(grad), step=3, beta1=0.8, beta2=0.9, **options)
     assert lib.run("step", adam, 2, grad, *ours) == "OK"
@@ -192,10 +247,10 @@ def test_bad_arguments_get_a_status_and_nothing_is_written(lib):
     context, workspace = lib.context(conv, 1)
 
     def status(context=context, x=x, y=y, **changes):
-        own = type(conv).from_buffer_copy(conv)
+        entry = type(conv).from_buffer_copy(conv)
         for name, value in changes.items():
-            setattr(own, name, value)
-        return lib.status("conv_forward", context, own, x, w, None, y)
+            setattr(entry, name, value)
+        return lib.status("conv_forward", context, entry, x, w, None, y)
 
     assert status(None) == status(x=None) == status(context * [1, 1, 2, 0, 0]) == "NULL"
     assert status(dtype=2) == status(context * [1, 1, 0, 1, 1]) == "BAD_VALUE"

@@ -14,6 +14,7 @@ from hotloop import kernels
 from hotloop.kernels import math as m
 from hotloop.kernels import reference
 from hotloop.kernels.core import problems
+from hotloop.kernels.core.views import backend_of
 from hotloop.kernels.cpu.conv import passes, select
 from hotloop.kernels.formulas import epilogue as formulas
 from hotloop.kernels.ops import conv as conv_operation
@@ -77,6 +78,7 @@ CASES = {  # the operation, the shapes of its two arrays, and its options
     "transposed, with gaps": ("conv_transpose", (2, 5, 4, 6), (5, 9, 2, 2), {"stride": 3}),
     "transposed 1 x 1": ("conv_transpose", (2, 20, 13, 15), (20, 37, 1, 1), {}),
     "transposed depthwise": ("conv_transpose", (2, 24, 9, 11), (24, 1, 3, 3), {"stride": 2, "groups": 24}),
+    "transposed depthwise, multiplied": ("conv_transpose", (2, 24, 5, 6), (24, 1, 3, 3), {"groups": 12}),
     "transposed winograd": ("conv_transpose", (2, 16, 9, 11), (16, 24, 3, 3), WINOGRAD),
 }
 
@@ -141,6 +143,7 @@ def test_gradients_agree_with_finite_differences(name):
         assert_gradient(lambda: (case.forward(x, w, bias, **fused) * dy).sum(), array, gradient, rng, probes=1)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("name", "layout", "algorithm"),
     [
@@ -163,6 +166,7 @@ def test_the_cases_reach_the_algorithms_that_they_are_named_for(name, layout, al
     assert (chosen, choice.gemm.splits > 1) == (algorithm, "split-K" in name)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("layout", ["row-major", "channels-last"])
 @pytest.mark.parametrize("masked", [False, True])
 def test_pixels_that_the_guard_leaves_to_the_direct_kernel_get_the_epilogue_once(masked, layout, dtype):
@@ -174,6 +178,7 @@ def test_pixels_that_the_guard_leaves_to_the_direct_kernel_get_the_epilogue_once
     assert np.array_equal(y, skip - z)
 
 
+@pytest.mark.cpu
 def test_a_depthwise_result_that_bypasses_the_cache():
     rng = np.random.default_rng(0)
     x, skip = (normal(rng, np.float32, 1, 64, 224, 224, layout="channels-last") for _ in range(2))
@@ -245,6 +250,7 @@ def test_the_gradient_of_a_residual_comes_from_the_saved_result(name, dtype):
     assert len(case.backward(dy, x, w, activation="relu", operands=())) == 3
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("name", ["gemm", "split-K", "direct", "1 x 1", "depthwise", "winograd"])
 @pytest.mark.parametrize("layout", ["row-major", "channels-last"])
 def test_a_back_end_adds_to_its_result_after_the_epilogue(name, layout, dtype):
@@ -254,10 +260,8 @@ def test_a_back_end_adds_to_its_result_after_the_epilogue(name, layout, dtype):
 
     @dispatch.planned()
     def add_residual(x, w, bias, skip, total):
-        backend, epilogue = (
-            x.slot.planner.backend,
-            checked_fusion(residual, (skip,), x, total.shape).epilogue(total.shape),
-        )
+        backend, bias = backend_of(x), bias.copy()
+        epilogue = checked_fusion(residual, (skip,), x, total.shape).epilogue(total.shape)
         if operation == "matmul":
             return backend.matmul.matmul(x, w, total, bias, epilogue, True)
         g = conv_operation._convolution(x, w, **options)

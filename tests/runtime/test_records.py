@@ -24,11 +24,12 @@ def sequence(gates):
 
 IMAGES = real(2, 4, 6, 7)
 WINDOW = {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "groups": 2}
+GATED = {"activation": lambda z, gate: z * m.sigmoid(gate), "operands": (real(6, 1, 1),)}
 CALLS = {  # the positional arguments and the options of a call of each operation
     "activate": ((IMAGES, "tanh"), {}),
     "avg_pool": ((IMAGES, 2), {"padding": 1, "count_include_pad": False}),
     "batch_norm": ((IMAGES, real(4)), {"eps": 0.1}),
-    "conv": ((IMAGES, real(6, 2, 3, 2), real(6)), WINDOW),
+    "conv": ((IMAGES, real(6, 2, 3, 2), real(6)), WINDOW | GATED),
     "conv_transpose": ((IMAGES, real(4, 3, 3, 2)), WINDOW | {"output_padding": (1, 0)}),
     "dropout": ((IMAGES, 0.5), {"seed": 1}),
     "elementwise": ((lambda a, b: a * b, real(3, 1), real(4)), {}),
@@ -40,7 +41,7 @@ CALLS = {  # the positional arguments and the options of a call of each operatio
     "loss": (("huber", real(4, 5), real(5, 4).T), {"delta": 0.4}),
     "lp_pool": ((IMAGES, 2.0, 2), {}),
     "lstm": (sequence(4), {"c0": real(2, 5), "reverse": True}),
-    "matmul": ((real(2, 3, 5), real(5)), {}),
+    "matmul": ((real(2, 3, 5), real(5)), GATED | {"operands": (real(2, 3),)}),
     "max_pool": ((IMAGES, 3), {"stride": 2, "ceil_mode": True}),
     "prelu": ((IMAGES, real(4)), {}),
     "recurrent": ((leaky, *sequence(2)), {"params": real(1, 5)}),

@@ -6,19 +6,19 @@ separates the two buffers. A warp has 32 columns and 32 or 64 rows, and a thread
 rows and columns are dealt to the tensor cores' fragments so that a thread ends up with those same elements.
 
 A may be *gathered* from an image: one of its sides is then pixels and the other (tap, channel), and what falls outside
-the image is zero. So a convolution needs no unfolded copy.
+the image is zero. So a convolution needs no unfolded copy. The bias and the epilogue are applied in registers.
 """
 
 import functools
 from typing import Any, NamedTuple
 
 from hotloop.kernels.core.devices import DType
+from hotloop.kernels.cuda.epilogue import inlined
 from hotloop.kernels.cuda.jit import indexing
 from hotloop.kernels.cuda.jit.indexing import Divisor
 from hotloop.kernels.cuda.jit.intrinsics import (
     Quad,
     Value,
-    at_least,
     at_most,
     below,
     fma,
@@ -96,6 +96,7 @@ class Plan(NamedTuple):
     c: Operand
     bias_step: Any  # along the inner axis of the batch
     add: Any
+    operand_steps: tuple[Any, ...]  # for each of the epilogue's operands: along n, the rows' four digits and the batch
 
 
 class _Place(NamedTuple):
@@ -206,14 +207,19 @@ class _Block(NamedTuple):
     b: Value
     c: Value
     bias: Value
+    batch: tuple[Value, ...]  # its indices
     a_places: tuple[_Place, ...]
     b_places: tuple[_Place, ...]
 
 
 @variants
-def kernel(dtype: DType, tile: Tile, a_along_k: bool, b_along_k: bool, gathered: bool, tensor_cores: bool) -> Kernel:
+def kernel(
+    dtype: DType, tile: Tile, a_along_k: bool, b_along_k: bool, gathered: bool, tensor_cores: bool, source: str,
+    operand_count: int,
+) -> Kernel:  # fmt: skip
+    """The kernel whose epilogue has this `source`, and so many operands."""
     left, right = _Loader(tile, tile.rows, a_along_k, gathered), _Loader(tile, tile.columns, b_along_k, False)
-    depth = tile.depth
+    depth, epilogue = tile.depth, inlined(source)
 
     def k_tiles(block: _Block, buffer: Value) -> tuple[Value, Value]:
         start = shared(block.c) + i32(buffer) * (tile.shared // 2)
@@ -233,7 +239,9 @@ def kernel(dtype: DType, tile: Tile, a_along_k: bool, b_along_k: bool, gathered:
             c + part * plan.part_step,
             bias + batch[0] * plan.bias_step,
         )
-        return _Block(row, column, first, stop, a, b, c, bias, *outer), ((c.zero,) * 8,) * (4 * tile.row_quads)
+        return _Block(row, column, first, stop, a, b, c, bias, tuple(batch), *outer), ((c.zero,) * 8,) * (
+            4 * tile.row_quads
+        )
 
     @unrolled
     def fetch(plan: Plan, block: _Block, k: Value, thread: Value) -> Any:
@@ -253,7 +261,7 @@ def kernel(dtype: DType, tile: Tile, a_along_k: bool, b_along_k: bool, gathered:
         return (_by_mma if tensor_cores else _by_fma)(tile, sums, *k_tiles(block, buffer), thread)
 
     @unrolled
-    def finish(plan: Plan, block: _Block, sums: Sums, thread: Value, low: Value, high: Value) -> None:
+    def finish(plan: Plan, block: _Block, sums: Sums, thread: Value, operands: Any) -> None:
         row, column, g, t = _corner(tile, thread)
         column, step = block.column + column + 8 * t, plan.c.inner.steps[0]
         room = i32(plan.n) - column
@@ -263,15 +271,20 @@ def kernel(dtype: DType, tile: Tile, a_along_k: bool, b_along_k: bool, gathered:
             return tuple(map(Value.__add__, quad, load_quad(place, step, count)))
 
         for i, values in enumerate(sums):
-            line = _locate(plan.c.outer, "pixels", block.row + row + 4 * g + i // 4 * 32 + i % 4, plan.m)
+            index = block.row + row + 4 * g + i // 4 * 32 + i % 4
+            line = _locate(plan.c.outer, "pixels", index, plan.m)
+            indices = *(indexing.digits(index, plan.c.outer.lengths) if operand_count else ()), *block.batch
+            starts = [
+                (p + indexing.dot(indices, s[1:]), s[0]) for p, s in zip(operands, plan.operand_steps, strict=True)
+            ]
             for j, shift in zip((0, 4), shifts, strict=True):
                 place, count = block.c + (line.offset + (column + j) * step), where(line.room > 0, room - j, 0)
-                quad = tuple(map(Value.__add__, values[j : j + 4], shift))
-                quad = when(plan.add != 0, functools.partial(plus, place, count, quad), quad)
-                store_quad(place, step, count, tuple(at_most(at_least(x, low), high) for x in quad))
+                places = [(start + (column + j) * along, along) for start, along in starts]
+                quad = epilogue(tuple(map(Value.__add__, values[j : j + 4], shift)), places, count)
+                store_quad(place, step, count, when(plan.add != 0, functools.partial(plus, place, count, quad), quad))
 
     @cuda.jit
-    def tiles(plan: Plan, a: Ptr, b: Ptr, c: Ptr, bias: Ptr, low: float, high: float) -> None:
+    def tiles(plan: Plan, a: Ptr, b: Ptr, c: Ptr, bias: Ptr, operands: tuple[Ptr, ...]) -> None:
         thread, buffer = cuda.threadIdx.x, 0
         block, sums = begin(plan, cuda.blockIdx.x, thread, a, b, c, bias)
         put(block, fetch(plan, block, block.first, thread), buffer, thread)
@@ -281,6 +294,6 @@ def kernel(dtype: DType, tile: Tile, a_along_k: bool, b_along_k: bool, gathered:
             sums = multiply(block, sums, buffer, thread)
             buffer ^= 1
             put(block, following, buffer, thread)
-        finish(plan, block, sums, thread, low, high)
+        finish(plan, block, sums, thread, operands)
 
     return Kernel(tiles, tile.threads, tile.resident)

@@ -2,24 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hotloop.kernels.core import layout, settings
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.integers import ceil_div, clip, round_up
 from hotloop.kernels.core.strides import Shape
 from hotloop.kernels.cuda import elementwise, sums
-from hotloop.kernels.cuda.activation import activate
+from hotloop.kernels.cuda.epilogue import IDENTITY
 from hotloop.kernels.cuda.jit import indexing
 from hotloop.kernels.cuda.runtime.launcher import Launch
 from hotloop.kernels.cuda.tuning import BLOCKS, SPLIT_ELEMENTS, SPLIT_TERMS
-from hotloop.kernels.formulas.activations import Activation
+from hotloop.kernels.formulas import tracing
+from hotloop.kernels.formulas.epilogue import Epilogue
 
 from . import microkernel
 from .microkernel import Operand, Plan, Side, Tile
 
 LARGEST = 2**31 - 1024  # of m, n and k, and of a coordinate, which the kernel keeps in 32 bits
-_UNBOUNDED = -math.inf, math.inf
 
 
 def side(
@@ -55,7 +55,7 @@ def _tile(size: int, m: int, n: int, batch: int, k: int) -> Tile:
     return tile
 
 
-def _launch(problem: Problem, result: Array, bias_step: int, add: bool) -> Launch:
+def _launch(problem: Problem, result: Array, bias_step: int, epilogue: Epilogue, add: bool) -> Launch:
     a, b, k, a_along_k, image = problem
     shape, dtype, steps = result.shape, result.dtype, indexing.steps(result)
     quads, tensor_cores = bool(image) and not a_along_k, dtype.itemsize == 4 and settings.get_allow_tf32()
@@ -71,37 +71,36 @@ def _launch(problem: Problem, result: Array, bias_step: int, add: bool) -> Launc
     splits = max(ceil_div(k, span), 1)
     c = Operand(rows, side((n,), steps[-1:]), 0, (steps[1], steps[0]))
     divisors = tuple(map(indexing.divisor, (*grid, splits, shape[1])))
-    plan = Plan(m, n, k, divisors, span, math.prod(shape), image or (0, 0, 0), a, b, c, bias_step, int(add))
+    operands = tuple((s[-1], *(*s[-2:1:-1], 0, 0, 0)[:4], s[1], s[0]) for s in map(indexing.steps, epilogue.operands))
+    plan = Plan(m, n, k, divisors, span, math.prod(shape), image or (0, 0, 0), a, b, c, bias_step, int(add), operands)
     b_along_k = b.inner.steps[0] == 1 and b.outer.steps[0] != 1 and not image
-    kernel = microkernel.kernel(dtype, tile, a_along_k, b_along_k, bool(image), tensor_cores)
+    kernel = microkernel.kernel(
+        dtype, tile, a_along_k, b_along_k, bool(image), tensor_cores, epilogue.source, len(operands)
+    )
     return Launch(kernel, plan, batch * math.prod(grid) * splits, tile.shared * dtype.itemsize)
 
 
-def _sum(*terms: Any) -> Any:
-    return sum(terms[1:], terms[0])
+def _after_split(epilogue: Epilogue, has_bias: bool, add: bool) -> str:
+    """The source of the formula that finishes a split sum. It takes the sum, the operands, the bias and the old c."""
+    count = 1 + len(epilogue.operands)
+    values = tracing.arguments(count + has_bias + add)
+    z = values[0] + values[count] if has_bias else values[0]
+    y = tracing.operation(f"epilogue(({'{}, ' * count}))[0]", [z, *values[1:count]])
+    return epilogue.source.replace("def formula", "def epilogue") + tracing.source([y + values[-1] if add else y], {})
 
 
 def run(
-    problem: Problem, a: Array, b: Array, c: Array, bias: Array | None = None, activation: Activation | None = None,
+    problem: Problem, a: Array, b: Array, c: Array, bias: Array | None = None, epilogue: Epilogue | None = None,
     add: bool = False,
 ) -> None:  # fmt: skip
-    """Set, or add to, `c`. The contiguous bias is (columns,), or (inner batch, columns).
-
-    An activation that only clamps is fused. Any other is a launch of its own.
-    """
-    launch = _launch(problem, c, c.shape[-1] * (bias is not None and bias.ndim == 2), add)
+    """Set, or add to, `c` from `epilogue(a @ b + bias)`. The contiguous bias is (columns,) or (groups, columns)."""
+    fused = epilogue or IDENTITY
+    launch = _launch(problem, c, c.shape[-1] * (bias is not None and bias.ndim == 2), fused, add)
     if (splits := launch.plan.grid[2].value) == 1:
-        bounds = None if activation is None else activation.bounds
-        launch.add_step(a, b, c, bias, *bounds or _UNBOUNDED)
-        activation = None if bounds else activation
-    else:
-        parts, total = layout.empty((splits, *c.shape), c), layout.empty(c.shape, c) if add else c
-        _launch(problem, parts[0], 0, False).add_step(a, b, parts, None, *_UNBOUNDED)
-        sums.add([parts], [total])
-        terms = [total, c] if add else [total]
-        if bias is not None:
-            terms.append(bias.reshape(-1, *[1] * (c.ndim - 3), c.shape[-1]))
-        if len(terms) > 1:
-            elementwise.apply(_sum, terms, c)
-    if activation is not None:
-        activate(activation, c, c)
+        return launch.add_step(a, b, c, bias, fused.operands)
+    parts, total = layout.empty((splits, *c.shape), c), layout.empty(c.shape, c) if add else c
+    _launch(problem, parts[0], 0, IDENTITY, False).add_step(a, b, parts, None, ())
+    sums.add([parts], [total])
+    shift = [] if bias is None else [bias.reshape(-1, *[1] * (c.ndim - 3), c.shape[-1])]
+    if epilogue is not None or shift or add:
+        elementwise.run(_after_split(fused, bool(shift), add), [total, *fused.operands, *shift, *[c] * add], [c])
