@@ -89,7 +89,7 @@ def vjp(formula: Callable[..., Any], operands: int, wanted: tuple[int, ...], has
     """
     dy, z, *others = tracing.arguments(2 + operands)
     y = tracing.real(formula(z, *others))
-    gradients = tracing.pull_back([y], [dy], [(z, *others)[index] for index in wanted])
+    gradients = tracing.vjp([y], [dy], [(z, *others)[index] for index in wanted])
     results = {gradient.serial: gradient for gradient in gradients if gradient is not dy}
 
     def needs_z(*known: int) -> bool:
