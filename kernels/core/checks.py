@@ -42,10 +42,13 @@ def view(name: str, value: Tensor) -> Array:
         return plain(name, value)
     if isinstance(value, np.generic):  # what arithmetic on an array with no axes gives
         return np.broadcast_to(value, ())
+    if issubclass(kind := kind_of(value), np.generic):  # the `Scalar` of such a value
+        planner = value.slot.planner
+        return planner.held_by(planner.prepare(np.asarray, value), (), (), np.dtype(kind), None)
     if devices.on_gpu(value) or devices.is_on_a_gpu(value):
         return devices.adopted(name, value)
     if not hasattr(value, "__dlpack__"):
-        raise TypeError(f"{name} must be a NumPy array or support DLPack, got {kind_of(value).__name__}")
+        raise TypeError(f"{name} must be a NumPy array or support DLPack, got {kind.__name__}")
     try:
         return np.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

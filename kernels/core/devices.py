@@ -23,6 +23,7 @@ DType: TypeAlias = np.dtype[Any]
 Like: TypeAlias = Array | DType  # a dtype and a device. A dtype alone stands for the host
 
 _DLPACK_GPUS = 2, 13  # DLPack's device types for CUDA memory and for CUDA managed memory
+_WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE
 _NOWHERE = contextlib.nullcontext()
 
 
@@ -109,8 +110,10 @@ def adopted(name: str, value: Any) -> Array:
 
 def is_writeable(array: Array, given: Any = None) -> bool:
     """Whether `array` may be written to. CuPy has no such flag, so the caller's `given` original decides."""
-    if isinstance(array, View) or not on_gpu(array):
+    if isinstance(array, View):
         return array.flags.writeable
+    if not on_gpu(array):
+        return bool(array.flags.num & _WRITEABLE)  # `flags.writeable` warns for the results of `np.broadcast_arrays`
     return (
         given is None or given is array or not getattr(given, "__cuda_array_interface__", {"data": (0, 0)})["data"][1]
     )
@@ -156,7 +159,7 @@ def strided(shape: Shape, strides: Shape, dtype: DType, offset: int, array: Arra
 
 
 def _at(start: int, shape: Shape, strides: Shape, dtype: DType, owner: Array | None) -> Array:
-    read_only = owner is None or not owner.flags.writeable
+    read_only = owner is None or not is_writeable(owner)
     interface = {
         "shape": shape,
         "strides": strides,

@@ -48,6 +48,19 @@ def test_empty_arrays_scalars_and_memory_order():
     assert kernels.elementwise(lambda a, b: a * b, np.ones((3, 1, 1)), images).strides == images.strides
 
 
+def test_a_numpy_scalar_is_an_array_without_axes():
+    x = np.arange(4, dtype=np.float32)
+    for scale in x.max(), x.mean():  # the second call runs the first one's plan
+        np.testing.assert_array_equal(kernels.elementwise(lambda a, b: a * b, x, scale), x * scale)
+        assert kernels.elementwise_backward(x, lambda a, b: a * b, x, scale)[1] == 14
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_broadcast_arrays_are_read_without_a_warning():
+    a, b = np.broadcast_arrays(np.arange(3.0), np.arange(2.0)[:, None])
+    np.testing.assert_array_equal(kernels.elementwise(lambda a, b: a * b, a, b), a * b)
+
+
 @pytest.mark.parametrize("weight", [(1,), (5,), (5, 1, 7), (1, 3, 1), (5, 3, 7)])
 def test_prelu(weight, dtype):
     rng = np.random.default_rng(1)
