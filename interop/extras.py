@@ -8,7 +8,5 @@ def require(framework: str) -> None:
     try:
         importlib.import_module(framework)
     except ImportError as error:
-        extra = f"pip install 'hotloop[{framework}]'"
-        raise ImportError(
-            f"hotloop.interop.{framework} needs {framework}, which `{extra}` brings; but: {error}"
-        ) from error
+        need = f"{framework}, which `pip install 'hotloop[{framework}]'` brings"
+        raise ImportError(f"hotloop.interop.{framework} needs {need}; but: {error}") from error

@@ -78,10 +78,6 @@ def _run(description: bytes, slots: list[Any]) -> None:
     plan_for(description, None, functools.partial(_add_steps, description)).run(slots)
 
 
-def _addresses(buffers: Any) -> list[Address]:
-    return [Address.from_address(entry.contents.data) for entry in buffers.entries[: buffers.size]]
-
-
 @ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))
 def _handler(pointer: Any) -> int | None:
     frame = pointer.contents
@@ -90,7 +86,9 @@ def _handler(pointer: Any) -> int | None:
         (metadata.version.major, metadata.version.minor), metadata.traits = version(), 0  # type: ignore[misc]
         return None
     try:
-        _run(ctypes.string_at(*frame.attributes.entries[0][:2]), _addresses(frame.args) + _addresses(frame.results))
+        buffers = frame.args.entries[: frame.args.size] + frame.results.entries[: frame.results.size]
+        addresses = [Address.from_address(buffer.contents.data) for buffer in buffers]
+        _run(ctypes.string_at(*frame.attributes.entries[0][:2]), addresses)
     except BaseException as error:  # which must not reach ctypes: XLA would go on with results that nothing has written
         failure = _Error(ctypes.sizeof(_Error), None, f"hotloop: {error!r}".encode(), _INVALID_ARGUMENT)
         return frame.api.contents.create_error(failure)

@@ -25,9 +25,6 @@ def _reals(**given: Any) -> dict[str, Any]:
     return arrays
 
 
-# Convolution.
-
-
 def _image(view: Any) -> Any:
     """An image (N, *spatial, C), or None, with the kernels' order of axes."""
     return None if view is None else np.moveaxis(view, -1, 1)
@@ -68,9 +65,6 @@ def conv(
     return apply(record, arrays, stride=stride, padding=padding, dilation=dilation, groups=groups)[0]
 
 
-# Huber's loss.
-
-
 def huber_loss(
     predictions: Any, labels: Any, weights: Any = None, *, delta: float = 1.0,
     reduction: str = "mean_by_nonzero_weight_count",
@@ -82,21 +76,14 @@ def huber_loss(
     return apply(records.huber_loss, arrays, delta=checks.scalar("delta", delta), reduction=reduction)[0]
 
 
-# Recurrent layers.
-
-
 def _scan(
     cell: str, x: Any, w_ih: Any, w_hh: Any, rows: list[tuple[Any, int]], h0: Any, state0: Any, mask: Any, reverse: bool
 ) -> list[Any]:
     """`rows` are the parts of the table of params, each with its height. None stands for zeros."""
-    hidden = w_hh.shape[1]
+    hidden, mask = w_hh.shape[1], None if mask is None else jnp.asarray(mask) != 0
     parts = [jnp.zeros((n, hidden), x.dtype) if part is None else part.reshape(n, hidden) for part, n in rows]
     arrays = {"x": x, "w_ih": w_ih, "w_hh": w_hh, "params": jnp.concatenate(parts), "h0": h0, "state0": state0}
     return apply(recurrence.RECORD, arrays | {"mask": mask}, cell=cell, reverse=checks.flag("reverse", reverse))
-
-
-def _mask(mask: Any) -> Any:
-    return None if mask is None else jnp.asarray(mask) != 0
 
 
 def lstm(
@@ -108,7 +95,7 @@ def lstm(
         x=x, w_ih=w_ih, w_hh=w_hh, bias=bias, h0=h0, c0=c0, peephole=peephole
     ).values()
     shapes = {"bias": (bias, "G"), "h0": (h0, "NH"), "c0": (c0, "NH"), "peephole": (peephole, (3, "H"))}
-    recurrence.check_shapes(4, x, w_ih, w_hh, **shapes, mask=(mask := _mask(mask), "NT"))
+    recurrence.check_shapes(4, x, w_ih, w_hh, **shapes)
     cell, rows = ("lstm", [(bias, 4)]) if peephole is None else ("peephole lstm", [(bias, 4), (peephole, 3)])
     y, h, state = _scan(cell, x, w_ih, w_hh, rows, h0, None if c0 is None else c0[None], mask, reverse)
     return y, h, state[0]
@@ -120,8 +107,7 @@ def gru(
 ) -> tuple[jax.Array, jax.Array]:  # fmt: skip
     """A GRU over x (N, T, F). Returns y and the last h."""
     x, w_ih, w_hh, b_ih, b_hh, h0 = _reals(x=x, w_ih=w_ih, w_hh=w_hh, b_ih=b_ih, b_hh=b_hh, h0=h0).values()
-    shapes = {"b_ih": (b_ih, "G"), "b_hh": (b_hh, "G"), "h0": (h0, "NH")}
-    recurrence.check_shapes(3, x, w_ih, w_hh, **shapes, mask=(mask := _mask(mask), "NT"))
+    recurrence.check_shapes(3, x, w_ih, w_hh, b_ih=(b_ih, "G"), b_hh=(b_hh, "G"), h0=(h0, "NH"))
     cell = "gru" if checks.flag("reset_after", reset_after) else "gru that resets first"
     y, h, _ = _scan(cell, x, w_ih, w_hh, [(b_ih, 3), (b_hh, 3)], h0, None, mask, reverse)
     return y, h

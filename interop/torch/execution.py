@@ -21,10 +21,8 @@ _address = Address.from_address
 threads.choose_pool_again()  # kernels may have run before PyTorch was imported
 
 
-def as_array(tensor: Any) -> Any:
+def as_array(tensor: Tensor) -> Any:
     """A tensor's memory as NumPy's or CuPy's array. Unlike `Tensor.numpy`, this leaves the storage resizable."""
-    if not isinstance(tensor, Tensor):
-        return tensor
     tensor = tensor.detach().resolve_neg()
     if tensor._is_zerotensor():  # a gradient of autograd's that has no memory
         tensor = tensor.clone()

@@ -3,6 +3,7 @@
 A `forward` that raises TypeError or ValueError has changed nothing, and PyTorch's is then called in its place.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import functions, operators, stacks
+
+_CELLS = {"LSTM": ("lstm", 4), "GRU": ("gru", 3), "RNN_TANH": ("rnn tanh", 1), "RNN_RELU": ("rnn relu", 1)}
 
 
 def _batched(run: Callable[[Tensor], Tensor], x: Tensor, rank: int) -> Tensor:
@@ -39,24 +42,14 @@ def _conv_transpose(module: Any, input: Tensor, output_size: list[int] | None = 
         raise ValueError(f"padding_mode must be 'zeros', got {module.padding_mode!r}")
     rank, stride, padding, dilation = len(module.kernel_size), module.stride, module.padding, module.dilation
     extra = module._output_padding(input, output_size, stride, padding, module.kernel_size, rank, dilation)
-    window = {
-        "stride": stride,
-        "padding": padding,
-        "output_padding": extra,
-        "dilation": dilation,
-        "groups": module.groups,
-    }
-    return _batched(lambda x: functions.conv_transpose(x, module.weight, module.bias, **window), input, rank)
+    window = {"stride": stride, "padding": padding, "output_padding": extra, "dilation": dilation}
+    w, bias, groups = module.weight, module.bias, module.groups
+    return _batched(lambda x: functions.conv_transpose(x, w, bias, **window, groups=groups), input, rank)
 
 
 def _recurrent(module: Any, input: Any, hx: Any = None) -> tuple[Any, Any]:
-    cell, gates = {"LSTM": ("lstm", 4), "GRU": ("gru", 3), "RNN_TANH": ("rnn tanh", 1), "RNN_RELU": ("rnn relu", 1)}[
-        module.mode
-    ]
-
-    def table(suffix: str) -> stacks.Rows:
-        return stacks.biases(module, suffix, gates, summed=cell != "gru")
-
+    cell, gates = _CELLS[module.mode]
+    table = functools.partial(stacks.biases, module, gates=gates, summed=cell != "gru")
     return stacks.run(module, cell, int(cell == "lstm"), table, input, hx)
 
 

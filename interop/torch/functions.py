@@ -89,13 +89,8 @@ def _pooled(
     x: Tensor, size: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis, *flags: Any
 ) -> Tensor:
     _check(x=x)
-    given = {
-        "kernel_size": size,
-        "stride": size if stride is None else stride,
-        "padding": padding,
-        "dilation": dilation,
-    }
-    rank = geometry.spatial_rank(x)
+    rank, stride = geometry.spatial_rank(x), size if stride is None else stride
+    given = {"kernel_size": size, "stride": stride, "padding": padding, "dilation": dilation}
     window = [list(geometry.per_axis(name, value, rank, int(name != "padding"))) for name, value in given.items()]
     return operators.pool(x, *window, *flags)
 

@@ -11,7 +11,6 @@ from hotloop.kernels.ops import records
 from hotloop.kernels.ops.records import Named, Record
 
 from .. import recurrence
-from ..buffers import write_results
 from .registration import Operator, empty_image
 
 
@@ -76,16 +75,9 @@ class HuberLoss(Operator):
 class Recurrence(Operator):
     """Any recurrent layer. Its last option, `time_major`, chooses the memory order of y."""
 
-    def operation(self, *args: Any) -> tuple[Record, Named]:
-        return self.record, dict(zip(self._names, args[:-1], strict=False))
-
     def first_result(self, shape: Shape, *args: Any) -> Tensor:
         x, time_major, (batch, _, hidden) = args[0], args[-1], shape
         return x.new_empty_strided(shape, (hidden, batch * hidden, 1)) if time_major else x.new_empty(shape)
-
-    def write_repeatably(self, outs: list[Any], *args: Any) -> None:
-        record, arguments = self.operation(*args)
-        write_results(record, outs, {**arguments, "repeatable": True})
 
 
 batch_norm = Operator(

@@ -3,6 +3,7 @@
 Plain eager code does not go through PyTorch's dispatcher, which takes longer than a small kernel.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -73,7 +74,8 @@ class Operator:
         given = "".join(f"Tensor? result{i}, " for i in range(self._given))
         _LIBRARY.define(f"{name}_backward(bool[] needs, {given}{parameters}) -> Tensor[]")
         self.op, self.backward_op = (getattr(torch.ops.hotloop, name + end).default for end in ("", "_backward"))
-        _LIBRARY.impl(self.op, lambda *args: self._run(self.write_repeatably, args), "CompositeExplicitAutograd")
+        repeatably = functools.partial(self._write, repeatable=True)
+        _LIBRARY.impl(self.op, lambda *args: self._run(repeatably, args), "CompositeExplicitAutograd")
         _LIBRARY.impl(self.backward_op, self._run_backward, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self._allocate, lib=_LIBRARY)
         torch.library.register_fake(
@@ -97,15 +99,11 @@ class Operator:
 
     def operation(self, *args: Any) -> tuple[Record, Named]:
         """The operation that the operator's arguments stand for, and its arguments."""
-        return self.record, dict(zip(self._names, args, strict=True))
+        return self.record, {name: arg for name, arg in zip(self._names, args, strict=True) if self.record.takes(name)}
 
     def first_result(self, shape: Shape, *args: Any) -> Tensor:
         """A new tensor in the memory format that PyTorch's own operator would give. The tensors may be fake."""
         return empty_image(args[0], shape)
-
-    def write_repeatably(self, outs: list[Any], *args: Any) -> None:
-        """The dispatcher expects results to be the same in every call, even in elements that nothing reads."""
-        self._write(outs, *args)
 
     # The forward pass.
 
@@ -115,9 +113,12 @@ class Operator:
         first = self.first_result(shape, *args)
         return (first, *map(args[0].new_empty, others)) if others else first
 
-    def _write(self, outs: list[Any], *args: Any) -> None:
+    def _write(self, outs: list[Any], *args: Any, repeatable: bool = False) -> None:
+        """The dispatcher expects `repeatable` results: the same in every call, even in elements that nothing reads."""
         record, arguments = self.operation(*args)
-        write_results(record, outs, arguments)
+        write_results(
+            record, outs, {**arguments, "repeatable": repeatable} if record.takes("repeatable") else arguments
+        )
 
     def _run(self, write: Any, args: Sequence[Any]) -> Any:
         tensors, numbers = args[: self._tensors], args[self._tensors : self._options_at]

@@ -35,7 +35,7 @@ FORBIDDEN = [
 ]
 BRIDGES = {"jax": "hotloop.interop.jax", "torch": "hotloop.interop.torch"}  # each may import its framework
 ANYTHING = "a name that is known only at run time"
-IMPORTS_FRAMEWORKS_BY_NAME = {"hotloop.bench.races", "hotloop.interop.needs"}
+IMPORTS_FRAMEWORKS_BY_NAME = {"hotloop.bench.races", "hotloop.interop.extras"}
 
 
 def is_within(module, prefixes):
