@@ -4,15 +4,17 @@ import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from hotloop.kernels.core.checks import DType, Shape
-from hotloop.kernels.core.views import Flags, Slot, View
+from hotloop.kernels.core.views import Slot, View
 from hotloop.kernels.ops.records import Named, Record
 
 
 class Address(ctypes.c_char):
     """What a slot holds for a buffer on the host. `Address.from_address` takes a tenth of the time of a NumPy array."""
 
-    flags = Flags(c_contiguous=False, aligned=True, writeable=True)  # for `devices.strided`
+    flags = np.empty(3)[::2].flags  # those of an array that is not contiguous: `devices.strided` then uses the address
 
 
 def view_at(slot: Slot, shape: Shape, strides: Shape, dtype: DType) -> View:
