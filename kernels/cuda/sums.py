@@ -27,11 +27,13 @@ _MOST_AXES = 3  # that the kernel keeps, and that it sums
 
 
 class Plan(NamedTuple):
+    """The walks over the axes that are kept and over those that are summed, and how threads share a sum."""
+
     kept: Walk  # the inputs and the results
     summed: Walk
     length: Any  # of the axis that is cut in quads
     steps: tuple[Any, ...]  # along it
-    along: Any  # whether it is summed
+    along: Any  # whether that axis is summed
     depth: Any  # the threads that share a sum: a power of two
     slices: Divisor
     span: Any  # the terms of a slice

@@ -122,11 +122,11 @@ class _Cell(NamedTuple):
     row: Value  # among the N * T
 
     def each(self, plan: Plan, start: Value, count: int) -> list[Value]:
-        """Its places in an array (count, N, H)."""
+        """Pointers to this cell's elements in an array (count, N, H)."""
         return [start + ((i * plan.batch + self.sequence) * plan.hidden + self.unit) for i in range(count)]
 
     def history(self, plan: Plan, start: Value, index: int) -> Value:
-        """Its place in an array (..., N, T, H)."""
+        """The pointer to this cell's element in an array (..., N, T, H)."""
         return start + ((index * plan.batch * plan.steps + self.row) * plan.hidden + self.unit)
 
     def gate(self, plan: Plan, start: Value, gates: int, index: int) -> Value:

@@ -32,7 +32,7 @@ def instructions(ptx, capability):
 
 
 def faults(ptx, capability, dtype):
-    """What no kernel may have."""
+    """What the PTX has that no kernel may: spills, atomics, shuffles that are not emulated, or float64 in float32."""
     (stack,) = re.findall(
         r"\d+ bytes stack frame, \d+ bytes spill stores, \d+ bytes spill loads", assembled(ptx, capability)[1]
     )

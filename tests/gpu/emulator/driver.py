@@ -69,7 +69,7 @@ def _checked_translation(kernel):
 
 
 def _ptx(kernel, capability):
-    """The translation is kept with the PTX that it belongs to."""
+    """Stands in for `Kernel.ptx`. The disk cache keeps the kernel's code for the CPU together with its PTX."""
     stored = kernel.cached(lambda: _checked_translation(kernel), _VERSION, translation.TARGET)
     ptx, _, code = stored.partition(b"\0")
     _translated[ptx] = kernel, code
@@ -143,7 +143,7 @@ class Stream(_Current):
 
 
 def replace(owner, **replacements):
-    """Only what CuPy has can be replaced."""
+    """Set attributes of one of CuPy's modules or classes. Each must exist there already."""
     for name, value in replacements.items():
         assert hasattr(owner, name), f"CuPy has no {name}"
         setattr(owner, name, value)

@@ -79,7 +79,7 @@ def _high_product(name, bits):
 
 
 def _entry(parameters):
-    """It takes a pointer to each argument, as the driver does."""
+    """The IR of a function that calls the kernel. It takes a pointer to each argument, as the driver does."""
     kinds, lines = [parameter.split()[0] for parameter in parameters.split(", ")], ["define void @entry(ptr %given) {"]
     for i, kind in enumerate(kinds):
         lines += f"%slot{i} = getelementptr ptr, ptr %given, i32 {i}", f"%place{i} = load ptr, ptr %slot{i}"
@@ -122,7 +122,7 @@ def _machine():
 
 
 def compiled(text, name):
-    """An object file."""
+    """The object file, for this CPU, of the kernel with this name in some NVVM IR."""
     module, machine = llvm.parse_assembly(_rewritten(text, name)), _machine()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
