@@ -78,6 +78,13 @@ def _holds_integers(parameter: inspect.Parameter) -> bool:
     return "Any" not in annotation and re.search(r"(Sequence|tuple)\[(bool|int)\b", annotation) is not None
 
 
+def _needs_entering(value: Any) -> bool:
+    """Whether a value is on a GPU, and is not simply CuPy's array on the current one."""
+    if (device := devices.number(value)) is None:
+        return devices.is_on_a_gpu(value)
+    return device != devices.cupy().cuda.runtime.getDevice()
+
+
 class Parameters:
     """The parameters of one operation. Numbers that are given for those in `run_time` become slots."""
 
@@ -146,7 +153,7 @@ class Parameters:
 
     def _foreign(self, name: str, value: Any, key: list[Any], slots: list[Any], planner: Planner | None) -> Any:
         """Describe another library's array. Any other object makes the key `Unique`, and is passed on as it is."""
-        if not entered.gpu and devices.is_on_a_gpu(value):
+        if not entered.gpu and _needs_entering(value):
             raise OnTheGpu(value)
         try:
             array = checks.view(name, value)

@@ -12,7 +12,6 @@ import contextlib
 import ctypes
 import functools
 import math
-import operator
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,9 +23,9 @@ from hotloop.kernels.core.plan import Program
 from hotloop.kernels.core.views import Scalar, View
 from hotloop.kernels.cuda.jit.toolkit import types
 
-_NOTHING, _WORKSPACE, _SLOTS = range(3)  # what a run adds to a word: 0, the workspace's address, or what a slot gives
+# A run lists what it adds to words: 0, the workspace's address, the slots' addresses, and from the end, the numbers.
+_NOTHING, _WORKSPACE, _ADDRESSES = range(3)
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least magnitude that rounds to infinity
-_address_of = operator.attrgetter("data.ptr")
 
 
 def _double_bits(value: Any) -> int:
@@ -45,8 +44,10 @@ _ENCODERS: dict[Any, Callable[[Any], int]] = {
 }
 
 
-def _read_from_host(encode: Callable[[Any], int], offset: int, array: Any) -> int:
-    return encode(ctypes.c_double.from_address(devices.data_address(array) + offset).value)
+@functools.cache
+def _host_reader(encode: Callable[[Any], int], offset: int) -> Callable[[Any], int]:
+    """A function that encodes the float64 at this offset in an array on the host."""
+    return lambda array: encode(ctypes.c_double.from_address(devices.data_address(array) + offset).value)
 
 
 def _leaves(kind: Any, argument: Any) -> Iterator[tuple[Any, Any]]:
@@ -75,7 +76,8 @@ class _Linked:
     def __init__(self, program: Program, device: int) -> None:
         self._device, self._workspace_bytes = device, program.workspace_bytes
         self._apart = [(pair, *pair.conflicts()) for pair in program.apart]
-        self._readers: dict[tuple[Callable[[Any], int], Any], int] = {}  # (function, slot) -> what a run adds
+        self._arrays: dict[Any, int] = {}  # by a slot's index, its address's place in a run's list
+        self._numbers: dict[tuple[Callable[[Any], int], Any], int] = {}  # the same, by an encoder and a slot's index
         self._launches: list[tuple[tuple[int, ...], int]] = []  # the driver's leading arguments, and the first word
         words: list[tuple[int, int]] = []
         with _current(device):
@@ -87,22 +89,21 @@ class _Linked:
         self._sources, self._addends = np.array(words, np.int64).T.copy()
         self._places = 8 * np.arange(len(words), dtype=np.int64)
 
-    def _source(self, read: Callable[[Any], int], symbol: View | Scalar) -> int:
-        return self._readers.setdefault((read, symbol.slot.index), _SLOTS + len(self._readers))
-
     def _word(self, kind: Any, value: Any) -> tuple[int, int]:
-        """What a run adds to an argument's word, and the word until then."""
+        """The place in a run's list of what is added to an argument's word, and that word until then."""
         if (encode := _ENCODERS.get(kind)) is not None:
             if isinstance(value, View):
                 assert value.slot.device is None, "a number is read on the host"
-                return self._source(functools.partial(_read_from_host, encode, value.offset), value), 0
-            return (self._source(encode, value), 0) if isinstance(value, Scalar) else (_NOTHING, encode(value))
+                encode = _host_reader(encode, value.offset)
+            elif not isinstance(value, Scalar):
+                return _NOTHING, encode(value)
+            return self._numbers.setdefault((encode, value.slot.index), -1 - len(self._numbers)), 0
         if value is None:
             return _NOTHING, 0
         assert value.slot.device == self._device, "a kernel can reach only its own GPU's memory"
         if value.slot.index is None:
             return _WORKSPACE, value.slot.offset + value.offset
-        return self._source(_address_of, value), value.offset
+        return self._arrays.setdefault(value.slot.index, _ADDRESSES + len(self._arrays)), value.offset
 
     def run(self, slots: list[Any]) -> None:
         for pair, least, most, harmless in self._apart:
@@ -111,8 +112,10 @@ class _Linked:
                 pair.check(written, other)  # the spans meet, but the elements in them may still interleave
         with _current(self._device) as cuda:
             workspace = cuda.alloc(self._workspace_bytes) if self._workspace_bytes else None
-            values = [0, 0 if workspace is None else workspace.ptr, *[read(slots[i]) for read, i in self._readers]]
-            words = np.array(values, np.int64)[self._sources] + self._addends
+            values = [0, 0 if workspace is None else workspace.ptr]
+            values += [slots[index].data.ptr for index in self._arrays]
+            values += [encode(slots[index]) for encode, index in reversed(self._numbers)]
+            words = np.fromiter(values, np.int64, len(values)).take(self._sources) + self._addends
             pointers = self._places + devices.data_address(words)  # the driver takes a pointer to each argument
             start, stream = devices.data_address(pointers), cuda.get_current_stream().ptr
             for head, first in self._launches:
