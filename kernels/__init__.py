@@ -24,7 +24,16 @@ if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
         softmax_cross_entropy_backward,
     )
     from .ops.matmul import matmul, matmul_backward
-    from .ops.norm import layer_norm, layer_norm_backward, local_response_norm, local_response_norm_backward
+    from .ops.norm import (
+        group_norm,
+        group_norm_backward,
+        layer_norm,
+        layer_norm_backward,
+        local_response_norm,
+        local_response_norm_backward,
+        rms_norm,
+        rms_norm_backward,
+    )
     from .ops.pool import avg_pool, avg_pool_backward, lp_pool, lp_pool_backward, max_pool, max_pool_backward
     from .ops.recurrent import gru, gru_backward, lstm, lstm_backward, recurrent, recurrent_backward, rnn, rnn_backward
     from .ops.softmax import softmax, softmax_backward
@@ -55,6 +64,8 @@ __all__ = [
     "elementwise_backward",
     "embedding",
     "embedding_backward",
+    "group_norm",
+    "group_norm_backward",
     "gru",
     "gru_backward",
     "huber_loss",
@@ -80,6 +91,8 @@ __all__ = [
     "primitives",
     "recurrent",
     "recurrent_backward",
+    "rms_norm",
+    "rms_norm_backward",
     "rnn",
     "rnn_backward",
     "softmax",

@@ -1,4 +1,4 @@
-"""Softmax and its cross-entropy, over the rows of a dense matrix. An item is a block of rows."""
+"""The softmax cross-entropy, over the rows of a dense matrix. An item is a block of rows."""
 
 import math
 
@@ -76,29 +76,6 @@ def _weighted_sum(weights: Ptr, x: Ptr, shift: float, count: int) -> tuple[float
 
 
 @Kernel
-def forward(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
-    first, stop = rows_of(p, item)
-    n = p.classes
-    for row in range(first, stop):
-        source, dest = x + row * n, y + row * n
-        scale = 1.0 / exponentials(source, n, largest(source, n), dest)
-        for i in range(0, n, lanes(x)):
-            store_first(dest + i, load_first(dest + i, n - i) * scale, n - i)
-
-
-@Kernel
-def backward(item: Item, p: Plan, dy: Ptr, y: Ptr, dx: Ptr) -> None:
-    first, stop = rows_of(p, item)
-    n = p.classes
-    for at in range(first * n, stop * n, n):
-        mean = _weighted_sum(y + at, dy + at, 0.0, n)[1]
-        for i in range(0, n, lanes(y)):
-            store_first(
-                dx + (at + i), load_first(y + (at + i), n - i) * (load_first(dy + (at + i), n - i) - mean), n - i
-            )
-
-
-@Kernel
 def cross_entropy(
     item: Item, p: Plan, logits: Ptr, indices: Ints, labels: Ptr, class_weights: Ptr, losses: Ptr, upstream: Ptr,
     dlogits: Ptr, dlabels: Ptr,
@@ -141,13 +118,3 @@ def cross_entropy(
                 weight = load_first(class_weights + i, n - i) if address_of(class_weights) else splat(x, 1.0)
                 surprise = log_norm - (load_first(x + i, n - i) - top)
                 store_first(dlabels + (row * n + i), weighted(weight * factor, surprise), n - i)
-
-
-def softmax(x: Array, y: Array, order: Order) -> None:
-    plan = row_plan(x, order)
-    forward.add_step(x.dtype, plan.schedule, plan, x, y)
-
-
-def softmax_backward(dy: Array, y: Array, dx: Array, order: Order) -> None:
-    plan = row_plan(y, order)
-    backward.add_step(y.dtype, plan.schedule, plan, dy, y, dx)

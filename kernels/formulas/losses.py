@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from hotloop.kernels.math import at_least, at_most, clip, exp, fma, log, log1p, relu, softplus, sqrt, weighted, where
 
-from .tracing import Real, redefined
+from .rows import Number, PerColumn, PerElement, PerRow, Results, Row
+from .tracing import Real, derivative, redefined
 
 _EPS = 1e-5  # Deeplearning4j's bound on probabilities and norms
 
@@ -30,6 +31,19 @@ class RowLoss(NamedTuple):
     terms: Callable[..., tuple[Real, ...]]
     value: Callable[..., Real]
     peaks: Callable[[Real, Real], tuple[Real, ...]] = lambda a, y: ()
+
+
+def row_loss(
+    loss: RowLoss, row: Row, a: PerElement, y: PerElement, class_weight: PerColumn, upstream: PerRow, option: Number
+) -> Results:
+    """A `RowLoss` in the language of `rows`: its gradients for a and y times `upstream`, and its value."""
+    peaks = [row.max(peak) for peak in loss.peaks(a, y)]
+    terms = loss.terms(a, y, class_weight, *peaks)
+    sums = [row.sum(term) for term in terms]
+    value = loss.value(*sums, *peaks, option)
+    pairs = [(derivative(value, total), term) for total, term in zip(sums, terms, strict=True)]
+    slopes = [sum(weighted(outer, derivative(term, x)) for outer, term in pairs) for x in (a, y)]
+    return Results([weighted(upstream, slope) for slope in slopes], per_row=[value])
 
 
 AS_GIVEN = ElementLoss(lambda a, y, _: a)  # to weight and reduce values that another kernel has computed

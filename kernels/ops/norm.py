@@ -1,42 +1,100 @@
-"""Normalisation within an example: layer normalisation, and local response normalisation."""
+"""Normalisation within an example: layer norm, RMS norm, group norm and local response normalisation."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from hotloop.kernels.core import checks, layout
-from hotloop.kernels.core.checks import Array, Tensor
+from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
 from hotloop.kernels.core.problems import ResponseWindow
 from hotloop.kernels.core.views import backend_of
+from hotloop.kernels.formulas import norms, rows
+from hotloop.kernels.formulas.activations import checked_activation
 
 from .activation import InputGradient
 from .batch_norm import BatchNormGradients, with_channels
 from .dispatch import planned
 
 
-def _rows(x: Tensor) -> Array:
-    array = checks.real("x", x)
-    if array.ndim == 0 or array.shape[-1] == 0:
-        raise ValueError(f"x must have at least one value on its last axis, got shape {array.shape}")
-    return array
+class RmsNormGradients(NamedTuple):
+    dx: Array | None
+    dweight: Array | None
 
 
-def _rows_order(x: Array) -> layout.Order:
-    """The memory order of x, but with its last axis last."""
-    return *(axis for axis in layout.order_of(x) if axis != x.ndim - 1), x.ndim - 1
+class _Norm:
+    """The checked arguments of a norm, and its two passes. Without `groups`, its rows lie along the last axis.
+
+    `vectors` are the weight and the bias. RMS norm has only a weight, and takes off no mean.
+    """
+
+    def __init__(self, x: Tensor, groups: int | None, eps: float | None, activation: ActivationLike, **vectors: Any):
+        self._four_axes: Callable[[Array], Array]
+        if groups is None:
+            x = checks.real("x", x)
+            if x.ndim == 0 or x.shape[-1] == 0:
+                raise ValueError(f"x must have at least one value on its last axis, got shape {x.shape}")
+            self._order = *(axis for axis in layout.order_of(x) if axis != x.ndim - 1), x.ndim - 1
+            self._width, self._four_axes = x.shape[-1], functools.partial(rows.matrix, order=self._order)
+        else:
+            x = with_channels(x)
+            if x.shape[1] % groups:
+                raise ValueError(f"groups must divide the {x.shape[1]} channels of x, got {groups}")
+            self._order = layout.image_order(x)
+            self._width, self._four_axes = x.shape[1], functools.partial(rows.grouped, groups=groups)
+        self._x, self._groups, self._centres = x, groups or 1, "bias" in vectors
+        self._eps = checks.number("eps", float(np.finfo(x.dtype).eps) if eps is None and not self._centres else eps, 0)
+        self._vectors = {name: checks.vector(name, vector, x, self._width) for name, vector in vectors.items()}
+        self._activation = checked_activation(activation)
+
+    def _run(self, formula: Callable[..., rows.Results], arrays: list[Array], result: Array | None) -> Array:
+        inputs = [self._four_axes(layout.dense(array, self._order)) for array in arrays]
+        inputs += [inputs[0][:, :, :1, :1]] * self._centres
+        inputs += [
+            rows.per_column(v, default, self._groups)
+            for v, default in zip(self._vectors.values(), (1.0, 0.0), strict=False)
+        ]
+        results = [None if result is None else self._four_axes(result)]
+        return backend_of(self._x).rows.run(rows.traced(formula, self._activation), [*inputs, self._eps], results)
+
+    def forward(self, out: Tensor | None) -> Array:
+        x = self._x
+        out = checks.output(out, x, x.shape, x=x, **self._vectors)
+        y = layout.output_buffer(out, x.shape, x, self._order)
+        self._run(norms.standard_norm if self._centres else norms.rms_norm, [x], y)
+        return layout.write_back(y, out)
+
+    def backward(
+        self, dy: Tensor, needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool
+    ) -> list[Array | None]:
+        x, dy = self._x, checks.real("dy", dy, self._x, self._x.shape)
+        shapes = {"dx": x.shape} | {f"d{name}": (self._width,) for name in self._vectors}
+        outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, **self._vectors)
+        dx = layout.output_buffer(outs[0], x.shape, x, self._order, accumulate) if needs[0] else None
+        sums = self._run(norms.standard_norm_backward if self._centres else norms.rms_norm_backward, [x, dy], dx)
+        gradients: list[Any] = [dx, *sums]
+        return [
+            layout.write_back(gradient, given, accumulate) if needed else None
+            for needed, gradient, given in zip(needs, gradients, outs, strict=True)
+        ]
 
 
 @planned()
 def layer_norm(
-    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5, out: Tensor | None = None
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    activation: ActivationLike = None,
+    out: Tensor | None = None,
 ) -> Array:
-    """`(x - mean) / sqrt(var + eps) * weight + bias` along the last axis, with the biased variance and 0 / 0 = 0."""
-    x, eps = _rows(x), checks.number("eps", eps, 0)
-    weight, bias = (checks.vector(name, v, x, x.shape[-1]) for name, v in (("weight", weight), ("bias", bias)))
-    out = checks.output(out, x, x.shape, x=x, weight=weight, bias=bias)
-    order = _rows_order(x)
-    y = layout.output_buffer(out, x.shape, x, order)
-    backend_of(x).norm.layer_norm(layout.dense(x, order), weight, bias, eps, y, order)
-    return layout.write_back(y, out)
+    """`activation((x - mean) / sqrt(var + eps) * weight + bias)` along the last axis.
+
+    The variance is the biased one, and 0 / 0 is 0.
+    """
+    return _Norm(x, None, eps, activation, weight=weight, bias=bias).forward(out)
 
 
 @planned()
@@ -44,26 +102,87 @@ def layer_norm_backward(
     dy: Tensor,
     x: Tensor,
     weight: Tensor | None = None,
+    bias: Tensor | None = None,
     *,
     eps: float = 1e-5,
+    activation: ActivationLike = None,
     needs: Sequence[bool] = (True, True, True),
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> BatchNormGradients:
-    """The gradients of `layer_norm` for x, the weight and the bias."""
-    x, eps = _rows(x), checks.number("eps", eps, 0)
-    dy, weight = checks.real("dy", dy, x, x.shape), checks.vector("weight", weight, x, x.shape[-1])
-    shapes = {"dx": x.shape, "dweight": x.shape[-1:], "dbias": x.shape[-1:]}
-    outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, weight=weight)
-    order = _rows_order(x)
-    dx = layout.output_buffer(outs[0], x.shape, x, order, accumulate) if needs[0] else None
-    inputs = layout.dense(dy, order), layout.dense(x, order), weight, eps
-    totals = backend_of(x).norm.layer_norm_backward(*inputs, dx, order)
-    made: list[Any] = [dx, *totals]
-    results = zip(needs, made, outs, strict=True)
-    return BatchNormGradients(
-        *(layout.write_back(d, given, accumulate) if need else None for need, d, given in results)
-    )
+    """The gradients of `layer_norm` for x, the weight and the bias. `bias` matters only with an activation."""
+    norm = _Norm(x, None, eps, activation, weight=weight, bias=bias)
+    return BatchNormGradients(*norm.backward(dy, needs, out, accumulate))
+
+
+@planned()
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float | None = None,
+    activation: ActivationLike = None,
+    out: Tensor | None = None,
+) -> Array:
+    """`activation(x / sqrt(mean(x**2) + eps) * weight)` along the last axis (Zhang and Sennrich, arXiv:1910.07467).
+
+    `eps` is the machine epsilon of the dtype unless it is given, and 0 / 0 is 0.
+    """
+    return _Norm(x, None, eps, activation, weight=weight).forward(out)
+
+
+@planned()
+def rms_norm_backward(
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float | None = None,
+    activation: ActivationLike = None,
+    needs: Sequence[bool] = (True, True),
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> RmsNormGradients:
+    """The gradients of `rms_norm` for x and the weight."""
+    return RmsNormGradients(*_Norm(x, None, eps, activation, weight=weight).backward(dy, needs, out, accumulate))
+
+
+@planned()
+def group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    activation: ActivationLike = None,
+    out: Tensor | None = None,
+) -> Array:
+    """`activation((x - mean) / sqrt(var + eps) * weight + bias)` for x (N, C, ...) (Wu and He, arXiv:1803.08494).
+
+    Each example has a mean and a biased variance for each of `groups` equal runs of channels, so `groups == C` is
+    instance norm. The weight and the bias have a value for each channel. 0 / 0 is 0.
+    """
+    return _Norm(x, checks.integer("groups", groups, 1), eps, activation, weight=weight, bias=bias).forward(out)
+
+
+@planned()
+def group_norm_backward(
+    dy: Tensor,
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    activation: ActivationLike = None,
+    needs: Sequence[bool] = (True, True, True),
+    out: Sequence[Tensor | None] | None = None,
+    accumulate: bool = False,
+) -> BatchNormGradients:
+    """The gradients of `group_norm` for x, the weight and the bias. `bias` matters only with an activation."""
+    norm = _Norm(x, checks.integer("groups", groups, 1), eps, activation, weight=weight, bias=bias)
+    return BatchNormGradients(*norm.backward(dy, needs, out, accumulate))
 
 
 def _window(x: Array, size: int, alpha: float, beta: float, k: float) -> ResponseWindow:

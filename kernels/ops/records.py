@@ -220,6 +220,7 @@ embedding = Record(
     ("table",),
     lambda table, indices, **_: [(*indices.shape, *table.shape[1:])],
 )
+group_norm = Record(_norm.group_norm, _norm.group_norm_backward, ("x", "weight", "bias"))
 gru = Record(
     _recurrent.gru,
     _recurrent.gru_backward,
@@ -263,6 +264,7 @@ recurrent = Record(
     results=("y", "h", "state"),
     by_products=("saved",),
 )
+rms_norm = Record(_norm.rms_norm, _norm.rms_norm_backward, ("x", "weight"))
 rnn = Record(
     _recurrent.rnn,
     _recurrent.rnn_backward,

@@ -9,7 +9,8 @@ from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.problems import Rows
 from hotloop.kernels.core.views import backend_of, converted
-from hotloop.kernels.formulas.losses import RowLoss
+from hotloop.kernels.formulas.losses import RowLoss, row_loss
+from hotloop.kernels.formulas.rows import matrix, per_column, per_row, traced
 
 from .softmax import axis_last
 
@@ -60,7 +61,10 @@ class FromSums(Rowwise):
         self._loss = loss
 
     def plan(self, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-        backend_of(rows.predictions).loss.row_loss(self._loss, rows, losses, upstream, *gradients)
+        a, y, class_weights, option, order = rows
+        inputs = [matrix(a, order), matrix(y, order), per_column(class_weights, 1.0), per_row(upstream, 1.0), option]
+        results = [*(None if d is None else matrix(d, order) for d in gradients), per_row(losses, None)]
+        backend_of(a).rows.run(traced(row_loss, self._loss), inputs, results)
 
 
 class WholeBatch(FromSums):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Tensor
 from hotloop.kernels.core.views import backend_of
+from hotloop.kernels.formulas import norms
+from hotloop.kernels.formulas.rows import matrix, traced
 
 from .activation import InputGradient
 from .dispatch import planned
@@ -27,7 +29,7 @@ def softmax(x: Tensor, *, axis: int = -1, out: Tensor | None = None) -> Array:
     order = axis_last("x", x, axis)
     out = checks.output(out, x, x.shape, x=x)
     y = layout.output_buffer(out, x.shape, x, order)
-    backend_of(x).softmax.softmax(layout.dense(x, order), y, order)
+    backend_of(x).rows.run(traced(norms.softmax), [matrix(layout.dense(x, order), order)], [matrix(y, order)])
     return layout.write_back(y, out, order=layout.order_of(x))
 
 
@@ -49,5 +51,6 @@ def softmax_backward(
     if not needs[0]:
         return InputGradient(None)
     dx = layout.output_buffer(given, y.shape, y, order, accumulate)
-    backend_of(y).softmax.softmax_backward(layout.dense(dy, order), layout.dense(y, order), dx, order)
+    inputs = [matrix(layout.dense(array, order), order) for array in (y, dy)]
+    backend_of(y).rows.run(traced(norms.softmax_backward), inputs, [matrix(dx, order)])
     return InputGradient(layout.write_back(dx, given, accumulate, layout.order_of(y)))

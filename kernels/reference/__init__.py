@@ -6,7 +6,7 @@ These are definitions and test oracles: slow, and with no checks. Options are sp
 from .elementwise import activate, activate_backward, prelu
 from .loss import huber_loss, huber_loss_backward, loss, softmax, softmax_backward, softmax_cross_entropy
 from .matmul import matmul, matmul_backward
-from .norm import batch_norm, batch_norm_backward, layer_norm, local_response_norm
+from .norm import batch_norm, batch_norm_backward, group_norm, layer_norm, local_response_norm, rms_norm
 from .recurrent import gru, lstm, recurrent, rnn
 from .update import (
     adam_step,
@@ -41,6 +41,7 @@ __all__ = [
     "conv_transpose",
     "embedding",
     "embedding_backward",
+    "group_norm",
     "gru",
     "huber_loss",
     "huber_loss_backward",
@@ -55,6 +56,7 @@ __all__ = [
     "max_pool_backward",
     "prelu",
     "recurrent",
+    "rms_norm",
     "rnn",
     "softmax",
     "softmax_backward",

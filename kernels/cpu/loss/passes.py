@@ -6,19 +6,11 @@ Those for a value in each row set the row-major `losses`, and the gradients time
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.problems import Rows
 from hotloop.kernels.cpu import softmax
-from hotloop.kernels.formulas.losses import RowLoss
 
 from . import mixture
 from .reduction import Reduction
-from .rows import row_kernel
 
-__all__ = ["Reduction", "cross_entropy", "mixture_density", "row_loss"]
-
-
-def row_loss(loss: RowLoss, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-    a, y, class_weights, option, order = rows
-    plan = softmax.row_plan(a, order)
-    row_kernel(loss).add_step(a.dtype, plan.schedule, plan, a, y, class_weights, option, losses, upstream, *gradients)
+__all__ = ["Reduction", "cross_entropy", "mixture_density"]
 
 
 def cross_entropy(rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:

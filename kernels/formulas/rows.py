@@ -1,0 +1,171 @@
+"""The language of reductions along rows, in which softmax, the norms and the row-wise losses are written.
+
+A formula is a Python function of a `Row` and of one element's operands, whose annotations say how each varies:
+
+    def softmax(row: Row, x: PerElement) -> Results:
+        term = exp(x - row.max(x))
+        return Results([term / row.sum(term)])
+
+`traced` runs it once and gives a `Program`, which names no back end. A program goes over each row in several *sweeps*.
+Reductions that do not depend on one another share a sweep, and the last sweep makes the results.
+
+The arrays have four axes: (examples, groups, columns, positions). A row is one group of one example, so it holds all
+that group's columns at all positions. For group norm the columns are channels. A matrix is the case of one group and
+one position.
+"""
+
+import enum
+import functools
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+from hotloop.kernels.core.devices import Array
+
+from . import tracing
+from .activations import Activation
+from .tracing import Real, Value
+
+EXAMPLES, GROUPS, COLUMNS, POSITIONS = range(4)
+STARTS = {"sum": 0.0, "mean": 0.0, "max": -math.inf}  # the kinds of reduction, and the value from which each starts
+
+
+class Kind(enum.Enum):
+    """How an operand varies."""
+
+    PER_ELEMENT = enum.auto()
+    PER_ROW = enum.auto()
+    PER_COLUMN = enum.auto()  # with the group and the column, like a norm's weight
+    NUMBER = enum.auto()  # not at all. A formula has at most one, and it may change from call to call
+    ONE_HOT = enum.auto()  # 1 in the column whose int64 number is given for each row, and else 0. Only GPUs have it
+
+
+PerElement: TypeAlias = Annotated[Real, Kind.PER_ELEMENT]
+PerRow: TypeAlias = Annotated[Real, Kind.PER_ROW]
+PerColumn: TypeAlias = Annotated[Real, Kind.PER_COLUMN]
+Number: TypeAlias = Annotated[Real, Kind.NUMBER]
+OneHot: TypeAlias = Annotated[Real, Kind.ONE_HOT]
+
+
+class Results(NamedTuple):
+    """What a formula returns."""
+
+    per_element: Sequence[Real]
+    per_row: Sequence[Real] = ()  # only for matrices
+    per_column: Sequence[Real] = ()  # terms, which are summed over all examples and positions
+
+
+class Sweep(NamedTuple):
+    """One pass over a row. Its sources take `(*inputs, *all reductions, kept value)`.
+
+    They give the terms of its reductions, and then the kept value if the sweep `keeps` it. Those of the last sweep give
+    the elements' results, and then the columns' terms.
+    """
+
+    reductions: tuple[int, ...]
+    keeps: bool
+    source: str  # computes the kept value again wherever it is needed
+    reusing_source: str  # takes the kept value from its argument, if an earlier sweep has made that
+
+
+class Program(NamedTuple):
+    name: str
+    inputs: tuple[Kind, ...]
+    reductions: tuple[str, ...]
+    sweeps: tuple[Sweep, ...]
+    row_source: str  # gives the rows' results
+    custom_source: str  # a user's activation, which the other sources call as `custom`
+    element_results: int
+    row_results: int
+    column_results: int
+
+
+class Row:
+    """Records what a formula asks of the row in which its element lies."""
+
+    def __init__(self, inputs: int) -> None:
+        self._inputs = inputs
+        self._ready: dict[int, int] = {}  # by the serial of a reduction's result, the first sweep that can use it
+        self.reductions: list[tuple[str, Value, int]] = []  # the kind, the term and the sweep of each
+        self.kept: Value | None = None
+        self.custom_source = ""
+
+    def _reduced(self, kind: str, term: Real) -> Value:
+        result, term = Value(f"v[{self._inputs + len(self.reductions)}]"), tracing.real(term)
+        sweep = max(self._ready.get(value.serial, 0) for value in tracing.ancestors([term]))
+        self._ready[result.serial] = sweep + 1
+        self.reductions.append((kind, term, sweep))
+        return result
+
+    def sum(self, term: Real) -> Value:
+        return self._reduced("sum", term)
+
+    def mean(self, term: Real) -> Value:
+        return self._reduced("mean", term)
+
+    def max(self, term: Real) -> Value:
+        """The largest term that is not NaN."""
+        return self._reduced("max", term)
+
+    def keep(self, value: Value) -> Value:
+        """Marks the one value that is too dear to compute in every sweep. It may wait in the first result's memory."""
+        self.kept = value
+        return value
+
+    def activate(self, activation: Activation | None, z: Value) -> Value:
+        if activation is None:
+            return z
+        self.custom_source = activation.source
+        return Value("custom(({0},))[0]" if activation.source else f"{activation.name}_value({{0}})", [z])
+
+    def activation_vjp(self, activation: Activation | None, z: Value, dy: Value) -> Value:
+        """The gradient at the activation's input `z`. It is kept for the later sweeps."""
+        if activation is None:
+            return dy
+        y = self.activate(activation, z)
+        code = "custom(({0},))[1] * {1}" if activation.source else f"{activation.name}_gradient({{0}}, {{1}})"
+        return self.keep(Value(code, [y if activation.from_output else z, dy]))
+
+
+@functools.cache
+def traced(formula: Callable[..., Results], *options: Any) -> Program:
+    """The program of `formula(*options, row, *inputs)`."""
+    parameters = [*inspect.signature(formula).parameters.values()][len(options) + 1 :]
+    inputs = tuple(parameter.annotation.__metadata__[0] for parameter in parameters)
+    row = Row(len(inputs))
+    results = formula(*options, row, *tracing.arguments(len(inputs)))
+    per_element, per_row, per_column = ([*map(tracing.real, values)] for values in results)
+    sweeps, stored = [], dict[int, str]()
+    for number in range(max(sweep for *_, sweep in row.reductions) + 2):
+        members = tuple(i for i, (*_, sweep) in enumerate(row.reductions) if sweep == number)
+        values = [row.reductions[i][1] for i in members] or per_element + per_column
+        kept = [value for value in tracing.ancestors(values) if value is row.kept and members and not stored]
+        sweeps.append(Sweep(members, bool(kept), *(tracing.source(values + kept, given) for given in ({}, stored))))
+        stored |= {value.serial: f"v[{len(inputs) + len(row.reductions)}]" for value in kept}
+    kinds, counts = tuple(kind for kind, *_ in row.reductions), map(len, results)
+    return Program(
+        formula.__name__, inputs, kinds, tuple(sweeps), tracing.source(per_row, {}), row.custom_source, *counts
+    )
+
+
+def matrix(array: Array, order: Sequence[int]) -> Array:
+    """The four axes of an array that is dense in `order`, with a row for each run of the last axis in that order."""
+    columns = array.shape[order[-1]]
+    return array.transpose(order).reshape(array.size // columns, 1, columns, 1, copy=False)
+
+
+def grouped(array: Array, groups: int) -> Array:
+    """The four axes of an (N, C, ...) array that is dense with its channels first or last."""
+    examples, channels, *spatial = array.shape
+    return array.reshape(examples, groups, channels // groups, math.prod(spatial), copy=False)
+
+
+def per_column(vector: Array | None, default: float, groups: int = 1) -> Any:
+    """A contiguous vector as a `PerColumn` operand. In place of an absent one, a back end takes a plain number."""
+    return default if vector is None else vector.reshape(1, groups, -1, 1)
+
+
+def per_row(array: Array | None, default: float | None) -> Any:
+    """A row-major array with a value for each row of a matrix, as a `PerRow` operand or result."""
+    return default if array is None else array.reshape(array.size, 1, 1, 1, copy=False)
