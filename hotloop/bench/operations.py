@@ -69,6 +69,32 @@ def layer_norm(rows: int = 4096, width: int = 768) -> Race:
     return _operation("layer_norm", lambda x, w, b: F.layer_norm(x, (width,), w, b), arrays, 3)
 
 
+def rms_norm(rows: int = 2048, width: int = 2048) -> Race:
+    """RMS normalisation and its gradients."""
+    return _operation("rms_norm", lambda x, w: F.rms_norm(x, (width,), w), [normal(rows, width), normal(width)], 3)
+
+
+def group_norm(
+    shape: Shape = (2, 320, 64, 64), groups: int = 32, swish: bool = False, channels_first: bool = False
+) -> Race:
+    """Group normalisation, with or without swish (SiLU), and its gradients."""
+    x, weight, bias = normal(*shape), normal(*shape[1:2]), np.cos(normal(*shape[1:2]))
+    x, activation = x.copy() if channels_first else x, "swish" if swish else None
+    arguments, dy = (x, groups, weight, bias), np.cos(x)
+
+    def ours() -> Any:
+        y = kernels.group_norm(*arguments, activation=activation)
+        return y, *kernels.group_norm_backward(dy, *arguments, activation=activation)
+
+    def theirs(x: Any, weight: Any, bias: Any) -> Any:
+        y = F.group_norm(x, groups, weight, bias)
+        return F.silu(y) if swish else y
+
+    peers = autograd(theirs, dy, x, weight, bias)
+    oracle = partial(reference.group_norm, *arguments, activation=activation)
+    return Race(ours, {"torch": peers["torch"]} if channels_first else peers, moved=5 * x.nbytes, oracle=oracle)
+
+
 def response_norm(shape: Shape = IMAGES, size: int = 5) -> Race:
     """Local response normalisation and its gradient."""
     return _operation("local_response_norm", lambda x: F.local_response_norm(x, size), [normal(*shape)], 3, size)
@@ -229,8 +255,24 @@ GROUPS: dict[str, Cases] = {
         "gelu, BERT": partial(activation, "gelu", (1024, 3072)),
         "ImageNet": partial(cross_entropy),
     },
-    "Layer norm, PReLU, p-norm pooling, upsampling": {
+    "Layer, RMS and group norm": {
         "BERT": partial(layer_norm),
+        "ViT-B, batch 8": partial(layer_norm, 1576, 768),
+        "Swin-T, first stage": partial(layer_norm, 25088, 96),
+        "Llama 3.2 1B": partial(rms_norm),
+        "T5 base": partial(rms_norm, 1024, 768),
+        **{
+            f"{name}, channels {'first' if first else 'last'}": partial(group_norm, *options, channels_first=first)
+            for name, options in {
+                "Stable Diffusion, swish": ((2, 320, 64, 64), 32, True),
+                "ResNet, 56": ((8, 256, 56, 56), 32),
+                "ResNet, 14": ((8, 1024, 14, 14), 32),
+                "instance norm": ((1, 64, 256, 256), 64),
+            }.items()
+            for first in (True, False)
+        },
+    },
+    "PReLU, p-norm pooling, upsampling": {
         "96 channels": partial(prelu),
         "3x3/2": partial(lp_pool),
         "U-Net": partial(upsample),

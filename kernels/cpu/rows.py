@@ -17,7 +17,7 @@ from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.strides import Shape, broadcast_steps
 from hotloop.kernels.core.views import View
-from hotloop.kernels.formulas.rows import COLUMNS, GROUPS, POSITIONS, Kind, Program
+from hotloop.kernels.formulas.rows import COLUMNS, GROUPS, POSITIONS, SAMPLE, Kind, Program
 
 from . import sweeps
 from .copying import fill
@@ -26,11 +26,12 @@ from .jit.memory import Ints, Struct, as_doubles, as_ints, call, pointer_at, str
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .sums import sum_to
-from .tuning import ITEMS, LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SUM_TERMS
+from .tuning import ITEMS, LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SUM_TERMS, UNCACHED_BYTES
 
 _BOX_BYTES = STREAM_BYTES // 2  # of each operand, where rows are short
 _WHOLE_BYTES = 4 * STREAM_BYTES  # a row up to this size is never cut
 _MOST_WHOLE_BYTES = 16 * STREAM_BYTES  # and one beyond this size always is
+_STRIP, _FAR, _NEAR = 4096, 32768, 1024
 _LEAST_TERMS = 8  # in a box's column sums, which would otherwise take as much memory as its elements
 _TILE_BYTES, _TILE_LINES = 8 << 10, (4, 32)  # of each operand in a tile of lines, and the bounds on their number
 
@@ -48,14 +49,10 @@ class Plan(Struct):
     maxima: int  # a bit for each reduction that is one
     entries: int  # in a box's table, which has the reductions of each of its rows
     box_at: int  # in scratch, in words: the box's lengths and addresses, and then its table
-    row_length: int
-    ahead: int
-    tile: int
-    repeats: int
 
 
 @Kernel
-def walk(item: Item, p: Plan, routine: int, axes: Ints, steps: Ints, addresses: Ints, number: float) -> None:
+def walk(item: Item, p: Plan, routine: int, axes: Ints, settings: Ints, addresses: Ints, number: float) -> None:
     """For each axis from the last on, `axes` has its length, that of a box, and each operand's bytes from box to box."""
     rest = item.lap // p.iterations * p.batch + item.number
     if rest >= p.boxes:
@@ -87,13 +84,13 @@ def walk(item: Item, p: Plan, routine: int, axes: Ints, steps: Ints, addresses: 
             box[4 + i] += index * entry[2 + i]
     for i in range(p.column_results if last else 0):
         fill(pointer_at(box[3 + p.operands - i], item.scratch), box[GROUPS] * box[COLUMNS], 0.0)
-    call(routine, item.scratch, box, steps, stages, known, found, number, 1 / p.row_length, p.ahead, p.tile, p.repeats)
+    call(routine, item.scratch, box, settings, stages, known, found, number)
 
 
 def _parts(nbytes: int, count: int) -> int:
     """Into how many parts each of `count` pieces of memory is cut."""
     whole = nbytes <= (_WHOLE_BYTES if count < ITEMS // 2 else _MOST_WHOLE_BYTES)
-    return 1 if whole else min(ceil_div(nbytes, STREAM_BYTES), ITEMS)
+    return 1 if whole else clip(ceil_div(nbytes, STREAM_BYTES), ceil_div(nbytes, _MOST_WHOLE_BYTES), ITEMS)
 
 
 def _box_within_rows(shape: Shape, itemsize: int, least_examples: int) -> Shape:
@@ -119,8 +116,27 @@ def _box_across_rows(shape: Shape, itemsize: int, repeats: int) -> Shape:
 
 def _repeats(width: int, positions: int, itemsize: int) -> int:
     """How many positions make a line. Few columns leave lanes empty, unless a line has several positions."""
-    lanes = VECTOR_BYTES // itemsize
+    lanes = sweeps.WIDE_BYTES // itemsize
     return math.gcd(lanes // math.gcd(lanes, width), positions) if width < 8 * lanes else 1
+
+
+def _settings(program: Program, x: Array, vector_axis: int, repeats: int, box: Shape) -> sweeps.Settings:
+    _, groups, columns, positions = x.shape
+    size, row_length = x.itemsize, columns * positions
+    if vector_axis == GROUPS:
+        run = groups * columns * repeats
+        tile = clip(_TILE_BYTES // (run * size), *_TILE_LINES)
+        ahead, sampled, length, multiple = tile * run, POSITIONS, positions // repeats, 1
+    else:
+        tile = max(_STRIP // (groups * row_length * size), 1)
+        ahead = tile * box[GROUPS] * row_length if row_length * size <= _FAR else _NEAR // size
+        sampled, multiple = vector_axis, sweeps.WIDE_BYTES // size
+        run = length = x.shape[vector_axis]
+    sample = min(round_up(ceil_div(box[sampled], SAMPLE), multiple), box[sampled])
+    sample_length = (length // box[sampled] * sample + min(length % box[sampled], sample)) * row_length // length
+    large = x.nbytes * (program.inputs.count(Kind.PER_ELEMENT) + 1) >= 2 * UNCACHED_BYTES
+    uncached = large and run * size % LINE_BYTES == 0 and not any(sweep.keeps for sweep in program.sweeps)
+    return sweeps.Settings(row_length, sample, sample_length, tile, ahead, repeats, uncached)
 
 
 def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]) -> Array:
@@ -151,7 +167,7 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
         if kind is Kind.NUMBER
         else value
         if isinstance(value, View)
-        else np.full(VECTOR_BYTES // size, value, x.dtype)
+        else np.full(sweeps.WIDE_BYTES // size, value, x.dtype)
         for value, kind in zip(inputs, program.inputs, strict=True)
     ] + [*results]
     if results[0] is None and any(sweep.keeps for sweep in program.sweeps):
@@ -172,18 +188,15 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     p.stages = sum(bool(wanted) << i for i, wanted in enumerate([*program.sweeps[:-1], on_elements, on_rows]))
     p.reductions = len(program.reductions)
     p.maxima = sum(1 << i for i, kind in enumerate(program.reductions) if kind == "max")
-    p.entries, p.row_length, p.repeats = box[0] * box[GROUPS] * p.reductions, columns * positions, repeats
+    p.entries = box[0] * box[GROUPS] * p.reductions
     if vector_axis == GROUPS:
         p.box_at = ceil_div(sweeps.table_bytes(program, box[GROUPS] * columns * repeats, size), 8)
-        p.tile = clip(_TILE_BYTES // (width * repeats * size), *_TILE_LINES)
-        p.ahead = p.tile * width * repeats
-    else:
-        p.ahead = p.row_length if p.row_length * size <= _BOX_BYTES else STRIP_BYTES // 4 // size
-    work = examples * groups * (ceil_div(p.row_length * size, VECTOR_BYTES) + 3) * 8 * len(program.sweeps)
+    work = examples * groups * (ceil_div(columns * positions * size, VECTOR_BYTES) + 3) * 8 * len(program.sweeps)
     schedule = Schedule(0, p.batch, laps=ceil_div(p.boxes, p.batch) * p.iterations, work=work)
     schedule.scratch_bytes = 8 * (p.box_at + 4 + p.operands + p.entries)
     schedule.shared_bytes = 0 if p.parts == 1 else 8 * p.batch // p.parts * (p.parts + 1) * p.entries
     axes = np.array([shape, box, *box_steps], np.int64).T[::-1].copy()
+    settings = np.append(_settings(program, x, vector_axis, repeats, box), np.transpose(steps)).astype(np.int64)
     routine = sweeps.routine(program, vector_axis).address(x.dtype)
-    walk.add_step(x.dtype, schedule, p, routine, axes, np.array(steps, np.int64).T.copy(), tuple(operands), number)
+    walk.add_step(x.dtype, schedule, p, routine, axes, settings, tuple(operands), number)
     return sum_to(sums, (1, 1, count, width), layout.row_major(4))[0, 0] if count else sums[0, 0]

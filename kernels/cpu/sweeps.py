@@ -6,8 +6,8 @@ formula is called on whole vectors, and LLVM moves what does not vary with the e
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -21,12 +21,27 @@ from .jit.lowering import lower
 from .jit.memory import I32, I64, Doubles, Ints, Ptr, emit_prefetch, primitive
 from .jit.target import VECTOR_BYTES
 from .simd.formulas import compiled, specialised
-from .simd.vector import VectorType, emit_first_lanes, emit_load, emit_reduction, emit_splat, emit_store
+from .simd.vector import VectorType, emit_first_lanes, emit_load, emit_reduction, emit_shuffle, emit_splat, emit_store
 from .tuning import LINE_BYTES, SUM_TERMS
 
+# The formulas work on two registers at once, unless one is a whole cache line. That hides the latency of their steps.
+_REGISTERS = min(LINE_BYTES // VECTOR_BYTES, 2)
+WIDE_BYTES = _REGISTERS * VECTOR_BYTES
 _F64 = ir.DoubleType()
-_UNROLL, _CHEAP_LINES = 4, 24  # a sweep with so short a source has several partial sums, to hide an addition's latency
-Mask = ir.Value | None  # of the lanes that hold elements, unless all do
+Values = dict[int, ir.Value]  # a source's arguments, by their numbers
+Count = ir.Value | None  # of the lanes that hold elements, unless all do
+
+
+class Settings(NamedTuple):
+    """What the routine is told about a launch."""
+
+    row_length: int
+    sample: int  # an estimate reads up to so many columns, positions or lines of each box ...
+    sample_length: int  # ... and so many elements of a row in all
+    tile: int  # examples that go through the sweeps together; or lines that a vector goes down
+    ahead: int  # by how many elements a prefetch leads
+    repeats: int  # positions in a line
+    uncached: int  # whether the results bypass the cache
 
 
 def _filled(kind: ir.Type, number: float) -> ir.Constant:
@@ -42,111 +57,163 @@ def _combine(kind: str, builder: ir.IRBuilder, total: ir.Value, term: ir.Value) 
 class _Loops:
     """What the ways of walking a box have in common. `routine` describes the arguments."""
 
-    def __init__(self, program: Program, vector_axis: int, context: Any, builder: ir.IRBuilder, sig: Any, args: Any):
+    def __init__(self, program: Program, vector_axis: int, context: Any, builder: Any, dtype: Any, args: Any) -> None:
         self.program, self.vector_axis, self.context, self.builder = program, vector_axis, context, builder
-        self.scratch, box, steps, self.stages, self.known, self.found, self.number, self.scale, *sizes = args
-        self.ahead, self.tile, self.repeats = sizes
-        self.vector = VectorType(sig.args[0].dtype)
-        self.lanes, self.real = self.vector.lanes, self.vector.llvm.element
+        self.scratch, self.box, self.settings, self.stages, self.known, self.found, self.number = args
+        self.vector, self.register = VectorType(dtype, _REGISTERS), VectorType(dtype)
+        self.lanes, self.doubles = self.vector.lanes, ir.VectorType(_F64, self.vector.lanes)
         self.first_result = len(program.inputs)
         self.first_row_result = self.first_result + program.element_results
         self.first_sum = self.first_row_result + program.row_results
-        count = self.first_sum + program.column_results
-        self.lengths = self._words(box, range(4))
-        self.starts = [builder.inttoptr(word, self.scratch.type) for word in self._words(box, range(4, 4 + count))]
-        self.steps = [self._words(steps, range(axis * count, (axis + 1) * count)) for axis in range(4)]
-        self.streams = [i for i, kind in enumerate(program.inputs) if kind is Kind.PER_ELEMENT] + [self.first_result]
+        self.operands = self.first_sum + program.column_results
+        self.lengths = [self.word(self.box, axis) for axis in range(4)]
+        self.setting = {name: self.word(self.settings, i) for i, name in enumerate(Settings._fields)}
+        self.uncached = cgutils.is_true(builder, self.setting["uncached"])
 
-    def _words(self, table: ir.Value, indices: range) -> list[ir.Value]:
-        return [self.builder.load(self.at(table, I64(i))) for i in indices]
+    # Addresses.
 
     def at(self, pointer: ir.Value, index: ir.Value, step: ir.Value | None = None) -> ir.Value:
         return self.builder.gep(pointer, [index if step is None else self.builder.mul(index, step)])
 
-    def moved(self, pointers: Sequence[ir.Value], axis: int, index: ir.Value) -> list[ir.Value]:
-        """Each operand's pointer, moved by `index` along an axis."""
-        return [self.at(pointer, index, step) for pointer, step in zip(pointers, self.steps[axis], strict=True)]
+    def word(self, table: ir.Value, index: int) -> ir.Value:
+        return self.builder.load(self.at(table, I64(index)))
 
-    def cast(self, value: ir.Value, kind: ir.Type) -> ir.Value:
-        """A real, or a vector of reals, in the other precision. The builder leaves out a cast to the same type."""
-        widens = getattr(kind, "element", kind) == _F64
-        return (self.builder.fpext if widens else self.builder.fptrunc)(value, kind)
+    def step(self, axis: int, operand: int) -> ir.Value:
+        return self.word(self.settings, len(self.setting) + axis * self.operands + operand)
 
-    def splat(self, value: ir.Value) -> ir.Value:
-        return emit_splat(self.builder, self.cast(value, self.real), self.lanes)
+    def pointers(self, *indices: ir.Value) -> list[ir.Value]:
+        """Where each operand is at these indices of the first axes.
 
-    def variable(self, kind: str, of: ir.Type) -> ir.Value:
-        """A pointer to a new total, for a reduction of this kind."""
-        return cgutils.alloca_once_value(self.builder, _filled(of, STARTS[kind]))
+        The tables are read each time, which is quicker than the many running pointers that LLVM would else spill.
+        """
+        found = [self.builder.inttoptr(self.word(self.box, 4 + i), self.scratch.type) for i in range(self.operands)]
+        for axis, index in enumerate(indices):
+            found = [self.at(pointer, index, self.step(axis, i)) for i, pointer in enumerate(found)]
+        return found
 
-    def add(self, kind: str, total: ir.Value, term: ir.Value) -> None:
-        """Reduce a term into the total at a pointer, in that total's precision."""
-        old = self.builder.load(total, align=4)
-        self.builder.store(_combine(kind, self.builder, old, self.cast(term, old.type)), total, align=4)
+    def reduction_at(self, table: ir.Value, example: ir.Value, group: ir.Value, reduction: int) -> ir.Value:
+        row = self.builder.add(self.builder.mul(example, self.lengths[GROUPS]), group)
+        return self.at(self.at(table, row, I64(len(self.program.reductions))), I64(reduction))
+
+    # Control flow.
+
+    def least(self, a: ir.Value, b: ir.Value) -> ir.Value:
+        return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 
     @contextlib.contextmanager
     def loop(self, start: ir.Value, stop: ir.Value, step: ir.Value | None = None) -> Iterator[ir.Value]:
         with cgutils.for_range_slice(self.builder, start, stop, step or I64(1)) as (index, _):
             yield index
 
-    @contextlib.contextmanager
-    def each(self, axis: int, pointers: Sequence[ir.Value]) -> Iterator[tuple[ir.Value, list[ir.Value]]]:
-        """A loop along one axis of the box, with the index and the operands' pointers."""
-        with self.loop(I64(0), self.lengths[axis]) as index:
-            yield index, self.moved(pointers, axis, index)
+    def each(self, axis: int) -> Any:
+        return self.loop(I64(0), self.lengths[axis])
 
     @contextlib.contextmanager
     def pieces(self, count: ir.Value, size: ir.Value) -> Iterator[tuple[ir.Value, ir.Value]]:
         """A loop over the start and the stop of each piece of a range."""
         with self.loop(I64(0), count, size) as start:
-            stop = self.builder.add(start, size)
-            yield start, self.builder.select(self.builder.icmp_signed("<", stop, count), stop, count)
+            yield start, self.least(self.builder.add(start, size), count)
 
-    def vectors(
-        self, start: ir.Value, stop: ir.Value, body: Callable[[ir.Value, Mask, int], None], unroll: int = 1
-    ) -> None:
-        """Emits `body(index, mask, copy)` for the vectors of a range. `copy` counts the bodies of an unrolled loop."""
-        builder = self.builder
-        for copies in sorted({unroll, 1}, reverse=True):
-            whole = builder.add(start, builder.and_(builder.sub(stop, start), I64(-copies * self.lanes)))
-            with self.loop(start, whole, I64(copies * self.lanes)) as index:
-                for copy in range(copies):
-                    body(builder.add(index, I64(copy * self.lanes)), None, copy)
-            start = whole
-        with builder.if_then(builder.icmp_signed("<", start, stop)):
-            body(start, emit_first_lanes(builder, self.vector, builder.sub(stop, start)), 0)
+    def whole(self, count: ir.Value) -> ir.Value:
+        """How many of so many elements lie in whole vectors."""
+        return self.builder.and_(count, I64(-self.lanes))
+
+    def remainder(self, count: ir.Value, body: Callable[[ir.Value, Count], None]) -> None:
+        """Emits the body for a last vector that is not whole, if there is one."""
+        rest = self.builder.and_(count, I64(self.lanes - 1))
+        with self.builder.if_then(cgutils.is_true(self.builder, rest)):
+            body(self.whole(count), rest)
+
+    def vectors(self, count: ir.Value, body: Callable[[ir.Value, Count], None]) -> None:
+        with self.loop(I64(0), self.whole(count), I64(self.lanes)) as j:
+            body(j, None)
+        self.remainder(count, body)
 
     def stage(self, number: int) -> Any:
         """A block that runs only if the caller has asked for this stage."""
         return self.builder.if_then(cgutils.is_true(self.builder, self.builder.and_(self.stages, I64(1 << number))))
 
-    def if_wanted(self, result: int) -> Any:
-        return self.builder.if_then(cgutils.is_not_null(self.builder, self.starts[result]))
+    # Values.
 
-    def reduction_at(self, table: ir.Value, example: ir.Value, group: ir.Value, reduction: int) -> ir.Value:
-        row = self.builder.add(self.builder.mul(example, self.lengths[GROUPS]), group)
-        return self.at(self.at(table, row, I64(len(self.program.reductions))), I64(reduction))
+    def cast(self, value: ir.Value, kind: ir.Type) -> ir.Value:
+        """A real, or a vector of reals, in another precision. The builder leaves out a cast to the same type."""
+        widens = getattr(kind, "element", kind) == _F64
+        return (self.builder.fpext if widens else self.builder.fptrunc)(value, kind)
 
-    def publish(self, example: ir.Value, group: ir.Value, reduction: int, total: ir.Value) -> None:
-        value = self.builder.load(total)
-        value = self.builder.fmul(value, self.scale) if self.program.reductions[reduction] == "mean" else value
-        self.builder.store(value, self.reduction_at(self.found, example, group, reduction))
+    def splat(self, value: ir.Value) -> ir.Value:
+        return emit_splat(self.builder, self.cast(value, self.vector.llvm.element), self.lanes)
+
+    def mask(self, count: Count) -> ir.Value | None:
+        return None if count is None else emit_first_lanes(self.builder, self.vector, count)
+
+    def load(self, pointer: ir.Value, count: Count = None) -> ir.Value:
+        return emit_load(self.builder, self.vector, pointer, self.mask(count))
+
+    def store(self, pointer: ir.Value, value: ir.Value, count: Count = None) -> None:
+        """Only a register that is partly filled takes a masked store, which is slow on some CPUs."""
+        builder, lanes = self.builder, self.register.lanes
+        if count is None:
+            emit_store(builder, self.vector, pointer, value)
+            return
+        for first in range(0, self.lanes, lanes):
+            part, rest = emit_shuffle(builder, value, value, [*range(first, first + lanes)]), builder.sub(count, I64(first))
+            with builder.if_else(builder.icmp_signed(">=", rest, I64(lanes))) as (filled, unfilled):
+                with filled:
+                    emit_store(builder, self.register, self.at(pointer, I64(first)), part)
+                with unfilled, builder.if_then(builder.icmp_signed(">", rest, I64(0))):
+                    mask = emit_first_lanes(builder, self.register, rest)
+                    emit_store(builder, self.register, self.at(pointer, I64(first)), part, mask)
+
+    def store_result(self, start: ir.Value, j: ir.Value, value: ir.Value, count: Count) -> None:
+        builder, pointer = self.builder, self.at(start, j)
+        with builder.if_then(cgutils.is_not_null(builder, start), likely=True):
+            if count is not None:
+                self.store(pointer, value, count)
+                return
+            aligned = cgutils.is_null(builder, builder.and_(builder.ptrtoint(start, I64), I64(WIDE_BYTES - 1)))
+            with builder.if_else(builder.and_(self.uncached, aligned)) as (past_the_cache, through_the_cache):
+                with past_the_cache:
+                    made = builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=WIDE_BYTES)
+                    made.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+                with through_the_cache:
+                    self.store(pointer, value)
+
+    def variables(self, kinds: Iterable[str], of: ir.Type) -> list[ir.Value]:
+        """A pointer to a new total for each of these kinds of reduction."""
+        return [cgutils.alloca_once_value(self.builder, _filled(of, STARTS[kind])) for kind in kinds]
+
+    def add(self, kinds: list[str], totals: Iterable[ir.Value], terms: Iterable[ir.Value]) -> None:
+        """Reduce each term into the total at a pointer, in that total's precision."""
+        for kind, total, term in zip(kinds, totals, terms, strict=True):
+            old = self.builder.load(total, align=4)
+            self.builder.store(_combine(kind, self.builder, old, self.cast(term, old.type)), total, align=4)
+
+    # Sweeps.
+
+    def kinds(self, sweep: Sweep) -> list[str]:
+        """How each of a sweep's terms is reduced."""
+        return [self.program.reductions[i] for i in sweep.reductions] or ["sum"] * self.program.column_results
+
+    def extent(self, sweep: Sweep, axis: int) -> ir.Value:
+        """How far the sweep goes along the axis from which a sample is taken."""
+        length = self.lengths[axis]
+        return self.least(length, self.setting["sample"]) if "estimate" in self.kinds(sweep) else length
 
     def arguments(self, source: str, *kinds: Kind) -> list[int]:
         """Those of a source's arguments that it reads and that are of these kinds. A reduction is per row."""
         every = *self.program.inputs, *[Kind.PER_ROW] * len(self.program.reductions), Kind.PER_ELEMENT
         return [i for i, kind in enumerate(every) if kind in kinds and f"= v[{i}]" in source]
 
-    def row_values(self, source: str, example: ir.Value, group: ir.Value, pointers: Any) -> dict[int, ir.Value]:
-        """The arguments that are the same all over a row, by their numbers."""
-        values = dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number))
+    def row_values(self, source: str, example: ir.Value, group: ir.Value) -> Values:
+        """The arguments that are the same all over a row."""
+        values, row = dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number)), self.pointers(example, group)
         for i in self.arguments(source, Kind.PER_ROW):
             reduction = i - len(self.program.inputs)
-            pointer = pointers[i] if reduction < 0 else self.reduction_at(self.known, example, group, reduction)
+            pointer = row[i] if reduction < 0 else self.reduction_at(self.known, example, group, reduction)
             values[i] = self.splat(self.builder.load(pointer))
         return values
 
-    def evaluate(self, source: str, values: dict[int, ir.Value]) -> list[ir.Value]:
+    def evaluate(self, source: str, values: Values) -> list[ir.Value]:
         count = len(self.program.inputs) + len(self.program.reductions) + 1
         formula = lower(_formula(source, self.program.custom_source), (types.UniTuple(self.vector, count),))
         self.context.add_linking_libs([formula.library])
@@ -154,103 +221,109 @@ class _Loops:
         made = self.context.call_internal(self.builder, formula.fndesc, formula.signature, [given])
         return cgutils.unpack_tuple(self.builder, made)
 
-    def terms(self, sweep: Sweep, values: dict[int, ir.Value], pointers: Any, j: ir.Value, mask: Mask) -> Any:
+    def terms(self, sweep: Sweep, values: Values, pointers: Any, j: ir.Value, count: Count) -> list[ir.Value]:
         """Takes the vector of elements at `j` through a sweep. Stores its results, and returns its terms."""
-        builder, source = self.builder, sweep.reusing_source
-        for i in self.arguments(source, Kind.PER_ELEMENT):  # the kept value lies in the first result
-            values = values | {
-                i: emit_load(builder, self.vector, self.at(pointers[min(i, self.first_result)], j), mask)
-            }
-        made = self.evaluate(source, values)
+        elements = self.arguments(sweep.reusing_source, Kind.PER_ELEMENT)  # the kept value lies in the first result
+        values = values | {i: self.load(self.at(pointers[min(i, self.first_result)], j), count) for i in elements}
+        made = self.evaluate(sweep.reusing_source, values)
         if sweep.keeps:
-            emit_store(builder, self.vector, self.at(pointers[self.first_result], j), made.pop(), mask)
+            self.store(self.at(pointers[self.first_result], j), made.pop(), count)
         for i in () if sweep.reductions else range(self.first_result, self.first_row_result):
-            with self.if_wanted(i):
-                emit_store(builder, self.vector, self.at(pointers[i], j), made.pop(0), mask)
+            self.store_result(pointers[i], j, made.pop(0), count)
         return made
 
-    def prefetch(self, operands: Sequence[int], pointers: Any, j: ir.Value) -> None:
-        for i in operands:
-            emit_prefetch(self.builder, self.at(self.at(pointers[i], self.ahead), j))
+    def prefetch(self, operands: Iterable[int], pointers: Any, j: ir.Value) -> None:
+        for i in operands:  # a result that bypasses the cache must not be fetched
+            pointer = self.builder.select(self.uncached, pointers[0], pointers[i]) if i == self.first_result else pointers[i]
+            emit_prefetch(self.builder, self.at(self.at(pointer, self.setting["ahead"]), j))
 
-    def kinds(self, sweep: Sweep) -> list[str]:
-        """How each of a sweep's terms is reduced."""
-        return [self.program.reductions[i] for i in sweep.reductions] or ["sum"] * self.program.column_results
+    def publish(self, sweep: Sweep, example: ir.Value, group: ir.Value, totals: Iterable[ir.Value]) -> None:
+        builder, counts = self.builder, {"mean": self.setting["row_length"], "estimate": self.setting["sample_length"]}
+        for i, kind, total in zip(sweep.reductions, self.kinds(sweep), totals, strict=False):
+            value = self.cast(total, _F64)
+            if kind in counts:
+                value = builder.fmul(value, builder.fdiv(_F64(1), builder.sitofp(counts[kind], _F64)))
+            builder.store(value, self.reduction_at(self.found, example, group, i))
 
 
 class _WithinRows(_Loops):
     """The lanes of a vector lie in one row: along its columns, or along the positions of one column.
 
-    A row goes through all sweeps while it is in cache. Each of them asks for an operand of the next row.
+    A tile of rows goes through all sweeps while it is in cache, and those take turns to prefetch the next tile.
     """
 
     def emit(self) -> None:
-        with self.each(EXAMPLES, self.starts) as (example, pointers), self.each(GROUPS, pointers) as (group, row):
+        with self.pieces(self.lengths[EXAMPLES], self.setting["tile"]) as tile:
             for number, sweep in enumerate(self.program.sweeps):
-                with self.stage(number):
-                    values = self.row_values(sweep.reusing_source, example, group, row)
-                    totals = [self.variable(self.program.reductions[i], _F64) for i in sweep.reductions]
+                with self.stage(number), self.loop(*tile) as example, self.each(GROUPS) as group:
+                    values = self.row_values(sweep.reusing_source, example, group)
                     if self.vector_axis == COLUMNS:
-                        self._run(number, values, row, totals)
+                        totals = self._run(sweep, values, self.pointers(example, group))
                     else:
-                        self._columns(number, values, row, totals)
-                    for reduction, total in zip(sweep.reductions, totals, strict=True):
-                        self.publish(example, group, reduction, total)
+                        totals = self._each_column(sweep, values, example, group)
+                    self.publish(sweep, example, group, self._across_lanes(sweep, totals))
             if self.program.row_results:
-                with self.stage(len(self.program.sweeps)):
+                with self.stage(len(self.program.sweeps)), self.loop(*tile) as example, self.each(GROUPS) as group:
                     source = self.program.row_source
-                    made = self.evaluate(source, self.row_values(source, example, group, row))
-                    for i, value in enumerate(made, self.first_row_result):
-                        with self.if_wanted(i):
-                            self.builder.store(self.builder.extract_element(value, I32(0)), row[i])
+                    made = self.evaluate(source, self.row_values(source, example, group))
+                    for pointer, value in zip(self.pointers(example, group)[self.first_row_result :], made, strict=False):
+                        with self.builder.if_then(cgutils.is_not_null(self.builder, pointer)):
+                            self.builder.store(self.builder.extract_element(value, I32(0)), pointer)
 
-    def _columns(self, number: int, values: dict[int, ir.Value], row: Any, totals: list[ir.Value]) -> None:
-        """A sweep over each column's positions in turn."""
-        sweep = self.program.sweeps[number]
-        with self.each(COLUMNS, row) as (_, column):
-            per_column = self.arguments(sweep.reusing_source, Kind.PER_COLUMN)
-            values = values | {i: self.splat(self.builder.load(column[i])) for i in per_column}
-            sums = [] if totals else [self.variable(kind, _F64) for kind in self.kinds(sweep)]
-            self._run(number, values, column, totals or sums)
-            for pointer, total in zip(column[self.first_sum :], sums, strict=False):
-                self.add("sum", pointer, self.builder.load(total))
+    def _across_lanes(self, sweep: Sweep, totals: list[ir.Value]) -> list[ir.Value]:
+        pairs = zip(self.kinds(sweep), totals, strict=False)
+        return [emit_reduction(self.builder, functools.partial(_combine, kind), total) for kind, total in pairs]
 
-    def _run(self, number: int, values: dict[int, ir.Value], pointers: Any, totals: list[ir.Value]) -> None:
-        """A sweep over contiguous elements. The lanes add up `SUM_TERMS` terms each, and `totals` add up those sums."""
-        builder, sweep, sweeps = self.builder, self.program.sweeps[number], len(self.program.sweeps)
-        source, kinds = sweep.reusing_source, self.kinds(sweep)
-        cheap = sweep.reductions and not sweep.keeps and source.count("\n") < _CHEAP_LINES and "exp(" not in source
-        unroll = _UNROLL if cheap else 1
-        varying = self.arguments(source, Kind.PER_COLUMN) if self.vector_axis == COLUMNS else []
+    def _each_column(self, sweep: Sweep, values: Values, example: ir.Value, group: ir.Value) -> list[ir.Value]:
+        """A sweep over the positions of each of a row's columns."""
+        kinds, per_column = self.kinds(sweep), self.arguments(sweep.reusing_source, Kind.PER_COLUMN)
+        totals = self.variables(kinds, self.doubles)
+        with self.each(COLUMNS) as column:
+            pointers = self.pointers(example, group, column)
+            parts = self._run(sweep, values | {i: self.splat(self.builder.load(pointers[i])) for i in per_column}, pointers)
+            if sweep.reductions:
+                self.add(kinds, totals, parts)
+            else:
+                self.add(kinds, pointers[self.first_sum :], self._across_lanes(sweep, parts))
+        return [*map(self.builder.load, totals)]
 
-        def body(parts: list[list[ir.Value]], j: ir.Value, mask: Mask, copy: int) -> None:
-            if mask is None and copy * VECTOR_BYTES % LINE_BYTES == 0:
-                self.prefetch(self.streams[number::sweeps], pointers, j)
-            addresses = {i: self.at(pointers[i], j, self.steps[COLUMNS][i]) for i in varying}
-            loaded = {i: emit_load(builder, self.vector, address, mask) for i, address in addresses.items()}
-            for i, term in enumerate(self.terms(sweep, values | loaded, pointers, j, mask)):
-                if totals:
-                    term = term if mask is None else builder.select(mask, term, _filled(term.type, STARTS[kinds[i]]))
-                    self.add(kinds[i], parts[i][copy], term)
-                else:  # each lane has a column's sum to itself
-                    sums = self.at(pointers[self.first_sum + i], j)
-                    total = builder.fadd(emit_load(builder, self.vector, sums, mask), term)
-                    emit_store(builder, self.vector, sums, total, mask)
+    def _run(self, sweep: Sweep, values: Values, pointers: Any) -> list[ir.Value]:
+        """A sweep over contiguous elements. Returns each lane's totals, which are sums of sums of `SUM_TERMS` terms."""
+        builder, kinds, length = self.builder, self.kinds(sweep), self.extent(sweep, self.vector_axis)
+        varying = self.arguments(sweep.reusing_source, Kind.PER_COLUMN) if self.vector_axis == COLUMNS else []
+        steps = {i: self.step(COLUMNS, i) for i in varying}
+        in_full = [other for other in self.program.sweeps if "estimate" not in self.kinds(other)]
+        streams = [i for i, kind in enumerate(self.program.inputs) if kind is Kind.PER_ELEMENT] + [self.first_result]
+        streams = streams[in_full.index(sweep) :: len(in_full)] if sweep in in_full else []
 
-        if not totals:
-            self.vectors(I64(0), self.lengths[self.vector_axis], functools.partial(body, []))
-            return
-        with self.pieces(self.lengths[self.vector_axis], I64(SUM_TERMS * unroll * self.lanes)) as (start, stop):
-            parts = [[self.variable(kind, self.vector.llvm) for _ in range(unroll)] for kind in kinds]
-            self.vectors(start, stop, functools.partial(body, parts), unroll)
-            for kind, total, copies in zip(kinds, totals, parts, strict=True):
-                combine = functools.partial(_combine, kind)
-                joined = functools.reduce(functools.partial(combine, builder), map(builder.load, copies))
-                self.add(kind, total, emit_reduction(builder, combine, joined))
+        def body(totals: list[ir.Value], j: ir.Value, count: Count) -> None:
+            self.prefetch(streams, pointers, j)
+            loaded = {i: self.load(self.at(pointers[i], j, step), count) for i, step in steps.items()}
+            terms = self.terms(sweep, values | loaded, pointers, j, count)
+            if not totals:  # each lane has a column's sum to itself
+                for sums, term in zip(pointers[self.first_sum :], terms, strict=True):
+                    self.store(self.at(sums, j), builder.fadd(self.load(self.at(sums, j), count), term), count)
+                return
+            if count is not None:
+                pairs = zip(kinds, terms, strict=True)
+                terms = [builder.select(self.mask(count), term, _filled(term.type, STARTS[kind])) for kind, term in pairs]
+            self.add(kinds, totals, terms)
+
+        if not kinds or (not sweep.reductions and self.vector_axis == COLUMNS):
+            self.vectors(length, functools.partial(body, []))
+            return []
+        totals = self.variables(kinds, self.vector.llvm)
+        with self.pieces(self.whole(length), I64(SUM_TERMS * self.lanes)) as piece:
+            parts = self.variables(kinds, self.vector.llvm)
+            with self.loop(*piece, I64(self.lanes)) as j:
+                body(parts, j, None)
+            self.add(kinds, totals, map(builder.load, parts))
+        self.remainder(length, functools.partial(body, totals))
+        return [*map(builder.load, totals)]
 
 
 class _AcrossRows(_Loops):
-    """The lanes of a vector lie across the columns of all the box's groups, as the channels of a channels-last image do.
+    """The lanes of a vector lie across the columns of all the box's groups, like the channels of a channels-last image.
 
     A *line* holds those columns at `repeats` positions. Before a sweep, the values of rows and columns are spread out
     into tables as long as a line. The sweep leaves a float64 total for each place in the line, and the totals of each
@@ -260,74 +333,63 @@ class _AcrossRows(_Loops):
     def emit(self) -> None:
         builder = self.builder
         self.width = builder.mul(self.lengths[GROUPS], self.lengths[COLUMNS])
-        self.line = builder.mul(self.width, self.repeats)
-        pitch = builder.and_(builder.add(self.line, I64(2 * self.lanes)), I64(-self.lanes))
-        with self.each(EXAMPLES, self.starts) as (example, pointers):
-            for number, sweep in enumerate(self.program.sweeps):
-                spread = self.arguments(sweep.reusing_source, Kind.PER_ROW, Kind.PER_COLUMN, Kind.NUMBER)
-                with self.stage(number):
-                    tables = {i: self.at(self.scratch, I64(place), pitch) for place, i in enumerate(spread)}
-                    rest = builder.bitcast(self.at(self.scratch, I64(len(spread)), pitch), self.known.type)
-                    totals = [self.at(rest, I64(place), pitch) for place in range(len(self.kinds(sweep)))]
-                    self._spread(sweep, example, pointers, tables)
-                    self._sweep(sweep, pointers, tables, totals)
-                    self._fold(sweep, example, pointers, totals)
+        self.line = builder.mul(self.width, self.setting["repeats"])
+        pitch = self.whole(builder.add(self.line, I64(2 * self.lanes)))
+        for number, sweep in enumerate(self.program.sweeps):
+            spread = self.arguments(sweep.reusing_source, Kind.PER_ROW, Kind.PER_COLUMN)
+            with self.stage(number), self.each(EXAMPLES) as example:
+                tables = {i: self.at(self.scratch, I64(place), pitch) for place, i in enumerate(spread)}
+                rest = builder.bitcast(self.at(self.scratch, I64(len(spread)), pitch), self.known.type)
+                totals = [self.at(rest, I64(place), pitch) for place in range(len(self.kinds(sweep)))]
+                self._spread(sweep, example, tables)
+                self._sweep(sweep, example, tables, totals)
+                self._fold(sweep, example, totals)
 
-    def _spread(self, sweep: Sweep, example: ir.Value, pointers: Any, tables: dict[int, ir.Value]) -> None:
-        """Whole vectors are written, so that each group overwrites what the one before it has spilt."""
+    def _spread(self, sweep: Sweep, example: ir.Value, tables: Values) -> None:
+        """Whole vectors are written, so each group overwrites what the one before it has spilt."""
         builder, source, columns = self.builder, sweep.reusing_source, self.lengths[COLUMNS]
-        with self.loop(I64(0), self.line, self.width) as start, self.each(GROUPS, pointers) as (group, row):
-            values = self.row_values(source, example, group, row)
+        with self.loop(I64(0), self.line, self.width) as start, self.each(GROUPS) as group:
+            values = self.row_values(source, example, group)
             with self.loop(I64(0), columns, I64(self.lanes)) as j:
-                mask, column = (
-                    emit_first_lanes(builder, self.vector, builder.sub(columns, j)),
-                    self.moved(row, COLUMNS, j),
-                )
-                values |= {
-                    i: emit_load(builder, self.vector, column[i], mask) for i in self.arguments(source, Kind.PER_COLUMN)
-                }
+                pointers, count = self.pointers(example, group, j), builder.sub(columns, j)
+                values |= {i: self.load(pointers[i], count) for i in self.arguments(source, Kind.PER_COLUMN)}
                 for i, table in tables.items():
-                    emit_store(
-                        builder, self.vector, self.at(self.at(table, group, columns), builder.add(start, j)), values[i]
-                    )
+                    self.store(self.at(self.at(table, group, columns), builder.add(start, j)), values[i])
 
-    def _sweep(self, sweep: Sweep, pointers: Any, tables: dict[int, ir.Value], totals: list[ir.Value]) -> None:
-        """A vector goes down a tile of lines, with its values and sums in registers, and asks for the next tile."""
-        builder, kinds, doubles = self.builder, self.kinds(sweep), ir.VectorType(_F64, self.lanes)
-        streams = {min(i, self.first_result) for i in self.arguments(sweep.reusing_source, Kind.PER_ELEMENT)}
+    def _sweep(self, sweep: Sweep, example: ir.Value, tables: Values, totals: list[ir.Value]) -> None:
+        """A vector goes down a tile of lines, with its values and sums in registers, and prefetches the next tile."""
+        builder, kinds, source = self.builder, self.kinds(sweep), sweep.reusing_source
+        streams = {min(i, self.first_result) for i in self.arguments(source, Kind.PER_ELEMENT)}
         streams |= {self.first_result} if sweep.keeps or not sweep.reductions else set()
+        starts, step = self.pointers(example), self.step(POSITIONS, 0)
+        number = dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number))
 
         def totals_at(j: ir.Value) -> list[ir.Value]:
-            return [builder.bitcast(self.at(total, j), doubles.as_pointer()) for total in totals]
+            return [builder.bitcast(self.at(total, j), self.doubles.as_pointer()) for total in totals]
 
-        def body(start: ir.Value, stop: ir.Value, j: ir.Value, mask: Mask, _: int) -> None:
-            values = {i: emit_load(builder, self.vector, self.at(table, j)) for i, table in tables.items()}
-            parts = [self.variable(kind, self.vector.llvm) for kind in kinds]
-            with self.loop(start, stop) as position:
-                line = self.moved(pointers, POSITIONS, position)
-                self.prefetch(sorted(streams), line, j)
-                for kind, part, term in zip(kinds, parts, self.terms(sweep, values, line, j, mask), strict=True):
-                    self.add(kind, part, term)
-            for kind, total, part in zip(kinds, totals_at(j), parts, strict=True):
-                self.add(kind, total, builder.load(part))
+        def body(tile: tuple[ir.Value, ir.Value], j: ir.Value, count: Count) -> None:
+            values = number | {i: self.load(self.at(table, j)) for i, table in tables.items()}
+            parts = self.variables(kinds, self.vector.llvm)
+            with self.loop(*tile) as line:
+                place = builder.add(builder.mul(line, step), j)
+                self.prefetch(sorted(streams), starts, place)
+                self.add(kinds, parts, self.terms(sweep, values, starts, place, count))
+            self.add(kinds, totals_at(j), map(builder.load, parts))
 
         with self.loop(I64(0), self.line, I64(self.lanes)) as j:
             for kind, total in zip(kinds, totals_at(j), strict=True):
-                builder.store(_filled(doubles, STARTS[kind]), total, align=4)
-        with self.pieces(self.lengths[POSITIONS], self.tile) as tile:
-            self.vectors(I64(0), self.line, functools.partial(body, *tile))
+                builder.store(_filled(self.doubles, STARTS[kind]), total, align=4)
+        with self.pieces(self.extent(sweep, POSITIONS), self.setting["tile"]) as tile:
+            self.vectors(self.line, functools.partial(body, tile))
 
-    def _fold(self, sweep: Sweep, example: ir.Value, pointers: Any, totals: list[ir.Value]) -> None:
+    def _fold(self, sweep: Sweep, example: ir.Value, totals: list[ir.Value]) -> None:
         builder, kinds = self.builder, self.kinds(sweep)
-        with self.each(GROUPS, pointers) as (group, row):
-            of_row = [self.variable(self.program.reductions[i], _F64) for i in sweep.reductions]
-            with self.each(COLUMNS, row) as (index, column):
-                first = builder.add(builder.mul(group, self.lengths[COLUMNS]), index)
-                with self.loop(first, self.line, self.width) as place:
-                    for kind, folded, total in zip(kinds, of_row or column[self.first_sum :], totals, strict=True):
-                        self.add(kind, folded, builder.load(self.at(total, place)))
-            for reduction, total in zip(sweep.reductions, of_row, strict=True):
-                self.publish(example, group, reduction, total)
+        with self.each(GROUPS) as group:
+            of_row, sums = self.variables(kinds, _F64), self.pointers(example, group)[self.first_sum :]
+            with self.loop(builder.mul(group, self.lengths[COLUMNS]), self.line, self.width) as start, self.each(COLUMNS) as j:
+                terms = [builder.load(self.at(total, builder.add(start, j))) for total in totals]
+                self.add(kinds, of_row if sweep.reductions else [self.at(pointer, j) for pointer in sums], terms)
+            self.publish(sweep, example, group, map(builder.load, of_row))
 
 
 @functools.cache
@@ -337,8 +399,9 @@ def _formula(source: str, custom_source: str) -> Callable[..., Any]:
 
 def table_bytes(program: Program, line: int, itemsize: int) -> int:
     """The scratch memory that a routine needs if its lanes lie across `GROUPS`, in lines of this many elements."""
-    values, totals = len(program.inputs) + len(program.reductions), max(len(program.reductions), program.column_results)
-    return (line + 2 * VECTOR_BYTES // itemsize) * (values * itemsize + totals * 8)
+    values = len(program.inputs) + len(program.reductions)
+    totals = max(len(program.reductions), program.column_results)
+    return (line + 2 * WIDE_BYTES // itemsize) * (values * itemsize + totals * 8)
 
 
 @functools.cache
@@ -346,25 +409,22 @@ def routine(program: Program, vector_axis: int) -> Routine:
     """The routine whose vectors lie along `COLUMNS` or `POSITIONS`, or across `GROUPS` and their columns."""
 
     @primitive
-    def loops(_: Any, *given: Any) -> Any:
+    def emitted(_: Any, *given: Any) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-            kind = _AcrossRows if vector_axis == GROUPS else _WithinRows
-            kind(
-                program, vector_axis, context, builder, types.void(*given), cgutils.unpack_tuple(builder, args[0])
-            ).emit()
+            arguments = program, vector_axis, context, builder, given[0].dtype, cgutils.unpack_tuple(builder, args[0])
+            (loops := (_AcrossRows if vector_axis == GROUPS else _WithinRows)(*arguments)).emit()
+            with builder.if_then(loops.uncached):
+                builder.fence("seq_cst")
 
         return types.void(types.StarArgTuple.from_types(given)), emit
 
-    def run(
-        scratch: Ptr, box: Ints, steps: Ints, stages: int, known: Doubles, found: Doubles, number: float, scale: float,
-        ahead: int, tile: int, repeats: int,
-    ) -> None:  # fmt: skip
+    def run(scratch: Ptr, box: Ints, settings: Ints, stages: int, known: Doubles, found: Doubles, number: float) -> None:
         """`box` has its four lengths, and then the address of each input and result, of which a result's may be 0.
 
-        `steps` has theirs, in elements, for each axis in turn. `stages` has a bit for each sweep that is to be made, and
-        a last one for the rows' results. A sweep reads the earlier reductions of each row from `known` and writes its
-        own to `found`, a mean as its sum times `scale`. Memory is asked for `ahead` elements before it is needed.
+        After the `Settings` come the operands' steps, in elements, for each axis in turn. `stages` has a bit for each
+        sweep that is to be made, and a last one for the rows' results. A sweep reads the earlier reductions of each row
+        from `known`, and writes to `found` what the box contributes to its own.
         """
-        loops(scratch, box, steps, stages, known, found, number, scale, ahead, tile, repeats)
+        emitted(scratch, box, settings, stages, known, found, number)
 
     return specialised(Routine, run, program.name, program, vector_axis)

@@ -28,7 +28,9 @@ from .activations import Activation
 from .tracing import Real, Value
 
 EXAMPLES, GROUPS, COLUMNS, POSITIONS = range(4)
-STARTS = {"sum": 0.0, "mean": 0.0, "max": -math.inf}  # the kinds of reduction, and the value from which each starts
+# The kinds of reduction, and the value from which each starts.
+STARTS = {"sum": 0.0, "mean": 0.0, "estimate": 0.0, "max": -math.inf}
+SAMPLE = 8  # an estimate reads at least one in so many elements
 
 
 class Kind(enum.Enum):
@@ -94,6 +96,8 @@ class Row:
     def _reduced(self, kind: str, term: Real) -> Value:
         result, term = Value(f"v[{self._inputs + len(self.reductions)}]"), tracing.real(term)
         sweep = max(self._ready.get(value.serial, 0) for value in tracing.ancestors([term]))
+        if self.reductions and self.reductions[0][0] == "estimate":  # which has the first sweep to itself
+            sweep = max(sweep, 1)
         self._ready[result.serial] = sweep + 1
         self.reductions.append((kind, term, sweep))
         return result
@@ -103,6 +107,13 @@ class Row:
 
     def mean(self, term: Real) -> Value:
         return self._reduced("mean", term)
+
+    def estimate(self, term: Real) -> Value:
+        """The mean of a sample of the row, as a formula's first reduction.
+
+        Whatever the values, it lies within `sqrt(SAMPLE)` standard deviations of the whole row's mean.
+        """
+        return self._reduced("estimate", term)
 
     def max(self, term: Real) -> Value:
         """The largest term that is not NaN."""
