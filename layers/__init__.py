@@ -31,7 +31,13 @@ from .frozen import FrozenLayer, FrozenLayerWithBackprop, FrozenVertex
 from .join_vertices import ElementWiseVertex, L2Vertex, MergeVertex, StackVertex
 from .networks.chain import MultiLayerNetwork
 from .networks.graph import ComputationGraph
-from .normalization import BatchNormalization, LocalResponseNormalization
+from .normalization import (
+    BatchNormalization,
+    GroupNormalization,
+    LayerNormalization,
+    LocalResponseNormalization,
+    RMSNormalization,
+)
 from .output import (
     BaseOutputLayer,
     CenterLossOutputLayer,
@@ -115,12 +121,14 @@ __all__ = [
     "GraphVertex",
     "GravesBidirectionalLSTM",
     "GravesLSTM",
+    "GroupNormalization",
     "InputVertex",
     "L2NormalizeVertex",
     "L2Vertex",
     "LastTimeStepLayer",
     "LastTimeStepVertex",
     "Layer",
+    "LayerNormalization",
     "LayerVertex",
     "LocalResponseNormalization",
     "LossLayer",
@@ -134,6 +142,7 @@ __all__ = [
     "ParamSpec",
     "PoolHelperVertex",
     "PreprocessorVertex",
+    "RMSNormalization",
     "RecurrentLayer",
     "RepeatVector",
     "ReshapeVertex",

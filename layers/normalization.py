@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any
+from abc import abstractmethod
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from hotloop import kernels
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.math import exp, log, where
-from hotloop.kernels.ops import copying, mapping
+from hotloop.kernels.ops import copying, mapping, norm
 
 from . import activations, tape
 from .activations import Activation
@@ -137,6 +138,104 @@ class BatchNormalization(Layer):
             before.get("b", zeros)[None], p["gamma"], p["beta"], mean=p["mean"], var=p["var"], eps=self.eps
         ).y[0]
         return {"W": w, "b": b}
+
+
+def _moved(x: Array, source: int, destination: int) -> Array:
+    return x if source == destination else np.moveaxis(x, source, destination)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class ExampleNormalization(Layer):
+    """The base of the norms that take their statistics within each example, and so are the same in inference."""
+
+    activation: Activation = "identity"
+    eps: float = 1e-5
+
+    _starts: ClassVar[dict[str, float]] = {"gamma": 1.0, "beta": 0.0}
+    _applies_mask = True
+    forward, backward = derived_forward, derived_backward
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        activations.check(self.activation)
+        checks.number("eps", self.eps, 0)
+
+    def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
+        return {key: ParamSpec((shapes.features(input_shape),), start, "other") for key, start in self._starts.items()}
+
+    def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
+        fused, separate = activations.split(self.activation, training, recomputes=True)
+        return self._normalise(x, fused, mask).activated(separate, self._binding.random(training)).masked(mask)
+
+    @abstractmethod
+    def _normalise(self, x: Array, activation: ActivationLike, mask: Array | None) -> Result:
+        """The outputs before any activation that is not fused. They need not be zero where the mask hides."""
+
+    def _run(self, passes: tuple[Any, Any], axis: int, activation: ActivationLike, x: Array, *arguments: Any) -> Result:
+        """`passes` are a kernel and its backward, which want the features at `axis` and `arguments` after x."""
+        params, features = self.param_table(), shapes.feature_axis(x.ndim)
+        given = _moved(x, features, axis), *arguments, *params.values()
+        options = {"eps": self.eps, "activation": activation}
+
+        def vjp(dy: Array, needs_dx: bool) -> Array | None:
+            wanted = self._binding.gradient_options(needs_dx, *params)
+            dx = passes[1](_moved(dy, features, axis), *given, **options, **wanted).dx
+            return None if dx is None else _moved(dx, axis, features)
+
+        return Result(_moved(passes[0](*given, **options), axis, features), vjp)
+
+    def _along_features(
+        self, passes: tuple[Any, Any], x: Array, activation: ActivationLike, mask: Array | None
+    ) -> Result:
+        result = self._run(passes, x.ndim - 1, activation, masks.applied(x, mask))
+        return result if mask is None else result.after(lambda dx: masks.applied(dx, mask))
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class LayerNormalization(ExampleNormalization):
+    """`activation(gamma * (x - mean) / sqrt(var + eps) + beta)`, over the features of each example, step or pixel."""
+
+    def _normalise(self, x: Array, activation: ActivationLike, mask: Array | None) -> Result:
+        return self._along_features((kernels.layer_norm, kernels.layer_norm_backward), x, activation, mask)
+
+
+@dataclasses.dataclass(eq=False, kw_only=True)
+class RMSNormalization(ExampleNormalization):
+    """`activation(gamma * x / sqrt(mean(x**2) + eps))`, over the features of each example, step or pixel."""
+
+    eps: float = 1e-6
+
+    _starts: ClassVar[dict[str, float]] = {"gamma": 1.0}
+
+    def _normalise(self, x: Array, activation: ActivationLike, mask: Array | None) -> Result:
+        return self._along_features((kernels.rms_norm, kernels.rms_norm_backward), x, activation, mask)
+
+
+@dataclasses.dataclass(eq=False)
+class GroupNormalization(ExampleNormalization):
+    """`activation(gamma * (x - mean) / sqrt(var + eps) + beta)`, over each of `groups` runs of features or channels.
+
+    A group's statistics cover all steps or pixels of one example, but for those that a mask hides. With a group for
+    each channel, this is instance norm.
+    """
+
+    groups: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.integer("groups", self.groups, 1)
+
+    def output_shape(self, input_shape: Dims) -> Dims:
+        if (count := shapes.features(input_shape)) % self.groups:
+            raise ValueError(f"groups must divide the {count} features or channels of the input, got {self.groups}")
+        return input_shape
+
+    def _normalise(self, x: Array, activation: ActivationLike, mask: Array | None) -> Result:
+        if mask is None:
+            return self._run((kernels.group_norm, kernels.group_norm_backward), 1, activation, x, self.groups)
+        present = channels_second(mapping.evaluate(lambda _, mask: mask, x, masks.spread(mask, x.ndim)))
+        passes = norm.masked_group_norm, norm.masked_group_norm_backward
+        return self._run(passes, 1, activation, x, present, self.groups)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)

@@ -192,7 +192,7 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     if vector_axis == GROUPS:
         p.box_at = ceil_div(sweeps.table_bytes(program, box[GROUPS] * columns * repeats, size), 8)
     work = examples * groups * (ceil_div(columns * positions * size, VECTOR_BYTES) + 3) * 8 * len(program.sweeps)
-    schedule = Schedule(0, p.batch, laps=ceil_div(p.boxes, p.batch) * p.iterations, work=work)
+    schedule = Schedule(0, p.batch, iterations=ceil_div(p.boxes, p.batch) * p.iterations, work=work)
     schedule.scratch_bytes = 8 * (p.box_at + 4 + p.operands + p.entries)
     schedule.shared_bytes = 0 if p.parts == 1 else 8 * p.batch // p.parts * (p.parts + 1) * p.entries
     axes = np.array([shape, box, *box_steps], np.int64).T[::-1].copy()

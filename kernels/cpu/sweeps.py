@@ -156,7 +156,10 @@ class _Loops:
             emit_store(builder, self.vector, pointer, value)
             return
         for first in range(0, self.lanes, lanes):
-            part, rest = emit_shuffle(builder, value, value, [*range(first, first + lanes)]), builder.sub(count, I64(first))
+            part, rest = (
+                emit_shuffle(builder, value, value, [*range(first, first + lanes)]),
+                builder.sub(count, I64(first)),
+            )
             with builder.if_else(builder.icmp_signed(">=", rest, I64(lanes))) as (filled, unfilled):
                 with filled:
                     emit_store(builder, self.register, self.at(pointer, I64(first)), part)
@@ -206,7 +209,10 @@ class _Loops:
 
     def row_values(self, source: str, example: ir.Value, group: ir.Value) -> Values:
         """The arguments that are the same all over a row."""
-        values, row = dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number)), self.pointers(example, group)
+        values, row = (
+            dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number)),
+            self.pointers(example, group),
+        )
         for i in self.arguments(source, Kind.PER_ROW):
             reduction = i - len(self.program.inputs)
             pointer = row[i] if reduction < 0 else self.reduction_at(self.known, example, group, reduction)
@@ -234,7 +240,9 @@ class _Loops:
 
     def prefetch(self, operands: Iterable[int], pointers: Any, j: ir.Value) -> None:
         for i in operands:  # a result that bypasses the cache must not be fetched
-            pointer = self.builder.select(self.uncached, pointers[0], pointers[i]) if i == self.first_result else pointers[i]
+            pointer = (
+                self.builder.select(self.uncached, pointers[0], pointers[i]) if i == self.first_result else pointers[i]
+            )
             emit_prefetch(self.builder, self.at(self.at(pointer, self.setting["ahead"]), j))
 
     def publish(self, sweep: Sweep, example: ir.Value, group: ir.Value, totals: Iterable[ir.Value]) -> None:
@@ -266,7 +274,9 @@ class _WithinRows(_Loops):
                 with self.stage(len(self.program.sweeps)), self.loop(*tile) as example, self.each(GROUPS) as group:
                     source = self.program.row_source
                     made = self.evaluate(source, self.row_values(source, example, group))
-                    for pointer, value in zip(self.pointers(example, group)[self.first_row_result :], made, strict=False):
+                    for pointer, value in zip(
+                        self.pointers(example, group)[self.first_row_result :], made, strict=False
+                    ):
                         with self.builder.if_then(cgutils.is_not_null(self.builder, pointer)):
                             self.builder.store(self.builder.extract_element(value, I32(0)), pointer)
 
@@ -280,7 +290,9 @@ class _WithinRows(_Loops):
         totals = self.variables(kinds, self.doubles)
         with self.each(COLUMNS) as column:
             pointers = self.pointers(example, group, column)
-            parts = self._run(sweep, values | {i: self.splat(self.builder.load(pointers[i])) for i in per_column}, pointers)
+            parts = self._run(
+                sweep, values | {i: self.splat(self.builder.load(pointers[i])) for i in per_column}, pointers
+            )
             if sweep.reductions:
                 self.add(kinds, totals, parts)
             else:
@@ -306,7 +318,9 @@ class _WithinRows(_Loops):
                 return
             if count is not None:
                 pairs = zip(kinds, terms, strict=True)
-                terms = [builder.select(self.mask(count), term, _filled(term.type, STARTS[kind])) for kind, term in pairs]
+                terms = [
+                    builder.select(self.mask(count), term, _filled(term.type, STARTS[kind])) for kind, term in pairs
+                ]
             self.add(kinds, totals, terms)
 
         if not kinds or (not sweep.reductions and self.vector_axis == COLUMNS):
@@ -386,7 +400,10 @@ class _AcrossRows(_Loops):
         builder, kinds = self.builder, self.kinds(sweep)
         with self.each(GROUPS) as group:
             of_row, sums = self.variables(kinds, _F64), self.pointers(example, group)[self.first_sum :]
-            with self.loop(builder.mul(group, self.lengths[COLUMNS]), self.line, self.width) as start, self.each(COLUMNS) as j:
+            with (
+                self.loop(builder.mul(group, self.lengths[COLUMNS]), self.line, self.width) as start,
+                self.each(COLUMNS) as j,
+            ):
                 terms = [builder.load(self.at(total, builder.add(start, j))) for total in totals]
                 self.add(kinds, of_row if sweep.reductions else [self.at(pointer, j) for pointer in sums], terms)
             self.publish(sweep, example, group, map(builder.load, of_row))
@@ -418,7 +435,9 @@ def routine(program: Program, vector_axis: int) -> Routine:
 
         return types.void(types.StarArgTuple.from_types(given)), emit
 
-    def run(scratch: Ptr, box: Ints, settings: Ints, stages: int, known: Doubles, found: Doubles, number: float) -> None:
+    def run(
+        scratch: Ptr, box: Ints, settings: Ints, stages: int, known: Doubles, found: Doubles, number: float
+    ) -> None:
         """`box` has its four lengths, and then the address of each input and result, of which a result's may be 0.
 
         After the `Settings` come the operands' steps, in elements, for each axis in turn. `stages` has a bit for each

@@ -52,6 +52,24 @@ def standard_norm_backward(
     return Results([fma(unit, -along, dunit - mean) * factor], per_column=[dz * unit, dz])
 
 
+def masked_norm(
+    activation: Activation | None, row: Row, x: PerElement, present: PerElement, weight: PerColumn, bias: PerColumn,
+    eps: Number,
+) -> Results:  # fmt: skip
+    """`standard_norm` of the elements that are present. The others have no effect, and their results are 0."""
+    row.restrict(present)
+    return Results([where(present, standard_norm(activation, row, x, 0, weight, bias, eps).per_element[0], 0)])
+
+
+def masked_norm_backward(
+    activation: Activation | None, row: Row, x: PerElement, dy: PerElement, present: PerElement, weight: PerColumn,
+    bias: PerColumn, eps: Number,
+) -> Results:  # fmt: skip
+    row.restrict(present)
+    (dx,), _, terms = standard_norm_backward(activation, row, x, dy, 0, weight, bias, eps)
+    return Results([where(present, dx, 0)], per_column=[where(present, term, 0) for term in terms])
+
+
 def rms_norm(activation: Activation | None, row: Row, x: PerElement, weight: PerColumn, eps: Number) -> Results:
     return Results([row.activate(activation, x * _inverse_root(row.mean(x * x) + eps) * weight)])
 

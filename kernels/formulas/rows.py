@@ -22,6 +22,7 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from hotloop.kernels.core.devices import Array
+from hotloop.kernels.math import at_least, where
 
 from . import tracing
 from .activations import Activation
@@ -91,6 +92,7 @@ class Row:
         self._ready: dict[int, int] = {}  # by the serial of a reduction's result, the first sweep that can use it
         self.reductions: list[tuple[str, Value, int]] = []  # the kind, the term and the sweep of each
         self.kept: Value | None = None
+        self._present: tuple[Value, Value] | None = None  # the mask, and the number of elements that it shows
         self.custom_source = ""
 
     def _reduced(self, kind: str, term: Real) -> Value:
@@ -102,18 +104,24 @@ class Row:
         self.reductions.append((kind, term, sweep))
         return result
 
+    def restrict(self, present: Value) -> None:
+        """From here on, means and estimates cover only the elements where `present` is 1. Elsewhere it is 0."""
+        self._present = present, at_least(self.sum(present), 1)
+
     def sum(self, term: Real) -> Value:
         return self._reduced("sum", term)
 
     def mean(self, term: Real) -> Value:
-        return self._reduced("mean", term)
+        if self._present is None:
+            return self._reduced("mean", term)
+        return self.sum(where(self._present[0], term, 0)) / self._present[1]
 
     def estimate(self, term: Real) -> Value:
         """The mean of a sample of the row, as a formula's first reduction.
 
         Whatever the values, it lies within `sqrt(SAMPLE)` standard deviations of the whole row's mean.
         """
-        return self._reduced("estimate", term)
+        return self._reduced("estimate", term) if self._present is None else self.mean(term)
 
     def max(self, term: Real) -> Value:
         """The largest term that is not NaN."""

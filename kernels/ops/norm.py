@@ -23,13 +23,21 @@ class RmsNormGradients(NamedTuple):
     dweight: Array | None
 
 
+_STANDARD = norms.standard_norm, norms.standard_norm_backward
+_MASKED = norms.masked_norm, norms.masked_norm_backward
+_RMS = norms.rms_norm, norms.rms_norm_backward
+
+
 class _Norm:
     """The checked arguments of a norm, and its two passes. Without `groups`, its rows lie along the last axis.
 
-    `vectors` are the weight and the bias. RMS norm has only a weight, and takes off no mean.
+    `vectors` are the weight and, unless the `formulas` are those of RMS norm, the bias.
     """
 
-    def __init__(self, x: Tensor, groups: int | None, eps: float | None, activation: ActivationLike, **vectors: Any):
+    def __init__(
+        self, formulas: Sequence[Callable[..., rows.Results]], x: Tensor, groups: int | None, eps: float | None,
+        activation: ActivationLike, *masks: Array, **vectors: Tensor | None,
+    ) -> None:  # fmt: skip
         self._four_axes: Callable[[Array], Array]
         if groups is None:
             x = checks.real("x", x)
@@ -43,14 +51,15 @@ class _Norm:
                 raise ValueError(f"groups must divide the {x.shape[1]} channels of x, got {groups}")
             self._order = layout.image_order(x)
             self._width, self._four_axes = x.shape[1], functools.partial(rows.grouped, groups=groups)
-        self._x, self._groups, self._centres = x, groups or 1, "bias" in vectors
-        self._eps = checks.number("eps", float(np.finfo(x.dtype).eps) if eps is None and not self._centres else eps, 0)
+        self._formulas, self._x, self._groups, self._masks = formulas, x, groups or 1, masks
+        self._eps = checks.number("eps", float(np.finfo(x.dtype).eps) if eps is None and formulas is _RMS else eps, 0)
         self._vectors = {name: checks.vector(name, vector, x, self._width) for name, vector in vectors.items()}
         self._activation = checked_activation(activation)
 
     def _run(self, formula: Callable[..., rows.Results], arrays: list[Array], result: Array | None) -> Array:
-        inputs = [self._four_axes(layout.dense(array, self._order)) for array in arrays]
-        inputs += [inputs[0][:, :, :1, :1]] * self._centres
+        inputs = [self._four_axes(layout.dense(array, self._order)) for array in (*arrays, *self._masks)]
+        if self._formulas is _STANDARD:
+            inputs.append(inputs[0][:, :, :1, :1])
         inputs += [
             rows.per_column(v, default, self._groups)
             for v, default in zip(self._vectors.values(), (1.0, 0.0), strict=False)
@@ -62,7 +71,7 @@ class _Norm:
         x = self._x
         out = checks.output(out, x, x.shape, x=x, **self._vectors)
         y = layout.output_buffer(out, x.shape, x, self._order)
-        self._run(norms.standard_norm if self._centres else norms.rms_norm, [x], y)
+        self._run(self._formulas[0], [x], y)
         return layout.write_back(y, out)
 
     def backward(
@@ -72,7 +81,7 @@ class _Norm:
         shapes = {"dx": x.shape} | {f"d{name}": (self._width,) for name in self._vectors}
         outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, **self._vectors)
         dx = layout.output_buffer(outs[0], x.shape, x, self._order, accumulate) if needs[0] else None
-        sums = self._run(norms.standard_norm_backward if self._centres else norms.rms_norm_backward, [x, dy], dx)
+        sums = self._run(self._formulas[1], [x, dy], dx)
         gradients: list[Any] = [dx, *sums]
         return [
             layout.write_back(gradient, given, accumulate) if needed else None
@@ -94,7 +103,7 @@ def layer_norm(
 
     The variance is the biased one, and 0 / 0 is 0.
     """
-    return _Norm(x, None, eps, activation, weight=weight, bias=bias).forward(out)
+    return _Norm(_STANDARD, x, None, eps, activation, weight=weight, bias=bias).forward(out)
 
 
 @planned()
@@ -111,7 +120,7 @@ def layer_norm_backward(
     accumulate: bool = False,
 ) -> BatchNormGradients:
     """The gradients of `layer_norm` for x, the weight and the bias. `bias` matters only with an activation."""
-    norm = _Norm(x, None, eps, activation, weight=weight, bias=bias)
+    norm = _Norm(_STANDARD, x, None, eps, activation, weight=weight, bias=bias)
     return BatchNormGradients(*norm.backward(dy, needs, out, accumulate))
 
 
@@ -128,7 +137,7 @@ def rms_norm(
 
     `eps` is the machine epsilon of the dtype unless it is given, and 0 / 0 is 0.
     """
-    return _Norm(x, None, eps, activation, weight=weight).forward(out)
+    return _Norm(_RMS, x, None, eps, activation, weight=weight).forward(out)
 
 
 @planned()
@@ -144,7 +153,7 @@ def rms_norm_backward(
     accumulate: bool = False,
 ) -> RmsNormGradients:
     """The gradients of `rms_norm` for x and the weight."""
-    return RmsNormGradients(*_Norm(x, None, eps, activation, weight=weight).backward(dy, needs, out, accumulate))
+    return RmsNormGradients(*_Norm(_RMS, x, None, eps, activation, weight=weight).backward(dy, needs, out, accumulate))
 
 
 @planned()
@@ -163,7 +172,9 @@ def group_norm(
     Each example has a mean and a biased variance for each of `groups` equal runs of channels, so `groups == C` is
     instance norm. The weight and the bias have a value for each channel. 0 / 0 is 0.
     """
-    return _Norm(x, checks.integer("groups", groups, 1), eps, activation, weight=weight, bias=bias).forward(out)
+    return _Norm(_STANDARD, x, checks.integer("groups", groups, 1), eps, activation, weight=weight, bias=bias).forward(
+        out
+    )
 
 
 @planned()
@@ -181,8 +192,25 @@ def group_norm_backward(
     accumulate: bool = False,
 ) -> BatchNormGradients:
     """The gradients of `group_norm` for x, the weight and the bias. `bias` matters only with an activation."""
-    norm = _Norm(x, checks.integer("groups", groups, 1), eps, activation, weight=weight, bias=bias)
+    norm = _Norm(_STANDARD, x, checks.integer("groups", groups, 1), eps, activation, weight=weight, bias=bias)
     return BatchNormGradients(*norm.backward(dy, needs, out, accumulate))
+
+
+@planned()
+def masked_group_norm(
+    x: Tensor, present: Tensor, groups: int, weight: Tensor, bias: Tensor, *, eps: float, activation: ActivationLike
+) -> Array:
+    """`group_norm` of the elements where `present`, which is like x, is 1. It is 0 elsewhere, and so is the result."""
+    return _Norm(_MASKED, x, groups, eps, activation, present, weight=weight, bias=bias).forward(None)
+
+
+@planned()
+def masked_group_norm_backward(
+    dy: Tensor, x: Tensor, present: Tensor, groups: int, weight: Tensor, bias: Tensor, *, eps: float,
+    activation: ActivationLike, needs: Sequence[bool], out: Sequence[Tensor | None],
+) -> BatchNormGradients:  # fmt: skip
+    norm = _Norm(_MASKED, x, groups, eps, activation, present, weight=weight, bias=bias)
+    return BatchNormGradients(*norm.backward(dy, needs, out, False))
 
 
 def _window(x: Array, size: int, alpha: float, beta: float, k: float) -> ResponseWindow:

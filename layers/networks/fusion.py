@@ -10,11 +10,12 @@ from hotloop.layers.core.config import is_built_in
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.embedding import Embedding
 from hotloop.layers.feedforward import ActivationLayer, DenseLayer
-from hotloop.layers.normalization import BatchNormalization
+from hotloop.layers.normalization import BatchNormalization, ExampleNormalization
 
 from .topology import Topology
 
-_WITH_ACTIVATION = DenseLayer, Convolution, BatchNormalization, Embedding  # the layers that can take on an activation
+# The layers that can take on an activation.
+_WITH_ACTIVATION = DenseLayer, Convolution, BatchNormalization, ExampleNormalization, Embedding
 
 
 def candidates(topology: Topology) -> list[tuple[int, int]]:

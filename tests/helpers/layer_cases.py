@@ -22,8 +22,10 @@ from layer_oracles import (
     classes,
     dense,
     depthwise,
+    group_norm,
     highway,
     last,
+    layer_norm,
     lstm,
     mean_squares,
     normed_rnn,
@@ -32,6 +34,7 @@ from layer_oracles import (
     rational,
     reals,
     reversed_steps,
+    rms_norm,
     robust,
     scan,
     shrunk,
@@ -161,6 +164,15 @@ CASES = {
         IMAGE,
         lambda p, x, m, training=False: batch_norm(p, x, training, 2),
     ),
+    **{
+        f"{name} norm {shape}": case(make, shape, oracle, **MASKED)
+        for name, (make, oracle, shapes) in {
+            "layer": (lambda: L.LayerNormalization(activation="tanh"), layer_norm, (VECTOR, SEQUENCE, IMAGE)),
+            "RMS": (lambda: L.RMSNormalization(eps=0.1), rms_norm, (SEQUENCE, VOLUME)),
+            "group": (lambda: L.GroupNormalization(2, activation="swish"), group_norm, ((6,), (6, 4), IMAGE)),
+        }.items()
+        for shape in shapes
+    },
     "response norm": plain(
         lambda: L.LocalResponseNormalization(n=2, alpha=0.3), IMAGE, lambda x: F.local_response_norm(x, 3, 0.9, k=2)
     ),

@@ -181,3 +181,26 @@ def highway(p, x, m):
 def rational(x):
     y = 2 * x / 3
     return 1.7159 * y.sign() * (1 - 1 / (1 + y.abs() + y**2 + 1.41645 * y**4))
+
+
+def _along_features(function, x, m):
+    axis = 2 if x.ndim == 3 else 1
+    return zeroed(function(x.movedim(axis, -1)).movedim(-1, axis), m)
+
+
+def layer_norm(p, x, m):
+    return _along_features(lambda x: F.layer_norm(x, x.shape[-1:], p["gamma"], p["beta"]).tanh(), x, m)
+
+
+def rms_norm(p, x, m):
+    return _along_features(lambda x: F.rms_norm(x, x.shape[-1:], p["gamma"], 0.1), x, m)
+
+
+def group_norm(p, x, m):
+    """Two groups, whose statistics are those of what is present, and then swish."""
+    axis = 2 if x.ndim == 3 else 1
+    values, present = (array.movedim(axis, 1).reshape(len(x), 2, -1) for array in (x, zeroed(torch.ones_like(x), m)))
+    count = present.sum(2, keepdim=True).clamp(min=1)
+    centred = (values - values.sum(2, keepdim=True) / count) * present
+    unit = (centred / ((centred**2).sum(2, keepdim=True) / count + 1e-5).sqrt()).reshape(x.movedim(axis, 1).shape)
+    return zeroed(F.silu(unit.movedim(1, -1) * p["gamma"] + p["beta"]).movedim(-1, axis), m)

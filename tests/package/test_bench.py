@@ -22,7 +22,8 @@ SMALL = {
     "adam": "--tensors 2 --size 9",
     "proximal": "--rows 50 --count 9",
     "cross-entropy": "--rows 3",
-    "layer-norm": "--rows 3",
+    **dict.fromkeys(("layer-norm", "rms-norm"), "--rows 3"),
+    "group-norm": "--shape 2,6,5,4 --groups 3",
     "tagger": "--words 9 --width 4 --steps 3",
     "epoch": "--rows 64",
 }
