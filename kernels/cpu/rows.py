@@ -17,7 +17,7 @@ from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.strides import Shape, broadcast_steps
 from hotloop.kernels.core.views import View
-from hotloop.kernels.formulas.rows import COLUMNS, GROUPS, POSITIONS, SAMPLE, Kind, Program
+from hotloop.kernels.formulas.rows import COLUMNS, EXAMPLES, GROUPS, POSITIONS, SAMPLE, Kind, Program
 
 from . import sweeps
 from .copying import fill
@@ -53,7 +53,7 @@ class Plan(Struct):
 
 @Kernel
 def walk(item: Item, p: Plan, routine: int, axes: Ints, settings: Ints, addresses: Ints, number: float) -> None:
-    """For each axis from the last on, `axes` has its length, that of a box, and each operand's bytes from box to box."""
+    """For each axis from the last on, `axes` has its length, a box's, and each operand's bytes from box to box."""
     rest = item.lap // p.iterations * p.batch + item.number
     if rest >= p.boxes:
         return
@@ -139,6 +139,27 @@ def _settings(program: Program, x: Array, vector_axis: int, repeats: int, box: S
     return sweeps.Settings(row_length, sample, sample_length, tile, ahead, repeats, uncached)
 
 
+def _plan(program: Program, boxes: Shape, box: Shape, results: Sequence[Array | None]) -> Plan:
+    """`boxes` has their number along each axis."""
+    p = Plan(math.prod(boxes), boxes[COLUMNS] * boxes[POSITIONS], column_results=program.column_results)
+    p.batch = p.boxes if p.parts == 1 else min(max(ITEMS // p.parts, 1) * p.parts, p.boxes)
+    p.iterations = 1 if p.parts == 1 else 2 * len(program.sweeps) - 1
+    wanted = [result is not None for result in results]
+    last_stages = any(wanted[: program.element_results]) or p.column_results > 0, any(wanted[program.element_results :])
+    p.stages = sum(needed << i for i, needed in enumerate([True] * (len(program.sweeps) - 1) + [*last_stages]))
+    p.operands, p.reductions = len(program.inputs) + len(results) + p.column_results, len(program.reductions)
+    p.maxima = sum(1 << i for i, kind in enumerate(program.reductions) if kind == "max")
+    p.entries = box[EXAMPLES] * box[GROUPS] * p.reductions
+    return p
+
+
+def _operand(kind: Kind, value: Any, like: Array) -> Any:
+    """An input as the kernel takes it. A plain number becomes one vector, which is read with steps of 0."""
+    if kind is Kind.NUMBER:
+        return None
+    return value if isinstance(value, View) else np.full(sweeps.WIDE_BYTES // like.itemsize, value, like.dtype)
+
+
 def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]) -> Array:
     """Adds the steps of a program, and returns its column sums as the rows of a matrix.
 
@@ -159,44 +180,27 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     else:
         box = _box_within_rows(shape, size, _LEAST_TERMS if count and vector_axis == COLUMNS else 1)
     box = tuple(map(min, box, shape))
-    boxes = [*map(ceil_div, shape, box)]
+    boxes = tuple(map(ceil_div, shape, box))
+    p = _plan(program, boxes, box, results)
 
-    number = next((value for value, kind in zip(inputs, program.inputs, strict=True) if kind is Kind.NUMBER), 0.0)
-    operands = [
-        None
-        if kind is Kind.NUMBER
-        else value
-        if isinstance(value, View)
-        else np.full(sweeps.WIDE_BYTES // size, value, x.dtype)
-        for value, kind in zip(inputs, program.inputs, strict=True)
-    ] + [*results]
+    operands = [_operand(kind, value, x) for kind, value in zip(program.inputs, inputs, strict=True)] + [*results]
     if results[0] is None and any(sweep.keeps for sweep in program.sweeps):
         operands[len(inputs)] = layout.empty((x.size,), x).strided(x.shape, x.strides)
-    steps = [broadcast_steps(a.shape, a.strides, 4, size) if isinstance(a, View) else (0, 0, 0, 0) for a in operands]
-    steps = [(*step[:POSITIONS], step[POSITIONS] * repeats) for step in steps] + [(0, columns, 1, 0)] * count
-    box_steps = [[step * length * size for step, length in zip(operand, box, strict=True)] for operand in steps]
-    sums = layout.empty((boxes[0], boxes[POSITIONS], count, width), x)
-    for i in range(count):
-        operands.append(sums[:, :, i])
-        box_steps[-1 - i][0], box_steps[-1 - i][POSITIONS] = sums.strides[:2]
+    given = [broadcast_steps(a.shape, a.strides, 4, size) if isinstance(a, View) else (0, 0, 0, 0) for a in operands]
+    steps = np.array(given + [(0, columns, 1, 0)] * count, np.int64) * (1, 1, 1, repeats)
+    box_steps, sums = steps * box * size, layout.empty((boxes[EXAMPLES], boxes[POSITIONS], count, width), x)
+    box_steps[len(operands) :, [EXAMPLES, POSITIONS]] = sums.strides[:2]
+    operands += [sums[:, :, i] for i in range(count)]
+    axes = np.array([shape, box, *box_steps], np.int64).T[::-1].copy()
+    settings = np.append(_settings(program, x, vector_axis, repeats, box), steps.T)
 
-    p = Plan(math.prod(boxes), boxes[COLUMNS] * boxes[POSITIONS], operands=len(operands), column_results=count)
-    p.batch = p.boxes if p.parts == 1 else min(max(ITEMS // p.parts, 1) * p.parts, p.boxes)
-    p.iterations = 1 if p.parts == 1 else 2 * len(program.sweeps) - 1
-    on_elements = count or any(result is not None for result in results[: program.element_results])
-    on_rows = any(result is not None for result in results[program.element_results :])
-    p.stages = sum(bool(wanted) << i for i, wanted in enumerate([*program.sweeps[:-1], on_elements, on_rows]))
-    p.reductions = len(program.reductions)
-    p.maxima = sum(1 << i for i, kind in enumerate(program.reductions) if kind == "max")
-    p.entries = box[0] * box[GROUPS] * p.reductions
     if vector_axis == GROUPS:
         p.box_at = ceil_div(sweeps.table_bytes(program, box[GROUPS] * columns * repeats, size), 8)
-    work = examples * groups * (ceil_div(columns * positions * size, VECTOR_BYTES) + 3) * 8 * len(program.sweeps)
-    schedule = Schedule(0, p.batch, iterations=ceil_div(p.boxes, p.batch) * p.iterations, work=work)
+    schedule = Schedule(0, p.batch, iterations=ceil_div(p.boxes, p.batch) * p.iterations)
+    schedule.work = examples * groups * (columns * positions * size // VECTOR_BYTES + 4) * 8 * len(program.sweeps)
     schedule.scratch_bytes = 8 * (p.box_at + 4 + p.operands + p.entries)
     schedule.shared_bytes = 0 if p.parts == 1 else 8 * p.batch // p.parts * (p.parts + 1) * p.entries
-    axes = np.array([shape, box, *box_steps], np.int64).T[::-1].copy()
-    settings = np.append(_settings(program, x, vector_axis, repeats, box), np.transpose(steps)).astype(np.int64)
     routine = sweeps.routine(program, vector_axis).address(x.dtype)
+    number = dict(zip(program.inputs, inputs, strict=True)).get(Kind.NUMBER, 0.0)
     walk.add_step(x.dtype, schedule, p, routine, axes, settings, tuple(operands), number)
     return sum_to(sums, (1, 1, count, width), layout.row_major(4))[0, 0] if count else sums[0, 0]

@@ -8,10 +8,9 @@ from . import (
     elementwise,
     loss,
     matmul,
-    norm,
     pool,
     response_norm,
-    softmax,
+    rows,
     sparse,
     sums,
     update,
@@ -20,6 +19,6 @@ from .recurrent import passes as recurrent
 from .runtime.runner import link
 
 __all__ = [
-    "activation", "batch_norm", "conv", "copying", "elementwise", "link", "loss", "matmul", "norm", "pool", "recurrent",
-    "response_norm", "softmax", "sparse", "sums", "update",
+    "activation", "batch_norm", "conv", "copying", "elementwise", "link", "loss", "matmul", "pool", "recurrent",
+    "response_norm", "rows", "sparse", "sums", "update",
 ]  # fmt: skip

@@ -15,7 +15,19 @@ from hotloop.kernels.core.problems import Rows
 from hotloop.kernels.core.strides import Shape
 from hotloop.kernels.core.views import computed
 from hotloop.kernels.formulas import tracing
-from hotloop.kernels.formulas.losses import ElementLoss, RowLoss
+from hotloop.kernels.formulas.losses import ElementLoss, RowLoss, row_loss, row_operands
+from hotloop.kernels.formulas.rows import (
+    Number,
+    OneHot,
+    PerColumn,
+    PerElement,
+    PerRow,
+    Results,
+    Row,
+    matrix,
+    per_row,
+    traced,
+)
 from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import exp, log, weighted, where
 
@@ -23,7 +35,6 @@ from . import elementwise, sums
 from . import rows as along_rows
 from .copying import uploaded
 from .jit import formulas
-from .rows import Results, Row, matrix
 
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 
@@ -138,42 +149,23 @@ _CROSS_ENTROPY = RowLoss(
 )
 
 
-def _row_loss(loss: RowLoss, names: tuple[str, ...], wanted: tuple[bool, ...], row: Row, *values: Real) -> Results:
-    """Those that are `wanted` of a row's loss and its gradients for a and y, from the named values and the option."""
-    given: dict[str, Any] = {"y": row.hot, "class_weights": 1} | dict(zip((*names, "option"), values, strict=True))
-    peaks = [row.max(peak) for peak in loss.peaks(given["a"], given["y"])]
-    terms = loss.terms(given["a"], given["y"], given["class_weights"], *peaks)
-    totals = [row.sum(term) for term in terms]
-    value = loss.value(*totals, *peaks, given["option"])
-    pairs = [(tracing.derivative(value, total), term) for total, term in zip(totals, terms, strict=True)]
-    slopes = [
-        sum(weighted(outer, tracing.derivative(term, given[name])) for outer, term in pairs)
-        for name, needed in zip("ay", wanted[1:], strict=True)
-        if needed
-    ]
-    return [value] * wanted[0], [weighted(given["upstream"], slope) for slope in slopes]
-
-
-def row_loss(loss: RowLoss, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-    a, y, class_weights, option, order = rows
-    real = y.dtype.kind == "f"
-    arrays = {"a": matrix(a, order), "y": matrix(y, order) if real else None, "class_weights": class_weights}
-    arrays["upstream"] = None if upstream is None else upstream.reshape(-1, 1)
-    inputs = {name: array for name, array in arrays.items() if array is not None}
-    results = [
-        None if losses is None else losses.reshape(-1, 1),
-        *(d if d is None else matrix(d, order) for d in gradients),
-    ]
-    program = along_rows.traced(_row_loss, len(inputs) + 1, loss, tuple(inputs), tuple(r is not None for r in results))
-    classes = None if real else uploaded(y)
-    along_rows.run(program, [*inputs.values()], [r for r in results if r is not None], [option], classes)
+def _with_class_numbers(
+    row: Row, a: PerElement, y: OneHot, class_weight: PerColumn, upstream: PerRow, option: Number
+) -> Results:
+    return row_loss(_CROSS_ENTROPY, row, a, y, class_weight, upstream, option)
 
 
 def cross_entropy(rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-    row_loss(_CROSS_ENTROPY, rows, losses, upstream, *gradients)
+    if rows.labels.dtype.kind == "f":
+        program = traced(row_loss, _CROSS_ENTROPY)
+    else:
+        program, rows = traced(_with_class_numbers), rows._replace(labels=uploaded(rows.labels))
+    along_rows.run(program, *row_operands(rows, losses, upstream, *gradients))
 
 
-def _mixture(row: Row, logit: Real, log_deviation: Real, squares: Real, upstream: Real, width: Real) -> Results:
+def _mixture(
+    row: Row, logit: PerElement, log_deviation: PerElement, squares: PerElement, upstream: PerRow, width: Number
+) -> Results:
     """A row's loss; and for each part, the gradients of its logit and deviation, and the factor of its means'."""
     precision = exp(log_deviation * -2)
     joint = logit - (log_deviation + _LOG_ROOT_2PI) * width - squares * precision * 0.5
@@ -184,7 +176,7 @@ def _mixture(row: Row, logit: Real, log_deviation: Real, squares: Real, upstream
         weighted(share, width - squares * precision),
         weighted(share, precision),
     )
-    return [log_prior - log_joint], list(slopes)
+    return Results(slopes, per_row=[log_prior - log_joint])
 
 
 def _softmax(row: Row, x: Real) -> tuple[Real, Real]:
@@ -202,24 +194,20 @@ def _mean_gradient(mean: Real, y: Real, factor: Real, sign: Real) -> Real:
 
 
 def mixture_density(rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-    a, y, (da, dy) = matrix(rows.predictions, rows.order), matrix(rows.labels, rows.order), gradients
-    (count, width), parts = y.shape, a.shape[1] // (y.shape[1] + 2)
-    if not count:
+    a, y = matrix(rows.predictions, rows.order), matrix(rows.labels, rows.order)
+    da, dy = (None if d is None else matrix(d, rows.order) for d in gradients)
+    if not a.size:
         return
-    slopes = layout.empty(a.shape, a) if da is None else matrix(da, rows.order)
-    means, dmeans = (v[:, 2 * parts :].reshape(count, parts, width, copy=False) for v in (a, slopes))
-    squares, factors, values = (layout.empty((count, n), a) for n in (parts, parts, 1))
-    sums.run(formulas.traced(_squared_error, 2), [means, y[:, None]], [squares[..., None]])
-    inputs = [a[:, :parts], a[:, parts : 2 * parts], squares, a[:, :1] if upstream is None else upstream.reshape(-1, 1)]
-    results = [
-        values if losses is None else losses.reshape(-1, 1),
-        slopes[:, :parts],
-        slopes[:, parts : 2 * parts],
-        factors,
-    ]
-    along_rows.run(along_rows.traced(_mixture, 5), inputs, results, [width])
-    inputs = [means, y[:, None], factors[..., None]]
+    count, width = len(y), y.shape[2]
+    parts, slopes = a.shape[2] // (width + 2), layout.empty(a.shape, a) if da is None else da
+    means, dmeans = (v[:, :, 2 * parts :].reshape(count, parts, width, 1, copy=False) for v in (a, slopes))
+    squares, factors = (layout.empty((count, 1, parts, 1), a) for _ in range(2))
+    sums.run(formulas.traced(_squared_error, 2), [means, y], [squares.swapaxes(1, 2)])
+    inputs = [a[:, :, :parts], a[:, :, parts : 2 * parts], squares, per_row(upstream, 1.0), width]
+    results = [slopes[:, :, :parts], slopes[:, :, parts : 2 * parts], factors, per_row(losses, None)]
+    along_rows.run(traced(_mixture), inputs, results)
+    inputs = [means, y, factors.swapaxes(1, 2)]
     if da is not None:
         elementwise.apply(_mean_gradient, inputs, dmeans, 1)
     if dy is not None:
-        sums.run(formulas.traced(_mean_gradient, 4), inputs, [matrix(dy, rows.order)[:, None]], [-1])
+        sums.run(formulas.traced(_mean_gradient, 4), inputs, [dy], [-1])

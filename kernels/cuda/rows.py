@@ -1,86 +1,50 @@
-"""Formulas that reduce along the rows of a matrix, and then give values for its rows and for its elements.
+"""Runs the programs of `formulas.rows`.
 
-A formula is given a `Row`, whose `sum` and `max` stand for reductions. Those that do not depend on one another share a
-sweep over the row, which after the first comes from the cache. A row belongs to part of a warp, which reduces by
-shuffles, or if it is long to a block.
+A row belongs to part of a warp, which reduces by shuffles, or if it is long to a block. Every sweep after the first
+reads the row from the cache. The column sums are a second step, which computes their terms from the rows' reductions.
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array, DType
 from hotloop.kernels.core.integers import ceil_div, clip
-from hotloop.kernels.formulas import tracing
-from hotloop.kernels.formulas.tracing import Real
+from hotloop.kernels.core.views import View
+from hotloop.kernels.formulas.rows import COLUMNS, POSITIONS, STARTS, Kind, Program, Sweep
 
+from . import sums
 from .jit import formulas, indexing
+from .jit.indexing import Divisor, divided, divisor, dot
 from .jit.intrinsics import Value, at_least, at_most, barrier, cast, exchanged, loop, shared, unrolled, when
 from .jit.toolkit import cuda
 from .runtime.launcher import Ints, Kernel, Launch, Ptr, variants
 from .tuning import LONG_ROW, THREADS
 
-Results = tuple[list[Real], list[Real]]  # a formula's values for a row, and for an element
-_COMBINE: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
-    "sum": (0.0, Value.__add__),
-    "max": (-math.inf, at_least),
-}
-
-
-class Program(NamedTuple):
-    """Each source is of `(*inputs, *numbers, hot, *all reductions)`."""
-
-    sweeps: tuple[
-        tuple[tuple[tuple[int, str], ...], str], ...
-    ]  # the number and kind of its reductions, and their terms
-    per_row: str
-    per_element: str
-    counts: tuple[int, int, int]  # of reductions, and of the two kinds of results
-
-
-class Row:
-    """`hot` is 1 in the column of the row's label, and 0 elsewhere."""
-
-    def __init__(self, given: int) -> None:
-        self.hot, self._first = tracing.Value(f"v[{given}]"), given + 1
-        self.reductions: list[tuple[int, str, tracing.Value]] = []  # each with its sweep
-        self._sweeps: dict[int, int] = {}  # by the serial of a result
-
-    def _reduced(self, kind: str, term: Real) -> tracing.Value:
-        result, term = tracing.Value(f"v[{self._first + len(self.reductions)}]"), tracing.real(term)
-        sweep = self._sweeps[result.serial] = 1 + max(self._sweeps.get(v.serial, -1) for v in tracing.ancestors([term]))
-        self.reductions.append((sweep, kind, term))
-        return result
-
-    def sum(self, term: Real) -> tracing.Value:
-        return self._reduced("sum", term)
-
-    def max(self, term: Real) -> tracing.Value:
-        return self._reduced("max", term)
-
-
-@functools.cache
-def traced(formula: Callable[..., tuple[Sequence[Real], Sequence[Real]]], given: int, *options: Any) -> Program:
-    """From `formula(*options, row, *inputs, *numbers)`, which gives the results for a row and those for an element."""
-    results, sweeps = formula(*options, row := Row(given), *tracing.arguments(given)), []
-    for sweep in sorted({number for number, _, _ in row.reductions}):
-        members = [(i, kind, term) for i, (number, kind, term) in enumerate(row.reductions) if number == sweep]
-        sweeps.append((tuple(member[:2] for member in members), tracing.source([member[2] for member in members], {})))
-    per_row, per_element = (tracing.source([*map(tracing.real, values)], {}) for values in results)
-    return Program(tuple(sweeps), per_row, per_element, (len(row.reductions), len(results[0]), len(results[1])))
-
 
 class Plan(NamedTuple):
     rows: Any
-    columns: Any
+    length: Any  # of a row
     shift: Any  # the logarithm of a row's threads
-    steps: tuple[tuple[Any, Any], ...]  # of the inputs and the results
+    groups: Divisor
+    run: Divisor  # the length of the row's faster axis
+    steps: tuple[tuple[Any, ...], ...]  # of each array: along the examples, the groups, and the slower and faster axis
+
+
+def _combine(kind: str, total: Value, term: Value) -> Value:
+    return at_least(total, term) if kind == "max" else total + term
+
+
+def _with_arguments(program: Program, source: str, arguments: tuple[str, ...], skipped: int = 0) -> str:
+    """A source that gets a program's arguments from expressions, and leaves out its first `skipped` results."""
+    named = program.custom_source.replace("def formula", "def custom") + source.replace("def formula", "def sweep")
+    return f"{named}def formula(v):\n    return sweep(({', '.join(arguments)}, None))[{skipped}:]\n"
 
 
 def _across(x: Value, kind: str, group: Value, thread: Value, like: Value) -> Value:
     """The reduction over a row's threads, in all of them."""
-    combine = _COMBINE[kind][1]
+    combine = functools.partial(_combine, kind)
     for distance in 16, 8, 4, 2, 1:
         x = when(group > distance, functools.partial(lambda x, d: combine(x, exchanged(x, d)), x, distance), x)
 
@@ -94,60 +58,105 @@ def _across(x: Value, kind: str, group: Value, thread: Value, like: Value) -> Va
 
 
 @variants
-def _kernel(dtype: DType, program: Program, inputs: int, numbers: int) -> Kernel:
-    reductions, row_results, _ = program.counts
+def _kernel(
+    dtype: DType, program: Program, arguments: tuple[str, ...], inputs: int, wanted: tuple[bool, ...], is_matrix: bool
+) -> Kernel:
+    """Its arrays are `inputs` many, the results that are `wanted`, and for column sums each of the reductions.
+
+    The `arguments` are expressions of `v = (*inputs, *reductions, number, one-hot)`.
+    """
+    places = {result: inputs + sum(wanted[:result]) for result, needed in enumerate(wanted) if needed}
 
     @unrolled
-    def row(plan: Plan, n: Value, thread: Value, arrays: Any, given: Any, labels: Value) -> None:
-        group, like = 1 << plan.shift, arrays[0]
+    def row(plan: Plan, n: Value, thread: Value, arrays: Any, given: Value, labels: Value) -> None:
+        group, real = 1 << plan.shift, arrays[0].zero.type
         live, lane, number = n >> plan.shift < plan.rows, n & group - 1, at_most(n >> plan.shift, plan.rows - 1)
-        starts = [array + number * steps[0] for array, steps in zip(arrays, plan.steps, strict=True)]
-        label, known = when(labels.present, lambda: labels[number], -1), [like.zero] * reductions
+        indices = (number, 0) if is_matrix else divided(number, plan.groups)
+        starts = [array + dot(indices, steps[:2]) for array, steps in zip(arrays, plan.steps, strict=True)]
+        label, known = when(labels.present, lambda: labels[number], -1), [arrays[0].zero] * len(program.reductions)
+
+        def offset(array: int, j: Value) -> Value:
+            return dot((0, j) if is_matrix else divided(j, plan.run), plan.steps[array][2:])
 
         def evaluated(source: str, j: Value) -> tuple[Value, ...]:
-            elements = (starts[i][j * plan.steps[i][1]] for i in range(inputs))
-            return formulas.compiled(source)((*elements, *given, cast(label == j, like.zero.type), *known))
+            elements = (starts[i][offset(i, j)] for i in range(inputs))
+            formula = formulas.compiled(_with_arguments(program, source, arguments))
+            return formula((*elements, *known, given, cast(label == j, real)))
 
-        def sweep(members: Any, source: str) -> None:
+        def reduce(sweep: Sweep) -> None:
+            kinds = [program.reductions[i] for i in sweep.reductions]
+
             def add(j: Value, parts: Any) -> Any:
-                terms = zip(members, parts, evaluated(source, j), strict=True)
-                return tuple(_COMBINE[kind][1](part, term) for (_, kind), part, term in terms)
+                return tuple(map(_combine, kinds, parts, evaluated(sweep.source, j)))
 
-            nothing = tuple(cast(_COMBINE[kind][0], like.zero.type) for _, kind in members)
-            for (i, kind), part in zip(members, loop(lane, plan.columns, group, add, nothing), strict=True):
-                known[i] = _across(part, kind, group, thread, like)
+            parts = loop(lane, plan.length, group, add, tuple(cast(STARTS[kind], real) for kind in kinds))
+            for i, kind, part in zip(sweep.reductions, kinds, parts, strict=True):
+                total = _across(part, kind, group, thread, arrays[0])
+                known[i] = total / cast(plan.length, real) if kind in ("mean", "estimate") else total
 
-        def store(source: str, first: int, j: Value, _: None = None) -> None:
-            for i, value in enumerate(evaluated(source, j), first):
-                starts[i][j * plan.steps[i][1]] = value
+        def store(source: str, results: range, j: Value, _: None = None) -> None:
+            for result, value in zip(results, evaluated(source, j), strict=False):
+                if result in places:
+                    starts[places[result]][offset(places[result], j)] = value
 
-        for members, source in program.sweeps:
-            sweep(members, source)
-        when(live & (lane == 0), lambda: store(program.per_row, inputs, lane))
-        each = functools.partial(store, program.per_element, inputs + row_results)
-        when(live, lambda: loop(lane, plan.columns, group, each))
+        def store_for_the_row() -> None:
+            store(program.row_source, range(program.element_results, len(wanted)), lane)
+            for start, value in zip(starts[inputs + len(places) :], known, strict=False):
+                start[0] = value
+
+        for sweep in program.sweeps[:-1]:
+            reduce(sweep)
+        when(live & (lane == 0), store_for_the_row)
+        if any(wanted[: program.element_results]):
+            each = functools.partial(store, program.sweeps[-1].source, range(program.element_results))
+            when(live, lambda: loop(lane, plan.length, group, each))
 
     @cuda.jit
-    def reduce(plan: Plan, arrays: tuple[Ptr, ...], given: tuple[float, ...], labels: Ints) -> None:
+    def sweeps(plan: Plan, arrays: tuple[Ptr, ...], given: float, labels: Ints) -> None:
         row(plan, cuda.blockIdx.x * THREADS + cuda.threadIdx.x, cuda.threadIdx.x, arrays, given, labels)
 
-    return Kernel(reduce, THREADS)
+    return Kernel(sweeps, THREADS)
 
 
-def run(
-    program: Program, inputs: Sequence[Array], results: Sequence[Array], numbers: Sequence[float] = (),
-    labels: Array | None = None,
-) -> None:  # fmt: skip
-    """All broadcast to the first input, which is a matrix. The results for rows come first, and are columns."""
-    arrays, dtype = (*inputs, *results), inputs[0].dtype
-    rows, columns = inputs[0].shape
-    shift = THREADS.bit_length() - 1 if columns > LONG_ROW else clip((ceil_div(columns, 4) - 1).bit_length(), 2, 5)
-    steps: Any = tuple(indexing.steps(array, 2) for array in arrays)
-    kernel, plan = _kernel(dtype, program, len(inputs), len(numbers)), Plan(rows, columns, shift, steps)
-    launch = Launch(kernel, plan, ceil_div(rows << shift, THREADS), THREADS // 32 * dtype.itemsize)
-    launch.add_step(arrays, tuple(numbers), labels)
+def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]) -> Array:
+    """Adds the steps of a program, and returns its column sums as the rows of a matrix.
 
+    The first input has all four axes, at any strides. The others broadcast to it or are plain numbers. The results for
+    elements come before those for rows. Any may be None, and one may be an input too if there are no column sums.
+    """
+    x, count = inputs[0], program.column_results
+    examples, groups, columns, positions = x.shape
+    if not x.size:
+        return layout.zeros((count, groups * columns), x)
+    given = dict(zip(program.inputs, inputs, strict=True))
+    number, labels = given.get(Kind.NUMBER, 0.0), given.get(Kind.ONE_HOT)
+    special = {Kind.NUMBER: 0, Kind.ONE_HOT: 1}
+    read = [i for i, kind in enumerate(program.inputs) if kind not in special and isinstance(inputs[i], View)]
+    after = len(read) + len(program.reductions)
+    arguments = tuple(
+        f"v[{after + special[kind]}]"
+        if kind in special
+        else f"v[{read.index(i)}]"
+        if i in read
+        else f"splat(v[0], {value})"
+        for i, (kind, value) in enumerate(zip(program.inputs, inputs, strict=True))
+    ) + tuple(f"v[{i}]" for i in range(len(read), after))
+    reductions = [layout.empty((examples, groups, 1, 1), x) for _ in program.reductions if count]
+    arrays = [inputs[i] for i in read] + [result for result in results if result is not None] + reductions
 
-def matrix(array: Array, order: Sequence[int]) -> Array:
-    """A view of an array that is dense in this order, with a row for each run of its last axis."""
-    return array.transpose(order).reshape(array.size // array.shape[order[-1]], array.shape[order[-1]], copy=False)
+    length, is_matrix = columns * positions, groups == positions == 1
+    by_position = positions > 1 and (columns == 1 or x.strides[POSITIONS] < x.strides[COLUMNS])
+    order = (0, 1, COLUMNS, POSITIONS) if by_position else (0, 1, POSITIONS, COLUMNS)
+    shift = THREADS.bit_length() - 1 if length > LONG_ROW else clip((ceil_div(length, 4) - 1).bit_length(), 2, 5)
+    steps = tuple(indexing.steps(array.transpose(order)) for array in arrays)
+    plan = Plan(examples * groups, length, shift, divisor(groups), divisor(x.shape[order[-1]]), steps)
+    wanted = tuple(result is not None for result in results)
+    kernel = _kernel(x.dtype, program, arguments, len(read), wanted, is_matrix)
+    launch = Launch(kernel, plan, ceil_div(plan.rows << shift, THREADS), THREADS // 32 * x.itemsize)
+    launch.add_step(tuple(arrays), number, labels)
+
+    totals = layout.empty((count, 1, groups, columns, 1), x)
+    if count:
+        source = _with_arguments(program, program.sweeps[-1].source, arguments, program.element_results)
+        sums.run(source, arrays[: len(read)] + reductions, list(totals), [number])
+    return totals.reshape(count, groups * columns)

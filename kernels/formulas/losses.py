@@ -5,11 +5,12 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from hotloop.kernels.core.problems import Rows
 from hotloop.kernels.math import at_least, at_most, clip, exp, fma, log, log1p, relu, softplus, sqrt, weighted, where
 
-from .rows import Number, PerColumn, PerElement, PerRow, Results, Row
+from .rows import Number, PerColumn, PerElement, PerRow, Results, Row, matrix, per_column, per_row
 from .tracing import Real, derivative, redefined
 
 _EPS = 1e-5  # Deeplearning4j's bound on probabilities and norms
@@ -44,6 +45,14 @@ def row_loss(
     pairs = [(derivative(value, total), term) for total, term in zip(sums, terms, strict=True)]
     slopes = [sum(weighted(outer, derivative(term, x)) for outer, term in pairs) for x in (a, y)]
     return Results([weighted(upstream, slope) for slope in slopes], per_row=[value])
+
+
+def row_operands(rows: Rows, losses: Any, upstream: Any, *gradients: Any) -> tuple[list[Any], list[Any]]:
+    """The inputs and the results of `row_loss`. Any of the arrays after `rows` may be None."""
+    a, y, class_weights, option, order = rows
+    labels = matrix(y, order) if y.dtype == a.dtype else y
+    inputs = [matrix(a, order), labels, per_column(class_weights, 1.0), per_row(upstream, 1.0), option]
+    return inputs, [*(None if d is None else matrix(d, order) for d in gradients), per_row(losses, None)]
 
 
 AS_GIVEN = ElementLoss(lambda a, y, _: a)  # to weight and reduce values that another kernel has computed

@@ -24,8 +24,8 @@ def _inverse_root(power: Real) -> Real:
 def _standardised(row: Row, x: Real, first: Real, eps: Real) -> tuple[Real, Real, Real, Real]:
     """`unit = (x - mean) / sqrt(var + eps)`, and the parts of `unit = (deviation - offset) * factor`.
 
-    The deviations are from an estimate of the mean. One sweep then gives both moments, and a large mean costs no digits.
-    The estimate starts from the row's first element, so that equal values give exact zeros.
+    The deviations are from an estimate of the mean. One sweep then gives both moments, and a large mean costs no
+    digits. The estimate starts from the row's first element, so that equal values give exact zeros.
     """
     deviation = x - (first + row.estimate(x - first))
     offset = row.mean(deviation)

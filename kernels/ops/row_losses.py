@@ -9,8 +9,8 @@ from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.problems import Rows
 from hotloop.kernels.core.views import backend_of, converted
-from hotloop.kernels.formulas.losses import RowLoss, row_loss
-from hotloop.kernels.formulas.rows import matrix, per_column, per_row, traced
+from hotloop.kernels.formulas.losses import RowLoss, row_loss, row_operands
+from hotloop.kernels.formulas.rows import traced
 
 from .softmax import axis_last
 
@@ -61,10 +61,8 @@ class FromSums(Rowwise):
         self._loss = loss
 
     def plan(self, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-        a, y, class_weights, option, order = rows
-        inputs = [matrix(a, order), matrix(y, order), per_column(class_weights, 1.0), per_row(upstream, 1.0), option]
-        results = [*(None if d is None else matrix(d, order) for d in gradients), per_row(losses, None)]
-        backend_of(a).rows.run(traced(row_loss, self._loss), inputs, results)
+        operands = row_operands(rows, losses, upstream, *gradients)
+        backend_of(rows.predictions).rows.run(traced(row_loss, self._loss), *operands)
 
 
 class WholeBatch(FromSums):

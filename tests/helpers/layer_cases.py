@@ -168,7 +168,7 @@ CASES = {
         f"{name} norm {shape}": case(make, shape, oracle, **MASKED)
         for name, (make, oracle, shapes) in {
             "layer": (lambda: L.LayerNormalization(activation="tanh"), layer_norm, (VECTOR, SEQUENCE, IMAGE)),
-            "RMS": (lambda: L.RMSNormalization(eps=0.1), rms_norm, (SEQUENCE, VOLUME)),
+            "RMS": (lambda: L.RMSNormalization(eps=0.1), rms_norm, (SEQUENCE, IMAGE)),
             "group": (lambda: L.GroupNormalization(2, activation="swish"), group_norm, ((6,), (6, 4), IMAGE)),
         }.items()
         for shape in shapes

@@ -9,12 +9,15 @@ from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.integers import ceil_div, clip, round_up
 from hotloop.kernels.core.strides import Shape
 from hotloop.kernels.core.views import Scalar, as_array, planner_of
-from hotloop.kernels.cuda import elementwise, norm, sums, tuning
+from hotloop.kernels.cuda import elementwise, sums, tuning
+from hotloop.kernels.cuda import rows as along_rows
 from hotloop.kernels.cuda.copying import uploaded
 from hotloop.kernels.cuda.jit import indexing
 from hotloop.kernels.cuda.matmul import matmul
 from hotloop.kernels.cuda.runtime.launcher import Launch
+from hotloop.kernels.formulas import norms
 from hotloop.kernels.formulas.cells import Task
+from hotloop.kernels.formulas.rows import PerElement, PerRow, Results, Row, traced
 from hotloop.kernels.math import where
 
 from . import cell
@@ -80,6 +83,22 @@ def _phases(task: Task) -> list[tuple[int, int, int]]:
     return [(i * stages + stage, t, stage) for i, t in enumerate(steps) for stage in range(stages)]
 
 
+def _normalise(x: Array, eps: float, y: Array) -> None:
+    """Layer norm without a weight or a bias, for matrices at any strides."""
+    x, y = x[:, None, :, None], y[:, None, :, None]
+    along_rows.run(traced(norms.standard_norm, None), [x, x[:, :, :1], 1.0, 0.0, eps], [y])
+
+
+def _norm_gradient(row: Row, x: PerElement, dy: PerElement, first: PerRow, eps: PerRow) -> Results:
+    return Results(norms.standard_norm_backward(None, row, x, dy, first, 1, 0, eps).per_element)
+
+
+def _normalise_backward(gradient: Array, x: Array, eps: Array) -> None:
+    """Replaces the gradient at the result of `_normalise` by that at x. `eps` is a vector of one."""
+    x, gradient = x[:, None, :, None], gradient[:, None, :, None]
+    along_rows.run(traced(_norm_gradient), [x, gradient, x[:, :, :1], eps.reshape(1, 1, 1, 1)], [gradient])
+
+
 def _as_rows(sequences: Array) -> Array:
     """From (N, T, F) to (N * T, F), as a copy if need be."""
     return sequences.reshape(sequences.shape[0] * sequences.shape[1], sequences.shape[2])
@@ -133,7 +152,7 @@ def forward(
     products = layout.empty((*y.shape[:2], len(w_ih)), x)
     if task.normalise:
         matmul(_as_rows(_cleared(x, mask)), w_ih.T, _as_rows(raw[0]))
-        norm.layer_norm(_as_rows(raw[0]), None, None, eps, _as_rows(products), (0, 1))
+        _normalise(_as_rows(raw[0]), eps, _as_rows(products))
     else:
         matmul(_as_rows(x), w_ih.T, _as_rows(products))
     layout.copy(h, hs[0, :, phases[0][1]])
@@ -149,7 +168,7 @@ def forward(
             rows = _stage_rows(task)[stage]
             matmul(hs[stage, :, t], w[rows].T, raw[1, :, t] if task.normalise else recurrent[:, t, rows])
             if task.normalise:
-                norm.layer_norm(raw[1, :, t], None, None, eps, recurrent[:, t], (0, 1))
+                _normalise(raw[1, :, t], eps, recurrent[:, t])
         launch.add_step(w, arrays, mask, number, 1)
     return h, states[: program.states]
 
@@ -180,13 +199,13 @@ def backward(
             if not at_once:
                 launch.add_step(w, arrays, mask, number, 1)
             if task.normalise:
-                norm.standardise_backward(drecurrent[:, t], raw[1, :, t], eps, drecurrent[:, t])
+                _normalise_backward(drecurrent[:, t], raw[1, :, t], eps)
             if number == 0 or not launch.plan.fused:
                 matmul(drecurrent[:, t, stage_rows[stage]], w_hh[stage_rows[stage]], dh0, add=True)
         if dparams.size:
             sums.add([per_sequence], [dparams[:, None]])
         if task.normalise:
-            norm.standardise_backward(_as_rows(dgates), _as_rows(raw[0]), eps, _as_rows(dgates))
+            _normalise_backward(_as_rows(dgates), _as_rows(raw[0]), eps)
     if dx is not None:
         dense = layout.output_buffer(dx, dx.shape, x, (0, 1, 2))
         matmul(_as_rows(dgates), w_ih, _as_rows(dense))
