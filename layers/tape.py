@@ -3,7 +3,6 @@
 Those that are named after a kernel take its arguments, without `out`, and those of `kernels.math` work element-wise.
 """
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,13 +12,11 @@ from hotloop import kernels
 from hotloop.kernels import math as formulas
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array
-from hotloop.kernels.ops import copying
-from hotloop.kernels.ops import recurrent as ops_recurrent
+from hotloop.kernels.ops import copying, records
 from hotloop.kernels.ops.batch_norm import with_channels
 
 from . import activations
-from .autodiff.recording import Node
-from .autodiff.variable import Variable, elementwise, like, matmul, values_of
+from .autodiff.variable import Variable, elementwise, like, matmul, recorded, values_of
 from .core import moments
 
 __all__ = [
@@ -99,11 +96,12 @@ def activate(x: Variable, activation: activations.Activation, rng: np.random.Gen
 
 
 def softmax(x: Variable, *, axis: int = -1) -> Variable:
-    y = kernels.softmax(_value(x), axis=axis)
-    return Variable(y, [x], lambda dy, _: kernels.softmax_backward(dy, y, axis=axis))
+    _value(x)
+    return recorded(records.softmax, x, axis=axis)
 
 
 def embedding(table: Variable, indices: Any) -> Variable:
+    """The rows of a table at these indices. The table's gradient is dense."""
     rows = _value(table, "table")
 
     def vjp(dy: Array, _: Any) -> Any:
@@ -112,69 +110,56 @@ def embedding(table: Variable, indices: Any) -> Variable:
     return Variable(kernels.embedding(rows, indices), [table], vjp)
 
 
-def _of_one(forward: Callable[..., Array], backward: Callable[..., Any]) -> _Operation:
+def _of_one_variable(record: records.Record) -> _Operation:
     def operation(x: Variable, *args: Any, **options: Any) -> Variable:
-        value = _value(x)
-        return Variable(forward(value, *args, **options), [x], lambda dy, _: backward(dy, value, *args, **options))
+        _value(x)
+        return recorded(record, x, *args, **options)
 
     return operation
 
 
-avg_pool = _of_one(kernels.avg_pool, kernels.avg_pool_backward)
-local_response_norm = _of_one(kernels.local_response_norm, kernels.local_response_norm_backward)
-lp_pool = _of_one(kernels.lp_pool, kernels.lp_pool_backward)
-max_pool = _of_one(kernels.max_pool, kernels.max_pool_backward)
-upsample = _of_one(kernels.upsample, kernels.upsample_backward)
+avg_pool, lp_pool, max_pool = map(_of_one_variable, (records.avg_pool, records.lp_pool, records.max_pool))
+local_response_norm, upsample = map(_of_one_variable, (records.local_response_norm, records.upsample))
 
 
-def _convolution(forward: Callable[..., Array], backward: Callable[..., Any]) -> _Operation:
-    def operation(x: Any, w: Any, bias: Any = None, **options: Any) -> Variable:
-        *given, shift = values_of(x, w, bias)
-        y = forward(*given, shift, **options)
-        return Variable(
-            y, (x, w, bias), lambda dy, needs: backward(dy, *given, bias=shift, y=y, needs=needs, **options)
-        )
-
-    return operation
+def _recurrence(record: records.Record) -> Callable[..., tuple[Variable, ...]]:
+    """A recurrent kernel on the tape, which gives the kernel's results without `saved`."""
+    return lambda *args, **options: recorded(record, *args, **options)
 
 
-conv = _convolution(kernels.conv, kernels.conv_backward)
-conv_transpose = _convolution(kernels.conv_transpose, kernels.conv_transpose_backward)
+gru, lstm, recurrent, rnn = map(_recurrence, (records.gru, records.lstm, records.recurrent, records.rnn))
+
+
+def conv(x: Any, w: Any, bias: Any = None, **options: Any) -> Variable:
+    return recorded(records.conv, x, w, bias, **options)
+
+
+def conv_transpose(x: Any, w: Any, bias: Any = None, **options: Any) -> Variable:
+    return recorded(records.conv_transpose, x, w, bias, **options)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> Variable:
-    a, gain, shift = values_of(x, weight, bias)
-    y = kernels.layer_norm(a, gain, shift, eps=eps)
-    return Variable(
-        y, (x, weight, bias), lambda dy, needs: kernels.layer_norm_backward(dy, a, gain, eps=eps, needs=needs)
-    )
+    return recorded(records.layer_norm, x, weight, bias, eps=eps)
 
 
 def batch_norm(x: Any, weight: Any = None, bias: Any = None, **options: Any) -> Variable:
     """The `y` of `kernels.batch_norm`. Without the constants `mean` and `var`, it uses the batch's statistics."""
-    given, measured = values_of(x, weight, bias), options.get("mean") is None
-    shared = moments.measure(with_channels(given[0]), None) if measured and options.get("var") is None else None
-    statistics: Any = {} if shared is None else {"mean": shared.mean, "var": shared.var}
-    y, mean, var = kernels.batch_norm(*given, **options | statistics)
+    given, measures = values_of(x, weight, bias), options.get("mean") is None and options.get("var") is None
+    if (shared := moments.measure(with_channels(given[0]), None) if measures else None) is None:
+        return recorded(records.batch_norm, x, weight, bias, **options)
+    # Other processes have further rows of the batch.
     options = {name: value for name, value in options.items() if name not in ("mean", "var")}
 
     def vjp(dy: Array, needs: list[bool]) -> Any:
-        if shared is not None:
-            return moments.backward(dy, given[0], given[1], given[2], shared, None, needs=needs, **options)
-        return kernels.batch_norm_backward(dy, *given, mean=mean, var=var, training=measured, needs=needs, **options)
+        return moments.backward(dy, given[0], given[1], given[2], shared, None, needs=needs, **options)
 
-    return Variable(y, (x, weight, bias), vjp)
+    return Variable(kernels.batch_norm(*given, mean=shared.mean, var=shared.var, **options).y, (x, weight, bias), vjp)
 
 
 def loss(name: str, predictions: Any, labels: Any, weights: Any = None, **options: Any) -> Variable:
-    a, y, w = values_of(predictions, labels, weights)
-    if hasattr(labels, "flags") and labels.dtype.kind in "iu" and labels.ndim < getattr(a, "ndim", 0):  # class numbers
-        y = labels
-
-    def vjp(dy: Array, needs: list[bool]) -> Any:
-        return kernels.loss_backward(name, a, y, w, dloss=dy, needs=needs, **options)
-
-    return Variable(kernels.loss(name, a, y, w, **options), (predictions, labels, weights), vjp)
+    if hasattr(labels, "flags") and labels.dtype.kind in "iu" and labels.ndim < np.ndim(values_of(predictions)[0]):
+        labels = Variable(labels)  # class numbers, which as a constant would be converted to reals
+    return recorded(records.loss, name, predictions, labels, weights, **options)
 
 
 def huber_loss(predictions: Any, labels: Any, weights: Any = None, **options: Any) -> Variable:
@@ -183,33 +168,3 @@ def huber_loss(predictions: Any, labels: Any, weights: Any = None, **options: An
 
 def softmax_cross_entropy(logits: Any, labels: Any, weights: Any = None, **options: Any) -> Variable:
     return loss("mcxent", logits, labels, weights, from_logits=True, **options)
-
-
-def _recurrence(forward: Any, backward: Any, fields: Sequence[str]) -> Callable[..., tuple[Variable, ...]]:
-    signature, names = inspect.signature(forward), [field.removeprefix("d") for field in fields]
-
-    def operation(*args: Any, **options: Any) -> tuple[Variable, ...]:
-        """The kernel's results, without `saved`."""
-        given = signature.bind(*args, **options).arguments
-        parents = [given.get(name) for name in names]
-        training = any(isinstance(parent, Variable) and parent.tracked for parent in parents)
-        result = forward(**given | dict(zip(names, values_of(*parents), strict=True)), training=training)
-        *outputs, saved = result
-        keywords = [f"d{field}" for field in result._fields[:-1]]
-        whole = Node(
-            None, parents, lambda d, needs: backward(saved=saved, needs=needs, **dict(zip(keywords, d, strict=True)))
-        )
-
-        def part(index: int) -> Variable:
-            return Variable(outputs[index], [whole], lambda d, _: [tuple(d if i == index else None for i in places)])
-
-        places = range(len(outputs))
-        return tuple(map(part, places))
-
-    return operation
-
-
-gru = _recurrence(kernels.gru, kernels.gru_backward, ops_recurrent.GruGradients._fields)
-lstm = _recurrence(kernels.lstm, kernels.lstm_backward, ops_recurrent.LstmGradients._fields)
-recurrent = _recurrence(kernels.recurrent, kernels.recurrent_backward, ops_recurrent.RecurrentGradients._fields)
-rnn = _recurrence(kernels.rnn, kernels.rnn_backward, ops_recurrent.RnnGradients._fields)

@@ -9,7 +9,7 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Shape
-from hotloop.kernels.ops import copying, mapping, sums
+from hotloop.kernels.ops import copying, mapping, records, sums
 from hotloop.kernels.ops import elementwise as ops_elementwise
 from hotloop.layers.core import context
 
@@ -59,11 +59,28 @@ def _comparison(formula: Callable[[Any, Any], Any]) -> Any:
     return lambda a, b: Variable(kernels.elementwise(formula, *values_of(a, b)))
 
 
+def recorded(record: records.Record, /, *args: Any, **options: Any) -> Any:
+    """A call of the record's operation on the tape. It gives a variable for each result that has a gradient."""
+    arguments = record.bind(args, options)
+    parents = record.operands_in(arguments)
+    arguments = record.with_operands(arguments, values_of(*parents))
+    if record.takes("training"):
+        arguments["training"] = any(isinstance(parent, Variable) and parent.tracked for parent in parents)
+    results, names = record.run(arguments), record.results
+    if len(names) == 1:
+        return Variable(
+            results[names[0]], parents, lambda dy, needs: record.gradients(arguments, results, [dy], needs=needs)
+        )
+    whole = Node(None, parents, lambda upstream, needs: record.gradients(arguments, results, upstream, needs=needs))
+
+    def part(name: str) -> Variable:
+        return Variable(results[name], [whole], lambda dy, _: [tuple(dy if other == name else None for other in names)])
+
+    return tuple(map(part, names))
+
+
 def matmul(a: Any, b: Any, bias: Any = None, *, activation: Any = None) -> "Variable":
-    left, right, shift = values_of(a, b, bias)
-    y = kernels.matmul(left, right, shift, activation=activation)
-    options: Any = {"bias": shift, "activation": activation, "y": y}
-    return Variable(y, (a, b, bias), lambda dy, needs: kernels.matmul_backward(dy, left, right, needs=needs, **options))
+    return recorded(records.matmul, a, b, bias, activation=activation)
 
 
 class Variable(Node):

@@ -96,7 +96,7 @@ def masked_statistics(comm, rank):
 
 
 def own_statistics(comm, rank):
-    """Each batch lies with other ranks: with all, with two, or with one, whose steps are then replayed."""
+    """Each batch lies with other ranks: with all, with two, or with one, whose steps are then joined."""
     size, batches = 1 if comm is None else comm.size, []
     for step in range(8):
         holders = max(size - step // 2, 1)

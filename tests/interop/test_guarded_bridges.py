@@ -1,4 +1,4 @@
-"""The guard of Winograd's algorithm holds under PyTorch, JAX and a network's replayed steps. test_c.py has it for C."""
+"""The guard of Winograd's algorithm holds under PyTorch, JAX and a network's joined steps. test_c.py has it for C."""
 
 import jax
 import numpy as np
@@ -31,7 +31,7 @@ def test_a_jitted_function():
     assert_each_is_right_by_its_own_size(passes(x, w), x, w)
 
 
-def test_a_blank_background_gives_the_direct_gradients_in_a_replayed_step():
+def test_a_blank_background_gives_the_direct_gradients_in_a_joined_step():
     """The derivative of a ReLU tells an exact zero from rounding noise."""
     rng, labels, found = np.random.default_rng(0), np.arange(16) % 3, []
     busy, blank = rng.random((16, 1, 28, 28), np.float32), np.zeros((16, 1, 28, 28), np.float32)

@@ -151,7 +151,7 @@ def test_an_assigned_option_acts_as_in_a_new_network_or_changes_nothing(case):
         (3, "loss", "mse"),
     ],
 )
-def test_training_heeds_an_assignment_after_it_has_been_replayed(place, name, value):
+def test_training_heeds_an_assignment_after_its_pass_has_been_planned(place, name, value):
     layers = L.ConvolutionLayer(2, 3, padding="same"), L.BatchNormalization(), L.DropoutLayer(0.5 * (place == 2))
     net, labels = network(*layers, L.OutputLayer(3)), np.eye(3)[CLASSES]
     before = [net.compute_gradient_and_score(IMAGES, labels) for _ in range(4)][-1]

@@ -162,7 +162,7 @@ def test_omp_dynamic_false_fixes_the_count(value, expected):
     assert run_python(code, env={"OMP_DYNAMIC": value}).stdout.strip() == expected
 
 
-@pytest.mark.parametrize("recurrent", [False, True], ids=["replayed", "recurrent"])
+@pytest.mark.parametrize("recurrent", [False, True], ids=["dense", "recurrent"])
 def test_training_obeys_a_changing_limit_and_keeps_its_bits(recurrent, monkeypatch):
     def trained(allowed):
         monkeypatch.setattr(threads, "_monitor", SimpleNamespace(allowed=allowed))
