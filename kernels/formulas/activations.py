@@ -93,7 +93,7 @@ def _smooth(m: Any) -> dict[str, Definition]:
 
 
 def defined(m: Any) -> dict[str, Definition]:
-    """In a back end's own functions, which are the attributes of `m`. Its `inline` marks a helper."""
+    """The named activations, built from a back end's functions, the attributes of `m`. `m.inline` marks a helper."""
     return _piecewise(m) | _smooth(m)
 
 
@@ -110,7 +110,7 @@ class Activation:
 
 
 class _NoBackEnd:
-    """Enough of one to make the definitions, and read what they say about themselves."""
+    """A dummy back end, with which the definitions can be built so as to read their attributes."""
 
     def __getattr__(self, name: str) -> Callable[[Any], Any]:
         return lambda function: function
