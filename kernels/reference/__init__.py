@@ -3,29 +3,20 @@
 These are definitions and test oracles: slow, and with no checks. Options are spelled as for the operations.
 """
 
-from .elementwise import activate, activate_backward, prelu
-from .loss import huber_loss, huber_loss_backward, loss, softmax, softmax_backward, softmax_cross_entropy
+from .activation import activate, activate_backward
+from .batch_norm import batch_norm, batch_norm_backward
+from .conv import conv, conv_backward
+from .conv_transpose import conv_transpose
+from .elementwise import prelu
+from .loss import huber_loss, huber_loss_backward, loss, softmax_cross_entropy
 from .matmul import matmul, matmul_backward
-from .norm import batch_norm, batch_norm_backward, group_norm, layer_norm, local_response_norm, rms_norm
+from .norm import group_norm, layer_norm, local_response_norm, rms_norm
+from .pool import avg_pool, avg_pool_backward, lp_pool, max_pool, max_pool_backward
 from .recurrent import gru, lstm, recurrent, rnn
-from .update import (
-    adam_step,
-    apply_proximal_gradient_descent,
-    embedding,
-    embedding_backward,
-    sparse_apply_proximal_gradient_descent,
-)
-from .windows import (
-    avg_pool,
-    avg_pool_backward,
-    conv,
-    conv_backward,
-    conv_transpose,
-    lp_pool,
-    max_pool,
-    max_pool_backward,
-    upsample,
-)
+from .softmax import softmax, softmax_backward
+from .sparse import embedding, embedding_backward, sparse_apply_proximal_gradient_descent
+from .update import adam_step, apply_proximal_gradient_descent
+from .upsample import upsample
 
 __all__ = [
     "activate",

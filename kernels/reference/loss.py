@@ -6,21 +6,9 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Array, double
+from .softmax import log_softmax
 
 _DEFAULT = "mean_by_nonzero_weight_count"
-
-
-def _log_softmax(x: Array, axis: int) -> Array:
-    shifted = double(x) - x.max(axis=axis, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=axis, keepdims=True))
-
-
-def softmax(x: Array, *, axis: int = -1) -> Array:
-    return np.exp(_log_softmax(x, axis))
-
-
-def softmax_backward(dy: Array, y: Array, *, axis: int = -1) -> Array:
-    return y * (double(dy) - (double(dy) * y).sum(axis=axis, keepdims=True))
 
 
 def _times(weight: Array | float, value: Array) -> Array:
@@ -59,7 +47,7 @@ def _mixture_density(a: Array, y: Array) -> Array:
     log_densities = -(errors**2).sum(axis=2) / 2 / np.exp(2 * log_deviations) - width * (
         log_deviations + np.log(2 * np.pi) / 2
     )
-    return -np.logaddexp.reduce(_log_softmax(logits, 1) + log_densities, axis=1)
+    return -np.logaddexp.reduce(log_softmax(logits, 1) + log_densities, axis=1)
 
 
 def _unreduced(
@@ -92,11 +80,11 @@ def _unreduced(
         case "mcxent", _:
             if class_weights is not None:
                 y = y * double(class_weights).reshape(-1, *[1] * (a.ndim - 2))
-            return -_times(y, _log_softmax(a, 1) if from_logits else np.log(np.clip(a, 1e-10, 1))).sum(axis=1)
+            return -_times(y, log_softmax(a, 1) if from_logits else np.log(np.clip(a, 1e-10, 1))).sum(axis=1)
         case "kl_divergence", False:
             return (np.clip(y, eps, 1) * np.log(np.clip(y, eps, 1) / np.clip(a, eps, 1))).sum(axis=1)
         case "kl_divergence", True:
-            return _times(y, np.log(y) - _log_softmax(a, 1)).sum(axis=1)
+            return _times(y, np.log(y) - log_softmax(a, 1)).sum(axis=1)
         case "cosine_proximity", _:
             norms = [np.maximum(np.linalg.norm(x, axis=1), eps) for x in (a, y)]
             return -(a * y).sum(axis=1) / norms[0] / norms[1]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Array, double, unbroadcast
-from .elementwise import epilogue, epilogue_backward
+from .epilogue import epilogue, epilogue_backward
 
 
 def matmul(

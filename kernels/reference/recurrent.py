@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ._arrays import Array, double
-from .elementwise import activate
+from .activation import activate
 
 _States = list[Array]
 
