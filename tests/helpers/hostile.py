@@ -1,4 +1,4 @@
-"""Spoils the arguments of every front function, one at a time and in pairs. It is run under a memory cap."""
+"""Spoils the arguments of every operation, one at a time and in pairs. It is run under a memory cap."""
 
 import faulthandler
 import inspect
@@ -134,31 +134,29 @@ def spoiled(value, others, rng):
 
 def variants(function, given, rng):
     parameters = inspect.signature(function).parameters
-    defaults = {name: own.default for name, own in parameters.items() if own.default is not own.empty}
-    changes = [(name, own) for name, value in (defaults | given).items() for own in spoiled(value, given.values(), rng)]
-    yield from ({name: own} for name, own in changes)
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    changes = [(name, bad) for name, value in (defaults | given).items() for bad in spoiled(value, given.values(), rng)]
+    yield from ({name: bad} for name, bad in changes)
     yield from (dict(changes[i] for i in rng.choice(len(changes), 2)) for _ in range(60))
-    arrays = {name: own for name, own in given.items() if isinstance(own, np.ndarray) and own.ndim and name != "out"}
-    for length in {size for own in arrays.values() for size in own.shape}:  # the same axis of all arrays at once
+    arrays = {name: a for name, a in given.items() if isinstance(a, np.ndarray) and a.ndim and name != "out"}
+    for length in {size for a in arrays.values() for size in a.shape}:  # the same axis of all arrays at once
         for count in 0, HUGE:
-            corners = {
-                name: own[tuple(slice(1 if n == length else n) for n in own.shape)] for name, own in arrays.items()
-            }
-            shapes = {name: [count if n == length else n for n in own.shape] for name, own in arrays.items()}
+            corners = {name: a[tuple(slice(1 if n == length else n) for n in a.shape)] for name, a in arrays.items()}
+            shapes = {name: [count if n == length else n for n in a.shape] for name, a in arrays.items()}
             if all(shape.count(HUGE) < 2 for shape in shapes.values()):
                 rest = {"out": None} if "out" in given else {}
                 yield rest | {name: np.broadcast_to(corners[name], shapes[name]) for name in arrays}
 
 
 def _leaves(result):
-    return [own.copy() for own in (result if isinstance(result, tuple) else [result]) if isinstance(own, np.ndarray)]
+    return [a.copy() for a in (result if isinstance(result, tuple) else [result]) if isinstance(a, np.ndarray)]
 
 
 def _expected(name, plain):
     """By the reference where that has such a function, and otherwise from plain copies."""
     options = {key: value for key, value in plain.items() if key != "out"}
     oracle, reals = getattr(reference, name, None), [v for v in options.values() if isinstance(v, np.ndarray | float)]
-    tame = all(0 < np.size(own) < 10**6 and np.abs(own).max() < 100 for own in reals)
+    tame = all(0 < np.size(a) < 10**6 and np.abs(a).max() < 100 for a in reals)
     tame = tame and all(type(v) in (int, float, np.ndarray) and np.max(v) < 100 for v in options.values())
     if oracle and tame and set(options) <= set(inspect.signature(oracle).parameters) and not name.endswith("backward"):
         return _leaves(call(oracle, options))[:1]
@@ -167,8 +165,8 @@ def _expected(name, plain):
 
 def fault(name, given):
     """What is wrong with how a call ends, or None."""
-    small = {key: own for key, own in given.items() if isinstance(own, np.ndarray) and own.size < 10**6}
-    before = {key: own.copy() for key, own in small.items()}
+    small = {key: a for key, a in given.items() if isinstance(a, np.ndarray) and a.size < 10**6}
+    before = {key: a.copy() for key, a in small.items()}
     try:
         results, written = _leaves(call(getattr(kernels, name), given)), [given.get(key) for key in WRITTEN]
     except (MemoryError, TypeError, ValueError) as error:
@@ -177,8 +175,8 @@ def fault(name, given):
         if not (named or isinstance(error, MemoryError)):
             return f"an unclear {error!r}"
         results, written = None, []
-    for key, own in small.items():
-        if own.tobytes() != before[key].tobytes() and not any(own is other for other in written):
+    for key, array in small.items():
+        if array.tobytes() != before[key].tobytes() and not any(array is other for other in written):
             return f"{key} was changed"
     for ours, expected in zip(results or (), _expected(name, given | before) if results else (), strict=False):
         if ours.shape != expected.shape or not np.allclose(ours, expected, 1e-4, 1e-5, equal_nan=True):
@@ -190,8 +188,8 @@ def faults(names):
     rng = np.random.default_rng(0)
     for name, given in calls(rng).items():
         for change in variants(getattr(kernels, name), given, rng) if name in names else ():
-            fresh = {key: own.copy() if key in WRITTEN else own for key, own in given.items()}
-            what = {key: (own.dtype, own.shape) if isinstance(own, np.ndarray) else own for key, own in change.items()}
+            fresh = {key: arg.copy() if key in WRITTEN else arg for key, arg in given.items()}
+            what = {key: (arg.dtype, arg.shape) if isinstance(arg, np.ndarray) else arg for key, arg in change.items()}
             print(name, what, flush=True)
             faulthandler.dump_traceback_later(60, exit=True)
             with np.errstate(all="ignore"):

@@ -128,12 +128,12 @@ def one_class(comm, rank):
 
 def streams(comm, rank):
     batches = [(X[i : i + 10], Y[i : i + 10]) for i in range(0, 31, 10)]
-    size, own = 1 if comm is None else comm.size, []
+    size, rank_batches = 1 if comm is None else comm.size, []
     for x, y in batches:
         rows = np.array_split(np.arange(len(x)), size)[rank]
-        own += [(x[rows], y[rows])] * bool(rows.size)
+        rank_batches += [(x[rows], y[rows])] * bool(rows.size)
     shared = fitted(mlp(rank), comm, batches, validation_data=batches)
-    return shared | {"own": fitted(mlp(rank), comm, training.OwnBatches(own))["params"]}
+    return shared | {"own": fitted(mlp(rank), comm, training.OwnBatches(rank_batches))["params"]}
 
 
 def stopping(comm, rank):

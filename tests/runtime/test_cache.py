@@ -244,7 +244,7 @@ def test_planners_give_the_same_in_python_as_compiled(monkeypatch):
     monkeypatch.setattr(compiler.Planner, "__call__", both_ways)
     for _ in range(60):
         n, c, k, side = rng.choice([1, 3, 17, 48, 130], 4).tolist()
-        groups, taps, stride = (int(rng.choice(own)) for own in ([1, c], [1, 3, 5], [1, 2]))
+        groups, taps, stride = (int(rng.choice(choices)) for choices in ([1, c], [1, 3, 5], [1, 2]))
         x, w = (
             np.ones((min(n, 3), c, side % 50, side % 51), "f4"),
             np.ones((k if groups == 1 else c, c // groups, taps, taps), "f4"),
