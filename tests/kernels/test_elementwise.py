@@ -48,6 +48,7 @@ def test_empty_arrays_scalars_and_memory_order():
     assert kernels.elementwise(lambda a, b: a * b, np.ones((3, 1, 1)), images).strides == images.strides
 
 
+@pytest.mark.cpu
 def test_a_numpy_scalar_is_an_array_without_axes():
     x = np.arange(4, dtype=np.float32)
     for scale in x.max(), x.mean():  # the second call runs the first one's plan
@@ -56,6 +57,7 @@ def test_a_numpy_scalar_is_an_array_without_axes():
 
 
 @pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.cpu
 def test_broadcast_arrays_are_read_without_a_warning():
     a, b = np.broadcast_arrays(np.arange(3.0), np.arange(2.0)[:, None])
     np.testing.assert_array_equal(kernels.elementwise(lambda a, b: a * b, a, b), a * b)
