@@ -151,6 +151,8 @@ class Row:
 def traced(formula: Callable[..., Results], *options: Any) -> Program:
     """The program of `formula(*options, row, *inputs)`."""
     parameters = [*inspect.signature(formula).parameters.values()][len(options) + 1 :]
+    if bare := [parameter.name for parameter in parameters if not hasattr(parameter.annotation, "__metadata__")]:
+        raise TypeError(f"{bare[0]} must be annotated with how it varies, such as PerElement or PerColumn")
     inputs = tuple(parameter.annotation.__metadata__[0] for parameter in parameters)
     row = Row(len(inputs))
     results = formula(*options, row, *tracing.arguments(len(inputs)))

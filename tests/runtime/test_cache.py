@@ -87,7 +87,7 @@ def test_an_edit_to_one_kernel_compiles_only_what_depends_on_it(installed):
         return re.findall(r"compiling (\w+)", run_python(program, env=env).stdout)
 
     run_python(program, env=env)
-    assert compiled_after_editing("pool.py") == ["pool_pool"]
+    assert compiled_after_editing("pool.py") == ["pool_forward"]
     assert compiled_after_editing("conv", "direct", "patch.py") == ["conv_direct_data_convolve"]
     assert compiled_after_editing("recurrent", "forward.py") == []
 
