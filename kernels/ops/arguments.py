@@ -1,5 +1,6 @@
 """Splitting a call's arguments into a *key*, which is all that its plan may depend on, and the *slots* of one run."""
 
+import dataclasses
 import inspect
 import itertools
 import re
@@ -14,6 +15,7 @@ from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.packing import Packed, PackedView
 from hotloop.kernels.core.plan import Planner, tuple_maker
 from hotloop.kernels.core.views import Scalar, View
+from hotloop.kernels.formulas import cells, tracing
 from hotloop.kernels.formulas.captures import fingerprint
 
 _MOST_ENTRIES = 4096  # of a list or a tuple among the arguments; a longer one is bad input, for the checks to refuse
@@ -23,6 +25,23 @@ PLAIN = frozenset([bool, float, int, str, type(None)])
 
 class Unique:
     """In a key, the mark of an argument that cannot be compared with the next call's. Such a plan is not cached."""
+
+
+@dataclasses.dataclass(eq=False)
+class Untraced:
+    """In a key, a formula that reads mutable state, so that only its trace tells what it computes now."""
+
+    name: str
+    formula: Callable[..., Any]
+
+    def traced(self, operands: Any) -> str | Unique:
+        """The source of its value and its gradients. An activation takes one value besides the `operands`."""
+        try:
+            dy, *values = tracing.arguments(1 + len(operands) + (self.name != "formula"))
+            y = tracing.real(self.formula(*values))
+            return tracing.source([y, *tracing.vjp([y], [dy], values)], {})
+        except Exception:  # the operation's own checks say what is wrong
+            return Unique()
 
 
 class InPlan(Exception):
@@ -109,6 +128,11 @@ class Parameters:
     def bound(self, values: tuple[Any, ...]) -> inspect.BoundArguments:
         return inspect.BoundArguments(self.signature, dict(zip(self.defaults, values, strict=True)))
 
+    def with_traces(self, key: tuple[Any, ...], values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The key, with the trace of each formula that has no fingerprint."""
+        operands = dict(zip(self.defaults, values, strict=True)).get("operands", ())
+        return tuple([part.traced(operands) if type(part) is Untraced else part for part in key])
+
     def stand_ins(self, values: tuple[Any, ...], planner: Planner) -> tuple[Any, ...]:
         """The arguments that the operation gets while it is planned: `values`, with views in place of arrays."""
         pairs = zip(self.defaults.items(), values, strict=True)
@@ -142,9 +166,9 @@ class Parameters:
         elif kind is View or kind is Scalar:
             raise InPlan(value.slot.planner)
         elif hasattr(value, "plan_key"):
-            key.append(value.plan_key() or Unique())
+            key.append(value.plan_key() or cells.program(value))  # only a cell can lack one, and is then traced
         elif callable(value):
-            key.append(fingerprint(value) or Unique())
+            key.append(fingerprint(value) or Untraced(name, value))
         elif isinstance(value, np.generic) and not (name in self._tensors and isinstance(value, np.floating)):
             key += kind, value
         else:

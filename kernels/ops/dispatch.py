@@ -68,7 +68,7 @@ class _Operation:
         return function(*bound.args, **bound.kwargs)
 
     def _unplanned(self, key: tuple[Any, ...], slots: list[Any], values: tuple[Any, ...]) -> Any:
-        plan: Any = plans.get(key)  # False stands for a call that needs values
+        plan: Any = plans.get(key := self._parameters.with_traces(key, values))  # False if the call needs values
         if plan is None:
             planner = new_planner(next((gpu for gpu in map(devices.number, slots) if gpu is not None), None))
             try:

@@ -206,6 +206,32 @@ def test_a_formula_that_reads_a_changing_object_is_traced_in_every_call():
         assert kernels.activate(np.ones(1), lambda x: x * factors[0]) == factors[0]
 
 
+def test_such_a_formula_is_planned_once_for_each_trace(monkeypatch):
+    factors, x, w = [2.0], np.ones((1, 1)), np.ones((1, 1))
+    cell = kernels.cell()(lambda x, r, h, state, p: x[0] * factors[0])
+
+    def results():
+        y, _, _, saved = kernels.recurrent(cell, x[None], w, w)
+        yield kernels.recurrent_backward(np.ones_like(y), saved).dx
+        yield kernels.activate(x, lambda x: x * factors[0])
+        yield kernels.elementwise(lambda a, b: a * b * factors[0], x, w)
+        yield kernels.matmul(x, w, activation=lambda z, b: z * b * factors[0], operands=(x,))
+
+    for factors[0] in 2.0, 3.0:
+        assert [y.item() for y in results()] == factors * 4
+    monkeypatch.delattr(dispatch, "new_planner")
+    for factors[0] in 2.0, 3.0:
+        assert [y.item() for y in results()] == factors * 4
+
+
+def test_formulas_that_differ_only_in_their_gradient_have_different_plans():
+    x = np.zeros(1)
+    for function in kernels.math.relu, lambda x: kernels.math.at_least(x, 0), lambda x: kernels.math.maximum(x, 0):
+        holder = [function]
+        dx = kernels.activate_backward(x + 1, x, lambda x: holder[0](x)).dx  # noqa: B023
+        assert dx == kernels.activate_backward(x + 1, x, function).dx
+
+
 def test_a_plan_keeps_none_of_the_callers_arrays():
     x, w = X.copy(), W.copy()
     watched = [weakref.ref(array) for array in (x, w, kernels.conv(x, w))]
