@@ -44,7 +44,7 @@ def _run(args: argparse.Namespace) -> None:
     elif args.command == "warmup":
         _warmup.run(dtypes)
     elif args.command == "export":
-        print("compiling the kernels; the first time, this takes a minute or two", flush=True)
+        print("compiling the kernels; the first time, this takes a few minutes", flush=True)
         interop.c.export(args.folder, args.cpu, dtypes)
         print(f"wrote {args.folder / 'libhotloop.so'} and {args.folder / 'hotloop.h'}")
     elif args.data is None:

@@ -157,8 +157,10 @@ def _expected(name, plain):
     options = {key: value for key, value in plain.items() if key != "out"}
     oracle, reals = getattr(reference, name, None), [v for v in options.values() if isinstance(v, np.ndarray | float)]
     tame = all(0 < np.size(a) < 10**6 and np.abs(a).max() < 100 for a in reals)
-    tame = tame and all(type(v) in (int, float, np.ndarray) and np.max(v) < 100 for v in options.values())
-    if oracle and tame and set(options) <= set(inspect.signature(oracle).parameters) and not name.endswith("backward"):
+    values = [value for value in options.values() if value is not gated]
+    tame = tame and all(type(v) in (int, float, np.ndarray) and np.max(v) < 100 for v in values)
+    names = {"operands" if key.startswith("operand ") else key for key in options}
+    if oracle and tame and names <= set(inspect.signature(oracle).parameters) and not name.endswith("backward"):
         return _leaves(call(oracle, options))[:1]
     return _leaves(call(getattr(kernels, name), options))
 
