@@ -49,15 +49,16 @@ def formula_routine(source: str, operands: int) -> Routine:
     else:
         locate, loads = inline(lambda entries, like, row: 0), inline(lambda located, j, count: ())
 
-    def apply_formula(entries: Ints, sums: Ptr, pitch: int, rows: int, columns: int) -> None:
+    def apply_formula(entries: Ints, sums: Ptr, results: Ptr, pitch: int, rows: int, columns: int) -> None:
+        """`results` is `sums`. If LLVM knew that, it would turn a relu into a masked store, which can be slow."""
         whole, rest = columns - columns % lanes(sums), columns % lanes(sums)
         for i in range(rows):
-            row, located = sums + i * pitch, locate(entries, sums, i)
+            row, dest, located = sums + i * pitch, results + i * pitch, locate(entries, sums, i)
             for j in range(0, whole, lanes(sums)):
-                store(row + j, formula((load(row + j),) + loads(located, j, lanes(sums)))[0])  # noqa: RUF005
+                store(dest + j, formula((load(row + j),) + loads(located, j, lanes(sums)))[0])  # noqa: RUF005
             if rest:
                 values = (load_first(row + whole, rest),) + loads(located, whole, rest)  # noqa: RUF005
-                store_first(row + whole, formula(values)[0], rest)
+                store_first(dest + whole, formula(values)[0], rest)
 
     return specialised(Routine, apply_formula, "epilogue", source, operands)
 
@@ -80,7 +81,8 @@ def _apply_through_buffer(
                     start, row_step, column_step = free, _BUFFER_COLUMNS, 1
                     free += most_rows * _BUFFER_COLUMNS
                 entry[_ADDRESS], entry[_ROW_STEP], entry[_COLUMN_STEP] = address_of(start), row_step, column_step
-            call(table[_FORMULA], entries, sums + (i * pitch + j), pitch, height, width)
+            piece = sums + (i * pitch + j)
+            call(table[_FORMULA], entries, piece, piece, pitch, height, width)
 
 
 def _apply(
@@ -102,10 +104,10 @@ def _apply(
         scattered += 0 if 0 <= column_step <= 1 else 1
     if scattered:
         _apply_through_buffer(table, located, scattered, sums, pitch, rows, columns)
+    elif is_one_row:
+        call(table[_FORMULA], located, sums, sums, pitch, 1, rows * columns)
     else:
-        call(
-            table[_FORMULA], located, sums, pitch, 1 if is_one_row else rows, rows * columns if is_one_row else columns
-        )
+        call(table[_FORMULA], located, sums, sums, pitch, rows, columns)
 
 
 _APPLY_ROUTINE = Routine(_apply)
