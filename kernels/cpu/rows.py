@@ -28,12 +28,14 @@ from .runtime.launcher import Item, Kernel, Schedule
 from .sums import sum_to
 from .tuning import ITEMS, LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SUM_TERMS, UNCACHED_BYTES
 
-_BOX_BYTES = STREAM_BYTES // 2  # of each operand, where rows are short
 _WHOLE_BYTES = 4 * STREAM_BYTES  # a row up to this size is never cut
 _MOST_WHOLE_BYTES = 16 * STREAM_BYTES  # and one beyond this size always is
-_STRIP, _FAR, _NEAR = 4096, 32768, 1024
+_PART_BYTES, _BATCH_BYTES = 2 * STREAM_BYTES, 4 << 20  # of each operand
+_LEAST_LINES = 128  # in a part, for it to be worth the spreading and folding that go with each sweep
 _LEAST_TERMS = 8  # in a box's column sums, which would otherwise take as much memory as its elements
 _TILE_BYTES, _TILE_LINES = 8 << 10, (4, 32)  # of each operand in a tile of lines, and the bounds on their number
+_BOX_BYTES, _MOST_ROWS = 2 * STREAM_BYTES, 4 * SUM_TERMS
+_FAR, _NEAR = 32768, 1024
 
 
 @struct
@@ -90,13 +92,18 @@ def walk(item: Item, p: Plan, routine: int, axes: Ints, settings: Ints, addresse
 def _parts(nbytes: int, count: int) -> int:
     """Into how many parts each of `count` pieces of memory is cut."""
     whole = nbytes <= (_WHOLE_BYTES if count < ITEMS // 2 else _MOST_WHOLE_BYTES)
-    return 1 if whole else clip(ceil_div(nbytes, STREAM_BYTES), ceil_div(nbytes, _MOST_WHOLE_BYTES), ITEMS)
+    return 1 if whole else clip(ceil_div(nbytes, _PART_BYTES), ceil_div(nbytes, _MOST_WHOLE_BYTES), ITEMS)
+
+
+def _box_bytes(shape: Shape, itemsize: int) -> int:
+    """The size of a box of short rows: large enough to hide its fixed cost, as long as that leaves enough boxes."""
+    return clip(math.prod(shape) * itemsize // ITEMS, STREAM_BYTES // 4, _BOX_BYTES)
 
 
 def _box_within_rows(shape: Shape, itemsize: int, least_examples: int) -> Shape:
     examples, groups, columns, positions = shape
     row_bytes, line = columns * positions * itemsize, LINE_BYTES // itemsize
-    rows = clip(_BOX_BYTES // row_bytes, 1, SUM_TERMS)
+    rows = clip(_box_bytes(shape, itemsize) // row_bytes, 1, _MOST_ROWS)
     box = clip(rows // groups, least_examples, examples), even_size(groups, rows, 1)
     parts = _parts(row_bytes, ceil_div(examples, box[0]) * groups)
     if positions == 1:
@@ -110,8 +117,7 @@ def _box_across_rows(shape: Shape, itemsize: int, repeats: int) -> Shape:
     box_groups = even_size(groups, STRIP_BYTES // (columns * itemsize), 1)
     nbytes = box_groups * columns * repeats * lines * itemsize
     parts = _parts(nbytes, examples * ceil_div(groups, box_groups))
-    # A part has enough lines to be worth the spreading and folding that go with each sweep.
-    return clip(_BOX_BYTES // nbytes, 1, SUM_TERMS), box_groups, columns, even_size(lines, max(lines // parts, 64), 1)
+    return clip(STREAM_BYTES // nbytes, 1, SUM_TERMS), box_groups, columns, even_size(lines, max(ceil_div(lines, parts), _LEAST_LINES), 1)
 
 
 def _repeats(width: int, positions: int, itemsize: int) -> int:
@@ -128,7 +134,7 @@ def _settings(program: Program, x: Array, vector_axis: int, repeats: int, box: S
         tile = clip(_TILE_BYTES // (run * size), *_TILE_LINES)
         ahead, sampled, length, multiple = tile * run, POSITIONS, positions // repeats, 1
     else:
-        tile = max(_STRIP // (groups * row_length * size), 1)
+        tile = max(STRIP_BYTES // (groups * row_length * size), 1)
         ahead = tile * box[GROUPS] * row_length if row_length * size <= _FAR else _NEAR // size
         sampled, multiple = vector_axis, sweeps.WIDE_BYTES // size
         run = length = x.shape[vector_axis]
@@ -136,13 +142,13 @@ def _settings(program: Program, x: Array, vector_axis: int, repeats: int, box: S
     sample_length = (length // box[sampled] * sample + min(length % box[sampled], sample)) * row_length // length
     large = x.nbytes * (program.inputs.count(Kind.PER_ELEMENT) + 1) >= 2 * UNCACHED_BYTES
     uncached = large and run * size % LINE_BYTES == 0 and not any(sweep.keeps for sweep in program.sweeps)
-    return sweeps.Settings(row_length, sample, sample_length, tile, ahead, repeats, uncached)
+    return sweeps.Settings(row_length, sample, sample_length, tile, ahead, box[GROUPS] == groups, repeats, uncached)
 
 
-def _plan(program: Program, boxes: Shape, box: Shape, results: Sequence[Array | None]) -> Plan:
+def _plan(program: Program, boxes: Shape, box: Shape, box_bytes: int, results: Sequence[Array | None]) -> Plan:
     """`boxes` has their number along each axis."""
     p = Plan(math.prod(boxes), boxes[COLUMNS] * boxes[POSITIONS], column_results=program.column_results)
-    p.batch = p.boxes if p.parts == 1 else min(max(ITEMS // p.parts, 1) * p.parts, p.boxes)
+    p.batch = p.boxes if p.parts == 1 else min(max(_BATCH_BYTES // (p.parts * box_bytes), 1) * p.parts, p.boxes)
     p.iterations = 1 if p.parts == 1 else 2 * len(program.sweeps) - 1
     wanted = [result is not None for result in results]
     last_stages = any(wanted[: program.element_results]) or p.column_results > 0, any(wanted[program.element_results :])
@@ -181,7 +187,7 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
         box = _box_within_rows(shape, size, _LEAST_TERMS if count and vector_axis == COLUMNS else 1)
     box = tuple(map(min, box, shape))
     boxes = tuple(map(ceil_div, shape, box))
-    p = _plan(program, boxes, box, results)
+    p = _plan(program, boxes, box, math.prod(box) * repeats * size, results)
 
     operands = [_operand(kind, value, x) for kind, value in zip(program.inputs, inputs, strict=True)] + [*results]
     if results[0] is None and any(sweep.keeps for sweep in program.sweeps):

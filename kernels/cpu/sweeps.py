@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     sample_length: int  # ... and so many elements of a row in all
     tile: int  # examples that go through the sweeps together; or lines that a vector goes down
     ahead: int  # by how many elements a prefetch leads
+    gapless: int  # whether a box's lines follow one another in memory
     repeats: int  # positions in a line
     uncached: int  # whether the results bypass the cache
 
@@ -263,7 +264,7 @@ class _WithinRows(_Loops):
     def emit(self) -> None:
         with self.pieces(self.lengths[EXAMPLES], self.setting["tile"]) as tile:
             for number, sweep in enumerate(self.program.sweeps):
-                with self.stage(number), self.loop(*tile) as example, self.each(GROUPS) as group:
+                with self.stage(number), self.each(GROUPS) as group, self.loop(*tile) as example:
                     values = self.row_values(sweep.reusing_source, example, group)
                     if self.vector_axis == COLUMNS:
                         totals = self._run(sweep, values, self.pointers(example, group))
@@ -271,7 +272,7 @@ class _WithinRows(_Loops):
                         totals = self._each_column(sweep, values, example, group)
                     self.publish(sweep, example, group, self._across_lanes(sweep, totals))
             if self.program.row_results:
-                with self.stage(len(self.program.sweeps)), self.loop(*tile) as example, self.each(GROUPS) as group:
+                with self.stage(len(self.program.sweeps)), self.each(GROUPS) as group, self.loop(*tile) as example:
                     source = self.program.row_source
                     made = self.evaluate(source, self.row_values(source, example, group))
                     for pointer, value in zip(
@@ -309,7 +310,7 @@ class _WithinRows(_Loops):
         streams = streams[in_full.index(sweep) :: len(in_full)] if sweep in in_full else []
 
         def body(totals: list[ir.Value], j: ir.Value, count: Count) -> None:
-            self.prefetch(streams, pointers, j)
+            self.prefetch(streams if count is None else [], pointers, j)
             loaded = {i: self.load(self.at(pointers[i], j, step), count) for i, step in steps.items()}
             terms = self.terms(sweep, values | loaded, pointers, j, count)
             if not totals:  # each lane has a column's sum to itself
@@ -377,6 +378,9 @@ class _AcrossRows(_Loops):
         streams |= {self.first_result} if sweep.keeps or not sweep.reductions else set()
         starts, step = self.pointers(example), self.step(POSITIONS, 0)
         number = dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number))
+        # Without gaps, the prefetches go in the order of the addresses, which the CPU's own prefetcher then follows.
+        gapless = cgutils.is_true(builder, self.setting["gapless"])
+        along, down = builder.select(gapless, self.setting["tile"], I64(1)), builder.select(gapless, I64(self.lanes), step)
 
         def totals_at(j: ir.Value) -> list[ir.Value]:
             return [builder.bitcast(self.at(total, j), self.doubles.as_pointer()) for total in totals]
@@ -384,9 +388,10 @@ class _AcrossRows(_Loops):
         def body(tile: tuple[ir.Value, ir.Value], j: ir.Value, count: Count) -> None:
             values = number | {i: self.load(self.at(table, j)) for i, table in tables.items()}
             parts = self.variables(kinds, self.vector.llvm)
+            first = builder.add(builder.mul(tile[0], builder.sub(step, down)), builder.mul(j, along))
             with self.loop(*tile) as line:
                 place = builder.add(builder.mul(line, step), j)
-                self.prefetch(sorted(streams), starts, place)
+                self.prefetch(sorted(streams), starts, builder.add(first, builder.mul(line, down)))
                 self.add(kinds, parts, self.terms(sweep, values, starts, place, count))
             self.add(kinds, totals_at(j), map(builder.load, parts))
 
