@@ -11,7 +11,7 @@ import numpy as np
 from hotloop import kernels
 from hotloop.kernels import math as formulas
 from hotloop.kernels.core import checks, layout
-from hotloop.kernels.core.checks import Array
+from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.ops import copying, records
 from hotloop.kernels.ops.batch_norm import with_channels
 
@@ -21,10 +21,10 @@ from .core import moments
 
 __all__ = [
     "Variable", "activate", "avg_pool", "batch_norm", "clip", "concatenate", "conv", "conv_transpose", "elementwise",
-    "embedding", "erf", "exp", "expm1", "gru", "huber_loss", "layer_norm", "local_response_norm", "log", "log1p",
-    "loss", "lp_pool", "lstm", "matmul", "max_pool", "maximum", "minimum", "pad", "recurrent", "relu", "rnn", "sigmoid",
-    "sign", "softmax", "softmax_cross_entropy", "softplus", "sqrt", "stack", "stop_gradient", "tanh", "upsample",
-    "where",
+    "embedding", "erf", "exp", "expm1", "group_norm", "gru", "huber_loss", "layer_norm", "local_response_norm", "log",
+    "log1p", "loss", "lp_pool", "lstm", "matmul", "max_pool", "maximum", "minimum", "pad", "recurrent", "relu",
+    "rms_norm", "rnn", "sigmoid", "sign", "softmax", "softmax_cross_entropy", "softplus", "sqrt", "stack",
+    "stop_gradient", "tanh", "upsample", "where",
 ]  # fmt: skip
 
 _Operation = Callable[..., Variable]
@@ -138,8 +138,18 @@ def conv_transpose(x: Any, w: Any, bias: Any = None, **options: Any) -> Variable
     return recorded(records.conv_transpose, x, w, bias, **options)
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> Variable:
-    return recorded(records.layer_norm, x, weight, bias, eps=eps)
+def layer_norm(
+    x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5, activation: ActivationLike = None
+) -> Variable:
+    return recorded(records.layer_norm, x, weight, bias, eps=eps, activation=activation)
+
+
+def rms_norm(x: Any, weight: Any = None, **options: Any) -> Variable:
+    return recorded(records.rms_norm, x, weight, **options)
+
+
+def group_norm(x: Any, groups: int, weight: Any = None, bias: Any = None, **options: Any) -> Variable:
+    return recorded(records.group_norm, x, groups, weight, bias, **options)
 
 
 def batch_norm(x: Any, weight: Any = None, bias: Any = None, **options: Any) -> Variable:

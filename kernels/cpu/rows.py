@@ -34,8 +34,8 @@ _PART_BYTES, _BATCH_BYTES = 2 * STREAM_BYTES, 4 << 20  # of each operand
 _LEAST_LINES = 128  # in a part, for it to be worth the spreading and folding that go with each sweep
 _LEAST_TERMS = 8  # in a box's column sums, which would otherwise take as much memory as its elements
 _TILE_BYTES, _TILE_LINES = 8 << 10, (4, 32)  # of each operand in a tile of lines, and the bounds on their number
-_BOX_BYTES, _MOST_ROWS = 2 * STREAM_BYTES, 4 * SUM_TERMS
-_FAR, _NEAR = 32768, 1024
+_BOX_BYTES, _MOST_ROWS = 2 * STREAM_BYTES, 4 * SUM_TERMS  # the most in a box of short rows
+_SHORT_BYTES, _LEAD_BYTES = 32 << 10, 1 << 10  # a prefetch leads by a tile of short rows, and by this within long ones
 
 
 @struct
@@ -117,7 +117,12 @@ def _box_across_rows(shape: Shape, itemsize: int, repeats: int) -> Shape:
     box_groups = even_size(groups, STRIP_BYTES // (columns * itemsize), 1)
     nbytes = box_groups * columns * repeats * lines * itemsize
     parts = _parts(nbytes, examples * ceil_div(groups, box_groups))
-    return clip(STREAM_BYTES // nbytes, 1, SUM_TERMS), box_groups, columns, even_size(lines, max(ceil_div(lines, parts), _LEAST_LINES), 1)
+    return (
+        clip(STREAM_BYTES // nbytes, 1, SUM_TERMS),
+        box_groups,
+        columns,
+        even_size(lines, max(ceil_div(lines, parts), _LEAST_LINES), 1),
+    )
 
 
 def _repeats(width: int, positions: int, itemsize: int) -> int:
@@ -135,7 +140,7 @@ def _settings(program: Program, x: Array, vector_axis: int, repeats: int, box: S
         ahead, sampled, length, multiple = tile * run, POSITIONS, positions // repeats, 1
     else:
         tile = max(STRIP_BYTES // (groups * row_length * size), 1)
-        ahead = tile * box[GROUPS] * row_length if row_length * size <= _FAR else _NEAR // size
+        ahead = tile * box[GROUPS] * row_length if row_length * size <= _SHORT_BYTES else _LEAD_BYTES // size
         sampled, multiple = vector_axis, sweeps.WIDE_BYTES // size
         run = length = x.shape[vector_axis]
     sample = min(round_up(ceil_div(box[sampled], SAMPLE), multiple), box[sampled])

@@ -380,7 +380,10 @@ class _AcrossRows(_Loops):
         number = dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number))
         # Without gaps, the prefetches go in the order of the addresses, which the CPU's own prefetcher then follows.
         gapless = cgutils.is_true(builder, self.setting["gapless"])
-        along, down = builder.select(gapless, self.setting["tile"], I64(1)), builder.select(gapless, I64(self.lanes), step)
+        along, down = (
+            builder.select(gapless, self.setting["tile"], I64(1)),
+            builder.select(gapless, I64(self.lanes), step),
+        )
 
         def totals_at(j: ir.Value) -> list[ir.Value]:
             return [builder.bitcast(self.at(total, j), self.doubles.as_pointer()) for total in totals]

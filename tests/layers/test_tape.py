@@ -59,6 +59,8 @@ OPERATIONS = {
     "pooling": (lambda f, x: f.max_pool(x, 2) + f.avg_pool(x, 2) * f.lp_pool(x, 2, 2), IMAGES),
     "upsample": (lambda f, x: f.local_response_norm(f.upsample(x, 2), 3, alpha=0.5), IMAGES),
     "activate": (lambda f, a: f.softmax(f.activate(a, "mish"), axis=0), M),
+    "rms_norm": (lambda f, a, w: f.rms_norm(a, w, activation="tanh"), M, (4,)),
+    "group_norm": (lambda f, a, w, b: f.group_norm(a, 2, w, b, eps=0.1), M, (4,), (4,)),
     "layer_norm": (lambda f, a, w, b: f.layer_norm(a, w, b), M, (4,), (4,)),
     "batch_norm": (lambda f, a, w, b: y if isinstance(y := f.batch_norm(a, w, b), Variable) else y.y, M, (4,), (4,)),
     "embedding": (lambda f, a: f.embedding(a, np.array([[2, 0], [2, 2]])), M),
