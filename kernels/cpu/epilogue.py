@@ -15,9 +15,9 @@ from hotloop.kernels.formulas.epilogue import MOST_OPERANDS, Epilogue, varies_on
 from .activation import FORMULA_NAMES
 from .copying import copy_block
 from .jit.compiler import Routine, inline
-from .jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, pointer_at
+from .jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, pointer_at, prefetch
 from .simd.formulas import compiled, for_each, spaced, specialised
-from .simd.vector import lanes, load, load_first, splat, store, store_first
+from .simd.vector import Vec, lanes, load, load_first, splat, store, store_first
 
 # The table starts with these words, and goes on with an entry for each operand.
 _APPLY, _FORMULA, _RESULT, _COUNT, _HEADER = range(5)
@@ -29,8 +29,19 @@ _BUFFER_WORDS, _BUFFER_COLUMNS = 2048, 32
 _LOCATED_WORDS = MOST_OPERANDS * _ENTRY_WORDS
 
 _rows_at = for_each(lambda entry, like, row: pointer_at(entry[_ADDRESS], like) + row * entry[_ROW_STEP])
-_column_steps = for_each(lambda entry: entry[_COLUMN_STEP])
-_loads = for_each(lambda row, step, j, count: load_first(row + j, count) if step else splat(row, row[0]))
+
+_AHEAD = 512  # elements: the least distance at which an operand is prefetched
+
+
+def _load(row: Ptr, entry: Ints, j: int, count: int) -> Vec:
+    """An operand's vector. The next row is prefetched, since the hardware does not follow rows that are far apart."""
+    if not entry[_COLUMN_STEP]:
+        return splat(row, row[0])
+    prefetch(row + (j + max(entry[_ROW_STEP], _AHEAD)))
+    return load_first(row + j, count)
+
+
+_loads = for_each(_load)
 
 
 @functools.cache
@@ -43,7 +54,7 @@ def formula_routine(source: str, operands: int) -> Routine:
 
         def locate(entries: Ints, like: Ptr, row: int) -> Any:
             each = spaced(entries, _ENTRY_WORDS, operands)
-            return _rows_at(each, like, row), _column_steps(each)
+            return _rows_at(each, like, row), each
 
         locate, loads = inline(locate), inline(lambda located, j, count: _loads(located[0], located[1], j, count))
     else:
