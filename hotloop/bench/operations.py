@@ -262,12 +262,12 @@ GROUPS: dict[str, Cases] = {
         "Llama 3.2 1B": partial(rms_norm),
         "T5 base": partial(rms_norm, 1024, 768),
         **{
-            f"{name}, channels {'first' if first else 'last'}": partial(group_norm, *options, channels_first=first)
-            for name, options in {
+            f"{name}, channels {'first' if first else 'last'}": partial(group_norm, shape, groups, swish, first)
+            for name, (shape, groups, swish) in {
                 "Stable Diffusion, swish": ((2, 320, 64, 64), 32, True),
-                "ResNet, 56": ((8, 256, 56, 56), 32),
-                "ResNet, 14": ((8, 1024, 14, 14), 32),
-                "instance norm": ((1, 64, 256, 256), 64),
+                "ResNet, 56": ((8, 256, 56, 56), 32, False),
+                "ResNet, 14": ((8, 1024, 14, 14), 32, False),
+                "instance norm": ((1, 64, 256, 256), 64, False),
             }.items()
             for first in (True, False)
         },

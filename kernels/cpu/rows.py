@@ -196,7 +196,7 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
 
     operands = [_operand(kind, value, x) for kind, value in zip(program.inputs, inputs, strict=True)] + [*results]
     if results[0] is None and any(sweep.keeps for sweep in program.sweeps):
-        operands[len(inputs)] = layout.empty((x.size,), x).strided(x.shape, x.strides)
+        operands[len(inputs)] = layout.empty(x.shape, x, (0, 3, 1, 2) if vector_axis == GROUPS else None)
     given = [broadcast_steps(a.shape, a.strides, 4, size) if isinstance(a, View) else (0, 0, 0, 0) for a in operands]
     steps = np.array(given + [(0, columns, 1, 0)] * count, np.int64) * (1, 1, 1, repeats)
     box_steps, sums = steps * box * size, layout.empty((boxes[EXAMPLES], boxes[POSITIONS], count, width), x)

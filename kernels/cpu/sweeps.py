@@ -7,7 +7,7 @@ formula is called on whole vectors, and LLVM moves what does not vary with the e
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -29,7 +29,7 @@ _REGISTERS = min(LINE_BYTES // VECTOR_BYTES, 2)
 WIDE_BYTES = _REGISTERS * VECTOR_BYTES
 _F64 = ir.DoubleType()
 Values = dict[int, ir.Value]  # a source's arguments, by their numbers
-Count = ir.Value | None  # of the lanes that hold elements, unless all do
+Count: TypeAlias = ir.Value | None  # of the lanes that hold elements, unless all do
 
 
 class Settings(NamedTuple):

@@ -71,12 +71,12 @@ def _kernel(
     def row(plan: Plan, n: Value, thread: Value, arrays: Any, given: Value, labels: Value) -> None:
         group, real = 1 << plan.shift, arrays[0].zero.type
         live, lane, number = n >> plan.shift < plan.rows, n & group - 1, at_most(n >> plan.shift, plan.rows - 1)
-        indices = (number, 0) if is_matrix else divided(number, plan.groups)
+        indices: Any = (number, 0) if is_matrix else divided(number, plan.groups)
         starts = [array + dot(indices, steps[:2]) for array, steps in zip(arrays, plan.steps, strict=True)]
         label, known = when(labels.present, lambda: labels[number], -1), [arrays[0].zero] * len(program.reductions)
 
         def offset(array: int, j: Value) -> Value:
-            return dot((0, j) if is_matrix else divided(j, plan.run), plan.steps[array][2:])
+            return j * plan.steps[array][3] if is_matrix else dot(divided(j, plan.run), plan.steps[array][2:])
 
         def evaluated(source: str, j: Value) -> tuple[Value, ...]:
             elements = (starts[i][offset(i, j)] for i in range(inputs))
