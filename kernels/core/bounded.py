@@ -1,7 +1,7 @@
 """A cache whose entries differ in size, with a limit on their total bytes."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 V = TypeVar("V")
@@ -13,7 +13,7 @@ class BoundedCache(Generic[V]):
     """A cache that drops its oldest entries when their total exceeds `most_bytes`. Any thread may use it."""
 
     def __init__(self, most_bytes: int) -> None:
-        self.most_bytes, self.nbytes = most_bytes, 0
+        self.most_bytes, self.nbytes, self._clearings = most_bytes, 0, 0
         self._values: dict[Hashable, V] = {}
         self._sizes: dict[Hashable, int] = {}
         self._writing = threading.Lock()
@@ -35,8 +35,17 @@ class BoundedCache(Generic[V]):
             finally:
                 self._writing.release()
 
+    def made(self, key: Hashable, make: Callable[[], V]) -> V:
+        """`make()`, which has `nbytes`. It is stored, unless the cache was cleared meanwhile and it may be stale."""
+        clearings, value = self._clearings, make()
+        self.store(key, value, getattr(value, "nbytes", 0))
+        if self._clearings != clearings:
+            self._values.pop(key, None)
+        return value
+
     def clear(self) -> None:
         """Release all values. Their bytes still count until each would have been dropped."""
+        self._clearings += 1
         self._values.clear()
 
     def _drop(self, key: Hashable) -> None:

@@ -32,11 +32,13 @@ def new_planner(device: int | None) -> Planner:
 
 def plan_for(key: Hashable, device: int | None, describe: Callable[[Planner], Any]) -> Plan:
     """The plan that is kept under `key`. If there is none, `describe(planner)` adds its steps and gives its result."""
-    if (plan := plans.get(key := (key, device, limit.count))) is None:
-        planner = new_planner(device)
-        plan = planner.finish(describe(planner))
-        plans.store(key, plan, plan.nbytes)
-    return plan
+    key = key, device, limit.count
+    return plans.get(key) or plans.made(key, functools.partial(_plan, device, describe))
+
+
+def _plan(device: int | None, describe: Callable[[Planner], Any]) -> Plan:
+    planner = new_planner(device)
+    return planner.finish(describe(planner))
 
 
 class _Operation:
@@ -68,15 +70,19 @@ class _Operation:
         return function(*bound.args, **bound.kwargs)
 
     def _unplanned(self, key: tuple[Any, ...], slots: list[Any], values: tuple[Any, ...]) -> Any:
-        plan: Any = plans.get(key := self._parameters.with_traces(key, values))  # False if the call needs values
-        if plan is None:
-            planner = new_planner(next((gpu for gpu in map(devices.number, slots) if gpu is not None), None))
+        def make() -> Plan | bool:
+            """Gives False if the call needs values."""
+            device = next((gpu for gpu in map(devices.number, slots) if gpu is not None), None)
             try:
-                plan = planner.finish(self._apply(self._function, self._parameters.stand_ins(values, planner)))
+                return _plan(
+                    device, lambda planner: self._apply(self._function, self._parameters.stand_ins(values, planner))
+                )
             except NeedsValues:
-                plan = False
-            if not any(type(part) is arguments.Unique for part in key):
-                plans.store(key, plan, plan and plan.nbytes)
+                return False
+
+        plan: Any = plans.get(key := self._parameters.with_traces(key, values))
+        if plan is None:
+            plan = make() if any(type(part) is arguments.Unique for part in key) else plans.made(key, make)
         return plan.run(slots) if plan else self._apply(self._function, values)
 
     def _diverted(self, reason: Exception, values: tuple[Any, ...]) -> Any:

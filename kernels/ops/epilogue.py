@@ -111,5 +111,8 @@ def checked_fusion(activation: EpilogueLike, operands: Operands, like: Array, sh
 def with_operands(gradients: type[G], count: int) -> Callable[..., G]:
     """A backward function's named tuple, with the fields `doperand0`, `doperand1`, ... for so many operands."""
     fields = [*gradients._fields, *(f"doperand{index}" for index in range(count))]  # type: ignore[attr-defined]
-    extended: Any = collections.namedtuple(gradients.__name__, fields) if count else gradients
+    if not count:
+        return gradients
+    extended: Any = collections.namedtuple(gradients.__name__, fields)  # type: ignore[misc]
+    extended.__reduce__ = lambda self: (tuple, (tuple(self),))  # no module has this class, so a pickle cannot name it
     return extended

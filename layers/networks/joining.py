@@ -38,6 +38,10 @@ class JoinedPass(NamedTuple):
     plan: Plan | None  # None for a pass that cannot be joined
     allocates_much: bool = False  # whether its results or its converted inputs are worth a pool's memory
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.plan is None else self.plan.nbytes
+
 
 def _is_users(option: Any) -> bool:
     """Whether an option is or holds a user's function or class, which may act differently from one call to the next."""
@@ -130,8 +134,7 @@ def joined_pass(net: Any, batch: Batch, targets: list[Target], first_row: int = 
     layouts = [x if x is None else (x.shape, x.strides, x.dtype, x.flags.aligned) for x in arrays]
     key = net._topology.revision.key, get_num_threads(), first_row, context.peers() is None, *layouts
     if (joined := plans.get(key)) is None:
-        joined = _plan(net, batch, targets, first_row)
-        plans.store(key, joined, joined.plan.nbytes if joined.plan else 0)
+        joined = plans.made(key, lambda: _plan(net, batch, targets, first_row))
     plan, allocates_much = joined
     if plan is None:
         return None

@@ -3,6 +3,7 @@
 import concurrent.futures
 import math
 import operator
+import pickle
 import weakref
 
 import hostile
@@ -113,6 +114,22 @@ def test_a_change_of_algorithm_is_followed():
         np.testing.assert_array_equal(kernels.conv(x, w, padding=1), direct)
     finally:
         hotloop.set_conv_algorithm("auto")
+
+
+def test_a_plan_is_not_kept_if_a_setting_changes_while_it_is_made():
+    @planned()
+    def algorithm_then_changed(x):
+        algorithm = hotloop.get_conv_algorithm()
+        hotloop.set_conv_algorithm("direct")
+        return algorithm
+
+    assert [algorithm_then_changed(X) for _ in range(2)] == ["auto", "direct"]
+
+
+def test_gradients_with_those_of_operands_can_be_pickled():
+    options = {"activation": lambda z, gate: z * gate, "operands": (X[0, 0],)}
+    gradients = kernels.matmul_backward(X[0, 0], X[0, 0], X[0, 1], **options)
+    np.testing.assert_equal(pickle.loads(pickle.dumps(gradients)), tuple(gradients))
 
 
 def test_out_is_filled_and_still_checked(monkeypatch):
