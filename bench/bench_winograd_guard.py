@@ -41,8 +41,9 @@ def serve():
 
 
 def worker(**variables):
+    env = os.environ | variables | {"OMP_DYNAMIC": "false"}  # the other worker's start must not cost this one a thread
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return subprocess.Popen([sys.executable, "-P", __file__], env=os.environ | variables, text=True, **pipes)
+    return subprocess.Popen([sys.executable, "-P", __file__], env=env, text=True, **pipes)
 
 
 def turn(process, case):

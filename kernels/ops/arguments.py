@@ -63,7 +63,7 @@ entered = _Entered()
 _DESCRIBE = """
         if {name} is not default_{name}:
             if (class_ := type({name})) is ndarray:
-                key += {name!r}, {name}.shape, {name}.strides, {name}.dtype, {name}.flags.num
+                key += {label}{name}.shape, {name}.strides, {name}.dtype, {name}.flags.num
                 slots.append({name})
             elif {run_time} and (class_ is float or class_ is int):
                 key += {name!r}, class_
@@ -89,6 +89,11 @@ def call{signature}:
 
 
 _RESERVED = frozenset(["class_", "describe", "key", "limit", "operation", "plan", "reason", "signal", "slots"])
+
+
+def _label(parameter: inspect.Parameter) -> str:
+    """What precedes an array's layout in the key. One that every call has needs no name there."""
+    return "" if parameter.default is parameter.empty else f"{parameter.name!r}, "
 
 
 def _holds_integers(parameter: inspect.Parameter) -> bool:
@@ -118,7 +123,9 @@ class Parameters:
         """The source of the function that looks up and runs a call's plan. `dispatch` supplies its global names."""
         bare = [p.replace(annotation=p.empty, default=p.empty) for p in self.signature.parameters.values()]
         lines = (
-            _DESCRIBE.format(name=name, run_time=name in self._run_time, integers=_holds_integers(parameter))
+            _DESCRIBE.format(
+                name=name, label=_label(parameter), run_time=name in self._run_time, integers=_holds_integers(parameter)
+            )
             for name, parameter in self.signature.parameters.items()
         )
         return _CALL.format(

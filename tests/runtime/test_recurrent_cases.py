@@ -69,7 +69,7 @@ def test_inference_memory_beyond_the_output_does_not_grow(batch, monkeypatch):
         out = np.empty((batch, steps, 32), np.float32)
 
         def run():
-            monkeypatch.setattr(scratch, "_arena", scratch._Arena())
+            monkeypatch.setattr(scratch, "arena", scratch._Arena())
             problem.forward(training=False, out=out)
 
         return peak_bytes(run)

@@ -243,7 +243,7 @@ def test_a_large_window_needs_no_unfolded_buffer(monkeypatch):
     x, w = np.ones((1, 32, 81, 980), np.float32), np.ones((1, 32, 21, 11), np.float32)
     kernels.conv(x[..., :30], w)
     hotloop.set_num_threads(2)
-    monkeypatch.setattr(scratch, "_arena", scratch._Arena())
+    monkeypatch.setattr(scratch, "arena", scratch._Arena())
     tracemalloc.start()
     y = kernels.conv(x, w, stride=(2, 1), padding=(10, 5))
     peak = tracemalloc.get_traced_memory()[1]

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from hotloop.kernels.core import plan
 from hotloop.kernels.core.devices import DATA_FIELD, data_address
 from hotloop.kernels.core.integers import round_up
 from hotloop.kernels.core.plan import Program, check_apart
@@ -195,11 +196,13 @@ class _Linked:
             self.run(slots, True)
 
     def run_on_one_thread(self, slots: list[Any]) -> None:
-        if self._start(slots, scratch.borrow(self._bytes), 0, 1, False):
+        """`run` for small work, in the usual case that the thread's kept workspace is large enough."""
+        workspace = scratch.arena.memory
+        if len(workspace) < self._bytes or self._start(slots, workspace, 0, 1, False):
             self.run(slots)
 
 
 def link(program: Program) -> Callable[[list[Any]], None]:
     """The function that runs a plan's steps on the slots of one run."""
     linked = _Linked(program)
-    return linked.run if linked.threads > 1 else linked.run_on_one_thread
+    return linked.run if linked.threads > 1 or plan.SEPARATE_BUFFERS else linked.run_on_one_thread

@@ -14,14 +14,14 @@ class _Arena(threading.local):
     memory = np.empty(0, np.uint8)
 
 
-_arena = _Arena()
+arena = _Arena()
 
 
 def borrow(size: int) -> Array:
     """A buffer of at least `size` aligned, uninitialised bytes, which is valid until this thread borrows again."""
-    memory = _arena.memory
+    memory = arena.memory
     if len(memory) < size:
         memory = layout.aligned(size, (size,), memory.dtype, None)
         if size <= _KEPT_BYTES:
-            _arena.memory = memory
+            arena.memory = memory
     return memory
