@@ -241,7 +241,7 @@ def test_planners_give_the_same_in_python_as_compiled(monkeypatch):
         met.add(planner)
         return result
 
-    monkeypatch.setattr(compiler.Planner, "__call__", both_ways)
+    monkeypatch.setattr(compiler.SizingRoutine, "__call__", both_ways)
     for _ in range(60):
         n, c, k, side = rng.choice([1, 3, 17, 48, 130], 4).tolist()
         groups, taps, stride = (int(rng.choice(choices)) for choices in ([1, c], [1, 3, 5], [1, 2]))

@@ -7,7 +7,7 @@ nor on the number of threads, so results repeat.
 from hotloop.kernels.core import geometry
 from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.gemm import blocked
-from hotloop.kernels.cpu.jit.compiler import Planner, inline
+from hotloop.kernels.cpu.jit.compiler import SizingRoutine, inline
 from hotloop.kernels.cpu.jit.memory import Struct, struct
 from hotloop.kernels.cpu.window import Axis, Strides, Window
 
@@ -102,4 +102,4 @@ def _choose(choice: Choice) -> int:
     return DIRECT
 
 
-choose = Planner(_choose)
+choose = SizingRoutine(_choose)

@@ -18,7 +18,7 @@ from hotloop.kernels.cpu.tuning import (
     ITEMS,
     LINE_BYTES,
     MATMUL_COLUMNS,
-    MATMUL_OWN_PANELS,
+    MATMUL_ITEM_PANELS,
     MATMUL_ROWS,
     STRIP_BYTES,
     TILE_BYTES,
@@ -86,7 +86,7 @@ def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
     p.a_pitch = spread_pitch(round_up(p.depth, step), size) if p.a_column != 1 or crowded else 0
     p.a_at = round_up((row_table_words(p.rows) + p.depth + RANGE_WORDS) * 8 // size, line)
     p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
-    return p.b_at + (0 if p.share_b else p.depth * MATMUL_OWN_PANELS * panel)
+    return p.b_at + (0 if p.share_b else p.depth * MATMUL_ITEM_PANELS * panel)
 
 
 @inline
@@ -163,9 +163,9 @@ def _multiply(
             if p.share_b:
                 right = _shared_b(p, b, k, j + at)
             else:
-                right = item.scratch + (p.b_at + at % (MATMUL_OWN_PANELS * panel) * depth)
-                if at % (MATMUL_OWN_PANELS * panel) == 0:
-                    _pack_b(p, b, k, j + at, min(MATMUL_OWN_PANELS * panel, width - at), right)
+                right = item.scratch + (p.b_at + at % (MATMUL_ITEM_PANELS * panel) * depth)
+                if at % (MATMUL_ITEM_PANELS * panel) == 0:
+                    _pack_b(p, b, k, j + at, min(MATMUL_ITEM_PANELS * panel, width - at), right)
             first_bias = bias + at if k == 0 and address_of(bias) else null(bias)
             panel_width = min(panel, width - at)
             call(

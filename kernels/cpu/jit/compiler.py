@@ -199,7 +199,7 @@ class Routine:
             builder.ret(value)
 
 
-class Planner(Routine):
+class SizingRoutine(Routine):
     """A routine that derives block sizes in one struct of integers.
 
     Compiling it takes as long as a thousand calls in Python, so it runs in Python until it is in the disk cache, or has

@@ -5,7 +5,7 @@ each keeps its sequences or its weights from step to step. No sum crosses that s
 """
 
 from hotloop.kernels.cpu.gemm.microkernel import row_table_words
-from hotloop.kernels.cpu.jit.compiler import Planner, inline
+from hotloop.kernels.cpu.jit.compiler import SizingRoutine, inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, gcd, round_up, spread_pitch
 from hotloop.kernels.cpu.jit.memory import Struct, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
@@ -367,4 +367,4 @@ def _plan_backward(p: Backward) -> int:
     return OK
 
 
-plan_forward, plan_backward = Planner(_plan_forward), Planner(_plan_backward)
+plan_forward, plan_backward = SizingRoutine(_plan_forward), SizingRoutine(_plan_backward)
