@@ -113,6 +113,7 @@ def with_operands(gradients: type[G], count: int) -> Callable[..., G]:
     fields = [*gradients._fields, *(f"doperand{index}" for index in range(count))]  # type: ignore[attr-defined]
     if not count:
         return gradients
-    extended: Any = collections.namedtuple(gradients.__name__, fields)  # type: ignore[misc]
+    new_class: Any = collections.namedtuple
+    extended = new_class(gradients.__name__, fields)
     extended.__reduce__ = lambda self: (tuple, (tuple(self),))  # no module has this class, so a pickle cannot name it
     return extended
