@@ -88,7 +88,10 @@ def test_an_edit_to_one_kernel_compiles_only_what_depends_on_it(installed):
 
     run_python(program, env=env)
     assert compiled_after_editing("pool.py") == ["pool_forward"]
-    assert compiled_after_editing("conv", "direct", "patch.py") == ["conv_direct_data_convolve"]
+    assert compiled_after_editing("conv", "direct", "patch.py") == [
+        "conv_direct_data_convolve",
+        "conv_direct_patch_pack_row",
+    ]
     assert compiled_after_editing("recurrent", "forward.py") == []
 
 
