@@ -1,0 +1,121 @@
+"""Formulas in a form that a framework can hold, which is a name, and can differentiate, which is its own operations."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hotloop.kernels.core import checks
+from hotloop.kernels.formulas import activations, epilogue, tracing
+from hotloop.kernels.formulas.captures import remembered
+from hotloop.kernels.formulas.tracing import Value
+
+_registered: dict[str, Callable[..., Value]] = {}
+
+
+def _substituted(result: Value, replacements: Mapping[int, Value]) -> Value:
+    """A copy of a traced value, in which the values with these serials are replaced."""
+    copies = dict(replacements)
+    for value in tracing.ancestors([result], replacements):
+        if value.serial not in copies:
+            copies[value.serial] = Value(value.code, [copies[o.serial] for o in value.operands], mask=value.is_mask)
+    return copies[result.serial]
+
+
+@remembered
+def _register(argument: str, formula: Callable[..., Any], operands: int) -> str:
+    """Keep a copy of the formula as it is now, so that a later change to a variable that it reads spoils no name."""
+    if operands:
+        epilogue.formula_source(formula, operands)
+    else:
+        activations.checked_activation(formula, argument)
+    *inputs, dy = tracing.arguments(2 + operands)
+    y = tracing.real(formula(*inputs))
+    gradients = tracing.vjp([y], [dy], inputs)
+
+    def frozen(*values: Value) -> Value:
+        given = {traced.serial: value for traced, value in zip(inputs, values, strict=True)}
+
+        def slope(gradient: Value) -> tracing.Slope:
+            return lambda change, result: _substituted(gradient, {y.serial: result, **given, dy.serial: change})
+
+        return tracing.redefined(_substituted(y, given), *zip(values, map(slope, gradients), strict=True))
+
+    name = f"formula {hashlib.sha256(tracing.source([y, *gradients], {}).encode()).hexdigest()[:24]}"
+    _registered.setdefault(name, frozen)
+    return name
+
+
+def name_of(activation: Any, operands: int = 0, argument: str = "activation") -> str:
+    """The name of an activation, or of a formula with so many operands. It is the same in every process."""
+    if operands > epilogue.MOST_OPERANDS:
+        raise ValueError(f"operands must have at most {epilogue.MOST_OPERANDS} entries, got {operands}")
+    if callable(activation):
+        return _register(argument, activation, operands)
+    if operands:
+        raise TypeError(f"{argument} must be a function of the sum and of the operands, got {activation!r}")
+    return "identity" if activation is None else checks.choice(argument, activation, activations.NAMES)
+
+
+def named(name: str) -> Any:
+    """The `activation` that an operation takes for a name that `name_of` gave."""
+    return _registered.get(name, name)
+
+
+class _Calls:
+    """A back end for the definitions of the named activations, whose functions only trace that they are called."""
+
+    where = staticmethod(tracing.select)
+
+    def inline(self, helper: Callable[..., Any]) -> Callable[..., Any]:
+        return helper
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        return lambda *args: tracing.operation(f"{name}({', '.join(f'{{{i}}}' for i in range(len(args)))})", args)
+
+
+_DEFINED = {name: definition.value for name, definition in activations.defined(_Calls()).items()}
+
+
+class Evaluator:
+    """Runs traced formulas on a framework's arrays, so that the framework can differentiate them to any order.
+
+    At a kink, such as that of `relu` at 0, the derivative is then the one from the left. That keeps it right for the
+    smooth functions that are put together from pieces, such as `softplus`.
+    """
+
+    def __init__(self, library: Any, **functions: Callable[..., Any]) -> None:
+        """`library` has NumPy's element-wise functions. `functions` are `sigmoid`, `normal_cdf` and `splat`."""
+        self._library, where = library, library.where
+        self._names = {
+            **{name: getattr(library, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "where")},
+            **{f"{name}_value": functools.partial(self.activated, name) for name in _DEFINED},
+            "abs": lambda x: where(x <= 0, 0.0 - x, x),
+            "at_least": lambda x, bound: where(x <= bound, bound, x),
+            "at_most": lambda x, bound: where(x > bound, bound, x),
+            "copysign": lambda size, sign: library.copysign(functions["splat"](sign, size), sign),
+            "fma": lambda a, b, c: a * b + c,
+            "inf": math.inf,
+            "nan": math.nan,
+            **functions,
+        }
+        self.compiled = functools.lru_cache(maxsize=256)(self._compile)
+
+    def _compile(self, source: str) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+        """The function from a tuple of arrays to a tuple of arrays that a traced formula's source stands for."""
+        names = dict(self._names)
+        exec(source, names)
+        return names["formula"]
+
+    def activated(self, name: str, z: Any, *operands: Any) -> Any:
+        """The activation or the formula with this name, applied to z and the operands."""
+        if name == "identity":
+            return z
+        (y,) = self.compiled(_source(name, len(operands)))((z, *operands))
+        return y if y.shape == z.shape else self._library.broadcast_to(y, z.shape)
+
+
+@functools.lru_cache(maxsize=256)
+def _source(name: str, operands: int) -> str:
+    return tracing.trace(lambda *values: [(_registered.get(name) or _DEFINED[name])(*values)], 1 + operands)
