@@ -6,26 +6,20 @@ from ..extras import require
 
 require("torch")
 
-from .acceleration import accelerate, report, restore
-from .functions import (
-    avg_pool,
-    batch_norm,
-    conv,
-    conv_transpose,
-    gru,
-    huber_loss,
-    linear,
-    lstm,
-    max_pool,
-    recurrent,
-    rnn,
-)
+from . import replacements as replacements
+from .acceleration import accelerate, restore
+from .functions import avg_pool, batch_norm, conv, conv_transpose, group_norm, huber_loss, linear, max_pool
 from .modules import PeepholeLSTM, Recurrent
-from .optim import Adam, ProximalGradientDescent
+from .optim import Adam, AdamW, ProximalGradientDescent
+from .reporting import report
+from .scope import enabled
+from .sequences import gru, lstm, recurrent, rnn
+from .takeover import disable, enable
 
 __all__ = [
-    "Adam", "PeepholeLSTM", "ProximalGradientDescent", "Recurrent", "accelerate", "avg_pool", "batch_norm", "conv",
-    "conv_transpose", "gru", "huber_loss", "linear", "lstm", "max_pool", "recurrent", "report", "restore", "rnn",
+    "Adam", "AdamW", "PeepholeLSTM", "ProximalGradientDescent", "Recurrent", "accelerate", "avg_pool", "batch_norm",
+    "conv", "conv_transpose", "disable", "enable", "enabled", "group_norm", "gru", "huber_loss", "linear", "lstm",
+    "max_pool", "recurrent", "report", "restore", "rnn",
 ]  # fmt: skip
 
 publish(globals())

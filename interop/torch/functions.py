@@ -1,22 +1,27 @@
 """The kernels as differentiable functions of tensors. Arguments are those of their namesakes in `hotloop.kernels`."""
 
+import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from hotloop.kernels import ACTIVATIONS
 from hotloop.kernels.core import checks, geometry
+from hotloop.kernels.core.checks import ActivationLike
 from hotloop.kernels.core.geometry import Padding, PerAxis
-from hotloop.kernels.formulas.cells import Cell
+from hotloop.kernels.core.settings import CONV_ALGORITHMS
+from hotloop.kernels.formulas.epilogue import MOST_OPERANDS
+from hotloop.kernels.ops.epilogue import EpilogueLike
 
-from .. import recurrence
-from . import operators
-from .registration import REALS, needs_gradient
+from .. import formulas
+from . import convolution, operators
+from .registration import REALS, Operator, needs_gradient
+
+Operands: TypeAlias = Sequence[Tensor | float]
 
 
-def _check(**given: Tensor | None) -> None:
+def check_tensors(**given: Tensor | None) -> None:
     """The first tensor must be float32 or float64. The others must have its dtype, or be None."""
     first = None
     for name, tensor in given.items():
@@ -30,11 +35,32 @@ def _check(**given: Tensor | None) -> None:
             raise TypeError(f"{name} must be {need}, got {tensor.dtype}")
 
 
-def _convolved(
+@torch.compiler.assume_constant_result
+def _name_of(activation: EpilogueLike, operands: int = 0) -> str:
+    return formulas.name_of(activation, operands)
+
+
+def _product(
+    plain: Operator, fused: Operator, args: Sequence[Any], activation: EpilogueLike, operands: Operands
+) -> Tensor:
+    """Call a product's operator, or its fused form if there is an epilogue."""
+    if not isinstance(operands, tuple | list):
+        raise TypeError("operands must be a tuple of tensors and numbers, such as (skip,); got a single value")
+    if activation is None and not operands:
+        return plain(*args)
+    x, name = args[0], _name_of(activation, len(operands))
+    tensors = [x.new_full((), operand) if isinstance(operand, numbers.Real) else operand for operand in operands]
+    check_tensors(x=x, **{f"operands[{index}]": tensor for index, tensor in enumerate(tensors)})
+    if any(tensor is None for tensor in tensors):
+        raise TypeError("operands must hold tensors and numbers, got None")
+    return fused(*args[:3], *tensors, *[None] * (MOST_OPERANDS - len(tensors)), *args[3:], name)
+
+
+def _convolution_arguments(
     x: Tensor, w: Tensor, bias: Tensor | None, stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int,
-    output_padding: PerAxis | None,
-) -> Tensor:  # fmt: skip
-    _check(x=x, w=w, bias=bias)
+    output_padding: PerAxis | None, algorithm: str,
+) -> tuple[Any, ...]:  # fmt: skip
+    check_tensors(x=x, w=w, bias=bias)
     rank = geometry.spatial_rank(x, w)
     strides, dilations = geometry.per_axis("stride", stride, rank), geometry.per_axis("dilation", dilation, rank)
     if output_padding is not None and isinstance(padding, str):
@@ -43,52 +69,73 @@ def _convolved(
     pads = geometry.pads(padding, tuple(x.shape[2:]), spans, strides)
     extras = None if output_padding is None else list(geometry.per_axis("output_padding", output_padding, rank, 0))
     window = list(strides), [pad[0] for pad in pads], [pad[1] for pad in pads], list(dilations)
-    return operators.conv(x, w, bias, *window, checks.integer("groups", groups, 1), extras)
+    algorithm = checks.choice("algorithm", algorithm, CONV_ALGORITHMS)
+    return x, w, bias, *window, checks.integer("groups", groups, 1), extras, algorithm
 
 
 def conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, stride: PerAxis = 1, padding: Padding = 0,
-    dilation: PerAxis = 1, groups: int = 1,
+    dilation: PerAxis = 1, groups: int = 1, activation: EpilogueLike = None, operands: Operands = (),
+    algorithm: str = "auto",
 ) -> Tensor:  # fmt: skip
     """The convolution of x (N, C, *spatial) with w (K, C/groups, *kernel)."""
-    return _convolved(x, w, bias, stride, padding, dilation, groups, None)
+    args = _convolution_arguments(x, w, bias, stride, padding, dilation, groups, None, algorithm)
+    return _product(convolution.conv, operators.fused_conv, args, activation, operands)
 
 
 def conv_transpose(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, stride: PerAxis = 1, padding: Padding = 0,
-    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1,
+    output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, activation: EpilogueLike = None,
+    operands: Operands = (), algorithm: str = "auto",
 ) -> Tensor:  # fmt: skip
     """The transposed convolution of x (N, C, *spatial) with w (C, K/groups, *kernel)."""
-    return _convolved(x, w, bias, stride, padding, dilation, groups, output_padding)
+    args = _convolution_arguments(x, w, bias, stride, padding, dilation, groups, output_padding, algorithm)
+    return _product(convolution.conv, operators.fused_conv, args, activation, operands)
 
 
-def linear(x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ w.T + bias`."""
-    _check(x=x, w=w, bias=bias)
+def linear(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, *, activation: EpilogueLike = None, operands: Operands = ()
+) -> Tensor:
+    """`activation(x @ w.T + bias, *operands)`."""
+    check_tensors(x=x, w=w, bias=bias)
     if w.ndim != 2 or x.shape[-1:] != w.shape[1:]:
         raise ValueError(
             f"w must be (outputs, inputs) for x (..., inputs) of shape {tuple(x.shape)}, got {tuple(w.shape)}"
         )
-    return operators.linear(x, w, bias)
+    return _product(operators.linear, operators.fused_linear, (x, w, bias), activation, operands)
+
+
+def _check_channels(x: Tensor) -> None:
+    if not 2 <= x.ndim <= 5:
+        raise ValueError(f"x must be (N, C, ...) with up to 5 axes, got shape {tuple(x.shape)}")
+
+
+def group_norm(
+    x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5,
+    activation: ActivationLike = None,
+) -> Tensor:  # fmt: skip
+    """Group norm of x (N, C, ...). With as many groups as channels, it is instance norm."""
+    check_tensors(x=x, weight=weight, bias=bias)
+    _check_channels(x)
+    return operators.group_norm(x, weight, bias, checks.integer("groups", groups, 1), eps, _name_of(activation))
 
 
 def batch_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, mean: Tensor | None = None,
-    var: Tensor | None = None, eps: float = 1e-5,
+    var: Tensor | None = None, eps: float = 1e-5, activation: ActivationLike = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Batch norm. Returns y, and the mean and biased variance that it used (by default the batch's), as constants."""
-    _check(x=x, weight=weight, bias=bias, mean=mean, var=var)
-    if not 2 <= x.ndim <= 5:
-        raise ValueError(f"x must be (N, C, ...) with up to 5 axes, got shape {tuple(x.shape)}")
+    check_tensors(x=x, weight=weight, bias=bias, mean=mean, var=var)
+    _check_channels(x)
     if needs_gradient([mean, var]):
         raise ValueError("mean and var must be constants, got a tensor that requires a gradient")
-    return operators.batch_norm(x, weight, bias, mean, var, eps)
+    return operators.batch_norm(x, weight, bias, mean, var, eps, _name_of(activation))
 
 
 def _pooled(
     x: Tensor, size: PerAxis, stride: PerAxis | None, padding: PerAxis, dilation: PerAxis, *flags: Any
 ) -> Tensor:
-    _check(x=x)
+    check_tensors(x=x)
     rank, stride = geometry.spatial_rank(x), size if stride is None else stride
     given = {"kernel_size": size, "stride": stride, "padding": padding, "dilation": dilation}
     window = [list(geometry.per_axis(name, value, rank, int(name != "padding"))) for name, value in given.items()]
@@ -116,74 +163,5 @@ def huber_loss(
     reduction: str = "mean_by_nonzero_weight_count",
 ) -> Tensor:  # fmt: skip
     """`kernels.huber_loss`, which has gradients for all three tensors."""
-    _check(predictions=predictions, labels=labels, weights=weights)
+    check_tensors(predictions=predictions, labels=labels, weights=weights)
     return operators.huber_loss(predictions, labels, weights, delta, reduction)
-
-
-def scan(
-    cell: str, x: Tensor, w_ih: Tensor, w_hh: Tensor, rows: Sequence[tuple[Tensor | None, int]], h0: Tensor | None,
-    state0: Tensor | None, mask: Tensor | None, reverse: bool, time_major: bool | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """Run a cell over checked tensors. `rows` are the parts of its params with their heights; None stands for zeros."""
-    hidden = w_hh.shape[1]
-    parts = [x.new_zeros((height, hidden)) if part is None else part.reshape(height, hidden) for part, height in rows]
-    tensors = x, w_ih, w_hh, parts[0] if len(parts) == 1 else torch.cat(parts), h0, state0
-    order = x.stride(0) < x.stride(1) if time_major is None else time_major
-    mask = None if mask is None else mask.detach()
-    return operators.recurrent(*tensors, mask, cell, bool(reverse), needs_gradient(tensors), bool(order))[:3]
-
-
-def check_sequence(gates: int, x: Tensor, w_ih: Tensor, w_hh: Tensor, **others: tuple[Tensor | None, Any]) -> None:
-    _check(x=x, w_ih=w_ih, w_hh=w_hh, **{name: tensor for name, (tensor, _) in others.items()})
-    recurrence.check_shapes(gates, x, w_ih, w_hh, **others)
-
-
-def lstm(
-    x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor | None = None, *, h0: Tensor | None = None,
-    c0: Tensor | None = None, peephole: Tensor | None = None, mask: Tensor | None = None, reverse: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """An LSTM over x (N, T, F). Returns y, and the last h and c."""
-    check_sequence(4, x, w_ih, w_hh, bias=(bias, "G"), h0=(h0, "NH"), c0=(c0, "NH"), peephole=(peephole, (3, "H")))
-    cell, rows = ("lstm", [(bias, 4)]) if peephole is None else ("peephole lstm", [(bias, 4), (peephole, 3)])
-    y, h, state = scan(cell, x, w_ih, w_hh, rows, h0, None if c0 is None else c0[None], mask, reverse)
-    return y, h, state[0]
-
-
-def gru(
-    x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None, *,
-    h0: Tensor | None = None, mask: Tensor | None = None, reverse: bool = False, reset_after: bool = True,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """A GRU over x (N, T, F). Returns y and the last h."""
-    check_sequence(3, x, w_ih, w_hh, b_ih=(b_ih, "G"), b_hh=(b_hh, "G"), h0=(h0, "NH"))
-    cell = "gru" if reset_after else "gru that resets first"
-    return scan(cell, x, w_ih, w_hh, [(b_ih, 3), (b_hh, 3)], h0, None, mask, reverse)[:2]
-
-
-def rnn(
-    x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor | None = None, *, h0: Tensor | None = None,
-    mask: Tensor | None = None, reverse: bool = False, activation: str = "tanh",
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """A simple recurrent layer over x (N, T, F). Returns y and the last h."""
-    check_sequence(1, x, w_ih, w_hh, bias=(bias, "G"), h0=(h0, "NH"))
-    cell = f"rnn {checks.choice('activation', activation, ACTIVATIONS)}"
-    return scan(cell, x, w_ih, w_hh, [(bias, 1)], h0, None, mask, reverse)[:2]
-
-
-@torch.compiler.assume_constant_result
-def described(cell: Cell) -> tuple[str, int, int, int]:
-    """A cell's name, and its numbers of gates, states and params."""
-    return recurrence.name_of(cell), cell.gates, cell.states, cell.params
-
-
-def recurrent(
-    cell: Cell, x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None, *,
-    h0: Tensor | None = None, state0: Tensor | None = None, params: Tensor | None = None, mask: Tensor | None = None,
-    reverse: bool = False,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """A `kernels.cell` over x (N, T, F). Returns y, the last h and the last states (states, N, H)."""
-    name, gates, states, count = described(cell)
-    if count and params is None:
-        raise TypeError(f"params must be given for this cell, with {count} rows; got None")
-    shapes = {"h0": (h0, "NH"), "state0": (state0, (states, "N", "H")), "params": (params, (count, "H"))}
-    check_sequence(gates, x, w_ih, w_hh, b_ih=(b_ih, "G"), b_hh=(b_hh, "G"), **shapes)
-    return scan(name, x, w_ih, w_hh, [(b_ih, gates), (b_hh, gates), (params, count)], h0, state0, mask, reverse)

@@ -10,7 +10,7 @@ from hotloop.kernels.core import checks
 from hotloop.kernels.formulas.cells import Cell
 
 from . import stacks
-from .functions import described
+from .sequences import described
 from .stacks import Rows, biases
 
 

@@ -1,40 +1,22 @@
-"""The operators. A result has the memory format that PyTorch's own would have, and a gradient that of its tensor."""
+"""The operators, but for `convolution`'s and the recurrent one. A result has the memory format of PyTorch's own."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hotloop import kernels
 from hotloop.kernels.core.checks import Shape
+from hotloop.kernels.formulas.epilogue import MOST_OPERANDS
 from hotloop.kernels.ops import records
 from hotloop.kernels.ops.records import Named, Record
 
-from .. import recurrence
+from .. import formulas
+from . import composites
+from .convolution import conv
 from .registration import Operator, empty_image
-
-
-class Convolution(Operator):
-    """A convolution, which is transposed if it has an `output_padding`."""
-
-    def operation(self, *args: Any) -> tuple[Record, Named]:
-        x, w, bias, stride, before, after, dilation, groups, output_padding = args
-        window = {"stride": stride, "padding": [*zip(before, after, strict=True)], "dilation": dilation}
-        arguments = {"x": x, "w": w, "bias": bias, "groups": groups, **window}
-        if output_padding is None:
-            return records.conv, arguments
-        return records.conv_transpose, arguments | {"output_padding": output_padding}
-
-    def first_result(self, shape: Shape, *args: Any) -> Tensor:
-        x, w, _, stride, before, _, dilation, groups, output_padding = args
-        if x.ndim == 3 or x.is_meta:
-            return x.new_empty(shape)
-        window = stride, before, dilation, output_padding is not None, output_padding or [0] * len(stride), groups
-        try:
-            backend = torch._C._select_conv_backend(x, w, None, *window)
-            return empty_image(x, shape, torch._C._conv_determine_backend_memory_format(x, w, backend))
-        except RuntimeError:  # PyTorch has no such convolution; if we have none either, the operation says why
-            return empty_image(x, shape)
 
 
 class Pool(Operator):
@@ -50,21 +32,62 @@ class Pool(Operator):
         return empty_image(args[0], shape, torch.contiguous_format if is_3d_average else None)
 
 
-def _linear(x: Any, w: Any, bias: Any, out: Any) -> Any:
-    return kernels.matmul(x, w.T, bias, out=out)
+class Norm(Operator):
+    """A norm, whose tensors are first x, the weight and the bias."""
+
+    def unread(self, *args: Any) -> Sequence[int]:
+        return (2,) if args[-1] == "identity" else ()
 
 
-def _linear_backward(dy: Any, x: Any, w: Any, needs: Any, out: Any) -> None:
-    dx, dw, dbias = out
-    kernels.matmul_backward(dy, x, w.T, needs=needs, out=(dx, None if dw is None else dw.T, dbias))
+def _linear(x: Any, w: Any, bias: Any, out: Any, **fusion: Any) -> Any:
+    return kernels.matmul(x, w.T, bias, out=out, **fusion)
 
 
-_LINEAR = Record(_linear, _linear_backward, ("x", "w", "bias"), lambda x, w, **_: [(*x.shape[:-1], w.shape[0])])
+def _linear_backward(
+    dy: Any, x: Any, w: Any, bias: Any, needs: Any, out: Any, activation: Any = None, operands: Any = (), y: Any = None
+) -> None:
+    out = out[0], None if out[1] is None else out[1].T, *out[2:]
+    kernels.matmul_backward(dy, x, w.T, bias=bias, activation=activation, operands=operands, y=y, needs=needs, out=out)
+
+
+_LINEAR = Record(
+    _linear, _linear_backward, ("x", "w", "bias", "*operands"), lambda x, w, **_: [(*x.shape[:-1], w.shape[0])]
+)
 
 
 class Linear(Operator):
     def first_result(self, shape: Shape, *args: Any) -> Tensor:
         return args[0].new_empty(shape)
+
+    def unread(self, *args: Any) -> Sequence[int]:
+        return (2,)
+
+
+class Fused(Operator):
+    """A product's operator with an epilogue. The operands follow x, w and the bias, and None fills their places up."""
+
+    def __init__(self, product: Operator) -> None:
+        self._product, parameters = product, product.parameters.split(", ")
+        parameters[3:3] = [f"Tensor? operand{index}" for index in range(MOST_OPERANDS)]
+        schema = ", ".join([*parameters, "str activation"])
+        super().__init__(product.record, f"fused_{product.name}", schema, self._composite, saved=["y"])
+
+    def _parts(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The product's arguments, and the operands."""
+        operands = tuple([operand for operand in args[3 : self._tensors] if operand is not None])
+        return (*args[:3], *args[self._tensors : -1]), operands
+
+    def _composite(self, *args: Any) -> Tensor:
+        product, operands = self._parts(args)
+        return composites.FORMULAS.activated(args[-1], self._product(*product), *operands)
+
+    def operation(self, *args: Any) -> tuple[Record, Named]:
+        product, operands = self._parts(args)
+        record, arguments = self._product.operation(*product)
+        return record, {**arguments, "activation": formulas.named(args[-1]), "operands": operands}
+
+    def first_result(self, shape: Shape, *args: Any) -> Tensor:
+        return self._product.first_result(shape, *self._parts(args)[0])
 
 
 class HuberLoss(Operator):
@@ -72,38 +95,30 @@ class HuberLoss(Operator):
         return torch.empty_like(args[0]) if shape else args[0].new_empty(())
 
 
-class Recurrence(Operator):
-    """Any recurrent layer. Its last option, `time_major`, chooses the memory order of y."""
-
-    def first_result(self, shape: Shape, *args: Any) -> Tensor:
-        x, time_major, (batch, _, hidden) = args[0], args[-1], shape
-        return x.new_empty_strided(shape, (hidden, batch * hidden, 1)) if time_major else x.new_empty(shape)
-
-
-batch_norm = Operator(
-    records.batch_norm, "batch_norm", "Tensor x, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? var, float eps"
+batch_norm = Norm(
+    records.batch_norm,
+    "batch_norm",
+    "Tensor x, Tensor? weight, Tensor? bias, Tensor? mean, Tensor? var, float eps, str activation",
+    composites.batch_norm,
 )
-conv = Convolution(
-    records.conv,
-    "conv",
-    "Tensor x, Tensor w, Tensor? bias, int[] stride, SymInt[] before, SymInt[] after, int[] dilation, int groups, "
-    "int[]? output_padding",
+group_norm = Norm(
+    records.group_norm,
+    "group_norm",
+    "Tensor x, Tensor? weight, Tensor? bias, int groups, float eps, str activation",
+    composites.group_norm,
 )
 huber_loss = HuberLoss(
     records.huber_loss,
     "huber_loss",
     "Tensor predictions, Tensor labels, Tensor? weights, float delta, str reduction",
+    composites.huber_loss,
     run_time=1,
 )
-linear = Linear(_LINEAR, "linear", "Tensor x, Tensor w, Tensor? bias")
+linear = Linear(_LINEAR, "linear", "Tensor x, Tensor w, Tensor? bias", F.linear)
 pool = Pool(
     records.avg_pool,
     "pool",
     "Tensor x, int[] kernel_size, int[] stride, int[] padding, int[] dilation, bool ceil_mode, bool? count_include_pad",
+    composites.pool,
 )
-recurrent = Recurrence(
-    recurrence.RECORD,
-    "recurrent",
-    "Tensor x, Tensor w_ih, Tensor w_hh, Tensor params, Tensor? h0, Tensor? state0, Tensor? mask, str cell, "
-    "bool reverse, bool training, bool time_major",
-)
+fused_conv, fused_linear = Fused(conv), Fused(linear)

@@ -16,10 +16,19 @@ from .execution import as_array
 from .registration import REALS
 
 _Place = tuple[Any, ...]
+# Keys of a group that choose among PyTorch's implementations of a step. They are kept, and make no difference here.
+_IMPLEMENTATION = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
 
 
 def _place(tensor: Tensor) -> _Place:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _step_tensor(step: Any) -> Tensor:
+    """A count of steps as PyTorch keeps it: a real tensor on the host, with no axes."""
+    if isinstance(step, Tensor) and step.is_cpu and step.dtype in REALS and not step.ndim:
+        return step
+    return torch.tensor(float(step), dtype=torch.promote_types(torch.get_default_dtype(), torch.float32), device="cpu")
 
 
 class _Views:
@@ -28,6 +37,8 @@ class _Views:
     def __init__(self, tensor: Tensor, state: dict[str, Any]) -> None:
         self.parameter, self.places = optim.Parameter(as_array(tensor)), self.places_of(tensor, state)
         self.state = {key: as_array(value) for key, value in state.items() if key != "step"}
+        self.step = _step_tensor(state.get("step", 0))
+        self.count = as_array(self.step)
 
     @staticmethod
     def places_of(tensor: Tensor, state: dict[str, Any]) -> list[_Place]:
@@ -62,13 +73,20 @@ class _Bridged(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        for group in self.param_groups:
+            group.update({name: default for name, default in self.defaults.items() if name not in group})
+        for entries in self.state.values():
+            if "step" in entries:
+                entries["step"] = _step_tensor(entries["step"])
         self._start()
 
     def _options(self, group: dict[str, Any]) -> dict[str, Any]:
+        if group.get("differentiable", self.defaults.get("differentiable")):
+            raise ValueError("differentiable must be False, since a step is one kernel; got True")
         return {
             name: _plain(group.get(name, default))
             for name, default in self.defaults.items()
-            if name != "differentiable"
+            if name not in _IMPLEMENTATION
         }
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -78,20 +96,20 @@ class _Bridged(torch.optim.Optimizer):
 
     def _viewed(self, tensor: Tensor) -> optim.Parameter:
         state, views = self.state.get(tensor, {}), self._views.get(tensor)
-        if views is None or views.places != _Views.places_of(tensor, state):
+        if views is None or views.step is not state.get("step") or views.places != _Views.places_of(tensor, state):
             if tensor.dtype not in REALS:
                 raise TypeError(f"each parameter must be float32 or float64, got {tensor.dtype}")
             self._inner.state.pop(views and views.parameter, None)
             views = self._views[tensor] = _Views(tensor, state)
             self._inner.state[views.parameter] = views.state
-        self._inner.state[views.parameter]["step"] = int(state.get("step", 0))
+        self._inner.state[views.parameter]["step"] = int(views.count)
         views.parameter.grad = _gradient(tensor.grad)
         return views.parameter
 
     def _take_state(self, tensor: Tensor) -> None:
-        parameter, state = self._views[tensor].parameter, self.state[tensor]
-        inner_state = self._inner.state[parameter]
-        state["step"] = inner_state["step"]
+        views, state = self._views[tensor], self.state[tensor]
+        inner_state = self._inner.state[views.parameter]
+        state["step"], views.count[()] = views.step, inner_state["step"]
         if len(inner_state) > len(state):
             state.update({key: torch.from_dlpack(value) for key, value in inner_state.items() if key not in state})
 
@@ -118,7 +136,7 @@ class _Bridged(torch.optim.Optimizer):
 
 
 class Adam(_Bridged):
-    """Adam with the options of `torch.optim.Adam`, whose `state_dict` it reads and writes."""
+    """Adam with the options, the state and the groups' keys of `torch.optim.Adam`."""
 
     _kind = optim.Adam
 
@@ -126,10 +144,40 @@ class Adam(_Bridged):
         self, params: Iterable[Any], lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8,
         weight_decay: float = 0.0, amsgrad: bool = False, *, maximize: bool = False,
         decoupled_weight_decay: bool = False, foreach: bool | None = None, fused: bool | None = None,
+        capturable: bool = False, differentiable: bool = False,
     ) -> None:  # fmt: skip
-        """`foreach` and `fused` make no difference."""
-        flags = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
-        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, **flags)
+        """`foreach` and `fused` make no difference. `capturable` and `differentiable` must be False."""
+        if capturable:
+            raise ValueError("capturable must be False, since the host counts the steps; got True")
+        super().__init__(
+            params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize,
+            foreach=foreach, capturable=capturable, differentiable=differentiable, fused=fused,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )  # fmt: skip
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "defaults" in state:
+            state = state | {"defaults": _IMPLEMENTATION | state["defaults"]}
+        super().__setstate__(state)
+
+
+class AdamW(Adam):
+    """Adam with decoupled weight decay, as `torch.optim.AdamW`."""
+
+    def __init__(
+        self, params: Iterable[Any], lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8,
+        weight_decay: float = 1e-2, amsgrad: bool = False, *, maximize: bool = False, foreach: bool | None = None,
+        fused: bool | None = None, capturable: bool = False, differentiable: bool = False,
+    ) -> None:  # fmt: skip
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True,
+            foreach=foreach, fused=fused, capturable=capturable, differentiable=differentiable,
+        )  # fmt: skip
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group["decoupled_weight_decay"] = True  # as in PyTorch, also for a state that was Adam's
 
 
 class ProximalGradientDescent(_Bridged):

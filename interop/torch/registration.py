@@ -4,32 +4,58 @@ Plain eager code does not go through PyTorch's dispatcher, which takes longer th
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NoReturn
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
-from torch.autograd import forward_ad
+from torch.autograd import Function, forward_ad
 
 from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.ops.records import Named, Record
 
-from ..buffers import spread, write_gradients, write_results
+from .. import formulas
+from ..buffers import spread, write_results
+from . import scope
 from .execution import execute
 
 _LIBRARY = torch.library.Library("hotloop", "DEF")
 _PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
+_BATCHING: Any = torch._C._parse_dispatch_key("VmapMode")  # of `is_grads_batched` and `vectorize`
 REALS = torch.float32, torch.float64
 
 
 def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work, which these operators do not follow."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    """Whether `torch.func`, forward-mode differentiation or batching is at work, which our kernels do not follow."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return True
+    return not torch.compiler.is_dynamo_compiling() and torch._C._dispatch_tls_is_dispatch_key_included(_BATCHING)
 
 
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # which it raises for a leaf whose gradient `autograd.grad` is to return
+        return True
+
+
+def needed_gradients(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
+    """For a function's first arguments, whether this backward pass needs their gradients, as PyTorch's nodes ask."""
+    needs = list(ctx.needs_input_grad[: len(tensors)])
+    if torch.compiler.is_compiling() or torch.autograd._is_checkpoint_valid():  # which says that all are needed
+        return needs
+    edges = spread(ctx.next_functions, [tensor is not None for tensor in tensors])
+    return [needed and _will_run(edge[0]) for needed, edge in zip(needs, edges, strict=True)]
 
 
 def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
@@ -41,10 +67,6 @@ def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
         or torch._C._get_tracing_state()
         or tensors[0].is_meta
     )
-
-
-def _refuse_second_derivative(*_: Any) -> NoReturn:
-    raise RuntimeError("hotloop's kernels have no second derivative: for one, use interop.torch.restore(model)")
 
 
 def empty_image(like: Tensor, shape: Shape, memory_format: torch.memory_format | None = None) -> Tensor:
@@ -60,15 +82,22 @@ class Operator:
 
     `parameters` is the inside of a schema, with the names of the operation's parameters: the record's operands, any
     other tensors, and then the options. The first `run_time` options are numbers that may change without a new plan.
+    A last option may be `str activation`, with a name from `formulas.name_of`.
+
+    `composite` takes the same arguments, and gives the same results by PyTorch's operations. `saved` names results
+    that the backward pass is to be given although it could do without them.
     """
 
-    def __init__(self, record: Record, name: str, parameters: str, run_time: int = 0) -> None:
-        self.record, self.name = record, name
+    def __init__(
+        self, record: Record, name: str, parameters: str, composite: Callable[..., Any], run_time: int = 0,
+        saved: Sequence[str] = (),
+    ) -> None:  # fmt: skip
+        self.record, self.name, self.parameters, self.composite = record, name, parameters, composite
         self._names = [parameter.split()[-1] for parameter in parameters.split(",")]
         self._tensors = parameters.count("Tensor")
         self._options_at = self._tensors + run_time
         self._differentiable, self._results = len(record.results), len(record.all_results)
-        self._saved = [record.all_results.index(saved) for saved in record.saved_results]
+        self._saved = {name: record.all_results.index(name) for name in [*saved, *record.saved_results]}
         self._given = self._differentiable + len(self._saved)  # tensors that only the backward operator takes
         _LIBRARY.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * self._results)})")
         given = "".join(f"Tensor? result{i}, " for i in range(self._given))
@@ -76,34 +105,73 @@ class Operator:
         self.op, self.backward_op = (getattr(torch.ops.hotloop, name + end).default for end in ("", "_backward"))
         repeatably = functools.partial(self._write, repeatable=True)
         _LIBRARY.impl(self.op, lambda *args: self._run(repeatably, args), "CompositeExplicitAutograd")
-        _LIBRARY.impl(self.backward_op, self._run_backward, "CompositeExplicitAutograd")
+        _LIBRARY.impl(self.backward_op, self.run_backward, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, self._allocate, lib=_LIBRARY)
         torch.library.register_fake(
             self.backward_op, lambda needs, *args: self._allocate_gradients(*args, needs), lib=_LIBRARY
         )
-        torch.library.register_autograd(self.op, self._vjp, setup_context=self._save, lib=_LIBRARY)
-        torch.library.register_autograd(self.backward_op, _refuse_second_derivative, lib=_LIBRARY)
-        title = name.title().replace("_", "") if type(self) is Operator else type(self).__name__
-        methods = {"forward": staticmethod(self._run_and_save), "backward": staticmethod(self._vjp)}
-        self._function: Any = type(f"Hotloop{title}", (torch.autograd.Function,), methods)
+        traced_vjp = functools.partial(self._vjp, True)
+        torch.library.register_autograd(self.op, traced_vjp, setup_context=self._save, lib=_LIBRARY)
+        methods = {"forward": self._run_and_save, "backward": lambda *args: self._vjp(False, *args)}
+        title = "Hotloop" + name.title().replace("_", "")
+        self._function: Any = type(title, (Function,), {key: staticmethod(value) for key, value in methods.items()})
+        self._apply = super(Function, self._function).apply  # without the Python that only `torch.func` needs
 
     def __call__(self, *args: Any) -> Any:
         tensors = args[: self._tensors]
         if is_transformed():
-            raise RuntimeError(f"hotloop's {self.name} does not work under torch.func or forward-mode differentiation")
+            return self.composite(*args)
         if _needs_dispatcher(tensors):
             return self.op(*args)
         return self._function.apply(*args) if needs_gradient(tensors) else self._run(self._write, args)
+
+    def on_ordinary_tensors(self, *args: Any) -> Any:
+        """A quicker call, for one who knows that nothing traces or transforms it."""
+        return self._apply(*args) if needs_gradient(args[: self._tensors]) else self._run(self._write, args)
 
     # What a subclass may change.
 
     def operation(self, *args: Any) -> tuple[Record, Named]:
         """The operation that the operator's arguments stand for, and its arguments."""
-        return self.record, {name: arg for name, arg in zip(self._names, args, strict=True) if self.record.takes(name)}
+        arguments = {name: arg for name, arg in zip(self._names, args, strict=True) if self.record.takes(name)}
+        if "activation" in arguments:
+            arguments["activation"] = formulas.named(arguments["activation"])
+        return self.record, arguments
 
     def first_result(self, shape: Shape, *args: Any) -> Tensor:
         """A new tensor in the memory format that PyTorch's own operator would give. The tensors may be fake."""
         return empty_image(args[0], shape)
+
+    def empty_gradient(self, index: int, *args: Any) -> Tensor:
+        """A new tensor for the gradient of `args[index]`."""
+        return torch.empty_like(args[index])
+
+    def unread(self, *args: Any) -> Sequence[int]:
+        """The places of tensors whose values no gradient depends on. They may change before the backward pass."""
+        return ()
+
+    def composite_gradients(self, needs: Sequence[bool], upstream: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
+        """The gradients that are needed, by PyTorch's own operations, which can be differentiated and batched."""
+        create_graph, options = torch.is_grad_enabled(), args[len(needs) :]
+        with torch.enable_grad(), scope.on_pytorch():
+            # Through views, a gradient leaves out the paths by which one argument was computed from another.
+            tensors = [
+                tensor.view_as(tensor) if needed else tensor for tensor, needed in zip(args, needs, strict=False)
+            ]
+            results = self.composite(*tensors, *options)
+            pairs = zip(results if self._results > 1 else [results], upstream, strict=False)
+            used = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]
+            wanted = [*itertools.compress(tensors, needs)]
+            if not used:
+                return [None] * len(wanted)
+            results, upstream = zip(*used, strict=True)
+            return torch.autograd.grad(results, wanted, upstream, create_graph=create_graph, allow_unused=True)
+
+    def differentiable_gradients(
+        self, needs: Sequence[bool], upstream: Sequence[Any], args: Sequence[Any]
+    ) -> Sequence[Any]:
+        """The gradients that are needed, of ordinary tensors, for a second derivative."""
+        return self.composite_gradients(needs, upstream, args)
 
     # The forward pass.
 
@@ -127,15 +195,17 @@ class Operator:
     # The backward pass. Its arguments are the `_given` tensors, those of the forward pass, and `needs`.
 
     def _allocate_gradients(self, *args: Any) -> list[Tensor]:
-        return [
-            torch.empty_like(tensor) for tensor, needed in zip(args[self._given :], args[-1], strict=False) if needed
-        ]
+        return [self.empty_gradient(i, *args[self._given : -1]) for i, needed in enumerate(args[-1]) if needed]
 
     def _write_gradients(self, outs: list[Any], *args: Any) -> None:
         record, arguments = self.operation(*args[self._given : -1])
-        write_gradients(record, spread(outs, args[-1]), args[: self._given], arguments)
+        upstream, saved = args[: self._differentiable], args[self._differentiable : self._given]
+        outs = spread(outs, args[-1])[: len(record.operands_in(arguments))]
+        results = dict(zip(self._saved, saved, strict=True))
+        record.gradients(arguments, results, upstream, needs=[out is not None for out in outs], out=outs)
 
-    def _run_backward(self, needs: Sequence[bool], *args: Any) -> list[Tensor]:
+    def run_backward(self, needs: Sequence[bool], *args: Any) -> list[Tensor]:
+        """The gradients that are needed, on our kernels."""
         numbers_at, options_at = self._given + self._tensors, self._given + self._options_at
         parts = args[:numbers_at], args[numbers_at:options_at], (*args[options_at:], needs)
         return execute(self._allocate_gradients, self._write_gradients, args[self._given], *parts)
@@ -143,23 +213,37 @@ class Operator:
     # Autograd.
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        results = output if self._results > 1 else (output,)
-        ctx.save_for_backward(*map(results.__getitem__, self._saved), *inputs[: self._tensors])
+        results, tensors = output if self._results > 1 else (output,), list(inputs[: self._tensors])
+        ctx.unread, ctx.options = {}, inputs[self._tensors :]
+        for place in self.unread(*inputs):
+            ctx.unread[place], tensors[place] = tensors[place], None
+        ctx.save_for_backward(*map(results.__getitem__, self._saved.values()), *tensors)
         ctx.mark_non_differentiable(*results[self._differentiable :])
         ctx.set_materialize_grads(False)
-        ctx.options = inputs[self._tensors :]
 
     def _run_and_save(self, ctx: Any, *args: Any) -> Any:
         self._save(ctx, args, output := self._run(self._write, args))
         return output
 
-    def _vjp(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs, upstream = list(ctx.needs_input_grad[: self._tensors]), gradients[: self._differentiable]
-        if not (present := [gradient for gradient in upstream if gradient is not None]):
+    @scope.hidden_from_dynamo
+    def _vjp(self, is_traced: bool, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        """`is_traced` says that the forward pass went through the dispatcher."""
+        upstream, saved = gradients[: self._differentiable], ctx.saved_tensors
+        results, tensors = saved[: len(self._saved)], list(saved[len(self._saved) :])
+        for place, tensor in ctx.unread.items():
+            tensors[place] = tensor
+        needs, args = needed_gradients(ctx, tensors), (*tensors, *ctx.options)
+        if not (any(needs) and (present := [gradient for gradient in upstream if gradient is not None])):
             return (None,) * len(self._names)
-        if any(map(torch._C._functorch.is_legacy_batchedtensor, present)):
-            raise RuntimeError(f"hotloop's {self.name} takes no batched gradients: use interop.torch.restore(model)")
-        saved = ctx.saved_tensors
-        plain = not (torch.is_grad_enabled() or is_transformed() or _needs_dispatcher([*present, *saved]))
-        made = (self._run_backward if plain else self.backward_op)(needs, *upstream, *saved, *ctx.options)
+        if is_transformed():
+            made = self.composite_gradients(needs, upstream, args)
+        elif not _needs_dispatcher([*present, *saved]):
+            if torch.is_grad_enabled():
+                made = self.differentiable_gradients(needs, upstream, args)
+            else:
+                made = self.run_backward(needs, *upstream, *results, *args)
+        elif (is_traced or torch.compiler.is_compiling()) and not torch.is_grad_enabled():
+            made = self.backward_op(needs, *upstream, *results, *args)
+        else:
+            made = self.composite_gradients(needs, upstream, args)
         return *spread(made, needs), *[None] * len(ctx.options)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .functions import check_sequence, scan
+from .sequences import check_sequence, scan
 
 Rows = list[tuple[Tensor | None, int]]
 Table = Callable[[str], Rows]  # from the suffix of a layer's parameters to the `rows` of `functions.scan`

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from hotloop import kernels
 from hotloop.interop import torch as ht
@@ -59,6 +60,10 @@ def sequence(gates, *more):
     return (2, 3, 4), (gates * 5, 4), (gates * 5, 5), *more
 
 
+def gated(z, gate, scale):
+    return m.relu(z) * m.sigmoid(gate) * scale
+
+
 WINDOW = {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "groups": 2}
 CASES = {  # ours, PyTorch's, and the shapes of the tensors
     "conv1d": (partial(ht.conv, padding="same"), partial(F.conv1d, padding="same"), [(2, 3, 7), (4, 3, 3), (4,)]),
@@ -67,6 +72,28 @@ CASES = {  # ours, PyTorch's, and the shapes of the tensors
     "transposed": (
         *(partial(f, **WINDOW, output_padding=(1, 0)) for f in (ht.conv_transpose, F.conv_transpose2d)),
         [(2, 4, 3, 4), (4, 3, 3, 2), (6,)],
+    ),
+    "causal conv with an activation": (
+        partial(ht.conv, padding="causal", activation="softplus"),
+        lambda x, w, b: F.softplus(F.conv1d(F.pad(x, (2, 0)), w, b), threshold=100),
+        [(2, 3, 7), (4, 3, 3), (4,)],
+    ),
+    "cropped transposed with operands": (
+        lambda x, w, b, gate: ht.conv_transpose(
+            x, w, b, stride=2, padding=[(1, 0)], output_padding=1, activation=gated, operands=(gate, 0.5)
+        ),
+        lambda x, w, b, gate: F.conv_transpose1d(x, w, b, 2, 0, 1)[..., 1:].relu() * gate.sigmoid() * 0.5,
+        [(2, 3, 4), (3, 4, 3), (4,), (4, 1)],
+    ),
+    "linear with operands": (
+        lambda x, w, b, gate: ht.linear(x, w, b, activation=gated, operands=(gate, 0.5)),
+        lambda x, w, b, gate: F.linear(x, w, b).relu() * gate.sigmoid() * 0.5,
+        [(2, 3, 5), (4, 5), (4,), (2, 3, 4)],
+    ),
+    "group norm": (
+        lambda x, w, b: ht.group_norm(x, 2, w, b, activation="swish"),
+        lambda x, w, b: F.silu(F.group_norm(x, 2, w, b)),
+        [(3, 4, 2, 3), (4,), (4,)],
     ),
     "linear": (ht.linear, F.linear, [(2, 3, 5), (4, 5), (4,)]),
     "batch norm": (
@@ -174,12 +201,72 @@ def test_inductor_finds_the_strides_that_were_promised():
 
 
 @each_case
-def test_a_second_derivative_is_refused(case):
-    inputs = tensors(case)
-    y = CASES[case][0](*inputs)
-    (gradient,) = torch.autograd.grad((y if torch.is_tensor(y) else y[0]).sum(), inputs[0], create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        (gradient.sum() + inputs[0].sum()).backward()
+def test_second_derivatives_are_pytorchs_and_agree_with_finite_differences(case):
+    def penalised(function):
+        inputs = tensors(case)
+        results = tree_leaves(function(*inputs))
+        gradients = torch.autograd.grad(sum(result.sin().sum() for result in results), inputs, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), inputs)
+
+    torch.testing.assert_close(*map(penalised, CASES[case][:2]))
+    batched = case != "group norm"  # whose batched second derivative fails in PyTorch itself
+    assert torch.autograd.gradgradcheck(CASES[case][0], tensors(case), fast_mode=True, check_batched_grad=batched)
+
+
+def test_a_convolution_has_third_derivatives_on_our_kernels():
+    def third(function):
+        inputs = tensors("conv2d")
+        total = function(*inputs).sin().sum()
+        for _ in range(3):
+            gradients = torch.autograd.grad(total, inputs, create_graph=True)
+            total = sum(gradient.sin().sum() for gradient in gradients)
+        return gradients
+
+    with torch.profiler.profile() as profile:
+        ours = third(CASES["conv2d"][0])
+    assert not [event.name for event in profile.events() if "convolution" in event.name]
+    torch.testing.assert_close(ours, third(CASES["conv2d"][1]))
+
+
+@each_case
+def test_transforms_and_batched_gradients(case):
+    def jacobians(function):
+        inputs = tuple(tensors(case))
+
+        def first(*args):
+            return tree_leaves(function(*args))[0]
+
+        batched = torch.autograd.functional.jacobian(first, inputs, vectorize=True)
+        return batched, torch.func.jacrev(first)(*inputs), torch.func.jacfwd(first)(*inputs)
+
+    torch.testing.assert_close(*map(jacobians, CASES[case][:2]))
+
+
+def test_a_gradient_that_is_not_asked_for_is_not_computed(monkeypatch):
+    seen, run = [], Operator.run_backward
+    monkeypatch.setattr(
+        Operator, "run_backward", lambda self, needs, *args: seen.append(needs) or run(self, needs, *args)
+    )
+    x, w, bias = tensors("conv2d")
+    torch.autograd.grad(CASES["conv2d"][0](x, w, bias).sum(), x)
+    CASES["conv2d"][0](x, w, bias).sum().backward(inputs=[bias])
+    assert seen == [[True, False, False], [False, False, True]]
+
+
+def test_the_algorithm_is_heeded_and_bad_epilogues_are_refused():
+    x, w = torch.randn(2, 16, 12, 12), torch.randn(16, 16, 3, 3)
+    for algorithm in "direct", "winograd":
+        np.testing.assert_array_equal(ht.conv(x, w, algorithm=algorithm), kernels.conv(x, w, algorithm=algorithm))
+    for options, message in [
+        ({"algorithm": "fft"}, "algorithm must be"),
+        ({"activation": "rel"}, "activation must be"),
+        ({"activation": "relu", "operands": (x,)}, "activation must be a function"),
+        ({"activation": gated, "operands": x}, "operands must be a tuple"),
+        ({"activation": gated, "operands": (x.double(), 1)}, r"operands\[0\] must be torch.float32"),
+        ({"activation": gated, "operands": (x, 1)}, r"operands\[0\] must broadcast"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            ht.conv(x, w, **options)
 
 
 @each_case
@@ -249,7 +336,7 @@ def test_tensors_that_an_address_does_not_describe():
 
 def test_a_record_is_all_that_a_new_operator_needs():
     """The backward function of softmax reads the result."""
-    softmax = Operator(records.softmax, "softmax_of_a_test", "Tensor x, int axis")
+    softmax = Operator(records.softmax, "softmax_of_a_test", "Tensor x, int axis", torch.softmax)
     inputs = tensors("huber")[:1]
     ours, theirs = (with_gradients(lambda x, f=f: f(x, 1), inputs) for f in (softmax, torch.softmax))
     torch.testing.assert_close(ours, theirs)

@@ -1,0 +1,78 @@
+"""Telling which of a model's modules ran on our kernels."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from .acceleration import named_modules
+from .registration import REALS
+from .scope import IDLE_CLASSES, KNOWN_CLASSES, MARK
+
+_NO_KERNEL = "hotloop has no kernel for it"
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: str
+    moved: bool  # whether any operator that the module called itself ran on our kernels
+    reason: str | None  # why one did not
+
+
+class Report(tuple[Entry, ...]):
+    """An entry for each module that has no children, or that itself calls what can move. It prints as a table."""
+
+    is_forecast = False  # whether the model has not been called yet
+
+    def __repr__(self) -> str:
+        rows = [(entry.name or "(model)", entry.kind, _place(entry)) for entry in self]
+        first, second = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
+        count = f"{sum(entry.moved for entry in self)} of {len(self)} modules"
+        total = f"{count} ran on hotloop's kernels"
+        if self.is_forecast:
+            total = f"{count} can run on hotloop's kernels. Call the model to see which do."
+        return "\n".join([*(f"{name:{first}}  {kind:{second}}  {where}" for name, kind, where in rows), total])
+
+
+def _place(entry: Entry) -> str:
+    if not entry.moved:
+        return f"PyTorch: {entry.reason}"
+    return f"hotloop, and in part PyTorch: {entry.reason}" if entry.reason else "hotloop"
+
+
+def _why_not_parameters(module: nn.Module) -> str | None:
+    for tensor in module.parameters():
+        if tensor.dtype not in REALS:
+            return f"{tensor.dtype} is not supported"
+        if not tensor.is_cpu:
+            return f"it is on {tensor.device.type}, not the CPU"
+    return None
+
+
+def _outcome(module: nn.Module, is_forecast: bool) -> tuple[bool, str | None]:
+    mark = vars(module).get(MARK)
+    if mark and (mark.moved or mark.reason):
+        return bool(mark.moved), mark.reason
+    if type(module).__module__ == __package__ and (is_forecast or not mark or mark.called):
+        return True, None
+    if type(module) in IDLE_CLASSES:
+        return False, "PyTorch's kernel is as fast" if isinstance(module, nn.Linear) else _NO_KERNEL
+    if not mark:
+        return False, "it has not been accelerated" if mark is None else "it is excluded"
+    if mark.called:
+        return False, "it called no operator that hotloop has a kernel for"
+    if is_forecast and isinstance(module, KNOWN_CLASSES):
+        return not (reason := _why_not_parameters(module)), reason
+    return False, "it has not been called, or only within a compiled graph"
+
+
+def report(module: nn.Module) -> Report:
+    """Which modules ran on our kernels in their last call, which did not, and why. Before any call, which can."""
+    parts = [(name, part, vars(part).get(MARK)) for name, part in named_modules(module)]
+    is_forecast = not any(mark and mark.called for _, _, mark in parts)
+    made = Report(
+        Entry(name, type(part).__name__, *_outcome(part, is_forecast))
+        for name, part, mark in parts
+        if isinstance(part, KNOWN_CLASSES) or not part._modules or (mark and (mark.moved or mark.reason))
+    )
+    made.is_forecast = is_forecast
+    return made

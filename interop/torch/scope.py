@@ -1,0 +1,196 @@
+"""Which code runs on our kernels: the calls of marked modules, and the inside of `enabled`.
+
+PyTorch's dispatcher has a spare key, which a thread can switch on for itself. `takeover` registers our kernels under
+it, and all other operators fall through it. So code outside the scope never enters Python on our account.
+"""
+
+import contextlib
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_leaves
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+KEY_NAME = "TESTING_ONLY_GenericMode"  # above autograd, autocast and `torch.func`, and used by nothing in PyTorch
+KEY: Any = torch._C._parse_dispatch_key(KEY_NAME)
+# The attribute of a module that holds its `Mark`, or False if it is excluded. Pickles have this name in them.
+MARK = "_hotloop"
+SLOWER = "PyTorch's kernel is as fast for this shape"
+
+# The classes of `torch.nn` that call an operator which can move, and always in the same way for the same input.
+KNOWN_CLASSES = (
+    nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.HuberLoss,
+    nn.modules.pooling._MaxPoolNd, nn.modules.pooling._AvgPoolNd, nn.modules.pooling._LPPoolNd,
+)  # fmt: skip
+_STOCK = {kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Module)} - {nn.Module}
+_KNOWN = frozenset(kind for kind in _STOCK if issubclass(kind, KNOWN_CLASSES))
+IDLE_CLASSES = frozenset(_STOCK - _KNOWN)  # they have nothing to move, so their calls are not watched
+
+_wants_grad = torch.is_grad_enabled
+_is_on = torch._C._dispatch_tls_is_dispatch_key_included
+_switch = torch._C._dispatch_tls_set_dispatch_key_included
+
+
+class Mark:
+    """What an accelerated module carries. It tells what became of the operators that its last call ran itself."""
+
+    __slots__ = "called", "declined_input", "is_known", "moved", "reason", "whole"
+    changes = 0  # how often the marks of any model have changed
+
+    def __init__(self) -> None:
+        self.called = self.is_known = False
+        self.moved = 0
+        self.reason: str | None = None  # why an operator ran on PyTorch's kernel, if one did
+        self.declined_input: tuple[Any, ...] | None = None  # of a known class: an input for which nothing moves
+        self.whole = -1, False  # whether all modules below are marked, and the count of changes when that was so
+
+    def __deepcopy__(self, memo: Any) -> "Mark":
+        return Mark()
+
+
+class _Current(threading.local):
+    mark: Mark | Literal[False] | None = None  # that of the innermost module; False also while PyTorch stands in for us
+    enabled = False
+
+
+current = _Current()
+
+
+def hidden_from_dynamo(function: F, calls_too: bool = True) -> F:
+    """Keeps `torch.compile` from taking a function for the user's, when it runs between two compiled graphs."""
+    actions = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(actions.SKIP, actions.SKIP if calls_too else actions.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@contextlib.contextmanager
+def _changed(mark: Mark | Literal[False] | None, enabled: bool) -> Iterator[None]:
+    outer = current.mark, current.enabled, _is_on(KEY)
+    try:
+        current.mark, current.enabled = mark, enabled
+        _switch(KEY, enabled)
+        yield
+    finally:
+        current.mark, current.enabled, was_on = outer
+        _switch(KEY, was_on)
+
+
+@contextlib.contextmanager
+def enabled() -> Iterator[None]:
+    """Within a `with`, or in a decorated function, all code of this thread uses our kernels where they are faster."""
+    with contextlib.nullcontext() if is_dynamo_compiling() else _changed(current.mark or None, True):
+        yield
+
+
+def on_pytorch() -> contextlib.AbstractContextManager[None]:
+    """Within a `with`, nothing is taken over."""
+    return contextlib.nullcontext() if is_dynamo_compiling() else _changed(False, False)
+
+
+@hidden_from_dynamo
+def _switch_on(gradients: Any) -> None:
+    _switch(KEY, True)  # autograd's engine puts the thread's keys back after each node
+
+
+def extend_to_backward(result: Tensor) -> None:
+    """Let the node of PyTorch's that made this tensor use our kernels too, in a backward pass outside the scope."""
+    if (node := result.grad_fn) is not None:
+        node.register_prehook(_switch_on)
+
+
+@hidden_from_dynamo
+def _is_whole(module: nn.Module, mark: Mark) -> bool:
+    """Whether no part of a module is left out. A compiled graph does not know its modules, so it moves only if so."""
+    if mark.whole[0] != Mark.changes:
+        mark.whole = Mark.changes, all(vars(part).get(MARK) for part in module.modules())
+    return mark.whole[1]
+
+
+def _call(module: Any, /, *args: Any, **options: Any) -> Any:
+    """Calls a module as PyTorch would, with the key switched on if the module is marked, and otherwise off."""
+    mark, described = module.__dict__.get(MARK), None
+    if not mark:
+        on = mark is None and current.enabled
+    else:
+        if is_known := type(module) in _KNOWN:
+            if mark.declined_input and args and type(x := args[0]) is Tensor and not x.is_nested:
+                described = x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad()
+            on = described is None or described != mark.declined_input
+        else:
+            on = eval_frame.get_eval_frame_callback() is None or _is_whole(module, mark)
+        if on:
+            mark.called, mark.is_known, mark.moved, mark.reason = True, is_known, 0, None
+    outer, was_on = current.mark, _is_on(KEY)
+    try:
+        current.mark = mark
+        _switch(KEY, on)
+        result = module._call_impl(*args, **options)
+    finally:
+        current.mark = outer
+        _switch(KEY, was_on)
+    if mark and on and is_known:
+        # Handing an operator back takes longer than a small kernel, so the next such call is not taken over at all.
+        mark.declined_input = None
+        if mark.reason is SLOWER and not mark.moved and args and type(x := args[0]) is Tensor:
+            mark.declined_input = x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad()
+    return result
+
+
+@hidden_from_dynamo
+def _with_backward(results: Any) -> Any:
+    for result in tree_leaves(results):
+        if isinstance(result, Tensor) and result.grad_fn and result.grad_fn.name() == "CompiledFunctionBackward":
+            extend_to_backward(result)
+    return results
+
+
+def _call_compiled(wrapper: Any, /, *args: Any, **options: Any) -> Any:
+    """Calls the result of `torch.compile(module)`, whose graphs call PyTorch's operators for what they do not fuse."""
+    module = wrapper._orig_mod
+    if not _is_whole(module, mark := module.__dict__[MARK]):
+        return wrapper._call_impl(*args, **options)
+    mark.called, mark.moved, mark.reason = True, 0, None
+    outer, was_on = current.mark, _is_on(KEY)
+    try:
+        current.mark = mark
+        _switch(KEY, True)
+        return _with_backward(wrapper._call_impl(*args, **options))
+    finally:
+        current.mark = outer
+        _switch(KEY, was_on)
+
+
+class _Entrance:
+    """Stands in `nn.Module._compiled_call_impl`, which a module calls in place of its usual call unless it is None.
+
+    A hook would do as well, but scripting, fusing and the fast paths of PyTorch's transformers all look at hooks. And
+    a function that was bound to the module would still call the original from a shallow copy.
+    """
+
+    def __get__(self, module: Any, kind: Any = None) -> Callable[..., Any] | None:
+        if module is None or is_dynamo_compiling() or kind in IDLE_CLASSES:
+            return None
+        if kind.__name__ == "OptimizedModule" and module._orig_mod.__dict__.get(MARK):
+            return types.MethodType(_call_compiled, module)
+        if MARK in module.__dict__ or current.mark is not None:
+            return types.MethodType(_call, module)
+        return None
+
+
+for _function in _call, _call_compiled, _Entrance.__get__:
+    hidden_from_dynamo(_function, calls_too=False)
+
+
+def watch_modules() -> None:
+    """From now on, a module's mark is heeded when the module is called."""
+    Mark.changes += 1
+    if not isinstance(vars(nn.Module)["_compiled_call_impl"], _Entrance):
+        nn.Module._compiled_call_impl = _Entrance()  # type: ignore[assignment]
