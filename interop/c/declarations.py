@@ -28,6 +28,7 @@ from hotloop.kernels.cpu.recurrent import forward as recurrent_forward
 from hotloop.kernels.cpu.recurrent import parts as recurrent_parts
 from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
 from hotloop.kernels.cpu.recurrent import plan as recurrent_plan
+from hotloop.kernels.cpu.recurrent import unpacked
 from hotloop.kernels.cpu.runtime import launcher, threads
 from hotloop.kernels.formulas import updates
 from hotloop.kernels.ops import loss
@@ -89,6 +90,7 @@ def _table(dtype: DType) -> dict[str, Any]:
         "row_microkernel": microkernel.row_microkernel,
         "thin_microkernel": thin.thin_microkernel,
         "time_loop": [recurrent_forward.forward, recurrent_backward.backward],
+        "unpacked_gemm": [unpacked.multiply_transposed, unpacked.multiply],
         "cells": [
             [recurrent_passes.stage_routines(recurrence.program(c), back)[0] for back in (False, True)] for c in _CELLS
         ],

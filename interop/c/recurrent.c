@@ -54,19 +54,20 @@ static hotloop_status pass(Call *call, const Arguments *a, int backward) {
   int64_t mask = a->mask ? first_step(l, a->mask, 1) : WORD(&present), bias = given_or_temporary(call, a->bias, q.params * row, 1);
   int one = l->batch == 1;
   recurrent_parts_Code code = {WORD(one && l->steps == 1 && !backward ? r->row_microkernel : r->tile_microkernel),
-                               WORD(one ? r->row_microkernel : r->tile_microkernel), 0, WORD(r->cells[l->cell][backward])};
+                               WORD(one ? r->row_microkernel : r->tile_microkernel), 0,
+                               WORD(r->unpacked_gemm[backward]), WORD(r->cells[l->cell][backward])};
   int64_t h = given_or_temporary(call, backward ? a->h0 : a->h, state, 0);
   int64_t c = given_or_temporary(call, backward ? a->c0 : a->c, state * q.states, 0);
   if (!backward) {
     LAUNCH(call, r->time_loop[0], &forward.schedule, WORD(&forward), WORD(&code), x, mask, WORD(a->w_ih), WORD(a->w_hh), 0, 0,
-           bias, 0, WORD(a->h0), WORD(a->c0), y, h, c, WORD(a->saved));
+           0, 0, bias, 0, WORD(a->h0), WORD(a->c0), y, h, c, WORD(a->saved));
     return HOTLOOP_OK;
   }
-  recurrent_plan_Backward plan = {q, a->dx != NULL, a->dw_ih != NULL, a->dw_hh != NULL, forward.y, q.x, q.w_ih, q.w_hh};
+  recurrent_plan_Backward plan = {q, a->dx != NULL, a->dw_ih != NULL, a->dw_hh != NULL, 0, forward.y, q.x, q.w_ih, q.w_hh};
   if (PLAN_BACKWARD(&plan)) return HOTLOOP_TOO_LARGE;
   int64_t dx = first_step(l, a->dx, l->features * l->dtype), dbias = given_or_temporary(call, a->dbias, q.params * row, 0);
-  LAUNCH(call, r->time_loop[1], &plan.schedule, WORD(&plan), WORD(&code), x, mask, WORD(a->w_ih), WORD(a->w_hh), bias,
-         WORD(a->saved), y, WORD(a->h), WORD(a->c), dx, WORD(a->dw_ih), WORD(a->dw_hh), dbias, h, c);
+  LAUNCH(call, r->time_loop[1], &plan.schedule, WORD(&plan), WORD(&code), x, mask, WORD(a->w_ih), WORD(a->w_hh), 0, bias,
+         WORD(a->saved), y, WORD(a->h), WORD(a->c), dx, WORD(a->dw_ih), WORD(a->dw_hh), 0, dbias, h, c);
   return HOTLOOP_OK;
 }
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hotloop import _pickling
 from hotloop.kernels.core import checks
-from hotloop.kernels.core.checks import DType
+from hotloop.kernels.core.checks import DType, Shape
 
 from . import tracing
 from .captures import fingerprint, remembered
@@ -62,6 +62,17 @@ class Task:
     normalise: bool
     reset: bool
     reverse: bool
+    projection: int = 0  # the width of h, if a matrix projects the output of a cell that has one stage and ignores h
+
+    @property
+    def outputs(self) -> int:
+        """The width of h and of y."""
+        return self.projection or self.hidden
+
+    @property
+    def state_shapes(self) -> tuple[Shape, Shape]:
+        """The shapes of h and of the other states."""
+        return (self.batch, self.outputs), (self.program.states, self.batch, self.hidden)
 
 
 class _Recording(NamedTuple):

@@ -178,9 +178,9 @@ def _sequence_shapes(x: Any, w_hh: Any, **_: Any) -> list[Shape]:
     return [(*x.shape[:2], w_hh.shape[1]), (x.shape[0], w_hh.shape[1])]
 
 
-def _lstm_shapes(**arguments: Any) -> list[Shape]:
-    y, h = _sequence_shapes(**arguments)
-    return [y, h, h]
+def _lstm_shapes(w_hh: Any, **arguments: Any) -> list[Shape]:
+    y, h = _sequence_shapes(w_hh=w_hh, **arguments)
+    return [y, h, (h[0], w_hh.shape[0] // 4)]
 
 
 def _cell_shapes(cell: Any, **arguments: Any) -> list[Shape]:
@@ -243,7 +243,7 @@ lp_pool = Record(_pool.lp_pool, _pool.lp_pool_backward, ("x",), _pool_shapes)
 lstm = Record(
     _recurrent.lstm,
     _recurrent.lstm_backward,
-    ("x", "w_ih", "w_hh", "bias", "h0", "c0", "peephole"),
+    ("x", "w_ih", "w_hh", "bias", "h0", "c0", "peephole", "w_hr"),
     _lstm_shapes,
     results=("y", "h", "c"),
     by_products=("saved",),

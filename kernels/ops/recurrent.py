@@ -1,7 +1,7 @@
 """Recurrent layers over whole sequences. See docs/recurrent.md."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
@@ -47,6 +47,17 @@ class LstmGradients(NamedTuple):
     dh0: Array | None
     dc0: Array | None
     dpeephole: Array | None
+
+
+class ProjectedLstmGradients(NamedTuple):
+    dx: Array | None
+    dw_ih: Array | None
+    dw_hh: Array | None
+    dbias: Array | None
+    dh0: Array | None
+    dc0: Array | None
+    dpeephole: Array | None
+    dw_hr: Array | None
 
 
 class GruGradients(NamedTuple):
@@ -95,6 +106,7 @@ def lstm(
     masked: str = "carry",
     training: bool = True,
     out: Tensor | None = None,
+    w_hr: Tensor | Packed | None = None,
 ) -> LstmOutput:
     """An LSTM over x (N, T, F), with w_ih (4H, F), w_hh (4H, H) and bias (4H,) in the gate order i, f, g, o.
 
@@ -103,10 +115,13 @@ def lstm(
     `peephole` (3, H) adds a multiple of the old c to i and f, and of the new c to o. h0 and c0 are (N, H), or zero.
     Where `mask` (N, T) is 0, the output is zero, and the state is carried over or, with `masked="reset"`, cleared.
     Returns y (N, T, H), the last h and c, and, if `training`, what `lstm_backward` needs.
+
+    `w_hr` (P, H) projects the output: `h = w_hr (gate(o) * activation(c))`. Then w_hh is (4H, P), and h0, h and y have
+    P columns.
     """
     program = standard_cells.lstm(peephole is not None, activation, gate_activation)
     options = mask, reverse, masked, training, out
-    y, h, state, saved = calls.forward(_LSTM, program, x, w_ih, w_hh, (bias, peephole), h0, c0, options)
+    y, h, state, saved = calls.forward(_LSTM, program, x, w_ih, w_hh, (bias, peephole), h0, c0, options, w_hr=w_hr)
     return LstmOutput(y, h, state[0], saved)
 
 
@@ -120,12 +135,24 @@ def lstm_backward(
     needs: Sequence[bool] = (True,) * 7,
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
-) -> LstmGradients:
+) -> LstmGradients | ProjectedLstmGradients:
     """The gradients of `lstm`, from those of its y, h and c; None stands for zeros.
 
-    x and the weights must not have changed since. `dpeephole` is None where there were no peepholes.
+    x and the weights must not have changed since. `dpeephole` is None where there were no peepholes. After a call with
+    `w_hr` there is an eighth gradient, `dw_hr`, and `needs` and `out` may have an eighth entry for it. Eight flags
+    in `needs` always give eight gradients.
     """
-    return LstmGradients(*calls.backward(_LSTM, dy, saved, dh, dc, needs, out, accumulate))
+    if calls.is_projected(saved):
+        needs, out = (*needs, True) if _holds(needs, 7) else needs, (*out, None) if _holds(out, 7) else out
+        return ProjectedLstmGradients._make(calls.backward(_LSTM, dy, saved, dh, dc, needs, out, accumulate))
+    if not _holds(needs, 8):
+        return LstmGradients(*calls.backward(_LSTM, dy, saved, dh, dc, needs, out, accumulate))
+    out = out[:7] if _holds(out, 8) and out[7] is None else out
+    return ProjectedLstmGradients._make([*calls.backward(_LSTM, dy, saved, dh, dc, needs[:7], out, accumulate), None])
+
+
+def _holds(entries: Any, count: int) -> TypeGuard[Sequence[Any]]:
+    return isinstance(entries, tuple | list) and len(entries) == count
 
 
 @planned()

@@ -14,7 +14,7 @@ from hotloop.kernels.core.views import backend_of, constant, converted
 from hotloop.kernels.formulas.cells import Program, Task
 
 _TRUE = np.ones(1, bool).tobytes()
-_SAVED = "x", "mask", "w_ih", "w_hh", "params", "saved"
+_SAVED = "x", "mask", "w_ih", "w_hh", "params", "saved", "w_hr"  # the last only with a projection
 
 
 class Family(NamedTuple):
@@ -32,7 +32,7 @@ class _Call:
     task: Task
     state_shape: Shape
     extra_at: int  # where the extra parameter starts in the table of params, after the biases
-    operands: list[tuple[Shape, DType]]
+    operands: dict[str, tuple[Shape, DType]]
     gradients: dict[str, Shape]
 
 
@@ -45,29 +45,41 @@ class Saved(tuple[Array, ...]):
         return f"<what {self._call.family.name} saved for x of shape {self[0].shape}>"
 
 
-def check_shapes(gates: int, x: Shape, w_ih: Shape, w_hh: Shape) -> None:
+def check_shapes(gates: int, x: Shape, w_ih: Shape, w_hh: Shape, w_hr: Shape | None = None) -> None:
     if len(x) != 3 or not x[2]:
         raise ValueError(f"x must have shape (N, T, F), with at least one feature; got {x}")
-    if len(w_hh) != 2 or not w_hh[1] or w_hh[0] != gates * w_hh[1]:
+    if w_hr is not None:
+        if len(w_hr) != 2 or not w_hr[0] or not w_hr[1]:
+            raise ValueError(f"w_hr must have shape (P, H), with P >= 1 outputs and H >= 1 units; got {w_hr}")
+        if w_hh != (gates * w_hr[1], w_hr[0]):
+            raise ValueError(f"w_hh must have shape {gates * w_hr[1], w_hr[0]}, to suit w_hr; got {w_hh}")
+    elif len(w_hh) != 2 or not w_hh[1] or w_hh[0] != gates * w_hh[1]:
         raise ValueError(f"w_hh must have shape ({gates} * H, H), for {gates} gates and H >= 1 units; got {w_hh}")
     if w_ih != (w_hh[0], x[2]):
         raise ValueError(f"w_ih must have shape {w_hh[0], x[2]}, to suit w_hh and x; got {w_ih}")
 
 
 def _describe(
-    family: Family, program: Program, dtype: DType, x: Shape, w_ih: Shape, w_hh: Shape, *flags: bool
+    family: Family, program: Program, x: Array, w_ih: Array, w_hh: Array, w_hr: Array | None, *flags: bool
 ) -> _Call:
-    check_shapes(gates := program.gates, x, w_ih, w_hh)
-    hidden, extra_at = w_hh[1], len(family.biases) * gates
-    state = (x[0], hidden) if family.state == "c" else (program.states, x[0], hidden)
-    operands = [(x, dtype), (x[:2], np.dtype(bool)), (w_ih, dtype), (w_hh, dtype), ((program.params, hidden), dtype)]
-    gradients = {"dx": x, "dw_ih": w_ih, "dw_hh": w_hh, **{f"d{name}": w_hh[:1] for name in family.biases}}
-    gradients["dh0"] = x[0], hidden
+    """`flags` are a `Task`'s."""
+    weights = {"w_ih": w_ih.shape, "w_hh": w_hh.shape} | ({} if w_hr is None else {"w_hr": w_hr.shape})
+    check_shapes(gates := program.gates, x.shape, *weights.values())
+    hidden, extra_at, (normalise, reset, reverse) = len(w_hh) // gates, len(family.biases) * gates, flags
+    task = Task(program, x.dtype, *x.shape, hidden, normalise, reset, reverse, 0 if w_hr is None else len(w_hr))
+    h, state = task.state_shapes
+    state, shapes = state[1:] if family.state == "c" else state, {"x": x.shape, "params": (program.params, hidden)}
+    operands = {name: (shape, x.dtype) for name, shape in (shapes | weights).items()}
+    operands["mask"] = x.shape[:2], np.dtype(bool)
+    gradients = {"dx": x.shape, "dw_ih": w_ih.shape, "dw_hh": w_hh.shape}
+    gradients |= {f"d{name}": w_hh.shape[:1] for name in family.biases} | {"dh0": h}
     if family.state:
         gradients[f"d{family.state}0"] = state
     if family.extra:
         gradients[f"d{family.extra}"] = program.params - extra_at, hidden
-    return _Call(family, Task(program, dtype, x[0], x[1], x[2], hidden, *flags), state, extra_at, operands, gradients)
+    if w_hr is not None:
+        gradients["dw_hr"] = w_hr.shape
+    return _Call(family, task, state, extra_at, operands, gradients)
 
 
 def _booleans(mask: Array) -> Array:
@@ -116,7 +128,7 @@ def _contiguous(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
 
 def _param_table(call: _Call, values: Sequence[Tensor | None], x: Array) -> Array:
     """A new matrix of the cell's params: the rows of each bias (zeros for None), then those of the extra parameter."""
-    family, gates, (shape, _) = call.family, call.task.program.gates, call.operands[-1]
+    family, gates, (shape, _) = call.family, call.task.program.gates, call.operands["params"]
     table = layout.empty(shape, x)
     for i, (name, bias) in enumerate(zip(family.biases, values, strict=False)):
         rows = table[i * gates : (i + 1) * gates].reshape(-1)
@@ -140,6 +152,7 @@ def forward(
     options: tuple[Tensor | None, bool, str, bool, Tensor | None],
     eps: float | None = None,
     room: Array | None = None,
+    w_hr: Tensor | Packed | None = None,
 ) -> tuple[Array, Array, Array, Saved | None]:
     """Plan a forward pass. Returns y, the last h and state, and what is saved for the backward pass.
 
@@ -147,40 +160,44 @@ def forward(
     `eps` turns on layer normalisation of the projections. `room` is a buffer of `saved_size` for the saved values.
     """
     x, (mask, reverse, masked, training, out) = checks.real("x", x), options
-    dtype, shape = x.dtype, x.shape
     (w_ih, ih), (w_hh, hh) = packing.unwrap("w_ih", w_ih, x), packing.unwrap("w_hh", w_hh, x)
+    w_hr, hr = (None, None) if w_hr is None else packing.unwrap("w_hr", w_hr, x)
     reset, training = checks.choice("masked", masked, ("carry", "reset")) == "reset", checks.flag("training", training)
     flags = eps is not None, reset, checks.flag("reverse", reverse)
-    call = _describe(family, program, dtype, shape, w_ih.shape, w_hh.shape, *flags)
+    call = _describe(family, program, x, w_ih, w_hh, w_hr, *flags)
+    y_shape = *x.shape[:2], call.task.outputs
     operands = x, _mask(mask, x, training), w_ih, w_hh, _param_table(call, params, x)
     h0 = None if h0 is None else _contiguous("h0", h0, x, call.gradients["dh0"])
     state0 = None if state0 is None else _contiguous(family.state + "0", state0, x, call.state_shape)
     if out is not None:
-        inputs = dict(zip(_SAVED, operands, strict=False), h0=h0, **{family.state + "0": state0})
-        out = checks.output(out, x, (*shape[:2], call.task.hidden), **inputs)
-    y = layout.empty((*shape[:2], call.task.hidden), x, layout.sequence_order(x)) if out is None else out
+        inputs = dict(zip(_SAVED, operands, strict=False), w_hr=w_hr, h0=h0, **{family.state + "0": state0})
+        out = checks.output(out, x, y_shape, **inputs)
+    y = layout.empty(y_shape, x, layout.sequence_order(x)) if out is None else out
     time_loop, values = backend_of(x).recurrent, None
     if training:
         _check_saved(values := layout.empty((time_loop.saved_size(call.task),), x) if room is None else room, call.task)
-    h, state = time_loop.forward(call.task, operands, (ih, hh), h0, state0, eps or 0.0, y, values)
+    h, state = time_loop.forward(call.task, operands, w_hr, (ih, hh, hr), h0, state0, eps or 0.0, y, values)
     if values is None:
         return y, h, state, None
-    saved = Saved((*operands, values))
+    return y, h, state, _saved(call, *operands, values, w_hr)
+
+
+def _saved(call: _Call, *arrays: Array | None) -> Saved:
+    saved = Saved(array for array in arrays if array is not None)
     saved._call = call
-    return y, h, state, saved
+    return saved
 
 
 def reopened(
     family: Family, program: Program, x: Tensor, w_ih: Tensor, w_hh: Tensor, params: Sequence[Tensor | None],
-    mask: Tensor | None, reverse: bool, room: Tensor,
+    options: tuple[Tensor | None, bool, str], eps: float | None, room: Tensor, w_hr: Tensor | None,
 ) -> Saved:  # fmt: skip
-    """Rebuild the `Saved` of a `forward` call with these arguments and `room`, without normalisation or a reset."""
-    x = checks.real("x", x)
+    """Rebuild the `Saved` of a `forward` call with these arguments. `options` are (mask, reverse, masked)."""
+    x, (mask, reverse, masked) = checks.real("x", x), options
     w_ih, w_hh, room = checks.real("w_ih", w_ih, x), checks.real("w_hh", w_hh, x), checks.real("saved", room, x)
-    call = _describe(family, program, x.dtype, x.shape, w_ih.shape, w_hh.shape, False, False, reverse)
-    saved = Saved((x, _mask(mask, x, False), w_ih, w_hh, _param_table(call, params, x), room))
-    saved._call = call
-    return saved
+    w_hr = None if w_hr is None else checks.real("w_hr", w_hr, x)
+    call = _describe(family, program, x, w_ih, w_hh, w_hr, eps is not None, masked == "reset", reverse)
+    return _saved(call, x, _mask(mask, x, False), w_ih, w_hh, _param_table(call, params, x), room, w_hr)
 
 
 def _opened(family: Family, saved: Any) -> _Call:
@@ -188,10 +205,15 @@ def _opened(family: Family, saved: Any) -> _Call:
     if call is None or call.family != family:
         got = "None, as from training=False" if saved is None else saved if call else type(saved).__name__
         raise TypeError(f"saved must be the .saved of a call of {family.name} with training=True, got {got}")
-    for name, array, (shape, dtype) in zip(_SAVED, saved, call.operands, strict=False):
+    for name, (shape, dtype) in call.operands.items():
+        array = saved[_SAVED.index(name)]
         if array.shape != shape or array.dtype != dtype:
             raise ValueError(f"saved needs {name} to stay {dtype} of shape {shape}, got {array.dtype}, {array.shape}")
     return call
+
+
+def is_projected(saved: Any) -> bool:
+    return isinstance(saved, Saved) and len(saved) == len(_SAVED)
 
 
 def backward(
@@ -204,36 +226,43 @@ def backward(
     out: Sequence[Tensor | None] | None,
     accumulate: bool,
 ) -> list[Array | None]:
-    """Plan the gradients of x, both weights, the biases, h0 and, if the family has them, state0 and its extra."""
+    """Plan the gradients of x, both weights, the biases, h0 and, if there are any, state0, the extra and w_hr."""
     call = _opened(family, saved)
     task, state_shape, extra_at, shapes = call.task, call.state_shape, call.extra_at, call.gradients
-    x, _, w_ih, w_hh, params, values = saved
+    x, _, w_ih, w_hh, params, values = saved[:6]
+    w_hr = saved[6] if task.projection else None
     _check_saved(values, task)
-    dy = None if dy is None else checks.real("dy", dy, x, (task.batch, task.steps, task.hidden))
+    dy = None if dy is None else checks.real("dy", dy, x, (task.batch, task.steps, task.outputs))
     dh = None if dh is None else _contiguous("dh", dh, x, shapes["dh0"])
     dstate = None if dstate is None else _contiguous("d" + family.state, dstate, x, state_shape)
-    inputs = {} if out is None else dict(zip(_SAVED, saved, strict=True), dy=dy, dh=dh, **{"d" + family.state: dstate})
+    inputs = {} if out is None else dict(zip(_SAVED, saved, strict=False), dy=dy, dh=dh, **{"d" + family.state: dstate})
     outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, **inputs)
+    wanted = dict(zip(shapes, zip(needs, outs, strict=True), strict=True))
     has_extra = len(params) > extra_at
-    if family.extra and not has_extra and outs[-1] is not None:
-        raise ValueError(
-            f"out[{len(outs) - 1}] must be None, since the forward call had no {family.extra}; got an array"
-        )
+    if family.extra and not has_extra and wanted[name := f"d{family.extra}"][1] is not None:
+        place = list(shapes).index(name)
+        raise ValueError(f"out[{place}] must be None, since the forward call had no {family.extra}; got an array")
 
-    dx, dw_ih, dw_hh = (None, None, None) if accumulate else outs[:3]
+    def weight_gradient(name: str, w: Array | None) -> Array | None:
+        needed, given = wanted.get(name, (False, None))
+        if w is None or not needed:
+            return None
+        return layout.empty(w.shape, x, layout.order_of(w)) if given is None or accumulate else given
+
+    dx = None if accumulate else outs[0]
     if needs[0] and (dx is None or (dx.shape[2] > 1 and dx.strides[2] != dx.itemsize)):
         dx = layout.empty(x.shape, x, layout.sequence_order(x))
-    if needs[1] and dw_ih is None:
-        dw_ih = layout.empty(w_ih.shape, x, layout.order_of(w_ih))
-    if needs[2] and dw_hh is None:
-        dw_hh = layout.empty(w_hh.shape, x, layout.order_of(w_hh))
-    dparams, dh0, dstate0 = backend_of(x).recurrent.backward(task, saved[:5], values, dy, dh, dstate, dx, dw_ih, dw_hh)
+    dweights = dw_ih, dw_hh, dw_hr = tuple(map(weight_gradient, ("dw_ih", "dw_hh", "dw_hr"), (w_ih, w_hh, w_hr)))
+    time_loop = backend_of(x).recurrent
+    dparams, dh0, dstate0 = time_loop.backward(task, saved[:5], w_hr, values, dy, dh, dstate, dx, dweights)
     gates = task.program.gates
     results = [dx, dw_ih, dw_hh, *[dparams[at : at + gates].ravel() for at in range(0, extra_at, gates)], dh0]
     if family.state:
         results.append(dstate0.reshape(state_shape))
     if family.extra:
         results.append(dparams[extra_at:] if has_extra else None)
+    if task.projection:
+        results.append(dw_hr)
     if out is None and all(needs):
         return results
     return [

@@ -14,7 +14,7 @@ _States = list[Array]
 def _unroll(
     step: Callable[[Array, _States], _States],
     x: Array,
-    hidden: int,
+    widths: list[int],
     initial: list[Array | None],
     mask: Array | None = None,
     reverse: bool = False,
@@ -22,15 +22,19 @@ def _unroll(
 ) -> tuple[Array, ...]:
     """Run `step` over each sequence. It takes an input and the states, h first, and returns the next states."""
     batch, steps, _ = x.shape
-    y = np.zeros((batch, steps, hidden))
-    last = np.array([np.zeros((batch, hidden)) if state is None else double(state) for state in initial])
+    y = np.zeros((batch, steps, widths[0]))
+    last = [
+        np.zeros((batch, n)) + double(0 if state is None else state) for n, state in zip(widths, initial, strict=True)
+    ]
     for n in range(batch):
         for t in reversed(range(steps)) if reverse else range(steps):
             if mask is None or mask[n, t]:
-                last[:, n] = step(double(x[n, t]), list(last[:, n]))
-                y[n, t] = last[0, n]
+                for state, new in zip(last, step(double(x[n, t]), [state[n].copy() for state in last]), strict=True):
+                    state[n] = new
+                y[n, t] = last[0][n]
             elif masked == "reset":
-                last[:, n] = 0
+                for state in last:
+                    state[n] = 0
     return y, *last
 
 
@@ -49,6 +53,7 @@ def lstm(
     peephole: Array | None = None,
     activation: str | None = "tanh",
     gate_activation: str | None = "sigmoid",
+    w_hr: Array | None = None,
     **options: Any,
 ) -> tuple[Array, ...]:
     p = np.zeros(3) if peephole is None else double(peephole)
@@ -58,9 +63,10 @@ def lstm(
         i, f, g, o = _affine(w_ih, x, bias, 4) + _affine(w_hh, h, None, 4)
         i, f = activate(i + p[0] * c, gate_activation), activate(f + p[1] * c, gate_activation)
         c = f * c + i * activate(g, activation)
-        return [activate(o + p[2] * c, gate_activation) * activate(c, activation), c]
+        h = activate(o + p[2] * c, gate_activation) * activate(c, activation)
+        return [h if w_hr is None else double(w_hr) @ h, c]
 
-    return _unroll(step, x, w_hh.shape[1], [h0, c0], **options)
+    return _unroll(step, x, [w_hh.shape[1], len(w_hh) // 4], [h0, c0], **options)
 
 
 def gru(
@@ -83,7 +89,7 @@ def gru(
         recalled = reset * from_h[2] if reset_after else _affine(w_hh, reset * h, b_hh, 3)[2]
         return [(1 - update) * activate(from_x[2] + recalled, activation) + update * h]
 
-    return _unroll(step, x, w_hh.shape[1], [h0], **options)
+    return _unroll(step, x, [w_hh.shape[1]], [h0], **options)
 
 
 def rnn(
@@ -105,7 +111,7 @@ def rnn(
             products = double(gain) * (products - products.mean(1, keepdims=True)) / np.where(deviation, deviation, 1)
         return [activate(products.sum(0) + double(0 if bias is None else bias), activation)]
 
-    return _unroll(step, x, w_hh.shape[1], [h0], **options)
+    return _unroll(step, x, [w_hh.shape[1]], [h0], **options)
 
 
 def recurrent(
@@ -129,7 +135,6 @@ def recurrent(
         h, state = result if isinstance(result, tuple | list) else (result, ())
         return [np.broadcast_to(value, states[0].shape) for value in (h, *state)]
 
-    y, h, *state = _unroll(
-        step, x, w_hh.shape[1], [h0, *([None] * cell.states if state0 is None else state0)], **options
-    )
+    initial = [h0, *([None] * cell.states if state0 is None else state0)]
+    y, h, *state = _unroll(step, x, [w_hh.shape[1]] * len(initial), initial, **options)
     return y, h, np.reshape(state, (cell.states, *h.shape))

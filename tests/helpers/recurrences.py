@@ -31,6 +31,7 @@ class Kind(NamedTuple):
 KINDS = {
     "lstm": Kind("lstm", 4, ("bias", "h0", "c0"), {}),
     "peephole": Kind("lstm", 4, ("bias", "h0", "c0", "peephole"), {}),
+    "projected": Kind("lstm", 4, ("bias", "h0", "c0", "peephole", "w_hr"), {}),
     "gru": Kind("gru", 3, ("b_ih", "b_hh", "h0"), {}),
     "reset-before": Kind("gru", 3, ("b_ih", "b_hh", "h0"), {"reset_after": False}),
     "rnn": Kind("rnn", 1, ("bias", "h0"), {}),
@@ -41,11 +42,12 @@ KINDS = {
 
 def _torch_step(kind, a, x, h, state):
     from_x, from_h = x @ a["w_ih"].T, h @ a["w_hh"].T
-    if kind in ("lstm", "peephole"):
+    if kind in ("lstm", "peephole", "projected"):
         (c,), p = state, a.get("peephole", [0, 0, 0])
         i, f, g, o = (from_x + from_h + a["bias"]).chunk(4, 1)
         c = (f + p[1] * c).sigmoid() * c + (i + p[0] * c).sigmoid() * g.tanh()
-        return (o + p[2] * c).sigmoid() * c.tanh(), [c]
+        h = (o + p[2] * c).sigmoid() * c.tanh()
+        return h @ a["w_hr"].T if kind == "projected" else h, [c]
     if kind == "rnn":
         return (from_x + from_h + a["bias"]).tanh(), []
     if kind == "layer-norm":
@@ -60,19 +62,21 @@ def _torch_step(kind, a, x, h, state):
 
 
 class Problem:
-    def __init__(self, kind, rng, dtype, batch, steps, features, hidden, layout=None, **options):
+    def __init__(self, kind, rng, dtype, batch, steps, features, hidden, layout=None, outputs=None, **options):
         self.kind, self.dtype, (self.function, gates, names, defaults) = kind, dtype, KINDS[kind]
         self.options = defaults | options
         rows, state = gates * hidden, (batch, hidden)
-        shapes = {"x": (batch, steps, features), "w_ih": (rows, features), "w_hh": (rows, hidden), "h0": state}
+        self.outputs = outputs = outputs or (2 * hidden // 3 + 1 if "w_hr" in names else hidden)
+        shapes = {"x": (batch, steps, features), "w_ih": (rows, features), "w_hh": (rows, outputs)}
+        shapes |= {"h0": (batch, outputs), "w_hr": (outputs, hidden)}
         shapes |= {"c0": state, "state0": (2, *state), "peephole": (3, hidden), "gain": (2, hidden)}
         shapes |= {"params": (2, hidden), "bias": (rows,), "b_ih": (rows,), "b_hh": (rows,)}
-        scales = {"x": 1, "w_ih": features**-0.5, "w_hh": 0.7 * hidden**-0.5}
+        scales = {"x": 1, "w_ih": features**-0.5, "w_hh": 0.7 * outputs**-0.5, "w_hr": hidden**-0.5}
         self.arrays = {
             name: normal(rng, dtype, *shapes[name], layout=layout, scale=scales.get(name, 0.4))
             for name in ("x", "w_ih", "w_hh", *names)
         }
-        finals = {"dy": (batch, steps, hidden), "dh": state}
+        finals = {"dy": (batch, steps, outputs), "dh": (batch, outputs)}
         finals |= {f"d{name[:-1]}": shapes[name] for name in names if name in ("c0", "state0")}
         self.upstream = {name: normal(rng, dtype, *shape, layout=layout) for name, shape in finals.items()}
 

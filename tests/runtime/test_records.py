@@ -41,7 +41,7 @@ CALLS = {  # the positional arguments and the options of a call of each operatio
     "local_response_norm": ((IMAGES, 3), {"alpha": 0.5}),
     "loss": (("huber", real(4, 5), real(5, 4).T), {"delta": 0.4}),
     "lp_pool": ((IMAGES, 2.0, 2), {}),
-    "lstm": (sequence(4), {"c0": real(2, 5), "reverse": True}),
+    "lstm": (sequence(4), {"c0": real(2, 5), "reverse": True, "w_hr": real(5, 5)}),
     "matmul": ((real(2, 3, 5), real(5)), GATED | {"operands": (real(2, 3),)}),
     "max_pool": ((IMAGES, 3), {"stride": 2, "ceil_mode": True}),
     "prelu": ((IMAGES, real(4)), {}),

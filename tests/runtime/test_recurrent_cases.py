@@ -96,7 +96,7 @@ def test_a_wide_layer_at_batch_one_works_in_a_forked_child():
 def test_no_shape_or_option_causes_a_compile(caplog):
     rng = np.random.default_rng(5)
     for batch in 1, 2:
-        Problem("gru", rng, np.float32, batch, 2, 3, 4).run()
+        Problem("gru", rng, np.float32, batch, 2, 3, 4, "row-major").run()
     with caplog.at_level(logging.INFO, "hotloop.compile"):
         for shape in (1, 1, 9, 300), (33, 7, 50, 21):
             Problem("gru", rng, np.float32, *shape, reverse=True, masked="reset", mask=np.ones(shape[:2])).run()
@@ -108,6 +108,18 @@ def test_results_follow_the_memory_order_of_x(time_major):
     x, w = np.ones((4, 3, 2)).swapaxes(0, 1) if time_major else np.ones((3, 4, 2)), np.ones((2, 2))
     result = kernels.rnn(x, w, w)
     assert result.y.strides == kernels.rnn_backward(np.ones((3, 4, 2)), result.saved).dx.strides == x.strides
+
+
+def test_the_gradient_of_a_projection_is_an_eighth():
+    plain, projected = (
+        Problem(kind, np.random.default_rng(6), np.float64, 3, 4, 5, 6) for kind in ("lstm", "projected")
+    )
+    saved = plain.forward().saved
+    assert len(plain.backward(saved)) == 7
+    assert plain.backward(saved, needs=[True] * 8, out=[None] * 8).dw_hr is None
+    saved, dx = projected.forward().saved, np.empty((3, 4, 5))
+    assert projected.backward(saved, needs=[True] + [False] * 6, out=[dx] + [None] * 6).dw_hr.shape == (5, 6)
+    assert projected.backward(saved, needs=[True] * 7 + [False]).dw_hr is None
 
 
 def test_an_absent_dy_counts_as_zeros():
@@ -124,6 +136,9 @@ def test_an_absent_dy_counts_as_zeros():
         ("lstm", {"w_hh": np.ones((15, 5))}, ValueError, r"w_hh must have shape \(4 \* H, H\).*\(15, 5\)"),
         ("lstm", {"w_ih": np.ones((20, 5))}, ValueError, r"w_ih must have shape \(20, 4\).*\(20, 5\)"),
         ("lstm", {"w_ih": np.ones((20, 4), np.float32)}, TypeError, "w_ih.*float64.*float32"),
+        ("projected", {"w_hr": np.ones(5)}, ValueError, r"w_hr must have shape \(P, H\).*\(5,\)"),
+        ("projected", {"w_hr": np.ones((3, 5))}, ValueError, r"w_hh must have shape \(20, 3\).*\(20, 4\)"),
+        ("projected", {"h0": np.ones((2, 5))}, ValueError, r"h0.*\(2, 4\)"),
         ("lstm", {"bias": np.ones(5)}, ValueError, r"bias.*\(20,\).*\(5,\)"),
         ("lstm", {"c0": np.ones((1, 2, 5))}, ValueError, r"c0.*\(2, 5\)"),
         ("lstm", {"peephole": np.ones(15)}, ValueError, r"peephole.*\(3, 5\)"),

@@ -1,24 +1,26 @@
 """The GEMMs that follow the backward time loop, over the positions that are not masked.
 
 dx is dz times w_ih. A weight gradient is computed transposed, as x or h times dz, so that neither operand has to be
-transposed: x and h are packed as A, in panels that are `TILE_ROWS` features wide, and dz is packed as B.
+transposed: x and h are packed as A, in panels that are `TILE_ROWS` features wide, and dz is packed as B. In a
+short call, transposing the result would take longer than the GEMM. There dz is A, as it lies, and x and h are B.
 """
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.copying import copy_block, fill
+from hotloop.kernels.cpu.copying import copy_block, fill, pack_panels
 from hotloop.kernels.cpu.gemm.microkernel import STRETCH, close_rows, row_table_words, set_row
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, as_ints, itemsize, prefetch
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, as_ints, call, itemsize, prefetch
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, store
 from hotloop.kernels.cpu.tuning import LINE_BYTES, TILE_ROWS, TILE_VECTORS
 
-from .parts import multiply_panels, share_of, unblend
-from .plan import SUM_VECTORS, Backward, Problem, a_panel_count
+from .parts import Code, multiply_panels, share_of, unblend
+from .plan import SUM_VECTORS, Backward, Problem, operand_at, operand_width
 
 _ROWS_TOGETHER = 8  # rows that are packed into A at once; more would evict each other from L1
 _ROWS_AHEAD = 8
+_ROWS_WRITTEN = 2 * TILE_ROWS  # rows of a weight gradient that a short call writes side by side
 
 
 @inline
@@ -68,10 +70,9 @@ def _list_run(p: Backward, mask: Bytes, chunk: int, run: int, n_pitch: int, t_pi
 
 @inline
 def _a_panels(shared: Ptr, p: Backward, chunk: int, run: int, operand: int) -> Ptr:
-    """A run's packed A. Operand 0 is x, and the others are the h that enters each stage."""
-    of_x, of_h = a_panel_count(p.problem.features), a_panel_count(p.problem.hidden)
-    before = (_held(p, chunk) * p.runs + run) * (of_x + p.loop.stages * of_h)
-    return shared + (p.a_panels_at + (before + (of_x + (operand - 1) * of_h if operand else 0)) * p.a_panel_size)
+    """A run's packed x, for operand 0, or the packed h that enters one of the turns."""
+    before = (_held(p, chunk) * p.runs + run) * operand_at(p, 1 + p.loop.turns)
+    return shared + (p.a_panels_at + before + operand_at(p, operand))
 
 
 @inline
@@ -86,16 +87,20 @@ def pack_a_panels(
 ) -> None:
     q, offsets, turn_pitch = p.problem, as_ints(scratch), p.problem.batch * p.loop.h_pitch
     rest, run = divmod(number, p.runs)
-    chunk, operand = first_chunk(p, segment) + rest // (1 + p.loop.stages), rest % (1 + p.loop.stages)
-    if not (p.needs_hh if operand else p.needs_ih):
+    chunk, operand = first_chunk(p, segment) + rest // (1 + p.loop.turns), rest % (1 + p.loop.turns)
+    if not (p.needs_ih if operand == 0 else p.needs_hr if operand == 2 and q.projection else p.needs_hh):
         return
-    source, width = (hiddens + (operand - 1) * turn_pitch, q.hidden) if operand else (x, q.features)
-    n_pitch, t_pitch = (p.loop.h_pitch, p.loop.stages * turn_pitch) if operand else (q.x.n, q.x.t)
+    source, width = hiddens + (operand - 1) * turn_pitch if operand else x, operand_width(p, operand)
+    n_pitch, t_pitch = (p.loop.h_pitch, p.loop.turns * turn_pitch) if operand else (q.x.n, q.x.t)
     source += chunk * p.chunk * t_pitch
     count, a_panels = (
         _list_run(p, mask, chunk, run, n_pitch, t_pitch, offsets),
         _a_panels(shared, p, chunk, run, operand),
     )
+    if p.loop.unpacked:
+        for k in range(count):
+            pack_panels(source + offsets[k], 0, 1, 1, width, a_panels, count, k)
+        return
     for first in range(0, count, _ROWS_TOGETHER):
         a_panel = a_panels
         for j in range(0, width, TILE_ROWS):
@@ -108,6 +113,8 @@ def pack_a_panels(
 
 
 class _Block(NamedTuple):
+    """Some rows and columns of the gradients of w_ih and w_hh. w_hr counts as one more gate of w_hh."""
+
     gate: int
     unit: int
     units: int
@@ -118,20 +125,44 @@ class _Block(NamedTuple):
 @inline
 def _block(p: Backward, number: int) -> _Block:
     q = p.problem
-    rest, strip = divmod(number, ceil_div(q.hidden, p.units))
-    part, gate = divmod(rest, q.gates)
+    if number < p.strips:
+        rest, strip = divmod(number, ceil_div(q.hidden, p.units))
+        part, gate = divmod(rest, q.gates)
+        units, of_x, of_h = q.hidden, q.features * p.needs_ih, p.loop.outputs * p.needs_hh
+    else:
+        part, strip = divmod(number - p.strips, ceil_div(q.projection, p.units))
+        gate, units, of_x, of_h = q.gates, q.projection, 0, q.hidden * p.needs_hr
     unit, start = strip * p.units, part * p.inputs
-    inputs = clip(q.features * p.needs_ih - start, 0, p.inputs), clip(q.hidden * p.needs_hh - start, 0, p.inputs)
-    return _Block(gate, unit, min(p.units, q.hidden - unit), start, inputs)
+    inputs = (of_x, of_h) if p.loop.unpacked else (clip(of_x - start, 0, p.inputs), clip(of_h - start, 0, p.inputs))
+    return _Block(gate, unit, min(p.units, units - unit), start, inputs)
 
 
 @inline
-def _deliver(p: Backward, block: _Block, sums: Ptr, dw_ih: Ptr, dw_hh: Ptr) -> None:
-    for side in range(2):
+def _factors(p: Backward, block: _Block, side: int) -> tuple[int, int]:
+    """The operand that a block multiplies by, x on side 0 and h on side 1, and where its units are in a row of dz."""
+    q = p.problem
+    if block.gate == q.gates:
+        return 2, p.dout_at + block.unit
+    operand, slot = (1 + (block.gate >= q.early_gates), r_slot(q, block.gate)) if side else (0, block.gate)
+    return operand, slot * p.loop.padded + block.unit
+
+
+@inline
+def _place(p: Backward, block: _Block, side: int, dw_ih: Ptr, dw_hh: Ptr, dw_hr: Ptr) -> tuple[Ptr, int, int]:
+    """The first element of one side of a block, and the strides of its rows and columns."""
+    if block.gate == p.problem.gates:
+        dw, strides, row = dw_hr, p.dw_hr, block.unit
+    else:
         dw, strides = (dw_hh, p.dw_hh) if side else (dw_ih, p.dw_ih)
-        dw += (block.gate * p.problem.hidden + block.unit) * strides.n + block.input * strides.f
-        source = sums + side * p.inputs * p.block_pitch
-        copy_block(source, p.block_pitch, 1, dw, strides.f, strides.n, block.inputs[side], block.units, 0)
+        row = block.gate * p.problem.hidden + block.unit
+    return dw + (row * strides.n + block.input * strides.f), strides.n, strides.f
+
+
+@inline
+def _deliver(p: Backward, block: _Block, sums: Ptr, dw_ih: Ptr, dw_hh: Ptr, dw_hr: Ptr) -> None:
+    for side in range(2):
+        (dw, row, column), source = _place(p, block, side, dw_ih, dw_hh, dw_hr), sums + side * p.inputs * p.block_pitch
+        copy_block(source, p.block_pitch, 1, dw, column, row, block.inputs[side], block.units, 0)
 
 
 @inline
@@ -158,12 +189,12 @@ def _add_run(
     panel, width = TILE_VECTORS * lanes(b), round_up(block.units, lanes(b))
     count = _list_run(p, mask, chunk, run, p.dz_pitch, q.batch * p.dz_pitch, offsets)
     for side in range(2):
-        operand, slot = (1 + (block.gate >= q.early_gates), r_slot(q, block.gate)) if side else (0, block.gate)
+        operand, column = _factors(p, block, side)
         inputs, c = block.inputs[side], sums + side * p.inputs * p.block_pitch
         if count and inputs:
-            if slot != packed:
-                dz, packed = dz_of(shared, p, chunk * p.chunk) + (slot * p.loop.padded + block.unit), slot
-                _pack_dz(dz, offsets, count, width, b)
+            if column != packed:
+                _pack_dz(dz_of(shared, p, chunk * p.chunk) + column, offsets, count, width, b)
+                packed = column
             for i in range(inputs):
                 set_row(rows, i, i // TILE_ROWS * p.a_panel_size + i % TILE_ROWS, i * p.block_pitch, 0)
             close_rows(rows, inputs)
@@ -173,8 +204,9 @@ def _add_run(
 
 @routine
 def weight_gradient(
-    scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dw_ih: Ptr, dw_hh: Ptr, segment: int, number: int
-) -> None:
+    scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dw_ih: Ptr, dw_hh: Ptr, dw_hr: Ptr, segment: int,
+    number: int,
+) -> None:  # fmt: skip
     """Add one segment's terms to one split-K slice of one block of the weight gradients."""
     block, size = _block(p, number // p.slices), 2 * p.inputs * p.block_pitch
     sums = scratch + p.block_at if p.block_at else shared + (p.blocks_at + number * size)
@@ -184,21 +216,41 @@ def weight_gradient(
         for run in range(number % p.slices, p.runs, p.slices):
             _add_run(scratch, shared, p, product, mask, block, chunk, run, sums)
     if p.slices == 1 and segment == p.segments - 1:
-        _deliver(p, block, sums, dw_ih, dw_hh)
+        _deliver(p, block, sums, dw_ih, dw_hh, dw_hr)
 
 
 @routine
-def add_slices(shared: Ptr, p: Backward, dw_ih: Ptr, dw_hh: Ptr, number: int) -> None:
+def write_weight_rows(
+    scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dw_ih: Ptr, dw_hh: Ptr, dw_hr: Ptr, number: int
+) -> None:
+    """Compute one block of a short call's weight gradients, which is some whole rows, in its place."""
+    block, rows, dz, panel = _block(p, number), as_ints(scratch), dz_of(shared, p, 0), TILE_VECTORS * lanes(shared)
+    positions = rows + row_table_words(_ROWS_WRITTEN)
+    count = _list_run(p, mask, 0, 0, p.dz_pitch, p.problem.batch * p.dz_pitch, positions)
+    for side in range(2):
+        (operand, column), (dw, pitch, _) = _factors(p, block, side), _place(p, block, side, dw_ih, dw_hh, dw_hr)
+        b, width = _a_panels(shared, p, 0, 0, operand), block.inputs[side]
+        for first in range(0, block.units if width else 0, _ROWS_WRITTEN):
+            height = min(_ROWS_WRITTEN, block.units - first)
+            for i in range(height):
+                set_row(rows, i, column + first + i, (first + i) * pitch, 0)
+                fill(dw + (first + i) * pitch, 0 if count else width, 0.0)
+            close_rows(rows, height)
+            multiply_panels(dz, rows, height, positions, count, b, panel, dw, width, 0, product, 0, 0)
+
+
+@routine
+def add_slices(shared: Ptr, p: Backward, dw_ih: Ptr, dw_hh: Ptr, dw_hr: Ptr, number: int) -> None:
     size = 2 * p.inputs * p.block_pitch
     sums = shared + (p.blocks_at + number * p.slices * size)
     for part in range(1, p.slices):
         copy_block(sums + part * size, 0, 1, sums, 0, 1, 1, size, 1)
-    _deliver(p, _block(p, number), sums, dw_ih, dw_hh)
+    _deliver(p, _block(p, number), sums, dw_ih, dw_hh, dw_hr)
 
 
 @routine
 def input_gradient(
-    scratch: Ptr, shared: Ptr, p: Backward, product: int, mask: Bytes, dx: Ptr, segment: int, number: int
+    scratch: Ptr, shared: Ptr, p: Backward, code: Code, mask: Bytes, w_ih: Ptr, dx: Ptr, segment: int, number: int
 ) -> None:
     """Compute one block of `dx = dz @ w_ih`, with zeros at the masked positions."""
     q, rows, count = p.problem, as_ints(scratch), 0
@@ -217,10 +269,18 @@ def input_gradient(
         else:
             fill(dx + (n * p.dx.n + t * p.dx.t), width, 0.0)
         t, n = (t + 1, low) if n + 1 == high else (t, n + 1)
-    if count:
-        close_rows(rows, count)
-        dz, b, panel = dz_of(shared, p, chunk * p.chunk), shared + (p.ih_at + column * terms), TILE_VECTORS * lanes(dx)
-        multiply_panels(dz, rows, count, as_ints(shared), terms, b, panel, dx, width, 0, product, dz_spacing(q), 0)
+    if not count:
+        return
+    close_rows(rows, count)
+    dz, columns, spacing = dz_of(shared, p, chunk * p.chunk), as_ints(shared), dz_spacing(q)
+    panel, product = TILE_VECTORS * lanes(dx), code.product
+    if p.loop.unpacked:
+        panel, product = (p.loop.panel, code.step_product) if p.depth == 1 else (panel, product)
+        w, row, step, room = w_ih + column * q.w_ih.f, q.w_ih.n, q.w_ih.f, scratch + p.b_at
+        call(code.unpacked, dz, rows, count, columns, terms, w, row, step, panel, dx, width, 0, product, spacing, room)
+    else:
+        b = shared + (p.ih_at + column * terms)
+        multiply_panels(dz, rows, count, columns, terms, b, panel, dx, width, 0, product, spacing, 0)
 
 
 @routine

@@ -19,26 +19,35 @@ class Code(Struct):
     product: int  # the micro-kernel for panels of w_ih, and for the weight gradients
     step_product: int  # the micro-kernel for panels of w_hh
     normalise: int
+    unpacked: int  # the GEMM on weights that are not packed
     first_stage: int
     second_stage: int
 
 
 class Share(NamedTuple):
-    """An item's share of each turn of the time loop: some sequences and some units. A turn is one stage of one step."""
+    """An item's share of each turn of the time loop: some sequences, some units, and some columns of h."""
 
     first: int  # sequences
     stop: int
     low: int  # units, in whole vectors
     high: int
+    h_low: int  # the same as the units, unless there is a projection
+    h_high: int
     gaps: int  # the padding before its rows: one `Loop.gap` for each earlier group
 
 
 @inline
+def _block_of(padded: int, grain: int, block: int, blocks: int) -> tuple[int, int]:
+    grains = ceil_div(padded, grain)
+    return grains * block // blocks * grain, min(grains * (block + 1) // blocks * grain, padded)
+
+
+@inline
 def share_of(q: Problem, loop: Loop, group: int, block: int, blocks: int) -> Share:
-    grains = ceil_div(loop.padded, loop.grain)
-    low, high = grains * block // blocks * loop.grain, grains * (block + 1) // blocks * loop.grain
+    low, high = _block_of(loop.padded, loop.grain, block, blocks)
+    h_low, h_high = _block_of(loop.padded_outputs, loop.panel, block, blocks) if q.projection else (low, high)
     first, stop = q.batch * group // loop.groups, q.batch * (group + 1) // loop.groups
-    return Share(first, stop, low, min(high, loop.padded), group * loop.gap)
+    return Share(first, stop, low, high, h_low, h_high, group * loop.gap)
 
 
 @inline
@@ -48,11 +57,11 @@ def gates_of(q: Problem, stage: int) -> tuple[int, int]:
 
 
 @inline
-def piece_at(loop: Loop, share: Share, turned: int, offset: int) -> tuple[int, int]:
+def piece_at(loop: Loop, low: int, high: int, turned: int, offset: int) -> tuple[int, int]:
     """The first unit and the size of a piece. Odd steps are `turned`: they start with the weights still in cache."""
-    last = (share.high - share.low - 1) // loop.piece * loop.piece
-    unit = share.low + (last - offset if turned else offset)
-    return unit, min(loop.piece, share.high - unit)
+    last = (high - low - 1) // loop.piece * loop.piece
+    unit = low + (last - offset if turned else offset)
+    return unit, min(loop.piece, high - unit)
 
 
 @inline
@@ -104,15 +113,15 @@ def unblend(source: Ptr, slots: int, dest: Ptr, pitch: int, count: int, low: int
 
 @inline
 def set_state(q: Problem, share: Share, n: int, h: Ptr, state: Ptr, from_h: Ptr, from_state: Ptr) -> None:
-    """Set a sequence's rows `h` and `state` from (N, H) and (states, N, H) arrays. Null stands for zeros."""
+    """Set a sequence's rows `h` and `state` from whole arrays, of which the second is (states, N, H). Null is zeros."""
     given_h, given_states = 1 if address_of(from_h) else 0, q.states if address_of(from_state) else 0
-    at, low, high = n * q.hidden, share.low, share.high
-    blend(from_h + at, 0, given_h, h, 1, low, high, q.hidden)
+    at, low, high, outputs = n * q.hidden, share.low, share.high, q.projection or q.hidden
+    blend(from_h + n * outputs, 0, given_h, h, 1, share.h_low, share.h_high, outputs)
     blend(from_state + at, q.batch * q.hidden, given_states, state, q.registers, low, high, q.hidden)
 
 
 @inline
 def get_state(q: Problem, share: Share, n: int, h: Ptr, state: Ptr, to_h: Ptr, to_state: Ptr) -> None:
-    at, low, high = n * q.hidden, share.low, share.high
-    unblend(h, 1, to_h + at, 0, 1, low, high, q.hidden)
+    at, low, high, outputs = n * q.hidden, share.low, share.high, q.projection or q.hidden
+    unblend(h, 1, to_h + n * outputs, 0, 1, share.h_low, share.h_high, outputs)
     unblend(state, q.registers, to_state + at, q.batch * q.hidden, q.states, low, high, q.hidden)

@@ -1,4 +1,7 @@
-"""Planning both passes of any cell. The input product and the weights' gradients are GEMMs outside the time loop."""
+"""Planning both passes of any cell. The input product and the weights' gradients are GEMMs outside the time loop.
+
+With a projection, the cell's kernel sees only the output before it, and h goes through GEMMs between its launches.
+"""
 
 import math
 from collections.abc import Iterator
@@ -29,7 +32,7 @@ Operands: TypeAlias = tuple[Array, ...]  # x, a mask of bool, w_ih, w_hh, and th
 def _launch(task: Task, backward: bool, w: Array, mask: Array | None, y: Array | None) -> Launch:
     """The launch of the cell's kernel, for the matrix `w` that it multiplies by. `y` stands for dy too."""
     hidden, size, (rows, columns) = task.hidden, w.itemsize, w.shape
-    fused = not task.normalise and task.batch * w.size <= tuning.FUSED_TERMS
+    fused = not (task.normalise or task.projection) and task.batch * w.size <= tuning.FUSED_TERMS
     if fused and w.nbytes <= tuning.ONE_LAUNCH_BYTES:
         warps = ceil_div(hidden, UNITS * ceil_div(hidden, UNITS * cell.MOST_WARPS))
         pitch = round_up(columns - 16, 32) + 16  # two units' rows then lie in different banks
@@ -55,9 +58,11 @@ def _runs_all_phases(launch: Launch) -> bool:
 
 
 def _saved_shapes(task: Task, training: bool) -> list[Shape]:
-    """The shapes of each phase's h, of its kept values, and with normalisation of the two products before that."""
+    """The shapes of each phase's h and of its kept values; with normalisation, of the two products before that; and
+    with a projection, of the cell's output and of the projected h that enters each step."""
     each, stages = (task.batch, task.steps, task.hidden), len(task.program.stages)
-    return [(stages, *each), (stages * task.program.slots * training, *each), (2 * task.normalise, *each)]
+    projected = [(*each[:2], task.hidden * bool(task.projection)), (*each[:2], task.projection)]
+    return [(stages, *each), (stages * task.program.slots * training, *each), (2 * task.normalise, *each), *projected]
 
 
 def saved_size(task: Task) -> int:
@@ -120,6 +125,46 @@ def _cleared(x: Array, mask: Array | None) -> Array:
     return elementwise.apply(_masked, [as_array(mask, x)[..., None], x], layout.empty(x.shape, x))
 
 
+def _chosen(mask: Any, x: Any, other: Any) -> Any:
+    return where(mask, x, other)
+
+
+def _passed_over(mask: Any, x: Any) -> Any:
+    return where(mask, 0, x)
+
+
+def _project(task: Task, w_hr: Array, present: Array | None, output: Array, y: Array, h: Array) -> None:
+    """Write one step's y from the cell's `output`, and update h. `present` is the step's mask, as (N, 1) reals."""
+    matmul(output, w_hr.T, y)
+    if present is not None:
+        elementwise.apply(_masked, [present, y], y)
+    if present is None or task.reset:
+        layout.copy(y, h)
+    else:
+        elementwise.apply(_chosen, [present, y, h], h)
+
+
+def _project_backward(task: Task, present: Array | None, dy: Array | None, dh: Array, dout: Array) -> None:
+    """Set `dout` to the gradient of one step's projected output. dh keeps only what a masked step passes on."""
+    layout.copy(dh, dout)
+    if dy is not None:
+        layout.copy(dy, dout, add=True)
+    if present is not None:
+        elementwise.apply(_masked, [present, dout], dout)
+    if present is None or task.reset:
+        dh.fill(0)
+    else:
+        elementwise.apply(_passed_over, [present, dh], dh)
+
+
+def _step_masks(task: Task, mask: Array | None, like: Array) -> list[Array | None]:
+    """With a projection, each step's mask as `_project` takes it."""
+    if mask is None or not task.projection:
+        return [None] * task.steps
+    reals = as_array(mask, like)
+    return [reals[:, t, None] for t in range(task.steps)]
+
+
 def _initial(given: Array | None, shape: Shape, like: Array) -> Array:
     """A new array that starts with a copy of what is given, and is zero behind that."""
     array = layout.empty(shape, like)
@@ -131,8 +176,8 @@ def _initial(given: Array | None, shape: Shape, like: Array) -> Array:
 
 
 def forward(
-    task: Task, operands: Operands, snapshots: tuple[Scalar | None, ...], h0: Array | None, state0: Array | None,
-    eps: float, y: Array, saved: Array | None,
+    task: Task, operands: Operands, w_hr: Array | None, snapshots: tuple[Scalar | None, ...], h0: Array | None,
+    state0: Array | None, eps: float, y: Array, saved: Array | None,
 ) -> tuple[Array, Array]:  # fmt: skip
     """Writes y, and in training the `saved_size` values that `backward` needs. Returns the last h and state.
 
@@ -140,62 +185,72 @@ def forward(
     """
     x, given_mask, w_ih, w_hh, params = operands
     program, each = task.program, (task.batch, task.hidden)
-    h, states = _initial(h0, each, x), _initial(state0, (program.registers, *each), x)
+    h, states = _initial(h0, task.state_shapes[0], x), _initial(state0, (program.registers, *each), x)
     if not y.size:
         return h, states[: program.states]
     if saved is None:
-        hs, kept, raw = (layout.empty(shape, x) for shape in _saved_shapes(task, False))
+        hs, kept, raw, outputs, projected = (layout.empty(shape, x) for shape in _saved_shapes(task, False))
     else:
-        hs, kept, raw = _saved_arrays(task, saved)
+        hs, kept, raw, outputs, projected = _saved_arrays(task, saved)
         saved[-1:] = eps
     mask, phases = _mask_on_the_gpu(given_mask), _phases(task)
-    products = layout.empty((*y.shape[:2], len(w_ih)), x)
+    step_masks, products = _step_masks(task, mask, x), layout.empty((*y.shape[:2], len(w_ih)), x)
     if task.normalise:
         matmul(_as_rows(_cleared(x, mask)), w_ih.T, _as_rows(raw[0]))
         _normalise(_as_rows(raw[0]), eps, _as_rows(products))
     else:
         matmul(_as_rows(x), w_ih.T, _as_rows(products))
-    layout.copy(h, hs[0, :, phases[0][1]])
+    outputs, last_output = (y, h) if w_hr is None else (outputs, layout.zeros(each, x))
+    layout.copy(last_output, hs[0, :, phases[0][1]])
     w = layout.dense(w_hh, (0, 1))
-    launch = _launch(task, False, w, mask, y)
+    launch = _launch(task, False, w, mask, outputs)
     recurrent = None if launch.plan.fused else layout.empty(products.shape, x)
-    arrays = products, recurrent, params, hs, states, None if saved is None else kept, y, h
+    arrays = products, recurrent, params, hs, states, None if saved is None else kept, outputs, last_output
     if _runs_all_phases(launch):
         launch.add_step(w, arrays, mask, 0, len(phases))
         return h, states[: program.states]
     for number, t, stage in phases:
         if recurrent is not None:
             rows = _stage_rows(task)[stage]
-            matmul(hs[stage, :, t], w[rows].T, raw[1, :, t] if task.normalise else recurrent[:, t, rows])
+            entering = hs[stage, :, t] if w_hr is None else layout.copy(h, projected[:, t])
+            matmul(entering, w[rows].T, raw[1, :, t] if task.normalise else recurrent[:, t, rows])
             if task.normalise:
                 _normalise(raw[1, :, t], eps, recurrent[:, t])
         launch.add_step(w, arrays, mask, number, 1)
+        if w_hr is not None:
+            _project(task, w_hr, step_masks[t], outputs[:, t], y[:, t], h)
     return h, states[: program.states]
 
 
 def backward(
-    task: Task, operands: Operands, saved: Array, dy: Array | None, dh: Array | None, dstate: Array | None,
-    dx: Array | None, dw_ih: Array | None, dw_hh: Array | None,
+    task: Task, operands: Operands, w_hr: Array | None, saved: Array, dy: Array | None, dh: Array | None,
+    dstate: Array | None, dx: Array | None, dweights: tuple[Array | None, ...],
 ) -> tuple[Array, Array, Array]:  # fmt: skip
-    """Writes those of dx, dw_ih and dw_hh that are given. Returns the gradients of the params, h0 and state0."""
+    """Writes those of dx and the weights' gradients that are given. Returns those of the params, h0 and state0."""
+    dw_ih, dw_hh, dw_hr = dweights
     x, given_mask, w_ih, w_hh, params = operands
     program, each = task.program, (task.batch, task.hidden)
-    hs, kept, raw = _saved_arrays(task, saved)
+    hs, kept, raw, outputs, projected = _saved_arrays(task, saved)
     mask, phases, stage_rows = _mask_on_the_gpu(given_mask), _phases(task), _stage_rows(task)
+    step_masks, dprojected = _step_masks(task, mask, x), layout.empty(projected.shape, x)
     inputs = x if dw_ih is None else _cleared(x, mask)  # before a step reads the mask, which it has to convert
-    dh0, dstates = _initial(dh, each, x), _initial(dstate, (program.registers, *each), x)
+    dh0, dstates = _initial(dh, task.state_shapes[0], x), _initial(dstate, (program.registers, *each), x)
     dgates = drecurrent = layout.empty((task.batch, task.steps, len(w_ih)), x)
     dparams = (layout.empty if dgates.size else layout.zeros)(params.shape, x)
     if dgates.size:
         if task.normalise or program.stages[0].apart:
             drecurrent = layout.empty(dgates.shape, x)
         w = layout.dense(w_hh.T, (0, 1))
-        launch = _launch(task, True, w, mask, dy)
+        doutputs, dlast = (dy, dh0) if w_hr is None else (layout.empty(outputs.shape, x), layout.zeros(each, x))
+        launch = _launch(task, True, w, mask, doutputs)
         per_sequence, eps = layout.zeros((program.params, *each), x), saved[-1:]
-        arrays = dy, params, hs, kept, dh0, dstates, per_sequence, dgates, drecurrent
+        arrays = doutputs, params, hs, kept, dlast, dstates, per_sequence, dgates, drecurrent
         if at_once := _runs_all_phases(launch):
             launch.add_step(w, arrays, mask, len(phases) - 1, len(phases))
         for number, t, stage in phases[:1] if at_once else phases[::-1]:
+            if w_hr is not None and doutputs is not None:
+                _project_backward(task, step_masks[t], None if dy is None else dy[:, t], dh0, dprojected[:, t])
+                matmul(dprojected[:, t], w_hr, doutputs[:, t])
             if not at_once:
                 launch.add_step(w, arrays, mask, number, 1)
             if task.normalise:
@@ -214,5 +269,7 @@ def backward(
         matmul(_as_rows(dgates).T, _as_rows(inputs), dw_ih)
     if dw_hh is not None:
         for stage, rows in enumerate(stage_rows):
-            matmul(_as_rows(drecurrent)[:, rows].T, _as_rows(hs[stage]), dw_hh[rows])
+            matmul(_as_rows(drecurrent)[:, rows].T, _as_rows(hs[stage] if w_hr is None else projected), dw_hh[rows])
+    if dw_hr is not None:
+        matmul(_as_rows(dprojected).T, _as_rows(outputs), dw_hr)
     return dparams, dh0, dstates[: program.states]
