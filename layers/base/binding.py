@@ -16,6 +16,7 @@ class Revision:
 
     key: object = None  # under which plans for these options are kept. To set an option is to reset it to None
     may_join: bool = False  # whether a training pass can be one plan; known once there is a key
+    joined_at_once: int = 0  # the passes that were planned the first time that they came, under any key
 
 
 @dataclasses.dataclass(eq=False)

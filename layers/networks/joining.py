@@ -8,7 +8,7 @@ that runs a user's own code, is not joined.
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -20,6 +20,7 @@ from hotloop.kernels.core.views import NeedsValues, Scalar
 from hotloop.kernels.cpu.runtime.threads import get_num_threads
 from hotloop.kernels.ops.dispatch import new_planner
 from hotloop.layers.base import settings
+from hotloop.layers.base.binding import Revision
 from hotloop.layers.base.unit import Unit
 from hotloop.layers.core import batches, context
 from hotloop.layers.core.batches import Batch
@@ -30,6 +31,9 @@ from .execution import Execution
 from .topology import Topology
 
 _MOST_BYTES = 128 << 20  # of all outputs of a pass. Beyond it Python's share is small, and the workspace is not kept
+# To plan a pass takes as long as joining saves in ten to twenty steps. So a network whose batches keep changing their
+# shape joins only its first few shapes at once, and any other when that has come often enough to pay for its plan.
+_JOINED_AT_ONCE, _REPEATS_TO_JOIN = 4, 32
 
 
 class JoinedPass(NamedTuple):
@@ -84,6 +88,16 @@ def may_join(topology: Topology) -> bool:
     return revision.may_join
 
 
+def _is_due(revision: Revision, key: Hashable) -> bool:
+    """Count a pass that has no plan, and tell whether to make one. One whose plan is dropped has to earn it again."""
+    if revision.joined_at_once < _JOINED_AT_ONCE:
+        revision.joined_at_once += 1
+        return True
+    repeats = ((plans.get(("repeats", key)) or 0) + 1) % _REPEATS_TO_JOIN
+    plans.store(("repeats", key), repeats)
+    return repeats == 0
+
+
 def _prepared(view: Any, given: Any, converted: Any, convert: Callable[..., Array], *args: Any) -> Any:
     """The view of `convert(view, *args)`, which each run calls first, and which made `converted` of `given`."""
     if converted is given:
@@ -124,7 +138,7 @@ def _plan(net: Any, batch: Batch, targets: list[Target], first_row: int) -> Join
 
 
 def joined_pass(net: Any, batch: Batch, targets: list[Target], first_row: int = 0) -> Any:
-    """The result of a network's training pass from one plan, or None if the pass cannot be joined.
+    """The result of a network's training pass from one plan, or None if the pass is not joined.
 
     The batch has no feature masks, and the network is on the CPU and starts from no recurrent states.
     """
@@ -134,6 +148,8 @@ def joined_pass(net: Any, batch: Batch, targets: list[Target], first_row: int = 
     layouts = [x if x is None else (x.shape, x.strides, x.dtype, x.flags.aligned) for x in arrays]
     key = net._topology.revision.key, get_num_threads(), first_row, context.peers() is None, *layouts
     if (joined := plans.get(key)) is None:
+        if not _is_due(net._topology.revision, key):
+            return None
         joined = plans.made(key, lambda: _plan(net, batch, targets, first_row))
     plan, allocates_much = joined
     if plan is None:

@@ -173,6 +173,19 @@ def test_changes_are_noticed_and_results_are_the_callers_own(joined):
         assert net.compute_gradient_and_score(x, y) == slope[0] ** 2
 
 
+def test_where_shapes_keep_changing_only_those_that_come_often_are_joined(joined):
+    net = L.MultiLayerNetwork([L.RnnOutputLayer(3)], input_shape=(None, 2))
+
+    def is_joined(steps):
+        joined.clear()
+        net.compute_gradient_and_score(np.ones((2, steps, 2), "f"), np.zeros((2, steps), int))
+        return bool(joined)
+
+    assert [is_joined(steps) for steps in range(1, 8)] == [True] * 4 + [False] * 3
+    assert [is_joined(9) for _ in range(34)] == [False] * 31 + [True] * 3
+    assert (is_joined(1), is_joined(7)) == (True, False)
+
+
 def test_labels_that_a_callback_spoils_are_refused():
     class Spoiling(training.Callback):
         def on_batch_end(self, batch, logs):
