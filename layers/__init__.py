@@ -64,7 +64,7 @@ from .resizing import (
     ZeroPaddingLayer,
 )
 from .samediff import SameDiffGraphVertex, SameDiffLambdaLayer, SameDiffLambdaVertex, SameDiffLayer
-from .tape_output import OCNNOutputLayer, SameDiffOutputLayer
+from .tape_output import OCNNOutputLayer, SameDiffOutputLayer, Yolo2OutputLayer
 from .time_vertices import DuplicateToTimeSeriesVertex, LastTimeStepVertex, ReverseTimeSeriesVertex
 from .unary_vertices import (
     L2NormalizeVertex,
@@ -83,7 +83,6 @@ from .wrappers import (
     MaskZeroLayer,
     TimeDistributedLayer,
 )
-from .yolo import Yolo2OutputLayer
 
 __all__ = [
     "GRU",

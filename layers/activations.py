@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 
@@ -24,7 +24,7 @@ __all__ = ["ELU", "NAMES", "LeakyReLU", "RReLU", "ReLU", "ThresholdedReLU"]
 _Formula: TypeAlias = Callable[[Real], Real]
 
 
-class _WithOptions(Described, abc.ABC):
+class _WithOptions(Described):
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if value is not None or name != "cap":
@@ -111,7 +111,22 @@ _NAMED: dict[str, Any] = {
     "thresholdedrelu": ThresholdedReLU(),
 }
 NAMES = (*kernels.ACTIVATIONS, *_NAMED, "softmax")
-Activation: TypeAlias = ActivationLike | _WithOptions
+
+
+def check(name: str, activation: Any) -> None:
+    if callable(activation):
+        checked_activation(activation, name)
+    elif not isinstance(activation, _WithOptions | None):
+        checks.choice(name, activation, NAMES)
+
+
+def check_formula(name: str, activation: Any) -> None:
+    if not is_formula(activation):
+        raise ValueError(f"{name} must be a fixed function of one value here, got {activation!r}")
+
+
+Activation: TypeAlias = Annotated[ActivationLike | _WithOptions, check]
+Formula: TypeAlias = Annotated[Activation, check_formula]
 
 
 def _resolved(activation: Activation) -> Any:
@@ -143,15 +158,6 @@ def split(activation: Activation, training: bool, recomputes: bool = False) -> t
     if is_cheap_to_fuse(activation) or ((recomputes or not training) and is_formula(activation)):
         return for_kernels(activation), None
     return None, activation
-
-
-def check(activation: Activation, name: str = "activation", formula: bool = False) -> None:
-    if callable(activation):
-        checked_activation(activation, name)
-    elif not isinstance(activation, _WithOptions | None):
-        checks.choice(name, activation, NAMES)
-    if formula and not is_formula(activation):
-        raise ValueError(f"{name} must be a fixed function of one value here, got {activation!r}")
 
 
 def apply(activation: Activation, x: Array, rng: np.random.Generator | None = None) -> Noisy:

@@ -4,7 +4,7 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Annotated, Any
 
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Tensor
@@ -14,29 +14,24 @@ from hotloop.kernels.ops import copying
 from . import activations, noise, tape
 from .activations import Activation
 from .autodiff.variable import Variable, constant
-from .base.layer import with_noise
-from .base.passes import Result
+from .base.layer import Layer, with_noise
+from .base.passes import Params, Recording, Result, masked
 from .core import masks, screening, shapes
+from .core.options import Count, NotNegative, Number, Rate
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
 from .distributions import Distribution, Domains, Gaussian, LossFunctionWrapper
 from .feedforward import dense_inputs, dense_shape, dense_weight, flat_shape
 from .objective import Objective
-from .samediff import Params, Recording, TapeLayer, masked
 
 
 @dataclasses.dataclass(eq=False)
-class Pretrainable(TapeLayer):
+class Pretrainable(Layer):
     """Like a dense layer, it flattens images and takes a sequence step by step."""
 
-    n_out: int
+    n_out: Count
     _: KW_ONLY
     activation: Activation = "identity"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integer("n_out", self.n_out, 1)
-        activations.check(self.activation)
 
     def output_shape(self, input_shape: Dims) -> Dims:
         return dense_shape(input_shape, self.n_out)
@@ -97,20 +92,16 @@ class AutoEncoder(Pretrainable):
     `sparsity_weight` times the divergence of each unit's mean output over the batch from that probability.
     """
 
-    corruption_level: float = 0.3
+    corruption_level: Rate = 0.3
     loss: str = "mse"
     loss_options: dict[str, Any] | None = None
-    sparsity: float = 0.0
-    sparsity_weight: float = 1.0
-    visible_bias_init: float = 0.0
+    sparsity: Rate = 0.0
+    sparsity_weight: NotNegative = 1.0
+    visible_bias_init: Number = 0.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.number("corruption_level", self.corruption_level, 0, 1)
-        checks.number("sparsity", self.sparsity, 0, 1)
-        checks.number("sparsity_weight", self.sparsity_weight, 0)
         self._objective(None)
-        checks.number("visible_bias_init", self.visible_bias_init)
 
     def _objective(self, columns: int | None) -> Objective:
         return Objective(self.loss, self.activation or "identity", self.loss_options, columns)
@@ -146,10 +137,17 @@ class AutoEncoder(Pretrainable):
         return self._objective(rows.shape[1]).predictions(logits.value)
 
 
-def _checked_samples(count: int) -> int:
+def _checked_samples(name: str, count: int) -> int:
     """The losses of all samples are kept."""
-    shapes.check_size("the losses of num_samples", (checks.integer("num_samples", count, 1),))
+    shapes.check_size(f"the losses of {name}", (checks.integer(name, count, 1),))
     return count
+
+
+def _check_sizes(name: str, sizes: Any) -> None:
+    if not isinstance(sizes, tuple | list):
+        raise TypeError(f"{name} must be a list of integers, got {sizes!r}")
+    for size in sizes:
+        checks.integer(name, size, 1)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -159,21 +157,14 @@ class VariationalAutoencoder(Pretrainable):
     `activation` is that of the hidden layers, and `pzx_activation` that of the latent mean and log variance.
     """
 
-    encoder_sizes: Sequence[int] = (100,)
-    decoder_sizes: Sequence[int] = (100,)
+    encoder_sizes: Annotated[Sequence[int], _check_sizes] = (100,)
+    decoder_sizes: Annotated[Sequence[int], _check_sizes] = (100,)
     pzx_activation: Activation = "identity"
     distribution: Distribution = dataclasses.field(default_factory=Gaussian)
-    num_samples: int = 1
+    num_samples: Annotated[int, _checked_samples] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in "encoder_sizes", "decoder_sizes":
-            if not isinstance(sizes := getattr(self, name), tuple | list):
-                raise TypeError(f"{name} must be a list of integers, got {sizes!r}")
-            for size in sizes:
-                checks.integer(name, size, 1)
-        activations.check(self.pzx_activation, "pzx_activation")
-        _checked_samples(self.num_samples)
         if not isinstance(self.distribution, Distribution):
             raise TypeError(f"distribution must be one such as distributions.Bernoulli(), got {self.distribution!r}")
 
@@ -224,7 +215,7 @@ class VariationalAutoencoder(Pretrainable):
 
     def reconstruction_log_probability(self, x: Tensor, num_samples: int = 1) -> Array:
         """For each of the layer's own inputs, the mean of `log p(x | z)` over samples of z."""
-        return (-self._terms(*self._inputs(x, True), _checked_samples(num_samples))[1]).value
+        return (-self._terms(*self._inputs(x, True), _checked_samples("num_samples", num_samples))[1]).value
 
     def reconstruction_error(self, x: Tensor) -> Array:
         """For each of the layer's own inputs, the loss of what the latent mean decodes to."""

@@ -15,12 +15,13 @@ from hotloop.kernels.math import clip, relu, sqrt, where
 from hotloop.kernels.ops import mapping, sums
 
 from .core.config import Described
+from .core.options import NotNegative, Share
 from .core.trainable import ParamSpec
 
 __all__ = ["Constraint", "MaxNorm", "MinMaxNorm", "NonNegative", "UnitNorm"]
 
 
-class Constraint(Described, abc.ABC):
+class Constraint(Described):
     """The base of constraints. For one of your own, derive a dataclass from it and define `apply`."""
 
     def check(self, spec: ParamSpec) -> None:
@@ -46,9 +47,6 @@ def _factor(squares: Real, low: Real, high: Real, rate: Real) -> Real:
 class _Norm(Constraint):
     axes: int | Sequence[int] | None = None
 
-    def __post_init__(self) -> None:
-        self._freeze_options()
-
     @abc.abstractmethod
     def _bounds(self) -> tuple[float, float, float]:
         """The least and the most norm, and the share of the way there that one update goes."""
@@ -71,11 +69,7 @@ class _Norm(Constraint):
 
 @dataclasses.dataclass(frozen=True)
 class MaxNorm(_Norm):
-    limit: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.number("limit", self.limit, 0)
+    limit: NotNegative
 
     def _bounds(self) -> tuple[float, float, float]:
         return 0, self.limit, 1
@@ -85,14 +79,13 @@ class MaxNorm(_Norm):
 class MinMaxNorm(_Norm):
     """Keeps norms in a range. With a `rate` below 1, each update takes a norm only that share of the way there."""
 
-    low: float
+    low: NotNegative
     high: float = math.inf
-    rate: float = 1.0
+    rate: Share = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.share("rate", self.rate)
-        if not checks.number("low", self.low, 0) <= checks.scalar("high", self.high):
+        if not self.low <= checks.scalar("high", self.high):
             raise ValueError(f"high must be at least low={self.low}, got {self.high}")
 
     def _bounds(self) -> tuple[float, float, float]:

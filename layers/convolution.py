@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
@@ -18,11 +18,15 @@ from hotloop.kernels.ops.conv import checked_convolution
 
 from . import activations
 from .activations import Activation
-from .base.layer import Layer, derived_backward, derived_forward
+from .base.layer import Layer
 from .base.passes import Result
 from .core import masks, shapes, windows
+from .core.options import Count, Flag, one_of
 from .core.shapes import Dims, channels_second
 from .core.trainable import ParamSpec, bias
+
+_PLAIN: Any = kernels.conv, kernels.conv_backward
+_TRANSPOSED: Any = kernels.conv_transpose, kernels.conv_transpose_backward
 
 
 def check_strict(sizes: Dims, axes: Sequence[Slide]) -> None:
@@ -43,26 +47,17 @@ class Convolution(Layer):
     stride: PerAxis = 1
     padding: Padding = 0
     dilation: PerAxis = 1
-    strict: bool = False
-    has_bias: bool = True
-    algorithm: str = "auto"
+    strict: Flag = False
+    has_bias: Flag = True
+    algorithm: Annotated[str, one_of(*CONV_ALGORITHMS)] = "auto"
 
     _rank: ClassVar[int] = 2
-    _kernels: ClassVar[Any] = kernels.conv, kernels.conv_backward
+    _transposed: ClassVar[bool] = False  # whether it is `kernels.conv_transpose`, and has an `output_padding`
     _foldable: ClassVar[bool] = True  # whether W has a filter for each output channel, on its first axis
-    _applies_mask = True
-    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        activations.check(self.activation)
-        checks.flag("strict", self.strict)
-        checks.flag("has_bias", self.has_bias)
-        checks.choice("algorithm", self.algorithm, CONV_ALGORITHMS)
         self._kernel()
-        self._check_filters()
-
-    def _check_filters(self) -> None:
         filters, groups = self._filters(1)
         if checks.integer("n_out", filters, 1) % checks.integer("groups", groups, 1):
             raise ValueError(f"groups must divide n_out={filters}, got {groups}")
@@ -74,10 +69,13 @@ class Convolution(Layer):
     def _kernel(self) -> Shape:
         return geometry.per_axis("kernel_size", self.kernel_size, self._rank)
 
-    def _geometry(self) -> dict[str, Any]:
-        return {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+    def _geometry(self: Any) -> dict[str, Any]:
+        options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        return options | {"output_padding": self.output_padding} if self._transposed else options
 
     def _sizes(self, input_shape: Dims, sizes: Shape) -> list[int]:
+        if self._transposed:
+            return [axis.size for axis in geometry.transposed_slides(sizes, self._kernel(), **self._geometry())]
         axes = geometry.slides(sizes, self._kernel(), **self._geometry())
         given = shapes.spatial(input_shape, self._rank)
         if self.strict:
@@ -100,6 +98,8 @@ class Convolution(Layer):
         strides = math.prod(geometry.per_axis("stride", self.stride, self._rank))
         fans = channels // groups * taps, filters // groups * taps / strides
         order = (*range(2, 2 + self._rank), 1, 0)  # filters last: the order in which the kernels read and write them
+        if self._transposed:
+            return ParamSpec((channels, filters // groups, *self._kernel()), order=order, fans=fans, units=1)
         return ParamSpec((filters, channels // groups, *self._kernel()), order=order, fans=fans)
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
@@ -119,13 +119,16 @@ class Convolution(Layer):
         return max(strides) > 1 or any(sum(pair) != span - 1 for pair, span in zip(pads, spans, strict=True))
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
+        if self._transposed:
+            axes = geometry.transposed_slides(x.shape[2:], self._kernel(), **self._geometry())
+            return windows.transposed_mask(mask, x, axes)
         if not self._may_rearrange():
             return mask if x.ndim == 3 else np.broadcast_to(masks.any_along(mask, [1]), (len(x), 1, *x.shape[2:]))
         return windows.as_mask(self._windows(x, mask).present())
 
     def _convolve(self, x: Array, weight_key: str, bias_key: str, **options: Any) -> Result:
         """One call of the kernel, with the parameters of these keys. The bias may be absent."""
-        forward, backward = self._kernels
+        forward, backward = _TRANSPOSED if self._transposed else _PLAIN
         params, images = self.param_table(), channels_second(x)
         w, b = params[weight_key], params.get(bias_key)
         y = forward(images, w, b, **options)
@@ -146,12 +149,11 @@ class Convolution(Layer):
         options = self._geometry() | {"algorithm": self.algorithm}
         if mask is None:
             result = self._filter(x, fused, options)
-        elif self._may_rearrange():
+        elif not self._transposed and self._may_rearrange():
             sliding = self._windows(x, mask)
             moved, moving_vjp = sliding.inputs(x)
-            result = self._filter(moved, fused, options | ({"padding": 0} if sliding.rearranged else {})).after(
-                moving_vjp
-            )
+            padding = 0 if sliding.rearranged else self.padding
+            result = self._filter(moved, fused, options | {"padding": padding}).after(moving_vjp)
         else:
             result = self._filter(masks.applied(x, mask), fused, options).after(lambda dx: masks.applied(dx, mask))
         result = result.activated(separate, self._binding.random(training))
@@ -186,41 +188,25 @@ class Convolution3DLayer(Convolution):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class _Transposed(Convolution):
+class Deconvolution2DLayer(Convolution):
+    """`kernels.conv_transpose` on images, with W (C, n_out / groups, *kernel_size) and b (n_out,)."""
+
     groups: int = 1
     output_padding: PerAxis = 0
 
-    _kernels, _foldable = (kernels.conv_transpose, kernels.conv_transpose_backward), False
-
-    def _geometry(self) -> dict[str, Any]:
-        return super()._geometry() | {"output_padding": self.output_padding}
-
-    def _sizes(self, input_shape: Dims, sizes: Shape) -> list[int]:
-        return [axis.size for axis in geometry.transposed_slides(sizes, self._kernel(), **self._geometry())]
-
-    def output_mask(self, x: Array, mask: Array) -> Array | None:
-        axes = geometry.transposed_slides(x.shape[2:], self._kernel(), **self._geometry())
-        return windows.transposed_mask(mask, x, axes)
-
-    def _may_rearrange(self) -> bool:
-        return False
-
-    def _weight(self, channels: int) -> ParamSpec:
-        shape = channels, self.n_out // self.groups, *self._kernel()
-        return super()._weight(channels)._replace(shape=shape, units=1)
-
-
-class Deconvolution2DLayer(_Transposed):
-    """`kernels.conv_transpose` on images, with W (C, n_out / groups, *kernel_size) and b (n_out,)."""
+    _transposed, _foldable = True, False
 
 
 @dataclasses.dataclass(eq=False)
-class Deconvolution3DLayer(_Transposed):
+class Deconvolution3DLayer(Convolution):
     """`kernels.conv_transpose` on volumes, with W (C, n_out / groups, *kernel_size) and b (n_out,)."""
 
     kernel_size: PerAxis = 2
+    _: KW_ONLY
+    groups: int = 1
+    output_padding: PerAxis = 0
 
-    _rank = 3
+    _rank, _transposed, _foldable = 3, True, False
 
 
 @dataclasses.dataclass(eq=False)
@@ -229,10 +215,7 @@ class DepthwiseConvolution2DLayer(Convolution):
 
     n_out: ClassVar[int]  # type: ignore[misc]  # this removes the field: the number follows from the input
     _: KW_ONLY
-    depth_multiplier: int = 1
-
-    def _check_filters(self) -> None:
-        checks.integer("depth_multiplier", self.depth_multiplier, 1)
+    depth_multiplier: Count = 1
 
     def _filters(self, channels: int) -> tuple[int, int]:
         return channels * self.depth_multiplier, channels
@@ -242,13 +225,9 @@ class DepthwiseConvolution2DLayer(Convolution):
 class SeparableConvolution2DLayer(DepthwiseConvolution2DLayer):
     """A depthwise convolution with W, then one of 1 x 1 with pW (n_out, C * m, 1, 1), the bias and the activation."""
 
-    n_out: int  # type: ignore[misc]
+    n_out: Count  # type: ignore[misc]
 
     _foldable = False
-
-    def _check_filters(self) -> None:
-        super()._check_filters()
-        checks.integer("n_out", self.n_out, 1)
 
     def output_shape(self, input_shape: Dims) -> Dims:
         return shapes.with_features(super().output_shape(input_shape), self.n_out)

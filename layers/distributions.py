@@ -13,7 +13,7 @@ from hotloop.kernels.core.checks import Array, DType
 from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import exp, log, weighted, where
 
-from . import activations, tape
+from . import tape
 from .activations import Activation
 from .autodiff.variable import Variable
 from .core import screening
@@ -26,7 +26,7 @@ Domains = list[tuple[slice, screening.Domain]]  # some features, and the values 
 _HALF_LOG_TAU = math.log(math.tau) / 2
 
 
-class Distribution(Described, abc.ABC):
+class Distribution(Described):
     def width(self, features: int) -> int:
         """The number of the decoder's outputs z for so many features."""
         return features
@@ -51,9 +51,6 @@ class Distribution(Described, abc.ABC):
 @dataclasses.dataclass(frozen=True)
 class _Activated(Distribution):
     activation: Activation = "identity"
-
-    def __post_init__(self) -> None:
-        activations.check(self.activation)
 
 
 class Gaussian(_Activated):
@@ -122,7 +119,7 @@ class LossFunctionWrapper(Distribution):
     loss_options: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        self._freeze_options()
+        super().__post_init__()
         self._objective(None)
 
     def _objective(self, columns: int | None) -> Objective:
@@ -149,7 +146,7 @@ class Composite(Distribution):
     parts: Sequence[tuple[int, Distribution]]
 
     def __post_init__(self) -> None:
-        self._freeze_options()
+        super().__post_init__()
         parts: Any = self.parts if isinstance(self.parts, tuple | list) and self.parts else [None]
         for part in parts:
             if not (isinstance(part, tuple | list) and len(part) == 2 and isinstance(part[1], Distribution)):

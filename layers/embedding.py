@@ -7,16 +7,16 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import copying, mapping, sums
 from hotloop.kernels.ops.sparse import checked_indices
 
-from . import activations
 from .activations import Activation
-from .base.layer import Layer, derived_backward, derived_forward
+from .base.layer import Layer
 from .base.passes import Result
 from .core import context, masks
+from .core.options import Count, Flag
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
 
@@ -24,21 +24,13 @@ from .core.trainable import ParamSpec, bias
 @dataclasses.dataclass(eq=False)
 class Embedding(Layer):
     activation: Activation = dataclasses.field(default="identity", kw_only=True)
-    n_in: int
-    n_out: int
+    n_in: Count
+    n_out: Count
     _: KW_ONLY
-    has_bias: bool = False
+    has_bias: Flag = False
 
     _axes: ClassVar[int]  # of a batch of indices
-    _blocks = _applies_mask = True
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        activations.check(self.activation)
-        checks.integer("n_in", self.n_in, 1)
-        checks.integer("n_out", self.n_out, 1)
-        checks.flag("has_bias", self.has_bias)
+    _blocks = True
 
     def _indices(self) -> int:
         return self._axes

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Annotated, Any
 
 from hotloop import kernels
 from hotloop.kernels.core import checks
@@ -14,12 +14,12 @@ from hotloop.kernels.ops import copying, elementwise
 from . import activations, noise, tape
 from .activations import Activation
 from .autodiff.variable import Variable
-from .base.layer import Layer, derived_backward, derived_forward
-from .base.passes import Result
+from .base.layer import Layer
+from .base.passes import Params, Result, masked
 from .core import masks, shapes
+from .core.options import Count, Flag, NotNegative
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
-from .samediff import Params, TapeLayer, masked
 
 
 def dense_weight(n_out: int, inputs: int, pretrain_only: bool = False) -> ParamSpec:
@@ -67,23 +67,12 @@ class DenseLayer(Layer):
     With `has_layer_norm`, the product is normalised and multiplied by the gain g before the bias is added.
     """
 
-    n_out: int
+    n_out: Count
     _: KW_ONLY
-    has_bias: bool = True
+    has_bias: Flag = True
     activation: Activation = "identity"
-    has_layer_norm: bool = False
-    eps: float = 0.0
-
-    _applies_mask = True
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integer("n_out", self.n_out, 1)
-        checks.flag("has_bias", self.has_bias)
-        activations.check(self.activation)
-        checks.flag("has_layer_norm", self.has_layer_norm)
-        checks.number("eps", self.eps, 0)
+    has_layer_norm: Flag = False
+    eps: NotNegative = 0.0
 
     def output_shape(self, input_shape: Dims) -> Dims:
         return dense_shape(input_shape, self.n_out)
@@ -130,13 +119,6 @@ class ActivationLayer(Layer):
 
     activation: Activation = "identity"
 
-    _applies_mask = True
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        activations.check(self.activation)
-
     def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
         return _one_step(x, mask, lambda x: activations.apply(self.activation, x, self._binding.random(training)))
 
@@ -145,14 +127,7 @@ class ActivationLayer(Layer):
 class DropoutLayer(Layer):
     """Drops values with the probability `rate` in training; or applies one of the variants in `noise`."""
 
-    rate: Any = 0.5
-
-    _applies_mask = True
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        noise.input_noise("rate", self.rate)
+    rate: Annotated[Any, noise.input_noise] = 0.5
 
     def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
         variant, rng = noise.input_noise("rate", self.rate), self._binding.random(training)
@@ -162,7 +137,7 @@ class DropoutLayer(Layer):
 
 
 @dataclasses.dataclass(eq=False)
-class MaskLayer(TapeLayer):
+class MaskLayer(Layer):
     """Zeroes what is masked. Every layer does that to its input, so it is of use only at the end of a network."""
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
@@ -170,14 +145,10 @@ class MaskLayer(TapeLayer):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class ElementWiseMultiplicationLayer(TapeLayer):
+class ElementWiseMultiplicationLayer(Layer):
     """`activation(x * W + b)`, with one W and b for each feature or channel. W starts at 1."""
 
     activation: Activation = "identity"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        activations.check(self.activation)
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         return {"W": ParamSpec((shapes.features(input_shape),), 1.0), "b": bias(shapes.features(input_shape))}
@@ -189,7 +160,7 @@ class ElementWiseMultiplicationLayer(TapeLayer):
 
 
 @dataclasses.dataclass(eq=False)
-class PReLU(TapeLayer):
+class PReLU(Layer):
     """`x` where it is positive, and `W * x` elsewhere. W starts at 0, and is shaped like an example.
 
     It has the length 1 on `shared_axes`, which count from the batch axis: (2, 3) gives images one slope for a channel.
@@ -209,14 +180,10 @@ class PReLU(TapeLayer):
 
 
 @dataclasses.dataclass(eq=False)
-class RepeatVector(TapeLayer):
+class RepeatVector(Layer):
     """From (N, F) to sequences (N, n, F)."""
 
-    n: int = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integer("n", self.n, 1)
+    n: Count = 1
 
     def output_shape(self, input_shape: Dims) -> Dims:
         return int(self.n), *shapes.vector(input_shape)

@@ -6,26 +6,19 @@ from typing import Any
 
 from hotloop.kernels.core.checks import Array
 
-from .base import vertex as vertices
-from .base.layer import Layer, check_inner, derived_backward, derived_forward, run_layer
+from .base.layer import InnerOrOutput, Layer, run_layer
 from .base.passes import Result
-from .base.unit import Unit
-from .base.vertex import GraphVertex, LayerVertex, Masks, run_vertex
+from .base.vertex import GraphVertex, LayerVertex, Masks, Unit, run_vertex
 from .core.shapes import Dims
 
 
 @dataclasses.dataclass(eq=False)
-class _Frozen(Layer):
-    layer: Layer
+class Frozen(Layer):
+    layer: InnerOrOutput
 
-    _freezes = _applies_mask = _delegates = True
-    forward, backward = derived_forward, derived_backward
+    _freezes = _delegates = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_inner("layer", self.layer, outputs=True)
-
-    def _parts(self) -> Sequence[tuple[str, Unit]]:
+    def _parts(self) -> Sequence[tuple[str, Layer]]:
         return [("{}", self.layer)]
 
     def output_shape(self, input_shape: Dims) -> Dims:
@@ -39,12 +32,6 @@ class _Frozen(Layer):
 
     def _scorer(self) -> Any:
         return self.layer._scorer()
-
-    def _core(self) -> Unit:
-        return self.layer._core()
-
-    def _with_core(self, core: Unit) -> Unit:
-        return self._twin(layer=self.layer._with_core(core))
 
     def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
         return self._score(x, training, mask, None)
@@ -62,13 +49,13 @@ class _Frozen(Layer):
         return result._replace(vjp=vjp)
 
 
-class FrozenLayer(_Frozen):
+class FrozenLayer(Frozen):
     """No gradient gets through it, so the layers before it stop learning too."""
 
     _blocks = True
 
 
-class FrozenLayerWithBackprop(_Frozen):
+class FrozenLayerWithBackprop(Frozen):
     """The gradient goes through it to the layers before."""
 
 
@@ -79,7 +66,6 @@ class FrozenVertex(GraphVertex):
     vertex: GraphVertex
 
     _freezes = _blocks = _delegates = True
-    forward, backward = vertices.derived_forward, vertices.derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -14,6 +14,7 @@ from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array, Shape
 
 from .core.config import Described
+from .core.options import NotNegative, Number
 from .core.trainable import Initialiser, ParamSpec
 
 __all__ = ["NAMES", "Binomial", "Constant", "LogNormal", "Normal", "Orthogonal", "TruncatedNormal", "Uniform"]
@@ -23,12 +24,8 @@ _Generator = np.random.Generator
 
 @dataclasses.dataclass(frozen=True)
 class Normal(Described):
-    mean: float = 0.0
-    std: float = 1.0
-
-    def __post_init__(self) -> None:
-        checks.number("mean", self.mean)
-        checks.number("std", self.std, 0)
+    mean: Number = 0.0
+    std: NotNegative = 1.0
 
     def __call__(self, rng: _Generator, shape: Shape) -> Array:
         return rng.normal(self.mean, self.std, shape)
@@ -78,10 +75,7 @@ class Binomial(Described):
 
 @dataclasses.dataclass(frozen=True)
 class Constant(Described):
-    value: float
-
-    def __post_init__(self) -> None:
-        checks.number("value", self.value)
+    value: Number
 
     def __call__(self, rng: _Generator, shape: Shape) -> Array:
         return np.full(shape, self.value)
@@ -91,10 +85,7 @@ class Constant(Described):
 class Orthogonal(Described):
     """Orthonormal rows or columns times `gain`, with all axes after the first taken as one (arXiv:1312.6120)."""
 
-    gain: float = 1.0
-
-    def __post_init__(self) -> None:
-        checks.number("gain", self.gain)
+    gain: Number = 1.0
 
     def __call__(self, rng: _Generator, shape: Shape) -> Array:
         rows, columns = math.prod(shape[:1]), math.prod(shape[1:])

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from hotloop.kernels.math import maximum, sqrt
 
 from . import tape
 from .autodiff.variable import Variable
-from .base.vertex import Masks, expect_inputs
+from .base.passes import Params
+from .base.vertex import GraphVertex, Masks, expect_inputs
 from .core import masks as masking
 from .core import shapes
+from .core.options import one_of
 from .core.shapes import Dims
-from .samediff import Params, TapeVertex
 
 
 def _common(given: Sequence[Dims], free: Sequence[int] = (), broadcast: bool = False) -> list[Any]:
@@ -40,7 +41,7 @@ def _full_masks(inputs: Sequence[Array], masks: Masks) -> list[Array]:
 
 
 @dataclasses.dataclass(eq=False)
-class MergeVertex(TapeVertex):
+class MergeVertex(GraphVertex):
     """Concatenates its inputs along `axis`: by default their features or channels."""
 
     axis: int | None = None
@@ -79,14 +80,10 @@ def _largest(first: Real, *rest: Real) -> Real:
 
 
 @dataclasses.dataclass(eq=False)
-class ElementWiseVertex(TapeVertex):
+class ElementWiseVertex(GraphVertex):
     """`op` is "add", "subtract" (of two inputs), "product", "average" or "max". The inputs broadcast."""
 
-    op: str = "add"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.choice("op", self.op, ("add", "subtract", "product", "average", "max"))
+    op: Annotated[str, one_of("add", "subtract", "product", "average", "max")] = "add"
 
     def output_shape(self, *given: Dims) -> Dims:
         if self.op == "subtract":
@@ -110,7 +107,7 @@ class ElementWiseVertex(TapeVertex):
 
 
 @dataclasses.dataclass(eq=False)
-class StackVertex(TapeVertex):
+class StackVertex(GraphVertex):
     """Concatenates its inputs along the batch axis. Shorter sequences are padded with zeros.
 
     If any input has a mask, the padding is masked.
@@ -143,7 +140,7 @@ def _distance(squares: Real, eps: Real) -> Real:
 
 
 @dataclasses.dataclass(eq=False)
-class L2Vertex(TapeVertex):
+class L2Vertex(GraphVertex):
     """The distance between two inputs, (N, 1). `eps` is the least divisor of its gradient."""
 
     eps: float = 1e-8

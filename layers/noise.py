@@ -17,6 +17,7 @@ from hotloop.kernels.ops import mapping
 from .autodiff.variable import constant
 from .core import context
 from .core.config import Described
+from .core.options import NotNegative, Rate
 from .core.shapes import feature_axis
 from .core.trainable import Initialiser
 from .initializers import Normal
@@ -60,11 +61,8 @@ def with_normal(x: Array, mean: float, std: float, rng: np.random.Generator) -> 
 class Dropout(Described):
     """Zeroes each value with probability `rate`, and divides the others by `1 - rate`."""
 
-    rate: float = 0.5
+    rate: Rate = 0.5
     _kind: ClassVar[str] = "bernoulli"
-
-    def __post_init__(self) -> None:
-        checks.number("rate", self.rate, 0, 1)
 
     def _shared_axes(self, ndim: int) -> list[int]:
         return []
@@ -98,10 +96,7 @@ class AlphaDropout(Dropout):
 class GaussianNoise(Described):
     """Adds a normal number of mean 0."""
 
-    std: float
-
-    def __post_init__(self) -> None:
-        checks.number("std", self.std, 0)
+    std: NotNegative
 
     def apply(self, x: Array, rng: np.random.Generator) -> Noisy:
         return with_normal(x, 0, self.std, rng), lambda d: d
@@ -111,10 +106,7 @@ class GaussianNoise(Described):
 class DropConnect(Described):
     """Zeroes each weight with probability `rate`, and leaves the others as they are."""
 
-    rate: float = 0.5
-
-    def __post_init__(self) -> None:
-        checks.number("rate", self.rate, 0, 1)
+    rate: Rate = 0.5
 
     def apply(self, w: Array, rng: np.random.Generator) -> Noisy:
         draws = Noise(new_seed(rng), w.shape)

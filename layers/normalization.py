@@ -1,14 +1,13 @@
 """Normalisation layers."""
 
 import dataclasses
+import functools
 import math
-from abc import abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.math import exp, log, where
 from hotloop.kernels.ops import copying, mapping, norm
@@ -16,12 +15,12 @@ from hotloop.kernels.ops import copying, mapping, norm
 from . import activations, tape
 from .activations import Activation
 from .autodiff.variable import Variable, constant
-from .base.layer import Layer, derived_backward, derived_forward
-from .base.passes import Result
+from .base.layer import Layer
+from .base.passes import Params, Result
 from .core import masks, moments, shapes
+from .core.options import Count, Flag, NotNegative, Number, Positive, Share
 from .core.shapes import Dims, channels_second
 from .core.trainable import ParamSpec
-from .samediff import Params, TapeLayer
 
 _PER_DECADE = 2 * math.log(10)  # of the deviation: the logarithm of the variance
 
@@ -38,25 +37,12 @@ class BatchNormalization(Layer):
     """
 
     activation: Activation = "identity"
-    decay: float = 0.9
-    eps: float = 1e-5
-    gamma: float = 1.0
-    beta: float = 0.0
-    lock_gamma_beta: bool = False
-    use_log_std: bool = False
-
-    _applies_mask = True
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        activations.check(self.activation)
-        checks.number("eps", self.eps, 0)
-        checks.share("decay", self.decay)
-        checks.number("gamma", self.gamma)
-        checks.number("beta", self.beta)
-        checks.flag("lock_gamma_beta", self.lock_gamma_beta)
-        checks.flag("use_log_std", self.use_log_std)
+    decay: Share = 0.9
+    eps: NotNegative = 1e-5
+    gamma: Number = 1.0
+    beta: Number = 0.0
+    lock_gamma_beta: Flag = False
+    use_log_std: Flag = False
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         learned = {} if self.lock_gamma_beta else {"gamma": self.gamma, "beta": self.beta}
@@ -77,9 +63,8 @@ class BatchNormalization(Layer):
 
     def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
         fused, separate = activations.split(self.activation, training, recomputes=True)
-        return (
-            self._normalise(x, training, fused, mask).activated(separate, self._binding.random(training)).masked(mask)
-        )
+        result = self._normalise(x, training, fused, mask)
+        return result.activated(separate, self._binding.random(training)).masked(mask)
 
     def _normalise(self, x: Array, training: bool, activation: ActivationLike, mask: Array | None) -> Result:
         p, x, learning = self._vectors(), channels_second(x), training and not self.frozen
@@ -97,9 +82,8 @@ class BatchNormalization(Layer):
 
         def vjp(dy: Array, needs_dx: bool) -> Array | None:
             if measured is not None:
-                self._write_statistics(
-                    p, mean, mapping.evaluate(lambda n, a, b: where(n > 1, a, b), measured.counts, var, p["var"])
-                )
+                known_var = mapping.evaluate(lambda n, a, b: where(n > 1, a, b), measured.counts, var, p["var"])
+                self._write_statistics(p, mean, known_var)
             elif learning:  # a single value says nothing about the variance
                 self._write_statistics(p, mean, var if x.size > len(var) else p["var"])
             operands = channels_second(dy), x, p["gamma"], p["beta"]
@@ -128,16 +112,12 @@ class BatchNormalization(Layer):
         """The `W` and `b` of a layer that gives what this one makes, in inference, of a layer with those `before`."""
         p, w = self._vectors(), before["W"]
         zeros = constant(0, p["mean"].shape, w)
+        normalise = functools.partial(kernels.batch_norm, weight=p["gamma"], var=p["var"], eps=self.eps)
         filters_last = (*range(2, w.ndim), 1, 0)  # as they lie in memory
         rows = w.transpose(filters_last)
-        rows = kernels.batch_norm(
-            rows.reshape(-1, len(w)), p["gamma"], mean=zeros, var=p["var"], eps=self.eps
-        ).y.reshape(rows.shape)
-        w = rows.transpose(np.argsort(filters_last).tolist())
-        b = kernels.batch_norm(
-            before.get("b", zeros)[None], p["gamma"], p["beta"], mean=p["mean"], var=p["var"], eps=self.eps
-        ).y[0]
-        return {"W": w, "b": b}
+        rows = normalise(rows.reshape(-1, len(w)), mean=zeros).y.reshape(rows.shape)
+        b = normalise(before.get("b", zeros)[None], bias=p["beta"], mean=p["mean"]).y[0]
+        return {"W": rows.transpose(np.argsort(filters_last).tolist()), "b": b}
 
 
 def _moved(x: Array, source: int, destination: int) -> Array:
@@ -149,16 +129,10 @@ class ExampleNormalization(Layer):
     """The base of the norms that take their statistics within each example, and so are the same in inference."""
 
     activation: Activation = "identity"
-    eps: float = 1e-5
+    eps: NotNegative = 1e-5
 
     _starts: ClassVar[dict[str, float]] = {"gamma": 1.0, "beta": 0.0}
-    _applies_mask = True
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        activations.check(self.activation)
-        checks.number("eps", self.eps, 0)
+    _kernels: ClassVar[tuple[Any, Any]]  # the operation and its backward
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         return {key: ParamSpec((shapes.features(input_shape),), start, "other") for key, start in self._starts.items()}
@@ -167,9 +141,10 @@ class ExampleNormalization(Layer):
         fused, separate = activations.split(self.activation, training, recomputes=True)
         return self._normalise(x, fused, mask).activated(separate, self._binding.random(training)).masked(mask)
 
-    @abstractmethod
     def _normalise(self, x: Array, activation: ActivationLike, mask: Array | None) -> Result:
         """The outputs before any activation that is not fused. They need not be zero where the mask hides."""
+        result = self._run(self._kernels, x.ndim - 1, activation, masks.applied(x, mask))
+        return result if mask is None else result.after(lambda dx: masks.applied(dx, mask))
 
     def _run(self, passes: tuple[Any, Any], axis: int, activation: ActivationLike, x: Array, *arguments: Any) -> Result:
         """`passes` are a kernel and its backward, which want the features at `axis` and `arguments` after x."""
@@ -184,31 +159,22 @@ class ExampleNormalization(Layer):
 
         return Result(_moved(passes[0](*given, **options), axis, features), vjp)
 
-    def _along_features(
-        self, passes: tuple[Any, Any], x: Array, activation: ActivationLike, mask: Array | None
-    ) -> Result:
-        result = self._run(passes, x.ndim - 1, activation, masks.applied(x, mask))
-        return result if mask is None else result.after(lambda dx: masks.applied(dx, mask))
-
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class LayerNormalization(ExampleNormalization):
     """`activation(gamma * (x - mean) / sqrt(var + eps) + beta)`, over the features of each example, step or pixel."""
 
-    def _normalise(self, x: Array, activation: ActivationLike, mask: Array | None) -> Result:
-        return self._along_features((kernels.layer_norm, kernels.layer_norm_backward), x, activation, mask)
+    _kernels = kernels.layer_norm, kernels.layer_norm_backward
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class RMSNormalization(ExampleNormalization):
     """`activation(gamma * x / sqrt(mean(x**2) + eps))`, over the features of each example, step or pixel."""
 
-    eps: float = 1e-6
+    eps: NotNegative = 1e-6
 
     _starts: ClassVar[dict[str, float]] = {"gamma": 1.0}
-
-    def _normalise(self, x: Array, activation: ActivationLike, mask: Array | None) -> Result:
-        return self._along_features((kernels.rms_norm, kernels.rms_norm_backward), x, activation, mask)
+    _kernels = kernels.rms_norm, kernels.rms_norm_backward
 
 
 @dataclasses.dataclass(eq=False)
@@ -219,11 +185,9 @@ class GroupNormalization(ExampleNormalization):
     each channel, this is instance norm.
     """
 
-    groups: int
+    groups: Count
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integer("groups", self.groups, 1)
+    _kernels = kernels.group_norm, kernels.group_norm_backward
 
     def output_shape(self, input_shape: Dims) -> Dims:
         if (count := shapes.features(input_shape)) % self.groups:
@@ -232,27 +196,20 @@ class GroupNormalization(ExampleNormalization):
 
     def _normalise(self, x: Array, activation: ActivationLike, mask: Array | None) -> Result:
         if mask is None:
-            return self._run((kernels.group_norm, kernels.group_norm_backward), 1, activation, x, self.groups)
+            return self._run(self._kernels, 1, activation, x, self.groups)
         present = channels_second(mapping.evaluate(lambda _, mask: mask, x, masks.spread(mask, x.ndim)))
         passes = norm.masked_group_norm, norm.masked_group_norm_backward
         return self._run(passes, 1, activation, x, present, self.groups)
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class LocalResponseNormalization(TapeLayer):
+class LocalResponseNormalization(Layer):
     """`x / (k + alpha * s)**beta`, where s sums the squares of the channels up to `n // 2` away."""
 
-    k: float = 2.0
-    n: int = 5
-    alpha: float = 1e-4
-    beta: float = 0.75
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integer("n", self.n, 1)
-        checks.number("alpha", self.alpha, 0)
-        checks.number("beta", self.beta, 0)
-        checks.positive("k", self.k)
+    k: Positive = 2.0
+    n: Count = 5
+    alpha: NotNegative = 1e-4
+    beta: NotNegative = 0.75
 
     def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         size, axes = self.n // 2 * 2 + 1, (0, 2, 1) if x.ndim == 3 else tuple(range(x.ndim))

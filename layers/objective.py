@@ -57,7 +57,34 @@ def check_real(name: str, labels: Array, shape: Shape) -> Array:
     return labels
 
 
-class Objective:
+class Criterion:
+    """What an output layer's loss asks of its data. These are the answers for a loss that nothing is known about."""
+
+    weighs_columns = False  # whether each column may have a weight of its own
+    keeps_order = False  # whether the largest logit of an example gives the largest prediction, and so on
+
+    def threshold(self, columns: int) -> float | None:
+        """The value above which an output or a label says yes; or None where the columns are classes."""
+        return 0.5 if columns == 1 else None
+
+    def check_weights(self, name: str, shape: Shape, weights: Array | None) -> None:
+        """Raise if the loss cannot take these weights for outputs of this shape."""
+
+    def check_learns(self, name: str) -> None:
+        """Raise if training could not fit the labels `name`."""
+
+    def label_domain(self, labels: Array, shape: Shape, dtype: DType) -> Domain:
+        """The values that labels of this form may have, for logits of this shape."""
+        return screening.finite(dtype)
+
+    def check_labels(self, name: str, labels: Array, shape: Shape, weights: Array | None) -> Array:
+        return check_real(name, labels, shape)
+
+    def predictions(self, logits: Array) -> Array:
+        return logits
+
+
+class Objective(Criterion):
     """The losses of `activation(logits)`, whose columns are their features or channels.
 
     Weights have as many axes as the logits, any of which may be 1.
@@ -67,9 +94,10 @@ class Objective:
         """Without `columns`, the objective is only checked as far as it can be."""
         self._name = name = _ALIASES.get(checks.choice("loss", loss, LOSSES), loss)
         usual = ("sigmoid" if columns == 1 else "softmax") if name == "fmeasure" else _OF_LOGITS.get(name, "identity")
-        activations.check(activation)
+        activations.check("activation", activation)
         self.activation = activation or usual
-        activations.check(self.activation, formula=self.activation != "softmax")
+        if self.activation != "softmax":
+            activations.check_formula("activation", self.activation)
         if not isinstance(options, dict | None) or "from_logits" in (options or ()):
             raise TypeError(
                 f"loss_options must be a dict without from_logits, which the activation decides; got {options!r}"
@@ -77,9 +105,10 @@ class Objective:
         self._options, self._columns = dict(options or {}), columns or 1
         self._scale = 1 / self._columns if loss in _COLUMN_MEANS else 1.0
         self._from_logits = self.activation == _OF_LOGITS.get(name)
+        self.keeps_order = self.activation in ("softmax", "identity")
         weights = self._options.pop("weights", None)
-        self._by_element = isinstance(ops_loss.choose(name, self._options).kind, ElementLoss)
-        if weights is not None and name != "mcxent" and not self._by_element:
+        self.weighs_columns = isinstance(ops_loss.choose(name, self._options).kind, ElementLoss)
+        if weights is not None and name != "mcxent" and not self.weighs_columns:
             raise ValueError(f"the loss {loss!r} takes no weights for its columns, got {weights!r}")
         weights = self._options.pop("class_weights", weights)
         self._weights = None if weights is None or columns is None else checks.plain("weights", weights).copy()
@@ -95,7 +124,7 @@ class Objective:
     def check_weights(self, name: str, shape: Shape, weights: Array | None) -> None:
         if self._name == "fmeasure" and (weights is not None or len(shape) > 2):
             raise ValueError(f"the loss 'fmeasure' is one of a whole batch of vectors: it takes no {name}")
-        if weights is not None and weights.shape[feature_axis(len(shape))] > 1 and not self._by_element:
+        if weights is not None and weights.shape[feature_axis(len(shape))] > 1 and not self.weighs_columns:
             raise ValueError(f"the {name} must have one value for all columns of this loss, got {weights.shape}")
 
     def check_learns(self, name: str) -> None:
@@ -105,11 +134,6 @@ class Objective:
                 f"{name} cannot be learnt by one column with the activation {self.activation!r} and the loss "
                 f"{self._name!r}, which compare classes: for a yes or a no, use activation='sigmoid' and loss='xent'"
             )
-
-    @property
-    def weighs_columns(self) -> bool:
-        """Whether each column may have a weight of its own."""
-        return self._by_element
 
     @property
     def _needs_probabilities(self) -> bool:
@@ -131,7 +155,6 @@ class Objective:
         return self._name == "mcxent" and labels.shape != shape
 
     def label_domain(self, labels: Array, shape: Shape, dtype: DType) -> Domain:
-        """The values that labels of this form may have, for logits of this shape."""
         if self._are_class_numbers(labels, shape):
             return screening.classes(self._columns)
         return self.value_domain(dtype)
@@ -164,12 +187,10 @@ class Objective:
         row_losses.mixture_parts(name, like, channels_second(check_real(name, labels, labels.shape)).shape)
         return labels
 
-    @property
-    def threshold(self) -> float | None:
-        """The value above which an output or a label says yes; or None where the columns are classes."""
-        if self._columns == 1 and self._name in ("hinge", "squared_hinge"):
+    def threshold(self, columns: int) -> float | None:
+        if columns == 1 and self._name in ("hinge", "squared_hinge"):
             return 0.0
-        return 0.5 if self._columns == 1 or (self._name == "xent" and self.activation != "softmax") else None
+        return 0.5 if columns == 1 or (self._name == "xent" and self.activation != "softmax") else None
 
     def predictions(self, logits: Array) -> Array:
         return activations.apply(self.activation, logits)[0]
@@ -192,7 +213,7 @@ class Objective:
             plain = isinstance(factors, float) and factors == 1
             factors = label_weights if plain else mapping.evaluate(lambda a, b: a * b, label_weights, factors)
         if not isinstance(factors, float):
-            options["weights"] = factors if self._by_element else factors[:, 0]
+            options["weights"] = factors if self.weighs_columns else factors[:, 0]
         elif factors != 1:
             options["weights"] = factors
         return options | {"name": self._name, "predictions": a, "labels": labels}, activation_vjp

@@ -9,8 +9,8 @@ import numpy as np
 
 from hotloop import kernels
 from hotloop._pickling import PrivateAttributes
-from hotloop.kernels.core import checks, devices
-from hotloop.kernels.core.checks import Array, DType, Shape
+from hotloop.kernels.core import devices
+from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.ops import copying, mapping, sums
 
 from .activations import Activation
@@ -18,12 +18,14 @@ from .base import passes
 from .base.layer import Layer, call_with_mask
 from .base.passes import Result
 from .core import context, masks, screening, shapes
-from .core.screening import Domain
+from .core.options import Count, Flag, NotNegative
 from .core.shapes import Dims
 from .core.trainable import ParamSpec
 from .feedforward import affine, affine_specs, dense_inputs, dense_shape, flat_shape
-from .objective import Objective, check_real, default_loss
+from .objective import Criterion, Objective, default_loss
 from .targets import Target
+
+_ANY_LOSS = Criterion()
 
 
 class BaseOutputLayer(Layer):
@@ -46,14 +48,14 @@ class BaseOutputLayer(Layer):
         return dy if needs_dx else None
 
     def predictions(self, logits: Array) -> Array:
-        return logits
+        return self._criterion(logits.shape).predictions(logits)
 
     def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
         return self.predictions(call_with_mask(self.logits, x, training, mask))
 
     def check_labels(self, name: str, labels: Array, shape: Shape, weights: Array | None) -> Array:
         """Raise, or return the labels as `losses` takes them, for outputs of this shape. By default, theirs too."""
-        return check_real(name, labels, shape)
+        return self._criterion(shape).check_labels(name, labels, shape, weights)
 
     @abstractmethod
     def losses(self, logits: Array, labels: Array, weights: Array | None) -> Array:
@@ -63,29 +65,15 @@ class BaseOutputLayer(Layer):
     def loss_gradient(self, logits: Array, labels: Array, weights: Array | None) -> Array:
         """The gradient of the sum of the losses with respect to the logits."""
 
-    def _threshold(self, columns: int) -> float | None:
-        """The value above which accuracy takes an output for a yes, or None where the columns are classes."""
-        return 0.5 if columns == 1 else None
-
-    def _check_weights(self, name: str, shape: Shape, weights: Array) -> None:
-        """Raise if its loss cannot take these weights of the examples."""
-
-    def _check_learns(self, name: str, shape: Shape) -> None:
-        """Raise if training on outputs of this shape could not fit the labels `name`."""
-
-    def _label_domain(self, labels: Array, shape: Shape, dtype: DType) -> Domain:
-        """The values that such labels may have, for outputs of this shape and dtype."""
-        return screening.finite(dtype)
-
-    def _weighs_columns(self, shape: Shape) -> bool:
-        """Whether its loss takes a weight for each column or channel."""
-        return False
+    def _criterion(self, shape: Shape) -> Criterion:
+        """What its loss asks of the data, for a batch of outputs of this shape."""
+        return _ANY_LOSS
 
     def _scored(self, mask: Array | None, shape: Shape) -> Array | None:
         """What the mask of outputs of this shape leaves to be scored: booleans with as many axes, or None for all."""
         if mask is None or (mask := devices.to_host(mask)).all():
             return None
-        if len(shape) > 3 and not self._weighs_columns(shape):
+        if len(shape) > 3 and not self._criterion(shape).weighs_columns:
             return mask.max(axis=1, keepdims=True)
         return masks.spread(mask, len(shape)) if len(shape) > 1 else mask.ravel()
 
@@ -93,10 +81,6 @@ class BaseOutputLayer(Layer):
         """Take what the feature mask hides out of the target."""
         if mask is not None:
             target.keep_only(self._scored(masks.fitted(self.output_mask(x, mask), logits), logits.shape))
-
-    def _keeps_order(self) -> bool:
-        """Whether the largest logit of an example gives the largest prediction, and so on."""
-        return False
 
     def _scorer(self) -> "BaseOutputLayer":
         return self
@@ -131,80 +115,53 @@ class BaseOutputLayer(Layer):
         return Result(shown(checked("losses", self.losses(logits, labels, weights))), vjp, None, logits)
 
 
-class _Standard(BaseOutputLayer):
-    """An output layer with one of the losses in docs/losses.md: by default "xent" for one column, else "mcxent"."""
+# The standard output layers have one of the losses in docs/losses.md: by default "xent" for one column, else "mcxent".
 
-    activation: Activation
-    loss: str | None
-    loss_options: dict[str, Any] | None
 
-    _ranks: ClassVar[tuple[int, ...]]  # of the examples that it takes
-    _need: ClassVar[str]  # those ranks in words
-    _private_attributes: ClassVar[PrivateAttributes] = {"_objectives": None}
-    _ignores_hidden_labels = True
+def _objective(layer: Any, shape: Dims) -> Objective:
+    """A standard layer's objective for a batch of outputs of this shape."""
+    columns = shapes.features(shape[1:])
+    if columns not in layer._objectives:
+        loss = default_loss(columns) if layer.loss is None else layer.loss
+        layer._objectives[columns] = Objective(loss, layer.activation, layer.loss_options, columns)
+    return layer._objectives[columns]
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._objectives: dict[int | None, Objective] = {}
-        self._objective(getattr(self, "n_out", None))
 
-    def _objective(self, columns: int | None) -> Objective:
-        if columns not in self._objectives:
-            loss = default_loss(columns) if self.loss is None else self.loss
-            self._objectives[columns] = Objective(loss, self.activation, self.loss_options, columns)
-        return self._objectives[columns]
+def _losses(self: Any, logits: Array, labels: Array, weights: Array | None) -> Array:
+    objective = _objective(self, logits.shape)
+    objective.check_logits(logits)
+    return objective.losses(logits, labels, weights)
 
-    def _for(self, shape: Shape) -> Objective:
-        return self._objective(shapes.features(shape[1:]))
 
-    def output_shape(self, input_shape: Dims) -> Dims:
-        if len(input_shape) not in self._ranks:
-            raise ValueError(f"the input must be {self._need}; got shape {input_shape}")
-        shape = self._logits_shape(input_shape)
-        self._objective(shapes.features(shape))
-        return shape
+def _loss_gradient(self: Any, logits: Array, labels: Array, weights: Array | None) -> Array:
+    return _objective(self, logits.shape).gradient(logits, labels, weights)
 
-    def _logits_shape(self, input_shape: Dims) -> Dims:
-        return input_shape
 
-    def _threshold(self, columns: int) -> float | None:
-        return self._objective(columns).threshold
-
-    def _check_weights(self, name: str, shape: Shape, weights: Array) -> None:
-        self._for(shape).check_weights(name, shape, weights)
-
-    def _check_learns(self, name: str, shape: Shape) -> None:
-        self._for(shape).check_learns(name)
-
-    def _label_domain(self, labels: Array, shape: Shape, dtype: DType) -> Domain:
-        return self._for(shape).label_domain(labels, shape, dtype)
-
-    def _weighs_columns(self, shape: Shape) -> bool:
-        return self._for(shape).weighs_columns
-
-    def _keeps_order(self) -> bool:
-        return self.activation in ("softmax", "identity")
-
-    def predictions(self, logits: Array) -> Array:
-        return self._for(logits.shape).predictions(logits)
-
-    def check_labels(self, name: str, labels: Array, shape: Shape, weights: Array | None) -> Array:
-        return self._for(shape).check_labels(name, labels, shape, weights)
-
-    def losses(self, logits: Array, labels: Array, weights: Array | None) -> Array:
-        objective = self._for(logits.shape)
-        objective.check_logits(logits)
-        return objective.losses(logits, labels, weights)
-
-    def loss_gradient(self, logits: Array, labels: Array, weights: Array | None) -> Array:
-        return self._for(logits.shape).gradient(logits, labels, weights)
+def _check_rank(layer: Any, input_shape: Dims) -> None:
+    """A standard layer lists the `_ranks` of the examples that it takes, and has them in words as its `_need`."""
+    if len(input_shape) not in layer._ranks:
+        raise ValueError(f"the input must be {layer._need}; got shape {input_shape}")
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class _Loss(_Standard):
+class _Loss(BaseOutputLayer):
     activation: Activation = "identity"
     loss: str | None = None
     loss_options: dict[str, Any] | None = None
+
+    _private_attributes: ClassVar[PrivateAttributes] = {"_objectives": None}
+    _ignores_hidden_labels = True
+    _criterion, losses, loss_gradient = _objective, _losses, _loss_gradient
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._objectives: dict[int, Objective] = {}
+        Objective(default_loss(None) if self.loss is None else self.loss, self.activation, self.loss_options, None)
+
+    def output_shape(self, input_shape: Dims) -> Dims:
+        _check_rank(self, input_shape)
+        _objective(self, (None, *input_shape))
+        return input_shape
 
 
 class LossLayer(_Loss):
@@ -232,23 +189,27 @@ class Cnn3DLossLayer(_Loss):
 
 
 @dataclasses.dataclass(eq=False)
-class _Dense(_Standard):
-    n_out: int
+class _Dense(BaseOutputLayer):
+    n_out: Count
     _: KW_ONLY
-    has_bias: bool = True
+    has_bias: Flag = True
     activation: Activation = None
     loss: str | None = None
     loss_options: dict[str, Any] | None = None
 
+    _private_attributes: ClassVar[PrivateAttributes] = {"_objectives": None}
+    _ignores_hidden_labels = True
+    _criterion, losses, loss_gradient = _objective, _losses, _loss_gradient
+
     def __post_init__(self) -> None:
-        checks.integer("n_out", self.n_out, 1)
-        checks.flag("has_bias", self.has_bias)
         super().__post_init__()
-        self.activation = self._objective(self.n_out).activation
+        self._objectives: dict[int, Objective] = {}
+        self.activation = _objective(self, (None, self.n_out)).activation
         if self.loss is None:
             self.loss = default_loss(self.n_out)
 
-    def _logits_shape(self, input_shape: Dims) -> Dims:
+    def output_shape(self, input_shape: Dims) -> Dims:
+        _check_rank(self, input_shape)
         return dense_shape(input_shape, self.n_out)
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
@@ -298,17 +259,14 @@ class CenterLossOutputLayer(OutputLayer):
     """
 
     _: KW_ONLY
-    alpha: float = 0.05
-    lambda_: float = 2e-4
-    gradient_check: bool = False
+    alpha: NotNegative = 0.05
+    lambda_: NotNegative = 2e-4
+    gradient_check: Flag = False
 
     _private_attributes: ClassVar[PrivateAttributes] = {"_counts": None}
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.number("alpha", self.alpha, 0)
-        checks.number("lambda_", self.lambda_, 0)
-        checks.flag("gradient_check", self.gradient_check)
         self._counts = [np.zeros((1, 1))]  # of each class, in the last backward pass. Its twins share the list
 
     def _rate(self, rows: int, counts: Array) -> Array:
@@ -318,7 +276,7 @@ class CenterLossOutputLayer(OutputLayer):
         return mapping.evaluate(lambda counts, rate: rate / (1 + counts), counts, rows * self.alpha)
 
     def _statistic_sums(self, rows: int) -> Array:
-        """Each centre's summed distances, and its count."""
+        """Each centre's summed distances and its count, which several processes add up for `_from_statistic_sums`."""
         counts = self._counts[0] * np.full((self.n_out, 1), float(rows > 0))
         rate = self._rate(rows, counts)
         return np.hstack([self._binding.gradients["cL"] / np.where(rate, rate, 1), counts]).ravel()
@@ -350,8 +308,7 @@ class CenterLossOutputLayer(OutputLayer):
                 self._counts[0] = counts = kernels.matmul(classes.T, share)
                 rate = self._rate(len(x), counts)
                 mapping.evaluate(lambda a, b: -a * b, kernels.matmul(classes.T, offsets), rate, out=out["cL"])
-            return (
-                None if dx is None else mapping.evaluate(kernels.math.fma, offsets.reshape(x.shape), self.lambda_, dx)
-            )
+            away = offsets.reshape(x.shape)
+            return None if dx is None else mapping.evaluate(kernels.math.fma, away, self.lambda_, dx)
 
         return Result(losses, vjp, None, plain.logits)

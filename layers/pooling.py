@@ -1,10 +1,11 @@
 """Pooling over windows, and over whole sequences or images."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 from hotloop import kernels
 from hotloop.kernels.core import checks
@@ -16,44 +17,36 @@ from hotloop.kernels.ops.pool import pool_slides
 
 from . import tape
 from .autodiff.variable import Variable, values_of
-from .base.layer import Layer, derived_backward, derived_forward
-from .base.passes import Result
+from .base.layer import Layer
+from .base.passes import Params, Result, masked
 from .convolution import check_strict
 from .core import masks, shapes, windows
+from .core.options import Flag, one_of
 from .core.shapes import Dims, channels_second
 from .noise import Noisy
-from .samediff import Params, TapeLayer, masked
 
 _KERNELS: dict[str, Any] = {
     "max": (kernels.max_pool, kernels.max_pool_backward),
     "avg": (kernels.avg_pool, kernels.avg_pool_backward),
     "pnorm": (kernels.lp_pool, kernels.lp_pool_backward),
 }
+_Power: TypeAlias = Annotated[float, functools.partial(checks.number, least=1)]
 
 
 @dataclasses.dataclass(eq=False)
 class _Subsampling(Layer):
-    pooling: str = "max"
+    pooling: Annotated[str, one_of(*_KERNELS)] = "max"
     kernel_size: PerAxis = 2
     _: KW_ONLY
     stride: PerAxis | None = None
     padding: Padding = 0
     dilation: PerAxis = 1
-    ceil_mode: bool = False
-    strict: bool = False
-    count_include_pad: bool = False
-    pnorm: float = 2
+    ceil_mode: Flag = False
+    strict: Flag = False
+    count_include_pad: Flag = False
+    pnorm: _Power = 2
 
     _rank: ClassVar[int] = 2
-    _applies_mask = True
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.choice("pooling", self.pooling, list(_KERNELS))
-        checks.number("pnorm", self.pnorm, 1)
-        for name in "ceil_mode", "strict", "count_include_pad":
-            checks.flag(name, getattr(self, name))
 
     def _geometry(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("kernel_size", "stride", "padding", "dilation", "ceil_mode")}
@@ -74,11 +67,9 @@ class _Subsampling(Layer):
     def _windows(self, x: Array, mask: Array) -> tuple[windows.Windows, dict[str, Any]]:
         """The windows over a masked batch, and the kernels' options for the inputs that those give."""
         axes = pool_slides(channels_second(x).shape[2:], **self._geometry())
-        sliding = windows.Windows(mask, x, axes, self.padding, self.ceil_mode, rearrange=self._counts_padding())
+        counts_padding = self.pooling == "avg" and self.count_include_pad
+        sliding = windows.Windows(mask, x, axes, self.padding, self.ceil_mode, rearrange=counts_padding)
         return sliding, self._geometry() | ({"padding": 0, "ceil_mode": False} if sliding.rearranged else {})
-
-    def _counts_padding(self) -> bool:
-        return self.pooling == "avg" and self.count_include_pad
 
     def _present(self, sliding: windows.Windows, geometry: dict[str, Any], dtype: DType) -> Array:
         """The outputs that are present, as images. A dilated window may step over all inputs that are."""
@@ -90,10 +81,8 @@ class _Subsampling(Layer):
     def _pool(self, x: Array, options: dict[str, Any]) -> Noisy:
         (forward, backward), images = _KERNELS[self.pooling], channels_second(x)
         y = forward(images, **options)
-        more = {"y": y} if self.pooling == "pnorm" else {}
-        return channels_second(y), lambda dy: channels_second(
-            backward(channels_second(dy), images, **options, **more).dx
-        )
+        saved = options | {"y": y} if self.pooling == "pnorm" else options
+        return channels_second(y), lambda dy: channels_second(backward(channels_second(dy), images, **saved).dx)
 
     def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
         y, vjp = self._pool(x, self._options()) if mask is None else self._pool_masked(x, mask)
@@ -133,25 +122,19 @@ class Subsampling3DLayer(_Subsampling):
 
 
 @dataclasses.dataclass(eq=False)
-class GlobalPoolingLayer(TapeLayer):
+class GlobalPoolingLayer(Layer):
     """The "max", "avg", "sum" or "pnorm" over time or space, or over those `axes`, which count from the batch axis.
 
     What is masked is left out, and where all is masked the result is 0 and stays masked.
     """
 
-    pooling: str = "max"
+    pooling: Annotated[str, one_of(*_KERNELS, "sum")] = "max"
     _: KW_ONLY
     axes: Sequence[int] | None = None
-    keepdims: bool = False
-    pnorm: float = 2
+    keepdims: Flag = False
+    pnorm: _Power = 2
 
     _defines_masking = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.choice("pooling", self.pooling, (*_KERNELS, "sum"))
-        checks.number("pnorm", self.pnorm, 1)
-        checks.flag("keepdims", self.keepdims)
 
     def _axes(self, ndim: int) -> Sequence[int]:
         spatial = [axis for axis in range(1, ndim) if axis != shapes.feature_axis(ndim)]
@@ -182,9 +165,8 @@ class GlobalPoolingLayer(TapeLayer):
             x = tape.where(mask, x, -math.inf) if self.pooling == "max" else masked(x, mask)
         if self.pooling in ("sum", "avg"):
             y = x.sum(axes, keepdims=True)
-            return (y if self.pooling == "sum" else tape.elementwise(lambda y, n: y / maximum(n, 1), y, count)).reshape(
-                shape
-            )
+            y = y if self.pooling == "sum" else tape.elementwise(lambda y, n: y / maximum(n, 1), y, count)
+            return y.reshape(shape)
         order = (0, 2, 1) if x.ndim == 3 else tuple(range(x.ndim))
         images, window = x.transpose(order), [x.shape[axis] if axis in axes else 1 for axis in order[2:]]
         y = tape.max_pool(images, window) if self.pooling == "max" else tape.lp_pool(images, self.pnorm, window)

@@ -17,14 +17,12 @@ from hotloop.kernels.ops import copying
 
 from . import tape
 from .autodiff.variable import Variable
-from .base.layer import Layer, check_inner, derived_backward, derived_forward
-from .base.passes import Result
-from .base.specs import parameter_shapes
-from .base.unit import Unit
+from .base.layer import Layer, call, check_inner
+from .base.passes import Params, Recording, Result, masked
+from .base.unit import parameter_shapes
 from .core import context, masks, shapes
 from .core.batches import option_array
 from .core.shapes import Dims
-from .samediff import Params, Recording, TapeLayer, call, masked
 
 __all__ = [
     "CnnToFeedForward", "CnnToRnn", "Composable", "FeedForwardToCnn", "FeedForwardToRnn", "Rescale", "RnnToCnn",
@@ -39,7 +37,7 @@ def _image_shape(shape: Any) -> Shape:
 
 
 @dataclasses.dataclass(eq=False)
-class CnnToFeedForward(TapeLayer):
+class CnnToFeedForward(Layer):
     """Flattens each example, row-major; with `channels_last`, as if its channels came last.
 
     `shape`, if given, is what the examples must have: it fixes the lengths that are open before.
@@ -65,7 +63,7 @@ class CnnToFeedForward(TapeLayer):
 
 
 @dataclasses.dataclass(eq=False)
-class FeedForwardToCnn(TapeLayer):
+class FeedForwardToCnn(Layer):
     """The reverse of `CnnToFeedForward`, to images or volumes of this shape."""
 
     shape: Sequence[int]
@@ -89,7 +87,7 @@ class FeedForwardToCnn(TapeLayer):
 
 
 @dataclasses.dataclass(eq=False)
-class RnnToFeedForward(TapeLayer):
+class RnnToFeedForward(Layer):
     """From (N, T, F) to (T * N, F)."""
 
     _changes_rows = True
@@ -106,7 +104,7 @@ class RnnToFeedForward(TapeLayer):
 
 
 @dataclasses.dataclass(eq=False)
-class FeedForwardToRnn(TapeLayer):
+class FeedForwardToRnn(Layer):
     """From (T * N, F) to (N, T, F), where N is the number of examples that the network was given."""
 
     _changes_rows = True
@@ -128,7 +126,7 @@ class FeedForwardToRnn(TapeLayer):
 
 
 @dataclasses.dataclass(eq=False)
-class Rescale(TapeLayer):
+class Rescale(Layer):
     """`(x - centre) * scale + shift`, each a number or one for each feature or channel. What is masked becomes 0."""
 
     scale: Any = 1.0
@@ -155,13 +153,12 @@ class _Series(Layer):
 
     _steps: Sequence[Layer]
     _private_attributes: ClassVar[PrivateAttributes] = {"_steps": None}
-    _applies_mask = _delegates = True
-    forward, backward = derived_forward, derived_backward
+    _delegates = True
 
-    def _parts(self) -> Sequence[tuple[str, Unit]]:
+    def _parts(self) -> Sequence[tuple[str, Layer]]:
         return [("{}", step) for step in self._steps]
 
-    def _shapes_of(self, part: Unit | None, inputs: Sequence[Dims]) -> Sequence[Dims]:
+    def _shapes_of(self, part: Layer | None, inputs: Sequence[Dims]) -> Sequence[Dims]:
         (shape,) = inputs
         for step in self._steps:
             if step is part:

@@ -3,22 +3,22 @@
 import dataclasses
 from abc import abstractmethod
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, TypeAlias
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from hotloop import kernels
-from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.formulas import cells
 from hotloop.kernels.ops import recurrent as ops_recurrent
 
 from . import activations, tape
-from .activations import Activation
+from .activations import Formula
 from .autodiff.variable import Variable
-from .base.layer import Layer, derived_backward, derived_forward
+from .base.layer import Layer
 from .base.passes import Result
 from .core import context, shapes
+from .core.options import Count, Flag, NotNegative, Number, one_of
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
 
@@ -33,13 +33,9 @@ class RecurrentLayer(Layer):
     For one of your own, write `declare`, `scan` and `scan_backward`. If only the cell is new, use `CellLayer`.
     """
 
-    n_out: int
+    n_out: Count
 
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integer("n_out", self.n_out, 1)
+    _applies_mask = False  # a user's `scan` gets zeros for the hidden steps
 
     def output_shape(self, input_shape: Dims) -> Dims:
         return *shapes.spatial(input_shape, 1), int(self.n_out)
@@ -74,16 +70,13 @@ class _OnKernel(RecurrentLayer):
     """A layer on one of the recurrent kernels. A masked step keeps the state, or with `masked="reset"` clears it."""
 
     _: KW_ONLY
-    masked: str = "carry"
+    masked: Annotated[str, one_of("carry", "reset")] = "carry"
 
     _applies_mask = True
     _kernel: ClassVar[str]
+    _kernel_options: ClassVar[tuple[str, ...]]  # those that the kernel takes under the same names
     _fields: ClassVar[tuple[str, ...]]  # of its gradients
     _states: ClassVar[tuple[str, ...]] = ("h0",)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.choice("masked", self.masked, ("carry", "reset"))
 
     def _weights(self, input_shape: Dims, gates: int, more_rows: int = 0) -> dict[str, ParamSpec]:
         inputs, hidden = shapes.features(input_shape), self.n_out
@@ -95,8 +88,11 @@ class _OnKernel(RecurrentLayer):
     def _operands(self, table: Table) -> Table:
         """The kernel's arguments among the parameters, or the places of their gradients."""
 
-    @abstractmethod
-    def _options(self) -> dict[str, Any]: ...
+    def _options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in self._kernel_options}
+        return {
+            name: activations.for_kernels(value) if "activation" in name else value for name, value in options.items()
+        }
 
     def scan(self, x: Array, state: State | None, training: bool, mask: Array | None) -> tuple[Array, State, Any]:
         if state is not None and len(state) != len(self._states):
@@ -114,32 +110,17 @@ class _OnKernel(RecurrentLayer):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class _Gated(_OnKernel):
-    activation: Activation = "tanh"
-    gate_activation: Activation = "sigmoid"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in "activation", "gate_activation":
-            activations.check(getattr(self, name), name, formula=True)
-
-    def _options(self) -> dict[str, Any]:
-        return {name: activations.for_kernels(getattr(self, name)) for name in ("activation", "gate_activation")}
-
-
-@dataclasses.dataclass(eq=False, kw_only=True)
-class LSTM(_Gated):
+class LSTM(_OnKernel):
     """`kernels.lstm`, with W (4H, F), RW (4H, H) and b (4H,)."""
 
-    forget_gate_bias_init: float = 1.0
+    activation: Formula = "tanh"
+    gate_activation: Formula = "sigmoid"
+    forget_gate_bias_init: Number = 1.0
 
     _kernel, _fields, _states = "lstm", ops_recurrent.LstmGradients._fields, ("h0", "c0")
+    _kernel_options = "activation", "gate_activation"
     _initial_options = ("forget_gate_bias_init",)
     _peepholes: ClassVar[int] = 0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.number("forget_gate_bias_init", self.forget_gate_bias_init)
 
     def _initial_bias(self, rng: np.random.Generator, shape: Shape) -> Array:
         return np.repeat([0, self.forget_gate_bias_init, 0, 0], self.n_out)
@@ -161,16 +142,15 @@ class GravesLSTM(LSTM):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
-class GRU(_Gated):
+class GRU(_OnKernel):
     """`kernels.gru`, with W (3H, F), RW (3H, H), and their biases b and Rb."""
 
-    reset_after: bool = True
+    activation: Formula = "tanh"
+    gate_activation: Formula = "sigmoid"
+    reset_after: Flag = True
 
     _kernel, _fields = "gru", ops_recurrent.GruGradients._fields
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.flag("reset_after", self.reset_after)
+    _kernel_options = "activation", "gate_activation", "reset_after"
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         return self._weights(input_shape, 3) | {"Rb": bias(3 * self.n_out)}
@@ -178,25 +158,17 @@ class GRU(_Gated):
     def _operands(self, table: Table) -> Table:
         return {"w_ih": table["W"], "w_hh": table["RW"], "b_ih": table["b"], "b_hh": table["Rb"]}
 
-    def _options(self) -> dict[str, Any]:
-        return super()._options() | {"reset_after": self.reset_after}
-
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class SimpleRnn(_OnKernel):
     """`kernels.rnn`, with W (H, F), RW (H, H) and b. `has_layer_norm` adds g (2H,), the gains of the two products."""
 
-    activation: Activation = "tanh"
-    has_layer_norm: bool = False
-    eps: float = 0.0
+    activation: Formula = "tanh"
+    has_layer_norm: Flag = False
+    eps: NotNegative = 0.0
 
     _kernel, _fields = "rnn", ops_recurrent.RnnGradients._fields
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        activations.check(self.activation, formula=True)
-        checks.flag("has_layer_norm", self.has_layer_norm)
-        checks.number("eps", self.eps, 0)
+    _kernel_options = "activation", "eps"
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         return self._weights(input_shape, 1) | ({"g": ParamSpec((2 * self.n_out,), 1.0)} if self.has_layer_norm else {})
@@ -204,9 +176,6 @@ class SimpleRnn(_OnKernel):
     def _operands(self, table: Table) -> Table:
         gains = {"gain": table["g"].reshape(2, -1)} if self.has_layer_norm else {}
         return {"w_ih": table["W"], "w_hh": table["RW"], "bias": table["b"], **gains}
-
-    def _options(self) -> dict[str, Any]:
-        return {"activation": activations.for_kernels(self.activation), "eps": self.eps}
 
 
 @dataclasses.dataclass(eq=False)
@@ -216,13 +185,10 @@ class CellLayer(_OnKernel):
     If the cell has params, they are P (params, H), which start at 0.
     """
 
-    cell: cells.Cell
+    cell: Annotated[cells.Cell, lambda _, cell: cells.program(cell)]
 
     _kernel, _fields, _states = "recurrent", ops_recurrent.RecurrentGradients._fields, ("h0", "state0")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        cells.program(self.cell)
+    _kernel_options = ("cell",)
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         of_cell = {"P": ParamSpec((self.cell.params, self.n_out), 0.0, "other")} if self.cell.params else {}
@@ -231,6 +197,3 @@ class CellLayer(_OnKernel):
     def _operands(self, table: Table) -> Table:
         names = {"W": "w_ih", "RW": "w_hh", "b": "b_ih", "Rb": "b_hh", "P": "params"}
         return {names[key]: value for key, value in table.items()}
-
-    def _options(self) -> dict[str, Any]:
-        return {"cell": self.cell}

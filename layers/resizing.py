@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from abc import abstractmethod
 from typing import Any, ClassVar
 
 from hotloop.kernels.core import checks, geometry
@@ -11,9 +10,10 @@ from hotloop.kernels.core.geometry import PerAxis
 
 from . import tape
 from .autodiff.variable import Variable
+from .base.layer import Layer
+from .base.passes import Params
 from .core import masks, shapes, windows
 from .core.shapes import Dims
-from .samediff import Params, TapeLayer
 
 
 def _pairs(name: str, value: Any, rank: int) -> list[tuple[int, int]]:
@@ -27,34 +27,24 @@ def _pairs(name: str, value: Any, rank: int) -> list[tuple[int, int]]:
     return [(checks.integer(name, first, 0), checks.integer(name, last, 0)) for first, last in pairs]
 
 
-class _Resizing(TapeLayer):
+@dataclasses.dataclass(eq=False)
+class _Upsampling(Layer):
+    size: PerAxis = 2
+
     _rank: ClassVar[int] = 2
-
-    @abstractmethod
-    def _sizes(self, sizes: Shape) -> list[int]: ...
-
-    @abstractmethod
-    def _resize(self, x: Variable) -> Variable:
-        """The resized batch, for x of shape (N, C, *spatial)."""
 
     def output_shape(self, input_shape: Dims) -> Dims:
         return shapes.resized(input_shape, self._rank, self._sizes)
-
-    def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
-        return self._resize(x.transpose(0, 2, 1)).transpose(0, 2, 1) if self._rank == 1 else self._resize(x)
-
-
-@dataclasses.dataclass(eq=False)
-class _Upsampling(_Resizing):
-    size: PerAxis = 2
 
     def _sizes(self, sizes: Shape) -> list[int]:
         return [n * factor for n, factor in zip(sizes, geometry.per_axis("size", self.size, self._rank), strict=True)]
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
-        return masks.moved(mask, x, lambda m: self._resize(Variable(m)).value)
+        return masks.moved(mask, x, lambda m: tape.upsample(Variable(m), self.size).value)
 
-    def _resize(self, x: Variable) -> Variable:
+    def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
+        if self._rank == 1:
+            return tape.upsample(x.transpose(0, 2, 1), self.size).transpose(0, 2, 1)
         return tape.upsample(x, self.size)
 
 
@@ -75,8 +65,13 @@ class Upsampling3D(_Upsampling):
 
 
 @dataclasses.dataclass(eq=False)
-class _Padding(_Resizing):
+class _Padding(Layer):
     padding: Any = 1
+
+    _rank: ClassVar[int] = 2
+
+    def output_shape(self, input_shape: Dims) -> Dims:
+        return shapes.resized(input_shape, self._rank, self._sizes)
 
     def _sizes(self, sizes: Shape) -> list[int]:
         return [n + sum(pair) for n, pair in zip(sizes, _pairs("padding", self.padding, self._rank), strict=True)]
@@ -84,11 +79,9 @@ class _Padding(_Resizing):
     def output_mask(self, x: Array, mask: Array) -> Array | None:
         return windows.padded_mask(mask, x, _pairs("padding", self.padding, self._rank))
 
-    def _resize(self, x: Variable) -> Variable:
+    def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
         pairs = _pairs("padding", self.padding, self._rank)
-        if self._rank == 1:  # so that the features stay contiguous
-            return tape.pad(x.transpose(0, 2, 1), [(0, 0), *pairs, (0, 0)]).transpose(0, 2, 1)
-        return tape.pad(x, [(0, 0), (0, 0), *pairs])
+        return tape.pad(x, [(0, 0), *pairs, (0, 0)] if self._rank == 1 else [(0, 0), (0, 0), *pairs])
 
 
 class ZeroPadding1DLayer(_Padding):
@@ -108,8 +101,13 @@ class ZeroPadding3DLayer(_Padding):
 
 
 @dataclasses.dataclass(eq=False)
-class _Cropping(_Resizing):
+class _Cropping(Layer):
     cropping: Any = 1
+
+    _rank: ClassVar[int] = 2
+
+    def output_shape(self, input_shape: Dims) -> Dims:
+        return shapes.resized(input_shape, self._rank, self._sizes)
 
     def _sizes(self, sizes: Shape) -> list[int]:
         left = [n - sum(pair) for n, pair in zip(sizes, _pairs("cropping", self.cropping, self._rank), strict=True)]
@@ -120,10 +118,9 @@ class _Cropping(_Resizing):
     def output_mask(self, x: Array, mask: Array) -> Array | None:
         return windows.cropped_mask(mask, x, _pairs("cropping", self.cropping, self._rank))
 
-    def _resize(self, x: Variable) -> Variable:
-        pairs = zip(x.shape[2:], _pairs("cropping", self.cropping, self._rank), strict=True)
-        kept = [slice(first, n - last) for n, (first, last) in pairs]
-        return x.transpose(0, 2, 1)[:, kept[0]].transpose(0, 2, 1) if self._rank == 1 else x[:, :, *kept]
+    def define(self, x: Variable, params: Params, mask: Array | None) -> Variable:
+        kept = [slice(first, -last or None) for first, last in _pairs("cropping", self.cropping, self._rank)]
+        return x[:, kept[0]] if self._rank == 1 else x[:, :, *kept]
 
 
 class Cropping1DLayer(_Cropping):
@@ -157,7 +154,7 @@ def _blocked(x: Variable, blocks: Shape) -> Variable:
 
 
 @dataclasses.dataclass(eq=False)
-class SpaceToDepth(TapeLayer):
+class SpaceToDepth(Layer):
     """Moves squares of B x B pixels, B = `block`, to the channels: (i, j) of channel c becomes (i * B + j) * C + c."""
 
     block: int = 2
@@ -177,7 +174,7 @@ class SpaceToDepth(TapeLayer):
 
 
 @dataclasses.dataclass(eq=False)
-class SpaceToBatch(TapeLayer):
+class SpaceToBatch(Layer):
     """Pads, and moves blocks of pixels to the batch: (i, j) of example n becomes example (i * width + j) * N + n."""
 
     blocks: PerAxis = 2
@@ -186,9 +183,8 @@ class SpaceToBatch(TapeLayer):
     _changes_rows = True
 
     def output_shape(self, input_shape: Dims) -> Dims:
-        return _blocked_shape(
-            input_shape, geometry.per_axis("blocks", self.blocks, 2), _pairs("padding", self.padding, 2)
-        )
+        blocks = geometry.per_axis("blocks", self.blocks, 2)
+        return _blocked_shape(input_shape, blocks, _pairs("padding", self.padding, 2))
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
         return self._moved_to_batch(windows.padded_mask(mask, x, _pairs("padding", self.padding, 2)))

@@ -90,7 +90,7 @@ def pad(x: Variable, widths: Sequence[Sequence[int]]) -> Variable:
 
 def activate(x: Variable, activation: activations.Activation, rng: np.random.Generator | None = None) -> Variable:
     """Any activation that a layer takes. A random one draws from `rng`, or is as at inference."""
-    activations.check(activation)
+    activations.check("activation", activation)
     y, vjp = activations.apply(activation, _value(x), rng)
     return Variable(y, [x], lambda dy, _: [vjp(dy)])
 

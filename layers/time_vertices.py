@@ -2,18 +2,19 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Annotated
 
 import numpy as np
 
 from hotloop.kernels.core.checks import Array
 
 from .autodiff.variable import Variable
-from .base.vertex import Masks, expect_inputs
+from .base.passes import Params, masked
+from .base.vertex import GraphVertex, Masks, expect_inputs
 from .core import masks as masking
 from .core import shapes
 from .core.shapes import Dims
 from .feedforward import repeated
-from .samediff import Params, TapeVertex, masked
 from .wrappers import at_steps
 
 
@@ -23,7 +24,7 @@ def _check_name(argument: str, name: str) -> None:
 
 
 @dataclasses.dataclass(eq=False)
-class _AlongTime(TapeVertex):
+class _AlongTime(GraphVertex):
     mask_input: str | None = None
 
     def __post_init__(self) -> None:
@@ -83,14 +84,10 @@ class ReverseTimeSeriesVertex(_AlongTime):
 
 
 @dataclasses.dataclass(eq=False)
-class DuplicateToTimeSeriesVertex(TapeVertex):
+class DuplicateToTimeSeriesVertex(GraphVertex):
     """From (N, F) to (N, T, F), with the length and the mask of the network's input `input_name`."""
 
-    input_name: str
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _check_name("input_name", self.input_name)
+    input_name: Annotated[str, _check_name]
 
     def _references(self) -> Sequence[str]:
         return [self.input_name]

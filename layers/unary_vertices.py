@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -14,18 +14,17 @@ from hotloop.kernels.math import maximum, sqrt
 
 from . import tape
 from .autodiff.variable import Variable
-from .base.layer import Layer, check_inner, run_layer
-from .base.passes import Result
-from .base.unit import Unit
-from .base.vertex import GraphVertex, Masks, as_vertex_result, derived_backward, derived_forward, expect_inputs
+from .base.layer import Inner, run_layer
+from .base.passes import Params, Result
+from .base.vertex import GraphVertex, Masks, Unit, as_vertex_result, expect_inputs
 from .core import masks as masking
 from .core import shapes, windows
 from .core.formats import Formats
+from .core.options import Number, one_of
 from .core.shapes import Dims
-from .samediff import Params, TapeVertex
 
 
-class _OfOne(TapeVertex):
+class _OfOne(GraphVertex):
     def output_shape(self, *given: Dims) -> Dims:
         expect_inputs(given, 1)
         return self._shape(given[0])
@@ -85,11 +84,7 @@ class UnstackVertex(_OfOne):
 class ScaleVertex(_OfOne):
     """`x * factor`."""
 
-    factor: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.number("factor", self.factor)
+    factor: Number
 
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return inputs[0] * float(self.factor)
@@ -99,14 +94,16 @@ class ScaleVertex(_OfOne):
 class ShiftVertex(_OfOne):
     """`x + shift`."""
 
-    shift: float
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.number("shift", self.shift)
+    shift: Number
 
     def define(self, inputs: list[Variable], params: Params, masks: Masks) -> Variable:
         return inputs[0] + float(self.shift)
+
+
+def _check_new_shape(name: str, shape: Any) -> None:
+    sizes = [checks.integer(name, n, -1) for n in shape] if isinstance(shape, tuple | list) else []
+    if len(sizes) < 2 or 0 in sizes or sizes.count(-1) > 1:
+        raise ValueError(f"{name} must have two or more positive sizes, of which one may be -1; got {shape!r}")
 
 
 @dataclasses.dataclass(eq=False)
@@ -117,8 +114,8 @@ class ReshapeVertex(_OfOne):
     it, both shapes are meant in that order.
     """
 
-    shape: Sequence[int]
-    order: str = "c"
+    shape: Annotated[Sequence[int], _check_new_shape]
+    order: Annotated[str, one_of("c", "f")] = "c"
     mask_shape: Sequence[int] | None = None
     _: KW_ONLY
     data_format: str | Sequence[str] | None = None
@@ -127,15 +124,9 @@ class ReshapeVertex(_OfOne):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.choice("order", self.order, ("c", "f"))
         Formats(self.data_format)
-        for name, shape in (
-            ("shape", self.shape),
-            ("mask_shape", (1, 1) if self.mask_shape is None else self.mask_shape),
-        ):
-            sizes = [checks.integer(name, n, -1) for n in shape] if isinstance(shape, tuple | list) else []
-            if len(sizes) < 2 or 0 in sizes or sizes.count(-1) > 1:
-                raise ValueError(f"{name} must have two or more positive sizes, of which one may be -1; got {shape!r}")
+        if self.mask_shape is not None:
+            _check_new_shape("mask_shape", self.mask_shape)
 
     def _shape(self, shape: Dims) -> Dims:
         if None not in shape and self.shape[0] == -1:
@@ -207,14 +198,9 @@ class PoolHelperVertex(_OfOne):
 class PreprocessorVertex(GraphVertex):
     """Applies one of `preprocessors`."""
 
-    preprocessor: Layer
+    preprocessor: Inner
 
     _delegates = True
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_inner("preprocessor", self.preprocessor)
 
     def _parts(self) -> Sequence[tuple[str, Unit]]:
         return [("{}", self.preprocessor)]

@@ -4,44 +4,40 @@ import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
 from hotloop._pickling import PrivateAttributes
-from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import mapping, sums
 
 from . import tape
 from .activations import Activation
 from .autodiff.variable import Variable
-from .base.layer import Layer, check_inner, derived_backward, derived_forward, run_layer
-from .base.passes import Result
-from .base.unit import Unit
+from .base.layer import Inner, Layer, call, run_layer
+from .base.passes import Params, Result, masked
+from .base.unit import tree
 from .core import context, masks, shapes
+from .core.options import Number, one_of
 from .core.shapes import Dims
 from .recurrent import GravesLSTM
-from .samediff import Params, TapeLayer, call, masked
 
 
 @dataclasses.dataclass(eq=False)
-class _Wrapper(TapeLayer):
-    """Runs one layer on the tape."""
+class _Wrapper(Layer):
+    """Holds one layer, to which it hands the mask."""
 
-    layer: Layer
+    layer: Inner
 
     _defines_masking = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_inner("layer", self.layer)
-
-    def _parts(self) -> Sequence[tuple[str, Unit]]:
+    def _parts(self) -> Sequence[tuple[str, Layer]]:
         return [("{}", self.layer)]
 
 
-class TwoWays(TapeLayer):
+class TwoWays(Layer):
     """Runs one layer forwards and another backwards, and joins their outputs. Neither carries a state on."""
 
     _directions: tuple[Layer, Layer]
@@ -79,27 +75,25 @@ class BidirectionalLayer(TwoWays):
     Their keys start with "f" and "b". An option that is set on the layer is set on the copy too.
     """
 
-    layer: Layer
-    mode: str = "concat"
+    layer: Inner
+    mode: Annotated[str, one_of("concat", "add", "mul", "average")] = "concat"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_inner("layer", self.layer)
-        checks.choice("mode", self.mode, ("concat", "add", "mul", "average"))
         self._directions = self.layer, copy.deepcopy(self.layer)
         self._link_directions()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        for forwards in self.layer._tree():  # the stored backward layer has replaced the one that was just made
+        for forwards in tree(self.layer):  # the stored backward layer has replaced the one that was just made
             forwards._mirrors = forwards._mirrors[:-1]
         self._link_directions()
 
     def _link_directions(self) -> None:
-        for forwards, backwards in zip(*(layer._tree() for layer in self._directions), strict=True):
-            forwards._mirrors = (*forwards._mirrors, backwards)
+        for forwards, backwards in zip(*map(tree, self._directions), strict=True):
+            forwards._mirrors = (*getattr(forwards, "_mirrors", ()), backwards)
 
-    def _parts(self) -> Sequence[tuple[str, Unit]]:
+    def _parts(self) -> Sequence[tuple[str, Layer]]:
         return list(zip(("f{}", "b{}"), self._directions, strict=True))
 
 
@@ -122,7 +116,7 @@ class GravesBidirectionalLSTM(TwoWays):
         layer = GravesLSTM(**{name: getattr(self, name) for name in names})
         self._directions = layer, copy.deepcopy(layer)
 
-    def _parts(self) -> Sequence[tuple[str, Unit]]:
+    def _parts(self) -> Sequence[tuple[str, Layer]]:
         return list(zip(("{}F", "{}B"), self._directions, strict=True))
 
 
@@ -162,25 +156,15 @@ class LastTimeStepLayer(_Wrapper):
 
 
 @dataclasses.dataclass(eq=False)
-class MaskZeroLayer(Layer):
+class MaskZeroLayer(_Wrapper):
     """Masks, for the wrapped layer alone, the steps at which all features are `masking_value`.
 
     A mask that it is given holds too, and is handed on.
     """
 
-    layer: Layer
-    masking_value: float = 0.0
+    masking_value: Number = 0.0
 
-    _applies_mask = _delegates = True
-    forward, backward = derived_forward, derived_backward
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_inner("layer", self.layer)
-        checks.number("masking_value", self.masking_value)
-
-    def _parts(self) -> Sequence[tuple[str, Unit]]:
-        return [("{}", self.layer)]
+    _delegates = True
 
     def _indices(self) -> int:
         return self.layer._indices()
@@ -209,7 +193,7 @@ class MaskZeroLayer(Layer):
 class TimeDistributedLayer(_Wrapper):
     """Applies a layer to each step, by folding time into the batch."""
 
-    def _shapes_of(self, part: Unit, inputs: Sequence[Dims]) -> Sequence[Dims]:
+    def _shapes_of(self, part: Layer, inputs: Sequence[Dims]) -> Sequence[Dims]:
         return [inputs[0][1:]]
 
     def output_shape(self, input_shape: Dims) -> Dims:

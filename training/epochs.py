@@ -5,6 +5,7 @@ import functools
 from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
+from hotloop.layers import OCNNOutputLayer
 from hotloop.layers.networks.network import Network
 from hotloop.optim import Optimizer
 
@@ -187,7 +188,8 @@ class TrainingPass(ScoringPass):
         communicator.check_synchronised(net)
         logs = running_sums.logs()
         for unit in net._units():
-            unit._end_epoch(communicator.allgather)
+            if isinstance(unit, OCNNOutputLayer):
+                unit._end_epoch(communicator.allgather)
         if options.validation is not None and epoch + 1 in options.due and not net.stop_training:
             logs |= {f"val_{key}": value for key, value in options.validation.result().items()}
         guard.stage = interrupts.IN_PASS  # so that all callbacks see the epoch end, or none

@@ -24,6 +24,7 @@ class Outputs:
     def __init__(self, layer: BaseOutputLayer, logits: Array, labels: Array, formats: Formats) -> None:
         self.layer, self._logits, self.labels, self.formats = layer, logits, devices.to_host(labels), formats
         self.shape, self.axis = logits.shape, feature_axis(logits.ndim)
+        self.criterion = layer._criterion(logits.shape)
 
     @functools.cached_property
     def predictions(self) -> Array:
@@ -31,7 +32,7 @@ class Outputs:
 
     def ranked(self, metric: str) -> tuple[Array, Array]:
         """Values that rank the classes as the predictions do, and the labels as class numbers."""
-        values = devices.to_host(self._logits) if self.layer._keeps_order() else self.predictions
+        values = devices.to_host(self._logits) if self.criterion.keeps_order else self.predictions
         if self.labels.shape == values.shape:
             return values, self.labels.argmax(self.axis)
         if self.labels.shape != values.shape[: self.axis] + values.shape[self.axis + 1 :]:
@@ -58,7 +59,7 @@ def _by_position(values: Array, weights: Array | None, axis: int) -> Sums:
 
 def _accuracy(outputs: Outputs, weights: Array | None) -> Sums:
     """Count the right classes; or the right columns, where each is a yes or a no."""
-    threshold = outputs.layer._threshold(outputs.shape[outputs.axis])
+    threshold = outputs.criterion.threshold(outputs.shape[outputs.axis])
     if threshold is not None and outputs.labels.shape == outputs.shape:
         return _weighted((outputs.predictions > threshold) == (outputs.labels > threshold), weights)
     values, classes = outputs.ranked("accuracy")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import numbers
 import os
@@ -18,6 +19,7 @@ from hotloop import kernels
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.ops import sums
+from hotloop.layers import CenterLossOutputLayer
 from hotloop.layers.core import context
 from hotloop.layers.core.trainable import Slot
 from hotloop.layers.embedding import Embedding
@@ -228,23 +230,21 @@ class MpiCommunicator(Communicator):
                     slot.flat_grad.fill(0)
         for slot in tables:
             slot.rows = slot.rows if rows and slot.rows is not None else np.zeros(0, np.int64)
-        with_statistics = [unit for unit in units if unit._statistics()]
-        has_gradient = [
-            bool(rows) and slot.parameter is not None and slot.parameter.grad is not None for slot in learned
-        ]
-        parts: list[Any] = [values, [not rows], has_gradient, *(unit._statistic_sums(rows) for unit in with_statistics)]
-        ends = np.cumsum([len(part) for part in parts[:-1]])
-        totals, (idle,), reached, *statistic_sums = np.split(
-            self._sum_in_place(np.concatenate(parts, dtype=float)), ends
-        )
-        for unit, unit_sums in zip(with_statistics, statistic_sums, strict=True):
-            unit._from_statistic_sums(unit_sums, total)
-        for slot, anywhere in zip(learned, reached, strict=True):
-            assert slot.parameter is not None
-            slot.parameter.grad = slot.grad if anywhere else None
-        for span in contiguous_spans(
-            [slot for slot, anywhere in zip(learned, reached, strict=True) if anywhere and slot not in tables]
-        ):
+        centres = [unit for unit in units if isinstance(unit, CenterLossOutputLayer)]
+        of_centres = [unit._slots["cL"] for unit in centres]
+        statistics = [s for s in net._slots.values() if s.spec.statistic and not s.frozen and s not in of_centres]
+        parts: list[Any] = [values, [not rows], [bool(rows) and param.grad is not None for param in net.parameters()]]
+        parts += [slot.flat_grad * np.float64(1 if slot.spec.summed else rows) for slot in statistics]
+        parts += [unit._statistic_sums(rows) for unit in centres]
+        joined = self._sum_in_place(np.concatenate(parts, dtype=float))
+        totals, (idle,), reached, *statistic_sums = np.split(joined, np.cumsum([len(part) for part in parts[:-1]]))
+        for slot, summed in zip(statistics, statistic_sums, strict=False):
+            slot.flat_grad[...] = summed / (1 if slot.spec.summed else total)
+        for unit, summed in zip(centres, statistic_sums[len(statistics) :], strict=True):
+            unit._from_statistic_sums(summed, total)
+        for slot, param, anywhere in zip(learned, net.parameters(), reached, strict=True):
+            param.grad = slot.grad if anywhere else None
+        for span in contiguous_spans([slot for slot in itertools.compress(learned, reached) if slot not in tables]):
             self._sum_in_place(net._gradients[span])
         for slot in tables:
             self._sum_rows(slot)

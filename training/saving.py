@@ -35,7 +35,7 @@ def _checksum(header: str, tensors: Mapping[str, Array]) -> str:
 
 def _check_described(kind: Any) -> None:
     """Refuse a user's class that could not be made again from its `config`."""
-    if isinstance(kind, type) and issubclass(kind, config.Described) and kind.config is config.Described.config:
+    if isinstance(kind, type) and getattr(getattr(kind, "config", None), "fget", None) is config.config_of:
         fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set[str]()
         named = [p.name for p in inspect.signature(kind).parameters.values() if p.kind != p.VAR_KEYWORD]
         if lost := [name for name in named if name not in fields]:

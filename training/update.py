@@ -12,7 +12,7 @@ from hotloop.kernels.core.checks import Array
 from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, sign, where
 from hotloop.kernels.ops import copying, mapping, sums
-from hotloop.layers import Trainable
+from hotloop.layers import GraphVertex, Trainable
 from hotloop.layers.base.settings import Clock, coefficient
 from hotloop.layers.core.trainable import Slot
 from hotloop.optim import Optimizer
@@ -20,7 +20,7 @@ from hotloop.optim import Optimizer
 _NORM_FOR_ZERO = 1e-5  # what renormalisation divides by where a norm is 0
 
 
-def check_optimizer(net: Trainable, opt: Optimizer | None) -> Optimizer:
+def check_optimizer(net: Trainable | GraphVertex, opt: Optimizer | None) -> Optimizer:
     if not isinstance(opt, Optimizer):
         raise TypeError(f"opt must be an optim.Optimizer, got {type(opt).__name__}")
     if set(net.parameters()).isdisjoint(opt.parameters()):

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from hotloop import layers as L
-from hotloop.layers.base.unit import Unit
+from hotloop.layers.base.unit import tree
+from hotloop.layers.base.vertex import Unit
 from hotloop.layers.core import shapes as dims
 from hotloop.layers.core.config import MOST_TWO_WAYS
 from hotloop.layers.core.formats import Formats
@@ -61,7 +62,7 @@ class Builder:
         self, unit: Unit, e: Entry, conf: Entry, shapes: Sequence[Dims], custom_layout: storage.Storage | None
     ) -> None:
         """Give a unit with parameters its training settings, and remember its origin."""
-        unit.output_shape(*shapes)  # type: ignore[attr-defined]
+        unit.output_shape(*shapes)
         if not make_slots(unit, shapes):
             return
         for name, value in settings.of(e, conf, unit).items():
@@ -84,7 +85,7 @@ class Builder:
             other = self._layer(e.child("bwd", "fwd"), conf, shape, two_ways)
             if other.config | {"name": 0} != inner.config | {"name": 0}:
                 raise ValueError(f"hotloop cannot map a {e.name} whose two directions differ")
-            for forwards, backwards in zip(*(direction._tree() for direction in wrapper._directions), strict=True):
+            for forwards, backwards in zip(*map(tree, wrapper._directions), strict=True):
                 if id(forwards) in self._origins:
                     self._origins[id(backwards)] = backwards, self._origins[id(forwards)][1]
         wrapper.name = e.get("layerName", inner.name)
@@ -128,8 +129,8 @@ class Builder:
     def segments(self, name: str, vertex: L.GraphVertex, shapes: Sequence[Dims]) -> list[Segment]:
         """The segments of a vertex, in the order of the flat vector."""
         keys = {slot: f"{name}_{key}" for key, slot in make_slots(vertex, shapes).items()}
-        skipped = any(isinstance(unit, L.FrozenLayer | L.FrozenVertex) for unit in vertex._tree())
-        owners = [self._origins[id(unit)] for unit in vertex._tree() if id(unit) in self._origins]
+        skipped = any(isinstance(unit, L.FrozenLayer | L.FrozenVertex) for unit in tree(vertex))
+        owners = [self._origins[id(unit)] for unit in tree(vertex) if id(unit) in self._origins]
         return [
             Segment(keys[unit._slots[key]], key, unit._slots[key].spec, unpack, origin, name, skipped)
             for unit, origin in owners

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from hotloop.layers import constraints, noise
-from hotloop.layers.base.unit import Unit
+from hotloop.layers.base.vertex import Unit
 
 from . import functions, storage
 from .entries import Entry, tagged

@@ -10,7 +10,7 @@ import numpy as np
 
 from hotloop import layers as L
 from hotloop.kernels.core.checks import Array, Shape
-from hotloop.layers.base.unit import Unit
+from hotloop.layers.base.vertex import Unit
 from hotloop.layers.convolution import Convolution
 from hotloop.layers.core.formats import Formats
 from hotloop.layers.embedding import Embedding

@@ -1,15 +1,15 @@
 """Assigning to an option of a layer or a vertex. It is tried on a copy, so a refusal changes nothing."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotloop.layers.core import context
-from hotloop.layers.core.config import built_in_bases
+from hotloop.layers.core import context, options
+from hotloop.layers.core.config import built_in_options
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.core.trainable import Trainable
 
-from .specs import declared
+from .unit import SETTINGS, declared, derive_again
 
 _PROBES = 48, 97  # stand in for open lengths, to show a change in how the outputs' lengths follow them
 
@@ -48,14 +48,7 @@ def _check_structure(unit: Any, trial: Any, name: str) -> None:
         )
 
 
-def derive_again(unit: Any) -> None:
-    """Run the built-in part of the constructor on a copy of a unit, which checks its options and derives from them."""
-    vars(unit)["_on_trial"] = True
-    built_in_bases(type(unit))[0].__post_init__(unit)
-    del vars(unit)["_on_trial"]
-
-
-def changed_attributes(unit: Any, name: str, value: Any) -> dict[str, Any]:
+def _changed_attributes(unit: Any, name: str, value: Any) -> dict[str, Any]:
     """The attributes that a unit has once an option is set, with all that its constructor derives from that.
 
     It raises what the constructor would, or an AttributeError if the change cannot take effect.
@@ -71,3 +64,28 @@ def changed_attributes(unit: Any, name: str, value: Any) -> dict[str, Any]:
     if unit.built:
         _check_structure(unit, trial, name)
     return {name: value} if parts else vars(trial)
+
+
+def _with_option(unit: Any, name: str, value: Any) -> dict[str, Any]:
+    """The attributes that change when an option is set."""
+    attributes, built = vars(unit), unit.built
+    if built and name in SETTINGS:
+        raise AttributeError(f"{name} is read when the network is built: give a new one clone({name}=...)")
+    if built and name in getattr(unit, "_initial_options", ()):  # those that only its initialisers read
+        raise AttributeError(f"{name} is read when the network is built: write to param_table() instead")
+    constructed = (built or "_constructed" in attributes) and "_on_trial" not in attributes
+    if constructed and name not in ("name", *SETTINGS) and value is not attributes.get(name, unit):
+        return _changed_attributes(unit, name, value)
+    return {name: value}
+
+
+def assign(unit: Any, name: str, value: Any, plainly: Callable[[str, Any], None]) -> None:
+    """A unit's `__setattr__`. `plainly` sets an attribute that is no option of ours."""
+    if name in built_in_options(unit.__class__):
+        vars(unit).update(_with_option(unit, name, options.frozen(name, value)))
+    else:
+        plainly(name, value)
+    if name in unit.__dataclass_fields__ and not context.is_in_pass():  # in a pass, a field holds a layer's state
+        unit._binding.revision.key = None
+        for mirror in getattr(unit, "_mirrors", ()):  # a wrapper's copies of it
+            setattr(mirror, name, value)

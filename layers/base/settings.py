@@ -96,7 +96,8 @@ def _chosen(name: str, value: Any, key: str, slot: Slot) -> Any:
 
 def distribute(given: Mapping[str, Any], slots: Mapping[str, Slot]) -> None:
     """Give each slot what it has no setting for yet."""
-    given = checked(given)
+    if not (given := checked(given)):
+        return
     learned = {key: slot for key, slot in slots.items() if not slot.spec.statistic}
     known = list(dict.fromkeys([*_PLURALS.values(), *learned, *(slot.key for slot in learned.values())]))
     for name, value in given.items():

@@ -1,20 +1,23 @@
 """The base class of a graph's vertices, and the vertices that stand for an input or hold a layer."""
 
+import abc
 import dataclasses
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeAlias
+from dataclasses import field
+from typing import Any, ClassVar, NoReturn, TypeAlias
 
+from hotloop import _pickling
 from hotloop.kernels.core.checks import Array
 from hotloop.layers.core import masks as masking
+from hotloop.layers.core import trainable
+from hotloop.layers.core.config import config_of, field_values, is_ours, register
 from hotloop.layers.core.shapes import Dims
-from hotloop.layers.core.trainable import ParamSpec
+from hotloop.layers.core.trainable import ParamSpec, Trainable
 
-from . import passes
-from .layer import Layer, check_inner, run_layer
+from . import changes, passes, unit
+from .binding import Binding
+from .layer import InnerOrOutput, Layer, check_inner, run_layer
 from .passes import Result
-from .specs import parameter_shapes
-from .unit import Unit
 
 Masks: TypeAlias = Sequence[Array | None]
 
@@ -24,11 +27,54 @@ def expect_inputs(shapes: Sequence[Dims], count: int) -> None:
         raise ValueError(f"it must have {count} input{'s' * (count > 1)}, got {len(shapes)}")
 
 
-@dataclasses.dataclass(eq=False)
-class GraphVertex(Unit):
+@Trainable.register
+@dataclasses.dataclass(eq=False, kw_only=True)
+class GraphVertex(metaclass=abc.ABCMeta):
     """Like a `Layer`, but with any number of inputs."""
 
-    @abstractmethod
+    name: str | None = field(default=None, repr=False)
+    weight_init: Any = field(default=None, repr=False)
+    bias_init: Any = field(default=None, repr=False)
+    l1: Any = field(default=None, repr=False)
+    l2: Any = field(default=None, repr=False)
+    weight_decay: Any = field(default=None, repr=False)
+    weight_decay_by_lr: Any = field(default=None, repr=False)
+    gradient_normalization: Any = field(default=None, repr=False)
+    gradient_threshold: Any = field(default=None, repr=False)
+    updater: Any = field(default=None, repr=False)
+    lr: Any = field(default=None, repr=False)
+    constraints: Any = field(default=None, repr=False)
+    weight_noise: Any = field(default=None, repr=False)
+
+    _freezes = _blocks = _changes_rows = _delegates = _on_tape = False  # as in `Layer`
+
+    # The contract of `Trainable`, and the life of a unit.
+    built, config = property(trainable.is_built), property(config_of)
+    params, param_table, param_specs = trainable.params, trainable.param_table, trainable.param_specs
+    gradients_view, gradient_table = trainable.gradients_view, trainable.gradient_table
+    num_params, parameters = trainable.num_params, trainable.parameters
+    updater_divide_by_minibatch = trainable.updater_divide_by_minibatch
+    frozen, clone, _arguments = property(unit.is_frozen), unit.clone, field_values
+    __getstate__, __setstate__ = _pickling.public_state, unit.restore
+    _private_attributes: ClassVar[_pickling.PrivateAttributes] = unit.PRIVATE_ATTRIBUTES
+    _binding = Binding()  # until it is given to a network
+
+    def __post_init__(self) -> None:
+        self._slots: dict[str, trainable.Slot]  # from its network
+        unit.check_options(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        changes.assign(self, name, value, super().__setattr__)
+
+    def __init_subclass__(cls: Any) -> None:
+        """A built-in vertex has a `_forward` or a `define`, which heeds the masks. Its public passes are derived."""
+        register(cls)
+        if is_ours(cls) and "define" in vars(cls):
+            cls._on_tape = True
+        if is_ours(cls) and cls.forward is GraphVertex.forward:
+            cls.forward, cls.backward = _derived_forward, _derived_backward
+
+    @abc.abstractmethod
     def output_shape(self, *shapes: Dims) -> Dims:
         """Check that the vertex can take such inputs, and give the shape of its outputs."""
 
@@ -36,24 +82,32 @@ class GraphVertex(Unit):
         """The parameters that the vertex needs for such inputs."""
         return {}
 
-    @abstractmethod
+    @passes.required
     def forward(self, inputs: Sequence[Array], training: bool = False, masks: Masks | None = None) -> Array:
         """The outputs for a batch. With `training`, it keeps what `backward` needs."""
+        raise NotImplementedError
 
-    @abstractmethod
+    @passes.required
     def backward(self, dy: Array, needs: Sequence[bool] | None = None) -> Sequence[Array | None]:
         """Overwrite its gradients with sums over the batch. Returns the gradient of each input that `needs` one."""
+        raise NotImplementedError
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
         """The mask of the outputs, where any input has one. By default, what is present in any input."""
         return self._forward(inputs, False, masks).mask if self._delegates else masking.union(masks)
 
-    def _forward(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
+    def _forward(self: Any, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
         """The outputs and their vjp, as in `Layer._forward`; or the losses against an output layer's `Target`."""
-        copies = [passes.lent(self, x) for x in inputs]
-        unmasked = all(mask is None for mask in masks)
-        y = self.forward(copies, training) if unmasked else self.forward(copies, training, masks)
-        return Result(passes.checked(self, "forward", y), passes.backward_as_vjp(self, training, copies))
+        recording = passes.Recording(self, inputs, training)
+        shown = [*map(passes.masked, recording.inputs, self._value_masks(masks))]
+        y = passes.checked_result("define", self.define(shown, recording.params, masks))
+        return Result(passes.checked(self, "forward", y.value), lambda dy, needs: recording.backward(y, dy, needs))
+
+    def _parts(self) -> Sequence[tuple[str, "Unit"]]:
+        return ()
+
+    def _shapes_of(self, part: Any, shapes: Sequence[Dims]) -> Sequence[Dims]:
+        return shapes
 
     def _references(self) -> Sequence[str]:
         """Inputs of the network whose lengths or masks it reads. They are added to its own inputs."""
@@ -74,7 +128,10 @@ class GraphVertex(Unit):
         return None if layer is None else layer._scorer()
 
 
-def derived_forward(
+Unit: TypeAlias = Layer | GraphVertex
+
+
+def _derived_forward(
     self: GraphVertex, inputs: Sequence[Array], training: bool = False, masks: Masks | None = None
 ) -> Array:
     """The outputs for a batch. With `training`, it keeps what `backward` needs."""
@@ -83,18 +140,25 @@ def derived_forward(
     return result.value
 
 
-def derived_backward(self: GraphVertex, dy: Array, needs: Sequence[bool] | None = None) -> Sequence[Array | None]:
+def _derived_backward(self: GraphVertex, dy: Array, needs: Sequence[bool] | None = None) -> Sequence[Array | None]:
     """Overwrite its gradients with sums over the batch. Returns the gradient of each input that `needs` one."""
     vjp, count = passes.take_saved(self)
     return [None] * count if vjp is None else vjp(dy, needs or [True] * count)
 
 
+def _through_public_methods(vertex: GraphVertex, inputs: Sequence[Array], training: bool, masks: Masks) -> Result:
+    """The pass of a user's vertex, which may derive from a built-in one and override `forward` and `backward`."""
+    copies = [passes.lent(vertex, x) for x in inputs]
+    unmasked = all(mask is None for mask in masks)
+    y = vertex.forward(copies, training) if unmasked else vertex.forward(copies, training, masks)
+    return Result(passes.checked(vertex, "forward", y), passes.backward_as_vjp(vertex, training, copies))
+
+
 def _run_without_noise(vertex: GraphVertex, inputs: Sequence[Array], training: bool, masks: Masks) -> Result:
-    # A user's subclass of a built-in vertex may override the public methods.
-    forward = type(vertex)._forward if vertex._binding.trusted else GraphVertex._forward
+    forward = type(vertex)._forward if vertex._binding.trusted else _through_public_methods
     if all(mask is None for mask in masks):
         return forward(vertex, inputs, training, masks)
-    hiding = [None] * len(masks) if vertex._applies_mask else vertex._value_masks(masks)
+    hiding = [None] * len(masks) if vertex._on_tape else vertex._value_masks(masks)
     shown = [*map(masking.applied, inputs, hiding)]
     y, vjp, _, _ = forward(vertex, shown, training, masks)
 
@@ -140,15 +204,13 @@ class InputVertex(GraphVertex):
 class LayerVertex(GraphVertex):
     """A layer, after an optional preprocessor: any layer without parameters. A graph wraps a bare layer in one."""
 
-    layer: Layer
+    layer: InnerOrOutput
     preprocessor: Layer | None = None
 
     _delegates = True
-    forward, backward = derived_forward, derived_backward
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_inner("layer", self.layer, outputs=True)
         if self.preprocessor is not None:
             check_inner("preprocessor", self.preprocessor)
 
@@ -161,18 +223,12 @@ class LayerVertex(GraphVertex):
     def output_shape(self, *shapes: Dims) -> Dims:
         if len(shapes) != 1:
             raise ValueError(f"a layer must have one input, got {len(shapes)}: join them with a MergeVertex")
-        if self.preprocessor is not None and parameter_shapes(self.preprocessor, shapes):
+        if self.preprocessor is not None and unit.parameter_shapes(self.preprocessor, shapes):
             raise ValueError(f"a preprocessor must have no parameters, got a {type(self.preprocessor).__name__}")
         return self.layer.output_shape(*self._shapes_of(self.layer, shapes))
 
     def _layer(self) -> Layer:
         return self.layer
-
-    def _core(self) -> Unit:
-        return self.layer._core()
-
-    def _with_core(self, core: Unit) -> Unit:
-        return self._twin(layer=self.layer._with_core(core))
 
     def _forward(self, inputs: Sequence[Array], training: bool, masks: Masks, target: Any = None) -> Result:
         if self.preprocessor is None:

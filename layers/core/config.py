@@ -1,10 +1,11 @@
 """Layers, networks and their options as plain data, and back. Nothing is ever imported by a name in that data."""
 
+import abc
 import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from hotloop.kernels import math
 from hotloop.optim import Updater, schedules
 
-from . import options
+from . import context, options
 
 CustomObjects: TypeAlias = Mapping[str, Any] | Iterable[Any] | None
 MOST_AXES = 32
@@ -30,32 +31,41 @@ def is_ours(definition: Any) -> bool:
     return bool(f"{definition.__module__}.".startswith("hotloop.layers."))
 
 
-class Described:
-    """A dataclass that can be made again from its `config`."""
+def register(kind: type) -> None:
+    """Make a class known by its name, if it is a public one of ours."""
+    if is_ours(kind) and not kind.__name__.startswith("_"):
+        _BUILT_IN[kind.__name__] = kind
+
+
+def field_values(self: Any) -> dict[str, Any]:
+    """The arguments of a dataclass's constructor. Those that its `repr` hides are left out while they are None."""
+    fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+    given = {field: getattr(self, field.name) for field in fields if field.init}
+    return {field.name: value for field, value in given.items() if field.repr or value is not None}
+
+
+def config_of(self: Any) -> dict[str, Any]:
+    """The class's name, under "class", and the constructor's arguments, as plain data."""
+    head = {"class": type(self).__name__} if is_built_in(self) else {"class": _name(type(self)), _CUSTOM: True}
+    return head | {name: plain(value) for name, value in self._arguments().items()}
+
+
+class Described(abc.ABC):  # noqa: B024 (layers and vertices are registered as virtual subclasses)
+    """A dataclass whose options are checked and frozen, and which can be made again from its `config`."""
+
+    _arguments, config = field_values, property(config_of)
 
     def __init_subclass__(cls) -> None:
-        if is_ours(cls) and not cls.__name__.startswith("_"):
-            _BUILT_IN[cls.__name__] = cls
+        register(cls)
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        freeze_options(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickling and `deepcopy` make arrays writable, and older pickles hold lists."""
         vars(self).update(state)
-        self._freeze_options()
-
-    def _freeze_options(self) -> None:
-        kind: type = type(self)
-        options.freeze(self, built_in_options(kind))
-
-    def _arguments(self) -> dict[str, Any]:
-        fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        given = {field: getattr(self, field.name) for field in fields if field.init}
-        return {field.name: value for field, value in given.items() if field.repr or value is not None}
-
-    @property
-    def config(self) -> dict[str, Any]:
-        """The class's name, under "class", and the constructor's arguments, as plain data."""
-        head = {"class": type(self).__name__} if is_built_in(self) else {"class": _name(type(self)), _CUSTOM: True}
-        return head | {name: plain(value) for name, value in self._arguments().items()}
+        freeze_options(self)
 
 
 def built_in_bases(kind: type) -> list[Any]:
@@ -64,10 +74,20 @@ def built_in_bases(kind: type) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def built_in_options(kind: type) -> frozenset[str]:
-    """The fields that a class has from our own. Those that a user adds are left alone: we derive nothing from them."""
-    bases = filter(dataclasses.is_dataclass, built_in_bases(kind))
-    return frozenset(field.name for base in bases for field in dataclasses.fields(base))
+def built_in_options(kind: type) -> dict[str, Any]:
+    """The fields that a class has from our own, each with its checks. Those that a user adds are left alone."""
+    bases = filter(dataclasses.is_dataclass, reversed(built_in_bases(kind)))
+    return {field.name: getattr(field.type, "__metadata__", ()) for base in bases for field in dataclasses.fields(base)}
+
+
+def check_options(holder: Any) -> None:
+    for name, checks in built_in_options(holder.__class__).items():
+        for check in checks:
+            check(name, getattr(holder, name))
+
+
+def freeze_options(holder: Any) -> None:
+    options.freeze(holder, built_in_options(holder.__class__))
 
 
 def is_built_in(value: Any) -> bool:
@@ -81,14 +101,9 @@ def _name(value: Any) -> str:
     return name
 
 
-@contextlib.contextmanager
-def custom_names() -> Iterator[dict[str, Any]]:
+def custom_names() -> contextlib.AbstractContextManager[dict[str, Any]]:
     """Collects the user's classes and functions that a `config` names meanwhile, and refuses two of one name."""
-    token = _named.set(named := dict[str, Any]())
-    try:
-        yield named
-    finally:
-        _named.reset(token)
+    return context.holding(_named, {})
 
 
 def plain(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -44,19 +45,14 @@ def needs_values(value: Any) -> None:
 
 
 @contextlib.contextmanager
-def within(run: Pass) -> Iterator[None]:
-    token = _current.set(run)
+def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[Any]:
+    """A context in which the variable has this value."""
+    token = variable.set(value)
     try:
-        yield
+        yield value
     finally:
-        _current.reset(token)
+        variable.reset(token)
 
 
-@contextlib.contextmanager
-def among(processes: Peers | None) -> Iterator[None]:
-    """Passes made meanwhile share their batch with these processes."""
-    token = _peers.set(processes)
-    try:
-        yield
-    finally:
-        _peers.reset(token)
+within = functools.partial(holding, _current)  # a `Pass`
+among = functools.partial(holding, _peers)  # the `Peers` with which passes share their batch, or None

@@ -1,23 +1,32 @@
-"""Options are kept as copies that cannot be changed in place.
+"""Options, which are the fields of our dataclasses. One that is `Annotated` with a `check(name, value)` is checked.
 
-Networks derive shapes and plans from their options, and would not notice a change inside a list. So the
-only way to change an option is to assign to it, which is either heeded or refused.
+Options are kept as copies that cannot be changed in place. Networks derive shapes and plans from their options, and
+would not notice a change inside a list. So the only way to change an option is to assign to it, which is either heeded
+or refused.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from hotloop.kernels.core import checks, devices
 
 _DEEPEST = 32  # containers, one in another. No option needs as many, but a list may hold itself
-_READ_AT_BUILD = (
-    "seed", "dtype", "device", "defaults", "data_format", "layers", "preprocessors", "input_shape", "vertices",
-    "vertex_inputs", "input_shapes", "outputs",
-)  # fmt: skip
-_TRUNCATION = "tbptt_length", "tbptt_back_length"
-_OF_NETWORKS = frozenset([*_READ_AT_BUILD, *_TRUNCATION, "mini_batch"])
+
+
+def one_of(*choices: str) -> Callable[[str, Any], str]:
+    return functools.partial(checks.choice, choices=choices)
+
+
+Flag: TypeAlias = Annotated[bool, checks.flag]
+Count: TypeAlias = Annotated[int, functools.partial(checks.integer, least=1)]
+Number: TypeAlias = Annotated[float, checks.number]
+NotNegative: TypeAlias = Annotated[float, functools.partial(checks.number, least=0)]
+Positive: TypeAlias = Annotated[float, checks.positive]
+Share: TypeAlias = Annotated[float, checks.share]  # in [0, 1]
+Rate: TypeAlias = Annotated[float, functools.partial(checks.number, least=0, below=1)]
 
 
 class ReadOnlyDict(dict[Any, Any]):
@@ -34,6 +43,8 @@ class ReadOnlyDict(dict[Any, Any]):
 
 def frozen(name: str, value: Any, depth: int = 0) -> Any:
     """An option with tuples for its lists, and read-only copies of its dicts and arrays."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
     if depth > _DEEPEST:
         raise ValueError(f"{name} must be nested at most {_DEEPEST} deep, but is deeper")
     if isinstance(value, list) or type(value) is tuple:
@@ -51,25 +62,3 @@ def freeze(holder: Any, names: Iterable[str]) -> None:
     """Replace those of these attributes that an object has by their frozen copies."""
     attributes = vars(holder)
     attributes.update({name: frozen(name, attributes[name]) for name in names if name in attributes})
-
-
-class NetworkOptions:
-    """The part of a network that guards its options. Once it is built, only those that each step reads can be set."""
-
-    _checked_truncation: Callable[[Any, Any], tuple[Any, Any]]
-
-    def _freeze_options(self) -> None:
-        freeze(self, _READ_AT_BUILD)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _OF_NETWORKS and "_params" in vars(self):
-            value = self._checked_change(name, value)
-        super().__setattr__(name, value)
-
-    def _checked_change(self, name: str, value: Any) -> Any:
-        if name == "mini_batch":
-            return checks.flag(name, value)
-        if name not in _TRUNCATION:
-            raise AttributeError(f"{name} is read when the network is built: build a new one from its layers' clones")
-        lengths = [value if option == name else getattr(self, option) for option in _TRUNCATION]
-        return self._checked_truncation(*lengths)[_TRUNCATION.index(name)]

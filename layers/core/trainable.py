@@ -1,9 +1,8 @@
 """The contract of everything that has parameters: one flat vector of them, and one of their gradients."""
 
-import abc
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,65 +65,86 @@ class Slot:
         self.data, self.grad = self.spec.view(self.flat_data), self.spec.view(self.flat_grad)
 
 
-class Trainable(Described, abc.ABC):
+# The methods of the contract are plain functions, because `Layer` and `GraphVertex` have them without a base class.
+
+
+def is_built(self: Any) -> bool:
+    """Whether it has its parameters. A layer gets them from the network that it is given to."""
+    return hasattr(self, "_params")
+
+
+def bind(owner: Any, params: Array, gradients: Array) -> None:
+    """Give a layer, a vertex or a network the parts of the two vectors that its slots have been placed in."""
+    table = {key: slot.data for key, slot in owner._slots.items()}
+    vars(owner).update(_params=params, _gradients=gradients, _table=table)
+
+
+def bound(owner: Any) -> Any:
+    if not owner.built:
+        raise RuntimeError(f"this {type(owner).__name__} has no parameters until it is part of a network")
+    return owner
+
+
+def _exposed(owner: Any) -> Any:
+    for slot in bound(owner)._slots.values():
+        slot.exposed = True
+    return owner
+
+
+def param_specs(self: Any) -> dict[str, ParamSpec]:
+    """The parameters' descriptions, in their order in `params()`."""
+    return {key: slot.spec for key, slot in bound(self)._slots.items()}
+
+
+def num_params(self: Any) -> int:
+    """The length of `params()`: statistics, frozen parameters and those for pretraining included."""
+    return self.params().size
+
+
+def params(self: Any) -> Array:
+    """All parameters as one vector. It is no copy: writing to it changes them."""
+    return bound(self)._params
+
+
+def gradients_view(self: Any) -> Array:
+    """The vector, laid out like `params()`, in which a backward pass leaves gradients summed over the batch."""
+    return _exposed(self)._gradients
+
+
+def param_table(self: Any, backprop_only: bool = False) -> dict[str, Array]:
+    """The parameters by key, as views of `params()`. `backprop_only` hides those that only pretraining uses."""
+    table = bound(self)._table
+    if backprop_only is False or not checks.flag("backprop_only", backprop_only):
+        return dict(table)
+    return {key: value for key, value in table.items() if not self._slots[key].spec.pretrain_only}
+
+
+def gradient_table(self: Any) -> dict[str, Array]:
+    """The gradients by key, as views of `gradients_view()`."""
+    return {key: slot.grad for key, slot in _exposed(self)._slots.items()}
+
+
+def updater_divide_by_minibatch(self: Any, key: str) -> bool:
+    """Whether the update step divides this key's gradient by the batch size: all but batch norm's statistics."""
+    slots = bound(self)._slots
+    if not isinstance(key, str) or key not in slots:
+        raise KeyError(f"key must be one of {list(slots)}, got {key!r}")
+    return slots[key].spec.summed or not slots[key].spec.statistic
+
+
+def parameters(self: Any) -> list[Parameter]:
+    """What to give an optimiser: the same objects at every call, without statistics and frozen keys."""
+    return [slot.parameter for slot in bound(self)._slots.values() if slot.parameter is not None]
+
+
+class Trainable(Described):
     """A layer, a vertex or a network. Each named parameter is a view of `params()`, which is one of its network's."""
 
     _slots: dict[str, Slot]
+    _params: Array
+    _gradients: Array
 
-    @property
-    def built(self) -> bool:
-        """Whether it has its parameters. A layer gets them from the network that it is given to."""
-        return hasattr(self, "_params")
-
-    def _bind(self, params: Array, gradients: Array) -> None:
-        """Take the parts of the two vectors that its slots have been placed in."""
-        self._params, self._gradients = params, gradients
-        self._table = {key: slot.data for key, slot in self._slots.items()}
-
-    def _bound(self) -> Self:
-        if not self.built:
-            raise RuntimeError(f"this {type(self).__name__} has no parameters until it is part of a network")
-        return self
-
-    def _expose(self) -> Self:
-        for slot in self._bound()._slots.values():
-            slot.exposed = True
-        return self
-
-    def param_specs(self) -> dict[str, ParamSpec]:
-        """The parameters' descriptions, in their order in `params()`."""
-        return {key: slot.spec for key, slot in self._bound()._slots.items()}
-
-    def num_params(self) -> int:
-        """The length of `params()`: statistics, frozen parameters and those for pretraining included."""
-        return self.params().size
-
-    def params(self) -> Array:
-        """All parameters as one vector. It is no copy: writing to it changes them."""
-        return self._bound()._params
-
-    def gradients_view(self) -> Array:
-        """The vector, laid out like `params()`, in which a backward pass leaves gradients summed over the batch."""
-        return self._expose()._gradients
-
-    def param_table(self, backprop_only: bool = False) -> dict[str, Array]:
-        """The parameters by key, as views of `params()`. `backprop_only` hides those that only pretraining uses."""
-        table = self._bound()._table
-        if backprop_only is False or not checks.flag("backprop_only", backprop_only):
-            return dict(table)
-        return {key: value for key, value in table.items() if not self._slots[key].spec.pretrain_only}
-
-    def gradient_table(self) -> dict[str, Array]:
-        """The gradients by key, as views of `gradients_view()`."""
-        return {key: slot.grad for key, slot in self._expose()._slots.items()}
-
-    def updater_divide_by_minibatch(self, key: str) -> bool:
-        """Whether the update step divides this key's gradient by the batch size: all but batch norm's statistics."""
-        slots = self._bound()._slots
-        if not isinstance(key, str) or key not in slots:
-            raise KeyError(f"key must be one of {list(slots)}, got {key!r}")
-        return slots[key].spec.summed or not slots[key].spec.statistic
-
-    def parameters(self) -> list[Parameter]:
-        """What to give an optimiser: the same objects at every call, without statistics and frozen keys."""
-        return [slot.parameter for slot in self._bound()._slots.values() if slot.parameter is not None]
+    built = property(is_built)
+    params, param_table, param_specs, num_params = params, param_table, param_specs, num_params
+    gradients_view, gradient_table = gradients_view, gradient_table
+    parameters, updater_divide_by_minibatch = parameters, updater_divide_by_minibatch

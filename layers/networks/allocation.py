@@ -11,13 +11,13 @@ from hotloop.layers import initializers, noise
 from hotloop.layers.base import settings
 from hotloop.layers.base.binding import Binding
 from hotloop.layers.base.layer import Layer
-from hotloop.layers.base.specs import declared
-from hotloop.layers.base.unit import SETTINGS, Unit
+from hotloop.layers.base.unit import SETTINGS, declared, settings_of, tree
+from hotloop.layers.base.vertex import Unit
 from hotloop.layers.core import context
 from hotloop.layers.core.batches import numbers
 from hotloop.layers.core.config import is_built_in
 from hotloop.layers.core.shapes import Dims
-from hotloop.layers.core.trainable import Slot
+from hotloop.layers.core.trainable import Slot, bind
 from hotloop.optim import Parameter
 
 from .topology import Topology, naming
@@ -49,7 +49,7 @@ def make_slots(unit: Unit, shapes: Sequence[Dims], frozen: bool = False) -> dict
         binding.dropout = noise.input_noise("dropout", unit.dropout)
         if binding.dropout is not None and unit._indices():
             raise ValueError("dropout acts on the input, which must not be indices: put a DropoutLayer after this one")
-    initial = unit._initial or {}
+    initial = getattr(unit, "_initial", None) or {}  # the values from which a clone starts
     unit._slots = {key: Slot(key, spec, frozen, initial.get(key)) for key, spec in declared(unit, shapes).items()}
     for key, slot in unit._slots.items():
         if slot.initial is not None and slot.initial.shape != slot.spec.shape:
@@ -57,7 +57,7 @@ def make_slots(unit: Unit, shapes: Sequence[Dims], frozen: bool = False) -> dict
     for pattern, part in unit._parts():
         inner = make_slots(part, unit._shapes_of(part, shapes), frozen or unit._freezes)
         unit._slots |= {pattern.format(key): slot for key, slot in inner.items()}
-    settings.distribute(unit._settings(), unit._slots)
+    settings.distribute(settings_of(unit), unit._slots)
     return unit._slots
 
 
@@ -118,11 +118,11 @@ def vectors(slots: Mapping[str, Slot], like: Like, rng: np.random.Generator, par
 def _bind(unit: Unit, data: Array, gradients: Array) -> int:
     """Bind a unit and its parts to the start of the two vectors. Returns how many elements of each they take."""
     size, start = sum(slot.spec.size for slot in unit._slots.values()), 0
-    unit._bind(data[:size], gradients[:size])
+    bind(unit, data[:size], gradients[:size])
     for _, part in unit._parts():
         start += _bind(part, data[start:], gradients[start:])
     binding, slots = unit._binding, {} if unit._parts() else unit._slots
-    unit._initial = None
+    vars(unit).pop("_initial", None)
     binding.gradients = {} if binding.frozen else {key: slot.grad for key, slot in slots.items()}
     binding.weight_noise = [
         (key, s.settings["weight_noise"]) for key, s in slots.items() if "weight_noise" in s.settings
@@ -144,5 +144,5 @@ def attach(topology: Topology, data: Array, gradients: Array, rng: np.random.Gen
                 slot.parameter = Parameter(slot.data)
                 slot.parameter.options = settings.optimiser_options(slot)
         start += _bind(node.vertex, data[start:], gradients[start:])
-        for binding in [unit._binding for unit in node.vertex._tree()]:
+        for binding in [unit._binding for unit in tree(node.vertex)]:
             binding.node, binding.rng, binding.revision = node.name, rng, topology.revision

@@ -2,32 +2,45 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from hotloop.layers.activations import is_formula
-from hotloop.layers.base.vertex import GraphVertex
+from hotloop.layers.base.unit import tree, twin
+from hotloop.layers.base.vertex import GraphVertex, LayerVertex
 from hotloop.layers.convolution import Convolution
 from hotloop.layers.core.config import is_built_in
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.embedding import Embedding
 from hotloop.layers.feedforward import ActivationLayer, DenseLayer
+from hotloop.layers.frozen import Frozen
 from hotloop.layers.normalization import BatchNormalization, ExampleNormalization
 
 from .topology import Topology
 
 # The layers that can take on an activation.
 _WITH_ACTIVATION = DenseLayer, Convolution, BatchNormalization, ExampleNormalization, Embedding
+_TRANSPARENT = LayerVertex, Frozen
+
+
+def core_of(unit: Any) -> Any:
+    """The unit without the wrappers that add nothing to its forward pass."""
+    return core_of(unit.layer) if isinstance(unit, _TRANSPARENT) else unit
+
+
+def _with_core(unit: Any, core: Any) -> Any:
+    return twin(unit, layer=_with_core(unit.layer, core)) if isinstance(unit, _TRANSPARENT) else core
 
 
 def candidates(topology: Topology) -> list[tuple[int, int]]:
     """The pairs of a node and the only one that reads it, where the first may take on the work of the second."""
     pairs = []
     for index in topology.steps:
-        node, core = topology.nodes[index], topology.nodes[index].vertex._core()
+        node, core = topology.nodes[index], core_of(topology.nodes[index].vertex)
         if type(core) in (ActivationLayer, BatchNormalization) and node.first_layer is not None:
             (source,) = node.inputs
-            plain = all(not (unit._binding.dropout or unit._binding.weight_noise) for unit in node.vertex._tree())
+            plain = all(not (unit._binding.dropout or unit._binding.weight_noise) for unit in tree(node.vertex))
             alone = topology.consumers[source] == [index] and source not in topology.outputs
-            stops = topology.nodes[source].blocks and topology.nodes[source].vertex._core().frozen
+            stops = topology.nodes[source].blocks and core_of(topology.nodes[source].vertex).frozen
             if plain and alone and (stops or not node.blocks):
                 pairs.append((source, index))
     return pairs
@@ -41,14 +54,12 @@ def fused(
     vertices: list[GraphVertex | None] = [node.vertex for node in nodes]
     for source, index in pairs:
         place = hosts.get(source, source)
-        vertex, layer = vertices[place], nodes[index].vertex._core()
-        assert vertex is not None
-        assert isinstance(layer, ActivationLayer | BatchNormalization)
-        host = vertex._core()
+        vertex, layer = vertices[place], core_of(nodes[index].vertex)
+        host = core_of(vertex)
         if not (isinstance(host, _WITH_ACTIVATION) and is_built_in(host) and host.activation in (None, "identity")):
             continue
         if isinstance(layer, ActivationLayer) and is_formula(layer.activation):
-            twin = host._twin(activation=layer.activation)
+            both = twin(host, activation=layer.activation)
         elif (
             isinstance(layer, BatchNormalization)
             and isinstance(host, Convolution)
@@ -57,8 +68,8 @@ def fused(
             and host.num_params() < rows * math.prod(n or 1 for n in shapes[index])
         ):
             # A pass over the weights takes the place of one over the outputs, where that is less.
-            twin = host._twin(activation=layer.activation, _table=layer._folded_into(host.param_table()))
+            both = twin(host, activation=layer.activation, _table=layer._folded_into(host.param_table()))
         else:
             continue
-        vertices[place], vertices[index], hosts[index] = vertex._with_core(twin), None, place  # type: ignore[call-overload]
+        vertices[place], vertices[index], hosts[index] = _with_core(vertex, both), None, place
     return vertices

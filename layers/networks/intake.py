@@ -16,7 +16,7 @@ from hotloop.layers.core.shapes import Dims
 from hotloop.layers.embedding import Embedding
 from hotloop.layers.targets import Target
 
-from . import frames, presence
+from . import frames, fusion, presence
 from .frames import KnownColumns
 from .structure import Structure
 
@@ -110,7 +110,7 @@ class Intake(Structure):
             if not origin.screened:
                 self._screen(name, x, mask, origin, screening.finite(self.dtype))
             for layer in topology.readers(i) if kind else ():
-                if layer is not None and isinstance(core := layer._core(), Embedding):
+                if layer is not None and isinstance(core := fusion.core_of(layer), Embedding):
                     if origin is not screening.UNKNOWN:  # the layer's own message would not name the user's row
                         self._screen(name, x, mask, origin, screening.classes(core.n_in))
                     core.rows_of(x, mask, name)
@@ -149,12 +149,12 @@ class Intake(Structure):
                 if scorer._labels_on_host or given.shape != shape or given.dtype.kind != "f":
                     given = devices.to_host(given)
             if training:
-                scorer._check_learns(name, shape)
+                scorer._criterion(shape).check_learns(name)
             label_mask = batches.checked_weights(*its_mask, shape, self._formats, self.dtype)
             factors.append(batches.checked_factors(*its_weights, shape, self._formats, self.dtype))
             if given is not None:
                 if factors[-1] is not None:
-                    scorer._check_weights(its_weights[0], shape, factors[-1])
+                    scorer._criterion(shape).check_weights(its_weights[0], shape, factors[-1])
                 target = Target(scorer, given, label_mask, factors[-1], self.dtype, False)
                 present = functools.partial(self._present, batch, index, shape)
                 checked = target.checked_labels(name, shape, origin, present)

@@ -21,7 +21,8 @@ from hotloop.kernels.cpu.runtime.threads import get_num_threads
 from hotloop.kernels.ops.dispatch import new_planner
 from hotloop.layers.base import settings
 from hotloop.layers.base.binding import Revision
-from hotloop.layers.base.unit import Unit
+from hotloop.layers.base.unit import tree, twin
+from hotloop.layers.base.vertex import Unit
 from hotloop.layers.core import batches, context
 from hotloop.layers.core.batches import Batch
 from hotloop.layers.core.config import Described, is_built_in
@@ -66,13 +67,13 @@ def _on_views(part: Any, params: Any, gradients: Any, rng: Any) -> Any:
         return tuple([_on_views(entry, params, gradients, rng) for entry in part])
     if not isinstance(part, Unit):
         return part
-    twin = part._twin(**{name: _on_views(value, params, gradients, rng) for name, value in vars(part).items()})
+    inner = {name: _on_views(value, params, gradients, rng) for name, value in vars(part).items()}
     slots, spans = part._slots, [slot.span for slot in part._slots.values()] or [slice(0, 0)]
-    twin._table = {key: slot.spec.view(params[slot.span]) for key, slot in slots.items()}
-    twin._gradients = gradients[spans[0].start : spans[-1].stop]
+    inner["_table"] = {key: slot.spec.view(params[slot.span]) for key, slot in slots.items()}
+    inner["_gradients"] = gradients[spans[0].start : spans[-1].stop]
     outs = {key: slots[key].spec.view(gradients[slots[key].span]) for key in part._binding.gradients}
-    twin._binding = dataclasses.replace(part._binding, rng=rng, gradients=outs)
-    return twin
+    inner["_binding"] = dataclasses.replace(part._binding, rng=rng, gradients=outs)
+    return twin(part, **inner)
 
 
 def _refuse_exchange(_: Any) -> NoReturn:
@@ -83,7 +84,7 @@ def may_join(topology: Topology) -> bool:
     """Whether a pass runs no code of a user's, and its labels can be checked before it."""
     revision = topology.revision
     if revision.key is None:
-        revision.may_join = not (topology.changes_rows or _is_users([[*n.vertex._tree()] for n in topology.nodes]))
+        revision.may_join = not (topology.changes_rows or _is_users([[*tree(n.vertex)] for n in topology.nodes]))
         revision.key = object()
     return revision.may_join
 
@@ -126,12 +127,12 @@ def _plan(net: Any, batch: Batch, targets: list[Target], first_row: int) -> Join
         converted = targets[i].labels((batch.rows, *shapes[index]))
         labels[i] = _prepared(labels[i], batch.labels[i], converted, np.ndarray.astype, net.dtype)
     views = Batch(tuple(inputs), batch.masks, tuple(labels), tuple(weights), (None,) * len(targets))
-    twin = copy.copy(topology)
-    twin.nodes = [node._replace(vertex=_on_views(node.vertex, params, gradients, rng)) for node in topology.nodes]
+    copied = copy.copy(topology)
+    copied.nodes = [node._replace(vertex=_on_views(node.vertex, params, gradients, rng)) for node in topology.nodes]
     run = context.Pass(net.dtype, batch.rows, first_row=first_row)
     try:
         with context.within(run), context.among(peers and peers._replace(gathered=_refuse_exchange)):
-            plan = planner.finish(net._pass(Execution(twin, inputs, batch.masks), views, net._targets(views), True))
+            plan = planner.finish(net._pass(Execution(copied, inputs, batch.masks), views, net._targets(views), True))
     except NeedsValues:
         return JoinedPass(None)
     return JoinedPass(plan, max(sizes[i] for i in (*range(len(inputs)), *topology.scored)) > layout.SMALL_BYTES)

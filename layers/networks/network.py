@@ -14,6 +14,7 @@ from hotloop.layers.autoencoders import Pretrainable
 from hotloop.layers.base import settings
 from hotloop.layers.base.layer import run_layer
 from hotloop.layers.base.passes import Result
+from hotloop.layers.base.unit import tree
 from hotloop.layers.base.vertex import LayerVertex
 from hotloop.layers.core import batches, context, screening
 from hotloop.layers.core.batches import Batch, Given, one_or_all
@@ -243,7 +244,7 @@ class Network(Intake):
 
     def _recurrent(self, layer: Any) -> str:
         node = self._topology.nodes[self._index(layer)]
-        if not any(isinstance(unit, RecurrentLayer) for unit in node.vertex._tree()):
+        if not any(isinstance(unit, RecurrentLayer) for unit in tree(node.vertex)):
             raise ValueError(f"layer must be recurrent, got {node.label}")
         return node.name
 

@@ -12,6 +12,7 @@ from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array
 from hotloop.layers.autodiff.variable import constant
 from hotloop.layers.base.layer import Layer
+from hotloop.layers.base.unit import tree
 from hotloop.layers.base.vertex import GraphVertex, LayerVertex, Masks
 from hotloop.layers.core import context
 from hotloop.layers.core import masks as masking
@@ -27,7 +28,7 @@ _MOST_ELEMENTS = 1 << 22  # of a layer's outputs, for the examples whose masks a
 
 def is_predictable(topology: Topology) -> bool:
     """Whether the masks follow from the shapes alone. A user's own `output_mask` may read the values."""
-    units = (unit for node in topology.nodes for unit in node.vertex._tree() if not is_built_in(unit))
+    units = (unit for node in topology.nodes for unit in tree(node.vertex) if not is_built_in(unit))
     methods = (type(unit).output_mask for unit in units if isinstance(unit, Layer | GraphVertex))
     return not topology.changes_rows and all(map(is_ours, methods))
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from hotloop.kernels.core import geometry
-from hotloop.layers.base.unit import Unit
+from hotloop.layers.base.unit import tree
+from hotloop.layers.base.vertex import Unit
 from hotloop.layers.convolution import Convolution1DLayer
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.pooling import GlobalPoolingLayer, Subsampling1DLayer
@@ -30,7 +31,7 @@ def _needs_other_steps(unit: Unit, takes_sequences: bool) -> bool:
 def check_steppable(topology: Topology, shapes: Sequence[Dims]) -> None:
     """Raise unless `rnn_time_step` can run these nodes, whose outputs have these shapes."""
     for node in topology.nodes[topology.input_count :]:
-        for unit in node.vertex._tree():
+        for unit in tree(node.vertex):
             if isinstance(unit, TwoWays | ReverseTimeSeriesVertex):
                 raise ValueError(f"rnn_time_step needs layers that go forwards only, got a {type(unit).__name__}")
             if _needs_other_steps(unit, len(shapes[node.inputs[0]]) == 2):

@@ -12,14 +12,13 @@ from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.recycling import Pool
 from hotloop.layers.base import settings
-from hotloop.layers.base.specs import parameter_shapes
-from hotloop.layers.base.unit import Unit
-from hotloop.layers.core import context
+from hotloop.layers.base.unit import parameter_shapes, tree
+from hotloop.layers.base.vertex import Unit
+from hotloop.layers.core import context, options
 from hotloop.layers.core.config import built_in_bases
 from hotloop.layers.core.formats import Formats
-from hotloop.layers.core.options import NetworkOptions
 from hotloop.layers.core.shapes import Dims, check_size
-from hotloop.layers.core.trainable import Trainable
+from hotloop.layers.core.trainable import Trainable, bind
 from hotloop.layers.output import BaseOutputLayer
 
 from . import allocation, frames, fusion, presence, summary
@@ -27,6 +26,12 @@ from .frames import KnownColumns
 from .topology import Topology, naming
 
 _OPTIONS = "seed", "dtype", "device", "defaults", "tbptt_length", "tbptt_back_length", "data_format", "mini_batch"
+_TRUNCATION = "tbptt_length", "tbptt_back_length"
+_READ_AT_BUILD = (
+    "seed", "dtype", "device", "defaults", "data_format", "layers", "preprocessors", "input_shape", "vertices",
+    "vertex_inputs", "input_shapes", "outputs",
+)  # fmt: skip
+_GUARDED = frozenset([*_READ_AT_BUILD, *_OPTIONS])
 _MOST_SHAPES = 1024  # that are remembered
 
 
@@ -37,7 +42,7 @@ def checked_shape(name: str, shape: Any) -> Dims:
     return sizes
 
 
-class Structure(NetworkOptions, Trainable):
+class Structure(Trainable):
     stop_training = False  # for a callback to set
     history: Any = None  # of the last `fit`
     _resume_state: Any = None  # where that has got to
@@ -80,6 +85,20 @@ class Structure(NetworkOptions, Trainable):
         self._slots = allocation.collect(topology, self._shapes, self.defaults, self.dtype)
         self._share(*allocation.vectors(self._slots, devices.nothing(self.dtype, self.device), self._rng, params))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Once the network is built, only the options that each step reads can be set."""
+        if name in _GUARDED and self.built:
+            if name in _READ_AT_BUILD:
+                raise AttributeError(
+                    f"{name} is read when the network is built: build a new one from its layers' clones"
+                )
+            if name in _TRUNCATION:
+                lengths = [value if option == name else getattr(self, option) for option in _TRUNCATION]
+                value = self._checked_truncation(*lengths)[_TRUNCATION.index(name)]
+            else:
+                value = checks.flag(name, value)
+        super().__setattr__(name, value)
+
     def _checked_truncation(self, length: int | None, back: int | None) -> tuple[int | None, int | None]:
         if length is None:
             if back is not None:
@@ -92,12 +111,12 @@ class Structure(NetworkOptions, Trainable):
 
     def _share(self, params: Array, gradients: Array) -> None:
         allocation.attach(self._topology, params, gradients, self._rng)
-        self._bind(params, gradients)
+        bind(self, params, gradients)
         self._pairs = fusion.candidates(self._topology)
         self._predictable_masks = presence.is_predictable(self._topology)
         self._regularised = [s for s in self._slots.values() if settings.is_regularised(s) and not s.frozen]
         self._memory, self._known_shapes = Pool(), dict[tuple[Shape, ...], list[Dims]]()
-        self._freeze_options()
+        options.freeze(self, _READ_AT_BUILD)
 
     def __getstate__(self) -> dict[str, Any]:
         return _pickling.public_state(self, _parameters={key: slot.parameter for key, slot in self._slots.items()})
@@ -123,13 +142,13 @@ class Structure(NetworkOptions, Trainable):
         return {name: copy.copy(getattr(self, name)) for name in _OPTIONS} | {"dtype": self.dtype.name}
 
     def _units(self) -> Iterator[Unit]:
-        return (unit for node in self._topology.nodes for unit in node.vertex._tree())
+        return (unit for node in self._topology.nodes for unit in tree(node.vertex))
 
     def _index(self, layer: Any) -> int:
         """The node that has this name, or that is or holds this layer."""
         nodes, name = self._topology.nodes, str(layer) if isinstance(layer, str | int | np.integer) else None
         for index in self._topology.steps:
-            if name == nodes[index].name or any(unit is layer for unit in nodes[index].vertex._tree()):
+            if name == nodes[index].name or any(unit is layer for unit in tree(nodes[index].vertex)):
                 return index
         for index in self._topology.steps:
             if name is not None and name == nodes[index].unit.name:

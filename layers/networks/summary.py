@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from hotloop.layers.base.unit import Unit
+from hotloop.layers.base.vertex import Unit
 from hotloop.layers.core import shapes
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.core.trainable import Slot

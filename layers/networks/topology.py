@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from hotloop.layers.base.binding import Revision
 from hotloop.layers.base.layer import Layer
-from hotloop.layers.base.unit import Unit
-from hotloop.layers.base.vertex import GraphVertex, InputVertex, LayerVertex
+from hotloop.layers.base.unit import tree
+from hotloop.layers.base.vertex import GraphVertex, InputVertex, LayerVertex, Unit
 from hotloop.layers.core import context
 from hotloop.layers.core.shapes import Dims, check_size
 from hotloop.layers.output import BaseOutputLayer
@@ -37,7 +37,7 @@ class Node(NamedTuple):
     @property
     def first_layer(self) -> Layer | None:
         """The layer that sees its input as it comes."""
-        bare = not any(isinstance(unit, LayerVertex) and unit.preprocessor is not None for unit in self.vertex._tree())
+        bare = not any(isinstance(unit, LayerVertex) and unit.preprocessor is not None for unit in tree(self.vertex))
         return self.vertex._layer() if bare else None
 
 
@@ -81,7 +81,7 @@ class Topology:
         for index, node in enumerate(nodes):
             for source in node.inputs:
                 self.consumers[source].append(index)
-            for unit in node.vertex._tree():
+            for unit in tree(node.vertex):
                 if unit.built or id(unit) in seen:
                     raise ValueError(f"{node.place} must be a new layer, got a {type(unit).__name__} that is in use")
                 seen.add(id(unit))
@@ -89,7 +89,7 @@ class Topology:
         self.scorers: list[BaseOutputLayer] = [
             scorer for index in self.scored if (scorer := nodes[index].vertex._scorer())
         ]
-        self.changes_rows = any(unit._changes_rows for node in nodes for unit in node.vertex._tree())
+        self.changes_rows = any(unit._changes_rows for node in nodes for unit in tree(node.vertex))
 
     def readers(self, index: int) -> list[Layer | None]:
         """What reads the values of an input; not only its length or its mask."""
