@@ -60,18 +60,10 @@ def run(data: Dataset, epochs: int, seed: int) -> None:
     print(f"{data.name}: {len(data.train_images)} images to train on, {len(data.test_images)} held out")
     print(f"{net.num_params():,} parameters, {get_num_threads()} threads", flush=True)
     with _announcing_compiles():
-        net.score_and_output(data.train_images[:64], data.train_labels[:64], backprop=True)  # compiles; trains nothing
+        x, y = data.train_images, data.train_labels
+        net.score_and_output(x[:64], y[:64], backprop=True)  # compiles; trains nothing
         start = time.perf_counter()
-        training.fit(
-            net,
-            opt,
-            data.train_images,
-            data.train_labels,
-            batch_size=64,
-            epochs=epochs,
-            seed=seed,
-            metrics=["accuracy"],
-        )
+        training.fit(net, opt, x, y, batch_size=64, epochs=epochs, seed=seed, metrics=["accuracy"])
         print(f"trained in {time.perf_counter() - start:.1f} s")
         result = training.evaluate(net, data.test_images, data.test_labels, batch_size=64, metrics=["accuracy"])
     print(f"test accuracy {result['accuracy']:.3f}")

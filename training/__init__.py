@@ -11,8 +11,7 @@ from .callbacks.stopping import EarlyStopping, TerminateOnNaN
 from .data.streams import OwnBatches
 from .loop import evaluate, fit, model_iteration, predict
 from .pretraining import pretrain
-from .step import train_on_batch
-from .update import apply_gradients
+from .update import apply_gradients, train_on_batch
 
 __all__ = [
     "CSVLogger", "Callback", "EarlyStopping", "History", "LearningRateScheduler", "ModelCheckpoint", "OwnBatches",

@@ -16,8 +16,7 @@ from .data.streams import Stream
 from .passes import Run, ScoringPass
 from .resume_state import ResumeState, first_epoch
 from .running_sums import RunningSums
-from .step import passes
-from .update import update
+from .update import passes, update
 
 
 class FitOptions(NamedTuple):
@@ -109,9 +108,8 @@ class TrainingPass(ScoringPass):
                     scores = net._evaluate(chunk[0], True, first_row=shard.first_row, **chunk[1])
                 measure = functools.partial(running_sums.of_batch, scores, rows)
                 # A GPU is waited for only once it has the whole step.
-                chunk_sums = (
-                    None if net.device == "cuda" else communicator.sum_gradients(net, rows, shard.rows, measure())
-                )
+                on_gpu = net.device == "cuda"
+                chunk_sums = None if on_gpu else communicator.sum_gradients(net, rows, shard.rows, measure())
             guard.stage = interrupts.IN_UPDATE
             update(net, opt, shard.rows)
             chunk_sums = chunk_sums or measure()
@@ -132,13 +130,9 @@ class TrainingPass(ScoringPass):
         first = first_epoch(earlier, iteration, self._options.initial_epoch)
         plan = [source.samples, getattr(source, "batch_size", None), self._options.shuffle, self.steps]
         self._state = net._resume_state = ResumeState(first, iteration=iteration, plan=plan)
-        # The optimiser may have taken further steps since. One that has taken fewer is another.
-        if (
-            earlier is None
-            or self._options.initial_epoch is None
-            or earlier.epoch != first
-            or earlier.iteration > iteration
-        ):
+        if earlier is None or self._options.initial_epoch is None or earlier.epoch != first:
+            return None
+        if earlier.iteration > iteration:  # an optimiser that has taken fewer steps is another; it may have taken more
             return None
         if earlier.plan == plan:
             vars(self._state).update(

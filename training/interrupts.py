@@ -19,9 +19,8 @@ class InterruptGuard:
         self._handler: Any = None
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread() and callable(
-            handler := signal.getsignal(signal.SIGINT)
-        ):
+        handler = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is threading.main_thread() and callable(handler):
             self._handler = handler
             signal.signal(signal.SIGINT, self._receive)
         return self

@@ -144,11 +144,8 @@ def model_iteration(
         opt, epochs = check_optimizer(net, opt) if training else None, checks.integer("epochs", epochs, 0)
         if not (isinstance(initial_epoch, str) and initial_epoch == "auto"):
             initial_epoch = _optional_count("initial_epoch", initial_epoch, 0)
-        shuffle, seed, due = (
-            checked_shuffle(shuffle),
-            _optional_count("seed", seed, 0),
-            _validation_epochs(validation_freq, epochs),
-        )
+        shuffle, seed = checked_shuffle(shuffle), _optional_count("seed", seed, 0)
+        due = _validation_epochs(validation_freq, epochs)
         validation_steps = _optional_count("validation_steps", validation_steps)
         metric_list = [] if mode == "predict" else resolve(net, metrics, weighted_metrics)
         running_sums = None if mode == "predict" else RunningSums(net, metric_list)
@@ -167,13 +164,8 @@ def model_iteration(
             )
             first = initial_epoch if isinstance(initial_epoch, int) else 0
             _check_repeats("x", source, argument, steps, epochs - first)
-            _check_repeats(
-                "validation_data",
-                validation_source,
-                "validation_steps",
-                validation_steps,
-                _validation_count(due, first, epochs),
-            )
+            validations = _validation_count(due, first, epochs)
+            _check_repeats("validation_data", validation_source, "validation_steps", validation_steps, validations)
 
         validates, keys = validation_source is not None, [] if running_sums is None else running_sums.keys
         keys = keys + [f"val_{key}" for key in keys if validates]
@@ -184,9 +176,8 @@ def model_iteration(
         history = next((c for c in callback_list if type(c) is History and not c.epoch), None) or History()
         progress = Progress(mode, verbose, dict if running_sums is None else running_sums.logs)
         callback_list = [c for c in callback_list if c is not history] + [history] * training
-        hooks = Hooks(
-            callback_list + [progress] * (verbose > 0 and communicator.rank == 0), net, opt, communicator.rank, params
-        )
+        shown = [progress] * (verbose > 0 and communicator.rank == 0)
+        hooks = Hooks(callback_list + shown, net, opt, communicator.rank, params)
         if opt is not None and running_sums is not None:
             modes = dict.fromkeys(running_sums.keys, "min") | {metric.key: metric.mode for metric in metric_list}
             first = first_epoch(net._resume_state, opt.iteration, initial_epoch)

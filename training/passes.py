@@ -89,14 +89,11 @@ class ScoringPass(Pass):
         self.running_sums = running_sums
 
     def _step(self, shard: Shard) -> list[float]:
-        batch, running_sums = shard.batch, self.running_sums
-        with self.run.communicator.sharing_batch(0 if batch is None else batch.rows):
-            of_shard = (
-                running_sums.zeros
-                if batch is None
-                else running_sums.of_batch(self.run.net._evaluate(batch, False), batch.rows)
-            )
-        running_sums.add(sums := self.run.communicator.allreduce(of_shard), shard.rows)
+        rows = 0 if shard.batch is None else shard.batch.rows
+        with self.run.communicator.sharing_batch(rows):
+            scores = None if shard.batch is None else self.run.net._evaluate(shard.batch, False)
+            of_shard = self.running_sums.of_batch(scores, rows)
+        self.running_sums.add(sums := self.run.communicator.allreduce(of_shard), shard.rows)
         return sums
 
     def _logs(self, result: list[float], rows: int) -> Logs:
@@ -132,9 +129,8 @@ class PredictionPass(Pass):
         if self._capacity is None:
             self._results.append(parts)
         else:
-            self._results = self._results or [
-                [np.empty((self._capacity, *part.shape[1:]), part.dtype) for part in parts]
-            ]
+            if not self._results:
+                self._results.append([np.empty((self._capacity, *part.shape[1:]), part.dtype) for part in parts])
             for whole, part in zip(self._results[0], parts, strict=True):
                 whole[self._rows : self._rows + rows] = part
         self._rows += rows

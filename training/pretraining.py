@@ -89,9 +89,8 @@ def pretrain(
     check_optimizer(check_network(net), opt)
     verbose, shuffle = checked_verbose(verbose), ordering.checked_shuffle(shuffle)
     epochs = checks.integer("epochs", epochs, 0)
-    source = Table(
-        Reader(net, False, fitting=True), Given(x), checks.integer("batch_size", batch_size, 1), Communicator()
-    )
+    batch_size = checks.integer("batch_size", batch_size, 1)
+    source = Table(Reader(net, False, fitting=True), Given(x), batch_size, Communicator())
     if not source.samples:
         raise ValueError("x must have at least one example, got none")
     seed, histories = None if seed is None else checks.integer("seed", seed, 0), {}

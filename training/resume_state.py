@@ -49,9 +49,8 @@ class ResumeState:
 
     def _fields(self) -> dict[str, Any]:
         plain = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return plain | {
-            "states": self.states | {name: c.state_dict() for name, c in _with_state(self.callbacks).items()}
-        }
+        live = {name: callback.state_dict() for name, callback in _with_state(self.callbacks).items()}
+        return plain | {"states": self.states | live}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle has a plain namespace in its place, which `revived` takes."""
@@ -90,15 +89,8 @@ class ResumeState:
     def from_split(cls, header: Mapping[str, Any], tensors: Mapping[str, Array]) -> "ResumeState":
         """The checked state from the two results of `split_arrays`."""
         state = cls(**header)
-        for count in (
-            state.epoch,
-            state.batch,
-            state.iteration,
-            state.done,
-            state.rows,
-            state.fingerprint or 0,
-            *state.key,
-        ):
+        counts = state.epoch, state.batch, state.iteration, state.done, state.rows, state.fingerprint or 0
+        for count in *counts, *state.key:
             checks.integer("each count of the training's progress", count, 0)
         state.sums = [checks.scalar("each sum of the training's progress", total) for total in state.sums]
         for name, array in tensors.items():

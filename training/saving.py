@@ -65,9 +65,8 @@ def contents(
     net: Network, opt: Optimizer | None, logs: Mapping[str, float] | None = None
 ) -> tuple[str, dict[str, Array]]:
     """The header and the tensors of a network's file. This raises if the network or the optimiser cannot be saved."""
-    check_network(net)
     with config.custom_names() as named:
-        config.check_cost(described := net.config)
+        config.check_cost(described := check_network(net).config)
     for custom in named.values():
         _check_described(custom)
     optimizer, tensors = (None, {}) if opt is None else _optimizer_header(net, opt)
@@ -108,14 +107,6 @@ def read_header(path: str | os.PathLike[str]) -> dict[str, Any]:
     return files.read(path, _HEADER, _VERSION, "network", with_tensors=False)[0]
 
 
-def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Array]]:
-    header, tensors, metadata = files.read(path, _HEADER, _VERSION, "network")
-    with files.blamed(path, files.DAMAGED):
-        if metadata[_CHECKSUM] != _checksum(metadata[_HEADER], tensors):
-            raise ValueError("its checksum is wrong")
-    return header, tensors
-
-
 def _with_prefix(tensors: Mapping[str, Array], prefix: str) -> dict[str, Array]:
     return {name.removeprefix(prefix): array for name, array in tensors.items() if name.startswith(prefix)}
 
@@ -127,9 +118,8 @@ def _network(described: Any, params: Mapping[str, Array], custom: Mapping[str, A
             devices.cupy()
         except (ImportError, RuntimeError) as error:
             raise ValueError(f"it was saved from a GPU, so give device='cpu' here: {error}") from error
-    net = config.from_config(described, custom, params=params, **({} if device is None else {"device": device}))
-    check_network(net)
-    return net
+    moved = {} if device is None else {"device": device}
+    return check_network(config.from_config(described, custom, params=params, **moved))
 
 
 def _optimizer(
@@ -156,7 +146,11 @@ def load(
     """
     if device is not None:
         checks.choice("device", device, ("cpu", "cuda"))
-    custom, (header, tensors) = config.by_name(custom_objects), _read(path)
+    custom = config.by_name(custom_objects)
+    header, tensors, metadata = files.read(path, _HEADER, _VERSION, "network")
+    with files.blamed(path, files.DAMAGED):
+        if metadata[_CHECKSUM] != _checksum(metadata[_HEADER], tensors):
+            raise ValueError("its checksum is wrong")
     with files.blamed(path):
         net = _network(header["network"], _with_prefix(tensors, _PARAMS), custom, device)
         net._rng.bit_generator.state = header["random"]

@@ -1,4 +1,4 @@
-"""From summed gradients to new parameters, with all of the layers' settings. docs/settings.md gives the order."""
+"""One step: from a batch, or its summed gradients, to new parameters. docs/settings.md gives the settings' order."""
 
 import operator
 from collections.abc import Sequence
@@ -14,8 +14,13 @@ from hotloop.kernels.math import clip, sign, where
 from hotloop.kernels.ops import copying, mapping, sums
 from hotloop.layers import GraphVertex, Trainable
 from hotloop.layers.base.settings import Clock, coefficient
+from hotloop.layers.core.batches import Batch, Given
 from hotloop.layers.core.trainable import Slot
+from hotloop.layers.networks.frames import KnownColumns
+from hotloop.layers.networks.network import Network, check_network
 from hotloop.optim import Optimizer
+
+from . import interrupts
 
 _NORM_FOR_ZERO = 1e-5  # what renormalisation divides by where a norm is 0
 
@@ -86,22 +91,15 @@ class _SlotsWithSettings:
             slot: [coefficient(slot, n, clock) for n in ("l1", "l2", "weight_decay")] for slot in self._options
         }
         for slot, options in self._options.items():
-            if (
-                slot.rows is not None
-                and not any(self._factors[slot][:2])
-                and opt._method(options)._takes_sparse(options)
-            ):
+            penalised = any(self._factors[slot][:2])
+            if slot.rows is not None and not penalised and opt._method(options)._takes_sparse(options):
                 written = np.flatnonzero(devices.to_host(slot.grad.any(axis=1))) if slot.exposed else slot.rows[:0]
                 rows = np.union1d(slot.rows, written)
                 self.sparse[slot] = kernels.RowSparse(rows, kernels.embedding(slot.grad, rows), slot.spec.shape)
 
     def before_step(self) -> None:
-        _normalise(
-            {
-                slot: self.sparse[slot].values.ravel() if slot in self.sparse else slot.flat_grad
-                for slot in self._options
-            }
-        )
+        vectors = {slot: slot.flat_grad for slot in self._options}
+        _normalise(vectors | {slot: gradient.values.ravel() for slot, gradient in self.sparse.items()})
         for slot, (l1, l2, decay) in self._factors.items():
             g, w = slot.flat_grad, slot.flat_data
             if l1:
@@ -109,10 +107,8 @@ class _SlotsWithSettings:
             elif l2:
                 copying.combine(g, 1, w, l2, out=g)
             slot.exposed |= bool(l1 or l2)
-            _scale(
-                w,
-                1 - decay * (self._options[slot].get("lr", 1) if slot.settings.get("weight_decay_by_lr", True) else 1),
-            )
+            rate = self._options[slot].get("lr", 1) if slot.settings.get("weight_decay_by_lr", True) else 1
+            _scale(w, 1 - decay * rate)
         self._bind(self.sparse)
         for slot, gradient in self.sparse.items():
             slot.grad[gradient.indices] = gradient.values
@@ -188,3 +184,34 @@ def update(net: Trainable, opt: Optimizer, batch_size: int) -> None:
             copying.combine(params, 1, gradients, -1, out=params)
             gradients.fill(0)  # spent: only a new backward pass moves them again
     vars(net)["_clock"] = opt.iteration, opt.epoch
+
+
+def passes(net: Network, batch: Batch) -> list[tuple[Batch, dict[str, Any]]]:
+    """The data and the options of each pass that a batch needs: one, or with truncated BPTT one for each chunk."""
+    if net.tbptt_length is None:
+        return [(batch, {})]
+    carried: dict[str, Any] = {"states": {}, "back": net.tbptt_back_length}
+    return [(chunk, carried) for chunk in net._chunks(batch)]
+
+
+def train_on_batch(
+    net: Network, opt: Optimizer, x: Any, y: Any = None, *, mask: Any = None, label_mask: Any = None,
+    sample_weight: Any = None,
+) -> float:  # fmt: skip
+    """Compute the gradients of a batch and apply them. Returns its score before the update.
+
+    With truncated BPTT that is the sum of the chunks' losses, and the last one's penalties.
+    """
+    check_optimizer(check_network(net), opt)
+    new_columns: KnownColumns = {}
+    batch, loss, penalty = net._batch(Given(x, y, mask, label_mask, sample_weight), new_columns), 0.0, 0.0
+    with interrupts.InterruptGuard() as guard:
+        guard.stage = interrupts.IN_PASS
+        for chunk, carried in passes(net, batch):
+            net._clock = opt.iteration, opt.epoch
+            scores = net._evaluate(chunk, True, **carried)
+            guard.stage = interrupts.IN_UPDATE
+            update(net, opt, batch.rows)
+            net._remember_columns(new_columns)
+            loss, penalty = loss + scores.loss, scores.penalty
+    return loss + penalty

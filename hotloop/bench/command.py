@@ -33,19 +33,16 @@ def size(text: str, least: int = 1) -> int:
 
 
 def _add_option(parser: Any, parameter: inspect.Parameter) -> None:
-    kinds: dict[Any, Any] = {Shape: shape, int: size, float: float}
-    settings: dict[str, Any] = {
-        "type": (lambda text: size(text, 0)) if parameter.name == "padding" else kinds.get(parameter.annotation)
-    }
-    if parameter.annotation is bool:
+    name, kind, default = parameter.name, parameter.annotation, parameter.default
+    parsers: dict[Any, Any] = {Shape: shape, int: size, float: float}
+    settings: dict[str, Any] = {"type": (lambda text: size(text, 0)) if name == "padding" else parsers.get(kind)}
+    if kind is bool:
         settings = {"action": "store_true"}
-    elif parameter.default is not None:
-        settings["help"] = (
-            f"default: {','.join(map(str, parameter.default)) if parameter.annotation == Shape else parameter.default}"
-        )
-    if parameter.name == "dtype":
+    elif default is not None:
+        settings["help"] = f"default: {','.join(map(str, default)) if kind == Shape else default}"
+    if name == "dtype":
         settings["choices"] = REAL_NAMES
-    parser.add_argument(f"--{parameter.name.replace('_', '-')}", default=argparse.SUPPRESS, **settings)
+    parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **settings)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -28,10 +28,8 @@ def conv(
         raise ValueError(
             f"shape must be N,C and 1 to 3 sizes, and kernel one size or as many; got {shape} and {kernel}"
         )
-    taps, which = (
-        kernel * (len(shape) - 2 if len(kernel) == 1 else 1),
-        only is not None and checks.choice("only", only, PASSES),
-    )
+    taps = kernel * (len(shape) - 2 if len(kernel) == 1 else 1)
+    which = only is not None and checks.choice("only", only, PASSES)
     pads = tuple(dilation * (size // 2) for size in taps) if padding is None else (padding,)
     options: Any = {"stride": stride, "padding": pads if len(set(pads)) > 1 else pads[0], "dilation": dilation}
     options["groups"] = checks.integer("groups", groups, 1)
@@ -102,10 +100,8 @@ def inference(
     def with_torch() -> Contender:
         return partial(F.conv2d, torch.tensor(x), torch.tensor(w), **options)
 
-    peers, oracle = (
-        {"torch-channels-last": with_torch, "onnxruntime": with_onnx},
-        partial(reference.conv, x, w, **options),
-    )
+    peers = {"torch-channels-last": with_torch, "onnxruntime": with_onnx}
+    oracle = partial(reference.conv, x, w, **options)
     flops, moved = 2 * y.size * w[0].size, x.nbytes + w.nbytes + y.nbytes
     return Race(lambda: [kernels.conv(x, packed, **options)], peers, flops, moved, oracle=oracle)
 

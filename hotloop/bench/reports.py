@@ -46,10 +46,8 @@ def summary(rows: Sequence[Row]) -> str:
     """A Markdown table with a line for each group of cases. It is empty if no group has more than one."""
     lines = ["| Cases | Number | Fastest peers | Geometric mean | Lowest | Highest |", "|---|--:|---|--:|--:|--:|"]
     for name, group in (groups := _groups(rows)).items():
-        ratios, peers = (
-            [result["ratio"] for result in group],
-            sorted({result["peer"].partition("-")[0] for result in group}),
-        )
+        ratios = [result["ratio"] for result in group]
+        peers = sorted({result["peer"].partition("-")[0] for result in group})
         figures = (f"{figure(ratios):.2f}x" for figure in (statistics.geometric_mean, min, max))
         lines.append(f"| {name} | {len(group)} | {', '.join(peers)} | {' | '.join(figures)} |")
     return "\n".join(lines) if any(len(group) > 1 for group in groups.values()) else ""

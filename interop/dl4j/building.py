@@ -99,9 +99,8 @@ class Builder:
             raise ValueError(f"hotloop cannot map the layer {e.name}: custom_layers can supply it")
         layer, layout = custom or (layers.KINDS[key].make(e, Place(shape, self._formats, conf)), None)
         layer.name = layer.name or e.get("layerName", None)
-        if layer.dropout is None and not (
-            layer._indices() or (custom is None and key.startswith(layers.WITHOUT_DROPOUT))
-        ):
+        without_dropout = layer._indices() or (custom is None and key.startswith(layers.WITHOUT_DROPOUT))
+        if layer.dropout is None and not without_dropout:
             layer.dropout = settings.dropout(e, conf)
         self._register(layer, e, conf, [shape], layout)
         counted = layer._slots and custom is None and not isinstance(layer, Embedding | L.PReLU)

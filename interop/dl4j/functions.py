@@ -59,9 +59,9 @@ _LOSSES = {  # by class without "Loss", or by the old enum
 def loss(owner: Entry, *fields: str, default: str = "mcxent") -> dict[str, Any]:
     """The options `loss` and `loss_options` for the loss in one of these fields."""
     e = tagged(owner.first(*fields or ("lossFn", "lossFunction"), default=default))
-    options = e.options(beta="beta") | (
-        {"weights": entries.array(e.get("weights")).ravel().tolist()} if "weights" in e else {}
-    )
+    options = e.options(beta="beta")
+    if "weights" in e:
+        options["weights"] = entries.array(e.get("weights")).ravel().tolist()
     return {"loss": e.find(_LOSSES, "loss", "loss"), "loss_options": options or None}
 
 

@@ -52,11 +52,8 @@ def _vertices(network: Outline, shapes: dict[str, Dims], builder: Builder) -> tu
 def _params(archive: Archive, segments: Sequence[Segment]) -> tuple[dict[str, Any], DTypeLike]:
     """The parameters by key, and the dtype that suits them."""
     count = sum(segment.spec.size for segment in segments)
-    flat = (
-        np.empty(0, np.float32)
-        if not count and "noParams.marker" in archive
-        else archive.vector("coefficients.bin", count)
-    )
+    has_none = not count and "noParams.marker" in archive
+    flat = np.empty(0, np.float32) if has_none else archive.vector("coefficients.bin", count)
     if flat.size != count:
         raise ValueError(f"coefficients.bin must have the {count} parameters of the layers, got {flat.size}")
     params = {}
@@ -127,11 +124,6 @@ def _load(
     return net, segments
 
 
-def _release(archive: Archive, variance_includes_eps: bool | None, conv1d_layout: str | None) -> Release:
-    mode = archive.buffer_mode("coefficients.bin")
-    return Release(archive.configuration(), mode, variance_includes_eps, conv1d_layout)
-
-
 def _check_arguments(
     input_shape: Any, dtype: Any, custom_layers: Any, normalizer: str, variance_includes_eps: Any, conv1d_layout: Any
 ) -> None:
@@ -140,9 +132,8 @@ def _check_arguments(
         checks.flag("variance_includes_eps", variance_includes_eps)
     if conv1d_layout is not None:
         checks.choice("conv1d_layout", conv1d_layout, CONV1D_LAYOUTS)
-    for shape in (
-        input_shape.values() if isinstance(input_shape, Mapping) else [] if input_shape is None else [input_shape]
-    ):
+    shapes = input_shape.values() if isinstance(input_shape, Mapping) else [] if input_shape is None else [input_shape]
+    for shape in shapes:
         checked_shape("input_shape", shape)
     if dtype is not None and not any(dtype == real for real in checks.REALS):
         raise TypeError(f"dtype must be float32, float64 or None, got {dtype!r}")
@@ -173,7 +164,7 @@ def load(
     """
     _check_arguments(input_shape, dtype, custom_layers, normalizer, variance_includes_eps, conv1d_layout)
     with opened(path) as archive:
-        release = _release(archive, variance_includes_eps, conv1d_layout)
+        release = Release(archive, variance_includes_eps, conv1d_layout)
         return _load(archive, release, input_shape, dtype, custom_layers, normalizer)[0]
 
 
@@ -190,6 +181,6 @@ def load_with_optimizer(
     """`load`, and an optimiser with the layers' updaters and their saved state, so that training goes on."""
     _check_arguments(input_shape, dtype, custom_layers, normalizer, variance_includes_eps, conv1d_layout)
     with opened(path) as archive:
-        release = _release(archive, variance_includes_eps, conv1d_layout)
+        release = Release(archive, variance_includes_eps, conv1d_layout)
         net, segments = _load(archive, release, input_shape, dtype, custom_layers, normalizer)
         return net, updaters.optimizer(archive, release, net, segments)

@@ -11,12 +11,11 @@ A file does not name the release that wrote it, but these marks narrow it down:
 | A 1-D convolution has the field rnnDataFormat | From beta7 |
 """
 
-import dataclasses
-
 import numpy as np
 
 from hotloop.kernels.core.checks import Array
 
+from .archive import Archive
 from .arrays import MODES_OF_32_BITS
 from .entries import Entry
 
@@ -28,22 +27,15 @@ _SAY_WHICH = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
 class Release:
     """What a file shows of the release that wrote it, and what the user has said where it shows too little."""
 
-    configuration: Entry
-    buffer_mode: str  # the first word of coefficients.bin
-    variance_includes_eps: bool | None
-    conv1d_layout: str | None
-
-    @property
-    def up_to_beta(self) -> bool:
-        return self.buffer_mode in MODES_OF_32_BITS
-
-    @property
-    def up_to_beta2(self) -> bool:
-        return self.up_to_beta or (self.buffer_mode == "LONG_SHAPE" and "legacyBatchScaledL2" not in self.configuration)
+    def __init__(self, archive: Archive, variance_includes_eps: bool | None, conv1d_layout: str | None) -> None:
+        self.buffer_mode = mode = archive.buffer_mode("coefficients.bin")
+        self.configuration = top = archive.configuration()
+        self.variance_includes_eps, self.conv1d_layout = variance_includes_eps, conv1d_layout
+        self.up_to_beta = mode in MODES_OF_32_BITS
+        self.up_to_beta2 = self.up_to_beta or (mode == "LONG_SHAPE" and "legacyBatchScaledL2" not in top)
 
     def plain_variance(self, stored: Array, eps: float, layer: Entry, conf: Entry) -> Array:
         """Batch norm's running variance without eps. Up to 1.0.0-beta, DL4J averaged it with eps added."""

@@ -59,9 +59,8 @@ def _weight_noise(layer: Entry, conf: Entry, keys: Mapping[str, int]) -> Any:
     if "weightNoise" in layer:
         e = layer.child("weightNoise")
         variant = e.find(_WEIGHT_NOISES, "weight noise")(e)
-        return (
-            {"weights": variant, "biases": variant} if e.first("applyToBiases", "applyToBias", default=0) else variant
-        )
+        to_biases = e.first("applyToBiases", "applyToBias", default=0)
+        return {"weights": variant, "biases": variant} if to_biases else variant
     rate = _rate(layer.get("dropOut", 0)) if conf.get("useDropConnect", False) else 0
     return {key: noise.DropConnect(rate) for key in keys if rate and key in ("W", "WF", "WB")} or None
 

@@ -140,7 +140,8 @@ def _saved_states(
 def optimizer(archive: Archive, release: Release, net: Network, segments: Sequence[Segment]) -> Optimizer:
     """One optimiser with a group for each distinct updater, and with the saved state if the file has one."""
     updaters = [_updater(segment) for segment in segments]
-    saved, groups, states = _saved_states(archive, segments, updaters), list[tuple[_Updater, list[Any]]](), {}
+    saved, groups = _saved_states(archive, segments, updaters), list[tuple[_Updater, list[Any]]]()
+    states: dict[Any, dict[str, Any]] = {}
     for segment, updater in zip(segments, updaters, strict=True):
         if (param := net._slots[segment.key].parameter) is None:
             continue
@@ -148,11 +149,10 @@ def optimizer(archive: Archive, release: Release, net: Network, segments: Sequen
         if members is None:
             groups.append((updater, members := []))
         members.append(param)
-        states[param] = {"step": net._clock[0] if saved else 0} | {
-            name: np.empty_like(param.data) for name in updater.states
-        }
+        states[param] = {"step": net._clock[0] if saved else 0}
         for name in updater.states:
-            states[param][name][...] = saved.get(segment.key, {}).get(name, updater.start)  # type: ignore[index]
+            states[param][name] = array = np.empty_like(param.data)
+            array[...] = saved.get(segment.key, {}).get(name, updater.start)
     if not groups:
         raise ValueError("it has no parameters to train")
     early = release.up_to_beta2 or any("l1ByParam" in segment.origin.conf for segment in segments)

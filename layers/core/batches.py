@@ -122,11 +122,8 @@ def _shaped(name: str, value: Any, shape: Shape, formats: Formats, domain: Domai
         mask = mask.reshape(mask.shape[:1] + (1,) * (len(shape) - 1))
     elif mask.ndim == len(shape) - 1:
         mask = np.expand_dims(mask, shapes.feature_axis(len(shape)))
-    if (
-        mask.ndim != len(shape)
-        or len(mask) != shape[0]
-        or any(n not in (1, m) for n, m in zip(mask.shape, shape, strict=True))
-    ):
+    same_rows = mask.ndim == len(shape) and len(mask) == shape[0]
+    if not same_rows or any(n not in (1, m) for n, m in zip(mask.shape, shape, strict=True)):
         steps = f"{shape[:2]}, " if len(shape) == 3 else ""
         raise ValueError(
             f"{name} must have shape {steps}({shape[0]},), or one that broadcasts to {shape}; got {given.shape}"
@@ -161,17 +158,12 @@ def checked_factors(name: str, value: Any, shape: Shape, formats: Formats, dtype
     return factors
 
 
-def best_order(ndim: int) -> layout.Order:
-    """The memory order that the kernels are fastest on."""
-    return layout.channels_last(ndim) if ndim > 3 else layout.row_major(ndim)
-
-
 def converted(x: Array, like: Array) -> Array:
     """x with the dtype and device of `like`, and where it matters, in the order that the kernels are fastest on."""
     if devices.on_gpu(like):
         x = devices.converted(x, like)
     matters = x.shape[1] > 1 if x.ndim > 3 else x.ndim == 3 and x.strides[2] != x.itemsize
-    order = best_order(x.ndim) if matters else None
+    order = (layout.channels_last if x.ndim > 3 else layout.row_major)(x.ndim) if matters else None
     if x.dtype != like.dtype:
         given, x = x, layout.empty(x.shape, like, order)
         with np.errstate(over="ignore"):  # what is too large has been refused, unless a mask hides it

@@ -62,10 +62,8 @@ def fitted(mask: Array | None, y: Array) -> Array | None:
     if mask.dtype == bool and len(mask) == len(y):
         if y.ndim <= 2:
             return per_example(mask)
-        like = (
-            y.shape[:2] if y.ndim == 3 else tuple(n if n == 1 else m for n, m in zip(mask.shape, y.shape, strict=False))
-        )
-        if mask.shape == like and y.ndim in (3, mask.ndim):
+        broadcasts = mask.ndim == y.ndim and all(n in (1, m) for n, m in zip(mask.shape, y.shape, strict=True))
+        if mask.shape == y.shape[:2] if y.ndim == 3 else broadcasts:
             return mask
     raise ValueError(
         f"the mask must be booleans that suit the outputs {y.shape}, got {mask.dtype} of shape {mask.shape}: "

@@ -191,23 +191,15 @@ class Intake(Structure):
 
     def _chunks(self, batch: Batch) -> Iterator[Batch]:
         """The parts of a batch for truncated BPTT: every array that has steps is cut along them."""
-        timed = self._timed_inputs(), [len(self._shapes[index]) == 2 for index in self._topology.scored]
-        cut = [
-            [a is not None and has for a, has in zip(arrays, timed[i > 1], strict=True)]
-            for i, arrays in enumerate(batch)
+        inputs, outputs = self._timed_inputs(), [len(self._shapes[index]) == 2 for index in self._topology.scored]
+        fields = [
+            [(array, timed and array is not None) for array, timed in zip(arrays, flags, strict=True)]
+            for arrays, flags in zip(batch, (inputs, inputs, outputs, outputs, outputs), strict=True)
         ]
-        lengths = {
-            a.shape[1]
-            for arrays, flags in zip(batch, cut, strict=True)
-            for a, f in zip(arrays, flags, strict=True)
-            if f
-        }
+        lengths = {array.shape[1] for field in fields for array, has_steps in field if has_steps}
         if len(lengths) > 1:
             raise ValueError(f"truncated BPTT needs inputs and labels of one length, got {sorted(lengths)}")
         assert self.tbptt_length is not None
         for start in range(0, lengths.pop(), self.tbptt_length):
             steps = slice(start, start + self.tbptt_length)
-            yield Batch(*(
-                tuple(a[:, steps] if flag else a for a, flag in zip(arrays, flags, strict=True))
-                for arrays, flags in zip(batch, cut, strict=True)
-            ))  # fmt: skip
+            yield Batch._make(tuple(a[:, steps] if has_steps else a for a, has_steps in field) for field in fields)

@@ -19,7 +19,6 @@ from hotloop.layers.base.vertex import LayerVertex
 from hotloop.layers.core import batches, context, screening
 from hotloop.layers.core.batches import Batch, Given, one_or_all
 from hotloop.layers.core.screening import Origin
-from hotloop.layers.core.trainable import Slot
 from hotloop.layers.feedforward import flat_shape
 from hotloop.layers.recurrent import RecurrentLayer
 from hotloop.layers.targets import Target
@@ -104,9 +103,8 @@ class Network(Intake):
         whole = kept == topology.outputs
         plain = whole and all(mask is None for mask in batch.masks)
         vertices = fusion.fused(topology, self._pairs if plain else (), expected, batch.rows, training)
-        run.forward(
-            topology.steps if whole else topology.ancestors(kept), vertices, expected, training, targets or {}, kept
-        )
+        steps = topology.steps if whole else topology.ancestors(kept)
+        run.forward(steps, vertices, expected, training, targets or {}, kept)
 
     def _mask_in_a_pass(self, batch: Batch, index: int) -> Array | None:
         with self._running(batch, False) as run:
@@ -164,14 +162,8 @@ class Network(Intake):
         if backprop:
             self._finish(passed.reached, pretraining=False)
         regularised = [slot for slot in self._regularised if not slot.spec.pretrain_only]
-        return self._scores(passed.results, targets, passed.totals, batch, regularised)
-
-    def _scores(
-        self, results: list[Result], targets: list[Target], totals: list[Array], batch: Batch, slots: list[Slot]
-    ) -> Scores:
-        return Scores(
-            results, targets, totals, batch.rows if self.mini_batch else 1, settings.penalties(slots, self._clock)
-        )
+        penalties = settings.penalties(regularised, self._clock)
+        return Scores(passed.results, targets, passed.totals, batch.rows if self.mini_batch else 1, penalties)
 
     def _finish(self, reached: Container[int], pretraining: bool) -> None:
         """Bind each gradient that a backward pass has made to its parameter. Any other is zero, and bound to none."""
@@ -303,7 +295,8 @@ class Network(Intake):
             result.vjp(None, False)
         self._finish([index], pretraining=True)
         regularised = [slot for slot in self._regularised if slot.node == self._topology.nodes[index].name]
-        return self._scores([], [], [_total(result.value)], batch, regularised)
+        penalties = settings.penalties(regularised, self._clock)
+        return Scores([], [], [_total(result.value)], batch.rows if self.mini_batch else 1, penalties)
 
     def compute_pretrain_gradient_and_score(self, x: Any, layer: Any) -> float:
         """The score and gradients of one autoencoder's own objective. The layers before it run as at inference.

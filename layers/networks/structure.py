@@ -17,11 +17,11 @@ from hotloop.layers.base.vertex import Unit
 from hotloop.layers.core import context, options
 from hotloop.layers.core.config import built_in_bases
 from hotloop.layers.core.formats import Formats
-from hotloop.layers.core.shapes import Dims, check_size
-from hotloop.layers.core.trainable import Trainable, bind
+from hotloop.layers.core.shapes import Dims, check_size, text
+from hotloop.layers.core.trainable import Slot, Trainable, bind
 from hotloop.layers.output import BaseOutputLayer
 
-from . import allocation, frames, fusion, presence, summary
+from . import allocation, frames, fusion, presence
 from .frames import KnownColumns
 from .topology import Topology, naming
 
@@ -40,6 +40,26 @@ def checked_shape(name: str, shape: Any) -> Dims:
         raise TypeError(f"{name} must be a tuple such as (features,), (T, features) or (C, H, W), got {shape!r}")
     check_size(name, sizes := tuple(None if size is None else checks.integer(name, size, 1) for size in shape))
     return sizes
+
+
+def _kind(unit: Unit) -> str:
+    inner = getattr(unit, "layer", None) or getattr(unit, "vertex", None)
+    return type(unit).__name__ + (f"({_kind(inner)})" if isinstance(inner, Unit) else "")
+
+
+def _summary(topology: Topology, output_shapes: Sequence[Dims], slots: Mapping[str, Slot]) -> str:
+    rows = [("Name", "Class", "Inputs", "Output", "Parameters", "Their shapes")]
+    for node, shape in zip(topology.nodes, output_shapes, strict=True):
+        name = f"{node.name} {node.unit.name}" if node.unit.name not in (None, node.name) else node.name
+        sources, count = ", ".join(topology.nodes[i].name for i in node.inputs), f"{node.vertex.num_params():,}"
+        described = ", ".join(f"{key} {slot.spec.shape}" for key, slot in node.vertex._slots.items())
+        rows.append((name, _kind(node.unit), sources, text(shape), count, described))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(f"{cell:{'<<<<><'[i]}{widths[i]}}" for i, cell in enumerate(row)).rstrip() for row in rows]
+    total, frozen = (sum(s.spec.size for s in slots.values() if s.frozen or not only) for only in (False, True))
+    learned = sum(slot.spec.size for slot in slots.values() if slot.parameter is not None)
+    counts = f"{total:,} parameters: {learned:,} trainable, {frozen:,} frozen, {total - learned - frozen:,} statistics"
+    return "\n".join([*lines, counts])
 
 
 class Structure(Trainable):
@@ -164,7 +184,7 @@ class Structure(Trainable):
         """Print each layer's class, inputs, output shape and parameters."""
         if file is not None and not hasattr(file, "write"):
             raise TypeError(f"file must be an open text file or None, got {file!r}")
-        print(summary.table(self._topology, [*map(self._formats.outward_shape, self._shapes)], self._slots), file=file)
+        print(_summary(self._topology, [*map(self._formats.outward_shape, self._shapes)], self._slots), file=file)
 
     # Inputs and outputs.
 

@@ -86,9 +86,7 @@ class Topology:
                     raise ValueError(f"{node.place} must be a new layer, got a {type(unit).__name__} that is in use")
                 seen.add(id(unit))
         self.scored = [index for index in outputs if nodes[index].vertex._scorer() is not None]
-        self.scorers: list[BaseOutputLayer] = [
-            scorer for index in self.scored if (scorer := nodes[index].vertex._scorer())
-        ]
+        self.scorers: list[BaseOutputLayer] = [nodes[index].vertex._scorer() for index in self.scored]
         self.changes_rows = any(unit._changes_rows for node in nodes for unit in tree(node.vertex))
 
     def readers(self, index: int) -> list[Layer | None]:

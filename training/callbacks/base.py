@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotloop import _pickling
-
 Logs = dict[str, Any]
 
 
@@ -55,16 +53,6 @@ class Callback:
     def on_predict_end(self, logs: Logs) -> None: ...
     def on_predict_batch_begin(self, batch: int, logs: Logs) -> None: ...
     def on_predict_batch_end(self, batch: int, logs: Logs) -> None: ...
-
-
-class BuiltIn(Callback):
-    """A callback of this package. Its pickles name none of its private attributes."""
-
-    def __getstate__(self) -> dict[str, Any]:
-        return _pickling.public_state(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_pickling.restore_public(self, state))
 
 
 def overrides(callback: Callback, hook: str) -> bool:

@@ -6,7 +6,7 @@ from .base import Callback, overrides
 from .checkpoint import ModelCheckpoint
 from .csv_log import CSVLogger
 from .learning_rate import LearningRateScheduler, ReduceLROnPlateau
-from .monitoring import Monitoring, RunFacts, WithOptions
+from .monitoring import BuiltIn, Monitoring, RunFacts
 
 
 def _ordered(callbacks: list[Callback]) -> list[Callback]:
@@ -36,7 +36,7 @@ def check_run(callbacks: list[Callback], keys: list[str], facts: RunFacts) -> No
     """Let the standard callbacks refuse a run of `fit` whose epochs log these keys. They have their network by now."""
     _check_keys(callbacks, keys)
     for callback in callbacks:
-        if isinstance(callback, WithOptions):
+        if isinstance(callback, BuiltIn):
             callback._run = facts
             callback._check_run()
 

@@ -15,7 +15,7 @@ from hotloop.optim.options import Check, check_writable, checked_path
 from hotloop.optim.replacing import replacing
 
 from .base import Logs
-from .monitoring import WithOptions
+from .monitoring import BuiltIn
 
 
 def _checked_separator(name: str, value: Any) -> str:
@@ -24,7 +24,7 @@ def _checked_separator(name: str, value: Any) -> str:
     return value
 
 
-class CSVLogger(WithOptions):
+class CSVLogger(BuiltIn):
     """Writes a row after each epoch: its number from 0, and the logs by sorted key. An absent value is "NA".
 
     A key that first comes in a later epoch gets a new column, and with `append` so does one that the file lacks.

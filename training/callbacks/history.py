@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 from hotloop._pickling import PrivateAttributes
 
-from .base import BuiltIn, Logs
+from .base import Logs
+from .monitoring import BuiltIn
 
 
 class History(BuiltIn):

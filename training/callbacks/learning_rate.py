@@ -12,7 +12,7 @@ from hotloop.optim.options import Check, non_negative
 from hotloop.optim.schedules import Schedule
 
 from .base import Callback, Logs
-from .monitoring import Monitoring, Verbose, checked_count
+from .monitoring import BuiltIn, Monitoring, checked_count, checked_verbosity
 
 
 def _rate_groups(callback: Callback) -> list[dict[str, Any]]:
@@ -29,20 +29,19 @@ def _checked_schedule(name: str, value: Any) -> Callable[..., float]:
     return value
 
 
-class LearningRateScheduler(Verbose):
+class LearningRateScheduler(BuiltIn):
     """Before each epoch, which counts from 0, sets lr to `schedule(epoch, lr)` or `schedule(epoch)`, and logs it.
 
     That is the first group's rate. The other groups keep their ratios to it. A group that is added, or whose rate is
     changed while the first group's stays, gets its ratio from that.
     """
 
-    _option_checks: ClassVar[dict[str, Check]] = Verbose._option_checks | {"schedule": _checked_schedule}
+    _option_checks: ClassVar[dict[str, Check]] = {"verbose": checked_verbosity, "schedule": _checked_schedule}
     _rates: Sequence[float] = ()  # the rates that it has last given to the groups
     _private_attributes: ClassVar[PrivateAttributes] = {"_ratios": "ratios", "_rates": "rates", "_set_for": "set_for"}
 
     def __init__(self, schedule: Callable[..., float], verbose: int = 0) -> None:
-        super().__init__(verbose)
-        self.schedule = schedule
+        self.verbose, self.schedule = verbose, schedule
         self._ratios: list[float] = []
         self._set_for = -1  # the epoch that those rates are for, which a resumed run may begin again
 

@@ -5,12 +5,12 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from hotloop._pickling import PrivateAttributes
+from hotloop._pickling import PrivateAttributes, public_state, restore_public
 from hotloop.kernels.core import checks
 from hotloop.optim.options import Check
 from hotloop.training.metrics import named_mode
 
-from .base import BuiltIn, Logs
+from .base import Callback, Logs
 from .progress import say, warn
 
 checked_count: Check = functools.partial(checks.integer, least=0)
@@ -25,12 +25,21 @@ class RunFacts(NamedTuple):
     continues: bool = False  # whether it goes on with earlier training, whose best checkpoints then still count
 
 
-class WithOptions(BuiltIn):
-    """A built-in callback whose options are attributes, which are checked when set and read when needed."""
+def checked_verbosity(name: str, value: Any) -> int:
+    return checks.integer(name, int(value) if isinstance(value, bool) else value, 0)
 
+
+class BuiltIn(Callback):
+    """A callback of this package. Its options are attributes, which are checked when set and read when needed."""
+
+    verbose: int  # of those that print
     _option_checks: ClassVar[dict[str, Check]] = {}
     _run = RunFacts()
     _private_attributes: ClassVar[PrivateAttributes] = {"_run": None}
+    __getstate__ = public_state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(restore_public(self, state))
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self._option_checks.get(name)
@@ -38,19 +47,6 @@ class WithOptions(BuiltIn):
 
     def _check_run(self) -> None:
         """Raise if the callback cannot serve this run of `fit`. This comes before any hook, and changes no file."""
-
-
-def _checked_verbose(name: str, value: Any) -> int:
-    return checks.integer(name, int(value) if isinstance(value, bool) else value, 0)
-
-
-class Verbose(WithOptions):
-    """A callback that prints what it does if `verbose` is set."""
-
-    _option_checks: ClassVar[dict[str, Check]] = {"verbose": _checked_verbose}
-
-    def __init__(self, verbose: int) -> None:
-        self.verbose = verbose
 
     def _say(self, epoch: int, text: str) -> None:
         if self.verbose and self.rank == 0:
@@ -63,13 +59,14 @@ def _checked_key(name: str, value: Any) -> str:
     return value
 
 
-class Monitoring(Verbose):
+class Monitoring(BuiltIn):
     """A callback that tracks the best value of one key of the logs.
 
     `mode="auto"` knows whether less or more is better for the losses and the built-in metrics.
     """
 
-    _option_checks: ClassVar[dict[str, Check]] = Verbose._option_checks | {
+    _option_checks: ClassVar[dict[str, Check]] = {
+        "verbose": checked_verbosity,
         "monitor": _checked_key,
         "mode": lambda name, value: checks.choice(name, value, ("auto", "min", "max")),
         "min_delta": lambda name, value: abs(checks.number(name, value)),
@@ -77,8 +74,7 @@ class Monitoring(Verbose):
     _state_attributes: tuple[str, ...] = ("best",)
 
     def __init__(self, monitor: str, mode: str, min_delta: float, verbose: int) -> None:
-        super().__init__(verbose)
-        self.monitor, self.mode, self.min_delta = monitor, mode, min_delta
+        self.verbose, self.monitor, self.mode, self.min_delta = verbose, monitor, mode, min_delta
         self._reset()
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -9,8 +9,8 @@ from hotloop.kernels.core import checks, devices
 from hotloop.optim import files
 from hotloop.optim.options import Check
 
-from .base import BuiltIn, Logs
-from .monitoring import Monitoring, checked_count
+from .base import Logs
+from .monitoring import BuiltIn, Monitoring, checked_count
 from .progress import say
 
 

@@ -120,9 +120,8 @@ class Stream(Source):
         if self.fingerprint is not None or (len(counts) > 1 and not self._has_own_batches):
             checksums = self._communicator.allgather_count(0 if batch is None else _checksum(batch))
         if self.fingerprint is not None:
-            self.fingerprint = zlib.crc32(
-                repr(checksums if self._has_own_batches else checksums[0]).encode(), self.fingerprint
-            )
+            of_batch = checksums if self._has_own_batches else checksums[0]
+            self.fingerprint = zlib.crc32(repr(of_batch).encode(), self.fingerprint)
         if self._has_own_batches or len(counts) == 1:
             return Shard(batch, sum(counts[: self._communicator.rank]), sum(counts))
         if batch is None or len(set(counts)) > 1 or len(set(checksums)) > 1:
