@@ -48,14 +48,14 @@ class BaseOutputLayer(Layer):
         return dy if needs_dx else None
 
     def predictions(self, logits: Array) -> Array:
-        return self._criterion(logits.shape).predictions(logits)
+        return self._criterion_for(logits.shape).predictions(logits)
 
     def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
         return self.predictions(call_with_mask(self.logits, x, training, mask))
 
     def check_labels(self, name: str, labels: Array, shape: Shape, weights: Array | None) -> Array:
         """Raise, or return the labels as `losses` takes them, for outputs of this shape. By default, theirs too."""
-        return self._criterion(shape).check_labels(name, labels, shape, weights)
+        return self._criterion_for(shape).check_labels(name, labels, shape, weights)
 
     @abstractmethod
     def losses(self, logits: Array, labels: Array, weights: Array | None) -> Array:
@@ -65,7 +65,7 @@ class BaseOutputLayer(Layer):
     def loss_gradient(self, logits: Array, labels: Array, weights: Array | None) -> Array:
         """The gradient of the sum of the losses with respect to the logits."""
 
-    def _criterion(self, shape: Shape) -> Criterion:
+    def _criterion_for(self, shape: Shape) -> Criterion:
         """What its loss asks of the data, for a batch of outputs of this shape."""
         return _ANY_LOSS
 
@@ -73,7 +73,7 @@ class BaseOutputLayer(Layer):
         """What the mask of outputs of this shape leaves to be scored: booleans with as many axes, or None for all."""
         if mask is None or (mask := devices.to_host(mask)).all():
             return None
-        if len(shape) > 3 and not self._criterion(shape).weighs_columns:
+        if len(shape) > 3 and not self._criterion_for(shape).weighs_columns:
             return mask.max(axis=1, keepdims=True)
         return masks.spread(mask, len(shape)) if len(shape) > 1 else mask.ravel()
 
@@ -151,7 +151,7 @@ class _Loss(BaseOutputLayer):
 
     _private_attributes: ClassVar[PrivateAttributes] = {"_objectives": None}
     _ignores_hidden_labels = True
-    _criterion, losses, loss_gradient = _objective, _losses, _loss_gradient
+    _criterion_for, losses, loss_gradient = _objective, _losses, _loss_gradient
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -199,7 +199,7 @@ class _Dense(BaseOutputLayer):
 
     _private_attributes: ClassVar[PrivateAttributes] = {"_objectives": None}
     _ignores_hidden_labels = True
-    _criterion, losses, loss_gradient = _objective, _losses, _loss_gradient
+    _criterion_for, losses, loss_gradient = _objective, _losses, _loss_gradient
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -62,7 +62,7 @@ class Target:
         `present()` gives what the feature masks leave, and is called only if that matters.
         """
         scorer, labels = self.scorer, self._labels
-        domain = scorer._criterion(shape).label_domain(labels, shape, self._dtype)
+        domain = scorer._criterion_for(shape).label_domain(labels, shape, self._dtype)
         allowed = domain.holds(labels)
         if not (allowed and scorer._ignores_hidden_labels) and labels.shape[:1] == shape[:1]:
             shown = _product(present(), None if self.label_mask is None else self.label_mask != 0)

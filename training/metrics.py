@@ -24,7 +24,7 @@ class Outputs:
     def __init__(self, layer: BaseOutputLayer, logits: Array, labels: Array, formats: Formats) -> None:
         self.layer, self._logits, self.labels, self.formats = layer, logits, devices.to_host(labels), formats
         self.shape, self.axis = logits.shape, feature_axis(logits.ndim)
-        self.criterion = layer._criterion(logits.shape)
+        self.criterion = layer._criterion_for(logits.shape)
 
     @functools.cached_property
     def predictions(self) -> Array:

@@ -1,5 +1,7 @@
 """The base class of layers, and how a network runs one: with its noise and its mask."""
 
+# mypy: disable-error-code="empty-body"
+
 import abc
 import dataclasses
 import functools
@@ -94,12 +96,10 @@ class Layer(metaclass=abc.ABCMeta):  # noqa: B024 (`passes.required` makes metho
     @passes.required
     def forward(self, x: Array, training: bool = False, mask: Array | None = None) -> Array:
         """The outputs for a batch. With `training`, it keeps what `backward` needs."""
-        raise NotImplementedError
 
     @passes.required
     def backward(self, dy: Array, needs_dx: bool = True) -> Array | None:
         """Overwrite the layer's gradients with sums over the batch. Returns the input's gradient, if it is needed."""
-        raise NotImplementedError
 
     def output_mask(self, x: Array, mask: Array) -> Array | None:
         """The mask of the outputs, for inputs that have one."""

@@ -1,5 +1,7 @@
 """The base class of a graph's vertices, and the vertices that stand for an input or hold a layer."""
 
+# mypy: disable-error-code="empty-body"
+
 import abc
 import dataclasses
 from collections.abc import Sequence
@@ -85,12 +87,10 @@ class GraphVertex(metaclass=abc.ABCMeta):
     @passes.required
     def forward(self, inputs: Sequence[Array], training: bool = False, masks: Masks | None = None) -> Array:
         """The outputs for a batch. With `training`, it keeps what `backward` needs."""
-        raise NotImplementedError
 
     @passes.required
     def backward(self, dy: Array, needs: Sequence[bool] | None = None) -> Sequence[Array | None]:
         """Overwrite its gradients with sums over the batch. Returns the gradient of each input that `needs` one."""
-        raise NotImplementedError
 
     def output_mask(self, inputs: Sequence[Array], masks: Masks) -> Array | None:
         """The mask of the outputs, where any input has one. By default, what is present in any input."""

@@ -149,12 +149,12 @@ class Intake(Structure):
                 if scorer._labels_on_host or given.shape != shape or given.dtype.kind != "f":
                     given = devices.to_host(given)
             if training:
-                scorer._criterion(shape).check_learns(name)
+                scorer._criterion_for(shape).check_learns(name)
             label_mask = batches.checked_weights(*its_mask, shape, self._formats, self.dtype)
             factors.append(batches.checked_factors(*its_weights, shape, self._formats, self.dtype))
             if given is not None:
                 if factors[-1] is not None:
-                    scorer._criterion(shape).check_weights(its_weights[0], shape, factors[-1])
+                    scorer._criterion_for(shape).check_weights(its_weights[0], shape, factors[-1])
                 target = Target(scorer, given, label_mask, factors[-1], self.dtype, False)
                 present = functools.partial(self._present, batch, index, shape)
                 checked = target.checked_labels(name, shape, origin, present)

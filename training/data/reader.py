@@ -64,7 +64,7 @@ def _class_weights(net: Network, given: Any) -> list[_ClassWeights | None]:
                 "the weights among the layer's loss_options"
             )
         table = np.full(max(shape[0], 2), np.nan, net.dtype)
-        signed = shape == (1,) and scorer._criterion((1, 1)).threshold(1) == 0
+        signed = shape == (1,) and scorer._criterion_for((1, 1)).threshold(1) == 0
         for key, weight in weights.items():
             number = int(key) if isinstance(key, float | bool | np.floating | np.bool_) and key % 1 == 0 else key
             number = 0 if signed and number == -1 else number
