@@ -1,6 +1,8 @@
 """The base class of layers, and how a network runs one: with its noise and its mask."""
 
+# The checkers do not see that `passes.required` makes a method abstract.
 # mypy: disable-error-code="empty-body"
+# ruff: noqa: B024, B027
 
 import abc
 import dataclasses
@@ -27,7 +29,7 @@ from .passes import Result
 
 @Trainable.register
 @dataclasses.dataclass(eq=False, kw_only=True)
-class Layer(metaclass=abc.ABCMeta):  # noqa: B024 (`passes.required` makes methods abstract)
+class Layer(metaclass=abc.ABCMeta):
     """A dataclass of options with a forward and a backward pass. Shapes leave out the batch axis.
 
     docs/settings.md describes these fields, which stay out of `config` while they are None.

@@ -1,6 +1,8 @@
 """The base class of a graph's vertices, and the vertices that stand for an input or hold a layer."""
 
+# The checkers do not see that `passes.required` makes a method abstract.
 # mypy: disable-error-code="empty-body"
+# ruff: noqa: B027
 
 import abc
 import dataclasses
