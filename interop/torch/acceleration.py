@@ -25,10 +25,9 @@ def named_modules(model: nn.Module, remove_duplicate: bool = True) -> list[tuple
 def _excluded(model: nn.Module, exclude: Any) -> set[int]:
     """The ids of the modules that `exclude` stands for, and of all modules below them."""
     named = dict(named_modules(model, remove_duplicate=False))
-    chosen = []
-    for entry in (
-        [exclude] if isinstance(exclude, str | nn.Module | type) or not isinstance(exclude, Iterable) else exclude
-    ):
+    is_single = isinstance(exclude, str | nn.Module | type) or not isinstance(exclude, Iterable)
+    chosen: list[nn.Module] = []
+    for entry in [exclude] if is_single else exclude:
         if isinstance(entry, type) and issubclass(entry, nn.Module):
             chosen += [part for part in named.values() if isinstance(part, entry)]
         elif not isinstance(entry, str | nn.Module):

@@ -64,7 +64,7 @@ def gradients(dy: Tensor, x: Tensor, w: Tensor, needs: Sequence[bool], options: 
     """The gradients for x, w and the bias, with None for those that are not needed."""
     args = x, w, None, *options
     if is_transformed():
-        return composites.conv_backward(dy, needs, *args)
+        return composites.conv_backward(dy, needs, x, w, None, *options)
     if torch.is_grad_enabled():
         return spread(conv.differentiable_gradients(needs, [dy], args), needs)
     return spread(conv.run_backward(needs, dy, *args), needs)

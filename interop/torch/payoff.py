@@ -1,14 +1,33 @@
-"""Whether our kernel is faster than PyTorch's, judged by shapes alone, so that a program's results repeat."""
+"""Whether our kernel is faster than PyTorch's, judged by shapes alone, so that a program's results repeat.
 
+A call from PyTorch's dispatcher into Python costs about 20 µs, so small tensors are left alone. The other limits are
+fitted to timings of random shapes, which `bench/bench_payoff.py` repeats.
+"""
+
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
 
-def convolution(
-    x: Tensor, w: Tensor, stride: Sequence[int], dilation: Sequence[int], transposed: bool, groups: int
-) -> bool:
-    return True
+def convolution(x: Tensor, w: Tensor, stride: Sequence[int], transposed: bool, groups: int, is_training: bool) -> bool:
+    (batch, channels, *_), window, elements, weights = x.shape, w.shape[2:], x.numel(), w.numel()
+    positions = elements // (channels if transposed else channels * math.prod(stride))
+    products = positions * weights
+    # Here PyTorch calls BLAS, in a few microseconds. Elsewhere it calls oneDNN, which takes longer to start than we do.
+    is_small_image = batch == 1 and groups == 1 and elements <= 20480 and (len(window) == 1 or min(window[-2:]) <= 3)
+    if is_small_image or (x.itemsize == 8 and groups <= 2):
+        return batch >= 8 or (positions > 32 and products > (2e6 if positions > 100 else 1e7))
+    is_channels_last = x.stride(1) == 1 < channels
+    if not is_channels_last and positions <= 16 and weights > 1.5e5:
+        return False  # it is bound by reading the weights, which we pack first
+    if transposed:
+        return True
+    if is_channels_last and groups == channels >= 128 and stride[-1] == 2 and weights == 9 * channels:
+        return products <= 5e5
+    is_patch_embedding = channels <= 4 <= stride[-1] and products > 2e6
+    is_subsampling = not is_channels_last and stride[-1] > 1 == math.prod(window) and products > 2e7
+    return is_training or not (is_patch_embedding or is_subsampling)
 
 
 def batch_norm(x: Tensor, training: bool) -> bool:

@@ -44,7 +44,7 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
 
 def _will_run(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # which it raises for a leaf whose gradient `autograd.grad` is to return
         return True
 
@@ -115,7 +115,8 @@ class Operator:
         methods = {"forward": self._run_and_save, "backward": lambda *args: self._vjp(False, *args)}
         title = "Hotloop" + name.title().replace("_", "")
         self._function: Any = type(title, (Function,), {key: staticmethod(value) for key, value in methods.items()})
-        self._apply = super(Function, self._function).apply  # without the Python that only `torch.func` needs
+        # `Function.apply` puts Python round this, which only `torch.func` needs.
+        self._apply = vars(torch._C._FunctionBase)["apply"].__get__(None, self._function)
 
     def __call__(self, *args: Any) -> Any:
         tensors = args[: self._tensors]
@@ -213,12 +214,13 @@ class Operator:
     # Autograd.
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        results, tensors = output if self._results > 1 else (output,), list(inputs[: self._tensors])
-        ctx.unread, ctx.options = {}, inputs[self._tensors :]
+        results, tensors, unread = output if self._results > 1 else (output,), list(inputs[: self._tensors]), {}
         for place in self.unread(*inputs):
-            ctx.unread[place], tensors[place] = tensors[place], None
+            unread[place], tensors[place] = tensors[place], None
+        ctx.unread, ctx.options = unread, inputs[self._tensors :]
         ctx.save_for_backward(*map(results.__getitem__, self._saved.values()), *tensors)
-        ctx.mark_non_differentiable(*results[self._differentiable :])
+        if self._results > self._differentiable:
+            ctx.mark_non_differentiable(*results[self._differentiable :])
         ctx.set_materialize_grads(False)
 
     def _run_and_save(self, ctx: Any, *args: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from . import convolution, operators, payoff
-from .registration import REALS
+from .registration import REALS, needs_gradient
 from .scope import SLOWER
 from .takeover import replaces
 
@@ -34,8 +34,9 @@ def _per_axis(values: Ints, rank: int) -> Ints:
 
 
 def _convolution_options(
-    x: Tensor, w: Tensor, stride: Ints, padding: Ints, dilation: Ints, transposed: bool, extra: Ints, groups: int
-) -> tuple[Any, ...] | str:
+    is_training: bool, x: Tensor, w: Tensor, stride: Ints, padding: Ints, dilation: Ints, transposed: bool,
+    extra: Ints, groups: int,
+) -> tuple[Any, ...] | str:  # fmt: skip
     """The options of our operator for those of ATen's."""
     rank = w.ndim - 2
     if not len(stride) == len(padding) == len(dilation) == len(extra) == rank:
@@ -44,21 +45,21 @@ def _convolution_options(
         return "its tensors and options differ in their numbers of axes"
     if min(stride) < 1 or groups < 1 or not w.numel():
         return "its stride, groups or weights are empty"
-    if not payoff.convolution(x, w, stride, dilation, transposed, groups):
+    if not payoff.convolution(x, w, stride, transposed, groups, is_training):
         return SLOWER
     return stride, padding, padding, dilation, groups, extra if transposed else None, "auto"
 
 
 @replaces("convolution")
 def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Any:
-    options = why_not(x, w, bias) or _convolution_options(x, w, *window)
+    options = why_not(x, w, bias) or _convolution_options(needs_gradient((x, w)), x, w, *window)
     return options if type(options) is str else convolution.conv.on_ordinary_tensors(x, w, bias, *options)
 
 
 @replaces("convolution_backward")
 def _convolution_backward(dy: Tensor, x: Tensor, w: Tensor, bias_sizes: Ints | None, *window_and_needs: Any) -> Any:
     *window, needs = window_and_needs
-    options = why_not(x, w, dy) or _convolution_options(x, w, *window)
+    options = why_not(x, w, dy) or _convolution_options(True, x, w, *window)
     return options if type(options) is str else tuple(convolution.gradients(dy, x, w, needs, options))
 
 

@@ -35,7 +35,7 @@ IDLE_CLASSES = frozenset(_STOCK - _KNOWN)  # they have nothing to move, so their
 
 _wants_grad = torch.is_grad_enabled
 _is_on = torch._C._dispatch_tls_is_dispatch_key_included
-_switch = torch._C._dispatch_tls_set_dispatch_key_included
+switch = torch._C._dispatch_tls_set_dispatch_key_included
 
 
 class Mark:
@@ -76,11 +76,11 @@ def _changed(mark: Mark | Literal[False] | None, enabled: bool) -> Iterator[None
     outer = current.mark, current.enabled, _is_on(KEY)
     try:
         current.mark, current.enabled = mark, enabled
-        _switch(KEY, enabled)
+        switch(KEY, enabled)
         yield
     finally:
         current.mark, current.enabled, was_on = outer
-        _switch(KEY, was_on)
+        switch(KEY, was_on)
 
 
 @contextlib.contextmanager
@@ -97,7 +97,7 @@ def on_pytorch() -> contextlib.AbstractContextManager[None]:
 
 @hidden_from_dynamo
 def _switch_on(gradients: Any) -> None:
-    _switch(KEY, True)  # autograd's engine puts the thread's keys back after each node
+    switch(KEY, True)  # autograd's engine puts the thread's keys back after each node
 
 
 def extend_to_backward(result: Tensor) -> None:
@@ -131,11 +131,11 @@ def _call(module: Any, /, *args: Any, **options: Any) -> Any:
     outer, was_on = current.mark, _is_on(KEY)
     try:
         current.mark = mark
-        _switch(KEY, on)
+        switch(KEY, on)
         result = module._call_impl(*args, **options)
     finally:
         current.mark = outer
-        _switch(KEY, was_on)
+        switch(KEY, was_on)
     if mark and on and is_known:
         # Handing an operator back takes longer than a small kernel, so the next such call is not taken over at all.
         mark.declined_input = None
@@ -161,11 +161,11 @@ def _call_compiled(wrapper: Any, /, *args: Any, **options: Any) -> Any:
     outer, was_on = current.mark, _is_on(KEY)
     try:
         current.mark = mark
-        _switch(KEY, True)
+        switch(KEY, True)
         return _with_backward(wrapper._call_impl(*args, **options))
     finally:
         current.mark = outer
-        _switch(KEY, was_on)
+        switch(KEY, was_on)
 
 
 class _Entrance:
@@ -193,4 +193,4 @@ def watch_modules() -> None:
     """From now on, a module's mark is heeded when the module is called."""
     Mark.changes += 1
     if not isinstance(vars(nn.Module)["_compiled_call_impl"], _Entrance):
-        nn.Module._compiled_call_impl = _Entrance()  # type: ignore[assignment]
+        nn.Module._compiled_call_impl = _Entrance()

@@ -9,16 +9,17 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import scope
-from .scope import KEY, KEY_NAME, current
+from .scope import KEY, KEY_NAME, current, switch
 
 F = TypeVar("F", bound=Callable[..., Any])
+Kernel: TypeAlias = Callable[..., Any]
 
 _ORDINARY_KEYS = "CPU", "AutogradCPU", "AutogradOther", "ADInplaceOrView", "BackendSelect", KEY_NAME
 _UNUSUAL = ~functools.reduce(
@@ -30,7 +31,7 @@ _saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _FALLBACK = torch.library.Library("_", "IMPL")
 _FALLBACK.fallback(torch.library.fallthrough_kernel, KEY_NAME)
 _IN_SCOPE = torch.library.Library("aten", "IMPL")
-_kernel_makers: dict[Any, Callable[[Callable[..., Any]], Callable[..., Any]]] = {}
+_kernel_makers: dict[Any, Callable[..., Kernel]] = {}
 _everywhere: torch.library.Library | None = None
 _changing = threading.Lock()
 
@@ -41,8 +42,11 @@ def _why_unusual(x: Tensor) -> str:
     return "it is being traced, counted or transformed, or a tensor is no plain one"
 
 
-def _kernel(replacement: Callable[..., Any], is_convolution: bool, original: Callable[..., Any]) -> Callable[..., Any]:
-    """What the dispatcher calls. `original(keys, *args)` goes on to the kernel that it would have called otherwise."""
+def _kernel(replacement: Kernel, is_convolution: bool, original: Kernel, function: Kernel | None = None) -> Kernel:
+    """What the dispatcher calls. `original(keys, *args)` goes on to the kernel that it would have called otherwise.
+
+    `function` is PyTorch's own binding of the operator. With the key off it does the same, in half the time.
+    """
 
     @scope.hidden_from_dynamo
     def kernel(keys: Any, *args: Any) -> Any:
@@ -51,7 +55,7 @@ def _kernel(replacement: Callable[..., Any], is_convolution: bool, original: Cal
         if keys.raw_repr() & _UNUSUAL:
             if mark:
                 mark.reason = _why_unusual(args[0])
-            moved, result = mark and mark.moved, original(keys, *args)
+            moved, result = mark.moved if mark else 0, original(keys, *args)
             if is_convolution and torch._C._are_functorch_transforms_active():
                 # A transform calls the operator again, on plain tensors. Its backward pass can do the same.
                 if mark and mark.moved > moved:
@@ -78,7 +82,13 @@ def _kernel(replacement: Callable[..., Any], is_convolution: bool, original: Cal
             return result
         if mark:
             mark.reason = result
-        return original(keys, *args)
+        if function is None:
+            return original(keys, *args)
+        try:
+            switch(KEY, False)
+            return function(*args)
+        finally:
+            switch(KEY, True)
 
     return kernel
 
@@ -95,7 +105,8 @@ def replaces(*names: str) -> Callable[[F], F]:
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             _kernel_makers[op] = functools.partial(_kernel, replacement, name.startswith("convolution"))
             redispatch = op._handle.redispatch_boxed
-            kernel = _kernel_makers[op](lambda keys, *args, on=redispatch: on(keys.remove(KEY), *args))
+            function = getattr(torch._C._VariableFunctions, packet, None) or getattr(torch._C._nn, packet, None)
+            kernel = _kernel_makers[op](lambda keys, *args, on=redispatch: on(keys.remove(KEY), *args), function)
             _IN_SCOPE.impl(op, kernel, KEY_NAME, with_keyset=True)
         return replacement
 
