@@ -6,6 +6,7 @@ from ..extras import require
 
 require("torch")
 
+from . import recurrent_replacements as recurrent_replacements
 from . import replacements as replacements
 from .acceleration import accelerate, restore
 from .functions import avg_pool, batch_norm, conv, conv_transpose, group_norm, huber_loss, linear, max_pool

@@ -58,7 +58,25 @@ def needed_gradients(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
     return [needed and _will_run(edge[0]) for needed, edge in zip(needs, edges, strict=True)]
 
 
-def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
+def gradients_through(
+    composite: Callable[..., Any], needs: Sequence[bool], upstream: Sequence[Any], args: Sequence[Any]
+) -> Sequence[Any]:
+    """The gradients that are needed, by differentiating `composite(*args)`, which uses PyTorch's own operations."""
+    create_graph, options = torch.is_grad_enabled(), args[len(needs) :]
+    with torch.enable_grad(), scope.on_pytorch():
+        # Through views, a gradient leaves out the paths by which one argument was computed from another.
+        tensors = [tensor.view_as(tensor) if needed else tensor for tensor, needed in zip(args, needs, strict=False)]
+        results = composite(*tensors, *options)
+        pairs = zip([results] if isinstance(results, Tensor) else results, upstream, strict=False)
+        used = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]
+        wanted = [*itertools.compress(tensors, needs)]
+        if not used:
+            return [None] * len(wanted)
+        results, upstream = zip(*used, strict=True)
+        return torch.autograd.grad(results, wanted, upstream, create_graph=create_graph, allow_unused=True)
+
+
+def needs_dispatcher(tensors: Sequence[Any]) -> bool:
     """Whether a compiler, a tracer, a mode or a subclass of `Tensor` has to see the operator."""
     return bool(
         torch.compiler.is_compiling()
@@ -122,7 +140,7 @@ class Operator:
         tensors = args[: self._tensors]
         if is_transformed():
             return self.composite(*args)
-        if _needs_dispatcher(tensors):
+        if needs_dispatcher(tensors):
             return self.op(*args)
         return self._function.apply(*args) if needs_gradient(tensors) else self._run(self._write, args)
 
@@ -153,20 +171,7 @@ class Operator:
 
     def composite_gradients(self, needs: Sequence[bool], upstream: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
         """The gradients that are needed, by PyTorch's own operations, which can be differentiated and batched."""
-        create_graph, options = torch.is_grad_enabled(), args[len(needs) :]
-        with torch.enable_grad(), scope.on_pytorch():
-            # Through views, a gradient leaves out the paths by which one argument was computed from another.
-            tensors = [
-                tensor.view_as(tensor) if needed else tensor for tensor, needed in zip(args, needs, strict=False)
-            ]
-            results = self.composite(*tensors, *options)
-            pairs = zip(results if self._results > 1 else [results], upstream, strict=False)
-            used = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]
-            wanted = [*itertools.compress(tensors, needs)]
-            if not used:
-                return [None] * len(wanted)
-            results, upstream = zip(*used, strict=True)
-            return torch.autograd.grad(results, wanted, upstream, create_graph=create_graph, allow_unused=True)
+        return gradients_through(self.composite, needs, upstream, args)
 
     def differentiable_gradients(
         self, needs: Sequence[bool], upstream: Sequence[Any], args: Sequence[Any]
@@ -239,7 +244,7 @@ class Operator:
             return (None,) * len(self._names)
         if is_transformed():
             made = self.composite_gradients(needs, upstream, args)
-        elif not _needs_dispatcher([*present, *saved]):
+        elif not needs_dispatcher([*present, *saved]):
             if torch.is_grad_enabled():
                 made = self.differentiable_gradients(needs, upstream, args)
             else:

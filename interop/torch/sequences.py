@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotloop.kernels import ACTIVATIONS
 from hotloop.kernels.core import checks
-from hotloop.kernels.core.checks import Shape
+from hotloop.kernels.core.checks import ActivationLike, Shape
 from hotloop.kernels.formulas.cells import Cell
 
 from .. import recurrence
+from .composites import FORMULAS
 from .functions import check_tensors
 from .registration import Operator, needs_gradient
 
@@ -24,66 +24,102 @@ class Recurrence(Operator):
         return x.new_empty_strided(shape, (hidden, batch * hidden, 1)) if time_major else x.new_empty(shape)
 
 
-def _composite(*args: Any) -> Any:
-    raise RuntimeError("hotloop's recurrent kernels have no second derivative")
+def _composite(
+    x: Tensor, w_ih: Tensor, w_hh: Tensor, params: Tensor, h0: Tensor | None, state0: Tensor | None,
+    w_hr: Tensor | None, mask: Tensor | None, cell: str, reverse: bool, masked: str, eps: float | None, training: bool,
+    time_major: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The operator as a loop of PyTorch's operations. It saves nothing for our backward pass."""
+    (batch, steps, _), outputs = x.shape, w_hh.shape[1]
+    step = recurrence.stepper(
+        FORMULAS, torch, lambda a, count: a.chunk(count, -1), cell, w_hh, params.unbind(), w_hr, masked, eps
+    )
+    h = x.new_zeros(batch, outputs) if h0 is None else h0
+    state0 = x.new_zeros(recurrence.program(cell).states, batch, params.shape[1]) if state0 is None else state0
+    present = None if mask is None else (mask != 0).to(x.device)[..., None]
+    products = ((x if present is None else torch.where(present, x, 0)) @ w_ih.T).unbind(1)
+    states, ys = state0.unbind(), [h] * steps
+    for t in reversed(range(steps)) if reverse else range(steps):
+        ys[t], h, states = step(products[t], h, states, None if present is None else present[:, t])
+    y = torch.stack(ys, 1) if steps else x.new_zeros(batch, 0, outputs)
+    return y, h, torch.stack(states) if states else state0, x.new_empty(0)
 
 
 operator = Recurrence(
     recurrence.RECORD,
     "recurrent",
-    "Tensor x, Tensor w_ih, Tensor w_hh, Tensor params, Tensor? h0, Tensor? state0, Tensor? mask, str cell, "
-    "bool reverse, bool training, bool time_major",
+    "Tensor x, Tensor w_ih, Tensor w_hh, Tensor params, Tensor? h0, Tensor? state0, Tensor? w_hr, Tensor? mask, "
+    "str cell, bool reverse, str masked, float? eps, bool training, bool time_major",
     _composite,
 )
 
 
 def scan(
     cell: str, x: Tensor, w_ih: Tensor, w_hh: Tensor, rows: Sequence[tuple[Tensor | None, int]], h0: Tensor | None,
-    state0: Tensor | None, mask: Tensor | None, reverse: bool, time_major: bool | None = None,
+    state0: Tensor | None, mask: Tensor | None, reverse: bool, masked: str = "carry", *, w_hr: Tensor | None = None,
+    eps: float | None = None, time_major: bool | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Run a cell over checked tensors. `rows` are the parts of its params with their heights; None stands for zeros."""
-    hidden = w_hh.shape[1]
+    hidden = (w_hh if w_hr is None else w_hr).shape[1]
     parts = [x.new_zeros((height, hidden)) if part is None else part.reshape(height, hidden) for part, height in rows]
-    tensors = x, w_ih, w_hh, parts[0] if len(parts) == 1 else torch.cat(parts), h0, state0
+    tensors = x, w_ih, w_hh, parts[0] if len(parts) == 1 else torch.cat(parts), h0, state0, w_hr
     order = x.stride(0) < x.stride(1) if time_major is None else time_major
-    mask = None if mask is None else mask.detach()
-    return operator(*tensors, mask, cell, bool(reverse), needs_gradient(tensors), bool(order))[:3]
+    if mask is not None and mask.shape != x.shape[:2]:
+        raise ValueError(f"mask must have shape {tuple(x.shape[:2])}, the (N, T) of x; got {tuple(mask.shape)}")
+    options = cell, bool(reverse), checks.choice("masked", masked, ("carry", "reset")), eps
+    return operator(*tensors, None if mask is None else mask.detach(), *options, needs_gradient(tensors), bool(order))[
+        :3
+    ]
 
 
-def check_sequence(gates: int, x: Tensor, w_ih: Tensor, w_hh: Tensor, **others: tuple[Tensor | None, Any]) -> None:
-    check_tensors(x=x, w_ih=w_ih, w_hh=w_hh, **{name: tensor for name, (tensor, _) in others.items()})
-    recurrence.check_shapes(gates, x, w_ih, w_hh, **others)
+def check_sequence(
+    gates: int, x: Tensor, w_ih: Tensor, w_hh: Tensor, w_hr: Tensor | None = None, **others: tuple[Tensor | None, Any]
+) -> None:
+    check_tensors(x=x, w_ih=w_ih, w_hh=w_hh, w_hr=w_hr, **{name: tensor for name, (tensor, _) in others.items()})
+    recurrence.check_shapes(gates, x, w_ih, w_hh, w_hr, **others)
+
+
+@torch.compiler.assume_constant_result
+def _built_in(kind: str, *functions: ActivationLike) -> str:
+    return recurrence.built_in(kind, *functions)
 
 
 def lstm(
     x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor | None = None, *, h0: Tensor | None = None,
     c0: Tensor | None = None, peephole: Tensor | None = None, mask: Tensor | None = None, reverse: bool = False,
+    activation: ActivationLike = "tanh", gate_activation: ActivationLike = "sigmoid", masked: str = "carry",
+    w_hr: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """An LSTM over x (N, T, F). Returns y, and the last h and c."""
-    check_sequence(4, x, w_ih, w_hh, bias=(bias, "G"), h0=(h0, "NH"), c0=(c0, "NH"), peephole=(peephole, (3, "H")))
-    cell, rows = ("lstm", [(bias, 4)]) if peephole is None else ("peephole lstm", [(bias, 4), (peephole, 3)])
-    y, h, state = scan(cell, x, w_ih, w_hh, rows, h0, None if c0 is None else c0[None], mask, reverse)
+    """An LSTM over x (N, T, F), whose output `w_hr` may project. Returns y, and the last h and c."""
+    shapes = {"bias": (bias, "G"), "h0": (h0, "NP"), "c0": (c0, "NH"), "peephole": (peephole, (3, "H"))}
+    check_sequence(4, x, w_ih, w_hh, w_hr, **shapes)
+    kind, rows = ("lstm", [(bias, 4)]) if peephole is None else ("peephole lstm", [(bias, 4), (peephole, 3)])
+    cell, state0 = _built_in(kind, activation, gate_activation), None if c0 is None else c0[None]
+    y, h, state = scan(cell, x, w_ih, w_hh, rows, h0, state0, mask, reverse, masked, w_hr=w_hr)
     return y, h, state[0]
 
 
 def gru(
     x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None, *,
     h0: Tensor | None = None, mask: Tensor | None = None, reverse: bool = False, reset_after: bool = True,
+    activation: ActivationLike = "tanh", gate_activation: ActivationLike = "sigmoid", masked: str = "carry",
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """A GRU over x (N, T, F). Returns y and the last h."""
     check_sequence(3, x, w_ih, w_hh, b_ih=(b_ih, "G"), b_hh=(b_hh, "G"), h0=(h0, "NH"))
-    cell = "gru" if reset_after else "gru that resets first"
-    return scan(cell, x, w_ih, w_hh, [(b_ih, 3), (b_hh, 3)], h0, None, mask, reverse)[:2]
+    cell = _built_in("gru" if reset_after else "gru that resets first", activation, gate_activation)
+    return scan(cell, x, w_ih, w_hh, [(b_ih, 3), (b_hh, 3)], h0, None, mask, reverse, masked)[:2]
 
 
 def rnn(
     x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor | None = None, *, h0: Tensor | None = None,
-    mask: Tensor | None = None, reverse: bool = False, activation: str = "tanh",
+    mask: Tensor | None = None, reverse: bool = False, activation: ActivationLike = "tanh", gain: Tensor | None = None,
+    eps: float = 1e-5, masked: str = "carry",
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """A simple recurrent layer over x (N, T, F). Returns y and the last h."""
-    check_sequence(1, x, w_ih, w_hh, bias=(bias, "G"), h0=(h0, "NH"))
-    cell = f"rnn {checks.choice('activation', activation, ACTIVATIONS)}"
-    return scan(cell, x, w_ih, w_hh, [(bias, 1)], h0, None, mask, reverse)[:2]
+    """A simple recurrent layer over x (N, T, F), which `gain` gives layer normalisation. Returns y and the last h."""
+    check_sequence(1, x, w_ih, w_hh, bias=(bias, "G"), h0=(h0, "NH"), gain=(gain, (2, "H")))
+    kind, rows = ("rnn", [(bias, 1)]) if gain is None else ("normalised rnn", [(bias, 1), (gain, 2)])
+    cell, eps = _built_in(kind, activation), checks.number("eps", eps, 0)
+    return scan(cell, x, w_ih, w_hh, rows, h0, None, mask, reverse, masked, eps=None if gain is None else eps)[:2]
 
 
 @torch.compiler.assume_constant_result
@@ -95,7 +131,7 @@ def described(cell: Cell) -> tuple[str, int, int, int]:
 def recurrent(
     cell: Cell, x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None, *,
     h0: Tensor | None = None, state0: Tensor | None = None, params: Tensor | None = None, mask: Tensor | None = None,
-    reverse: bool = False,
+    reverse: bool = False, masked: str = "carry",
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """A `kernels.cell` over x (N, T, F). Returns y, the last h and the last states (states, N, H)."""
     name, gates, states, count = described(cell)
@@ -103,4 +139,5 @@ def recurrent(
         raise TypeError(f"params must be given for this cell, with {count} rows; got None")
     shapes = {"h0": (h0, "NH"), "state0": (state0, (states, "N", "H")), "params": (params, (count, "H"))}
     check_sequence(gates, x, w_ih, w_hh, b_ih=(b_ih, "G"), b_hh=(b_hh, "G"), **shapes)
-    return scan(name, x, w_ih, w_hh, [(b_ih, gates), (b_hh, gates), (params, count)], h0, state0, mask, reverse)
+    rows = [(b_ih, gates), (b_hh, gates), (params, count)]
+    return scan(name, x, w_ih, w_hh, rows, h0, state0, mask, reverse, masked)

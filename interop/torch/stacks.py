@@ -36,7 +36,7 @@ def _layers(
         reverse = suffix.endswith("reverse")
         given, rows = x.transpose(0, 1), table(suffix)
         check_sequence(rows[0][1], given, *weights, hx=(h0, "NH"))
-        y, h, state = scan(cell, given, *weights, rows, h0, state0, mask, reverse, True)
+        y, h, state = scan(cell, given, *weights, rows, h0, state0, mask, reverse, time_major=True)
         outputs.append(y.transpose(0, 1))
         last.append([h, *state.unbind()])
         if len(outputs) == directions:
@@ -55,17 +55,24 @@ def _initial_states(module: Any, given: Sequence[Tensor] | None, count: int, bat
     return torch.stack(list(given))
 
 
+def padded(data: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A packed sequence's data as (T, N, F), with its mask (T, N), and the places of its rows among those T * N."""
+    mask = torch.arange(int(sizes[0])) < sizes[:, None]
+    rows = mask.flatten().nonzero()[:, 0].to(data.device)
+    return (
+        data.new_zeros((mask.numel(), *data.shape[1:])).index_copy_(0, rows, data).unflatten(0, mask.shape),
+        mask,
+        rows,
+    )
+
+
 def _packed(
     module: Any, cell: str, table: Table, x: PackedSequence, given: Any, count: int
 ) -> tuple[PackedSequence, list[Tensor]]:
     data, sizes, order, back = x
-    steps, batch = len(sizes), int(sizes[0])
-    mask, first = torch.arange(batch) < sizes[:, None], _initial_states(module, given, count, [batch])
-    rows = mask.flatten().nonzero()[:, 0].to(data.device)
-    padded = data.new_zeros((steps * batch, *data.shape[1:])).index_copy_(0, rows, data).unflatten(0, (steps, batch))
-    y, last = _layers(
-        module, cell, table, padded, mask.T, first if first is None or order is None else first[:, :, order]
-    )
+    (inputs, mask, rows), first = padded(data, sizes), _initial_states(module, given, count, [int(sizes[0])])
+    first = first if first is None or order is None else first[:, :, order]
+    y, last = _layers(module, cell, table, inputs, mask.T, first)
     return x._replace(data=y.flatten(0, 1).index_select(0, rows)), [s if back is None else s[:, back] for s in last]
 
 

@@ -1,0 +1,95 @@
+"""The replacements for ATen's recurrent layers and cells."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .replacements import why_not
+from .scope import SLOWER
+from .stacks import padded
+from .stock_layers import BATCH_FIRST, MASKED, STEP, TIME_MAJOR, stack_of
+from .takeover import replaces
+
+_MOST_PADDING = 16  # steps of a padded batch for each real one; beyond that, its memory would be out of proportion
+
+
+def _pays(name: str, x: Tensor, w_ih: Tensor, w_hh: Tensor, steps: int) -> bool:
+    """Whether our kernels are faster than PyTorch's."""
+    return True
+
+
+def _with_dropout(
+    layer: Callable[..., Sequence[Tensor]], x: Tensor, states: Sequence[Tensor], parameters: Sequence[Tensor],
+    layers: int, rate: float,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Run `layer(x, *states, *parameters)` for each layer, with PyTorch's own dropout between them."""
+    (count, rest), last = divmod(len(parameters), layers), []
+    if rest or any(state.ndim != 3 or len(state) % layers for state in states):
+        raise ValueError("its parameters or its states do not suit its number of layers")
+    for i, first in enumerate(zip(*(state.chunk(layers) for state in states), strict=True)):
+        x, *ends = layer(torch.dropout(x, rate, True) if i else x, *first, *parameters[i * count : (i + 1) * count])
+        last.append(ends)
+    return x, *map(torch.cat, zip(*last, strict=True))
+
+
+def _replace(name: str) -> None:
+    cell, count = stack_of(name, STEP, True, 1, 1), 1 + (name == "lstm")
+
+    @replaces(f"{name}_cell")
+    def step(
+        x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
+    ) -> Any:
+        if reason := why_not(x):
+            return reason
+        if not _pays(name, x, w_ih, w_hh, 0):
+            return SLOWER
+        if count == 1:
+            return cell(x, hx, w_ih, w_hh, b_ih, b_hh)[0]
+        h, c = hx
+        return cell(x, h, c, w_ih, w_hh, b_ih, b_hh)
+
+    @replaces(f"{name}.input")
+    def sequences(
+        x: Tensor, hx: Any, parameters: Sequence[Tensor], has_biases: bool, layers: int, rate: float, training: bool,
+        bidirectional: bool, batch_first: bool,
+    ) -> Any:  # fmt: skip
+        states = [hx] if count == 1 else hx
+        if reason := why_not(x):
+            return reason
+        if x.ndim != 3 or layers < 1 or len(parameters) < 2 or len(states) != count:
+            return "its arguments do not suit each other"
+        form, directions = BATCH_FIRST if batch_first else TIME_MAJOR, 1 + bidirectional
+        if not (rate and training and layers > 1):
+            return stack_of(name, form, has_biases, layers, directions)(x, *states, *parameters)
+        return _with_dropout(stack_of(name, form, has_biases, 1, directions), x, states, parameters, layers, rate)
+
+    @replaces(f"{name}.data")
+    def packed(
+        data: Tensor, sizes: Tensor, hx: Any, parameters: Sequence[Tensor], has_biases: bool, layers: int, rate: float,
+        training: bool, bidirectional: bool,
+    ) -> Any:  # fmt: skip
+        states = [hx] if count == 1 else hx
+        if reason := why_not(data):
+            return reason
+        if data.ndim != 2 or sizes.ndim != 1 or layers < 1 or len(parameters) < 2 or len(states) != count:
+            return "its arguments do not suit each other"
+        counts = sizes.tolist()
+        if sizes.dtype != torch.int64 or sum(counts) != len(data) or counts != sorted(counts)[::-1] or counts[-1] < 1:
+            return "its batch sizes are not those of a packed sequence"
+        if len(counts) * counts[0] > _MOST_PADDING * len(data):
+            return "its sequences differ too much in length"
+        drops = rate and training and layers > 1
+        stack = stack_of(name, MASKED, has_biases, 1 if drops else layers, 1 + bidirectional)
+
+        def run(data: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+            x, mask, rows = padded(data, sizes)
+            y, *last = stack(x, *tensors, mask)
+            return y.flatten(0, 1).index_select(0, rows), *last
+
+        return _with_dropout(run, data, states, parameters, layers, rate) if drops else run(data, *states, *parameters)
+
+
+for _name in "lstm", "gru", "rnn_tanh", "rnn_relu":
+    _replace(_name)
