@@ -67,9 +67,8 @@ def scan(
     if mask is not None and mask.shape != x.shape[:2]:
         raise ValueError(f"mask must have shape {tuple(x.shape[:2])}, the (N, T) of x; got {tuple(mask.shape)}")
     options = cell, bool(reverse), checks.choice("masked", masked, ("carry", "reset")), eps
-    return operator(*tensors, None if mask is None else mask.detach(), *options, needs_gradient(tensors), bool(order))[
-        :3
-    ]
+    mask = None if mask is None else mask.detach()
+    return operator(*tensors, mask, *options, needs_gradient(tensors), bool(order))[:3]
 
 
 def check_sequence(

@@ -64,7 +64,7 @@ class Stack:
 
     def __call__(self, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         if not needs_gradient(tensors):
-            return execute(self._allocate, self._write, tensors[0], tensors, (), ())  # type: ignore[arg-type]
+            return execute(self._allocate, self._write, tensors[0], tensors, (), ())
         return _apply(*self._savable(*tensors), self)
 
     @functools.cached_property
@@ -156,12 +156,9 @@ class Stack:
     def _add_layers(self, outs: Sequence[Array], kept: Sequence[Array], views: Sequence[Any]) -> None:
         x, first, parameters, mask = self._operands(views)
         y, last = self._split(outs)
-        outputs, rooms = kept[: self.layers - 1], kept[self.layers - 1 :] or [None] * len(parameters)
-        program, width, y = (
-            recurrence.program(_CELLS[self.name]),
-            first[0].shape[2],
-            last[0].swapaxes(0, 1) if y is None else y,
-        )
+        outputs, rooms = kept[: self.layers - 1], kept[self.layers - 1 :]
+        program, width = recurrence.program(_CELLS[self.name]), first[0].shape[2]
+        y = last[0].swapaxes(0, 1) if y is None else y
         for layer in range(self.layers):
             if layer == self.layers - 1:
                 output = y
@@ -172,7 +169,7 @@ class Stack:
                 recurrent_arguments.check_shapes(
                     program.gates, *(v.shape for v in (x, w_ih, w_hh, w_hr) if v is not None)
                 )
-                room, params = self._room(rooms[i], checks.real("w_hh", w_hh, x))
+                room, params = self._room(rooms[i] if kept else None, checks.real("w_hh", w_hh, x))
                 for place, (rows, bias) in enumerate(zip(self._bias_rows(params), biases, strict=True)):
                     adds = place == 1 and self.name != "gru"
                     if bias is not None:
@@ -218,11 +215,12 @@ class Stack:
                 dw_ih, dw_hh, *dbiases, dw_hr = dparameters[i]
                 (dh, dc), (dh0, dc0) = (_states_of(states, i) for states in (dlast, dfirst))
                 term = layout.empty(x.shape, x, layout.sequence_order(x)) if direction and needs_dx else dx
-                out = [term, dw_ih, dw_hh, dh0, dc0, layout.empty(params.shape, x), *[dw_hr] * (w_hr is not None)]
+                dparams = layout.empty(params.shape, x)
+                out = [term, dw_ih, dw_hh, dh0, dc0, dparams, *[dw_hr] * (w_hr is not None)]
                 upstream = None if dy is None else dy[..., direction * width :][..., :width]
                 needs = [gradient is not None for gradient in out]
                 recurrent_arguments.backward(recurrence.FAMILY, upstream, saved, dh, dc, needs, out, False)
-                for rows, dbias in zip(self._bias_rows(out[5]), dbiases, strict=True):
+                for rows, dbias in zip(self._bias_rows(dparams), dbiases, strict=True):
                     if dbias is not None:
                         dbias[...] = rows
                 if needs_dx:
@@ -239,7 +237,7 @@ class Stack:
         operator, options = getattr(torch, self.name), (self.has_biases, self.layers, 0.0, True, self.directions == 2)
         if self.form != MASKED:
             return operator(x, hx, parameters, *options, self.form == BATCH_FIRST)
-        *parameters, mask = parameters
+        parameters, mask = parameters[:-1], parameters[-1]
         data, *last = operator(x[mask], mask.sum(1), hx, parameters, *options)
         return data.new_zeros(*mask.shape, data.shape[1]).index_put((mask,), data), *last
 

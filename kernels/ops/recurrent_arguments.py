@@ -66,9 +66,11 @@ def _describe(
     weights = {"w_ih": w_ih.shape, "w_hh": w_hh.shape} | ({} if w_hr is None else {"w_hr": w_hr.shape})
     check_shapes(gates := program.gates, x.shape, *weights.values())
     hidden, extra_at, (normalise, reset, reverse) = len(w_hh) // gates, len(family.biases) * gates, flags
-    task = Task(program, x.dtype, *x.shape, hidden, normalise, reset, reverse, 0 if w_hr is None else len(w_hr))
-    h, state = task.state_shapes
-    state, shapes = state[1:] if family.state == "c" else state, {"x": x.shape, "params": (program.params, hidden)}
+    (batch, steps, features), projection = x.shape, 0 if w_hr is None else len(w_hr)
+    task = Task(program, x.dtype, batch, steps, features, hidden, normalise, reset, reverse, projection)
+    h, states = task.state_shapes
+    state = states[1:] if family.state == "c" else states
+    shapes = {"x": x.shape, "params": (program.params, hidden)}
     operands = {name: (shape, x.dtype) for name, shape in (shapes | weights).items()}
     operands["mask"] = x.shape[:2], np.dtype(bool)
     gradients = {"dx": x.shape, "dw_ih": w_ih.shape, "dw_hh": w_hh.shape}
@@ -157,7 +159,8 @@ def forward(
     """Plan a forward pass. Returns y, the last h and state, and what is saved for the backward pass.
 
     `params` are the family's biases and extra parameter, and `options` are (mask, reverse, masked, training, out).
-    `eps` turns on layer normalisation of the projections. `room` is a buffer of `saved_size` for the saved values.
+    `eps` turns on layer normalisation of the projections. `room` is a buffer of `saved_size` for the saved values;
+    a caller that gives it keeps the mask too, which is then not copied.
     """
     x, (mask, reverse, masked, training, out) = checks.real("x", x), options
     (w_ih, ih), (w_hh, hh) = packing.unwrap("w_ih", w_ih, x), packing.unwrap("w_hh", w_hh, x)
@@ -166,7 +169,7 @@ def forward(
     flags = eps is not None, reset, checks.flag("reverse", reverse)
     call = _describe(family, program, x, w_ih, w_hh, w_hr, *flags)
     y_shape = *x.shape[:2], call.task.outputs
-    operands = x, _mask(mask, x, training), w_ih, w_hh, _param_table(call, params, x)
+    operands = x, _mask(mask, x, training and room is None), w_ih, w_hh, _param_table(call, params, x)
     h0 = None if h0 is None else _contiguous("h0", h0, x, call.gradients["dh0"])
     state0 = None if state0 is None else _contiguous(family.state + "0", state0, x, call.state_shape)
     if out is not None:
