@@ -1,10 +1,14 @@
 """The process-wide settings that planners read. Changing one drops all plans."""
 
+import ctypes
+
 from . import checks
 from .plan import plans
 
 CONV_ALGORITHMS = "auto", "direct", "winograd"
 _conv_algorithm, _allow_tf32 = "auto", False
+# How often the algorithm or the number of threads has been set. Compiled code that keeps plans reads this.
+changes = ctypes.c_int64()
 
 
 def set_conv_algorithm(algorithm: str) -> None:
@@ -12,6 +16,7 @@ def set_conv_algorithm(algorithm: str) -> None:
     global _conv_algorithm
     _conv_algorithm = checks.choice("algorithm", algorithm, CONV_ALGORITHMS[:2])
     plans.clear()
+    changes.value += 1
 
 
 def get_conv_algorithm() -> str:

@@ -12,17 +12,17 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotloop.kernels.core import plan
 from hotloop.kernels.core.devices import DATA_FIELD, data_address
 from hotloop.kernels.core.integers import round_up
-from hotloop.kernels.core.plan import Program, check_apart
+from hotloop.kernels.core.plan import Plan, Program, check_apart
 from hotloop.kernels.core.views import Scalar, View
 from hotloop.kernels.cpu import tuning
-from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, Routine
+from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, Routine, inline
 from hotloop.kernels.cpu.jit.memory import Ints, address_of, as_doubles, call, call_for_float, call_for_int, pointer_at
 
 from . import launcher, scratch, threads
@@ -40,6 +40,28 @@ _INT, _FLOAT, _ADDRESS, _IN_WORKSPACE = range(4)  # what a relocation takes from
 _DATA = DATA_FIELD // 8  # the word of an array that holds its address, and of a list that holds its length
 _ITEMS = _DATA + 1
 _METH_FASTCALL = 0x80
+
+
+@inline
+def _run_jobs(setup: Ints, job: Ints, parallel_for: int, most_threads: int) -> None:
+    while job[0]:  # each job is preceded by its length, and a length of 0 ends them
+        length, job = job[0], job + 1
+        job[JOB_PARALLEL_FOR], job[JOB_THREADS] = parallel_for, min(job[JOB_THREADS], most_threads)
+        job[JOB_GIVE_WAY] = setup[_GIVE_WAY]
+        call(setup[_RUN], job, length)
+        job += length
+
+
+@inline
+def run_detached(setup: Ints, addresses: Ints, job: Ints, parallel_for: int, most_threads: int) -> None:
+    """Run a `Detached` plan's jobs on the arrays at these addresses. `job` is the workspace."""
+    for i in range(setup[_JOB_WORDS]):
+        job[i] = setup[_HEADER + i]
+    relocation = setup + (_HEADER + setup[_JOB_WORDS])
+    for _ in range(setup[_RELOCATIONS]):
+        job[relocation[0]] += address_of(job) if relocation[2] == _IN_WORKSPACE else addresses[relocation[1]]
+        relocation += 3
+    _run_jobs(setup, job, parallel_for, most_threads)
 
 
 def _enter(self: Ints, args: Ints, count: int) -> int:
@@ -81,12 +103,7 @@ def _enter(self: Ints, args: Ints, count: int) -> int:
     if call_for_int(setup[_FAILED]):
         return 0
     state = call_for_int(setup[_RELEASE])
-    while job[0]:  # each job is preceded by its length, and a length of 0 ends them
-        length, job = job[0], job + 1
-        job[JOB_PARALLEL_FOR], job[JOB_THREADS] = parallel_for, min(job[JOB_THREADS], most_threads)
-        job[JOB_GIVE_WAY] = setup[_GIVE_WAY]
-        call(setup[_RUN], job, length)
-        job += length
+    _run_jobs(setup, job, parallel_for, most_threads)
     call(setup[_ACQUIRE], state)
     call(setup[_KEEP], setup[_NONE])
     return setup[_NONE]
@@ -117,6 +134,15 @@ def _fixed_words() -> list[Any]:
 
 def _bits(value: float) -> int:
     return struct.unpack("q", struct.pack("d", value))[0]
+
+
+class Detached(NamedTuple):
+    """What compiled code needs to run a plan without Python, on arrays that it knows to be apart."""
+
+    setup: np.ndarray[Any, Any]  # for `run_detached`; it is valid as long as the plan lives
+    threads: int  # the most that are worth waking
+    workspace_bytes: int  # on one thread
+    thread_bytes: int  # for each further thread
 
 
 class _Linked:
@@ -195,6 +221,21 @@ class _Linked:
             check_apart(self._apart, slots)
             self.run(slots, True)
 
+    def detached(self, slots: list[Any], arrays: int) -> Detached:
+        """The jobs for new addresses in the first so many slots. What the other slots hold is written into them."""
+        setup = self._start.__self__.copy()  # type: ignore[attr-defined]
+        words, relocations, kept = setup[_HEADER:], setup[_HEADER + setup[_JOB_WORDS] :], 0
+        for place, slot, kind in relocations[: 3 * setup[_RELOCATIONS]].reshape(-1, 3).tolist():
+            if kind == _IN_WORKSPACE or slot < arrays:
+                relocations[3 * kept : 3 * kept + 3] = place, slot, kind
+                kept += 1
+            elif kind == _ADDRESS:
+                words[place] += data_address(slots[slot])
+            else:
+                words[place] = _bits(slots[slot]) if kind == _FLOAT else slots[slot]
+        setup[_RELOCATIONS] = kept
+        return Detached(setup, self.threads, self._bytes, self._thread_bytes)
+
     def run_on_one_thread(self, slots: list[Any]) -> None:
         """`run` for small work, in the usual case that the thread's kept workspace is large enough."""
         workspace = scratch.arena.memory
@@ -206,3 +247,11 @@ def link(program: Program) -> Callable[[list[Any]], None]:
     """The function that runs a plan's steps on the slots of one run."""
     linked = _Linked(program)
     return linked.run if linked.threads > 1 or plan.SEPARATE_BUFFERS else linked.run_on_one_thread
+
+
+def detach(made: Plan, arrays: int) -> Detached | None:
+    """A plan that is given so many arrays, for a caller without Python; or None if each of its runs needs Python."""
+    linked = getattr(made.launch, "__self__", None)
+    if made.preparations or not isinstance(linked, _Linked):
+        return None
+    return linked.detached([None] * arrays + made.constants, arrays)

@@ -7,7 +7,7 @@ import numpy as np
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 
-_KEPT_BYTES = 256 << 20  # more than this is given back after the call
+KEPT_BYTES = 256 << 20  # more than this is given back after the call
 
 
 class _Arena(threading.local):
@@ -22,6 +22,6 @@ def borrow(size: int) -> Array:
     memory = arena.memory
     if len(memory) < size:
         memory = layout.aligned(size, (size,), memory.dtype, None)
-        if size <= _KEPT_BYTES:
+        if size <= KEPT_BYTES:
             arena.memory = memory
     return memory

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 import numba
 
+from hotloop.kernels.core import settings
+
 from . import contention, openmp
 
 MOST_THREADS = 1024
@@ -131,6 +133,7 @@ def set_num_threads(n: int) -> None:
     if not 1 <= n <= MOST_THREADS:
         raise ValueError(f"n must be between 1 and {MOST_THREADS}, got {n}")
     _Limit.count = operator.index(n)
+    settings.changes.value += 1
 
 
 def pool() -> Pool:
