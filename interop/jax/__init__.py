@@ -4,6 +4,7 @@ from ..extras import require
 
 require("jax")
 
-from .functions import conv, gru, huber_loss, lstm
+from .acceleration import accelerate, enabled, report
+from .functions import conv, conv_transpose, gru, huber_loss, lstm, recurrent, rnn
 
-__all__ = ["conv", "gru", "huber_loss", "lstm"]
+__all__ = ["accelerate", "conv", "conv_transpose", "enabled", "gru", "huber_loss", "lstm", "recurrent", "report", "rnn"]

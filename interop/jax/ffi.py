@@ -1,17 +1,20 @@
 """Operations as calls of XLA's foreign function interface.
 
-There is one handler. Each call has an attribute, its description, with the operation's name, its options and the shapes
-of its buffers. That is the key of a plan, which the handler runs on the addresses of XLA's buffers.
+There is one handler. Each call has a description, with a function's name, its options and the shapes of its buffers,
+and a hash of that as its key. The handler's compiled half (`kernels/cpu/runtime/xla.py`) runs the plans that it has
+been given. For any other call it turns to the half that is here, which makes the plan.
 """
 
 import atexit
 import contextlib
 import ctypes
 import functools
+import hashlib
 import json
 import re
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -20,14 +23,17 @@ import jax
 import numpy as np
 
 from hotloop.kernels.core.checks import Array
-from hotloop.kernels.core.plan import Planner
+from hotloop.kernels.core.plan import Plan, Planner
 from hotloop.kernels.core.strides import dense_strides
+from hotloop.kernels.cpu.runtime import xla
 from hotloop.kernels.ops.dispatch import new_planner, plan_for
-from hotloop.kernels.ops.records import Named, Record
+from hotloop.kernels.ops.records import Named
 
-from ..buffers import Address, spread, view_at, write_gradients, write_results
+from ..buffers import Address, view_at
 
-KNOWN_VERSIONS = ((0, 3),)  # whose structs are those below
+# The structs below are those of this version. By the interface's rules, a later minor version may only rename fields
+# or add some at a struct's end; any other change makes a new major version.
+VERSION = 0, 3
 _TARGET, _METADATA, _INVALID_ARGUMENT = "hotloop", 1, 3
 
 
@@ -53,46 +59,64 @@ class _Extension(ctypes.Structure):
     _fields_ = ("bytes", c_size_t), ("kind", c_int), ("next", c_void_p), ("metadata", POINTER(_Metadata))
 
 
-_records: dict[str, Record] = {}  # those that `call` has been given, by name
+_planners: dict[str, Callable[..., None]] = {}  # the functions that `call` has been given, by name
 
 
 def _add_steps(description: bytes, planner: Planner) -> None:
     """Plan the call that `call` has described. The slots are its operands and then its results, all row-major."""
 
-    def view(layout: Any) -> Any:
-        if layout is None:
-            return None
-        shape, dtype = tuple(layout[0]), np.dtype(layout[1])
-        return view_at(planner.given(), shape, dense_strides(shape, None, dtype.itemsize), dtype)
+    def view(shape: list[int], dtype: str) -> Any:
+        sizes, kind = tuple(shape), np.dtype(dtype)
+        return view_at(planner.given(), sizes, dense_strides(sizes, None, kind.itemsize), kind)
 
-    name, names, options, *layouts = json.loads(description)
-    given, arrays, outs = ([*map(view, group)] for group in layouts)
-    arguments = dict(zip(names, arrays, strict=True)) | options
-    if given:
-        write_gradients(_records[name], outs, given, arguments)
-    else:
-        write_results(_records[name], outs, arguments)
+    name, options, operands, results = json.loads(description)
+    _planners[name]([view(*layout) for layout in operands], [view(*layout) for layout in results], **options)
 
 
-def _run(description: bytes, slots: list[Any]) -> None:
-    plan_for(description, None, functools.partial(_add_steps, description)).run(slots)
+def _plan(description: bytes) -> Plan:
+    return plan_for(description, None, functools.partial(_add_steps, description))
 
 
-@ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))
-def _handler(pointer: Any) -> int | None:
-    frame = pointer.contents
+@functools.lru_cache(maxsize=1024)
+def _key(description: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(description).digest()[:8]) >> 1
+
+
+def _answer(frame: Any, may_publish: bool) -> int | None:
+    """Answer XLA's question for our version; or hand the call's plan to the compiled half; or run it."""
     if frame.link and (extension := _Extension.from_address(frame.link)).kind == _METADATA:
+        # XLA drops old minor versions after a year. Its own is the one that a handler would get by being recompiled.
         metadata = extension.metadata.contents
         (metadata.version.major, metadata.version.minor), metadata.traits = version(), 0  # type: ignore[misc]
         return None
     try:
         buffers = frame.args.entries[: frame.args.size] + frame.results.entries[: frame.results.size]
-        addresses = [Address.from_address(buffer.contents.data) for buffer in buffers]
-        _run(ctypes.string_at(*frame.attributes.entries[0][:2]), addresses)
+        description = ctypes.string_at(*frame.attributes.entries[0][:2])
+        get_plan = functools.partial(_plan, description)
+        if may_publish and _compiled_half().publish(_key(description), get_plan, len(buffers)):
+            return xla.PUBLISHED
+        get_plan().run([Address.from_address(buffer.contents.data) for buffer in buffers])
     except BaseException as error:  # which must not reach ctypes: XLA would go on with results that nothing has written
         failure = _Error(ctypes.sizeof(_Error), None, f"hotloop: {error!r}".encode(), _INVALID_ARGUMENT)
         return frame.api.contents.create_error(failure)
     return None
+
+
+@ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame), c_int64)
+def _python_half(frame: Any, may_publish: int) -> int | None:
+    return _answer(frame.contents, bool(may_publish))
+
+
+@ctypes.CFUNCTYPE(c_void_p, POINTER(_Frame))
+def _python_alone(frame: Any) -> int | None:
+    return _answer(frame.contents, False)
+
+
+@functools.cache
+def _compiled_half() -> xla.Handler:
+    handler = xla.Handler(_python_half)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(handler))  # XLA keeps its address until the process ends
+    return handler
 
 
 def version() -> tuple[int, int] | None:
@@ -105,22 +129,32 @@ def version() -> tuple[int, int] | None:
 
 
 def _wait() -> None:
-    """Wait for all queued calls, since one that started after Python had ended would crash."""
+    """Wait for all queued calls, since one that turned to Python after that had ended would crash."""
     for array in jax.live_arrays():
         with contextlib.suppress(RuntimeError):
             array.block_until_ready()
 
 
+_registering = threading.Lock()
+
+
+def is_available() -> bool:
+    """Whether this jaxlib can call the handler, which is registered the first time that this is asked."""
+    with _registering:
+        return _register()
+
+
 @functools.cache
-def _is_registered() -> bool:
-    if (found := version()) not in KNOWN_VERSIONS:
+def _register() -> bool:
+    if (found := version()) is None or found[0] != VERSION[0] or found < VERSION:
         warnings.warn(
-            f"hotloop knows the versions {KNOWN_VERSIONS} of XLA's FFI, but this jaxlib has {found}: "
-            "it uses jax.pure_callback, which copies the results",
+            f"hotloop needs version {VERSION} of XLA's FFI or a later minor one, but this jaxlib has {found}: "
+            "its functions use jax.pure_callback, which copies the results, and accelerate moves nothing",
             stacklevel=2,
         )
         return False
-    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(_handler), platform="cpu")
+    handler = c_void_p(_compiled_half().address) if xla.IS_SUPPORTED else _python_alone
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
     atexit.register(_wait)
     return True
 
@@ -132,28 +166,32 @@ def _number(option: Any) -> Any:
     return option.item()
 
 
-def call(record: Record, outs: Sequence[Any], given: Sequence[Any], arrays: Named, options: Named) -> list[Any]:
-    """`buffers.write_results` as an operation of JAX; or, if anything is `given`, `buffers.write_gradients`.
+def as_json(options: Any) -> str:
+    return json.dumps(options, default=_number)
 
-    Each of `outs` has the shape and the dtype of a result, or is None. The options are kept in XLA's program.
-    """
-    _records[name := f"{record.forward.__module__}.{record.forward.__qualname__}"] = record
-    groups = given, arrays.values(), outs
-    layouts = [[None if array is None else (array.shape, array.dtype.str) for array in group] for group in groups]
-    text = json.dumps([name, [*arrays], options, *layouts], default=_number)
-    description = text.encode()
-    # Mistakes are refused now. The steps go to a planner that is dropped, so that tracing compiles no kernel.
+
+def described(add_steps: Callable[..., None], operands: Sequence[Any], results: Sequence[Any], options: Named) -> bytes:
+    """The description of a `call`. Mistakes are refused now, by a planner that is dropped and so compiles no kernel."""
+    _planners[name := f"{add_steps.__module__}.{add_steps.__qualname__}"] = add_steps
+    layouts = [[(array.shape, array.dtype.str) for array in group] for group in (operands, results)]
+    description = as_json([name, options, *layouts]).encode()
     plan_for(("checked", description), None, lambda _: _add_steps(description, new_planner(None)))
-    shapes = [jax.ShapeDtypeStruct(out.shape, out.dtype) for out in outs if out is not None]
-    operands = [array for array in (*given, *arrays.values()) if array is not None]
+    return description
+
+
+def call(add_steps: Callable[..., None], operands: Sequence[Any], results: Sequence[Any], options: Named) -> list[Any]:
+    """An operation of JAX that runs the steps of `add_steps(operands, results, **options)`, which is given views.
+
+    Each of `results` has a shape and a dtype. The options are kept in XLA's program, as JSON.
+    """
+    description = described(add_steps, operands, results, options)
+    shapes = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
 
     def callback(*values: Any) -> list[Array]:
-        results = [np.empty(result.shape, result.dtype) for result in shapes]
-        _run(description, [np.asarray(value, order="C") for value in values] + results)
-        return results
+        made = [np.empty(result.shape, result.dtype) for result in shapes]
+        _plan(description).run([np.asarray(value, order="C") for value in values] + made)
+        return made
 
-    if _is_registered():
-        made = jax.ffi.ffi_call(_TARGET, shapes, vmap_method="sequential")(*operands, call=text)
-    else:
-        made = jax.pure_callback(callback, shapes, *operands, vmap_method="sequential")
-    return spread(made, [out is not None for out in outs])
+    if is_available():
+        return jax.ffi.ffi_call(_TARGET, shapes)(*operands, call=description.decode(), key=np.int64(_key(description)))
+    return jax.pure_callback(callback, shapes, *operands)

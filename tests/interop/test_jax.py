@@ -6,12 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.test_util import check_grads
-from support import assert_close, run_python
+from support import assert_close
 
+from hotloop import kernels
 from hotloop.interop import jax as hj
-from hotloop.interop.jax import differentiation, ffi
+from hotloop.interop.jax.differentiation import Operation, apply
+from hotloop.kernels import math as m
 from hotloop.kernels.ops import records
+
+F64 = np.dtype("float64")
 
 
 @pytest.fixture(autouse=True)
@@ -21,16 +26,23 @@ def _with_float64():
 
 
 def conv(x, w, bias, names):
-    y = jax.lax.conv_general_dilated(x, w, (2, 1), "SAME", None, (1, 2), names, 2)
+    y = lax.conv_general_dilated(x, w, (2, 1), "SAME", None, (1, 2), names, 2)
     return y + (bias if names[0] == "NHWC" else bias[:, None, None])
 
 
-def scanned(step, x, state):
+def conv_transpose(x, w, bias, names):
+    """The data gradient of a convolution, whose x is longer than its windows reach."""
+    like = jnp.zeros((2, 7, 5, 6) if names[0] == "NHWC" else (2, 6, 7, 5), x.dtype)
+    _, backward = jax.vjp(lambda y: lax.conv_general_dilated(y, w, (2, 1), PADS, None, (1, 2), names, 2), like)
+    return backward(x)[0] + (bias if names[0] == "NHWC" else bias[:, None, None])
+
+
+def scanned(step, x, state, carry=True):
     def masked(old, given):
         new = step(old, given[0])
-        return tuple(jnp.where(given[1], *pair) for pair in zip(new, old, strict=True)), new[0] * given[1]
+        return tuple(jnp.where(given[1], a, b * carry) for a, b in zip(new, old, strict=True)), new[0] * given[1]
 
-    last, y = jax.lax.scan(masked, state, (x.swapaxes(0, 1), MASK.T[..., None]), reverse=True)
+    last, y = lax.scan(masked, state, (x.swapaxes(0, 1), MASK.T[..., None]), reverse=True)
     return y.swapaxes(0, 1), *last
 
 
@@ -52,6 +64,51 @@ def gru(x, w_ih, w_hh, b_ih, b_hh, h0):
     return scanned(step, x, (h0,))
 
 
+def projected_lstm(x, w_ih, w_hh, w_hr, peephole, h0, c0):
+    def step(state, x):
+        i, f, g, o = jnp.split(x @ w_ih.T + state[0] @ w_hh.T, 4, 1)
+        c = jnp.tanh(f + peephole[1] * state[1]) * state[1]
+        c += jnp.tanh(i + peephole[0] * state[1]) * jax.nn.sigmoid(g)
+        return (jnp.tanh(o + peephole[2] * c) * jax.nn.sigmoid(c)) @ w_hr.T, c
+
+    return scanned(step, x, (h0, c0), carry=False)
+
+
+def gru_that_resets_first(x, w_ih, w_hh, b_ih, b_hh, h0):
+    def step(state, x):
+        (xr, xu, xn), (wr, wu, wn) = jnp.split(x @ w_ih.T + b_ih + b_hh, 3, 1), jnp.split(w_hh.T, 3, 1)
+        r, u = jax.nn.sigmoid(xr + state[0] @ wr), jax.nn.sigmoid(xu + state[0] @ wu)
+        return ((1 - u) * jnp.tanh(xn + (r * state[0]) @ wn) + u * state[0],)
+
+    return scanned(step, x, (h0,))
+
+
+def normalised_rnn(x, w_ih, w_hh, bias, gain, h0):
+    def step(state, x):
+        parts = [jax.nn.standardize(v, epsilon=0.1) for v in (x @ w_ih.T, state[0] @ w_hh.T)]
+        return (jnp.tanh(gain[0] * parts[0] + gain[1] * parts[1] + bias),)
+
+    return scanned(step, x, (h0,))
+
+
+@kernels.cell(gates=2, states=1, params=1)
+def leaky(x, r, h, state, p):
+    keep = m.sigmoid(x[0] + r[0] + p[0] * h)
+    c = keep * state[0] + (1 - keep) * (x[1] + r[1])
+    return m.tanh(c), (c,)
+
+
+def leaky_by_jax(x, w_ih, w_hh, b_hh, params, h0, c0):
+    def step(state, x):
+        gate, new = jnp.split(x @ w_ih.T + state[0] @ w_hh.T + b_hh, 2, 1)
+        keep = jax.nn.sigmoid(gate + params[0] * state[0])
+        c = keep * state[1] + (1 - keep) * new
+        return jnp.tanh(c), c
+
+    y, h, c = scanned(step, x, (h0, c0))
+    return y, h, c[None]
+
+
 def huber(a, y, weights):
     error = abs(a - y)
     return (weights * jnp.where(error < 0.5, error**2 / 2, 0.5 * error - 0.125)).sum()
@@ -59,16 +116,44 @@ def huber(a, y, weights):
 
 MASK = np.array([[True, False, True], [True, True, False]])
 WINDOW, SCAN = {"stride": (2, 1), "padding": "same", "dilation": (1, 2), "groups": 2}, {"mask": MASK, "reverse": True}
+PADS, FIRST, LAST = [(1, 0), (2, 1)], ("NCHW", "OIHW", "NCHW"), ("NHWC", "HWIO", "NHWC")
+TRANSPOSED = WINDOW | {"padding": PADS, "output_padding": (1, 0)}
 CASES = {  # ours, JAX's, and the shapes of the arrays
     "conv": (
         partial(hj.conv, **WINDOW),
-        partial(conv, names=("NCHW", "OIHW", "NCHW")),
+        partial(conv, names=FIRST),
         [(2, 4, 6, 5), (6, 2, 3, 2), (6,)],
     ),
     "conv, channels last": (
         partial(hj.conv, **WINDOW, channels_last=True),
-        partial(conv, names=("NHWC", "HWIO", "NHWC")),
+        partial(conv, names=LAST),
         [(2, 6, 5, 4), (3, 2, 2, 6), (6,)],
+    ),
+    "conv with an activation": (
+        partial(hj.conv, **WINDOW, activation="gelu", algorithm="direct"),
+        lambda *args: jax.nn.gelu(conv(*args, FIRST), approximate=False),
+        [(2, 4, 6, 5), (6, 2, 3, 2), (6,)],
+    ),
+    "conv with operands": (
+        lambda *args: hj.conv(
+            *args[:3],
+            **WINDOW,
+            channels_last=True,
+            activation=lambda z, skip, gate, scale: m.tanh(z + skip) * gate * scale,
+            operands=(*args[3:], 0.5),
+        ),
+        lambda *args: jnp.tanh(conv(*args[:3], LAST) + args[3]) * args[4] * 0.5,
+        [(2, 6, 5, 4), (3, 2, 2, 6), (6,), (2, 3, 5, 6), (6,)],
+    ),
+    "conv_transpose": (
+        partial(hj.conv_transpose, **TRANSPOSED),
+        partial(conv_transpose, names=FIRST),
+        [(2, 4, 3, 6), (4, 3, 3, 2), (6,)],
+    ),
+    "conv_transpose, channels last": (
+        partial(hj.conv_transpose, **TRANSPOSED, channels_last=True, activation="relu"),
+        lambda *args: jax.nn.relu(conv_transpose(*args, LAST)),
+        [(2, 3, 6, 4), (3, 2, 3, 4), (6,)],
     ),
     "lstm": (
         lambda *args: hj.lstm(*args[:4], h0=args[4], c0=args[5], **SCAN),
@@ -80,9 +165,35 @@ CASES = {  # ours, JAX's, and the shapes of the arrays
         gru,
         [(2, 3, 4), (15, 4), (15, 5), (15,), (15,), (2, 5)],
     ),
+    "lstm with all options": (
+        lambda x, w_ih, w_hh, w_hr, peephole, h0, c0: hj.lstm(
+            x, w_ih, w_hh, h0=h0, c0=c0, peephole=peephole, w_hr=w_hr, activation="sigmoid", gate_activation=m.tanh,
+            masked="reset", **SCAN,
+        ),
+        projected_lstm,
+        [(2, 3, 4), (20, 4), (20, 3), (3, 5), (3, 5), (2, 3), (2, 5)],
+    ),
+    "gru that resets first": (
+        lambda *args: hj.gru(*args[:5], h0=args[5], reset_after=False, **SCAN),
+        gru_that_resets_first,
+        [(2, 3, 4), (15, 4), (15, 5), (15,), (15,), (2, 5)],
+    ),
+    "rnn": (
+        lambda *args: hj.rnn(*args[:4], gain=args[4], h0=args[5], eps=0.1, **SCAN),
+        normalised_rnn,
+        [(2, 3, 4), (5, 4), (5, 5), (5,), (2, 5), (2, 5)],
+    ),
+    "recurrent": (
+        lambda x, w_ih, w_hh, b_hh, params, h0, c0: hj.recurrent(
+            leaky, x, w_ih, w_hh, None, b_hh, params=params, h0=h0, state0=(c0,), **SCAN
+        ),
+        leaky_by_jax,
+        [(2, 3, 4), (10, 4), (10, 5), (10,), (1, 5), (2, 5), (2, 5)],
+    ),
     "huber": (partial(hj.huber_loss, delta=0.5, reduction="sum"), huber, [(4, 5), (4, 5), (4, 1)]),
-}
+}  # fmt: skip
 each_case = pytest.mark.parametrize("case", CASES)
+each_kind = pytest.mark.parametrize("case", ["conv with operands", "lstm", "huber"])
 
 
 def arrays(case, dtype="float64"):
@@ -91,39 +202,125 @@ def arrays(case, dtype="float64"):
     ]
 
 
+def loss_of(function):
+    return lambda *args: sum(jnp.sin(value).sum() for value in jax.tree.leaves(function(*args)))
+
+
 def with_gradients(function):
-    def loss(*args):
-        return sum(jnp.sin(value).sum() for value in jax.tree.leaves(function(*args)))
-
-    return lambda *args: jax.tree.leaves((function(*args), jax.grad(loss, range(len(args)))(*args)))
+    return lambda *args: (function(*args), jax.grad(loss_of(function), range(len(args)))(*args))
 
 
-def assert_same(ours, theirs, dtype):
-    for value, expected in zip(ours, theirs, strict=True):
+def assert_same(ours, theirs, dtype=F64):
+    for value, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
         assert_close(np.asarray(value), expected, dtype, ulps=256)
 
 
+def compared(transform, case, *given):
+    """Compare a transformation of our function with that of JAX's. Returns the text of our program."""
+    ours, theirs = (jax.jit(transform(function)) for function in CASES[case][:2])
+    compiled = ours.lower(*given).compile()
+    assert_same(compiled(*given), theirs(*given), given[0].dtype)
+    return compiled.as_text()
+
+
+def kernel_calls(text):
+    return text.count('custom_call_target="hotloop"')
+
+
 @each_case
+def test_values_and_gradients_take_only_the_kernels(case):
+    text = compared(with_gradients, case, *arrays(case))
+    assert kernel_calls(text) in (2, 3)  # the result is computed once more, unless XLA finds it to be the same
+    assert " convolution(" not in text
+    assert " while(" not in text
+
+
+@pytest.mark.parametrize("case", ["conv", "conv, channels last", "lstm", "gru", "huber"])
 def test_values_and_gradients_with_and_without_jit(case, dtype):
     (ours, theirs), given = map(with_gradients, CASES[case][:2]), arrays(case, dtype)
     expected = jax.jit(theirs)(*given)
     assert_same(ours(*given), expected, dtype)
     assert_same(jax.jit(ours)(*given), expected, dtype)
-    assert "custom_call @hotloop" in jax.jit(ours).lower(*given).as_text()
+
+
+@each_kind
+def test_finite_differences_of_the_first_and_the_second_order(case):
+    check_grads(jax.jit(CASES[case][0]), arrays(case), order=2, eps=1e-6)
 
 
 @each_case
-def test_finite_differences(case):
-    check_grads(jax.jit(CASES[case][0]), arrays(case), order=1, modes=["rev"], eps=1e-6)
+def test_forward_mode_and_a_second_derivative(case):
+    def derivatives(function):
+        def of(*args):
+            gradients = jax.grad(loss_of(function), range(len(args)))
+            return jax.jvp(function, args, args), jax.grad(loss_of(gradients), (0, 1))(*args)
+
+        return of
+
+    assert " convolution(" not in compared(derivatives, case, *[array / 2 for array in arrays(case)])
 
 
-@each_case
+def test_a_convolution_has_derivatives_of_any_order_on_the_kernels():
+    def fourth(function):
+        for _ in range(4):
+            function = jax.grad(loss_of(function), (0, 1))
+        return function
+
+    assert " convolution(" not in compared(fourth, "conv", *[array / 8 for array in arrays("conv")])
+
+
+@each_kind
 @pytest.mark.parametrize("mapped", [0, 1])
 def test_vmap(case, mapped):
     given = arrays(case)
     given[mapped] = jnp.stack([given[mapped], -0.5 * given[mapped], given[mapped] + 1], 1)
     axes = [1 if i == mapped else None for i in range(len(given))]
-    assert_same(*(jax.jit(jax.vmap(with_gradients(f), axes))(*given) for f in CASES[case][:2]), np.dtype("float64"))
+    compared(lambda function: jax.vmap(with_gradients(function), axes), case, *given)
+
+
+@each_kind
+def test_vmap_over_a_batch_is_one_call(case):
+    first, *rest = arrays(case)
+    over = partial(jax.vmap, in_axes=(0, *[None] * len(rest)))
+    given = jnp.stack([first, -first, first + 1]), *rest
+    text = compared(over, case, *given)
+    assert (kernel_calls(text), " while(" in text) == (1, False)
+    assert " while(" not in compared(lambda function: with_gradients(over(function)), case, *given)
+    assert " while(" not in compared(lambda function: over(jax.grad(loss_of(function))), case, *given)
+
+
+@each_kind
+def test_jacobians_transposes_and_checkpoints(case):
+    def everything(function):
+        def of(first, *rest):
+            y, backward = jax.vjp(lambda first: function(first, *rest), first)
+            again = jax.linear_transpose(backward, y)((first,))
+            checkpointed = jax.grad(loss_of(jax.checkpoint(function)))(first, *rest)
+            return again, checkpointed, jax.jacfwd(function)(first, *rest), jax.jacrev(function, (0, 1))(first, *rest)
+
+        return of
+
+    compared(everything, case, *arrays(case))
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean", "mean_by_weight", "mean_by_nonzero_weight_count"])
+def test_hubers_definition_agrees_with_its_kernels(reduction):
+    """Forward mode and `vmap` take the definition. In it too, a zero weight hides a NaN, and a zero divisor gives 0."""
+    predictions, labels, weights = arrays("huber")
+    labels, weights = labels.at[1, 2].set(np.nan), weights.at[1].set(0)
+    loss, both = partial(hj.huber_loss, reduction=reduction), jnp.stack([weights, 0 * weights])
+    mapped = jax.jit(jax.vmap(with_gradients(loss), (None, None, 0)))(predictions, labels, both)
+    for index in range(2):
+        expected = jax.jit(with_gradients(loss))(predictions, labels, both[index])
+        assert_same([value[index] for value in jax.tree.leaves(mapped)], expected)
+
+
+def test_winograds_algorithm_can_be_chosen_for_all_derivatives():
+    x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(1, 4, 9, 9), (4, 4, 3, 3)])
+    for algorithm in "direct", "winograd":
+        y, change = jax.jvp(partial(hj.conv, w=w, padding=1, algorithm=algorithm), (x,), (x,))
+        assert np.array_equal(y, kernels.conv(x, w, padding=1, algorithm=algorithm))
+        assert np.array_equal(change, y)
 
 
 @each_case
@@ -137,48 +334,27 @@ def test_mistakes_are_refused_while_tracing(case):
 
 def test_the_kernels_refuse_bad_options_while_tracing():
     x, w, bias = arrays("conv")
-    with pytest.raises(ValueError, match=r"bias must have shape \(6,\)"):
-        jax.eval_shape(partial(hj.conv, groups=np.int64(2)), x, w, bias[:2])
+    for options, error, message in [
+        ({"bias": bias[:2], "groups": np.int64(2)}, ValueError, r"bias must have shape \(6,\)"),
+        ({"groups": 2.0}, TypeError, "groups must be an integer"),
+        ({"groups": 2, "algorithm": "fft"}, ValueError, "algorithm must be"),
+        ({"groups": 2, "activation": "rely"}, ValueError, "activation must be"),
+        ({"groups": 2, "activation": m.maximum, "operands": x}, TypeError, "operands must be a tuple"),
+        ({"groups": 2, "activation": m.maximum, "operands": [x]}, ValueError, r"operands\[0\] must broadcast"),
+        ({"groups": 2, "activation": m.maximum, "operands": [x[None]]}, ValueError, r"operands\[0\] must broadcast"),
+    ]:
+        with pytest.raises(error, match=message):
+            jax.eval_shape(partial(hj.conv, **options), x, w)
     with pytest.raises(ValueError, match="delta must be positive"):
         jax.eval_shape(partial(hj.huber_loss, delta=0), x, x)
+    with pytest.raises(TypeError, match="params must be given"):
+        hj.recurrent(leaky, *arrays("recurrent")[:3])
 
 
-def test_a_record_is_all_that_a_new_function_needs():
+def test_a_record_and_a_definition_are_all_that_a_new_function_needs():
     """The backward function of softmax reads the result."""
-    ours = with_gradients(lambda x: differentiation.apply(records.softmax, {"x": x}, axis=1))
+    operation = Operation("softmax", records.softmax, lambda x, axis: [jax.nn.softmax(x, axis)])
     x = arrays("huber")[0]
-    assert_same(ours(x), with_gradients(jax.nn.softmax)(x), x.dtype)
-
-
-def test_a_second_derivative_is_refused():
-    with pytest.raises((ValueError, TypeError), match=r"differentiated|forward-mode"):
-        jax.grad(jax.grad(lambda a: hj.huber_loss(a, 0.0)))(0.3)
-
-
-def test_a_kernels_error_reaches_the_caller(monkeypatch):
-    compiled = jax.jit(hj.huber_loss).lower(jnp.ones(3), jnp.ones(3)).compile()
-    monkeypatch.setattr(ffi, "plan_for", lambda *_: 1 / 0)
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="hotloop: ZeroDivisionError"):
-        compiled(jnp.ones(3), jnp.ones(3)).block_until_ready()
-
-
-def test_an_unknown_version_takes_callbacks_with_a_warning(monkeypatch):
-    (ours, theirs), given = map(with_gradients, CASES["gru"][:2]), arrays("gru")
-    monkeypatch.setattr(ffi, "version", lambda: (9, 9))
-    monkeypatch.setattr(ffi, "_is_registered", ffi._is_registered.__wrapped__)
-    with pytest.warns(UserWarning, match=r"has \(9, 9\): it uses jax\.pure_callback"):
-        lowered = jax.jit(ours).lower(*given)
-    assert "@hotloop" not in lowered.as_text()
-    assert_same(lowered.compile()(*given), theirs(*given), np.dtype("float64"))
-
-
-def test_python_can_end_while_calls_are_queued():
-    code = """
-        import jax.numpy as jnp
-        from hotloop.interop.jax import conv
-        x, w = jnp.ones((8, 64, 4000)), jnp.ones((64, 64, 1)) / 64
-        for _ in range(30):
-            x = conv(x, w)
-        print("queued")
-    """
-    assert run_python(code).stdout == "queued\n"
+    for transform in with_gradients, lambda function: jax.hessian(loss_of(function)):
+        ours = transform(lambda x: apply(operation, {"x": x}, axis=1)[0])
+        assert_same(jax.jit(ours)(x), jax.jit(transform(jax.nn.softmax))(x))
