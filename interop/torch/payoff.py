@@ -10,6 +10,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 
+def _is_channels_last(x: Tensor) -> bool:
+    return x.stride(1) == 1 < x.shape[1]
+
+
 def convolution(x: Tensor, w: Tensor, stride: Sequence[int], transposed: bool, groups: int, is_training: bool) -> bool:
     (batch, channels, *_), window, elements, weights = x.shape, w.shape[2:], x.numel(), w.numel()
     positions = elements // (channels if transposed else channels * math.prod(stride))
@@ -18,7 +22,7 @@ def convolution(x: Tensor, w: Tensor, stride: Sequence[int], transposed: bool, g
     is_small_image = batch == 1 and groups == 1 and elements <= 20480 and (len(window) == 1 or min(window[-2:]) <= 3)
     if is_small_image or (x.itemsize == 8 and groups <= 2):
         return batch >= 8 or (positions > 32 and products > (2e6 if positions > 100 else 1e7))
-    is_channels_last = x.stride(1) == 1 < channels
+    is_channels_last = _is_channels_last(x)
     if not is_channels_last and positions <= 16 and weights > 1.5e5:
         return False  # it is bound by reading the weights, which we pack first
     if transposed:
@@ -30,21 +34,29 @@ def convolution(x: Tensor, w: Tensor, stride: Sequence[int], transposed: bool, g
     return is_training or not (is_patch_embedding or is_subsampling)
 
 
-def batch_norm(x: Tensor, training: bool) -> bool:
-    return training and x.numel() >= 1 << 20
+def batch_norm(x: Tensor, is_training: bool) -> bool:
+    if not is_training or (elements := x.numel()) < 1 << 19:
+        return False
+    if _is_channels_last(x):  # PyTorch's vectors run along the channels, so it is slow only when there are few
+        return x.shape[1] <= 8 or elements >= (1 << 20 if x.shape[1] <= 32 else 1 << 22)
+    return elements >= 64 * x.shape[0] * x.shape[1]
 
 
 def group_norm(x: Tensor, groups: int) -> bool:
-    return True
+    if (elements := x.numel()) < 1 << 17:
+        return False
+    if x.ndim == 2:
+        return groups < x.shape[1]
+    return elements >= (1 << 19 if _is_channels_last(x) else 1 << 21)
 
 
-def pool(x: Tensor, size: Sequence[int], is_maximum: bool) -> bool:
-    if x.numel() < 1 << 17 or x.shape[1] < 8:
+def pool(x: Tensor, is_maximum: bool) -> bool:
+    if (elements := x.numel()) < 1 << 16 or x.shape[1] < 8:
         return False
     if x.is_contiguous():
         return x.requires_grad or not (is_maximum and x.ndim == 3)
-    return x.ndim == 5 if not is_maximum else x.ndim == 4 and x.numel() >= 1 << 21
+    return x.ndim == 5 if not is_maximum else x.ndim > 3 and elements >= 1 << 20 and not x.requires_grad
 
 
 def huber_loss(x: Tensor) -> bool:
-    return True
+    return x.numel() >= (1 << 20 if x.requires_grad else 1 << 18)

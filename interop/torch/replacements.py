@@ -100,7 +100,7 @@ def _pooled(
     rank: int, x: Tensor, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool,
     count_include_pad: bool | None,
 ) -> Any:  # fmt: skip
-    if x.ndim != rank + 2 or not payoff.pool(x, size, count_include_pad is None):
+    if x.ndim != rank + 2 or not payoff.pool(x, count_include_pad is None):
         return SLOWER
     window = [_per_axis(values, rank) for values in (size, stride or size, padding, dilation)]
     if any(2 * pad > taps for pad, taps in zip(window[2], window[0], strict=True)):

@@ -5,6 +5,7 @@ it, and all other operators fall through it. So code outside the scope never ent
 """
 
 import contextlib
+import functools
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
+from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,7 +35,8 @@ _STOCK = {kind for kind in vars(nn).values() if isinstance(kind, type) and issub
 _KNOWN = frozenset(kind for kind in _STOCK if issubclass(kind, KNOWN_CLASSES))
 IDLE_CLASSES = frozenset(_STOCK - _KNOWN)  # they have nothing to move, so their calls are not watched
 
-_wants_grad = torch.is_grad_enabled
+_ENTRANCE = "_compiled_call_impl"
+_STRIDED, _wants_grad, _is_tracing = torch.strided, torch.is_grad_enabled, torch._C._is_tracing
 _is_on = torch._C._dispatch_tls_is_dispatch_key_included
 switch = torch._C._dispatch_tls_set_dispatch_key_included
 
@@ -114,33 +117,38 @@ def _is_whole(module: nn.Module, mark: Mark) -> bool:
     return mark.whole[1]
 
 
-def _call(module: Any, /, *args: Any, **options: Any) -> Any:
-    """Calls a module as PyTorch would, with the key switched on if the module is marked, and otherwise off."""
-    mark, described = module.__dict__.get(MARK), None
-    if not mark:
-        on = mark is None and current.enabled
-    else:
-        if is_known := type(module) in _KNOWN:
-            if mark.declined_input and args and type(x := args[0]) is Tensor and not x.is_nested:
-                described = x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad()
-            on = described is None or described != mark.declined_input
-        else:
-            on = eval_frame.get_eval_frame_callback() is None or _is_whole(module, mark)
-        if on:
-            mark.called, mark.is_known, mark.moved, mark.reason = True, is_known, 0, None
+def _described(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """All that decides whether the call of a known class moves; or None if it has no plain input."""
+    if not args or type(x := args[0]) is not Tensor or x.is_nested or x.layout is not _STRIDED or _is_tracing():
+        return None
+    return x.shape, x.stride(), x.dtype, x.requires_grad, module.training, _wants_grad()
+
+
+def _within(mark: Mark | Literal[False] | None, on: bool, call: Callable[..., Any], args: Any, options: Any) -> Any:
     outer, was_on = current.mark, _is_on(KEY)
     try:
         current.mark = mark
         switch(KEY, on)
-        result = module._call_impl(*args, **options)
+        return call(*args, **options)
     finally:
         current.mark = outer
         switch(KEY, was_on)
-    if mark and on and is_known:
+
+
+def _call(module: Any, /, *args: Any, **options: Any) -> Any:
+    """Calls a module as PyTorch would, with the key switched on if the module is marked, and otherwise off."""
+    if not (mark := module.__dict__.get(MARK)):
+        return _within(mark, mark is None and current.enabled, module._call_impl, args, options)
+    if is_known := type(module) in _KNOWN:
+        on = mark.declined_input is None or mark.declined_input != _described(module, args)
+    else:
+        on = eval_frame.get_eval_frame_callback() is None or _is_whole(module, mark)
+    if on:
+        mark.called, mark.is_known, mark.moved, mark.reason = True, is_known, 0, None
+    result = _within(mark, on, module._call_impl, args, options)
+    if on and is_known:
         # Handing an operator back takes longer than a small kernel, so the next such call is not taken over at all.
-        mark.declined_input = None
-        if mark.reason is SLOWER and not mark.moved and args and type(x := args[0]) is Tensor:
-            mark.declined_input = x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad()
+        mark.declined_input = _described(module, args) if mark.reason is SLOWER and not mark.moved else None
     return result
 
 
@@ -152,20 +160,12 @@ def _with_backward(results: Any) -> Any:
     return results
 
 
-def _call_compiled(wrapper: Any, /, *args: Any, **options: Any) -> Any:
-    """Calls the result of `torch.compile(module)`, whose graphs call PyTorch's operators for what they do not fuse."""
-    module = wrapper._orig_mod
-    if not _is_whole(module, mark := module.__dict__[MARK]):
-        return wrapper._call_impl(*args, **options)
+def _call_compiled(module: Any, compiled: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """Calls a marked module's compiled form, whose graphs call PyTorch's operators for what they do not fuse."""
+    if not ((mark := module.__dict__[MARK]) and _is_whole(module, mark)):
+        return _within(False, False, compiled, args, options)
     mark.called, mark.moved, mark.reason = True, 0, None
-    outer, was_on = current.mark, _is_on(KEY)
-    try:
-        current.mark = mark
-        switch(KEY, True)
-        return _with_backward(wrapper._call_impl(*args, **options))
-    finally:
-        current.mark = outer
-        switch(KEY, was_on)
+    return _with_backward(_within(mark, True, compiled, args, options))
 
 
 class _Entrance:
@@ -176,21 +176,30 @@ class _Entrance:
     """
 
     def __get__(self, module: Any, kind: Any = None) -> Callable[..., Any] | None:
-        if module is None or is_dynamo_compiling() or kind in IDLE_CLASSES:
+        if module is None:
             return None
-        if kind.__name__ == "OptimizedModule" and module._orig_mod.__dict__.get(MARK):
-            return types.MethodType(_call_compiled, module)
-        if MARK in module.__dict__ or current.mark is not None:
+        attributes = module.__dict__
+        if (compiled := attributes.get(_ENTRANCE)) is not None:  # by `Module.compile`
+            is_marked = MARK in attributes and not is_dynamo_compiling()
+            return functools.partial(_call_compiled, module, compiled) if is_marked else compiled
+        if kind in IDLE_CLASSES or is_dynamo_compiling():
+            return None
+        if kind.__name__ == "OptimizedModule" and MARK in module._orig_mod.__dict__:  # from `torch.compile`
+            return functools.partial(_call_compiled, module._orig_mod, module._call_impl)
+        if MARK in attributes or not (current.mark is None or isinstance(module, GraphModule)):
             return types.MethodType(_call, module)
         return None
 
+    def __set__(self, module: Any, compiled: Callable[..., Any] | None) -> None:
+        module.__dict__[_ENTRANCE] = compiled
 
-for _function in _call, _call_compiled, _Entrance.__get__:
+
+for _function in _described, _within, _call, _call_compiled, _Entrance.__get__:
     hidden_from_dynamo(_function, calls_too=False)
 
 
 def watch_modules() -> None:
     """From now on, a module's mark is heeded when the module is called."""
     Mark.changes += 1
-    if not isinstance(vars(nn.Module)["_compiled_call_impl"], _Entrance):
-        nn.Module._compiled_call_impl = _Entrance()
+    if not isinstance(vars(nn.Module)[_ENTRANCE], _Entrance):
+        setattr(nn.Module, _ENTRANCE, _Entrance())

@@ -1,7 +1,8 @@
-"""`accelerate`: a model gives what it gave before."""
+"""`accelerate`, `enabled` and `enable`: what moves onto our kernels, and that a model gives what it gave before."""
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -10,43 +11,13 @@ import torch.nn.functional as F
 from support import run_python
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
-from torch.nn.utils.rnn import pack_padded_sequence
-from torch.utils._pytree import tree_leaves
+from torch_twins import assert_same, at_any_size, is_ours, network, normal, run, twins  # noqa: F401
 
-from hotloop.interop.torch import accelerate, acceleration, report, restore
+from hotloop.interop import torch as ht
+from hotloop.interop.torch import accelerate, report, restore
 
+pytestmark = pytest.mark.usefixtures("at_any_size")
 FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
-def run(module, *inputs, **options):
-    """Its results and all gradients."""
-    torch.manual_seed(1)
-    results = [t for t in tree_leaves(module(*inputs, **options)) if t is not None and t.is_floating_point()]
-    leaves = [t for t in (*tree_leaves(inputs), *module.parameters()) if t is not None and t.requires_grad]
-    return results, torch.autograd.grad(sum(t.sin().sum() for t in results), leaves)
-
-
-def strides(tensor):
-    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
-
-
-def assert_same(module, *inputs, moved=True, **options):
-    fast = accelerate(copy.deepcopy(module))
-    ours, theirs = run(fast, *inputs, **options), run(module, *inputs, **options)
-    assert report(fast)[0].moved == moved, report(fast)
-    tolerance = 1e-11 if ours[0][0].dtype == torch.float64 else 2e-4
-    torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
-    torch.testing.assert_close(fast.state_dict(), module.state_dict())
-    assert [*map(strides, ours[0])] == [*map(strides, theirs[0])]
-
-
-def normal(*shape, dtype=torch.float32):
-    return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
 def forms(module, shape):
@@ -79,36 +50,11 @@ def test_transposed_convolutions(rank):
         assert_same(variant, x)
 
 
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("options", [{}, {"num_layers": 3, "bidirectional": True, "batch_first": True, "dropout": 0.4}])
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN, partial(nn.RNN, nonlinearity="relu")])
-def test_recurrent_layers(kind, options, bias):
-    module, real = kind(3, 5, bias=bias, **options).double(), partial(normal, dtype=torch.float64)
-
-    def states(*batch):
-        made = [real(6 if options else 1, *batch, 5) for _ in "hc"]
-        return tuple(made) if kind is nn.LSTM else made[0]
-
-    assert_same(module, real(4, 4, 3))
-    assert_same(module, real(4, 4, 3), states(4))
-    assert_same(module, real(6, 3), states())
-    module.eval()
-    for lengths in [6, 4, 4, 1], [2, 6, 1, 5]:
-        packed = pack_padded_sequence(real(6, 4, 3), lengths, enforce_sorted=lengths[0] == 6)
-        assert_same(module, packed._replace(data=packed.data.detach().requires_grad_()), states(4))
-
-
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
 def test_huber_loss(reduction):
     assert_same(nn.HuberLoss(reduction, 0.5), normal(5, 7), normal(5, 7))
 
 
-@pytest.fixture
-def _at_any_size(monkeypatch):
-    monkeypatch.setattr(acceleration, "is_faster", lambda module, _: module.training)
-
-
-@pytest.mark.usefixtures("_at_any_size")
 @pytest.mark.parametrize("options", [{}, {"momentum": None}, {"affine": False, "track_running_stats": False}])
 @pytest.mark.parametrize("shape", [(64, 16), (8, 16, 20), (4, 16, 10, 15), (2, 16, 6, 5, 4)])
 def test_batch_norm(shape, options):
@@ -118,7 +64,6 @@ def test_batch_norm(shape, options):
         assert_same(module, x.permute(2, 3, 0, 1).contiguous().permute(2, 3, 0, 1))
 
 
-@pytest.mark.usefixtures("_at_any_size")
 @pytest.mark.parametrize("kind", ["Max", "Avg"])
 @pytest.mark.parametrize("rank", [1, 2, 3])
 def test_pooling(rank, kind):
@@ -127,91 +72,197 @@ def test_pooling(rank, kind):
             assert_same(module, x)
 
 
-@pytest.mark.parametrize("module", [nn.BatchNorm2d(16, dtype=torch.float64), nn.MaxPool2d(2)], ids=["norm", "pool"])
-def test_batch_norm_and_pooling_move_for_large_inputs_only(module):
-    assert_same(module, normal(4, 16, 128, 128, dtype=torch.float64))
-    assert_same(module, normal(4, 16, 8, 8, dtype=torch.float64), moved=False)
+@pytest.mark.parametrize("affine", [True, False])
+@pytest.mark.parametrize("shape", [(5, 12), (3, 12, 7), (2, 12, 5, 6)])
+def test_group_norm(shape, affine):
+    for module, x in forms(nn.GroupNorm(3, 12, affine=affine), shape):
+        assert_same(module, x)
 
 
-class Doubled(nn.Conv1d):
+@pytest.mark.parametrize(
+    ("module", "small", "large"),
+    [
+        (nn.Conv2d(16, 16, 3), (1, 16, 4, 4), (2, 16, 64, 64)),
+        (nn.BatchNorm2d(16, dtype=torch.float64), (4, 16, 8, 8), (4, 16, 128, 128)),
+        (nn.GroupNorm(4, 16, dtype=torch.float64), (4, 16, 8, 8), (8, 16, 128, 128)),
+        (nn.MaxPool2d(2), (4, 16, 8, 8), (4, 16, 128, 128)),
+    ],
+    ids=["conv", "batch norm", "group norm", "pool"],
+)
+def test_the_shape_of_each_call_decides(module, small, large, monkeypatch):
+    monkeypatch.undo()
+    fast, dtype = accelerate(copy.deepcopy(module)), next(module.parameters(), torch.ones(())).dtype
+    for shape in small, small, large, small, large:
+        torch.testing.assert_close(y := fast(x := normal(*shape, dtype=dtype)), module(x), rtol=1e-4, atol=1e-4)
+        assert is_ours(y) == report(fast)[0].moved == (shape is large)
+        assert ("as fast" in str(report(fast))) == (shape is small)
+
+
+class Standardised(nn.Conv2d):
     def forward(self, x):
-        return 2 * super().forward(x)
+        return F.conv2d(x, self.weight - self.weight.mean((1, 2, 3), keepdim=True), self.bias)
 
 
-class Named(nn.Conv1d):
-    label = "a subclass that only adds something"
+class Functional(nn.Module):
+    def __init__(self, inner=None):
+        super().__init__()
+        self.weight, self.inner = nn.Parameter(torch.randn(3, 3, 2, 2)), inner
+
+    def forward(self, x):
+        return F.conv2d(x if self.inner is None else self.inner(x), self.weight)
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("make", [partial(Standardised, 3, 4, 2), Functional], ids=["subclass", "function"])
+def test_a_convolution_that_is_called_as_a_function_moves(make):
+    assert_same(make(), normal(2, 3, 5, 5))
+
+
+def test_a_later_patch_of_a_module_or_its_class_runs(monkeypatch):
+    module, x = accelerate(nn.Conv1d(3, 4, 2)), normal(2, 3, 5)
+    before = module(x)
+    module._conv_forward = lambda x, w, bias: F.conv1d(x, 2 * w, 2 * bias)
+    torch.testing.assert_close(module(x), 2 * before)
+    monkeypatch.setattr(nn.Conv1d, "forward", lambda self, x: F.conv1d(x, -self.weight, -self.bias))
+    torch.testing.assert_close(module(x), -before)
+    assert is_ours(module(x))
+
+
+def test_a_model_that_was_not_accelerated_is_left_alone_even_inside_one_that_was():
+    other, x, seen = nn.Conv2d(3, 3, 1), normal(2, 3, 5, 5), []
+    model = accelerate(Functional(lambda x: seen.append(other(x)) or seen[-1]))
+    assert is_ours(model(x))
+    assert not any(map(is_ours, [*seen, other(x), F.conv2d(x, other.weight)]))
+    assert report(other)[0].reason == "it has not been accelerated"
+
+
+def test_an_error_in_a_model_leaves_nothing_switched_on():
+    module, x = accelerate(nn.Conv1d(3, 4, 2)), normal(2, 3, 5)
+    with pytest.raises(RuntimeError, match="to have 3 channels"):
+        module(x[:, :2])
+    assert not is_ours(F.conv1d(x, module.weight))
+
+
+@pytest.mark.parametrize("how", ["module", "name", "class", "list"])
+def test_excluded_modules_stay_on_pytorch_with_their_parts(how):
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), Functional(nn.Conv2d(3, 3, 1)))
+    accelerate(model, exclude={"module": model[1], "name": "1", "class": Functional, "list": ["1"]}[how])
+    with ht.enabled():
+        assert not is_ours(model(x := normal(2, 3, 5, 5)))
+    assert [(entry.moved, entry.reason) for entry in report(model)] == [(True, None), (False, "it is excluded")]
+    assert is_ours(accelerate(model)(x))
+
+
+@pytest.mark.parametrize(
+    ("exclude", "error", "message"),
+    [(["0", "head"], ValueError, "'head'"), (nn.ReLU(), ValueError, "a ReLU that is no part"), (3, TypeError, "got 3")],
+)
+def test_a_bad_exclusion_is_refused_before_any_change(exclude, error, message):
+    with pytest.raises(error, match=f"exclude must.*{message}"):
+        accelerate(model := nn.Sequential(nn.Conv1d(3, 4, 2)), exclude=exclude)
+    assert not is_ours(model(normal(2, 3, 5)))
+
+
+def convolves_on_ours():
+    return is_ours(F.conv1d(normal(2, 3, 5), normal(4, 3, 2)))
+
+
+def test_enabled_moves_all_code_of_its_thread_and_nests():
+    model, x = network(), normal(2, 3, 8, 8)
+    with ht.enabled(), ThreadPoolExecutor(1) as pool:
+        with ht.enabled():
+            ours = run(model, x)
+        assert convolves_on_ours()
+        assert is_ours(model[0](x))
+        assert not pool.submit(convolves_on_ours).result()
+    assert not convolves_on_ours()
+    assert ht.enabled()(convolves_on_ours)()
+    torch.testing.assert_close(ours, run(model, x), rtol=1e-4, atol=1e-4)
+
+
+def test_enable_moves_all_threads_until_disable_gives_back_the_same_bits():
+    model, x = network(), normal(2, 3, 8, 8)
+    before = run(model, x)
+    for _ in range(2):
+        ht.enable()
+        try:
+            ht.enable()
+            with ThreadPoolExecutor(1) as pool:
+                assert pool.submit(convolves_on_ours).result()
+            torch.testing.assert_close(run(model, x), before, rtol=1e-4, atol=1e-4)
+            with torch.inference_mode():
+                torch.testing.assert_close(model(x), before[0][0], rtol=1e-4, atol=1e-4)
+            assert not is_ours(accelerate(nn.Conv2d(3, 3, 1), exclude=nn.Conv2d)(x))
+        finally:
+            ht.disable()
+        assert not convolves_on_ours()
+        torch.testing.assert_close(run(model, x), before, rtol=0, atol=0)
+    ht.disable()
+
+
+def test_one_model_runs_in_several_threads():
+    (fast, plain), inputs = twins(network().eval()), [normal(2, 3, 8, 8) for _ in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close([*pool.map(fast, inputs)], [*map(plain, inputs)], rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("make", "dtype", "reason"),
     [
         (partial(nn.Conv1d, 3, 4, 2), torch.bfloat16, "bfloat16 is not supported"),
-        (partial(nn.LSTM, 5, 4, proj_size=2), torch.float32, "proj_size"),
-        (partial(Doubled, 3, 4, 2), torch.float32, "forward of its own"),
-        (partial(nn.MaxPool1d, 2, return_indices=True), torch.float32, "return_indices"),
+        (partial(nn.MaxPool1d, 2, return_indices=True), torch.float32, "no operator"),
+        (partial(nn.AvgPool2d, 1, divisor_override=3), torch.float32, "divisor_override"),
         (partial(nn.Linear, 5, 2), torch.float32, "as fast"),
         (nn.Tanh, torch.float32, "no kernel"),
     ],
 )
 def test_what_is_not_supported_stays_on_pytorch_and_the_report_says_why(make, dtype, reason):
-    module = make().to(dtype)
-    assert_same(module, normal(2, 3, 5, dtype=dtype), moved=False)
-    assert reason in str(report(accelerate(module)))
+    module, x = make().to(dtype), normal(2, 3, 5, dtype=dtype)
+    assert_same(module, x, moved=False)
+    accelerate(module)(x)
+    assert reason in str(report(module))
 
 
-def test_calls_that_are_not_supported_go_to_pytorch():
-    module, x = nn.Conv1d(3, 4, 2), normal(2, 3, 5)
-    fast = accelerate(copy.deepcopy(module))
+def test_a_report_tells_of_the_last_call_or_else_of_what_can_move():
+    (fast, plain), x = twins(nn.Conv1d(3, 4, 2)), normal(2, 3, 5)
+    assert str(report(fast)).endswith("1 of 1 modules can run on hotloop's kernels. Call the model to see which do.")
     with torch.autocast("cpu"):
-        assert torch.equal(fast(x), module(x))
-    assert "autocast" in report(fast)[0].reason
+        assert torch.equal(fast(x), plain(x))
+    assert "bfloat16" in report(fast)[0].reason
     assert fast(x[:0]).shape == (0, 4, 4)
-    torch.testing.assert_close(
-        *(torch.func.hessian(lambda x, net=net: net(x).sin().sum())(x) for net in (fast, module))
-    )
-    assert "hotloop" not in str(torch.export.export(fast, (x,)).graph)
-    with pytest.raises(RuntimeError, match="to have 3 channels"):
-        fast(x[:, :2])
+    assert "empty" in report(fast)[0].reason
     fast(x)
-    assert report(fast)[0].moved
+    assert str(report(fast)) == "(model)  Conv1d  hotloop\n1 of 1 modules ran on hotloop's kernels"
 
 
-@pytest.mark.parametrize("module", [nn.Conv1d(3, 4, 2), nn.GRU(5, 4)], ids=["conv", "gru"])
-def test_gradients_that_have_no_memory_or_are_batched(module):
-    x = normal(2, 3, 5)
-    tree_leaves(accelerate(module)(x))[0].sgn().sum().backward()
+def test_gradients_that_have_no_memory():
+    module, x = accelerate(nn.Conv1d(3, 4, 2)), normal(2, 3, 5)
+    module(x).sgn().sum().backward()
     assert not any(tensor.grad.any() for tensor in (x, *module.parameters()))
-    with pytest.raises(RuntimeError, match="no batched gradients"):
-        torch.autograd.functional.jacobian(lambda x: tree_leaves(module(x))[0], x, vectorize=True)
+
+
+def test_what_may_change_in_place_before_the_backward_pass_is_as_in_pytorch():
+    gradients, x = [], normal(2, 3, 5)
+    for module in twins(nn.Conv1d(3, 4, 2)):
+        loss = module(x).relu_().sum()
+        module.bias.detach().add_(1)
+        gradients.append(torch.autograd.grad(loss, [x, *module.parameters()], retain_graph=True))
+        module.weight.detach().add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    torch.testing.assert_close(*gradients)
 
 
 def test_odd_options_and_mistakes_go_to_pytorch():
-    assert_same(nn.Conv2d(3, 4, 2, stride=(2,)), normal(2, 3, 5, 5), moved=False)
+    assert_same(nn.Conv2d(3, 4, 2, stride=(2,)), normal(2, 3, 5, 5))
     for module, message in (nn.Conv1d(3, 4, 2, 0), "stride"), (nn.Conv1d(3, 4, 2, dtype=torch.bfloat16), "type"):
         with pytest.raises(RuntimeError, match=message):
             accelerate(module)(normal(2, 3, 5))
 
 
-def test_a_residual_connection_in_place():
-    module, x, gradients = nn.GRU(5, 5, batch_first=True), normal(2, 3, 5), []
-    for change in accelerate, restore:
-        y = x * 2
-        y += change(module)(y)[0]
-        gradients.append(torch.autograd.grad(y.sum(), [x, *module.parameters()]))
-    torch.testing.assert_close(*gradients)
-
-
-def test_a_lazy_module_moves_once_it_has_its_shapes():
+def test_a_lazy_module_moves_in_its_first_call():
     model = accelerate(nn.Sequential(nn.LazyConv1d(4, 2)))
-    assert "lazy" in report(model)[0].reason
-    model(normal(2, 3, 5))
-    assert report(accelerate(model))[0].moved
-
-
-def network():
-    parts = nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Flatten(2)
-    return nn.Sequential(*parts, Named(16, 4, 3), nn.Flatten(), nn.Linear(56, 3))
+    assert is_ours(model(normal(2, 3, 5)))
+    assert report(model)[0].moved
 
 
 def test_the_model_stays_the_same_object_and_can_be_restored():
@@ -224,24 +275,25 @@ def test_the_model_stays_the_same_object_and_can_be_restored():
     assert calls == ["forward", "backward"]
     assert [*map(id, model.parameters())] == [*map(id, parameters)]
     assert (list(model.state_dict()), repr(model)) == (keys, text)
-    assert "Hotloop" in model[5](normal(1, 16, 4)).grad_fn.name()
+    assert type(model[0]) is nn.Conv2d
+    assert is_ours(model[5](normal(1, 16, 4)))
     assert restore(model) is model
-    assert (type(model[0]), type(model[5])) == (nn.Conv2d, Named)
+    assert not is_ours(model[5](normal(1, 16, 4)))
     assert torch.equal(model(x), before)
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module, got list"):
         accelerate([model])
 
 
-@pytest.mark.parametrize("module", [nn.Conv1d(3, 4, 2), nn.GRU(5, 4)], ids=["conv", "gru"])
-def test_copies_have_their_own_weights_and_stay_accelerated(module, tmp_path):
-    fast, x = accelerate(module), normal(2, 3, 5)
+def test_copies_have_their_own_weights_and_stay_accelerated():
+    fast, x = accelerate(nn.Conv1d(3, 4, 2)), normal(2, 3, 5)
     torch.save(fast, file := io.BytesIO())
-    expected = fast(x)
-    copies = copy.deepcopy(fast), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    nn.init.zeros_(next(fast.parameters()))
+    expected, shallow = fast(x), copy.copy(fast)
+    shallow._parameters = dict(fast._parameters)
+    copies = shallow, copy.deepcopy(fast), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    fast.weight = nn.Parameter(torch.zeros(4, 3, 2))
     for duplicate in copies:
-        torch.testing.assert_close(duplicate(x), expected)
-        assert report(duplicate)[0].moved
+        torch.testing.assert_close(y := duplicate(x), expected)
+        assert is_ours(y)
 
 
 @pytest.mark.parametrize("first", [True, False])
@@ -251,38 +303,16 @@ def test_parametrized_weights(first):
     module = (
         accelerate(parametrizations.weight_norm(module)) if first else parametrizations.weight_norm(accelerate(module))
     )
-    assert "Hotloop" in module(x).grad_fn.name()
+    assert is_ours(module(x))
     torch.testing.assert_close(module(x), expected)
     assert type(parametrize.remove_parametrizations(restore(module), "weight")) is nn.Conv1d
 
 
-@pytest.mark.usefixtures("_at_any_size")
-def test_an_accelerated_model_compiles_to_one_graph():
-    model, x, graphs = network(), normal(2, 3, 8, 8), []
-    fast = accelerate(copy.deepcopy(model))
-    torch.compiler.reset()
-    compiled = torch.compile(fast, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
-    torch.testing.assert_close(run(compiled, x), run(model, x), rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(fast.state_dict(), model.state_dict())
-    assert graphs[0].count("hotloop.conv") == 2
-
-
-class Reader(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm, self.head = nn.LSTM(8, 12, 2, batch_first=True, dropout=0.2), nn.Linear(12, 3)
-
-    def forward(self, x):
-        return self.head(self.lstm(x.flatten(1, 2))[1][0][-1])
-
-
-@pytest.mark.usefixtures("_at_any_size")
-@pytest.mark.parametrize("make", [network, Reader])
-def test_loss_curves_match_with_an_optimiser_that_was_made_before(make):
+def test_loss_curves_match_with_an_optimiser_that_was_made_before():
     x, curves = torch.randn(32, 3, 8, 8, dtype=torch.float64), []
     for change in accelerate, restore:
         torch.manual_seed(2)
-        model, curve = make().double(), []
+        model, curve = network().double(), []
         optimizer = torch.optim.Adam(model.parameters(), 0.01)
         change(model)
         for _ in range(40):
@@ -318,7 +348,7 @@ def rank(i):
     for _ in range(2):
         fast(x[2 * i : 2 * i + 2])[0].mean().backward()
         plain(x)[0].mean().backward()
-    torch.testing.assert_close(*([p.grad for p in own.parameters()] for own in (fast, plain)))
+    torch.testing.assert_close(*([p.grad for p in net.parameters()] for net in (fast, plain)))
     dist.destroy_process_group()
 
 if __name__ == "__main__":
