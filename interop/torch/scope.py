@@ -23,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 KEY_NAME = "TESTING_ONLY_GenericMode"  # above autograd, autocast and `torch.func`, and used by nothing in PyTorch
 KEY: Any = torch._C._parse_dispatch_key(KEY_NAME)
 # The attribute of a module that holds its `Mark`, or False if it is excluded. Pickles have this name in them.
-MARK = "_hotloop"
+MARK = "hotloop_mark"
 SLOWER = "PyTorch's kernel is as fast for this shape"
 
 # The classes of `torch.nn` that call an operator which can move, and always in the same way for the same input.

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from hotloop.interop import torch as ht
 
@@ -85,3 +87,26 @@ def test_mistakes_are_refused_before_any_write():
     with pytest.raises(TypeError, match=r"must be float32 or float64, got torch\.float16"):
         ht.Adam([good, bad]).step()
     assert good.tolist() == [1, 1]
+
+
+def test_adamw_is_pytorchs():
+    models, _ = pair()
+    for model, kind in zip(models, (ht.AdamW, torch.optim.AdamW), strict=True):
+        train(model, optimizer := kind(model.parameters(), 0.1), 4)
+        assert optimizer.defaults == torch.optim.AdamW(model.parameters(), 0.1).defaults
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("kinds", [(ht.Adam, torch.optim.Adam), (torch.optim.AdamW, ht.AdamW)], ids=["from", "to"])
+def test_a_distributed_checkpoint_passes_between_ours_and_pytorchs(kinds, tmp_path):
+    models, _ = pair()
+    runs = [(model, kind(model.parameters(), 0.1)) for model, kind in zip(models, kinds, strict=True)]
+    train(*runs[0], 3)
+    saved, blank = (dict(zip(["model", "optimiser"], get_state_dict(*run), strict=True)) for run in runs)
+    checkpoint.save(saved, checkpoint_id=tmp_path)
+    checkpoint.load(blank, checkpoint_id=tmp_path)
+    set_state_dict(*runs[1], model_state_dict=blank["model"], optim_state_dict=blank["optimiser"])
+    for run in runs:
+        train(*run, 3)
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=1e-12)

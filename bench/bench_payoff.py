@@ -1,0 +1,58 @@
+"""How well `interop/torch/payoff.py` chooses: random convolutions within `enabled`, against PyTorch alone."""
+
+import itertools
+import math
+import random
+import statistics
+import timeit
+
+import torch
+
+from hotloop.interop.torch import enabled
+
+
+def random_convolution(choose):
+    """x, w and the options of `torch.convolution`; or None if it is too large to time quickly."""
+    rank, batch, channels = choose([1, 2, 2, 2, 3]), choose([1, 1, 2, 8, 32]), choose([3, 16, 32, 64, 128, 256, 512])
+    side = choose({1: [8, 100, 500, 4000], 2: [4, 7, 14, 28, 56, 112], 3: [4, 8, 16]}[rank])
+    taps, stride, transposed = choose([1, 1, 3, 3, 3, 4, 5, 7]), choose([1, 1, 2]), choose([False] * 5 + [True])
+    groups = choose([1, 1, 1, channels]) if rank < 3 else 1  # PyTorch takes seconds for some depthwise ones in 3-D
+    filters = channels if groups > 1 else choose([3, 32, channels, 2 * channels])
+    weights = (channels, filters // groups) if transposed else (filters, channels // groups)
+    if max(batch * side**rank, 30) * max(math.prod(weights) * taps**rank, 100 * max(channels, filters)) > 1e8:
+        return None
+    x, w = torch.randn(batch, channels, *[side] * rank), torch.randn(*weights, *[taps] * rank)
+    if rank > 1 and choose([False, True]):
+        x, w = (tensor.movedim(1, -1).contiguous().movedim(-1, 1) for tensor in (x, w))
+    return x, w, (None, [stride] * rank, [(taps - 1) // 2] * rank, [1] * rank, transposed, [0] * rank, groups)
+
+
+def best_time(call):
+    times = timeit.repeat(call, number=1, repeat=2)
+    while sum(times[1:]) < 0.01:
+        times.append(timeit.timeit(call, number=1))
+    return min(times)
+
+
+def ratios(x, w, options):
+    """PyTorch's time over ours, for inference and for training."""
+    dy, leaves = torch.convolution(x, w, *options), [tensor.clone().requires_grad_() for tensor in (x, w)]
+    for call in (
+        lambda: torch.convolution(x, w, *options),
+        lambda: torch.autograd.grad(torch.convolution(*leaves, *options), leaves, dy),
+    ):
+        with enabled():
+            ours = best_time(call)
+        yield best_time(call) / ours
+
+
+def test_random_convolutions(capsys):
+    choose = random.Random(0).choice
+    cases = itertools.islice(filter(None, iter(lambda: random_convolution(choose), ())), 200)
+    for name, found in zip(
+        ["inference", "training"], zip(*[ratios(*case) for case in cases], strict=True), strict=True
+    ):
+        with capsys.disabled():
+            slower = sum(ratio < 0.9 for ratio in found)
+            print(f"\n{name}: {statistics.geometric_mean(found):.2f}x; {slower} of {len(found)} below 0.9x", end="")
+            print(f", the lowest at {min(found):.2f}x", end="")
