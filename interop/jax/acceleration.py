@@ -20,13 +20,14 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 
 from . import ffi
-from .convolutions import General
+from .convolutions import WEIGHT_GRADIENT, General
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _WHERE_FASTER = "where faster"  # a mark; any other is an `algorithm`, with which even the smallest convolution moves
-_LEAST_PRODUCTS = 4096
+_LEAST_PRODUCTS = 1 << 15  # fewer take XLA less time than a foreign call does
+_FEW_POSITIONS = 8  # up to so many rows, packing the weights costs as much as XLA's whole matrix product
 _decisions: dict[str, str] = {}
 
 
@@ -85,6 +86,22 @@ def _device_count(context: Any) -> int:
     return axes.mesh.size if isinstance(axes, mlir.SPMDAxisContext) else axes.num_devices
 
 
+def _xla_is_as_fast(general: General) -> bool:
+    """Whether the convolution is tiny, or one that XLA runs as a product of vectors or of a thin matrix."""
+    lhs, rhs, out = general[:3]
+    if out.array.size * math.prod(rhs.shape[1:]) < _LEAST_PRODUCTS:
+        return True
+    if general.groups * general.batch_groups * math.prod(general.lhs_dilation) > 1:
+        return False
+    w, y = (out, rhs.exchanged()) if general.kind == WEIGHT_GRADIENT else (rhs, out)
+    taps, pixels = math.prod(w.sizes), math.prod(y.sizes)
+    if len(lhs.sizes) > 1 and taps > 1 and pixels > 1:
+        return False
+    filters, channels = w.shape[:2]
+    are_vectors = channels == 1 and (filters if general.kind == WEIGHT_GRADIENT else taps) == 1
+    return are_vectors or y.shape[0] * pixels <= _FEW_POSITIONS
+
+
 def _obstacle(context: Any, general: General, mark: str) -> str | None:
     """Why the convolution stays XLA's, or None if it moves."""
     arrays = [operand.array for operand in general[:3]]
@@ -98,8 +115,8 @@ def _obstacle(context: Any, general: General, mark: str) -> str | None:
         return "the program runs on several devices"
     if not ffi.is_available():
         return "this jaxlib's foreign function interface is incompatible"
-    if mark == _WHERE_FASTER and arrays[2].size * math.prod(general.rhs.shape[1:]) < _LEAST_PRODUCTS:
-        return "it is faster for so small a convolution"
+    if mark == _WHERE_FASTER and _xla_is_as_fast(general):
+        return "it is as fast for these shapes"
     return None
 
 

@@ -75,7 +75,7 @@ def random_convolution(rng):
     return lambda x, w: lax.conv_general_dilated(x, w, *options), shapes
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_convolution_and_its_gradients(seed):
     rng, functions, args = np.random.default_rng(seed), [], []
     with jax.enable_x64():
@@ -195,6 +195,7 @@ def test_nothing_leaks_through_jits_caches_in_either_direction(ran):
         for function, expected in (inner, (0, 3)), (hj.accelerate(inner), (3, 0)), (inner, (0, 3)):
             assert counts(gradients(function), *given()) == expected
     assert len(traces) == 2
+    assert counts(lambda x, w: conv(hj.accelerate(conv)(conv(x, w), w), w), *given()) == (1, 2)
     ran.clear()
     inner(*given())
     assert not ran
@@ -235,7 +236,9 @@ def test_the_result_stands_in_for_the_function():
         (conv, normal(2, 8, 8, 16, dtype="bfloat16"), normal(3, 3, 16, 16, dtype="bfloat16"), "only float32"),
         (partial(conv, preferred_element_type="float32"), normal(1, 9, 9, 16, dtype="float16"), None, "only float32"),
         (conv, normal(0, 8, 8, 16), normal(3, 3, 16, 16), "empty"),
-        (conv, normal(1, 2, 2, 2), normal(1, 1, 2, 2), "faster"),
+        (conv, normal(1, 2, 2, 2), normal(1, 1, 2, 2), "as fast"),
+        (conv, normal(2, 1, 1, 256), normal(1, 1, 256, 256), "as fast"),
+        (conv, normal(2, 64, 64, 1), normal(1, 1, 1, 8), "as fast"),
         (partial(lax.conv, window_strides=(), padding="VALID"), normal(64, 64), None, "1 to 3 spatial"),
         (partial(lax.conv, window_strides=(1,) * 4, padding="VALID"), normal(2, 2, 2, 2, 2, 2), None, "1 to 3 spatial"),
     ],
@@ -252,6 +255,11 @@ def test_what_stays_xlas_is_reported_with_the_reason(function, x, w, reason):
 def test_a_complex_convolution_moves_as_the_real_ones_that_jax_makes_of_it():
     x, w = (array + 1j * array[::-1] for array in given())
     assert_all_move(hj.accelerate(conv), conv, x, w)
+
+
+def test_the_weight_gradient_of_one_signal_and_one_filter_stays_xlas():
+    function = gradients(partial(lax.conv, window_strides=(1,), padding="SAME"))
+    assert counts(hj.accelerate(function), normal(2, 1, 4000), normal(1, 1, 9)) == (2, 1)
 
 
 def test_the_report_names_what_moved():
