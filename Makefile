@@ -17,7 +17,7 @@ test-cuda: $(VENV)/.test-cuda
 	$(BIN)/python tests/helpers/borrowed_environment.py build/without-hotloop
 	build/without-hotloop/bin/python tests/gpu/run.py --emulated
 
-# A wheel with the oldest dependencies, a git URL, and the README's steps in a clone, each in a new environment.
+# A wheel with the oldest dependencies, the newest JAX, a git URL, and the README's steps in a clone, each in a new environment.
 test-install: $(VENV)/.test
 	$(BIN)/pytest tests/package/installs.py
 
