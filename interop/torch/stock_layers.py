@@ -83,15 +83,18 @@ class Stack:
     def _stacked(self, states: Sequence[Any]) -> list[Any]:
         return [state[None] if self.form == STEP and state is not None else state for state in states]
 
-    def _operands(self, tensors: Sequence[Any]) -> _Operands:
-        states, flat = tensors[1 : 1 + self._states], tensors[1 + self._states : len(tensors) - (self.form == MASKED)]
+    def _parameters(self, tensors: Sequence[Any]) -> list[_Parameters]:
+        flat = tensors[1 + self._states : len(tensors) - (self.form == MASKED)]
         count, rest = divmod(len(flat), self.layers * self.directions)
         if rest or count // 2 != 1 + self.has_biases or (count % 2 and self.name != "lstm"):
             raise ValueError(f"it has {len(flat)} parameters, which do not suit its options")
         present = True, True, self.has_biases, self.has_biases, count % 2
-        parameters = [_Parameters(*spread(flat[at : at + count], present)) for at in range(0, len(flat), count)]
+        return [_Parameters(*spread(flat[at : at + count], present)) for at in range(0, len(flat), count)]
+
+    def _operands(self, tensors: Sequence[Any]) -> _Operands:
+        states = self._stacked(tensors[1 : 1 + self._states])
         mask = self._sequence(tensors[-1]) if self.form == MASKED else None
-        return _Operands(self._sequence(tensors[0]), self._stacked(states), parameters, mask)
+        return _Operands(self._sequence(tensors[0]), states, self._parameters(tensors), mask)
 
     def _split(self, results: Sequence[Any]) -> tuple[Any, list[Any]]:
         """The results or their gradients as y, which a cell lacks, and the states."""
@@ -254,15 +257,11 @@ class Stack:
 
     @functools.cache  # noqa: B019
     def _unread(self, count: int, reads_ih: bool, reads_hh: bool) -> list[int]:
-        """The places of the parameters that no first derivative depends on. The flags are for the first layer's."""
-        places = self._operands(
-            [None] * (1 + self._states)
-            + [*range(1 + self._states, count - (self.form == MASKED))]
-            + [None] * (self.form == MASKED)
-        ).parameters
-        first = places[: self.directions]
+        """The places of the parameters that no first derivative depends on. `reads_ih` is for the first layer."""
+        places = self._parameters(range(count))
         unread = [place for each in places for place in (each.b_ih, each.b_hh) if place is not None]
-        return unread + [each.w_ih for each in first if not reads_ih] + [each.w_hh for each in places if not reads_hh]
+        unread += [] if reads_ih else [each.w_ih for each in places[: self.directions]]
+        return unread + ([] if reads_hh else [each.w_hh for each in places])
 
     def run_and_save(self, ctx: Any, tensors: list[Any]) -> tuple[Tensor, ...]:
         x, count = tensors[0], self.results
@@ -270,8 +269,8 @@ class Stack:
         has_steps = self.form != STEP and x.shape[self.form == BATCH_FIRST] > 1
         ctx.stack, ctx.unread = self, {}
         for place in self._unread(len(tensors), x.requires_grad, has_steps or tensors[1].requires_grad):
-            if (tensor := tensors[place]) is not None and not tensor.is_inference():
-                ctx.unread[place], tensors[place] = (tensor, tensor._version), None
+            if (tensor := tensors[place]) is not None:
+                ctx.unread[place], tensors[place] = (tensor, _version(tensor)), None
         ctx.save_for_backward(*made[count:], *tensors)
         ctx.set_materialize_grads(False)
         return made[:count]
@@ -289,7 +288,7 @@ class Stack:
             return spread(
                 execute(self._allocate_gradients, self._write_gradients, tensors[0], given, (), (needs,)), needs
             )
-        if any(tensor._version != version for tensor, version in ctx.unread.values()):
+        if any(_version(tensor) != version for tensor, version in ctx.unread.values()):
             raise RuntimeError(
                 "a recurrent layer's parameter was changed in place before a second or a batched derivative"
             )
@@ -298,6 +297,10 @@ class Stack:
             for tensor, needed in zip(tensors, needs, strict=True)
         ]
         return spread(gradients_through(self.composite, needs, upstream, tensors), needs)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _states_of(states: Sequence[Array | None], index: int) -> tuple[Array | None, Array | None]:

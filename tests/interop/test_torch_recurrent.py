@@ -1,6 +1,8 @@
 """PyTorch's recurrent layers and cells after `accelerate`, and the options of our recurrent functions."""
 
 import copy
+import io
+import re
 
 import numpy as np
 import pytest
@@ -8,11 +10,13 @@ import torch
 from recurrences import KINDS, Problem, random_mask
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from hotloop.interop import torch as ht
-from hotloop.interop.torch import recurrent_replacements, sequences
+from hotloop.interop.torch import payoff, sequences
 from hotloop.kernels import math as m
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
@@ -26,11 +30,12 @@ LAYERS = {
 }
 CELLS = {"lstm cell": (nn.LSTMCell, {}), "gru cell": (nn.GRUCell, {}), "rnn cell": (nn.RNNCell, {})}
 DEEP = {"num_layers": 3, "bidirectional": True, "batch_first": True}
+INFOS = [info for info in module_db if re.fullmatch(r"nn\.(LSTM|GRU|RNN)(Cell)?", info.name)]
 
 
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(recurrent_replacements, "_pays", lambda *_: True)
+    monkeypatch.setattr(payoff, "recurrent", lambda *_: True)
 
 
 def make(kind, features=3, dtype=torch.float64, **options):
@@ -118,6 +123,149 @@ def test_cells(kind):
     module = make(kind)
     module.bias_ih = None
     assert_same(module, normal(4, 3))
+
+
+@pytest.mark.parametrize("info", INFOS, ids=lambda info: info.name)
+def test_pytorchs_samples(info):
+    samples = info.module_inputs_func(info, "cpu", torch.float64, requires_grad=True, training=True)
+    for sample in samples[:: 1 + len(samples) // 24 * 2]:  # an odd stride, since their options come in pairs
+        made, given = sample.constructor_input, sample.forward_input
+        assert_same(info.module_cls(*made.args, **made.kwargs).double(), *given.args, *given.kwargs.values())
+
+
+@pytest.mark.parametrize("info", [info for info in INFOS if info.module_error_inputs_func], ids=lambda info: info.name)
+def test_pytorchs_samples_of_mistakes(info):
+    for case in info.module_error_inputs_func(info, "cpu", torch.float64, requires_grad=False, training=True):
+        made, given = case.module_error_input.constructor_input, case.module_error_input.forward_input
+        with pytest.raises(case.error_type, match=case.error_regex):
+            ht.accelerate(info.module_cls(*made.args, **made.kwargs))(*given.args, **given.kwargs)
+
+
+class Zoneout(nn.GRUCell):
+    def forward(self, x, h):
+        return (h + super().forward(x, h)) / 2
+
+
+def test_a_subclass_with_a_forward_of_its_own_moves():
+    assert_same(Zoneout(3, 5, dtype=torch.float64), normal(2, 3), normal(2, 5))
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru cell"])
+def test_enable_moves_a_module_that_was_not_accelerated(kind):
+    module = make(kind)
+    expected = module(x := sequence(module))
+    ht.enable()
+    try:
+        found = module(x)
+        with torch.inference_mode():
+            torch.testing.assert_close(module(x), expected)
+        torch.testing.assert_close(torch.export.export(module, (x,)).run_decompositions().module()(x), expected)
+    finally:
+        ht.disable()
+    torch.testing.assert_close((found, gradients(module, found, x)), (expected, gradients(module, expected, x)))
+    assert ["Hotloop" in reals(y)[0].grad_fn.name() for y in (found, module(x))] == [True, False]
+
+
+def test_pytorch_keeps_the_shapes_at_which_it_is_faster(monkeypatch):
+    monkeypatch.undo()
+    assert_alike(make("rnn cell"), lambda twin: twin(normal(1, 3)), moves=False)
+    assert_alike(make("gru cell"), lambda twin: twin(normal(4, 3)))
+    for steps in 2, 30:
+        packed = pack_padded_sequence(normal(steps, 2, 3), [steps, 1])
+        assert_alike(make("tanh"), lambda twin, packed=packed: reals(twin(packed)), moves=steps > 2)
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(8, 12, 2, batch_first=True, dropout=0.2), nn.Linear(12, 3)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[1][0][-1])
+
+
+def test_loss_curves_match_with_an_optimiser_that_was_made_before():
+    x, curves = torch.randn(32, 24, 8, dtype=torch.float64), []
+    for change in ht.accelerate, ht.restore:
+        torch.manual_seed(2)
+        model, curve = Reader().double(), []
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        change(model)
+        for _ in range(40):
+            optimizer.zero_grad()
+            (loss := nn.functional.huber_loss(model(x), x[:, -1, :3])).backward()
+            optimizer.step()
+            curve.append(loss.item())
+        curves.append(curve)
+        assert any(row.moved for row in ht.report(model)) == (change is ht.accelerate)
+    assert curves[0][-1] < curves[0][0] / 2
+    assert curves[0] == pytest.approx(curves[1], rel=1e-6)
+
+
+def transformed(module, x):
+    def loss(parameters):
+        return total(torch.func.functional_call(module, parameters, x))
+
+    return torch.func.grad(loss)(dict(module.named_parameters())), torch.func.jvp(module, (x,), (x,))
+
+
+def exported(module, x):
+    program = torch.export.export(module, (x,))
+    return [node.name for node in program.graph.nodes], program.module()(x)
+
+
+def compiled(module, x):
+    torch.compiler.reset()
+    return (results := torch.compile(module, backend="aot_eager")(x)), gradients(module, results, x)
+
+
+def scripted(module, x):
+    return torch.jit.script(module)(x), torch.jit.trace(module, x)(x)
+
+
+def quantised(module, x):
+    model = torch.ao.quantization.quantize_dynamic(nn.Sequential(module.float()))
+    assert not list(model.parameters())
+    return model(x.detach().float())
+
+
+def counted(module, x):
+    with FlopCounterMode(display=False) as counter:
+        total(module(x)).backward()
+    return counter.get_total_flops()
+
+
+def reloaded(module, x):
+    torch.save(module, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x)
+
+
+def with_normalised_weights(module, x):
+    nn.utils.parametrizations.weight_norm(module, next(module.named_parameters())[0])
+    return (results := module(x)), gradients(module, results, x)
+
+
+def with_a_gradient_that_has_no_memory(module, x):
+    return torch.autograd.grad(reals(module(x))[0].sgn().sum(), [x, *module.parameters()])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["gru", "lstm cell"])
+@pytest.mark.parametrize(
+    "tool",
+    [
+        *(transformed, exported, compiled, scripted, quantised, counted, reloaded),
+        *(with_normalised_weights, with_a_gradient_that_has_no_memory),
+    ],
+)
+def test_pytorchs_tools(tool, kind):
+    x = sequence(make(kind))
+    ours, theirs = tree_leaves(tool(ht.accelerate(make(kind)), x)), tree_leaves(tool(make(kind), x))
+    for found, expected in zip(ours, theirs, strict=True):
+        if isinstance(expected, str):
+            assert found == expected
+        else:
+            torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("frozen", ["_l0", "_l2", "weight", "bias", "_"])
