@@ -7,7 +7,7 @@ fitted to timings of random shapes, which `bench/bench_payoff.py` repeats.
 import math
 from collections.abc import Sequence
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -60,3 +60,25 @@ def pool(x: Tensor, is_maximum: bool) -> bool:
 
 def huber_loss(x: Tensor) -> bool:
     return x.numel() >= (1 << 20 if x.requires_grad else 1 << 18)
+
+
+def _is_bound_by_packing(batch: int, weights: int) -> bool:
+    """Whether a step or two are large GEMMs, which a BLAS does as well as we do."""
+    return batch > 96 and weights > (2e5 if is_grad_enabled() else 2e6)
+
+
+def recurrent_cell(gates: int, batch: int, weights: int) -> bool:
+    """PyTorch takes an operator or two for each gate, and is slow at multiplying a few rows by large weights."""
+    if gates == 1:
+        return batch <= 96 and weights >= (1e6 if batch == 1 or is_grad_enabled() else 4e5)
+    if batch == 1:
+        return weights >= (2e5 if gates == 3 else 4e5)
+    return not _is_bound_by_packing(batch, weights)
+
+
+def recurrent_layer(gates: int, batch: int, steps: int, weights: int, needs_padding: bool) -> bool:
+    if needs_padding:
+        return steps >= (8 if gates > 1 else 16)
+    if steps > 2:
+        return True
+    return recurrent_cell(gates, batch, weights) if gates == 1 else not _is_bound_by_packing(batch, weights)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import payoff
 from .replacements import why_not
 from .scope import SLOWER
 from .stacks import padded
@@ -13,11 +14,6 @@ from .stock_layers import BATCH_FIRST, MASKED, STEP, TIME_MAJOR, stack_of
 from .takeover import replaces
 
 _MOST_PADDING = 16  # steps of a padded batch for each real one; beyond that, its memory would be out of proportion
-
-
-def _pays(name: str, x: Tensor, w_ih: Tensor, w_hh: Tensor, steps: int) -> bool:
-    """Whether our kernels are faster than PyTorch's."""
-    return True
 
 
 def _with_dropout(
@@ -34,7 +30,8 @@ def _with_dropout(
     return x, *map(torch.cat, zip(*last, strict=True))
 
 
-def _replace(name: str) -> None:
+def _replace(name: str, gates: int) -> None:
+    """Replace the three operators of one kind of cell."""
     cell, count = stack_of(name, STEP, True, 1, 1), 1 + (name == "lstm")
 
     @replaces(f"{name}_cell")
@@ -43,7 +40,7 @@ def _replace(name: str) -> None:
     ) -> Any:
         if reason := why_not(x):
             return reason
-        if not _pays(name, x, w_ih, w_hh, 0):
+        if not payoff.recurrent_cell(gates, x.shape[0] if x.ndim else 0, w_ih.numel() + w_hh.numel()):
             return SLOWER
         if count == 1:
             return cell(x, hx, w_ih, w_hh, b_ih, b_hh)[0]
@@ -60,6 +57,9 @@ def _replace(name: str) -> None:
             return reason
         if x.ndim != 3 or layers < 1 or len(parameters) < 2 or len(states) != count:
             return "its arguments do not suit each other"
+        shape, weights = x.shape, parameters[0].numel() + parameters[1].numel()
+        if not payoff.recurrent_layer(gates, shape[not batch_first], shape[batch_first], weights, False):
+            return SLOWER
         form, directions = BATCH_FIRST if batch_first else TIME_MAJOR, 1 + bidirectional
         if not (rate and training and layers > 1):
             return stack_of(name, form, has_biases, layers, directions)(x, *states, *parameters)
@@ -78,7 +78,14 @@ def _replace(name: str) -> None:
         counts = sizes.tolist()
         if sizes.dtype != torch.int64 or sum(counts) != len(data) or counts != sorted(counts)[::-1] or counts[-1] < 1:
             return "its batch sizes are not those of a packed sequence"
-        if len(counts) * counts[0] > _MOST_PADDING * len(data):
+        steps, batch, weights = len(counts), counts[0], parameters[0].numel() + parameters[1].numel()
+        if counts[-1] == batch:
+            x = data.unflatten(0, (steps, batch))
+            results = sequences(x, hx, parameters, has_biases, layers, rate, training, bidirectional, False)
+            return results if type(results) is str else (results[0].flatten(0, 1).clone(), *results[1:])  # no view
+        if not payoff.recurrent_layer(gates, batch, steps, weights, True):
+            return SLOWER
+        if steps * batch > _MOST_PADDING * len(data):
             return "its sequences differ too much in length"
         drops = rate and training and layers > 1
         stack = stack_of(name, MASKED, has_biases, 1 if drops else layers, 1 + bidirectional)
@@ -91,5 +98,7 @@ def _replace(name: str) -> None:
         return _with_dropout(run, data, states, parameters, layers, rate) if drops else run(data, *states, *parameters)
 
 
-for _name in "lstm", "gru", "rnn_tanh", "rnn_relu":
-    _replace(_name)
+_replace("lstm", 4)
+_replace("gru", 3)
+_replace("rnn_tanh", 1)
+_replace("rnn_relu", 1)

@@ -42,20 +42,22 @@ def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
     return False
 
 
-def _will_run(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # which it raises for a leaf whose gradient `autograd.grad` is to return
-        return True
+def needed_gradients(ctx: Any, tensors: Sequence[Tensor | None], parameters_at: int | None = None) -> list[bool]:
+    """For a function's first arguments, whether this backward pass needs their gradients, as PyTorch's nodes ask.
 
-
-def needed_gradients(ctx: Any, tensors: Sequence[Tensor | None]) -> list[bool]:
-    """For a function's first arguments, whether this backward pass needs their gradients, as PyTorch's nodes ask."""
+    Asking about a leaf that `autograd.grad` wants takes 15 µs. So one such from `parameters_at` on speaks for the rest.
+    """
     needs = list(ctx.needs_input_grad[: len(tensors)])
     if torch.compiler.is_compiling() or torch.autograd._is_checkpoint_valid():  # which says that all are needed
         return needs
     edges = spread(ctx.next_functions, [tensor is not None for tensor in tensors])
-    return [needed and _will_run(edge[0]) for needed, edge in zip(needs, edges, strict=True)]
+    for place in itertools.compress(range(len(needs)), needs):
+        try:
+            needs[place] = torch._C._will_engine_execute_node(edges[place][0])
+        except RuntimeError:  # which it raises for such a leaf
+            if parameters_at is not None and place >= parameters_at:
+                break
+    return needs
 
 
 def gradients_through(

@@ -113,15 +113,17 @@ class Stack:
             raise ValueError("its states do not suit its input")
         if (parameters[0].w_hr is None) != (states[0].shape == states[-1].shape):
             raise ValueError("its states do not suit its projection")
-        if self.form == STEP and any(
-            0 < state.stride(0) < state.stride(1) and min(state.shape) > 1 for state in states
-        ):
+        if self.form == STEP and any(0 < h.stride(0) < h.stride(1) and min(h.shape) > 1 for h in states):
             raise ValueError("its state is column-major")  # as PyTorch's result might then be
         last = [state.new_empty(state.shape) for state in states]
         if self.form == STEP:
             return tuple(last)
-        y = x.new_empty(x.shape[1], len(x), self.directions * states[0].shape[2])
-        return y.transpose(0, 1) if self.form == BATCH_FIRST else y, *last
+        return self._empty_sequence(x, self.directions * states[0].shape[2]), *last
+
+    def _empty_sequence(self, x: Tensor, width: int) -> Tensor:
+        """A tensor in the call's form, with the N and T of x (N, T, F). It is time-major in memory, as PyTorch's is."""
+        sequence = x.new_empty(x.shape[1], len(x), width)
+        return sequence.transpose(0, 1) if self.form == BATCH_FIRST else sequence
 
     def _kept(self, *tensors: Any) -> list[Tensor]:
         """Memory for the outputs of all layers but the last, and then for each direction's saved values and biases."""
@@ -169,9 +171,7 @@ class Stack:
                 output = outputs[layer].swapaxes(0, 1) if kept else layout.empty(y.shape, x, (1, 0, 2))
             for direction in range(self.directions):
                 w_ih, w_hh, *biases, w_hr = parameters[i := layer * self.directions + direction]
-                recurrent_arguments.check_shapes(
-                    program.gates, *(v.shape for v in (x, w_ih, w_hh, w_hr) if v is not None)
-                )
+                recurrence.check_shapes(program.gates, x, w_ih, w_hh, w_hr)
                 room, params = self._room(rooms[i] if kept else None, checks.real("w_hh", w_hh, x))
                 for place, (rows, bias) in enumerate(zip(self._bias_rows(params), biases, strict=True)):
                     adds = place == 1 and self.name != "gru"
@@ -197,7 +197,11 @@ class Stack:
         return self.results + self.layers - 1 + self.layers * self.directions
 
     def _allocate_gradients(self, *args: Any) -> list[Tensor]:
-        return [torch.empty_like(tensor) for tensor in itertools.compress(args[self._given :], args[-1])]
+        x, needs = args[self._given], args[-1]
+        gradients = [torch.empty_like(tensor) for tensor in itertools.compress(args[self._given :], needs)]
+        if needs[0] and self.form != STEP:
+            gradients[0] = self._empty_sequence(self._sequence(x), x.shape[2])
+        return gradients
 
     def _write_gradients(self, outs: Sequence[Array], *args: Any) -> None:
         (dy, dlast), kept = self._split(args), args[self.results : self._given]
@@ -280,18 +284,16 @@ class Stack:
         tensors = list(saved[count:])
         for place, (tensor, _) in ctx.unread.items():
             tensors[place] = tensor
-        needs, present = needed_gradients(ctx, tensors), [gradient for gradient in upstream if gradient is not None]
+        needs = needed_gradients(ctx, tensors, 1 + self._states)
+        present = [gradient for gradient in upstream if gradient is not None]
         if not (present and any(needs)):
             return [None] * len(tensors)
         if not (torch.is_grad_enabled() or is_transformed() or needs_dispatcher(present)):
             given = *upstream, *saved[:count], *tensors
-            return spread(
-                execute(self._allocate_gradients, self._write_gradients, tensors[0], given, (), (needs,)), needs
-            )
+            made = execute(self._allocate_gradients, self._write_gradients, tensors[0], given, (), (needs,))
+            return spread(made, needs)
         if any(_version(tensor) != version for tensor, version in ctx.unread.values()):
-            raise RuntimeError(
-                "a recurrent layer's parameter was changed in place before a second or a batched derivative"
-            )
+            raise RuntimeError("a recurrent layer's parameter changed in place before a second or batched derivative")
         tensors = [
             tensor.detach().requires_grad_() if needed and not tensor.requires_grad else tensor  # after a `detach_`
             for tensor, needed in zip(tensors, needs, strict=True)

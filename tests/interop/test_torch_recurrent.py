@@ -14,6 +14,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from torch_twins import strides
 
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import payoff, sequences
@@ -35,7 +36,8 @@ INFOS = [info for info in module_db if re.fullmatch(r"nn\.(LSTM|GRU|RNN)(Cell)?"
 
 @pytest.fixture(autouse=True)
 def _at_any_size(monkeypatch):
-    monkeypatch.setattr(payoff, "recurrent", lambda *_: True)
+    for rule in "recurrent_cell", "recurrent_layer":
+        monkeypatch.setattr(payoff, rule, lambda *_: True)
 
 
 def make(kind, features=3, dtype=torch.float64, **options):
@@ -90,8 +92,8 @@ def assert_same(module, *inputs):
         with torch.no_grad():
             inferred = reals(twin(*inputs))
         results = reals(twin(*inputs))
-        strides = [[step for step, n in zip(y.stride(), y.shape, strict=True) if n > 1] for y in inferred + results]
-        return inferred, results, strides, gradients(twin, results, inputs)
+        found = gradients(twin, results, inputs)
+        return inferred, results, found, [strides(tensor) for tensor in (*inferred, *results, found[0])]
 
     assert_alike(module, use)
 
@@ -104,7 +106,7 @@ def test_layers(kind, options, bias):
     assert_same(module, sequence(module, 5, 4))
     assert_same(module, sequence(module, 1, 4), states(module, 4))
     assert_same(module, normal(6, 3), states(module))
-    for lengths in [6, 4, 4, 1], [2, 6, 1, 5]:
+    for lengths in [6, 4, 4, 1], [2, 6, 1, 5], [6] * 4:
         packed = pack_padded_sequence(normal(6, 4, 3), lengths, enforce_sorted=lengths[0] == 6)
         assert_same(module, packed._replace(data=packed.data.detach().requires_grad_()), states(module, 4))
 
@@ -150,6 +152,7 @@ def test_a_subclass_with_a_forward_of_its_own_moves():
     assert_same(Zoneout(3, 5, dtype=torch.float64), normal(2, 3), normal(2, 5))
 
 
+@pytest.mark.filterwarnings("ignore")  # those of `export`
 @pytest.mark.parametrize("kind", ["lstm", "gru cell"])
 def test_enable_moves_a_module_that_was_not_accelerated(kind):
     module = make(kind)
@@ -220,7 +223,7 @@ def compiled(module, x):
 
 
 def scripted(module, x):
-    return torch.jit.script(module)(x), torch.jit.trace(module, x)(x)
+    return torch.jit.script(nn.Sequential(module))(x), torch.jit.trace(module, x)(x)
 
 
 def quantised(module, x):
@@ -277,6 +280,17 @@ def test_frozen_parameters_and_unused_results(kind, frozen):
     x = sequence(module).requires_grad_(frozen == "_")
     for part in 0, 1:
         assert_alike(module, lambda twin, part=part: gradients(twin, twin(x)[part], x))
+
+
+def test_the_gradient_of_any_one_tensor():
+    module = make("lstm", num_layers=2)
+    x, hx = sequence(module), states(module, 2)
+
+    def use(twin):
+        loss = total(twin(x, hx))
+        return [torch.autograd.grad(loss, leaf, retain_graph=True) for leaf in (x, *hx, *twin.parameters())]
+
+    assert_alike(module, use)
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "gru cell"])
