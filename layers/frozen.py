@@ -13,10 +13,11 @@ from .core.shapes import Dims
 
 
 @dataclasses.dataclass(eq=False)
-class Frozen(Layer):
+class _Frozen(Layer):
     layer: InnerOrOutput
 
     _freezes = _delegates = True
+    _only_wraps = True  # so that fusion looks through it, to its `layer`
 
     def _parts(self) -> Sequence[tuple[str, Layer]]:
         return [("{}", self.layer)]
@@ -49,13 +50,13 @@ class Frozen(Layer):
         return result._replace(vjp=vjp)
 
 
-class FrozenLayer(Frozen):
+class FrozenLayer(_Frozen):
     """No gradient gets through it, so the layers before it stop learning too."""
 
     _blocks = True
 
 
-class FrozenLayerWithBackprop(Frozen):
+class FrozenLayerWithBackprop(_Frozen):
     """The gradient goes through it to the layers before."""
 
 

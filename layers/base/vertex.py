@@ -210,6 +210,7 @@ class LayerVertex(GraphVertex):
     preprocessor: Layer | None = None
 
     _delegates = True
+    _only_wraps = True  # so that fusion looks through it, to its `layer`
 
     def __post_init__(self) -> None:
         super().__post_init__()

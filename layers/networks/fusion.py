@@ -6,29 +6,27 @@ from typing import Any
 
 from hotloop.layers.activations import is_formula
 from hotloop.layers.base.unit import tree, twin
-from hotloop.layers.base.vertex import GraphVertex, LayerVertex
+from hotloop.layers.base.vertex import GraphVertex
 from hotloop.layers.convolution import Convolution
 from hotloop.layers.core.config import is_built_in
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.embedding import Embedding
 from hotloop.layers.feedforward import ActivationLayer, DenseLayer
-from hotloop.layers.frozen import Frozen
 from hotloop.layers.normalization import BatchNormalization, ExampleNormalization
 
 from .topology import Topology
 
 # The layers that can take on an activation.
 _WITH_ACTIVATION = DenseLayer, Convolution, BatchNormalization, ExampleNormalization, Embedding
-_TRANSPARENT = LayerVertex, Frozen
 
 
 def core_of(unit: Any) -> Any:
     """The unit without the wrappers that add nothing to its forward pass."""
-    return core_of(unit.layer) if isinstance(unit, _TRANSPARENT) else unit
+    return core_of(unit.layer) if hasattr(unit, "_only_wraps") else unit
 
 
 def _with_core(unit: Any, core: Any) -> Any:
-    return twin(unit, layer=_with_core(unit.layer, core)) if isinstance(unit, _TRANSPARENT) else core
+    return twin(unit, layer=_with_core(unit.layer, core)) if hasattr(unit, "_only_wraps") else core
 
 
 def candidates(topology: Topology) -> list[tuple[int, int]]:
