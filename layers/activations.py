@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeAlias
 import numpy as np
 
 from hotloop import kernels
+from hotloop._options import Number, optional
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.formulas.activations import NAMED, checked_activation
@@ -25,11 +26,6 @@ _Formula: TypeAlias = Callable[[Real], Real]
 
 
 class _WithOptions(Described):
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None or name != "cap":
-                checks.number(name, value)
-
     @abc.abstractmethod
     def formula(self) -> _Formula: ...
 
@@ -38,9 +34,9 @@ class _WithOptions(Described):
 class ReLU(_WithOptions):
     """`x` above the threshold and `negative_slope * (x - threshold)` elsewhere, but at most `cap`."""
 
-    cap: float | None = None
-    threshold: float = 0.0
-    negative_slope: float = 0.0
+    cap: Annotated[float | None, optional(checks.number)] = None
+    threshold: Number = 0.0
+    negative_slope: Number = 0.0
 
     def formula(self) -> _Formula:
         cap, threshold, slope = self.cap, self.threshold, self.negative_slope
@@ -54,7 +50,7 @@ class ReLU(_WithOptions):
 
 @dataclasses.dataclass(frozen=True)
 class LeakyReLU(_WithOptions):
-    negative_slope: float = 0.01
+    negative_slope: Number = 0.01
 
     def formula(self) -> _Formula:
         return ReLU(negative_slope=self.negative_slope).formula()
@@ -64,7 +60,7 @@ class LeakyReLU(_WithOptions):
 class ThresholdedReLU(_WithOptions):
     """`x` above the threshold, and 0 elsewhere."""
 
-    threshold: float = 1.0
+    threshold: Number = 1.0
 
     def formula(self) -> _Formula:
         return ReLU(threshold=self.threshold).formula()
@@ -72,7 +68,7 @@ class ThresholdedReLU(_WithOptions):
 
 @dataclasses.dataclass(frozen=True)
 class ELU(_WithOptions):
-    alpha: float = 1.0
+    alpha: Number = 1.0
 
     def formula(self) -> _Formula:
         alpha = self.alpha
@@ -83,8 +79,8 @@ class ELU(_WithOptions):
 class RReLU(_WithOptions):
     """A leaky ReLU whose slope is drawn for each element in training, and is the middle of its range otherwise."""
 
-    low: float = 1 / 8
-    high: float = 1 / 3
+    low: Number = 1 / 8
+    high: Number = 1 / 3
 
     def formula(self) -> _Formula:
         return ReLU(negative_slope=(self.low + self.high) / 2).formula()

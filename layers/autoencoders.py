@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
+from hotloop._options import Count, NotNegative, Number, Rate, check_type, of_type
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Tensor
 from hotloop.kernels.math import clip, exp, log
@@ -17,7 +18,6 @@ from .autodiff.variable import Variable, constant
 from .base.layer import Layer, with_noise
 from .base.passes import Params, Recording, Result, masked
 from .core import masks, screening, shapes
-from .core.options import Count, NotNegative, Number, Rate
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
 from .distributions import Distribution, Domains, Gaussian, LossFunctionWrapper
@@ -144,10 +144,11 @@ def _checked_samples(name: str, count: int) -> int:
 
 
 def _check_sizes(name: str, sizes: Any) -> None:
-    if not isinstance(sizes, tuple | list):
-        raise TypeError(f"{name} must be a list of integers, got {sizes!r}")
-    for size in sizes:
+    for size in check_type(name, sizes, tuple | list, "a list of integers"):
         checks.integer(name, size, 1)
+
+
+_check_distribution = of_type(Distribution, "one such as distributions.Bernoulli()")
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -160,13 +161,8 @@ class VariationalAutoencoder(Pretrainable):
     encoder_sizes: Annotated[Sequence[int], _check_sizes] = (100,)
     decoder_sizes: Annotated[Sequence[int], _check_sizes] = (100,)
     pzx_activation: Activation = "identity"
-    distribution: Distribution = dataclasses.field(default_factory=Gaussian)
+    distribution: Annotated[Distribution, _check_distribution] = dataclasses.field(default_factory=Gaussian)
     num_samples: Annotated[int, _checked_samples] = 1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.distribution, Distribution):
-            raise TypeError(f"distribution must be one such as distributions.Bernoulli(), got {self.distribution!r}")
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         encoder, decoder = [dense_inputs(input_shape), *self.encoder_sizes], [self.n_out, *self.decoder_sizes]

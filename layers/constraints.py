@@ -8,6 +8,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from hotloop._options import NotNegative, Share
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.formulas.tracing import Real
@@ -15,7 +16,6 @@ from hotloop.kernels.math import clip, relu, sqrt, where
 from hotloop.kernels.ops import mapping, sums
 
 from .core.config import Described
-from .core.options import NotNegative, Share
 from .core.trainable import ParamSpec
 
 __all__ = ["Constraint", "MaxNorm", "MinMaxNorm", "NonNegative", "UnitNorm"]

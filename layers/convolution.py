@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
+from hotloop._options import Count, Flag, one_of
 from hotloop.kernels.core import checks, geometry
 from hotloop.kernels.core.checks import ActivationLike, Array, Shape
 from hotloop.kernels.core.geometry import Padding, PerAxis
@@ -21,7 +22,6 @@ from .activations import Activation
 from .base.layer import Layer
 from .base.passes import Result
 from .core import masks, shapes, windows
-from .core.options import Count, Flag, one_of
 from .core.shapes import Dims, channels_second
 from .core.trainable import ParamSpec, bias
 
@@ -93,18 +93,14 @@ class Convolution(Layer):
         resized = shapes.resized(input_shape, self._rank, lambda sizes: self._sizes(input_shape, sizes))
         return shapes.with_features(resized, filters)
 
-    def _weight(self, channels: int) -> ParamSpec:
-        (filters, groups), taps = self._filters(channels), math.prod(self._kernel())
-        strides = math.prod(geometry.per_axis("stride", self.stride, self._rank))
-        fans = channels // groups * taps, filters // groups * taps / strides
-        order = (*range(2, 2 + self._rank), 1, 0)  # filters last: the order in which the kernels read and write them
-        if self._transposed:
-            return ParamSpec((channels, filters // groups, *self._kernel()), order=order, fans=fans, units=1)
-        return ParamSpec((filters, channels // groups, *self._kernel()), order=order, fans=fans)
-
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
-        outputs = shapes.features(self.output_shape(input_shape))
-        return {"W": self._weight(shapes.features(input_shape))} | ({"b": bias(outputs)} if self.has_bias else {})
+        (filters, groups), taps = self._filters(channels := shapes.features(input_shape)), self._kernel()
+        strides = math.prod(geometry.per_axis("stride", self.stride, self._rank))
+        fans = channels // groups * math.prod(taps), filters // groups * math.prod(taps) / strides
+        order = (*range(2, 2 + self._rank), 1, 0)  # filters last: the order in which the kernels read and write them
+        sizes = (channels, filters // groups) if self._transposed else (filters, channels // groups)
+        weight = ParamSpec((*sizes, *taps), order=order, fans=fans, units=int(self._transposed))
+        return {"W": weight, "b": bias(getattr(self, "n_out", filters))} if self.has_bias else {"W": weight}
 
     def _windows(self, x: Array, mask: Array) -> windows.Windows:
         axes = geometry.slides(channels_second(x).shape[2:], self._kernel(), **self._geometry())

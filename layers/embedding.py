@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
+from hotloop._options import Count, Flag
 from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import copying, mapping, sums
@@ -16,7 +17,6 @@ from .activations import Activation
 from .base.layer import Layer
 from .base.passes import Result
 from .core import context, masks
-from .core.options import Count, Flag
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
 

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY
 from typing import Annotated, Any
 
 from hotloop import kernels
+from hotloop._options import Count, Flag, NotNegative
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.ops import copying, elementwise
@@ -17,7 +18,6 @@ from .autodiff.variable import Variable
 from .base.layer import Layer
 from .base.passes import Params, Result, masked
 from .core import masks, shapes
-from .core.options import Count, Flag, NotNegative
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
 

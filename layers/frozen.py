@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from hotloop._options import check_type
 from hotloop.kernels.core.checks import Array
 
 from .base.layer import InnerOrOutput, Layer, run_layer
@@ -70,10 +71,8 @@ class FrozenVertex(GraphVertex):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given: Any = self.vertex
+        given = check_type("vertex", self.vertex, Unit, "a GraphVertex or a Layer")
         vars(self)["vertex"] = LayerVertex(given) if isinstance(given, Layer) else given
-        if not isinstance(self.vertex, GraphVertex):
-            raise TypeError(f"vertex must be a GraphVertex or a Layer, got {given!r}")
 
     def _parts(self) -> Sequence[tuple[str, Unit]]:
         return [("{}", self.vertex)]

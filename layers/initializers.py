@@ -4,17 +4,18 @@ Any function `(rng, shape) -> array` will do as well.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from hotloop._options import CountFromZero, NotNegative, Number, Share
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array, Shape
 
 from .core.config import Described
-from .core.options import NotNegative, Number
 from .core.trainable import Initialiser, ParamSpec
 
 __all__ = ["NAMES", "Binomial", "Constant", "LogNormal", "Normal", "Orthogonal", "TruncatedNormal", "Uniform"]
@@ -62,12 +63,8 @@ class Uniform(Described):
 
 @dataclasses.dataclass(frozen=True)
 class Binomial(Described):
-    trials: int
-    probability: float
-
-    def __post_init__(self) -> None:
-        checks.number("trials", checks.integer("trials", self.trials, 0), 0, 2**63)
-        checks.share("probability", self.probability)
+    trials: Annotated[CountFromZero, functools.partial(checks.number, least=0, below=2**63)]
+    probability: Share
 
     def __call__(self, rng: _Generator, shape: Shape) -> Array:
         return rng.binomial(self.trials, self.probability, shape)

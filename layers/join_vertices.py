@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from hotloop._options import NotNegative, one_of
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.formulas.tracing import Real, redefined
@@ -17,7 +18,6 @@ from .base.passes import Params
 from .base.vertex import GraphVertex, Masks, expect_inputs
 from .core import masks as masking
 from .core import shapes
-from .core.options import one_of
 from .core.shapes import Dims
 
 
@@ -143,11 +143,10 @@ def _distance(squares: Real, eps: Real) -> Real:
 class L2Vertex(GraphVertex):
     """The distance between two inputs, (N, 1). `eps` is the least divisor of its gradient."""
 
-    eps: float = 1e-8
+    eps: NotNegative = 1e-8
 
     def output_shape(self, *given: Dims) -> Dims:
         expect_inputs(given, 2)
-        checks.number("eps", self.eps, 0)
         _common(given)
         return (1,)
 

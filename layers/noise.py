@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from hotloop import kernels
+from hotloop._options import Flag, NotNegative, Rate, of_type
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.problems import Noise
@@ -17,7 +18,6 @@ from hotloop.kernels.ops import mapping
 from .autodiff.variable import constant
 from .core import context
 from .core.config import Described
-from .core.options import NotNegative, Rate
 from .core.shapes import feature_axis
 from .core.trainable import Initialiser
 from .initializers import Normal
@@ -121,13 +121,8 @@ class DropConnect(Described):
 class WeightNoise(Described):
     """Adds a sample of one of the `initializers` to each weight, or multiplies by it."""
 
-    distribution: Initialiser
-    additive: bool = True
-
-    def __post_init__(self) -> None:
-        checks.flag("additive", self.additive)
-        if not callable(self.distribution):
-            raise TypeError(f"distribution must be one such as initializers.Normal(0, 0.1), got {self.distribution!r}")
+    distribution: Annotated[Initialiser, of_type(Callable, "one such as initializers.Normal(0, 0.1)")]
+    additive: Flag = True
 
     def apply(self, w: Array, rng: np.random.Generator) -> Noisy:
         if type(self.distribution) is Normal:
@@ -147,6 +142,6 @@ class WeightNoise(Described):
 
 def input_noise(name: str, value: Any) -> Dropout | GaussianNoise | None:
     """The noise that an option stands for, or None if it does nothing. A number is the rate of plain dropout."""
-    if not isinstance(value, Dropout | GaussianNoise | None):
+    if value is not None and not isinstance(value, Dropout | GaussianNoise):
         value = Dropout(checks.number(name, value, 0, 1))
     return None if value is None or not (value.rate if isinstance(value, Dropout) else value.std) else value

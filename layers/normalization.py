@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
+from hotloop._options import Count, Flag, NotNegative, Number, Positive, Share
 from hotloop.kernels.core.checks import ActivationLike, Array
 from hotloop.kernels.math import exp, log, where
 from hotloop.kernels.ops import copying, mapping, norm
@@ -18,7 +19,6 @@ from .autodiff.variable import Variable, constant
 from .base.layer import Layer
 from .base.passes import Params, Result
 from .core import masks, moments, shapes
-from .core.options import Count, Flag, NotNegative, Number, Positive, Share
 from .core.shapes import Dims, channels_second
 from .core.trainable import ParamSpec
 

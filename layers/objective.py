@@ -135,14 +135,9 @@ class Objective(Criterion):
                 f"{self._name!r}, which compare classes: for a yes or a no, use activation='sigmoid' and loss='xent'"
             )
 
-    @property
-    def _needs_probabilities(self) -> bool:
-        """Whether its loss is one of probabilities, with no activation to make them."""
-        return self.activation == "identity" and _OF_LOGITS.get(self._name) in ("softmax", "sigmoid")
-
     def check_logits(self, logits: Array) -> None:
         """Refuse values that are taken for probabilities but are none. The loss would clip them, and learn little."""
-        if self._needs_probabilities and logits.size:
+        if self.activation == "identity" and _OF_LOGITS.get(self._name) in ("softmax", "sigmoid") and logits.size:
             values = devices.to_host(logits)
             if (least := values.min()) < -_ROUNDING or values.max() > 1 + _ROUNDING:
                 raise ValueError(

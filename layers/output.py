@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
+from hotloop._options import Count, Flag, NotNegative
 from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array, Shape
@@ -18,7 +19,6 @@ from .base import passes
 from .base.layer import Layer, call_with_mask
 from .base.passes import Result
 from .core import context, masks, screening, shapes
-from .core.options import Count, Flag, NotNegative
 from .core.shapes import Dims
 from .core.trainable import ParamSpec
 from .feedforward import affine, affine_specs, dense_inputs, dense_shape, flat_shape
@@ -263,34 +263,18 @@ class CenterLossOutputLayer(OutputLayer):
     lambda_: NotNegative = 2e-4
     gradient_check: Flag = False
 
-    _private_attributes: ClassVar[PrivateAttributes] = {"_counts": None}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._counts = [np.zeros((1, 1))]  # of each class, in the last backward pass. Its twins share the list
-
-    def _rate(self, rows: int, counts: Array) -> Array:
+    def _rate(self, counts: Array, rows: int) -> Array:
         """What each centre's summed distance is multiplied by, before the division by the batch size."""
-        if self.gradient_check:
-            return np.full(counts.shape, self.lambda_)
-        return mapping.evaluate(lambda counts, rate: rate / (1 + counts), counts, rows * self.alpha)
-
-    def _statistic_sums(self, rows: int) -> Array:
-        """Each centre's summed distances and its count, which several processes add up for `_from_statistic_sums`."""
-        counts = self._counts[0] * np.full((self.n_out, 1), float(rows > 0))
-        rate = self._rate(rows, counts)
-        return np.hstack([self._binding.gradients["cL"] / np.where(rate, rate, 1), counts]).ravel()
-
-    def _from_statistic_sums(self, sums: Array, rows: int) -> None:
-        table = sums.reshape(self.n_out, -1)
-        self._binding.gradients["cL"][...] = table[:, :-1] * self._rate(rows, table[:, -1:])
+        if (peers := context.peers()) is not None:
+            counts, rows = np.sum(peers.gathered(counts), 0), sum(peers.gathered(rows))
+        return mapping.evaluate(lambda counts, rate: rate / (1 + counts), counts, float(rows * self.alpha))
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         centres = ParamSpec((self.n_out, dense_inputs(input_shape)), role="statistic", summed=True)
         return super().declare(input_shape) | {"cL": centres}
 
     def _score(self, x: Array, training: bool, mask: Array | None, target: Target) -> Result:
-        context.needs_values(x)  # the backward pass keeps the counts of the classes
+        context.needs_values(x)  # class numbers are expanded on the host
         plain = super()._score(x, training, mask, target)
         labels, weights = target.labels((len(x), self.n_out)), target.weights
         classes = devices.converted(labels if labels.ndim == 2 else labels[:, None] == np.arange(self.n_out), x)
@@ -305,8 +289,7 @@ class CenterLossOutputLayer(OutputLayer):
         def vjp(_: Any, needs_dx: bool) -> Array | None:
             dx = plain.vjp(None, needs_dx)
             if out := self._binding.gradients:
-                self._counts[0] = counts = kernels.matmul(classes.T, share)
-                rate = self._rate(len(x), counts)
+                rate = self.lambda_ if self.gradient_check else self._rate(kernels.matmul(classes.T, share), len(x))
                 mapping.evaluate(lambda a, b: -a * b, kernels.matmul(classes.T, offsets), rate, out=out["cL"])
             away = offsets.reshape(x.shape)
             return None if dx is None else mapping.evaluate(kernels.math.fma, away, self.lambda_, dx)

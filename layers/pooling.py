@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 from hotloop import kernels
+from hotloop._options import Flag, one_of
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array, DType, Shape
 from hotloop.kernels.core.geometry import Padding, PerAxis
@@ -21,7 +22,6 @@ from .base.layer import Layer
 from .base.passes import Params, Result, masked
 from .convolution import check_strict
 from .core import masks, shapes, windows
-from .core.options import Flag, one_of
 from .core.shapes import Dims, channels_second
 from .noise import Noisy
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from hotloop._options import Flag, check_type
 from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Shape
@@ -44,10 +45,9 @@ class CnnToFeedForward(Layer):
     """
 
     shape: Sequence[int] | None = None
-    channels_last: bool = False
+    channels_last: Flag = False
 
     def output_shape(self, input_shape: Dims) -> Dims:
-        checks.flag("channels_last", self.channels_last)
         if self.shape is None:
             return (shapes.size(input_shape),)
         if not shapes.fits(input_shape, shape := _image_shape(self.shape)) and input_shape != (math.prod(shape),):
@@ -67,10 +67,9 @@ class FeedForwardToCnn(Layer):
     """The reverse of `CnnToFeedForward`, to images or volumes of this shape."""
 
     shape: Sequence[int]
-    channels_last: bool = False
+    channels_last: Flag = False
 
     def output_shape(self, input_shape: Dims) -> Dims:
-        checks.flag("channels_last", self.channels_last)
         if input_shape not in (shape := _image_shape(self.shape), (math.prod(shape),)):
             raise ValueError(f"the input must have {math.prod(shape)} features to be {shape}, got shape {input_shape}")
         return shape
@@ -191,9 +190,7 @@ class Composable(_Series):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.preprocessors, tuple | list):
-            raise TypeError(f"preprocessors must be a list, got {self.preprocessors!r}")
-        for index, step in enumerate(self.preprocessors):
+        for index, step in enumerate(check_type("preprocessors", self.preprocessors, tuple | list, "a list")):
             check_inner(f"preprocessors[{index}]", step)
         self._steps = self.preprocessors
 

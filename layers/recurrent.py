@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 import numpy as np
 
 from hotloop import kernels
+from hotloop._options import Count, Flag, NotNegative, Number, one_of
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.formulas import cells
 from hotloop.kernels.ops import recurrent as ops_recurrent
@@ -18,12 +19,12 @@ from .autodiff.variable import Variable
 from .base.layer import Layer
 from .base.passes import Result
 from .core import context, shapes
-from .core.options import Count, Flag, NotNegative, Number, one_of
 from .core.shapes import Dims
 from .core.trainable import ParamSpec, bias
 
 State: TypeAlias = tuple[Array, ...]
 Table: TypeAlias = dict[str, Array]
+_ARGUMENTS = {"W": "w_ih", "RW": "w_hh", "b": "b_ih", "Rb": "b_hh", "P": "params"}  # of a kernel with two biases
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,9 +85,9 @@ class _OnKernel(RecurrentLayer):
         recurrent = ParamSpec((gates * hidden + more_rows, hidden), fans=(hidden, fans[1]))
         return {"W": ParamSpec((gates * hidden, inputs), fans=fans), "RW": recurrent, "b": bias(gates * hidden)}
 
-    @abstractmethod
     def _operands(self, table: Table) -> Table:
         """The kernel's arguments among the parameters, or the places of their gradients."""
+        return {_ARGUMENTS[key]: value for key, value in table.items() if key in _ARGUMENTS}
 
     def _options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in self._kernel_options}
@@ -155,9 +156,6 @@ class GRU(_OnKernel):
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         return self._weights(input_shape, 3) | {"Rb": bias(3 * self.n_out)}
 
-    def _operands(self, table: Table) -> Table:
-        return {"w_ih": table["W"], "w_hh": table["RW"], "b_ih": table["b"], "b_hh": table["Rb"]}
-
 
 @dataclasses.dataclass(eq=False, kw_only=True)
 class SimpleRnn(_OnKernel):
@@ -193,7 +191,3 @@ class CellLayer(_OnKernel):
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         of_cell = {"P": ParamSpec((self.cell.params, self.n_out), 0.0, "other")} if self.cell.params else {}
         return self._weights(input_shape, self.cell.gates) | {"Rb": bias(self.cell.gates * self.n_out), **of_cell}
-
-    def _operands(self, table: Table) -> Table:
-        names = {"W": "w_ih", "RW": "w_hh", "b": "b_ih", "Rb": "b_hh", "P": "params"}
-        return {names[key]: value for key, value in table.items()}

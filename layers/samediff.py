@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from hotloop._options import of_type
 from hotloop.kernels.core.checks import Array
 
 from .autodiff.variable import Variable
@@ -44,9 +45,7 @@ class SameDiffLayer(Layer):
         """The outputs, from a batch and the parameters that `declare` asked for."""
 
 
-def _check_function(name: str, value: Any) -> None:
-    if not callable(value):
-        raise TypeError(f"{name} must be a function of tape variables, got {value!r}")
+_check_function = of_type(Callable, "a function of tape variables")
 
 
 @dataclasses.dataclass(eq=False)

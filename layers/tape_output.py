@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar
 import numpy as np
 
 from hotloop import kernels
+from hotloop._options import Count, NotNegative, Number, Positive
 from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
@@ -22,7 +23,6 @@ from .base import passes
 from .base.passes import Params, Recording, Result, checked_result, record
 from .core import context, masks, shapes
 from .core.batches import option_array
-from .core.options import Count, NotNegative, Number, Positive
 from .core.shapes import Dims, feature_axis, size
 from .core.trainable import ParamSpec
 from .feedforward import dense_weight

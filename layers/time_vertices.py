@@ -6,6 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
+from hotloop._options import of_type, optional
 from hotloop.kernels.core.checks import Array
 
 from .autodiff.variable import Variable
@@ -17,20 +18,12 @@ from .core.shapes import Dims
 from .feedforward import repeated
 from .wrappers import at_steps
 
-
-def _check_name(argument: str, name: str) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"{argument} must be the name of one of the network's inputs, got {name!r}")
+_check_name = of_type(str, "the name of one of the network's inputs")
 
 
 @dataclasses.dataclass(eq=False)
 class _AlongTime(GraphVertex):
-    mask_input: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.mask_input is not None:
-            _check_name("mask_input", self.mask_input)
+    mask_input: Annotated[str | None, optional(_check_name)] = None
 
     def _references(self) -> Sequence[str]:
         return [] if self.mask_input is None else [self.mask_input]

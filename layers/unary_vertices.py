@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from hotloop._options import NotNegative, Number, one_of, optional
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.math import maximum, sqrt
@@ -20,7 +21,6 @@ from .base.vertex import GraphVertex, Masks, Unit, as_vertex_result, expect_inpu
 from .core import masks as masking
 from .core import shapes, windows
 from .core.formats import Formats
-from .core.options import Number, one_of
 from .core.shapes import Dims
 
 
@@ -116,17 +116,11 @@ class ReshapeVertex(_OfOne):
 
     shape: Annotated[Sequence[int], _check_new_shape]
     order: Annotated[str, one_of("c", "f")] = "c"
-    mask_shape: Sequence[int] | None = None
+    mask_shape: Annotated[Sequence[int] | None, optional(_check_new_shape)] = None
     _: KW_ONLY
-    data_format: str | Sequence[str] | None = None
+    data_format: Annotated[str | Sequence[str] | None, lambda _, names: Formats(names)] = None
 
     _changes_rows = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        Formats(self.data_format)
-        if self.mask_shape is not None:
-            _check_new_shape("mask_shape", self.mask_shape)
 
     def _shape(self, shape: Dims) -> Dims:
         if None not in shape and self.shape[0] == -1:
@@ -162,13 +156,12 @@ class L2NormalizeVertex(_OfOne):
     """`x / max(norm(x), eps)`, with the norm over `axes`: by default, all of an example's."""
 
     axes: Sequence[int] | None = None
-    eps: float = 1e-8
+    eps: NotNegative = 1e-8
 
     def _axes(self, ndim: int) -> Sequence[int]:
         return tuple(range(1, ndim)) if self.axes is None else checks.axes("axes", self.axes, ndim)
 
     def _shape(self, shape: Dims) -> Dims:
-        checks.number("eps", self.eps, 0)
         self._axes(len(shape) + 1)
         return shape
 

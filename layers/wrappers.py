@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
+from hotloop._options import Number, one_of
 from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Array
@@ -20,7 +21,6 @@ from .base.layer import Inner, Layer, call, run_layer
 from .base.passes import Params, Result, masked
 from .base.unit import tree
 from .core import context, masks, shapes
-from .core.options import Number, one_of
 from .core.shapes import Dims
 from .recurrent import GravesLSTM
 

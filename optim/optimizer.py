@@ -10,14 +10,15 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 import numpy as np
 
 from hotloop import _pickling
+from hotloop._options import Check, checked_path, non_negative
 from hotloop.kernels import RowSparse
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.formulas.updates import Rule, decay_factors
+from hotloop.kernels.ops.update import betas_of
 
 from . import storage
 from .binding import Binding, State, check_apart, filled_like
-from .options import CHECKS, Check, checked_path, non_negative
 from .parameter import Parameter
 from .schedules import Schedule
 from .step import CheckedGroup, Step
@@ -28,6 +29,12 @@ Rate: TypeAlias = float | Schedule
 T = TypeVar("T")
 
 KINDS: dict[str, type["Optimizer"]] = {}  # this package's, by name
+# Any other option is a number that is not negative.
+CHECKS: dict[str, Check] = {
+    **dict.fromkeys(("amsgrad", "centered", "decoupled_weight_decay", "maximize", "nesterov"), checks.flag),
+    **dict.fromkeys(("alpha", "dampening", "rho"), checks.share),
+    "betas": betas_of,
+}
 
 
 @functools.cache

@@ -6,12 +6,12 @@ The gradients of a row that is listed twice are summed first. Rows that are not 
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from hotloop.kernels.core.checks import positive
+from hotloop._options import Check
+from hotloop.kernels.core.checks import number, positive
 from hotloop.kernels.formulas import updates
 from hotloop.kernels.formulas.updates import Rule
 
-from .optimizer import Group, Optimizer, Params, Rate
-from .options import CHECKS, Check
+from .optimizer import CHECKS, Group, Optimizer, Params, Rate
 
 
 class _Proximal(Optimizer):
@@ -46,10 +46,16 @@ class ProximalAdaGrad(_Proximal):
         return updates.proximal_adagrad
 
 
+def _non_positive(name: str, value: Any) -> float:
+    if number(name, value) > 0:
+        raise ValueError(f"{name} must be 0 or negative, got {value}")
+    return float(value)
+
+
 class FTRL(_Proximal):
     """Follow the regularised leader (McMahan et al., 2013). As in TensorFlow, `l2` counts twice."""
 
-    _checks: ClassVar[dict[str, Check]] = CHECKS | {"lr": positive}
+    _checks: ClassVar[dict[str, Check]] = CHECKS | {"lr": positive, "lr_power": _non_positive}
 
     def __init__(
         self, params: Params, lr: Rate = 1e-2, l1: float = 0.0, l2: float = 0.0, initial_accumulator_value: float = 0.1,

@@ -8,8 +8,9 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
+from hotloop._options import Count, CountFromZero, NotNegative, Number, check_type, checked_options, one_of
 from hotloop.kernels.core import checks
 
 __all__ = ["Cycle", "Exponential", "Fixed", "Inverse", "Map", "Poly", "Ramp", "Schedule", "Sigmoid", "Step"]
@@ -25,18 +26,13 @@ def _name_of(cls: type) -> str:
 class Schedule(abc.ABC):
     """For a schedule of your own, write a frozen dataclass of numbers that derives from this one and defines `at`."""
 
-    per: str = "iteration"
+    per: Annotated[str, one_of("iteration", "epoch")] = "iteration"
 
     def __init_subclass__(cls) -> None:
         _CLASSES[_name_of(cls)] = cls
 
     def __post_init__(self) -> None:
-        checks.choice("per", self.per, ("iteration", "epoch"))
-
-    def _check(self, *names: str, counts: tuple[str, ...] = (), least: float = 0) -> None:
-        Schedule.__post_init__(self)
-        vars(self).update({name: checks.number(name, getattr(self, name), least) for name in names})
-        vars(self).update({name: checks.integer(name, getattr(self, name), 1) for name in counts})
+        vars(self).update(checked_options(self))
 
     @abc.abstractmethod
     def at(self, i: int) -> float:
@@ -67,8 +63,7 @@ class Schedule(abc.ABC):
 
 def from_config(config: Any, custom: Mapping[str, Any] | None = None) -> Schedule:
     """A user's class is looked for in `custom`, by its bare name, and then among those that have been defined."""
-    if not isinstance(config, dict):
-        raise TypeError(f"a schedule's config must be a dict, got {config!r}")
+    check_type("a schedule's config", config, dict, "a dict")
     module, _, name = str(config.get("class")).rpartition(".")
     kind = custom.get(name) if custom and module else None
     kind = kind or _CLASSES[checks.choice("a schedule's class", config.get("class"), list(_CLASSES))]
@@ -79,10 +74,7 @@ def from_config(config: Any, custom: Mapping[str, Any] | None = None) -> Schedul
 
 @dataclasses.dataclass(frozen=True)
 class Fixed(Schedule):
-    value: float
-
-    def __post_init__(self) -> None:
-        self._check("value")
+    value: NotNegative
 
     def at(self, i: int) -> float:
         return self.value
@@ -92,11 +84,8 @@ class Fixed(Schedule):
 class Exponential(Schedule):
     """`value * gamma**i`."""
 
-    value: float
-    gamma: float
-
-    def __post_init__(self) -> None:
-        self._check("value", "gamma")
+    value: NotNegative
+    gamma: NotNegative
 
     def at(self, i: int) -> float:
         return self.value * self.gamma**i
@@ -106,12 +95,9 @@ class Exponential(Schedule):
 class Inverse(Schedule):
     """`value / (1 + gamma * i)**power`."""
 
-    value: float
-    gamma: float
-    power: float = 1.0
-
-    def __post_init__(self) -> None:
-        self._check("value", "gamma", "power")
+    value: NotNegative
+    gamma: NotNegative
+    power: NotNegative = 1.0
 
     def at(self, i: int) -> float:
         return self.value * (1 + self.gamma * i) ** -self.power
@@ -121,12 +107,9 @@ class Inverse(Schedule):
 class Step(Schedule):
     """`value * gamma**(i // step)`."""
 
-    value: float
-    gamma: float
-    step: int
-
-    def __post_init__(self) -> None:
-        self._check("value", "gamma", counts=("step",))
+    value: NotNegative
+    gamma: NotNegative
+    step: Count
 
     def at(self, i: int) -> float:
         return self.value * self.gamma ** (i // self.step)
@@ -136,13 +119,9 @@ class Step(Schedule):
 class Sigmoid(Schedule):
     """`value / (1 + exp(-gamma * (i - step)))`, which falls for a negative gamma."""
 
-    value: float
-    gamma: float
-    step: float
-
-    def __post_init__(self) -> None:
-        self._check("value", "step")
-        self._check("gamma", least=-math.inf)
+    value: NotNegative
+    gamma: Number
+    step: NotNegative
 
     def at(self, i: int) -> float:
         return self.value / (1 + math.exp(min(-self.gamma * (i - self.step), 700)))
@@ -152,12 +131,9 @@ class Sigmoid(Schedule):
 class Poly(Schedule):
     """`value * (1 - i / steps)**power`, and 0 from `steps` on."""
 
-    value: float
-    power: float
-    steps: int
-
-    def __post_init__(self) -> None:
-        self._check("value", "power", counts=("steps",))
+    value: NotNegative
+    power: NotNegative
+    steps: Count
 
     def at(self, i: int) -> float:
         return self.value * (1 - i / self.steps) ** self.power if i < self.steps else 0.0
@@ -170,7 +146,7 @@ class Map(Schedule):
     values: Any
 
     def __post_init__(self) -> None:
-        self._check()
+        super().__post_init__()
         pairs = self.values.items() if isinstance(self.values, Mapping) else self.values
         if not isinstance(self.values, Mapping | list | tuple) or not all(
             isinstance(p, list | tuple) and len(p) == 2 for p in pairs
@@ -190,15 +166,14 @@ class Cycle(Schedule):
     """In each `length` steps, straight up from `value` to `peak` and down again. In the last `annealing` of them, it
     goes on down by a factor of `gamma` at each step (Smith, arXiv:1803.09820)."""
 
-    value: float
-    peak: float
-    length: int
-    annealing: int = 0
-    gamma: float = 0.1
+    value: NotNegative
+    peak: NotNegative
+    length: Count
+    annealing: CountFromZero = 0
+    gamma: NotNegative = 0.1
 
     def __post_init__(self) -> None:
-        self._check("value", "peak", "gamma", counts=("length",))
-        vars(self)["annealing"] = checks.integer("annealing", self.annealing, 0)
+        super().__post_init__()
         if self.annealing >= self.length:
             raise ValueError(f"annealing must be less than the length of {self.length}, got {self.annealing}")
 
@@ -214,10 +189,10 @@ class Ramp(Schedule):
     """A warm-up: another schedule or a number, times `min((i + 1) / steps, 1)`. The other keeps its own `per`."""
 
     base: Any
-    steps: int
+    steps: Count
 
     def __post_init__(self) -> None:
-        self._check(counts=("steps",))
+        super().__post_init__()
         if not isinstance(self.base, Schedule):
             vars(self)["base"] = Fixed(checks.number("base", self.base, 0))
 

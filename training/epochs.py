@@ -1,9 +1,10 @@
 """The loop over epochs."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Container, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from hotloop.layers import OCNNOutputLayer
 from hotloop.layers.networks.network import Network
@@ -11,23 +12,11 @@ from hotloop.optim import Optimizer
 
 from . import interrupts
 from .callbacks.progress import warn
-from .data.sources import Shard, Source, Table
+from .data.sources import Shard, Table
 from .data.streams import Stream
-from .passes import Run, ScoringPass
+from .passes import ScoringPass
 from .resume_state import ResumeState, first_epoch
-from .running_sums import RunningSums
 from .update import passes, update
-
-
-class FitOptions(NamedTuple):
-    """The checked arguments of `fit` that the loop over epochs reads."""
-
-    epochs: int
-    initial_epoch: int | str | None
-    shuffle: bool | str
-    seed: int | None
-    validation: ScoringPass | None
-    due: Container[int]  # the epochs, from 1, that end with validation
 
 
 def order_key(net: Network, opt: Optimizer, seed: int | None) -> list[int]:
@@ -57,29 +46,24 @@ def undone_if_refused(net: Network, opt: Optimizer) -> Iterator[None]:
         raise
 
 
+@dataclasses.dataclass
 class TrainingPass(ScoringPass):
     """The epochs of one call of `fit`. It keeps the network's resume state up to date after every step."""
 
+    opt: Optimizer
+    epochs: int
+    initial_epoch: int | str | None
+    shuffle: bool | str
+    seed: int | None
+    validation: ScoringPass | None
+    due: Container[int]  # the epochs, from 1, that end with validation
     mode = "train"
-
-    def __init__(
-        self,
-        run: Run,
-        source: Source,
-        steps: int | None,
-        running_sums: RunningSums,
-        opt: Optimizer,
-        options: FitOptions,
-    ) -> None:
-        super().__init__(run, source, steps, "steps_per_epoch", running_sums)
-        self._opt, self._options = opt, options
-        self._unfinished_iterator = getattr(run.net._resume_state, "iterator", None)
 
     def _start_pass(self) -> None:
         """Start reading the data again, in a new order."""
-        self._state.key, self._state.done = order_key(self.run.net, self._opt, self._options.seed), 0
+        self._state.key, self._state.done = order_key(self.run.net, self.opt, self.seed), 0
         self._state.fingerprint = None
-        self.source.start(self._options.shuffle, self._state.key)
+        self.source.start(self.shuffle, self._state.key)
 
     def _next(self) -> Shard | None:
         shard = self.source.next()
@@ -98,7 +82,7 @@ class TrainingPass(ScoringPass):
 
     def _step(self, shard: Shard) -> list[float]:
         net, communicator, guard, _ = self.run
-        opt, running_sums, state = self._opt, self.running_sums, self._state
+        opt, running_sums, state = self.opt, self.running_sums, self._state
         guard.stage, sums = interrupts.IN_PASS, None
         for chunk in self._chunks(shard):
             net._clock, scores = (opt.iteration, opt.epoch), None
@@ -125,12 +109,12 @@ class TrainingPass(ScoringPass):
     def _resume(self) -> ResumeState | None:
         """Give the network a new resume state. Returns its earlier one, if this run carries on from that."""
         net, source = self.run.net, self.source
+        self._unfinished_iterator = getattr(net._resume_state, "iterator", None)
         earlier = ResumeState.revived(self.run.communicator.broadcast(net._resume_state))
-        iteration = self._opt.iteration
-        first = first_epoch(earlier, iteration, self._options.initial_epoch)
-        plan = [source.samples, getattr(source, "batch_size", None), self._options.shuffle, self.steps]
+        first = first_epoch(earlier, iteration := self.opt.iteration, self.initial_epoch)
+        plan = [source.samples, getattr(source, "batch_size", None), self.shuffle, self.steps]
         self._state = net._resume_state = ResumeState(first, iteration=iteration, plan=plan)
-        if earlier is None or self._options.initial_epoch is None or earlier.epoch != first:
+        if earlier is None or self.initial_epoch is None or earlier.epoch != first:
             return None
         if earlier.iteration > iteration:  # an optimiser that has taken fewer steps is another; it may have taken more
             return None
@@ -151,7 +135,7 @@ class TrainingPass(ScoringPass):
         """Go to the resume state's place in the data. Where an iterable cannot get there, its epoch starts again."""
         state, source = self._state, self.source
         if not isinstance(source, Stream):
-            source.start(self._options.shuffle, state.key, state.done)
+            source.start(self.shuffle, state.key, state.done)
             return
         midway, expected = state.batch not in (0, self.steps or source.steps), state.fingerprint
         if midway and expected is None:  # version 0.1 kept none; two readings show whether the order repeats
@@ -169,7 +153,7 @@ class TrainingPass(ScoringPass):
 
     def _epoch(self) -> None:
         net, communicator, guard, hooks = self.run
-        state, options, running_sums = self._state, self._options, self.running_sums
+        state, running_sums = self._state, self.running_sums
         epoch = state.epoch
         running_sums.rows, running_sums.sums = state.rows, state.sums or running_sums.zeros
         hooks.fire("epoch_begin", epoch, {})
@@ -184,10 +168,10 @@ class TrainingPass(ScoringPass):
         for unit in net._units():
             if isinstance(unit, OCNNOutputLayer):
                 unit._end_epoch(communicator.allgather)
-        if options.validation is not None and epoch + 1 in options.due and not net.stop_training:
-            logs |= {f"val_{key}": value for key, value in options.validation.result().items()}
+        if self.validation is not None and epoch + 1 in self.due and not net.stop_training:
+            logs |= {f"val_{key}": value for key, value in self.validation.result().items()}
         guard.stage = interrupts.IN_PASS  # so that all callbacks see the epoch end, or none
-        self._opt.epoch += 1
+        self.opt.epoch += 1
         vars(state).update(epoch=epoch + 1, batch=0, rows=0, sums=[])
         if self.steps is None:
             state.key, state.done, state.fingerprint = [], 0, None
@@ -203,7 +187,7 @@ class TrainingPass(ScoringPass):
             state.callbacks = hooks.callbacks
             if state.key:
                 self._seek()
-            while not self.run.should_stop() and state.epoch < self._options.epochs:
+            while not self.run.should_stop() and state.epoch < self.epochs:
                 self._epoch()
             hooks.fire("train_end", {})
         finally:

@@ -22,8 +22,9 @@ from .data import sources, streams
 from .data.columns import is_column
 from .data.ordering import checked_shuffle
 from .data.reader import Reader
-from .data.sources import Source, Table
-from .epochs import FitOptions, TrainingPass, continues, undone_if_refused
+from .data.sources import Table
+from .data.streams import Source
+from .epochs import TrainingPass, continues, undone_if_refused
 from .interrupts import InterruptGuard
 from .metrics import resolve
 from .passes import PredictionPass, Run, ScoringPass
@@ -199,11 +200,11 @@ def model_iteration(
             if validation_source is not None:
                 validation_sums = RunningSums(net, metric_list)
                 validation = ScoringPass(run, validation_source, validation_steps, "validation_steps", validation_sums)
-            options = FitOptions(epochs, initial_epoch, shuffle, communicator.broadcast(seed), validation, due)
+            options = epochs, initial_epoch, shuffle, communicator.broadcast(seed), validation, due
             try:
                 with undone_if_refused(net, opt):
                     net.history, net.stop_training = history, False
-                    TrainingPass(run, source, steps, running_sums, opt, options).train()
+                    TrainingPass(run, source, steps, argument, running_sums, opt, *options).train()
             finally:
                 history.model = history.optimizer = None
             return history

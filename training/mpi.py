@@ -19,7 +19,6 @@ from hotloop import kernels
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.ops import sums
-from hotloop.layers import CenterLossOutputLayer
 from hotloop.layers.core import context
 from hotloop.layers.core.trainable import Slot
 from hotloop.layers.embedding import Embedding
@@ -219,8 +218,7 @@ class MpiCommunicator(Communicator):
         slot.grad[slot.rows] = self._sum_in_place(kernels.embedding(slot.grad, slot.rows))
 
     def sum_gradients(self, net: Network, rows: int, total: int, values: list[float]) -> list[float]:
-        units = [unit for unit in net._units() if not unit.frozen]
-        tables = [unit._slots["W"] for unit in units if isinstance(unit, Embedding)]
+        tables = [unit._slots["W"] for unit in net._units() if isinstance(unit, Embedding) and not unit.frozen]
         learned = [slot for slot in net._slots.values() if slot.parameter is not None]
         if not rows:
             for slot in net._slots.values():
@@ -230,18 +228,13 @@ class MpiCommunicator(Communicator):
                     slot.flat_grad.fill(0)
         for slot in tables:
             slot.rows = slot.rows if rows and slot.rows is not None else np.zeros(0, np.int64)
-        centres = [unit for unit in units if isinstance(unit, CenterLossOutputLayer)]
-        of_centres = [unit._slots["cL"] for unit in centres]
-        statistics = [s for s in net._slots.values() if s.spec.statistic and not s.frozen and s not in of_centres]
+        statistics = [s for s in net._slots.values() if s.spec.statistic and not s.frozen]
         parts: list[Any] = [values, [not rows], [bool(rows) and param.grad is not None for param in net.parameters()]]
         parts += [slot.flat_grad * np.float64(1 if slot.spec.summed else rows) for slot in statistics]
-        parts += [unit._statistic_sums(rows) for unit in centres]
         joined = self._sum_in_place(np.concatenate(parts, dtype=float))
         totals, (idle,), reached, *statistic_sums = np.split(joined, np.cumsum([len(part) for part in parts[:-1]]))
-        for slot, summed in zip(statistics, statistic_sums, strict=False):
+        for slot, summed in zip(statistics, statistic_sums, strict=True):
             slot.flat_grad[...] = summed / (1 if slot.spec.summed else total)
-        for unit, summed in zip(centres, statistic_sums[len(statistics) :], strict=True):
-            unit._from_statistic_sums(summed, total)
         for slot, param, anywhere in zip(learned, net.parameters(), reached, strict=True):
             param.grad = slot.grad if anywhere else None
         for span in contiguous_spans([slot for slot in itertools.compress(learned, reached) if slot not in tables]):

@@ -1,9 +1,10 @@
 """The loop over batches, and what it does with each in the three modes."""
 
 import abc
+import dataclasses
 import itertools
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from hotloop.layers.networks.network import Network
 
 from .callbacks.base import Hooks, Logs
 from .communicator import Communicator
-from .data.sources import Shard, Source, Table
+from .data.sources import Shard, Table
+from .data.streams import Source
 from .interrupts import InterruptGuard
 from .running_sums import RunningSums
 
@@ -31,13 +33,15 @@ class Run(NamedTuple):
         return self.communicator.should_stop(self.net, self.guard)
 
 
+@dataclasses.dataclass
 class Pass(abc.ABC):
     """A loop over `steps` batches of a source, or over all. `argument` is the name of `steps` in messages."""
 
-    mode: str
-
-    def __init__(self, run: Run, source: Source, steps: int | None, argument: str) -> None:
-        self.run, self.source, self.steps, self._argument = run, source, steps, argument
+    run: Run
+    source: Source
+    steps: int | None
+    argument: str
+    mode: ClassVar[str]
 
     @abc.abstractmethod
     def _step(self, shard: Shard) -> Any:
@@ -57,7 +61,7 @@ class Pass(abc.ABC):
             if (shard := self._next()) is None:
                 early = self.steps is not None or (index == 0 and not isinstance(self.source, Table))
                 if early and run.communicator.rank == 0:
-                    asked = "" if self.steps is None else f"{self._argument} is {self.steps}, but "
+                    asked = "" if self.steps is None else f"{self.argument} is {self.steps}, but "
                     warnings.warn(f"{asked}the data ran out after {index} batches", stacklevel=6)
                 return not early
             logs = {"batch": index, "size": shard.rows}
@@ -79,14 +83,12 @@ class Pass(abc.ABC):
         self.run.hooks.fire(f"{self.mode}_end", {})
 
 
+@dataclasses.dataclass
 class ScoringPass(Pass):
     """A pass in inference mode that gives the mean loss and metrics."""
 
+    running_sums: RunningSums
     mode = "test"
-
-    def __init__(self, run: Run, source: Source, steps: int | None, argument: str, running_sums: RunningSums) -> None:
-        super().__init__(run, source, steps, argument)
-        self.running_sums = running_sums
 
     def _step(self, shard: Shard) -> list[float]:
         rows = 0 if shard.batch is None else shard.batch.rows

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any
 
+from hotloop._options import check_type
 from hotloop.kernels.core import checks
 from hotloop.layers.core.batches import Given
 from hotloop.layers.networks.network import Network, check_network
@@ -58,8 +59,7 @@ class _PretrainingPass(Pass):
 
 def _chosen(net: Network, opt: Optimizer, layers: Sequence[Any] | None) -> list[int]:
     """The nodes of the autoencoders that are to be trained."""
-    if not isinstance(layers, tuple | list | None):
-        raise TypeError(f"layers must be a list of indices or names, got {layers!r}")
+    check_type("layers", layers, tuple | list | None, "a list of indices or names")
     available = net._pretrainable()
     chosen = available if layers is None else [net._index(layer) for layer in layers]
     if not chosen or not set(chosen) <= set(available):

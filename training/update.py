@@ -13,7 +13,7 @@ from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import clip, sign, where
 from hotloop.kernels.ops import copying, mapping, sums
 from hotloop.layers import GraphVertex, Trainable
-from hotloop.layers.base.settings import Clock, coefficient
+from hotloop.layers.base.settings import coefficient
 from hotloop.layers.core.batches import Batch, Given
 from hotloop.layers.core.trainable import Slot
 from hotloop.layers.networks.frames import KnownColumns
@@ -76,51 +76,47 @@ def _normalise(vectors: dict[Slot, Array]) -> None:
             _scale(vector, factor)
 
 
-class _SlotsWithSettings:
-    """The work round one step of the optimiser for the parameters that have settings, or a row-sparse gradient."""
+def _scale_gradients(slots: list[Slot], share: float) -> None:
+    for span in contiguous_spans(slots):
+        _scale(slots[0].vectors[1][span], share)
 
-    def __init__(self, slots: Sequence[Slot], opt: Optimizer) -> None:
-        clock: Clock = opt.iteration, opt.epoch
-        self._options: dict[Slot, dict[str, Any]] = {}
-        self.sparse: dict[Slot, kernels.RowSparse] = {}
-        by_parameter = {slot.parameter: slot for slot in slots}
-        for group in opt.param_groups:
-            options = opt._options(group)
-            self._options |= {by_parameter[param]: options for param in group["params"] if param in by_parameter}
-        self._factors = {
-            slot: [coefficient(slot, n, clock) for n in ("l1", "l2", "weight_decay")] for slot in self._options
-        }
-        for slot, options in self._options.items():
-            penalised = any(self._factors[slot][:2])
-            if slot.rows is not None and not penalised and opt._method(options)._takes_sparse(options):
+
+def _regularise(slot: Slot, lr: float, l1: float, l2: float, decay: float) -> None:
+    g, w = slot.flat_grad, slot.flat_data
+    if l1:
+        mapping.evaluate(lambda g, w, l1, l2: g + l1 * sign(w) + l2 * w, g, w, l1, l2, out=g)
+    elif l2:
+        copying.combine(g, 1, w, l2, out=g)
+    slot.exposed |= bool(l1 or l2)
+    _scale(w, 1 - decay * (lr if slot.settings.get("weight_decay_by_lr", True) else 1))
+
+
+def _step_with_settings(learning: list[Slot], special: dict[Any, Slot], opt: Optimizer, share: float) -> None:
+    """A step in which the `special` slots, which are given by their parameters, have settings or sparse gradients."""
+    factors, sparse = dict[Slot, list[float]](), dict[Any, kernels.RowSparse]()
+    for group in opt.param_groups:
+        options = opt._options(group)
+        for slot in filter(None, map(special.get, group["params"])):
+            l1, l2, decay = [coefficient(slot, n, (opt.iteration, opt.epoch)) for n in ("l1", "l2", "weight_decay")]
+            factors[slot] = [options.get("lr", 1), l1, l2, decay]
+            if slot.rows is not None and not (l1 or l2) and opt._method(options)._takes_sparse(options):
                 written = np.flatnonzero(devices.to_host(slot.grad.any(axis=1))) if slot.exposed else slot.rows[:0]
                 rows = np.union1d(slot.rows, written)
-                self.sparse[slot] = kernels.RowSparse(rows, kernels.embedding(slot.grad, rows), slot.spec.shape)
-
-    def before_step(self) -> None:
-        vectors = {slot: slot.flat_grad for slot in self._options}
-        _normalise(vectors | {slot: gradient.values.ravel() for slot, gradient in self.sparse.items()})
-        for slot, (l1, l2, decay) in self._factors.items():
-            g, w = slot.flat_grad, slot.flat_data
-            if l1:
-                mapping.evaluate(lambda g, w, l1, l2: g + l1 * sign(w) + l2 * w, g, w, l1, l2, out=g)
-            elif l2:
-                copying.combine(g, 1, w, l2, out=g)
-            slot.exposed |= bool(l1 or l2)
-            rate = self._options[slot].get("lr", 1) if slot.settings.get("weight_decay_by_lr", True) else 1
-            _scale(w, 1 - decay * rate)
-        self._bind(self.sparse)
-        for slot, gradient in self.sparse.items():
-            slot.grad[gradient.indices] = gradient.values
-
-    def _bind(self, gradients: dict[Slot, Any]) -> None:
-        for slot, gradient in gradients.items():
-            assert slot.parameter is not None
-            slot.parameter.grad = gradient
-
-    def after_step(self) -> None:
-        self._bind({slot: slot.grad for slot in self.sparse})
-        for slot in self._options:
+                sparse[slot] = kernels.RowSparse(rows, kernels.embedding(slot.grad, rows), slot.spec.shape)
+    _scale_gradients([slot for slot in learning if slot not in sparse], share)
+    for gradient in sparse.values():
+        _scale(gradient.values.ravel(), share)
+    _normalise({slot: sparse[slot].values.ravel() if slot in sparse else slot.flat_grad for slot in factors})
+    for slot, numbers in factors.items():
+        _regularise(slot, *numbers)
+    try:
+        for table, gradient in sparse.items():
+            table.grad[gradient.indices], table.parameter.grad = gradient.values, gradient
+        opt.step()
+    finally:
+        for table in sparse:
+            table.parameter.grad = table.grad
+        for slot in factors:
             for constraint in slot.settings.get("constraints", ()):
                 constraint.apply(slot.data, slot.spec)
 
@@ -151,28 +147,12 @@ def apply_gradients(net: Trainable, opt: Optimizer, batch_size: int) -> None:
     update(net, check_optimizer(net, opt), batch_size)
 
 
-def _scale_gradients(slots: list[Slot], share: float) -> None:
-    for span in contiguous_spans(slots):
-        _scale(slots[0].vectors[1][span], share)
-
-
-def _step_with_settings(learning: list[Slot], special: _SlotsWithSettings, opt: Optimizer, share: float) -> None:
-    _scale_gradients([slot for slot in learning if slot not in special.sparse], share)
-    for gradient in special.sparse.values():
-        _scale(gradient.values.ravel(), share)
-    special.before_step()
-    try:
-        opt.step()
-    finally:
-        special.after_step()
-
-
 def update(net: Trainable, opt: Optimizer, batch_size: int) -> None:
     """`apply_gradients` for arguments that have been checked."""
     learning, share = _slots_with_gradients(net, opt), 1 / batch_size
     factor = share if getattr(net, "mini_batch", True) else 1
-    if special := [slot for slot in learning if slot.settings or slot.rows is not None]:
-        _step_with_settings(learning, _SlotsWithSettings(special, opt), opt, factor)
+    if special := {slot.parameter: slot for slot in learning if slot.settings or slot.rows is not None}:
+        _step_with_settings(learning, special, opt, factor)
     else:
         _scale_gradients(learning, factor)
         opt.step()

@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hotloop.layers.core import context, options
+from hotloop._options import frozen
+from hotloop.layers.core import context
 from hotloop.layers.core.config import built_in_options
 from hotloop.layers.core.shapes import Dims
 from hotloop.layers.core.trainable import Trainable
@@ -81,10 +82,13 @@ def _with_option(unit: Any, name: str, value: Any) -> dict[str, Any]:
 
 def assign(unit: Any, name: str, value: Any, plainly: Callable[[str, Any], None]) -> None:
     """A unit's `__setattr__`. `plainly` sets an attribute that is no option of ours."""
-    if name in built_in_options(unit.__class__):
-        vars(unit).update(_with_option(unit, name, options.frozen(name, value)))
-    else:
+    if name not in built_in_options(unit.__class__):
         plainly(name, value)
+    elif value is None and name not in vars(unit) and getattr(unit, name, unit) is None:
+        vars(unit)[name] = None  # the constructor's default for each setting, which changes nothing
+        return
+    else:
+        vars(unit).update(_with_option(unit, name, frozen(name, value)))
     if name in unit.__dataclass_fields__ and not context.is_in_pass():  # in a pass, a field holds a layer's state
         unit._binding.revision.key = None
         for mirror in getattr(unit, "_mirrors", ()):  # a wrapper's copies of it

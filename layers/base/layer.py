@@ -13,6 +13,7 @@ from dataclasses import field
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 from hotloop import _pickling
+from hotloop._options import check_type
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array
 from hotloop.layers import noise
@@ -204,8 +205,7 @@ def call(layer: Layer, x: Variable, mask: Array | None) -> tuple[Variable, Array
 
 def check_inner(name: str, layer: Any, outputs: bool = False) -> None:
     """Check a layer that is given to a wrapper or a network. `outputs` allows an output layer."""
-    if not isinstance(layer, Layer):
-        raise TypeError(f"{name} must be a Layer, got {layer!r}")
+    check_type(name, layer, Layer, "a Layer")
     if layer.built:
         raise ValueError(f"{name} must be a new layer, got a {type(layer).__name__} that is in use: pass its clone()")
     if layer._scorer() is not None and not outputs:

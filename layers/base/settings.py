@@ -4,9 +4,10 @@ A setting is one value, or a dict by key or by "weights" and "biases". The inner
 then its wrapper's, then the network's defaults.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from hotloop._options import Check, check_type, non_negative, of_type, one_of
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.ops import sums
@@ -35,22 +36,13 @@ def _coefficient(name: str, value: Any) -> Any:
     return value if isinstance(value, Schedule) else checks.number(name, value, 0)
 
 
-def _instance(kinds: Any, example: str) -> Callable[[str, Any], Any]:
-    def check(name: str, value: Any) -> Any:
-        if not isinstance(value, kinds):
-            raise TypeError(f"{name} must be an object such as {example}, got {value!r}")
-        return value
-
-    return check
-
-
 def _constraints(name: str, value: Any) -> list[Constraint]:
-    check = _instance(Constraint, "constraints.MaxNorm(2)")
-    return [check(name, entry) for entry in (value if isinstance(value, list | tuple) else [value])]
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [check_type(name, entry, Constraint, "an object such as constraints.MaxNorm(2)") for entry in entries]
 
 
 class _Setting(NamedTuple):
-    check: Callable[[str, Any], Any]
+    check: Check
     roles: tuple[str, ...] = _LEARNED  # that a single value reaches
     yields_to: str = ""  # it is ignored where this one was set further in
 
@@ -62,12 +54,14 @@ _SETTINGS = {
     "l2": _Setting(_coefficient, ("weight",), "weight_decay"),
     "weight_decay": _Setting(_coefficient, ("weight",), "l2"),
     "weight_decay_by_lr": _Setting(checks.flag),
-    "gradient_normalization": _Setting(lambda name, value: checks.choice(name, value, NORMALIZATIONS)),
-    "gradient_threshold": _Setting(lambda name, value: checks.number(name, value, 0)),
-    "updater": _Setting(_instance(Updater, "optim.Updater(optim.SGD, lr=0.1)")),
+    "gradient_normalization": _Setting(one_of(*NORMALIZATIONS)),
+    "gradient_threshold": _Setting(non_negative),
+    "updater": _Setting(of_type(Updater, "an object such as optim.Updater(optim.SGD, lr=0.1)")),
     "lr": _Setting(_coefficient, yields_to="updater"),
     "constraints": _Setting(_constraints, ("weight",)),
-    "weight_noise": _Setting(_instance(DropConnect | WeightNoise, "noise.DropConnect(0.5)"), ("weight",)),
+    "weight_noise": _Setting(
+        of_type(DropConnect | WeightNoise, "an object such as noise.DropConnect(0.5)"), ("weight",)
+    ),
 }
 NAMES = tuple(_SETTINGS)
 

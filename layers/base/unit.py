@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hotloop import _pickling
+from hotloop._options import check_type, checked_options
 from hotloop.kernels.core import checks, devices
 from hotloop.layers import initializers
 from hotloop.layers.core import config
@@ -31,10 +32,9 @@ def settings_of(unit: Any) -> dict[str, Any]:
 def check_options(unit: Any) -> None:
     """The end of a unit's constructor. From here on, an option that is assigned to is tried on a copy first."""
     vars(unit)["_constructed"] = True
-    if not isinstance(unit.name, str | None):
-        raise TypeError(f"name must be a string, got {unit.name!r}")
+    check_type("name", unit.name, str | None, "a string")
     settings.checked(settings_of(unit))
-    config.check_options(unit)
+    checked_options(unit)
 
 
 def derive_again(unit: Any) -> None:

@@ -8,9 +8,10 @@ import abc
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from typing import Annotated, Any, ClassVar, NoReturn, TypeAlias
 
 from hotloop import _pickling
+from hotloop._options import optional
 from hotloop.kernels.core.checks import Array
 from hotloop.layers.core import masks as masking
 from hotloop.layers.core import trainable
@@ -207,15 +208,10 @@ class LayerVertex(GraphVertex):
     """A layer, after an optional preprocessor: any layer without parameters. A graph wraps a bare layer in one."""
 
     layer: InnerOrOutput
-    preprocessor: Layer | None = None
+    preprocessor: Annotated[Layer | None, optional(check_inner)] = None
 
     _delegates = True
     _only_wraps = True  # so that fusion looks through it, to its `layer`
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.preprocessor is not None:
-            check_inner("preprocessor", self.preprocessor)
 
     def _parts(self) -> Sequence[tuple[str, Unit]]:
         return [("{}", part) for part in (self.preprocessor, self.layer) if part is not None]

@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hotloop import _options
 from hotloop.kernels import math
 from hotloop.optim import Updater, schedules
 
-from . import context, options
+from . import context
 
 CustomObjects: TypeAlias = Mapping[str, Any] | Iterable[Any] | None
 MOST_AXES = 32
@@ -59,7 +60,7 @@ class Described(abc.ABC):  # noqa: B024 (layers and vertices are registered as v
         register(cls)
 
     def __post_init__(self) -> None:
-        check_options(self)
+        _options.checked_options(self)
         freeze_options(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -74,20 +75,14 @@ def built_in_bases(kind: type) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def built_in_options(kind: type) -> dict[str, Any]:
-    """The fields that a class has from our own, each with its checks. Those that a user adds are left alone."""
-    bases = filter(dataclasses.is_dataclass, reversed(built_in_bases(kind)))
-    return {field.name: getattr(field.type, "__metadata__", ()) for base in bases for field in dataclasses.fields(base)}
-
-
-def check_options(holder: Any) -> None:
-    for name, checks in built_in_options(holder.__class__).items():
-        for check in checks:
-            check(name, getattr(holder, name))
+def built_in_options(kind: type) -> frozenset[str]:
+    """The fields that a class has from our own. Those that a user adds are left alone."""
+    bases = filter(dataclasses.is_dataclass, built_in_bases(kind))
+    return frozenset(field.name for base in bases for field in dataclasses.fields(base))
 
 
 def freeze_options(holder: Any) -> None:
-    options.freeze(holder, built_in_options(holder.__class__))
+    _options.freeze(holder, built_in_options(holder.__class__))
 
 
 def is_built_in(value: Any) -> bool:

@@ -41,7 +41,8 @@ class ParamSpec(NamedTuple):
 
     def view(self, flat: Array) -> Array:
         """The parameter's `size` elements in their logical shape."""
-        order = self.order or tuple(range(len(self.shape)))
+        if (order := self.order) is None:
+            return flat.reshape(self.shape)
         return flat.reshape([self.shape[axis] for axis in order]).transpose([order.index(i) for i in range(len(order))])
 
 
@@ -73,10 +74,10 @@ def is_built(self: Any) -> bool:
     return hasattr(self, "_params")
 
 
-def bind(owner: Any, params: Array, gradients: Array) -> None:
-    """Give a layer, a vertex or a network the parts of the two vectors that its slots have been placed in."""
-    table = {key: slot.data for key, slot in owner._slots.items()}
-    vars(owner).update(_params=params, _gradients=gradients, _table=table)
+def span_of(owner: Any) -> slice:
+    """The part of its network's vectors that the slots of a layer or a vertex have been placed in."""
+    slots = [*owner._slots.values()]
+    return slice(slots[0].span.start, slots[-1].span.stop) if slots else slice(0, 0)
 
 
 def bound(owner: Any) -> Any:

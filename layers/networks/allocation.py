@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hotloop._options import check_type
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, DType, Like
 from hotloop.layers import initializers, noise
@@ -17,16 +18,14 @@ from hotloop.layers.core import context
 from hotloop.layers.core.batches import numbers
 from hotloop.layers.core.config import is_built_in
 from hotloop.layers.core.shapes import Dims
-from hotloop.layers.core.trainable import Slot, bind
+from hotloop.layers.core.trainable import Slot, span_of
 from hotloop.optim import Parameter
 
 from .topology import Topology, naming
 
 
 def checked_defaults(defaults: Any) -> dict[str, Any]:
-    if not isinstance(defaults, Mapping | None):
-        raise TypeError(f"defaults must be a dict of settings, got {defaults!r}")
-    for name in defaults or ():
+    for name in check_type("defaults", defaults, Mapping | None, "a dict of settings") or ():
         checks.choice("each key of defaults", name, SETTINGS)
     return dict(defaults or {})
 
@@ -115,34 +114,23 @@ def vectors(slots: Mapping[str, Slot], like: Like, rng: np.random.Generator, par
     return Vectors(devices.moved(data, like), layout.zeros((size,), like, (0,)))
 
 
-def _bind(unit: Unit, data: Array, gradients: Array) -> int:
-    """Bind a unit and its parts to the start of the two vectors. Returns how many elements of each they take."""
-    size, start = sum(slot.spec.size for slot in unit._slots.values()), 0
-    bind(unit, data[:size], gradients[:size])
-    for _, part in unit._parts():
-        start += _bind(part, data[start:], gradients[start:])
-    binding, slots = unit._binding, {} if unit._parts() else unit._slots
-    vars(unit).pop("_initial", None)
-    binding.gradients = {} if binding.frozen else {key: slot.grad for key, slot in slots.items()}
-    binding.weight_noise = [
-        (key, s.settings["weight_noise"]) for key, s in slots.items() if "weight_noise" in s.settings
-    ]
-    return size
-
-
 def attach(topology: Topology, data: Array, gradients: Array, rng: np.random.Generator) -> None:
-    """Place all slots in the vectors of the parameters and of the gradients."""
+    """Place all slots in the vectors of the parameters and of the gradients, and complete each unit's binding."""
     start = 0
     for node in topology.nodes:
         if not node.inputs:
             make_slots(node.vertex, [])
-        at = start
         for slot in node.vertex._slots.values():
-            slot.place(node.name, data, gradients, at)
-            at = slot.span.stop
+            slot.place(node.name, data, gradients, start)
+            start = slot.span.stop
             if not (slot.frozen or slot.spec.statistic):
                 slot.parameter = Parameter(slot.data)
                 slot.parameter.options = settings.optimiser_options(slot)
-        start += _bind(node.vertex, data[start:], gradients[start:])
-        for binding in [unit._binding for unit in tree(node.vertex)]:
+        for unit in tree(node.vertex):
+            span, table = span_of(unit), {key: slot.data for key, slot in unit._slots.items()}
+            vars(unit).update(_params=data[span], _gradients=gradients[span], _table=table)
+            vars(unit).pop("_initial", None)
+            binding, slots = unit._binding, () if unit._parts() else unit._slots.items()
             binding.node, binding.rng, binding.revision = node.name, rng, topology.revision
+            binding.gradients = {} if binding.frozen else {key: slot.grad for key, slot in slots}
+            binding.weight_noise = [(k, s.settings["weight_noise"]) for k, s in slots if "weight_noise" in s.settings]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hotloop._options import check_type
 from hotloop.kernels.core import checks
 from hotloop.layers.base.layer import Layer, check_inner
 from hotloop.layers.base.vertex import InputVertex, LayerVertex
@@ -31,8 +32,7 @@ class MultiLayerNetwork(Network):
     ) -> None:
         if not isinstance(layers, list | tuple) or not layers:
             raise TypeError(f"layers must be a list of at least one layer, got {layers!r}")
-        if not isinstance(preprocessors, Mapping | None):
-            raise TypeError(f"preprocessors must be a dict by the index of a layer, got {preprocessors!r}")
+        check_type("preprocessors", preprocessors, Mapping | None, "a dict by the index of a layer")
         self.layers, self.preprocessors = tuple(layers), dict(preprocessors or {})
         self.input_shape = checked_shape("input_shape", input_shape)
         for index, preprocessor in self.preprocessors.items():

@@ -26,6 +26,7 @@ from hotloop.layers.base.vertex import Unit
 from hotloop.layers.core import batches, context
 from hotloop.layers.core.batches import Batch
 from hotloop.layers.core.config import Described, is_built_in
+from hotloop.layers.core.trainable import span_of
 from hotloop.layers.targets import Target
 
 from .execution import Execution
@@ -68,9 +69,8 @@ def _on_views(part: Any, params: Any, gradients: Any, rng: Any) -> Any:
     if not isinstance(part, Unit):
         return part
     inner = {name: _on_views(value, params, gradients, rng) for name, value in vars(part).items()}
-    slots, spans = part._slots, [slot.span for slot in part._slots.values()] or [slice(0, 0)]
+    slots, inner["_gradients"] = part._slots, gradients[span_of(part)]
     inner["_table"] = {key: slot.spec.view(params[slot.span]) for key, slot in slots.items()}
-    inner["_gradients"] = gradients[spans[0].start : spans[-1].stop]
     outs = {key: slots[key].spec.view(gradients[slots[key].span]) for key in part._binding.gradients}
     inner["_binding"] = dataclasses.replace(part._binding, rng=rng, gradients=outs)
     return twin(part, **inner)

@@ -8,17 +8,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hotloop import _pickling
+from hotloop._options import freeze
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.recycling import Pool
 from hotloop.layers.base import settings
 from hotloop.layers.base.unit import parameter_shapes, tree
 from hotloop.layers.base.vertex import Unit
-from hotloop.layers.core import context, options
+from hotloop.layers.core import context
 from hotloop.layers.core.config import built_in_bases
 from hotloop.layers.core.formats import Formats
 from hotloop.layers.core.shapes import Dims, check_size, text
-from hotloop.layers.core.trainable import Slot, Trainable, bind
+from hotloop.layers.core.trainable import Slot, Trainable
 from hotloop.layers.output import BaseOutputLayer
 
 from . import allocation, frames, fusion, presence
@@ -103,7 +104,15 @@ class Structure(Trainable):
         self._states: dict[str, Any] = {}  # of `rnn_time_step`
         self._state_rows: int | None = None
         self._slots = allocation.collect(topology, self._shapes, self.defaults, self.dtype)
-        self._share(*allocation.vectors(self._slots, devices.nothing(self.dtype, self.device), self._rng, params))
+        data, gradients = allocation.vectors(self._slots, devices.nothing(self.dtype, self.device), self._rng, params)
+        allocation.attach(topology, data, gradients, self._rng)
+        self._params, self._gradients = data, gradients
+        self._table = {key: slot.data for key, slot in self._slots.items()}
+        self._pairs = fusion.candidates(topology)
+        self._predictable_masks = presence.is_predictable(topology)
+        self._regularised = [s for s in self._slots.values() if settings.is_regularised(s) and not s.frozen]
+        self._memory, self._known_shapes = Pool(), dict[tuple[Shape, ...], list[Dims]]()
+        freeze(self, _READ_AT_BUILD)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Once the network is built, only the options that each step reads can be set."""
@@ -128,15 +137,6 @@ class Structure(Trainable):
             raise ValueError("tbptt_length needs an input and an output layer that are sequences, got none of one")
         length = checks.integer("tbptt_length", length, 1)
         return length, None if back is None else checks.integer("tbptt_back_length", back, 1)
-
-    def _share(self, params: Array, gradients: Array) -> None:
-        allocation.attach(self._topology, params, gradients, self._rng)
-        bind(self, params, gradients)
-        self._pairs = fusion.candidates(self._topology)
-        self._predictable_masks = presence.is_predictable(self._topology)
-        self._regularised = [s for s in self._slots.values() if settings.is_regularised(s) and not s.frozen]
-        self._memory, self._known_shapes = Pool(), dict[tuple[Shape, ...], list[Dims]]()
-        options.freeze(self, _READ_AT_BUILD)
 
     def __getstate__(self) -> dict[str, Any]:
         return _pickling.public_state(self, _parameters={key: slot.parameter for key, slot in self._slots.items()})

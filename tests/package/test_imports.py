@@ -17,6 +17,7 @@ LEVELS = [
     ["hotloop.kernels.ops"],
     ["hotloop.kernels.graph"],
     ["hotloop.kernels"],
+    ["hotloop._options"],
     ["hotloop.optim"],
     ["hotloop.layers"],
     ["hotloop.training"],

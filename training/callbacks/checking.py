@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from hotloop._options import check_type
+
 from .base import Callback, overrides
 from .checkpoint import ModelCheckpoint
 from .csv_log import CSVLogger
@@ -27,8 +29,7 @@ def checked_callbacks(given: Any) -> list[Callback]:
     if not isinstance(given, list | tuple | None):
         raise TypeError(f"callbacks must be a list, got {type(given).__name__}")
     for index, callback in enumerate(given or ()):
-        if not isinstance(callback, Callback):
-            raise TypeError(f"callbacks[{index}] must be an instance of training.Callback, got {callback!r}")
+        check_type(f"callbacks[{index}]", callback, Callback, "an instance of training.Callback")
     return _ordered(list(given or ()))
 
 

@@ -8,12 +8,12 @@ import os
 import shutil
 import string
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
+from hotloop._options import Flag, check_writable, checked_path
 from hotloop._pickling import PrivateAttributes
 from hotloop.kernels.core import checks
 from hotloop.optim import files
-from hotloop.optim.options import Check, check_writable, checked_path
 from hotloop.training import saving
 
 from .base import Logs
@@ -63,12 +63,10 @@ class ModelCheckpoint(Monitoring):
     training must also beat the value that is recorded in the file. A model that has diverged is not saved.
     """
 
-    _option_checks: ClassVar[dict[str, Check]] = Monitoring._option_checks | {
-        "filepath": _checked_pattern,
-        "save_best_only": checks.flag,
-        "save_weights_only": checks.flag,
-        "save_freq": _checked_frequency,
-    }
+    filepath: Annotated[str, _checked_pattern]
+    save_best_only: Flag
+    save_weights_only: Flag
+    save_freq: Annotated[int | str, _checked_frequency]
     _state_attributes = "best", "_batches"
     _batches = _epoch = _batch = 0
     _private_attributes: ClassVar[PrivateAttributes] = {"_batches": "batches", "_epoch": None, "_batch": None}

@@ -5,13 +5,12 @@ import csv
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
+from hotloop._options import Flag, check_writable, checked_path
 from hotloop._pickling import PrivateAttributes
-from hotloop.kernels.core import checks
-from hotloop.optim.options import Check, check_writable, checked_path
 from hotloop.optim.replacing import replacing
 
 from .base import Logs
@@ -31,11 +30,9 @@ class CSVLogger(BuiltIn):
     Without `append`, a run's first row replaces the file's rows of that epoch and of later ones.
     """
 
-    _option_checks: ClassVar[dict[str, Check]] = {
-        "filename": checked_path,
-        "separator": _checked_separator,
-        "append": checks.flag,
-    }
+    filename: Annotated[str, checked_path]
+    separator: Annotated[str, _checked_separator]
+    append: Flag
     _begun: tuple[str, str] | None = None  # the file that this run has written to, and its separator
     _columns: list[str]  # of that file
     _private_attributes: ClassVar[PrivateAttributes] = {"_begun": None, "_columns": None}

@@ -4,15 +4,14 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
+from hotloop._options import CountFromZero, NotNegative, Rate, of_type
 from hotloop._pickling import PrivateAttributes
-from hotloop.kernels.core import checks
-from hotloop.optim.options import Check, non_negative
 from hotloop.optim.schedules import Schedule
 
 from .base import Callback, Logs
-from .monitoring import BuiltIn, Monitoring, checked_count, checked_verbosity
+from .monitoring import BuiltIn, Monitoring, checked_verbosity
 
 
 def _rate_groups(callback: Callback) -> list[dict[str, Any]]:
@@ -23,12 +22,6 @@ def _rate_groups(callback: Callback) -> list[dict[str, Any]]:
     return groups
 
 
-def _checked_schedule(name: str, value: Any) -> Callable[..., float]:
-    if not callable(value):
-        raise TypeError(f"{name} must be a function of the epoch, and perhaps the rate; got {value!r}")
-    return value
-
-
 class LearningRateScheduler(BuiltIn):
     """Before each epoch, which counts from 0, sets lr to `schedule(epoch, lr)` or `schedule(epoch)`, and logs it.
 
@@ -36,7 +29,8 @@ class LearningRateScheduler(BuiltIn):
     changed while the first group's stays, gets its ratio from that.
     """
 
-    _option_checks: ClassVar[dict[str, Check]] = {"verbose": checked_verbosity, "schedule": _checked_schedule}
+    verbose: Annotated[int, checked_verbosity]
+    schedule: Annotated[Callable[..., float], of_type(Callable, "a function of the epoch, and perhaps the rate")]
     _rates: Sequence[float] = ()  # the rates that it has last given to the groups
     _private_attributes: ClassVar[PrivateAttributes] = {"_ratios": "ratios", "_rates": "rates", "_set_for": "set_for"}
 
@@ -98,12 +92,10 @@ class ReduceLROnPlateau(Monitoring):
     Then it rests for `cooldown` epochs, of which the last counts as waiting. It logs the rate that an epoch has used.
     """
 
-    _option_checks: ClassVar[dict[str, Check]] = Monitoring._option_checks | {
-        "factor": lambda name, value: checks.number(name, value, 0, 1),
-        "min_lr": non_negative,
-        "patience": checked_count,
-        "cooldown": checked_count,
-    }
+    factor: Rate
+    min_lr: NotNegative
+    patience: CountFromZero
+    cooldown: CountFromZero
     _state_attributes = "best", "wait", "cooldown_counter"
 
     def __init__(
@@ -120,9 +112,6 @@ class ReduceLROnPlateau(Monitoring):
     def _check_run(self) -> None:
         _rate_groups(self)
         super()._check_run()
-
-    def on_train_begin(self, logs: Logs) -> None:
-        self._reset()
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         groups = _rate_groups(self)

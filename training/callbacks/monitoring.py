@@ -1,19 +1,16 @@
 """What the standard callbacks share. Under MPI all ranks run them on the same logs, and only rank 0 prints."""
 
-import functools
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, cast
 
+from hotloop._options import checks_of, of_type, one_of
 from hotloop._pickling import PrivateAttributes, public_state, restore_public
 from hotloop.kernels.core import checks
-from hotloop.optim.options import Check
 from hotloop.training.metrics import named_mode
 
 from .base import Callback, Logs
 from .progress import say, warn
-
-checked_count: Check = functools.partial(checks.integer, least=0)
 
 
 class RunFacts(NamedTuple):
@@ -33,7 +30,6 @@ class BuiltIn(Callback):
     """A callback of this package. Its options are attributes, which are checked when set and read when needed."""
 
     verbose: int  # of those that print
-    _option_checks: ClassVar[dict[str, Check]] = {}
     _run = RunFacts()
     _private_attributes: ClassVar[PrivateAttributes] = {"_run": None}
     __getstate__ = public_state
@@ -42,8 +38,9 @@ class BuiltIn(Callback):
         vars(self).update(restore_public(self, state))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        check = self._option_checks.get(name)
-        super().__setattr__(name, value if check is None else check(name, value))
+        for check in checks_of(cast(type, self.__class__)).get(name, ()):
+            value = check(name, value)
+        super().__setattr__(name, value)
 
     def _check_run(self) -> None:
         """Raise if the callback cannot serve this run of `fit`. This comes before any hook, and changes no file."""
@@ -53,24 +50,16 @@ class BuiltIn(Callback):
             say(f"epoch {epoch + 1}: {text}")
 
 
-def _checked_key(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a key of the logs, got {value!r}")
-    return value
-
-
 class Monitoring(BuiltIn):
     """A callback that tracks the best value of one key of the logs.
 
     `mode="auto"` knows whether less or more is better for the losses and the built-in metrics.
     """
 
-    _option_checks: ClassVar[dict[str, Check]] = {
-        "verbose": checked_verbosity,
-        "monitor": _checked_key,
-        "mode": lambda name, value: checks.choice(name, value, ("auto", "min", "max")),
-        "min_delta": lambda name, value: abs(checks.number(name, value)),
-    }
+    verbose: Annotated[int, checked_verbosity]
+    monitor: Annotated[str, of_type(str, "a key of the logs")]
+    mode: Annotated[str, one_of("auto", "min", "max")]
+    min_delta: Annotated[float, lambda name, value: abs(checks.number(name, value))]
     _state_attributes: tuple[str, ...] = ("best",)
 
     def __init__(self, monitor: str, mode: str, min_delta: float, verbose: int) -> None:
@@ -112,6 +101,9 @@ class Monitoring(BuiltIn):
     def _check_run(self) -> None:
         if self._logged_keys()["monitor"]:
             self._checked_sign()
+
+    def on_train_begin(self, logs: Logs) -> None:
+        self._reset()
 
     def _value(self, logs: Logs) -> float | None:
         """The monitored value, or None. Its absence is a warning, unless validation was just not due."""

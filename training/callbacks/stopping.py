@@ -1,16 +1,16 @@
 """The callbacks that end training."""
 
 import math
-from typing import Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 
+from hotloop._options import CountFromZero, Flag, optional
 from hotloop.kernels.core import checks, devices
 from hotloop.optim import files
-from hotloop.optim.options import Check
 
 from .base import Logs
-from .monitoring import BuiltIn, Monitoring, checked_count
+from .monitoring import BuiltIn, Monitoring
 from .progress import say
 
 
@@ -21,11 +21,9 @@ class EarlyStopping(Monitoring):
     An epoch that leaves parameters which are not finite is never the best.
     """
 
-    _option_checks: ClassVar[dict[str, Check]] = Monitoring._option_checks | {
-        "patience": checked_count,
-        "baseline": lambda name, value: None if value is None else checks.number(name, value),
-        "restore_best_weights": checks.flag,
-    }
+    patience: CountFromZero
+    baseline: Annotated[float | None, optional(checks.number)]
+    restore_best_weights: Flag
     _state_attributes = "best", "best_epoch", "wait", "best_weights", "stopped_epoch"
 
     def __init__(
@@ -46,9 +44,6 @@ class EarlyStopping(Monitoring):
 
     def _weights(self) -> Any:
         return np.array(devices.to_host(self.model.params()))
-
-    def on_train_begin(self, logs: Logs) -> None:
-        self._reset()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

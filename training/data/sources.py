@@ -1,6 +1,5 @@
-"""Where batches come from, and tables that are cut into them. Iterables of batches are read by `streams`."""
+"""Tables that are cut into batches. Iterables of batches are read by `streams`."""
 
-import abc
 import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence, Sized
@@ -28,22 +27,7 @@ class Shard(NamedTuple):
     rows: int  # of the whole batch
 
 
-class Source(abc.ABC):
-    """A source of batches. `start` begins a pass, `next` gives its batches and then None, and `done` counts them."""
-
-    reader: Reader
-    samples: int | None = None
-    steps: int | None = None  # the number of batches in a pass
-    done = 0
-
-    @abc.abstractmethod
-    def start(self, shuffle: bool | str = False, key: Sequence[int] = (), done: int = 0) -> None: ...
-
-    @abc.abstractmethod
-    def next(self) -> Shard | None: ...
-
-
-class Table(Source):
+class Table:
     """A source that cuts batches from arrays with a row per example. It checks all of them at construction.
 
     The exception is a missing value in inputs that are read by the batch, and only once: it is found when it is read.

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from hotloop.training.communicator import Communicator
 
 from . import columns
 from .reader import Reader, map_columns
-from .sources import Shard, Source, Table, is_stream
+from .sources import Shard, Table, is_stream
 
 _FOLDED_WORDS = 509  # a prime, so that the rows of a batch fall on different places
 _SAMPLED = 4096  # the elements of an array on a GPU that go into a checksum
@@ -55,9 +55,11 @@ def _checksum(batch: Batch) -> int:
     return checksum
 
 
-class Stream(Source):
+class Stream:
     """A source that takes its batches from an iterable, and checks each as it comes."""
 
+    samples = None
+    steps: int | None = None  # the number of batches in a pass
     fingerprint: int | None = None  # a checksum of the batches so far, in a pass that may have to be resumed
 
     def __init__(self, reader: Reader, batches: Any, communicator: Communicator) -> None:
@@ -133,7 +135,11 @@ class Stream(Source):
         return Shard(batch.take(shard) if shard.stop > shard.start else None, shard.start, batch.rows)
 
 
-def open_source(reader: Reader, given: Given, size: int, communicator: Communicator, **refused: Any) -> Table | Stream:
+# A source of batches: `start` begins a pass, `next` gives its batches and then None, and `done` counts them.
+Source: TypeAlias = Table | Stream
+
+
+def open_source(reader: Reader, given: Given, size: int, communicator: Communicator, **refused: Any) -> Source:
     """A table or a stream of the given data. `refused` has the arguments that must be None beside a stream."""
     if not is_stream(reader, given.x, given.y):
         return Table(reader, given, size, communicator)

@@ -1,32 +1,77 @@
-"""Options, which are the fields of our dataclasses. One that is `Annotated` with a `check(name, value)` is checked.
+"""The options of layers, callbacks and schedules. One that is `Annotated` with a `check(name, value)` is checked by it.
 
-Options are kept as copies that cannot be changed in place. Networks derive shapes and plans from their options, and
+Layers keep their options as copies that cannot be changed in place. Networks derive shapes and plans from them, and
 would not notice a change inside a list. So the only way to change an option is to assign to it, which is either heeded
 or refused.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import inspect
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from hotloop.kernels.core import checks, devices
 
+Check: TypeAlias = Callable[[str, Any], Any]  # raises, or gives the value as it is to be kept
 _DEEPEST = 32  # containers, one in another. No option needs as many, but a list may hold itself
 
 
-def one_of(*choices: str) -> Callable[[str, Any], str]:
+def one_of(*choices: str) -> Check:
     return functools.partial(checks.choice, choices=choices)
 
 
+def check_type(name: str, value: Any, kinds: Any, need: str) -> Any:
+    """Return the value if it is an instance of `kinds`, which `need` describes for the message."""
+    if not isinstance(value, kinds):
+        raise TypeError(f"{name} must be {need}, got {value!r}")
+    return value
+
+
+def of_type(kinds: Any, need: str) -> Check:
+    return functools.partial(check_type, kinds=kinds, need=need)
+
+
+def optional(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+def checked_path(name: str, path: Any) -> str:
+    return os.fspath(check_type(name, path, str | os.PathLike, "a path"))
+
+
+def check_writable(name: str, path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ValueError(f"{name} must name a file that can be written, got {path}")
+
+
+non_negative: Check = functools.partial(checks.number, least=0)
 Flag: TypeAlias = Annotated[bool, checks.flag]
 Count: TypeAlias = Annotated[int, functools.partial(checks.integer, least=1)]
+CountFromZero: TypeAlias = Annotated[int, functools.partial(checks.integer, least=0)]
 Number: TypeAlias = Annotated[float, checks.number]
-NotNegative: TypeAlias = Annotated[float, functools.partial(checks.number, least=0)]
+NotNegative: TypeAlias = Annotated[float, non_negative]
 Positive: TypeAlias = Annotated[float, checks.positive]
 Share: TypeAlias = Annotated[float, checks.share]  # in [0, 1]
 Rate: TypeAlias = Annotated[float, functools.partial(checks.number, least=0, below=1)]
+
+
+@functools.lru_cache(maxsize=1024)
+def checks_of(kind: type) -> dict[str, Sequence[Check]]:
+    """The checks of each option that a class has from hotloop's own. Those that a user adds are left alone."""
+    ours = [inspect.get_annotations(base) for base in reversed(kind.__mro__) if base.__module__.startswith("hotloop.")]
+    found = {name: getattr(hint, "__metadata__", ()) for hints in ours for name, hint in hints.items()}
+    return {name: its_checks for name, its_checks in found.items() if its_checks}
+
+
+def checked_options(holder: Any) -> dict[str, Any]:
+    """What the checks make of an object's options."""
+    found = checks_of(holder.__class__).items()
+    return {name: check(name, getattr(holder, name)) for name, its_checks in found for check in its_checks}
 
 
 class ReadOnlyDict(dict[Any, Any]):
