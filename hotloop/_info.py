@@ -43,19 +43,15 @@ def cache_is_writable() -> bool:
     return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
-def _cache() -> str:
-    warning = "" if cache_is_writable() else " (not writable: new kernels are compiled in each process)"
-    return f"{get_cache_dir().absolute()}{warning}"
-
-
 def report() -> str:
     versions = f"Python {platform.python_version()}, Numba {numba.__version__}, NumPy {np.__version__}"
+    warning = "" if cache_is_writable() else " (not writable: new kernels are compiled in each process)"
     facts = {
         "hotloop": f"{__version__} ({versions})",
         "CPU": f"{cpu()}, compiled for {target.NAME}",
         "vector width": f"{target.VECTOR_BITS} bits, register tile {tuning.TILE_ROWS} x {tuning.TILE_VECTORS} vectors",
         "threads": f"{get_num_threads()} ({threads.pool().layer})",
-        "cache folder": _cache(),
+        "cache folder": f"{get_cache_dir().absolute()}{warning}",
         "GPU": _gpu(),
     }
     return "\n".join(f"{name:14}{value}" for name, value in facts.items())

@@ -1,6 +1,7 @@
 """Layerwise pretraining."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,20 +24,20 @@ from .passes import Pass, Run
 from .update import check_optimizer, update
 
 
+@dataclasses.dataclass
 class _PretrainingPass(Pass):
     """The epochs of one autoencoder, which is node `index` of the network."""
 
+    opt: Optimizer
+    index: int
     mode = "train"
-
-    def __init__(self, run: Run, source: Table, opt: Optimizer, index: int) -> None:
-        super().__init__(run, source, None, "")
-        self._opt, self._index, self._total, self._rows = opt, index, 0.0, 0
+    _total, _rows = 0.0, 0
 
     def _step(self, shard: Shard) -> float:
         assert shard.batch is not None
-        scores = self.run.net._pretrain(shard.batch, self._index)
+        scores = self.run.net._pretrain(shard.batch, self.index)
         self.run.guard.stage = interrupts.IN_UPDATE
-        update(self.run.net, self._opt, shard.rows)
+        update(self.run.net, self.opt, shard.rows)
         self.source.reader.remember_columns()
         loss = scores.score
         self._total, self._rows = self._total + loss * shard.rows, self._rows + shard.rows
@@ -51,9 +52,9 @@ class _PretrainingPass(Pass):
     def epoch(self, epoch: int, shuffle: bool | str, seed: int | None) -> None:
         self._total, self._rows = 0.0, 0
         self.run.hooks.fire("epoch_begin", epoch, {})
-        self.source.start(shuffle, order_key(self.run.net, self._opt, seed))
+        self.source.start(shuffle, order_key(self.run.net, self.opt, seed))
         self.batches()
-        self._opt.epoch += 1
+        self.opt.epoch += 1
         self.run.hooks.fire("epoch_end", epoch, self.means())
 
 
@@ -102,7 +103,7 @@ def pretrain(
         histories[name], progress = History(), Progress("train", verbose, title=f"layer {name}, ")
         hooks = Hooks([histories[name], *[progress] * (verbose > 0)], None, None, 0, params)
         with interrupts.InterruptGuard() as guard, contextlib.closing(progress):
-            pretraining = _PretrainingPass(Run(net, Communicator(), guard, hooks), source, opt, index)
+            pretraining = _PretrainingPass(Run(net, Communicator(), guard, hooks), source, None, "", opt, index)
             progress.means = pretraining.means
             for epoch in range(epochs):
                 pretraining.epoch(epoch, shuffle, seed)

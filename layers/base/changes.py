@@ -19,17 +19,14 @@ def _holds_layers(value: Any) -> bool:
     return isinstance(value, Trainable) or (isinstance(value, tuple) and any(map(_holds_layers, value)))
 
 
-def _output_shape(unit: Any, shapes: Sequence[Dims], length: int) -> Dims | None:
-    try:
-        return tuple(unit.output_shape(*[tuple(n or length for n in shape) for shape in shapes]))
-    except ValueError:
-        return None
-
-
 def _structure(unit: Any, shapes: Sequence[Dims]) -> dict[str, Any]:
     """What a network takes from a unit when it is built."""
     outputs: list[Dims | None] = [tuple(unit.output_shape(*shapes))]
-    outputs += [_output_shape(unit, shapes, n) for n in _PROBES if any(None in shape for shape in shapes)]
+    for length in _PROBES if any(None in shape for shape in shapes) else ():
+        try:
+            outputs.append(tuple(unit.output_shape(*[tuple(n or length for n in shape) for shape in shapes])))
+        except ValueError:
+            outputs.append(None)
     specs = declared(unit, shapes)
     return {
         "parameters": [(key, spec.shape) for key, spec in specs.items()],
