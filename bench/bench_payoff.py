@@ -16,7 +16,8 @@ def random_convolution(choose):
     rank, batch, channels = choose([1, 2, 2, 2, 3]), choose([1, 1, 2, 8, 32]), choose([3, 16, 32, 64, 128, 256, 512])
     side = choose({1: [8, 100, 500, 4000], 2: [4, 7, 14, 28, 56, 112], 3: [4, 8, 16]}[rank])
     taps, stride, transposed = choose([1, 1, 3, 3, 3, 4, 5, 7]), choose([1, 1, 2]), choose([False] * 5 + [True])
-    groups = choose([1, 1, 1, channels]) if rank < 3 else 1  # PyTorch takes seconds for some depthwise ones in 3-D
+    taps += channels == 3 and taps < stride  # or PyTorch 2.13's backward pass can hang, if it is channels-last
+    groups = choose([1, 1, 1, channels])
     filters = channels if groups > 1 else choose([3, 32, channels, 2 * channels])
     weights = (channels, filters // groups) if transposed else (filters, channels // groups)
     if max(batch * side**rank, 30) * max(math.prod(weights) * taps**rank, 100 * max(channels, filters)) > 1e8:

@@ -15,22 +15,23 @@ def _is_channels_last(x: Tensor) -> bool:
 
 
 def convolution(x: Tensor, w: Tensor, stride: Sequence[int], transposed: bool, groups: int, is_training: bool) -> bool:
-    (batch, channels, *_), window, elements, weights = x.shape, w.shape[2:], x.numel(), w.numel()
-    positions = elements // (channels if transposed else channels * math.prod(stride))
+    (batch, channels, *sides), (outer, inner, *window) = x.shape, w.shape
+    pixels, taps = batch * math.prod(sides), math.prod(window)
+    positions, weights = pixels if transposed else pixels // math.prod(stride), outer * inner * taps
     products = positions * weights
     # Here PyTorch calls BLAS, in a few microseconds. Elsewhere it calls oneDNN, which takes longer to start than we do.
-    is_small_image = batch == 1 and groups == 1 and elements <= 20480 and (len(window) == 1 or min(window[-2:]) <= 3)
-    if is_small_image or (x.itemsize == 8 and groups <= 2):
-        return batch >= 8 or (positions > 32 and products > (2e6 if positions > 100 else 1e7))
-    is_channels_last = _is_channels_last(x)
-    if not is_channels_last and positions <= 16 and weights > 1.5e5:
-        return False  # it is bound by reading the weights, which we pack first
-    if transposed:
+    is_small = batch == groups == 1 and pixels * channels <= 20480 and (len(window) == 1 or min(window[-2:]) <= 3)
+    if is_small or (x.itemsize == 8 and groups <= 2):
+        least = 2e7 if taps == 1 else 2e6 if positions > 100 else 1e7
+        return batch >= 8 or (positions > 32 and products > least)
+    if positions <= 16 and weights > 1.5e5:
+        return _is_channels_last(x)  # it is bound by reading the weights, which we pack first
+    if transposed or stride[-1] == 1 or products <= 2e6:
         return True
-    if is_channels_last and groups == channels >= 128 and stride[-1] == 2 and weights == 9 * channels:
-        return products <= 5e5
-    is_patch_embedding = channels <= 4 <= stride[-1] and products > 2e6
-    is_subsampling = not is_channels_last and stride[-1] > 1 == math.prod(window) and products > 2e7
+    if groups == channels >= 128 and taps == 9:
+        return not _is_channels_last(x)
+    is_patch_embedding = channels <= 4 <= stride[-1]
+    is_subsampling = taps == 1 and products > 2e7 and not _is_channels_last(x)
     return is_training or not (is_patch_embedding or is_subsampling)
 
 

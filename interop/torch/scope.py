@@ -36,7 +36,7 @@ _KNOWN = frozenset(kind for kind in _STOCK if issubclass(kind, KNOWN_CLASSES))
 IDLE_CLASSES = frozenset(_STOCK - _KNOWN)  # they have nothing to move, so their calls are not watched
 
 _ENTRANCE = "_compiled_call_impl"
-_STRIDED, _wants_grad, _is_tracing = torch.strided, torch.is_grad_enabled, torch._C._is_tracing
+_wants_grad, _is_tracing = torch.is_grad_enabled, torch._C._is_tracing
 _is_on = torch._C._dispatch_tls_is_dispatch_key_included
 switch = torch._C._dispatch_tls_set_dispatch_key_included
 
@@ -119,20 +119,22 @@ def _is_whole(module: nn.Module, mark: Mark) -> bool:
 
 def _described(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """All that decides whether the call of a known class moves; or None if it has no plain input."""
-    if not args or type(x := args[0]) is not Tensor or x.is_nested or x.layout is not _STRIDED or _is_tracing():
+    if not args or type(x := args[0]) is not Tensor or x.is_nested or _is_tracing():
         return None
-    return x.shape, x.stride(), x.dtype, x.requires_grad, module.training, _wants_grad()
+    return x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad()
 
 
 def _within(mark: Mark | Literal[False] | None, on: bool, call: Callable[..., Any], args: Any, options: Any) -> Any:
-    outer, was_on = current.mark, _is_on(KEY)
+    outer, switches = current.mark, _is_on(KEY) is not on
     try:
         current.mark = mark
-        switch(KEY, on)
+        if switches:
+            switch(KEY, on)
         return call(*args, **options)
     finally:
         current.mark = outer
-        switch(KEY, was_on)
+        if switches:
+            switch(KEY, not on)
 
 
 def _call(module: Any, /, *args: Any, **options: Any) -> Any:
@@ -140,7 +142,9 @@ def _call(module: Any, /, *args: Any, **options: Any) -> Any:
     if not (mark := module.__dict__.get(MARK)):
         return _within(mark, mark is None and current.enabled, module._call_impl, args, options)
     if is_known := type(module) in _KNOWN:
-        on = mark.declined_input is None or mark.declined_input != _described(module, args)
+        if mark.declined_input and mark.declined_input == _described(module, args):
+            return _within(mark, False, module._call_impl, args, options)
+        on = True
     else:
         on = eval_frame.get_eval_frame_callback() is None or _is_whole(module, mark)
     if on:
