@@ -40,13 +40,3 @@ def write_results(record: Record, outs: Sequence[Any], arguments: Named) -> None
     for (name, out), result in zip(buffers.items(), record.run({**arguments, **in_place}).values(), strict=True):
         if name not in in_place:
             out[...] = result
-
-
-def write_gradients(record: Record, outs: Sequence[Any], given: Sequence[Any], arguments: Named) -> None:
-    """Add the steps of the backward pass. `outs` has a view for each operand's gradient, or None if it is not needed.
-
-    `given` has the gradients of the record's `results`, and then its `saved_results`.
-    """
-    upstream, saved = given[: len(record.results)], given[len(record.results) :]
-    results, outs = dict(zip(record.saved_results, saved, strict=True)), list(outs[: len(record.operands)])
-    record.gradients(arguments, results, upstream, needs=[out is not None for out in outs], out=outs)

@@ -241,7 +241,7 @@ class Operator:
         results, tensors = saved[: len(self._saved)], list(saved[len(self._saved) :])
         for place, tensor in ctx.unread.items():
             tensors[place] = tensor
-        needs, args = needed_gradients(ctx, tensors), (*tensors, *ctx.options)
+        needs, args = needed_gradients(ctx, tensors, 1), (*tensors, *ctx.options)
         if not (any(needs) and (present := [gradient for gradient in upstream if gradient is not None])):
             return (None,) * len(self._names)
         if is_transformed():
