@@ -131,7 +131,7 @@ def _lower(jax_rule: Callable[..., Any], context: Any, lhs: Any, rhs: Any, **par
     obstacle = _obstacle(context, general, mark)
     algorithm = mark
     if mark == _WHERE_FASTER:
-        algorithm = "direct" if lax.Precision.HIGHEST in (parameters["precision"] or ()) else "auto"
+        algorithm = "direct" if lax.Precision.HIGHEST in jax.tree.leaves(parameters["precision"]) else "auto"
         _decisions[_description(general)] = "hotloop" if obstacle is None else f"XLA: {obstacle}"
     if obstacle is not None:
         return jax_rule(context, lhs, rhs, **parameters)

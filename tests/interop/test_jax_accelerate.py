@@ -231,20 +231,20 @@ def test_the_result_stands_in_for_the_function():
 
 
 @pytest.mark.parametrize(
-    ("function", "x", "w", "reason"),
+    ("function", "x_shape", "w_shape", "kind", "reason"),
     [
-        (conv, normal(2, 8, 8, 16, dtype="bfloat16"), normal(3, 3, 16, 16, dtype="bfloat16"), "only float32"),
-        (partial(conv, preferred_element_type="float32"), normal(1, 9, 9, 16, dtype="float16"), None, "only float32"),
-        (conv, normal(0, 8, 8, 16), normal(3, 3, 16, 16), "empty"),
-        (conv, normal(1, 2, 2, 2), normal(1, 1, 2, 2), "as fast"),
-        (conv, normal(2, 1, 1, 256), normal(1, 1, 256, 256), "as fast"),
-        (conv, normal(2, 64, 64, 1), normal(1, 1, 1, 8), "as fast"),
-        (partial(lax.conv, window_strides=(), padding="VALID"), normal(64, 64), None, "1 to 3 spatial"),
-        (partial(lax.conv, window_strides=(1,) * 4, padding="VALID"), normal(2, 2, 2, 2, 2, 2), None, "1 to 3 spatial"),
+        (conv, (2, 8, 8, 16), (3, 3, 16, 16), "bfloat16", "only float32"),
+        (partial(conv, preferred_element_type="float32"), (1, 9, 9, 16), (3, 3, 16, 32), "float16", "only float32"),
+        (conv, (0, 8, 8, 16), (3, 3, 16, 16), "float32", "empty"),
+        (conv, (1, 2, 2, 2), (1, 1, 2, 2), "float32", "as fast"),
+        (conv, (2, 1, 1, 256), (1, 1, 256, 256), "float32", "as fast"),
+        (conv, (2, 64, 64, 1), (1, 1, 1, 8), "float32", "as fast"),
+        (partial(lax.conv, window_strides=(), padding="VALID"), (64, 64), (64, 64), "float32", "1 to 3 spatial"),
+        (partial(lax.conv, window_strides=(1,) * 4, padding="VALID"), (2,) * 6, (2,) * 6, "float32", "1 to 3 spatial"),
     ],
 )
-def test_what_stays_xlas_is_reported_with_the_reason(function, x, w, reason):
-    w = x.transpose(1, 2, 3, 0) if w is None and x.ndim == 4 else x if w is None else w
+def test_what_stays_xlas_is_reported_with_the_reason(function, x_shape, w_shape, kind, reason):
+    x, w = normal(*x_shape, dtype=kind), normal(*w_shape, dtype=kind)
     before = hj.report()
     assert np.array_equal(hj.accelerate(function)(x, w), function(x, w))
     (verdict,) = [verdict for name, verdict in hj.report().items() if name not in before]
@@ -272,7 +272,10 @@ def test_the_highest_precision_takes_the_direct_algorithm():
     x, w = normal(2, 24, 24, 64), normal(3, 3, 64, 64)
     direct = hj.conv(x, w, padding="same", channels_last=True, algorithm="direct")
     assert np.array_equal(hj.accelerate(conv)(x, w, precision="highest"), direct)
-    assert not np.array_equal(hj.accelerate(conv)(x, w), direct)
+    usual = hj.accelerate(conv)(x, w)
+    assert not np.array_equal(usual, direct)
+    with jax.default_matmul_precision("F32_F32_F32"):  # the name of an algorithm, which only matrix products follow
+        assert np.array_equal(hj.accelerate(conv)(x, w), usual)
 
 
 def test_exports_and_other_platforms_keep_xlas_convolution():
