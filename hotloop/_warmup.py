@@ -10,7 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hotloop.kernels.core import disk_cache
-from hotloop.kernels.cpu import epilogue, sweeps, update
+from hotloop.kernels.cpu import elementwise, epilogue, sweeps, update
 from hotloop.kernels.cpu.conv.winograd import matrices
 from hotloop.kernels.cpu.jit import compiler
 from hotloop.kernels.cpu.jit.memory import Ptr
@@ -19,7 +19,6 @@ from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.cpu.runtime.launcher import Kernel
 from hotloop.kernels.formulas import activations, losses, norms, rows, standard_cells, updates
-from hotloop.kernels.formulas.epilogue import activation_source
 
 from . import _info
 
@@ -34,11 +33,19 @@ def _routines() -> dict[str, compiler.Routine]:
     rules = [rule for rule in vars(updates).values() if isinstance(rule, updates.Rule)]
     made: list[object] = [(elements.value_routine(loss), elements.gradient_routine(loss)) for loss in each_element]
     made += [(update.dense_routine(rule), update.sparse_routine(rule)) for rule in rules]
-    made += [epilogue.formula_routine(activation_source(named), 0) for named in activations.NAMED.values()]
+    for named in activations.NAMED.values():
+        made += epilogue.formula_routine(named.source, 0), elementwise.map_routine(named.source, 1, 0, 1)
+        made += [elementwise.map_routine(source, 2, 0, 1) for source in named.gradient_sources]
     standard = [rows.traced(formula, None) for formula in (norms.standard_norm, norms.standard_norm_backward)]
     programs = [*standard, rows.traced(norms.rms_norm, None), rows.traced(norms.rms_norm_backward, None)]
     programs += map(rows.traced, (norms.softmax, norms.softmax_backward))
+    programs += itertools.starmap(
+        rows.traced, itertools.product((losses.cross_entropy, losses.class_cross_entropy), (False, True))
+    )
     made += [sweeps.routine(program, rows.COLUMNS) for program in programs]
+    for fused in None, activations.NAMED["relu"]:
+        standard += [rows.traced(norms.batch_norm, fused, measure) for measure in (False, True)]
+        standard.append(rows.traced(norms.batch_norm_backward, fused, True, True))
     made += itertools.starmap(sweeps.routine, itertools.product(standard, (rows.POSITIONS, rows.GROUPS)))
     cells = [
         cell(flag, "tanh", "sigmoid") for cell in (standard_cells.lstm, standard_cells.gru) for flag in (False, True)

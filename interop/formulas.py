@@ -3,24 +3,15 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hotloop.kernels.core import checks
 from hotloop.kernels.formulas import activations, epilogue, tracing
 from hotloop.kernels.formulas.captures import remembered
-from hotloop.kernels.formulas.tracing import Value
+from hotloop.kernels.formulas.tracing import Value, substituted
 
 _registered: dict[str, Callable[..., Value]] = {}
-
-
-def _substituted(result: Value, replacements: Mapping[int, Value]) -> Value:
-    """A copy of a traced value, in which the values with these serials are replaced."""
-    copies = dict(replacements)
-    for value in tracing.ancestors([result], replacements):
-        if value.serial not in copies:
-            copies[value.serial] = Value(value.code, [copies[o.serial] for o in value.operands], mask=value.is_mask)
-    return copies[result.serial]
 
 
 @remembered
@@ -38,9 +29,9 @@ def _register(argument: str, formula: Callable[..., Any], operands: int) -> str:
         given = {traced.serial: value for traced, value in zip(inputs, values, strict=True)}
 
         def slope(gradient: Value) -> tracing.Slope:
-            return lambda change, result: _substituted(gradient, {y.serial: result, **given, dy.serial: change})
+            return lambda change, result: substituted(gradient, {y.serial: result, **given, dy.serial: change})
 
-        return tracing.redefined(_substituted(y, given), *zip(values, map(slope, gradients), strict=True))
+        return tracing.redefined(substituted(y, given), *zip(values, map(slope, gradients), strict=True))
 
     name = f"formula {hashlib.sha256(tracing.source([y, *gradients], {}).encode()).hexdigest()[:24]}"
     _registered.setdefault(name, frozen)
@@ -63,21 +54,6 @@ def named(name: str) -> Any:
     return _registered.get(name, name)
 
 
-class _Calls:
-    """A back end for the definitions of the named activations, whose functions only trace that they are called."""
-
-    where = staticmethod(tracing.select)
-
-    def inline(self, helper: Callable[..., Any]) -> Callable[..., Any]:
-        return helper
-
-    def __getattr__(self, name: str) -> Callable[..., Value]:
-        return lambda *args: tracing.operation(f"{name}({', '.join(f'{{{i}}}' for i in range(len(args)))})", args)
-
-
-_DEFINED = {name: definition.value for name, definition in activations.defined(_Calls()).items()}
-
-
 class Evaluator:
     """Runs traced formulas on a framework's arrays, so that the framework can differentiate them to any order.
 
@@ -90,7 +66,6 @@ class Evaluator:
         self._library, where = library, library.where
         self._names = {
             **{name: getattr(library, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "where")},
-            **{f"{name}_value": functools.partial(self.activated, name) for name in _DEFINED},
             "abs": lambda x: where(x <= 0, 0.0 - x, x),
             "at_least": lambda x, bound: where(x <= bound, bound, x),
             "at_most": lambda x, bound: where(x > bound, bound, x),
@@ -118,4 +93,5 @@ class Evaluator:
 
 @functools.lru_cache(maxsize=256)
 def _source(name: str, operands: int) -> str:
-    return tracing.trace(lambda *values: [(_registered.get(name) or _DEFINED[name])(*values)], 1 + operands)
+    formula = _registered.get(name) or activations.NAMED[name].value
+    return tracing.trace(lambda *values: [formula(*values)], 1 + operands)

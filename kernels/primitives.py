@@ -51,10 +51,8 @@ class kernel:
             raise TypeError(f"function must take an Item, and then each of Ptr, Ints, int or float; got {signature}")
         if len(kinds) > (most := launcher.MOST_JOB_WORDS - launcher.JOB_HEAD - 1):
             raise TypeError(f"function must have at most {most} parameters after the item, got {len(kinds)}")
-        self._kernel, self._kinds = (
-            launcher.Kernel(function),
-            dict(zip(list(signature.parameters)[1:], kinds, strict=True)),
-        )
+        self._kernel = launcher.Kernel(function)
+        self._kinds = dict(zip(list(signature.parameters)[1:], kinds, strict=True))
         self.__doc__ = function.__doc__
 
     def _dtype(self, args: Sequence[Any]) -> checks.DType:

@@ -71,7 +71,7 @@ def _normalise(vectors: dict[Slot, Array]) -> None:
             groups.setdefault((mode, limit, slot.node if mode.endswith("layer") else slot), []).append(vector)
     for (mode, limit, _), group in groups.items():
         norm, formula = sums.norm(group), _renormalising if mode.startswith("renormalize") else _clipping
-        factor = float(formula(norm, limit)) if isinstance(norm, float) else mapping.evaluate(formula, norm, limit)
+        factor = mapping.evaluate(formula, norm, limit) if devices.on_gpu(norm) else float(formula(norm.item(), limit))
         for vector in group:
             _scale(vector, factor)
 

@@ -176,13 +176,8 @@ def gradient_outputs(
             raise ValueError("out must be the arrays to add to with accumulate=True, got None")
         return [None] * len(shapes)
     if not isinstance(out, tuple | list) or len(out) != len(shapes):
-        got = (
-            f"{len(out)} entries"
-            if isinstance(out, tuple | list)
-            else "ndarray"
-            if isinstance(out, View)
-            else type(out).__name__
-        )
+        kind = np.ndarray if isinstance(out, View) else type(out)
+        got = f"{len(out)} entries" if isinstance(out, tuple | list) else kind.__name__
         raise ValueError(f"out must be a tuple with an array or None for each of ({', '.join(shapes)}), got {got}")
     arrays: list[Array | None] = []
     for index, (needed, given, (name, shape)) in enumerate(zip(needs, out, shapes.items(), strict=True)):

@@ -6,7 +6,7 @@ steps to their plan; `ops.copying` offers the same for real arrays.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -141,3 +141,9 @@ def write_back(result: Array, out: Array | None, add: bool = False, order: Order
     if out is None:
         return result if order is None else dense(result, order)
     return out if out is result else copy(result, out, add=add)
+
+
+def write_back_gradients(needs: Sequence[bool], results: Sequence[Any], outs: Sequence[Any], add: bool) -> list[Any]:
+    """`write_back` for each gradient that is needed, and None for the others."""
+    triples = zip(needs, results, outs, strict=True)
+    return [write_back(result, out, add) if needed else None for needed, result, out in triples]

@@ -71,13 +71,3 @@ class ResponseWindow(NamedTuple):
     k: float
     alpha: float
     beta: float
-
-
-class Rows(NamedTuple):
-    """The checked operands of a loss that has a value for each row. They are dense in `order`."""
-
-    predictions: Any
-    labels: Any  # like the predictions, or row-major int64 class numbers
-    class_weights: Any
-    option: Any  # a number, which may be a run-time one
-    order: tuple[int, ...]  # the memory order in which the arrays are matrices

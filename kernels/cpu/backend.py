@@ -1,24 +1,13 @@
 """What operations can ask of the CPU: a module of planners for each, and `link`. `cuda.backend` has the same."""
 
-from . import (
-    activation,
-    batch_norm,
-    copying,
-    elementwise,
-    matmul,
-    pool,
-    response_norm,
-    rows,
-    sparse,
-    sums,
-    update,
-)
+from . import copying, elementwise, matmul, pool, response_norm, rows, sparse, sums, update
 from .conv import passes as conv
-from .loss import passes as loss
+from .loss import mixture
+from .loss import reduction as loss
 from .recurrent import passes as recurrent
 from .runtime.runner import link
 
 __all__ = [
-    "activation", "batch_norm", "conv", "copying", "elementwise", "link", "loss", "matmul", "pool", "recurrent",
-    "response_norm", "rows", "sparse", "sums", "update",
+    "conv", "copying", "elementwise", "link", "loss", "matmul", "mixture", "pool", "recurrent", "response_norm", "rows",
+    "sparse", "sums", "update",
 ]  # fmt: skip

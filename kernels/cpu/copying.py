@@ -171,11 +171,6 @@ def scaled_sum(item: Item, x: Ptr, a: float, y: Ptr, b: float, out: Ptr, count: 
         store_first(out + i, fma(load_first(y + i, n), b, value) if address_of(y) else value, n)
 
 
-def stream_schedule(nbytes: int, cost: int = 4) -> Schedule:
-    """The schedule of an element-wise kernel over arrays of `nbytes`, at `cost` instructions for a vector."""
-    return Schedule(ceil_div(nbytes, STREAM_BYTES), work=nbytes // VECTOR_BYTES * cost)
-
-
 def copy(source: Array, dest: Array, add: bool) -> None:
     """Set, or add to, `dest` from an array of the same shape. Any strides will do."""
     if not dest.size:
@@ -202,4 +197,5 @@ def fill_with(dest: Array, value: float) -> None:
 
 def combine(x: Array, a: float, y: Array | None, b: float, out: Array) -> None:
     """`out = a * x + b * y`, for contiguous vectors."""
-    scaled_sum.add_step(out.dtype, stream_schedule(out.nbytes), x, a, y, b, out, out.size)
+    schedule = Schedule(ceil_div(out.nbytes, STREAM_BYTES), work=out.nbytes // VECTOR_BYTES * 4)
+    scaled_sum.add_step(out.dtype, schedule, x, a, y, b, out, out.size)

@@ -27,7 +27,7 @@ from .jit.integers import ceil_div, even_size
 from .jit.memory import I32, I64, Ints, Ptr, as_ints, call, pointer_at, primitive
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
-from .simd.formulas import compiled, for_each, spaced, specialised
+from .simd.formulas import compiled, for_each, load_each, spaced, specialised, store_each
 from .simd.vector import Vec, VectorType, emit_splat, lanes, load_first, splat, store_first
 from .tuning import LINE_BYTES, STREAM_BYTES
 
@@ -67,6 +67,8 @@ def _draw(entry: Ints, like: Ptr, row: int, i: int) -> Vec:
 _rows = for_each(lambda entry, like, row: pointer_at(entry[_START] + row * entry[_ROW], like))
 _steps = for_each(lambda entry: entry[_COLUMN])
 _loads = for_each(lambda x, step, i, n: load_first(x + i, n) if step else splat(x, x[0]))
+_wide_loads = for_each(lambda x, i: load_each(x, (i, i + lanes(x)), 1, 0, 1)[0])
+_wide_stores = for_each(lambda y, value, i: store_each(y, (i, i + lanes(y)), 1, 0, (value,), 0, 1))
 _stores = for_each(lambda y, value, i, n: store_first(y + i, value, n))
 _draws = for_each(_draw)
 
@@ -76,17 +78,25 @@ def map_routine(source: str, arrays: int, noises: int, results: int) -> Routine:
     """The routine that applies the formula `(*arrays, *noises) -> results` to rows. Its entries are in that order."""
     formula, noises_at, results_at = compiled(source), arrays * ENTRY_WORDS, (arrays + noises) * ENTRY_WORDS
     drawn: Callable[..., Any]
+    wide: Callable[..., Any]  # for contiguous arrays: two vectors at once, which hides a long formula's latency
     if noises:
         drawn = inline(lambda entries, like, row, i: _draws(spaced(entries, ENTRY_WORDS, noises), like, row, i))
+        wide = inline(lambda x, y, i: None)
     else:
         drawn = inline(lambda entries, like, row, i: ())
+        wide = inline(lambda x, y, i: _wide_stores(y, formula(_wide_loads(x, i)), i))
 
     def run(like: Ptr, entries: Ints, rows: int, count: int) -> None:
         inputs, outputs = spaced(entries, ENTRY_WORDS, arrays), spaced(entries + results_at, ENTRY_WORDS, results)
         steps, random, whole = _steps(inputs), entries + noises_at, count - count % lanes(like)
+        paired = 0 if noises else count - count % (2 * lanes(like))
+        for step in steps:
+            paired = paired if step else 0
         for row in range(rows):
             x, y = _rows(inputs, like, row), _rows(outputs, like, row)
-            for i in range(0, whole, lanes(like)):
+            for i in range(0, paired, 2 * lanes(like)):
+                wide(x, y, i)
+            for i in range(paired, whole, lanes(like)):
                 _stores(y, formula(_loads(x, steps, i, lanes(like)) + drawn(random, like, row, i)), i, lanes(like))
             if whole < count:
                 values = _loads(x, steps, whole, count - whole) + drawn(random, like, row, whole)
@@ -136,7 +146,7 @@ def evaluate(
     columns = even_size(width, STREAM_BYTES // size, LINE_BYTES // size)
     rows = even_size(height, STREAM_BYTES // size // columns, 1)
     items = math.prod(axis[0] for axis in axes[:-2]) * ceil_div(height, rows) * ceil_div(width, columns)
-    work = like.size // width * ceil_div(width * size, VECTOR_BYTES) * 4 * count
+    work = like.size // width * ceil_div(width * size, VECTOR_BYTES) * 4 * max(count - 1, 2)
     schedule = Schedule(items, scratch_bytes=8 * ENTRY_WORDS * count, work=work)
     routine = map_routine(source, len(arrays), len(noises), len(results)).address(like.dtype)
     starts = *arrays, *(noise.start for noise in noises), *results

@@ -12,7 +12,6 @@ from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.strides import broadcast_steps
 from hotloop.kernels.formulas.epilogue import MOST_OPERANDS, Epilogue, varies_only_along
 
-from .activation import FORMULA_NAMES
 from .copying import copy_block
 from .jit.compiler import Routine, inline
 from .jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, pointer_at, prefetch
@@ -47,7 +46,7 @@ _loads = for_each(_load)
 @functools.cache
 def formula_routine(source: str, operands: int) -> Routine:
     """The routine that applies `(z, *operands) -> (y,)` to a block in place. Each entry's column step is 0 or 1."""
-    formula = compiled(source, FORMULA_NAMES)
+    formula = compiled(source)
     locate: Callable[..., Any]
     loads: Callable[..., Any]
     if operands:

@@ -17,7 +17,7 @@ from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.strides import Shape, broadcast_steps
 from hotloop.kernels.core.views import View
-from hotloop.kernels.formulas.rows import COLUMNS, EXAMPLES, GROUPS, POSITIONS, SAMPLE, Kind, Program
+from hotloop.kernels.formulas.rows import COLUMNS, EXAMPLES, GROUPS, POSITIONS, Kind, Program
 
 from . import sweeps
 from .copying import fill
@@ -25,17 +25,22 @@ from .jit.integers import ceil_div, clip, even_size, round_up
 from .jit.memory import Ints, Struct, as_doubles, as_ints, call, pointer_at, struct
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
+from .runtime.threads import get_num_threads
 from .sums import sum_to
 from .tuning import ITEMS, LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SUM_TERMS, UNCACHED_BYTES
 
 _WHOLE_BYTES = 4 * STREAM_BYTES  # a row up to this size is never cut
 _MOST_WHOLE_BYTES = 16 * STREAM_BYTES  # and one beyond this size always is
-_PART_BYTES, _BATCH_BYTES = 2 * STREAM_BYTES, 4 << 20  # of each operand
+_PART_BYTES, _BATCH_BYTES = (2 * STREAM_BYTES, 4 * STREAM_BYTES), 4 << 20  # of each operand
 _LEAST_LINES = 128  # in a part, for it to be worth the spreading and folding that go with each sweep
 _LEAST_TERMS = 8  # in a box's column sums, which would otherwise take as much memory as its elements
-_TILE_BYTES, _TILE_LINES = 8 << 10, (4, 32)  # of each operand in a tile of lines, and the bounds on their number
+# The bytes of each operand in a tile of lines, and the bounds on their number. Stores that bypass the cache are only
+# fast if they are nearly in the order of their addresses.
+_TILE_BYTES, _TILE_LINES = 4 << 10, (4, 32)
 _BOX_BYTES, _MOST_ROWS = 2 * STREAM_BYTES, 4 * SUM_TERMS  # the most in a box of short rows
-_SHORT_BYTES, _LEAD_BYTES = 32 << 10, 1 << 10  # a prefetch leads by a tile of short rows, and by this within long ones
+# A prefetch leads by a tile of rows that fit L1; by a row that fits L2, if that hides a wait for memory or fills a dear
+# sweep; and otherwise by a fixed distance.
+_L1_ROW_BYTES, _L2_ROW_BYTES, _LEAD_BYTES = 2 * STRIP_BYTES, 3 * STREAM_BYTES, 2 << 10
 
 
 @struct
@@ -75,24 +80,31 @@ def walk(item: Item, p: Plan, routine: int, axes: Ints, settings: Ints, addresse
                 known[i] = total
             return
         stages &= (3 if last and part == 0 else 1) << (iteration >> 1)
+    first_column = 0
     for i in range(p.operands):
         box[4 + i] = addresses[i]
     for axis in range(4):
         entry = axes + axis * (2 + p.operands)
         count = ceil_div(entry[0], entry[1])
         index, rest = rest % count, rest // count
+        first_column = index * entry[1] if 3 - axis == COLUMNS else first_column
         box[3 - axis] = min(entry[1], entry[0] - index * entry[1])
         for i in range(p.operands):
             box[4 + i] += index * entry[2 + i]
     for i in range(p.column_results if last else 0):
         fill(pointer_at(box[3 + p.operands - i], item.scratch), box[GROUPS] * box[COLUMNS], 0.0)
-    call(routine, item.scratch, box, settings, stages, known, found, number)
+    call(routine, item.scratch, box, first_column, settings, stages, known, found, number)
 
 
-def _parts(nbytes: int, count: int) -> int:
-    """Into how many parts each of `count` pieces of memory is cut."""
-    whole = nbytes <= (_WHOLE_BYTES if count < ITEMS // 2 else _MOST_WHOLE_BYTES)
-    return 1 if whole else clip(ceil_div(nbytes, _PART_BYTES), ceil_div(nbytes, _MOST_WHOLE_BYTES), ITEMS)
+def _parts(nbytes: int, are_few: bool, all_bytes: int) -> int:
+    """Into how many parts a piece of memory is cut. If there `are_few` pieces, smaller ones are cut too.
+
+    Each part has a fixed cost, so large work has large parts. Their number suits the usual numbers of threads.
+    """
+    if nbytes <= (_WHOLE_BYTES if are_few else _MOST_WHOLE_BYTES):
+        return 1
+    wanted = round_up(ceil_div(nbytes, clip(all_bytes // ITEMS, *_PART_BYTES)), 4)
+    return clip(wanted, ceil_div(nbytes, _MOST_WHOLE_BYTES), ITEMS)
 
 
 def _box_bytes(shape: Shape, itemsize: int) -> int:
@@ -105,7 +117,7 @@ def _box_within_rows(shape: Shape, itemsize: int, least_examples: int) -> Shape:
     row_bytes, line = columns * positions * itemsize, LINE_BYTES // itemsize
     rows = clip(_box_bytes(shape, itemsize) // row_bytes, 1, _MOST_ROWS)
     box = clip(rows // groups, least_examples, examples), even_size(groups, rows, 1)
-    parts = _parts(row_bytes, ceil_div(examples, box[0]) * groups)
+    parts = _parts(row_bytes, ceil_div(examples, box[0]) * groups < ITEMS // 2, examples * groups * row_bytes)
     if positions == 1:
         return *box, round_up(ceil_div(columns, parts), line), 1
     return *box, ceil_div(columns, parts), round_up(ceil_div(positions, max(parts // columns, 1)), line)
@@ -116,7 +128,8 @@ def _box_across_rows(shape: Shape, itemsize: int, repeats: int) -> Shape:
     examples, groups, columns, lines = shape
     box_groups = even_size(groups, STRIP_BYTES // (columns * itemsize), 1)
     nbytes = box_groups * columns * repeats * lines * itemsize
-    parts = _parts(nbytes, examples * ceil_div(groups, box_groups))
+    pieces = examples * ceil_div(groups, box_groups)
+    parts = _parts(nbytes, pieces < ITEMS // 6, pieces * nbytes)  # a part costs more here than within rows
     return (
         clip(STREAM_BYTES // nbytes, 1, SUM_TERMS),
         box_groups,
@@ -128,32 +141,37 @@ def _box_across_rows(shape: Shape, itemsize: int, repeats: int) -> Shape:
 def _repeats(width: int, positions: int, itemsize: int) -> int:
     """How many positions make a line. Few columns leave lanes empty, unless a line has several positions."""
     lanes = sweeps.WIDE_BYTES // itemsize
-    return math.gcd(lanes // math.gcd(lanes, width), positions) if width < 8 * lanes else 1
+    if width >= 8 * lanes:
+        return 1
+    if positions % (filling := lanes // math.gcd(lanes, width)) == 0:
+        return filling
+    return max(count for count in range(1, 8 * lanes // width + 1) if positions % count == 0)
 
 
 def _settings(program: Program, x: Array, vector_axis: int, repeats: int, box: Shape) -> sweeps.Settings:
     _, groups, columns, positions = x.shape
     size, row_length = x.itemsize, columns * positions
+    large = x.nbytes * (program.inputs.count(Kind.PER_ELEMENT) + 1) >= 2 * UNCACHED_BYTES
     if vector_axis == GROUPS:
         run = groups * columns * repeats
         tile = clip(_TILE_BYTES // (run * size), *_TILE_LINES)
-        ahead, sampled, length, multiple = tile * run, POSITIONS, positions // repeats, 1
+        ahead, gapless = 2 * tile * run, box[GROUPS] == groups
     else:
-        tile = max(STRIP_BYTES // (groups * row_length * size), 1)
-        ahead = tile * box[GROUPS] * row_length if row_length * size <= _SHORT_BYTES else _LEAD_BYTES // size
-        sampled, multiple = vector_axis, sweeps.WIDE_BYTES // size
-        run = length = x.shape[vector_axis]
-    sample = min(round_up(ceil_div(box[sampled], SAMPLE), multiple), box[sampled])
-    sample_length = (length // box[sampled] * sample + min(length % box[sampled], sample)) * row_length // length
-    large = x.nbytes * (program.inputs.count(Kind.PER_ELEMENT) + 1) >= 2 * UNCACHED_BYTES
+        run, tile = x.shape[vector_axis], max(STRIP_BYTES // (groups * row_length * size), 1)
+        most = _L2_ROW_BYTES if large or any(sweep.is_dear for sweep in program.sweeps) else _L1_ROW_BYTES
+        gapless = columns == 1 or positions == 1 or x.strides[COLUMNS] == positions * size
+        piece, following = (row_length, tile * box[GROUPS] * row_length) if gapless else (run, groups * run)
+        ahead = following if piece * size <= most else _LEAD_BYTES // size
     uncached = large and run * size % LINE_BYTES == 0 and not any(sweep.keeps for sweep in program.sweeps)
-    return sweeps.Settings(row_length, sample, sample_length, tile, ahead, box[GROUPS] == groups, repeats, uncached)
+    return sweeps.Settings(row_length, tile, ahead, gapless, repeats, uncached)
 
 
 def _plan(program: Program, boxes: Shape, box: Shape, box_bytes: int, results: Sequence[Array | None]) -> Plan:
     """`boxes` has their number along each axis."""
-    p = Plan(math.prod(boxes), boxes[COLUMNS] * boxes[POSITIONS], column_results=program.column_results)
-    p.batch = p.boxes if p.parts == 1 else min(max(_BATCH_BYTES // (p.parts * box_bytes), 1) * p.parts, p.boxes)
+    parts = boxes[COLUMNS] * boxes[POSITIONS] if program.reductions else 1
+    p = Plan(math.prod(boxes), parts, column_results=program.column_results)
+    together = max(_BATCH_BYTES // (p.parts * box_bytes), ceil_div(get_num_threads(), p.parts))
+    p.batch = p.boxes if p.parts == 1 else min(together * p.parts, p.boxes)
     p.iterations = 1 if p.parts == 1 else 2 * len(program.sweeps) - 1
     wanted = [result is not None for result in results]
     last_stages = any(wanted[: program.element_results]) or p.column_results > 0, any(wanted[program.element_results :])
@@ -174,16 +192,21 @@ def _operand(kind: Kind, value: Any, like: Array) -> Any:
 def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]) -> Array:
     """Adds the steps of a program, and returns its column sums as the rows of a matrix.
 
-    The first input has all four axes and is dense, with its positions or its columns last. Other `PerElement` inputs
-    and the elements' results are laid out like it, and the rest broadcast to it or are plain numbers. The results for
-    elements come before those for rows. Any may be None.
+    The `PerElement` inputs, of which the first input is one, and the elements' results have all four axes. They are
+    dense in one order, or have contiguous columns and one position. The rest broadcast to them or are plain numbers.
+    The results for elements come before those for rows. Any may be None.
     """
     x, size = inputs[0], inputs[0].itemsize
     examples, groups, columns, positions = x.shape
     width, count = groups * columns, program.column_results
     if not x.size:
         return layout.zeros((count, width), x)
-    vector_axis = COLUMNS if positions == 1 else POSITIONS if x.strides[POSITIONS] == size else GROUPS
+    if positions == 1:
+        pairs = zip(program.inputs, inputs, strict=True)
+        side_by_side = (value.strides[GROUPS] == size for kind, value in pairs if kind is Kind.PER_ELEMENT)
+        vector_axis = GROUPS if columns == examples == 1 < groups and all(side_by_side) else COLUMNS
+    else:
+        vector_axis = POSITIONS if x.strides[POSITIONS] == size else GROUPS
     repeats = _repeats(width, positions, size) if vector_axis == GROUPS else 1
     shape = examples, groups, columns, positions // repeats
     if vector_axis == GROUPS:
@@ -196,7 +219,7 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
 
     operands = [_operand(kind, value, x) for kind, value in zip(program.inputs, inputs, strict=True)] + [*results]
     if results[0] is None and any(sweep.keeps for sweep in program.sweeps):
-        operands[len(inputs)] = layout.empty(x.shape, x, (0, 3, 1, 2) if vector_axis == GROUPS else None)
+        operands[len(inputs)] = layout.empty(x.shape, x, layout.order_of(x))
     given = [broadcast_steps(a.shape, a.strides, 4, size) if isinstance(a, View) else (0, 0, 0, 0) for a in operands]
     steps = np.array(given + [(0, columns, 1, 0)] * count, np.int64) * (1, 1, 1, repeats)
     box_steps, sums = steps * box * size, layout.empty((boxes[EXAMPLES], boxes[POSITIONS], count, width), x)

@@ -1,6 +1,7 @@
 """Sums that stay accurate at any length: of a whole array, and along an axis."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,10 +13,10 @@ from hotloop.kernels.core.views import planner_of
 from .copying import stream_span
 from .jit.compiler import inline
 from .jit.integers import ceil_div
-from .jit.memory import Doubles, Ptr, as_doubles
+from .jit.memory import Doubles, Ptr, address_of, as_doubles
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
-from .simd.vector import Vec, lane_sum, lanes, load_first, splat, store, store_first, where
+from .simd.vector import Vec, lane_sum, lanes, load_first, scalar_sqrt, splat, store, store_first, where
 from .tuning import STREAM_BYTES, SUM_TERMS
 
 _TERMS = "values", "nonzeros", "magnitudes", "squares"  # what `total` can add up
@@ -45,24 +46,44 @@ def _sum_exactly(terms: Ptr, count: int) -> tuple[float, float]:
     return high, low
 
 
+@inline
+def _item_sum(item: Item, x: Ptr, count: int, kind: int, scale: float) -> tuple[float, float]:
+    """The sum of an item's terms of `x * scale`, and its rounding error. It needs two vectors of scratch."""
+    first, length = stream_span(item, count)
+    high = low = splat(x, 0.0)
+    for i in range(first, first + length, lanes(x)):
+        high, low = _add_exactly(high, low, _term(load_first(x + i, count - i) * scale, kind))
+    store(item.scratch, high)
+    store(item.scratch + lanes(x), low)
+    return _sum_exactly(item.scratch, 2 * lanes(x))
+
+
 @Kernel
 def compensated_sum(item: Item, x: Ptr, count: int, kind: int, items: int, result: Doubles) -> None:
-    """A sum over `x` in twice its precision, so that terms which cancel give 0.
-
-    Phase 0 leaves two float64 for each item in shared memory, and needs two vectors of scratch.
-    """
+    """A sum over `x` in twice its precision, so that terms which cancel give 0."""
     parts = as_doubles(item.shared)
     if item.phase == 1:
         rounded, rest = _sum_exactly(parts, 2 * items)
         result[0] = rounded + rest
-        return
-    first, length = stream_span(item, count)
-    high = low = splat(x, 0.0)
-    for i in range(first, first + length, lanes(x)):
-        high, low = _add_exactly(high, low, _term(load_first(x + i, count - i), kind))
-    store(item.scratch, high)
-    store(item.scratch + lanes(x), low)
-    parts[2 * item.number], parts[2 * item.number + 1] = _sum_exactly(item.scratch, 2 * lanes(x))
+    else:
+        parts[2 * item.number], parts[2 * item.number + 1] = _item_sum(item, x, count, kind, 1.0)
+
+
+@Kernel
+def extend_norm(item: Item, x: Ptr, count: int, items: int, shrunk: float, earlier: Doubles, result: Doubles) -> None:
+    """The L2 norm of x and of any `earlier[0]`. Phase 0 takes each item's norm, and phase 1 the norm of those."""
+    norms = as_doubles(item.shared)
+    for scale in 1.0, shrunk:  # the second, only if the squares overflow
+        if item.phase == 0:
+            squares = _item_sum(item, x, count, SQUARES, scale)[0]
+        else:
+            squares = (earlier[0] * scale) * (earlier[0] * scale) if address_of(earlier) else 0.0
+            for i in range(items):
+                squares += (norms[i] * scale) * (norms[i] * scale)
+        found = scalar_sqrt(squares) / scale
+        if squares < math.inf:
+            break
+    (result if item.phase else norms + item.number)[0] = found
 
 
 @Kernel
@@ -93,12 +114,24 @@ def sum_runs(
         i, r = (i, r + 1) if r + 1 < runs else (i + 1, 0)
 
 
+def _schedule(x: Array) -> Schedule:
+    items, work = ceil_div(x.nbytes, STREAM_BYTES), x.nbytes // VECTOR_BYTES * 8
+    return Schedule(items, 1, scratch_bytes=2 * VECTOR_BYTES, shared_bytes=16 * items, work=work)
+
+
 def total(x: Array, of: str) -> Array:
     """Plan the sum of a dense array's "values", "nonzeros", "magnitudes" or "squares", as a float64 vector of one."""
-    items, result = ceil_div(x.nbytes, STREAM_BYTES), planner_of(x).empty((1,), np.dtype(np.float64))
-    work = x.nbytes // VECTOR_BYTES * 8
-    schedule = Schedule(items, 1, scratch_bytes=2 * VECTOR_BYTES, shared_bytes=16 * items, work=work)
-    compensated_sum.add_step(x.dtype, schedule, x, x.size, _TERMS.index(of), items, result)
+    schedule, result = _schedule(x), planner_of(x).empty((1,), np.dtype(np.float64))
+    compensated_sum.add_step(x.dtype, schedule, x, x.size, _TERMS.index(of), schedule.first, result)
+    return result
+
+
+def norm(vectors: Sequence[Array], shrunk: float) -> Array:
+    """Plan the L2 norm of all vectors together, in float64. Squares that overflow are taken of `x * shrunk`."""
+    result = planner_of(vectors).empty((), np.dtype(np.float64))
+    for i, x in enumerate(vectors):
+        schedule = _schedule(x)
+        extend_norm.add_step(x.dtype, schedule, x, x.size, schedule.first, shrunk, result if i else None, result)
     return result
 
 

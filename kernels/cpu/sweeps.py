@@ -13,9 +13,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from hotloop.kernels.formulas.rows import COLUMNS, EXAMPLES, GROUPS, POSITIONS, STARTS, Kind, Program, Sweep
+from hotloop.kernels.formulas.rows import COLUMNS, EXAMPLES, GROUPS, POSITIONS, SAMPLE, STARTS, Kind, Program, Sweep
 
-from .activation import FORMULA_NAMES
 from .jit.compiler import Routine
 from .jit.lowering import lower
 from .jit.memory import I32, I64, Doubles, Ints, Ptr, emit_prefetch, primitive
@@ -28,6 +27,7 @@ from .tuning import LINE_BYTES, SUM_TERMS
 _REGISTERS = min(LINE_BYTES // VECTOR_BYTES, 2)
 WIDE_BYTES = _REGISTERS * VECTOR_BYTES
 _F64 = ir.DoubleType()
+_formula = functools.cache(compiled)
 Values = dict[int, ir.Value]  # a source's arguments, by their numbers
 Count: TypeAlias = ir.Value | None  # of the lanes that hold elements, unless all do
 
@@ -36,11 +36,9 @@ class Settings(NamedTuple):
     """What the routine is told about a launch."""
 
     row_length: int
-    sample: int  # an estimate reads up to so many columns, positions or lines of each box ...
-    sample_length: int  # ... and so many elements of a row in all
     tile: int  # examples that go through the sweeps together; or lines that a vector goes down
     ahead: int  # by how many elements a prefetch leads
-    gapless: int  # whether a box's lines follow one another in memory
+    gapless: int  # whether a box's lines, or a row's columns, follow one another in memory
     repeats: int  # positions in a line
     uncached: int  # whether the results bypass the cache
 
@@ -60,16 +58,17 @@ class _Loops:
 
     def __init__(self, program: Program, vector_axis: int, context: Any, builder: Any, dtype: Any, args: Any) -> None:
         self.program, self.vector_axis, self.context, self.builder = program, vector_axis, context, builder
-        self.scratch, self.box, self.settings, self.stages, self.known, self.found, self.number = args
-        self.vector, self.register = VectorType(dtype, _REGISTERS), VectorType(dtype)
-        self.lanes, self.doubles = self.vector.lanes, ir.VectorType(_F64, self.vector.lanes)
+        self.scratch, self.box, self.first_column, self.settings, self.stages, self.known, self.found = args[:-1]
+        self.number = args[-1]
+        self.vector = VectorType(dtype, _REGISTERS)
+        self.lanes, self.kept_at = self.vector.lanes, len(program.inputs) + len(program.reductions)
         self.first_result = len(program.inputs)
         self.first_row_result = self.first_result + program.element_results
         self.first_sum = self.first_row_result + program.row_results
         self.operands = self.first_sum + program.column_results
         self.lengths = [self.word(self.box, axis) for axis in range(4)]
         self.setting = {name: self.word(self.settings, i) for i, name in enumerate(Settings._fields)}
-        self.uncached = cgutils.is_true(builder, self.setting["uncached"])
+        self.uncached, self.gapless = (cgutils.is_true(builder, self.setting[name]) for name in ("uncached", "gapless"))
 
     # Addresses.
 
@@ -82,15 +81,15 @@ class _Loops:
     def step(self, axis: int, operand: int) -> ir.Value:
         return self.word(self.settings, len(self.setting) + axis * self.operands + operand)
 
-    def pointers(self, *indices: ir.Value) -> list[ir.Value]:
-        """Where each operand is at these indices of the first axes.
+    def moved(self, pointers: list[ir.Value], axis: int, index: ir.Value) -> list[ir.Value]:
+        """Where each operand is, so far along an axis from these pointers.
 
-        The tables are read each time, which is quicker than the many running pointers that LLVM would else spill.
+        The steps are read each time, which is quicker than the many running pointers that LLVM would else spill.
         """
-        found = [self.builder.inttoptr(self.word(self.box, 4 + i), self.scratch.type) for i in range(self.operands)]
-        for axis, index in enumerate(indices):
-            found = [self.at(pointer, index, self.step(axis, i)) for i, pointer in enumerate(found)]
-        return found
+        return [self.at(pointer, index, self.step(axis, i)) for i, pointer in enumerate(pointers)]
+
+    def starts(self) -> list[ir.Value]:
+        return [self.builder.inttoptr(self.word(self.box, 4 + i), self.scratch.type) for i in range(self.operands)]
 
     def reduction_at(self, table: ir.Value, example: ir.Value, group: ir.Value, reduction: int) -> ir.Value:
         row = self.builder.add(self.builder.mul(example, self.lengths[GROUPS]), group)
@@ -137,9 +136,8 @@ class _Loops:
     # Values.
 
     def cast(self, value: ir.Value, kind: ir.Type) -> ir.Value:
-        """A real, or a vector of reals, in another precision. The builder leaves out a cast to the same type."""
-        widens = getattr(kind, "element", kind) == _F64
-        return (self.builder.fpext if widens else self.builder.fptrunc)(value, kind)
+        """A real in another precision. The builder leaves out a cast to the same type."""
+        return (self.builder.fpext if kind == _F64 else self.builder.fptrunc)(value, kind)
 
     def splat(self, value: ir.Value) -> ir.Value:
         return emit_splat(self.builder, self.cast(value, self.vector.llvm.element), self.lanes)
@@ -147,26 +145,29 @@ class _Loops:
     def mask(self, count: Count) -> ir.Value | None:
         return None if count is None else emit_first_lanes(self.builder, self.vector, count)
 
+    def words(self, value: ir.Value) -> ir.Value:
+        return emit_splat(self.builder, self.builder.trunc(value, ir.IntType(self.vector.dtype.bitwidth)), self.lanes)
+
+    def hot_places(self, column: ir.Value) -> ir.Value:
+        """For each lane, where in the box a vector must start for that lane to hold a row's `column`."""
+        builder, column = self.builder, self.builder.sub(column, self.first_column)
+        places = self.words(builder.select(builder.icmp_unsigned("<", column, self.lengths[COLUMNS]), column, I64(-1)))
+        return builder.sub(places, ir.Constant(places.type, [*range(self.lanes)]))
+
     def load(self, pointer: ir.Value, count: Count = None) -> ir.Value:
         return emit_load(self.builder, self.vector, pointer, self.mask(count))
 
     def store(self, pointer: ir.Value, value: ir.Value, count: Count = None) -> None:
-        """Only a register that is partly filled takes a masked store, which is slow on some CPUs."""
-        builder, lanes = self.builder, self.register.lanes
+        """A part of a vector is stored as a half, a quarter and so on, since masked stores are slow on some CPUs."""
+        builder, size = self.builder, self.lanes
         if count is None:
             emit_store(builder, self.vector, pointer, value)
-            return
-        for first in range(0, self.lanes, lanes):
-            part, rest = (
-                emit_shuffle(builder, value, value, [*range(first, first + lanes)]),
-                builder.sub(count, I64(first)),
-            )
-            with builder.if_else(builder.icmp_signed(">=", rest, I64(lanes))) as (filled, unfilled):
-                with filled:
-                    emit_store(builder, self.register, self.at(pointer, I64(first)), part)
-                with unfilled, builder.if_then(builder.icmp_signed(">", rest, I64(0))):
-                    mask = emit_first_lanes(builder, self.register, rest)
-                    emit_store(builder, self.register, self.at(pointer, I64(first)), part, mask)
+        while count is not None and (size := size // 2):
+            low, high = (emit_shuffle(builder, value, value, [*range(first, first + size)]) for first in (0, size))
+            stored = builder.and_(count, I64(size))
+            with builder.if_then(is_due := cgutils.is_true(builder, stored)):
+                builder.store(low, builder.bitcast(pointer, low.type.as_pointer()), align=4)
+            value, pointer = builder.select(is_due, high, low), self.at(pointer, stored)
 
     def store_result(self, start: ir.Value, j: ir.Value, value: ir.Value, count: Count) -> None:
         builder, pointer = self.builder, self.at(start, j)
@@ -198,31 +199,32 @@ class _Loops:
         """How each of a sweep's terms is reduced."""
         return [self.program.reductions[i] for i in sweep.reductions] or ["sum"] * self.program.column_results
 
-    def extent(self, sweep: Sweep, axis: int) -> ir.Value:
-        """How far the sweep goes along the axis from which a sample is taken."""
-        length = self.lengths[axis]
-        return self.least(length, self.setting["sample"]) if "estimate" in self.kinds(sweep) else length
+    def extent(self, sweep: Sweep, length: ir.Value, multiple: int) -> ir.Value:
+        """How much of a length the sweep covers. An estimate takes a sample, which is rounded up to a multiple."""
+        if "estimate" not in self.kinds(sweep):
+            return length
+        pieces = self.builder.udiv(self.builder.add(length, I64(SAMPLE * multiple - 1)), I64(SAMPLE * multiple))
+        return self.least(length, self.builder.mul(pieces, I64(multiple)))
 
     def arguments(self, source: str, *kinds: Kind) -> list[int]:
         """Those of a source's arguments that it reads and that are of these kinds. A reduction is per row."""
         every = *self.program.inputs, *[Kind.PER_ROW] * len(self.program.reductions), Kind.PER_ELEMENT
         return [i for i, kind in enumerate(every) if kind in kinds and f"= v[{i}]" in source]
 
-    def row_values(self, source: str, example: ir.Value, group: ir.Value) -> Values:
-        """The arguments that are the same all over a row."""
-        values, row = (
-            dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number)),
-            self.pointers(example, group),
-        )
+    def row_values(self, source: str, row: list[ir.Value], example: ir.Value, group: ir.Value) -> Values:
+        """The arguments that are the same all over the row at these pointers and indices."""
+        values = dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number))
         for i in self.arguments(source, Kind.PER_ROW):
             reduction = i - len(self.program.inputs)
             pointer = row[i] if reduction < 0 else self.reduction_at(self.known, example, group, reduction)
             values[i] = self.splat(self.builder.load(pointer))
+        for i in self.arguments(source, Kind.ONE_HOT):  # `terms` turns these into ones and zeros
+            values[i] = self.hot_places(self.builder.load(self.builder.bitcast(row[i], self.box.type)))
         return values
 
     def evaluate(self, source: str, values: Values) -> list[ir.Value]:
-        count = len(self.program.inputs) + len(self.program.reductions) + 1
-        formula = lower(_formula(source, self.program.custom_source), (types.UniTuple(self.vector, count),))
+        count = max(values, default=0) + 1
+        formula = lower(_formula(source), (types.UniTuple(self.vector, count),))
         self.context.add_linking_libs([formula.library])
         given = cgutils.pack_array(self.builder, [values.get(i, self.vector.llvm(None)) for i in range(count)])
         made = self.context.call_internal(self.builder, formula.fndesc, formula.signature, [given])
@@ -230,9 +232,12 @@ class _Loops:
 
     def terms(self, sweep: Sweep, values: Values, pointers: Any, j: ir.Value, count: Count) -> list[ir.Value]:
         """Takes the vector of elements at `j` through a sweep. Stores its results, and returns its terms."""
-        elements = self.arguments(sweep.reusing_source, Kind.PER_ELEMENT)  # the kept value lies in the first result
+        source = sweep.varying_source if self.vector_axis == GROUPS else sweep.reusing_source
+        elements = self.arguments(source, Kind.PER_ELEMENT)  # the kept value lies in the first result
         values = values | {i: self.load(self.at(pointers[min(i, self.first_result)], j), count) for i in elements}
-        made = self.evaluate(sweep.reusing_source, values)
+        for i in self.arguments(source, Kind.ONE_HOT):
+            values[i] = self.builder.uitofp(self.builder.icmp_signed("==", values[i], self.words(j)), self.vector.llvm)
+        made = self.evaluate(source, values)
         if sweep.keeps:
             self.store(self.at(pointers[self.first_result], j), made.pop(), count)
         for i in () if sweep.reductions else range(self.first_result, self.first_row_result):
@@ -240,72 +245,101 @@ class _Loops:
         return made
 
     def prefetch(self, operands: Iterable[int], pointers: Any, j: ir.Value) -> None:
+        level = 1 if self.vector_axis == COLUMNS else 2  # an image's rows and tiles would crowd one another out of L1
         for i in operands:  # a result that bypasses the cache must not be fetched
             pointer = (
                 self.builder.select(self.uncached, pointers[0], pointers[i]) if i == self.first_result else pointers[i]
             )
-            emit_prefetch(self.builder, self.at(self.at(pointer, self.setting["ahead"]), j))
+            emit_prefetch(self.builder, self.at(self.at(pointer, self.setting["ahead"]), j), level)
 
-    def publish(self, sweep: Sweep, example: ir.Value, group: ir.Value, totals: Iterable[ir.Value]) -> None:
-        builder, counts = self.builder, {"mean": self.setting["row_length"], "estimate": self.setting["sample_length"]}
+    def share(self, length: ir.Value, covered: ir.Value) -> ir.Value:
+        """What a term counts for in its row's mean, if a sweep has `covered` so much of a length."""
+        builder = self.builder
+        length, covered, row = (builder.sitofp(n, _F64) for n in (length, covered, self.setting["row_length"]))
+        return builder.fdiv(builder.fdiv(length, covered), row)
+
+    def publish(self, sweep: Sweep, example: ir.Value, group: ir.Value, totals: Any, share: ir.Value) -> None:
         for i, kind, total in zip(sweep.reductions, self.kinds(sweep), totals, strict=False):
             value = self.cast(total, _F64)
-            if kind in counts:
-                value = builder.fmul(value, builder.fdiv(_F64(1), builder.sitofp(counts[kind], _F64)))
-            builder.store(value, self.reduction_at(self.found, example, group, i))
+            value = self.builder.fmul(value, share) if kind in ("mean", "estimate") else value
+            self.builder.store(value, self.reduction_at(self.found, example, group, i))
+
+    @contextlib.contextmanager
+    def rows(self, examples: tuple[ir.Value, ir.Value]) -> Iterator[tuple[list[ir.Value], ir.Value, ir.Value]]:
+        """A loop over the pointers, the example and the group of each row in a range of examples."""
+        with self.each(GROUPS) as group:
+            first = self.moved(self.starts(), GROUPS, group)
+            with self.loop(*examples) as example:
+                yield self.moved(first, EXAMPLES, example), example, group
+
+    def store_row_results(self) -> None:
+        source, examples = self.program.row_source, (I64(0), self.lengths[EXAMPLES])
+        with self.stage(len(self.program.sweeps)), self.rows(examples) as (row, example, group):
+            made = self.evaluate(source, self.row_values(source, row, example, group))
+            for pointer, value in zip(row[self.first_row_result :], made, strict=False):
+                with self.builder.if_then(cgutils.is_not_null(self.builder, pointer)):
+                    self.builder.store(self.builder.extract_element(value, I32(0)), pointer)
 
 
 class _WithinRows(_Loops):
     """The lanes of a vector lie in one row: along its columns, or along the positions of one column.
 
-    A tile of rows goes through all sweeps while it is in cache, and those take turns to prefetch the next tile.
+    A tile of rows goes through all sweeps while it is in cache. The sweeps share the prefetching of the next tile,
+    unless some are dear and so have time for all of it.
     """
 
     def emit(self) -> None:
         with self.pieces(self.lengths[EXAMPLES], self.setting["tile"]) as tile:
             for number, sweep in enumerate(self.program.sweeps):
-                with self.stage(number), self.each(GROUPS) as group, self.loop(*tile) as example:
-                    values = self.row_values(sweep.reusing_source, example, group)
-                    if self.vector_axis == COLUMNS:
-                        totals = self._run(sweep, values, self.pointers(example, group))
+                columns, length = self._runs(sweep)
+                extent = self.extent(sweep, length, self.lanes)
+                share = self.share(length, extent)
+                with self.stage(number), self.rows(tile) as (row, example, group):
+                    values = self.row_values(sweep.reusing_source, row, example, group)
+                    if self.vector_axis == POSITIONS:
+                        totals = self._each_column(sweep, values, row, columns, extent)
                     else:
-                        totals = self._each_column(sweep, values, example, group)
-                    self.publish(sweep, example, group, self._across_lanes(sweep, totals))
-            if self.program.row_results:
-                with self.stage(len(self.program.sweeps)), self.each(GROUPS) as group, self.loop(*tile) as example:
-                    source = self.program.row_source
-                    made = self.evaluate(source, self.row_values(source, example, group))
-                    for pointer, value in zip(
-                        self.pointers(example, group)[self.first_row_result :], made, strict=False
-                    ):
-                        with self.builder.if_then(cgutils.is_not_null(self.builder, pointer)):
-                            self.builder.store(self.builder.extract_element(value, I32(0)), pointer)
+                        totals = self._run(sweep, values, row, extent)
+                    self.publish(sweep, example, group, self._across_lanes(sweep, totals), share)
+
+    def _runs(self, sweep: Sweep) -> tuple[ir.Value, ir.Value]:
+        """The number and the length of a row's contiguous runs. Columns are joined if nothing tells them apart."""
+        builder, columns, positions = self.builder, self.lengths[COLUMNS], self.lengths[POSITIONS]
+        if self.vector_axis == COLUMNS:
+            return positions, columns
+        if self.arguments(sweep.reusing_source, Kind.PER_COLUMN) or (self.kinds(sweep) and not sweep.reductions):
+            return columns, positions
+        length = builder.select(self.gapless, builder.mul(columns, positions), positions)
+        return builder.select(self.gapless, I64(1), columns), length
 
     def _across_lanes(self, sweep: Sweep, totals: list[ir.Value]) -> list[ir.Value]:
         pairs = zip(self.kinds(sweep), totals, strict=False)
         return [emit_reduction(self.builder, functools.partial(_combine, kind), total) for kind, total in pairs]
 
-    def _each_column(self, sweep: Sweep, values: Values, example: ir.Value, group: ir.Value) -> list[ir.Value]:
-        """A sweep over the positions of each of a row's columns."""
+    def _each_column(self, sweep: Sweep, values: Values, row: Any, columns: ir.Value, length: ir.Value) -> Any:
+        """A sweep over so many positions of each of a row's columns."""
         kinds, per_column = self.kinds(sweep), self.arguments(sweep.reusing_source, Kind.PER_COLUMN)
-        totals = self.variables(kinds, self.doubles)
-        with self.each(COLUMNS) as column:
-            pointers = self.pointers(example, group, column)
-            parts = self._run(
-                sweep, values | {i: self.splat(self.builder.load(pointers[i])) for i in per_column}, pointers
-            )
-            if sweep.reductions:
-                self.add(kinds, totals, parts)
-            else:
-                self.add(kinds, pointers[self.first_sum :], self._across_lanes(sweep, parts))
+        totals = self.variables(kinds, self.vector.llvm)
+        with self.pieces(columns, I64(SUM_TERMS)) as piece:
+            parts = self.variables(kinds, self.vector.llvm)
+            with self.loop(*piece) as column:
+                pointers = self.moved(row, COLUMNS, column)
+                loaded = {i: self.splat(self.builder.load(pointers[i])) for i in per_column}
+                terms = self._run(sweep, values | loaded, pointers, length)
+                if sweep.reductions:
+                    self.add(kinds, parts, terms)
+                else:
+                    self.add(kinds, pointers[self.first_sum :], self._across_lanes(sweep, terms))
+            self.add(kinds, totals, map(self.builder.load, parts))
         return [*map(self.builder.load, totals)]
 
-    def _run(self, sweep: Sweep, values: Values, pointers: Any) -> list[ir.Value]:
+    def _run(self, sweep: Sweep, values: Values, pointers: Any, length: ir.Value) -> list[ir.Value]:
         """A sweep over contiguous elements. Returns each lane's totals, which are sums of sums of `SUM_TERMS` terms."""
-        builder, kinds, length = self.builder, self.kinds(sweep), self.extent(sweep, self.vector_axis)
+        builder, kinds = self.builder, self.kinds(sweep)
         varying = self.arguments(sweep.reusing_source, Kind.PER_COLUMN) if self.vector_axis == COLUMNS else []
         steps = {i: self.step(COLUMNS, i) for i in varying}
         in_full = [other for other in self.program.sweeps if "estimate" not in self.kinds(other)]
+        in_full = [other for other in in_full if other.is_dear] or in_full
         streams = [i for i, kind in enumerate(self.program.inputs) if kind is Kind.PER_ELEMENT] + [self.first_result]
         streams = streams[in_full.index(sweep) :: len(in_full)] if sweep in in_full else []
 
@@ -340,56 +374,52 @@ class _WithinRows(_Loops):
 class _AcrossRows(_Loops):
     """The lanes of a vector lie across the columns of all the box's groups, like the channels of a channels-last image.
 
-    A *line* holds those columns at `repeats` positions. Before a sweep, the values of rows and columns are spread out
-    into tables as long as a line. The sweep leaves a float64 total for each place in the line, and the totals of each
-    group or column are then folded together.
+    A *line* holds those columns at `repeats` positions. Before a sweep, its invariant values are spread out into tables
+    as long as a line. The sweep leaves a total for each place in the line, and the totals of each group or column are
+    then folded together.
     """
 
     def emit(self) -> None:
         builder = self.builder
         self.width = builder.mul(self.lengths[GROUPS], self.lengths[COLUMNS])
         self.line = builder.mul(self.width, self.setting["repeats"])
-        pitch = self.whole(builder.add(self.line, I64(2 * self.lanes)))
+        self.pitch = self.whole(builder.add(self.line, I64(2 * self.lanes)))
         for number, sweep in enumerate(self.program.sweeps):
-            spread = self.arguments(sweep.reusing_source, Kind.PER_ROW, Kind.PER_COLUMN)
+            lines = self.extent(sweep, self.lengths[POSITIONS], 1)
+            totals = [self.at(self.scratch, I64(place), self.pitch) for place in range(len(self.kinds(sweep)))]
             with self.stage(number), self.each(EXAMPLES) as example:
-                tables = {i: self.at(self.scratch, I64(place), pitch) for place, i in enumerate(spread)}
-                rest = builder.bitcast(self.at(self.scratch, I64(len(spread)), pitch), self.known.type)
-                totals = [self.at(rest, I64(place), pitch) for place in range(len(self.kinds(sweep)))]
-                self._spread(sweep, example, tables)
-                self._sweep(sweep, example, tables, totals)
-                self._fold(sweep, example, totals)
+                starts = self.moved(self.starts(), EXAMPLES, example)
+                self._sweep(sweep, starts, lines, self._spread(sweep, starts, example), totals)
+                self._fold(sweep, starts, example, totals, self.share(self.lengths[POSITIONS], lines))
 
-    def _spread(self, sweep: Sweep, example: ir.Value, tables: Values) -> None:
-        """Whole vectors are written, so each group overwrites what the one before it has spilt."""
-        builder, source, columns = self.builder, sweep.reusing_source, self.lengths[COLUMNS]
+    def _spread(self, sweep: Sweep, starts: Any, example: ir.Value) -> list[ir.Value]:
+        """Fills and returns the tables, which follow the totals. A group overwrites what the one before has spilt."""
+        builder, source, columns = self.builder, sweep.invariant_source, self.lengths[COLUMNS]
+        places = range(len(self.kinds(sweep)), _tables(self.program, sweep))
+        tables = [self.at(self.scratch, I64(place), self.pitch) for place in places]
         with self.loop(I64(0), self.line, self.width) as start, self.each(GROUPS) as group:
-            values = self.row_values(source, example, group)
+            values = self.row_values(source, row := self.moved(starts, GROUPS, group), example, group)
             with self.loop(I64(0), columns, I64(self.lanes)) as j:
-                pointers, count = self.pointers(example, group, j), builder.sub(columns, j)
+                pointers, count = self.moved(row, COLUMNS, j), builder.sub(columns, j)
                 values |= {i: self.load(pointers[i], count) for i in self.arguments(source, Kind.PER_COLUMN)}
-                for i, table in tables.items():
-                    self.store(self.at(self.at(table, group, columns), builder.add(start, j)), values[i])
+                for table, value in zip(tables, self.evaluate(source, values), strict=True):
+                    self.store(self.at(self.at(table, group, columns), builder.add(start, j)), value)
+        return tables
 
-    def _sweep(self, sweep: Sweep, example: ir.Value, tables: Values, totals: list[ir.Value]) -> None:
-        """A vector goes down a tile of lines, with its values and sums in registers, and prefetches the next tile."""
-        builder, kinds, source = self.builder, self.kinds(sweep), sweep.reusing_source
-        streams = {min(i, self.first_result) for i in self.arguments(source, Kind.PER_ELEMENT)}
+    def _sweep(self, sweep: Sweep, starts: Any, lines: ir.Value, tables: Any, totals: list[ir.Value]) -> None:
+        """A vector goes down a tile of lines, with its values and sums in registers, and prefetches a later tile."""
+        builder, kinds, step = self.builder, self.kinds(sweep), self.step(POSITIONS, 0)
+        streams = {min(i, self.first_result) for i in self.arguments(sweep.varying_source, Kind.PER_ELEMENT)}
         streams |= {self.first_result} if sweep.keeps or not sweep.reductions else set()
-        starts, step = self.pointers(example), self.step(POSITIONS, 0)
-        number = dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number))
+        height = self.setting["tile"]
         # Without gaps, the prefetches go in the order of the addresses, which the CPU's own prefetcher then follows.
-        gapless = cgutils.is_true(builder, self.setting["gapless"])
-        along, down = (
-            builder.select(gapless, self.setting["tile"], I64(1)),
-            builder.select(gapless, I64(self.lanes), step),
-        )
+        along, down = builder.select(self.gapless, height, I64(1)), builder.select(self.gapless, I64(self.lanes), step)
 
         def totals_at(j: ir.Value) -> list[ir.Value]:
-            return [builder.bitcast(self.at(total, j), self.doubles.as_pointer()) for total in totals]
+            return [builder.bitcast(self.at(total, j), self.vector.llvm.as_pointer()) for total in totals]
 
         def body(tile: tuple[ir.Value, ir.Value], j: ir.Value, count: Count) -> None:
-            values = number | {i: self.load(self.at(table, j)) for i, table in tables.items()}
+            values = {i: self.load(self.at(table, j)) for i, table in enumerate(tables, self.kept_at + 1)}
             parts = self.variables(kinds, self.vector.llvm)
             first = builder.add(builder.mul(tile[0], builder.sub(step, down)), builder.mul(j, along))
             with self.loop(*tile) as line:
@@ -400,33 +430,30 @@ class _AcrossRows(_Loops):
 
         with self.loop(I64(0), self.line, I64(self.lanes)) as j:
             for kind, total in zip(kinds, totals_at(j), strict=True):
-                builder.store(_filled(self.doubles, STARTS[kind]), total, align=4)
-        with self.pieces(self.extent(sweep, POSITIONS), self.setting["tile"]) as tile:
+                builder.store(_filled(self.vector.llvm, STARTS[kind]), total, align=4)
+        with self.pieces(lines, height) as tile:
             self.vectors(self.line, functools.partial(body, tile))
 
-    def _fold(self, sweep: Sweep, example: ir.Value, totals: list[ir.Value]) -> None:
+    def _fold(self, sweep: Sweep, starts: Any, example: ir.Value, totals: list[ir.Value], share: ir.Value) -> None:
         builder, kinds = self.builder, self.kinds(sweep)
         with self.each(GROUPS) as group:
-            of_row, sums = self.variables(kinds, _F64), self.pointers(example, group)[self.first_sum :]
+            of_row, sums = self.variables(kinds, _F64), self.moved(starts, GROUPS, group)[self.first_sum :]
             with (
                 self.loop(builder.mul(group, self.lengths[COLUMNS]), self.line, self.width) as start,
                 self.each(COLUMNS) as j,
             ):
                 terms = [builder.load(self.at(total, builder.add(start, j))) for total in totals]
                 self.add(kinds, of_row if sweep.reductions else [self.at(pointer, j) for pointer in sums], terms)
-            self.publish(sweep, example, group, map(builder.load, of_row))
+            self.publish(sweep, example, group, map(builder.load, of_row), share)
 
 
-@functools.cache
-def _formula(source: str, custom_source: str) -> Callable[..., Any]:
-    return compiled(source, FORMULA_NAMES | ({"custom": compiled(custom_source)} if custom_source else {}))
+def _tables(program: Program, sweep: Sweep) -> int:
+    return (len(sweep.reductions) or program.column_results) + sweep.invariants
 
 
 def table_bytes(program: Program, line: int, itemsize: int) -> int:
     """The scratch memory that a routine needs if its lanes lie across `GROUPS`, in lines of this many elements."""
-    values = len(program.inputs) + len(program.reductions)
-    totals = max(len(program.reductions), program.column_results)
-    return (line + 2 * WIDE_BYTES // itemsize) * (values * itemsize + totals * 8)
+    return (line * itemsize + 2 * WIDE_BYTES) * max(_tables(program, sweep) for sweep in program.sweeps)
 
 
 @functools.cache
@@ -438,20 +465,23 @@ def routine(program: Program, vector_axis: int) -> Routine:
         def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
             arguments = program, vector_axis, context, builder, given[0].dtype, cgutils.unpack_tuple(builder, args[0])
             (loops := (_AcrossRows if vector_axis == GROUPS else _WithinRows)(*arguments)).emit()
+            if program.row_results:
+                loops.store_row_results()
             with builder.if_then(loops.uncached):
                 builder.fence("seq_cst")
 
         return types.void(types.StarArgTuple.from_types(given)), emit
 
     def run(
-        scratch: Ptr, box: Ints, settings: Ints, stages: int, known: Doubles, found: Doubles, number: float
-    ) -> None:
+        scratch: Ptr, box: Ints, first_column: int, settings: Ints, stages: int, known: Doubles, found: Doubles,
+        number: float,
+    ) -> None:  # fmt: skip
         """`box` has its four lengths, and then the address of each input and result, of which a result's may be 0.
 
         After the `Settings` come the operands' steps, in elements, for each axis in turn. `stages` has a bit for each
         sweep that is to be made, and a last one for the rows' results. A sweep reads the earlier reductions of each row
         from `known`, and writes to `found` what the box contributes to its own.
         """
-        emitted(scratch, box, settings, stages, known, found, number)
+        emitted(scratch, box, first_column, settings, stages, known, found, number)
 
     return specialised(Routine, run, program.name, program, vector_axis)

@@ -28,9 +28,8 @@ _ROW_WORDS = _ARRAYS + 2 * MOST_ARRAYS
 
 @inline
 def _load(pointer: Ptr, i: int, n: int) -> Vec:
-    return (
-        splat(pointer, pointer[i]) if n == 1 else load_first(pointer + i, n)
-    )  # a table of single values needs no mask
+    """A table of single values needs no mask."""
+    return splat(pointer, pointer[i]) if n == 1 else load_first(pointer + i, n)
 
 
 def _store(pointer: Ptr, value: Vec, i: int, n: int) -> None:
@@ -125,14 +124,7 @@ def update_all(item: Item, table: Ints, tensors: int) -> None:
         low, high = (low, middle) if starts[middle + 1] > position else (middle + 1, high)
     while position < stop:
         row, end = table + low * _ROW_WORDS, min(starts[low + 1], stop)
-        call(
-            row[_ROUTINE],
-            row[_GRADIENT],
-            row + _ARRAYS,
-            row[_FACTORS],
-            position - starts[low],
-            end - position,
-        )
+        call(row[_ROUTINE], row[_GRADIENT], row + _ARRAYS, row[_FACTORS], position - starts[low], end - position)
         position, low = end, low + 1
 
 

@@ -1,7 +1,4 @@
-"""The losses, as formulas for `elementwise`, `sums` and `rows`. A divisor that depends on the weights stays on the GPU.
-
-The planners for a value in each row set the row-major `losses`, and the gradients times `upstream`. Any may be None.
-"""
+"""Weighting and reducing losses, by `elementwise` and `sums`. A divisor that comes from weights stays on the GPU."""
 
 import functools
 import math
@@ -11,32 +8,14 @@ from typing import Any
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
-from hotloop.kernels.core.problems import Rows
 from hotloop.kernels.core.strides import Shape
 from hotloop.kernels.core.views import computed
 from hotloop.kernels.formulas import tracing
-from hotloop.kernels.formulas.losses import ElementLoss, RowLoss, row_loss, row_operands
-from hotloop.kernels.formulas.rows import (
-    Number,
-    OneHot,
-    PerColumn,
-    PerElement,
-    PerRow,
-    Results,
-    Row,
-    matrix,
-    per_row,
-    traced,
-)
+from hotloop.kernels.formulas.losses import ElementLoss
 from hotloop.kernels.formulas.tracing import Real
-from hotloop.kernels.math import exp, log, weighted, where
+from hotloop.kernels.math import weighted, where
 
 from . import elementwise, sums
-from . import rows as along_rows
-from .copying import uploaded
-from .jit import formulas
-
-_LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 
 
 def _over(x: Real, divisor: Real | None) -> Real:
@@ -138,76 +117,3 @@ class Reduction:
             mean = mean if upstream is None else elementwise.apply(_scaled, [mean, upstream], mean)
         self._run(sums.run, _weight_terms, {0: result}, dloss, upstream=upstream, divisor=self._divisor, mean=mean)
         return result.reshape(shape)
-
-
-# Losses with a value for each row.
-
-_CROSS_ENTROPY = RowLoss(
-    lambda z, y, weight, top: (exp(z - top), weighted(weight, y), weighted(weighted(weight, y), z - top)),
-    lambda norm, mass, chosen, top, _: mass * log(norm) - chosen,
-    lambda z, y: (z,),
-)
-
-
-def _with_class_numbers(
-    row: Row, a: PerElement, y: OneHot, class_weight: PerColumn, upstream: PerRow, option: Number
-) -> Results:
-    return row_loss(_CROSS_ENTROPY, row, a, y, class_weight, upstream, option)
-
-
-def cross_entropy(rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-    if rows.labels.dtype.kind == "f":
-        program = traced(row_loss, _CROSS_ENTROPY)
-    else:
-        program, rows = traced(_with_class_numbers), rows._replace(labels=uploaded(rows.labels))
-    along_rows.run(program, *row_operands(rows, losses, upstream, *gradients))
-
-
-def _mixture(
-    row: Row, logit: PerElement, log_deviation: PerElement, squares: PerElement, upstream: PerRow, width: Number
-) -> Results:
-    """A row's loss; and for each part, the gradients of its logit and deviation, and the factor of its means'."""
-    precision = exp(log_deviation * -2)
-    joint = logit - (log_deviation + _LOG_ROOT_2PI) * width - squares * precision * 0.5
-    (prior, log_prior), (posterior, log_joint) = (_softmax(row, x) for x in (logit, joint))
-    share = weighted(upstream, posterior)  # where it is 0, the distance or the precision may have overflowed
-    slopes = (
-        weighted(upstream, prior - posterior),
-        weighted(share, width - squares * precision),
-        weighted(share, precision),
-    )
-    return Results(slopes, per_row=[log_prior - log_joint])
-
-
-def _softmax(row: Row, x: Real) -> tuple[Real, Real]:
-    """The softmax of a row, and `log(sum(exp(x)))`."""
-    norm = row.sum(term := exp(x - (top := row.max(x))))
-    return term / norm, top + log(norm)
-
-
-def _squared_error(mean: Real, y: Real) -> Real:
-    return (mean - y) ** 2
-
-
-def _mean_gradient(mean: Real, y: Real, factor: Real, sign: Real) -> Real:
-    return weighted(factor, mean - y) * sign
-
-
-def mixture_density(rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-    a, y = matrix(rows.predictions, rows.order), matrix(rows.labels, rows.order)
-    da, dy = (None if d is None else matrix(d, rows.order) for d in gradients)
-    if not a.size:
-        return
-    count, width = len(y), y.shape[2]
-    parts, slopes = a.shape[2] // (width + 2), layout.empty(a.shape, a) if da is None else da
-    means, dmeans = (v[:, :, 2 * parts :].reshape(count, parts, width, 1, copy=False) for v in (a, slopes))
-    squares, factors = (layout.empty((count, 1, parts, 1), a) for _ in range(2))
-    sums.run(formulas.traced(_squared_error, 2), [means, y], [squares.swapaxes(1, 2)])
-    inputs = [a[:, :, :parts], a[:, :, parts : 2 * parts], squares, per_row(upstream, 1.0), width]
-    results = [slopes[:, :, :parts], slopes[:, :, parts : 2 * parts], factors, per_row(losses, None)]
-    along_rows.run(traced(_mixture), inputs, results)
-    inputs = [means, y, factors.swapaxes(1, 2)]
-    if da is not None:
-        elementwise.apply(_mean_gradient, inputs, dmeans, 1)
-    if dy is not None:
-        sums.run(formulas.traced(_mean_gradient, 4), inputs, [dy], [-1])

@@ -40,11 +40,9 @@ def matmul(
             matmul(a[i], b[i], c[i], bias, epilogue and epilogue.viewed(operator.itemgetter(i)), add)
         return
     lengths, a_batch, b_batch = zip(*[axis[:3] for axis in batch], *[(1, 0, 0)] * (2 - len(batch)), strict=True)
-    operands = (
-        tiled.plain_operand(a_steps[-2], a_steps[-1], a_batch),
-        tiled.plain_operand(b_steps[-1], b_steps[-2], b_batch),
-    )
-    problem = tiled.Problem(*operands, a.shape[-1], a_steps[-1] == 1 or a_steps[-2] != 1)
+    left = tiled.plain_operand(a_steps[-2], a_steps[-1], a_batch)
+    right = tiled.plain_operand(b_steps[-1], b_steps[-2], b_batch)
+    problem = tiled.Problem(left, right, a.shape[-1], a_steps[-1] == 1 or a_steps[-2] != 1)
 
     def stacked(v: Array) -> Array:
         return v.reshape(*lengths[::-1], *v.shape[-2:], copy=False)

@@ -2,6 +2,8 @@
 
 A row belongs to part of a warp, which reduces by shuffles, or if it is long to a block. Every sweep after the first
 reads the row from the cache. The column sums are a second step, which computes their terms from the rows' reductions.
+
+The rows of a batch norm are too few and too long for that. There each sweep is a launch of `sums` or `elementwise`.
 """
 
 import functools
@@ -14,13 +16,16 @@ from hotloop.kernels.core.integers import ceil_div, clip
 from hotloop.kernels.core.views import View
 from hotloop.kernels.formulas.rows import COLUMNS, POSITIONS, STARTS, Kind, Program, Sweep
 
-from . import sums
+from . import elementwise, sums
+from .copying import uploaded
 from .jit import formulas, indexing
 from .jit.indexing import Divisor, divided, divisor, dot
 from .jit.intrinsics import Value, at_least, at_most, barrier, cast, exchanged, loop, shared, unrolled, when
 from .jit.toolkit import cuda
 from .runtime.launcher import Ints, Kernel, Launch, Ptr, variants
 from .tuning import LONG_ROW, THREADS
+
+_SPECIAL = Kind.NUMBER, Kind.ONE_HOT  # the inputs that a kernel does not read from an array of reals
 
 
 class Plan(NamedTuple):
@@ -36,9 +41,9 @@ def _combine(kind: str, total: Value, term: Value) -> Value:
     return at_least(total, term) if kind == "max" else total + term
 
 
-def _with_arguments(program: Program, source: str, arguments: tuple[str, ...], skipped: int = 0) -> str:
+def _with_arguments(source: str, arguments: tuple[str, ...], skipped: int = 0) -> str:
     """A source that gets a program's arguments from expressions, and leaves out its first `skipped` results."""
-    named = program.custom_source.replace("def formula", "def custom") + source.replace("def formula", "def sweep")
+    named = source.replace("def formula", "def sweep")
     return f"{named}def formula(v):\n    return sweep(({', '.join(arguments)}, None))[{skipped}:]\n"
 
 
@@ -80,7 +85,7 @@ def _kernel(
 
         def evaluated(source: str, j: Value) -> tuple[Value, ...]:
             elements = (starts[i][offset(i, j)] for i in range(inputs))
-            formula = formulas.compiled(_with_arguments(program, source, arguments))
+            formula = formulas.compiled(_with_arguments(source, arguments))
             return formula((*elements, *known, given, cast(label == j, real)))
 
         def reduce(sweep: Sweep) -> None:
@@ -118,6 +123,25 @@ def _kernel(
     return Kernel(sweeps, THREADS)
 
 
+def _launch_each_sweep(
+    program: Program, arguments: tuple[str, ...], inputs: list[Array], number: float, results: Sequence[Array | None]
+) -> None:
+    """For a program without maxima and column sums, in which a sweep has either sums or means."""
+    x, elements = inputs[0], program.element_results
+    reductions = [layout.empty((*x.shape[:2], 1, 1), x) for _ in program.reductions]
+    arrays = inputs + reductions
+    for sweep in program.sweeps[:-1]:
+        count = 1 if program.reductions[sweep.reductions[0]] == "sum" else x.shape[COLUMNS] * x.shape[POSITIONS]
+        totals = [reductions[i] for i in sweep.reductions]
+        sums.run(_with_arguments(sweep.source, arguments), arrays, totals, [number], count)
+    for source, operands, made in (
+        (program.row_source, [array[:, :, :1, :1] for array in arrays], results[elements:]),
+        (program.sweeps[-1].source, arrays, results[:elements]),
+    ):
+        if wanted := [result for result in made if result is not None]:
+            elementwise.run(_with_arguments(source, arguments), operands, wanted, [number])
+
+
 def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]) -> Array:
     """Adds the steps of a program, and returns its column sums as the rows of a matrix.
 
@@ -130,21 +154,20 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
         return layout.zeros((count, groups * columns), x)
     given = dict(zip(program.inputs, inputs, strict=True))
     number, labels = given.get(Kind.NUMBER, 0.0), given.get(Kind.ONE_HOT)
-    special = {Kind.NUMBER: 0, Kind.ONE_HOT: 1}
-    read = [i for i, kind in enumerate(program.inputs) if kind not in special and isinstance(inputs[i], View)]
+    read = [i for i, value in enumerate(inputs) if isinstance(value, View) and value is not labels]
     after = len(read) + len(program.reductions)
-    arguments = tuple(
-        f"v[{after + special[kind]}]"
-        if kind in special
-        else f"v[{read.index(i)}]"
-        if i in read
-        else f"splat(v[0], {value})"
-        for i, (kind, value) in enumerate(zip(program.inputs, inputs, strict=True))
-    ) + tuple(f"v[{i}]" for i in range(len(read), after))
+    places = {i: place for place, i in enumerate(read)}
+    places |= {i: after + (kind is Kind.ONE_HOT) for i, kind in enumerate(program.inputs) if kind in _SPECIAL}
+    arguments = tuple(f"v[{places[i]}]" if i in places else f"splat(v[0], {value})" for i, value in enumerate(inputs))
+    arguments += tuple(f"v[{i}]" for i in range(len(read), after))
+    length, is_matrix = columns * positions, groups == positions == 1
+    totals = layout.empty((count, 1, groups, columns, 1), x)
+    if not program.reductions or (program.row_results and not is_matrix):
+        _launch_each_sweep(program, arguments, [inputs[i] for i in read], number, results)
+        return totals
     reductions = [layout.empty((examples, groups, 1, 1), x) for _ in program.reductions if count]
     arrays = [inputs[i] for i in read] + [result for result in results if result is not None] + reductions
 
-    length, is_matrix = columns * positions, groups == positions == 1
     by_position = positions > 1 and (columns == 1 or x.strides[POSITIONS] < x.strides[COLUMNS])
     order = (0, 1, COLUMNS, POSITIONS) if by_position else (0, 1, POSITIONS, COLUMNS)
     shift = THREADS.bit_length() - 1 if length > LONG_ROW else clip((ceil_div(length, 4) - 1).bit_length(), 2, 5)
@@ -153,10 +176,9 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     wanted = tuple(result is not None for result in results)
     kernel = _kernel(x.dtype, program, arguments, len(read), wanted, is_matrix)
     launch = Launch(kernel, plan, ceil_div(plan.rows << shift, THREADS), THREADS // 32 * x.itemsize)
-    launch.add_step(tuple(arrays), number, labels)
+    launch.add_step(tuple(arrays), number, None if labels is None else uploaded(labels))
 
-    totals = layout.empty((count, 1, groups, columns, 1), x)
     if count:
-        source = _with_arguments(program, program.sweeps[-1].source, arguments, program.element_results)
+        source = _with_arguments(program.sweeps[-1].source, arguments, program.element_results)
         sums.run(source, arrays[: len(read)] + reductions, list(totals), [number])
     return totals.reshape(count, groups * columns)

@@ -116,6 +116,16 @@ def _higher(best: tuple[Value, Value], x: Value, pixel: Value) -> tuple[Value, V
     return where(wins, x, best[0]), where(wins, pixel, best[1])
 
 
+def _kernel(body: Callable[..., None]) -> Kernel:
+    @cuda.jit
+    def slide(plan: Plan, source: Ptr, w: Ptr, bias: Ptr, dest: Ptr, winners: Words, operands: tuple[Ptr, ...]) -> None:
+        n = cuda.blockIdx.x * WINDOW_THREADS + cuda.threadIdx.x
+        if n < plan.count:
+            body(plan, n, source, w, bias, dest, winners, operands)
+
+    return Kernel(slide, WINDOW_THREADS)
+
+
 @variants
 def _forward(dtype: DType, kind: str, source: str, operand_count: int) -> Kernel:
     """The kinds are "convolve", "mean", "max", and for the backward pass "argmax" and "share", which divides y."""
@@ -140,10 +150,8 @@ def _forward(dtype: DType, kind: str, source: str, operand_count: int) -> Kernel
                 return tuple(
                     _add_exactly(*pair) if kind == "mean" else _higher(*pair, _pixel(plan, position)) for pair in values
                 )
-            weights, counts = (
-                _weights(plan, w, taps, channel),
-                (where(below(position[0] + i * move, row.size), count, 0) for i in range(strip)),
-            )
+            weights = _weights(plan, w, taps, channel)
+            counts = (where(below(position[0] + i * move, row.size), count, 0) for i in range(strip))
             quads = [load_quad(start + i * move * plan.x[1], plan.x[0], room) for i, room in enumerate(counts)]
             return tuple(tuple(map(fma, values, weights, sums)) for values, sums in zip(quads, state, strict=True))
 
@@ -164,13 +172,7 @@ def _forward(dtype: DType, kind: str, source: str, operand_count: int) -> Kernel
             best, pixels = zip(*_nested(ranges, visit, ((cast(-math.inf, x.zero.type), i32(-1)),) * 4), strict=True)
             store_quad((y if kind == "max" else winners) + at, plan.y[0], count, best if kind == "max" else pixels)
 
-    @cuda.jit
-    def slide(plan: Plan, x: Ptr, w: Ptr, bias: Ptr, y: Ptr, winners: Words, operands: tuple[Ptr, ...]) -> None:
-        n = cuda.blockIdx.x * WINDOW_THREADS + cuda.threadIdx.x
-        if n < plan.count:
-            window(plan, n, x, w, bias, y, winners, operands)
-
-    return Kernel(slide, WINDOW_THREADS)
+    return _kernel(window)
 
 
 def _store(
@@ -192,10 +194,8 @@ def _backward(dtype: DType, kind: str, source: str, operand_count: int) -> Kerne
         plan: Plan, n: Value, dy: Value, w: Value, bias: Value, dx: Value, winners: Value, operands: Any
     ) -> None:
         quad, *position, image = indexing.digits(n, plan.lengths)
-        channel, padded = (
-            4 * quad,
-            [coordinate + axis.before for coordinate, axis in zip(position, plan.axes, strict=True)],
-        )
+        channel = 4 * quad
+        padded = [coordinate + axis.before for coordinate, axis in zip(position, plan.axes, strict=True)]
         count, ranges = plan.channels - channel, []
         for coordinate, axis in zip(padded, plan.axes, strict=True):
             first = _rounded_up(coordinate - (axis.taps - 1) * axis.dilation.value, axis.stride)
@@ -221,13 +221,7 @@ def _backward(dtype: DType, kind: str, source: str, operand_count: int) -> Kerne
         sums = _nested(ranges, visit, load_quad(bias + channel, 1, where(bias.present, count, 0)))
         _store(plan, source, operands, dx, plan.x, (channel, *position, image), count, sums)
 
-    @cuda.jit
-    def collect(plan: Plan, dy: Ptr, w: Ptr, bias: Ptr, dx: Ptr, winners: Words, operands: tuple[Ptr, ...]) -> None:
-        n = cuda.blockIdx.x * WINDOW_THREADS + cuda.threadIdx.x
-        if n < plan.count:
-            windows(plan, n, dy, w, bias, dx, winners, operands)
-
-    return Kernel(collect, WINDOW_THREADS)
+    return _kernel(windows)
 
 
 def image_steps(image: Array) -> Shape:

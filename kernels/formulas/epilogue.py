@@ -10,7 +10,6 @@ from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array
 
 from . import tracing
-from .activations import Activation
 from .captures import remembered
 
 MOST_OPERANDS = 8
@@ -51,13 +50,6 @@ class Epilogue(NamedTuple):
         """The same epilogue, in which each operand varies only along `axes`, or else is laid out like the result."""
         order = layout.order_of(result)
         return self.viewed(lambda v: v if _is_addressable(v, result, axes) else layout.dense(v, order))
-
-
-def activation_source(activation: Activation) -> str:
-    """The source of the epilogue that is an activation without operands."""
-    if activation.source:
-        return activation.source  # its second result, the derivative, is never used, and so never computed
-    return tracing.trace(lambda z: [tracing.operation(f"{activation.name}_value({{0}})", (z,))], 1)
 
 
 @remembered

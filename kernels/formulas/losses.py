@@ -5,13 +5,12 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hotloop.kernels.core.problems import Rows
 from hotloop.kernels.math import at_least, at_most, clip, exp, fma, log, log1p, relu, softplus, sqrt, weighted, where
 
-from .rows import Number, PerColumn, PerElement, PerRow, Results, Row, matrix, per_column, per_row
-from .tracing import Real, derivative, redefined
+from .rows import Number, OneHot, PerColumn, PerElement, PerRow, Results, Row
+from .tracing import Real, derivative, redefined, unless_zero
 
 _EPS = 1e-5  # Deeplearning4j's bound on probabilities and norms
 
@@ -47,12 +46,28 @@ def row_loss(
     return Results([weighted(upstream, slope) for slope in slopes], per_row=[value])
 
 
-def row_operands(rows: Rows, losses: Any, upstream: Any, *gradients: Any) -> tuple[list[Any], list[Any]]:
-    """The inputs and the results of `row_loss`. Any of the arrays after `rows` may be None."""
-    a, y, class_weights, option, order = rows
-    labels = matrix(y, order) if y.dtype == a.dtype else y
-    inputs = [matrix(a, order), labels, per_column(class_weights, 1.0), per_row(upstream, 1.0), option]
-    return inputs, [*(None if d is None else matrix(d, order) for d in gradients), per_row(losses, None)]
+def cross_entropy(
+    backward: bool, row: Row, z: PerElement, y: PerElement, class_weight: PerColumn, upstream: PerRow
+) -> Results:
+    """The softmax cross-entropy of logits z; or its gradients for z and y times `upstream`, where 0 hides anything."""
+    shifted, target = z - row.max(z), weighted(class_weight, y)
+    mass, norm = row.sum(target), row.sum(term := exp(shifted))
+    if not backward:
+        return Results([], per_row=[mass * log(norm) - row.sum(weighted(target, shifted))])
+    dz = unless_zero(upstream, fma(row.keep(term), upstream * mass / norm, -upstream * target))
+    return Results([dz, weighted(class_weight * upstream, log(norm) - shifted)])
+
+
+def class_cross_entropy(
+    backward: bool, row: Row, z: PerElement, y: OneHot, class_weight: PerColumn, upstream: PerRow
+) -> Results:
+    """`cross_entropy` for a class number. The first sweep, which has time to spare, picks out that class's values."""
+    top, mass = row.max(z), row.sum(where(y, class_weight, 0))
+    norm = row.sum(term := exp(z - top))
+    if not backward:
+        return Results([], per_row=[mass * log(norm) - weighted(mass, row.sum(where(y, z, 0)) - top)])
+    factor = upstream * mass
+    return Results([unless_zero(upstream, row.keep(term) * (factor / norm) - where(y, factor, 0))])
 
 
 AS_GIVEN = ElementLoss(lambda a, y, _: a)  # to weight and reduce values that another kernel has computed
@@ -84,7 +99,7 @@ def _ranking(low: Real, high: Real, positives: Real, negatives: Real, lowest: Re
     return where(pairs == 0, 0, low * high / pairs * exp(lowest + highest))
 
 
-# By name, and whether the predictions are logits. The softmax cross-entropy and the mixture have kernels of their own.
+# By name, and whether the predictions are logits. `cross_entropy` and the mixture's kernels serve the other two.
 FORMULAS: dict[tuple[str, bool], ElementLoss | RowLoss] = {
     ("huber", False): ElementLoss(_huber),
     ("mse", False): ElementLoss(lambda a, y, _: (a - y) ** 2),

@@ -10,8 +10,8 @@ A formula is a Python function of a `Row` and of one element's operands, whose a
 Reductions that do not depend on one another share a sweep, and the last sweep makes the results.
 
 The arrays have four axes: (examples, groups, columns, positions). A row is one group of one example, so it holds all
-that group's columns at all positions. For group norm the columns are channels. A matrix is the case of one group and
-one position.
+that group's columns at all positions. For group norm the columns are channels. For batch norm the groups are, and the
+whole batch is one example. A matrix is the case of one group and one position.
 """
 
 import enum
@@ -41,7 +41,7 @@ class Kind(enum.Enum):
     PER_ROW = enum.auto()
     PER_COLUMN = enum.auto()  # with the group and the column, like a norm's weight
     NUMBER = enum.auto()  # not at all. A formula has at most one, and it may change from call to call
-    ONE_HOT = enum.auto()  # 1 in the column whose int64 number is given for each row, and else 0. Only GPUs have it
+    ONE_HOT = enum.auto()  # 1 in the column whose int64 number is given for each row, and else 0
 
 
 PerElement: TypeAlias = Annotated[Real, Kind.PER_ELEMENT]
@@ -55,7 +55,7 @@ class Results(NamedTuple):
     """What a formula returns."""
 
     per_element: Sequence[Real]
-    per_row: Sequence[Real] = ()  # only for matrices
+    per_row: Sequence[Real] = ()
     per_column: Sequence[Real] = ()  # terms, which are summed over all examples and positions
 
 
@@ -68,8 +68,13 @@ class Sweep(NamedTuple):
 
     reductions: tuple[int, ...]
     keeps: bool
-    source: str  # computes the kept value again wherever it is needed
+    is_dear: bool  # whether it computes an activation or the kept value
+    source: str  # computes the kept value again wherever it is needed, and never gives it
     reusing_source: str  # takes the kept value from its argument, if an earlier sweep has made that
+    # `reusing_source` in two steps. The first gives what it needs of values that are the same at all positions.
+    invariant_source: str
+    varying_source: str  # takes those values as further arguments
+    invariants: int  # their number
 
 
 class Program(NamedTuple):
@@ -78,7 +83,6 @@ class Program(NamedTuple):
     reductions: tuple[str, ...]
     sweeps: tuple[Sweep, ...]
     row_source: str  # gives the rows' results
-    custom_source: str  # a user's activation, which the other sources call as `custom`
     element_results: int
     row_results: int
     column_results: int
@@ -92,8 +96,8 @@ class Row:
         self._ready: dict[int, int] = {}  # by the serial of a reduction's result, the first sweep that can use it
         self.reductions: list[tuple[str, Value, int]] = []  # the kind, the term and the sweep of each
         self.kept: Value | None = None
+        self.activated: Value | None = None
         self._present: tuple[Value, Value] | None = None  # the mask, and the number of elements that it shows
-        self.custom_source = ""
 
     def _reduced(self, kind: str, term: Real) -> Value:
         result, term = Value(f"v[{self._inputs + len(self.reductions)}]"), tracing.real(term)
@@ -135,16 +139,28 @@ class Row:
     def activate(self, activation: Activation | None, z: Value) -> Value:
         if activation is None:
             return z
-        self.custom_source = activation.source
-        return Value("custom(({0},))[0]" if activation.source else f"{activation.name}_value({{0}})", [z])
+        self.activated = activation.value(z)
+        return self.activated
 
     def activation_vjp(self, activation: Activation | None, z: Value, dy: Value) -> Value:
         """The gradient at the activation's input `z`. It is kept for the later sweeps."""
         if activation is None:
             return dy
         y = self.activate(activation, z)
-        code = "custom(({0},))[1] * {1}" if activation.source else f"{activation.name}_gradient({{0}}, {{1}})"
-        return self.keep(Value(code, [y if activation.from_output else z, dy]))
+        return self.keep(activation.gradient(y if activation.from_output else z, dy))
+
+
+def _split(results: list[Value], stored: dict[int, str], elements: list[Value], count: int) -> tuple[str, str, int]:
+    """A sweep's `invariant_source`, `varying_source` and `invariants`. The first takes `count` arguments."""
+    varying, invariant = {*stored, *(value.serial for value in elements)}, set()
+    for value in tracing.ancestors(results, stored):
+        if any(other.serial in varying for other in (value, *value.operands)):
+            varying.add(value.serial)
+        elif not (value.is_mask or value.code.startswith("splat")):
+            invariant.add(value.serial)
+    needed = [value for value in tracing.ancestors(results, {*invariant, *stored}) if value.serial in invariant]
+    given = stored | {value.serial: f"v[{i}]" for i, value in enumerate(needed, count)}
+    return tracing.source(needed, {}), tracing.source(results, given), len(needed)
 
 
 @functools.cache
@@ -154,20 +170,23 @@ def traced(formula: Callable[..., Results], *options: Any) -> Program:
     if bare := [parameter.name for parameter in parameters if not hasattr(parameter.annotation, "__metadata__")]:
         raise TypeError(f"{bare[0]} must be annotated with how it varies, such as PerElement or PerColumn")
     inputs = tuple(parameter.annotation.__metadata__[0] for parameter in parameters)
-    row = Row(len(inputs))
-    results = formula(*options, row, *tracing.arguments(len(inputs)))
+    row, arguments = Row(len(inputs)), tracing.arguments(len(inputs))
+    results = formula(*options, row, *arguments)
+    elements = [value for value, kind in zip(arguments, inputs, strict=True) if kind is Kind.PER_ELEMENT]
     per_element, per_row, per_column = ([*map(tracing.real, values)] for values in results)
-    sweeps, stored = [], dict[int, str]()
-    for number in range(max(sweep for *_, sweep in row.reductions) + 2):
+    sweeps, stored, kept_at = [], dict[int, str](), len(inputs) + len(row.reductions)
+    for number in range(max((sweep for *_, sweep in row.reductions), default=-1) + 2):
         members = tuple(i for i, (*_, sweep) in enumerate(row.reductions) if sweep == number)
         values = [row.reductions[i][1] for i in members] or per_element + per_column
-        kept = [value for value in tracing.ancestors(values) if value is row.kept and members and not stored]
-        sweeps.append(Sweep(members, bool(kept), *(tracing.source(values + kept, given) for given in ({}, stored))))
-        stored |= {value.serial: f"v[{len(inputs) + len(row.reductions)}]" for value in kept}
+        computed = tracing.ancestors(values, stored)
+        kept = [value for value in computed if value is row.kept and members and not stored]
+        is_dear = bool(kept) or any(value is row.activated for value in computed)
+        source, reusing_source = tracing.source(values, {}), tracing.source(values + kept, stored)
+        split = _split(values + kept, stored, elements, kept_at + 1)
+        sweeps.append(Sweep(members, bool(kept), is_dear, source, reusing_source, *split))
+        stored |= {value.serial: f"v[{kept_at}]" for value in kept}
     kinds, counts = tuple(kind for kind, *_ in row.reductions), map(len, results)
-    return Program(
-        formula.__name__, inputs, kinds, tuple(sweeps), tracing.source(per_row, {}), row.custom_source, *counts
-    )
+    return Program(formula.__name__, inputs, kinds, tuple(sweeps), tracing.source(per_row, {}), *counts)
 
 
 def matrix(array: Array, order: Sequence[int]) -> Array:
@@ -182,8 +201,15 @@ def grouped(array: Array, groups: int) -> Array:
     return array.reshape(examples, groups, channels // groups, math.prod(spatial), copy=False)
 
 
+def by_channel(array: Array) -> Array:
+    """The four axes of an (N, C, ...) array that is dense with its channels first or last, with a row per channel."""
+    planes = array.reshape(*array.shape[:2], math.prod(array.shape[2:]), copy=False).swapaxes(0, 1)
+    has_gaps = planes.shape[2] > 1 and planes.strides[0] > planes.strides[2]
+    return planes[None] if has_gaps else planes.reshape(1, len(planes), 1, -1, copy=False)
+
+
 def per_column(vector: Array | None, default: float, groups: int = 1) -> Any:
-    """A contiguous vector as a `PerColumn` operand. In place of an absent one, a back end takes a plain number."""
+    """A contiguous vector as a `PerColumn` operand, or with one column as a `PerRow` one. `default` is a number."""
     return default if vector is None else vector.reshape(1, groups, -1, 1)
 
 

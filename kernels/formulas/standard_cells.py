@@ -6,7 +6,6 @@ from collections.abc import Callable
 from hotloop.kernels.core.checks import ActivationLike
 from hotloop.kernels.math import fma
 
-from . import tracing
 from .activations import activated, checked_activation
 from .captures import remembered
 from .cells import Program, Reals, Step, stage
@@ -16,19 +15,11 @@ _Result = tuple[Real, Reals]
 
 
 def _function(name: str, activation: ActivationLike) -> Callable[[Real], Real]:
-    """The activation given as the argument `name`, as a traceable function. The back end supplies a named one."""
+    """The activation given as the argument `name`, as a traceable function."""
     if callable(activation):
         return functools.partial(activated, name, activation)
-    if (known := checked_activation(activation, name)) is None:
-        return lambda x: x
-
-    def apply(x: Real) -> Real:
-        def slope(d: Real, y: Real) -> Real:
-            return tracing.operation(f"{known.name}_gradient({{0}}, {{1}})", (y if known.from_output else x, d))
-
-        return tracing.operation(f"{known.name}_value({{0}})", (x,), slope)
-
-    return apply
+    known = checked_activation(activation, name)
+    return (lambda x: x) if known is None else known.differentiable
 
 
 def _single(step: Step, gates: int, states: int, params: int) -> Program:

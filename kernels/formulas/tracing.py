@@ -188,6 +188,15 @@ def ancestors(results: Iterable[Value], given: Container[int] = ()) -> list[Valu
     return [found[serial] for serial in sorted(found)]
 
 
+def substituted(result: Value, replacements: Mapping[int, Value]) -> Value:
+    """A copy of a traced value, without derivatives, in which the values with these serials are replaced."""
+    copies = dict(replacements)
+    for value in ancestors([result], replacements):
+        if value.serial not in copies:
+            copies[value.serial] = Value(value.code, [copies[o.serial] for o in value.operands], mask=value.is_mask)
+    return copies[result.serial]
+
+
 def derivative(result: Real, x: Value) -> Value:
     """The derivative of `result` with respect to `x`, by forward-mode differentiation."""
     result, changes = real(result), {x.serial: real(1)}

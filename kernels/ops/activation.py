@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
-from hotloop.kernels.core.views import backend_of
 from hotloop.kernels.formulas.activations import NAMES, Activation, checked_activation
 
+from . import mapping
 from .dispatch import planned
 
 ACTIVATIONS = NAMES
@@ -28,9 +28,7 @@ def activate(x: Tensor, activation: ActivationLike, *, out: Tensor | None = None
         checks.apart("out", out, {"x": x}, may_coincide=True)
     if function is None:
         return layout.copy(x, layout.empty(x.shape, x, layout.order_of(x)) if out is None else out)
-    y = layout.output_buffer(out, x.shape, x, layout.order_of(x))
-    backend_of(x).activation.activate(function, x, y)
-    return layout.write_back(y, out)
+    return layout.write_back(mapping.run(function.source, [x], out), out)
 
 
 def activation_vjp(
@@ -38,10 +36,7 @@ def activation_vjp(
 ) -> Array:
     """The gradient at an activation's input, computed from its output `y` if possible, or else from `get_input()`."""
     from_output = y is not None and function.from_output
-    v = y if y is not None and from_output else get_input()
-    dx = layout.output_buffer(out, v.shape, v, layout.order_of(v))
-    backend_of(v).activation.activate_backward(function, from_output, v, dy, dx)
-    return dx
+    return mapping.run(function.gradient_sources[from_output], [y if from_output else get_input(), dy], out)
 
 
 @planned()

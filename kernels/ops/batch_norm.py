@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
-from hotloop.kernels.core.views import backend_of
+from hotloop.kernels.core.views import as_array, backend_of
+from hotloop.kernels.formulas import norms, rows
 from hotloop.kernels.formulas.activations import checked_activation
 
 from .dispatch import planned
@@ -23,6 +24,9 @@ class BatchNormGradients(NamedTuple):
     dbias: Array | None
 
 
+_FIRST = object()  # among a formula's inputs, stands for each channel's first element
+
+
 def with_channels(x: Tensor) -> Array:
     array = checks.real("x", x)
     if array.ndim < 2 or array.shape[1] == 0:
@@ -30,12 +34,34 @@ def with_channels(x: Tensor) -> Array:
     return array
 
 
+def _run(program: rows.Program, images: Sequence[Array], vectors: Sequence[Any], *results: Array | None) -> None:
+    """Run a formula with a row for each channel. Its inputs are the `images`, the weight, the bias and so on.
+
+    Any of the `vectors` may be a number, and the first two None. The first result is like x, and the rest are vectors.
+    """
+    order, (weight, bias, *others), (y, *per_channel) = layout.image_order(images[0]), vectors, results
+    inputs = [rows.by_channel(layout.dense(image, order)) for image in images]
+    for value in 1.0 if weight is None else weight, 0.0 if bias is None else bias, *others:
+        inputs.append(inputs[0][:, :, :1, :1] if value is _FIRST else _per_row(value))
+    outputs = [None if y is None else rows.by_channel(y), *map(_per_row, per_channel)]
+    backend_of(images[0]).rows.run(program, inputs, outputs)
+
+
+def _share(x: Array) -> Array:
+    """1 over the length of a row, as an array: a plain number would become a constant in a GPU's kernel."""
+    return as_array(x.shape[1] / x.size, x)
+
+
+def _per_row(value: Any) -> Any:
+    return value if isinstance(value, float) else value.reshape(1, -1, 1, 1)
+
+
 @planned()
 def channel_moments(x: Tensor) -> tuple[Array, Array]:
     """The mean and the biased variance of each channel of a non-empty x, exactly as `batch_norm` computes them."""
     x = with_channels(x)
     mean, var = layout.empty(x.shape[1:2], x), layout.empty(x.shape[1:2], x)
-    backend_of(x).batch_norm.batch_norm(x, None, None, 1.0, mean, var, True, None, None)
+    _run(rows.traced(norms.batch_norm, None, True), [x], (None, None, _FIRST, 0.0, 1.0), None, mean, var)
     return mean, var
 
 
@@ -72,8 +98,11 @@ def batch_norm(
     )
     order = layout.image_order(x)
     y = layout.output_buffer(out, x.shape, x, order)
-    if x.size:
-        backend_of(x).batch_norm.batch_norm(x, weight, bias, eps, mean, var, measure, y, function)
+    program = rows.traced(norms.batch_norm, function, measure)
+    if measure:
+        _run(program, [x], (weight, bias, _FIRST, 0.0, eps), y, mean, var)
+    elif x.size:
+        _run(program, [x], (weight, bias, mean, var, eps), y)
     return BatchNormResult(layout.write_back(y, out), mean, var)
 
 
@@ -106,22 +135,15 @@ def batch_norm_backward(
     eps, function = checks.number("eps", eps, 0), checked_activation(activation)
     shapes = {"dx": x.shape, "dweight": (channels,), "dbias": (channels,)}
     outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, **vectors)
-    weight, bias, mean, var = vectors.values()
-    order = layout.image_order(x)
-    dx = layout.output_buffer(outs[0], x.shape, x, order, accumulate) if needs[0] else None
+    dx = layout.output_buffer(outs[0], x.shape, x, layout.image_order(x), accumulate) if needs[0] else None
     dweight, dbias = (layout.output_buffer(o, (channels,), x, (0,), accumulate) for o in outs[1:])
     if x.size:
-        operands = weight, bias, eps, mean, var, training, function, dx, dweight, dbias
-        backend_of(x).batch_norm.batch_norm_backward(dy, x, *operands, bool(training or needs[1] or needs[2]))
+        sums = bool(training or needs[1] or needs[2])
+        program = rows.traced(norms.batch_norm_backward, function, training, sums)
+        _run(program, [x, dy], (*vectors.values(), 0.0, 0.0, _share(x), eps), dx, *[dweight, dbias] * sums)
     else:
         dweight[...] = dbias[...] = 0
-    results = zip(needs, (dx, dweight, dbias), outs, strict=True)
-    return BatchNormGradients(
-        *(
-            layout.write_back(result, o, accumulate) if needed and result is not None else None
-            for needed, result, o in results
-        )
-    )
+    return BatchNormGradients(*layout.write_back_gradients(needs, (dx, dweight, dbias), outs, accumulate))
 
 
 @planned()
@@ -135,6 +157,7 @@ def input_gradient(
     """
     x, dy, function = with_channels(x), checks.real("dy", dy), checked_activation(activation)
     weight, bias = (checks.vector("weight", vector, x, x.shape[1]) for vector in (weight, bias))
-    dx, operands = layout.image_like(x, x.shape), (weight, bias, eps, mean, var, True, function)
-    backend_of(x).batch_norm.batch_norm_backward(dy, x, *operands, dx, dweight, dbias, False)
+    dx, program = layout.image_like(x, x.shape), rows.traced(norms.batch_norm_backward, function, True, False)
+    if x.size:
+        _run(program, [x, dy], (weight, bias, mean, var, dweight, dbias, _share(x), float(eps)), dx)
     return dx

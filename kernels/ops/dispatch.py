@@ -58,10 +58,8 @@ class _Operation:
         names |= {"operation": self._function, "limit": limit, "get_plan": plans.get}
         names |= {"describe": parameters.describe, "diverted": self._diverted, "unplanned": self._unplanned}
         exec(compile(parameters.source(), f"<the call of {self._function.__name__}>", "exec"), names)
-        self.public.__defaults__, self.public.__kwdefaults__ = (
-            self._function.__defaults__,
-            self._function.__kwdefaults__,
-        )
+        self.public.__defaults__ = self._function.__defaults__
+        self.public.__kwdefaults__ = self._function.__kwdefaults__
         self.public.__code__ = names["call"].__code__
         return self.public
 

@@ -40,11 +40,10 @@ def _alpha_scale(rate: float) -> float:
 def _formula(
     x: Array, rate: float, seed: int, kind: str, shared_axes: Sequence[int], first_row: int
 ) -> tuple[Formula, list[Operand]]:
-    rate, seed = computed(checks.number, "rate", rate, 0, 1), computed(checks.integer, "seed", seed, 0)
-    first_row, shared = (
-        computed(checks.integer, "first_row", first_row, 0),
-        checks.axes("shared_axes", shared_axes, x.ndim),
-    )
+    rate = computed(checks.number, "rate", rate, 0, 1)
+    seed = computed(checks.integer, "seed", seed, 0)
+    first_row = computed(checks.integer, "first_row", first_row, 0)
+    shared = checks.axes("shared_axes", shared_axes, x.ndim)
     shape = tuple(1 if axis in shared else n for axis, n in enumerate(x.shape))
     noise = Noise(seed, shape, 0, 0 if 0 in shared else first_row)
     if checks.choice("kind", kind, ("bernoulli", "alpha", "gaussian")) == "bernoulli":
@@ -52,14 +51,8 @@ def _formula(
     if kind == "gaussian":
         return _jittered, [x, computed(lambda rate: math.sqrt(rate / (1 - rate)), rate), *two_noises(noise)]
     scale = computed(_alpha_scale, rate)
-    return _saturated, [
-        x,
-        rate,
-        _SATURATED,
-        scale,
-        computed(lambda s, rate: -s * rate * _SATURATED, scale, rate),
-        noise,
-    ]
+    shift = computed(lambda scale, rate: -scale * rate * _SATURATED, scale, rate)
+    return _saturated, [x, rate, _SATURATED, scale, shift, noise]
 
 
 @_planned

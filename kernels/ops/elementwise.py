@@ -73,10 +73,8 @@ def _gradients(
     """Check the outputs and compute the gradients of `arrays`. `operands` are the same, reshaped to broadcast."""
     shapes = {f"d{name}": getattr(a, "shape", ()) for name, a in arrays.items()}
     outs = checks.gradient_outputs(needs, out, accumulate, dy, shapes, dy=dy, **arrays)
-    results = zip(mapping.gradients(formula, dy, operands, needs), shapes.values(), outs, strict=True)
-    return [
-        None if d is None else layout.write_back(d.reshape(shape), given, accumulate) for d, shape, given in results
-    ]
+    found = zip(mapping.gradients(formula, dy, operands, needs), shapes.values(), strict=True)
+    return layout.write_back_gradients(needs, [d if d is None else d.reshape(n) for d, n in found], outs, accumulate)
 
 
 @planned("operands")

@@ -40,7 +40,7 @@ class Fusion(NamedTuple):
     def epilogue(self, shape: Shape) -> Epilogue | None:
         """What a back end is given, for a result of this shape."""
         if not self.operands:
-            return None if self.activation is None else Epilogue(formulas.activation_source(self.activation))
+            return None if self.activation is None else Epilogue(self.activation.source)
         source = formulas.formula_source(self.activation, len(self.operands))
         return Epilogue(source, tuple(np.broadcast_to(operand, shape) for operand in self.operands))
 

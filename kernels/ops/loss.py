@@ -7,13 +7,12 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
-from hotloop.kernels.core.problems import Rows
 from hotloop.kernels.core.views import backend_of, computed
 from hotloop.kernels.formulas.losses import AS_GIVEN, FORMULAS, ElementLoss
 
 from . import row_losses
 from .dispatch import planned
-from .row_losses import Rowwise
+from .row_losses import Rows, Rowwise
 
 REDUCTIONS = ("mean_by_nonzero_weight_count", "mean", "mean_by_weight", "sum", "none")
 _DEFAULT, _ALL = REDUCTIONS[0], (True, True, True)

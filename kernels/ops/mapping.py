@@ -36,6 +36,15 @@ def _result_order(arrays: Sequence[Array], shape: tuple[int, ...]) -> layout.Ord
     return tuple(next(ranked) if axis in known else axis for axis in range(len(shape)))
 
 
+def run(source: str, operands: Sequence[Operand], out: Array | None) -> Array:
+    """Plans a traced formula whose operands broadcast to the first. The result is `out` if that is laid out alike."""
+    like, order = operands[0], layout.order_of(operands[0])
+    result = layout.output_buffer(out, like.shape, like, order)
+    if result.size:
+        backend_of(like).elementwise.evaluate(source, operands, [], [result], order)
+    return result
+
+
 def _run(results: Callable[..., Sequence[tracing.Real]], operands: Sequence[Operand], out: Array | None) -> list[Array]:
     """Plans `results(*operands)`, whose only result may go into `out`."""
     arrays: list[Any] = [operand for operand in operands if isinstance(operand, View)]

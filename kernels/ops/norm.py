@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -82,11 +82,7 @@ class _Norm:
         outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, **self._vectors)
         dx = layout.output_buffer(outs[0], x.shape, x, self._order, accumulate) if needs[0] else None
         sums = self._run(self._formulas[1], [x, dy], dx)
-        gradients: list[Any] = [dx, *sums]
-        return [
-            layout.write_back(gradient, given, accumulate) if needed else None
-            for needed, gradient, given in zip(needs, gradients, outs, strict=True)
-        ]
+        return layout.write_back_gradients(needs, [dx, *sums], outs, accumulate)
 
 
 @planned()
@@ -172,9 +168,8 @@ def group_norm(
     Each example has a mean and a biased variance for each of `groups` equal runs of channels, so `groups == C` is
     instance norm. The weight and the bias have a value for each channel. 0 / 0 is 0.
     """
-    return _Norm(_STANDARD, x, checks.integer("groups", groups, 1), eps, activation, weight=weight, bias=bias).forward(
-        out
-    )
+    norm = _Norm(_STANDARD, x, checks.integer("groups", groups, 1), eps, activation, weight=weight, bias=bias)
+    return norm.forward(out)
 
 
 @planned()

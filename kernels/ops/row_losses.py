@@ -1,18 +1,38 @@
-"""The kinds of loss that have a value for each example: what they ask of their labels, and which planner they take.
+"""The kinds of loss that have a value for each example: what they ask of their labels, and what computes them.
 
 Predictions are (N, C, ...), and the values (N, ...).
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
-from hotloop.kernels.core.problems import Rows
 from hotloop.kernels.core.views import backend_of, converted
-from hotloop.kernels.formulas.losses import RowLoss, row_loss, row_operands
-from hotloop.kernels.formulas.rows import traced
+from hotloop.kernels.formulas import losses as formulas
+from hotloop.kernels.formulas.rows import matrix, per_column, per_row, traced
 
 from .softmax import axis_last
+
+
+class Rows(NamedTuple):
+    """The checked operands of a loss that has a value for each row. They are dense in `order`."""
+
+    predictions: Array
+    labels: Array  # like the predictions, or row-major int64 class numbers
+    class_weights: Array | None
+    option: float  # which may be a run-time number
+    order: layout.Order  # the memory order in which the arrays are matrices
+
+    def matrices(self, *arrays: Array | None) -> list[Any]:
+        return [None if array is None else matrix(array, self.order) for array in arrays]
+
+    def inputs(self, upstream: Array | None) -> list[Any]:
+        """A row formula's predictions, labels, class weights and incoming gradient."""
+        a, y = self.predictions, self.labels
+        labels = matrix(y, self.order) if y.dtype == a.dtype else per_row(y, None)
+        return [matrix(a, self.order), labels, per_column(self.class_weights, 1.0), per_row(upstream, 1.0)]
 
 
 def _within_classes(labels: Array, name: str, classes: int) -> Array:
@@ -52,17 +72,17 @@ class Rowwise:
         return predictions.shape[:1] + predictions.shape[2:]
 
     def plan(self, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-        """Set the row-major `losses`; and the gradients for the predictions and the labels, times `upstream`."""
+        """Set the row-major `losses`; or the gradients for the predictions and the labels, times `upstream`."""
         raise NotImplementedError
 
 
 class FromSums(Rowwise):
-    def __init__(self, loss: RowLoss) -> None:
+    def __init__(self, loss: formulas.RowLoss) -> None:
         self._loss = loss
 
     def plan(self, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-        operands = row_operands(rows, losses, upstream, *gradients)
-        backend_of(rows.predictions).rows.run(traced(row_loss, self._loss), *operands)
+        inputs, results = [*rows.inputs(upstream), rows.option], [*rows.matrices(*gradients), per_row(losses, None)]
+        backend_of(rows.predictions).rows.run(traced(formulas.row_loss, self._loss), inputs, results)
 
 
 class WholeBatch(FromSums):
@@ -95,7 +115,10 @@ class SoftmaxCrossEntropy(Rowwise):
         return check_class_numbers("labels", array, predictions.shape)
 
     def plan(self, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-        backend_of(rows.predictions).loss.cross_entropy(rows, losses, upstream, *gradients)
+        formula = formulas.cross_entropy if rows.labels.dtype.kind == "f" else formulas.class_cross_entropy
+        program = traced(formula, losses is None)
+        results = rows.matrices(*gradients[: program.element_results]) or [per_row(losses, None)]
+        backend_of(rows.predictions).rows.run(program, rows.inputs(upstream), results)
 
 
 def mixture_parts(name: str, predictions: Shape, labels: Shape) -> int:
@@ -110,7 +133,7 @@ def mixture_parts(name: str, predictions: Shape, labels: Shape) -> int:
 
 
 class MixtureDensity(Rowwise):
-    """The labels have L columns, and the predictions L + 2 for each part."""
+    """The labels have L columns, and the predictions M logits, M log standard deviations, and M means of L."""
 
     def labels(self, labels: Tensor, predictions: Array) -> Array:
         array = checks.real("labels", labels, predictions)
@@ -118,4 +141,6 @@ class MixtureDensity(Rowwise):
         return array
 
     def plan(self, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-        backend_of(rows.predictions).loss.mixture_density(rows, losses, upstream, *gradients)
+        a, y, da, dy = rows.matrices(rows.predictions, rows.labels, *gradients)
+        if a.size:
+            backend_of(a).mixture.mixture_density(a, y, losses, upstream, da, dy)

@@ -140,10 +140,7 @@ class RowSparse:
         return _checked_rows("grad", self.values, self.indices, like, shape)
 
     def to_dense(self) -> Array:
-        return _added(
-            layout.zeros(self.shape, self.values, layout.row_major(len(self.shape))),
-            *self.checked(self.values, self.shape),
-        )
+        return _added(layout.zeros(self.shape, self.values), *self.checked(self.values, self.shape))
 
 
 def _added(table: Array, values: Array, indices: Array) -> Array:
@@ -193,25 +190,14 @@ def embedding_backward(
 ) -> EmbeddingGradient:
     """The gradient of `embedding`: a `RowSparse`, whose values may be a view of `dy`; or the dense array in `out`."""
     with devices.entered(dy):
-        return _scatter(dy, table, indices, needs, out, accumulate)
-
-
-def _scatter(
-    dy: Tensor,
-    table: Tensor,
-    indices: Tensor,
-    needs: Sequence[bool],
-    out: Sequence[Tensor | None] | None,
-    accumulate: bool,
-) -> EmbeddingGradient:
-    table, indices, shape = _lookup(table, indices)
-    dy = checks.real("dy", dy, table, shape)
-    (given,) = checks.gradient_outputs(needs, out, accumulate, dy, {"dtable": table.shape}, dy=dy, table=table)
-    if not needs[0]:
-        return EmbeddingGradient(None)
-    values, indices = reshape(dy, (indices.size, *table.shape[1:])), indices.reshape(-1)
-    if given is None:
-        return EmbeddingGradient(RowSparse(indices, values, table.shape))
-    if not accumulate:
-        given.fill(0)
-    return EmbeddingGradient(_added(given, values, indices))
+        table, indices, shape = _lookup(table, indices)
+        dy = checks.real("dy", dy, table, shape)
+        (given,) = checks.gradient_outputs(needs, out, accumulate, dy, {"dtable": table.shape}, dy=dy, table=table)
+        if not needs[0]:
+            return EmbeddingGradient(None)
+        values, indices = reshape(dy, (indices.size, *table.shape[1:])), indices.reshape(-1)
+        if given is None:
+            return EmbeddingGradient(RowSparse(indices, values, table.shape))
+        if not accumulate:
+            given.fill(0)
+        return EmbeddingGradient(_added(given, values, indices))

@@ -1,13 +1,11 @@
 """Sums of checked arrays: of a whole one, and over the axes along which an operand was broadcast."""
 
-import math
 from collections.abc import Sequence
 
-from hotloop.kernels.core import devices, layout
+from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.views import backend_of
 
-from .copying import combine
 from .dispatch import planned
 
 _SHRUNK = 2.0**-70  # a factor under which no square overflows
@@ -27,20 +25,9 @@ def total(x: Array, of: str = "values") -> float:
 
 
 @planned()
-def _norm_on_the_gpu(*vectors: Tensor) -> Array:
+def norm(vectors: Sequence[Tensor]) -> Array:
+    """The L2 norm of contiguous vectors together, even if their squares overflow, as an array with no axes."""
     return backend_of(vectors[0]).sums.norm(vectors, _SHRUNK)
-
-
-def norm(vectors: Sequence[Array]) -> float | Array:
-    """The L2 norm of all vectors together, even if their squares overflow. On a GPU it is a 0-d array there."""
-    if devices.on_gpu(vectors[0]):
-        return _norm_on_the_gpu(*vectors)
-    if math.isfinite(found := math.sqrt(sum(total(vector, "squares") for vector in vectors))):
-        return found
-    shrunk = [layout.empty(vector.shape, vector) for vector in vectors]
-    for vector, smaller in zip(vectors, shrunk, strict=True):
-        combine(vector, _SHRUNK, None, 0, smaller)
-    return math.sqrt(sum(total(vector, "squares") for vector in shrunk)) / _SHRUNK
 
 
 @planned()

@@ -130,3 +130,15 @@ def test_extreme_values(name, options, a, y, value, gradient, dtype):
 def test_a_label_of_zero_has_its_gradient(dtype):
     a, y = np.array([2.0], dtype), np.zeros(1, dtype)
     np.testing.assert_allclose(kernels.loss_backward("poisson", a, y).dlabels, -np.log(2), rtol=1e-6)
+
+
+def test_a_class_is_found_in_any_part_of_a_long_row(dtype):
+    rng, classes = np.random.default_rng(0), 100_003
+    logits, class_weights = rng.normal(size=(4, classes)).astype(dtype), rng.uniform(1, 2, classes).astype(dtype)
+    labels, options = np.array([0, 40_000, 77_777, classes - 1]), {"class_weights": class_weights, "reduction": "none"}
+    slopes, rows = reference.softmax(logits), np.arange(4)
+    losses = -np.log(slopes[rows, labels]) * class_weights[labels]
+    slopes[rows, labels] -= 1
+    assert_close(kernels.softmax_cross_entropy(logits, labels, **options), losses, dtype)
+    dlogits = kernels.softmax_cross_entropy_backward(logits, labels, **options).dpredictions
+    assert_close(dlogits, slopes * class_weights[labels, None], dtype)

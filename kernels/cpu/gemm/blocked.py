@@ -27,7 +27,7 @@ from hotloop.kernels.cpu.tuning import (
 
 from .epilogue import apply_epilogue
 from .matvec import matvec
-from .microkernel import RANGE_WORDS, close_rows, extend_ranges, row_table_words, set_row
+from .microkernel import RANGE_WORDS, list_matrix, row_table_words
 
 
 @struct
@@ -146,12 +146,7 @@ def _multiply(
     rows = as_ints(item.scratch)
     columns = rows + row_table_words(p.rows)
     ranges = columns + p.depth
-    for i in range(height):
-        set_row(rows, i, i * (p.a_pitch or p.a_row), i * c_row, 0)
-    close_rows(rows, height)
-    for i in range(p.depth):
-        columns[i] = i
-    extend_ranges(ranges, 0, p.depth, 0)
+    list_matrix(rows, height, p.a_pitch or p.a_row, c_row, columns, p.depth, 1, ranges)
     width, panel = min(p.columns, p.n - j), TILE_BYTES // itemsize(c)
     for k in range(start, max(min(start + p.split_length, p.k), 1), p.depth):  # once even if the sum is empty
         depth = min(p.depth, p.k - k)
@@ -167,23 +162,8 @@ def _multiply(
                 if at % (MATMUL_ITEM_PANELS * panel) == 0:
                     _pack_b(p, b, k, j + at, min(MATMUL_ITEM_PANELS * panel, width - at), right)
             first_bias = bias + at if k == 0 and address_of(bias) else null(bias)
-            panel_width = min(panel, width - at)
-            call(
-                microkernel,
-                left,
-                rows,
-                height,
-                columns,
-                0,
-                depth,
-                ranges,
-                right,
-                c + at,
-                panel_width,
-                first_bias,
-                add,
-                1,
-            )
+            part = min(panel, width - at)
+            call(microkernel, left, rows, height, columns, 0, depth, ranges, right, c + at, part, first_bias, add, 1)
         add = 1
 
 
@@ -231,24 +211,12 @@ def matmul(
         if address_of(bias) and p.bias_by_row and split == 0:
             copy_block(bias + i, 1, 0, dest, pitch, 1, height, width, adds)
             adds = 1
+        start = split * p.split_length
         if p.by_vector:
-            _multiply_row(item, p, a, b + j * p.b_column, width, split * p.split_length, dest, shift, adds)
+            _multiply_row(item, p, a, b + j * p.b_column, width, start, dest, shift, adds)
         else:
             right = panels if p.share_b else b
-            _multiply(
-                item,
-                p,
-                microkernel,
-                a + i * p.a_row,
-                height,
-                right,
-                j,
-                split * p.split_length,
-                dest,
-                pitch,
-                shift,
-                adds,
-            )
+            _multiply(item, p, microkernel, a + i * p.a_row, height, right, j, start, dest, pitch, shift, adds)
     else:
         for other in range(p.splits - 1):
             copy_block(others + other * p.m * padded, padded, 1, c, p.c_row, 1, height, width, 1)

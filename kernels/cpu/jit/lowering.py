@@ -9,10 +9,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import codegen, compiler, lowering, typed_passes
+from numba.core import cgutils, codegen, compiler, lowering, typed_passes
 from numba.core import untyped_passes as untyped
 from numba.core.compiler_machinery import PassManager, register_pass
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 
 class _Lower(lowering.Lower):  # type: ignore[misc]
@@ -29,10 +30,36 @@ class _Lower(lowering.Lower):  # type: ignore[misc]
         value = context.get_function(function, _signature_of(function, signature.args))(self.builder, args)
         return context.cast(self.builder, value, signature.return_type, result)
 
+    def alloca_lltype(self, name: str, lltype: ir.Type, datamodel: Any = None) -> ir.Value:
+        """A variable's memory, without the debugging information for which Numba would ask LLVM for its size."""
+        return cgutils.alloca_once(self.builder, lltype, name=name)
+
 
 @functools.cache
 def _signature_of(function: types.Function, args: tuple[types.Type, ...]) -> Any:
     return function.get_call_type(cpu_target.typing_context, args, {})
+
+
+def _extreme(builtin: Callable[..., Any], sign: str) -> Any:
+    """`min` or `max`, emitted directly for integers. Numba would compile a function for each set of argument types."""
+
+    def definition(typing: Any, *given: types.Type) -> Any:
+        given, function = tuple(map(types.unliteral, given)), typing.resolve_value_type(builtin)
+        signature = None if len(given) > 1 and set(given) == {types.int64} else _signature_of(function, given)
+
+        def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+            values = cgutils.unpack_tuple(builder, args[0])
+            if signature is None:
+                return functools.reduce(lambda a, b: builder.select(builder.icmp_signed(sign, b, a), b, a), values)
+            is_starred = isinstance(signature.args[0], types.StarArgTuple | types.StarArgUniTuple)
+            return context.get_function(function, signature)(builder, args if is_starred else values)
+
+        return (types.int64 if signature is None else signature.return_type)(types.StarArgTuple.from_types(given)), emit
+
+    return intrinsic(definition)
+
+
+_MIN, _MAX = _extreme(min, "<"), _extreme(max, ">")
 
 
 class _Typing:
@@ -43,6 +70,9 @@ class _Typing:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(cpu_target.typing_context, name)
+
+    def resolve_value_type(self, value: Any) -> types.Type:
+        return cpu_target.typing_context.resolve_value_type(_MIN if value is min else _MAX if value is max else value)
 
     def resolve_function_type(self, function: Any, args: Any, options: Any) -> Any:
         if options or (key := (function, tuple(args))) not in self._known:
@@ -59,10 +89,10 @@ class _Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
 
 
 class _Lean(compiler.CompilerBase):  # type: ignore[misc]
-    """Numba's pipeline without the passes for closures, literals, SSA and `del`: nothing is reference-counted."""
+    """Numba's pipeline without the passes for closures, literals, SSA and lifetimes: nothing is reference-counted."""
 
     def define_pipelines(self) -> list[Any]:
-        manager, reading = PassManager("lean"), (untyped.TranslateByteCode, untyped.FixupArgs, untyped.IRProcessing)
+        manager, reading = PassManager("lean"), (untyped.TranslateByteCode, untyped.FixupArgs)
         for compiler_pass in *reading, typed_passes.NopythonTypeInference, _Lowering, typed_passes.NoPythonBackend:
             manager.add_pass(compiler_pass)
         manager.finalize()

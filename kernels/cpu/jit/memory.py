@@ -153,9 +153,10 @@ def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+def emit_prefetch(builder: ir.IRBuilder, pointer: ir.Value, level: int = 1) -> None:
+    """Prefetch for reading, into the data cache of this level."""
     line = builder.bitcast(pointer, I8.as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))  # read, keep, data
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
 
 
 @primitive

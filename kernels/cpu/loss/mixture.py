@@ -1,40 +1,59 @@
 """The negative log-likelihood of a mixture of isotropic Gaussians (Bishop, "Mixture density networks", 1994).
 
 A row of predictions holds the M components' logits, their M log standard deviations, and their M means of L values.
+This kernel takes a row through all steps at once, which is several times as fast as the GPU's three row formulas.
 """
 
 import math
 
+from hotloop.kernels.core.devices import Array
 from hotloop.kernels.cpu.copying import fill
 from hotloop.kernels.cpu.jit.compiler import inline
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip
 from hotloop.kernels.cpu.jit.memory import Ptr, address_of
-from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
-from hotloop.kernels.cpu.simd.vector import fma, lane_max, lane_sum, lanes, load_first, splat, store_first
+from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
+from hotloop.kernels.cpu.simd.vector import (
+    at_least,
+    fma,
+    keep_first,
+    lane_max,
+    lane_sum,
+    lanes,
+    load_first,
+    splat,
+    store_first,
+)
 from hotloop.kernels.cpu.simd.vmath import exp, log
-from hotloop.kernels.cpu.softmax import Plan, exponentials, largest, rows_of
+from hotloop.kernels.cpu.tuning import STREAM_BYTES
 
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
-SCRATCH_ROWS = 4  # of M values each
 
 
 @inline
 def _softmax_in_place(x: Ptr, count: int) -> tuple[float, float]:
     """Replaces x by multiples of its softmax. Returns their sum, and log(sum(exp(x)))."""
-    top = largest(x, count)
-    norm = exponentials(x, count, top, x)
+    best, norm = splat(x, -math.inf), 0.0
+    for i in range(0, count, lanes(x)):
+        best = at_least(best, keep_first(load_first(x + i, count - i), count - i, -math.inf))
+    top = lane_max(best)
+    for i in range(0, count, lanes(x)):
+        terms = keep_first(exp(load_first(x + i, count - i) - top), count - i, 0.0)
+        store_first(x + i, terms, count - i)
+        norm += lane_sum(terms)
     return norm, top + 0.0 + lane_max(log(splat(x, norm)))
 
 
 @Kernel
-def mixture_density(
-    item: Item, p: Plan, predictions: Ptr, labels: Ptr, width: int, losses: Ptr, upstream: Ptr, da: Ptr, dy: Ptr
-) -> None:
-    """Sets `losses`, and the gradients times `upstream`, where a zero hides anything. Any of these may be null."""
-    first, stop = rows_of(p, item)
-    n, step, parts = p.classes, lanes(labels), p.classes // (width + 2)
+def likelihood(
+    item: Item, rows: int, block: int, parts: int, width: int, predictions: Ptr, labels: Ptr, losses: Ptr,
+    upstream: Ptr, da: Ptr, dy: Ptr,
+) -> None:  # fmt: skip
+    """An item is a `block` of rows. A zero in `upstream` hides anything. The last four pointers may be null."""
+    n, step = parts * (width + 2), lanes(labels)
     prior, joint = item.scratch, item.scratch + parts
     distances, precisions = item.scratch + 2 * parts, item.scratch + 3 * parts
-    for row in range(first, stop):
+    for row in range(item.number * block, min((item.number + 1) * block, rows)):
         a, y = predictions + row * n, labels + row * width
         means = a + 2 * parts
         for m in range(parts):
@@ -77,3 +96,12 @@ def mixture_density(
                     store_first(da + (row * n + 2 * parts + m * width + i), pull, k)
                 if address_of(dy):
                     store_first(dy + (row * width + i), load_first(dy + (row * width + i), k) - pull, k)
+
+
+def mixture_density(a: Array, y: Array, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
+    """Set the row-major `losses`, or the gradients times `upstream`. The others are dense matrices, with four axes."""
+    rows, width, row_bytes = len(a), y.shape[2], a.shape[2] * a.itemsize
+    parts, block = a.shape[2] // (width + 2), clip(STREAM_BYTES // 4 // row_bytes, 1, 128)
+    work = rows * (ceil_div(row_bytes, VECTOR_BYTES) + 2) * 24
+    schedule = Schedule(ceil_div(rows, block), scratch_bytes=4 * parts * a.itemsize, work=work)
+    likelihood.add_step(a.dtype, schedule, rows, block, parts, width, a, y, losses, upstream, *gradients)

@@ -6,7 +6,6 @@ Such rows are padded to whole vectors; the spare lanes hold anything, and never 
 A routine finds its matrices, which have a row for each sequence, through `arrays`: each one's address and row pitch.
 """
 
-from hotloop.kernels.cpu.activation import FORMULA_NAMES
 from hotloop.kernels.cpu.jit.compiler import Routine
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of
 from hotloop.kernels.cpu.simd.formulas import (
@@ -26,7 +25,7 @@ FORWARD_ARRAYS, BACKWARD_ARRAYS = 7, 9
 
 def forward_routine(source: str, gates: int, states: int, params: int, kept: int, slots: int) -> Routine:
     """The forward routine of a `cells.Stage` that saves `kept` values, in rows that have `slots` for each unit."""
-    formula, first_kept = compiled(source, FORMULA_NAMES), 1 + states
+    formula, first_kept = compiled(source), 1 + states
     fetched_x, fetched_keep = CELL_VECTORS * gates, CELL_VECTORS * slots
 
     def forward(like: Ptr, arrays: Ints, sequences: Ints, count: int, units: int) -> None:
@@ -53,7 +52,7 @@ def forward_routine(source: str, gates: int, states: int, params: int, kept: int
 
 
 def backward_routine(source: str, gates: int, states: int, params: int, kept: int, slots: int, apart: int) -> Routine:
-    formula = compiled(source, FORMULA_NAMES)
+    formula = compiled(source)
     first_dp, first_dx, first_dr = 1 + states, 1 + states + params, 1 + states + params + gates
 
     def backward(like: Ptr, arrays: Ints, sequences: Ints, count: int, units: int, gate_pitch: int) -> None:

@@ -96,10 +96,8 @@ def _enter(self: Ints, args: Ints, count: int) -> int:
         else:
             as_doubles(job)[place] = call_for_float(setup[_AS_FLOAT], argument)
         relocation += 3
-    parallel_for, most_threads = (
-        call_for_int(setup[_AS_INT], args[_PARALLEL_FOR]),
-        call_for_int(setup[_AS_INT], args[_THREADS]),
-    )
+    parallel_for = call_for_int(setup[_AS_INT], args[_PARALLEL_FOR])
+    most_threads = call_for_int(setup[_AS_INT], args[_THREADS])
     if call_for_int(setup[_FAILED]):
         return 0
     state = call_for_int(setup[_RELEASE])

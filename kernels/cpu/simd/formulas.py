@@ -19,7 +19,7 @@ Vecs: TypeAlias = tuple[Vec, ...]
 Ptrs: TypeAlias = tuple[Ptr, ...]
 R = TypeVar("R", bound=Routine)
 
-NAMES = {
+_NAMES = {
     **{name: getattr(vector, name) for name in ("at_least", "at_most", "copysign", "fma", "splat", "sqrt", "where")},
     **{name: getattr(vmath, name) for name in ("exp", "expm1", "log", "log1p", "normal_cdf", "sigmoid", "tanh")},
     "inf": math.inf,
@@ -28,9 +28,9 @@ NAMES = {
 }
 
 
-def compiled(source: str, more_names: dict[str, Any] | None = None) -> Callable[[Vecs], Vecs]:
+def compiled(source: str) -> Callable[[Vecs], Vecs]:
     """Make the source that `tracing.trace` wrote into a function that compiled code can call."""
-    namespace = NAMES | (more_names or {})
+    namespace = dict(_NAMES)
     exec(source, namespace)
     return inline(namespace["formula"])
 

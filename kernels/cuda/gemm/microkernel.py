@@ -234,14 +234,10 @@ def kernel(
             for pointer, operand in ((a, plan.a), (b, plan.b), (c, plan.c))
         )
         outer = left.outer_places(plan.a, row, plan.m, thread), right.outer_places(plan.b, column, plan.n, thread)
-        stop, c, bias = (
-            i32(at_most(first + plan.span, plan.k)),
-            c + part * plan.part_step,
-            bias + batch[0] * plan.bias_step,
-        )
-        return _Block(row, column, first, stop, a, b, c, bias, tuple(batch), *outer), ((c.zero,) * 8,) * (
-            4 * tile.row_quads
-        )
+        stop = i32(at_most(first + plan.span, plan.k))
+        c, bias = c + part * plan.part_step, bias + batch[0] * plan.bias_step
+        zeros = ((c.zero,) * 8,) * (4 * tile.row_quads)
+        return _Block(row, column, first, stop, a, b, c, bias, tuple(batch), *outer), zeros
 
     @unrolled
     def fetch(plan: Plan, block: _Block, k: Value, thread: Value) -> Any:

@@ -20,22 +20,10 @@ from llvmlite import ir
 from .toolkit import intrinsic, types
 
 Tree: TypeAlias = Any  # a Value, or tuples of them
-I1, I8, I32, I64, F32, F64 = (
-    ir.IntType(1),
-    ir.IntType(8),
-    ir.IntType(32),
-    ir.IntType(64),
-    ir.FloatType(),
-    ir.DoubleType(),
-)
-_NUMBA = {
-    I1: types.boolean,
-    I8: types.uint8,
-    I32: types.int32,
-    I64: types.int64,
-    F32: types.float32,
-    F64: types.float64,
-}
+I1, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+_NUMBA = {I1: types.boolean, I8: types.uint8, I32: types.int32, I64: types.int64}
+_NUMBA |= {F32: types.float32, F64: types.float64}
 _LLVM = {numba: llvm for llvm, numba in _NUMBA.items()}
 _builders: list[ir.IRBuilder] = []  # Numba compiles one function at a time
 
@@ -88,11 +76,8 @@ class Value:
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", True)
     __floordiv__, __rfloordiv__ = _arithmetic("udiv", None), _arithmetic("udiv", None, True)
     __mod__ = _arithmetic("urem", None)
-    __lshift__, __rlshift__, __rshift__ = (
-        _arithmetic("shl", None),
-        _arithmetic("shl", None, True),
-        _arithmetic("lshr", None),
-    )
+    __lshift__, __rlshift__ = _arithmetic("shl", None), _arithmetic("shl", None, True)
+    __rshift__ = _arithmetic("lshr", None)
     __and__, __or__, __xor__ = _arithmetic("and_", None), _arithmetic("or_", None), _arithmetic("xor", None)
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
 

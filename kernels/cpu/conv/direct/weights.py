@@ -110,6 +110,7 @@ def add_box(
         given.x, given.x_strides, images, d, h, w, channels, buffers.patch, buffers.pitch, buffers.channel_block_size
     )
     rows = _list_rows(buffers, patch, d, h, w, channels)
+    table, columns, ranges = buffers.rows, buffers.columns, buffers.ranges
     k = count = 0
     for i in range(d.outputs):
         for j in range(h.outputs):
@@ -120,32 +121,17 @@ def add_box(
                     line = given.dy + offset(strides, n, i, j, first)
                     pack_panels(line, strides.w, strides.c, stop - first, given.filters, buffers.panels, pixels, k)
                     for pixel in range(first, stop):
-                        buffers.columns[k] = start + pixel * patch.per_output.w
+                        columns[k] = start + pixel * patch.per_output.w
                         k += 1
                     first, stop = selected_range(selection, n, i, j, stop, w.outputs)
-            count = extend_ranges(buffers.ranges, count, k, padding_mask(0, d, i) | padding_mask(1, h, j))
+            count = extend_ranges(ranges, count, k, padding_mask(0, d, i) | padding_mask(1, h, j))
     panel, a = TILE_BYTES // itemsize(sums), patch.data
     for j in range(0, given.filters, panel):
         part, b = min(panel, given.filters - j), buffers.panels + j * pixels
         if address_of(bias_sums):
             _add_column_sums(b, pixels, round_up(part, lanes(b)), bias_sums + j)
         if address_of(sums):
-            call(
-                microkernel,
-                a,
-                buffers.rows,
-                rows,
-                buffers.columns,
-                0,
-                pixels,
-                buffers.ranges,
-                b,
-                sums + j,
-                part,
-                null(a),
-                add,
-                0,
-            )
+            call(microkernel, a, table, rows, columns, 0, pixels, ranges, b, sums + j, part, null(a), add, 0)
     return True
 
 

@@ -95,13 +95,10 @@ def _dot(row: Array, values: Sequence[Real]) -> Real:
     )
     total = total if first == 1 else total * first
     for coefficient, value in rest:
-        total = (
-            total + value
-            if coefficient == 1
-            else total - value
-            if coefficient == -1
-            else fma(value, coefficient, total)
-        )
+        if abs(coefficient) == 1:
+            total = total + value if coefficient == 1 else total - value
+        else:
+            total = fma(value, coefficient, total)
     return total
 
 

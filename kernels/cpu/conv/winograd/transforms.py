@@ -17,10 +17,8 @@ from hotloop.kernels.cpu.window import Axis, Box, Span, inside
 
 from .plan import LIVE_TILES, TILE_IS_LIVE, Plan, Tiling, spacing
 
-_load_each, _store_each = (
-    for_each(lambda pointer: load(pointer)),
-    for_each(lambda pointer, value: store(pointer, value)),
-)
+_load_each = for_each(lambda pointer: load(pointer))
+_store_each = for_each(lambda pointer, value: store(pointer, value))
 _add_each = for_each(lambda value, term: value + term)
 
 

@@ -41,7 +41,7 @@ def _add_pixels(a: TiledImages, width: int, sums: Ptr) -> None:
     for n in range(a.images):
         for z in range(d.first, d.first + d.length):
             for y in range(h.first, h.first + h.length):
-                row = a.data + (n * a.image_step + z * a.d.step + y * a.h.step + w.first * a.w.step)
+                row = pixel_at(a, n, z, y, w.first)
                 for c in range(0, width, lanes(sums)):
                     total = splat(sums, 0.0)
                     for x in range(w.length):
