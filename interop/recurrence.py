@@ -59,13 +59,13 @@ def name_of(cell: cells.Cell) -> str:
 
 def built_in(kind: str, *functions: ActivationLike) -> str:
     """The name of a built-in kind of cell with this `activation` and, if it has gates, this `gate_activation`."""
+    if functions == _USUAL:
+        return kind
     if any(map(callable, functions)):
         return _registered(_BUILT_IN[kind](*functions))
-    names = [
-        checks.choice(argument, "identity" if function is None else function, activations.NAMES)
-        for argument, function in zip(("activation", "gate_activation"), functions, strict=False)
-    ]
-    return kind if tuple(names) == _USUAL else " ".join([kind, *names])
+    for argument, function in zip(("activation", "gate_activation"), functions, strict=False):
+        kind += " " + checks.choice(argument, "identity" if function is None else function, activations.NAMES)
+    return kind
 
 
 def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, w_hr: Any = None, **others: Any) -> None:
@@ -73,9 +73,9 @@ def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, w_hr: Any = None, **o
 
     G is the rows of the weights, H the units, and P the width of h, which is H without a projection.
     """
-    shapes = [tuple(array.shape) for array in (x, w_ih, w_hh, w_hr) if array is not None]
-    recurrent_arguments.check_shapes(gates, *shapes)
-    sizes = {"N": x.shape[0], "T": x.shape[1], "G": w_hh.shape[0], "H": w_hh.shape[0] // gates, "P": w_hh.shape[1]}
+    inputs, hh, hr = tuple(x.shape), tuple(w_hh.shape), None if w_hr is None else tuple(w_hr.shape)
+    recurrent_arguments.check_shapes(gates, inputs, tuple(w_ih.shape), hh, hr)
+    sizes = {"N": inputs[0], "T": inputs[1], "G": hh[0], "H": hh[0] // gates, "P": hh[1]}
     for argument, (array, letters) in others.items():
         if array is not None and tuple(array.shape) != (shape := tuple([sizes.get(size, size) for size in letters])):
             raise ValueError(f"{argument} must have shape {shape}, got {tuple(array.shape)}")

@@ -23,16 +23,17 @@ Operands: TypeAlias = Sequence[Tensor | float]
 
 def check_tensors(**given: Tensor | None) -> None:
     """The first tensor must be float32 or float64. The others must have its dtype, or be None."""
-    first = None
+    dtype = None
     for name, tensor in given.items():
-        if tensor is None and first is not None:
+        if tensor is None and dtype is not None:
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        first = tensor if first is None else first
-        if tensor.dtype != first.dtype or tensor.dtype not in REALS:
-            need = "float32 or float64" if tensor is first else f"{first.dtype} like the other tensors"
-            raise TypeError(f"{name} must be {need}, got {tensor.dtype}")
+        if dtype is None:
+            if (dtype := tensor.dtype) not in REALS:
+                raise TypeError(f"{name} must be float32 or float64, got {dtype}")
+        elif tensor.dtype != dtype:
+            raise TypeError(f"{name} must be {dtype} like the other tensors, got {tensor.dtype}")
 
 
 @torch.compiler.assume_constant_result

@@ -63,12 +63,13 @@ def scan(
     hidden = (w_hh if w_hr is None else w_hr).shape[1]
     parts = [x.new_zeros((height, hidden)) if part is None else part.reshape(height, hidden) for part, height in rows]
     tensors = x, w_ih, w_hh, parts[0] if len(parts) == 1 else torch.cat(parts), h0, state0, w_hr
-    order = x.stride(0) < x.stride(1) if time_major is None else time_major
-    if mask is not None and mask.shape != x.shape[:2]:
+    if time_major is None:
+        strides = x.stride()
+        time_major = bool(strides[0] < strides[1])
+    if mask is not None and (mask := mask.detach()).shape != x.shape[:2]:
         raise ValueError(f"mask must have shape {tuple(x.shape[:2])}, the (N, T) of x; got {tuple(mask.shape)}")
-    options = cell, bool(reverse), checks.choice("masked", masked, ("carry", "reset")), eps
-    mask = None if mask is None else mask.detach()
-    return operator(*tensors, mask, *options, needs_gradient(tensors), bool(order))[:3]
+    checks.choice("masked", masked, ("carry", "reset"))
+    return operator(*tensors, mask, cell, bool(reverse), masked, eps, needs_gradient(tensors), time_major)[:3]
 
 
 def check_sequence(
@@ -90,8 +91,9 @@ def lstm(
     w_hr: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """An LSTM over x (N, T, F), whose output `w_hr` may project. Returns y, and the last h and c."""
-    shapes = {"bias": (bias, "G"), "h0": (h0, "NP"), "c0": (c0, "NH"), "peephole": (peephole, (3, "H"))}
-    check_sequence(4, x, w_ih, w_hh, w_hr, **shapes)
+    check_sequence(
+        4, x, w_ih, w_hh, w_hr, bias=(bias, "G"), h0=(h0, "NP"), c0=(c0, "NH"), peephole=(peephole, (3, "H"))
+    )
     kind, rows = ("lstm", [(bias, 4)]) if peephole is None else ("peephole lstm", [(bias, 4), (peephole, 3)])
     cell, state0 = _built_in(kind, activation, gate_activation), None if c0 is None else c0[None]
     y, h, state = scan(cell, x, w_ih, w_hh, rows, h0, state0, mask, reverse, masked, w_hr=w_hr)
@@ -117,8 +119,8 @@ def rnn(
     """A simple recurrent layer over x (N, T, F), which `gain` gives layer normalisation. Returns y and the last h."""
     check_sequence(1, x, w_ih, w_hh, bias=(bias, "G"), h0=(h0, "NH"), gain=(gain, (2, "H")))
     kind, rows = ("rnn", [(bias, 1)]) if gain is None else ("normalised rnn", [(bias, 1), (gain, 2)])
-    cell, eps = _built_in(kind, activation), checks.number("eps", eps, 0)
-    return scan(cell, x, w_ih, w_hh, rows, h0, None, mask, reverse, masked, eps=None if gain is None else eps)[:2]
+    cell, norm_eps = _built_in(kind, activation), None if gain is None else checks.number("eps", eps, 0)
+    return scan(cell, x, w_ih, w_hh, rows, h0, None, mask, reverse, masked, eps=norm_eps)[:2]
 
 
 @torch.compiler.assume_constant_result
