@@ -71,15 +71,14 @@ def _is_bound_by_packing(batch: int, weights: int) -> bool:
 def recurrent_cell(gates: int, batch: int, weights: int) -> bool:
     """PyTorch takes an operator or two for each gate, and is slow at multiplying a few rows by large weights."""
     if gates == 1:
-        return batch <= 96 and weights >= (1e6 if batch == 1 or is_grad_enabled() else 4e5)
+        return batch <= 96 and weights >= (1e6 if batch == 1 or is_grad_enabled() else 2e5)
     if batch == 1:
-        return weights >= (2e5 if gates == 3 else 4e5)
+        return gates == 3 or weights >= 1e5
     return not _is_bound_by_packing(batch, weights)
 
 
 def recurrent_layer(gates: int, batch: int, steps: int, weights: int, needs_padding: bool) -> bool:
+    """Padding a packed sequence takes about 0.1 ms, which a few steps do not win back."""
     if needs_padding:
-        return steps >= (8 if gates > 1 else 16)
-    if steps > 2:
-        return True
-    return recurrent_cell(gates, batch, weights) if gates == 1 else not _is_bound_by_packing(batch, weights)
+        return steps >= (4 if gates > 1 else 8)
+    return steps > 2 or not _is_bound_by_packing(batch, weights)
