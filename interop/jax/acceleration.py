@@ -27,7 +27,9 @@ R = TypeVar("R")
 
 _WHERE_FASTER = "where faster"  # a mark; any other is an `algorithm`, with which even the smallest convolution moves
 _LEAST_PRODUCTS = 1 << 15  # fewer take XLA less time than a foreign call does
-_FEW_POSITIONS = 8  # up to so many rows, packing the weights costs as much as XLA's whole matrix product
+# With few rows, packing the weights costs as much as XLA's whole matrix product; more so if they exceed the cache.
+_FEW_ROWS, _FEW_ROWS_OF_LARGE_WEIGHTS, _LARGE_WEIGHTS = 8, 32, 1 << 21
+_FEW_CHANNELS = 4  # which would leave most lanes of our vectors empty
 _decisions: dict[str, str] = {}
 
 
@@ -98,8 +100,11 @@ def _xla_is_as_fast(general: General) -> bool:
     if len(lhs.sizes) > 1 and taps > 1 and pixels > 1:
         return False
     filters, channels = w.shape[:2]
-    are_vectors = channels == 1 and (filters if general.kind == WEIGHT_GRADIENT else taps) == 1
-    return are_vectors or y.shape[0] * pixels <= _FEW_POSITIONS
+    if y.shape[0] * pixels <= (_FEW_ROWS_OF_LARGE_WEIGHTS if w.array.size > _LARGE_WEIGHTS else _FEW_ROWS):
+        return True
+    if general.kind == WEIGHT_GRADIENT:
+        return filters == 1 and channels <= _FEW_CHANNELS
+    return taps == 1 and (channels == 1 or max(filters, channels) <= _FEW_CHANNELS)
 
 
 def _obstacle(context: Any, general: General, mark: str) -> str | None:

@@ -239,6 +239,7 @@ def test_the_result_stands_in_for_the_function():
         (conv, (1, 2, 2, 2), (1, 1, 2, 2), "float32", "as fast"),
         (conv, (2, 1, 1, 256), (1, 1, 256, 256), "float32", "as fast"),
         (conv, (2, 64, 64, 1), (1, 1, 1, 8), "float32", "as fast"),
+        (conv, (2, 64, 64, 3), (1, 1, 3, 3), "float32", "as fast"),
         (partial(lax.conv, window_strides=(), padding="VALID"), (64, 64), (64, 64), "float32", "1 to 3 spatial"),
         (partial(lax.conv, window_strides=(1,) * 4, padding="VALID"), (2,) * 6, (2,) * 6, "float32", "1 to 3 spatial"),
     ],
