@@ -43,9 +43,9 @@ class Convolution(Operator):
         return empty_image(args[0], shape, _memory_format(*args))
 
     def empty_gradient(self, index: int, *args: Any) -> Tensor:
-        x, w = args[:2]
+        x, w, *_, groups, output_padding, _ = args
         if index == 2:  # of the bias, which need not be given
-            return x.new_empty(w.shape[0] if args[-2] is None else w.shape[1] * args[-3])
+            return x.new_empty(w.shape[0] if output_padding is None else w.shape[1] * groups)
         return empty_image(args[index], args[index].shape, _memory_format(*args))
 
     def unread(self, *args: Any) -> Sequence[int]:

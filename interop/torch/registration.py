@@ -67,7 +67,11 @@ def gradients_through(
     create_graph, options = torch.is_grad_enabled(), args[len(needs) :]
     with torch.enable_grad(), scope.on_pytorch():
         # Through views, a gradient leaves out the paths by which one argument was computed from another.
-        tensors = [tensor.view_as(tensor) if needed else tensor for tensor, needed in zip(args, needs, strict=False)]
+        # One that has been frozen or detached since the forward pass needs its gradient all the same.
+        tensors = [
+            tensor.view_as(tensor).requires_grad_() if needed else tensor
+            for tensor, needed in zip(args, needs, strict=False)
+        ]
         results = composite(*tensors, *options)
         pairs = zip([results] if isinstance(results, Tensor) else results, upstream, strict=False)
         used = [(result, gradient) for result, gradient in pairs if gradient is not None and result.requires_grad]

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from . import convolution, operators, payoff
-from .registration import REALS, needs_gradient
+from .registration import REALS, is_transformed, needs_gradient
 from .scope import SLOWER
 from .takeover import replaces
 
@@ -58,6 +59,8 @@ def _convolution(x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Any
 
 @replaces("convolution_backward")
 def _convolution_backward(dy: Tensor, x: Tensor, w: Tensor, bias_sizes: Ints | None, *window_and_needs: Any) -> Any:
+    if is_transformed():
+        return "its gradients are batched"
     *window, needs = window_and_needs
     options = why_not(x, w, dy) or _convolution_options(True, x, w, *window)
     return options if type(options) is str else tuple(convolution.gradients(dy, x, w, needs, options))
@@ -91,6 +94,8 @@ def _group_norm(
 ) -> Any:  # fmt: skip
     if not (2 <= x.ndim <= 5 and groups > 0 and eps > 0 and payoff.group_norm(x, groups)):
         return SLOWER
+    if needs_gradient((x, weight, bias)) and not x.is_contiguous(memory_format=suggest_memory_format(x)):
+        return "PyTorch saves a copy of such an input, which may then change in place"
     return why_not(x, weight, bias) or operators.group_norm.on_ordinary_tensors(
         x, weight, bias, groups, eps, "identity"
     )
@@ -115,7 +120,10 @@ def _replace_pooling(rank: int) -> None:
     ) -> Any:
         return _pooled(rank, x, size, stride, padding, dilation, ceil_mode, None)
 
-    @replaces(*[f"avg_pool{rank}d"] * (rank > 1))  # PyTorch averages along one axis as along two
+    if rank == 1:
+        return  # PyTorch averages along one axis as along two
+
+    @replaces(f"avg_pool{rank}d")
     def average(
         x: Tensor, size: Ints, stride: Ints = (), padding: Ints = (0,), ceil_mode: bool = False,
         count_include_pad: bool = True, divisor_override: int | None = None,

@@ -6,9 +6,9 @@ from torch import nn
 
 from .acceleration import named_modules
 from .registration import REALS
-from .scope import IDLE_CLASSES, KNOWN_CLASSES, MARK
+from .scope import IMMOVABLE_CLASSES, MARK, MOVABLE_CLASSES
 
-_NO_KERNEL = "hotloop has no kernel for it"
+_NO_KERNEL, _UNMARKED = "hotloop has no kernel for it", "it has not been accelerated"
 
 
 class Entry(NamedTuple):
@@ -34,6 +34,8 @@ class Report(tuple[Entry, ...]):
 
 
 def _place(entry: Entry) -> str:
+    if entry.reason == _UNMARKED:
+        return f"PyTorch, unless it ran under `enabled` or `enable`: {_UNMARKED}"
     if not entry.moved:
         return f"PyTorch: {entry.reason}"
     return f"hotloop, and in part PyTorch: {entry.reason}" if entry.reason else "hotloop"
@@ -54,15 +56,15 @@ def _outcome(module: nn.Module, is_forecast: bool) -> tuple[bool, str | None]:
         return bool(mark.moved), mark.reason
     if type(module).__module__ == __package__ and (is_forecast or not mark or mark.called):
         return True, None
-    if type(module) in IDLE_CLASSES:
+    if type(module) in IMMOVABLE_CLASSES:
         return False, "PyTorch's kernel is as fast" if isinstance(module, nn.Linear) else _NO_KERNEL
     if not mark:
-        return False, "it has not been accelerated" if mark is None else "it is excluded"
+        return False, _UNMARKED if mark is None else "it is excluded"
     if mark.called:
         return False, "it called no operator that hotloop has a kernel for"
-    if is_forecast and isinstance(module, KNOWN_CLASSES):
+    if is_forecast and isinstance(module, MOVABLE_CLASSES):
         return not (reason := _why_not_parameters(module)), reason
-    return False, "it has not been called, or only within a compiled graph"
+    return False, "it has not been called, or only within a compiled or scripted graph"
 
 
 def report(module: nn.Module) -> Report:
@@ -72,7 +74,7 @@ def report(module: nn.Module) -> Report:
     made = Report(
         Entry(name, type(part).__name__, *_outcome(part, is_forecast))
         for name, part, mark in parts
-        if isinstance(part, KNOWN_CLASSES) or not part._modules or (mark and (mark.moved or mark.reason))
+        if isinstance(part, MOVABLE_CLASSES) or not part._modules or (mark and (mark.moved or mark.reason))
     )
     made.is_forecast = is_forecast
     return made

@@ -9,7 +9,7 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,16 +24,16 @@ KEY_NAME = "TESTING_ONLY_GenericMode"  # above autograd, autocast and `torch.fun
 KEY: Any = torch._C._parse_dispatch_key(KEY_NAME)
 # The attribute of a module that holds its `Mark`, or False if it is excluded. Pickles have this name in them.
 MARK = "hotloop_mark"
-SLOWER = "PyTorch's kernel is as fast for this shape"
+SLOWER = "PyTorch's kernel is as fast for this shape and mode"
 
 # The classes of `torch.nn` that call an operator which can move, and always in the same way for the same input.
-KNOWN_CLASSES = (
+MOVABLE_CLASSES = (
     nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.HuberLoss,
     nn.modules.pooling._MaxPoolNd, nn.modules.pooling._AvgPoolNd, nn.modules.pooling._LPPoolNd,
 )  # fmt: skip
 _STOCK = {kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Module)} - {nn.Module}
-_KNOWN = frozenset(kind for kind in _STOCK if issubclass(kind, KNOWN_CLASSES))
-IDLE_CLASSES = frozenset(_STOCK - _KNOWN)  # they have nothing to move, so their calls are not watched
+_MOVABLE = frozenset(kind for kind in _STOCK if issubclass(kind, MOVABLE_CLASSES))
+IMMOVABLE_CLASSES = frozenset(_STOCK - _MOVABLE)  # they have nothing to move, so their calls are not watched
 
 _ENTRANCE = "_compiled_call_impl"
 _wants_grad, _is_tracing = torch.is_grad_enabled, torch._C._is_tracing
@@ -44,23 +44,26 @@ switch = torch._C._dispatch_tls_set_dispatch_key_included
 class Mark:
     """What an accelerated module carries. It tells what became of the operators that its last call ran itself."""
 
-    __slots__ = "called", "declined_input", "is_known", "moved", "reason", "whole"
+    __slots__ = "called", "declined_input", "has_no_exclusions", "moved", "reason"
     changes = 0  # how often the marks of any model have changed
 
     def __init__(self) -> None:
-        self.called = self.is_known = False
-        self.moved = 0
+        self.called, self.moved = False, 0
         self.reason: str | None = None  # why an operator ran on PyTorch's kernel, if one did
-        self.declined_input: tuple[Any, ...] | None = None  # of a known class: an input for which nothing moves
-        self.whole = -1, False  # whether all modules below are marked, and the count of changes when that was so
+        self.declined_input: tuple[Any, ...] | None = None  # of a movable class: an input for which nothing moves
+        self.has_no_exclusions = -1, False  # the count of changes when that was last looked up, and the answer
 
     def __deepcopy__(self, memo: Any) -> "Mark":
         return Mark()
 
 
+# What a module's call is under: its mark; False if it is excluded; or None if it has not been accelerated.
+Marking: TypeAlias = Mark | Literal[False] | None
+
+
 class _Current(threading.local):
-    mark: Mark | Literal[False] | None = None  # that of the innermost module; False also while PyTorch stands in for us
-    enabled = False
+    mark: Marking = None  # that of the innermost module; False also while PyTorch stands in for us
+    enabled = 0  # how many `enabled` blocks are open. Those of asynchronous tasks may end in any order.
 
 
 current = _Current()
@@ -75,27 +78,27 @@ def hidden_from_dynamo(function: F, calls_too: bool = True) -> F:
 
 
 @contextlib.contextmanager
-def _changed(mark: Mark | Literal[False] | None, enabled: bool) -> Iterator[None]:
-    outer = current.mark, current.enabled, _is_on(KEY)
+def _block(mark: Marking, opened: int) -> Iterator[None]:
+    outer = current.mark
     try:
-        current.mark, current.enabled = mark, enabled
-        switch(KEY, enabled)
+        current.mark, current.enabled = mark, current.enabled + opened
+        switch(KEY, mark is not False)
         yield
     finally:
-        current.mark, current.enabled, was_on = outer
-        switch(KEY, was_on)
+        current.mark, current.enabled = outer, current.enabled - opened
+        switch(KEY, current.enabled > 0 if outer is None else bool(outer))
 
 
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
     """Within a `with`, or in a decorated function, all code of this thread uses our kernels where they are faster."""
-    with contextlib.nullcontext() if is_dynamo_compiling() else _changed(current.mark or None, True):
+    with contextlib.nullcontext() if is_dynamo_compiling() else _block(current.mark or None, 1):
         yield
 
 
 def on_pytorch() -> contextlib.AbstractContextManager[None]:
     """Within a `with`, nothing is taken over."""
-    return contextlib.nullcontext() if is_dynamo_compiling() else _changed(False, False)
+    return contextlib.nullcontext() if is_dynamo_compiling() else _block(False, 0)
 
 
 @hidden_from_dynamo
@@ -110,49 +113,48 @@ def extend_to_backward(result: Tensor) -> None:
 
 
 @hidden_from_dynamo
-def _is_whole(module: nn.Module, mark: Mark) -> bool:
+def _has_no_exclusions(module: nn.Module, mark: Mark) -> bool:
     """Whether no part of a module is left out. A compiled graph does not know its modules, so it moves only if so."""
-    if mark.whole[0] != Mark.changes:
-        mark.whole = Mark.changes, all(vars(part).get(MARK) for part in module.modules())
-    return mark.whole[1]
+    if mark.has_no_exclusions[0] != Mark.changes:
+        mark.has_no_exclusions = Mark.changes, all(vars(part).get(MARK) for part in module.modules())
+    return mark.has_no_exclusions[1]
 
 
-def _described(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    """All that decides whether the call of a known class moves; or None if it has no plain input."""
+def _input_key(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """All that decides whether the call of a movable class moves; or None if it has no plain input."""
     if not args or type(x := args[0]) is not Tensor or x.is_nested or _is_tracing():
         return None
     return x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad()
 
 
-def _within(mark: Mark | Literal[False] | None, on: bool, call: Callable[..., Any], args: Any, options: Any) -> Any:
-    outer, switches = current.mark, _is_on(KEY) is not on
+def _call_under(mark: Marking, on: bool, call: Callable[..., Any], args: Any, options: Any) -> Any:
+    outer, was_on = current.mark, _is_on(KEY)
     try:
         current.mark = mark
-        if switches:
+        if on is not was_on:
             switch(KEY, on)
         return call(*args, **options)
     finally:
         current.mark = outer
-        if switches:
-            switch(KEY, not on)
+        switch(KEY, was_on)
 
 
 def _call(module: Any, /, *args: Any, **options: Any) -> Any:
     """Calls a module as PyTorch would, with the key switched on if the module is marked, and otherwise off."""
     if not (mark := module.__dict__.get(MARK)):
-        return _within(mark, mark is None and current.enabled, module._call_impl, args, options)
-    if is_known := type(module) in _KNOWN:
-        if mark.declined_input and mark.declined_input == _described(module, args):
-            return _within(mark, False, module._call_impl, args, options)
+        return _call_under(mark, mark is None and current.enabled > 0, module._call_impl, args, options)
+    if is_movable := type(module) in _MOVABLE:
+        if mark.declined_input and mark.declined_input == _input_key(module, args):
+            return _call_under(mark, False, module._call_impl, args, options)
         on = True
     else:
-        on = eval_frame.get_eval_frame_callback() is None or _is_whole(module, mark)
+        on = eval_frame.get_eval_frame_callback() is None or _has_no_exclusions(module, mark)
     if on:
-        mark.called, mark.is_known, mark.moved, mark.reason = True, is_known, 0, None
-    result = _within(mark, on, module._call_impl, args, options)
-    if on and is_known:
+        mark.called, mark.moved, mark.reason = True, 0, None
+    result = _call_under(mark, on, module._call_impl, args, options)
+    if on and is_movable:
         # Handing an operator back takes longer than a small kernel, so the next such call is not taken over at all.
-        mark.declined_input = _described(module, args) if mark.reason is SLOWER and not mark.moved else None
+        mark.declined_input = _input_key(module, args) if mark.reason is SLOWER and not mark.moved else None
     return result
 
 
@@ -166,10 +168,10 @@ def _with_backward(results: Any) -> Any:
 
 def _call_compiled(module: Any, compiled: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Calls a marked module's compiled form, whose graphs call PyTorch's operators for what they do not fuse."""
-    if not ((mark := module.__dict__[MARK]) and _is_whole(module, mark)):
-        return _within(False, False, compiled, args, options)
+    if not ((mark := module.__dict__[MARK]) and _has_no_exclusions(module, mark)):
+        return _call_under(False, False, compiled, args, options)
     mark.called, mark.moved, mark.reason = True, 0, None
-    return _with_backward(_within(mark, True, compiled, args, options))
+    return _with_backward(_call_under(mark, True, compiled, args, options))
 
 
 class _Entrance:
@@ -186,7 +188,7 @@ class _Entrance:
         if (compiled := attributes.get(_ENTRANCE)) is not None:  # by `Module.compile`
             is_marked = MARK in attributes and not is_dynamo_compiling()
             return functools.partial(_call_compiled, module, compiled) if is_marked else compiled
-        if kind in IDLE_CLASSES or is_dynamo_compiling():
+        if kind in IMMOVABLE_CLASSES or is_dynamo_compiling():
             return None
         if kind.__name__ == "OptimizedModule" and MARK in module._orig_mod.__dict__:  # from `torch.compile`
             return functools.partial(_call_compiled, module._orig_mod, module._call_impl)
@@ -198,7 +200,7 @@ class _Entrance:
         module.__dict__[_ENTRANCE] = compiled
 
 
-for _function in _described, _within, _call, _call_compiled, _Entrance.__get__:
+for _function in _input_key, _call_under, _call, _call_compiled, _Entrance.__get__:
     hidden_from_dynamo(_function, calls_too=False)
 
 

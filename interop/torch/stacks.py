@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from .sequences import check_sequence, scan
 
 Rows = list[tuple[Tensor | None, int]]
-Table = Callable[[str], Rows]  # from the suffix of a layer's parameters to the `rows` of `functions.scan`
+Table = Callable[[str], Rows]  # from the suffix of a layer's parameters to the `rows` of `sequences.scan`
 
 
 def biases(module: Any, suffix: str, gates: int, summed: bool) -> Rows:

@@ -86,9 +86,10 @@ class Stack:
     def _parameters(self, tensors: Sequence[Any]) -> list[_Parameters]:
         flat = tensors[1 + self._states : len(tensors) - (self.form == MASKED)]
         count, rest = divmod(len(flat), self.layers * self.directions)
-        if rest or count // 2 != 1 + self.has_biases or (count % 2 and self.name != "lstm"):
+        projections = count - (4 if self.has_biases else 2)
+        if rest or projections not in ((0, 1) if self.name == "lstm" else (0,)):
             raise ValueError(f"it has {len(flat)} parameters, which do not suit its options")
-        present = True, True, self.has_biases, self.has_biases, count % 2
+        present = True, True, self.has_biases, self.has_biases, projections
         return [_Parameters(*spread(flat[at : at + count], present)) for at in range(0, len(flat), count)]
 
     def _operands(self, tensors: Sequence[Any]) -> _Operands:
@@ -294,10 +295,6 @@ class Stack:
             return spread(made, needs)
         if any(_version(tensor) != version for tensor, version in ctx.unread.values()):
             raise RuntimeError("a recurrent layer's parameter changed in place before a second or batched derivative")
-        tensors = [
-            tensor.detach().requires_grad_() if needed and not tensor.requires_grad else tensor  # after a `detach_`
-            for tensor, needed in zip(tensors, needs, strict=True)
-        ]
         return spread(gradients_through(self.composite, needs, upstream, tensors), needs)
 
 

@@ -12,11 +12,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import torch
-from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import scope
-from .scope import KEY, KEY_NAME, current, switch
+from .scope import KEY, KEY_NAME, Mark, current, switch
 
 F = TypeVar("F", bound=Callable[..., Any])
 Kernel: TypeAlias = Callable[..., Any]
@@ -25,58 +24,64 @@ _ORDINARY_KEYS = "CPU", "AutogradCPU", "AutogradOther", "ADInplaceOrView", "Back
 _UNUSUAL = ~functools.reduce(
     int.__or__, [torch._C.DispatchKeySet(torch._C._parse_dispatch_key(name)).raw_repr() for name in _ORDINARY_KEYS]
 )
-_ALWAYS_ON = "AutogradCPU", "CPU"  # the first key that a CPU's tensor has, without and with `inference_mode`
-_saving_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+_WATCHED = "it is being traced, counted or transformed, or a tensor is no plain one"
+_CONVOLUTIONS = torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default
+_BACKEND_SELECT: Any = torch._C._parse_dispatch_key("BackendSelect")
+_saving_hooks, _is_tracing = torch._C._autograd._top_saved_tensors_default_hooks, torch._C._is_tracing
 
 _FALLBACK = torch.library.Library("_", "IMPL")
 _FALLBACK.fallback(torch.library.fallthrough_kernel, KEY_NAME)
 _IN_SCOPE = torch.library.Library("aten", "IMPL")
-_kernel_makers: dict[Any, Callable[..., Kernel]] = {}
+_replacements: dict[Any, Kernel] = {}  # by ATen's operator
 _everywhere: torch.library.Library | None = None
 _changing = threading.Lock()
 
 
-def _why_unusual(x: Tensor) -> str:
-    if not x.is_cpu:
-        return f"it is on {x.device.type}, not the CPU"
-    return "it is being traced, counted or transformed, or a tensor is no plain one"
+def _pass_on(is_convolution: bool, original: Kernel, keys: Any, args: tuple[Any, ...]) -> Any:
+    """Leave a call with unusual tensors to PyTorch. A transform of `torch.func` calls again, with plain ones."""
+    mark, x = current.mark or Mark(), args[0]
+    mark.reason = _WATCHED if x.is_cpu else f"it is on {x.device.type}, not the CPU"
+    moved, result = mark.moved, original(keys, *args)
+    if is_convolution and torch._C._are_functorch_transforms_active():
+        if mark.moved > moved:
+            mark.reason = None
+        for tensor in result if isinstance(result, tuple) else [result]:
+            if tensor is not None:
+                scope.extend_to_backward(tensor)
+    return result
 
 
-def _kernel(replacement: Kernel, is_convolution: bool, original: Kernel, function: Kernel | None = None) -> Kernel:
+def _attempt(replacement: Kernel, is_convolution: bool, args: tuple[Any, ...]) -> Any:
+    """The result for ordinary tensors, or the reason why PyTorch's kernel should run."""
+    if _is_tracing():
+        return _WATCHED
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is on"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if not (is_convolution or _saving_hooks(False) is None):
+        # A checkpoint may run this again on PyTorch's kernel, and only a convolution saves the same tensors as that.
+        return "a checkpoint or another hook handles its saved tensors"
+    try:
+        return replacement(*args)
+    except (TypeError, ValueError) as error:
+        return str(error)
+
+
+def _kernel(op: Any, replacement: Kernel, original: Kernel, function: Kernel | None = None) -> Kernel:
     """What the dispatcher calls. `original(keys, *args)` goes on to the kernel that it would have called otherwise.
 
     `function` is PyTorch's own binding of the operator. With the key off it does the same, in half the time.
     """
+    is_convolution = op in _CONVOLUTIONS
 
     @scope.hidden_from_dynamo
     def kernel(keys: Any, *args: Any) -> Any:
         if (mark := current.mark) is False:
             return original(keys, *args)
         if keys.raw_repr() & _UNUSUAL:
-            if mark:
-                mark.reason = _why_unusual(args[0])
-            moved, result = mark.moved if mark else 0, original(keys, *args)
-            if is_convolution and torch._C._are_functorch_transforms_active():
-                # A transform calls the operator again, on plain tensors. Its backward pass can do the same.
-                if mark and mark.moved > moved:
-                    mark.reason = None
-                for tensor in result if isinstance(result, tuple) else [result]:
-                    if tensor is not None:
-                        scope.extend_to_backward(tensor)
-            return result
-        if forward_ad._current_level >= 0:
-            result = "forward-mode differentiation is on"
-        elif torch.is_autocast_enabled("cpu"):
-            result = "autocast is on"
-        elif not (is_convolution or (mark and mark.is_known) or _saving_hooks(False) is None):
-            # A checkpoint may run this again outside the scope, and only a convolution saves what PyTorch's does.
-            result = "it is within a checkpoint, and outside a module of torch.nn"
-        else:
-            try:
-                result = replacement(*args)
-            except (TypeError, ValueError) as error:
-                result = str(error)
-        if type(result) is not str:
+            return _pass_on(is_convolution, original, keys, args)
+        if type(result := _attempt(replacement, is_convolution, args)) is not str:
             if mark:
                 mark.moved += 1
             return result
@@ -93,6 +98,12 @@ def _kernel(replacement: Kernel, is_convolution: bool, original: Kernel, functio
     return kernel
 
 
+def _below(op: Any, key: Any) -> Kernel:
+    """A function that goes on to an operator's next kernel after the one for this key."""
+    redispatch = op._handle.redispatch_boxed
+    return lambda keys, *args: redispatch(keys.remove(key), *args)
+
+
 def replaces(*names: str) -> Callable[[F], F]:
     """Decorates the replacement for ATen's operators with these names, such as "avg_pool2d" or "lstm.input".
 
@@ -103,11 +114,9 @@ def replaces(*names: str) -> Callable[[F], F]:
         for name in names:
             packet, _, overload = name.partition(".")
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            _kernel_makers[op] = functools.partial(_kernel, replacement, name.startswith("convolution"))
-            redispatch = op._handle.redispatch_boxed
             function = getattr(torch._C._VariableFunctions, packet, None) or getattr(torch._C._nn, packet, None)
-            kernel = _kernel_makers[op](lambda keys, *args, on=redispatch: on(keys.remove(KEY), *args), function)
-            _IN_SCOPE.impl(op, kernel, KEY_NAME, with_keyset=True)
+            _IN_SCOPE.impl(op, _kernel(op, replacement, _below(op, KEY), function), KEY_NAME, with_keyset=True)
+            _replacements[op] = replacement
         return replacement
 
     return register
@@ -115,8 +124,20 @@ def replaces(*names: str) -> Callable[[F], F]:
 
 def _forget_resolved_kernels() -> None:
     """The dispatcher in Python, which the compiler uses, keeps the kernel that it has found for each key."""
-    for op in _kernel_makers:
+    for op in _replacements:
         op._dispatch_cache.clear()
+
+
+def _kernels_for_all_threads(op: Any) -> dict[str, Kernel]:
+    """By dispatch key: one kernel above autograd, and one for calls that pass autograd by, as in `inference_mode`."""
+    replacement = _replacements[op]
+    kernels = {"AutogradCPU": _kernel(op, replacement, torch.library.get_kernel(op, "AutogradCPU").call_boxed)}
+    if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        # With a kernel for the CPU, export and the compiler would no longer take such an operator apart.
+        key, original = "BackendSelect", _below(op, _BACKEND_SELECT)
+    else:
+        key, original = "CPU", torch.library.get_kernel(op, "CPU").call_boxed
+    return kernels | {key: _kernel(op, torch.no_grad()(replacement), original)}
 
 
 def enable() -> None:
@@ -124,10 +145,10 @@ def enable() -> None:
     global _everywhere
     with _changing, warnings.catch_warnings(action="ignore"):  # PyTorch warns of a kernel that is overridden
         if _everywhere is None:
-            originals = {(op, key): torch.library.get_kernel(op, key) for op in _kernel_makers for key in _ALWAYS_ON}
             _everywhere = torch.library.Library("aten", "IMPL")
-            for (op, key), original in originals.items():
-                _everywhere.impl(op, _kernel_makers[op](original.call_boxed), key, with_keyset=True)
+            for op in _replacements:
+                for key, kernel in _kernels_for_all_threads(op).items():
+                    _everywhere.impl(op, kernel, key, with_keyset=True)
             _forget_resolved_kernels()
 
 

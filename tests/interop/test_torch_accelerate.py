@@ -76,7 +76,16 @@ def test_pooling(rank, kind):
 @pytest.mark.parametrize("shape", [(5, 12), (3, 12, 7), (2, 12, 5, 6)])
 def test_group_norm(shape, affine):
     for module, x in forms(nn.GroupNorm(3, 12, affine=affine), shape):
-        assert_same(module, x)
+        assert_same(module, x, moved=x.ndim > 3 or x.is_contiguous())
+
+
+def test_a_residual_in_place_round_group_norm_of_a_transposed_sequence():
+    leaf, gradients = normal(2, 5, 12), []
+    for module in twins(nn.GroupNorm(3, 12)):
+        x = (2 * leaf).transpose(1, 2)
+        x += module(x)
+        gradients.append(torch.autograd.grad(x.sin().sum(), leaf))
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +186,17 @@ def test_enabled_moves_all_code_of_its_thread_and_nests():
     assert not convolves_on_ours()
     assert ht.enabled()(convolves_on_ours)()
     torch.testing.assert_close(ours, run(model, x), rtol=1e-4, atol=1e-4)
+
+
+def test_blocks_of_asynchronous_tasks_may_end_in_any_order():
+    first, second = ht.enabled(), ht.enabled()
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    between = convolves_on_ours()
+    second.__exit__(None, None, None)
+    assert between
+    assert not convolves_on_ours()
 
 
 def test_enable_moves_all_threads_until_disable_gives_back_the_same_bits():

@@ -1,6 +1,8 @@
 """PyTorch's tools, and Keras, work on an accelerated model as they do on a plain one."""
 
+import contextlib
 import copy
+import functools
 import io
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 from support import run_python
 from torch import nn
 from torch.ao import quantization
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 from torch_twins import at_any_size, is_ours, network, normal, run, twins  # noqa: F401
 
@@ -31,13 +33,24 @@ def passes(monkeypatch):
     return seen
 
 
+@contextlib.contextmanager
+def enabled_everywhere():
+    ht.enable()
+    try:
+        yield
+    finally:
+        ht.disable()
+
+
 def assert_twins_agree(use, model=None):
-    """`use(model, x)` gives the same with and without us."""
-    x, results = normal(2, 3, 8, 8, dtype=torch.float64), []
-    for twin in twins((model or network()).double()):
+    """`use(model, x)` gives the same without us, and in each way of using us."""
+    x, (fast, plain), results = normal(2, 3, 8, 8, dtype=torch.float64), twins((model or network()).double()), []
+    alone = contextlib.nullcontext
+    for twin, scope in (plain, alone), (fast, alone), (plain, ht.enabled), (plain, enabled_everywhere):
         torch.manual_seed(1)
-        results.append(use(twin, x))
-    torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
+        with scope():
+            results.append(use(copy.deepcopy(twin), x.detach().requires_grad_()))
+        torch.testing.assert_close(results[-1], results[0], rtol=1e-9, atol=1e-9)
 
 
 def gradient_penalty(model, x):
@@ -114,6 +127,29 @@ def test_checkpoints(reentrant):
     assert model.body[0].weight.grad.isfinite().all()
 
 
+def test_a_checkpoint_that_is_selective_or_whose_backward_pass_is_counted():
+    def gradients(model, x):
+        contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.convolution.default])
+        checkpoint(model, x, use_reentrant=False, context_fn=contexts).sin().sum().backward()
+        loss = checkpoint(model, x, use_reentrant=False).cos().sum()
+        with FlopCounterMode(display=False):
+            loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert_twins_agree(gradients)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_parameters_may_be_frozen_before_a_backward_pass_with_a_graph():
+    def gradient(model, x):
+        loss = model(x).sin().sum()
+        model.requires_grad_(False)
+        loss.backward(create_graph=True)
+        return x.grad
+
+    assert_twins_agree(gradient)
+
+
 def test_flops_are_counted():
     def count(model, x):
         with FlopCounterMode(display=False) as counter:
@@ -154,11 +190,30 @@ CAPTURES = {
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 @pytest.mark.parametrize("name", CAPTURES)
 def test_a_captured_graph_holds_only_pytorchs_operators(name):
-    (fast, plain), x = twins(network().eval()), torch.randn(2, 3, 8, 8)
-    fast(x)
-    captured = CAPTURES[name](fast, x)
-    assert "hotloop" not in str(getattr(captured, "inlined_graph", captured.graph)).lower()
-    torch.testing.assert_close(captured(-x), plain(-x))
+    def results(model, x):
+        with torch.no_grad():
+            model(x := x.detach())
+            captured = CAPTURES[name](model, x)
+        assert "hotloop" not in str(getattr(captured, "inlined_graph", captured.graph)).lower()
+        return captured(-x)
+
+    assert_twins_agree(results, network().eval())
+
+
+def test_an_exported_graph_is_taken_apart_into_the_same_operators():
+    def operators():
+        exported = torch.export.export(network().eval(), (torch.randn(2, 3, 8, 8),))
+        return [str(node.target) for node in exported.run_decompositions().graph.nodes]
+
+    with enabled_everywhere():
+        ours = operators()
+    assert ours == operators()
+
+
+def test_enable_moves_all_kinds_of_operator_in_inference_mode(passes):
+    with enabled_everywhere(), torch.inference_mode():
+        network()(torch.randn(2, 3, 8, 8))
+    assert passes == ["conv", "batch_norm", "pool", "conv", "group_norm"]
 
 
 class Doubled(nn.Conv2d):
