@@ -8,7 +8,7 @@ import timeit
 
 import torch
 
-from hotloop.interop.torch import enabled
+from hotloop.interop.torch import enabled, payoff
 
 
 def random_convolution(choose):
@@ -35,25 +35,29 @@ def best_time(call):
     return min(times)
 
 
-def ratios(x, w, options):
-    """PyTorch's time over ours, for inference and for training."""
+def timings(x, w, options):
+    """For inference and for training: whether the convolution moves, our time, and PyTorch's."""
     dy, leaves = torch.convolution(x, w, *options), [tensor.clone().requires_grad_() for tensor in (x, w)]
-    for call in (
+    calls = (
         lambda: torch.convolution(x, w, *options),
         lambda: torch.autograd.grad(torch.convolution(*leaves, *options), leaves, dy),
-    ):
-        with enabled():
-            ours = best_time(call)
-        yield best_time(call) / ours
+    )
+    for is_training, call in enumerate(calls):
+        moves = payoff.convolution(x, w, options[1], options[4], options[6], is_training)
+        turns = [(enabled()(best_time)(call), best_time(call)) for _ in range(2)]
+        yield moves, *map(min, zip(*turns, strict=True))
 
 
 def test_random_convolutions(capsys):
     choose = random.Random(0).choice
     cases = itertools.islice(filter(None, iter(lambda: random_convolution(choose), ())), 200)
-    for name, found in zip(
-        ["inference", "training"], zip(*[ratios(*case) for case in cases], strict=True), strict=True
-    ):
+    inference, training = zip(*[timings(*case) for case in cases], strict=True)
+    for name, found in ("inference", inference), ("training", training):
+        ratios = [theirs / ours for moves, ours, theirs in found if moves]
+        costs = [ours - theirs for moves, ours, theirs in found if not moves]
         with capsys.disabled():
-            slower = sum(ratio < 0.9 for ratio in found)
-            print(f"\n{name}: {statistics.geometric_mean(found):.2f}x; {slower} of {len(found)} below 0.9x", end="")
-            print(f", the lowest at {min(found):.2f}x", end="")
+            print(
+                f"\n{name}: {len(ratios)} move, at {statistics.geometric_mean(ratios):.2f}x;",
+                f"{sum(ratio < 0.9 for ratio in ratios)} are below 0.9x, and the lowest is at {min(ratios):.2f}x.",
+                f"Handing one back takes {statistics.median(costs) * 1e6:.0f} µs.",
+            )

@@ -36,19 +36,21 @@ def convolution(x: Tensor, w: Tensor, stride: Sequence[int], transposed: bool, g
 
 
 def batch_norm(x: Tensor, is_training: bool) -> bool:
-    if not is_training or (elements := x.numel()) < 1 << 19:
+    if not is_training or (elements := x.numel()) < 1 << 18:
         return False
     if _is_channels_last(x):  # PyTorch's vectors run along the channels, so it is slow only when there are few
-        return x.shape[1] <= 8 or elements >= (1 << 20 if x.shape[1] <= 32 else 1 << 22)
-    return elements >= 64 * x.shape[0] * x.shape[1]
+        return elements >= (1 << 19 if x.shape[1] <= 64 else 1 << 21)
+    return elements >= 16 * x.shape[0] * x.shape[1]
 
 
 def group_norm(x: Tensor, groups: int) -> bool:
-    if (elements := x.numel()) < 1 << 17:
+    if (elements := x.numel()) < 1 << 18:
         return False
     if x.ndim == 2:
         return groups < x.shape[1]
-    return elements >= (1 << 19 if _is_channels_last(x) else 1 << 21)
+    if _is_channels_last(x):  # PyTorch's vectors run along the channels of one group
+        return x.shape[1] < 8 * groups or elements >= 1 << 20
+    return elements >= 1 << 21
 
 
 def pool(x: Tensor, is_maximum: bool) -> bool:
