@@ -10,7 +10,7 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -39,9 +39,11 @@ def marked(mark: str) -> contextlib.AbstractContextManager[None]:
     return set_xla_metadata(hotloop=mark)
 
 
-def enabled() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def enabled() -> Iterator[None]:
     """A context in which this thread's code runs as if it were the body of an accelerated function."""
-    return marked(_WHERE_FASTER)
+    with marked(_WHERE_FASTER):
+        yield
 
 
 def accelerate(function: Callable[P, R]) -> Callable[P, R]:

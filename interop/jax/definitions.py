@@ -75,8 +75,10 @@ CONVOLUTIONS = {
 
 def _huber_terms(predictions: Any, labels: Any, delta: float, **_: Any) -> list[Any]:
     error = predictions - labels
-    clipped = jnp.where(abs(error) <= delta, error, jnp.copysign(delta, error))
-    return [clipped * (error - clipped / 2)]
+    is_linear = abs(error) > delta
+    # The slope has no tangent at all, since even a zero one would give NaN with an infinite error.
+    slope = jnp.where(is_linear, jnp.copysign(delta, lax.stop_gradient(error)), 0)
+    return [jnp.where(is_linear, slope * (error - slope / 2), jnp.where(is_linear, 0, error) ** 2 / 2)]
 
 
 _HUBER_TERMS = Operation(

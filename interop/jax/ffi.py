@@ -11,6 +11,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import os
 import re
 import threading
 import warnings
@@ -128,11 +129,16 @@ def version() -> tuple[int, int] | None:
     return None
 
 
-def _wait() -> None:
-    """Wait for all queued calls, since one that turned to Python after that had ended would crash."""
-    for array in jax.live_arrays():
-        with contextlib.suppress(RuntimeError):
-            array.block_until_ready()
+def _wait_for_queued_calls(process: int) -> None:
+    """At exit, JAX waits for XLA without releasing the GIL, so a queued call that turned to Python would never end.
+
+    A device runs its programs in order. Waiting for a new one thus also covers those whose results have been dropped.
+    """
+    if os.getpid() != process:  # a forked child has none of XLA's threads
+        return
+    with contextlib.suppress(RuntimeError), jax.set_mesh(None), jax.disable_jit(False):
+        for device in jax.local_devices(backend="cpu"):
+            jax.jit(lambda: 0, out_shardings=jax.sharding.SingleDeviceSharding(device))().block_until_ready()
 
 
 _registering = threading.Lock()
@@ -155,7 +161,7 @@ def _register() -> bool:
         return False
     handler = c_void_p(_compiled_half().address) if xla.IS_SUPPORTED else _python_alone
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler), platform="cpu")
-    atexit.register(_wait)
+    atexit.register(_wait_for_queued_calls, os.getpid())
     return True
 
 

@@ -94,7 +94,8 @@ def _scan(
     masked: str, state0: Any = None, w_hr: Any = None, eps: float | None = None,
 ) -> list[Any]:  # fmt: skip
     """`rows` are the parts of the table of params, each with its height. None stands for zeros."""
-    hidden, mask = (w_hh if w_hr is None else w_hr).shape[1], None if mask is None else jnp.asarray(mask) != 0
+    hidden = (w_hh if w_hr is None else w_hr).shape[1]
+    mask = None if mask is None else jnp.asarray(mask).astype(bool)
     parts = [jnp.zeros((n, hidden), x.dtype) if part is None else part.reshape(n, hidden) for part, n in rows]
     weights = {"w_ih": w_ih, "w_hh": w_hh, "params": jnp.concatenate(parts), "w_hr": w_hr}
     arrays = {"x": x, **weights, "h0": h0, "state0": state0, "mask": mask}

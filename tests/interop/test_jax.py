@@ -315,6 +315,18 @@ def test_hubers_definition_agrees_with_its_kernels(reduction):
         assert_same([value[index] for value in jax.tree.leaves(mapped)], expected)
 
 
+@pytest.mark.parametrize(("delta", "last"), [(2, np.inf), (np.inf, 5)])
+def test_hubers_forward_mode_takes_infinities(delta, last):
+    errors, ones = jnp.array([0, 1, -3, np.nan, last, -last]), jnp.ones(6)
+    loss = partial(hj.huber_loss, labels=jnp.zeros(6), delta=delta, reduction="none")
+    np.testing.assert_array_equal(jax.jvp(loss, (errors,), (ones,))[1], np.clip(errors, -delta, delta))
+
+
+def test_a_mask_needs_no_promotion_of_dtypes():
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax.eval_shape(CASES["gru"][0], *arrays("gru"))[0].shape == (2, 3, 5)
+
+
 def test_winograds_algorithm_can_be_chosen_for_all_derivatives():
     x, w = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in [(1, 4, 9, 9), (4, 4, 3, 3)])
     for algorithm in "direct", "winograd":

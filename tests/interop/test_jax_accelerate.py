@@ -215,6 +215,15 @@ def test_the_scope_ends_with_an_error_and_belongs_to_one_thread():
     assert found == [(0, 1), (0, 1), (1, 0)]
 
 
+def test_the_scope_ends_after_a_decorated_function_has_called_itself():
+    @hj.enabled()
+    def function(depth):
+        return function(depth - 1) if depth else counts(conv, *given())
+
+    assert function(1) == (1, 0)
+    assert counts(conv, *given()) == (0, 1)
+
+
 def test_the_result_stands_in_for_the_function():
     class Layer:
         @hj.accelerate

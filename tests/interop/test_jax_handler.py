@@ -106,14 +106,24 @@ def test_a_later_minor_version_is_compatible(monkeypatch):
 
 @pytest.mark.parametrize("compiled", [True, False])
 def test_python_can_end_while_calls_are_queued(compiled):
+    """The last call is the first with its shapes, waits behind a slow loop, and has a result that nobody keeps."""
     code = f"""
-        import jax.numpy as jnp
+        import faulthandler, jax, jax.numpy as jnp
         from hotloop.interop.jax import conv
         from hotloop.kernels.cpu.runtime import xla
         xla.IS_SUPPORTED = {compiled}
-        x, w = jnp.ones((8, 64, 4000)), jnp.ones((64, 64, 1)) / 64
+        faulthandler.dump_traceback_later(300, exit=True)
+
+        def late(m, x, w):
+            return conv(x + jax.lax.fori_loop(0, 100, lambda _, m: jnp.tanh(m @ m), m)[0, 0], w)
+
+        m, x, w = jnp.ones((500, 500)), jnp.ones((8, 64, 4000)), jnp.ones((64, 64, 1)) / 64
+        arguments = m, x[1:], w
+        late = jax.jit(late).lower(*arguments).compile()
         for _ in range(30):
             x = conv(x, w)
+        late(*arguments)
         print("queued")
     """
-    assert run_python(code).stdout == "queued\n"
+    result = run_python(code)
+    assert (result.stdout, "Traceback" in result.stderr) == ("queued\n", False)
