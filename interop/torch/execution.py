@@ -1,6 +1,7 @@
 """Running an operation on tensors, by a plan that also has PyTorch allocate the results."""
 
 import functools
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from hotloop.kernels.ops.dispatch import plan_for
 from ..buffers import Address, view_at
 
 _address = Address.from_address
+_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's, in a quarter of the time of `empty_strided`
 
 threads.choose_pool_again()  # kernels may have run before PyTorch was imported
 
@@ -43,7 +45,11 @@ def _view(slot: Slot, tensor: Tensor, memory: Any) -> View:
 
 def _allocated(planner: Planner, like: Tensor) -> tuple[Scalar, View]:
     """A tensor with this layout that is allocated in each run, and the view of its memory."""
-    allocate = functools.partial(torch.empty_strided, like.shape, like.stride(), dtype=like.dtype, device=like.device)
+    layout = tuple(like.shape), like.stride()
+    if like.is_cpu:
+        allocate = functools.partial(_empty_on_cpu, *layout, like.dtype)
+    else:
+        allocate = functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
     tensor, memory_of = Scalar(planner.prepare(allocate)), _address_of if like.is_cpu else as_array
     return tensor, _view(planner.prepare(memory_of, tensor), like, memory_of(like))
 
@@ -60,7 +66,7 @@ def execute(
     if device is None and x.is_cuda:
         with devices.entered(x):
             return execute(allocate, write, x, tensors, numbers, options, x.get_device())
-    key: list[Any] = [write, repr(options)]
+    key: list[Any] = [write, pickle.dumps(options)]  # the quickest way to make a key of lists
     slots: list[Any] = []
     for tensor in tensors:
         if tensor is None:

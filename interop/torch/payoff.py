@@ -4,6 +4,7 @@ A call from PyTorch's dispatcher into Python costs about 20 µs, so small tensor
 fitted to timings of random shapes, which `bench/bench_payoff.py` repeats.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -15,23 +16,32 @@ def _is_channels_last(x: Tensor) -> bool:
 
 
 def convolution(x: Tensor, w: Tensor, stride: Sequence[int], transposed: bool, groups: int, is_training: bool) -> bool:
-    (batch, channels, *sides), (outer, inner, *window) = x.shape, w.shape
+    return _convolution(x.shape, w.shape, tuple(stride), transposed, groups, is_training, x.itemsize, x.stride(1))
+
+
+@functools.lru_cache(1024)
+def _convolution(
+    x: Sequence[int], w: Sequence[int], stride: Sequence[int], transposed: bool, groups: int, is_training: bool,
+    itemsize: int, channel_stride: int,
+) -> bool:  # fmt: skip
+    (batch, channels, *sides), (outer, inner, *window) = x, w
+    is_channels_last = channel_stride == 1 < channels
     pixels, taps = batch * math.prod(sides), math.prod(window)
     positions, weights = pixels if transposed else pixels // math.prod(stride), outer * inner * taps
     products = positions * weights
     # Here PyTorch calls BLAS, in a few microseconds. Elsewhere it calls oneDNN, which takes longer to start than we do.
     is_small = batch == groups == 1 and pixels * channels <= 20480 and (len(window) == 1 or min(window[-2:]) <= 3)
-    if is_small or (x.itemsize == 8 and groups <= 2):
+    if is_small or (itemsize == 8 and groups <= 2):
         least = 2e7 if taps == 1 else 2e6 if positions > 100 else 1e7
         return batch >= 8 or (positions > 32 and products > least)
     if positions <= 16 and weights > 1.5e5:
-        return _is_channels_last(x)  # it is bound by reading the weights, which we pack first
+        return is_channels_last  # it is bound by reading the weights, which we pack first
     if transposed or stride[-1] == 1 or products <= 2e6:
         return True
     if groups == channels >= 128 and taps == 9:
-        return not _is_channels_last(x)
+        return not is_channels_last
     is_patch_embedding = channels <= 4 <= stride[-1]
-    is_subsampling = taps == 1 and products > 2e7 and not _is_channels_last(x)
+    is_subsampling = taps == 1 and products > 2e7 and not is_channels_last
     return is_training or not (is_patch_embedding or is_subsampling)
 
 
