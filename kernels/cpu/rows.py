@@ -33,6 +33,7 @@ _WHOLE_BYTES = 4 * STREAM_BYTES  # a row up to this size is never cut
 _MOST_WHOLE_BYTES = 16 * STREAM_BYTES  # and one beyond this size always is
 _PART_BYTES, _BATCH_BYTES = (2 * STREAM_BYTES, 4 * STREAM_BYTES), 4 << 20  # of each operand
 _LEAST_LINES = 128  # in a part, for it to be worth the spreading and folding that go with each sweep
+_LEAST_RAGGED = 512  # positions in a row, for full vectors to be worth one more part, with the positions left over
 _LEAST_TERMS = 8  # in a box's column sums, which would otherwise take as much memory as its elements
 # The bytes of each operand in a tile of lines, and the bounds on their number. Stores that bypass the cache are only
 # fast if they are nearly in the order of their addresses.
@@ -56,6 +57,8 @@ class Plan(Struct):
     maxima: int  # a bit for each reduction that is one
     entries: int  # in a box's table, which has the reductions of each of its rows
     box_at: int  # in scratch, in words: the box's lengths and addresses, and then its table
+    repeats: int  # positions in a line
+    ragged_at: int  # where the settings start for a box of left-over positions, each of which is then a line
 
 
 @Kernel
@@ -91,6 +94,10 @@ def walk(item: Item, p: Plan, routine: int, axes: Ints, settings: Ints, addresse
         box[3 - axis] = min(entry[1], entry[0] - index * entry[1])
         for i in range(p.operands):
             box[4 + i] += index * entry[2 + i]
+    if box[POSITIONS] % p.repeats:
+        settings += p.ragged_at
+    else:
+        box[POSITIONS] //= p.repeats
     for i in range(p.column_results if last else 0):
         fill(pointer_at(box[3 + p.operands - i], item.scratch), box[GROUPS] * box[COLUMNS], 0.0)
     call(routine, item.scratch, box, first_column, settings, stages, known, found, number)
@@ -124,18 +131,18 @@ def _box_within_rows(shape: Shape, itemsize: int, least_examples: int) -> Shape:
 
 
 def _box_across_rows(shape: Shape, itemsize: int, repeats: int) -> Shape:
-    """The positions of `shape` count lines."""
-    examples, groups, columns, lines = shape
+    """A box holds whole lines. Where they do not fill a row, the last box gets only the few positions left over."""
+    examples, groups, columns, positions = shape
+    lines, left_over = divmod(positions, repeats)
     box_groups = even_size(groups, STRIP_BYTES // (columns * itemsize), 1)
     nbytes = box_groups * columns * repeats * lines * itemsize
     pieces = examples * ceil_div(groups, box_groups)
     parts = _parts(nbytes, pieces < ITEMS // 6, pieces * nbytes)  # a part costs more here than within rows
-    return (
-        clip(STREAM_BYTES // nbytes, 1, SUM_TERMS),
-        box_groups,
-        columns,
-        even_size(lines, max(ceil_div(lines, parts), _LEAST_LINES), 1),
-    )
+    parts = max(parts, 2) if left_over else parts  # the row is cut anyway, so threads may as well share it
+    box_lines = even_size(lines, max(ceil_div(lines, parts), _LEAST_LINES), 1)
+    if left_over:
+        box_lines = lines // ceil_div(lines, box_lines)
+    return clip(STREAM_BYTES // nbytes, 1, SUM_TERMS), box_groups, columns, box_lines * repeats
 
 
 def _repeats(width: int, positions: int, itemsize: int) -> int:
@@ -145,7 +152,8 @@ def _repeats(width: int, positions: int, itemsize: int) -> int:
         return 1
     if positions % (filling := lanes // math.gcd(lanes, width)) == 0:
         return filling
-    return max(count for count in range(1, 8 * lanes // width + 1) if positions % count == 0)
+    divisor = max(count for count in range(1, 8 * lanes // width + 1) if positions % count == 0)
+    return filling if divisor * width < lanes and positions >= _LEAST_RAGGED else divisor
 
 
 def _settings(program: Program, x: Array, vector_axis: int, repeats: int, box: Shape) -> sweeps.Settings:
@@ -208,25 +216,27 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     else:
         vector_axis = POSITIONS if x.strides[POSITIONS] == size else GROUPS
     repeats = _repeats(width, positions, size) if vector_axis == GROUPS else 1
-    shape = examples, groups, columns, positions // repeats
     if vector_axis == GROUPS:
-        box = _box_across_rows(shape, size, repeats)
+        box = _box_across_rows(x.shape, size, repeats)
     else:
-        box = _box_within_rows(shape, size, _LEAST_TERMS if count and vector_axis == COLUMNS else 1)
-    box = tuple(map(min, box, shape))
-    boxes = tuple(map(ceil_div, shape, box))
-    p = _plan(program, boxes, box, math.prod(box) * repeats * size, results)
+        box = _box_within_rows(x.shape, size, _LEAST_TERMS if count and vector_axis == COLUMNS else 1)
+    box = tuple(map(min, box, x.shape))
+    boxes = tuple(map(ceil_div, x.shape, box))
+    p = _plan(program, boxes, box, math.prod(box) * size, results)
 
     operands = [_operand(kind, value, x) for kind, value in zip(program.inputs, inputs, strict=True)] + [*results]
     if results[0] is None and any(sweep.keeps for sweep in program.sweeps):
         operands[len(inputs)] = layout.empty(x.shape, x, layout.order_of(x))
     given = [broadcast_steps(a.shape, a.strides, 4, size) if isinstance(a, View) else (0, 0, 0, 0) for a in operands]
-    steps = np.array(given + [(0, columns, 1, 0)] * count, np.int64) * (1, 1, 1, repeats)
+    steps = np.array(given + [(0, columns, 1, 0)] * count, np.int64)
     box_steps, sums = steps * box * size, layout.empty((boxes[EXAMPLES], boxes[POSITIONS], count, width), x)
     box_steps[len(operands) :, [EXAMPLES, POSITIONS]] = sums.strides[:2]
     operands += [sums[:, :, i] for i in range(count)]
-    axes = np.array([shape, box, *box_steps], np.int64).T[::-1].copy()
-    settings = np.append(_settings(program, x, vector_axis, repeats, box), steps.T)
+    axes = np.array([x.shape, box, *box_steps], np.int64).T[::-1].copy()
+    settings = np.array(
+        [np.append(_settings(program, x, vector_axis, n, box), (steps * (1, 1, 1, n)).T) for n in (repeats, 1)]
+    )
+    p.repeats, p.ragged_at = repeats, settings.shape[1]
 
     if vector_axis == GROUPS:
         p.box_at = ceil_div(sweeps.table_bytes(program, box[GROUPS] * columns * repeats, size), 8)

@@ -53,6 +53,7 @@ def test_the_default_eps_of_rms_norm_is_that_of_the_dtype(dtype):
         ((3, 1, 19), 1),
         ((70, 6, 5), 2),
         ((2, 3, 4, 4), 3),  # channels-last, several pixels make a line
+        ((3, 6, 37, 37), 2),  # and some pixels are left over
         ((2, 40, 3, 2, 7), 2),
         ((2, 34, 33), 34),
         ((2, 1100, 3), 10),  # a box has only some of the groups
