@@ -10,6 +10,8 @@ from hotloop.kernels.core.checks import DType, Shape
 from hotloop.kernels.core.views import Slot, View
 from hotloop.kernels.ops.records import Named, Record
 
+REQUIRED = frozenset(["x", "w", "w_ih", "w_hh", "predictions", "labels"])  # the arguments that are never None
+
 
 class Address(ctypes.c_char):
     """What a slot holds for a buffer on the host. `Address.from_address` takes a tenth of the time of a NumPy array."""

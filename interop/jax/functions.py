@@ -14,6 +14,7 @@ from hotloop.kernels.formulas.cells import Cell
 from hotloop.kernels.ops.epilogue import EpilogueLike
 
 from .. import formulas, recurrence
+from ..buffers import REQUIRED
 from . import definitions
 from .differentiation import apply
 
@@ -24,6 +25,8 @@ def _reals(**given: Any) -> dict[str, Any]:
     for name, array in arrays.items():
         if array is not None:
             like = checks.real(name, np.empty(0, array.dtype), like)
+        elif name in REQUIRED:
+            raise TypeError(f"{name} must be an array, got None")
     return arrays
 
 

@@ -15,6 +15,7 @@ from hotloop.kernels.formulas.epilogue import MOST_OPERANDS
 from hotloop.kernels.ops.epilogue import EpilogueLike
 
 from .. import formulas
+from ..buffers import REQUIRED
 from . import convolution, operators
 from .registration import REALS, Operator, needs_gradient
 
@@ -22,10 +23,10 @@ Operands: TypeAlias = Sequence[Tensor | float]
 
 
 def check_tensors(**given: Tensor | None) -> None:
-    """The first tensor must be float32 or float64. The others must have its dtype, or be None."""
+    """The first tensor must be float32 or float64. The others must have its dtype, or be None if they are optional."""
     dtype = None
     for name, tensor in given.items():
-        if tensor is None and dtype is not None:
+        if tensor is None and name not in REQUIRED:
             continue
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")

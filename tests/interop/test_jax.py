@@ -357,6 +357,9 @@ def test_the_kernels_refuse_bad_options_while_tracing():
     ]:
         with pytest.raises(error, match=message):
             jax.eval_shape(partial(hj.conv, **options), x, w)
+    for function, name in (hj.conv, "w"), (hj.huber_loss, "labels"), (partial(hj.gru, w_hh=w), "w_ih"):
+        with pytest.raises(TypeError, match=f"{name} must be an array, got None"):
+            function(x, None)
     with pytest.raises(ValueError, match="delta must be positive"):
         jax.eval_shape(partial(hj.huber_loss, delta=0), x, x)
     with pytest.raises(TypeError, match="params must be given"):

@@ -290,6 +290,13 @@ def test_bad_tensors_are_refused_by_name(case):
         function(first.flatten(), *rest)
 
 
+def test_a_missing_tensor_is_refused_by_name():
+    x = torch.ones(2, 3, 4)
+    for function, name in (ht.conv, "w"), (ht.huber_loss, "labels"), (lambda *args: ht.gru(*args, x[0]), "w_ih"):
+        with pytest.raises(TypeError, match=f"{name} must be a tensor, got NoneType"):
+            function(x, None)
+
+
 def test_the_kernel_works_in_the_tensors_own_memory_on_pytorchs_threads(monkeypatch):
     seen, run, before = [], plan.Plan.run, torch.get_num_threads()
 
