@@ -131,7 +131,7 @@ def test_a_read_only_install_with_no_home_works(installed):
 
 def test_set_cache_dir(tmp_path):
     run_python(LISTEN + f"    hotloop.set_cache_dir({str(tmp_path / 'new')!r})\n" + LEAKY)
-    assert len(list((tmp_path / "new").glob("*leakyrelu*"))) == 1
+    assert run_python(LISTEN + LEAKY, env={"HOTLOOP_CACHE_DIR": tmp_path / "new"}).stdout == "-1.0\n"  # no compiling
     with pytest.raises(TypeError, match="path must be"):
         hotloop.set_cache_dir(3)
 
