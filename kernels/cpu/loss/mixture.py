@@ -98,10 +98,12 @@ def likelihood(
                     store_first(dy + (row * width + i), load_first(dy + (row * width + i), k) - pull, k)
 
 
-def mixture_density(a: Array, y: Array, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
+def mixture_density(
+    a: Array, y: Array, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
+) -> None:
     """Set the row-major `losses`, or the gradients times `upstream`. The others are dense matrices, with four axes."""
     rows, width, row_bytes = len(a), y.shape[2], a.shape[2] * a.itemsize
     parts, block = a.shape[2] // (width + 2), clip(STREAM_BYTES // 4 // row_bytes, 1, 128)
     work = rows * (ceil_div(row_bytes, VECTOR_BYTES) + 2) * 24
     schedule = Schedule(ceil_div(rows, block), scratch_bytes=4 * parts * a.itemsize, work=work)
-    likelihood.add_step(a.dtype, schedule, rows, block, parts, width, a, y, losses, upstream, *gradients)
+    likelihood.add_step(a.dtype, schedule, rows, block, parts, width, a, y, losses, upstream, da, dy)
