@@ -1,7 +1,7 @@
 """Whether our kernel is faster than PyTorch's, judged by shapes alone, so that a program's results repeat.
 
 A call from PyTorch's dispatcher into Python costs about 20 µs, so small tensors are left alone. The other limits are
-fitted to timings of random shapes, which `bench/bench_payoff.py` repeats.
+fitted to timings of many shapes. `bench/bench_payoff.py` checks those for convolutions.
 """
 
 import functools

@@ -34,6 +34,11 @@ def is_transformed() -> bool:
     return not torch.compiler.is_dynamo_compiling() and torch._C._dispatch_tls_is_dispatch_key_included(_BATCHING)
 
 
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without the Python round it that only `torch.func` needs."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
 def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
@@ -139,8 +144,7 @@ class Operator:
         methods = {"forward": self._run_and_save, "backward": lambda *args: self._vjp(False, *args)}
         title = "Hotloop" + name.title().replace("_", "")
         self._function: Any = type(title, (Function,), {key: staticmethod(value) for key, value in methods.items()})
-        # `Function.apply` puts Python round this, which only `torch.func` needs.
-        self._apply = vars(torch._C._FunctionBase)["apply"].__get__(None, self._function)
+        self._apply = bare_apply(self._function)
 
     def __call__(self, *args: Any) -> Any:
         tensors = args[: self._tensors]

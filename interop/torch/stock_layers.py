@@ -23,7 +23,14 @@ from .. import recurrence
 from ..buffers import spread
 from . import scope
 from .execution import execute
-from .registration import gradients_through, is_transformed, needed_gradients, needs_dispatcher, needs_gradient
+from .registration import (
+    bare_apply,
+    gradients_through,
+    is_transformed,
+    needed_gradients,
+    needs_dispatcher,
+    needs_gradient,
+)
 
 _CELLS = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "rnn tanh", "rnn_relu": "rnn relu"}  # by ATen's names
 # The forms of x: (T, N, F); (N, T, F); the first, followed by a mask (T, N); and (N, F), for a cell.
@@ -321,5 +328,5 @@ class HotloopRecurrentLayers(Function):
         return *ctx.stack.vjp(ctx, upstream), None
 
 
-_apply: Any = super(Function, HotloopRecurrentLayers).apply  # without the Python that only `torch.func` needs
+_apply = bare_apply(HotloopRecurrentLayers)
 stack_of = functools.cache(Stack)  # a plan is found by its stack's identity

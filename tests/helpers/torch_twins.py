@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from hotloop.interop.torch import accelerate, payoff, report
+from hotloop.interop.torch import accelerate, payoff, report, restore
 
 
 @pytest.fixture
 def at_any_size(monkeypatch):
     """Moves operators even where PyTorch's kernel is faster, so that tests can be small."""
-    for rule in "convolution", "group_norm", "pool", "huber_loss":
+    for rule in "convolution", "group_norm", "pool", "huber_loss", "recurrent_cell", "recurrent_layer":
         monkeypatch.setattr(payoff, rule, lambda *_: True)
     monkeypatch.setattr(payoff, "batch_norm", lambda _, is_training: is_training)
 
@@ -42,6 +42,25 @@ def assert_same(module, *inputs, moved=True, **options):
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
     torch.testing.assert_close(fast.state_dict(), module.state_dict())
     assert [*map(strides, ours[0])] == [*map(strides, theirs[0])]
+
+
+def assert_same_loss_curves(make, x, labels):
+    """A model learns the same with and without us, by an optimiser that was made before `accelerate`."""
+    curves = []
+    for change in accelerate, restore:
+        torch.manual_seed(2)
+        model, curve = make().double(), []
+        optimizer = torch.optim.Adam(model.parameters(), 0.01)
+        change(model)
+        for _ in range(40):
+            optimizer.zero_grad()
+            (loss := nn.functional.huber_loss(model(x), labels)).backward()
+            optimizer.step()
+            curve.append(loss.item())
+        curves.append(curve)
+        assert any(row.moved for row in report(model)) == (change is accelerate)
+    assert curves[0][-1] < curves[0][0] / 2
+    assert curves[0] == pytest.approx(curves[1], rel=1e-6)
 
 
 def is_ours(tensor):

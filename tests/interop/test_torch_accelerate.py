@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from support import run_python
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
-from torch_twins import assert_same, at_any_size, is_ours, network, normal, run, twins  # noqa: F401
+from torch_twins import assert_same, assert_same_loss_curves, at_any_size, is_ours, network, normal, run, twins  # noqa: F401
 
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import accelerate, report, restore
@@ -329,20 +329,8 @@ def test_parametrized_weights(first):
 
 
 def test_loss_curves_match_with_an_optimiser_that_was_made_before():
-    x, curves = torch.randn(32, 3, 8, 8, dtype=torch.float64), []
-    for change in accelerate, restore:
-        torch.manual_seed(2)
-        model, curve = network().double(), []
-        optimizer = torch.optim.Adam(model.parameters(), 0.01)
-        change(model)
-        for _ in range(40):
-            optimizer.zero_grad()
-            (loss := F.huber_loss(model(x), x[:, :, -1, 0])).backward()
-            optimizer.step()
-            curve.append(loss.item())
-        curves.append(curve)
-    assert curves[0][-1] < curves[0][0] / 2
-    assert curves[0] == pytest.approx(curves[1], rel=1e-6)
+    x = torch.randn(32, 3, 8, 8, dtype=torch.float64)
+    assert_same_loss_curves(network, x, x[:, :, -1, 0])
 
 
 def test_loader_workers_and_distributed_training(tmp_path):

@@ -14,13 +14,13 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from torch_twins import strides
+from torch_twins import assert_same_loss_curves, at_any_size, strides  # noqa: F401
 
 from hotloop.interop import torch as ht
-from hotloop.interop.torch import payoff, sequences
+from hotloop.interop.torch import sequences
 from hotloop.kernels import math as m
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+pytestmark = [pytest.mark.usefixtures("at_any_size"), pytest.mark.filterwarnings("ignore:LSTM with projections")]
 
 LAYERS = {
     "lstm": (nn.LSTM, {}),
@@ -32,12 +32,6 @@ LAYERS = {
 CELLS = {"lstm cell": (nn.LSTMCell, {}), "gru cell": (nn.GRUCell, {}), "rnn cell": (nn.RNNCell, {})}
 DEEP = {"num_layers": 3, "bidirectional": True, "batch_first": True}
 INFOS = [info for info in module_db if re.fullmatch(r"nn\.(LSTM|GRU|RNN)(Cell)?", info.name)]
-
-
-@pytest.fixture(autouse=True)
-def _at_any_size(monkeypatch):
-    for rule in "recurrent_cell", "recurrent_layer":
-        monkeypatch.setattr(payoff, rule, lambda *_: True)
 
 
 def make(kind, features=3, dtype=torch.float64, **options):
@@ -188,21 +182,8 @@ class Reader(nn.Module):
 
 
 def test_loss_curves_match_with_an_optimiser_that_was_made_before():
-    x, curves = torch.randn(32, 24, 8, dtype=torch.float64), []
-    for change in ht.accelerate, ht.restore:
-        torch.manual_seed(2)
-        model, curve = Reader().double(), []
-        optimizer = torch.optim.Adam(model.parameters(), 0.01)
-        change(model)
-        for _ in range(40):
-            optimizer.zero_grad()
-            (loss := nn.functional.huber_loss(model(x), x[:, -1, :3])).backward()
-            optimizer.step()
-            curve.append(loss.item())
-        curves.append(curve)
-        assert any(row.moved for row in ht.report(model)) == (change is ht.accelerate)
-    assert curves[0][-1] < curves[0][0] / 2
-    assert curves[0] == pytest.approx(curves[1], rel=1e-6)
+    x = torch.randn(32, 24, 8, dtype=torch.float64)
+    assert_same_loss_curves(Reader, x, x[:, -1, :3])
 
 
 def transformed(module, x):
