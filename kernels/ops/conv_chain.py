@@ -39,6 +39,6 @@ def conv_chain(x: Tensor, stages: Sequence[Stage], *, out: Tensor | None = None)
         if number < len(stages):
             y = layout.empty(shape, x, layout.channels_last(x.ndim))
         else:
-            y = layout.image_like(x, shape) if out is None else checks.output(out, x, shape, x=x)
+            y = layout.image_like(x, shape) if out is None else checks.writable("out", out, x, shape, x=x)
         z = conv(z, **stage._asdict(), out=y)
     return z
