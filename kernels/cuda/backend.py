@@ -1,10 +1,24 @@
 """What operations can ask of a GPU: a module of planners for each, and `link`. `cpu.backend` has the same."""
 
-from . import conv, copying, elementwise, loss, matmul, mixture, pool, response_norm, rows, sparse, sums, update
+from . import (
+    conv,
+    copying,
+    elementwise,
+    loss,
+    matmul,
+    mixture,
+    pool,
+    resample,
+    response_norm,
+    rows,
+    sparse,
+    sums,
+    update,
+)
 from .recurrent import passes as recurrent
 from .runtime.runner import link
 
 __all__ = [
-    "conv", "copying", "elementwise", "link", "loss", "matmul", "mixture", "pool", "recurrent", "response_norm", "rows",
-    "sparse", "sums", "update",
+    "conv", "copying", "elementwise", "link", "loss", "matmul", "mixture", "pool", "recurrent", "resample",
+    "response_norm", "rows", "sparse", "sums", "update",
 ]  # fmt: skip

@@ -13,6 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from hotloop import kernels, optim
 from hotloop.kernels.core import devices
+from hotloop.kernels.ops import resample
 
 
 def foreign(array, read_only=False):
@@ -122,4 +123,6 @@ def install(monkeypatch):
     for name in kernels.__all__:
         if inspect.isfunction(front := getattr(kernels, name)) and name != "cell":
             monkeypatch.setattr(kernels, name, _mirrored(front))
+    for name in "resample", "resample_backward":
+        monkeypatch.setattr(resample, name, _mirrored(getattr(resample, name)))
     monkeypatch.setattr(optim.Optimizer, "step", _step)

@@ -55,6 +55,15 @@ def normal(rng, dtype, *shape, layout=None, scale=1.0):
     return place((rng.standard_normal(shape) * scale).astype(dtype), rng, layout)
 
 
+def channel_slice(rng, dtype, *shape):
+    """A normal array that is some of the channels of a channels-last one, and a check that the others are still NaN."""
+    before, after = rng.integers(1, 6), rng.integers(0, 6)
+    whole = place(np.full((shape[0], before + shape[1] + after, *shape[2:]), np.nan, dtype), rng, "channels-last")
+    part = whole[:, before : before + shape[1]]
+    part[...] = rng.standard_normal(shape)
+    return part, lambda: np.isnan(np.delete(whole, range(before, before + shape[1]), 1)).all()
+
+
 def assert_close(actual, expected, dtype, ulps=32, scale=None):
     """Within `ulps` roundings of the largest expected value (at least 1). Errors of sums grow as the root of their
     length, as the sums of random terms do, so one bound serves all sizes. NaN must match NaN."""
