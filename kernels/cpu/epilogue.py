@@ -5,21 +5,25 @@ and calls the formula's routine, which is all that a new formula compiles.
 """
 
 import functools
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.strides import broadcast_steps
 from hotloop.kernels.formulas.epilogue import MOST_OPERANDS, Epilogue, varies_only_along
 
 from .copying import copy_block
+from .gemm.epilogue import ADDS_SKIP, COMMON_WORDS, HAS_GATE, HAS_HIGH, HAS_LOW, RESULT
 from .jit.compiler import Routine, inline
 from .jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, pointer_at, prefetch
 from .simd.formulas import compiled, for_each, spaced, specialised
 from .simd.vector import Vec, lanes, load, load_first, splat, store, store_first
 
-# The table starts with these words, and goes on with an entry for each operand.
-_APPLY, _FORMULA, _RESULT, _COUNT, _HEADER = range(5)
+# After the words that kernels read, the table has these, and then an entry for each operand.
+_FORMULA, _COUNT, _HEADER = range(COMMON_WORDS, COMMON_WORDS + 3)
 # An entry. An operand that is laid out like the result needs no steps: it is as far from its address as the block is.
 _ADDRESS, _ROW_STEP, _COLUMN_STEP, _LIKE_RESULT, _ENTRY_WORDS = range(5)
 
@@ -106,7 +110,7 @@ def _apply(
         row_step, column_step = given[_ROW_STEP], given[_COLUMN_STEP]
         moved = (first_row * row_step + first_column * column_step) * itemsize(sums)
         if given[_LIKE_RESULT]:
-            moved, row_step, column_step = address_of(place) - table[_RESULT], place_row_step, place_column_step
+            moved, row_step, column_step = address_of(place) - table[RESULT], place_row_step, place_column_step
         if columns == 1:  # any step will do, so take the one that lets the rows be joined
             column_step = 1 if row_step else 0
         entry[_ADDRESS], entry[_ROW_STEP], entry[_COLUMN_STEP] = given[_ADDRESS] + moved, row_step, column_step
@@ -123,6 +127,68 @@ def _apply(
 _APPLY_ROUTINE = Routine(_apply)
 
 
+class _TileSteps(NamedTuple):
+    """A formula as the micro-kernel's steps: the numbers of two operands, and two bounds. None leaves a step out."""
+
+    skip: int | None
+    gate: int | None
+    low: float | None
+    high: float | None
+
+
+@functools.cache
+def _tile_steps(source: str) -> _TileSteps | None:
+    """Read the steps from a traced formula, last to first. Returns None if it does anything else."""
+    lines = dict(re.findall(r"(t\d+) = (.*)", source))
+
+    def parts(name: str, pattern: str) -> tuple[str, ...]:
+        """What the groups of `pattern` match in a variable's expression; or nothing."""
+        while lines[name] in lines:
+            name = lines[name]
+        return match.groups() if (match := re.fullmatch(pattern, lines[name])) else ()
+
+    def constant(name: str) -> float | None:
+        return next(map(float, parts(name, r"splat\(v\[0\], (.*)\)")), None)
+
+    def argument(name: str) -> int | None:
+        return next(map(int, parts(name, r"v\[(\d+)\]")), None)
+
+    value, bounds, skip, gate = re.findall(r"return \((t\d+)", source)[0], {}, None, None
+    for function in "at_most", "at_least":
+        if (found := parts(value, function + r"\((t\d+), (t\d+)\)")) and constant(found[1]) is not None:
+            value, bounds[function] = found[0], constant(found[1])
+    if (found := parts(value, r"where\((t\d+), (t\d+), (t\d+)\)")) and repr(constant(found[1])) == "0.0":
+        compared = parts(found[0], r"(t\d+) <= (t\d+)")
+        if compared and constant(compared[1]) == 0 and (number := argument(compared[0])):
+            value, gate = found[2], number - 1
+    if found := parts(value, r"(t\d+) \+ (t\d+)"):
+        first, second = found if argument(found[0]) == 0 else found[::-1]
+        if number := argument(second):
+            value, skip = first, number - 1
+    return _TileSteps(skip, gate, bounds.get("at_least"), bounds.get("at_most")) if argument(value) == 0 else None
+
+
+def _tile_words(epilogue: Epilogue, result: Array) -> list[Any]:
+    """The table's words from STEPS to HIGH."""
+
+    def is_like_result(number: int) -> bool:
+        strides = zip(result.shape, epilogue.operands[number].strides, result.strides, strict=True)
+        return all(length == 1 or first == second for length, first, second in strides)
+
+    def word(bound: float | None) -> int:
+        with np.errstate(over="ignore"):
+            return int(np.full(8 // result.itemsize, 0 if bound is None else bound, result.dtype).view(np.int64)[0])
+
+    steps = _tile_steps(epilogue.source)
+    if steps is None or not all(number is None or is_like_result(number) for number in (steps.skip, steps.gate)):
+        steps = _TileSteps(None, None, None, None)
+    bits = sum(
+        bit for bit, step in zip((ADDS_SKIP, HAS_GATE, HAS_LOW, HAS_HIGH), steps, strict=True) if step is not None
+    )
+    arrays = [0 if number is None else epilogue.operands[number] for number in (steps.skip, steps.gate)]
+    return [bits, result, *arrays, word(steps.low), word(steps.high)]
+
+
 def epilogue_table(
     epilogue: Epilogue | None, result: Array, *, row_axis: int | None = None, column_axis: int | None = None
 ) -> tuple[Any, ...] | None:
@@ -131,8 +197,10 @@ def epilogue_table(
         return None
     axes = [axis for axis in (row_axis, column_axis) if axis is not None]
     formula = formula_routine(epilogue.source, len(epilogue.operands))
-    table = [_APPLY_ROUTINE.address(result.dtype), formula.address(result.dtype), result, len(epilogue.operands)]
-    for operand in epilogue.staged_for(result, axes).operands:
+    epilogue = epilogue.staged_for(result, axes)
+    table = [_APPLY_ROUTINE.address(result.dtype), *_tile_words(epilogue, result)]
+    table += formula.address(result.dtype), len(epilogue.operands)
+    for operand in epilogue.operands:
         steps = broadcast_steps(operand.shape, operand.strides, operand.ndim, operand.itemsize)
         row_step, column_step = (0 if axis is None else steps[axis] for axis in (row_axis, column_axis))
         table += operand, row_step, column_step, not varies_only_along(operand, axes)

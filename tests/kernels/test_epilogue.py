@@ -15,6 +15,7 @@ from hotloop.kernels import math as m
 from hotloop.kernels import reference
 from hotloop.kernels.core import problems
 from hotloop.kernels.core.views import backend_of
+from hotloop.kernels.cpu import epilogue as cpu_epilogue
 from hotloop.kernels.cpu.conv import passes, select
 from hotloop.kernels.formulas import epilogue as formulas
 from hotloop.kernels.ops import conv as conv_operation
@@ -131,6 +132,48 @@ def test_operands_that_broadcast_in_any_way_at_any_strides(seed, dtype):
     shapes = [[n if rng.random() < 0.6 else 1 for n in case.shape][rng.integers(2) :] for _ in range(3)]
     operands = [normal(rng, dtype, *shape) for shape in shapes]
     check_against_torch(case, operands, normal(rng, dtype, *case.shape), out=normal(rng, dtype, *case.shape))
+
+
+IN_REGISTERS = [
+    lambda z, a, b: m.relu(z),
+    lambda z, a, b: b + z,
+    lambda z, a, b: m.clip(z + a, -0.3, 0.7),
+    lambda z, a, b: m.minimum(m.where(a <= 0, 0, z + b), 0.5),
+]
+NEARLY_IN_REGISTERS = [
+    lambda z, a, b: z + z,
+    lambda z, a, b: a + b,
+    lambda z, a, b: m.relu(z) + a,
+    lambda z, a, b: m.relu(a),
+    lambda z, a, b: m.maximum(m.minimum(z, -1), 1),
+    lambda z, a, b: m.where(a <= 1, 0, z),
+    lambda z, a, b: m.where(a <= 0, 1, z),
+    lambda z, a, b: m.where(a < 0, 0, z),
+    lambda z, a, b: m.where(z <= 0, 0, z + a),
+]
+
+
+@pytest.mark.cpu
+def test_only_a_skip_a_gate_and_a_clamp_in_that_order_are_left_to_the_micro_kernel():
+    for formula in IN_REGISTERS + NEARLY_IN_REGISTERS:
+        assert (cpu_epilogue._tile_steps(formulas.formula_source(formula, 2)) is not None) == (formula in IN_REGISTERS)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("layout", ["row-major", "channels-last"])
+@pytest.mark.parametrize("name", [name for name in CASES if "winograd" not in name and "depthwise" not in name])
+def test_epilogues_in_registers_give_the_bits_of_a_separate_pass(name, layout, dtype):
+    rng = np.random.default_rng(0)
+    case = make_case(name, rng, dtype, layout)
+    (x, w, bias), (skip, scale, _) = case.arrays, case.operands
+    other = np.empty_like(skip)
+    other[...] = rng.choice([-1, 0, 2, np.nan], skip.shape)
+    bias[1:2] = np.nan
+    z = case.forward(x, w, bias)
+    for formula in IN_REGISTERS:
+        for operands in (other, skip), (scale, skip):
+            y = case.forward(x, w, bias, activation=formula, operands=operands)
+            np.testing.assert_array_equal(y, formula(z, *operands).astype(dtype))
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -9,10 +9,11 @@ from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.gemm import blocked
 from hotloop.kernels.cpu.jit.compiler import SizingRoutine, inline
 from hotloop.kernels.cpu.jit.memory import Struct, struct
-from hotloop.kernels.cpu.window import Axis, Strides, Window
+from hotloop.kernels.cpu.window import Strides, Window
 
 from .depthwise import plan as depthwise_plan
 from .direct import plan as direct_plan
+from .direct.plan import is_pointwise
 from .winograd import plan as winograd_plan
 
 REFUSED, DIRECT, DEPTHWISE, WINOGRAD, GEMM = range(5)  # what `choose` returns
@@ -40,11 +41,6 @@ class Choice(Struct):
 
 
 @inline
-def _is_pointwise(axis: Axis) -> bool:
-    return axis.taps == 1 and axis.stride == 1 and axis.size == axis.out and axis.before == 0
-
-
-@inline
 def _has_contiguous_planes(v: Window, s: Strides) -> bool:
     rows = (v.w.size == 1 or s.w == 1) and (v.h.size == 1 or s.h == v.w.size)
     return rows and (v.d.size == 1 or s.d == v.h.size * v.w.size)
@@ -55,7 +51,7 @@ def _suits_gemm(q: direct_plan.Plan, pixels: int) -> bool:
     v = q.window
     if q.groups > 1 or min(q.inputs, q.outputs) < 2:
         return False
-    if not (_is_pointwise(v.d) and _is_pointwise(v.h) and _is_pointwise(v.w)):
+    if not (is_pointwise(v.d) and is_pointwise(v.h) and is_pointwise(v.w)):
         return False
     if not (_has_contiguous_planes(v, q.source) and _has_contiguous_planes(v, q.dest)):
         return False

@@ -7,7 +7,7 @@ gives too few items, the sum is cut into *splits* (split-K), an item takes one, 
 from hotloop.kernels.cpu.copying import copy_block, pack_panels
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, as_ints, call, itemsize, null, struct
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, null, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.simd.vector import lanes
@@ -25,9 +25,9 @@ from hotloop.kernels.cpu.tuning import (
     TILE_ROWS,
 )
 
-from .epilogue import apply_epilogue
+from .epilogue import apply_epilogue, in_tile
 from .matvec import matvec
-from .microkernel import RANGE_WORDS, list_matrix, row_table_words
+from .microkernel import RANGE_WORDS, Extras, list_matrix, multiply, row_table_words
 
 
 @struct
@@ -137,7 +137,7 @@ def _shared_b(p: Plan, shared: Ptr, k: int, j: int) -> Ptr:
 @inline
 def _multiply(
     item: Item, p: Plan, microkernel: int, a: Ptr, height: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int,
-    bias: Ptr, add: int,
+    bias: Ptr, add: int, tile_steps: Ints,
 ) -> None:  # fmt: skip
     """Compute one block of c, over the split of the sum from `start`. a, c and bias point at the block.
 
@@ -161,9 +161,13 @@ def _multiply(
                 right = item.scratch + (p.b_at + at % (MATMUL_ITEM_PANELS * panel) * depth)
                 if at % (MATMUL_ITEM_PANELS * panel) == 0:
                     _pack_b(p, b, k, j + at, min(MATMUL_ITEM_PANELS * panel, width - at), right)
+            following, ahead_bytes = right + depth * panel, depth * TILE_BYTES * p.share_b
+            if p.share_b and at + panel >= width:
+                following = _shared_b(p, b, k + depth, j) if k + depth < p.k else _shared_b(p, b, 0, j + width)
             first_bias = bias + at if k == 0 and address_of(bias) else null(bias)
+            extras = Extras(first_bias, tile_steps if k + depth == p.k else null(tile_steps), following, ahead_bytes)
             part = min(panel, width - at)
-            call(microkernel, left, rows, height, columns, 0, depth, ranges, right, c + at, part, first_bias, add, 1)
+            multiply(microkernel, left, rows, height, columns, 0, depth, ranges, right, c + at, part, extras, add, 1)
         add = 1
 
 
@@ -205,6 +209,7 @@ def matmul(
     height, width, padded = min(p.rows, p.m - i), min(p.columns, p.n - j), round_up(p.n, lanes(c))
     c += i * p.c_row + j
     others = item.shared + (p.splits_at + (matrix * (p.splits - 1) * p.m + i) * padded + j)  # later splits
+    tile_steps = null(epilogue) if p.by_vector or p.splits > 1 else in_tile(epilogue)
     if item.phase == 1:
         dest, pitch, adds = (others + (split - 1) * p.m * padded, padded, 0) if split else (c, p.c_row, add)
         shift = bias + j if address_of(bias) and not p.bias_by_row else null(bias)
@@ -216,9 +221,11 @@ def matmul(
             _multiply_row(item, p, a, b + j * p.b_column, width, start, dest, shift, adds)
         else:
             right = panels if p.share_b else b
-            _multiply(item, p, microkernel, a + i * p.a_row, height, right, j, start, dest, pitch, shift, adds)
+            _multiply(
+                item, p, microkernel, a + i * p.a_row, height, right, j, start, dest, pitch, shift, adds, tile_steps
+            )
     else:
         for other in range(p.splits - 1):
             copy_block(others + other * p.m * padded, padded, 1, c, p.c_row, 1, height, width, 1)
-    if item.phase == 2 or p.splits == 1:
+    if (item.phase == 2 or p.splits == 1) and not address_of(tile_steps):
         apply_epilogue(epilogue, c, p.c_row, height, width, c, p.c_row, 1, i, j)

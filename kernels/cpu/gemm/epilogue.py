@@ -1,10 +1,27 @@
 """How a kernel calls its epilogue. It knows only an address, so one compiled kernel serves every formula.
 
-An epilogue is a table of words that `cpu/epilogue.py` makes. The first word is the address of the routine to call.
+An epilogue is a table of words that `cpu/epilogue.py` makes. Any formula can be applied to a finished block, by the
+routine whose address is the first word. The commonest are also described by the next words, as *tile steps* that the
+micro-kernel takes while its tile is in registers:
+
+    y = min(max(where(gate <= 0, 0, z + skip), low), high)
+
+Each of the four steps may be left out. `skip` and `gate` are laid out like the result.
 """
 
 from hotloop.kernels.cpu.jit.compiler import inline
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, null
+
+# The first words of the table. STEPS has a bit for each tile step, or is 0 if the formula is not of that form. RESULT,
+# SKIP and GATE are addresses, and LOW and HIGH hold a number of the result's dtype.
+APPLY, STEPS, RESULT, SKIP, GATE, LOW, HIGH, COMMON_WORDS = range(8)
+ADDS_SKIP, HAS_GATE, HAS_LOW, HAS_HIGH = 1, 2, 4, 8
+
+
+@inline
+def in_tile(epilogue: Ints) -> Ints:
+    """The epilogue, if the micro-kernel can apply it to sums that it stores in the result itself; and else null."""
+    return epilogue if address_of(epilogue) and epilogue[STEPS] else null(epilogue)
 
 
 @inline
@@ -19,4 +36,6 @@ def apply_epilogue(
     convolution's columns are its channels, and its rows need no index.
     """
     if address_of(epilogue):
-        call(epilogue[0], epilogue, sums, pitch, rows, columns, place, row_step, column_step, first_row, first_column)
+        call(
+            epilogue[APPLY], epilogue, sums, pitch, rows, columns, place, row_step, column_step, first_row, first_column
+        )

@@ -8,21 +8,29 @@ way round, it is the weight gradient.
 
 Padding is skipped by bit masks. The columns are cut into ranges, and each row and each range has a *padding mask*.
 Where the two masks share a bit, A is zero. A tile skips the ranges that share a bit with all of its rows.
+
+A call may have *extras*: a bias, the tile steps of an epilogue, and memory that a later call will read. That is
+prefetched a line or two at a time between the multiply-adds, so weights arrive from memory while the units are busy.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
-from hotloop.kernels.cpu.jit.integers import round_up
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of
+from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, local_ints, null, pointer_at
 from hotloop.kernels.cpu.simd import tile
 from hotloop.kernels.cpu.simd.vector import lanes
-from hotloop.kernels.cpu.tuning import ROW_VECTORS, TILE_HEIGHTS, TILE_ROWS, TILE_VECTORS
+from hotloop.kernels.cpu.tuning import LINE_BYTES, ROW_VECTORS, TILE_BYTES, TILE_HEIGHTS, TILE_ROWS, TILE_VECTORS
+
+from .epilogue import ADDS_SKIP, GATE, HAS_GATE, HAS_HIGH, HAS_LOW, HIGH, LOW, RESULT, SKIP, STEPS
 
 ROW_WORDS = 3  # a row's offset in a, its offset in c, and its padding mask
 RANGE_WORDS = 2  # the column at which a range stops, and its padding mask
 STRETCH = 8  # columns in one turn of the unrolled loop
+_LISTED = 4  # and of the one for columns that are not evenly spaced
+BIAS, _EPILOGUE, _AHEAD, _AHEAD_STEP, _EXTRA_WORDS = range(5)  # the extras, as the micro-kernel is given them
+_PREFETCHES = TILE_BYTES // 32  # in a stretch: with these, four tiles can fetch as much as one panel
 
 
 @inline
@@ -72,6 +80,28 @@ def list_matrix(
     extend_ranges(ranges, 0, terms, 0)
 
 
+class Extras(NamedTuple):
+    """What a call does besides the product."""
+
+    bias: Ptr  # or null
+    epilogue: Ints  # null, or what `in_tile` returns, for the call that adds the last terms
+    ahead: Ptr
+    ahead_bytes: int  # how much to prefetch from there
+
+
+@inline
+def multiply(
+    microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr,
+    c: Ptr, width: int, extras: Extras, add: int, spacing: int,
+) -> None:  # fmt: skip
+    """Call the micro-kernel at an address, with extras."""
+    words, prefetches = local_ints(_EXTRA_WORDS), count // TILE_ROWS * ((stop - first) // STRETCH) * _PREFETCHES
+    words[BIAS], words[_EPILOGUE] = address_of(extras.bias), address_of(extras.epilogue)
+    words[_AHEAD] = address_of(extras.ahead)
+    words[_AHEAD_STEP] = min(ceil_div(extras.ahead_bytes, max(prefetches, 1)), LINE_BYTES)
+    call(microkernel, a, rows, count, columns, first, stop, ranges, b, c, width, words, add, spacing)
+
+
 class _Arguments(NamedTuple):
     a: Ptr
     columns: Ints
@@ -81,12 +111,15 @@ class _Arguments(NamedTuple):
     b: Ptr
     c: Ptr
     width: int
-    bias: Ptr
     add: int
     spacing: int
+    bias: Ptr
+    epilogue: Ints
+    ahead_step: int  # bytes from one prefetch to the next
 
 
-_Tiles = Callable[[Ints, int, _Arguments], None]
+# A loop over tiles takes the rows, their count, the address to prefetch and the rest. It returns the next such address.
+_Tiles = Callable[[Ints, int, int, _Arguments], int]
 
 
 @inline
@@ -94,64 +127,106 @@ def _is_stretch(columns: Ints, k: int, end: int, spacing: int) -> bool:
     return k + STRETCH <= end and columns[k + STRETCH - 1] - columns[k] == (STRETCH - 1) * spacing
 
 
+@inline
+def _operand_rows(sums: Any, rows: Ints, c: Ptr, epilogue: Ints, word: int) -> Any:
+    """A tile's rows in an operand that is laid out like the result."""
+    return tile.listed_rows(sums, pointer_at(address_of(c) - epilogue[RESULT] + epilogue[word], c), rows + 1, ROW_WORDS)
+
+
+@inline
+def _prefetch_operands(sums: Any, rows: Ints, c: Ptr, epilogue: Ints) -> None:
+    if epilogue[STEPS] & ADDS_SKIP:
+        tile.prefetch_rows(sums, _operand_rows(sums, rows, c, epilogue, SKIP))
+    if epilogue[STEPS] & HAS_GATE:
+        tile.prefetch_rows(sums, _operand_rows(sums, rows, c, epilogue, GATE))
+
+
+@inline
+def _take_steps(sums: Any, rows: Ints, c: Ptr, width: int, epilogue: Ints) -> Any:
+    steps = epilogue[STEPS]
+    if steps & ADDS_SKIP:
+        sums = tile.add_rows(sums, _operand_rows(sums, rows, c, epilogue, SKIP), width)
+    if steps & HAS_GATE:
+        sums = tile.gate_by_rows(sums, _operand_rows(sums, rows, c, epilogue, GATE), width)
+    if steps & HAS_LOW:
+        sums = tile.at_least(sums, pointer_at(address_of(epilogue + LOW), c)[0])
+    if steps & HAS_HIGH:
+        sums = tile.at_most(sums, pointer_at(address_of(epilogue + HIGH), c)[0])
+    return sums
+
+
 def _tiles_of(height: int, vectors: int) -> _Tiles:
     # Evenly spaced columns need no table. That saves an eighth of the instructions, which shows on a shared core.
     widest = vectors == (ROW_VECTORS if height == 1 else TILE_VECTORS)
-    unrolls, unrolls_panels = widest and height != TILE_HEIGHTS[0], widest and height == TILE_ROWS
+    unrolls, is_full = widest and height != TILE_HEIGHTS[0], widest and height == TILE_ROWS
+    has_extras = height > 1
+    prefetches, listed_prefetches = _PREFETCHES * has_extras, ceil_div(_PREFETCHES * _LISTED, STRETCH)
 
     @inline
-    def singly(sums: Any, rows: Any, columns: Ints, k: int, end: int, b: Ptr, spacing: int) -> Any:
+    def singly(sums: Any, rows: Any, k: int, end: int, ahead: int, given: _Arguments) -> tuple[Any, int]:
         """Add columns `k` up to `end` to the sums, which stay in registers. This and the next are the hot loops."""
         while k < end:
-            sums = tile.rank1(sums, rows, columns[k], b + k * vectors * lanes(b))
+            sums = tile.rank1(sums, rows, given.columns[k], given.b + k * vectors * lanes(given.b))
             k += 1
-        return sums
+        return sums, ahead
 
     @inline
-    def in_stretches(sums: Any, rows: Any, columns: Ints, k: int, end: int, b: Ptr, spacing: int) -> Any:
+    def in_stretches(sums: Any, rows: Any, k: int, end: int, ahead: int, given: _Arguments) -> tuple[Any, int]:
+        columns, b, spacing, step = given.columns, given.b, given.spacing, given.ahead_step
         pitch = vectors * lanes(b)
         while k < end:
             stop = end
             if spacing == 1:
                 while _is_stretch(columns, k, end, 1):
+                    ahead = tile.prefetch_spaced(ahead, step, prefetches)
                     sums = tile.rank_n(sums, rows, columns[k], b + k * pitch, STRETCH, 1)
                     k += STRETCH
                 stop = min(k + 1, end)
-            elif unrolls_panels and spacing == TILE_ROWS:
+            elif is_full and spacing == TILE_ROWS:
                 while _is_stretch(columns, k, end, TILE_ROWS):
                     sums = tile.rank_n(sums, rows, columns[k], b + k * pitch, STRETCH, TILE_ROWS)
                     k += STRETCH
+            elif is_full:
+                while k + _LISTED <= end:
+                    ahead = tile.prefetch_spaced(ahead, step, listed_prefetches)
+                    sums = tile.rank_listed(sums, rows, columns + k, b + k * pitch, _LISTED)
+                    k += _LISTED
             while k < stop:
                 sums = tile.rank1(sums, rows, columns[k], b + k * pitch)
                 k += 1
-        return sums
+        return sums, ahead
 
-    multiply = in_stretches if unrolls else singly
+    add_columns = in_stretches if unrolls else singly
 
     @inline
-    def tiles(rows: Ints, count: int, arguments: _Arguments) -> None:
-        a, columns, first, stop, ranges, b, c, width, bias, add, spacing = arguments
+    def tiles(rows: Ints, count: int, ahead: int, given: _Arguments) -> int:
+        c, width, stop, epilogue = given.c, given.width, given.stop, given.epilogue
         while count > 0:
-            sums = tile.zeros(a, height, vectors)
-            a_rows = tile.listed_rows(sums, a, rows, ROW_WORDS)
+            sums = tile.zeros(c, height, vectors)
+            a_rows = tile.listed_rows(sums, given.a, rows, ROW_WORDS)
             tile.prefetch_rows(sums, tile.listed_rows(sums, c, rows + 1, ROW_WORDS))
-            k, column_range, mask = first, ranges, rows[2]
+            if has_extras and address_of(epilogue):
+                _prefetch_operands(sums, rows, c, epilogue)
+            k, column_range, mask = given.first, given.ranges, rows[2]
             while k < stop:
                 end, skip = stop, 0
                 if mask:
                     end, skip = min(column_range[0], stop), column_range[1] & mask
                     column_range += RANGE_WORDS
                 if not skip:
-                    sums = multiply(sums, a_rows, columns, k, end, b, spacing)
+                    sums, ahead = add_columns(sums, a_rows, k, end, ahead, given)
                 k = end
             c_rows = tile.listed_rows(sums, c, rows + 1, ROW_WORDS)
-            if address_of(bias):
-                sums = tile.add_rows(sums, tile.spaced_rows(sums, bias, 0), width)
-            if add:
+            if has_extras and address_of(given.bias):
+                sums = tile.add_rows(sums, tile.spaced_rows(sums, given.bias, 0), width)
+            if given.add:
                 sums = tile.add_rows(sums, c_rows, width)
+            if has_extras and address_of(epilogue):
+                sums = _take_steps(sums, rows, c, width, epilogue)
             tile.store_rows(sums, c_rows, width)
             rows += height * ROW_WORDS
             count -= height
+        return ahead
 
     return tiles
 
@@ -165,11 +240,10 @@ def _first_that_fits(shapes: list[tuple[int, int]]) -> _Tiles:
     larger = _first_that_fits(rest)
 
     @inline
-    def choose(rows: Ints, count: int, arguments: _Arguments) -> None:
-        if min(count, TILE_ROWS) <= height and arguments.width <= vectors * lanes(arguments.a):
-            tiles(rows, count, arguments)
-        else:
-            larger(rows, count, arguments)
+    def choose(rows: Ints, count: int, ahead: int, given: _Arguments) -> int:
+        if min(count, TILE_ROWS) <= height and given.width <= vectors * lanes(given.a):
+            return tiles(rows, count, ahead, given)
+        return larger(rows, count, ahead, given)
 
     return choose
 
@@ -189,28 +263,34 @@ def _next_rows(rows: Ints, count: int) -> int:
 
 
 def _microkernel(name: str, tiles: _Tiles) -> Routine:
-    def multiply(
+    def microkernel(
         a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr, c: Ptr, width: int,
-        bias: Ptr, add: int, spacing: int,
+        extras: Ints, add: int, spacing: int,
     ) -> None:  # fmt: skip
         """Multiply `count` rows of A, in columns `first` up to `stop`, by one packed panel `b` of `width` columns.
 
-        `bias` may be null. The result is added to `c` if `add`, and else replaces it. `ranges` must cover the columns.
+        The result is added to `c` if `add`, and else replaces it. `ranges` must cover the columns. `extras` is null,
+        or comes from `multiply`.
         `spacing` is 0, or the distance between columns, if that is the same in stretches of at least `STRETCH`.
         """
         while first < stop and ranges[0] <= first:
             ranges += RANGE_WORDS
+        bias, epilogue, ahead, ahead_step = null(c), null(extras), address_of(b), 0
+        if address_of(extras):
+            bias, epilogue = pointer_at(extras[BIAS], c), pointer_at(extras[_EPILOGUE], extras)
+            ahead, ahead_step = extras[_AHEAD], extras[_AHEAD_STEP]
+        given = _Arguments(a, columns, first, stop, ranges, b, c, width, add, spacing, bias, epilogue, ahead_step)
         while count > 0:
             part = _next_rows(rows, count)
-            tiles(rows, part, _Arguments(a, columns, first, stop, ranges, b, c, width, bias, add, spacing))
+            ahead = tiles(rows, part, ahead, given)
             rows += part * ROW_WORDS
             count -= part
 
-    return Routine(multiply, name)
+    return Routine(microkernel, name)
 
 
 # Kernels are given the address of one of these. Both add a result's terms in the same order. The second has a tile of
-# one row, and takes wider panels.
+# one row, takes wider panels, and ignores extras.
 tile_microkernel = _microkernel(
     "tile_microkernel", _first_that_fits([(height, v) for v in range(1, TILE_VECTORS + 1) for height in TILE_HEIGHTS])
 )

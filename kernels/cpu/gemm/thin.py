@@ -12,7 +12,7 @@ from hotloop.kernels.cpu.simd import tile
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import TILE_ROWS
 
-from .microkernel import ROW_WORDS
+from .microkernel import BIAS, ROW_WORDS
 
 THIN_WIDTH = 4
 
@@ -45,9 +45,10 @@ _one, _two, _three, _four = (
 
 def _multiply(
     a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr, c: Ptr, width: int,
-    bias: Ptr, add: int, spacing: int,
+    extras: Ints, add: int, spacing: int,
 ) -> None:  # fmt: skip
-    totals = pointer_at(address_of(local_ints(12)), a)
+    """The arguments are those of `tile_microkernel`. The extras must be given, and only their bias is used."""
+    totals, bias = pointer_at(address_of(local_ints(12)), a), pointer_at(extras[BIAS], a)
     if width == 1:
         _one(a, rows, count, columns, first, stop, b, c, bias, add, totals)
     elif width == 2:

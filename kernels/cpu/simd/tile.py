@@ -104,6 +104,20 @@ def prefetch_rows(_: Any, tile: Any, rows: Any) -> Any:
     return types.void(tile, rows), emit
 
 
+@primitive
+def prefetch_spaced(_: Any, address: Any, step: Any, count: Any) -> Any:
+    """Prefetch into L2 at a constant number of addresses that are `step` bytes apart, and return the next."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        place = args[0]
+        for _ in range(count.literal_value):
+            emit_prefetch(builder, builder.inttoptr(place, I64.as_pointer()), 2)
+            place = builder.add(place, args[1])
+        return place
+
+    return types.int64(types.int64, types.int64, count), emit
+
+
 def _emit_products(builder: ir.IRBuilder, tile: TileType, args: Any, count: int, spacing: int) -> ir.Value:
     kind, sums = tile.vector, _registers(builder, tile, args[0])
     starts = [builder.gep(row, [args[2]]) for row in cgutils.unpack_tuple(builder, args[1])]
@@ -130,6 +144,21 @@ def rank_n(_: Any, tile: Any, rows: Any, column: Any, b: Any, count: Any, spacin
         return _emit_products(builder, tile, args, count.literal_value, spacing.literal_value)
 
     return tile(tile, rows, types.int64, b, count, spacing), emit
+
+
+@primitive
+def rank_listed(_: Any, tile: Any, rows: Any, columns: Any, b: Any, count: Any) -> Any:
+    """A constant `count` of rank-1 updates, for adjacent rows of b and the columns that a table lists."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        sums = args[0]
+        for k in range(count.literal_value):
+            column = builder.load(builder.gep(args[2], [I64(k)]))
+            right = builder.gep(args[3], [I64(k * tile.vectors * tile.vector.lanes)])
+            sums = _emit_products(builder, tile, (sums, args[1], column, right), 1, 0)
+        return sums
+
+    return tile(tile, rows, columns, b, count), emit
 
 
 def _vectors_at(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, count: int) -> list[ir.Value]:
@@ -218,21 +247,49 @@ def add_columns_to(_: Any, tile: Any, dest: Any, step: Any) -> Any:
     return types.void(tile, dest, types.int64), emit
 
 
-@primitive
-def add_rows(_: Any, tile: Any, rows: Any, width: Any) -> Any:
-    """`tile[r, :width] + rows[r][:width]`."""
+def _with_rows(combine: Callable[..., ir.Value]) -> Callable[..., Any]:
+    """Make the primitive `(tile, rows, width)`, which gives `combine(builder, tile[r, :width], rows[r][:width])`."""
 
-    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        slots = [cgutils.alloca_once_value(builder, value) for value in _registers(builder, tile, args[0])]
+    def definition(_: Any, tile: Any, rows: Any, width: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+            slots = [cgutils.alloca_once_value(builder, value) for value in _registers(builder, tile, args[0])]
 
-        def add(i: int, address: ir.Value, mask: ir.Value | None) -> None:
-            term = emit_load(builder, tile.vector, address, mask)
-            builder.store(builder.fadd(builder.load(slots[i]), term), slots[i])
+            def update(i: int, address: ir.Value, mask: ir.Value | None) -> None:
+                operand = emit_load(builder, tile.vector, address, mask)
+                builder.store(combine(builder, builder.load(slots[i]), operand), slots[i])
 
-        _for_each_vector(builder, tile, args[1], args[2], add)
-        return cgutils.pack_array(builder, [builder.load(slot) for slot in slots])
+            _for_each_vector(builder, tile, args[1], args[2], update)
+            return cgutils.pack_array(builder, [builder.load(slot) for slot in slots])
 
-    return tile(tile, rows, types.int64), emit
+        return tile(tile, rows, types.int64), emit
+
+    return primitive(definition)
+
+
+def _emit_gate(builder: ir.IRBuilder, value: ir.Value, gate: ir.Value) -> ir.Value:
+    zero = ir.Constant(value.type, None)
+    return builder.select(builder.fcmp_ordered("<=", gate, zero), zero, value)
+
+
+add_rows = _with_rows(ir.IRBuilder.fadd)  # `tile[r, :width] + rows[r][:width]`
+gate_by_rows = _with_rows(_emit_gate)  # the tile, with zeros where `rows[r][:width] <= 0`
+
+
+def _bounded(sign: str) -> Callable[..., Any]:
+    def definition(_: Any, tile: Any, bound: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+            limit, values = emit_splat(builder, args[1], tile.vector.lanes), _registers(builder, tile, args[0])
+            return cgutils.pack_array(
+                builder, [builder.select(builder.fcmp_ordered(sign, limit, value), limit, value) for value in values]
+            )
+
+        return tile(tile, tile.dtype), emit
+
+    return primitive(definition)
+
+
+# `(tile, bound)`: the maximum and the minimum of each element and a number. A NaN in the tile is kept.
+at_least, at_most = _bounded(">"), _bounded("<")
 
 
 @primitive

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from hotloop.kernels.core.problems import BACKWARD_DATA
 from hotloop.kernels.cpu.copying import copy_block, pack_panels
-from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue
-from hotloop.kernels.cpu.gemm.microkernel import STRETCH, close_rows, extend_ranges, set_row
+from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue, in_tile
+from hotloop.kernels.cpu.gemm.microkernel import STRETCH, Extras, close_rows, extend_ranges, multiply, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, even_size, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, call, itemsize, null
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, itemsize, null
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import DEPTH, TILE_BYTES
@@ -201,15 +201,20 @@ def _convolve_remainder(
     first_row = _packed_tap(p, d.earlier_taps, rd.taps, h.earlier_taps, rh.taps, w.earlier_taps) * p.inputs
     panel = TILE_BYTES // itemsize(c)
     depth = even_size(terms, 8 * DEPTH, lanes(c)) if p.thin else even_size(terms, DEPTH, 1)  # of a k-tile
+    spacing = 1 if p.inputs >= STRETCH else 0
+    tile_steps = null(epilogue) if p.thin or p.stage_pitch else in_tile(epilogue)
     for j in range(0, width, panel):
         part, a = min(panel, width - j), patch.data
-        b = packed + (j * p.taps * p.inputs + first_row * (part if p.thin else round_up(part, lanes(c))))
+        pitch = part if p.thin else round_up(part, lanes(c))
+        b = packed + (j * p.taps * p.inputs + first_row * pitch)
         for k in range(0, max(terms, 1), depth):  # once even if no tap reaches these pixels
+            stop = min(k + depth, terms)
             first_bias = bias + j if k == 0 and address_of(bias) else null(bias)
-            stop, spacing = min(k + depth, terms), 1 if p.inputs >= STRETCH else 0
-            call(microkernel, a, rows, count, columns, k, stop, ranges, b, c + j, part, first_bias, add or k, spacing)
+            following = b + (stop if stop < terms else p.taps * p.inputs) * pitch  # the next k-tile, or panel
+            extras = Extras(first_bias, tile_steps if stop == terms else null(epilogue), following, depth * TILE_BYTES)
+            multiply(microkernel, a, rows, count, columns, k, stop, ranges, b, c + j, part, extras, add or k, spacing)
 
-    if address_of(epilogue) or p.stage_pitch:
+    if (address_of(epilogue) and not address_of(tile_steps)) or p.stage_pitch:
         for n in range(images.length):
             for i in range(rd.outputs):
                 for j in range(rh.outputs):

@@ -118,6 +118,8 @@ def _cut(p: Plan, most_pixels: int) -> None:
         box_pixels(p.grid) > 8 * TILE_ROWS and _patch_pixels(p) * p.patch_channels * p.itemsize > BLOCK_BYTES
     ):
         shrink_box(p.grid)
+    if box_pixels(p.grid) == p.grid.w < p.grid.width:
+        p.grid.w = min(round_up(p.grid.w, TILE_ROWS), p.grid.width)
 
 
 @inline
@@ -211,6 +213,31 @@ def _plan_weights(p: Plan, wanted: int) -> None:
 
 
 @inline
+def _pixel_step(v: Window, s: Strides) -> int:
+    """The step between neighbouring pixels, if it is the same through all rows and images; and else 0."""
+    step = s.w if v.w.size > 1 else s.h if v.h.size > 1 else s.d if v.d.size > 1 else s.n
+    row, plane = v.w.size * step, v.h.size * v.w.size * step
+    even = (v.h.size == 1 or s.h == row) and (v.d.size == 1 or s.d == plane)
+    return step if even and (v.batch == 1 or s.n == v.d.size * plane) else 0
+
+
+@inline
+def is_pointwise(axis: Axis) -> bool:
+    return axis.taps == 1 and axis.stride == 1 and axis.size == axis.out and axis.before == 0
+
+
+@inline
+def _join_pixels(p: Plan) -> None:
+    """Make the pixels of a pointwise convolution one long row, if they lie so. Boxes can then be whole tiles."""
+    v = p.window
+    source, dest = _pixel_step(v, p.source), _pixel_step(v, p.dest)
+    if is_pointwise(v.d) and is_pointwise(v.h) and is_pointwise(v.w) and source and dest:
+        v.w.size = v.w.out = v.batch * v.d.size * v.h.size * v.w.size
+        v.batch = v.d.size = v.d.out = v.h.size = v.h.out = 1
+        p.source.w, p.dest.w = source, dest
+
+
+@inline
 def plan_direct(p: Plan) -> int:
     """Fill in the derived fields of a plan that is otherwise zero. Returns OK, or what is wrong with the geometry."""
     error = _check(p)
@@ -221,6 +248,8 @@ def plan_direct(p: Plan) -> int:
     if p.kind == BACKWARD_DATA:
         p.inputs, p.outputs = p.outputs, p.inputs
     p.taps = v.d.taps * v.h.taps * v.w.taps
+    if p.groups == 1 and p.source.c == 1 and p.dest.c == 1:
+        _join_pixels(p)
     set_grid(p.grid, v.batch, v.d.out, v.h.out, v.w.out)
     p.schedule.work = (box_pixels(p.grid) + 2) * p.groups * (p.taps * p.inputs + 4) * ceil_div(p.outputs, step)
     wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)
