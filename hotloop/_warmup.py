@@ -10,8 +10,9 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hotloop.kernels.core import disk_cache
+from hotloop.kernels.core.problems import FORWARD
 from hotloop.kernels.cpu import elementwise, epilogue, sweeps, update
-from hotloop.kernels.cpu.conv.winograd import matrices
+from hotloop.kernels.cpu.conv.winograd import matrices, sequence_plan
 from hotloop.kernels.cpu.jit import compiler
 from hotloop.kernels.cpu.jit.memory import Ptr
 from hotloop.kernels.cpu.loss import elements
@@ -58,6 +59,7 @@ def _routines() -> dict[str, compiler.Routine]:
             for stride, shift in ((1, 0), (2, 0), (2, 1))
             if m * stride < 10
         ]
+    made += [matrices.pass_routines(FORWARD, m, taps, 1, 0) for m, taps in sequence_plan.SEQUENCE_TILINGS]
     return {name: routine for name, routine in compiler.ROUTINES.items() if routine.is_stored}
 
 

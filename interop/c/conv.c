@@ -45,8 +45,9 @@ typedef struct {
 static void find_transforms(const Routines *r, const conv_winograd_plan_Plan *p, Code transforms[3][3]) {
   const window_Axis axes[] = {p->direct.window.d, p->direct.window.h, p->direct.window.w};
   const conv_winograd_plan_Tiling tilings[] = {p->d, p->h, p->w};
+  int64_t kind = p->segments ? FORWARD : p->direct.kind;
   for (int i = 0; i < 3; i++)
-    memcpy(transforms[i], r->transforms[p->direct.kind][tilings[i].m - 1][axes[i].taps - 1][axes[i].stride - 1][tilings[i].shift],
+    memcpy(transforms[i], r->transforms[kind][tilings[i].m - 1][tilings[i].taps - 1][axes[i].stride - 1][tilings[i].shift],
            sizeof *transforms);
 }
 
@@ -72,8 +73,8 @@ static void convolve(Call *call, const Routines *r, int algorithm, const conv_se
     find_transforms(r, winograd, transforms);
     selection_map = WORD(temporary(call, winograd->selection_bytes));
     LAUNCH(call, r->screening, &winograd->screening, WORD(winograd), selection_map, a.source, a.weights, 0);
-    LAUNCH(call, r->winograd[0], &winograd->schedule, WORD(winograd), microkernel, WORD(transforms), selection_map, a.source,
-           a.weights, a.bias, a.dest, 0, 0);
+    LAUNCH(call, winograd->segments ? r->winograd_1d : r->winograd[0], &winograd->schedule, WORD(winograd), microkernel,
+           WORD(transforms), selection_map, a.source, a.weights, a.bias, a.dest, 0, 0);
   }
   LAUNCH(call, r->direct[0], &direct->schedule, WORD(direct), direct->thin ? WORD(r->thin_microkernel) : microkernel,
          selection_map, a.source, a.weights, a.bias, a.dest, 0, 0);

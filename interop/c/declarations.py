@@ -15,7 +15,7 @@ from hotloop.kernels.cpu.conv.depthwise import weights as depthwise_weights
 from hotloop.kernels.cpu.conv.direct import data as direct_data
 from hotloop.kernels.cpu.conv.direct import weights as direct_weights
 from hotloop.kernels.cpu.conv.winograd import data as winograd_data
-from hotloop.kernels.cpu.conv.winograd import matrices, screening
+from hotloop.kernels.cpu.conv.winograd import matrices, screening, sequence_plan, sequences
 from hotloop.kernels.cpu.conv.winograd import plan as winograd_plan
 from hotloop.kernels.cpu.conv.winograd import weights as winograd_weights
 from hotloop.kernels.cpu.gemm import blocked, microkernel, thin
@@ -70,8 +70,10 @@ _CALLED = {  # from C, and for any dtype
 def _transforms(kind: int, dtype: DType) -> list[Any]:
     """Winograd's three routines by [m - 1][taps - 1][stride - 1][shift], with None for those that no plan uses."""
     strides = geometry.WINOGRAD_STRIDE
-    table = np.full((winograd_plan.most_outputs(8), geometry.WINOGRAD_TAPS, strides, strides, 3), None)
-    for m, taps, stride, shift in winograd_plan.possible_tilings(kind, dtype.itemsize):
+    most_taps = max(taps for _, taps in sequence_plan.SEQUENCE_TILINGS)
+    table = np.full((winograd_plan.most_outputs(8), most_taps, strides, strides, 3), None)
+    in_1d = [(m, taps, 1, 0) for m, taps in sequence_plan.SEQUENCE_TILINGS if kind == problems.FORWARD]
+    for m, taps, stride, shift in winograd_plan.possible_tilings(kind, dtype.itemsize) + in_1d:
         table[m - 1, taps - 1, stride - 1, shift] = matrices.pass_routines(kind, m, taps, stride, shift)
     return table.tolist()
 
@@ -83,6 +85,7 @@ def _table(dtype: DType) -> dict[str, Any]:
         "direct": [direct_data.convolve, direct_weights.weight_gradient],
         "depthwise": [depthwise_data.convolve, depthwise_weights.weight_gradient],
         "winograd": [winograd_data.convolve, winograd_weights.weight_gradient],
+        "winograd_1d": sequences.convolve,
         "gemm": blocked.matmul,
         "screening": screening.screen,
         "transforms": [_transforms(kind, dtype) for kind in range(3)],

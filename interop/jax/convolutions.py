@@ -80,7 +80,7 @@ def _call(kind: str, x: Operand, other: Operand, out: Operand, algorithm: str, *
     if algorithm == "winograd":  # a derivative may have a window that this algorithm cannot take
         taps = (out if kind == WEIGHT_GRADIENT else other).sizes
         axes = geometry.slides(taps, taps, options["stride"], "same", options["dilation"])
-        algorithm = algorithm if geometry.winograd_is_possible(axes) else "auto"
+        algorithm = algorithm if math.prod(taps[:-1]) > 1 and geometry.winograd_is_possible(axes) else "auto"
     options |= {"kind": kind, "axes": [x.axes, other.axes, out.axes], "algorithm": algorithm}
     return Operand(ffi.call(_add_steps, [x.array, other.array], [out.array], options)[0], out.axes)
 

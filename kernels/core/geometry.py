@@ -14,7 +14,7 @@ from .problems import LARGEST_SIZE, Slide
 PerAxis: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
-WINOGRAD_TAPS, WINOGRAD_STRIDE = 5, 2  # the most on an axis
+WINOGRAD_TAPS, WINOGRAD_STRIDE = 5, 2  # the most on an axis, if there are several
 
 
 def _is_too_large(size: int) -> bool:
@@ -123,7 +123,16 @@ def spatial_rank(x: Any, w: Any = None) -> int:
 
 
 def winograd_is_possible(axes: Sequence[Any]) -> bool:
-    """Whether Winograd's algorithm can take a window with these axes. The CPU's planner compiles this too."""
+    """Whether Winograd's algorithm can take a window with these axes. The CPU's planner compiles this too.
+
+    A 1-D window must be padded alike on both sides, by half its reach. Any other may be meant to be causal.
+    """
+    real_axes, last = 0, axes[-1]
+    for axis in axes:
+        real_axes += 1 if max(axis.size, axis.taps, axis.stride, axis.out) > 1 else 0
+    if real_axes == 1 and last.taps > 2:
+        reach = (last.taps - 1) * last.dilation
+        return last.stride == 1 and last.before == last.after and reach <= 2 * last.before <= reach + last.dilation
     with_several_taps = 0
     for axis in axes:
         if axis.taps > WINOGRAD_TAPS or axis.stride > min(axis.taps, WINOGRAD_STRIDE):

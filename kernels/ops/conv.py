@@ -31,8 +31,9 @@ def checked_convolution(
         raise ValueError(
             f"algorithm='winograd' needs several taps on two axes or more, and on each axis at most "
             f"{geometry.WINOGRAD_TAPS} taps and a stride of 1, or of 2 with several taps and no dilation; "
-            f"got taps {[axis.taps for axis in axes]}, strides {[axis.stride for axis in axes]} and "
-            f"dilations {[axis.dilation for axis in axes]}"
+            f"or in 1-D, at least 3 taps, a stride of 1, and half the kernel's reach as padding on each side; "
+            f"got taps {[axis.taps for axis in axes]}, strides {[axis.stride for axis in axes]}, "
+            f"dilations {[axis.dilation for axis in axes]} and padding {[(axis.before, axis.after) for axis in axes]}"
         )
     return Convolution(batch, channels, filters, groups, axes, algorithm)
 

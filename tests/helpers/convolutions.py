@@ -6,6 +6,9 @@ from support import assert_close, leaves, normal, on_any_threads, with_gradients
 
 from hotloop import kernels
 
+# In roundings of the bounds below. A tile's largest input can be 32 times a window's, and the transforms amplify it.
+ROUNDINGS = {np.dtype(np.float32): 128, np.dtype(np.float64): 1024}
+
 
 def winograd_case(rng, dtype):
     """Random operands and options that Winograd's algorithm can take."""
@@ -52,3 +55,61 @@ def assert_each_is_right_by_its_own_size(results, x, w):
     tx, tw = inputs = leaves(x, w)
     for actual, expected in zip(results, with_gradients(F.conv2d(tx, tw, padding=1), inputs, x), strict=True):
         np.testing.assert_allclose(np.asarray(actual), expected.detach(), rtol=1024 * np.finfo(x.dtype).eps)
+
+
+def exact(x, w, dy, options):
+    """y, dx and dw by PyTorch, in float64."""
+    tx, tw = inputs = leaves(x, w)
+    padded = F.pad(tx, [pad for pair in reversed(options["padding"]) for pad in pair])
+    y = getattr(F, f"conv{x.ndim - 2}d")(padded, tw, **{name: options[name] for name in options if name != "padding"})
+    return [array.detach().numpy() for array in with_gradients(y, inputs, dy)]
+
+
+def magnitudes(images, groups):
+    """In every channel of a pixel, the largest of its group."""
+    grouped = abs(images.astype(np.float64)).reshape(len(images), groups, -1, *images.shape[2:])
+    return np.broadcast_to(grouped.max(2, keepdims=True), grouped.shape).reshape(images.shape)
+
+
+def finite(array):
+    return np.where(np.isfinite(array), array, 0)
+
+
+def assert_errors_stay_in_their_windows(results, x, w, dy, options):
+    """Each of y, dx and dw is near the exact value by the measure of the pixels that it reads, so exactly 0 where they
+    are; and it is finite unless it reads a value that is not."""
+    groups, ones = options.get("groups", 1), np.ones(w.shape)
+    expected = exact(finite(x), w, finite(dy), options)
+    bounds = exact(magnitudes(finite(x), groups), ones * abs(w).max(), magnitudes(finite(dy), groups), options)
+    spoilt = [count > 0 for count in exact(~np.isfinite(x), ones, ~np.isfinite(dy), options)]
+    spoilt[2] = exact(~np.isfinite(x), ones, np.ones(dy.shape), options)[2] > 0
+    spoilt[2][~np.isfinite(dy).all((0, *range(2, dy.ndim)))] = True  # even the padding's zeros may make a NaN of it
+    for name, actual, value, bound, skipped in zip(("y", "dx", "dw"), results, expected, bounds, spoilt, strict=True):
+        within = abs(actual - value) <= ROUNDINGS[x.dtype] * np.finfo(x.dtype).eps * bound
+        assert (within | skipped).all(), f"{name} is wrong at {np.argwhere(~within & ~skipped)[:5].tolist()}"
+        assert name == "dw" or not np.isfinite(actual[skipped]).any(), f"{name} hides a value that is not finite"
+
+
+def roughen(rng, images, largest):
+    """Give some regions the habits of real data: blanks, fill values, outliers and other scales."""
+    for _ in range(rng.integers(1, 7)):
+        starts = [rng.integers(size) for size in images.shape]
+        region = [slice(start, start + rng.choice([1, 2, 5, 12])) for start in starts]
+        region[1] = slice(None) if rng.random() < 0.8 else region[1]
+        habit = rng.integers(5)
+        if habit == 0:
+            images[tuple(region)] = 0
+        elif habit == 1:
+            images[tuple(region)] = rng.choice([-9999, largest, np.inf, -np.inf, np.nan])
+        elif habit == 2:
+            images[tuple(region)] = finite(images[tuple(region)]).clip(-9, 9) * rng.choice([1e-6, 1 / 30, 30, 1e6])
+        elif habit == 3:  # an object on a blank background
+            kept = images[tuple(region)].copy()
+            images[region[0]] = 0
+            images[tuple(region)] = kept
+        else:  # scattered pixels
+            images[...] = np.where(rng.random(images[:, :1].shape) < 0.3, images, 0)
+
+
+def passes(x, w, dy, **options):
+    return kernels.conv(x, w, **options), *kernels.conv_backward(dy, x, w, **options)[:2]

@@ -102,7 +102,7 @@ def random_convolution(rng):
     rank, batch, stride, dilation, groups = int(rng.choice([2, 2, 3])), rng.integers(1, 4), 1, 1, 1
     channels, filters = rng.choice([2, 24, 33, 64], 2)
     sizes, kernel = rng.integers(8, [40, 14][rank - 2], rank), rng.integers(1, 6, rank)
-    match rng.integers(4):
+    match rng.integers(5):
         case 0:
             channels, filters, kernel = 6 * channels, 6 * filters, [1] * rank
         case 1:
@@ -112,6 +112,8 @@ def random_convolution(rng):
         case 3:
             dilation, groups = rng.integers(1, 3), 1 + (channels % 2 == filters % 2 == 0)
             sizes += 2
+        case 4:
+            channels, filters, sizes, kernel = 64, 48, [600], [rng.choice([3, 5, 7, 11])]
     return (batch, channels, *sizes), filters, tuple(kernel), stride, dilation, groups
 
 
@@ -131,6 +133,7 @@ def test_c_and_python_choose_alike_and_give_the_same_bits(lib, dtype, monkeypatc
         rng = np.random.default_rng(seed)
         shape, filters, kernel, stride, dilation, groups = case = random_convolution(rng)
         last, direct, pads = rng.integers(2), rng.random() < 0.15, rng.integers(0, 3, 2) * (max(kernel) > 1)
+        pads = pads if len(kernel) > 1 else np.full(2, kernel[0] // 2)
         conv, layout = convolution(lib, dtype, *case, last), ("row-major", "channels-last")[last]
         conv.pad_before[:], conv.pad_after[:], conv.direct = pads[:1].repeat(3), pads[1:].repeat(3), int(direct)
         options = {"stride": stride, "dilation": dilation, "groups": groups, "padding": [pads.tolist()] * len(kernel)}

@@ -10,7 +10,7 @@ import numpy as np
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, DType, Shape
 from hotloop.kernels.core.integers import ceil_div, even_size
-from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS, Convolution
+from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Convolution
 from hotloop.kernels.core.views import Scalar, as_array
 from hotloop.kernels.cpu.epilogue import epilogue_table
 from hotloop.kernels.cpu.gemm import blocked, prepacked
@@ -29,7 +29,7 @@ from .direct import data as direct_data
 from .direct import plan as direct_plan
 from .direct import weights as direct_weights
 from .winograd import data as winograd_data
-from .winograd import matrices, screening
+from .winograd import matrices, screening, sequences
 from .winograd import plan as winograd_plan
 from .winograd import weights as winograd_weights
 
@@ -55,13 +55,17 @@ def choose(
 def _tilings(plan: winograd_plan.Plan) -> tuple[tuple[int, int, int, int], ...]:
     """For each axis, what identifies its transforms."""
     v = plan.direct.window
-    return tuple((t.m, axis.taps, axis.stride, t.shift) for t, axis in ((plan.d, v.d), (plan.h, v.h), (plan.w, v.w)))
+    return tuple((t.m, t.taps, axis.stride, t.shift) for t, axis in ((plan.d, v.d), (plan.h, v.h), (plan.w, v.w)))
 
 
 def _transforms(plan: winograd_plan.Plan, dtype: DType) -> Array:
-    """The addresses of each axis's three transforms. The kernels skip a depth axis that has one tap."""
-    skipped = [(0, 0, 0)] * (plan.direct.window.d.taps == 1)
-    used = [matrices.pass_addresses(plan.direct.kind, *tiling, dtype) for tiling in _tilings(plan)[len(skipped) :]]
+    """The addresses of each axis's three transforms. The kernels skip a depth axis that has one tap.
+
+    The 1-D kernel has only the last axis, and reverses the taps itself for the data gradient.
+    """
+    skipped = [(0, 0, 0)] * (2 if plan.segments else plan.d.taps == 1)
+    kind = FORWARD if plan.segments else plan.direct.kind
+    used = [matrices.pass_addresses(kind, *tiling, dtype) for tiling in _tilings(plan)[len(skipped) :]]
     return np.array(skipped + used, np.int64)
 
 
@@ -97,7 +101,8 @@ def convolve(
         selection_map = layout.empty((ceil_div(plan.selection_bytes, w.itemsize),), dest)
         add_step(screening.screen, plan.screening, ("screening",), plan, selection_map, source, w)
         form, transforms = None if plan.shares_source else ("winograd", _tilings(plan)), _transforms(plan, dtype)
-        add_step(winograd_data.convolve, plan.schedule, form, plan, microkernel, transforms, selection_map, *operands)
+        kernel = sequences.convolve if plan.segments else winograd_data.convolve
+        add_step(kernel, plan.schedule, form, plan, microkernel, transforms, selection_map, *operands)
     microkernel = (thin_microkernel if direct.thin else tile_microkernel).address(dtype)
     spacings = [(axis.stride, axis.dilation) for axis in g.axes if kind == BACKWARD_DATA]
     add_step(

@@ -48,6 +48,12 @@ def least_product(like: Ptr) -> float:
 
 
 @inline
+def is_extreme(like: Ptr, smallest_positive: float, largest: float) -> bool:
+    """Whether magnitudes in this range could overflow or underflow in a tile."""
+    return largest > most_magnitude(like) or 0 < smallest_positive < least_magnitude(like)
+
+
+@inline
 def measure(a: TiledImages, width: int, magnitudes: Ptr) -> None:
     """The magnitudes, in row-major order, of the pixels that the tiles cover of channels-last images."""
     d, h, w = covered(a.d), covered(a.h), covered(a.w)
@@ -156,7 +162,7 @@ def _outputs_are_safe(image: Ptr, g: _Geometry, z: int, y: int, x: int, all_read
     d, h, w = g
     mixed = _inputs_of(d, z, d.together), _inputs_of(h, y, h.together), _inputs_of(w, x, w.together)
     smallest, _, largest = _extremes_in(image, h.inputs, w.inputs, mixed[0], mixed[1], mixed[2])
-    if largest > most_magnitude(image) or 0 < largest < least_magnitude(image):
+    if is_extreme(image, largest, largest):
         return False
     if largest == 0 or (all_read and largest <= MOST_RANGE * smallest):
         return True
@@ -229,7 +235,7 @@ def judge_outputs(
     alike = d.together * h.together * w.together == 1 or (all_read and largest <= MOST_RANGE * smallest)
     for n in range(box.n.length):
         alike &= statuses[n] != ALL
-    if alike and least_magnitude(merged) <= smallest_positive and largest <= most_magnitude(merged):
+    if alike and not is_extreme(merged, smallest_positive, largest):
         return
 
     selection, tiles = box_selection(p, selection_map, group, box, phase), box.d.length * box.h.length * box.w.length

@@ -50,6 +50,7 @@ class Tiling(Struct):
     """One axis. A dilated one is that many interleaved plain ones, which are called its phases."""
 
     m: int  # outputs of a filter, as in F(m, taps)
+    taps: int
     shift: int  # for the data gradient, the padding before the axis modulo the stride
     reads: int  # source positions of a tile ...
     advance: int  # ... and from one tile's first to the next's
@@ -70,12 +71,13 @@ class Plan(Struct):
     w: Tiling
     points: int
     phases: int
+    segments: int  # of the filter of a 1-D convolution, which `sequence_plan` plans; otherwise 0
     grid: Grid  # of tiles
     shares_source: int  # if so, there is one box, phase 0 transforms it, and each item transforms its weights
     depth: int  # source channels in a k-tile
     block: int  # dest channels that are made together
     blocks_per_item: int
-    chunk: int  # the most channels that go through the passes together ...
+    chunk: int  # the most channels that go through the passes together, with any padding ...
     strip_tiles: int  # ... and the most tiles
     splits: int  # of the weight gradient's sum (split-K)
     source_pitch: int  # from point to point, in the transformed source
@@ -116,7 +118,7 @@ def spacing(axis: Axis) -> int:
 @inline
 def _tile(tiling: Tiling, axis: Axis, kind: int, m: int) -> None:
     m = m if axis.taps > 1 else 1
-    tiling.m, tiling.points = m, (m - 1) * axis.stride + axis.taps
+    tiling.m, tiling.taps, tiling.points = m, axis.taps, (m - 1) * axis.stride + axis.taps
     tiling.reads, tiling.advance, tiling.writes, size = tiling.points, m * axis.stride, m, axis.out
     if kind == BACKWARD_DATA:
         shift = tiling.shift = axis.before % axis.stride
@@ -323,7 +325,7 @@ def _plan_data(p: Plan, wanted: int) -> None:
 
 
 @inline
-def _plan_screening(p: Plan) -> None:
+def plan_screening(p: Plan) -> None:
     q, s = p.direct, p.screening
     images, weight_bytes = q.groups * q.window.batch, q.groups * q.outputs * q.inputs * q.taps * q.itemsize
     p.selection_bytes = images * (1 + image_pixels(q))
@@ -400,17 +402,22 @@ def _plan_weights(p: Plan, wanted: int) -> None:
 
 
 @inline
+def pays(p: Plan, cost: float) -> bool:
+    """Whether to take the algorithm at this cost for each group, which is noted as the schedule's work."""
+    q = p.direct
+    p.schedule.work = int(min(cost * q.groups, 2.0**60))
+    return p.forced != 0 or (cost <= 0.9 * _direct_cost(q) and _direct_cost(q) * q.groups >= WINOGRAD_LEAST_WORK)
+
+
+@inline
 def plan_winograd(p: Plan) -> bool:
     """Returns whether the algorithm pays or is forced. If so, it has filled in a plan that was otherwise zero."""
-    q = p.direct
-    cost = _choose_tiles(p)
-    if not p.forced and (cost > 0.9 * _direct_cost(q) or _direct_cost(q) * q.groups < WINOGRAD_LEAST_WORK):
+    if not pays(p, _choose_tiles(p)):
         return False
-    p.schedule.work = int(min(cost * q.groups, 2.0**60))
     wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)
-    if q.kind == BACKWARD_WEIGHTS:
+    if p.direct.kind == BACKWARD_WEIGHTS:
         _plan_weights(p, wanted)
     else:
         _plan_data(p, wanted)
-        _plan_screening(p)
+        plan_screening(p)
     return True
