@@ -126,14 +126,17 @@ def _times(matrix: Array, *given: Real) -> list[Real]:
     return results
 
 
-def _routine(matrix: Array) -> Routine:
-    return pass_routine(tracing.trace(functools.partial(_times, matrix), matrix.shape[1]), *matrix.shape[::-1])
+def _routine(matrix: Array, takes_bias: bool = False) -> Routine:
+    writes, reads = matrix.shape
+    return pass_routine(tracing.trace(functools.partial(_times, matrix), reads), reads, writes, takes_bias)
 
 
 def pass_routines(kind: int, m: int, taps: int, stride: int, shift: int) -> list[Routine]:
     """One axis's routines for the source, the weights and the dest. The weight gradient transposes the last two."""
     b, g, a = matrices(m, taps, stride, shift if kind == BACKWARD_DATA else None)
-    return [*map(_routine, (b, g.T, a.T) if kind == BACKWARD_WEIGHTS else (b, g, a))]
+    if kind == BACKWARD_WEIGHTS:
+        return [_routine(b), _routine(g.T), _routine(a.T)]
+    return [_routine(b), _routine(g), _routine(a, takes_bias=True)]
 
 
 @functools.cache

@@ -122,16 +122,20 @@ def _judge_image(p: Plan, box: Box, magnitudes: Ptr, flags: Bytes, live: Ints) -
     at, size = _positions(p, box, False), image_pixels(p.direct)
     dilation, columns = p.direct.window.w.dilation, box.w.length
     smallest, smallest_positive, largest = extremes(magnitudes, 1, 0, 1, 0, at.runs * at.length)
-    # Most boxes pass as a whole, and then so would each of their tiles.
-    passes, refused = largest <= MOST_RANGE * smallest and not is_extreme(magnitudes, smallest_positive, largest), 0
+    # Most boxes pass as a whole. Then so would each of their tiles.
+    if largest <= MOST_RANGE * smallest and not is_extreme(magnitudes, smallest_positive, largest):
+        for tile in range(box.h.length * columns):
+            live[tile] = 1
+        return 0
+    refused = 0
     for i in range(box.h.length):
         for j in range(columns):
             first, outputs = (box.h.first + i) * p.w.m * dilation + box.w.first + j, p.w.m
             while outputs and first + (outputs - 1) * dilation >= size:
                 outputs -= 1
-            safe = passes or _tile_is_safe(p, magnitudes + (i * p.w.m * columns + j), columns, outputs)
-            live[i * columns + j] = int(safe and outputs > 0)
-            if not safe and outputs:
+            safe = not outputs or _tile_is_safe(p, magnitudes + (i * p.w.m * columns + j), columns, outputs)
+            live[i * columns + j] = int(safe)
+            if not safe:
                 refused += 1
                 for output in range(outputs):
                     flags[first + output * dilation] = 1
@@ -157,9 +161,10 @@ def _transform_box(
         if refused < tiles:
             points = Lines(scratch + (p.source_at + n * source_rows * row), p.source_pitch, row, p.chunk)
             apply_pass(routines[_SOURCE_PASS], given, points, source_rows, box.w.length, q.inputs, null(source))
+        a_pitch, c_pitch = p.chunk, p.block
         for tile in range(tiles):
             if live[tile]:
-                set_row(rows, count, n * source_rows * row + tile * p.chunk, (n * tiles + tile) * p.block, 0)
+                set_row(rows, count, n * source_rows * row + tile * a_pitch, (n * tiles + tile) * c_pitch, 0)
                 count += 1
     if count:
         close_rows(rows, count)
@@ -175,7 +180,7 @@ def _multiply(p: Plan, microkernel: int, scratch: Ptr, count: int, packed: Ptr, 
     """Run each point's GEMM for one block of the dest's channels."""
     q, rows, panel = p.direct, as_ints(scratch), TILE_BYTES // itemsize(packed)
     columns, ranges, all_terms = rows + p.columns_at, rows + p.ranges_at, p.segments * q.inputs
-    depth, spacing = even_size(all_terms, DEPTH, STRETCH), 1 if q.inputs >= STRETCH else 0
+    depth, spacing = even_size(all_terms, DEPTH // 2, STRETCH), 1 if q.inputs >= STRETCH else 0
     for point in range(p.points):
         # The last point's weight is a segment's last tap, which is zero if the filter ends sooner.
         terms = all_terms - q.inputs if point == p.points - 1 and q.taps < p.segments * p.w.taps else all_terms

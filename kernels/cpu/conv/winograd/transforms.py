@@ -22,7 +22,7 @@ _store_each = for_each(lambda pointer, value: store(pointer, value))
 _add_each = for_each(lambda value, term: value + term)
 
 
-def pass_routine(source_code: str, reads: int, writes: int) -> Routine:
+def pass_routine(source_code: str, reads: int, writes: int, takes_bias: bool) -> Routine:
     """The routine that `apply_pass` calls, made from a formula of `reads` values that gives `writes` values."""
     formula = compiled(source_code)
 
@@ -38,12 +38,12 @@ def pass_routine(source_code: str, reads: int, writes: int) -> Routine:
                 c = 0
                 while c < width:
                     values = formula(_load_each(spaced(s + c, s_tap, reads)))
-                    if address_of(bias):
+                    if takes_bias and address_of(bias):
                         values = _add_each(values, load(bias + c))
                     _store_each(spaced(d + c, d_tap, writes), values)
                     c += lanes(dest)
 
-    return specialised(Routine, apply, "winograd_pass", source_code)
+    return specialised(Routine, apply, "winograd_pass", source_code, takes_bias)
 
 
 class Lines(NamedTuple):
