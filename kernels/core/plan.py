@@ -179,6 +179,10 @@ class Planner:
         self._preparations[slot := Slot(self)] = function, arguments
         return slot
 
+    def supply(self, slot: Slot, function: Callable[..., Any], *args: Any) -> None:
+        """Take a temporary out of the workspace: in each run, its memory is at the address `function(*args)` holds."""
+        slot.layout, self._preparations[slot] = (), (function, [*map(self._holder, args)])
+
     def held_by(self, slot: Slot, shape: Shape, strides: Shape, dtype: np.dtype[Any], device: int | None) -> Any:
         """The view of the array that a slot holds."""
         view = View(slot, shape, strides, dtype)

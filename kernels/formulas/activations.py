@@ -118,8 +118,10 @@ NAMES = ("identity", *NAMED)
 _CUSTOM: dict[str, Activation] = {}  # users' activations, by their source
 
 
-def checked_activation(value: ActivationLike, name: str = "activation") -> Activation | None:
+def checked_activation(value: ActivationLike | Activation, name: str = "activation") -> Activation | None:
     """The named or given activation, or None for the identity. A change to what a function reads is noticed."""
+    if isinstance(value, Activation):
+        return value
     if not callable(value):
         return None if value is None else NAMED.get(checks.choice(name, value, NAMES))
     return _traced(name, value)

@@ -1,5 +1,7 @@
 """Softmax and the normalisations, in the language of `rows`."""
 
+from collections.abc import Callable
+
 from hotloop.kernels.math import at_least, exp, fma, sqrt, weighted, where
 
 from .activations import Activation
@@ -92,6 +94,15 @@ def batch_norm(
         mean = estimate + offset
     z = fma(x - mean, weight * (1 / sqrt(var + eps)), bias)
     return Results([row.activate(activation, z)], per_row=[mean, var] * measure)
+
+
+def batch_norm_with_operand(
+    formula: Callable[[Real, Real], Real], row: Row, x: PerElement, operand: PerElement, weight: PerRow, bias: PerRow,
+    first: PerRow, eps: Number,
+) -> Results:  # fmt: skip
+    """`formula(z, operand)`, where z is batch norm by measured statistics: a residual sum and its activation."""
+    (z,), statistics, _ = batch_norm(None, True, row, x, weight, bias, first, 0, eps)
+    return Results([formula(z, operand)], statistics)
 
 
 def batch_norm_backward(

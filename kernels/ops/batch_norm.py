@@ -1,6 +1,6 @@
 """Batch normalisation."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from hotloop.kernels.core import checks, layout
@@ -103,6 +103,18 @@ def batch_norm(
         _run(program, [x], (weight, bias, _FIRST, 0.0, eps), y, mean, var)
     elif x.size:
         _run(program, [x], (weight, bias, mean, var, eps), y)
+    return BatchNormResult(layout.write_back(y, out), mean, var)
+
+
+def batch_norm_with_operand(
+    x: Array, weight: Array | None, bias: Array | None, operand: Array, eps: float, formula: Hashable, out: Array
+) -> BatchNormResult:
+    """Plans `formula(z, operand)` in the passes that make z, which is `batch_norm` by the batch's statistics."""
+    operand, channels = checks.real("operand", operand, x, x.shape), x.shape[1]
+    weight, bias = checks.vector("weight", weight, x, channels), checks.vector("bias", bias, x, channels)
+    y = layout.output_buffer(out, x.shape, x, layout.image_order(x))
+    mean, var = layout.empty((channels,), x), layout.empty((channels,), x)
+    _run(rows.traced(norms.batch_norm_with_operand, formula), [x, operand], (weight, bias, _FIRST, eps), y, mean, var)
     return BatchNormResult(layout.write_back(y, out), mean, var)
 
 

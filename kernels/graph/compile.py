@@ -1,0 +1,171 @@
+"""From a graph to a program: a plan for each stage, with the framework's own calls between them."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from hotloop.kernels.core import layout
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.packing import Packed, PackedView
+from hotloop.kernels.core.plan import Plan, Planner
+from hotloop.kernels.core.views import Scalar, Slot, View
+from hotloop.kernels.ops.dispatch import new_planner
+
+from .freezing import Constant, Snapshot, extract_constants
+from .fuse import fuse
+from .ir import Graph, Node, Value
+from .layouts import StageMemory
+from .nodes import Foreign
+from .stages import Stage, split
+
+_NODE_BYTES = 1 << 10  # for the Python objects of a node that a program keeps
+
+
+class Framework(Protocol):
+    """How the caller's arrays, which lie on the host, are made and read. Strides and offsets are in bytes."""
+
+    def allocator(self, shape: Shape, strides: Shape, dtype: Any) -> Callable[[], Any]: ...
+
+    def viewer(self, shape: Shape, strides: Shape, offset: int, dtype: Any) -> Callable[[Any], Any]:
+        """A function that gives such a view of an array that `allocator` made."""
+
+    def conformer(self, value: Value) -> Callable[[Any], Any]:
+        """A function that checks what a foreign call returned, and gives it the strides that it was to have."""
+
+    def address(self, array: Any) -> Any:
+        """What a plan's slot holds for an array."""
+
+    def addresses(self, arrays: list[Any]) -> list[Any]: ...
+
+    def as_numpy(self, array: Any) -> Array: ...
+
+
+class _Step(NamedTuple):
+    call: Callable[..., Sequence[Any]]
+    inputs: list[int]  # places in the list of a run's values
+    outputs: list[int]
+    last_uses: list[int]
+
+
+def _given(planner: Planner, value: Value, strides: Any) -> Any:
+    view = View(slot := planner.given(), value.shape, strides, value.dtype)
+    slot.layout = view.layout if value.is_packed else ()
+    return PackedView(view, Scalar(planner.given())) if value.is_packed else view
+
+
+def _exported(planner: Planner, views: Sequence[View], framework: Framework) -> list[Scalar]:
+    """Have the framework allocate the memory behind the views, in each run, and give an array for each."""
+    owners: dict[Slot, tuple[Scalar, View]] = {}
+    arrays = []
+    for view in views:
+        if view.slot not in owners:
+            size = (view.slot.nbytes or 0) // view.itemsize
+            is_whole = view.size == size and layout.is_dense(view, layout.order_of(view))  # type: ignore[arg-type]
+            whole = view if is_whole else View(view.slot, (size,), (view.itemsize,), view.dtype)
+            owner = Scalar(planner.prepare(framework.allocator(whole.shape, whole.strides, view.dtype)))
+            planner.supply(view.slot, framework.address, owner)
+            owners[view.slot] = owner, whole
+        owner, whole = owners[view.slot]
+        if view is not whole:
+            owner = Scalar(planner.prepare(framework.viewer(view.shape, view.strides, view.offset, view.dtype), owner))
+        arrays.append(owner)
+    return arrays
+
+
+def _plan(stage: Stage, strides: dict[Value, Any], returned: Collection[Value], framework: Framework) -> Plan:
+    """Plan a stage, and add the strides of its outputs to `strides`."""
+    planner = new_planner(None)
+    views: dict[Any, Any] = {value: _given(planner, value, strides.get(value, value.strides)) for value in stage.inputs}
+    memory = StageMemory(planner, stage, returned)
+    for node in stage.nodes:
+        results = node.op.plan([*map(views.get, node.inputs)], node.outputs, memory)
+        views.update(zip(node.outputs, results, strict=True))
+    strides |= {value: views[value].strides for value in stage.outputs}
+    return planner.finish(tuple(_exported(planner, [views[value] for value in stage.outputs], framework)))
+
+
+def _stage_call(stage: Stage, plan: Plan, framework: Framework) -> Callable[..., Sequence[Any]]:
+    addresses, run, plain = framework.addresses, plan.run, sum(not value.is_packed for value in stage.inputs)
+    foreign = [(i, framework.conformer(v)) for i, v in enumerate(stage.inputs) if isinstance(v.op, Foreign)]
+
+    def call(*given: Any) -> Sequence[Any]:
+        arrays = [*given[:plain]]
+        for index, conformed in foreign:
+            arrays[index] = conformed(arrays[index])
+        slots = addresses(arrays)
+        for packed in given[plain:]:
+            slots += packed._weights, packed
+        return run(slots)
+
+    return call
+
+
+class _Steps:
+    """The steps of a graph as it is."""
+
+    def __init__(self, graph: Graph, framework: Framework, freeable_bytes: int = 0) -> None:
+        places = {value: place for place, value in enumerate(graph.inputs)}
+        returned, strides = {value.base for value in graph.outputs}, dict[Value, Any]()
+        self._steps, self.nbytes, self.stages = list[_Step](), 0, 0
+        for step in split(graph, freeable_bytes):
+            if isinstance(step, Node):
+                call, self.nbytes = step.op.call, self.nbytes + _NODE_BYTES
+            else:
+                step.inputs.sort(key=lambda value: value.is_packed)
+                step.outputs.sort(key=lambda value: value.strides is None)  # those with set strides own their memory
+                plan = _plan(step, strides, returned, framework)
+                call = _stage_call(step, plan, framework)
+                self.nbytes, self.stages = self.nbytes + plan.nbytes, self.stages + 1
+            places |= {value: place for place, value in enumerate(step.outputs, len(places))}
+            self._steps.append(_Step(call, [places[v] for v in step.inputs], [places[v] for v in step.outputs], []))
+        self._outputs, self._blanks = [places[v] for v in graph.outputs], [None] * (len(places) - len(graph.inputs))
+        last_steps = {place: step for step in self._steps for place in (*step.outputs, *step.inputs)}
+        for place in last_steps.keys() - self._outputs if len(self._steps) > 1 else ():
+            last_steps[place].last_uses.append(place)
+
+    def run(self, values: list[Any]) -> list[Any]:
+        values += self._blanks
+        for call, inputs, outputs, last_uses in self._steps:
+            for place, result in zip(outputs, call(*[values[i] for i in inputs]), strict=True):
+                values[place] = result
+            result = None
+            for place in last_uses:
+                values[place] = None
+        return [values[i] for i in self._outputs]
+
+
+class Program:
+    """A compiled graph, for one set of input layouts. It holds no array of the caller's, and any thread may run it.
+
+    The graph is used up. Each of its outputs must be an input, come from a foreign call, or be computed by a node
+    that is not frozen. Its inputs hold `freeable_bytes` that nothing else refers to, and that a run frees early.
+    """
+
+    def __init__(self, graph: Graph, framework: Framework, freeable_bytes: int = 0) -> None:
+        fuse(graph)
+        self._framework, self._folded, self._constants = framework, Graph(), list[Constant]()
+        if any(value.is_frozen for value in graph.inputs):
+            self._folded, self._constants = extract_constants(graph)
+        self._steps = _Steps(graph, framework, freeable_bytes)
+        self.stages, self.nbytes = self._steps.stages, self._steps.nbytes + len(self._folded.nodes) * _NODE_BYTES
+
+    @functools.cached_property
+    def _folding(self) -> _Steps:
+        return _Steps(self._folded, self._framework)
+
+    def _constants_for(self, inputs: list[Any], snapshot: Snapshot) -> list[Any]:
+        constants = [*map(snapshot.by_key.get, self._constants)]
+        if any(constant is None for constant in constants):
+            for index, array in enumerate(self._folding.run([*inputs])):
+                if constants[index] is None:
+                    constant = self._constants[index]
+                    constants[index] = Packed(self._framework.as_numpy(array)) if constant.is_packed else array
+                    snapshot.by_key[constant] = constants[index]
+        snapshot.by_program[self] = constants
+        return constants
+
+    def run(self, inputs: list[Any], snapshot: Snapshot | None = None) -> list[Any]:
+        """The outputs for these inputs. The list is used up, so that an input can be freed after its last use."""
+        if snapshot is not None:
+            inputs += snapshot.by_program.get(self) or self._constants_for(inputs, snapshot)
+        return self._steps.run(inputs)

@@ -1,0 +1,71 @@
+"""Freezing: all that depends only on the weights is computed once, and kept in a snapshot."""
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from hotloop.kernels.core.strides import dense_strides
+
+from . import build
+from .ir import Graph, Node, Value, needed_nodes
+from .nodes import Foreign
+
+
+class Constant(NamedTuple):
+    key: Hashable  # how it is derived from the weights, which is the same in the graphs for other input shapes
+    is_packed: bool
+
+
+class Snapshot:
+    """The constants that programs have derived from one set of weights. Each lasts while a program needs it."""
+
+    def __init__(self) -> None:
+        self.by_key = weakref.WeakValueDictionary[Constant, Any]()
+        self.by_program = weakref.WeakKeyDictionary[Any, list[Any]]()
+
+
+def _derivation(value: Value | None, known: dict[Any, Hashable]) -> Hashable:
+    if value not in known and value is not None and value.node is not None:
+        sources = tuple(_derivation(source, known) for source in value.sources)
+        known[value] = value.op, value.node.outputs.index(value), value.shape, sources
+    return known.get(value)
+
+
+def _is_frozen(node: Node) -> bool:
+    return any(value.is_frozen for value in node.outputs)
+
+
+def extract_constants(graph: Graph) -> tuple[Graph, list[Constant]]:
+    """Move a graph's frozen nodes to a new one with the same inputs, whose outputs become further inputs of the old."""
+    folded, constants = Graph(), list[Constant]()
+    folded.inputs, folded.nodes = [*graph.inputs], [n for n in graph.nodes if _is_frozen(n) or not n.inputs]
+    known: dict[Any, Hashable] = {value: index for index, value in enumerate(graph.inputs)}
+    stand_ins: dict[tuple[Value, bool], Value] = {}
+
+    def stand_in(value: Value, is_packed: bool) -> Value:
+        if (value, is_packed) not in stand_ins:
+            if isinstance(value.op, Foreign) and not is_packed:
+                kept = value
+            else:
+                strides = value.strides or dense_strides(value.shape, None, value.dtype.itemsize)
+                kept = build.copy(folded, value, strides)
+            folded.outputs.append(kept)
+            constants.append(Constant(_derivation(value, known), is_packed))
+            stand_ins[value, is_packed] = graph.input(Value(kept.shape, kept.dtype, kept.strides, is_packed=is_packed))
+        return stand_ins[value, is_packed]
+
+    def thawed(value: Any, is_packed: bool = False) -> Any:
+        """What a node that runs in every call reads in place of a value. A view is kept only if it is packed."""
+        if value is None or not value.is_frozen:
+            return value
+        if is_packed or value.base is value:
+            return stand_in(value, is_packed)
+        return graph.apply(value.op, [thawed(value.sources[0])], value.shape)
+
+    nodes, graph.nodes = graph.nodes, []
+    for node in nodes:
+        if not _is_frozen(node):
+            node.inputs = tuple([thawed(value, index in node.op.weights) for index, value in enumerate(node.inputs)])
+            graph.nodes.append(node)
+    folded.nodes = [node for node in needed_nodes(folded.nodes, folded.outputs) if not node.op.has_effects]
+    return folded, constants

@@ -1,0 +1,88 @@
+"""Cutting a graph into stages, each of which becomes one plan, and the framework's calls between them."""
+
+import collections
+from collections.abc import Collection
+from typing import NamedTuple
+
+from .ir import Graph, Node, Value
+from .nodes import Foreign
+
+# A stage allocates all its results first, and frees its inputs last. Where the graph can free much, as a backward pass
+# can, a stage therefore ends once its results have this share of those bytes, or this many if that is more.
+_SHARE, _LEAST_BYTES = 16, 4 << 20
+
+
+class Stage(NamedTuple):
+    nodes: list[Node]  # with the views that they read
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+def _runs(graph: Graph, most_bytes: float) -> list[Node | list[Node]]:
+    """The framework's calls and the runs of our nodes. A call goes before or after a run sooner than cut it."""
+    order: list[Node | list[Node]] = []
+    run: list[Node] = []
+    postponed: list[Node] = []
+    makers: dict[Value, list[Node]] = {}  # for the values that the open run or a postponed call makes
+    outputs, allocated = {value.base for value in graph.outputs}, 0
+    for node in graph.nodes:
+        if node.op.is_view:
+            continue
+        awaited = [makers[value.base] for value in node.reads if value.base in makers]
+        if not isinstance(node.op, Foreign):
+            if allocated > most_bytes or any(group is postponed for group in awaited):
+                order += run, *postponed
+                run, postponed, makers, allocated = [], [], {}, 0
+            group = run
+            allocated += sum(value.nbytes for value in node.outputs if value in outputs)
+        elif awaited or (postponed and node.op.has_effects):
+            group = postponed
+        else:
+            order.append(node)
+            continue
+        group.append(node)
+        makers |= dict.fromkeys(node.outputs, group)
+    return [step for step in (*order, run, *postponed) if step]
+
+
+def _stage(run: list[Node], wanted: Collection[Value]) -> Stage:
+    """`wanted` are the values that the graph returns or that other steps read."""
+    nodes: list[Node] = []
+    inputs: list[Value] = []
+    known: set[Value] = set()
+
+    def provide(value: Value) -> None:
+        if value in known:
+            return
+        if value.node and value.op.is_view:
+            add(value.node)
+        else:
+            inputs.append(value)
+            known.add(value)
+
+    def add(node: Node) -> None:
+        for value in node.reads:
+            provide(value)
+        nodes.append(node)
+        known.update(node.outputs)
+
+    for node in run:
+        add(node)
+    for value in wanted:
+        provide(value)
+    return Stage(nodes, inputs, [*wanted])
+
+
+def split(graph: Graph, freeable_bytes: int = 0) -> list[Node | Stage]:
+    """The steps of a graph. Its inputs hold `freeable_bytes` that nothing else refers to."""
+    order = _runs(graph, max(freeable_bytes // _SHARE, _LEAST_BYTES) if freeable_bytes else float("inf"))
+    runs = [[step] if isinstance(step, Node) else step for step in order]
+    makers = {value: number for number, run in enumerate(runs) for node in run for value in node.outputs}
+    wanted = collections.defaultdict[int | None, dict[Value, None]](dict)
+    for value in graph.outputs:
+        wanted[makers.get(value.base)][value] = None
+    for number, run in enumerate(runs):
+        for base in (value.base for node in run for value in node.reads):
+            if makers.get(base) != number:
+                wanted[makers.get(base)][base] = None
+    return [step if isinstance(step, Node) else _stage(step, wanted[number]) for number, step in enumerate(order)]

@@ -1,0 +1,105 @@
+"""The operations of a graph that only look at memory in another way, and those that only move values."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hotloop.kernels.core import layout
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.layout import Order
+from hotloop.kernels.core.strides import broadcast_steps
+
+from .ir import Memory, Op, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Number(Op):
+    """A number as an array with no axes. Unlike a constant within a formula, a new one compiles nothing."""
+
+    is_view = True
+    number: float
+
+    def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
+        with np.errstate(over="ignore"):
+            return [memory.constant(np.array(self.number, outputs[0].dtype))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Transpose(Op):
+    is_view = True
+    axes: Order
+
+    @property
+    def inverse(self) -> Order:
+        return tuple(map(self.axes.index, range(len(self.axes))))
+
+    def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
+        return [inputs[0].transpose(self.axes)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reshape(Op):
+    """The elements in row-major order, in the shape of the output. It copies where the strides leave no other way."""
+
+    is_view = True
+
+    def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
+        return [inputs[0].reshape(outputs[0].shape)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice(Op):
+    is_view = True
+    ranges: tuple[range, ...]  # for each axis, with a positive step
+
+    def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
+        return [inputs[0][tuple(slice(part.start, part.stop, part.step) for part in self.ranges)]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Broadcast(Op):
+    is_view = True
+
+    def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
+        x, shape = inputs[0], outputs[0].shape
+        return [x.strided(shape, broadcast_steps(x.shape, x.strides, len(shape)))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Assemble(Op):
+    """New memory that holds each input in a region of its own: a concatenation, a padded array or a copy.
+
+    `layouts` lets the producer of an input write straight into its region, and then nothing is left to copy.
+    """
+
+    starts: tuple[Shape, ...]  # of each input's region
+    fill: float | None = None  # for all that lies round a single input
+    strides: Shape | None = None  # which the result must have; they leave no gaps
+    may_be_kept: bool = True
+
+    def reads_gaps(self, index: int) -> bool:
+        return True
+
+    def region(self, whole: Array, index: int, shape: Shape) -> Array:
+        return whole[tuple(slice(start, start + n) for start, n in zip(self.starts[index], shape, strict=True))]
+
+    def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
+        whole = memory.empty(outputs[0], layout.order_of(max(inputs, key=lambda part: part.size)))
+        for index, part in enumerate(inputs):
+            if not _is_same_memory(part, region := self.region(whole, index, part.shape)):
+                layout.copy(part, region)
+        inner = whole
+        for axis, start in enumerate(self.starts[0] if self.fill is not None else ()):
+            before, stop = (slice(None),) * axis, start + inputs[0].shape[axis]
+            for border in inner[(*before, slice(start))], inner[(*before, slice(stop, None))]:
+                if border.size:
+                    border.fill(self.fill)
+            inner = inner[(*before, slice(start, stop))]
+        return [whole]
+
+
+def _is_same_memory(a: Any, b: Any) -> bool:
+    steps = (broadcast_steps(view.shape, view.strides, view.ndim) for view in (a, b))
+    return a.slot is b.slot and a.offset == b.offset and next(steps) == next(steps)
