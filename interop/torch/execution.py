@@ -18,7 +18,7 @@ from hotloop.kernels.ops.dispatch import plan_for
 from ..buffers import Address, view_at
 
 _address = Address.from_address
-_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's, in a quarter of the time of `empty_strided`
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's, in a quarter of the time of `empty_strided`
 
 threads.choose_pool_again()  # kernels may have run before PyTorch was imported
 
@@ -47,7 +47,7 @@ def _allocated(planner: Planner, like: Tensor) -> tuple[Scalar, View]:
     """A tensor with this layout that is allocated in each run, and the view of its memory."""
     layout = tuple(like.shape), like.stride()
     if like.is_cpu:
-        allocate = functools.partial(_empty_on_cpu, *layout, like.dtype)
+        allocate = functools.partial(empty_on_cpu, *layout, like.dtype)
     else:
         allocate = functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
     tensor, memory_of = Scalar(planner.prepare(allocate)), _address_of if like.is_cpu else as_array

@@ -1,10 +1,12 @@
-"""Telling which of a model's modules ran on our kernels."""
+"""Telling which of a model's modules, or of the operators in its compiled graphs, ran on our kernels."""
 
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from .acceleration import named_modules
+from .backend.calling import graphs
 from .registration import REALS
 from .scope import IMMOVABLE_CLASSES, MARK, MOVABLE_CLASSES
 
@@ -19,14 +21,16 @@ class Entry(NamedTuple):
 
 
 class Report(tuple[Entry, ...]):
-    """An entry for each module that has no children, or that itself calls what can move. It prints as a table."""
+    """An entry for each module that has no children, or that itself calls what can move; or for each operator of a
+    compiled model. It prints as a table."""
 
+    counted = "modules"
     is_forecast = False  # whether the model has not been called yet
 
     def __repr__(self) -> str:
         rows = [(entry.name or "(model)", entry.kind, _place(entry)) for entry in self]
         first, second = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
-        count = f"{sum(entry.moved for entry in self)} of {len(self)} modules"
+        count = f"{sum(entry.moved for entry in self)} of {len(self)} {self.counted}"
         total = f"{count} ran on hotloop's kernels"
         if self.is_forecast:
             total = f"{count} can run on hotloop's kernels. Call the model to see which do."
@@ -67,9 +71,38 @@ def _outcome(module: nn.Module, is_forecast: bool) -> tuple[bool, str | None]:
     return False, "it has not been called, or only within a compiled or scripted graph"
 
 
-def report(module: nn.Module) -> Report:
-    """Which modules ran on our kernels in their last call, which did not, and why. Before any call, which can."""
+def _operators(module: nn.Module | None) -> list[Entry]:
+    """The entries for our back end's graphs that have run with a module's weights, or for all of them."""
+    found = [graph for graph in graphs.values() if graph.placements is not None]
+    if module is not None:
+        tensors = [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.layout is torch.strided]
+        found = [graph for graph in found if any(tensor.untyped_storage() in graph.owners for tensor in tensors)]
+    return [
+        Entry(f"{graph.interface.kind} {number}: {name}", operator, reason is None, reason)
+        for number, graph in enumerate(found, 1)
+        for name, operator, reason in graph.placements or ()
+    ]
+
+
+def _of_operators(entries: list[Entry]) -> Report:
+    made = Report(entries)
+    made.counted = "operators"
+    return made
+
+
+def report(module: nn.Module | None = None) -> Report:
+    """Which modules ran on our kernels in their last call, which did not, and why. Before any call, which can.
+
+    For a model that was compiled with our back end, it tells that of each operator; and with no module, of the
+    operators in all compiled graphs.
+    """
+    if module is None:
+        return _of_operators(_operators(None))
     parts = [(name, part, vars(part).get(MARK)) for name, part in named_modules(module)]
+    is_compiled = any(hasattr(part, "_orig_mod") or vars(part).get("_compiled_call_impl") for _, part, _ in parts)
+    if is_compiled and (operators := _operators(module)):
+        beside = [(name, part) for name, part, mark in parts if mark and mark.moved]  # between the graphs
+        return _of_operators(operators + [Entry(name, type(p).__name__, *_outcome(p, False)) for name, p in beside])
     is_forecast = not any(mark and mark.called for _, _, mark in parts)
     made = Report(
         Entry(name, type(part).__name__, *_outcome(part, is_forecast))

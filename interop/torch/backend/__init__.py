@@ -1,0 +1,61 @@
+"""The back end of `torch.compile(model, backend="hotloop")`, which PyTorch finds through an entry point.
+
+Dynamo's graph is first prepared (`preparation`), and AOTAutograd traces it to ATen's operators. For training,
+`partition` cuts that into a forward and a backward graph. Each becomes a `CompiledGraph` (`calling`), which for each
+set of input layouts is lowered (`lowering`, by the tables of `rules`) and handed to `kernels.graph`.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from .calling import CompiledGraph
+from .lowering import Interface
+from .partition import partition
+from .preparation import prepare
+
+
+def _wants_freezing(options: Mapping[str, Any]) -> bool:
+    if options.keys() - {"freezing"} or not isinstance(options.get("freezing", False), bool):
+        raise ValueError(f'options must be {{"freezing": True}} or {{"freezing": False}}, got {options!r}')
+    return options.get("freezing", False)
+
+
+def _weights(module: fx.GraphModule) -> frozenset[int]:
+    """The numbers of the inputs that are parameters or buffers, and that the graph does not change."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    if facts is None or len(facts.input_info) != len(module.graph.find_nodes(op="placeholder")):
+        return frozenset()
+    return frozenset(facts.static_input_indices) - frozenset(facts.mutated_inp_runtime_indices)
+
+
+def compile_graph(
+    module: fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
+) -> Callable[..., Any]:
+    """Compile one of Dynamo's graphs. `mode` chooses among Inductor's settings, and has no effect here."""
+    from torch._dynamo.backends.common import aot_autograd  # which takes seconds to import
+
+    freezing, training = _wants_freezing(options or {}), dict[str, Interface]()
+    owners = weakref.WeakSet[Any]()  # by which a report finds the graphs of a model
+
+    def for_inference(graph: fx.GraphModule, _: Any) -> CompiledGraph:
+        weights = _weights(graph)
+        return CompiledGraph(graph, Interface("inference", frozen=weights if freezing else ()), owners, weights)
+
+    def cut(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any) -> Any:
+        forward, backward = partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
+        primals = [node.meta.get("val") for node in forward.graph.find_nodes(op="placeholder")]
+        training["forward"] = Interface("forward", visible=num_fwd_outputs)
+        training["backward"] = Interface("backward", primals=primals)
+        return forward, backward
+
+    prepare(module)
+    return aot_autograd(
+        inference_compiler=for_inference,
+        partition_fn=cut,
+        fw_compiler=lambda graph, _: CompiledGraph(graph, training["forward"], owners, _weights(graph)),
+        bw_compiler=lambda graph, _: CompiledGraph(graph, training["backward"], owners),
+    )(module, example_inputs)

@@ -1,0 +1,91 @@
+"""Keeping two functions whole in Dynamo's graph. AOTAutograd would take them apart into far slower operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch._subclasses import FakeTensor
+
+from ..registration import REALS, empty_image
+
+# By mode and number of spatial axes: the name of ATen's operator.
+UPSAMPLING = {
+    **{("nearest", rank): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
+    **{("nearest-exact", rank): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
+    ("linear", 1): "upsample_linear1d",
+    ("bilinear", 2): "upsample_bilinear2d",
+    ("trilinear", 3): "upsample_trilinear3d",
+    ("bicubic", 2): "upsample_bicubic2d",
+}
+
+
+def _last_arguments(align_corners: bool | None, scales: Sequence[float] | None) -> list[Any]:
+    return [*([] if align_corners is None else [align_corners]), *(scales or [])]
+
+
+@torch.library.custom_op("hotloop::upsample", mutates_args=())
+def upsample(
+    x: Tensor, size: Sequence[int], mode: str, align_corners: bool | None, scales: Sequence[float] | None
+) -> Tensor:
+    """One of ATen's upsampling operators, under a name that nothing decomposes."""
+    y = getattr(torch.ops.aten, UPSAMPLING[mode, len(size)]).default(x, size, *_last_arguments(align_corners, scales))
+    return y if y.stride() == (like := _empty_result(x, size)).stride() else like.copy_(y)
+
+
+@upsample.register_fake
+def _empty_result(x: Tensor, size: Sequence[int], *_: Any) -> Tensor:
+    return empty_image(x, (*x.shape[:2], *size))
+
+
+def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.shape, ctx.options = inputs[0].shape, inputs[1:]
+
+
+def _upsample_backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    size, mode, align_corners, scales = ctx.options
+    backward = getattr(torch.ops.aten, f"{UPSAMPLING[mode, len(size)]}_backward").default
+    return backward(dy, size, ctx.shape, *_last_arguments(align_corners, scales)), None, None, None, None
+
+
+upsample.register_autograd(_upsample_backward, setup_context=_remember)
+
+
+def _interpolate(
+    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None, antialias: bool = False,
+) -> Tensor:  # fmt: skip
+    """`F.interpolate`, whose arguments Dynamo has already checked by tracing it."""
+    given, rank = scale_factor if size is None else size, input.ndim - 2
+    entries = [*given] if isinstance(given, tuple | list) else [given] * rank
+    kinds = (int, float) if size is None else (int, torch.SymInt)
+    if antialias or (mode, rank) not in UPSAMPLING or not all(isinstance(entry, kinds) for entry in entries):
+        return F.interpolate(input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    scales = None if size is not None or recompute_scale_factor else [*map(float, entries)]
+    if size is None:
+        pairs = zip(input.shape[2:], entries, strict=True)
+        entries = [n * int(scale) if scale == int(scale) else torch.sym_int(n * scale) for n, scale in pairs]
+    return upsample(input, entries, mode, None if mode.startswith("nearest") else bool(align_corners), scales)
+
+
+def _instance_norm(
+    input: Tensor, running_mean: Any = None, running_var: Any = None, weight: Any = None, bias: Any = None,
+    use_input_stats: bool = True, momentum: float = 0.1, eps: float = 1e-5,
+) -> Tensor:  # fmt: skip
+    """`F.instance_norm`. ATen makes it a batch norm of one example, which needs the channels first in memory."""
+    if running_mean is not None or running_var is not None or not use_input_stats or input.ndim < 3:
+        return F.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+    return F.group_norm(input.contiguous(), input.shape[1], weight, bias, eps)
+
+
+_WHOLE: dict[Any, Any] = {F.interpolate: _interpolate, F.instance_norm: _instance_norm}
+
+
+def prepare(module: fx.GraphModule) -> None:
+    for node in module.graph.nodes:
+        if node.op == "call_function" and node.target in _WHOLE:
+            result = node.meta.get("example_value")
+            if type(result) is FakeTensor and result.device.type == "cpu" and result.dtype in REALS:
+                node.target = _WHOLE[node.target]
+    module.recompile()

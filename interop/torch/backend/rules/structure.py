@@ -1,0 +1,182 @@
+"""Rules for views and constants, and for the operators that only move values."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from hotloop.kernels.graph import build
+from hotloop.kernels.graph.ir import Value
+
+from .table import Site, lowers
+
+# Views.
+
+
+@lowers(
+    "alias", "detach", "view", "_unsafe_view", "_reshape_alias", "squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze",
+    is_repeated=True,
+)  # fmt: skip
+def _reshape(site: Site, x: Value, *_: Any) -> Value:
+    return build.reshape(site.graph, x, site.shape)
+
+
+@lowers("permute", is_repeated=True)
+def _permute(site: Site, x: Value, dims: Sequence[int]) -> Value:
+    return build.transpose(site.graph, x, [dim % x.ndim for dim in dims])
+
+
+@lowers("t", "transpose.int", is_repeated=True)
+def _transpose(site: Site, x: Value, first: int = 0, second: int = -1) -> Value:
+    axes = [*range(x.ndim)]
+    if axes:
+        axes[first], axes[second] = axes[second], axes[first]
+    return build.transpose(site.graph, x, axes)
+
+
+@lowers("expand", is_repeated=True)
+def _expand(site: Site, x: Value, size: Any, implicit: bool = False) -> Value:
+    return build.broadcast(site.graph, x, site.shape)
+
+
+@lowers("slice.Tensor", is_repeated=True)
+def _slice(site: Site, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Value:
+    return build.along(site.graph, x, dim, slice(start, end, step))
+
+
+@lowers("select.int", is_repeated=True)
+def _select(site: Site, x: Value, dim: int, index: int) -> Value:
+    return build.reshape(site.graph, _slice(site, x, dim, index, index + 1 or None), site.shape)
+
+
+@lowers("split.Tensor", "split_with_sizes", is_repeated=True)
+def _split(site: Site, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
+    is_even = isinstance(sizes, int)
+    bounds = [*range(0, x.shape[dim], sizes), None] if is_even else itertools.accumulate(sizes, initial=0)
+    return [_slice(site, x, dim, start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+@lowers("unbind.int", is_repeated=True)
+def _unbind(site: Site, x: Value, dim: int = 0) -> list[Value]:
+    return [_select(site, x, dim, index) for index in range(x.shape[dim])]
+
+
+# Constants.
+
+
+def _filled(site: Site, number: float) -> Value:
+    return build.broadcast(site.graph, build.number(site.graph, number, site.dtype), site.shape)
+
+
+for _names, _number in ("zeros zeros_like new_zeros", 0), ("ones ones_like new_ones", 1):
+    lowers(*_names.split(), is_repeated=True)(lambda site, *_, number=_number, **__: _filled(site, number))
+
+
+@lowers("full", "full_like", "new_full", "scalar_tensor", "fill.Scalar", is_repeated=True)
+def _full(site: Site, *args: Any, **_: Any) -> Value:
+    return _filled(site, args[-1] if site.node.meta["val"].is_floating_point() else bool(args[-1]))
+
+
+# Copies.
+
+
+@lowers("clone", "_to_copy")
+def _clone(site: Site, x: Value, **_: Any) -> Value:
+    return x
+
+
+@lowers("copy", "fill.Tensor")
+def _copy(site: Site, _: Value, source: Value, non_blocking: bool = False) -> Value:
+    return build.broadcast(site.graph, source, site.shape)
+
+
+@lowers("cat")
+def _cat(site: Site, parts: Sequence[Value], dim: int = 0) -> Value:
+    return build.concatenate(site.graph, [*parts], dim)
+
+
+@lowers("stack")
+def _stack(site: Site, parts: Sequence[Value], dim: int = 0) -> Value:
+    return build.concatenate(site.graph, [_with_axis(site, part, dim) for part in parts], dim)
+
+
+@lowers("constant_pad_nd")
+def _pad(site: Site, x: Value, pad: Sequence[int], value: float = 0) -> Value:
+    amounts = [*zip(pad[::2], pad[1::2], strict=True), *[(0, 0)] * (x.ndim - len(pad) // 2)]
+    return build.pad(site.graph, x, amounts[::-1], value)
+
+
+def _run(length: int, start: Any, end: Any, step: int) -> range:
+    if (positions := range(length)[start:end:step]).step != 1 and len(positions) > 1:
+        raise ValueError(f"its slice has a step of {step}")
+    return range(positions.start, positions.start + len(positions))
+
+
+@lowers("slice_backward")
+def _slice_backward(site: Site, dy: Value, sizes: Sequence[int], dim: int, start: Any, end: Any, step: int) -> Value:
+    run, amounts = _run(sizes[dim], start, end, step), [(0, 0)] * len(sizes)
+    amounts[dim] = run.start, sizes[dim] - run.stop
+    return build.pad(site.graph, dy, amounts)
+
+
+def _with_axis(site: Site, x: Value, dim: int) -> Value:
+    shape = [1 if axis == dim % len(site.shape) else n for axis, n in enumerate(site.shape)]
+    return build.reshape(site.graph, x, shape)
+
+
+@lowers("select_backward")
+def _select_backward(site: Site, dy: Value, sizes: Sequence[int], dim: int, index: int) -> Value:
+    return _slice_backward(site, _with_axis(site, dy, dim), sizes, dim, index, index + 1 or None, 1)
+
+
+@lowers("slice_scatter")
+def _slice_scatter(
+    site: Site, x: Value, source: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Value:
+    run = _run(x.shape[dim], start, end, step)
+    before = [_slice(site, x, dim, 0, run.start)] if run.start else []
+    after = [_slice(site, x, dim, run.stop)] if run.stop < x.shape[dim] else []
+    return build.concatenate(site.graph, [*before, source, *after], dim)
+
+
+@lowers("select_scatter")
+def _select_scatter(site: Site, x: Value, source: Value, dim: int, index: int) -> Value:
+    return _slice_scatter(site, x, _with_axis(site, source, dim), dim, index, index + 1 or None)
+
+
+@lowers("roll")
+def _roll(site: Site, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    x = x if dims else build.reshape(site.graph, x, (x.size,))
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        if cut := -shift % x.shape[dim]:
+            x = build.concatenate(site.graph, [_slice(site, x, dim, cut), _slice(site, x, dim, 0, cut)], dim)
+    return build.reshape(site.graph, x, site.shape)
+
+
+@lowers("repeat")
+def _repeat(site: Site, x: Value, repeats: Sequence[int]) -> Value:
+    lengths = (1,) * (len(repeats) - x.ndim) + x.shape
+    spaced = build.reshape(site.graph, x, [n for length in lengths for n in (1, length)])
+    tiled = build.broadcast(site.graph, spaced, [n for pair in zip(repeats, lengths, strict=True) for n in pair])
+    return build.reshape(site.graph, tiled, site.shape)
+
+
+def _rearranged(site: Site, x: Value, split: Sequence[int], axes: Sequence[int]) -> Value:
+    """x with its axes split, put in another order, and joined to the result's. `split` leaves out the first."""
+    parts = build.reshape(site.graph, x, (x.size // math.prod(split), *split))
+    return build.reshape(site.graph, build.transpose(site.graph, parts, axes), site.shape)
+
+
+@lowers("pixel_shuffle")
+def _pixel_shuffle(site: Site, x: Value, factor: int) -> Value:
+    return _rearranged(site, x, (site.shape[-3], factor, factor, *x.shape[-2:]), (0, 1, 4, 2, 5, 3))
+
+
+@lowers("pixel_unshuffle")
+def _pixel_unshuffle(site: Site, x: Value, factor: int) -> Value:
+    return _rearranged(site, x, (x.shape[-3], site.shape[-2], factor, site.shape[-1], factor), (0, 1, 3, 5, 2, 4))
+
+
+@lowers("channel_shuffle")
+def _channel_shuffle(site: Site, x: Value, groups: int) -> Value:
+    return _rearranged(site, x, (groups, x.shape[1] // groups, x.size // x.shape[0] // x.shape[1]), (0, 2, 1, 3))

@@ -1,0 +1,70 @@
+"""The table of rules.
+
+A rule has the arguments of its operator, after a `Site`, with values in place of tensors. It returns the result's
+value, or several. It refuses by raising TypeError or ValueError with the reason, and PyTorch then runs the node.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import fx
+
+from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.layout import Order
+from hotloop.kernels.graph.ir import Graph, Value
+from hotloop.kernels.graph.nodes import Call
+
+from ..sizes import Sizes
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Site(NamedTuple):
+    """The node that is being lowered."""
+
+    graph: Graph
+    node: fx.Node
+    shape: Shape  # of its first result
+    dtype: Any
+    sizes: Sizes
+
+    def call(
+        self, function: Callable[..., Any], order: Callable[[Array], Order], shapes: list[Shape] | Shape | None = None,
+        *, kind: type[Call] = Call, **arguments: Any,
+    ) -> Any:  # fmt: skip
+        """Add a call of an operation. If `shapes` is a list, it is a backward function, with a result for each."""
+        arrays = {name: v for name, v in arguments.items() if isinstance(v, Value) or name in ("weight", "bias")}
+        options = tuple((name, value) for name, value in arguments.items() if name not in arrays)
+        op = kind(function, tuple(arrays), options, order, isinstance(shapes, list))
+        if isinstance(shapes, list):
+            return self.graph.add(op, arrays.values(), [Value(shape, self.dtype) for shape in shapes])
+        return self.graph.apply(op, [*arrays.values()], self.shape if shapes is None else shapes)
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    is_repeated: bool  # whether it is a view, a constant or a mask, which PyTorch makes again if it needs it
+    promotes: bool  # whether tensors of other dtypes are converted to the result's, as in PyTorch's arithmetic
+
+
+RULES: dict[Any, Rule] = {}
+
+
+def operators(*names: Any) -> list[Any]:
+    """ATen's operators with names such as "relu" or "add.Tensor". Anything but a string stands for itself."""
+    parts = [name.partition(".") if isinstance(name, str) else None for name in names]
+    return [
+        name if part is None else getattr(getattr(torch.ops.aten, part[0]), part[2] or "default")
+        for name, part in zip(names, parts, strict=True)
+    ]
+
+
+def lowers(*names: Any, is_repeated: bool = False, promotes: bool = False) -> Callable[[F], F]:
+    """Decorates the rule for these operators. Arguments that have their defaults are not passed."""
+
+    def register(function: F) -> F:
+        RULES.update(dict.fromkeys(operators(*names), Rule(function, is_repeated, promotes)))
+        return function
+
+    return register

@@ -1,0 +1,33 @@
+"""The numbers that a graph's symbolic sizes stand for, in one call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+class Sizes:
+    def __init__(self, traced: Sequence[Any], given: Sequence[Any]) -> None:
+        """`traced` has the fake value of each input, and `given` the real one."""
+        pairs = [*zip(traced, given, strict=True)]
+        tensors = [(fake, real) for fake, real in pairs if isinstance(fake, Tensor) and fake.layout is torch.strided]
+        pairs += [pair for fake, real in tensors for pair in zip(fake.shape, real.shape, strict=True)]
+        self._known = {fake.node.expr: real for fake, real in pairs if isinstance(fake, SYMBOLIC)}
+        self._symbols = {expression: real for expression, real in self._known.items() if expression.is_Symbol}
+
+    def number(self, traced: Any) -> Any:
+        """The value of a symbolic or a plain number; or None if it depends on what a tensor holds."""
+        if not isinstance(traced, SYMBOLIC):
+            return traced
+        if (expression := traced.node.expr) not in self._known:
+            kind = int if isinstance(traced, torch.SymInt) else float if isinstance(traced, torch.SymFloat) else bool
+            value = expression.xreplace(self._symbols)
+            self._known[expression] = None if getattr(value, "free_symbols", None) else kind(value)
+        return self._known[expression]
+
+    def numbers(self, traced: Sequence[Any]) -> tuple[int, ...] | None:
+        values = tuple([entry if type(entry) is int else self.number(entry) for entry in traced])
+        return None if None in values else values
