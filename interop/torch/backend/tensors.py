@@ -14,7 +14,7 @@ from hotloop.kernels.graph.ir import Value
 from ...buffers import Address
 from ..execution import as_array, empty_on_cpu
 
-TO_NUMPY = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
+TO_NUMPY: dict[torch.dtype, Any] = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
 TO_TORCH = {dtype: name for name, dtype in TO_NUMPY.items()}
 _address, _data_ptr = Address.from_address, Tensor.data_ptr
 
