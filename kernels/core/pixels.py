@@ -5,7 +5,7 @@ A slice of the channels of a channels-last array will do, so these kernels use t
 
 from . import layout
 from .devices import Array, Like
-from .strides import Shape
+from .strides import Order, Shape, merged
 
 
 def has_adjacent_channels(array: Array) -> bool:
@@ -22,3 +22,25 @@ def output_buffer(out: Array | None, shape: Shape, like: Like, add: bool = False
     if out is not None and not add and has_adjacent_channels(out):
         return out
     return layout.empty(shape, like, layout.channels_last(len(shape)))
+
+
+# Kernels that treat all pixels as one axis need them evenly spaced too.
+
+
+def _is_dense_or_slice(array: Array, order: Order) -> bool:
+    if layout.is_dense(array, order):
+        return True
+    if order != layout.channels_last(array.ndim) or array.shape[1] == 1 or not has_adjacent_channels(array):
+        return False
+    axes = merged((array.shape[axis], array.strides[axis]) for axis in reversed(order[:-1]))
+    return len(axes) == 1 and axes[0][1] > array.shape[1] * array.itemsize
+
+
+def dense_or_slice(array: Array, order: Order) -> Array:
+    """`layout.dense`, which for the order channels-last also leaves a slice of the channels as it is."""
+    return array if _is_dense_or_slice(array, order) else layout.dense(array, order)
+
+
+def dense_or_slice_buffer(out: Array | None, shape: Shape, like: Like, order: Order, add: bool = False) -> Array:
+    """`layout.output_buffer`, which for the order channels-last also takes a slice of the channels."""
+    return out if out is not None and not add and _is_dense_or_slice(out, order) else layout.empty(shape, like, order)

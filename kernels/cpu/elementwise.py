@@ -128,16 +128,18 @@ def walk(item: Item, routine: int, axes: Ints, rank: int, count: int, rows: int,
 def evaluate(
     source: str, operands: Sequence[Any], noises: Sequence[RandomOperand], results: Sequence[Array], order: layout.Order
 ) -> None:
-    """`results = formula(*operands, *noises)`. The results are dense in `order`, and are not empty.
+    """`results = formula(*operands, *noises)`. The axes are walked in `order`. The results are not empty.
 
     An operand is a number or an array of any dtype. It broadcasts to the results, and may be one of them.
     """
+    given_results = results
     like, shape, size = results[0], results[0].shape, results[0].itemsize
     arrays = [as_array(operand, like) for operand in operands]
     for inner in [axis for axis in order if shape[axis] > 1][-1:]:  # along it, the kernel takes steps of 0 or 1
         for i, array in enumerate(arrays):
             if broadcast_steps(array.shape, array.strides, len(shape), size)[inner] not in (0, 1):
                 arrays[i] = layout.dense(array[(None,) * (len(shape) - array.ndim)], order)
+        results = [y if y.strides[inner] == size else layout.empty(shape, y, order) for y in results]
     layouts = [(a.shape, a.strides) for a in arrays] + [(noise.shape, noise.steps) for noise in noises]
     steps = [broadcast_steps(*given, len(shape)) for given in (*layouts, *((shape, y.strides) for y in results))]
     axes, count = merged((shape[axis], *(entry[axis] for entry in steps)) for axis in reversed(order))[::-1], len(steps)
@@ -154,3 +156,5 @@ def evaluate(
     walk.add_step(
         like.dtype, schedule, routine, np.array(axes, np.int64), len(axes), count, rows, columns, starts + keys
     )
+    for result, given in zip(results, given_results, strict=True):
+        layout.write_back(result, given)

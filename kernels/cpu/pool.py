@@ -1,4 +1,4 @@
-"""Max, average and sum pooling and their gradients, on channels-last arrays, vectorised over the channels.
+"""Max, average and sum pooling and their gradients, vectorised over the channels, which are adjacent in memory.
 
 Forward, an item owns a box of outputs. Backward, it owns a box of inputs: it clears them and goes through the windows
 that reach into the box, in order, so overlapping windows need no atomics. Maxima are found again rather than stored.
@@ -17,36 +17,48 @@ from .jit.integers import ceil_div, even_size
 from .jit.memory import Ints, Ptr, Struct, as_ints, struct
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
-from .simd.vector import Vec, at_least, lanes, load_first, splat, store_first, where
+from .simd.vector import Vec, at_least, lanes, splat, where
+from .simd.wide import lanes_of, load_like, store_lanes, wide_zeros
 from .tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, STREAM_BYTES
 from .window import (
     Axis,
     Box,
     Grid,
     Span,
+    Strides,
     Window,
     box_at,
     box_count,
     box_pixels,
     inside,
+    offset,
     set_grid,
     shrink_box,
+    strides_of,
     window_of,
 )
+
+_WIDE = 4  # registers of channels that go through a window together
+_ELSEWHERE = -1 << 63  # in place of the offset of a pixel that another item owns
 
 
 @struct
 class Plan(Struct):
     kind: int
     window: Window
+    x: Strides
+    y: Strides  # or of dy
+    dx: Strides
     grid: Grid
     block: int  # channels in an item
     most_taps: int  # the most taps of one window that fall inside the image
     schedule: Schedule
 
 
-def _plan(kind: int, is_backward: bool, size: int, window: Window) -> Plan:
-    p = Plan(kind, window)
+def _plan(kind: int, slides: tuple[Slide, ...], x: Array, y: Array, dx: Array | None) -> Plan:
+    size, is_backward = y.itemsize, dx is not None
+    strides = (strides_of(array.strides, size) for array in (x, y, dx) if array is not None)
+    p = Plan(kind, window_of(len(y), y.shape[1], slides), *strides)
     v = p.window
     axes = v.d, v.h, v.w
     p.most_taps = math.prod(min(axis.taps, axis.size) for axis in axes)
@@ -62,7 +74,8 @@ def _plan(kind: int, is_backward: bool, size: int, window: Window) -> Plan:
     work = vectors * (p.most_taps + 2) * 4
     blocks = ceil_div(min(work // (16 * ITEM_WORK) + 1, ITEMS // 2), box_count(p.grid))  # if windows are few and large
     p.block = even_size(v.channels, ceil_div(v.channels, blocks), LINE_BYTES // size)
-    p.schedule = Schedule(box_count(p.grid) * ceil_div(v.channels, p.block), scratch_bytes=16 * p.most_taps, work=work)
+    p.schedule = Schedule(box_count(p.grid) * ceil_div(v.channels, p.block), work=work)
+    p.schedule.scratch_bytes = _WIDE * VECTOR_BYTES + 16 * p.most_taps
     return p
 
 
@@ -75,15 +88,39 @@ def _taps(axis: Axis, output: int, within: Span) -> Span:
 
 
 @inline
-def _list_window(v: Window, n: int, i: int, j: int, k: int, within: Box, offsets: Ints) -> int:
-    """List where in x the pixels of one output's window are, as far as they lie in a box. Returns their number."""
+def _list_window(v: Window, strides: Strides, n: int, i: int, j: int, k: int, within: Box, offsets: Ints) -> int:
+    """List the offsets of the pixels of one output's window, as far as they lie in a box. Returns their number."""
     d, h, w = _taps(v.d, i, within.d), _taps(v.h, j, within.h), _taps(v.w, k, within.w)
     count = 0
     for a in range(d.length):
         for b in range(h.length):
-            row = (n * v.d.size + d.first + a * v.d.dilation) * v.h.size + h.first + b * v.h.dilation
+            row = offset(strides, n, d.first + a * v.d.dilation, h.first + b * v.h.dilation, w.first)
             for c in range(w.length):
-                offsets[count] = (row * v.w.size + w.first + c * v.w.dilation) * v.channels
+                offsets[count] = row + c * v.w.dilation * strides.w
+                count += 1
+    return count
+
+
+@inline
+def _holds(span: Span, position: int) -> bool:
+    return (position >= span.first) & (position < span.first + span.length)
+
+
+@inline
+def _list_routes(p: Plan, n: int, i: int, j: int, k: int, box: Box, offsets: Ints, routes: Ints) -> int:
+    """`_list_window` for x. It also lists where each pixel is in dx, if it lies in the box."""
+    v, whole = p.window, _whole(p.window)
+    d, h, w = _taps(v.d, i, whole.d), _taps(v.h, j, whole.h), _taps(v.w, k, whole.w)
+    count = 0
+    for a in range(d.length):
+        for b in range(h.length):
+            plane, row = d.first + a * v.d.dilation, h.first + b * v.h.dilation
+            source, dest = offset(p.x, n, plane, row, 0), offset(p.dx, n, plane, row, 0)
+            owns_row = _holds(box.d, plane) & _holds(box.h, row)
+            for c in range(w.length):
+                column = w.first + c * v.w.dilation
+                offsets[count] = source + column * p.x.w
+                routes[count] = dest + column * p.dx.w if owns_row & _holds(box.w, column) else _ELSEWHERE
                 count += 1
     return count
 
@@ -113,51 +150,52 @@ def _divisor(p: Plan, i: int, j: int, k: int, count: int) -> float:
     return count if p.kind == AVERAGE else float(_padded_taps(v.d, i)) * _padded_taps(v.h, j) * _padded_taps(v.w, k)
 
 
-@inline
-def _output_at(v: Window, n: int, i: int, j: int, k: int) -> int:
-    return (((n * v.d.out + i) * v.h.out + j) * v.w.out + k) * v.channels
-
-
 def _over_channels(body: Callable[..., None]) -> Callable[..., None]:
-    """A loop that calls `body(channel, width, operands)`. For whole vectors the width is a constant: no masks."""
+    """A loop that calls `body(zero, channel, width, operands)`, where `zero` has the type of the vectors to use."""
     body = inline(body)
 
     @inline
     def loop(channels: int, operands: Any) -> None:
-        step = lanes(operands[0])
-        for c in range(0, channels - step + 1, step):
-            body(c, step, operands)
-        if channels % step:
-            body(channels - channels % step, channels % step, operands)
+        wide, double, narrow = wide_zeros(operands[0], _WIDE), wide_zeros(operands[0], 2), wide_zeros(operands[0], 1)
+        if channels >= lanes_of(double):
+            for c in range(0, channels - lanes_of(wide) + 1, lanes_of(wide)):
+                body(wide, c, lanes_of(wide), operands)
+            if channels & lanes_of(double):
+                body(double, channels & -lanes_of(wide), lanes_of(double), operands)
+        if channels & lanes_of(narrow):
+            body(narrow, channels & -lanes_of(double), lanes_of(narrow), operands)
+        rest = channels & lanes_of(narrow) - 1
+        if rest:
+            body(narrow, channels - rest, rest, operands)
 
     return loop
 
 
 @inline
-def _maximum(x: Ptr, offsets: Ints, count: int, width: int) -> Vec:
-    best = nan = splat(x, -math.inf)  # two short dependency chains
+def _maximum(zero: Vec, x: Ptr, offsets: Ints, count: int, width: int) -> Vec:
+    best, magnitudes = splat(zero, -math.inf), zero  # their sum is NaN only if a value is, and costs less than a test
     for t in range(count):
-        value = load_first(x + offsets[t], width)
-        best, nan = at_least(best, value), where(value != value, value, nan)
-    return at_least(nan, best)
+        value = load_like(zero, x + offsets[t], width)
+        best, magnitudes = at_least(best, value), magnitudes + abs(value)
+    return where(magnitudes != magnitudes, magnitudes, best)
 
 
 @_over_channels
-def _store_maximum(c: int, width: int, operands: tuple[Ptr, Ints, int, Ptr]) -> None:
+def _store_maximum(zero: Vec, c: int, width: int, operands: tuple[Ptr, Ints, int, Ptr]) -> None:
     x, offsets, count, y = operands
-    store_first(y + c, _maximum(x + c, offsets, count, width), width)
+    store_lanes(y + c, _maximum(zero, x + c, offsets, count, width), width)
 
 
 @_over_channels
-def _store_mean(c: int, width: int, operands: tuple[Ptr, Ints, int, float, Ptr]) -> None:
+def _store_mean(zero: Vec, c: int, width: int, operands: tuple[Ptr, Ints, int, float, Ptr]) -> None:
     x, offsets, count, divisor, y = operands
-    total = splat(x, 0.0)
+    total = zero
     for first in range(0, count, 64):  # in two levels, so that a large window loses little to rounding
-        part = splat(x, 0.0)
+        part = zero
         for t in range(first, min(first + 64, count)):
-            part += load_first(x + (c + offsets[t]), width)
+            part += load_like(zero, x + (c + offsets[t]), width)
         total += part
-    store_first(y + c, total / divisor, width)
+    store_lanes(y + c, total / divisor, width)
 
 
 @inline
@@ -171,25 +209,25 @@ def _unclipped(axis: Axis, within: Span, outputs: Span) -> tuple[int, int]:
 @Kernel
 def forward(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
     v, (box, first, width), offsets = p.window, _share(p, item.number), as_ints(item.scratch)
-    whole, channels, is_max = _whole(v), v.channels, p.kind == MAX
+    whole, is_max, x_step, y_step = _whole(v), p.kind == MAX, v.w.stride * p.x.w, p.y.w
     x, y = x + first, y + first
     inner, inner_stop = _unclipped(v.w, whole.w, box.w)
     count, divisor = 0, 0.0
     for n in range(box.n.first, box.n.first + box.n.length):
         for i in range(box.d.first, box.d.first + box.d.length):
             for j in range(box.h.first, box.h.first + box.h.length):
-                source, dest = x, y + _output_at(v, n, i, j, box.w.first)
+                source, dest = x, y + offset(p.y, n, i, j, box.w.first)
                 for k in range(box.w.first, box.w.first + box.w.length):
                     if inner < k < inner_stop:  # the previous window, shifted
-                        source += v.w.stride * channels
+                        source += x_step
                     else:
-                        source, count = x, _list_window(v, n, i, j, k, whole, offsets)
+                        source, count = x, _list_window(v, p.x, n, i, j, k, whole, offsets)
                         divisor = _divisor(p, i, j, k, count)
                     if is_max:
                         _store_maximum(width, (source, offsets, count, dest))
                     else:
                         _store_mean(width, (source, offsets, count, divisor, dest))
-                    dest += channels
+                    dest += y_step
 
 
 @inline
@@ -202,70 +240,78 @@ def _reaching(axis: Axis, inputs: Span) -> Span:
 
 @inline
 def _add(dx: Ptr, value: Vec, width: int) -> None:
-    store_first(dx, load_first(dx, width) + value, width)
+    store_lanes(dx, load_like(value, dx, width) + value, width)
 
 
 @_over_channels
-def _route_to_maximum(c: int, width: int, operands: tuple[Ptr, Ints, int, Ints, int, Ptr, Ptr]) -> None:
-    """Add each lane of dy to the first maximum of the window, if that is among the `owned` pixels."""
-    x, offsets, count, owned, owned_count, dy, dx = operands
-    best, gradient, mine = _maximum(x + c, offsets, count, width), load_first(dy + c, width), 0
+def _route_to_maximum(zero: Vec, c: int, width: int, operands: tuple[Ptr, Ints, Ints, int, Ptr, Ptr, Ptr]) -> None:
+    """Add each lane of dy to the first maximum of the window, if this item owns that."""
+    x, offsets, routes, count, dy, dx, unused = operands
+    best, gradient = _maximum(zero, x + c, offsets, count, width), load_like(zero, dy + c, width)
     for t in range(count):
-        value = load_first(x + (c + offsets[t]), width)
+        dest = unused if routes[t] == _ELSEWHERE else dx + (c + routes[t])  # LLVM would pack the mask round a branch
+        value = load_like(zero, x + (c + offsets[t]), width)
         found = (value == best) | (value != value)
-        share, gradient = where(found, gradient, 0.0), where(found, 0.0, gradient)
-        if owned_count == count or (mine < owned_count and owned[mine] == offsets[t]):
-            _add(dx + (c + offsets[t]), share, width)
-            mine += 1
+        _add(dest, where(found, gradient, 0.0), width)
+        gradient = where(found, 0.0, gradient)
 
 
 @_over_channels
-def _spread(c: int, width: int, operands: tuple[Ptr, float, Ints, int, Ptr]) -> None:
-    dy, divisor, owned, owned_count, dx = operands
-    share = load_first(dy + c, width) / divisor
-    for t in range(owned_count):
-        _add(dx + (c + owned[t]), share, width)
+def _spread(zero: Vec, c: int, width: int, operands: tuple[Ptr, float, Ints, int, Ptr]) -> None:
+    dy, divisor, routes, count, dx = operands
+    share = load_like(zero, dy + c, width) / divisor
+    for t in range(count):
+        _add(dx + (c + routes[t]), share, width)
+
+
+@inline
+def _inside_taps(v: Window, i: int, j: int, k: int) -> int:
+    whole = _whole(v)
+    return _taps(v.d, i, whole.d).length * _taps(v.h, j, whole.h).length * _taps(v.w, k, whole.w).length
 
 
 @Kernel
 def backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
     """The gradient of pooling, for one box of inputs. Averages do not read x, which may then be null."""
-    v, (box, first, width), offsets = p.window, _share(p, item.number), as_ints(item.scratch)
+    v, (box, first, width) = p.window, _share(p, item.number)
+    offsets = as_ints(item.scratch + _WIDE * lanes(dx))  # after a vector that takes what belongs to other items
     dy, x, dx = dy + first, x + first, dx + first
-    whole, channels, is_max, owned = _whole(v), v.channels, p.kind == MAX, offsets + p.most_taps
+    is_max, routes = p.kind == MAX, offsets + p.most_taps
+    x_step, dy_step, dx_step = v.w.stride * p.x.w, p.y.w, v.w.stride * p.dx.w
     d, h, w = _reaching(v.d, box.d), _reaching(v.h, box.h), _reaching(v.w, box.w)
     inner, inner_stop = _unclipped(v.w, box.w, w)
-    count, owned_count, divisor = 0, 0, 0.0
+    pieces, length = (1, box.w.length * width) if width == p.dx.w else (box.w.length, width)
+    count, divisor = 0, 0.0
     for n in range(box.n.first, box.n.first + box.n.length):
         for i in range(box.d.first, box.d.first + box.d.length):
             for j in range(box.h.first, box.h.first + box.h.length):
-                row = ((n * v.d.size + i) * v.h.size + j) * v.w.size + box.w.first
-                pieces, length = (1, box.w.length * width) if width == channels else (box.w.length, width)
                 for piece in range(pieces):
-                    fill(dx + (row + piece) * channels, length, 0.0)
+                    fill(dx + offset(p.dx, n, i, j, box.w.first + piece), length, 0.0)
         for i in range(d.first, d.first + d.length):
             for j in range(h.first, h.first + h.length):
-                shift, upstream = 0, dy + _output_at(v, n, i, j, w.first)
+                source, upstream, dest = x, dy + offset(p.y, n, i, j, w.first), dx
                 for k in range(w.first, w.first + w.length):
                     if inner < k < inner_stop:
-                        shift += v.w.stride * channels
+                        source, dest = source + x_step, dest + dx_step
+                    elif is_max:
+                        source, dest, count = x, dx, _list_routes(p, n, i, j, k, box, offsets, routes)
                     else:
-                        shift, count = 0, _list_window(v, n, i, j, k, whole, offsets)
-                        owned_count, divisor = _list_window(v, n, i, j, k, box, owned), _divisor(p, i, j, k, count)
+                        dest, count = dx, _list_window(v, p.dx, n, i, j, k, box, routes)
+                        divisor = _divisor(p, i, j, k, _inside_taps(v, i, j, k))
                     if is_max:
-                        _route_to_maximum(width, (x + shift, offsets, count, owned, owned_count, upstream, dx + shift))
+                        _route_to_maximum(width, (source, offsets, routes, count, upstream, dest, item.scratch))
                     else:
-                        _spread(width, (upstream, divisor, owned, owned_count, dx + shift))
-                    upstream += channels
+                        _spread(width, (upstream, divisor, routes, count, dest))
+                    upstream += dy_step
 
 
 def pool(kind: int, axes: tuple[Slide, ...], x: Array, y: Array) -> None:
-    """Plan a pooling. Both arrays are dense and channels-last."""
-    plan = _plan(kind, False, x.itemsize, window_of(len(x), x.shape[1], axes))
+    """Plan a pooling. In both arrays, the channels of a pixel are adjacent."""
+    plan = _plan(kind, axes, x, y, None)
     forward.add_step(x.dtype, plan.schedule, plan, x, y)
 
 
 def pool_backward(kind: int, axes: tuple[Slide, ...], dy: Array, x: Array | None, dx: Array) -> None:
-    """Plan a pooling's gradient. All arrays are dense and channels-last. Only max pooling needs x."""
-    plan = _plan(kind, True, dx.itemsize, window_of(len(dx), dx.shape[1], axes))
+    """Plan a pooling's gradient. In all arrays, the channels of a pixel are adjacent. Only max pooling needs x."""
+    plan = _plan(kind, axes, dx if x is None else x, dy, dx)
     backward.add_step(dx.dtype, plan.schedule, plan, dy, x, dx)

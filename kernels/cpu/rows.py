@@ -21,11 +21,13 @@ from hotloop.kernels.formulas.rows import COLUMNS, EXAMPLES, GROUPS, POSITIONS, 
 
 from . import sweeps
 from .copying import fill
+from .jit.compiler import inline
 from .jit.integers import ceil_div, clip, even_size, round_up
-from .jit.memory import Ints, Struct, as_doubles, as_ints, call, pointer_at, struct
+from .jit.memory import Doubles, Ints, Struct, as_doubles, as_ints, call, pointer_at, struct
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .runtime.threads import get_num_threads
+from .simd.vector import at_least, lanes, load, store
 from .sums import sum_to
 from .tuning import ITEMS, LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SUM_TERMS, UNCACHED_BYTES
 
@@ -55,32 +57,53 @@ class Plan(Struct):
     column_results: int
     reductions: int
     maxima: int  # a bit for each reduction that is one
-    entries: int  # in a box's table, which has the reductions of each of its rows
+    table_pitch: int  # a box's table has each reduction for all its rows, in whole vectors
+    threads: int
     box_at: int  # in scratch, in words: the box's lengths and addresses, and then its table
     repeats: int  # positions in a line
     ragged_at: int  # where the settings start for a box of left-over positions, each of which is then a line
 
 
+@inline
+def _fold_parts(p: Plan, table: Doubles, part: int) -> None:
+    """Reduce the tables of all parts into the one before them. Each part takes a share of the rows."""
+    entries, vectors = p.reductions * p.table_pitch, p.table_pitch // lanes(table)
+    for reduction in range(p.reductions):
+        is_maximum = p.maxima >> reduction & 1
+        for vector in range(part * vectors // p.parts, (part + 1) * vectors // p.parts):
+            place = table + (reduction * p.table_pitch + vector * lanes(table))
+            total = load(place + entries)
+            for k in range(2, p.parts + 1):
+                term = load(place + k * entries)
+                total = at_least(total, term) if is_maximum else total + term
+            store(place, total)
+
+
+@inline
+def _mirrored(number: int, items: int, threads: int) -> int:
+    """The item that is as far from the end of a thread's share as this one is from its start."""
+    owner = ((number + 1) * threads - 1) // items
+    return items * owner // threads + items * (owner + 1) // threads - 1 - number
+
+
 @Kernel
 def walk(item: Item, p: Plan, routine: int, axes: Ints, settings: Ints, addresses: Ints, number: float) -> None:
     """For each axis from the last on, `axes` has its length, a box's, and each operand's bytes from box to box."""
-    rest = item.lap // p.iterations * p.batch + item.number
+    iteration, in_batch = item.lap % p.iterations, item.number
+    if (p.iterations - iteration) & 2:  # the sweeps go back and forth, so that each starts with what is still in cache
+        in_batch = _mirrored(in_batch, p.batch, p.threads)
+    rest = item.lap // p.iterations * p.batch + in_batch
     if rest >= p.boxes:
         return
     box, stages = as_ints(item.scratch) + p.box_at, p.stages
     known = found = as_doubles(box + (4 + p.operands))
     last = p.iterations == 1
     if not last:
-        iteration, part = item.lap % p.iterations, item.number % p.parts
-        known = as_doubles(item.shared) + item.number // p.parts * (p.parts + 1) * p.entries
-        found, last = known + (part + 1) * p.entries, iteration == p.iterations - 1
+        part, entries = in_batch % p.parts, p.reductions * p.table_pitch
+        known = as_doubles(item.shared) + in_batch // p.parts * (p.parts + 1) * entries
+        found, last = known + (part + 1) * entries, iteration == p.iterations - 1
         if iteration & 1:
-            for i in range(part * p.entries // p.parts, (part + 1) * p.entries // p.parts):
-                total, is_maximum = known[p.entries + i], p.maxima >> i % p.reductions & 1
-                for k in range(2, p.parts + 1):
-                    term = known[k * p.entries + i]
-                    total = (term if term > total else total) if is_maximum else total + term
-                known[i] = total
+            _fold_parts(p, known, part)
             return
         stages &= (3 if last and part == 0 else 1) << (iteration >> 1)
     first_column = 0
@@ -147,23 +170,57 @@ def _box_across_rows(shape: Shape, itemsize: int, repeats: int) -> Shape:
 
 def _repeats(width: int, positions: int, itemsize: int) -> int:
     """How many positions make a line. Few columns leave lanes empty, unless a line has several positions."""
-    lanes = sweeps.WIDE_BYTES // itemsize
-    if width >= 8 * lanes:
+    vector = sweeps.WIDE_BYTES // itemsize
+    if width >= 8 * vector:
         return 1
-    if positions % (filling := lanes // math.gcd(lanes, width)) == 0:
+    if positions % (filling := vector // math.gcd(vector, width)) == 0:
         return filling
-    divisor = max(count for count in range(1, 8 * lanes // width + 1) if positions % count == 0)
-    return filling if divisor * width < lanes and positions >= _LEAST_RAGGED else divisor
+    divisor = max(count for count in range(1, 8 * vector // width + 1) if positions % count == 0)
+    return filling if divisor * width < vector and positions >= _LEAST_RAGGED else divisor
 
 
-def _settings(program: Program, x: Array, vector_axis: int, repeats: int, box: Shape) -> sweeps.Settings:
+def _elements(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]) -> list[Array]:
+    """The inputs and the results that vary with the element."""
+    arrays = [value for kind, value in zip(program.inputs, inputs, strict=True) if kind is Kind.PER_ELEMENT]
+    return arrays + [y for y in results[: program.element_results] if y is not None]
+
+
+def _has_gaps(array: Array | View) -> bool:
+    """Whether an array whose groups and columns are its fastest axes is a slice of a wider one."""
+    return array.shape[POSITIONS] > 1 and array.strides[POSITIONS] > math.prod(array.shape[1:3]) * array.itemsize
+
+
+def _across_rows(
+    program: Program, inputs: Sequence[Any], results: Sequence[Array | None], repeats: int
+) -> tuple[list[Any], list[Array | None]]:
+    """The operands, with dense arrays in place of those that the routine for `GROUPS` cannot read or write."""
+
+    def will_do(kind: Kind, value: Any) -> bool:
+        if not isinstance(value, View):
+            return True
+        if kind is Kind.PER_ROW and sweeps.ignores_columns(program):
+            return value.shape[GROUPS] == 1 or value.strides[GROUPS] == value.itemsize
+        return kind is not Kind.PER_ELEMENT or repeats == 1 or not _has_gaps(value)
+
+    order = EXAMPLES, POSITIONS, GROUPS, COLUMNS
+    kinds = [Kind.PER_ELEMENT] * program.element_results + [Kind.PER_ROW] * program.row_results
+    read = [v if will_do(kind, v) else layout.dense(v, order) for kind, v in zip(program.inputs, inputs, strict=True)]
+    pairs = zip(kinds, results, strict=False)
+    return read, [y if y is None or will_do(kind, y) else layout.empty(y.shape, y, order) for kind, y in pairs]
+
+
+def _settings(
+    program: Program, arrays: Sequence[Array], vector_axis: int, repeats: int, box: Shape, table_pitch: int
+) -> sweeps.Settings:
+    x = arrays[0]
     _, groups, columns, positions = x.shape
     size, row_length = x.itemsize, columns * positions
     large = x.nbytes * (program.inputs.count(Kind.PER_ELEMENT) + 1) >= 2 * UNCACHED_BYTES
     if vector_axis == GROUPS:
         run = groups * columns * repeats
-        tile = clip(_TILE_BYTES // (run * size), *_TILE_LINES)
-        ahead, gapless = 2 * tile * run, box[GROUPS] == groups
+        tile = clip(_TILE_BYTES // (run * size), *_TILE_LINES) & -_TILE_LINES[0]
+        ahead, gapless = 2 * tile, box[GROUPS] == groups and not any(map(_has_gaps, arrays))
+        large = large and all(array.strides[POSITIONS] * repeats % LINE_BYTES == 0 for array in arrays)
     else:
         run, tile = x.shape[vector_axis], max(STRIP_BYTES // (groups * row_length * size), 1)
         most = _L2_ROW_BYTES if large or any(sweep.is_dear for sweep in program.sweeps) else _L1_ROW_BYTES
@@ -171,7 +228,7 @@ def _settings(program: Program, x: Array, vector_axis: int, repeats: int, box: S
         piece, following = (row_length, tile * box[GROUPS] * row_length) if gapless else (run, groups * run)
         ahead = following if piece * size <= most else _LEAD_BYTES // size
     uncached = large and run * size % LINE_BYTES == 0 and not any(sweep.keeps for sweep in program.sweeps)
-    return sweeps.Settings(row_length, tile, ahead, gapless, repeats, uncached)
+    return sweeps.Settings(row_length, table_pitch, tile, ahead, gapless, repeats, uncached)
 
 
 def _plan(program: Program, boxes: Shape, box: Shape, box_bytes: int, results: Sequence[Array | None]) -> Plan:
@@ -186,7 +243,8 @@ def _plan(program: Program, boxes: Shape, box: Shape, box_bytes: int, results: S
     p.stages = sum(needed << i for i, needed in enumerate([True] * (len(program.sweeps) - 1) + [*last_stages]))
     p.operands, p.reductions = len(program.inputs) + len(results) + p.column_results, len(program.reductions)
     p.maxima = sum(1 << i for i, kind in enumerate(program.reductions) if kind == "max")
-    p.entries = box[EXAMPLES] * box[GROUPS] * p.reductions
+    p.table_pitch = round_up(box[EXAMPLES] * box[GROUPS], sweeps.WIDE_BYTES // 4)
+    p.threads = min(get_num_threads(), p.batch)
     return p
 
 
@@ -201,8 +259,9 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     """Adds the steps of a program, and returns its column sums as the rows of a matrix.
 
     The `PerElement` inputs, of which the first input is one, and the elements' results have all four axes. They are
-    dense in one order, or have contiguous columns and one position. The rest broadcast to them or are plain numbers.
-    The results for elements come before those for rows. Any may be None.
+    dense in one order, or are slices of the channels of channels-last arrays, or have contiguous columns and one
+    position. The rest broadcast to them or are plain numbers. The results for elements come before those for rows. Any
+    may be None.
     """
     x, size = inputs[0], inputs[0].itemsize
     examples, groups, columns, positions = x.shape
@@ -216,7 +275,10 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     else:
         vector_axis = POSITIONS if x.strides[POSITIONS] == size else GROUPS
     repeats = _repeats(width, positions, size) if vector_axis == GROUPS else 1
+    given_results, sliced = results, vector_axis == GROUPS and any(map(_has_gaps, _elements(program, inputs, results)))
     if vector_axis == GROUPS:
+        assert columns == 1 or not sweeps.ignores_columns(program)
+        inputs, results = _across_rows(program, inputs, results, repeats)
         box = _box_across_rows(x.shape, size, repeats)
     else:
         box = _box_within_rows(x.shape, size, _LEAST_TERMS if count and vector_axis == COLUMNS else 1)
@@ -233,18 +295,26 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     box_steps[len(operands) :, [EXAMPLES, POSITIONS]] = sums.strides[:2]
     operands += [sums[:, :, i] for i in range(count)]
     axes = np.array([x.shape, box, *box_steps], np.int64).T[::-1].copy()
-    settings = np.array(
-        [np.append(_settings(program, x, vector_axis, n, box), (steps * (1, 1, 1, n)).T) for n in (repeats, 1)]
-    )
+    arrays = _elements(program, inputs, results)
+    settings = np.array([
+        np.append(_settings(program, arrays, vector_axis, n, box, p.table_pitch), (steps * (1, 1, 1, n)).T)
+        for n in (repeats, 1)
+    ])  # fmt: skip
     p.repeats, p.ragged_at = repeats, settings.shape[1]
 
     if vector_axis == GROUPS:
         p.box_at = ceil_div(sweeps.table_bytes(program, box[GROUPS] * columns * repeats, size), 8)
-    schedule = Schedule(0, p.batch, iterations=ceil_div(p.boxes, p.batch) * p.iterations)
+    entries, schedule = (
+        p.reductions * p.table_pitch,
+        Schedule(0, p.batch, iterations=ceil_div(p.boxes, p.batch) * p.iterations),
+    )
     schedule.work = examples * groups * (columns * positions * size // VECTOR_BYTES + 4) * 8 * len(program.sweeps)
-    schedule.scratch_bytes = 8 * (p.box_at + 4 + p.operands + p.entries)
-    schedule.shared_bytes = 0 if p.parts == 1 else 8 * p.batch // p.parts * (p.parts + 1) * p.entries
-    routine = sweeps.routine(program, vector_axis).address(x.dtype)
+    schedule.scratch_bytes = 8 * (p.box_at + 4 + p.operands + entries)
+    schedule.shared_bytes = 0 if p.parts == 1 else 8 * p.batch // p.parts * (p.parts + 1) * entries
+    routine = sweeps.routine(program, vector_axis, sliced).address(x.dtype)
     number = dict(zip(program.inputs, inputs, strict=True)).get(Kind.NUMBER, 0.0)
     walk.add_step(x.dtype, schedule, p, routine, axes, settings, tuple(operands), number)
+    for result, wanted in zip(results, given_results, strict=True):
+        if result is not None:
+            layout.write_back(result, wanted)
     return sum_to(sums, (1, 1, count, width), layout.row_major(4))[0, 0] if count else sums[0, 0]

@@ -12,15 +12,17 @@ from hotloop.kernels.core.views import planner_of
 
 from .copying import stream_span
 from .jit.compiler import inline
-from .jit.integers import ceil_div
-from .jit.memory import Doubles, Ptr, address_of, as_doubles
+from .jit.integers import ceil_div, clip, even_size
+from .jit.memory import Doubles, Ptr, address_of, as_doubles, itemsize, null, prefetch
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .simd.vector import Vec, lane_sum, lanes, load_first, scalar_sqrt, splat, store, store_first, where
-from .tuning import STREAM_BYTES, SUM_TERMS
+from .simd.wide import lanes_of, load_like, store_lanes, wide_zeros
+from .tuning import LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SUM_TERMS
 
 _TERMS = "values", "nonzeros", "magnitudes", "squares"  # what `total` can add up
 VALUES, NONZEROS, MAGNITUDES, SQUARES = range(len(_TERMS))
+_WIDE, _LEAST_ROWS = 4, 4  # the registers of columns, and the rows, that are summed together
 
 
 @inline
@@ -86,17 +88,54 @@ def extend_norm(item: Item, x: Ptr, count: int, items: int, shrunk: float, earli
     (result if item.phase else norms + item.number)[0] = found
 
 
+@inline
+def _add_rows(zero: Vec, start: Ptr, rows: Ptr, pitch: int, count: int, ahead: int, dest: Ptr, j: int, n: int) -> None:
+    """Sum n columns from j on, of some rows and of `start` unless that is null. It prefetches unless `ahead` is 0."""
+    total, rows = zero, rows + j
+    for k in range(count):
+        for line in range(0, lanes_of(zero) if ahead else 0, LINE_BYTES // itemsize(rows)):
+            prefetch(rows + (k * pitch + ahead + line))
+        total += load_like(zero, rows + k * pitch, n)
+    store_lanes(dest + j, total + load_like(zero, start + j, n) if address_of(start) else total, n)
+
+
+@inline
+def _column_sums(rows: Ptr, width: int, count: int) -> Vec:
+    """The sum of adjacent rows that are at most one vector wide."""
+    total = splat(rows, 0.0)
+    for k in range(count):
+        total += load_first(rows + k * width, width)
+    return total
+
+
+@inline
+def _sum_rows(source: Ptr, pitch: int, terms: int, tile: int, width: int, partial: Ptr, dest: Ptr) -> None:
+    """Sum rows of `width` elements, a tile of them at a time, so that they are read nearly in their order."""
+    wide, narrow = wide_zeros(source, _WIDE), wide_zeros(source, 1)
+    in_wide, in_whole = width & -lanes_of(wide), width & -lanes_of(narrow)
+    start = null(partial)
+    while terms > 0:
+        count, sums = min(tile, terms), partial if tile < terms else dest
+        for j in range(0, in_wide, lanes_of(wide)):
+            _add_rows(wide, start, source, pitch, count, tile * pitch, sums, j, lanes_of(wide))
+        for j in range(in_wide, in_whole, lanes_of(narrow)):
+            _add_rows(narrow, start, source, pitch, count, 0, sums, j, lanes_of(narrow))
+        if in_whole < width:
+            _add_rows(narrow, start, source, pitch, count, 0, sums, in_whole, width - in_whole)
+        start, source, terms = partial, source + tile * pitch, terms - tile
+
+
 @Kernel
 def sum_runs(
-    item: Item, x: Ptr, out: Ptr, outer: int, length: int, inner: int, run: int, width: int, per_item: int
+    item: Item, x: Ptr, out: Ptr, outer: int, length: int, inner: int, run: int, tile: int, width: int, per_item: int
 ) -> None:
     """`out[i, r, j]` is the sum of `x[i, r * run : (r + 1) * run, j]`, for a dense x of shape (outer, length, inner).
 
-    An item takes `per_item` pairs of (i, r), and up to `width` values of j.
+    An item takes `per_item` pairs of (i, r), and up to `width` values of j, for which it needs scratch.
     """
     runs = ceil_div(length, run)
     block, strip = divmod(item.number, ceil_div(inner, width))
-    first = block * per_item
+    first, j = block * per_item, strip * width
     i, r = divmod(first, runs)
     for pair in range(first, min(first + per_item, outer * runs)):
         source, terms, dest = x + (i * length + r * run) * inner, min(run, length - r * run), out + pair * inner
@@ -105,12 +144,10 @@ def sum_runs(
             for k in range(0, terms, lanes(x)):
                 part += load_first(source + k, terms - k)
             dest[0] = lane_sum(part)
+        elif inner <= lanes(x):
+            store_first(dest, _column_sums(source, inner, terms), inner)
         else:
-            for j in range(strip * width, min((strip + 1) * width, inner), lanes(x)):
-                part = splat(x, 0.0)
-                for k in range(terms):
-                    part += load_first(source + (k * inner + j), inner - j)
-                store_first(dest + j, part, inner - j)
+            _sum_rows(source + j, inner, terms, tile, min(width, inner - j), item.scratch, dest + j)
         i, r = (i, r + 1) if r + 1 < runs else (i + 1, 0)
 
 
@@ -150,17 +187,22 @@ def sum_to(x: Array, shape: Shape, order: layout.Order) -> Array:
     if x.shape == shape:
         return x
     axes = broadcast_axes(x.shape, shape, order)[::-1]
-    lengths = [length for length, _ in axes]
+    wide, lengths = _WIDE * VECTOR_BYTES // size, [length for length, _ in axes]
     for axis in sorted((i for i, (_, step) in enumerate(axes) if not step), key=lambda i: -lengths[i]):
         while (length := lengths[axis]) > 1:
             outer, inner = math.prod(lengths[:axis]), math.prod(lengths[axis + 1 :])
+            together = wide // math.gcd(wide, inner)  # narrow rows that fill whole vectors, and are summed apart
+            if not 1 < inner < wide or length % together or length < together * SUM_TERMS:
+                together = 1
+            length, inner = length // together, inner * together
             run = min(length, SUM_TERMS * (VECTOR_BYTES // size if inner == 1 else 1))
-            lengths[axis] = ceil_div(length, run)
-            width = STREAM_BYTES // SUM_TERMS // size
+            lengths[axis] = ceil_div(length, run) * together
+            width = even_size(inner, STRIP_BYTES // size, _WIDE * LINE_BYTES // size)
+            tile = run if inner <= wide else clip(STRIP_BYTES // (inner * size), _LEAST_ROWS, run)
             per_item = max(STREAM_BYTES // (run * min(inner, width) * size), 1)
-            items = ceil_div(outer * lengths[axis], per_item) * ceil_div(inner, width)
+            items = ceil_div(outer * ceil_div(length, run), per_item) * ceil_div(inner, width)
             sums = layout.empty((math.prod(lengths),), x)
-            schedule = Schedule(items, work=x.nbytes // VECTOR_BYTES * 3)
-            sum_runs.add_step(x.dtype, schedule, x, sums, outer, length, inner, run, width, per_item)
+            schedule = Schedule(items, scratch_bytes=width * size, work=x.nbytes // VECTOR_BYTES * 3)
+            sum_runs.add_step(x.dtype, schedule, x, sums, outer, length, inner, run, tile, width, per_item)
             x = sums
     return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())

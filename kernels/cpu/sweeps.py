@@ -6,6 +6,7 @@ formula is called on whole vectors, and LLVM moves what does not vary with the e
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -20,15 +21,28 @@ from .jit.lowering import lower
 from .jit.memory import I32, I64, Doubles, Ints, Ptr, emit_prefetch, primitive
 from .jit.target import VECTOR_BYTES
 from .simd.formulas import compiled, specialised
-from .simd.vector import VectorType, emit_first_lanes, emit_load, emit_reduction, emit_shuffle, emit_splat, emit_store
+from .simd.vector import (
+    VectorType,
+    emit_first_lanes,
+    emit_join,
+    emit_load,
+    emit_reduction,
+    emit_shuffle,
+    emit_splat,
+    emit_store,
+)
 from .tuning import LINE_BYTES, SUM_TERMS
 
 # The formulas work on two registers at once, unless one is a whole cache line. That hides the latency of their steps.
 _REGISTERS = min(LINE_BYTES // VECTOR_BYTES, 2)
 WIDE_BYTES = _REGISTERS * VECTOR_BYTES
+# An elementary function is a longer chain of steps than the CPU looks ahead, so several lines go through it together.
+_ELEMENTARY, _LINES_TOGETHER = re.compile(r"\b(exp|expm1|log|log1p|normal_cdf|sigmoid|tanh)\("), 4 // _REGISTERS
 _F64 = ir.DoubleType()
+_MEANS = "mean", "estimate"
 _formula = functools.cache(compiled)
 Values = dict[int, ir.Value]  # a source's arguments, by their numbers
+Places: TypeAlias = Callable[[int], ir.Value]  # how far a vector lies from each operand's pointer
 Count: TypeAlias = ir.Value | None  # of the lanes that hold elements, unless all do
 
 
@@ -36,8 +50,9 @@ class Settings(NamedTuple):
     """What the routine is told about a launch."""
 
     row_length: int
+    table_pitch: int  # between two reductions in a box's table, which has each of them for all its rows
     tile: int  # examples that go through the sweeps together; or lines that a vector goes down
-    ahead: int  # by how many elements a prefetch leads
+    ahead: int  # by how many elements, or lines, a prefetch leads
     gapless: int  # whether a box's lines, or a row's columns, follow one another in memory
     repeats: int  # positions in a line
     uncached: int  # whether the results bypass the cache
@@ -56,8 +71,11 @@ def _combine(kind: str, builder: ir.IRBuilder, total: ir.Value, term: ir.Value) 
 class _Loops:
     """What the ways of walking a box have in common. `routine` describes the arguments."""
 
-    def __init__(self, program: Program, vector_axis: int, context: Any, builder: Any, dtype: Any, args: Any) -> None:
-        self.program, self.vector_axis, self.context, self.builder = program, vector_axis, context, builder
+    def __init__(
+        self, program: Program, vector_axis: int, sliced: bool, context: Any, builder: Any, dtype: Any, args: Any
+    ) -> None:
+        self.program, self.vector_axis, self.sliced = program, vector_axis, sliced
+        self.context, self.builder = context, builder
         self.scratch, self.box, self.first_column, self.settings, self.stages, self.known, self.found = args[:-1]
         self.number = args[-1]
         self.vector = VectorType(dtype, _REGISTERS)
@@ -93,7 +111,7 @@ class _Loops:
 
     def reduction_at(self, table: ir.Value, example: ir.Value, group: ir.Value, reduction: int) -> ir.Value:
         row = self.builder.add(self.builder.mul(example, self.lengths[GROUPS]), group)
-        return self.at(self.at(table, row, I64(len(self.program.reductions))), I64(reduction))
+        return self.at(self.at(table, I64(reduction), self.setting["table_pitch"]), row)
 
     # Control flow.
 
@@ -136,8 +154,8 @@ class _Loops:
     # Values.
 
     def cast(self, value: ir.Value, kind: ir.Type) -> ir.Value:
-        """A real in another precision. The builder leaves out a cast to the same type."""
-        return (self.builder.fpext if kind == _F64 else self.builder.fptrunc)(value, kind)
+        """Reals in another precision. The builder leaves out a cast to the same type."""
+        return (self.builder.fpext if getattr(kind, "element", kind) == _F64 else self.builder.fptrunc)(value, kind)
 
     def splat(self, value: ir.Value) -> ir.Value:
         return emit_splat(self.builder, self.cast(value, self.vector.llvm.element), self.lanes)
@@ -218,39 +236,48 @@ class _Loops:
             reduction = i - len(self.program.inputs)
             pointer = row[i] if reduction < 0 else self.reduction_at(self.known, example, group, reduction)
             values[i] = self.splat(self.builder.load(pointer))
-        for i in self.arguments(source, Kind.ONE_HOT):  # `terms` turns these into ones and zeros
+        for i in self.arguments(source, Kind.ONE_HOT):  # `_run` turns these into ones and zeros
             values[i] = self.hot_places(self.builder.load(self.builder.bitcast(row[i], self.box.type)))
         return values
 
-    def evaluate(self, source: str, values: Values) -> list[ir.Value]:
-        count = max(values, default=0) + 1
-        formula = lower(_formula(source), (types.UniTuple(self.vector, count),))
+    def evaluate(self, source: str, *vectors: Values) -> list[list[ir.Value]]:
+        """The results for each vector of arguments. The vectors are joined, which interleaves their instructions."""
+        builder, count = self.builder, max(vectors[0], default=0) + 1
+        kind = VectorType(self.vector.dtype, _REGISTERS * len(vectors))
+        formula = lower(_formula(source), (types.UniTuple(kind, count),))
         self.context.add_linking_libs([formula.library])
-        given = cgutils.pack_array(self.builder, [values.get(i, self.vector.llvm(None)) for i in range(count)])
-        made = self.context.call_internal(self.builder, formula.fndesc, formula.signature, [given])
-        return cgutils.unpack_tuple(self.builder, made)
+        given = [
+            emit_join(builder, [values.get(i, self.vector.llvm(None)) for values in vectors]) for i in range(count)
+        ]
+        made = self.context.call_internal(
+            builder, formula.fndesc, formula.signature, [cgutils.pack_array(builder, given)]
+        )
+        results = cgutils.unpack_tuple(builder, made)
+        if len(vectors) == 1:
+            return [results]
+        parts = ([*range(first, first + self.lanes)] for first in range(0, kind.lanes, self.lanes))
+        return [[emit_shuffle(builder, result, result, part) for result in results] for part in parts]
 
-    def terms(self, sweep: Sweep, values: Values, pointers: Any, j: ir.Value, count: Count) -> list[ir.Value]:
-        """Takes the vector of elements at `j` through a sweep. Stores its results, and returns its terms."""
-        source = sweep.varying_source if self.vector_axis == GROUPS else sweep.reusing_source
-        elements = self.arguments(source, Kind.PER_ELEMENT)  # the kept value lies in the first result
-        values = values | {i: self.load(self.at(pointers[min(i, self.first_result)], j), count) for i in elements}
-        for i in self.arguments(source, Kind.ONE_HOT):
-            values[i] = self.builder.uitofp(self.builder.icmp_signed("==", values[i], self.words(j)), self.vector.llvm)
-        made = self.evaluate(source, values)
+    def elements(self, source: str, pointers: Any, places: Places, count: Count) -> Values:
+        """The arguments that vary with the element. The kept value lies in the first result."""
+        operands = {i: min(i, self.first_result) for i in self.arguments(source, Kind.PER_ELEMENT)}
+        return {i: self.load(self.at(pointers[k], places(k)), count) for i, k in operands.items()}
+
+    def terms(self, sweep: Sweep, made: list[ir.Value], pointers: Any, places: Places, count: Count) -> list[ir.Value]:
+        """Stores the results among what a sweep has made of a vector, and returns the rest, which are its terms."""
         if sweep.keeps:
-            self.store(self.at(pointers[self.first_result], j), made.pop(), count)
+            self.store(self.at(pointers[self.first_result], places(self.first_result)), made.pop(), count)
         for i in () if sweep.reductions else range(self.first_result, self.first_row_result):
-            self.store_result(pointers[i], j, made.pop(0), count)
+            self.store_result(pointers[i], places(i), made.pop(0), count)
         return made
 
-    def prefetch(self, operands: Iterable[int], pointers: Any, j: ir.Value) -> None:
+    def prefetch(self, operands: Iterable[int], pointers: Any, places: Places) -> None:
         level = 1 if self.vector_axis == COLUMNS else 2  # an image's rows and tiles would crowd one another out of L1
         for i in operands:  # a result that bypasses the cache must not be fetched
             pointer = (
                 self.builder.select(self.uncached, pointers[0], pointers[i]) if i == self.first_result else pointers[i]
             )
-            emit_prefetch(self.builder, self.at(self.at(pointer, self.setting["ahead"]), j), level)
+            emit_prefetch(self.builder, self.at(pointer, places(i)), level)
 
     def share(self, length: ir.Value, covered: ir.Value) -> ir.Value:
         """What a term counts for in its row's mean, if a sweep has `covered` so much of a length."""
@@ -261,7 +288,7 @@ class _Loops:
     def publish(self, sweep: Sweep, example: ir.Value, group: ir.Value, totals: Any, share: ir.Value) -> None:
         for i, kind, total in zip(sweep.reductions, self.kinds(sweep), totals, strict=False):
             value = self.cast(total, _F64)
-            value = self.builder.fmul(value, share) if kind in ("mean", "estimate") else value
+            value = self.builder.fmul(value, share) if kind in _MEANS else value
             self.builder.store(value, self.reduction_at(self.found, example, group, i))
 
     @contextlib.contextmanager
@@ -275,7 +302,7 @@ class _Loops:
     def store_row_results(self) -> None:
         source, examples = self.program.row_source, (I64(0), self.lengths[EXAMPLES])
         with self.stage(len(self.program.sweeps)), self.rows(examples) as (row, example, group):
-            made = self.evaluate(source, self.row_values(source, row, example, group))
+            (made,) = self.evaluate(source, self.row_values(source, row, example, group))
             for pointer, value in zip(row[self.first_row_result :], made, strict=False):
                 with self.builder.if_then(cgutils.is_not_null(self.builder, pointer)):
                     self.builder.store(self.builder.extract_element(value, I32(0)), pointer)
@@ -335,8 +362,8 @@ class _WithinRows(_Loops):
 
     def _run(self, sweep: Sweep, values: Values, pointers: Any, length: ir.Value) -> list[ir.Value]:
         """A sweep over contiguous elements. Returns each lane's totals, which are sums of sums of `SUM_TERMS` terms."""
-        builder, kinds = self.builder, self.kinds(sweep)
-        varying = self.arguments(sweep.reusing_source, Kind.PER_COLUMN) if self.vector_axis == COLUMNS else []
+        builder, kinds, source = self.builder, self.kinds(sweep), sweep.reusing_source
+        varying = self.arguments(source, Kind.PER_COLUMN) if self.vector_axis == COLUMNS else []
         steps = {i: self.step(COLUMNS, i) for i in varying}
         in_full = [other for other in self.program.sweeps if "estimate" not in self.kinds(other)]
         in_full = [other for other in in_full if other.is_dear] or in_full
@@ -344,9 +371,12 @@ class _WithinRows(_Loops):
         streams = streams[in_full.index(sweep) :: len(in_full)] if sweep in in_full else []
 
         def body(totals: list[ir.Value], j: ir.Value, count: Count) -> None:
-            self.prefetch(streams if count is None else [], pointers, j)
-            loaded = {i: self.load(self.at(pointers[i], j, step), count) for i, step in steps.items()}
-            terms = self.terms(sweep, values | loaded, pointers, j, count)
+            self.prefetch(streams if count is None else [], pointers, lambda _: builder.add(j, self.setting["ahead"]))
+            given = values | {i: self.load(self.at(pointers[i], j, step), count) for i, step in steps.items()}
+            given |= self.elements(source, pointers, lambda _: j, count)
+            for i in self.arguments(source, Kind.ONE_HOT):
+                given[i] = builder.uitofp(builder.icmp_signed("==", given[i], self.words(j)), self.vector.llvm)
+            terms = self.terms(sweep, self.evaluate(source, given)[0], pointers, lambda _: j, count)
             if not totals:  # each lane has a column's sum to itself
                 for sums, term in zip(pointers[self.first_sum :], terms, strict=True):
                     self.store(self.at(sums, j), builder.fadd(self.load(self.at(sums, j), count), term), count)
@@ -386,46 +416,66 @@ class _AcrossRows(_Loops):
         self.pitch = self.whole(builder.add(self.line, I64(2 * self.lanes)))
         for number, sweep in enumerate(self.program.sweeps):
             lines = self.extent(sweep, self.lengths[POSITIONS], 1)
-            totals = [self.at(self.scratch, I64(place), self.pitch) for place in range(len(self.kinds(sweep)))]
+            places = [self.at(self.scratch, I64(place), self.pitch) for place in range(_tables(self.program, sweep))]
+            totals, tables = places[: len(self.kinds(sweep))], places[len(self.kinds(sweep)) :]
             with self.stage(number), self.each(EXAMPLES) as example:
                 starts = self.moved(self.starts(), EXAMPLES, example)
-                self._sweep(sweep, starts, lines, self._spread(sweep, starts, example), totals)
+                self._spread(sweep, starts, example, tables)
+                self._sweep(sweep, starts, lines, tables, totals)
                 self._fold(sweep, starts, example, totals, self.share(self.lengths[POSITIONS], lines))
 
-    def _spread(self, sweep: Sweep, starts: Any, example: ir.Value) -> list[ir.Value]:
-        """Fills and returns the tables, which follow the totals. A group overwrites what the one before has spilt."""
+    def _spread(self, sweep: Sweep, starts: Any, example: ir.Value, tables: list[ir.Value]) -> None:
+        """Fills the tables. A group overwrites what the one before has spilt."""
         builder, source, columns = self.builder, sweep.invariant_source, self.lengths[COLUMNS]
-        places = range(len(self.kinds(sweep)), _tables(self.program, sweep))
-        tables = [self.at(self.scratch, I64(place), self.pitch) for place in places]
         with self.loop(I64(0), self.line, self.width) as start, self.each(GROUPS) as group:
             values = self.row_values(source, row := self.moved(starts, GROUPS, group), example, group)
             with self.loop(I64(0), columns, I64(self.lanes)) as j:
                 pointers, count = self.moved(row, COLUMNS, j), builder.sub(columns, j)
                 values |= {i: self.load(pointers[i], count) for i in self.arguments(source, Kind.PER_COLUMN)}
-                for table, value in zip(tables, self.evaluate(source, values), strict=True):
+                for table, value in zip(tables, self.evaluate(source, values)[0], strict=True):
                     self.store(self.at(self.at(table, group, columns), builder.add(start, j)), value)
-        return tables
 
     def _sweep(self, sweep: Sweep, starts: Any, lines: ir.Value, tables: Any, totals: list[ir.Value]) -> None:
         """A vector goes down a tile of lines, with its values and sums in registers, and prefetches a later tile."""
-        builder, kinds, step = self.builder, self.kinds(sweep), self.step(POSITIONS, 0)
-        streams = {min(i, self.first_result) for i in self.arguments(sweep.varying_source, Kind.PER_ELEMENT)}
+        builder, kinds, source = self.builder, self.kinds(sweep), sweep.varying_source
+        streams = {min(i, self.first_result) for i in self.arguments(source, Kind.PER_ELEMENT)}
         streams |= {self.first_result} if sweep.keeps or not sweep.reductions else set()
-        height = self.setting["tile"]
+        height, steps = self.setting["tile"], [self.step(POSITIONS, i) for i in range(self.first_row_result)]
+        steps = steps if self.sliced else steps[:1] * len(steps)
+        together = _LINES_TOGETHER if _ELEMENTARY.search(source) else 1
         # Without gaps, the prefetches go in the order of the addresses, which the CPU's own prefetcher then follows.
-        along, down = builder.select(self.gapless, height, I64(1)), builder.select(self.gapless, I64(self.lanes), step)
+        along = builder.select(self.gapless, height, I64(1))
 
         def totals_at(j: ir.Value) -> list[ir.Value]:
             return [builder.bitcast(self.at(total, j), self.vector.llvm.as_pointer()) for total in totals]
 
         def body(tile: tuple[ir.Value, ir.Value], j: ir.Value, count: Count) -> None:
             values = {i: self.load(self.at(table, j)) for i, table in enumerate(tables, self.kept_at + 1)}
-            parts = self.variables(kinds, self.vector.llvm)
-            first = builder.add(builder.mul(tile[0], builder.sub(step, down)), builder.mul(j, along))
-            with self.loop(*tile) as line:
-                place = builder.add(builder.mul(line, step), j)
-                self.prefetch(sorted(streams), starts, builder.add(first, builder.mul(line, down)))
-                self.add(kinds, parts, self.terms(sweep, values, starts, place, count))
+            parts, later = self.variables(kinds, self.vector.llvm), builder.add(tile[0], self.setting["ahead"])
+
+            def place(line: ir.Value, operand: int) -> ir.Value:
+                return builder.add(builder.mul(line, steps[operand]), j)
+
+            def place_ahead(line: ir.Value, operand: int) -> ir.Value:
+                first = builder.add(builder.mul(later, steps[operand]), builder.mul(j, along))
+                step = builder.select(self.gapless, I64(self.lanes), steps[operand])
+                return builder.add(first, builder.mul(builder.sub(line, tile[0]), step))
+
+            def take(*some_lines: ir.Value) -> None:
+                places = [functools.partial(place, line) for line in some_lines]
+                for line in some_lines:
+                    self.prefetch(sorted(streams), starts, functools.partial(place_ahead, line))
+                made = self.evaluate(source, *(values | self.elements(source, starts, at, count) for at in places))
+                for results, at in zip(made, places, strict=True):
+                    self.add(kinds, parts, self.terms(sweep, results, starts, at, count))
+
+            singly = tile[0]
+            if together > 1 and count is None:
+                singly = builder.add(tile[0], builder.and_(builder.sub(tile[1], tile[0]), I64(-together)))
+                with self.loop(tile[0], singly, I64(together)) as line:
+                    take(*(builder.add(line, I64(i)) for i in range(together)))
+            with self.loop(singly, tile[1]) as line:
+                take(line)
             self.add(kinds, totals_at(j), map(builder.load, parts))
 
         with self.loop(I64(0), self.line, I64(self.lanes)) as j:
@@ -447,6 +497,65 @@ class _AcrossRows(_Loops):
             self.publish(sweep, example, group, map(builder.load, of_row), share)
 
 
+class _AcrossGroups(_AcrossRows):
+    """`_AcrossRows` for groups of one column, as in batch norm. Here the values of rows come in vectors too."""
+
+    def _in_table(self, table: ir.Value, example: ir.Value, j: ir.Value, reduction: int) -> ir.Value:
+        """A pointer to one reduction of a vector of groups. The table has room for lanes beyond the last group."""
+        doubles = ir.VectorType(_F64, self.lanes)
+        return self.builder.bitcast(self.reduction_at(table, example, j, reduction), doubles.as_pointer())
+
+    def _evaluate_groups(self, source: str, starts: Any, example: ir.Value, j: ir.Value) -> list[ir.Value]:
+        builder, pointers = self.builder, self.moved(starts, GROUPS, j)
+        values = dict.fromkeys(self.arguments(source, Kind.NUMBER), self.splat(self.number))
+        for i in self.arguments(source, Kind.PER_ROW):
+            if (reduction := i - len(self.program.inputs)) >= 0:
+                loaded = builder.load(self._in_table(self.known, example, j, reduction), align=8)
+                values[i] = self.cast(loaded, self.vector.llvm)
+            else:
+                step = self.step(GROUPS, i)  # 0 or 1
+                loaded = self.load(pointers[i], builder.mul(builder.sub(self.width, j), step))
+                values[i] = builder.select(
+                    cgutils.is_true(builder, step), loaded, self.splat(builder.load(pointers[i]))
+                )
+        return self.evaluate(source, values)[0]
+
+    def _spread(self, sweep: Sweep, starts: Any, example: ir.Value, tables: list[ir.Value]) -> None:
+        with self.loop(I64(0), self.line, self.width) as start, self.loop(I64(0), self.width, I64(self.lanes)) as j:
+            for table, value in zip(
+                tables, self._evaluate_groups(sweep.invariant_source, starts, example, j), strict=True
+            ):
+                self.store(self.at(table, self.builder.add(start, j)), value)
+
+    def _fold(self, sweep: Sweep, starts: Any, example: ir.Value, totals: list[ir.Value], share: ir.Value) -> None:
+        builder, kinds, doubles = self.builder, self.kinds(sweep), ir.VectorType(_F64, self.lanes)
+        with self.loop(I64(0), self.width, I64(self.lanes)) as j:
+            of_rows = self.variables(kinds, doubles)
+            with self.loop(j, self.line, self.width) as start:
+                self.add(kinds, of_rows, [self.load(self.at(total, start)) for total in totals])
+            for i, kind, total in zip(sweep.reductions, kinds, map(builder.load, of_rows), strict=True):
+                value = builder.fmul(total, emit_splat(builder, share, self.lanes)) if kind in _MEANS else total
+                builder.store(value, self._in_table(self.found, example, j, i), align=8)
+
+    def store_row_results(self) -> None:
+        builder = self.builder
+        with self.stage(len(self.program.sweeps)), self.each(EXAMPLES) as example:
+            starts = self.moved(self.starts(), EXAMPLES, example)
+
+            def body(j: ir.Value, count: Count) -> None:
+                made = self._evaluate_groups(self.program.row_source, starts, example, j)
+                for start, value in zip(starts[self.first_row_result :], made, strict=False):
+                    with builder.if_then(cgutils.is_not_null(builder, start)):
+                        self.store(self.at(start, j), value, count)
+
+            self.vectors(self.width, body)
+
+
+def ignores_columns(program: Program) -> bool:
+    """Whether nothing tells a program's columns apart. For `GROUPS`, each group must then have one column."""
+    return not (program.column_results or {Kind.PER_COLUMN, Kind.ONE_HOT}.intersection(program.inputs))
+
+
 def _tables(program: Program, sweep: Sweep) -> int:
     return (len(sweep.reductions) or program.column_results) + sweep.invariants
 
@@ -457,14 +566,19 @@ def table_bytes(program: Program, line: int, itemsize: int) -> int:
 
 
 @functools.cache
-def routine(program: Program, vector_axis: int) -> Routine:
-    """The routine whose vectors lie along `COLUMNS` or `POSITIONS`, or across `GROUPS` and their columns."""
+def routine(program: Program, vector_axis: int, sliced: bool = False) -> Routine:
+    """The routine whose vectors lie along `COLUMNS` or `POSITIONS`, or across `GROUPS` and their columns.
+
+    For `GROUPS`, the elements' operands share one step between lines, which saves registers, unless some are `sliced`.
+    """
 
     @primitive
     def emitted(_: Any, *given: Any) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-            arguments = program, vector_axis, context, builder, given[0].dtype, cgutils.unpack_tuple(builder, args[0])
-            (loops := (_AcrossRows if vector_axis == GROUPS else _WithinRows)(*arguments)).emit()
+            values = cgutils.unpack_tuple(builder, args[0])
+            arguments = program, vector_axis, sliced, context, builder, given[0].dtype, values
+            across = _AcrossGroups if ignores_columns(program) else _AcrossRows
+            (loops := (across if vector_axis == GROUPS else _WithinRows)(*arguments)).emit()
             if program.row_results:
                 loops.store_row_results()
             with builder.if_then(loops.uncached):
@@ -484,4 +598,4 @@ def routine(program: Program, vector_axis: int) -> Routine:
         """
         emitted(scratch, box, first_column, settings, stages, known, found, number)
 
-    return specialised(Routine, run, program.name, program, vector_axis)
+    return specialised(Routine, run, program.name, program, vector_axis, sliced)

@@ -15,8 +15,9 @@ def pool(kind: int, axes: tuple[Slide, ...], x: Array, y: Array) -> None:
 
 
 def pool_backward(kind: int, axes: tuple[Slide, ...], dy: Array, x: Array | None, dx: Array) -> None:
-    """All arrays are dense and channels-last. Only a maximum needs x."""
+    """In all arrays, the channels of a pixel are adjacent. Only a maximum needs x."""
     order, winners = layout.channels_last(dy.ndim), None
+    dy = layout.dense(dy, order)  # the kernels find the winners and the shares at its offsets
     if x is not None:
         winners = planner_of(dy).empty(dy.shape, np.dtype(np.int32), order)
         launch(False, "argmax", axes, x, dy, kind).add_step(x, None, None, None, winners, ())

@@ -2,11 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core.axis_maps import Table, Taps
+from hotloop.kernels.core.axis_maps import Taps
 from hotloop.kernels.core.devices import Array, DType
 from hotloop.kernels.core.integers import ceil_div
-from hotloop.kernels.core.views import planner_of
+from hotloop.kernels.core.views import constant
 
+from .copying import uploaded
 from .jit import indexing
 from .jit.indexing import Divisor, dot
 from .jit.intrinsics import Quad, Value, at_most, fma, load_quad, loop, store_quad, unrolled
@@ -64,13 +65,6 @@ def _kernel(dtype: DType) -> Kernel:
     return Kernel(each, THREADS)
 
 
-def _uploaded(table: Table, like: Array) -> Array:
-    """A table that is copied to the GPU in each run, since a plan keeps no memory there."""
-    planner = planner_of(like)
-    slot = planner.prepare(planner.converter(table.dtype), table)
-    return planner.held_by(slot, table.shape, table.strides, table.dtype, planner.device)
-
-
 def resample(taps: Taps, x: Array, y: Array) -> None:
     """Plan the maps from x to a non-empty y. In both, the channels of a pixel are adjacent."""
     depth, height, width = (1, 1, *y.shape[2:])[-3:]
@@ -78,4 +72,6 @@ def resample(taps: Taps, x: Array, y: Array) -> None:
     quads = ceil_div(channels, 4)
     count, lengths = y.size // channels * quads, tuple(map(indexing.divisor, (quads, width, height, depth)))
     plan = Plan(count, lengths, channels, (depth + height, depth, 0), image_steps(x), image_steps(y))
-    Launch(_kernel(x.dtype), plan, ceil_div(count, THREADS)).add_step(*(_uploaded(table, x) for table in taps), x, y)
+    Launch(_kernel(x.dtype), plan, ceil_div(count, THREADS)).add_step(
+        *(uploaded(constant(table, x)) for table in taps), x, y
+    )

@@ -28,7 +28,7 @@ def activate(x: Tensor, activation: ActivationLike, *, out: Tensor | None = None
         checks.apart("out", out, {"x": x}, may_coincide=True)
     if function is None:
         return layout.copy(x, layout.empty(x.shape, x, layout.order_of(x)) if out is None else out)
-    return layout.write_back(mapping.run(function.source, [x], out), out)
+    return mapping.run(function.source, [x], out)
 
 
 def activation_vjp(

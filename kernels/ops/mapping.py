@@ -37,9 +37,9 @@ def _result_order(arrays: Sequence[Array], shape: tuple[int, ...]) -> layout.Ord
 
 
 def run(source: str, operands: Sequence[Operand], out: Array | None) -> Array:
-    """Plans a traced formula whose operands broadcast to the first. The result is `out` if that is laid out alike."""
+    """Plans a traced formula whose operands broadcast to the first. The result is `out` if that is given."""
     like, order = operands[0], layout.order_of(operands[0])
-    result = layout.output_buffer(out, like.shape, like, order)
+    result = layout.empty(like.shape, like, order) if out is None else out
     if result.size:
         backend_of(like).elementwise.evaluate(source, operands, [], [result], order)
     return result
@@ -51,7 +51,7 @@ def _run(results: Callable[..., Sequence[tracing.Real]], operands: Sequence[Oper
     like = max((array for array in arrays if array.dtype.kind == "f"), key=devices.on_gpu)
     shape = np.broadcast_shapes(*(getattr(operand, "shape", ()) for operand in operands))
     values, order = results(*tracing.arguments(len(operands))), _result_order(arrays, shape)
-    made = [layout.output_buffer(out, shape, like, order) for _ in values]
+    made = [layout.empty(shape, like, order) if out is None else out for _ in values]
     if made[0].size:
         noises = [random.keyed(operand) for operand in operands if isinstance(operand, Noise)]
         source = tracing.source([*map(tracing.real, values)], {})
@@ -62,7 +62,7 @@ def _run(results: Callable[..., Sequence[tracing.Real]], operands: Sequence[Oper
 @_planned
 def evaluate(formula: Formula, *operands: Operand, out: Array | None = None) -> Array:
     """`formula(*operands)` for each element. `out` may be one of the operands, but must not overlap them otherwise."""
-    return layout.write_back(_run(lambda *values: [formula(*values)], operands, out)[0], out)
+    return _run(lambda *values: [formula(*values)], operands, out)[0]
 
 
 @_planned

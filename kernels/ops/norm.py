@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks, layout, pixels
 from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
 from hotloop.kernels.core.problems import ResponseWindow
 from hotloop.kernels.core.views import backend_of
@@ -57,7 +57,7 @@ class _Norm:
         self._activation = checked_activation(activation)
 
     def _run(self, formula: Callable[..., rows.Results], arrays: list[Array], result: Array | None) -> Array:
-        inputs = [self._four_axes(layout.dense(array, self._order)) for array in (*arrays, *self._masks)]
+        inputs = [self._four_axes(pixels.dense_or_slice(array, self._order)) for array in (*arrays, *self._masks)]
         if self._formulas is _STANDARD:
             inputs.append(inputs[0][:, :, :1, :1])
         inputs += [
@@ -70,7 +70,7 @@ class _Norm:
     def forward(self, out: Tensor | None) -> Array:
         x = self._x
         out = checks.output(out, x, x.shape, x=x, **self._vectors)
-        y = layout.output_buffer(out, x.shape, x, self._order)
+        y = pixels.dense_or_slice_buffer(out, x.shape, x, self._order)
         self._run(self._formulas[0], [x], y)
         return layout.write_back(y, out)
 
@@ -80,7 +80,7 @@ class _Norm:
         x, dy = self._x, checks.real("dy", dy, self._x, self._x.shape)
         shapes = {"dx": x.shape} | {f"d{name}": (self._width,) for name in self._vectors}
         outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, **self._vectors)
-        dx = layout.output_buffer(outs[0], x.shape, x, self._order, accumulate) if needs[0] else None
+        dx = pixels.dense_or_slice_buffer(outs[0], x.shape, x, self._order, accumulate) if needs[0] else None
         sums = self._run(self._formulas[1], [x, dy], dx)
         return layout.write_back_gradients(needs, [dx, *sums], outs, accumulate)
 

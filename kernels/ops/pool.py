@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hotloop.kernels.core import checks, geometry, layout
+from hotloop.kernels.core import checks, geometry, layout, pixels
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.geometry import Padding, PerAxis
 from hotloop.kernels.core.problems import AVERAGE, AVERAGE_WITH_PADDING, MAX, SUM, Slide
@@ -38,24 +38,24 @@ class _Pooling(NamedTuple):
         return geometry.output_shape(self.x.shape[0], self.x.shape[1], self.axes)
 
     def forward(self, out: Tensor | None) -> Array:
-        x, order = self.x, layout.channels_last(self.x.ndim)
+        x = self.x
         out = checks.output(out, x, self.y_shape, x=x)
-        y = layout.output_buffer(out, self.y_shape, x, order)
+        y = pixels.output_buffer(out, self.y_shape, x)
         if y.size:
-            backend_of(x).pool.pool(self.kind, self.axes, layout.dense(x, order), y)
+            backend_of(x).pool.pool(self.kind, self.axes, pixels.readable(x), y)
         return layout.write_back(y, out, order=layout.image_order(x))
 
     def backward(
         self, dy: Tensor, needs: Sequence[bool], out: Sequence[Tensor | None] | None, accumulate: bool
     ) -> InputGradient:
-        x, order = self.x, layout.channels_last(self.x.ndim)
+        x = self.x
         dy = checks.real("dy", dy, x, self.y_shape)
         (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
         if not needs[0]:
             return InputGradient(None)
-        dx = layout.output_buffer(given, x.shape, x, order, accumulate)
+        dx = pixels.output_buffer(given, x.shape, x, accumulate)
         if dx.size:
-            arrays = layout.dense(dy, order), layout.dense(x, order) if self.kind == MAX else None, dx
+            arrays = pixels.readable(dy), pixels.readable(x) if self.kind == MAX else None, dx
             backend_of(x).pool.pool_backward(self.kind, self.axes, *arrays)
         return InputGradient(layout.write_back(dx, given, accumulate, layout.image_order(x)))
 
