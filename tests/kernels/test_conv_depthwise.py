@@ -73,3 +73,20 @@ def test_a_nan_stays_in_its_group_and_its_window(per_group, dtype):
     expected = np.zeros(x.shape, bool)
     expected[0, per_group : 2 * per_group, 4:7, 7:10] = True
     assert np.array_equal(np.isnan(kernels.conv(x, w, padding=1, groups=8)), expected)
+
+
+@pytest.mark.parametrize("per_group", [1, 2, 4, 8])
+@pytest.mark.parametrize(("taps", "stride"), [(2, 1), (3, 1), (3, 2), (5, 1), (5, 2), (7, 1)])
+def test_channels_last_rows_of_every_width_and_padding(taps, stride, per_group, dtype):
+    """These are read in place, in tiles of several widths that skip the padding."""
+    rng = np.random.default_rng(taps * per_group)
+    w, bias = normal(rng, dtype, 32, per_group, 2, taps), normal(rng, dtype, 32)
+    for outputs in 1, 4, 6, 7, 14, 19:
+        pads = rng.integers(0, taps + 1, 2).tolist() if rng.integers(2) else [taps // 2] * 2
+        x = np.moveaxis(normal(rng, dtype, 2, 3, max((outputs - 1) * stride + taps - sum(pads), 1), 32), -1, 1)
+        options = {"stride": stride, "padding": [(1, 0), pads], "groups": 32 // per_group}
+        y = kernels.conv(x, w, bias, **options, activation="relu6")
+        assert_close(y, reference.conv(x, w, bias, **options, activation="relu6"), dtype)
+        expected = reference.conv_backward(y, x, w, **options)
+        for actual, value in zip(kernels.conv_backward(y, x, w, **options), expected, strict=True):
+            assert_close(actual, value, dtype)

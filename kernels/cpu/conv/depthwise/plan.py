@@ -20,8 +20,10 @@ from hotloop.kernels.cpu.tuning import (
 )
 from hotloop.kernels.cpu.window import Grid, box_count, box_pixels, set_grid
 
-TERM_WORDS = 2  # where a term's inputs start in a row buffer, and its weights among that buffer's
-WIDEST_TERM = 3  # taps
+from .microkernel import TERM_WORDS, is_one_term
+
+WIDEST_TERM = 3  # taps, where a row of them is cut into several terms
+_CROWDED_BYTES = 2048  # pixels that are a multiple of this apart share too few sets of L1 to be read in place
 
 
 @struct
@@ -31,6 +33,10 @@ class Plan(Struct):
     # Derived.
     channels: int  # of the dest, in all groups
     block: int  # of them, in an item
+    group: int  # the channels of a group, if vectors hold whole groups as they lie in the source; or else 1
+    spreads: int  # whether the source's channels must be spread out to match the dest's lanes
+    whole_rows: int  # whether each row of taps is one term
+    in_place: int  # whether the source is read where it is, and not through the ring
     grid: Grid
     line: int  # elements of one row of one input in a row buffer, with all its strips
     row_buffer_size: int  # elements from one row buffer to the next
@@ -38,7 +44,7 @@ class Plan(Struct):
     streams: int  # whether the results go past the cache
     prefetches: int  # whether the next rows are prefetched
     splits: int  # of the weight gradient's sum (split-K)
-    most_terms: int  # in each of the lists of terms, which come first in an item's scratch
+    list_words: int  # of each list of terms. The lists come first in an item's scratch
     tags_at: int  # in words
     ring_at: int  # in elements
     stage_at: int
@@ -65,6 +71,24 @@ def _line_pixels(q: direct_plan.Plan, outputs: int) -> int:
 
 
 @inline
+def _has_whole_rows(q: direct_plan.Plan) -> bool:
+    w = q.window.w
+    if q.kind != BACKWARD_DATA:
+        return w.dilation == 1 and is_one_term(w.taps, w.stride)
+    return w.dilation == 1 and is_one_term(ceil_div(w.taps, w.stride), 1) and is_one_term(max(w.taps // w.stride, 1), 1)
+
+
+@inline
+def weight_at(p: Plan, lane: int, turn: int) -> int:
+    """The offset of the filter that a lane of the packed weights holds in a round. Lanes count through all vectors."""
+    q = p.direct
+    group, place = divmod(lane, q.outputs)
+    if p.spreads:
+        return group * q.per_group + place * q.weights.n + turn * q.weights.c
+    return group * q.per_group + ((place + turn) & (p.group - 1)) * q.weights.n + place * q.weights.c
+
+
+@inline
 def suits_depthwise(q: direct_plan.Plan) -> bool:
     return q.groups > 1 and (q.inputs == 1 or (q.outputs <= SMALL_GROUP and q.inputs <= 8 * SMALL_GROUP))
 
@@ -74,7 +98,11 @@ def plan_depthwise(p: Plan) -> None:
     """Fill in the derived fields of a plan that is otherwise zero."""
     q, v, g = p.direct, p.direct.window, p.grid
     size, step, line = q.itemsize, VECTOR_BYTES // q.itemsize, LINE_BYTES // q.itemsize
-    p.channels, rows = q.groups * q.outputs, v.d.taps * v.h.taps * q.inputs
+    p.spreads = q.inputs != q.outputs or step % q.inputs != 0
+    p.group, p.whole_rows = 1 if p.spreads else q.inputs, _has_whole_rows(q)
+    p.channels, rows = q.groups * q.outputs, v.d.taps * v.h.taps * q.inputs // p.group
+    crowded = q.source.w * size % _CROWDED_BYTES == 0 and v.w.stride == 1 and q.kind != BACKWARD_WEIGHTS
+    p.in_place = p.whole_rows != 0 and not (p.spreads or crowded) and q.source.c == 1 and p.channels % step == 0
     set_grid(g, v.batch, q.grid.depth, q.grid.height, q.grid.width)
     p.schedule.work = box_pixels(g) * ceil_div(p.channels, step) * (q.taps * q.inputs + 12)
     wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)
@@ -92,26 +120,26 @@ def plan_depthwise(p: Plan) -> None:
         p.block = min(even_size(p.channels, p.channels * 2 * box_count(g) // wanted, 2 * line), p.block)
     blocks = ceil_div(p.channels, p.block)
 
-    p.line = _line_pixels(q, g.w) * step
+    p.line = 0 if p.in_place else _line_pixels(q, g.w) * step
     p.row_buffer_size = spread_pitch(round_up(rows * p.line, line), size)
-    p.most_terms = rows * v.w.taps
-    p.tags_at = WIDEST_TERM * p.most_terms * TERM_WORDS
+    p.list_words = 1 + rows * v.w.taps * TERM_WORDS
+    p.tags_at = WIDEST_TERM * p.list_words
     p.ring_at = round_up((p.tags_at + v.d.taps * v.h.taps) * 8 // size, line)
     p.stage_at = p.ring_at + p.block // step * p.row_buffer_size
-    p.stage_pitch = spread_pitch(g.w * step if q.kind == BACKWARD_WEIGHTS else p.block, size)
-    p.transposed_at = p.stage_at + p.stage_pitch * (p.block // step if q.kind == BACKWARD_WEIGHTS else g.w)
+    p.stage_pitch = spread_pitch(p.block, size)
+    p.transposed_at = p.stage_at + p.stage_pitch * g.w
     widest = max((ceil_div(p.block, q.outputs) + 1) * q.inputs, p.block)
-    transposed = 0 if q.source.c == 1 and q.dest.c == 1 else p.line // step * widest
+    transposed = 0 if q.source.c == 1 else p.line // step * widest
     p.schedule.scratch_bytes = (p.transposed_at + transposed + 2 * step) * size
+    x, y = v.batch * v.d.size * v.h.size * v.w.size, v.batch * v.d.out * v.h.out * v.w.out
+    p.prefetches = (x * v.channels + y * q.filters) * size > CACHED_BYTES or q.source.c != 1 or q.dest.c != 1
     if q.kind == BACKWARD_WEIGHTS:
         most = min(box_count(g), CONV_PARTIAL_BYTES // (blocks * sums_size(p) * size))
         p.splits = clip(ceil_div(wanted, blocks), 1, most)
         p.schedule.first, p.schedule.second = blocks * p.splits, ceil_div(p.channels, line)
         p.schedule.shared_bytes = blocks * p.splits * sums_size(p) * size
     else:
-        x, y = v.batch * v.d.size * v.h.size * v.w.size, v.batch * v.d.out * v.h.out * v.w.out
         pixels = x if q.kind == BACKWARD_DATA else y
-        p.prefetches = (x * v.channels + y * q.filters) * size > CACHED_BYTES or q.source.c != 1 or q.dest.c != 1
         p.streams = pixels * p.channels * size >= UNCACHED_BYTES and q.dest.c == 1 and not q.add
         p.schedule.first, p.schedule.second = ceil_div(p.channels, 16 * line), box_count(g) * blocks
         p.schedule.shared_bytes = round_up(p.channels, step) * q.taps * q.inputs * size

@@ -1,43 +1,47 @@
-"""The source of a depthwise convolution, as a ring of the rows that one row of outputs reads.
+"""The source rows that one row of a depthwise convolution's outputs reads, and the terms that read them.
 
-A lane is a channel of the dest, and each vector of channels has a *row buffer*. For each row of the ring and each input
-of a group, it holds those lanes' source channels, pixel after pixel and with their padding. So a small group is a
-depthwise convolution with more taps. Each row is copied once, while the next is on its way from memory.
-
-A *term* is up to three taps that read neighbouring pixels of a row buffer, and so share their loads.
+Where the micro-kernel cannot read them in place, the rows pass through a ring. A lane is a channel of the dest, and
+each vector of channels has a *row buffer*. For each row of the ring, it holds those lanes' source channels, pixel after
+pixel and with their padding. Groups that do not line up with the lanes are spread out, with a line for each input, and
+so become a depthwise convolution with more taps. Each row is copied once, while the next is on its way from memory.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hotloop.kernels.cpu.conv.direct.patch import Reach
 from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, itemsize, local_ints, prefetch
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, as_ints
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, permute, store, where
-from hotloop.kernels.cpu.tuning import LINE_BYTES
 from hotloop.kernels.cpu.window import inside, offset
 
-from .plan import TERM_WORDS, WIDEST_TERM, Plan
+from .microkernel import TILE_PIXELS, Filters, Outputs, Source, add_term, open_row
+from .plan import WIDEST_TERM, Plan
+from .prefetching import aim
 
 
 class Strips(NamedTuple):
-    """A row, as strips of pixels a stride apart. Tap t starts at `t // number * gap` in strip `t % number`."""
+    """A row, as strips of pixels `step` apart. Tap t starts at `t // number * gap` in strip `t % number`."""
 
     number: int
     gap: int
     length: int
+    step: int
 
 
 @inline
-def strips(w: Reach) -> Strips:
+def strips(p: Plan, w: Reach) -> Strips:
+    if p.whole_rows:
+        return Strips(1, 1, (w.outputs - 1) * w.stride + w.taps, 1)
     number, gap = w.taps, 0
     if w.dilation == 1:
         number, gap = min(w.stride, w.taps), 1
     elif w.stride == 1 and w.dilation <= w.outputs:
         number, gap = 1, w.dilation
     number = max(number, 1)
-    return Strips(number, gap, w.outputs + (ceil_div(w.taps, number) - 1) * gap)
+    return Strips(number, gap, w.outputs + (ceil_div(w.taps, number) - 1) * gap, w.stride)
 
 
 class ChannelBlock(NamedTuple):
@@ -50,6 +54,12 @@ class ChannelBlock(NamedTuple):
 
 
 @inline
+def channel_block(p: Plan, number: int) -> ChannelBlock:
+    first, q = number * p.block, p.direct
+    return ChannelBlock(first, min(p.block, p.channels - first), q.inputs // p.group, q.outputs // p.group)
+
+
+@inline
 def source_channels(block: ChannelBlock) -> tuple[int, int]:
     """The first source channel that a block reads, and how many it reads."""
     group = block.first // block.outputs
@@ -57,7 +67,7 @@ def source_channels(block: ChannelBlock) -> tuple[int, int]:
 
 
 @routine
-def spread_channels(
+def _spread_channels(
     source: Ptr, s_pixel: int, s_channel: int, pixels: int, first: int, count: int, inputs: int, outputs: int,
     dest: Ptr, line: int, row_buffer_size: int, spare: Ptr,
 ) -> None:  # fmt: skip
@@ -138,18 +148,18 @@ def nth_row(h: Reach, number: int) -> int:
 @inline
 def _bring_row(p: Plan, w: Reach, block: ChannelBlock, source: Ptr, dest: Ptr, spare: Ptr) -> None:
     """Copy one row's strips to the row buffers, with their padding."""
-    s, step, layout = p.direct.source, lanes(dest), strips(w)
+    s, step, layout = p.direct.source, lanes(dest), strips(p, w)
     s_pixel, s_channel, (first, width, inputs, outputs) = s.w, s.c, block
-    if s.c != 1 and w.dilation == 1 and layout.number == w.stride:  # all pixels are read: transpose them in one go
-        low, high = inside(w.origin, 1, layout.length * w.stride, w.size)
+    if s.c != 1 and w.dilation == 1 and layout.number == layout.step:  # all pixels are read: transpose them in one go
+        low, high = inside(w.origin, 1, layout.length * layout.step, w.size)
         s_pixel, s_channel = source_channels(block)[1], 1
         copy_block(source + (w.origin + low) * s.w, s.w, s.c, spare + step, s_pixel, 1, high - low, s_pixel, 0)
         source = spare + (step - (w.origin + low) * s_pixel)
     for strip in range(layout.number):
         origin, to = w.origin + strip * w.dilation, dest + strip * layout.length * step
-        low, high = inside(origin, w.stride, layout.length, w.size)
-        start, apart, made = source + (origin + low * w.stride) * s_pixel, w.stride * s_pixel, to + low * step
-        spread_channels(
+        low, high = inside(origin, layout.step, layout.length, w.size)
+        start, apart, made = source + (origin + low * layout.step) * s_pixel, layout.step * s_pixel, to + low * step
+        _spread_channels(
             start, apart, s_channel, high - low, first, width, inputs, outputs, made, p.line, p.row_buffer_size, spare
         )
         for number in range(ceil_div(width, step) if high - low < layout.length else 0):
@@ -159,90 +169,76 @@ def _bring_row(p: Plan, w: Reach, block: ChannelBlock, source: Ptr, dest: Ptr, s
 
 
 @inline
-def _list_terms(p: Plan, v: Window, row: int, first_tap: int, step: int, words: Ints, lengths: Ints) -> None:
-    """List the terms of the row at offset `row` of a row buffer. Its taps start at `first_tap` in the weights."""
-    layout, inputs = strips(v.w), p.direct.inputs
+def _list_terms(p: Plan, v: Window, block: ChannelBlock, row: int, first_tap: int, step: int, words: Ints) -> None:
+    """List the terms of the source row at offset `row`, by width. Its taps start at `first_tap` in the weights."""
+    layout = strips(p, v.w)
     for strip in range(layout.number):
         t, taps = 0, ceil_div(v.w.taps - strip, layout.number)
         while t < taps:
             width = 1 if layout.gap != 1 else 2 if taps - t == 4 else min(taps - t, WIDEST_TERM)
-            term = words + ((width - 1) * p.most_terms + lengths[width - 1]) * TERM_WORDS
+            terms = words + (0 if p.whole_rows else width - 1) * p.list_words
             tap = first_tap + v.w_taps.first + (strip + t * layout.number) * v.w_taps.step
-            for k in range(inputs):
-                term[k * TERM_WORDS] = row + k * p.line + (strip * layout.length + t * layout.gap) * step
-                term[k * TERM_WORDS + 1] = (tap * inputs + k) * step
-            lengths[width - 1] += inputs
-            t += width
+            start = row + (strip * layout.length + t * layout.gap) * step
+            for k in range(block.inputs):
+                add_term(terms, start + k * p.line, (tap * p.direct.inputs + k) * step)
+            t += taps if p.whole_rows else width
 
 
 @inline
-def bring_rows(
-    p: Plan, v: Window, block: ChannelBlock, image: Ptr, j: int, scratch: Ptr, words: Ints
-) -> tuple[int, int, int]:
-    """Put what row j of outputs reads into the ring, and list its terms by width. Returns the lists' lengths."""
-    q, d, h, lengths = p.direct, v.d, v.h, local_ints(WIDEST_TERM)
-    lengths[0] = lengths[1] = lengths[2] = 0
+def bring_rows(p: Plan, v: Window, block: ChannelBlock, image: Ptr, j: int, scratch: Ptr) -> int:
+    """Make ready what row j of outputs reads, and list its terms. Returns the turns that a prefetcher will get."""
+    q, d, h, words = p.direct, v.d, v.h, as_ints(scratch)
+    for number in range(WIDEST_TERM):
+        open_row(words + number * p.list_words)
     for a in range(d.taps):
         z = d.origin + a * d.dilation
         for b in range(h.taps if 0 <= z < d.size and v.w.taps else 0):
             y = h.origin + j * h.stride + b * h.dilation
             if not 0 <= y < h.size:
                 continue
-            slot = a * h.taps + y // h.dilation % h.taps
-            row = slot * q.inputs * p.line
-            if words[p.tags_at + slot] != y:
-                words[p.tags_at + slot] = y
-                source = image + offset(q.source, 0, z, y, 0)
-                _bring_row(p, v.w, block, source, scratch + (p.ring_at + row), scratch + p.transposed_at)
+            row = offset(q.source, 0, z, y, 0)
+            if not p.in_place:
+                slot = a * h.taps + y // h.dilation % h.taps
+                source, row = image + row, slot * block.inputs * p.line
+                if words[p.tags_at + slot] != y:
+                    words[p.tags_at + slot] = y
+                    _bring_row(p, v.w, block, source, scratch + (p.ring_at + row), scratch + p.transposed_at)
             tap_row = (v.d_taps.first + a * v.d_taps.step) * q.window.h.taps + v.h_taps.first + b * v.h_taps.step
-            _list_terms(p, v, row, tap_row * q.window.w.taps, lanes(image), words, lengths)
-    return lengths[0], lengths[1], lengths[2]
+            _list_terms(p, v, block, row, tap_row * q.window.w.taps, lanes(image), words)
+    return ceil_div(block.width, lanes(image)) * ceil_div(v.w.outputs, TILE_PIXELS)
 
 
-class Prefetcher(NamedTuple):
-    """Pieces of memory that will be needed next, and how far prefetching them has got."""
+def over_terms(loop: Callable[..., None]) -> Callable[..., None]:
+    """A function that runs one of the micro-kernel's loops on the terms that `bring_rows` has listed."""
 
-    piece: Ptr
-    done: int
-    length: int
-    apart: int
-    pieces: int
-    at_once: int  # lines
+    @inline
+    def run(
+        p: Plan, v: Window, image: Ptr, weights: Ptr, bias: Ptr, clamp: Ints, outputs: Outputs, scratch: Ptr,
+        prefetchers: Ints,
+    ) -> None:  # fmt: skip
+        q, step, layout, again = p.direct, lanes(image), strips(p, v.w), 0
+        x = Source(scratch + p.ring_at, step, p.row_buffer_size, 0, layout.length)
+        if p.in_place:
+            x = Source(image, q.source.w, step, v.w.origin, v.w.size)
+        per_tap = layout.number * v.w_taps.step * q.inputs * step
+        w = Filters(weights, per_tap, q.taps * q.inputs * step, p.group, bias, clamp)
+        for number in range(WIDEST_TERM - 1, -1, -1):
+            terms = as_ints(scratch) + number * p.list_words
+            if terms[0] or not (number or again):  # outputs that no tap reaches still have their bias
+                taps, stride = (v.w.taps, v.w.stride) if p.whole_rows and terms[0] else (number + 1, 1)
+                loop(taps, stride, x, terms, w, outputs, again, prefetchers)
+                again = 1
+
+    return run
 
 
 @inline
-def prefetcher_for(row: Ptr, pixels: int, pixel_step: int, channels: int, channel_step: int, turns: int) -> Prefetcher:
-    """A prefetcher for some channels of some pixels, which spreads its work over so many turns."""
-    length, apart, pieces, line = channels, pixel_step, pixels, LINE_BYTES // itemsize(row)
-    if channel_step != 1:
-        length, apart, pieces = pixels * pixel_step, channel_step, channels * (0 < pixel_step <= 2)
-    elif pixel_step == channels:
-        length, pieces = pixels * channels, min(pixels, 1)
-    length += line * (address_of(row) % LINE_BYTES != 0)
-    return Prefetcher(row, 0, length, apart, pieces, ceil_div(ceil_div(length, line) * pieces, max(turns, 1)))
-
-
-@inline
-def next_rows(p: Plan, v: Window, block: ChannelBlock, image: Ptr, j: int, turns: int) -> Prefetcher:
-    """A prefetcher for the source rows that the row of outputs after the j-th adds, in the last of its planes."""
+def aim_at_next_rows(prefetcher: Ints, p: Plan, v: Window, block: ChannelBlock, image: Ptr, j: int, turns: int) -> None:
+    """Set a prefetcher to the source rows that the row of outputs after the j-th adds, in the last of its planes."""
     s, d, h, w = p.direct.source, v.d, v.h, v.w
     z = min(d.origin + (d.taps - 1) * d.dilation, d.size - 1)
     y = h.origin + j * h.stride + h.taps * h.dilation
     first, stop = inside(w.origin, 1, (w.outputs - 1) * w.stride + (w.taps - 1) * w.dilation + 1, w.size)
     rows = min(h.stride if stop - first == w.size and s.h == w.size * s.w else 1, h.taps, h.size - y)
     pixels = max(rows, 0) * min(stop - first, w.outputs * w.taps)
-    return prefetcher_for(
-        image + offset(s, 0, z, y, w.origin + first), pixels, s.w, source_channels(block)[1], s.c, turns
-    )
-
-
-@inline
-def prefetch_next(a: Prefetcher) -> Prefetcher:
-    """Prefetch the next few lines. Spread through the arithmetic, this hides the wait for memory."""
-    piece, done, pieces = a.piece, a.done, a.pieces
-    for _ in range(a.at_once if pieces > 0 else 0):
-        prefetch(piece + done)
-        done += LINE_BYTES // itemsize(piece)
-        if done >= a.length:
-            piece, done, pieces = piece + a.apart, 0, pieces - 1
-    return Prefetcher(piece, done, a.length, a.apart, pieces, a.at_once)
+    aim(prefetcher, image + offset(s, 0, z, y, w.origin + first), pixels, s.w, source_channels(block)[1], s.c, turns)
