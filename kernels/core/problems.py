@@ -41,6 +41,16 @@ class Convolution(NamedTuple):
         return self.batch, self.filters, *[axis.out for axis in self.axes]
 
 
+class Link(NamedTuple):
+    """One convolution of a chain, with its checked arguments."""
+
+    g: Convolution
+    w: Any
+    snapshot: Any  # the `Scalar` of the `Packed` that w comes from, or None
+    bias: Any
+    epilogue: Any
+
+
 class Noise(NamedTuple):
     """An operand of uniform random numbers in (0, 1). Each is a hash of a key and of its flat index modulo 2**32."""
 

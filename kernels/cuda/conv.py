@@ -12,14 +12,14 @@ import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.integers import ceil_div, round_up
 from hotloop.kernels.core.packing import packed_form
-from hotloop.kernels.core.problems import BACKWARD_DATA, Convolution, Slide
+from hotloop.kernels.core.problems import BACKWARD_DATA, Convolution, Link, Slide
 from hotloop.kernels.core.strides import Shape
 from hotloop.kernels.core.views import Scalar
 from hotloop.kernels.formulas.epilogue import Epilogue
@@ -166,3 +166,8 @@ def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias
 def images_at_a_time(dy: Array) -> int:
     """A backward pass takes the whole batch at once, since a part of it might not fill the GPU."""
     return max(len(dy), 1)
+
+
+def fuse_chain(x: Array, links: Sequence[Link], y: Array) -> bool:
+    """Whether a chain of convolutions was planned as one launch. A GPU takes them one by one."""
+    return False

@@ -38,7 +38,7 @@ def checked_convolution(
     return Convolution(batch, channels, filters, groups, axes, algorithm)
 
 
-def _convolution(
+def convolution_of(
     x: Array, w: Array, stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int, algorithm: str
 ) -> Convolution:
     groups = checks.integer("groups", groups, 1)
@@ -166,7 +166,7 @@ def conv(
     """
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
-    g = _convolution(x, w, stride, padding, dilation, groups, algorithm)
+    g = convolution_of(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).forward(bias, activation, operands, out)
 
 
@@ -196,5 +196,5 @@ def conv_backward(
     """
     x = geometry.images(x)
     w, snapshot = packing.unwrap("w", w, x)
-    g = _convolution(x, w, stride, padding, dilation, groups, algorithm)
+    g = convolution_of(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).backward(dy, bias, activation, operands, y, needs, out, accumulate)

@@ -13,7 +13,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from hotloop import kernels, optim
 from hotloop.kernels.core import devices
-from hotloop.kernels.ops import resample
+from hotloop.kernels.ops import conv_chain, resample
 
 
 def foreign(array, read_only=False):
@@ -125,4 +125,5 @@ def install(monkeypatch):
             monkeypatch.setattr(kernels, name, _mirrored(front))
     for name in "resample", "resample_backward":
         monkeypatch.setattr(resample, name, _mirrored(getattr(resample, name)))
+    monkeypatch.setattr(conv_chain, "conv_chain", _mirrored(conv_chain.conv_chain))
     monkeypatch.setattr(optim.Optimizer, "step", _step)

@@ -23,6 +23,7 @@ from hotloop.kernels.cpu.window import strides_of, window_of
 from hotloop.kernels.formulas.epilogue import Epilogue
 
 from . import select
+from .chain.planner import fuse_chain as fuse_chain
 from .depthwise import data as depthwise_data
 from .depthwise import weights as depthwise_weights
 from .direct import data as direct_data

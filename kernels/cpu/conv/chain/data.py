@@ -1,0 +1,211 @@
+"""The kernel of a fused chain, whose wide intermediate results stay in the cache of the core that makes them.
+
+An item goes through a band of rows in steps. In a step, each panel of channels is expanded into a ring of rows, and
+filtered while it is in L1. The ring keeps the rows that the next step reads too. All channels of the step's pixels are
+then projected. Two items start from the two ends of a band and take steps until they meet. So a slow thread does less,
+and only the rows where they meet are expanded twice.
+
+A small image has too few rows for bands. An item then owns a block of channels, and so reads only its share of the
+weights. The filtered image goes to shared memory, and the projection is phase 1.
+"""
+
+from typing import Any, NamedTuple
+
+from numba import types
+
+from hotloop.kernels.cpu.conv.depthwise.microkernel import (
+    Filters,
+    Outputs,
+    Source,
+    add_term,
+    after_row,
+    clamp_of,
+    filter_rows,
+    open_row,
+)
+from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue, in_tile
+from hotloop.kernels.cpu.gemm.microkernel import STRETCH, Extras, close_rows, extend_ranges, multiply, set_row
+from hotloop.kernels.cpu.jit.compiler import inline
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size
+from hotloop.kernels.cpu.jit.memory import I64, Ints, Ptr, address_of, as_ints, itemsize, null, primitive
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
+from hotloop.kernels.cpu.simd.vector import lanes
+from hotloop.kernels.cpu.tuning import DEPTH, TILE_BYTES
+from hotloop.kernels.cpu.window import Span
+
+from .plan import Plan
+
+
+class _Stage(NamedTuple):
+    """A convolution's packed weights, and its bias and epilogue, which may be null."""
+
+    weights: Ptr
+    bias: Ptr
+    in_registers: Ints  # the epilogue, if it is applied to each tile
+    afterwards: Ints  # or if it is applied to finished blocks
+
+
+@inline
+def _stage(weights: Ptr, bias: Ptr, epilogue: Ints, in_registers: Ints) -> _Stage:
+    return _Stage(weights, bias, in_registers, null(epilogue) if address_of(in_registers) else epilogue)
+
+
+@inline
+def _bias_at(stage: _Stage, channel: int) -> Ptr:
+    return stage.bias + channel if address_of(stage.bias) else stage.bias
+
+
+@inline
+def _list_columns(p: Plan, words: Ints, count: int) -> None:
+    for k in range(count):
+        words[p.columns_at + k] = k
+    extend_ranges(words + p.ranges_at, 0, count, 0)
+
+
+@inline
+def _multiply(
+    p: Plan, microkernel: int, words: Ints, a: Ptr, count: int, terms: int, stage: _Stage, j: int, width: int, c: Ptr
+) -> None:
+    """Multiply the `count` listed rows by the panel that starts at the stage's channel j."""
+    depth, b, spacing = even_size(terms, DEPTH, 1), stage.weights + j * terms, int(terms >= STRETCH)
+    columns, ranges, panel = words + p.columns_at, words + p.ranges_at, TILE_BYTES // itemsize(c)
+    for k in range(0, terms, depth):
+        stop = min(k + depth, terms)
+        steps = stage.in_registers if stop == terms else null(words)
+        extras = Extras(null(c) if k else _bias_at(stage, j), steps, b + (terms + k) * panel, (stop - k) * TILE_BYTES)
+        multiply(microkernel, a, words, count, columns, k, stop, ranges, b, c, width, extras, k, spacing)
+
+
+@inline
+def _project(
+    p: Plan, microkernel: int, words: Ints, a: Ptr, pixels: int, stage: _Stage, first: int, stop: int, y: Ptr
+) -> None:
+    """Compute the channels `first` up to `stop` of some pixels of y."""
+    panel = TILE_BYTES // itemsize(y)
+    for i in range(pixels):
+        set_row(words, i, i * p.pitch, i * p.y_pitch, 0)
+    close_rows(words, pixels)
+    for j in range(first, stop, panel):
+        _multiply(p, microkernel, words, a, pixels, p.window.channels, stage, j, min(panel, stop - j), y + j)
+    apply_epilogue(stage.afterwards, y + first, p.y_pitch, pixels, stop - first, y + first, p.y_pitch, 1, 0, first)
+
+
+@inline
+def _source_row(p: Plan, row: int, tap: int) -> int:
+    """The source row that a row of outputs reads through a tap, moved to the nearer edge if it is padding."""
+    h = p.window.h
+    image, j = divmod(row, h.out)
+    return image * h.size + clip(j * h.stride - h.before + tap, 0, h.size)
+
+
+@inline
+def _list_terms(p: Plan, first: int, rows: int, ring_start: int, panel: int, step: int, terms: Ints) -> None:
+    """List the depthwise convolution's terms. They lie in x, or in a ring that started with row `ring_start`."""
+    h, w = p.window.h, p.window.w
+    image, j = divmod(first, h.out)
+    for _ in range(rows):
+        open_row(terms)
+        top = j * h.stride - h.before
+        for y in range(max(top, 0), min(top + h.taps, h.size)):
+            row = image * h.size + y
+            place = (row - ring_start) % p.ring_rows * panel if p.inputs else row * p.x_pitch
+            add_term(terms, place * w.size, (y - top) * w.taps * step)
+        terms = after_row(terms)
+        image, j = (image, j + 1) if j + 1 < h.out else (image + 1, 0)
+
+
+@inline
+def _filter(
+    p: Plan, source: Source, terms: Ints, stage: _Stage, first: int, width: int, rows: int, results: Ptr
+) -> None:
+    """Run the depthwise convolution on `width` channels from the `first`, to which `source` points."""
+    w, step, taps = p.window.w, lanes(results), p.window.h.taps * p.window.w.taps
+    filters = Filters(stage.weights + first * taps, step, taps * step, 1, _bias_at(stage, first), stage.in_registers)
+    outputs = Outputs(results + first, p.pitch, w.out * p.pitch, rows, w.out, width)
+    filter_rows(w.taps, w.stride, source, terms, filters, outputs, 0, null(terms))
+
+
+@inline
+def _expand_and_filter(
+    p: Plan, microkernel: int, x: Ptr, expansion: _Stage, depthwise: _Stage, new: Span, ring_start: int, channels: Span,
+    rows: int, results: Ptr, scratch: Ptr,
+) -> None:  # fmt: skip
+    """Expand the `new` source rows into the rings, and compute some rows of results, a panel of channels at a time."""
+    w, words, panel, ring = p.window.w, as_ints(scratch), TILE_BYTES // itemsize(x), scratch + p.ring_at
+    slot, pixels = (new.first - ring_start) % p.ring_rows * w.size, new.length * w.size
+    unwrapped, stop = min(pixels, p.ring_rows * w.size - slot), channels.first + channels.length
+    for i in range(pixels):
+        set_row(words, i, i * p.x_pitch, (slot + i if i < unwrapped else i - unwrapped) * panel, 0)
+    if pixels:
+        close_rows(words, pixels)
+    for j in range(channels.first, stop, panel):
+        width, source = min(panel, stop - j), Source(ring, panel, lanes(x), -w.before, w.size)
+        _multiply(
+            p, microkernel, words, x + new.first * w.size * p.x_pitch, pixels, p.inputs, expansion, j, width, ring
+        )
+        if unwrapped:
+            apply_epilogue(expansion.afterwards, ring + slot * panel, panel, unwrapped, width, ring, 0, 1, 0, j)
+        if pixels > unwrapped:
+            apply_epilogue(expansion.afterwards, ring, panel, pixels - unwrapped, width, ring, 0, 1, 0, j)
+        _filter(p, source, words + p.terms_at, depthwise, j, width, rows, results)
+        ring += p.ring_size
+
+
+@primitive
+def _claim(_: Any, counter: Any) -> Any:
+    """Atomically add 1 to `counter[0]`, and return what it was."""
+    return types.int64(counter), lambda c, b, s, args: b.atomic_rmw("add", args[0], I64(1), "monotonic")
+
+
+@Kernel
+def convolve(
+    item: Item, p: Plan, microkernel: int, claims: Ints, x: Ptr, y: Ptr, expand_weights: Ptr, expand_bias: Ptr,
+    expand_epilogue: Ints, filter_weights: Ptr, filter_bias: Ptr, filter_epilogue: Ints, project_weights: Ptr,
+    project_bias: Ptr, project_epilogue: Ints,
+) -> None:  # fmt: skip
+    """Set y. The weights are packed. Only the last stage's epilogue may have operands that vary from pixel to pixel.
+
+    `claims` counts the steps that have been taken in each band and block, and starts as zeros.
+    """
+    expansion = _stage(expand_weights, expand_bias, expand_epilogue, clamp_of(expand_epilogue))
+    depthwise = _stage(filter_weights, filter_bias, filter_epilogue, clamp_of(filter_epilogue))
+    projection = _stage(project_weights, project_bias, project_epilogue, in_tile(project_epilogue))
+    v, words, blocks = p.window, as_ints(item.scratch), ceil_div(p.window.channels, p.block)
+    all_rows = v.batch * v.h.out
+    _list_columns(p, words, max(p.inputs, v.channels))
+    if item.phase == 1:
+        part, block = divmod(item.number, ceil_div(p.outputs, p.projected_channels))
+        pixel, first = part * p.projected_pixels, block * p.projected_channels
+        pixels, stop = min(p.projected_pixels, all_rows * v.w.out - pixel), min(first + p.projected_channels, p.outputs)
+        a = item.shared + pixel * p.pitch
+        _project(p, microkernel, words, a, pixels, projection, first, stop, y + pixel * p.y_pitch)
+        return
+    end, block = divmod(item.number, blocks)
+    channels, (band, goes_up) = Span(block * p.block, min(p.block, v.channels - block * p.block)), divmod(end, 2)
+    all_steps = ceil_div(all_rows, p.step_rows)
+    first_step, stop_step = 2 * band * all_steps // p.ends, min(2 * band + 2, p.ends) * all_steps // p.ends
+    step = stop_step - 1 if goes_up else first_step
+    ring_start = _source_row(p, step * p.step_rows, 0)
+    edge = v.batch * v.h.size if goes_up else 0  # of the source rows that have been expanded
+    while _claim(claims + (band * blocks + block)) < stop_step - first_step:
+        row, step = step * p.step_rows, step - 1 if goes_up else step + 1
+        rows, pixel, results = min(p.step_rows, all_rows - row), row * v.w.out, item.scratch + p.filtered_at
+        if p.projected_pixels or not p.outputs:
+            results = (item.shared if p.outputs else y) + pixel * p.pitch
+        _list_terms(p, row, rows, ring_start, TILE_BYTES // itemsize(x), lanes(x), words + p.terms_at)
+        if p.inputs:
+            top, bottom = _source_row(p, row, 0), _source_row(p, row + rows - 1, v.h.taps)
+            top, bottom = (top, min(bottom, edge)) if goes_up else (max(top, edge), bottom)
+            new, edge = Span(top, bottom - top), top if goes_up else bottom
+            _expand_and_filter(
+                p, microkernel, x, expansion, depthwise, new, ring_start, channels, rows, results, item.scratch
+            )
+        else:
+            source = Source(x + channels.first, p.x_pitch, lanes(x), -v.w.before, v.w.size)
+            _filter(p, source, words + p.terms_at, depthwise, channels.first, channels.length, rows, results)
+        pixels, sums = rows * v.w.out, results + channels.first
+        apply_epilogue(
+            depthwise.afterwards, sums, p.pitch, pixels, channels.length, sums, p.pitch, 1, 0, channels.first
+        )
+        if p.outputs and not p.projected_pixels:
+            _project(p, microkernel, words, results, pixels, projection, 0, p.outputs, y + pixel * p.y_pitch)
