@@ -204,7 +204,7 @@ def test_the_cases_reach_the_algorithms_that_they_are_named_for(name, layout, al
     )
     case = make_case(name, rng, np.float32, layout)
     (x, w, _), y = case.arrays, case.operands[0]
-    g = conv_operation._convolution(x, w, **options | CASES[name][3])
+    g = conv_operation.convolution_of(x, w, **options | CASES[name][3])
     chosen, choice = passes.choose(problems.FORWARD, g, 4, x.strides, y.strides, w.strides, False)
     assert (chosen, choice.gemm.splits > 1) == (algorithm, "split-K" in name)
 
@@ -307,7 +307,7 @@ def test_a_back_end_adds_to_its_result_after_the_epilogue(name, layout, dtype):
         epilogue = checked_fusion(residual, (skip,), x, total.shape).epilogue(total.shape)
         if operation == "matmul":
             return backend.matmul.matmul(x, w, total, bias, epilogue, True)
-        g = conv_operation._convolution(x, w, **options)
+        g = conv_operation.convolution_of(x, w, **options)
         backend.conv.convolve(problems.FORWARD, g, x, w, None, total, bias, epilogue, True)
 
     total, skip = normal(rng, dtype, *case.shape, layout=layout), case.operands[0]
