@@ -79,6 +79,12 @@ def copy(graph: Graph, x: Value, strides: Shape, may_be_kept: bool = True) -> Va
     return result
 
 
+def flip(graph: Graph, x: Value, axes: Sequence[int]) -> Value:
+    """x reversed along some axes. It is a copy, because a framework's arrays may not have negative strides."""
+    ranges = tuple(range(n)[:: -1 if axis in axes else 1] for axis, n in enumerate(x.shape))
+    return graph.apply(Assemble(((0,) * x.ndim,)), [graph.apply(Slice(ranges), [x], x.shape)], x.shape) if axes else x
+
+
 def concatenate(graph: Graph, parts: Sequence[Value], axis: int) -> Value:
     if len(parts) == 1:
         return parts[0]

@@ -8,7 +8,6 @@ from hotloop.kernels.core.strides import dense_strides
 
 from . import build
 from .ir import Graph, Node, Value, needed_nodes
-from .nodes import Foreign
 
 
 class Constant(NamedTuple):
@@ -24,11 +23,20 @@ class Snapshot:
         self.by_program = weakref.WeakKeyDictionary[Any, list[Any]]()
 
 
-def _derivation(value: Value | None, known: dict[Any, Hashable]) -> Hashable:
-    if value not in known and value is not None and value.node is not None:
-        sources = tuple(_derivation(source, known) for source in value.sources)
-        known[value] = value.op, value.node.outputs.index(value), value.shape, sources
-    return known.get(value)
+def _derivation(result: Value, inputs: dict[Any, int]) -> Hashable:
+    """All steps from the numbered inputs to a value. It is flat, since a nested one would double at each residual."""
+    places: dict[Any, int] = {None: -1, result: 0}
+    pending, steps = [result], list[Hashable]()
+    for value in pending:
+        for source in value.sources:
+            if source not in places:
+                places[source] = len(pending)
+                pending.append(source)
+        if value.node is None:
+            steps.append(inputs[value])
+        else:
+            steps.append((value.op, value.node.outputs.index(value), value.shape, *map(places.get, value.sources)))
+    return tuple(steps)
 
 
 def _is_frozen(node: Node) -> bool:
@@ -39,18 +47,18 @@ def extract_constants(graph: Graph) -> tuple[Graph, list[Constant]]:
     """Move a graph's frozen nodes to a new one with the same inputs, whose outputs become further inputs of the old."""
     folded, constants = Graph(), list[Constant]()
     folded.inputs, folded.nodes = [*graph.inputs], [n for n in graph.nodes if _is_frozen(n) or not n.inputs]
-    known: dict[Any, Hashable] = {value: index for index, value in enumerate(graph.inputs)}
+    numbers = {value: number for number, value in enumerate(graph.inputs)}
     stand_ins: dict[tuple[Value, bool], Value] = {}
 
     def stand_in(value: Value, is_packed: bool) -> Value:
         if (value, is_packed) not in stand_ins:
-            if isinstance(value.op, Foreign) and not is_packed:
+            if value.dtype is None:
                 kept = value
             else:
                 strides = value.strides or dense_strides(value.shape, None, value.dtype.itemsize)
                 kept = build.copy(folded, value, strides)
             folded.outputs.append(kept)
-            constants.append(Constant(_derivation(value, known), is_packed))
+            constants.append(Constant(_derivation(value, numbers), is_packed))
             stand_ins[value, is_packed] = graph.input(Value(kept.shape, kept.dtype, kept.strides, is_packed=is_packed))
         return stand_ins[value, is_packed]
 

@@ -52,10 +52,10 @@ class Reshape(Op):
 @dataclasses.dataclass(frozen=True)
 class Slice(Op):
     is_view = True
-    ranges: tuple[range, ...]  # for each axis, with a positive step
+    ranges: tuple[range, ...]  # for each axis
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
-        return [inputs[0][tuple(slice(part.start, part.stop, part.step) for part in self.ranges)]]
+        return [inputs[0][tuple(slice(r.start, None if r.stop < 0 else r.stop, r.step) for r in self.ranges)]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What the tests share: arrays between guard pages, awkward layouts, comparisons, and child processes."""
 
 import ctypes
+import itertools
 import json
 import mmap
 import os
@@ -30,6 +31,29 @@ def guarded_bytes(size, at_end=True):
         assert _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + offset), ctypes.c_size_t(page), 0) == 0
     start = page + inner - size if at_end else page
     return memory[start : start + size]
+
+
+def guard_memory(monkeypatch):
+    """Put results, temporaries and scratch each between guard pages, and use threads for even the smallest work."""
+    from hotloop.kernels.core import layout, plan
+    from hotloop.kernels.cpu.runtime import launcher, scratch, threads
+
+    sides = itertools.cycle([True, True, False])
+
+    def guarded(size, shape, dtype, strides, raw=None):
+        memory = guarded_bytes(size, next(sides))
+        if raw is not None:  # which may be zeros
+            memory[:] = raw[:size]
+        return np.ndarray(shape, dtype, memory, 0, strides)
+
+    monkeypatch.setattr(layout, "aligned", guarded)
+    monkeypatch.setattr(layout, "SMALL_BYTES", -1)
+    monkeypatch.setattr(plan, "SEPARATE_BUFFERS", True)
+    monkeypatch.setattr(scratch, "borrow", guarded_bytes)
+    monkeypatch.setattr(launcher, "PAGE_BYTES", 64)  # no slack behind a thread's scratch
+    monkeypatch.setattr(launcher, "THREAD_WORK", 1)
+    monkeypatch.setattr(threads, "_monitor", None)  # all threads run, however busy the machine is
+    plan.plans.clear()
 
 
 LAYOUTS = "row-major", "channels-last", "scrambled"

@@ -2,33 +2,14 @@
 threads for even the smallest work. runtime/test_widths.py runs the folder again for each other vector width, and
 gpu/run.py on a GPU. Tests of kernels that need the real allocator and threads are in tests/runtime/."""
 
-import itertools
-
-import numpy as np
 import pytest
-from support import guarded_bytes
+from support import guard_memory
 
-from hotloop.kernels.core import layout, plan
-from hotloop.kernels.cpu.runtime import launcher, scratch, threads
+from hotloop.kernels.core import plan
 
 
 @pytest.fixture(autouse=True)
 def _guarded_memory(monkeypatch):
-    sides = itertools.cycle([True, True, False])
-
-    def guarded(size, shape, dtype, strides, raw=None):
-        memory = guarded_bytes(size, next(sides))
-        if raw is not None:  # which may be zeros
-            memory[:] = raw[:size]
-        return np.ndarray(shape, dtype, memory, 0, strides)
-
-    monkeypatch.setattr(layout, "aligned", guarded)
-    monkeypatch.setattr(layout, "SMALL_BYTES", -1)
-    monkeypatch.setattr(plan, "SEPARATE_BUFFERS", True)
-    monkeypatch.setattr(scratch, "borrow", guarded_bytes)
-    monkeypatch.setattr(launcher, "PAGE_BYTES", 64)  # no slack behind a thread's scratch
-    monkeypatch.setattr(launcher, "THREAD_WORK", 1)
-    monkeypatch.setattr(threads, "_monitor", None)  # all threads run, however busy the machine is
-    plan.plans.clear()
+    guard_memory(monkeypatch)
     yield
     plan.plans.clear()

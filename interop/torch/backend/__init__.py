@@ -32,6 +32,12 @@ def _weights(module: fx.GraphModule) -> frozenset[int]:
     return frozenset(facts.static_input_indices) - frozenset(facts.mutated_inp_runtime_indices)
 
 
+def _donate_nothing() -> None:
+    """We never overwrite a saved tensor. If AOTAutograd thinks that we may, it refuses a later `retain_graph=True`."""
+    if (facts := torch._guards.TracingContext.get().fw_metadata) is not None:
+        facts.bw_donated_idxs = []
+
+
 def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: Any = None
 ) -> Callable[..., Any]:
@@ -45,6 +51,10 @@ def compile_graph(
         weights = _weights(graph)
         return CompiledGraph(graph, Interface("inference", frozen=weights if freezing else ()), owners, weights)
 
+    def for_forward(graph: fx.GraphModule, _: Any) -> CompiledGraph:
+        _donate_nothing()
+        return CompiledGraph(graph, training["forward"], owners, _weights(graph))
+
     def cut(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any) -> Any:
         forward, backward = partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
         primals = [node.meta.get("val") for node in forward.graph.find_nodes(op="placeholder")]
@@ -56,6 +66,6 @@ def compile_graph(
     return aot_autograd(
         inference_compiler=for_inference,
         partition_fn=cut,
-        fw_compiler=lambda graph, _: CompiledGraph(graph, training["forward"], owners, _weights(graph)),
+        fw_compiler=for_forward,
         bw_compiler=lambda graph, _: CompiledGraph(graph, training["backward"], owners),
     )(module, example_inputs)

@@ -1,10 +1,14 @@
-"""The numbers that a graph's symbolic sizes stand for, in one call."""
+"""The numbers that a graph's symbolic sizes stand for in one call, and so the layouts of its fake tensors."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from hotloop.kernels.graph.ir import Value
+
+from .tensors import TO_NUMPY, is_dense
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
@@ -31,3 +35,20 @@ class Sizes:
     def numbers(self, traced: Sequence[Any]) -> tuple[int, ...] | None:
         values = tuple([entry if type(entry) is int else self.number(entry) for entry in traced])
         return None if None in values else values
+
+    def value(self, traced: Any) -> Value:
+        """A new value with a fake tensor's layout. It has no dtype unless our kernels can read it."""
+        if isinstance(traced, Tensor) and traced.layout is torch.strided and traced.device.type == "cpu":
+            dtype, shape, strides = (
+                TO_NUMPY.get(traced.dtype),
+                self.numbers(traced.shape),
+                self.numbers(traced.stride()),
+            )
+            if not (dtype is None or shape is None or strides is None or 0 in shape or traced.is_neg()):
+                return Value(shape, dtype, tuple([stride * dtype.itemsize for stride in strides]))
+        return Value((), None)
+
+    def fills_its_memory(self, traced: Tensor) -> bool:
+        """Whether a fake tensor starts where its memory does, and has no gaps."""
+        value = self.value(traced)
+        return value.dtype is not None and is_dense(value) and self.number(traced.storage_offset()) == 0

@@ -47,7 +47,7 @@ def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
 def _power(x: Any, exponent: float) -> Any:
     if exponent == -0.5:
         return 1 / sqrt(x)
-    if not abs(exponent) < 2**16:
+    if not abs(exponent) <= 64:  # the rounding error grows with it
         raise ValueError(f"its exponent is {exponent}")
     return x**exponent
 
@@ -60,9 +60,6 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
-    "clamp clamp.Tensor": _clamp,
-    "clamp_max clamp_max.Tensor minimum": minimum,
-    "clamp_min clamp_min.Tensor maximum": maximum,
     "elu": _elu,
     "elu_backward": _elu_backward,
     "erf": formulas.erf,
@@ -108,6 +105,9 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add.Tensor add.Scalar": lambda a, b, alpha=None: a + b if alpha is None else fma(b, alpha, a),
     "addcdiv": lambda a, b, c, value=1: a + value * b / c,
     "addcmul": lambda a, b, c, value=1: a + value * b * c,
+    "clamp clamp.Tensor": _clamp,
+    "clamp_max clamp_max.Tensor minimum": minimum,
+    "clamp_min clamp_min.Tensor maximum": maximum,
     "div.Tensor div.Scalar true_divide.Tensor": lambda a, b: a / b,
     "lerp.Scalar lerp.Tensor": lambda a, b, t: where(abs(t) < 0.5, fma(t, b - a, a), fma(t - 1, b - a, b)),
     "masked_fill.Scalar masked_fill.Tensor": lambda x, mask, value: where(mask, value, x),
@@ -145,6 +145,8 @@ def _rule(function: Callable[..., Any], kinds: Any, site: Site, *args: Any, **op
     marked = [_OPERAND if isinstance(arg, kinds) else arg for arg in given]
     formula = _formula(function, tuple(marked[: len(args)]), tuple(zip(options, marked[len(args) :], strict=True)))
     operands = [arg for arg in given if isinstance(arg, kinds)]
+    if not any(isinstance(operand, Value) for operand in operands):
+        raise TypeError("it takes no tensor")
     return build.elementwise(site.graph, formula, *operands, shape=site.shape)
 
 

@@ -138,6 +138,15 @@ def _weight_norm(site: Site, v: Value, g: Value, dim: int = 0) -> Sequence[Value
     return build.elementwise(site.graph, build.PRODUCT, v, build.elementwise(site.graph, build.QUOTIENT, g, norm)), norm
 
 
+@lowers("_weight_norm_interface_backward")
+def _weight_norm_backward(site: Site, dw: Value, v: Value, g: Value, norm: Value, dim: int) -> Sequence[Value]:
+    graph, others = site.graph, [axis for axis in range(v.ndim) if axis != dim % v.ndim]
+    along_v = build.total(graph, build.elementwise(graph, build.PRODUCT, dw, v), others)
+    dg, scale = (build.elementwise(graph, build.QUOTIENT, vector, norm) for vector in (along_v, g))
+    share = build.elementwise(graph, build.QUOTIENT, dg, norm)
+    return build.elementwise(graph, lambda dw, v, share, scale: (dw - v * share) * scale, dw, v, share, scale), dg
+
+
 def _with_axis_last(site: Site, x: Value, dim: int) -> Value:
     """x with an axis and the last one exchanged."""
     if not x.ndim:

@@ -68,8 +68,15 @@ def _filled(site: Site, number: float) -> Value:
     return build.broadcast(site.graph, build.number(site.graph, number, site.dtype), site.shape)
 
 
-for _names, _number in ("zeros zeros_like new_zeros", 0), ("ones ones_like new_ones", 1):
-    lowers(*_names.split(), is_repeated=True)(lambda site, *_, number=_number, **__: _filled(site, number))
+@lowers("zero", "zeros", "zeros_like", "new_zeros", is_repeated=True)
+@lowers("empty.memory_format", "empty_like", "new_empty", "new_empty_strided", is_repeated=True)
+def _zeros(site: Site, *_: Any, **__: Any) -> Value:
+    return _filled(site, 0)
+
+
+@lowers("ones", "ones_like", "new_ones", is_repeated=True)
+def _ones(site: Site, *_: Any, **__: Any) -> Value:
+    return _filled(site, 1)
 
 
 @lowers("full", "full_like", "new_full", "scalar_tensor", "fill.Scalar", is_repeated=True)
@@ -90,12 +97,17 @@ def _copy(site: Site, _: Value, source: Value, non_blocking: bool = False) -> Va
     return build.broadcast(site.graph, source, site.shape)
 
 
-@lowers("cat")
+@lowers("flip")
+def _flip(site: Site, x: Value, dims: Sequence[int]) -> Value:
+    return build.flip(site.graph, x, [dim % x.ndim for dim in dims if x.ndim])
+
+
+@lowers("cat", promotes=True)
 def _cat(site: Site, parts: Sequence[Value], dim: int = 0) -> Value:
     return build.concatenate(site.graph, [*parts], dim)
 
 
-@lowers("stack")
+@lowers("stack", promotes=True)
 def _stack(site: Site, parts: Sequence[Value], dim: int = 0) -> Value:
     return build.concatenate(site.graph, [_with_axis(site, part, dim) for part in parts], dim)
 
@@ -106,17 +118,19 @@ def _pad(site: Site, x: Value, pad: Sequence[int], value: float = 0) -> Value:
     return build.pad(site.graph, x, amounts[::-1], value)
 
 
-def _run(length: int, start: Any, end: Any, step: int) -> range:
-    if (positions := range(length)[start:end:step]).step != 1 and len(positions) > 1:
-        raise ValueError(f"its slice has a step of {step}")
-    return range(positions.start, positions.start + len(positions))
+def _padded_along(site: Site, x: Value, axis: int, before: int, after: int) -> Value:
+    return build.pad(site.graph, x, [(before, after) if other == axis else (0, 0) for other in range(x.ndim)])
 
 
 @lowers("slice_backward")
 def _slice_backward(site: Site, dy: Value, sizes: Sequence[int], dim: int, start: Any, end: Any, step: int) -> Value:
-    run, amounts = _run(sizes[dim], start, end, step), [(0, 0)] * len(sizes)
-    amounts[dim] = run.start, sizes[dim] - run.stop
-    return build.pad(site.graph, dy, amounts)
+    axis, positions = dim % len(sizes), range(sizes[dim])[start:end:step]
+    if step > 1 and len(positions) > 1:  # a new axis, padded to the step, puts zeros behind each position
+        outer, inner = dy.shape[:axis], dy.shape[axis + 1 :]
+        single = build.reshape(site.graph, dy, (*outer, len(positions), 1, *inner))
+        spaced = _padded_along(site, single, axis + 1, 0, step - 1)
+        dy = build.reshape(site.graph, spaced, (*outer, len(positions) * step, *inner))
+    return _padded_along(site, dy, axis, positions.start, sizes[axis] - positions.start - dy.shape[axis])
 
 
 def _with_axis(site: Site, x: Value, dim: int) -> Value:
@@ -133,9 +147,11 @@ def _select_backward(site: Site, dy: Value, sizes: Sequence[int], dim: int, inde
 def _slice_scatter(
     site: Site, x: Value, source: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Value:
-    run = _run(x.shape[dim], start, end, step)
-    before = [_slice(site, x, dim, 0, run.start)] if run.start else []
-    after = [_slice(site, x, dim, run.stop)] if run.stop < x.shape[dim] else []
+    positions = range(x.shape[dim])[start:end:step]
+    if step > 1 and len(positions) > 1:
+        raise ValueError(f"its slice has a step of {step}")
+    before = [_slice(site, x, dim, 0, positions[0])] if positions[0] else []
+    after = [_slice(site, x, dim, positions[-1] + 1)] if positions[-1] + 1 < x.shape[dim] else []
     return build.concatenate(site.graph, [*before, source, *after], dim)
 
 
