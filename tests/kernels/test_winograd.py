@@ -60,6 +60,34 @@ def test_shapes_that_cross_every_block_size(x_shape, filters, layout, dtype):
     assert np.array_equal(kernels.conv(x, kernels.pack(w), **WINOGRAD), kernels.conv(x, w, **WINOGRAD))
 
 
+@pytest.mark.parametrize(
+    ("x_shape", "filters", "taps", "stride"),
+    [
+        ((1, 200, 7, 7), 150, 3, 1),
+        ((1, 130, 12, 9), 140, 3, 2),
+        ((2, 70, 4, 5, 6), 135, 3, 1),
+        ((1, 150, 6, 9), 130, 5, 1),
+    ],
+)
+def test_a_snapshot_of_large_weights_gives_the_same_bits_from_one_packed_form(x_shape, filters, taps, stride, dtype):
+    rng, options = np.random.default_rng(0), {"padding": taps // 2, "stride": stride}
+    x, w = normal(rng, dtype, *x_shape), normal(rng, dtype, filters, x_shape[1], *[taps] * (len(x_shape) - 2))
+    snapshot = kernels.pack(w)
+    for algorithm in "winograd", "direct":
+        y, expected = (kernels.conv(x, weights, **options, algorithm=algorithm) for weights in (snapshot, w))
+        np.testing.assert_array_equal(y, expected)
+        assert sum(form.nbytes for form in snapshot._forms.values()) < 1.2 * w.nbytes
+
+
+def test_a_snapshot_for_large_images_keeps_only_winograds_form(dtype):
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, dtype, 1, 128, 48, 48, layout="channels-last"), normal(rng, dtype, 80, 128, 3, 3)
+    x[0, :, 20:30, 20:30] = 0  # for the direct kernel
+    snapshot = kernels.pack(w)
+    np.testing.assert_array_equal(kernels.conv(x, snapshot, padding=1), kernels.conv(x, w, padding=1))
+    assert sum(form.nbytes >= w.nbytes for form in snapshot._forms.values()) == 1
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_activations_and_given_outputs(seed, dtype):
     rng = np.random.default_rng(seed)

@@ -18,7 +18,7 @@ from hotloop.kernels.cpu.gemm.microkernel import tile_microkernel
 from hotloop.kernels.cpu.gemm.thin import thin_microkernel
 from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE
 from hotloop.kernels.cpu.runtime.launcher import Kernel, Schedule
-from hotloop.kernels.cpu.tuning import CONV_TEMPORARY_BYTES
+from hotloop.kernels.cpu.tuning import BLOCK_BYTES, CONV_TEMPORARY_BYTES
 from hotloop.kernels.cpu.window import strides_of, window_of
 from hotloop.kernels.formulas.epilogue import Epilogue
 
@@ -35,6 +35,8 @@ from .winograd import plan as winograd_plan
 from .winograd import weights as winograd_weights
 
 _REQUESTS = {"auto": select.AUTO, "direct": select.NEVER_WINOGRAD, "winograd": select.ALWAYS_WINOGRAD}
+# With so many pixels, a snapshot keeps no large direct form beside Winograd's: the rare call that needs one packs it.
+_PIXELS_THAT_HIDE_PACKING = 1024
 
 
 def choose(
@@ -97,17 +99,32 @@ def convolve(
     operands, selection_map = (source, w, bias, dest, epilogue_table(epilogue, dest, column_axis=1)), None
     if algorithm == select.DEPTHWISE:
         return add_step(depthwise_data.convolve, choice.depthwise.schedule, ("depthwise",), choice.depthwise, *operands)
+    direct_args = direct, (thin_microkernel if direct.thin else tile_microkernel).address(dtype)
+    direct_form = "direct", *[(axis.stride, axis.dilation) for axis in g.axes if kind == BACKWARD_DATA]
+    keeps_direct = True
     if algorithm == select.WINOGRAD:  # the direct kernel then computes only the pixels that the guard has selected
-        plan, microkernel = choice.winograd, tile_microkernel.address(dtype)
+        plan = choice.winograd
         selection_map = layout.empty((ceil_div(plan.selection_bytes, w.itemsize),), dest)
         add_step(screening.screen, plan.screening, ("screening",), plan, selection_map, source, w)
-        form, transforms = None if plan.shares_source else ("winograd", _tilings(plan)), _transforms(plan, dtype)
-        kernel = sequences.convolve if plan.segments else winograd_data.convolve
-        add_step(kernel, plan.schedule, form, plan, microkernel, transforms, selection_map, *operands)
-    microkernel = (thin_microkernel if direct.thin else tile_microkernel).address(dtype)
-    spacings = [(axis.stride, axis.dilation) for axis in g.axes if kind == BACKWARD_DATA]
+        args = plan, tile_microkernel.address(dtype), _transforms(plan, dtype), selection_map, *operands
+        if plan.shares_source:  # it transforms the weights as it goes, from the direct kernel's form if that is kept
+            panels = None
+            if snapshot is not None and kind == FORWARD and not direct.thin:
+                packing = direct_data.convolve, direct.schedule, *direct_args, None, *operands
+                form = kind, g.groups, direct_form
+                panels = prepacked.packed_panels(snapshot, w, form, direct.schedule.shared_bytes, *packing)
+            winograd_data.convolve.add_step(dtype, plan.schedule, *args, panels)
+        else:
+            kernel = sequences.convolve if plan.segments else winograd_data.convolve
+            add_step(kernel, plan.schedule, ("winograd", _tilings(plan)), *args)
+            keeps_direct = dest.size < _PIXELS_THAT_HIDE_PACKING * dest.shape[1] or w.nbytes < BLOCK_BYTES
     add_step(
-        direct_data.convolve, direct.schedule, ("direct", *spacings), direct, microkernel, selection_map, *operands
+        direct_data.convolve,
+        direct.schedule,
+        direct_form if keeps_direct else None,
+        *direct_args,
+        selection_map,
+        *operands,
     )
 
 

@@ -4,25 +4,27 @@ For each point of a tile there is a GEMM: tiles by source channels, times the tr
 box of tiles through the source's transform, the GEMMs and the dest's transform, while they are in cache.
 
 Phase 0 transforms the weights. Where those are larger than the images, it transforms the source instead, and an item
-takes a block of the dest's channels and transforms its weights as it goes.
+takes a block of the dest's channels and transforms its weights as it goes. That holds for a snapshot too: transformed
+weights would take longer to come from memory than to be made again.
 
 The GEMMs leave out the tiles that the guard refuses. The direct kernel runs afterwards, for the pixels selected.
 """
 
 from hotloop.kernels.cpu.conv.direct.selection import ALL, Selection, every_status_is, flag_at, whole_map_is
 from hotloop.kernels.cpu.copying import copy_block, fill
-from hotloop.kernels.cpu.gemm.microkernel import close_rows, list_matrix, set_row
+from hotloop.kernels.cpu.gemm.microkernel import Extras, close_rows, list_matrix, multiply, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, call, itemsize, null
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, itemsize, local_ints, null
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import TILE_BYTES
 from hotloop.kernels.cpu.window import box_at, box_count
 
-from .filters import move_weights, transform_weights
+from .filters import WeightPanel, move_weights, plain_panel, transform_panel, transform_weights
 from .guard import box_selection, judge_outputs, measure
 from .plan import LIVE_TILES, SELECTS, Plan, source_chunks
+from .prefetching import QUEUE_WORDS, add_runs, clear_queue, next_piece, share_out
 from .transforms import (
     TiledImages,
     channels_of,
@@ -58,6 +60,88 @@ def _list_live_tiles(p: Plan, live: Ints, tiles: int, pitch: int, rows: Ints) ->
 
 
 @inline
+def _queue_rows(queue: Ints, a: TiledImages, channels: int) -> None:
+    """Queue the rows that the tiles cover of the first image, if these channels fill at least half of them."""
+    d, h, w = covered(a.d), covered(a.h), covered(a.w)
+    if a.channel_step == 1 and 0 < a.w.step <= 2 * channels:
+        for z in range(d.first, d.first + d.length):
+            add_runs(queue, pixel_at(a, 0, z, h.first, w.first), h.length, a.h.step, w.length * a.w.step)
+
+
+@inline
+def _multiply(
+    p: Plan, microkernel: int, scratch: Ptr, points: Ptr, count: int, packed: Ptr, c: int, width: int, queue: Ints
+) -> None:
+    """Add a k-tile, from source channel `c` on, to a block's sums.
+
+    Each GEMM prefetches from the queue, or once that is empty, the next GEMM's weights.
+    """
+    rows, panel, terms = as_ints(scratch), TILE_BYTES // itemsize(packed), min(p.depth, p.direct.inputs - c)
+    columns, ranges = rows + p.columns_at, rows + p.ranges_at
+    for point in range(p.points):
+        a, sums = points + point * p.source_pitch, scratch + (p.dest_at + point * p.dest_pitch)
+        for k in range(0, width, panel):
+            b, vectors = packed + (point * p.weights_pitch + k * terms), round_up(min(panel, width - k), lanes(a))
+            following = b + panel * terms if k + panel < width else packed + (point + 1) * p.weights_pitch
+            ahead, ahead_bytes = next_piece(queue, following, terms * TILE_BYTES)
+            extras = Extras(null(b), null(rows), ahead, ahead_bytes)
+            multiply(microkernel, a, rows, count, columns, 0, terms, ranges, b, sums + k, vectors, extras, c, 1)
+
+
+@inline
+def _direct_panel(p: Plan, panels: Ptr, c: int, j: int) -> WeightPanel:
+    """A k-tile of one panel of the direct kernel's packed weights."""
+    q = p.direct
+    width = round_up(min(TILE_BYTES // itemsize(panels), q.outputs - j), lanes(panels))
+    rows = min(p.depth, q.inputs - c)
+    return WeightPanel(panels + (j * q.taps * q.inputs + c * width), q.inputs * width, width, rows, width)
+
+
+@inline
+def _queue_weights(queue: Ints, p: Plan, weights: Ptr, panels: Ptr, c: int, j: int, k: int) -> None:
+    """Queue a panel's worth of the weights that are read after panel `k` of the block at `j`, in the k-tile at `c`."""
+    q, s, panel = p.direct, p.direct.weights, TILE_BYTES // itemsize(weights)
+    if address_of(panels) and k + panel < min(p.block, q.outputs - j):
+        j += k + panel
+    else:  # the next k-tile; or the next block, which this thread is likely to take
+        j += (0 if address_of(panels) else k) + (0 if c + p.depth < q.inputs else p.block)
+        c = c + p.depth if c + p.depth < q.inputs else 0
+    clear_queue(queue)
+    if j < q.outputs and address_of(panels):
+        following = _direct_panel(p, panels, c, j)
+        add_runs(queue, following.data, q.taps, following.tap_step, following.rows * following.width)
+    elif j < q.outputs and s.c == q.taps:
+        add_runs(queue, weights + (j * s.n + c * s.c), min(panel, q.outputs - j), s.n, p.depth * s.c)
+    share_out(queue, p.points)
+
+
+@inline
+def _transform_and_multiply(
+    p: Plan, microkernel: int, routines: Ints, scratch: Ptr, points: Ptr, count: int, weights: Ptr, panels: Ptr,
+    c: int, j: int, queue: Ints,
+) -> None:  # fmt: skip
+    """Add a k-tile to a block's sums, with weights that are transformed a panel at a time, just before their use.
+
+    So only the untransformed weights come from memory, and each panel's GEMMs prefetch some of those.
+    """
+    q, rows, plain, packed = p.direct, as_ints(scratch), scratch + p.stage_at, scratch + p.weights_at
+    terms, width = min(p.depth, q.inputs - c), min(p.block, q.outputs - j)
+    columns, ranges = rows + p.columns_at, rows + p.ranges_at
+    if not address_of(panels):
+        move_weights(q, False, weights + (c * q.weights.c + j * q.weights.n), plain, p.block, terms, width)
+    for k in range(0, width, TILE_BYTES // itemsize(packed)):
+        given = _direct_panel(p, panels, c, j + k) if address_of(panels) else plain_panel(p, plain, k, terms, width)
+        transform_panel(p, False, routines, given, packed, scratch + p.buffers_at)
+        _queue_weights(queue, p, weights, panels, c, j, k)
+        for point in range(p.points):
+            a, b = points + point * p.source_pitch, packed + point * p.weights_pitch
+            sums = scratch + (p.dest_at + point * p.dest_pitch + k)
+            ahead, ahead_bytes = next_piece(queue, b, 0)
+            extras = Extras(null(b), null(rows), ahead, ahead_bytes)
+            multiply(microkernel, a, rows, count, columns, 0, terms, ranges, b, sums, given.width, extras, c, 1)
+
+
+@inline
 def _clear_selected(a: TiledImages, selection: Selection, width: int) -> None:
     d, h, w = covered(a.d), covered(a.h), covered(a.w)
     for n in range(a.images):
@@ -75,11 +159,12 @@ def convolve(
 ) -> None:  # fmt: skip
     """Set the dest, or add to it if the plan says so. `bias` and `epilogue` may be null.
 
-    `panels` holds what phase 0 makes; if it is null, the shared memory does.
+    `panels` holds the transformed weights; if it is null, the shared memory does. If the plan shares the source,
+    `panels` is null or has the weights as the direct kernel packs them for the forward pass.
     `selection_map` comes from the screening, and gains the pixels that the guard refuses. Selected pixels of the dest
     get any values, or if the plan adds to them, none.
     """
-    q, scratch, shared = p.direct, item.scratch, panels if address_of(panels) else item.shared
+    q, scratch, shared = p.direct, item.scratch, panels if address_of(panels) and not p.shares_source else item.shared
     depths, blocks = ceil_div(q.inputs, p.depth), ceil_div(q.outputs, p.block)
     source_size, weights_size = p.points * p.source_pitch, p.points * p.weights_pitch  # for one depth
     if item.phase == 0 and not p.shares_source:
@@ -101,7 +186,8 @@ def convolve(
     magnitudes = shared + depths * source_size if p.shares_source else merged
 
     first, stop = (0, 0 if p.shares_source else depths) if item.phase else (item.number, item.number + 1)
-    images, chunk = tiled_images(p, False, source + group * q.inputs * q.source.c, box, phase, routines), first
+    source += group * q.inputs * q.source.c
+    images, chunk = tiled_images(p, False, source, box, phase, routines), first
     for depth in range(first, stop):
         channels = min(p.depth, q.inputs - depth * p.depth)
         for c in range(0, channels, p.chunk):
@@ -123,26 +209,27 @@ def convolve(
     if not count:
         return
 
-    columns, ranges, sums = rows + p.columns_at, rows + p.ranges_at, scratch + p.dest_at
-    panel = TILE_BYTES // itemsize(dest)
+    sums = scratch + p.dest_at
     _list_live_tiles(p, live, tiles, pitch, rows)
     images = tiled_images(p, True, dest + group * q.outputs * q.dest.c, box, phase, routines)
     spares_selected = q.add != 0 and verdict[SELECTS] != 0
     staged = images.channel_step != 1 or spares_selected
+    queue = local_ints(QUEUE_WORDS)
+    clear_queue(queue)
+    if p.prefetches_images:  # this box's dest, and the source of the box that this thread is likely to take next
+        _queue_rows(queue, images, q.outputs)
+        if number + 1 < box_count(p.grid):
+            _queue_rows(queue, tiled_images(p, False, source, box_at(p.grid, number + 1), phase, routines), q.inputs)
+        share_out(queue, p.points * depths * ceil_div(q.outputs * itemsize(dest), TILE_BYTES))
     for block in range(part * p.blocks_per_item, min((part + 1) * p.blocks_per_item, blocks)):
         j, width = block * p.block, min(p.block, q.outputs - block * p.block)
         for depth in range(depths):
-            terms, packed = min(p.depth, q.inputs - depth * p.depth), scratch + p.weights_at
+            a, c = points + depth * source_size, depth * p.depth
             if p.shares_source:
-                _make_weights(p, routines, weights, depth * p.depth, j, packed, scratch)
+                _transform_and_multiply(p, microkernel, routines, scratch, a, count, weights, panels, c, j, queue)
             else:
                 packed = shared + ((group * blocks + block) * depths + depth) * weights_size
-            for point in range(p.points):
-                a = points + (depth * source_size + point * p.source_pitch)
-                for k in range(0, width, panel):
-                    b, c_at = packed + (point * p.weights_pitch + k * terms), sums + (point * p.dest_pitch + k)
-                    vectors = round_up(min(panel, width - k), lanes(b))
-                    call(microkernel, a, rows, count, columns, 0, terms, ranges, b, c_at, vectors, null(b), depth, 1)
+                _multiply(p, microkernel, scratch, a, count, packed, c, width, queue)
         shift, channel = null(bias), group * q.outputs + j
         if address_of(bias):
             shift = sums + p.points * p.dest_pitch

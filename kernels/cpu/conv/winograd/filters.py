@@ -3,6 +3,8 @@
 Between the caller's array and the passes, a block of weights is *plain*: `[source channel, tap, dest channel]`.
 """
 
+from typing import NamedTuple
+
 from hotloop.kernels.cpu.conv.direct.plan import Plan as DirectPlan
 from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.jit.compiler import inline
@@ -43,31 +45,57 @@ def move_weights(q: DirectPlan, back: bool, weights: Ptr, plain: Ptr, pitch: int
             _move(back, start, s.c, s.n, plain + tap * pitch, q.taps * pitch, rows, columns, q.add)
 
 
+class WeightPanel(NamedTuple):
+    """Some source channels of the weights, for one panel's dest channels, which are contiguous."""
+
+    data: Ptr
+    tap_step: int
+    row_step: int
+    rows: int
+    width: int  # in whole vectors
+
+
+@inline
+def _apply(back: bool, address: int, taps: Lines, points: Lines, outer: int, rows: int, width: int) -> None:
+    apply_pass(address, points if back else taps, taps if back else points, outer, rows, width, null(taps.data))
+
+
+@inline
+def transform_panel(p: Plan, back: bool, routines: Ints, given: WeightPanel, packed: Ptr, buffers: Ptr) -> None:
+    """From the weights to a panel of packed B for each point, or `back`. Between passes, rows are the inner axis."""
+    v, width, deep = p.direct.window, given.width, p.d.points > 1
+    across, plane, by_d, by_h = v.w.taps, v.h.taps * v.w.taps, buffers, buffers + p.buffer_size
+    for c in range(0, given.rows, WEIGHT_ROWS):
+        rows, start = min(WEIGHT_ROWS, given.rows - c), given.data + c * given.row_step
+        size = rows * width
+        for turn in range(3):
+            axis = 2 - turn if back else turn
+            if axis == 0 and deep:
+                taps = Lines(start, plane * given.tap_step, given.tap_step, given.row_step)
+                _apply(back, routines[1], taps, Lines(by_d, plane * size, size, width), plane, rows, width)
+            for i in range(p.d.points if axis == 1 else 0):
+                taps = Lines(start, across * given.tap_step, given.tap_step, given.row_step)
+                if deep:
+                    taps = Lines(by_d + i * plane * size, across * size, size, width)
+                points = Lines(by_h + i * p.h.points * across * size, across * size, size, width)
+                _apply(back, routines[4], taps, points, across, rows, width)
+            if axis == 2:
+                taps = Lines(by_h, size, across * size, width)
+                points = Lines(packed + c * width, p.weights_pitch, p.w.points * p.weights_pitch, width)
+                _apply(back, routines[7], taps, points, p.d.points * p.h.points, rows, width)
+
+
+@inline
+def plain_panel(p: Plan, plain: Ptr, j: int, rows: int, columns: int) -> WeightPanel:
+    """The panel from column `j` on, of a plain block with a pitch of `p.block`."""
+    width = round_up(min(TILE_BYTES // itemsize(plain), columns - j), lanes(plain))
+    return WeightPanel(plain + j, p.block, p.direct.taps * p.block, rows, width)
+
+
 @inline
 def transform_weights(
     p: Plan, back: bool, routines: Ints, plain: Ptr, packed: Ptr, rows: int, columns: int, buffers: Ptr
 ) -> None:
-    """From a plain block with a pitch of `p.block` to a packed B for each point, or `back`."""
-    v, taps, panel, none = p.direct.window, p.direct.taps, TILE_BYTES // itemsize(plain), null(plain)
-    across, deep, pitch = v.w.taps, p.d.points > 1, p.block
-    for j in range(0, columns, panel):
-        width = round_up(min(panel, columns - j), lanes(plain))
-        plane, line = v.h.taps * across * width, across * width
-        for c in range(0, rows, WEIGHT_ROWS):
-            count, start = min(WEIGHT_ROWS, rows - c), plain + (c * taps * pitch + j)
-            # Each pass as the lines on the plain side, and those on the packed side.
-            d_in = Lines(start, v.h.taps * across * pitch, taps * pitch, pitch)
-            d_out = Lines(buffers, plane, p.d.points * plane, width)
-            h_in = Lines(buffers, line, plane, width) if deep else Lines(start, across * pitch, taps * pitch, pitch)
-            h_out = Lines(buffers + p.buffer_size, line, p.h.points * line, width)
-            w_in = Lines(buffers + p.buffer_size, width, line, p.d.points * p.h.points * line)
-            w_out = Lines(packed + (j * rows + c * width), p.weights_pitch, p.w.points * p.weights_pitch, width)
-            for turn in range(3):
-                axis = 2 - turn if back else turn
-                a, b, outer, inner = w_in, w_out, p.d.points * p.h.points, count
-                if axis == 0:
-                    a, b, outer, inner = d_in, d_out, count, v.h.taps * across
-                elif axis == 1:
-                    a, b, outer, inner = h_in, h_out, count * p.d.points, across
-                if deep or axis:
-                    apply_pass(routines[3 * axis + 1], b if back else a, a if back else b, outer, inner, width, none)
+    """From a plain block to a packed B for each point, or `back`."""
+    for j in range(0, columns, TILE_BYTES // itemsize(plain)):
+        transform_panel(p, back, routines, plain_panel(p, plain, j, rows, columns), packed + j * rows, buffers)

@@ -99,6 +99,7 @@ class Plan(Struct):
     # For the forward pass and the data gradient.
     screening: Schedule
     selection_bytes: int  # of the selection map
+    prefetches_images: int  # whether the GEMMs prefetch the images first, and only then the weights
     # For the direct sums of the weight gradient.
     pieces: Grid  # a box's pixels, cut to the size that the direct algorithm takes
     phase_source: Strides  # within one phase
@@ -190,7 +191,8 @@ def _cost(p: Plan) -> float:
     else:
         per_tile = 1.1 * q.inputs * outputs + passing * (inputs + outputs)
     crowding = 1 + max(_longest_filter(p) - 6, 0) / 8 + 0.1 * (p.d.points > 1)  # of the cache, by many points
-    return p.points * (tiles * per_tile + 12 * q.inputs * outputs + 300) * crowding
+    per_weight = 5 if _shares_source(p) else 12  # transformed in cache, or also taken through memory
+    return p.points * (tiles * per_tile + per_weight * q.inputs * outputs + 300) * crowding
 
 
 @inline
@@ -204,11 +206,10 @@ def _direct_cost(q: direct_plan.Plan) -> float:
     v = q.window
     terms = v.batch * _useful_taps(v.d) * _useful_taps(v.h) * _useful_taps(v.w)
     by_vectors = q.weights.n == 1 or q.weights.c == 1  # or else it packs the weights one by one
-    return (
-        (terms + (4 if by_vectors else 4 * VECTOR_BYTES // q.itemsize) * q.taps)
-        * q.inputs
-        * ceil_div(q.outputs * q.itemsize, VECTOR_BYTES)
-    )
+    per_weight = 4 if by_vectors else 4 * VECTOR_BYTES // q.itemsize
+    if q.kind != BACKWARD_WEIGHTS and q.taps * q.inputs * q.outputs * q.itemsize > 4 * WINOGRAD_BYTES:
+        per_weight += 6  # they come from beyond L2
+    return (terms + per_weight * q.taps) * q.inputs * ceil_div(q.outputs * q.itemsize, VECTOR_BYTES)
 
 
 @inline
@@ -298,6 +299,21 @@ def _cut(p: Plan, most: int) -> None:
 
 
 @inline
+def cut_for_data(p: Plan, most: int, others: int) -> None:
+    """Cut the grid into boxes of at most `most` tiles, for each of which there are `others` items.
+
+    A few items of an odd number would leave a core idle, so then the boxes get smaller, by half at most.
+    """
+    g = p.grid
+    _cut(p, most)
+    n, d, h, w = g.n, g.d, g.h, g.w
+    while box_count(g) * others in (3, 5, 7, 9) and box_pixels(g) > 1:
+        shrink_box(g)
+    if 2 * box_pixels(g) < n * d * h * w:
+        g.n, g.d, g.h, g.w = n, d, h, w
+
+
+@inline
 def _plan_data(p: Plan, wanted: int) -> None:
     q = p.direct
     panel, step = TILE_BYTES // q.itemsize, VECTOR_BYTES // q.itemsize
@@ -308,8 +324,11 @@ def _plan_data(p: Plan, wanted: int) -> None:
     if not p.shares_source:  # every box reads all the weights, so it has enough tiles to hide that, even beyond L2
         fitting = WINOGRAD_BYTES // (p.points * (q.inputs + p.block) * q.itemsize)
         share = box_pixels(p.grid) * p.phases * q.groups // (wanted // 2)
-        _cut(p, clip(min(fitting, share), WINOGRAD_TILES, 16 * TILE_ROWS))
+        most = clip(min(fitting, share), WINOGRAD_TILES, 16 * TILE_ROWS)
+        cut_for_data(p, most, p.phases * q.groups * ceil_div(blocks, 2))
     _pitches(p)
+    if p.shares_source:  # an item keeps one panel of transformed weights
+        p.weights_pitch = spread_pitch(p.depth * panel, q.itemsize)
     boxes = box_count(p.grid) * p.phases * q.groups
     source, weights = depths * p.points * p.source_pitch, p.points * p.weights_pitch
     if p.shares_source:
@@ -319,6 +338,9 @@ def _plan_data(p: Plan, wanted: int) -> None:
     else:  # an item transforms its box, so it takes only some of the dest's channels where boxes are too few
         p.blocks_per_item = even_size(blocks, max(ceil_div(blocks, ceil_div(wanted // 2, boxes)), 2), 1)
         _lay_out_scratch(p, box_pixels(p.grid), p.depth, 1, source, 0, p.points * p.dest_pitch)
+        image_bytes = float(q.window.batch) * image_pixels(q) * (q.inputs + q.outputs) * q.itemsize
+        large = image_bytes > max(8 * WINOGRAD_BYTES, 4 * blocks * depths * weights * q.itemsize)
+        p.prefetches_images = large and p.blocks_per_item == blocks and p.grid.n == 1
         p.schedule.first = q.groups * blocks * depths
         p.schedule.shared_bytes = p.schedule.first * weights * q.itemsize
     p.schedule.second = boxes * ceil_div(blocks, p.blocks_per_item)

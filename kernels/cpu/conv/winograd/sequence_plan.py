@@ -20,9 +20,9 @@ from hotloop.kernels.cpu.tuning import (
     WINOGRAD_CHANNELS,
     WINOGRAD_TILES,
 )
-from hotloop.kernels.cpu.window import box_count, box_pixels, set_grid, shrink_box
+from hotloop.kernels.cpu.window import box_count, box_pixels, set_grid
 
-from .plan import Plan, pays, plan_screening
+from .plan import Plan, cut_for_data, pays, plan_screening
 
 # Each (m, taps) in use. With up to 11 points, one axis errs about as much as two axes with 7 points each. The last
 # also takes all longer filters, in segments: since it has as many taps as outputs, each segment reads the transform of
@@ -46,7 +46,7 @@ def _cost(p: Plan) -> float:
     q, step = p.direct, VECTOR_BYTES // p.direct.itemsize
     inputs, outputs = ceil_div(q.inputs, step), ceil_div(q.outputs, step)
     weights = float(p.segments) * q.inputs * outputs
-    return p.points * (box_pixels(p.grid) * (1.1 * weights + 8 * (inputs + outputs)) + 12 * weights + 300)
+    return p.points * (box_pixels(p.grid) * (1.1 * weights + 6 * (inputs + outputs)) + 12 * weights + 300)
 
 
 @inline
@@ -84,10 +84,10 @@ def plan_sequences(p: Plan) -> bool:
     p.block = min(even_size(q.outputs, WINOGRAD_CHANNELS, panel), round_up(q.outputs, step))
     fitting = BLOCK_BYTES // (p.points * (q.inputs + p.block) * q.itemsize)
     most = clip(min(fitting, box_pixels(g) * q.groups // (wanted // 2)), WINOGRAD_TILES, 16 * TILE_ROWS)
-    while box_pixels(g) > most:
-        shrink_box(g)
+    blocks = ceil_div(q.outputs, p.block)
+    cut_for_data(p, most, q.groups * ceil_div(blocks, 2))
     _lay_out_scratch(p)
-    boxes, blocks = box_count(g) * q.groups, ceil_div(q.outputs, p.block)
+    boxes = box_count(g) * q.groups
     p.blocks_per_item = even_size(blocks, max(ceil_div(blocks, ceil_div(wanted // 2, boxes)), 2), 1)
     p.schedule.first = q.groups * blocks * ceil_div(q.inputs, p.depth)
     p.schedule.second = boxes * ceil_div(blocks, p.blocks_per_item)

@@ -13,10 +13,10 @@ from hotloop.kernels.core.problems import BACKWARD_DATA
 from hotloop.kernels.cpu.conv.direct.selection import ALL, NONE, SOME, image_pixels, selection_in, whole_map_is
 from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue
-from hotloop.kernels.cpu.gemm.microkernel import STRETCH, close_rows, extend_ranges, set_row
+from hotloop.kernels.cpu.gemm.microkernel import STRETCH, Extras, close_rows, extend_ranges, multiply, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, even_size, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, call, itemsize, null
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, itemsize, null
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.magnitudes import extremes, measure_pixels, merge
 from hotloop.kernels.cpu.simd.vector import lanes
@@ -189,7 +189,10 @@ def _multiply(p: Plan, microkernel: int, scratch: Ptr, count: int, packed: Ptr, 
             b, vectors = packed + (point * p.weights_pitch + j * all_terms), round_up(min(panel, width - j), lanes(a))
             for k in range(0, max(terms, 1), depth):
                 stop = min(k + depth, terms)
-                call(microkernel, a, rows, count, columns, k, stop, ranges, b, sums + j, vectors, null(b), k, spacing)
+                extras = Extras(null(b), null(rows), b + stop * vectors, depth * TILE_BYTES)  # what the next call reads
+                multiply(
+                    microkernel, a, rows, count, columns, k, stop, ranges, b, sums + j, vectors, extras, k, spacing
+                )
 
 
 @inline
