@@ -125,6 +125,12 @@ def walk(item: Item, routine: int, axes: Ints, rank: int, count: int, rows: int,
     call(routine, item.scratch, entries, min(rows, row[0] - i * rows), min(columns, column[0] - j * columns))
 
 
+def _takes_rows(result: Array, order: layout.Order, inner: int) -> bool:
+    """Whether the kernel should write to an array itself. Short rows that each end in a masked store are copied."""
+    vectors, rest = divmod(result.shape[inner] * result.itemsize, VECTOR_BYTES)
+    return layout.is_dense(result, order) or (result.strides[inner] == result.itemsize and (vectors >= 4 or not rest))
+
+
 def evaluate(
     source: str, operands: Sequence[Any], noises: Sequence[RandomOperand], results: Sequence[Array], order: layout.Order
 ) -> None:
@@ -139,7 +145,7 @@ def evaluate(
         for i, array in enumerate(arrays):
             if broadcast_steps(array.shape, array.strides, len(shape), size)[inner] not in (0, 1):
                 arrays[i] = layout.dense(array[(None,) * (len(shape) - array.ndim)], order)
-        results = [y if y.strides[inner] == size else layout.empty(shape, y, order) for y in results]
+        results = [y if _takes_rows(y, order, inner) else layout.empty(shape, y, order) for y in results]
     layouts = [(a.shape, a.strides) for a in arrays] + [(noise.shape, noise.steps) for noise in noises]
     steps = [broadcast_steps(*given, len(shape)) for given in (*layouts, *((shape, y.strides) for y in results))]
     axes, count = merged((shape[axis], *(entry[axis] for entry in steps)) for axis in reversed(order))[::-1], len(steps)
