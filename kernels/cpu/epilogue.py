@@ -18,9 +18,9 @@ from hotloop.kernels.formulas.epilogue import MOST_OPERANDS, Epilogue, varies_on
 from .copying import copy_block
 from .gemm.epilogue import ADDS_SKIP, COMMON_WORDS, HAS_GATE, HAS_HIGH, HAS_LOW, RESULT
 from .jit.compiler import Routine, inline
-from .jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, pointer_at, prefetch
-from .simd.formulas import compiled, for_each, spaced, specialised
-from .simd.vector import Vec, lanes, load, load_first, splat, store, store_first
+from .jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, pointer_at
+from .simd.formulas import compiled, for_each, load_each, spaced, specialised, store_each
+from .simd.vector import Vec, lanes, load_first, prefetch_vectors, splat, store_first
 
 # After the words that kernels read, the table has these, and then an entry for each operand.
 _FORMULA, _COUNT, _HEADER = range(COMMON_WORDS, COMMON_WORDS + 3)
@@ -32,19 +32,22 @@ _BUFFER_WORDS, _BUFFER_COLUMNS = 2048, 32
 _LOCATED_WORDS = MOST_OPERANDS * _ENTRY_WORDS
 
 _rows_at = for_each(lambda entry, like, row: pointer_at(entry[_ADDRESS], like) + row * entry[_ROW_STEP])
+_column_steps = for_each(lambda entry: entry[_COLUMN_STEP])
 
 _AHEAD = 512  # elements: the least distance at which an operand is prefetched
+_distances = for_each(lambda entry: max(entry[_ROW_STEP], _AHEAD))
 
 
-def _load(row: Ptr, entry: Ints, j: int, count: int) -> Vec:
-    """An operand's vector. The next row is prefetched, since the hardware does not follow rows that are far apart."""
-    if not entry[_COLUMN_STEP]:
-        return splat(row, row[0])
-    prefetch(row + (j + max(entry[_ROW_STEP], _AHEAD)))
-    return load_first(row + j, count)
+def _load_pair(row: Ptr, step: int, distance: int, like: Vec, j: int) -> Vec:
+    """Two vectors of an operand. The next row is prefetched, since the hardware does not follow rows far apart."""
+    if not step:
+        return splat(like, row[0])
+    prefetch_vectors(row + (j + distance), 2)
+    return load_each(row, (j, j + lanes(row)), 1, 0, 1)[0]
 
 
-_loads = for_each(_load)
+_pairs = for_each(_load_pair)
+_singles = for_each(lambda row, step, j, count: load_first(row + j, count) if step else splat(row, row[0]))
 
 
 @functools.cache
@@ -52,27 +55,31 @@ def formula_routine(source: str, operands: int) -> Routine:
     """The routine that applies `(z, *operands) -> (y,)` to a block in place. Each entry's column step is 0 or 1."""
     formula = compiled(source)
     locate: Callable[..., Any]
-    loads: Callable[..., Any]
+    pairs: Callable[..., Any]
+    singles: Callable[..., Any]
     if operands:
 
         def locate(entries: Ints, like: Ptr, row: int) -> Any:
             each = spaced(entries, _ENTRY_WORDS, operands)
-            return _rows_at(each, like, row), each
+            return _rows_at(each, like, row), _column_steps(each), _distances(each)
 
-        locate, loads = inline(locate), inline(lambda located, j, count: _loads(located[0], located[1], j, count))
+        locate, pairs = inline(locate), inline(lambda at, like, j: _pairs(at[0], at[1], at[2], like, j))
+        singles = inline(lambda at, j, count: _singles(at[0], at[1], j, count))
     else:
-        locate, loads = inline(lambda entries, like, row: 0), inline(lambda located, j, count: ())
+        locate, pairs, singles = inline(lambda entries, like, row: 0), *[inline(lambda at, first, second: ())] * 2
 
     def apply_formula(entries: Ints, sums: Ptr, results: Ptr, pitch: int, rows: int, columns: int) -> None:
         """`results` is `sums`. If LLVM knew that, it would turn a relu into a masked store, which can be slow."""
-        whole, rest = columns - columns % lanes(sums), columns % lanes(sums)
+        step = lanes(sums)
+        paired = columns - columns % (2 * step)  # two vectors side by side hide the latency of a long formula
         for i in range(rows):
             row, dest, located = sums + i * pitch, results + i * pitch, locate(entries, sums, i)
-            for j in range(0, whole, lanes(sums)):
-                store(dest + j, formula((load(row + j),) + loads(located, j, lanes(sums)))[0])  # noqa: RUF005
-            if rest:
-                values = (load_first(row + whole, rest),) + loads(located, whole, rest)  # noqa: RUF005
-                store_first(dest + whole, formula(values)[0], rest)
+            for j in range(0, paired, 2 * step):
+                z = load_each(row, (j, j + step), 1, 0, 1)
+                store_each(dest, (j, j + step), 1, 0, formula(z + pairs(located, z[0], j)), 0, 1)
+            for j in range(paired, columns, step):
+                values = (load_first(row + j, columns - j),) + singles(located, j, columns - j)  # noqa: RUF005
+                store_first(dest + j, formula(values)[0], columns - j)
 
     return specialised(Routine, apply_formula, "epilogue", source, operands)
 

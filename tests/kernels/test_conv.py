@@ -36,6 +36,8 @@ def test_random_geometries_agree_with_pytorch(seed, dtype):
         ((1, 24, 70, 90), (40, 24, 3, 3), 1, 1),  # many boxes in one image, and a sliced weight gradient
         ((3, 300, 7, 7), (200, 300, 3, 3), 1, 1),  # several passes over the sum, and blocks of channels
         ((4, 260, 13, 15), (530, 260, 1, 1), 1, 0),  # read in place
+        ((3, 260, 5, 7), (270, 260, 1, 1), 1, 0),  # so few pixels that the weight gradient is one GEMM
+        ((5, 150, 37, 39), (40, 150, 1, 1), 1, 0),  # whole pixels in a block, whose splits several items add up
         ((2, 64, 21, 21), (96, 64, 1, 1), 2, 0),  # read in place, with pixels that no tap reaches
         ((2, 3, 65, 67), (64, 3, 7, 7), 2, 3),
         *(((2, 48, 19, 23), (k, 48, 3, 3), 1, 1) for k in (1, 2, 3, 4)),  # lanes along the sum

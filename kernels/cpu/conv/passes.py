@@ -148,10 +148,10 @@ def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias
             blocked.matmul.add_step(dtype, gemm.schedule, gemm, microkernel, a, b, None, c, None, adds, None, None)
 
         one = as_array(1.0, x)
-        for image in range(g.batch):
-            add_gemm(choice.gemm, dy[image], x[image], dw, bool(add or image))
+        for image in range(choice.direct.window.batch):  # which is 1 if the plan has joined the images
+            add_gemm(choice.gemm, dy[image:], x[image:], dw, bool(add or image))
             if dbias is not None:
-                add_gemm(choice.bias_gemm, one, dy[image], dbias, image > 0)
+                add_gemm(choice.bias_gemm, one, dy[image:], dbias, image > 0)
 
 
 def images_at_a_time(dy: Array) -> int:

@@ -24,6 +24,8 @@ AUTO, NEVER_WINOGRAD, ALWAYS_WINOGRAD = range(3)  # what the caller asks for
 _FEWEST_PIXELS = 32  # they are the GEMM's columns
 _FEWEST_FOR_TRANSPOSING = 128  # for each image, the data gradient copies the weights
 _LEAST_WORK = 1 << 23  # of an image's share of the weight gradient, which is a launch by itself
+# Channels-last, the direct weight gradient ends by transposing its sums, which a GEMM need not do.
+_MOST_PIXELS, _FEWEST_WEIGHTS = 512, 1 << 16
 
 _winograd_is_possible = inline(geometry.winograd_is_possible)
 
@@ -54,6 +56,8 @@ def _suits_gemm(q: direct_plan.Plan, pixels: int) -> bool:
         return False
     if not (is_pointwise(v.d) and is_pointwise(v.h) and is_pointwise(v.w)):
         return False
+    if q.kind == BACKWARD_WEIGHTS and q.source.c == 1 and q.dest.c == 1 and v.batch * pixels == v.w.size > 1:
+        return q.weights.c == 1 and pixels <= _MOST_PIXELS and q.inputs * q.outputs >= _FEWEST_WEIGHTS
     if not (_has_contiguous_planes(v, q.source) and _has_contiguous_planes(v, q.dest)):
         return False
     if q.kind == BACKWARD_WEIGHTS and (q.weights.c != 1 or pixels * q.inputs * q.outputs < _LEAST_WORK):
@@ -67,9 +71,10 @@ def _plan_gemms(choice: Choice, pixels: int) -> None:
     p.itemsize, p.m = q.itemsize, q.outputs
     if q.kind == BACKWARD_WEIGHTS:  # dw = dy @ x.T, and dbias = ones @ dy.T
         p.batch, p.n, p.k = 1, q.inputs, pixels
-        p.a_row, p.a_column, p.b_row, p.b_column, p.c_row = q.dest.c, 1, 1, q.source.c, q.weights.n
+        x_step, dy_step = (q.source.w, q.dest.w) if q.window.w.size > 1 else (1, 1)
+        p.a_row, p.a_column, p.b_row, p.b_column, p.c_row = q.dest.c, dy_step, x_step, q.source.c, q.weights.n
         sums.itemsize, sums.batch, sums.m, sums.n, sums.k = q.itemsize, 1, 1, q.outputs, pixels
-        sums.b_row, sums.b_column = 1, q.dest.c
+        sums.b_row, sums.b_column = dy_step, q.dest.c
         blocked.plan_gemm(sums)
     else:  # dest = w @ source
         p.batch, p.n, p.k, p.bias_by_row = q.window.batch, pixels, q.inputs, 1

@@ -162,8 +162,9 @@ def _multiply(
                 if at % (MATMUL_ITEM_PANELS * panel) == 0:
                     _pack_b(p, b, k, j + at, min(MATMUL_ITEM_PANELS * panel, width - at), right)
             following, ahead_bytes = right + depth * panel, depth * TILE_BYTES * p.share_b
-            if p.share_b and at + panel >= width:
-                following = _shared_b(p, b, k + depth, j) if k + depth < p.k else _shared_b(p, b, 0, j + width)
+            if p.share_b and at + panel >= width:  # the next k-tile's first panel, or the next item's
+                next_j = j + width if j + width < p.n else 0
+                following = _shared_b(p, b, k + depth, j) if k + depth < p.k else _shared_b(p, b, 0, next_j)
             first_bias = bias + at if k == 0 and address_of(bias) else null(bias)
             extras = Extras(first_bias, tile_steps if k + depth == p.k else null(tile_steps), following, ahead_bytes)
             part = min(panel, width - at)

@@ -30,7 +30,7 @@ RANGE_WORDS = 2  # the column at which a range stops, and its padding mask
 STRETCH = 8  # columns in one turn of the unrolled loop
 _LISTED = 4  # and of the one for columns that are not evenly spaced
 BIAS, _EPILOGUE, _AHEAD, _AHEAD_STEP, _EXTRA_WORDS = range(5)  # the extras, as the micro-kernel is given them
-_PREFETCHES = TILE_BYTES // 32  # in a stretch: with these, four tiles can fetch as much as one panel
+_PREFETCHES = TILE_BYTES // 32  # in a turn: with these, four tiles can fetch as much as one panel
 
 
 @inline
@@ -54,8 +54,10 @@ def close_rows(rows: Ints, count: int) -> None:
     for word in range(count * ROW_WORDS, row_table_words(count)):
         rows[word] = rows[word - ROW_WORDS]
     for first in range(0, count, TILE_ROWS):
-        for r in range(first + 1, first + TILE_ROWS):
+        r = first + 1
+        while rows[first * ROW_WORDS + 2] and r < first + TILE_ROWS:
             rows[first * ROW_WORDS + 2] &= rows[r * ROW_WORDS + 2]
+            r += 1
 
 
 @inline
@@ -95,9 +97,11 @@ def multiply(
     c: Ptr, width: int, extras: Extras, add: int, spacing: int,
 ) -> None:  # fmt: skip
     """Call the micro-kernel at an address, with extras."""
-    words, prefetches = local_ints(_EXTRA_WORDS), count // TILE_ROWS * ((stop - first) // STRETCH) * _PREFETCHES
+    words, turns = local_ints(_EXTRA_WORDS), (stop - first) // STRETCH if spacing else (stop - first) // _LISTED
+    prefetches = count // TILE_ROWS * turns * _PREFETCHES
     words[BIAS], words[_EPILOGUE] = address_of(extras.bias), address_of(extras.epilogue)
-    words[_AHEAD] = address_of(extras.ahead)
+    # With nothing to fetch, stay on a line that is in L1. A prefetch of a page that is not mapped is slow every time.
+    words[_AHEAD] = address_of(extras.ahead) if extras.ahead_bytes else address_of(words)
     words[_AHEAD_STEP] = min(ceil_div(extras.ahead_bytes, max(prefetches, 1)), LINE_BYTES)
     call(microkernel, a, rows, count, columns, first, stop, ranges, b, c, width, words, add, spacing)
 
@@ -160,7 +164,7 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
     widest = vectors == (ROW_VECTORS if height == 1 else TILE_VECTORS)
     unrolls, is_full = widest and height != TILE_HEIGHTS[0], widest and height == TILE_ROWS
     has_extras = height > 1
-    prefetches, listed_prefetches = _PREFETCHES * has_extras, ceil_div(_PREFETCHES * _LISTED, STRETCH)
+    prefetches = _PREFETCHES * has_extras
 
     @inline
     def singly(sums: Any, rows: Any, k: int, end: int, ahead: int, given: _Arguments) -> tuple[Any, int]:
@@ -188,7 +192,7 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
                     k += STRETCH
             elif is_full:
                 while k + _LISTED <= end:
-                    ahead = tile.prefetch_spaced(ahead, step, listed_prefetches)
+                    ahead = tile.prefetch_spaced(ahead, step, prefetches)
                     sums = tile.rank_listed(sums, rows, columns + k, b + k * pitch, _LISTED)
                     k += _LISTED
             while k < stop:
@@ -275,7 +279,7 @@ def _microkernel(name: str, tiles: _Tiles) -> Routine:
         """
         while first < stop and ranges[0] <= first:
             ranges += RANGE_WORDS
-        bias, epilogue, ahead, ahead_step = null(c), null(extras), address_of(b), 0
+        bias, epilogue, ahead, ahead_step = null(c), null(extras), address_of(columns), 0
         if address_of(extras):
             bias, epilogue = pointer_at(extras[BIAS], c), pointer_at(extras[_EPILOGUE], extras)
             ahead, ahead_step = extras[_AHEAD], extras[_AHEAD_STEP]

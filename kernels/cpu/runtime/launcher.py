@@ -29,6 +29,7 @@ from hotloop.kernels.cpu.jit.memory import (
     Ptr,
     Struct,
     address_of,
+    as_ints,
     call,
     call_llvm,
     local_ints,
@@ -66,11 +67,12 @@ class Schedule(Struct):
 
 _PHASES, _ITERATIONS = 4, Schedule.iterations.offset // 8  # type: ignore[attr-defined]
 PAGE_BYTES = 4096
+_NOTE = 1  # its word in a thread's line
 _SPINS = 1000  # tens of microseconds, after which a waiting thread offers its core to others
 
 # A job is a row of 64-bit words: these, the kernel's own arguments, and the address of its memory. That holds the
 # shared bytes, a cache line that counts the items which have ended, and for each thread a line that counts the items
-# taken from its share, and then its scratch.
+# taken from its share and holds its note, and then its scratch.
 _ENTRY, _WORKER, JOB_GIVE_WAY, _SCHEDULE, JOB_PARALLEL_FOR, JOB_THREADS, _SHARED_BYTES, _THREAD_BYTES, JOB_HEAD = range(
     9
 )
@@ -146,6 +148,15 @@ def _thread_memory(job: Ints, thread: int) -> Ints:
 
 
 @inline
+def scratch_note(item: Item) -> Ints:
+    """A word of the running thread's, which is 0 when a phase starts.
+
+    A kernel may note here what it leaves in the scratch, so that the thread's next item need not make that again.
+    """
+    return pointer_at(address_of(item.scratch) - LINE_BYTES, as_ints(item.scratch)) + _NOTE
+
+
+@inline
 def _ended(job: Ints) -> Ints:
     return pointer_at(job[_MEMORY] + job[_SHARED_BYTES] - LINE_BYTES, job)
 
@@ -197,9 +208,9 @@ def _run(job: Ints, words: int) -> None:
     job[_MEMORY], schedule = job[words - 1], pointer_at(job[_SCHEDULE], job)
     for phase in range(_PHASES):
         count, iterations = min(job[JOB_THREADS], schedule[phase]), max(schedule[_ITERATIONS], 1) if phase == 1 else 1
+        for thread in range(count):
+            _thread_memory(job, thread)[0] = _thread_memory(job, thread)[_NOTE] = 0
         if count > 1:
-            for thread in range(count):
-                _thread_memory(job, thread)[0] = 0
             _ended(job)[0] = 0
             turn[0], turn[1], turn[2], turn[3] = address_of(job), phase, count, iterations
             gufunc[0], gufunc[1], gufunc[2] = 0, count, 1

@@ -18,7 +18,7 @@ from hotloop.kernels.cpu.gemm.microkernel import STRETCH, Extras, close_rows, ex
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, even_size, round_up
 from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, itemsize, null
-from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, scratch_note
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import DEPTH, TILE_BYTES
 from hotloop.kernels.cpu.window import Axis, Span, box_at, box_count, inside, offset
@@ -29,19 +29,19 @@ from .patch import (
     backward_reach,
     forward_reach,
     pack_patch,
+    packed_patch,
     padding_mask,
     patch_in_place,
     tap_bit,
     tap_period,
 )
-from .plan import Plan
+from .plan import Plan, weight_pieces
 from .selection import (
     ALL,
     NONE,
     Selection,
     every_pixel,
     every_status_is,
-    flag_at,
     part_of,
     selected_count,
     selected_range,
@@ -92,27 +92,51 @@ def _packed_group(p: Plan, panels: Ptr, group: int) -> Ptr:
 
 
 @inline
-def _pack_weights(item: Item, p: Plan, weights: Ptr, panels: Ptr) -> None:
+def _stage_taps(p: Plan, source: Ptr, rows: int, width: int, stage: Ptr) -> None:
+    """Transpose a piece of weights whose taps are adjacent to `stage[row, tap, column]`."""
+    s = p.weights
+    if s.c == p.taps:
+        copy_block(source, 1, s.n, stage, width, 1, rows * p.taps, width, 0)
+    else:
+        for i in range(rows):
+            copy_block(source + i * s.c, 1, s.n, stage + i * p.taps * width, width, 1, p.taps, width, 0)
+
+
+@inline
+def _pack_piece(p: Plan, source: Ptr, i: int, j: int, packed: Ptr, stage: Ptr) -> None:
+    """Pack all taps of a group's piece that starts at row `i` and column `j`, to which `source` points."""
     v, s, depth = p.window, p.weights, p.taps * p.inputs
-    blocks = ceil_div(p.outputs, p.pack_columns)
-    for piece in range(item.number * p.pack_pieces, min((item.number + 1) * p.pack_pieces, p.groups * blocks * p.taps)):
-        rest, w = divmod(piece, v.w.taps)
-        rest, h = divmod(rest, v.h.taps)
-        rest, d = divmod(rest, v.d.taps)
-        group, block = divmod(rest, blocks)
-        j = block * p.pack_columns
-        (d_before, d_taps, d_place), (h_before, h_taps, h_place) = _place_tap(p, v.d, d), _place_tap(p, v.h, h)
-        w_before, w_taps, w_place = _place_tap(p, v.w, w)
-        tap = _packed_tap(p, d_before, d_taps, h_before, h_taps, w_before)
-        tap += (d_place * h_taps + h_place) * w_taps + w_place
-        source, dest = weights + (group * p.per_group + offset(s, j, d, h, w)), _packed_group(p, panels, group)
-        width = min(p.pack_columns, p.outputs - j)
-        if p.thin:
-            for k in range(0, p.inputs, lanes(dest)):
-                to = dest + (tap * p.inputs + k) * width
-                copy_block(source + k * s.c, s.n, s.c, to, lanes(dest), 1, width, lanes(dest), 0)
-        else:
-            pack_panels(source, s.c, s.n, p.inputs, width, dest + j * depth, depth, tap * p.inputs)
+    rows, width = min(p.pack_rows, p.inputs - i), min(p.pack_columns, p.outputs - j)
+    if p.stages_taps:
+        _stage_taps(p, source, rows, width, stage)
+    for d in range(v.d.taps):
+        d_before, d_taps, d_place = _place_tap(p, v.d, d)
+        for h in range(v.h.taps):
+            h_before, h_taps, h_place = _place_tap(p, v.h, h)
+            for w in range(v.w.taps):
+                w_before, w_taps, w_place = _place_tap(p, v.w, w)
+                tap = _packed_tap(p, d_before, d_taps, h_before, h_taps, w_before)
+                at = (tap + (d_place * h_taps + h_place) * w_taps + w_place) * p.inputs + i
+                start = source + offset(s, 0, d, h, w)
+                if p.thin:
+                    for k in range(0, rows, lanes(packed)):
+                        to = packed + (at + k) * width
+                        copy_block(start + k * s.c, s.n, s.c, to, lanes(packed), 1, width, lanes(packed), 0)
+                elif p.stages_taps:
+                    pack_panels(stage, p.taps * width, 1, rows, width, packed + j * depth, depth, at)
+                    stage += width
+                else:
+                    pack_panels(start, s.c, s.n, rows, width, packed + j * depth, depth, at)
+
+
+@inline
+def _pack_weights(item: Item, p: Plan, weights: Ptr, panels: Ptr) -> None:
+    for piece in range(item.number * p.pack_pieces, min((item.number + 1) * p.pack_pieces, weight_pieces(p))):
+        rest, j = divmod(piece, ceil_div(p.outputs, p.pack_columns))
+        group, i = divmod(rest, ceil_div(p.inputs, p.pack_rows))
+        i, j = i * p.pack_rows, j * p.pack_columns
+        source = weights + (group * p.per_group + i * p.weights.c + j * p.weights.n)
+        _pack_piece(p, source, i, j, _packed_group(p, panels, group), item.scratch)
 
 
 @inline
@@ -132,13 +156,14 @@ def _remainder_axis(p: Plan, axis: Axis, span: Span, remainder: int) -> _Remaind
 @inline
 def _list_columns(p: Plan, patch: Patch, d: Reach, h: Reach, w: Reach, columns: Ints, ranges: Ints) -> None:
     k = count = 0
+    inputs, per_channel = p.inputs, p.channel_block_size if p.pitch == 1 else 1
     for i in range(d.taps):
         for j in range(h.taps):
             for tap in range(w.taps):
                 start = i * patch.per_tap.d + j * patch.per_tap.h + tap * patch.per_tap.w
-                for channel in range(p.inputs):
-                    columns[k + channel] = start + channel
-                k += p.inputs
+                for channel in range(inputs):
+                    columns[k + channel] = start + channel * per_channel
+                k += inputs
                 mask = tap_bit(0, i) | tap_bit(1, j) | (tap_bit(2, tap) if p.inputs >= _SHORTEST_RANGE else 0)
                 count = extend_ranges(ranges, count, k, mask)
 
@@ -147,7 +172,7 @@ def _list_columns(p: Plan, patch: Patch, d: Reach, h: Reach, w: Reach, columns: 
 def _list_rows(
     p: Plan, patch: Patch, images: int, d: Reach, h: Reach, w: Reach, c_steps: tuple[int, int, int, int],
     selection: Selection, rows: Ints,
-) -> int:  # fmt: skip
+) -> None:  # fmt: skip
     """List pixels with the same padding together, to share tiles: the inner columns, and each border column."""
     c_n, c_d, c_h, c_w = c_steps
     skips = w.taps * p.inputs >= _SHORTEST_RANGE
@@ -162,13 +187,14 @@ def _list_rows(
                 for n in range(images):
                     a = n * patch.per_image + i * patch.per_output.d + j * patch.per_output.h
                     c = n * c_n + i * c_d + j * c_h
-                    for k in range(first, stop):
-                        if not address_of(selection.flags) or flag_at(selection, n, i, j, k)[0]:
-                            set_row(rows, count, a + k * patch.per_output.w, c + k * c_w, mask)
+                    k, end = selected_range(selection, n, i, j, first, stop)
+                    while k < end:
+                        for pixel in range(k, end):
+                            set_row(rows, count, a + pixel * patch.per_output.w, c + pixel * c_w, mask)
                             count += 1
+                        k, end = selected_range(selection, n, i, j, end, stop)
         first = stop
     close_rows(rows, count)
-    return count
 
 
 @inline
@@ -179,11 +205,18 @@ def _convolve_remainder(
     """Compute `width` channels of one remainder of a box. The pointers are at the item's group and first `channel`."""
     rd, rh, rw = d.reach, h.reach, w.reach
     selection = part_of(selection, 0, (d.first, h.first, w.first), (d.step, h.step, w.step))
-    if not selected_count(selection, images.length, rd.outputs, rh.outputs, rw.outputs):
+    count = selected_count(selection, images.length, rd.outputs, rh.outputs, rw.outputs)
+    if not count:
         return
+    # A thread often goes on to more channels of the same box. Its scratch then holds the patch and the tables already.
+    note, box = scratch_note(item), 1 + item.number // ceil_div(p.outputs, p.output_block)
+    is_new, has_weights = note[0] != box or d.step * h.step * w.step > 1, note[0] != 0
+    note[0] = box
     terms = rd.taps * rh.taps * rw.taps * p.inputs
     if p.pitch and terms:
-        patch = pack_patch(source, p.source, images, rd, rh, rw, p.inputs, item.scratch + p.patch_at, p.pitch, 0)
+        patch = packed_patch(rd, rh, rw, item.scratch + p.patch_at, p.pitch)
+        if is_new:
+            pack_patch(source, p.source, images, rd, rh, rw, p.inputs, patch.data, p.pitch, p.channel_block_size)
     else:
         patch = patch_in_place(source, p.source, images, rd, rh, rw)
     dest += offset(p.dest, images.first, d.first, h.first, w.first)
@@ -196,22 +229,30 @@ def _convolve_remainder(
 
     rows = as_ints(item.scratch)
     columns, ranges = rows + p.columns_at, rows + p.ranges_at
-    count = _list_rows(p, patch, images.length, rd, rh, rw, c_steps, selection, rows)
-    _list_columns(p, patch, rd, rh, rw, columns, ranges)
+    if is_new:
+        _list_rows(p, patch, images.length, rd, rh, rw, c_steps, selection, rows)
+        _list_columns(p, patch, rd, rh, rw, columns, ranges)
     first_row = _packed_tap(p, d.earlier_taps, rd.taps, h.earlier_taps, rh.taps, w.earlier_taps) * p.inputs
     panel = TILE_BYTES // itemsize(c)
     depth = even_size(terms, 8 * DEPTH, lanes(c)) if p.thin else even_size(terms, DEPTH, 1)  # of a k-tile
     spacing = 1 if p.inputs >= STRETCH else 0
     tile_steps = null(epilogue) if p.thin or p.stage_pitch else in_tile(epilogue)
+    streams = p.streams and has_weights and rw.origin + 2 * count <= rw.size
     for j in range(0, width, panel):
         part, a = min(panel, width - j), patch.data
         pitch = part if p.thin else round_up(part, lanes(c))
         b = packed + (j * p.taps * p.inputs + first_row * pitch)
         for k in range(0, max(terms, 1), depth):  # once even if no tap reaches these pixels
             stop = min(k + depth, terms)
+            ahead, length = b + stop * pitch, depth * panel
+            if streams:  # this call's share of the next box
+                ahead = a + (count * terms + count * (j * terms + k * part) // width)
+                length = count * depth * part // width
+            elif stop == terms:  # the next panel, if there is one
+                ahead = b + p.taps * p.inputs * pitch
+                length *= channel + j + panel < p.groups * p.outputs
             first_bias = bias + j if k == 0 and address_of(bias) else null(bias)
-            following = b + (stop if stop < terms else p.taps * p.inputs) * pitch  # the next k-tile, or panel
-            extras = Extras(first_bias, tile_steps if stop == terms else null(epilogue), following, depth * TILE_BYTES)
+            extras = Extras(first_bias, tile_steps if stop == terms else null(epilogue), ahead, length * itemsize(c))
             multiply(microkernel, a, rows, count, columns, k, stop, ranges, b, c + j, part, extras, add or k, spacing)
 
     if (address_of(epilogue) and not address_of(tile_steps)) or p.stage_pitch:

@@ -1,7 +1,7 @@
 """Input patches: the part of an image that a box of outputs reads, copied channels-last into scratch, with its padding.
 
 The copy absorbs any strides, groups and padding, and is what keeps the GEMM's A in L2. It is no im2col: an
-input pixel appears once, however many taps read it.
+input pixel appears once, however many taps read it. The few planes of a channels-first picture stay planes.
 """
 
 from typing import NamedTuple
@@ -126,6 +126,17 @@ def _position(reach: Reach, layout: Strips, index: int) -> int:
 
 
 @inline
+def packed_patch(d: Reach, h: Reach, w: Reach, data: Ptr, pitch: int) -> Patch:
+    """The patch that `pack_patch` writes to `data`."""
+    sd, sh, sw = strips(d), strips(h), strips(w)
+    row = sw.number * sw.length * pitch
+    plane = sh.number * sh.length * row
+    per_output = Steps(sd.per_output * plane, sh.per_output * row, sw.per_output * pitch)
+    per_tap = Steps(sd.per_tap * plane, sh.per_tap * row, sw.per_tap * pitch)
+    return Patch(data, sd.number * sd.length * plane, per_output, per_tap)
+
+
+@inline
 def pack_patch(
     source: Ptr, strides: Strides, images: Span, d: Reach, h: Reach, w: Reach, channels: int, dest: Ptr, pitch: int,
     channel_block_size: int,
@@ -137,8 +148,6 @@ def pack_patch(
     """
     sd, sh, sw = strips(d), strips(h), strips(w)
     row = sw.number * sw.length * pitch
-    plane = sh.number * sh.length * row
-    image = sd.number * sd.length * plane
     for strip in range(sw.number):
         origin = w.origin + strip * w.dilation
         first, stop = inside(origin, sw.step, sw.length, w.size)
@@ -152,8 +161,7 @@ def pack_patch(
                     step, length = sw.step * strides.w, sw.length
                     _pack_row(start, step, strides.c, first, end, length, channels, to, pitch, channel_block_size)
                     to += row
-    per_output = Steps(sd.per_output * plane, sh.per_output * row, sw.per_output * pitch)
-    return Patch(dest, image, per_output, Steps(sd.per_tap * plane, sh.per_tap * row, sw.per_tap * pitch))
+    return packed_patch(d, h, w, dest, pitch)
 
 
 @inline

@@ -31,6 +31,8 @@ from .patch import Reach, extent, tap_period
 OK, BAD_SIZE, BAD_GROUPS, TOO_LARGE = range(4)
 
 _LARGEST_PRODUCT = 2.0**56  # so that no offset or count overflows
+_MOST_STAGED_TAPS = 128
+_FEWEST_TO_TRANSPOSE = 4  # channels or taps; fewer would be moved one element at a time
 
 
 @struct
@@ -56,11 +58,15 @@ class Plan(Struct):
     output_block: int
     patch_channels: int
     pitch: int  # of the input patch's pixels, or 0 if the source is read where it is
-    channel_block_size: int  # the weight gradient cuts a patch into blocks of `pitch` channels
+    channel_block_size: int  # a patch is cut into blocks of `pitch` channels, if it has more
     stage_pitch: int  # of an item's results, where they are not made in their final place; or 0
-    pack_columns: int  # of a piece of weights to pack ...
+    streams: int  # whether an item prefetches the next box's pixels, since the weights stay in cache
+    pack_rows: int  # of a piece of weights to pack ...
+    pack_columns: int
     pack_pieces: int  # ... and how many such pieces make an item
+    stages_taps: int  # whether weights or their gradient pass through scratch as [channel, tap, output]
     splits: int  # of the weight gradient's sum (split-K)
+    total_rows: int  # channels of one tap whose splits an item adds up
     columns_at: int  # offsets in an item's scratch, in words; the row table comes first
     ranges_at: int
     patch_at: int  # in elements
@@ -131,7 +137,8 @@ def _unpadded(axis: Axis) -> bool:
 def _choose_pitch(p: Plan) -> None:
     v = p.window
     in_place = p.taps == 1 and p.source.c == 1 and _unpadded(v.d) and _unpadded(v.h) and _unpadded(v.w)
-    p.pitch = 0 if in_place else spread_pitch(p.patch_channels, p.itemsize)
+    in_planes = p.inputs < _FEWEST_TO_TRANSPOSE and p.source.w == 1 and not p.thin
+    p.pitch = 0 if in_place else 1 if in_planes else spread_pitch(p.patch_channels, p.itemsize)
 
 
 @inline
@@ -144,6 +151,38 @@ def _lay_out_scratch(p: Plan, rows: int, columns: int, ranges: int, stage: int, 
     p.stage_at = p.patch_at + p.channel_block_size * ceil_div(p.patch_channels, p.pitch or 1)
     p.panels_at = p.stage_at + round_up(stage, line)
     p.schedule.scratch_bytes = (p.panels_at + panels) * p.itemsize
+
+
+@inline
+def _has_adjacent_taps(p: Plan) -> bool:
+    """Whether the weights' last axes are a channel and the taps, as in PyTorch, with enough taps to move as vectors."""
+    v, s = p.window, p.weights
+    rows = (v.w.taps == 1 or s.w == 1) and (v.h.taps == 1 or s.h == v.w.taps)
+    planes = v.d.taps == 1 or s.d == v.h.taps * v.w.taps
+    return rows and planes and p.taps == min(s.c, s.n) and _FEWEST_TO_TRANSPOSE <= p.taps <= _MOST_STAGED_TAPS
+
+
+@inline
+def weight_pieces(p: Plan) -> int:
+    return p.groups * ceil_div(p.inputs, p.pack_rows) * ceil_div(p.outputs, p.pack_columns)
+
+
+@inline
+def _plan_packing(p: Plan) -> None:
+    """Cut the weights into pieces that have all taps, and are long in the direction in which the weights lie."""
+    panel, piece = TILE_BYTES // p.itemsize, max(STREAM_BYTES // (p.itemsize * p.taps), 1)
+    if p.thin:
+        p.pack_rows = p.inputs
+    elif p.weights.n < p.weights.c:
+        p.pack_rows = even_size(p.inputs, max(piece // p.outputs, 32 if p.taps == 1 else 8), 1)
+    else:
+        p.pack_rows = min(even_size(p.inputs, piece // panel, LINE_BYTES // p.itemsize), p.inputs)
+    p.pack_columns = even_size(p.outputs, piece // p.pack_rows, panel)
+    p.pack_pieces = max(piece // 4 // (p.pack_rows * p.pack_columns), 1)
+    p.schedule.first = ceil_div(weight_pieces(p), p.pack_pieces)
+    p.stages_taps = not p.thin and _has_adjacent_taps(p)
+    staged = p.stages_taps * p.pack_rows * p.taps * p.pack_columns
+    p.schedule.scratch_bytes = max(p.schedule.scratch_bytes, staged * p.itemsize)
 
 
 @inline
@@ -163,11 +202,11 @@ def _plan_data(p: Plan, wanted: int) -> None:
     most = min(ceil_div(p.outputs, ceil_div(wanted, boxes)), 2 * BLOCK_BYTES // (pixels * p.itemsize))
     p.output_block = even_size(p.outputs, most, panel)
     p.stage_pitch = 0 if p.dest.c == 1 or p.outputs == 1 else spread_pitch(min(p.output_block, p.outputs), p.itemsize)
+    is_run = not p.pitch and pixels == p.grid.w and p.source.w == p.inputs and v.w.stride == 1
+    p.streams = is_run and p.output_block >= p.outputs and p.inputs * p.outputs * p.itemsize <= BLOCK_BYTES
     _lay_out_scratch(p, pixels, p.taps * p.inputs, p.taps, pixels * p.stage_pitch, 0)
 
-    p.pack_columns = even_size(p.outputs, STREAM_BYTES // (p.inputs * p.itemsize), panel)
-    p.pack_pieces = max(STREAM_BYTES // 4 // (p.inputs * p.pack_columns * p.itemsize), 1)
-    p.schedule.first = ceil_div(p.groups * p.taps * ceil_div(p.outputs, p.pack_columns), p.pack_pieces)
+    _plan_packing(p)
     p.schedule.second = boxes * ceil_div(p.outputs, p.output_block)
     p.schedule.shared_bytes = p.groups * p.taps * p.inputs * round_up(p.outputs, step) * p.itemsize
 
@@ -193,6 +232,8 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     most_splits = clip(min(box_pixels(p.grid) // 256, CONV_PARTIAL_BYTES // weight_bytes), 1, ITEMS)
     p.output_block = even_size(p.outputs, CONV_CHANNELS if p.taps > 1 else 2 * CONV_CHANNELS, panel)
     p.input_block = even_size(p.inputs, min(block // (p.taps * p.output_block), 2 * CONV_CHANNELS), min(p.inputs, line))
+    if p.taps == 1 and p.inputs * p.outputs <= block:  # whole pixels are one stream, which can be prefetched
+        p.output_block, p.input_block = round_up(p.outputs, panel), p.inputs
     while weight_blocks(p) * most_splits < wanted // 2 and (p.input_block > line or p.output_block > 2 * panel):
         if p.output_block <= 2 * panel or p.input_block > max(line, p.output_block // 2):
             p.input_block = even_size(p.inputs, p.input_block // 2, line)
@@ -201,14 +242,18 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     p.input_block = min(p.input_block, p.inputs)
     p.stage_pitch = round_up(min(p.output_block, p.outputs), step)
     p.patch_channels, p.pitch = p.input_block, min(p.input_block, line)
-    _cut(p, DEPTH // 2)  # a k-tile of B shares L1 with a channel block
+    # A k-tile of B shares L1 with a channel block, and a box's copies share L2 with the next box.
+    _cut(p, clip(2 * block // (p.input_block + p.stage_pitch), DEPTH // 8, DEPTH // 2))
     pixels, boxes = box_pixels(p.grid), box_count(p.grid)
     long_splits = min(ceil_div(wanted, weight_blocks(p)), most_splits // 2)
     p.splits = clip(max(long_splits, ceil_div(wanted // 2, weight_blocks(p))), 1, min(most_splits, boxes))
     private = weight_block_size(p) if p.splits == 1 else 0
-    _lay_out_scratch(p, p.taps * p.input_block, pixels, pixels, private, pixels * p.stage_pitch)
+    p.stages_taps = p.splits == 1 and _has_adjacent_taps(p) and p.weights.c == p.taps
+    panel_rows = max(pixels, p.stages_taps * p.pitch * p.taps)  # the panels' memory is free for that at the end
+    _lay_out_scratch(p, p.taps * p.input_block, pixels, pixels, private, panel_rows * p.stage_pitch)
     p.schedule.first = weight_blocks(p) * p.splits
-    p.schedule.second = 0 if private else weight_blocks(p) * p.taps
+    p.total_rows = even_size(p.input_block, BLOCK_BYTES // (p.splits * p.stage_pitch * p.itemsize), step)
+    p.schedule.second = 0 if private else weight_blocks(p) * p.taps * ceil_div(p.input_block, p.total_rows)
     p.schedule.shared_bytes = 0 if private else weight_blocks(p) * p.splits * weight_block_size(p) * p.itemsize
 
 

@@ -7,13 +7,13 @@ phase 0 an item sums a block of the gradient over a split of the boxes (split-K)
 from typing import NamedTuple
 
 from hotloop.kernels.cpu.copying import copy_block, fill, pack_panels
-from hotloop.kernels.cpu.gemm.microkernel import close_rows, extend_ranges, set_row
+from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, Extras, close_rows, extend_ranges, multiply, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_bytes, as_ints, call, itemsize, null
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_bytes, as_ints, itemsize, null
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes, load, splat, store
-from hotloop.kernels.cpu.tuning import TILE_BYTES
+from hotloop.kernels.cpu.tuning import TILE_BYTES, TILE_ROWS
 from hotloop.kernels.cpu.window import Span, Strides, box_at, box_count, offset
 
 from .patch import Patch, Reach, forward_reach, pack_patch, padding_mask, tap_bit
@@ -126,34 +126,58 @@ def add_box(
                     first, stop = selected_range(selection, n, i, j, stop, w.outputs)
             count = extend_ranges(ranges, count, k, padding_mask(0, d, i) | padding_mask(1, h, j))
     panel, a = TILE_BYTES // itemsize(sums), patch.data
+    # Where a box is one run of memory, the next box follows it. Some tiles prefetch that of x, and the others dy's.
+    is_row = pixels == w.outputs and w.stride == 1 and w.origin + 2 * pixels <= w.size
+    x_length = pixels * channels if is_row and given.x_strides.w == channels else 0
+    dy_length = pixels * given.filters if is_row and strides.w == given.filters else 0
+    next_x = given.x + (offset(given.x_strides, images.first, d.origin, h.origin, w.origin) + x_length)
+    x_rows = min(round_up(rows * x_length // max(x_length + dy_length, 1), TILE_ROWS), rows)
     for j in range(0, given.filters, panel):
         part, b = min(panel, given.filters - j), buffers.panels + j * pixels
         if address_of(bias_sums):
             _add_column_sums(b, pixels, round_up(part, lanes(b)), bias_sums + j)
         if address_of(sums):
-            call(microkernel, a, table, rows, columns, 0, pixels, ranges, b, sums + j, part, null(a), add, 0)
+            for top, height, ahead, length in (
+                (0, x_rows, next_x, x_length),
+                (x_rows, rows - x_rows, given.dy + dy_length, dy_length),
+            ):
+                share = length // given.filters
+                extras = Extras(null(a), null(table), ahead + j * share, part * share * itemsize(a))
+                listed = table + top * ROW_WORDS
+                multiply(microkernel, a, listed, height, columns, 0, pixels, ranges, b, sums + j, part, extras, add, 0)
     return True
 
 
 @inline
-def _write_tap(p: Plan, block: _Block, tap: int, sums: Ptr, splits: int, dw: Ptr, dbias: Ptr) -> None:
-    """Add up one tap of a block's splits and put it in its place. The bias goes with the first tap."""
+def _write_tap(p: Plan, block: _Block, tap: int, part: Span, sums: Ptr, splits: int, dw: Ptr, dbias: Ptr) -> None:
+    """Add up the splits of some channels at one tap, and put them in place. The bias goes with the first of both."""
     v, s, pitch = p.window, p.weights, p.stage_pitch
     if address_of(dw):
         rest, w = divmod(tap, v.w.taps)
         d, h = divmod(rest, v.h.taps)
-        total = sums + tap * block.channels * pitch
+        total = sums + (tap * block.channels + part.first) * pitch
         for other in range(1, splits):
-            copy_block(
-                total + other * weight_block_size(p), pitch, 1, total, pitch, 1, block.channels, block.filters, 1
-            )
-        dest = dw + (block.group * p.per_group + block.channel * s.c + offset(s, block.filter, d, h, w))
-        copy_block(total, pitch, 1, dest, s.c, s.n, block.channels, block.filters, p.add)
-    if address_of(dbias) and tap == 0 and block.channel == 0:
+            copy_block(total + other * weight_block_size(p), pitch, 1, total, pitch, 1, part.length, block.filters, 1)
+        dest = dw + (block.group * p.per_group + (block.channel + part.first) * s.c + offset(s, block.filter, d, h, w))
+        copy_block(total, pitch, 1, dest, s.c, s.n, part.length, block.filters, p.add)
+    if address_of(dbias) and tap == 0 and block.channel + part.first == 0:
         total = sums + (weight_block_size(p) - pitch)
         for other in range(1, splits):
             copy_block(total + other * weight_block_size(p), 0, 1, total, 0, 1, 1, block.filters, 1)
         copy_block(total, 0, 1, dbias + (block.group * p.outputs + block.filter), 0, 1, 1, block.filters, 0)
+
+
+@inline
+def _write_all_taps(p: Plan, block: _Block, sums: Ptr, stage: Ptr, dw: Ptr) -> None:
+    """Put a block in a dw whose taps are adjacent. A few channels at a time are staged in that order and transposed."""
+    s, pitch = p.weights, p.stage_pitch
+    dw += block.group * p.per_group + block.channel * s.c + block.filter * s.n
+    for first in range(0, block.channels, p.pitch):
+        channels = min(p.pitch, block.channels - first)
+        for tap in range(p.taps):
+            total = sums + (tap * block.channels + first) * pitch
+            copy_block(total, pitch, 1, stage + tap * pitch, p.taps * pitch, 1, channels, block.filters, 0)
+        copy_block(stage, pitch, 1, dw + first * s.c, 1, s.n, channels * p.taps, block.filters, p.add)
 
 
 @Kernel
@@ -161,8 +185,12 @@ def weight_gradient(item: Item, p: Plan, microkernel: int, x: Ptr, dy: Ptr, dw: 
     """Sum dw and dbias, either of which may be null. dbias is contiguous, and overwritten even if the plan adds."""
     size = weight_block_size(p)
     if item.phase == 1:
-        number, tap = divmod(item.number, p.taps)
-        _write_tap(p, _block_at(p, number), tap, item.shared + number * p.splits * size, p.splits, dw, dbias)
+        rest, top = divmod(item.number, ceil_div(p.input_block, p.total_rows))
+        number, tap = divmod(rest, p.taps)
+        block, top = _block_at(p, number), top * p.total_rows
+        if top < block.channels:
+            channels = Span(top, min(p.total_rows, block.channels - top))
+            _write_tap(p, block, tap, channels, item.shared + number * p.splits * size, p.splits, dw, dbias)
         return
     part, number = divmod(item.number, weight_blocks(p))  # items that run together read the same pixels
     block = _block_at(p, number)
@@ -187,6 +215,9 @@ def weight_gradient(item: Item, p: Plan, microkernel: int, x: Ptr, dy: Ptr, dw: 
         given = BoxArrays(x, p.source, block.channels, corner, p.dest, block.filters)
         d, h, w = forward_reach(v.d, box.d), forward_reach(v.h, box.h), forward_reach(v.w, box.w)
         add_box(buffers, microkernel, given, box.n, d, h, w, selection, weight_sums, bias_sums, place - first)
-    if p.splits == 1:
+    if p.stages_taps and address_of(dw):
+        _write_all_taps(p, block, sums, panels, dw)
+        _write_tap(p, block, 0, Span(0, 0), sums, 1, null(dw), dbias)  # only the bias
+    elif p.splits == 1:
         for tap in range(p.taps):
-            _write_tap(p, block, tap, sums, 1, dw, dbias)
+            _write_tap(p, block, tap, Span(0, block.channels), sums, 1, dw, dbias)
