@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hotloop.kernels.core import layout
+from hotloop.kernels.core.checks import DType
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.integers import ceil_div, round_up
 from hotloop.kernels.core.packing import packed_form
@@ -161,6 +162,10 @@ def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias
     matrices = _grouped(dy, g.groups).reshape(g.groups, -1, g.filters // g.groups, copy=False)
     problem = _gathered(image, tuple(map(_forward, g.axes)), matrices, True)
     tiled.run(problem, image, matrices, _grouped_weights(dw, g.groups), add=add)
+
+
+def load_kernels(kind: int, g: Convolution, dtype: DType) -> None:
+    """A GPU's kernels are compiled with the first plan that launches them, so there is nothing to load ahead."""
 
 
 def images_at_a_time(dy: Array) -> int:

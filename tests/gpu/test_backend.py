@@ -19,6 +19,7 @@ from hotloop.kernels.cuda import tuning
 CALLERS = "".join(path.read_text() for folder in ("core", "ops") for path in (ROOT / "kernels" / folder).glob("*.py"))
 PLANNERS = set(re.findall(r"(?:backend_of\([^()]*\)|\.backend)\.(\w+)\.(\w+)", CALLERS))
 PLANNERS |= {("conv", "convolve"), ("conv", "images_at_a_time"), ("recurrent", "forward")}  # called through a variable
+PLANNERS |= {("conv", "load_kernels")}  # called by the graph
 X = np.random.default_rng(0).standard_normal((5, 7)).astype(np.float32)
 
 

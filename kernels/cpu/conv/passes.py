@@ -3,6 +3,7 @@
 `interop/c/conv.c` makes the same launches.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, DType, Shape
 from hotloop.kernels.core.integers import ceil_div, even_size
 from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Convolution
+from hotloop.kernels.core.strides import dense_strides
 from hotloop.kernels.core.views import Scalar, as_array
 from hotloop.kernels.cpu.epilogue import epilogue_table
 from hotloop.kernels.cpu.gemm import blocked, prepacked
@@ -118,14 +120,8 @@ def convolve(
             kernel = sequences.convolve if plan.segments else winograd_data.convolve
             add_step(kernel, plan.schedule, ("winograd", _tilings(plan)), *args)
             keeps_direct = dest.size < _PIXELS_THAT_HIDE_PACKING * dest.shape[1] or w.nbytes < BLOCK_BYTES
-    add_step(
-        direct_data.convolve,
-        direct.schedule,
-        direct_form if keeps_direct else None,
-        *direct_args,
-        selection_map,
-        *operands,
-    )
+    kept_form = direct_form if keeps_direct else None
+    add_step(direct_data.convolve, direct.schedule, kept_form, *direct_args, selection_map, *operands)
 
 
 def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
@@ -152,6 +148,55 @@ def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias
             add_gemm(choice.gemm, dy[image:], x[image:], dw, bool(add or image))
             if dbias is not None:
                 add_gemm(choice.bias_gemm, one, dy[image:], dbias, image > 0)
+
+
+def _resized(g: Convolution, outputs: int, pixels: int) -> Convolution:
+    """The convolution with so many outputs in each phase of each axis, and a batch of about so many pixels."""
+    axes = []
+    for axis in g.axes:
+        unread = (axis.taps - 1) * axis.dilation + 1 - axis.before - axis.after
+        size = max((outputs * axis.dilation - 1) * axis.stride + unread, 1)
+        axes.append(axis._replace(size=size, out=(size - unread) // axis.stride + 1))
+    return g._replace(batch=ceil_div(pixels, math.prod(axis.out for axis in axes)), axes=tuple(axes))
+
+
+def _load_winograd(plan: winograd_plan.Plan, dtype: DType) -> None:
+    """Load the kernels of this plan, and the transforms of every tile size that its window can have."""
+    kind, tilings = plan.direct.kind, _tilings(plan)[plan.d.taps == 1 :]
+    kernels = screening.screen, sequences.convolve if plan.segments else winograd_data.convolve
+    for kernel in [winograd_weights.weight_gradient] if kind == BACKWARD_WEIGHTS else kernels:
+        kernel.address(dtype)
+    _transforms(plan, dtype)
+    for tiling in [] if plan.segments else winograd_plan.possible_tilings(kind, dtype.itemsize):
+        if any(tiling[1:3] == used[1:3] for used in tilings):
+            matrices.pass_addresses(kind, *tiling, dtype)
+
+
+def load_kernels(kind: int, g: Convolution, dtype: DType) -> None:
+    """Compile or load all that this pass can launch on channels-last arrays, at any batch and spatial size.
+
+    It plans the pass for a tiny, a small and a huge input, which between them meet each algorithm that it can take.
+    """
+    select.choose.address(ANY_DTYPE)
+    tile_microkernel.address(dtype)
+    rank, for_weights = len(g.axes), kind == BACKWARD_WEIGHTS
+    w = dense_strides((g.filters, g.channels // g.groups, *[axis.taps for axis in g.axes]), None, dtype.itemsize)
+    for sample in _resized(g, 2, 1), _resized(g, 12, 1), _resized(g, 60, 1 << 20):
+        x, y = (dense_strides(s, (0, *range(2, rank + 2), 1), dtype.itemsize) for s in (sample.x_shape, sample.y_shape))
+        source, dest = (y, x) if kind == BACKWARD_DATA else (x, y)
+        try:
+            algorithm, choice = choose(kind, sample, dtype.itemsize, source, dest, w, False)
+        except ValueError:  # no input can be so large
+            continue
+        if algorithm == select.GEMM:
+            blocked.matmul.address(dtype)
+        elif algorithm == select.DEPTHWISE:
+            (depthwise_weights.weight_gradient if for_weights else depthwise_data.convolve).address(dtype)
+        else:
+            (direct_weights.weight_gradient if for_weights else direct_data.convolve).address(dtype)
+            (thin_microkernel if choice.direct.thin else tile_microkernel).address(dtype)
+        if algorithm == select.WINOGRAD:
+            _load_winograd(choice.winograd, dtype)
 
 
 def images_at_a_time(dy: Array) -> int:
