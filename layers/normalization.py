@@ -1,7 +1,6 @@
 """Normalisation layers."""
 
 import dataclasses
-import functools
 import math
 from typing import Any, ClassVar
 
@@ -10,8 +9,10 @@ import numpy as np
 from hotloop import kernels
 from hotloop._options import Count, Flag, NotNegative, Number, Positive, Share
 from hotloop.kernels.core.checks import ActivationLike, Array
+from hotloop.kernels.formulas.activations import checked_activation
 from hotloop.kernels.math import exp, log, where
 from hotloop.kernels.ops import copying, mapping, norm
+from hotloop.kernels.ops.batch_norm import channel_scales, normalised
 
 from . import activations, tape
 from .activations import Activation
@@ -108,16 +109,25 @@ class BatchNormalization(Layer):
         else:
             copying.combine(p["var"], rest, var, -rest, out=g["var"])
 
-    def _folded_into(self, before: dict[str, Array]) -> dict[str, Array]:
-        """The `W` and `b` of a layer that gives what this one makes, in inference, of a layer with those `before`."""
-        p, w = self._vectors(), before["W"]
-        zeros = constant(0, p["mean"].shape, w)
-        normalise = functools.partial(kernels.batch_norm, weight=p["gamma"], var=p["var"], eps=self.eps)
-        filters_last = (*range(2, w.ndim), 1, 0)  # as they lie in memory
-        rows = w.transpose(filters_last)
-        rows = normalise(rows.reshape(-1, len(w)), mean=zeros).y.reshape(rows.shape)
-        b = normalise(before.get("b", zeros)[None], bias=p["beta"], mean=p["mean"]).y[0]
-        return {"W": rows.transpose(np.argsort(filters_last).tolist()), "b": b}
+    def _as_epilogue(self, activation: ActivationLike, ndim: int) -> dict[str, Any]:
+        """The options with which a convolution applies this layer, as at inference, and then an activation."""
+        p, shape = self._vectors(), (-1, *[1] * (ndim - 2))
+        vectors = p["mean"], channel_scales(p["gamma"], p["var"], self.eps), p["beta"]
+        formula = _NormalisedThen(checked_activation(activation))
+        return {"activation": formula, "operands": [vector.reshape(shape) for vector in vectors]}
+
+
+@dataclasses.dataclass(frozen=True)
+class _NormalisedThen:
+    """The formula of batch norm and an activation. Unlike a closure, it is not traced in each call to find its plan."""
+
+    activation: Any
+
+    def __call__(self, *values: Any) -> Any:
+        return normalised(*values) if self.activation is None else self.activation.value(normalised(*values))
+
+    def plan_key(self) -> Any:
+        return _NormalisedThen, self.activation
 
 
 def _moved(x: Array, source: int, destination: int) -> Array:

@@ -63,10 +63,7 @@ def concatenate(parts: Sequence[Any], axis: int = 0) -> Variable:
         raise ValueError(f"parts must have one shape but for axis {axis}, got {[a.shape for a in arrays]}")
     ends = np.cumsum([a.shape[axis] for a in arrays]).tolist()
     places = [(*[slice(None)] * axis, slice(end - a.shape[axis], end)) for a, end in zip(arrays, ends, strict=True)]
-    y = like(arrays[0], (*arrays[0].shape[:axis], ends[-1], *arrays[0].shape[axis + 1 :]))
-    for array, place in zip(arrays, places, strict=True):
-        copying.copy(checks.real("each of parts", array, y), y[place])
-    return Variable(y, parts, lambda dy, _: [dy[place] for place in places])
+    return Variable(copying.concatenate(arrays, axis), parts, lambda dy, _: [dy[place] for place in places])
 
 
 def stack(parts: Sequence[Any], axis: int = 0) -> Variable:

@@ -8,7 +8,10 @@ from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
 from hotloop.kernels.core.views import as_array, backend_of
 from hotloop.kernels.formulas import norms, rows
 from hotloop.kernels.formulas.activations import checked_activation
+from hotloop.kernels.formulas.tracing import Real
+from hotloop.kernels.math import fma, sqrt
 
+from . import mapping
 from .dispatch import planned
 
 
@@ -25,6 +28,22 @@ class BatchNormGradients(NamedTuple):
 
 
 _FIRST = object()  # among a formula's inputs, stands for each channel's first element
+
+
+def channel_scale(weight: Real, var: Real, eps: Real) -> Real:
+    """A formula: the `scale` of `normalised`."""
+    return weight * (1 / sqrt(var + eps))
+
+
+def normalised(x: Real, mean: Real, scale: Real, bias: Real) -> Real:
+    """A formula for epilogues, which gives the bits of `batch_norm` by given statistics."""
+    return fma(x - mean, scale, bias)
+
+
+@planned()
+def channel_scales(weight: Tensor, var: Tensor, eps: float) -> Array:
+    """`channel_scale` of two checked vectors."""
+    return mapping.evaluate(channel_scale, weight, var, float(eps))
 
 
 def with_channels(x: Tensor) -> Array:

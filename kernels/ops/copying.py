@@ -1,6 +1,7 @@
 """Copies of checked arrays, for the layers and the bridges. Operations use `core.layout`, which takes only views."""
 
 import copyreg
+from collections.abc import Sequence
 
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
@@ -34,6 +35,18 @@ def reshape(array: Array, shape: Shape) -> Array:
         return array.reshape(shape, copy=False)
     except ValueError:
         return duplicate(array, layout.row_major(array.ndim)).reshape(shape)
+
+
+@planned()
+def concatenate(parts: Sequence[Tensor], axis: int) -> Array:
+    """Arrays of one dtype and device, joined along an axis that is not negative. Images keep the first's order."""
+    first = parts[0]
+    shape = *first.shape[:axis], sum(part.shape[axis] for part in parts), *first.shape[axis + 1 :]
+    y, start = layout.image_like(first, shape) if first.ndim > 3 else layout.empty(shape, first), 0
+    for part in parts:
+        layout.copy(checks.real("each of parts", part, y), y[*[slice(None)] * axis, start : start + part.shape[axis]])
+        start += part.shape[axis]
+    return y
 
 
 @planned("a", "b")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import types
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
@@ -39,6 +40,14 @@ def plan_for(key: Hashable, device: int | None, describe: Callable[[Planner], An
 def _plan(device: int | None, describe: Callable[[Planner], Any]) -> Plan:
     planner = new_planner(device)
     return planner.finish(describe(planner))
+
+
+class Interceptor(Planner):
+    """A planner that is handed each call of an operation with its views, before that adds any step."""
+
+    def intercept(self, operation: Any, function: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
+        """The result of a call of the public `operation`, whose undecorated body is `function`."""
+        raise NotImplementedError
 
 
 class _Operation:
@@ -85,7 +94,10 @@ class _Operation:
 
     def _diverted(self, reason: Exception, values: tuple[Any, ...]) -> Any:
         if isinstance(reason, InPlan):
-            return self._apply(self._function, arguments.within_plan(values, reason.args[0]))
+            values = arguments.within_plan(values, planner := reason.args[0])
+            if isinstance(planner, Interceptor):
+                return planner.intercept(self.public, self._function, self._parameters.bound(values))
+            return self._apply(self._function, values)
         with devices.entered(reason.args[0]):
             arguments.entered.gpu = True
             try:

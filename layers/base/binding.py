@@ -1,5 +1,6 @@
 """What a network gives to each of its layers and vertices, beside the values of their parameters."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,9 @@ class Revision:
     """The present options of all layers in one network, which share this object."""
 
     key: object = None  # under which plans for these options are kept. To set an option is to reset it to None
-    may_join: bool = False  # whether a training pass can be one plan; known once there is a key
-    joined_at_once: int = 0  # the passes that were planned the first time that they came, under any key
+    may_join: bool = False  # whether a pass can be one plan; known once there is a key
+    # By the kind of pass, how many were planned the first time that they came, under any key.
+    joined_at_once: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
 
 @dataclasses.dataclass(eq=False)

@@ -16,9 +16,13 @@ from .topology import Topology
 class Execution:
     """The values and masks of the nodes, by their numbers. In training, each node's pass is recorded as on the tape."""
 
-    def __init__(self, topology: Topology, inputs: Sequence[Array], masks: Sequence[Array | None]) -> None:
+    def __init__(
+        self, topology: Topology, inputs: Sequence[Array], masks: Sequence[Array | None],
+        pairs: Sequence[tuple[int, int]] = (),
+    ) -> None:  # fmt: skip
+        """`pairs` are the nodes that may run as one. A pass that is recorded as a graph has none."""
         rest = [None] * len(topology.steps)
-        self.topology = topology
+        self.topology, self.pairs = topology, pairs
         self.values: list[Any] = [*inputs, *rest]
         self.masks: list[Array | None] = [*masks, *rest]
         self.scores: dict[int, Result] = {}

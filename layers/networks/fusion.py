@@ -1,6 +1,8 @@
-"""Neighbouring layers that run as one kernel."""
+"""For a pass that cannot be a graph, and so runs layer by layer: neighbours that run as one kernel all the same.
 
-import math
+They give the bits that they would give in a graph, which `joining` records without them.
+"""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,15 +11,13 @@ from hotloop.layers.base.unit import tree, twin
 from hotloop.layers.base.vertex import GraphVertex
 from hotloop.layers.convolution import Convolution
 from hotloop.layers.core.config import is_built_in
-from hotloop.layers.core.shapes import Dims
-from hotloop.layers.embedding import Embedding
 from hotloop.layers.feedforward import ActivationLayer, DenseLayer
 from hotloop.layers.normalization import BatchNormalization, ExampleNormalization
 
 from .topology import Topology
 
 # The layers that can take on an activation.
-_WITH_ACTIVATION = DenseLayer, Convolution, BatchNormalization, ExampleNormalization, Embedding
+_WITH_ACTIVATION = DenseLayer, Convolution, BatchNormalization, ExampleNormalization
 
 
 def core_of(unit: Any) -> Any:
@@ -44,9 +44,7 @@ def candidates(topology: Topology) -> list[tuple[int, int]]:
     return pairs
 
 
-def fused(
-    topology: Topology, pairs: Sequence[tuple[int, int]], shapes: Sequence[Dims], rows: int, training: bool
-) -> list[GraphVertex | None]:
+def fused(topology: Topology, pairs: Sequence[tuple[int, int]], training: bool) -> list[GraphVertex | None]:
     """What to run for each node; None where an earlier one has done its work."""
     nodes, hosts = topology.nodes, dict[int, int]()
     vertices: list[GraphVertex | None] = [node.vertex for node in nodes]
@@ -61,12 +59,10 @@ def fused(
         elif (
             isinstance(layer, BatchNormalization)
             and isinstance(host, Convolution)
-            and host._foldable
+            and host._norm is None
             and (not training or (layer.frozen and nodes[place].blocks))
-            and host.num_params() < rows * math.prod(n or 1 for n in shapes[index])
         ):
-            # A pass over the weights takes the place of one over the outputs, where that is less.
-            both = twin(host, activation=layer.activation, _table=layer._folded_into(host.param_table()))
+            both = twin(host, activation=layer.activation, _norm=layer)
         else:
             continue
         vertices[place], vertices[index], hosts[index] = _with_core(vertex, both), None, place

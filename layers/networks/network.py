@@ -88,7 +88,7 @@ class Network(Intake):
         self._check_bound()
         memory = self._memory.active() if pooled else contextlib.nullcontext()
         with memory, context.within(context.Pass(self.dtype, batch.rows, **carried)):
-            yield Execution(self._topology, self._converted_inputs(batch), batch.masks)
+            yield Execution(self._topology, self._converted_inputs(batch), batch.masks, self._pairs)
 
     def _converted_inputs(self, batch: Batch) -> list[Array]:
         pairs = zip(batch.inputs, self._topology.indices, strict=True)
@@ -102,7 +102,7 @@ class Network(Intake):
         topology, expected = run.topology, self._shapes_for(batch.inputs)
         whole = kept == topology.outputs
         plain = whole and all(mask is None for mask in batch.masks)
-        vertices = fusion.fused(topology, self._pairs if plain else (), expected, batch.rows, training)
+        vertices = fusion.fused(topology, run.pairs if plain else (), training)
         steps = topology.steps if whole else topology.ancestors(kept)
         run.forward(steps, vertices, expected, training, targets or {}, kept)
 
@@ -119,6 +119,8 @@ class Network(Intake):
         return self._formats.outward(value.copy(order="K") if borrowed or shared else value)
 
     def _outputs(self, batch: Batch, **carried: Any) -> list[Array]:
+        if not carried and (outputs := joining.joined_pass(self, "outputs", batch)) is not None:
+            return [*map(self._formats.outward, outputs)]
         with self._running(batch, False, **carried) as run:
             self._forward(run, batch, self._topology.outputs)
         return [self._delivered(run.values[index], batch) for index in self._topology.outputs]
@@ -153,9 +155,8 @@ class Network(Intake):
     def _evaluate(self, batch: Batch, backprop: bool, **carried: Any) -> Scores:
         """Score a batch, and with `backprop` make its gradients. `carried` are fields of a `context.Pass`."""
         targets, passed = self._targets(batch), None
-        if backprop and self.device == "cpu" and "states" not in carried and all(m is None for m in batch.masks):
-            self._check_bound()
-            passed = joining.joined_pass(self, batch, targets, **carried)
+        if "states" not in carried:
+            passed = joining.joined_pass(self, "gradients" if backprop else "scores", batch, targets, **carried)
         if passed is None:
             with self._running(batch, backprop, **carried) as run:
                 passed = self._pass(run, batch, targets, backprop)

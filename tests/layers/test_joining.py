@@ -19,12 +19,12 @@ from hotloop.layers.networks import joining
 
 @pytest.fixture
 def joined(monkeypatch):
-    """The networks of the passes that were joined, one entry for each pass."""
+    """The networks of the training passes that were joined, one entry for each pass."""
     seen, join = [], joining.joined_pass
 
-    def watched(net, *arguments, **options):
-        passed = None if hasattr(net, "never_joined") else join(net, *arguments, **options)
-        if passed is not None:
+    def watched(net, kind, *arguments, **options):
+        passed = None if hasattr(net, "never_joined") else join(net, kind, *arguments, **options)
+        if passed is not None and kind == "gradients":
             seen.append(net)
         return passed
 
@@ -44,6 +44,10 @@ def assert_trains_alike(net, draw, joined, is_joined=True, steps=3):
         assert np.array_equal(*scores, equal_nan=True)
         assert net.gradients_view().tobytes() == twin.gradients_view().tobytes()
         assert net.params().tobytes() == twin.params().tobytes()
+    outputs = [each.output(data["x"]) for each in (net, twin)]
+    assert outputs[0].tobytes() == outputs[1].tobytes()
+    scores = [each.score(data["x"], data["y"]) for each in (net, twin)]
+    assert np.array_equal(*scores, equal_nan=True)
     assert net._rng.bit_generator.state == twin._rng.bit_generator.state
     assert joined == [net] * (steps if is_joined else 0)
 

@@ -9,25 +9,20 @@ from hotloop import layers as L
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_batch_norm_is_folded_into_a_convolution_at_inference(has_bias, dtype, monkeypatch):
-    rng = np.random.default_rng(0)
-    parts = [L.ConvolutionLayer(6, 3, groups=2, has_bias=has_bias), L.BatchNormalization(), L.ActivationLayer("tanh")]
-    net, x = (
-        L.MultiLayerNetwork(parts, input_shape=(4, 9, 9), dtype=dtype),
-        rng.standard_normal((5, 4, 9, 9)).astype(dtype),
-    )
-    sizes, batch_norm = [], kernels.batch_norm
-    monkeypatch.setattr(
-        kernels, "batch_norm", lambda x, *args, **options: sizes.append(x.size) or batch_norm(x, *args, **options)
-    )
+def test_batch_norm_is_the_epilogue_of_a_convolution_in_a_pass_that_is_not_joined(has_bias, dtype, monkeypatch):
+    rng, function = np.random.default_rng(0), lambda x: kernels.math.tanh(x)
+    parts = [L.ConvolutionLayer(6, 3, groups=2, has_bias=has_bias), L.BatchNormalization()]
+    net = L.MultiLayerNetwork([*parts, L.ActivationLayer(function)], input_shape=(4, 9, 9), dtype=dtype)
+    x = rng.standard_normal((5, 4, 9, 9)).astype(dtype)
     for _ in range(2):  # nothing is kept from the first parameters
         net.params()[:] = rng.uniform(0.05, 0.5, net.num_params())
         expected, before = x, net.params().copy()
         for layer in net.layers:
             expected = layer.forward(expected)
-        sizes.clear()
-        assert_close(net.output(x), expected, dtype)
-        assert max(sizes) < expected.size
+        with monkeypatch.context() as patch:
+            patch.setattr(kernels, "batch_norm", None)
+            patch.setattr(kernels, "activate", None)
+            assert_close(net.output(x), expected, dtype)
         assert np.array_equal(net.params(), before)
 
 

@@ -21,7 +21,7 @@ def borrow(size: int) -> Array:
     """A buffer of at least `size` aligned, uninitialised bytes, which is valid until this thread borrows again."""
     memory = arena.memory
     if len(memory) < size:
-        memory = layout.aligned(size, (size,), memory.dtype, None)
-        if size <= KEPT_BYTES:
-            arena.memory = memory
+        if size > KEPT_BYTES:
+            return layout.empty((size,), memory)  # from the pool of a network that is training, if there is one
+        arena.memory = memory = layout.aligned(size, (size,), memory.dtype, None)
     return memory
