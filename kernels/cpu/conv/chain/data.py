@@ -170,8 +170,8 @@ def convolve(
     expansion = _stage(expand_weights, expand_bias, expand_epilogue, clamp_of(expand_epilogue))
     depthwise = _stage(filter_weights, filter_bias, filter_epilogue, clamp_of(filter_epilogue))
     projection = _stage(project_weights, project_bias, project_epilogue, in_tile(project_epilogue))
-    v, words, blocks = p.window, as_ints(item.scratch), ceil_div(p.window.channels, p.block)
-    all_rows = v.batch * v.h.out
+    v, words, panel = p.window, as_ints(item.scratch), TILE_BYTES // itemsize(x)
+    all_rows, panels = v.batch * v.h.out, ceil_div(v.channels, panel)
     _list_columns(p, words, max(p.inputs, v.channels))
     if item.phase == 1:
         part, block = divmod(item.number, ceil_div(p.outputs, p.projected_channels))
@@ -180,19 +180,20 @@ def convolve(
         a = item.shared + pixel * p.pitch
         _project(p, microkernel, words, a, pixels, projection, first, stop, y + pixel * p.y_pitch)
         return
-    end, block = divmod(item.number, blocks)
-    channels, (band, goes_up) = Span(block * p.block, min(p.block, v.channels - block * p.block)), divmod(end, 2)
+    end, block = divmod(item.number, p.blocks)
+    first, stop = block * panels // p.blocks * panel, min((block + 1) * panels // p.blocks * panel, v.channels)
+    channels, (band, goes_up) = Span(first, stop - first), divmod(end, 2)
     all_steps = ceil_div(all_rows, p.step_rows)
     first_step, stop_step = 2 * band * all_steps // p.ends, min(2 * band + 2, p.ends) * all_steps // p.ends
     step = stop_step - 1 if goes_up else first_step
     ring_start = _source_row(p, step * p.step_rows, 0)
     edge = v.batch * v.h.size if goes_up else 0  # of the source rows that have been expanded
-    while _claim(claims + (band * blocks + block)) < stop_step - first_step:
+    while _claim(claims + (band * p.blocks + block)) < stop_step - first_step:
         row, step = step * p.step_rows, step - 1 if goes_up else step + 1
         rows, pixel, results = min(p.step_rows, all_rows - row), row * v.w.out, item.scratch + p.filtered_at
         if p.projected_pixels or not p.outputs:
             results = (item.shared if p.outputs else y) + pixel * p.pitch
-        _list_terms(p, row, rows, ring_start, TILE_BYTES // itemsize(x), lanes(x), words + p.terms_at)
+        _list_terms(p, row, rows, ring_start, panel, lanes(x), words + p.terms_at)
         if p.inputs:
             top, bottom = _source_row(p, row, 0), _source_row(p, row + rows - 1, v.h.taps)
             top, bottom = (top, min(bottom, edge)) if goes_up else (max(top, edge), bottom)

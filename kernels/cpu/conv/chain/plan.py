@@ -35,7 +35,7 @@ class Plan(Struct):
     y_pitch: int
     # Derived.
     ends: int  # of bands, at each of which an item starts: two to a band, but the last may have one
-    block: int  # channels of the depthwise convolution that an item takes
+    blocks: int  # of the depthwise convolution's channels, in whole panels
     step_rows: int  # of a band, which go through all stages together
     ring_rows: int
     ring_size: int  # elements from one panel's ring to the next; 0 if there is one step, so that one ring serves all
@@ -61,14 +61,14 @@ def _split(p: Plan, threads: int) -> None:
     """Cut the work into bands and steps; and, where the bands are too few for the threads, into blocks of channels."""
     v, panel = p.window, TILE_BYTES // p.itemsize
     rows, pixels = v.batch * v.h.out, v.batch * v.h.out * v.w.out
-    p.ends, p.block = clip(pixels // _BAND_PIXELS, 1, min(rows, threads)), round_up(v.channels, panel)
+    p.ends, p.blocks = clip(pixels // _BAND_PIXELS, 1, min(rows, threads)), 1
     if p.ends == threads:
         most_rows = rows if threads == 1 else rows // (_STEPS * threads)
         p.step_rows = clip(most_rows, 1, even_size(rows, ceil_div(_STEP_PIXELS, v.w.out), 1))
         return
     p.step_rows = even_size(rows, min(ceil_div(2 * _STEP_PIXELS, v.w.out), ceil_div(rows, p.ends)), 1)
-    p.block = even_size(v.channels, ceil_div(v.channels * p.ends, _BLOCKS * threads), panel)
-    if p.outputs and p.block < v.channels:
+    p.blocks = min(ceil_div(_BLOCKS * threads, p.ends), ceil_div(v.channels, panel))
+    if p.outputs and p.blocks > 1:
         p.projected_channels = even_size(p.outputs, ceil_div(p.outputs * p.ends, _PROJECTIONS * threads), panel)
         parts = max(ceil_div(_PROJECTIONS * threads, ceil_div(p.outputs, p.projected_channels)), p.ends)
         p.projected_pixels = even_size(pixels, max(ceil_div(pixels, parts), _PROJECTED_PIXELS), TILE_ROWS)
@@ -91,11 +91,11 @@ def plan_chain(p: Plan, threads: int) -> None:
     p.ranges_at = p.columns_at + max(p.inputs, v.channels)
     p.terms_at = p.ranges_at + RANGE_WORDS
     p.ring_at = round_up((p.terms_at + p.step_rows * (1 + v.h.taps * TERM_WORDS)) * 8 // size, line)
-    rings = p.ring_size * p.block // panel or p.ring_rows * v.w.size * panel
+    rings = p.ring_size * ceil_div(v.channels, p.blocks * panel) or p.ring_rows * v.w.size * panel
     p.filtered_at = p.ring_at + round_up(rings, line)
     filtered = p.step_rows * v.w.out * p.pitch if p.outputs and not p.projected_pixels else 0
     p.schedule.scratch_bytes = (p.filtered_at + filtered) * size
-    p.schedule.first = p.ends * ceil_div(v.channels, p.block)
+    p.schedule.first = p.ends * p.blocks
     if p.projected_pixels:
         p.schedule.second = ceil_div(pixels, p.projected_pixels) * ceil_div(p.outputs, p.projected_channels)
         p.schedule.shared_bytes = pixels * p.pitch * size
