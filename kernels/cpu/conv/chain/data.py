@@ -24,13 +24,13 @@ from hotloop.kernels.cpu.conv.depthwise.microkernel import (
     open_row,
 )
 from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue, in_tile
-from hotloop.kernels.cpu.gemm.microkernel import STRETCH, Extras, close_rows, extend_ranges, multiply, set_row
+from hotloop.kernels.cpu.gemm.microkernel import RANGE_WORDS, STRETCH, Extras, close_rows, multiply, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size
-from hotloop.kernels.cpu.jit.memory import I64, Ints, Ptr, address_of, as_ints, itemsize, null, primitive
+from hotloop.kernels.cpu.jit.memory import I64, Ints, Ptr, address_of, as_ints, itemsize, null, prefetch, primitive
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes
-from hotloop.kernels.cpu.tuning import DEPTH, TILE_BYTES
+from hotloop.kernels.cpu.tuning import DEPTH, LINE_BYTES, TILE_BYTES
 from hotloop.kernels.cpu.window import Span
 
 from .plan import Plan
@@ -55,38 +55,46 @@ def _bias_at(stage: _Stage, channel: int) -> Ptr:
     return stage.bias + channel if address_of(stage.bias) else stage.bias
 
 
-@inline
-def _list_columns(p: Plan, words: Ints, count: int) -> None:
-    for k in range(count):
-        words[p.columns_at + k] = k
-    extend_ranges(words + p.ranges_at, 0, count, 0)
+class _Gemm(NamedTuple):
+    """The micro-kernel's address, and its tables for a matrix whose columns are contiguous."""
+
+    microkernel: int
+    ranges: Ints
+    columns: Ints
 
 
 @inline
 def _multiply(
-    p: Plan, microkernel: int, words: Ints, a: Ptr, count: int, terms: int, stage: _Stage, j: int, width: int, c: Ptr
+    gemm: _Gemm, a: Ptr, rows: Ints, count: int, terms: int, stage: _Stage, j: int, width: int, c: Ptr
 ) -> None:
-    """Multiply the `count` listed rows by the panel that starts at the stage's channel j."""
-    depth, b, spacing = even_size(terms, DEPTH, 1), stage.weights + j * terms, int(terms >= STRETCH)
-    columns, ranges, panel = words + p.columns_at, words + p.ranges_at, TILE_BYTES // itemsize(c)
-    for k in range(0, terms, depth):
+    """Multiply the listed rows by the panel that starts at the stage's channel j, and prefetch the next panel."""
+    (microkernel, ranges, columns), panel = gemm, TILE_BYTES // itemsize(c)
+    depth = terms if terms <= DEPTH else even_size(terms, DEPTH, 1)
+    b, spacing, k = stage.weights + j * terms, int(terms >= STRETCH), 0
+    while k < terms:
         stop = min(k + depth, terms)
-        steps = stage.in_registers if stop == terms else null(words)
+        steps = stage.in_registers if stop == terms else null(rows)
         extras = Extras(null(c) if k else _bias_at(stage, j), steps, b + (terms + k) * panel, (stop - k) * TILE_BYTES)
-        multiply(microkernel, a, words, count, columns, k, stop, ranges, b, c, width, extras, k, spacing)
+        multiply(microkernel, a, rows, count, columns, k, stop, ranges, b, c, width, extras, k, spacing)
+        k = stop
+
+
+@inline
+def _list_projected(p: Plan, rows: Ints, pixels: int) -> None:
+    pitch, y_pitch = p.pitch, p.y_pitch
+    for i in range(pixels):
+        set_row(rows, i, i * pitch, i * y_pitch, 0)
+    close_rows(rows, pixels)
 
 
 @inline
 def _project(
-    p: Plan, microkernel: int, words: Ints, a: Ptr, pixels: int, stage: _Stage, first: int, stop: int, y: Ptr
+    p: Plan, gemm: _Gemm, a: Ptr, rows: Ints, pixels: int, stage: _Stage, first: int, stop: int, y: Ptr
 ) -> None:
-    """Compute the channels `first` up to `stop` of some pixels of y."""
+    """Compute the channels `first` up to `stop` of the listed pixels of y."""
     panel = TILE_BYTES // itemsize(y)
-    for i in range(pixels):
-        set_row(words, i, i * p.pitch, i * p.y_pitch, 0)
-    close_rows(words, pixels)
     for j in range(first, stop, panel):
-        _multiply(p, microkernel, words, a, pixels, p.window.channels, stage, j, min(panel, stop - j), y + j)
+        _multiply(gemm, a, rows, pixels, p.window.channels, stage, j, min(panel, stop - j), y + j)
     apply_epilogue(stage.afterwards, y + first, p.y_pitch, pixels, stop - first, y + first, p.y_pitch, 1, 0, first)
 
 
@@ -127,22 +135,26 @@ def _filter(
 
 @inline
 def _expand_and_filter(
-    p: Plan, microkernel: int, x: Ptr, expansion: _Stage, depthwise: _Stage, new: Span, ring_start: int, channels: Span,
+    p: Plan, gemm: _Gemm, x: Ptr, expansion: _Stage, depthwise: _Stage, new: Span, ring_start: int, channels: Span,
     rows: int, results: Ptr, scratch: Ptr,
 ) -> None:  # fmt: skip
     """Expand the `new` source rows into the rings, and compute some rows of results, a panel of channels at a time."""
     w, words, panel, ring = p.window.w, as_ints(scratch), TILE_BYTES // itemsize(x), scratch + p.ring_at
     slot, pixels = (new.first - ring_start) % p.ring_rows * w.size, new.length * w.size
     unwrapped, stop = min(pixels, p.ring_rows * w.size - slot), channels.first + channels.length
-    for i in range(pixels):
-        set_row(words, i, i * p.x_pitch, (slot + i if i < unwrapped else i - unwrapped) * panel, 0)
+    a, pitch, taps = x + new.first * w.size * p.x_pitch, p.x_pitch, p.window.h.taps * w.taps
+    for i in range(unwrapped):
+        set_row(words, i, i * pitch, (slot + i) * panel, 0)
+    for i in range(unwrapped, pixels):
+        set_row(words, i, i * pitch, (i - unwrapped) * panel, 0)
     if pixels:
         close_rows(words, pixels)
     for j in range(channels.first, stop, panel):
         width, source = min(panel, stop - j), Source(ring, panel, lanes(x), -w.before, w.size)
-        _multiply(
-            p, microkernel, words, x + new.first * w.size * p.x_pitch, pixels, p.inputs, expansion, j, width, ring
-        )
+        prefetch(_bias_at(depthwise, j))
+        for i in range(j * taps, (j + width) * taps, LINE_BYTES // itemsize(x)):
+            prefetch(depthwise.weights + i)
+        _multiply(gemm, a, words, pixels, p.inputs, expansion, j, width, ring)
         if unwrapped:
             apply_epilogue(expansion.afterwards, ring + slot * panel, panel, unwrapped, width, ring, 0, 1, 0, j)
         if pixels > unwrapped:
@@ -159,26 +171,28 @@ def _claim(_: Any, counter: Any) -> Any:
 
 @Kernel
 def convolve(
-    item: Item, p: Plan, microkernel: int, claims: Ints, x: Ptr, y: Ptr, expand_weights: Ptr, expand_bias: Ptr,
-    expand_epilogue: Ints, filter_weights: Ptr, filter_bias: Ptr, filter_epilogue: Ints, project_weights: Ptr,
-    project_bias: Ptr, project_epilogue: Ints,
+    item: Item, p: Plan, microkernel: int, tables: Ints, claims: Ints, x: Ptr, y: Ptr, expand_weights: Ptr,
+    expand_bias: Ptr, expand_epilogue: Ints, filter_weights: Ptr, filter_bias: Ptr, filter_epilogue: Ints,
+    project_weights: Ptr, project_bias: Ptr, project_epilogue: Ints,
 ) -> None:  # fmt: skip
     """Set y. The weights are packed. Only the last stage's epilogue may have operands that vary from pixel to pixel.
 
-    `claims` counts the steps that have been taken in each band and block, and starts as zeros.
+    `tables` has one column range and then the columns, for both GEMMs. `claims` counts the steps that have been taken
+    in each band and block, and starts as zeros.
     """
     expansion = _stage(expand_weights, expand_bias, expand_epilogue, clamp_of(expand_epilogue))
     depthwise = _stage(filter_weights, filter_bias, filter_epilogue, clamp_of(filter_epilogue))
     projection = _stage(project_weights, project_bias, project_epilogue, in_tile(project_epilogue))
     v, words, panel = p.window, as_ints(item.scratch), TILE_BYTES // itemsize(x)
     all_rows, panels = v.batch * v.h.out, ceil_div(v.channels, panel)
-    _list_columns(p, words, max(p.inputs, v.channels))
+    gemm, projected = _Gemm(microkernel, tables, tables + RANGE_WORDS), words + p.projected_at
     if item.phase == 1:
         part, block = divmod(item.number, ceil_div(p.outputs, p.projected_channels))
         pixel, first = part * p.projected_pixels, block * p.projected_channels
         pixels, stop = min(p.projected_pixels, all_rows * v.w.out - pixel), min(first + p.projected_channels, p.outputs)
         a = item.shared + pixel * p.pitch
-        _project(p, microkernel, words, a, pixels, projection, first, stop, y + pixel * p.y_pitch)
+        _list_projected(p, projected, pixels)
+        _project(p, gemm, a, projected, pixels, projection, first, stop, y + pixel * p.y_pitch)
         return
     end, block = divmod(item.number, p.blocks)
     first, stop = block * panels // p.blocks * panel, min((block + 1) * panels // p.blocks * panel, v.channels)
@@ -188,6 +202,7 @@ def convolve(
     step = stop_step - 1 if goes_up else first_step
     ring_start = _source_row(p, step * p.step_rows, 0)
     edge = v.batch * v.h.size if goes_up else 0  # of the source rows that have been expanded
+    listed = 0
     while _claim(claims + (band * p.blocks + block)) < stop_step - first_step:
         row, step = step * p.step_rows, step - 1 if goes_up else step + 1
         rows, pixel, results = min(p.step_rows, all_rows - row), row * v.w.out, item.scratch + p.filtered_at
@@ -198,9 +213,7 @@ def convolve(
             top, bottom = _source_row(p, row, 0), _source_row(p, row + rows - 1, v.h.taps)
             top, bottom = (top, min(bottom, edge)) if goes_up else (max(top, edge), bottom)
             new, edge = Span(top, bottom - top), top if goes_up else bottom
-            _expand_and_filter(
-                p, microkernel, x, expansion, depthwise, new, ring_start, channels, rows, results, item.scratch
-            )
+            _expand_and_filter(p, gemm, x, expansion, depthwise, new, ring_start, channels, rows, results, item.scratch)
         else:
             source = Source(x + channels.first, p.x_pitch, lanes(x), -v.w.before, v.w.size)
             _filter(p, source, words + p.terms_at, depthwise, channels.first, channels.length, rows, results)
@@ -209,4 +222,7 @@ def convolve(
             depthwise.afterwards, sums, p.pitch, pixels, channels.length, sums, p.pitch, 1, 0, channels.first
         )
         if p.outputs and not p.projected_pixels:
-            _project(p, microkernel, words, results, pixels, projection, 0, p.outputs, y + pixel * p.y_pitch)
+            if pixels != listed:
+                _list_projected(p, projected, pixels)
+                listed = pixels
+            _project(p, gemm, results, projected, pixels, projection, 0, p.outputs, y + pixel * p.y_pitch)

@@ -6,7 +6,7 @@ the number of threads, since each band computes again the rows that it shares wi
 
 from hotloop.kernels.core.integers import ceil_div, clip, even_size, round_up
 from hotloop.kernels.cpu.conv.depthwise.microkernel import TERM_WORDS
-from hotloop.kernels.cpu.gemm.microkernel import RANGE_WORDS, row_table_words
+from hotloop.kernels.cpu.gemm.microkernel import row_table_words
 from hotloop.kernels.cpu.jit.integers import spread_pitch
 from hotloop.kernels.cpu.jit.memory import Struct, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
@@ -42,8 +42,7 @@ class Plan(Struct):
     pitch: int  # of the depthwise convolution's results
     projected_pixels: int  # in an item of the projection, if that is a phase of its own; or 0
     projected_channels: int
-    columns_at: int  # offsets in an item's scratch, in words; the row table comes first
-    ranges_at: int
+    projected_at: int  # offsets in an item's scratch, in words: the projection's row table follows the expansion's
     terms_at: int
     ring_at: int  # in elements
     filtered_at: int
@@ -87,9 +86,8 @@ def plan_chain(p: Plan, threads: int) -> None:
         p.ring_rows = _source_rows(v, p.step_rows)
         p.ring_size = spread_pitch(p.ring_rows * v.w.size * panel, size) if p.step_rows < rows else 0
 
-    p.columns_at = row_table_words(max(p.ring_rows * v.w.size, p.step_rows * v.w.out, p.projected_pixels))
-    p.ranges_at = p.columns_at + max(p.inputs, v.channels)
-    p.terms_at = p.ranges_at + RANGE_WORDS
+    p.projected_at = row_table_words(p.ring_rows * v.w.size)
+    p.terms_at = p.projected_at + row_table_words(p.projected_pixels or p.step_rows * v.w.out)
     p.ring_at = round_up((p.terms_at + p.step_rows * (1 + v.h.taps * TERM_WORDS)) * 8 // size, line)
     rings = p.ring_size * ceil_div(v.channels, p.blocks * panel) or p.ring_rows * v.w.size * panel
     p.filtered_at = p.ring_at + round_up(rings, line)

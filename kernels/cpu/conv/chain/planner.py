@@ -16,7 +16,7 @@ from hotloop.kernels.cpu.gemm.microkernel import tile_microkernel
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.cpu.runtime.launcher import Schedule
-from hotloop.kernels.cpu.tuning import BLOCK_BYTES, ITEMS, STREAM_BYTES
+from hotloop.kernels.cpu.tuning import ITEMS, STREAM_BYTES
 from hotloop.kernels.cpu.window import window_of
 from hotloop.kernels.formulas.epilogue import varies_only_along
 
@@ -32,8 +32,6 @@ def _is_pointwise(g: Convolution) -> bool:
 def _suits_depthwise(g: Convolution, itemsize: int) -> bool:
     h, w = g.axes
     if not g.channels == g.filters == g.groups or g.channels * itemsize % VECTOR_BYTES:
-        return False
-    if w.size * g.channels * itemsize > 4 * BLOCK_BYTES:  # a few rows would not stay in cache
         return False
     return h.dilation == w.dilation == 1 and is_one_term(w.taps, w.stride) and max(h.before, h.after) < h.taps
 
@@ -73,7 +71,8 @@ def _packed_weights(links: Sequence[Link], depthwise: int) -> list[Array]:
 def fuse_chain(x: Array, links: Sequence[Link], y: Array) -> bool:
     """Set y from a batch that is not empty, in one launch. Returns False, and adds no step, if that does not apply.
 
-    It applies to channels-last images, and to a depthwise convolution with a 1 x 1 one on either side or on both.
+    It applies to channels-last images, and to a depthwise convolution with a 1 x 1 one on either side or on both. The
+    size of the images plays no part, so a new size needs no other kernel.
     """
     if x.ndim != 4 or len(links) < 2:
         return False
@@ -96,6 +95,10 @@ def fuse_chain(x: Array, links: Sequence[Link], y: Array) -> bool:
         result = y if link is links[-1] else np.broadcast_to(y[:1, :1, :1, :1], link.g.y_shape)
         stages += weights, link.bias, epilogue_table(link.epilogue, result, column_axis=1)
     stages = [None] * (0 if before else 3) + stages + [None] * (0 if after else 3)
+    terms = max(plan.inputs, window.channels)
+    tables = np.array([terms, 0, *range(terms)], np.int64)
     claims = (0,) * plan.schedule.first  # a table is written anew in each run
-    data.convolve.add_step(x.dtype, plan.schedule, plan, tile_microkernel.address(x.dtype), claims, x, y, *stages)
+    data.convolve.add_step(
+        x.dtype, plan.schedule, plan, tile_microkernel.address(x.dtype), tables, claims, x, y, *stages
+    )
     return True
