@@ -71,6 +71,7 @@ class Evaluator:
             "at_most": lambda x, bound: where(x > bound, bound, x),
             "copysign": lambda size, sign: library.copysign(functions["splat"](sign, size), sign),
             "fma": lambda a, b, c: a * b + c,
+            "gaussian": lambda x: library.exp(-0.5 * x * x),
             "inf": math.inf,
             "nan": math.nan,
             **functions,

@@ -20,7 +20,7 @@ from .jit.compiler import Routine
 from .jit.lowering import lower
 from .jit.memory import I32, I64, Doubles, Ints, Ptr, emit_prefetch, primitive
 from .jit.target import VECTOR_BYTES
-from .simd.formulas import compiled, specialised
+from .simd.formulas import ELEMENTARY, compiled, specialised
 from .simd.vector import (
     VectorType,
     emit_first_lanes,
@@ -37,7 +37,7 @@ from .tuning import LINE_BYTES, SUM_TERMS
 _REGISTERS = min(LINE_BYTES // VECTOR_BYTES, 2)
 WIDE_BYTES = _REGISTERS * VECTOR_BYTES
 # An elementary function is a longer chain of steps than the CPU looks ahead, so several lines go through it together.
-_ELEMENTARY, _LINES_TOGETHER = re.compile(r"\b(exp|expm1|log|log1p|normal_cdf|sigmoid|tanh)\("), 4 // _REGISTERS
+_ELEMENTARY, _LINES_TOGETHER = re.compile(rf"\b({'|'.join(ELEMENTARY)})\("), 4 // _REGISTERS
 _F64 = ir.DoubleType()
 _MEANS = "mean", "estimate"
 _formula = functools.cache(compiled)

@@ -54,7 +54,7 @@ def _built_in(name: str) -> Callable[[Real], Real]:
     return lambda x: tracing.operation(name + "({0})", [x])
 
 
-_expm1, _log1p, _normal_cdf = map(_built_in, ("expm1", "log1p", "normal_cdf"))
+_expm1, _gaussian, _log1p, _normal_cdf = map(_built_in, ("expm1", "gaussian", "log1p", "normal_cdf"))
 
 
 def _within(x: Real, bound: float = 1000.0) -> Real:
@@ -111,7 +111,7 @@ NAMED = {
     ),
     "swish": _gated(sigmoid, lambda x, dy: dy * sigmoid(x) * fma(_within(x), 1 - sigmoid(x), 1)),
     "mish": _gated(lambda x: tanh(_softplus(x)), _mish_gradient),
-    "gelu": _gated(_normal_cdf, lambda x, dy: dy * fma(_within(x) * _NORMAL_PEAK, exp(-0.5 * x * x), _normal_cdf(x))),
+    "gelu": _gated(_normal_cdf, lambda x, dy: dy * fma(_within(x) * _NORMAL_PEAK, _gaussian(x), _normal_cdf(x))),
     "gelu_tanh": _gated(_tanh_gate, _gelu_tanh_gradient),
 }
 NAMES = ("identity", *NAMED)

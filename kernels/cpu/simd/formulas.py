@@ -19,9 +19,10 @@ Vecs: TypeAlias = tuple[Vec, ...]
 Ptrs: TypeAlias = tuple[Ptr, ...]
 R = TypeVar("R", bound=Routine)
 
+ELEMENTARY = "exp", "expm1", "gaussian", "log", "log1p", "normal_cdf", "sigmoid", "tanh"
 _NAMES = {
     **{name: getattr(vector, name) for name in ("at_least", "at_most", "copysign", "fma", "splat", "sqrt", "where")},
-    **{name: getattr(vmath, name) for name in ("exp", "expm1", "log", "log1p", "normal_cdf", "sigmoid", "tanh")},
+    **{name: getattr(vmath, name) for name in ELEMENTARY},
     "inf": math.inf,
     "nan": math.nan,
     "__name__": __name__,

@@ -119,8 +119,15 @@ def sigmoid(x: Vec) -> Vec:
 
 
 @inline
+def gaussian(x: Vec) -> Vec:
+    """`exp(-x**2 / 2)`, which cannot overflow and so is quicker than `exp`."""
+    _, q, scale = _reduce(at_least(x * x * -0.5, by_dtype(x, -88.0, -709.0)))  # at the bottom, scale is 0
+    return fma(q, scale, scale)
+
+
+@inline
 def normal_cdf(x: Vec) -> Vec:
     """The standard normal CDF, with an absolute error of a few epsilon and a relative one of about x**2 epsilon."""
-    t = 2.0 / fma(abs(x), 1 / _SQRT_2, 2.0)
-    tail = 0.5 * t * exp(-0.5 * x * x) * horner(fma(t, 2.0, -1.0), by_dtype(x, _ERFC_32, _ERFC_64))
+    half_t = 1.0 / fma(abs(x), 1 / _SQRT_2, 2.0)
+    tail = half_t * gaussian(x) * horner(fma(half_t, 4.0, -1.0), by_dtype(x, _ERFC_32, _ERFC_64))
     return where(x < 0.0, tail, 1.0 - tail)

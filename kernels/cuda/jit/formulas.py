@@ -15,6 +15,7 @@ _NAMES: dict[str, Any] = {
     "at_least": at_least,
     "at_most": at_most,
     "fma": fma,
+    "gaussian": lambda x: library("exp", x * x * -0.5),
     "normal_cdf": functools.partial(library, "normcdf"),
     "sigmoid": lambda x: 1.0 / (1.0 + library("exp", -x)),
     "splat": lambda like, number: cast(number, like.type),
