@@ -31,6 +31,7 @@ SEPARATE_BUFFERS = False
 _ALIGNMENT = 256  # of a temporary, which suits cache lines and a GPU's transactions
 _PART_BYTES = 1 << 10  # for the Python objects of a step or a preparation
 _HUGE_BYTES = 1 << 32
+_VARYING = object()
 
 
 class Step(NamedTuple):
@@ -78,8 +79,13 @@ class Program(NamedTuple):
     steps: Sequence[Step]
     apart: Sequence[Apart]
     slot_count: int
-    workspace_bytes: int
+    live_bytes: Sequence[int]  # for each step, where the temporaries that are in use end
     device: int | None
+    keeps_workspace: bool  # whether that is worth keeping for the next run
+
+    @property
+    def workspace_bytes(self) -> int:
+        return max(self.live_bytes, default=0)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -99,12 +105,26 @@ class Plan:
         self.launch(slots)
         return self.result(slots) if self.result_class is None else tuple.__new__(self.result_class, self.result(slots))
 
+    def settled(self, varying: int, values: list[Any]) -> "Plan":
+        """The plan for runs that give only the first `varying` slots, since the rest always hold these `values`.
+
+        The first preparations, as far as they need nothing else, are made now and not again.
+        """
+        slots, done = [*[_VARYING] * varying, *values, *self.constants], 0
+        for function, pick in self.preparations:
+            if not (args := pick(slots)) or any(arg is _VARYING for arg in args):
+                break
+            slots.append(function(*args))
+            done += 1
+        return dataclasses.replace(self, constants=slots[varying:], preparations=self.preparations[done:])
+
 
 # The one cache of plans. A plan does not depend on the values in any array, nor on their addresses.
 plans = BoundedCache[Any](32 << 20)
 
 
-def _picker(indices: list[Any]) -> Callable[[list[Any]], Any]:
+def picker(indices: list[Any]) -> Callable[[list[Any]], Any]:
+    """A function that takes these entries of a list, however few they are."""
     if len(indices) > 1:
         return operator.itemgetter(*indices)
     return operator.itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
@@ -123,15 +143,15 @@ def tuple_maker(example: Any) -> Callable[..., Any]:
     return kind if hasattr(kind, "_fields") else functools.partial(_as_tuple, kind, getattr(example, "__dict__", {}))
 
 
-def _place_temporaries(steps: Sequence[Step]) -> int:
-    """Give each temporary the lowest offset that is free throughout its lifetime. Returns the workspace's bytes."""
+def _place_temporaries(steps: Sequence[Step]) -> list[int]:
+    """Give each temporary the lowest offset that is free throughout its lifetime. Returns each step's `live_bytes`."""
     lifetimes: dict[Slot, list[int]] = {}
     for number, step in enumerate(steps):
         for symbol in symbols(step.arguments):
             if symbol.slot.index is None:
                 lifetimes.setdefault(symbol.slot, [number, number])[1] = number
     live: list[tuple[int, int, int]] = []  # the start, the stop and the last step of each placed temporary
-    total = 0
+    ends = [0] * len(steps)
     for slot, (first, last) in lifetimes.items():
         live, size = sorted(entry for entry in live if entry[2] >= first), round_up(slot.nbytes or 0, _ALIGNMENT)
         for start, stop, _ in live:
@@ -139,8 +159,8 @@ def _place_temporaries(steps: Sequence[Step]) -> int:
                 break
             slot.offset = max(slot.offset, stop)
         live.append((slot.offset, slot.offset + size, last))
-        total = max(total, slot.offset + size)
-    return total
+        ends[first : last + 1] = [max(end, slot.offset + size) for end in ends[first : last + 1]]
+    return ends
 
 
 class Planner:
@@ -148,6 +168,7 @@ class Planner:
 
     def __init__(self, backend: Any, device: int | None = None) -> None:
         self.backend, self.device = backend, device
+        self.keeps_workspace = True
         self._given: list[Slot] = []
         self._constants: dict[Slot, Any] = {}
         self._preparations: dict[Slot, tuple[Callable[..., Any], list[Slot]]] = {}
@@ -257,16 +278,16 @@ class Planner:
         slots = [*self._given, *self._constants, *self._preparations]
         for index, slot in enumerate(slots):
             slot.index, slot.planner = index, None  # the plan keeps some views, but not this planner
-        program = Program(steps, apart, len(slots), _place_temporaries(steps), self.device)
+        program = Program(steps, apart, len(slots), _place_temporaries(steps), self.device, self.keeps_workspace)
         if steps and not SEPARATE_BUFFERS:
             launch = self.backend.link(program)
         else:
-            parts = [self.backend.link(program._replace(steps=[step], apart=())) for step in steps]
+            parts = [self.backend.link(program._replace(steps=[step], apart=(), live_bytes=[0])) for step in steps]
             launch = functools.partial(_in_turn, [functools.partial(check_apart, apart), *parts])
-        preparations = [(f, _picker([slot.index for slot in picked])) for f, picked in self._preparations.values()]
+        preparations = [(f, picker([slot.index for slot in picked])) for f, picked in self._preparations.values()]
         nbytes = self._kept_bytes + (len(steps) + len(preparations) + len(apart)) * _PART_BYTES
         indices: list[Any] = [slot.index for slot in holders]
-        pick = operator.itemgetter(*indices) if result_class is None else _picker(indices)
+        pick = operator.itemgetter(*indices) if result_class is None else picker(indices)
         return Plan([*self._constants.values()], preparations, launch, pick, result_class, nbytes)
 
 

@@ -236,11 +236,10 @@ def thread_distance(thread_bytes: int) -> int:
     return thread_bytes + PAGE_BYTES - 1 & -PAGE_BYTES
 
 
-def job_head(kernel: "Kernel", dtype: DType, schedule: Schedule) -> list[int]:
+def job_head(kernel: "Kernel", dtype: DType, schedule: Schedule, shared_bytes: int, thread_bytes: int) -> list[int]:
     """The words of a job before the kernel's arguments. The runner fills in the pool, and may take fewer threads."""
-    count, shared, each = needs(schedule)
     code = kernel.address(dtype), POOL_WORKER.address(ANY_DTYPE), 0
-    return [*code, ctypes.addressof(schedule), 0, count, shared, thread_distance(each)]
+    return [*code, ctypes.addressof(schedule), 0, needs(schedule)[0], shared_bytes, thread_bytes]
 
 
 class Kernel(Routine):

@@ -10,6 +10,7 @@ through ctypes does.
 
 import ctypes
 import functools
+import operator
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -144,7 +145,10 @@ class Detached(NamedTuple):
 
 
 class _Linked:
-    """A plan's jobs. The workspace holds their copy, then the temporaries, and then the running job's own memory."""
+    """A plan's jobs. The workspace holds their copy, the temporaries in use, and the running job's shared memory.
+
+    Last comes each thread's scratch, which is in the same place for all jobs, and so stays in that thread's cache.
+    """
 
     def __init__(self, program: Program) -> None:
         self._apart = program.apart
@@ -154,12 +158,14 @@ class _Linked:
         tables = [argument for step in program.steps for argument in step.arguments if isinstance(argument, tuple)]
         tables_at = sum(launcher.JOB_HEAD + len(step.arguments) + 2 for step in program.steps) + 1
         self._temporaries_at = round_up(8 * (tables_at + sum(map(len, tables))), 4 * tuning.LINE_BYTES)
-        job_memory_at = self._temporaries_at + program.workspace_bytes
-        needs = []
-        for (kernel, dtype, schedule), arguments in program.steps:
-            needs.append(launcher.needs(schedule))
+        counts, shared, private = zip(*(launcher.needs(step.launch[2]) for step in program.steps), strict=True)
+        starts = [self._temporaries_at + live_bytes for live_bytes in program.live_bytes]
+        threads_at = max(map(operator.add, starts, shared))
+        self.threads, self._keeps_workspace = max(counts), program.keeps_workspace
+        self._bytes, self._thread_bytes = threads_at + max(private), launcher.thread_distance(max(private))
+        for ((kernel, dtype, schedule), arguments), job_memory_at in zip(program.steps, starts, strict=True):
             self._words.append(launcher.JOB_HEAD + len(arguments) + 1)
-            self._words += launcher.job_head(kernel, dtype, schedule)
+            self._words += launcher.job_head(kernel, dtype, schedule, threads_at - job_memory_at, self._thread_bytes)
             self._constants.append(schedule)
             for parameter, argument in zip(kernel.parameters[1:], arguments, strict=True):
                 if isinstance(argument, tuple):
@@ -172,16 +178,14 @@ class _Linked:
         for table in tables:
             for entry in table:
                 self._add(entry, False)
-        self.threads, shared, each = map(max, zip(*needs, strict=True))
-        self._bytes, self._thread_bytes = job_memory_at + shared + each, launcher.thread_distance(each)
         pairs = [
             word
             for pair in program.apart
             for word in (*(view.slot.index for view in (pair.written, pair.other)), *pair.conflicts())
         ]
-        counts = program.slot_count, len(self._words), len(self._relocations) // 3, len(program.apart)
+        sizes = program.slot_count, len(self._words), len(self._relocations) // 3, len(program.apart)
         self._start = _builtin_maker()(
-            np.array([*_fixed_words(), *counts, *self._words, *self._relocations, *pairs], np.int64)
+            np.array([*_fixed_words(), *sizes, *self._words, *self._relocations, *pairs], np.int64)
         )
         del self._words, self._relocations
 
@@ -210,7 +214,8 @@ class _Linked:
             if pool.gate is None or pool.gate.acquire(blocking=False):
                 count, parallel_for, gate = min(usable, pool.most_threads), pool.parallel_for, pool.gate
         try:
-            workspace = scratch.borrow(self._bytes + (count - 1) * self._thread_bytes)
+            size = self._bytes + (count - 1) * self._thread_bytes
+            workspace = scratch.borrow(size) if self._keeps_workspace else scratch.fresh(size)
             refused = self._start(slots, workspace, parallel_for, count, known_apart)
         finally:
             if gate is not None:

@@ -17,11 +17,16 @@ class _Arena(threading.local):
 arena = _Arena()
 
 
+def fresh(size: int) -> Array:
+    """At least `size` aligned, uninitialised bytes, which are not kept. A training network's pool provides them."""
+    return layout.empty((max(size, layout.SMALL_BYTES + 1),), _Arena.memory)  # a small array would not be aligned
+
+
 def borrow(size: int) -> Array:
     """A buffer of at least `size` aligned, uninitialised bytes, which is valid until this thread borrows again."""
     memory = arena.memory
     if len(memory) < size:
         if size > KEPT_BYTES:
-            return layout.empty((size,), memory)  # from the pool of a network that is training, if there is one
+            return fresh(size)
         arena.memory = memory = layout.aligned(size, (size,), memory.dtype, None)
     return memory
