@@ -1,5 +1,7 @@
 """From a graph to a program: a plan for each stage, with the framework's own calls between them."""
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -72,9 +74,10 @@ def _exported(planner: Planner, views: Sequence[View], framework: Framework) -> 
     return arrays
 
 
-def _plan(stage: Stage, strides: dict[Value, Any], returned: Collection[Value], framework: Framework) -> Plan:
+def _plan(
+    planner: Planner, stage: Stage, strides: dict[Value, Any], returned: Collection[Value], framework: Framework
+) -> Plan:
     """Plan a stage, and add the strides of its outputs to `strides`."""
-    planner = new_planner(None)
     views: dict[Any, Any] = {value: _given(planner, value, strides.get(value, value.strides)) for value in stage.inputs}
     memory = StageMemory(planner, stage, returned)
     for node in stage.nodes:
@@ -84,26 +87,31 @@ def _plan(stage: Stage, strides: dict[Value, Any], returned: Collection[Value], 
     return planner.finish(tuple(_exported(planner, [views[value] for value in stage.outputs], framework)))
 
 
-def _stage_call(stage: Stage, plan: Plan, framework: Framework) -> Callable[..., Sequence[Any]]:
-    addresses, run, plain = framework.addresses, plan.run, sum(not value.is_packed for value in stage.inputs)
-    foreign = [(i, framework.conformer(v)) for i, v in enumerate(stage.inputs) if isinstance(v.op, Foreign)]
+@dataclasses.dataclass(frozen=True, slots=True)
+class _StageCall:
+    """Runs a stage's plan on the framework's arrays."""
 
-    def call(*given: Any) -> Sequence[Any]:
-        arrays = [*given[:plain]]
-        for index, conformed in foreign:
+    plan: Plan
+    framework: Framework
+    conformers: list[tuple[int, Callable[[Any], Any]]]  # for the inputs that come from foreign calls
+    constants: int  # how many of the last inputs are a snapshot's
+
+    def __call__(self, *given: Any) -> Sequence[Any]:
+        arrays = [*given]
+        for index, conformed in self.conformers:
             arrays[index] = conformed(arrays[index])
-        slots = addresses(arrays)
-        for packed in given[plain:]:
-            slots += packed._weights, packed
-        return run(slots)
+        return self.plan.run(self.framework.addresses(arrays))
 
-    return call
+    def settled(self, varying: int, constants: Sequence[Any]) -> "_StageCall":
+        address = self.framework.address
+        slots = [slot for c in constants for slot in ((c._weights, c) if isinstance(c, Packed) else [address(c)])]
+        return dataclasses.replace(self, plan=self.plan.settled(varying, slots), constants=0)
 
 
 class _Steps:
     """The steps of a graph as it is."""
 
-    def __init__(self, graph: Graph, framework: Framework, freeable_bytes: int = 0) -> None:
+    def __init__(self, graph: Graph, framework: Framework, freeable_bytes: int, keeps_arena: bool) -> None:
         places = {value: place for place, value in enumerate(graph.inputs)}
         returned, strides = {value.base for value in graph.outputs}, dict[Value, Any]()
         self._steps, self.nbytes, self.stages = list[_Step](), 0, 0
@@ -111,20 +119,32 @@ class _Steps:
             if isinstance(step, Node):
                 call, self.nbytes = step.op.call, self.nbytes + _NODE_BYTES
             else:
-                step.inputs.sort(key=lambda value: value.is_packed)
+                step.inputs.sort(key=lambda value: value.is_frozen and value.node is None)
                 step.outputs.sort(key=lambda value: value.strides is None)  # those with set strides own their memory
-                plan = _plan(step, strides, returned, framework)
-                call = _stage_call(step, plan, framework)
+                (planner := new_planner(None)).keeps_workspace = keeps_arena
+                plan = _plan(planner, step, strides, returned, framework)
+                foreign = [(i, framework.conformer(v)) for i, v in enumerate(step.inputs) if isinstance(v.op, Foreign)]
+                call = _StageCall(plan, framework, foreign, sum(v.is_frozen and v.node is None for v in step.inputs))
                 self.nbytes, self.stages = self.nbytes + plan.nbytes, self.stages + 1
             places |= {value: place for place, value in enumerate(step.outputs, len(places))}
             self._steps.append(_Step(call, [places[v] for v in step.inputs], [places[v] for v in step.outputs], []))
-        self._outputs, self._blanks = [places[v] for v in graph.outputs], [None] * (len(places) - len(graph.inputs))
+        self._outputs, self._rest = [places[v] for v in graph.outputs], [None] * (len(places) - len(graph.inputs))
         last_steps = {place: step for step in self._steps for place in (*step.outputs, *step.inputs)}
         for place in last_steps.keys() - self._outputs if len(self._steps) > 1 else ():
             last_steps[place].last_uses.append(place)
 
+    def settled(self, varying: int, constants: list[Any]) -> "_Steps":
+        """The steps for runs that are given only the first `varying` inputs, since the rest are these constants."""
+        result = copy.copy(self)
+        result._rest, result._steps = [*constants, *self._rest], [*self._steps]
+        for number, (call, inputs, *others) in enumerate(self._steps):
+            if isinstance(call, _StageCall) and call.constants:
+                given, fixed = inputs[: -call.constants], [constants[i - varying] for i in inputs[-call.constants :]]
+                result._steps[number] = _Step(call.settled(len(given), fixed), given, *others)
+        return result
+
     def run(self, values: list[Any]) -> list[Any]:
-        values += self._blanks
+        values += self._rest
         for call, inputs, outputs, last_uses in self._steps:
             for place, result in zip(outputs, call(*[values[i] for i in inputs]), strict=True):
                 values[place] = result
@@ -139,19 +159,20 @@ class Program:
 
     The graph is used up. Each of its outputs must be an input, come from a foreign call, or be computed by a node
     that is not frozen. Its inputs hold `freeable_bytes` that nothing else refers to, and that a run frees early.
+    In training the arena is better not kept, since a pass would else add the largest of all to what has been saved.
     """
 
-    def __init__(self, graph: Graph, framework: Framework, freeable_bytes: int = 0) -> None:
+    def __init__(self, graph: Graph, framework: Framework, freeable_bytes: int = 0, keeps_arena: bool = True) -> None:
         fuse(graph)
         self._framework, self._folded, self._constants = framework, Graph(), list[Constant]()
         if any(value.is_frozen for value in graph.inputs):
             self._folded, self._constants = extract_constants(graph)
-        self._steps = _Steps(graph, framework, freeable_bytes)
+        self._steps = _Steps(graph, framework, freeable_bytes, keeps_arena)
         self.stages, self.nbytes = self._steps.stages, self._steps.nbytes + len(self._folded.nodes) * _NODE_BYTES
 
     @functools.cached_property
     def _folding(self) -> _Steps:
-        return _Steps(self._folded, self._framework)
+        return _Steps(self._folded, self._framework, 0, False)
 
     def _constants_for(self, inputs: list[Any], snapshot: Snapshot) -> list[Any]:
         constants = [*map(snapshot.by_key.get, self._constants)]
@@ -161,11 +182,12 @@ class Program:
                     constant = self._constants[index]
                     constants[index] = Packed(self._framework.as_numpy(array)) if constant.is_packed else array
                     snapshot.by_key[constant] = constants[index]
-        snapshot.by_program[self] = constants
         return constants
 
     def run(self, inputs: list[Any], snapshot: Snapshot | None = None) -> list[Any]:
         """The outputs for these inputs. The list is used up, so that an input can be freed after its last use."""
-        if snapshot is not None:
-            inputs += snapshot.by_program.get(self) or self._constants_for(inputs, snapshot)
-        return self._steps.run(inputs)
+        if snapshot is None:
+            return self._steps.run(inputs)
+        if (steps := snapshot.by_program.get(self)) is None:
+            steps = snapshot.by_program[self] = self._steps.settled(len(inputs), self._constants_for(inputs, snapshot))
+        return steps.run(inputs)

@@ -20,7 +20,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self.by_key = weakref.WeakValueDictionary[Constant, Any]()
-        self.by_program = weakref.WeakKeyDictionary[Any, list[Any]]()
+        self.by_program = weakref.WeakKeyDictionary[Any, Any]()  # a program's steps, with its constants built in
 
 
 def _derivation(result: Value, inputs: dict[Any, int]) -> Hashable:
@@ -59,7 +59,7 @@ def extract_constants(graph: Graph) -> tuple[Graph, list[Constant]]:
                 kept = build.copy(folded, value, strides)
             folded.outputs.append(kept)
             constants.append(Constant(_derivation(value, numbers), is_packed))
-            stand_ins[value, is_packed] = graph.input(Value(kept.shape, kept.dtype, kept.strides, is_packed=is_packed))
+            stand_ins[value, is_packed] = graph.input(Value(kept.shape, kept.dtype, kept.strides, True, is_packed))
         return stand_ins[value, is_packed]
 
     def thawed(value: Any, is_packed: bool = False) -> Any:

@@ -160,6 +160,10 @@ def _over(inputs: Sequence[Value], formula: Formula, given: Sequence[Value], inn
     return Formula(composed, len(inputs))
 
 
+def _has_host(inputs: Sequence[Value], result: Value) -> bool:
+    return any(_is_free_host(value, Conv | Matmul) and value.shape == result.shape for value in inputs)
+
+
 def join_formulas(graph: Graph, node: Node) -> Sequence[Value] | None:
     """A formula takes in the formulas that only it reads."""
     if not isinstance(node.op, Map):
@@ -173,6 +177,8 @@ def join_formulas(graph: Graph, node: Node) -> Sequence[Value] | None:
         if not (inner in inputs and isinstance(inner.op, Map) and is_alike and readings.count(inner) == inner.uses):
             continue
         joined = [*dict.fromkeys(part for value in inputs for part in (inner.sources if value is inner else [value]))]
+        if _has_host(inner.sources, result) and _has_host(inputs, result):  # each can be an epilogue, but not both
+            continue
         if len(joined) <= MOST_OPERANDS + 1 and len(formula) + len(inner.op.formula) <= _LONGEST_FORMULA:
             formula, inputs = _over(joined, formula, inputs, inner), joined
             readings += inner.sources

@@ -156,8 +156,9 @@ class Graph:
             for old, new in zip(node.outputs, values, strict=True):
                 replaced[old], new.uses = new, new.uses + old.uses
             _release(node)
-        self.outputs = [replaced.get(value, value) for value in self.outputs]
-        self.prune()
+        if len(replaced) or len(self.nodes) != len(nodes):
+            self.outputs = [replaced.get(value, value) for value in self.outputs]
+            self.prune()
 
 
 def _release(node: Node) -> None:

@@ -46,9 +46,8 @@ class Map(Op):
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
         order = _prevailing_order(inputs, outputs[0].shape)
         out = memory.empty(outputs[0], order)
-        result = layout.output_buffer(out, out.shape, out, order)
-        backend_of(out).elementwise.evaluate(self.formula.source, inputs, [], [result], order)
-        return [layout.write_back(result, out)]
+        backend_of(out).elementwise.evaluate(self.formula.source, inputs, [], [out], order)
+        return [out]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,6 +167,9 @@ class BatchNorm(Host):
 
     eps: float
 
+    def reads_gaps(self, index: int) -> bool:
+        return True
+
     def takes(self, operands: Sequence[Value], shape: Shape) -> bool:
         return [operand.shape for operand in operands] in ([], [shape])
 
@@ -198,7 +200,7 @@ class Call(Op):
     is_backward: bool = False
 
     def reads_gaps(self, index: int) -> bool:
-        return self.order is channels_last
+        return self.order in (channels_last, layout.image_order)
 
     def _arguments(self, inputs: Sequence[Any]) -> dict[str, Any]:
         return dict(self.options) | dict(zip(self.names, inputs, strict=True))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .ir import Graph, Node, Value
 from .nodes import Foreign
+from .views import Assemble
 
 # A stage allocates all its results first, and frees its inputs last. Where the graph can free much, as a backward pass
 # can, a stage therefore ends once its results have this share of those bytes, or this many if that is more.
@@ -18,6 +19,21 @@ class Stage(NamedTuple):
     outputs: list[Value]
 
 
+def _is_copy(node: Node) -> bool:
+    return isinstance(node.op, Assemble) and node.op.strides is not None
+
+
+def _with_early_copies(nodes: list[Node]) -> list[Node]:
+    """The nodes, with each copy of what our kernels make right behind its maker, which can then write it in place."""
+    places = {node: place for place, node in enumerate(nodes)}
+
+    def place(node: Node) -> int:
+        maker = node.inputs[0].base.node if _is_copy(node) else None
+        return places[node if maker is None or isinstance(maker.op, Foreign) or maker.op.is_view else maker]
+
+    return sorted(nodes, key=place)
+
+
 def _runs(graph: Graph, most_bytes: float) -> list[Node | list[Node]]:
     """The framework's calls and the runs of our nodes. A call goes before or after a run sooner than cut it."""
     order: list[Node | list[Node]] = []
@@ -25,12 +41,12 @@ def _runs(graph: Graph, most_bytes: float) -> list[Node | list[Node]]:
     postponed: list[Node] = []
     makers: dict[Value, list[Node]] = {}  # for the values that the open run or a postponed call makes
     outputs, allocated = {value.base for value in graph.outputs}, 0
-    for node in graph.nodes:
+    for node in _with_early_copies(graph.nodes):
         if node.op.is_view:
             continue
         awaited = [makers[value.base] for value in node.reads if value.base in makers]
         if not isinstance(node.op, Foreign):
-            if allocated > most_bytes or any(group is postponed for group in awaited):
+            if (allocated > most_bytes and not _is_copy(node)) or any(group is postponed for group in awaited):
                 order += run, *postponed
                 run, postponed, makers, allocated = [], [], {}, 0
             group = run

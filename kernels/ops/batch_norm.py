@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks, layout, pixels
 from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
 from hotloop.kernels.core.views import as_array, backend_of
 from hotloop.kernels.formulas import norms, rows
@@ -59,7 +59,7 @@ def _run(program: rows.Program, images: Sequence[Array], vectors: Sequence[Any],
     Any of the `vectors` may be a number, and the first two None. The first result is like x, and the rest are vectors.
     """
     order, (weight, bias, *others), (y, *per_channel) = layout.image_order(images[0]), vectors, results
-    inputs = [rows.by_channel(layout.dense(image, order)) for image in images]
+    inputs = [rows.by_channel(pixels.dense_or_slice(image, order)) for image in images]
     for value in 1.0 if weight is None else weight, 0.0 if bias is None else bias, *others:
         inputs.append(inputs[0][:, :, :1, :1] if value is _FIRST else _per_row(value))
     outputs = [None if y is None else rows.by_channel(y), *map(_per_row, per_channel)]
@@ -116,7 +116,7 @@ def batch_norm(
         layout.empty((channels,), x) if v is None else layout.copy(v, layout.empty(v.shape, x)) for v in statistics
     )
     order = layout.image_order(x)
-    y = layout.output_buffer(out, x.shape, x, order)
+    y = pixels.dense_or_slice_buffer(out, x.shape, x, order)
     program = rows.traced(norms.batch_norm, function, measure)
     if measure:
         _run(program, [x], (weight, bias, _FIRST, 0.0, eps), y, mean, var)
@@ -131,7 +131,7 @@ def batch_norm_with_operand(
     """Plans `formula(z, operand)` in the passes that make z, which is `batch_norm` by the batch's statistics."""
     operand, channels = checks.real("operand", operand, x, x.shape), x.shape[1]
     weight, bias = checks.vector("weight", weight, x, channels), checks.vector("bias", bias, x, channels)
-    y = layout.output_buffer(out, x.shape, x, layout.image_order(x))
+    y = pixels.dense_or_slice_buffer(out, x.shape, x, layout.image_order(x))
     mean, var = layout.empty((channels,), x), layout.empty((channels,), x)
     _run(rows.traced(norms.batch_norm_with_operand, formula), [x, operand], (weight, bias, _FIRST, eps), y, mean, var)
     return BatchNormResult(layout.write_back(y, out), mean, var)
@@ -166,7 +166,7 @@ def batch_norm_backward(
     eps, function = checks.number("eps", eps, 0), checked_activation(activation)
     shapes = {"dx": x.shape, "dweight": (channels,), "dbias": (channels,)}
     outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, **vectors)
-    dx = layout.output_buffer(outs[0], x.shape, x, layout.image_order(x), accumulate) if needs[0] else None
+    dx = pixels.dense_or_slice_buffer(outs[0], x.shape, x, layout.image_order(x), accumulate) if needs[0] else None
     dweight, dbias = (layout.output_buffer(o, (channels,), x, (0,), accumulate) for o in outs[1:])
     if x.size:
         sums = bool(training or needs[1] or needs[2])

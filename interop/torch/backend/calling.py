@@ -1,6 +1,5 @@
 """What AOTAutograd calls: a graph that finds or makes the program for its inputs' layouts, and runs it."""
 
-import operator
 import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -8,21 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from hotloop.kernels.core.plan import plans
+from hotloop.kernels.core.plan import picker, plans
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.graph.compile import Program
-from hotloop.kernels.graph.freezing import Snapshot
+from hotloop.kernels.graph.loading import load_kernels
 
 from .. import scope
 from . import tensors
 from .lowering import Interface, Lowering, Placement, freeable_bytes
+from .sizes import SYMBOLIC
+from .weights import Layouts, Snapshots, layouts
 
-_shape, _version, _stride, _data_ptr = (
-    operator.attrgetter("shape"),
-    operator.attrgetter("_version"),
-    Tensor.stride,
-    Tensor.data_ptr,
-)
 graphs = weakref.WeakValueDictionary[int, "CompiledGraph"]()  # all that Dynamo keeps, from the oldest on
 
 
@@ -35,15 +30,6 @@ class _Specialised(NamedTuple):
         return self.program.nbytes + 128 * len(self.placements)
 
 
-class _Kept(NamedTuple):
-    """A snapshot, and how to tell whether PyTorch has seen a change to its weights since."""
-
-    snapshot: Snapshot
-    counted: list[int]  # the weights that have a version counter, as those made in inference mode do not
-    versions: list[int]
-    watchers: list[Any]  # weak references to the weights' memory
-
-
 class CompiledGraph:
     def __init__(
         self, module: fx.GraphModule, interface: Interface, owners: Any, weights: Collection[int] = ()
@@ -52,15 +38,13 @@ class CompiledGraph:
         self._module, self.interface, self.owners = module, interface, owners
         self._boxed_call = True  # so AOTAutograd passes one list, and keeps no reference to what is in it
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        is_plain = [isinstance(fake, Tensor) and fake.layout is torch.strided for fake in traced]
-        self._frozen = [i for i in sorted(interface.frozen) if is_plain[i]]
-        self._tensors = [i for i in range(len(traced)) if is_plain[i] and i not in interface.frozen]
-        self._numbers = [
-            i for i, fake in enumerate(traced) if isinstance(fake, torch.SymInt | torch.SymFloat | torch.SymBool)
-        ]
-        self._first_weight = [i for i in sorted(weights) if is_plain[i]][:1]
+        plain = [i for i, fake in enumerate(traced) if isinstance(fake, Tensor) and fake.layout is torch.strided]
+        self._weights = picker([i for i in plain if i in weights or i in interface.frozen])
+        self._data = [i for i in plain if i not in weights and i not in interface.frozen]
+        self._numbers = picker([i for i, fake in enumerate(traced) if isinstance(fake, SYMBOLIC)])
         self._identity = object()  # in the keys of the plan cache, which must not keep the graph alive
-        self._snapshots: dict[tuple[int, ...], _Kept] = {}  # Dynamo runs one graph for all models of one class
+        self._layouts = Layouts()
+        self._snapshots = Snapshots(self._layouts) if interface.frozen else None
         self.placements: list[Placement] | None = None  # of the last call
         self.stages = 0
         graphs[id(self)] = self
@@ -68,22 +52,15 @@ class CompiledGraph:
     def _specialise(self, inputs: Sequence[Any]) -> _Specialised:
         def made(refusal: str | None) -> _Specialised:
             lowered = Lowering(self._module, self.interface, inputs, refusal)
-            program = Program(lowered.graph, tensors.Tensors(), freeable_bytes(self.interface, lowered.graph))
+            freeable = freeable_bytes(self.interface, lowered.graph)
+            program = Program(lowered.graph, tensors.Tensors(), freeable, self.interface.kind == "inference")
+            load_kernels(lowered.graph)
             return _Specialised(program, lowered.placements)
 
         try:
             return made(None)
         except Exception as error:  # a model must not fail because of us
             return made(f"hotloop could not compile the graph: {error!r}")
-
-    def _snapshot(self, inputs: Sequence[Any]) -> Snapshot:
-        weights = [inputs[i] for i in self._frozen]
-        kept = self._snapshots.get(key := tuple(map(_data_ptr, weights)))
-        if kept is None or kept.versions != [*map(_version, map(weights.__getitem__, kept.counted))]:
-            snapshots, counted = self._snapshots, [i for i, weight in enumerate(weights) if not weight.is_inference()]
-            watchers = [weakref.ref(w.untyped_storage(), lambda _: snapshots.pop(key, None)) for w in weights]
-            kept = snapshots[key] = _Kept(Snapshot(), counted, [weights[i]._version for i in counted], watchers)
-        return kept.snapshot
 
     @scope.hidden_from_dynamo
     def __call__(self, given: list[Any]) -> list[Any]:
@@ -94,18 +71,30 @@ class CompiledGraph:
         with threads.Following(count):
             return self._run(inputs, count)
 
-    def _key(self, inputs: list[Any]) -> tuple[Any, ...]:
+    def _run(self, inputs: list[Any], thread_count: int) -> list[Any]:
         if self.interface.kind == "backward":  # Dynamo's guards have not seen these tensors
-            for i in self._tensors:
+            for i in self._data:
                 if not tensors.has_own_values(inputs[i]):
                     inputs[i] = inputs[i].clone()
-        arrays = [inputs[i] for i in self._tensors]
-        return *map(_shape, arrays), *map(_stride, arrays), *[inputs[i] for i in self._numbers]
-
-    def _run(self, inputs: list[Any], thread_count: int) -> list[Any]:
-        key = self._identity, thread_count, self._key(inputs)
-        program, self.placements = plans.get(key) or plans.made(key, lambda: self._specialise(inputs))
+        snapshot, weight_layouts = None, None
+        if weights := self._weights(inputs):
+            self.owners.add(weights[0].untyped_storage())
+            if self._snapshots is None:
+                weight_layouts = self._layouts.number(weights)
+            else:
+                snapshot, weight_layouts = self._snapshots.of(weights)[:2]
+        key = (
+            self._identity,
+            thread_count,
+            weight_layouts,
+            *self._numbers(inputs),
+            layouts([inputs[i] for i in self._data]),
+        )
+        specialised = plans.get(key)
+        reads_weights = snapshot and not (specialised and specialised.program in snapshot.by_program)
+        if reads_weights and self._snapshots and self._layouts.number(weights) != weight_layouts:
+            self._snapshots.of(weights, anew=True)  # the old one was of other layouts
+            return self._run(inputs, thread_count)
+        program, self.placements = specialised or plans.made(key, lambda: self._specialise(inputs))
         self.stages = program.stages
-        for i in self._first_weight:
-            self.owners.add(inputs[i].untyped_storage())
-        return program.run(inputs, self._snapshot(inputs) if self._frozen else None)
+        return program.run(inputs, snapshot)

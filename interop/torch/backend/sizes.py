@@ -26,11 +26,12 @@ class Sizes:
         """The value of a symbolic or a plain number; or None if it depends on what a tensor holds."""
         if not isinstance(traced, SYMBOLIC):
             return traced
-        if (expression := traced.node.expr) not in self._known:
+        if (written := traced.node._expr) not in self._known:  # `expr`, which applies what is known since, is slow
             kind = int if isinstance(traced, torch.SymInt) else float if isinstance(traced, torch.SymFloat) else bool
-            value = expression.xreplace(self._symbols)
-            self._known[expression] = None if getattr(value, "free_symbols", None) else kind(value)
-        return self._known[expression]
+            value = self._known.get(expression := traced.node.expr)
+            value = expression.xreplace(self._symbols) if value is None else value
+            self._known[written] = None if getattr(value, "free_symbols", None) else kind(value)
+        return self._known[written]
 
     def numbers(self, traced: Sequence[Any]) -> tuple[int, ...] | None:
         values = tuple([entry if type(entry) is int else self.number(entry) for entry in traced])
