@@ -20,6 +20,8 @@ from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.cpu.runtime.launcher import Kernel
 from hotloop.kernels.formulas import activations, losses, norms, rows, standard_cells, updates
+from hotloop.kernels.formulas.epilogue import formula_source
+from hotloop.kernels.ops.batch_norm import channel_scale, normalised
 
 from . import _info
 
@@ -37,6 +39,10 @@ def _routines() -> dict[str, compiler.Routine]:
     for named in activations.NAMED.values():
         made += epilogue.formula_routine(named.source, 0), elementwise.map_routine(named.source, 1, 0, 1)
         made += [elementwise.map_routine(source, 2, 0, 1) for source in named.gradient_sources]
+    relu = activations.NAMED["relu"].value
+    for formula in normalised, lambda *values: relu(normalised(*values)):  # a network's batch norm at inference
+        made.append(epilogue.formula_routine(formula_source(formula, 3), 3))
+    made.append(elementwise.map_routine(formula_source(channel_scale, 2), 3, 0, 1))
     standard = [rows.traced(formula, None) for formula in (norms.standard_norm, norms.standard_norm_backward)]
     programs = [*standard, rows.traced(norms.rms_norm, None), rows.traced(norms.rms_norm_backward, None)]
     programs += map(rows.traced, (norms.softmax, norms.softmax_backward))
