@@ -56,5 +56,6 @@ def conv_chain(x: Tensor, stages: Sequence[Stage], *, out: Tensor | None = None)
     y = images[-1] = layout.image_like(x, images[-1].shape) if out is None else out
     if len(x) and not backend_of(x).conv.fuse_chain(x, links, y):
         for (g, w, snapshot, bias, epilogue), source, dest in zip(links, images, images[1:], strict=False):
+            backend_of(x).conv.load_kernels(FORWARD, g, x.dtype)  # so that another size compiles nothing
             backend_of(x).conv.convolve(FORWARD, g, source, w, snapshot, dest, bias, epilogue, False)
     return y

@@ -47,8 +47,9 @@ def _pixel_pitch(images: Array) -> int:
 def _pack(weights: Sequence[Array], depthwise: int) -> list[Array]:
     """Add the step that packs some weights, of which number `depthwise`, if there is one, are the depthwise filters."""
     step, entries = VECTOR_BYTES // weights[0].itemsize, list[Any]()
-    packed = [layout.empty((round_up(len(w), step) * (w.size // len(w)),), w) for w in weights]
-    for w, panels in zip(weights, packed, strict=True):
+    matrices = [w.reshape(len(w), -1) for w in weights]
+    packed = [layout.empty((round_up(len(w), step) * w.shape[1],), w) for w in matrices]
+    for w, panels in zip(matrices, packed, strict=True):
         entries += w, panels, *w.shape, *layout.element_strides(w)
     nbytes = sum(panels.nbytes for panels in packed)
     items = clip(nbytes // (STREAM_BYTES // 2), 1, ITEMS)

@@ -18,7 +18,7 @@ from hotloop.kernels.cpu.tuning import LINE_BYTES
 from hotloop.kernels.cpu.window import Axis, Span, box_at, offset
 
 from .microkernel import Outputs, clamp_of, filter_rows
-from .plan import Plan, weight_at
+from .plan import PACKED_LINES, Plan, weight_at
 from .prefetching import PAIR_WORDS, PREFETCHER_WORDS, aim
 from .ring import (
     ChannelBlock,
@@ -38,8 +38,14 @@ _filter_row = over_terms(filter_rows)
 
 @inline
 def _pack_weights(p: Plan, number: int, weights: Ptr, packed: Ptr) -> None:
-    q, v, step, count = p.direct, p.direct.window, lanes(packed), 16 * LINE_BYTES // itemsize(packed)
-    for channel in range(number * count, min((number + 1) * count, p.channels)):
+    q, v, step, count = p.direct, p.direct.window, lanes(packed), PACKED_LINES * LINE_BYTES // itemsize(packed)
+    first, stop = number * count, min((number + 1) * count, p.channels)
+    if p.plain_filters:
+        for c in range(first, stop, step):
+            width = min(step, stop - c)
+            copy_block(weights + c * q.per_group, 1, q.per_group, packed + c * q.taps, step, 1, q.taps, width, 0)
+        return
+    for channel in range(first, stop):
         for k in range(q.inputs):
             source = weights + weight_at(p, channel, k)
             to = packed + ((channel // step * q.taps * q.inputs + k) * step + channel % step)

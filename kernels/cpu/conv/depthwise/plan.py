@@ -23,6 +23,7 @@ from hotloop.kernels.cpu.window import Grid, box_count, box_pixels, set_grid
 from .microkernel import TERM_WORDS, is_one_term
 
 WIDEST_TERM = 3  # taps, where a row of them is cut into several terms
+PACKED_LINES = 4  # of channels, whose weights an item packs
 _CROWDED_BYTES = 2048  # pixels that are a multiple of this apart share too few sets of L1 to be read in place
 
 
@@ -36,6 +37,7 @@ class Plan(Struct):
     group: int  # the channels of a group, if vectors hold whole groups as they lie in the source; or else 1
     spreads: int  # whether the source's channels must be spread out to match the dest's lanes
     whole_rows: int  # whether each row of taps is one term
+    plain_filters: int  # whether each channel has one filter, whose taps are contiguous
     in_place: int  # whether the source is read where it is, and not through the ring
     grid: Grid
     line: int  # elements of one row of one input in a row buffer, with all its strips
@@ -79,6 +81,13 @@ def _has_whole_rows(q: direct_plan.Plan) -> bool:
 
 
 @inline
+def _has_plain_filters(q: direct_plan.Plan) -> bool:
+    v, s = q.window, q.weights
+    rows = (v.w.taps == 1 or s.w == 1) and (v.h.taps == 1 or s.h == v.w.taps)
+    return q.inputs == q.outputs == 1 and rows and (v.d.taps == 1 or s.d == v.h.taps * v.w.taps)
+
+
+@inline
 def weight_at(p: Plan, lane: int, turn: int) -> int:
     """The offset of the filter that a lane of the packed weights holds in a round. Lanes count through all vectors."""
     q = p.direct
@@ -101,6 +110,7 @@ def plan_depthwise(p: Plan) -> None:
     p.spreads = q.inputs != q.outputs or step % q.inputs != 0
     p.group, p.whole_rows = 1 if p.spreads else q.inputs, _has_whole_rows(q)
     p.channels, rows = q.groups * q.outputs, v.d.taps * v.h.taps * q.inputs // p.group
+    p.plain_filters = _has_plain_filters(q)
     crowded = q.source.w * size % _CROWDED_BYTES == 0 and v.w.stride == 1 and q.kind != BACKWARD_WEIGHTS
     p.in_place = p.whole_rows != 0 and not (p.spreads or crowded) and q.source.c == 1 and p.channels % step == 0
     set_grid(g, v.batch, q.grid.depth, q.grid.height, q.grid.width)
@@ -141,5 +151,5 @@ def plan_depthwise(p: Plan) -> None:
     else:
         pixels = x if q.kind == BACKWARD_DATA else y
         p.streams = pixels * p.channels * size >= UNCACHED_BYTES and q.dest.c == 1 and not q.add
-        p.schedule.first, p.schedule.second = ceil_div(p.channels, 16 * line), box_count(g) * blocks
+        p.schedule.first, p.schedule.second = ceil_div(p.channels, PACKED_LINES * line), box_count(g) * blocks
         p.schedule.shared_bytes = round_up(p.channels, step) * q.taps * q.inputs * size

@@ -64,10 +64,13 @@ def _write(p: Plan, number: int, shared: Ptr, dw: Ptr, dbias: Ptr) -> None:
             for other in range(1, p.splits):
                 total += load(at + other * size)
             store(at, total)
-        for lane in range(min(step, p.channels - first)):
+        width, by_lane = min(step, p.channels - first), address_of(dw) != 0 and not p.plain_filters
+        if address_of(dw) and p.plain_filters:
+            copy_block(sums + c * count, 1, step, dw + first * q.per_group, q.per_group, 1, width, count, q.add)
+        for lane in range(width):
             if address_of(dbias):
                 dbias[first + lane] = sums[size - p.block + c + lane]
-            for k in range(q.inputs if address_of(dw) else 0):
+            for k in range(q.inputs if by_lane else 0):
                 value, taps = sums + (c * count + k * step + lane), dw + weight_at(p, first + lane, k)
                 for d in range(v.d.taps):
                     for h in range(v.h.taps):
