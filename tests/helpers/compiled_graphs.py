@@ -3,12 +3,14 @@
 import collections
 import copy
 import itertools
+import weakref
 
 import pytest
 import torch
 from support import guard_memory, guarded_bytes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hotloop.interop.torch import reporting
 from hotloop.interop.torch.backend import calling, tensors
 from hotloop.kernels.core.plan import plans
 
@@ -39,17 +41,28 @@ def guarded_model(model):
     return made
 
 
+def _is_large(array):
+    """Whether an array has several rows and columns, which a vector of weights or statistics does not."""
+    return sum(n > 1 for n in array.shape) > 1
+
+
 class Lowered(list):
-    """Each `Lowering` that was made since the last `clear`. By now its graph has been fused."""
+    """Each `Lowering` that was made. By now its graph has been fused."""
 
     def left_to_pytorch(self):
-        return {placement.operator for lowering in self for placement in lowering.placements if placement.reason}
+        """The operators that PyTorch ran, apart from arithmetic on integers such as a batch norm's count."""
+        left = [placement for lowering in self for placement in lowering.placements if placement.reason]
+        return {placement.operator for placement in left if placement.reason != "torch.int64 is not supported"}
 
     def passes(self, index=-1):
-        """How many nodes of each kind make an array with several rows and columns, which vectors of weights are not."""
-        nodes = [node for node in self[index].graph.nodes if not node.op.is_view]
-        large = [node for node in nodes if sum(n > 1 for n in node.outputs[0].shape) > 1]
-        return collections.Counter(type(node.op).__name__ for node in large)
+        """How many nodes of each kind compute a large array. An `Assemble` computes nothing, though it may copy."""
+        nodes = [node for node in self[index].graph.nodes if not node.op.is_view and _is_large(node.outputs[0])]
+        return collections.Counter(name for node in nodes if (name := type(node.op).__name__) != "Assemble")
+
+
+def stages():
+    """The number of stages in each graph that has run since the test began."""
+    return [graph.stages for graph in calling.graphs.values() if graph.placements is not None]
 
 
 @pytest.fixture
@@ -64,6 +77,8 @@ def lowered(monkeypatch):
         return made[-1]
 
     monkeypatch.setattr(calling, "Lowering", noted)
+    monkeypatch.setattr(calling, "graphs", graphs := weakref.WeakValueDictionary())
+    monkeypatch.setattr(reporting, "graphs", graphs)
     torch.compiler.reset()
     yield made
     plans.clear()

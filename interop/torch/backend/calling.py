@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from hotloop.kernels.core.plan import picker, plans
 from hotloop.kernels.cpu.runtime import threads
@@ -15,7 +15,7 @@ from hotloop.kernels.graph.loading import load_kernels
 from .. import scope
 from . import tensors
 from .lowering import Interface, Lowering, Placement, freeable_bytes
-from .sizes import SYMBOLIC
+from .sizes import SYMBOLIC, has_layout
 from .weights import Layouts, Snapshots, layouts
 
 graphs = weakref.WeakValueDictionary[int, "CompiledGraph"]()  # all that Dynamo keeps, from the oldest on
@@ -38,7 +38,7 @@ class CompiledGraph:
         self._module, self.interface, self.owners = module, interface, owners
         self._boxed_call = True  # so AOTAutograd passes one list, and keeps no reference to what is in it
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        plain = [i for i, fake in enumerate(traced) if isinstance(fake, Tensor) and fake.layout is torch.strided]
+        plain = [i for i, fake in enumerate(traced) if has_layout(fake)]
         self._weights = picker([i for i in plain if i in weights or i in interface.frozen])
         self._data = [i for i in plain if i not in weights and i not in interface.frozen]
         self._numbers = picker([i for i, fake in enumerate(traced) if isinstance(fake, SYMBOLIC)])

@@ -13,48 +13,8 @@ from torch import Tensor, fx
 from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor
 
-from ..registration import REALS, empty_image
-
-# By mode and number of spatial axes: the name of ATen's operator.
-UPSAMPLING = {
-    **{("nearest", rank): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
-    **{("nearest-exact", rank): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
-    ("linear", 1): "upsample_linear1d",
-    ("bilinear", 2): "upsample_bilinear2d",
-    ("trilinear", 3): "upsample_trilinear3d",
-    ("bicubic", 2): "upsample_bicubic2d",
-}
-
-
-def _last_arguments(align_corners: bool | None, scales: Sequence[float] | None) -> list[Any]:
-    return [*([] if align_corners is None else [align_corners]), *(scales or [])]
-
-
-@torch.library.custom_op("hotloop::upsample", mutates_args=())
-def upsample(
-    x: Tensor, size: Sequence[int], mode: str, align_corners: bool | None, scales: Sequence[float] | None
-) -> Tensor:
-    """One of ATen's upsampling operators, under a name that nothing decomposes."""
-    y = getattr(torch.ops.aten, UPSAMPLING[mode, len(size)]).default(x, size, *_last_arguments(align_corners, scales))
-    return y if y.stride() == (like := _empty_result(x, size)).stride() else like.copy_(y)
-
-
-@upsample.register_fake
-def _empty_result(x: Tensor, size: Sequence[int], *_: Any) -> Tensor:
-    return empty_image(x, (*x.shape[:2], *size))
-
-
-def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.shape, ctx.options = inputs[0].shape, inputs[1:]
-
-
-def _upsample_backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    size, mode, align_corners, scales = ctx.options
-    backward = getattr(torch.ops.aten, f"{UPSAMPLING[mode, len(size)]}_backward").default
-    return backward(dy, size, ctx.shape, *_last_arguments(align_corners, scales)), None, None, None, None
-
-
-upsample.register_autograd(_upsample_backward, setup_context=_remember)
+from ..registration import REALS
+from .operators import UPSAMPLING, dropout_noise, upsample
 
 
 def _interpolate(
@@ -88,7 +48,7 @@ def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool =
     """`F.dropout`. PyTorch draws the noise as it does in eager mode, and the product can join our formulas."""
     if not (training and isinstance(p, float) and 0 < p < 1):
         return F.dropout(input, p, training, inplace)
-    noise = torch.empty_like(input).bernoulli_(1 - p)
+    noise = dropout_noise(torch.empty_like(input), 1 - p)
     return input.mul_(noise).mul_(1 / (1 - p)) if inplace else input * noise * (1 / (1 - p))
 
 

@@ -13,11 +13,18 @@ from .tensors import TO_NUMPY, is_dense
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
 
+def has_layout(traced: Any) -> bool:
+    """Whether an input is a strided tensor. An empty vector may be a token that orders effects, and comes as None."""
+    if not isinstance(traced, Tensor) or traced.layout is not torch.strided:
+        return False
+    return not (traced.ndim == 1 and type(traced.shape[0]) is int and traced.shape[0] == 0)
+
+
 class Sizes:
     def __init__(self, traced: Sequence[Any], given: Sequence[Any]) -> None:
         """`traced` has the fake value of each input, and `given` the real one."""
         pairs = [*zip(traced, given, strict=True)]
-        tensors = [(fake, real) for fake, real in pairs if isinstance(fake, Tensor) and fake.layout is torch.strided]
+        tensors = [(fake, real) for fake, real in pairs if has_layout(fake)]
         pairs += [pair for fake, real in tensors for pair in zip(fake.shape, real.shape, strict=True)]
         self._known = {fake.node.expr: real for fake, real in pairs if isinstance(fake, SYMBOLIC)}
         self._symbols = {expression: real for expression, real in self._known.items() if expression.is_Symbol}

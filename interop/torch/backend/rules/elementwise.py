@@ -29,7 +29,7 @@ def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> 
 
 def _elu_backward(dy: Any, alpha: float, scale: float, input_scale: float, is_result: bool, saved: Any) -> Any:
     below = saved + alpha * scale if is_result else exp(saved * input_scale) * (alpha * scale)
-    return dy * where(saved <= 0, below * input_scale, scale)
+    return dy * where(saved > 0, scale, below * input_scale)
 
 
 def _gelu(approximate: str) -> Any:
@@ -70,9 +70,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "hardsigmoid": _hard_gate,
     "hardsigmoid_backward": lambda dy, x: where((x > -3) & (x < 3), dy * (1 / 6), 0),
     "hardswish": lambda x: x * _hard_gate(x),
-    "hardswish_backward": lambda dy, x: where(x <= -3, 0, where(x < 3, dy * fma(x, 1 / 3, 0.5), dy)),
+    "hardswish_backward": lambda dy, x: where(x <= -3, 0, where(x >= 3, dy, dy * fma(x, 1 / 3, 0.5))),
     "hardtanh": lambda x, low=-1, high=1: _clamp(x, low, high),
-    "hardtanh_backward": lambda dy, x, low, high: where((x <= low) | (x >= high), 0, dy),
+    "hardtanh_backward": lambda dy, x, low, high: where((x > low) & (x < high), dy, 0),
     "leaky_relu": lambda x, slope=0.01: where(x > 0, x, x * slope),
     "leaky_relu_backward": lambda dy, x, slope, _: where(x > 0, dy, dy * slope),
     "log": log,

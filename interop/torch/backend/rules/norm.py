@@ -11,7 +11,7 @@ from hotloop.kernels.formulas.activations import Activation
 from hotloop.kernels.graph import build
 from hotloop.kernels.graph.ir import Formula, Value
 from hotloop.kernels.graph.nodes import BatchNorm, Norm, last_axis_fastest
-from hotloop.kernels.math import fma, sqrt
+from hotloop.kernels.math import fma, sqrt, where
 
 from .. import partition
 from .elementwise import FUNCTION_OF
@@ -164,6 +164,12 @@ def _row_major(x: Any) -> layout.Order:
 def _softmax(site: Site, x: Value, dim: int, half_to_float: bool) -> Value:
     rows = _with_axis_last(site, x, dim)
     return _with_axis_last(site, site.call(kernels.softmax, _row_major, rows.shape, x=rows), dim)
+
+
+@lowers("_safe_softmax")
+def _safe_softmax(site: Site, x: Value, dim: int, dtype: Any = None) -> Value:
+    """A row that is wholly masked gives zeros, and not NaN."""
+    return build.elementwise(site.graph, lambda y, x: where(x == -math.inf, 0, y), _softmax(site, x, dim, False), x)
 
 
 @lowers("_softmax_backward_data")

@@ -4,16 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from hotloop import kernels
 from hotloop.kernels.graph.ir import Value
 from hotloop.kernels.graph.nodes import channels_last
 from hotloop.kernels.ops import resample
 from hotloop.kernels.ops.pool import pool_slides
 
-from .. import partition
-from ..preparation import UPSAMPLING
+from .. import operators, partition
 from .convolution import per_axis
 from .table import Site, lowers
 
@@ -117,7 +114,7 @@ def _interpolation(mode: str, sizes: Any, outs: Any, align_corners: Any, scales:
     return [along(size, out, align_corners, scale) for size, out, scale in triples]
 
 
-@lowers(torch.ops.hotloop.upsample.default)
+@lowers(operators.upsample._opoverload)
 def _upsample(site: Site, x: Value, size: Sequence[int], mode: str, align_corners: Any, scales: Any) -> Value:
     if not mode.startswith("nearest"):
         return _resampled(site, x, _interpolation(mode, x.shape[2:], size, align_corners, scales or ()))
@@ -127,9 +124,9 @@ def _upsample(site: Site, x: Value, size: Sequence[int], mode: str, align_corner
     return _resampled(site, x, resample.nearest_forward(x.shape, size, scales, mode != "nearest", is_channels_last))
 
 
-def _upsample_backward(mode: str, site: Site, dy: Value, outs: Any, shape: Sequence[int], *options: Any) -> Value:
-    align_corners, *scales = (None, *options) if mode.startswith("nearest") else options
-    return _resampled_back(site, dy, _interpolation(mode, shape[2:], outs, align_corners, scales))
+@lowers(operators.upsample_backward._opoverload)
+def _upsample_backward(site: Site, dy: Value, size: Sequence[int], mode: str, align_corners: Any, scales: Any) -> Value:
+    return _resampled_back(site, dy, _interpolation(mode, size, dy.shape[2:], align_corners, scales or ()))
 
 
 _BY_RANK: dict[str, Callable[..., Any]] = {
@@ -146,5 +143,3 @@ for _rank in 2, 3:
 for _name, _mode in ("reflection", "reflect"), ("replication", "replicate"):
     lowers(*(f"{_name}_pad{rank}d" for rank in (1, 2, 3)))(functools.partial(_pad, _mode))
     lowers(*(f"{_name}_pad{rank}d_backward" for rank in (1, 2, 3)))(functools.partial(_pad_backward, _mode))
-for (_mode, _), _name in UPSAMPLING.items():
-    lowers(f"{_name}_backward")(functools.partial(_upsample_backward, _mode))

@@ -5,9 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from hotloop.kernels.graph import build
 from hotloop.kernels.graph.ir import Value
 
+from ..tensors import is_dense
 from .table import Site, lowers
 
 # Views.
@@ -59,6 +62,40 @@ def _split(site: Site, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
 @lowers("unbind.int", is_repeated=True)
 def _unbind(site: Site, x: Value, dim: int = 0) -> list[Value]:
     return [_select(site, x, dim, index) for index in range(x.shape[dim])]
+
+
+def _memory_order(shape: Sequence[int], strides: Sequence[int], offset: int | None, size: int) -> list[int]:
+    """The axes from the slowest to the fastest, of a layout that must cover the first `size` places in memory."""
+    if offset or math.prod(shape) != size or not is_dense(Value(tuple(shape), np.dtype(np.uint8), tuple(strides))):
+        raise ValueError("its strides do more than rearrange a whole tensor")
+    return sorted(range(len(shape)), key=lambda axis: -strides[axis])
+
+
+def _traced_order(site: Site) -> list[int]:
+    """The memory order that PyTorch would give the node's first argument."""
+    if not site.sizes.fills_its_memory(traced := site.node.args[0].meta["val"]):
+        raise ValueError("its input lies within more memory")
+    like = site.sizes.value(traced)
+    return sorted(range(like.ndim), key=lambda axis: -(like.strides or ())[axis])
+
+
+def _reinterpreted(site: Site, x: Value, order: Sequence[int], new_order: Sequence[int]) -> Value:
+    """What the memory of x holds if it has one order, as an array of the result's shape in another."""
+    values = build.reshape(site.graph, build.transpose(site.graph, x, order), [site.shape[axis] for axis in new_order])
+    return build.transpose(site.graph, values, [*map(new_order.index, range(len(new_order)))])
+
+
+@lowers("as_strided", is_repeated=True)
+def _as_strided(site: Site, x: Value, shape: Sequence[int], strides: Sequence[int], offset: int | None = None) -> Value:
+    """ATen's global average pooling calls it, to mark a result as channels-last."""
+    return _reinterpreted(site, x, _traced_order(site), _memory_order(shape, strides, offset, x.size))
+
+
+@lowers("as_strided_scatter")
+def _as_strided_scatter(
+    site: Site, x: Value, source: Value, shape: Sequence[int], strides: Sequence[int], offset: int | None = None
+) -> Value:
+    return _reinterpreted(site, source, _memory_order(shape, strides, offset, x.size), _traced_order(site))
 
 
 # Constants.
