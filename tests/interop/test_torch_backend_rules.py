@@ -109,8 +109,9 @@ IMAGES = {
     ],
     "writes": scattered,
     "padding": lambda x: [
-        F.pad(x, (1, -2, 0, 3, 1, 0), value=1.5), *(F.pad(x, (2, 1, 0, 3), m) for m in ("reflect", "replicate", "circular")),
-        F.pad(x[0], (2, -1), "reflect"), F.pad(x.unsqueeze(2), (1, 1, 1, 1, 1, 0), "replicate"),
+        F.pad(x, (1, -2, 0, 3, 1, 0), value=1.5), F.pad(x[0], (2, -1), "reflect"),
+        *(F.pad(x, (2, 1, 0, 3), mode) for mode in ("reflect", "replicate", "circular")),
+        F.pad(x.unsqueeze(2), (1, 1, 1, 1, 1, 0), "replicate"),
     ],
     "reductions": lambda x: [
         x.sum(), x.sum((0, -1)), x.mean((2, 3), keepdim=True), x[:, :1].mean(1), x[0, 0, 0, 0].sum(0), x.var(1),
@@ -137,7 +138,8 @@ IMAGES = {
         F.conv3d(x[:, :, None], W["3x3"][:, :, None]), F.conv2d(x[0], W["3x3"]),
     ],
     "products": lambda x: [
-        F.linear(x, x[0, 0], x[1, 1, :, 0]), x @ x.mT, torch.addmm(x[0, 0, :, :1], x[1, 0], x[0, 1].t(), beta=2, alpha=3),
+        F.linear(x, x[0, 0], x[1, 1, :, 0]), x @ x.mT,
+        torch.addmm(x[0, 0, :, :1], x[1, 0], x[0, 1].t(), beta=2, alpha=3),
         torch.baddbmm(x[0, :, :, :6] * math.nan, x[0], x[1].mT, beta=0).detach(),
     ],
     "norms": lambda x: [
