@@ -103,14 +103,17 @@ def results_of(function, inputs, weights=()):
     return results, given, torch.autograd.grad(roots, leaves, cotangents, allow_unused=True, materialize_grads=True)
 
 
-def _layouts(results, given):
-    """The strides that matter, and for each result the first tensor that shares its memory."""
+def _strides(results):
+    return [[step for n, step in zip(y.shape, y.stride(), strict=True) if n > 1 and y.numel()] for y in results]
+
+
+def _owners(results, given):
+    """For each tensor, the number of the first that shares its memory."""
     starts = [tensor.untyped_storage().data_ptr() if tensor.numel() else None for tensor in (*given, *results)]
-    strides = [[step for n, step in zip(y.shape, y.stride(), strict=True) if n > 1 and y.numel()] for y in results]
-    return strides, [starts.index(start) for start in starts]
+    return [starts.index(start) for start in starts]
 
 
-def assert_same(ours, theirs, tolerance=None):
+def assert_same(ours, theirs, tolerance=None, strides=True):
     """Compares two of `results_of`. An error is measured against the largest finite value of its tensor, or 1."""
     for number, (found, expected) in enumerate(zip(tree_leaves(ours), tree_leaves(theirs), strict=True)):
         share = tolerance or (1e-9 if expected.dtype is torch.float64 else 1e-4)
@@ -118,11 +121,11 @@ def assert_same(ours, theirs, tolerance=None):
         atol = share * max(float(finite.max()) if finite.numel() else 0, 1)
         options = {"rtol": 0, "atol": atol, "equal_nan": True, "msg": lambda text, n=number: f"tensor {n}: {text}"}
         torch.testing.assert_close(found, expected, **options)
-    found, expected = _layouts(*ours[:2]), _layouts(*theirs[:2])
-    assert found == expected, f"the strides and owners are {found}, and not {expected}"
+    assert _owners(*ours[:2]) == _owners(*theirs[:2]), "the results share other memory"
+    assert not strides or _strides(ours[0]) == _strides(theirs[0]), (_strides(ours[0]), _strides(theirs[0]))
 
 
-def assert_agrees(function, *inputs, tolerance=None, **options):
+def assert_agrees(function, *inputs, tolerance=None, strides=True, **options):
     """A function or a model gives the same when compiled. It runs once over the arena, and once under guard pages."""
     is_model = isinstance(function, torch.nn.Module)
     plain, twin = (copy.deepcopy(function), guarded_model(function)) if is_model else (function, function)
@@ -133,7 +136,7 @@ def assert_agrees(function, *inputs, tolerance=None, **options):
             if is_guarded:
                 guard_graphs(monkeypatch)
             ours = results_of(compiled, inputs, weights[0])
-        assert_same(ours, results_of(plain, inputs, weights[1]), tolerance)
+        assert_same(ours, results_of(plain, inputs, weights[1]), tolerance, strides)
     plans.clear()
     if is_model:
         assert_same(([], [*twin.buffers()]), ([], [*plain.buffers()]), tolerance)

@@ -107,6 +107,27 @@ def test_freezing_takes_one_snapshot_for_all_sizes_and_drops_it_with_the_model(l
     assert memory() is None
 
 
+@pytest.mark.parametrize("freezing", [False, True])
+@torch.no_grad()
+def test_weights_may_get_another_layout(freezing, lowered):
+    fast = compiled(model := Net().eval(), options={"freezing": freezing}, dynamic=True)
+    for batch, memory_format in enumerate([torch.contiguous_format, torch.channels_last] * 2, 4):
+        model.to(memory_format=memory_format)
+        for x in images(4), images(batch):
+            assert_close(fast(x), model(x))
+    assert not lowered.left_to_pytorch()
+
+
+@pytest.mark.parametrize("change", [{"dtype": torch.float16}, {"device": "meta"}], ids=["dtype", "device"])
+@torch.no_grad()
+def test_weights_that_no_longer_suit_the_input_are_not_read(change, lowered):
+    fast, x = compiled(model := Net().eval()), images()
+    fast(x)
+    model.to(**change)
+    with pytest.raises(RuntimeError):
+        fast(x)
+
+
 @torch.inference_mode()
 def test_a_model_that_was_made_in_inference_mode_can_be_frozen(lowered):
     model, x = Net().eval(), images()

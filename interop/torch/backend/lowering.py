@@ -90,16 +90,15 @@ class Lowering:
 
     def _take_input(self, node: fx.Node, given: Any, is_frozen: bool) -> None:
         value = self.graph.input(self._traced(node))
-        if value.dtype is not None and (given.shape != value.shape or given.dtype is not tensors.TO_TORCH[value.dtype]):
-            value.dtype = None
         self._ours[node] = given if isinstance(node.meta.get("val"), SYMBOLIC) else value
-        if value.dtype is None:
-            self._theirs[node] = self._ours[node]
-        elif (strides := tuple([step * given.itemsize for step in given.stride()])) != value.strides:
-            value.strides = strides  # which is usual for what our forward graph has saved
-        else:
+        if value.dtype is None or not tensors.fits(given, value.shape, tensors.TO_TORCH[value.dtype]):
+            value.dtype, self._theirs[node] = None, self._ours[node]
+            return
+        strides = tuple([step * given.itemsize for step in given.stride()])
+        if strides == value.strides:  # which is unusual for what our forward graph has saved
             self._theirs[node] = value
-            value.is_frozen = is_frozen and tensors.is_dense(value) and node not in self._returned
+        value.strides = strides
+        value.is_frozen = is_frozen and tensors.is_dense(value) and node not in self._returned
 
     def _output(self, node: Any, is_saved: bool, primal: Any) -> Value:
         """Our backward graph reads any layout. A gradient gets that of its tensor, or autograd would copy it."""

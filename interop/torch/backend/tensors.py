@@ -47,8 +47,12 @@ def restrided(tensor: Tensor, strides: Shape) -> Tensor:
     return result
 
 
+def fits(tensor: Tensor, shape: Shape, dtype: torch.dtype) -> bool:
+    return tensor.shape == shape and tensor.dtype is dtype and tensor.is_cpu
+
+
 def _conformed(shape: Shape, strides: Shape, dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    if tensor.shape != shape or tensor.dtype is not dtype or not tensor.is_cpu:
+    if not fits(tensor, shape, dtype):
         raise RuntimeError(
             f"an operator must return what its fake kernel declares, a {dtype} tensor of shape {shape} on the CPU; "
             f"got a {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device}"
