@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from numba import types
 
 from hotloop.kernels.cpu.conv.depthwise.microkernel import (
+    TILE_PIXELS,
     Filters,
     Outputs,
     Source,
@@ -23,11 +24,23 @@ from hotloop.kernels.cpu.conv.depthwise.microkernel import (
     filter_rows,
     open_row,
 )
+from hotloop.kernels.cpu.conv.depthwise.prefetching import PAIR_WORDS, aim, idle
 from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue, in_tile
 from hotloop.kernels.cpu.gemm.microkernel import RANGE_WORDS, STRETCH, Extras, close_rows, multiply, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size
-from hotloop.kernels.cpu.jit.memory import I64, Ints, Ptr, address_of, as_ints, itemsize, null, prefetch, primitive
+from hotloop.kernels.cpu.jit.memory import (
+    I64,
+    Ints,
+    Ptr,
+    address_of,
+    as_ints,
+    itemsize,
+    local_ints,
+    null,
+    prefetch,
+    primitive,
+)
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import DEPTH, LINE_BYTES, TILE_BYTES
@@ -123,20 +136,27 @@ def _list_terms(p: Plan, first: int, rows: int, ring_start: int, panel: int, ste
 
 
 @inline
+def _turns(p: Plan, rows: int, channels: int, like: Ptr) -> int:
+    """The turns that the prefetchers get while so many rows and channels are filtered."""
+    return rows * ceil_div(p.window.w.out, TILE_PIXELS) * (channels // lanes(like))
+
+
+@inline
 def _filter(
-    p: Plan, source: Source, terms: Ints, stage: _Stage, first: int, width: int, rows: int, results: Ptr
-) -> None:
+    p: Plan, source: Source, terms: Ints, stage: _Stage, first: int, width: int, rows: int, results: Ptr,
+    prefetchers: Ints,
+) -> None:  # fmt: skip
     """Run the depthwise convolution on `width` channels from the `first`, to which `source` points."""
     w, step, taps = p.window.w, lanes(results), p.window.h.taps * p.window.w.taps
     filters = Filters(stage.weights + first * taps, step, taps * step, 1, _bias_at(stage, first), stage.in_registers)
     outputs = Outputs(results + first, p.pitch, w.out * p.pitch, rows, w.out, width)
-    filter_rows(w.taps, w.stride, source, terms, filters, outputs, 0, null(terms))
+    filter_rows(w.taps, w.stride, source, terms, filters, outputs, 0, prefetchers)
 
 
 @inline
 def _expand_and_filter(
     p: Plan, gemm: _Gemm, x: Ptr, expansion: _Stage, depthwise: _Stage, new: Span, ring_start: int, channels: Span,
-    rows: int, results: Ptr, scratch: Ptr,
+    rows: int, results: Ptr, scratch: Ptr, prefetchers: Ints,
 ) -> None:  # fmt: skip
     """Expand the `new` source rows into the rings, and compute some rows of results, a panel of channels at a time."""
     w, words, panel, ring = p.window.w, as_ints(scratch), TILE_BYTES // itemsize(x), scratch + p.ring_at
@@ -159,7 +179,10 @@ def _expand_and_filter(
             apply_epilogue(expansion.afterwards, ring + slot * panel, panel, unwrapped, width, ring, 0, 1, 0, j)
         if pixels > unwrapped:
             apply_epilogue(expansion.afterwards, ring, panel, pixels - unwrapped, width, ring, 0, 1, 0, j)
-        _filter(p, source, words + p.terms_at, depthwise, j, width, rows, results)
+        if not p.outputs:  # the next panel's part of y is a few lines in each pixel, which hardware would not prefetch
+            written = rows * w.out if j + panel < stop else 0
+            aim(prefetchers, results + (j + panel), written, p.pitch, panel, 1, _turns(p, rows, width, x))
+        _filter(p, source, words + p.terms_at, depthwise, j, width, rows, results, prefetchers)
         ring += p.ring_size
 
 
@@ -202,7 +225,7 @@ def convolve(
     step = stop_step - 1 if goes_up else first_step
     ring_start = _source_row(p, step * p.step_rows, 0)
     edge = v.batch * v.h.size if goes_up else 0  # of the source rows that have been expanded
-    listed = 0
+    listed, prefetchers = 0, null(words) if p.inputs and p.outputs else idle(local_ints(PAIR_WORDS))
     while _claim(claims + (band * p.blocks + block)) < stop_step - first_step:
         row, step = step * p.step_rows, step - 1 if goes_up else step + 1
         rows, pixel, results = min(p.step_rows, all_rows - row), row * v.w.out, item.scratch + p.filtered_at
@@ -213,10 +236,16 @@ def convolve(
             top, bottom = _source_row(p, row, 0), _source_row(p, row + rows - 1, v.h.taps)
             top, bottom = (top, min(bottom, edge)) if goes_up else (max(top, edge), bottom)
             new, edge = Span(top, bottom - top), top if goes_up else bottom
-            _expand_and_filter(p, gemm, x, expansion, depthwise, new, ring_start, channels, rows, results, item.scratch)
+            _expand_and_filter(
+                p, gemm, x, expansion, depthwise, new, ring_start, channels, rows, results, item.scratch, prefetchers
+            )
         else:
             source = Source(x + channels.first, p.x_pitch, lanes(x), -v.w.before, v.w.size)
-            _filter(p, source, words + p.terms_at, depthwise, channels.first, channels.length, rows, results)
+            ahead, turns = p.step_rows * v.h.stride * (all_steps > 1), _turns(p, rows, channels.length, x)
+            coming = _source_row(p, row, 0) - ahead if goes_up else _source_row(p, row + rows - 1, v.h.taps)
+            start = source.data + coming * v.w.size * p.x_pitch
+            aim(prefetchers, start, ahead * v.w.size, p.x_pitch, channels.length, 1, turns)
+            _filter(p, source, words + p.terms_at, depthwise, first, channels.length, rows, results, prefetchers)
         pixels, sums = rows * v.w.out, results + channels.first
         apply_epilogue(
             depthwise.afterwards, sums, p.pitch, pixels, channels.length, sums, p.pitch, 1, 0, channels.first

@@ -28,6 +28,13 @@ def aim(prefetcher: Ints, row: Ptr, pixels: int, pixel_step: int, channels: int,
 
 
 @inline
+def idle(pair: Ints) -> Ints:
+    """The pair, with nothing to fetch until its prefetchers are aimed."""
+    pair[_AT_ONCE] = pair[PREFETCHER_WORDS + _AT_ONCE] = 0
+    return pair
+
+
+@inline
 def _advance(prefetcher: Ints) -> None:
     line, left = prefetcher[_NEXT], prefetcher[_AT_ONCE]
     while left > 0:
