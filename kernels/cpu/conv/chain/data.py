@@ -192,6 +192,52 @@ def _claim(_: Any, counter: Any) -> Any:
     return types.int64(counter), lambda c, b, s, args: b.atomic_rmw("add", args[0], I64(1), "monotonic")
 
 
+@inline
+def _take_steps(
+    item: Item, p: Plan, gemm: _Gemm, claims: Ints, x: Ptr, y: Ptr, expansion: _Stage, depthwise: _Stage,
+    projection: _Stage,
+) -> None:  # fmt: skip
+    """Take steps from one end of a band, for one block of channels, until the band has none left."""
+    v, words, panel = p.window, as_ints(item.scratch), TILE_BYTES // itemsize(x)
+    end, block = divmod(item.number, p.blocks)
+    all_rows, panels, terms = v.batch * v.h.out, ceil_div(v.channels, panel), words + p.terms_at
+    first = block * panels // p.blocks * panel
+    width = min((block + 1) * panels // p.blocks * panel, v.channels) - first
+    all_steps, (band, goes_up) = ceil_div(all_rows, p.step_rows), divmod(end, 2)
+    first_step, stop_step = 2 * band * all_steps // p.ends, min(2 * band + 2, p.ends) * all_steps // p.ends
+    step = stop_step - 1 if goes_up else first_step
+    ring_start = _source_row(p, step * p.step_rows, 0)
+    edge = v.batch * v.h.size if goes_up else 0  # of the source rows that have been expanded
+    listed, prefetchers = 0, null(words) if p.inputs and p.outputs else idle(local_ints(PAIR_WORDS))
+    while _claim(claims + (band * p.blocks + block)) < stop_step - first_step:
+        row, step = step * p.step_rows, step - 1 if goes_up else step + 1
+        rows = min(p.step_rows, all_rows - row)
+        top, bottom = _source_row(p, row, 0), _source_row(p, row + rows - 1, v.h.taps)
+        pixel, pixels, results = row * v.w.out, rows * v.w.out, item.scratch + p.filtered_at
+        if p.projected_pixels or not p.outputs:
+            results = (item.shared if p.outputs else y) + pixel * p.pitch
+        _list_terms(p, row, rows, ring_start, panel, lanes(x), terms)
+        if p.inputs:
+            top, bottom = (top, min(bottom, edge)) if goes_up else (max(top, edge), bottom)
+            new, channels, edge = Span(top, bottom - top), Span(first, width), top if goes_up else bottom
+            _expand_and_filter(
+                p, gemm, x, expansion, depthwise, new, ring_start, channels, rows, results, item.scratch, prefetchers
+            )
+        else:
+            ahead = p.step_rows * v.h.stride if all_steps > 1 else 0  # the source rows that the next step adds
+            coming = x + ((top - ahead if goes_up else bottom) * v.w.size * p.x_pitch + first)
+            aim(prefetchers, coming, ahead * v.w.size, p.x_pitch, width, 1, _turns(p, rows, width, x))
+            source = Source(x + first, p.x_pitch, lanes(x), -v.w.before, v.w.size)
+            _filter(p, source, terms, depthwise, first, width, rows, results, prefetchers)
+        sums = results + first
+        apply_epilogue(depthwise.afterwards, sums, p.pitch, pixels, width, sums, p.pitch, 1, 0, first)
+        if p.outputs and not p.projected_pixels:
+            if pixels != listed:
+                _list_projected(p, words + p.projected_at, pixels)
+                listed = pixels
+            _project(p, gemm, results, words + p.projected_at, pixels, projection, 0, p.outputs, y + pixel * p.y_pitch)
+
+
 @Kernel
 def convolve(
     item: Item, p: Plan, microkernel: int, tables: Ints, claims: Ints, x: Ptr, y: Ptr, expand_weights: Ptr,
@@ -206,52 +252,13 @@ def convolve(
     expansion = _stage(expand_weights, expand_bias, expand_epilogue, clamp_of(expand_epilogue))
     depthwise = _stage(filter_weights, filter_bias, filter_epilogue, clamp_of(filter_epilogue))
     projection = _stage(project_weights, project_bias, project_epilogue, in_tile(project_epilogue))
-    v, words, panel = p.window, as_ints(item.scratch), TILE_BYTES // itemsize(x)
-    all_rows, panels = v.batch * v.h.out, ceil_div(v.channels, panel)
-    gemm, projected = _Gemm(microkernel, tables, tables + RANGE_WORDS), words + p.projected_at
-    if item.phase == 1:
-        part, block = divmod(item.number, ceil_div(p.outputs, p.projected_channels))
-        pixel, first = part * p.projected_pixels, block * p.projected_channels
-        pixels, stop = min(p.projected_pixels, all_rows * v.w.out - pixel), min(first + p.projected_channels, p.outputs)
-        a = item.shared + pixel * p.pitch
-        _list_projected(p, projected, pixels)
-        _project(p, gemm, a, projected, pixels, projection, first, stop, y + pixel * p.y_pitch)
+    v, gemm, rows = p.window, _Gemm(microkernel, tables, tables + RANGE_WORDS), as_ints(item.scratch) + p.projected_at
+    if item.phase == 0:
+        _take_steps(item, p, gemm, claims, x, y, expansion, depthwise, projection)
         return
-    end, block = divmod(item.number, p.blocks)
-    first, stop = block * panels // p.blocks * panel, min((block + 1) * panels // p.blocks * panel, v.channels)
-    channels, (band, goes_up) = Span(first, stop - first), divmod(end, 2)
-    all_steps = ceil_div(all_rows, p.step_rows)
-    first_step, stop_step = 2 * band * all_steps // p.ends, min(2 * band + 2, p.ends) * all_steps // p.ends
-    step = stop_step - 1 if goes_up else first_step
-    ring_start = _source_row(p, step * p.step_rows, 0)
-    edge = v.batch * v.h.size if goes_up else 0  # of the source rows that have been expanded
-    listed, prefetchers = 0, null(words) if p.inputs and p.outputs else idle(local_ints(PAIR_WORDS))
-    while _claim(claims + (band * p.blocks + block)) < stop_step - first_step:
-        row, step = step * p.step_rows, step - 1 if goes_up else step + 1
-        rows, pixel, results = min(p.step_rows, all_rows - row), row * v.w.out, item.scratch + p.filtered_at
-        if p.projected_pixels or not p.outputs:
-            results = (item.shared if p.outputs else y) + pixel * p.pitch
-        _list_terms(p, row, rows, ring_start, panel, lanes(x), words + p.terms_at)
-        if p.inputs:
-            top, bottom = _source_row(p, row, 0), _source_row(p, row + rows - 1, v.h.taps)
-            top, bottom = (top, min(bottom, edge)) if goes_up else (max(top, edge), bottom)
-            new, edge = Span(top, bottom - top), top if goes_up else bottom
-            _expand_and_filter(
-                p, gemm, x, expansion, depthwise, new, ring_start, channels, rows, results, item.scratch, prefetchers
-            )
-        else:
-            source = Source(x + channels.first, p.x_pitch, lanes(x), -v.w.before, v.w.size)
-            ahead, turns = p.step_rows * v.h.stride * (all_steps > 1), _turns(p, rows, channels.length, x)
-            coming = _source_row(p, row, 0) - ahead if goes_up else _source_row(p, row + rows - 1, v.h.taps)
-            start = source.data + coming * v.w.size * p.x_pitch
-            aim(prefetchers, start, ahead * v.w.size, p.x_pitch, channels.length, 1, turns)
-            _filter(p, source, words + p.terms_at, depthwise, first, channels.length, rows, results, prefetchers)
-        pixels, sums = rows * v.w.out, results + channels.first
-        apply_epilogue(
-            depthwise.afterwards, sums, p.pitch, pixels, channels.length, sums, p.pitch, 1, 0, channels.first
-        )
-        if p.outputs and not p.projected_pixels:
-            if pixels != listed:
-                _list_projected(p, projected, pixels)
-                listed = pixels
-            _project(p, gemm, results, projected, pixels, projection, 0, p.outputs, y + pixel * p.y_pitch)
+    part, block = divmod(item.number, ceil_div(p.outputs, p.projected_channels))
+    pixel, first = part * p.projected_pixels, block * p.projected_channels
+    pixels = min(p.projected_pixels, v.batch * v.h.out * v.w.out - pixel)
+    stop = min(first + p.projected_channels, p.outputs)
+    _list_projected(p, rows, pixels)
+    _project(p, gemm, item.shared + pixel * p.pitch, rows, pixels, projection, first, stop, y + pixel * p.y_pitch)
