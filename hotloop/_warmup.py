@@ -4,7 +4,9 @@ import concurrent.futures
 import functools
 import itertools
 import multiprocessing
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -40,9 +42,11 @@ def _routines() -> dict[str, compiler.Routine]:
         made += epilogue.formula_routine(named.source, 0), elementwise.map_routine(named.source, 1, 0, 1)
         made += [elementwise.map_routine(source, 2, 0, 1) for source in named.gradient_sources]
     relu = activations.NAMED["relu"].value
+    formula: Any
     for formula in normalised, lambda *values: relu(normalised(*values)):  # a network's batch norm at inference
         made.append(epilogue.formula_routine(formula_source(formula, 3), 3))
-    made.append(elementwise.map_routine(formula_source(channel_scale, 2), 3, 0, 1))
+    for formula, count in (channel_scale, 3), (operator.mul, 2), (normalised, 4):
+        made.append(elementwise.map_routine(formula_source(formula, count - 1), count, 0, 1))
     standard = [rows.traced(formula, None) for formula in (norms.standard_norm, norms.standard_norm_backward)]
     programs = [*standard, rows.traced(norms.rms_norm, None), rows.traced(norms.rms_norm_backward, None)]
     programs += map(rows.traced, (norms.softmax, norms.softmax_backward))

@@ -53,7 +53,7 @@ class Convolution(Layer):
 
     _rank: ClassVar[int] = 2
     _transposed: ClassVar[bool] = False  # whether it is `kernels.conv_transpose`, and has an `output_padding`
-    _norm: ClassVar[Any] = None  # in a twin that `fusion` has made: the batch norm to apply before the activation
+    _foldable: ClassVar[bool] = True  # whether W has a filter for each output channel, on its first axis
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -136,12 +136,9 @@ class Convolution(Layer):
 
         return Result(channels_second(y), vjp)
 
-    def _epilogue(self, activation: ActivationLike) -> dict[str, Any]:
-        return {"activation": activation} if self._norm is None else self._norm._as_epilogue(activation, self._rank + 2)
-
     def _filter(self, x: Array, activation: ActivationLike, options: dict[str, Any]) -> Result:
         groups = self._filters(x.shape[shapes.feature_axis(x.ndim)])[1]
-        return self._convolve(x, "W", "b", groups=groups, **self._epilogue(activation), **options)
+        return self._convolve(x, "W", "b", activation=activation, groups=groups, **options)
 
     def _forward(self, x: Array, training: bool, mask: Array | None) -> Result:
         fused, separate = activations.split(self.activation, training)
@@ -193,7 +190,7 @@ class Deconvolution2DLayer(Convolution):
     groups: int = 1
     output_padding: PerAxis = 0
 
-    _transposed = True
+    _transposed, _foldable = True, False
 
 
 @dataclasses.dataclass(eq=False)
@@ -205,7 +202,7 @@ class Deconvolution3DLayer(Convolution):
     groups: int = 1
     output_padding: PerAxis = 0
 
-    _rank, _transposed = 3, True
+    _rank, _transposed, _foldable = 3, True, False
 
 
 @dataclasses.dataclass(eq=False)
@@ -226,6 +223,8 @@ class SeparableConvolution2DLayer(DepthwiseConvolution2DLayer):
 
     n_out: Count  # type: ignore[misc]
 
+    _foldable = False
+
     def output_shape(self, input_shape: Dims) -> Dims:
         return shapes.with_features(super().output_shape(input_shape), self.n_out)
 
@@ -235,5 +234,5 @@ class SeparableConvolution2DLayer(DepthwiseConvolution2DLayer):
 
     def _filter(self, x: Array, activation: ActivationLike, options: dict[str, Any]) -> Result:
         depthwise = self._convolve(x, "W", "", groups=x.shape[1], **options)
-        pointwise = self._convolve(depthwise.value, "pW", "b", **self._epilogue(activation))
+        pointwise = self._convolve(depthwise.value, "pW", "b", activation=activation)
         return Result(pointwise.value, lambda dy, needs_dx: depthwise.vjp(pointwise.vjp(dy, True), needs_dx))

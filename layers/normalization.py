@@ -9,10 +9,8 @@ import numpy as np
 from hotloop import kernels
 from hotloop._options import Count, Flag, NotNegative, Number, Positive, Share
 from hotloop.kernels.core.checks import ActivationLike, Array
-from hotloop.kernels.formulas.activations import checked_activation
 from hotloop.kernels.math import exp, log, where
 from hotloop.kernels.ops import copying, mapping, norm
-from hotloop.kernels.ops.batch_norm import channel_scales, normalised
 
 from . import activations, tape
 from .activations import Activation
@@ -108,26 +106,6 @@ class BatchNormalization(Layer):
             )
         else:
             copying.combine(p["var"], rest, var, -rest, out=g["var"])
-
-    def _as_epilogue(self, activation: ActivationLike, ndim: int) -> dict[str, Any]:
-        """The options with which a convolution applies this layer, as at inference, and then an activation."""
-        p, shape = self._vectors(), (-1, *[1] * (ndim - 2))
-        vectors = p["mean"], channel_scales(p["gamma"], p["var"], self.eps), p["beta"]
-        formula = _NormalisedThen(checked_activation(activation))
-        return {"activation": formula, "operands": [vector.reshape(shape) for vector in vectors]}
-
-
-@dataclasses.dataclass(frozen=True)
-class _NormalisedThen:
-    """The formula of batch norm and an activation. Unlike a closure, it is not traced in each call to find its plan."""
-
-    activation: Any
-
-    def __call__(self, *values: Any) -> Any:
-        return normalised(*values) if self.activation is None else self.activation.value(normalised(*values))
-
-    def plan_key(self) -> Any:
-        return _NormalisedThen, self.activation
 
 
 def _moved(x: Array, source: int, destination: int) -> Array:

@@ -21,6 +21,7 @@ from hotloop.kernels.ops.dispatch import Interceptor
 
 from .contents import Contents, PinningMemory
 from .fuse import fuse
+from .given_statistics import merge_batch_norm
 from .ir import Memory, Op, Value
 from .stages import Stage
 from .translation import RecordedCall, Translator
@@ -105,6 +106,8 @@ class Recorder(Interceptor):
     def finish(self, result: Any) -> Plan:
         self._end_opaque_node(result)
         self._is_recording, graph = False, self._contents.graph
+        graph.prune()
+        graph.rewrite(merge_batch_norm)
         fuse(graph)
         memory, views = PinningMemory(self, Stage(graph.nodes, [], []), ()), dict[Any, Any]()
         for node in graph.nodes:

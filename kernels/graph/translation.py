@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from hotloop.kernels.core import layout
-from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.layout import Order
 from hotloop.kernels.core.views import Slot, View, symbols
 from hotloop.kernels.cpu import backend as cpu
 from hotloop.kernels.formulas.activations import checked_activation
 from hotloop.kernels.ops import copying, mapping, norm, pool
 from hotloop.kernels.ops.activation import activate, activate_backward
-from hotloop.kernels.ops.batch_norm import batch_norm, batch_norm_backward, channel_scale, normalised
+from hotloop.kernels.ops.batch_norm import batch_norm, batch_norm_backward
 from hotloop.kernels.ops.conv import conv, conv_backward
 from hotloop.kernels.ops.conv_transpose import conv_transpose, conv_transpose_backward
 from hotloop.kernels.ops.elementwise import elementwise
@@ -22,9 +21,8 @@ from hotloop.kernels.ops.upsample import upsample
 
 from . import build, nodes
 from .contents import Contents, transposition
+from .given_statistics import normalised_by_statistics
 from .ir import Formula, Memory, Op, Value
-
-_SCALE, _NORMALISED = Formula(channel_scale, 3), Formula(normalised, 4)
 
 _FORWARD_OF: dict[Any, Any] = {
     conv_backward: conv,
@@ -64,10 +62,6 @@ class Backward(Op):
         arrays = dict(zip(self.names, inputs, strict=False))
         self.operation(**arrays, **self.options, needs=[array is not None for array in out], out=out)
         return [None, out[0]][: len(outputs)]
-
-
-def _batch_norm_result(**arguments: Any) -> Array:
-    return batch_norm(**arguments).y
 
 
 def _is_same(a: Any, b: Any) -> bool:
@@ -167,22 +161,15 @@ class Translator:
 
     def _norm(self, call: RecordedCall) -> list[Value]:
         (arrays, options), order = self._split(call.arguments, "activation"), layout.order_of(call.results[0])
-        function = _batch_norm_result if call.operation is batch_norm else call.operation
+        function = normalised_by_statistics if call.operation is batch_norm else call.operation
         op = nodes.Norm(function, tuple(arrays), tuple(options.items()), lambda _: order)
         return [self._activated(call, self._graph.apply(op, [*arrays.values()], call.results[0].shape))]
 
     def _batch_norm(self, call: RecordedCall) -> list[Value]:
-        graph, eps = self._graph, float(call.arguments["eps"])
-        x, weight, bias, mean, var = self._values(call, "x", "weight", "bias", "mean", "var")
-        if mean is None:
-            results = [Value(view.shape, view.dtype) for view in call.results]
-            z, mean, var = graph.add(nodes.BatchNorm(eps), [x, weight, bias], results)
-            return [self._activated(call, z), mean, var]
-        product = x.sources[0] if isinstance(x.op, nodes.Map) and len(x.sources) == 1 else x
-        if bias is None or not isinstance(product.op, nodes.Conv | nodes.Matmul):  # it would be no epilogue
-            return [*self._norm(call), mean, var]
-        vectors = mean, build.elementwise(graph, _SCALE, weight or 1.0, var, eps), bias
-        z = build.elementwise(graph, _NORMALISED, x, *(build.per_channel(graph, v, x.ndim) for v in vectors))
+        if call.arguments["mean"] is not None:
+            return [*self._norm(call), *self._values(call, "mean", "var")]
+        op, results = nodes.BatchNorm(float(call.arguments["eps"])), [Value(v.shape, v.dtype) for v in call.results]
+        z, mean, var = self._graph.add(op, self._values(call, "x", "weight", "bias"), results)
         return [self._activated(call, z), mean, var]
 
     # Backward operations.

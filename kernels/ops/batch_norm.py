@@ -1,5 +1,6 @@
 """Batch normalisation."""
 
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,14 +37,23 @@ def channel_scale(weight: Real, var: Real, eps: Real) -> Real:
 
 
 def normalised(x: Real, mean: Real, scale: Real, bias: Real) -> Real:
-    """A formula for epilogues, which gives the bits of `batch_norm` by given statistics."""
+    """A formula that gives the bits of `batch_norm` by given statistics."""
     return fma(x - mean, scale, bias)
 
 
+def is_worth_folding(weights: int, outputs: int) -> bool:
+    """Whether a pass over a convolution's weights, in each call, takes less than batch norm of its outputs."""
+    return weights < outputs
+
+
 @planned()
-def channel_scales(weight: Tensor, var: Tensor, eps: float) -> Array:
-    """`channel_scale` of two checked vectors."""
-    return mapping.evaluate(channel_scale, weight, var, float(eps))
+def folded(
+    w: Tensor, b: Tensor | None, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, eps: float
+) -> tuple[Array, Array]:
+    """The w and b with which `conv` gives `batch_norm` of its result, by given statistics. The caller checks them."""
+    scale = mapping.evaluate(channel_scale, weight, var, float(eps))
+    scaled = mapping.evaluate(operator.mul, w, scale.reshape(-1, *[1] * (w.ndim - 1)))
+    return scaled, mapping.evaluate(normalised, 0.0 if b is None else b, mean, scale, bias)
 
 
 def with_channels(x: Tensor) -> Array:

@@ -1,16 +1,19 @@
 """For a pass that cannot be a graph, and so runs layer by layer: neighbours that run as one kernel all the same.
 
-They give the bits that they would give in a graph, which `joining` records without them.
+A pass that `joining` records has no use for this: the graph compiler fuses it.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+from hotloop.kernels.ops.batch_norm import folded, is_worth_folding
 from hotloop.layers.activations import is_formula
 from hotloop.layers.base.unit import tree, twin
 from hotloop.layers.base.vertex import GraphVertex
 from hotloop.layers.convolution import Convolution
 from hotloop.layers.core.config import is_built_in
+from hotloop.layers.core.shapes import Dims
 from hotloop.layers.feedforward import ActivationLayer, DenseLayer
 from hotloop.layers.normalization import BatchNormalization, ExampleNormalization
 
@@ -44,7 +47,9 @@ def candidates(topology: Topology) -> list[tuple[int, int]]:
     return pairs
 
 
-def fused(topology: Topology, pairs: Sequence[tuple[int, int]], training: bool) -> list[GraphVertex | None]:
+def fused(
+    topology: Topology, pairs: Sequence[tuple[int, int]], shapes: Sequence[Dims], rows: int, training: bool
+) -> list[GraphVertex | None]:
     """What to run for each node; None where an earlier one has done its work."""
     nodes, hosts = topology.nodes, dict[int, int]()
     vertices: list[GraphVertex | None] = [node.vertex for node in nodes]
@@ -59,10 +64,13 @@ def fused(topology: Topology, pairs: Sequence[tuple[int, int]], training: bool) 
         elif (
             isinstance(layer, BatchNormalization)
             and isinstance(host, Convolution)
-            and host._norm is None
+            and host._foldable
             and (not training or (layer.frozen and nodes[place].blocks))
+            and is_worth_folding(host._table["W"].size, rows * math.prod(n or 1 for n in shapes[index]))
         ):
-            both = twin(host, activation=layer.activation, _norm=layer)
+            p = layer._vectors()
+            w, b = folded(host._table["W"], host._table.get("b"), p["gamma"], p["beta"], p["mean"], p["var"], layer.eps)
+            both = twin(host, activation=layer.activation, _table={"W": w, "b": b})
         else:
             continue
         vertices[place], vertices[index], hosts[index] = _with_core(vertex, both), None, place

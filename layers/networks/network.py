@@ -102,7 +102,7 @@ class Network(Intake):
         topology, expected = run.topology, self._shapes_for(batch.inputs)
         whole = kept == topology.outputs
         plain = whole and all(mask is None for mask in batch.masks)
-        vertices = fusion.fused(topology, run.pairs if plain else (), training)
+        vertices = fusion.fused(topology, run.pairs if plain else (), expected, batch.rows, training)
         steps = topology.steps if whole else topology.ancestors(kept)
         run.forward(steps, vertices, expected, training, targets or {}, kept)
 

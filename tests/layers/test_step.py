@@ -6,24 +6,27 @@ from support import assert_close, assert_gradient, peak_bytes, run_python
 
 from hotloop import _demo, kernels, optim, training
 from hotloop import layers as L
+from hotloop.kernels.ops import batch_norm
+from hotloop.layers.networks import fusion
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_batch_norm_is_the_epilogue_of_a_convolution_in_a_pass_that_is_not_joined(has_bias, dtype, monkeypatch):
-    rng, function = np.random.default_rng(0), lambda x: kernels.math.tanh(x)
+@pytest.mark.parametrize("activation", ["tanh", lambda x: kernels.math.tanh(x)], ids=["joined", "layer by layer"])
+def test_batch_norm_is_folded_into_a_convolution_at_inference(activation, has_bias, dtype, monkeypatch):
+    rng, folds, folded = np.random.default_rng(0), [], batch_norm.folded
+    for module in batch_norm, fusion:
+        monkeypatch.setattr(module, "folded", lambda w, *rest: folds.append(w.shape) or folded(w, *rest))
     parts = [L.ConvolutionLayer(6, 3, groups=2, has_bias=has_bias), L.BatchNormalization()]
-    net = L.MultiLayerNetwork([*parts, L.ActivationLayer(function)], input_shape=(4, 9, 9), dtype=dtype)
+    net = L.MultiLayerNetwork([*parts, L.ActivationLayer(activation)], input_shape=(4, 9, 9), dtype=dtype)
     x = rng.standard_normal((5, 4, 9, 9)).astype(dtype)
     for _ in range(2):  # nothing is kept from the first parameters
         net.params()[:] = rng.uniform(0.05, 0.5, net.num_params())
         expected, before = x, net.params().copy()
         for layer in net.layers:
             expected = layer.forward(expected)
-        with monkeypatch.context() as patch:
-            patch.setattr(kernels, "batch_norm", None)
-            patch.setattr(kernels, "activate", None)
-            assert_close(net.output(x), expected, dtype)
+        assert_close(net.output(x), expected, dtype)
         assert np.array_equal(net.params(), before)
+    assert set(folds) == {(6, 2, 3, 3)}
 
 
 def test_layers_take_a_users_activation():
