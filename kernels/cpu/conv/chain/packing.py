@@ -2,7 +2,7 @@
 
 from hotloop.kernels.cpu.copying import copy_block, pack_panels
 from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, itemsize, pointer_at
+from hotloop.kernels.cpu.jit.memory import Ints, itemsize, pointer_at
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import TILE_BYTES
