@@ -12,15 +12,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call")
 
 ATTENTION = {f"_scaled_dot_product_flash_attention_for_cpu{suffix}" for suffix in ("", "_backward")}
 POSITION_TABLES = {"arange", "_to_copy", "index", "index_put"}
-# Their many batch norms of a few values each would magnify rounding errors in training.
-DEEP = "mobilenet_v1", "mobilenet_v2"
-CASES = [(family, "training") for family in model_families.FAMILIES if family not in DEEP]
-CASES += [
-    ("mobilenet_v1", "inference"),
-    ("mobilenet_v2", "freezing"),
-    ("convnext", "freezing"),
-    ("hifigan", "freezing"),
-]
+# In training, MobileNet's many batch norms of a few values each would magnify rounding errors.
+CASES = [(family, "freezing" if family == "mobilenet_v2" else "training") for family in model_families.FAMILIES]
+CASES += [("regnet", "inference"), ("hifigan", "freezing")]
 
 
 @pytest.mark.parametrize(("family", "mode"), CASES)

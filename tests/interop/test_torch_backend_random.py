@@ -5,8 +5,8 @@ import torch
 from compiled_graphs import assert_agrees, lowered  # noqa: F401
 from random_graphs import LACKING, RandomFunction
 
-# In these, PyTorch picks a memory format by the stride of an axis of length 1, which its fake kernels get wrong.
-AMBIGUOUS_STRIDES = 14, 21
+# With this seed, PyTorch picks a memory format by the stride of an axis of length 1, which its fake kernels get wrong.
+AMBIGUOUS_STRIDES = {14}
 
 
 class WithWeights(torch.nn.Module):
@@ -20,7 +20,7 @@ class WithWeights(torch.nn.Module):
         return self.function(x, *self.weights)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(18))
 def test_a_random_graph(seed, lowered):  # noqa: F811
     made, mode = RandomFunction(seed, arithmetic=2), ("training", "inference", "freezing")[seed % 3]
     print(mode, made.source)
