@@ -25,7 +25,7 @@ _FEWEST_PIXELS = 32  # they are the GEMM's columns
 _FEWEST_FOR_TRANSPOSING = 128  # for each image, the data gradient copies the weights
 _LEAST_WORK = 1 << 23  # of an image's share of the weight gradient, which is a launch by itself
 # Channels-last, the direct weight gradient ends by transposing its sums, which a GEMM need not do.
-_MOST_PIXELS, _FEWEST_WEIGHTS = 512, 1 << 16
+_MOST_PIXELS, _FEWEST_WEIGHTS = 1024, 1 << 14
 
 _winograd_is_possible = inline(geometry.winograd_is_possible)
 

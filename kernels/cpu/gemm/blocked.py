@@ -10,7 +10,7 @@ from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, null, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
-from hotloop.kernels.cpu.simd.vector import lanes
+from hotloop.kernels.cpu.simd.vector import lanes, load_first, store
 from hotloop.kernels.cpu.tuning import (
     BLOCK_BYTES,
     DEPTH,
@@ -27,7 +27,10 @@ from hotloop.kernels.cpu.tuning import (
 
 from .epilogue import apply_epilogue, in_tile
 from .matvec import matvec
-from .microkernel import RANGE_WORDS, Extras, list_matrix, multiply, row_table_words
+from .microkernel import RANGE_WORDS, close_rows, list_matrix, multiply_and_fetch, row_table_words, set_row
+from .prefetching import Region, region_of, share_of
+
+_CALLS_FOR_A = 8  # so many take about as long as a block of a takes to come from memory
 
 
 @struct
@@ -54,6 +57,8 @@ class Plan(Struct):
     by_vector: int  # whether a is one row, which needs no packing and no tiles
     share_b: int  # whether phase 0 packs b; if not, each item packs the part that it needs
     a_pitch: int  # of an item's copy of a, or 0 if a is read where it is
+    by_tiles: int  # whether that copy has the rows of each tile side by side, which saves transposing a.T
+    calls_for_a: int  # how many calls of the micro-kernel prefetch the next block of a
     a_at: int  # offsets in an item's scratch, behind the tables
     b_at: int
     splits_at: int  # offset in the shared memory, behind the packed b
@@ -81,9 +86,14 @@ def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
     # the former allows few rows and the latter few columns.
     if p.share_b:
         p.rows = min(p.rows, even_size(p.m, max(p.rows // _shortfall(p, wanted), 8 * TILE_ROWS), TILE_ROWS))
-    p.columns = even_size(p.n, max(p.columns // _shortfall(p, wanted), (2 if p.a_column == 1 else 4) * panel), panel)
+    fewest_panels = 2 if p.a_column == 1 else 8 if p.k >= 2 * DEPTH else 4  # a long sum can be split instead
+    p.columns = even_size(p.n, max(p.columns // _shortfall(p, wanted), fewest_panels * panel), panel)
     crowded = p.a_row * size % 4096 == 0 and p.columns >= 16 * panel  # rows in the same cache sets, and read often
     p.a_pitch = spread_pitch(round_up(p.depth, step), size) if p.a_column != 1 or crowded else 0
+    p.by_tiles = p.a_row == 1 and p.a_column != 1
+    if p.by_tiles:  # with room for the last vector's excess, and tiles that start in different cache sets
+        p.a_pitch = round_up(p.depth, line) + line // 2
+    p.calls_for_a = 0 if p.keeps_b and p.k * p.n * size > 2 * BLOCK_BYTES else _CALLS_FOR_A
     p.a_at = round_up((row_table_words(p.rows) + p.depth + RANGE_WORDS) * 8 // size, line)
     p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
     return p.b_at + (0 if p.share_b else p.depth * MATMUL_ITEM_PANELS * panel)
@@ -135,40 +145,104 @@ def _shared_b(p: Plan, shared: Ptr, k: int, j: int) -> Ptr:
 
 
 @inline
-def _multiply(
-    item: Item, p: Plan, microkernel: int, a: Ptr, height: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int,
-    bias: Ptr, add: int, tile_steps: Ints,
-) -> None:  # fmt: skip
-    """Compute one block of c, over the split of the sum from `start`. a, c and bias point at the block.
+def _pack_tiles(a: Ptr, a_column: int, height: int, depth: int, dest: Ptr, apart: int) -> None:
+    """Copy a block of a whose columns are contiguous, so that each tile's rows are side by side, term after term.
 
-    b is the whole matrix: packed, if the plan shares it.
+    Whole vectors are stored, of which the next term overwrites the excess.
     """
-    rows = as_ints(item.scratch)
+    step = lanes(a)
+    for k in range(depth):
+        to = dest + k * TILE_ROWS
+        for top in range(0, height, TILE_ROWS):
+            for r in range(0, TILE_ROWS, step):
+                if top + r < height:
+                    store(to + r, load_first(a + (top + r), height - top - r))
+            to += apart
+        a += a_column
+
+
+@inline
+def _list_block(p: Plan, rows: Ints, height: int, c_row: int, columns: Ints, ranges: Ints) -> None:
+    list_matrix(rows, height, p.a_pitch or p.a_row, c_row, columns, p.depth, TILE_ROWS if p.by_tiles else 1, ranges)
+    if p.by_tiles:
+        for i in range(height):
+            set_row(rows, i, i // TILE_ROWS * TILE_ROWS * p.a_pitch + i % TILE_ROWS, i * c_row, 0)
+        close_rows(rows, height)
+
+
+@inline
+def _next_block(p: Plan, i: int, j: int, k: int, start: int) -> tuple[int, int, int]:
+    """The row, column and term at which a thread goes on after a k-tile: in this item, or most likely in the next."""
+    if k + p.depth < min(start + p.split_length, p.k):
+        return i, j, k + p.depth
+    if j + p.columns < p.n:
+        return i, j + p.columns, start
+    return (i + p.rows, 0, start) if i + p.rows < p.m else (0, 0, start + p.split_length)
+
+
+@inline
+def _b_region(p: Plan, b: Ptr, k: int, j: int) -> Region:
+    """What is read next of b, from this place on: a packed panel, or the columns that an item packs together."""
+    depth, panel = min(p.depth, p.k - k), TILE_BYTES // itemsize(b)
+    if p.share_b:
+        return region_of(_shared_b(p, b, k, j), depth, panel, panel, 1)
+    width = min(MATMUL_ITEM_PANELS * panel, p.n - j)
+    return region_of(b + (k * p.b_row + j * p.b_column), depth, p.b_row, width, p.b_column)
+
+
+@inline
+def _multiply(
+    item: Item, p: Plan, microkernel: int, a: Ptr, i: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int, bias: Ptr,
+    add: int, tile_steps: Ints,
+) -> None:  # fmt: skip
+    """Compute the block of c at row `i` and column `j`, over the split of the sum from `start`.
+
+    c and bias point at the block. a and b are the whole matrices; b is packed, if the plan shares it.
+    """
+    rows, height = as_ints(item.scratch), min(p.rows, p.m - i)
     columns = rows + row_table_words(p.rows)
     ranges = columns + p.depth
-    list_matrix(rows, height, p.a_pitch or p.a_row, c_row, columns, p.depth, 1, ranges)
+    _list_block(p, rows, height, c_row, columns, ranges)
     width, panel = min(p.columns, p.n - j), TILE_BYTES // itemsize(c)
+    panels, group = ceil_div(width, panel), 1 if p.share_b else MATMUL_ITEM_PANELS
     for k in range(start, max(min(start + p.split_length, p.k), 1), p.depth):  # once even if the sum is empty
         depth = min(p.depth, p.k - k)
-        left = a + k * p.a_column
-        if p.a_pitch:
+        left = a + (i * p.a_row + k * p.a_column)
+        if p.by_tiles:
+            _pack_tiles(left, p.a_column, height, depth, item.scratch + p.a_at, TILE_ROWS * p.a_pitch)
+        elif p.a_pitch:
             copy_block(left, p.a_row, p.a_column, item.scratch + p.a_at, p.a_pitch, 1, height, depth, 0)
-            left = item.scratch + p.a_at
-        for at in range(0, width, panel):
+        left = item.scratch + p.a_at if p.a_pitch else left
+        next_i, next_j, next_k = _next_block(p, i, j, k, start)
+        next_a = region_of(
+            a + (next_i * p.a_row + next_k * p.a_column), min(p.rows, p.m - next_i), p.a_row,
+            min(p.depth, p.k - next_k), p.a_column,
+        )  # fmt: skip
+        # Each group of panels prefetches the next. But if the next block of a is a new one, some calls take that: the
+        # last ones if b is shared, and else the last of each group.
+        for_a = min(p.calls_for_a, panels // group) if next_j == 0 else 0
+        for number in range(panels):
+            at, within = number * panel, number % MATMUL_ITEM_PANELS if group > 1 else 0
             if p.share_b:
                 right = _shared_b(p, b, k, j + at)
             else:
-                right = item.scratch + (p.b_at + at % (MATMUL_ITEM_PANELS * panel) * depth)
-                if at % (MATMUL_ITEM_PANELS * panel) == 0:
-                    _pack_b(p, b, k, j + at, min(MATMUL_ITEM_PANELS * panel, width - at), right)
-            following, ahead_bytes = right + depth * panel, depth * TILE_BYTES * p.share_b
-            if p.share_b and at + panel >= width:  # the next k-tile's first panel, or the next item's
-                next_j = j + width if j + width < p.n else 0
-                following = _shared_b(p, b, k + depth, j) if k + depth < p.k else _shared_b(p, b, 0, next_j)
+                right = item.scratch + (p.b_at + within * panel * depth)
+                if not within:
+                    _pack_b(p, b, k, j + at, min(group * panel, width - at), right)
+            groups_left = (panels - 1 - number) // MATMUL_ITEM_PANELS if group > 1 else panels - 1 - number
+            if groups_left < for_a and within == group - 1:
+                ahead = share_of(next_a, for_a - 1 - groups_left, for_a)
+            else:
+                following = at + (group - within) * panel
+                ahead = _b_region(p, b, k, j + following) if following < width else _b_region(p, b, next_k, next_j)
+                if group > 1:
+                    ahead = share_of(ahead, within, group - (groups_left < for_a))
             first_bias = bias + at if k == 0 and address_of(bias) else null(bias)
-            extras = Extras(first_bias, tile_steps if k + depth == p.k else null(tile_steps), following, ahead_bytes)
-            part = min(panel, width - at)
-            multiply(microkernel, left, rows, height, columns, 0, depth, ranges, right, c + at, part, extras, add, 1)
+            steps = tile_steps if k + depth == p.k else null(tile_steps)
+            multiply_and_fetch(
+                microkernel, left, rows, height, columns, 0, depth, ranges, right, c + at, min(panel, width - at),
+                first_bias, steps, ahead, add, TILE_ROWS if p.by_tiles else 1,
+            )  # fmt: skip
         add = 1
 
 
@@ -222,9 +296,7 @@ def matmul(
             _multiply_row(item, p, a, b + j * p.b_column, width, start, dest, shift, adds)
         else:
             right = panels if p.share_b else b
-            _multiply(
-                item, p, microkernel, a + i * p.a_row, height, right, j, start, dest, pitch, shift, adds, tile_steps
-            )
+            _multiply(item, p, microkernel, a, i, right, j, start, dest, pitch, shift, adds, tile_steps)
     else:
         for other in range(p.splits - 1):
             copy_block(others + other * p.m * padded, padded, 1, c, p.c_row, 1, height, width, 1)

@@ -9,28 +9,28 @@ way round, it is the weight gradient.
 Padding is skipped by bit masks. The columns are cut into ranges, and each row and each range has a *padding mask*.
 Where the two masks share a bit, A is zero. A tile skips the ranges that share a bit with all of its rows.
 
-A call may have *extras*: a bias, the tile steps of an epilogue, and memory that a later call will read. That is
-prefetched a line or two at a time between the multiply-adds, so weights arrive from memory while the units are busy.
+A call may have *extras*: a bias, the tile steps of an epilogue, and a region of memory to prefetch.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
-from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, local_ints, null, pointer_at
+from hotloop.kernels.cpu.jit.integers import round_up
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, null, pointer_at
 from hotloop.kernels.cpu.simd import tile
 from hotloop.kernels.cpu.simd.vector import lanes
-from hotloop.kernels.cpu.tuning import LINE_BYTES, ROW_VECTORS, TILE_BYTES, TILE_HEIGHTS, TILE_ROWS, TILE_VECTORS
+from hotloop.kernels.cpu.tuning import ROW_VECTORS, TILE_HEIGHTS, TILE_ROWS, TILE_VECTORS
 
 from .epilogue import ADDS_SKIP, GATE, HAS_GATE, HAS_HIGH, HAS_LOW, HIGH, LOW, RESULT, SKIP, STEPS
+from .prefetching import REGION_WORDS, Region, describe, describe_nothing, prefetch_turn
 
 ROW_WORDS = 3  # a row's offset in a, its offset in c, and its padding mask
 RANGE_WORDS = 2  # the column at which a range stops, and its padding mask
 STRETCH = 8  # columns in one turn of the unrolled loop
 _LISTED = 4  # and of the one for columns that are not evenly spaced
-BIAS, _EPILOGUE, _AHEAD, _AHEAD_STEP, _EXTRA_WORDS = range(5)  # the extras, as the micro-kernel is given them
-_PREFETCHES = TILE_BYTES // 32  # in a turn: with these, four tiles can fetch as much as one panel
+BIAS, _EPILOGUE, _REGION = range(3)  # the words of the extras, as the micro-kernel is given them
+_EXTRA_WORDS = _REGION + REGION_WORDS
 
 
 @inline
@@ -92,18 +92,27 @@ class Extras(NamedTuple):
 
 
 @inline
+def multiply_and_fetch(
+    microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr,
+    c: Ptr, width: int, bias: Ptr, epilogue: Ints, ahead: Region, add: int, spacing: int,
+) -> None:  # fmt: skip
+    """Call the micro-kernel at an address, with a bias and an epilogue as in `Extras`, and a region to prefetch."""
+    words, turns = local_ints(_EXTRA_WORDS), (stop - first) // STRETCH if spacing else (stop - first) // _LISTED
+    words[BIAS], words[_EPILOGUE] = address_of(bias), address_of(epilogue)
+    describe(ahead, count // TILE_ROWS * turns, words + _REGION)
+    call(microkernel, a, rows, count, columns, first, stop, ranges, b, c, width, words, add, spacing)
+
+
+@inline
 def multiply(
     microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr,
     c: Ptr, width: int, extras: Extras, add: int, spacing: int,
 ) -> None:  # fmt: skip
-    """Call the micro-kernel at an address, with extras."""
-    words, turns = local_ints(_EXTRA_WORDS), (stop - first) // STRETCH if spacing else (stop - first) // _LISTED
-    prefetches = count // TILE_ROWS * turns * _PREFETCHES
-    words[BIAS], words[_EPILOGUE] = address_of(extras.bias), address_of(extras.epilogue)
-    # With nothing to fetch, stay on a line that is in L1. A prefetch of a page that is not mapped is slow every time.
-    words[_AHEAD] = address_of(extras.ahead) if extras.ahead_bytes else address_of(words)
-    words[_AHEAD_STEP] = min(ceil_div(extras.ahead_bytes, max(prefetches, 1)), LINE_BYTES)
-    call(microkernel, a, rows, count, columns, first, stop, ranges, b, c, width, words, add, spacing)
+    """The same, where what is to be prefetched is contiguous."""
+    bias, epilogue, ahead = extras.bias, extras.epilogue, Region(extras.ahead, 1, extras.ahead_bytes // itemsize(c), 0)
+    multiply_and_fetch(
+        microkernel, a, rows, count, columns, first, stop, ranges, b, c, width, bias, epilogue, ahead, add, spacing
+    )
 
 
 class _Arguments(NamedTuple):
@@ -119,11 +128,10 @@ class _Arguments(NamedTuple):
     spacing: int
     bias: Ptr
     epilogue: Ints
-    ahead_step: int  # bytes from one prefetch to the next
+    region: Ints
 
 
-# A loop over tiles takes the rows, their count, the address to prefetch and the rest. It returns the next such address.
-_Tiles = Callable[[Ints, int, int, _Arguments], int]
+_Tiles = Callable[[Ints, int, _Arguments], None]
 
 
 @inline
@@ -164,46 +172,47 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
     widest = vectors == (ROW_VECTORS if height == 1 else TILE_VECTORS)
     unrolls, is_full = widest and height != TILE_HEIGHTS[0], widest and height == TILE_ROWS
     has_extras = height > 1
-    prefetches = _PREFETCHES * has_extras
 
     @inline
-    def singly(sums: Any, rows: Any, k: int, end: int, ahead: int, given: _Arguments) -> tuple[Any, int]:
+    def singly(sums: Any, rows: Any, k: int, end: int, given: _Arguments) -> Any:
         """Add columns `k` up to `end` to the sums, which stay in registers. This and the next are the hot loops."""
         while k < end:
             sums = tile.rank1(sums, rows, given.columns[k], given.b + k * vectors * lanes(given.b))
             k += 1
-        return sums, ahead
+        return sums
 
     @inline
-    def in_stretches(sums: Any, rows: Any, k: int, end: int, ahead: int, given: _Arguments) -> tuple[Any, int]:
-        columns, b, spacing, step = given.columns, given.b, given.spacing, given.ahead_step
+    def in_stretches(sums: Any, rows: Any, k: int, end: int, given: _Arguments) -> Any:
+        columns, b, spacing = given.columns, given.b, given.spacing
         pitch = vectors * lanes(b)
         while k < end:
             stop = end
             if spacing == 1:
                 while _is_stretch(columns, k, end, 1):
-                    ahead = tile.prefetch_spaced(ahead, step, prefetches)
+                    if has_extras:
+                        prefetch_turn(given.region)
                     sums = tile.rank_n(sums, rows, columns[k], b + k * pitch, STRETCH, 1)
                     k += STRETCH
                 stop = min(k + 1, end)
             elif is_full and spacing == TILE_ROWS:
                 while _is_stretch(columns, k, end, TILE_ROWS):
+                    prefetch_turn(given.region)
                     sums = tile.rank_n(sums, rows, columns[k], b + k * pitch, STRETCH, TILE_ROWS)
                     k += STRETCH
             elif is_full:
                 while k + _LISTED <= end:
-                    ahead = tile.prefetch_spaced(ahead, step, prefetches)
+                    prefetch_turn(given.region)
                     sums = tile.rank_listed(sums, rows, columns + k, b + k * pitch, _LISTED)
                     k += _LISTED
             while k < stop:
                 sums = tile.rank1(sums, rows, columns[k], b + k * pitch)
                 k += 1
-        return sums, ahead
+        return sums
 
     add_columns = in_stretches if unrolls else singly
 
     @inline
-    def tiles(rows: Ints, count: int, ahead: int, given: _Arguments) -> int:
+    def tiles(rows: Ints, count: int, given: _Arguments) -> None:
         c, width, stop, epilogue = given.c, given.width, given.stop, given.epilogue
         while count > 0:
             sums = tile.zeros(c, height, vectors)
@@ -218,7 +227,7 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
                     end, skip = min(column_range[0], stop), column_range[1] & mask
                     column_range += RANGE_WORDS
                 if not skip:
-                    sums, ahead = add_columns(sums, a_rows, k, end, ahead, given)
+                    sums = add_columns(sums, a_rows, k, end, given)
                 k = end
             c_rows = tile.listed_rows(sums, c, rows + 1, ROW_WORDS)
             if has_extras and address_of(given.bias):
@@ -230,7 +239,6 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
             tile.store_rows(sums, c_rows, width)
             rows += height * ROW_WORDS
             count -= height
-        return ahead
 
     return tiles
 
@@ -244,10 +252,11 @@ def _first_that_fits(shapes: list[tuple[int, int]]) -> _Tiles:
     larger = _first_that_fits(rest)
 
     @inline
-    def choose(rows: Ints, count: int, ahead: int, given: _Arguments) -> int:
+    def choose(rows: Ints, count: int, given: _Arguments) -> None:
         if min(count, TILE_ROWS) <= height and given.width <= vectors * lanes(given.a):
-            return tiles(rows, count, ahead, given)
-        return larger(rows, count, ahead, given)
+            tiles(rows, count, given)
+        else:
+            larger(rows, count, given)
 
     return choose
 
@@ -279,14 +288,15 @@ def _microkernel(name: str, tiles: _Tiles) -> Routine:
         """
         while first < stop and ranges[0] <= first:
             ranges += RANGE_WORDS
-        bias, epilogue, ahead, ahead_step = null(c), null(extras), address_of(columns), 0
+        bias, epilogue, region = null(c), null(extras), local_ints(REGION_WORDS)
+        describe_nothing(region)
         if address_of(extras):
             bias, epilogue = pointer_at(extras[BIAS], c), pointer_at(extras[_EPILOGUE], extras)
-            ahead, ahead_step = extras[_AHEAD], extras[_AHEAD_STEP]
-        given = _Arguments(a, columns, first, stop, ranges, b, c, width, add, spacing, bias, epilogue, ahead_step)
+            region = extras + _REGION
+        given = _Arguments(a, columns, first, stop, ranges, b, c, width, add, spacing, bias, epilogue, region)
         while count > 0:
             part = _next_rows(rows, count)
-            ahead = tiles(rows, part, ahead, given)
+            tiles(rows, part, given)
             rows += part * ROW_WORDS
             count -= part
 

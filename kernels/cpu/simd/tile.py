@@ -105,17 +105,14 @@ def prefetch_rows(_: Any, tile: Any, rows: Any) -> Any:
 
 
 @primitive
-def prefetch_spaced(_: Any, address: Any, step: Any, count: Any) -> Any:
-    """Prefetch into L2 at a constant number of addresses that are `step` bytes apart, and return the next."""
+def prefetch_lines(_: Any, address: Any, count: Any) -> Any:
+    """Prefetch a constant number of cache lines into L2."""
 
-    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        place = args[0]
-        for _ in range(count.literal_value):
-            emit_prefetch(builder, builder.inttoptr(place, I64.as_pointer()), 2)
-            place = builder.add(place, args[1])
-        return place
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        for line in range(count.literal_value):
+            emit_prefetch(builder, builder.inttoptr(builder.add(args[0], I64(line * LINE_BYTES)), I64.as_pointer()), 2)
 
-    return types.int64(types.int64, types.int64, count), emit
+    return types.void(types.int64, count), emit
 
 
 def _emit_products(builder: ir.IRBuilder, tile: TileType, args: Any, count: int, spacing: int) -> ir.Value:

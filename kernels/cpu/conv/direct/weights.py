@@ -7,7 +7,8 @@ phase 0 an item sums a block of the gradient over a split of the boxes (split-K)
 from typing import NamedTuple
 
 from hotloop.kernels.cpu.copying import copy_block, fill, pack_panels
-from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, Extras, close_rows, extend_ranges, multiply, set_row
+from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, close_rows, extend_ranges, multiply_and_fetch, set_row
+from hotloop.kernels.cpu.gemm.prefetching import Region, region_of, share_of
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_bytes, as_ints, itemsize, null
@@ -17,7 +18,7 @@ from hotloop.kernels.cpu.tuning import TILE_BYTES, TILE_ROWS
 from hotloop.kernels.cpu.window import Span, Strides, box_at, box_count, offset
 
 from .patch import Patch, Reach, forward_reach, pack_patch, padding_mask, tap_bit
-from .plan import Plan, weight_block_size, weight_blocks
+from .plan import Plan, is_pointwise, weight_block_size, weight_blocks
 from .selection import Selection, every_pixel, selected_count, selected_range
 
 
@@ -96,11 +97,12 @@ def _add_column_sums(panel: Ptr, rows: int, pitch: int, sums: Ptr) -> None:
 @inline
 def add_box(
     buffers: BoxBuffers, microkernel: int, given: BoxArrays, images: Span, d: Reach, h: Reach, w: Reach,
-    selection: Selection, sums: Ptr, bias_sums: Ptr, add: int,
+    selection: Selection, sums: Ptr, bias_sums: Ptr, add: int, next_x: Region, next_dy: Region,
 ) -> bool:  # fmt: skip
     """Set, or add to, `sums[tap, channel, filter]` from a box's selected pixels, and add them to `bias_sums`.
 
-    Either may be null. Returns whether any pixel was selected; if not, nothing is written.
+    Either may be null. Returns whether any pixel was selected; if not, nothing is written. The regions are
+    prefetched meanwhile.
     """
     pixels = selected_count(selection, images.length, d.outputs, h.outputs, w.outputs)
     if not pixels:
@@ -126,25 +128,20 @@ def add_box(
                     first, stop = selected_range(selection, n, i, j, stop, w.outputs)
             count = extend_ranges(ranges, count, k, padding_mask(0, d, i) | padding_mask(1, h, j))
     panel, a = TILE_BYTES // itemsize(sums), patch.data
-    # Where a box is one run of memory, the next box follows it. Some tiles prefetch that of x, and the others dy's.
-    is_row = pixels == w.outputs and w.stride == 1 and w.origin + 2 * pixels <= w.size
-    x_length = pixels * channels if is_row and given.x_strides.w == channels else 0
-    dy_length = pixels * given.filters if is_row and strides.w == given.filters else 0
-    next_x = given.x + (offset(given.x_strides, images.first, d.origin, h.origin, w.origin) + x_length)
-    x_rows = min(round_up(rows * x_length // max(x_length + dy_length, 1), TILE_ROWS), rows)
-    for j in range(0, given.filters, panel):
+    panels = ceil_div(given.filters, panel)
+    x_size, dy_size = next_x.rows * next_x.length, next_dy.rows * next_dy.length
+    x_rows = min(round_up(rows * x_size // max(x_size + dy_size, 1), TILE_ROWS), rows)  # the others prefetch dy
+    for number in range(panels):
+        j = number * panel
         part, b = min(panel, given.filters - j), buffers.panels + j * pixels
         if address_of(bias_sums):
             _add_column_sums(b, pixels, round_up(part, lanes(b)), bias_sums + j)
         if address_of(sums):
-            for top, height, ahead, length in (
-                (0, x_rows, next_x, x_length),
-                (x_rows, rows - x_rows, given.dy + dy_length, dy_length),
-            ):
-                share = length // given.filters
-                extras = Extras(null(a), null(table), ahead + j * share, part * share * itemsize(a))
-                listed = table + top * ROW_WORDS
-                multiply(microkernel, a, listed, height, columns, 0, pixels, ranges, b, sums + j, part, extras, add, 0)
+            for top, height, ahead in (0, x_rows, next_x), (x_rows, rows - x_rows, next_dy):
+                multiply_and_fetch(
+                    microkernel, a, table + top * ROW_WORDS, height, columns, 0, pixels, ranges, b, sums + j, part,
+                    null(a), null(table), share_of(ahead, number, panels), add, 0,
+                )  # fmt: skip
     return True
 
 
@@ -180,6 +177,18 @@ def _write_all_taps(p: Plan, block: _Block, sums: Ptr, stage: Ptr, dw: Ptr) -> N
         copy_block(stage, pitch, 1, dw + first * s.c, 1, s.n, channels * p.taps, block.filters, p.add)
 
 
+@inline
+def _box_regions(p: Plan, x: Ptr, dy: Ptr, block: _Block, place: int) -> tuple[Region, Region]:
+    """What a block reads of x and of dy in one box, if the convolution is pointwise and its pixels are one row."""
+    first = place * p.grid.w
+    is_row = p.grid.batch * p.grid.depth * p.grid.height == 1 and p.taps == 1 and is_pointwise(p.window.w)
+    pixels = min(p.grid.w, p.grid.width - first) if is_row else 0
+    x += (block.group * p.inputs + block.channel) * p.source.c + first * p.source.w
+    dy += (block.group * p.outputs + block.filter) * p.dest.c + first * p.dest.w
+    of_x = region_of(x, pixels, p.source.w, block.channels, p.source.c)
+    return of_x, region_of(dy, pixels, p.dest.w, block.filters, p.dest.c)
+
+
 @Kernel
 def weight_gradient(item: Item, p: Plan, microkernel: int, x: Ptr, dy: Ptr, dw: Ptr, dbias: Ptr) -> None:
     """Sum dw and dbias, either of which may be null. dbias is contiguous, and overwritten even if the plan adds."""
@@ -199,8 +208,8 @@ def weight_gradient(item: Item, p: Plan, microkernel: int, x: Ptr, dy: Ptr, dw: 
     if not (address_of(dw) or address_of(bias_sums)):
         return
     fill(sums + (size - p.stage_pitch), p.stage_pitch, 0.0)
-    x += (block.group * p.inputs + block.channel) * p.source.c
-    dy += (block.group * p.outputs + block.filter) * p.dest.c
+    block_x = x + (block.group * p.inputs + block.channel) * p.source.c
+    block_dy = dy + (block.group * p.outputs + block.filter) * p.dest.c
     boxes = box_count(p.grid)
     first, stop = part * boxes // p.splits, (part + 1) * boxes // p.splits
     weight_sums = sums if address_of(dw) else null(x)
@@ -211,10 +220,29 @@ def weight_gradient(item: Item, p: Plan, microkernel: int, x: Ptr, dy: Ptr, dw: 
     )
     for place in range(first, stop):
         box = box_at(p.grid, place)
-        corner = dy + offset(p.dest, box.n.first, box.d.first, box.h.first, box.w.first)
-        given = BoxArrays(x, p.source, block.channels, corner, p.dest, block.filters)
+        corner = block_dy + offset(p.dest, box.n.first, box.d.first, box.h.first, box.w.first)
+        given = BoxArrays(block_x, p.source, block.channels, corner, p.dest, block.filters)
         d, h, w = forward_reach(v.d, box.d), forward_reach(v.h, box.h), forward_reach(v.w, box.w)
-        add_box(buffers, microkernel, given, box.n, d, h, w, selection, weight_sums, bias_sums, place - first)
+        next_block, next_place = block, place + 1
+        if next_place == stop:  # the thread most likely goes on to the next item
+            next_part, next_number = divmod(item.number + 1, weight_blocks(p))
+            next_block, next_place = _block_at(p, next_number), next_part * boxes // p.splits
+        next_x, next_dy = _box_regions(p, x, dy, next_block, next_place)
+        add_box(
+            buffers,
+            microkernel,
+            given,
+            box.n,
+            d,
+            h,
+            w,
+            selection,
+            weight_sums,
+            bias_sums,
+            place - first,
+            next_x,
+            next_dy,
+        )
     if p.stages_taps and address_of(dw):
         _write_all_taps(p, block, sums, panels, dw)
         _write_tap(p, block, 0, Span(0, 0), sums, 1, null(dw), dbias)  # only the bias

@@ -11,6 +11,7 @@ from hotloop.kernels.cpu.conv.direct.selection import part_of
 from hotloop.kernels.cpu.conv.direct.weights import BoxArrays, BoxBuffers, add_box
 from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, extend_ranges, list_matrix
+from hotloop.kernels.cpu.gemm.prefetching import Region
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_bytes, as_ints, call, itemsize, null
@@ -101,7 +102,7 @@ def _add_selected_pixels(
     buffers = BoxBuffers(
         rows, rows + p.columns_at, rows + p.ranges_at, patch, pitch, p.channel_block_size, panels, p.block
     )
-    flags = local_selection(p, as_bytes(scratch + p.flags_at))
+    flags, none = local_selection(p, as_bytes(scratch + p.flags_at)), Region(scratch, 0, 0, 0)
     for number in range(box_count(p.pieces)):
         piece = box_at(p.pieces, number)
         n, z, y, k = piece.n.first, piece.d.first, piece.h.first, piece.w.first
@@ -110,7 +111,7 @@ def _add_selected_pixels(
         images = Span(n, clip(x.images - n, 0, piece.n.length))
         d, h, w = _reach(v.d, x.d, dy.d, piece.d), _reach(v.h, x.h, dy.h, piece.h), _reach(v.w, x.w, dy.w, piece.w)
         selection = part_of(flags, n, (z, y, k), (1, 1, 1))
-        add |= add_box(buffers, microkernel, given, images, d, h, w, selection, sums, null(sums), int(add))
+        add |= add_box(buffers, microkernel, given, images, d, h, w, selection, sums, null(sums), int(add), none, none)
     return add
 
 
