@@ -6,7 +6,6 @@ formula is called on whole vectors, and LLVM moves what does not vary with the e
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,12 +14,13 @@ from numba import types
 from numba.core import cgutils
 
 from hotloop.kernels.formulas.rows import COLUMNS, EXAMPLES, GROUPS, POSITIONS, SAMPLE, STARTS, Kind, Program, Sweep
+from hotloop.kernels.formulas.tracing import is_dear
 
 from .jit.compiler import Routine
 from .jit.lowering import lower
 from .jit.memory import I32, I64, Doubles, Ints, Ptr, emit_prefetch, primitive
 from .jit.target import VECTOR_BYTES
-from .simd.formulas import ELEMENTARY, compiled, specialised
+from .simd.formulas import compiled, specialised
 from .simd.vector import (
     VectorType,
     emit_first_lanes,
@@ -37,7 +37,7 @@ from .tuning import LINE_BYTES, SUM_TERMS
 _REGISTERS = min(LINE_BYTES // VECTOR_BYTES, 2)
 WIDE_BYTES = _REGISTERS * VECTOR_BYTES
 # An elementary function is a longer chain of steps than the CPU looks ahead, so several lines go through it together.
-_ELEMENTARY, _LINES_TOGETHER = re.compile(rf"\b({'|'.join(ELEMENTARY)})\("), 4 // _REGISTERS
+_LINES_TOGETHER = 4 // _REGISTERS
 _F64 = ir.DoubleType()
 _MEANS = "mean", "estimate"
 _formula = functools.cache(compiled)
@@ -442,7 +442,7 @@ class _AcrossRows(_Loops):
         streams |= {self.first_result} if sweep.keeps or not sweep.reductions else set()
         height, steps = self.setting["tile"], [self.step(POSITIONS, i) for i in range(self.first_row_result)]
         steps = steps if self.sliced else steps[:1] * len(steps)
-        together = _LINES_TOGETHER if _ELEMENTARY.search(source) else 1
+        together = _LINES_TOGETHER if is_dear(source) else 1
         # Without gaps, the prefetches go in the order of the addresses, which the CPU's own prefetcher then follows.
         along = builder.select(self.gapless, height, I64(1))
 

@@ -143,11 +143,12 @@ class Row:
         return self.activated
 
     def activation_vjp(self, activation: Activation | None, z: Value, dy: Value) -> Value:
-        """The gradient at the activation's input `z`. It is kept for the later sweeps."""
+        """The gradient at the activation's input `z`. The later sweeps compute it again, unless that is dear."""
         if activation is None:
             return dy
         y = self.activate(activation, z)
-        return self.keep(activation.gradient(y if activation.from_output else z, dy))
+        dz = activation.gradient(y if activation.from_output else z, dy)
+        return self.keep(dz) if tracing.is_dear(activation.gradient_sources[0]) else dz
 
 
 def _split(results: list[Value], stored: dict[int, str], elements: list[Value], count: int) -> tuple[str, str, int]:

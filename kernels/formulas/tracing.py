@@ -15,6 +15,8 @@ import numpy as np
 Real: TypeAlias = Any  # a Value, or a plain number
 Slope: TypeAlias = Callable[["Value", "Value"], Real]  # (an operand's change, the result) -> the result's change
 
+ELEMENTARY = "exp", "expm1", "gaussian", "log", "log1p", "normal_cdf", "sigmoid", "tanh"  # each back end has these
+
 _serial = itertools.count()
 _MOST_POWER = 2**31
 _SELECT = "where({0}, {1}, {2})"
@@ -262,3 +264,8 @@ def source(results: Sequence[Value], given: Mapping[int, str]) -> str:
 def trace(formula: Callable[..., Sequence[Real]], inputs: int) -> str:
     """Run a formula on `inputs` symbolic values, and return its source."""
     return source([real(result) for result in formula(*arguments(inputs))], {})
+
+
+def is_dear(formula_source: str) -> bool:
+    """Whether a formula calls an elementary function, which takes tens of instructions."""
+    return any(f"{name}(" in formula_source for name in ELEMENTARY)

@@ -11,6 +11,7 @@ from numba.core import cgutils
 
 from hotloop.kernels.cpu.jit.compiler import ROUTINES, Routine, inline
 from hotloop.kernels.cpu.jit.memory import I64, Ptr, primitive
+from hotloop.kernels.formulas.tracing import ELEMENTARY
 
 from . import vector, vmath
 from .vector import Vec, VectorType, emit_join, emit_load, emit_shuffle, emit_splat, emit_store
@@ -19,7 +20,6 @@ Vecs: TypeAlias = tuple[Vec, ...]
 Ptrs: TypeAlias = tuple[Ptr, ...]
 R = TypeVar("R", bound=Routine)
 
-ELEMENTARY = "exp", "expm1", "gaussian", "log", "log1p", "normal_cdf", "sigmoid", "tanh"
 _NAMES = {
     **{name: getattr(vector, name) for name in ("at_least", "at_most", "copysign", "fma", "splat", "sqrt", "where")},
     **{name: getattr(vmath, name) for name in ELEMENTARY},
