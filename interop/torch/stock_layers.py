@@ -16,7 +16,7 @@ from torch.autograd import Function
 
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array
-from hotloop.kernels.cpu.recurrent.passes import saved_size
+from hotloop.kernels.cpu.recurrent.passes import add_directions, saved_size
 from hotloop.kernels.ops import recurrent_arguments
 
 from .. import recurrence
@@ -172,30 +172,32 @@ class Stack:
         outputs, rooms = kept[: self.layers - 1], kept[self.layers - 1 :]
         program, width = recurrence.program(_CELLS[self.name]), first[0].shape[2]
         y = last[0].swapaxes(0, 1) if y is None else y
+
+        def add_direction(x: Array, output: Array, layer: int, direction: int) -> None:
+            w_ih, w_hh, *biases, w_hr = parameters[i := layer * self.directions + direction]
+            recurrence.check_shapes(program.gates, x, w_ih, w_hh, w_hr)
+            room, params = self._room(rooms[i] if kept else None, checks.real("w_hh", w_hh, x))
+            for place, (rows, bias) in enumerate(zip(self._bias_rows(params), biases, strict=True)):
+                adds = place == 1 and self.name != "gru"
+                if bias is not None:
+                    layout.copy(checks.real("bias", bias, x, rows.shape), rows, add=adds)
+                elif not adds:
+                    rows.fill(0)
+            operands = x, w_ih, w_hh, [params], first[0][i], first[1][i : i + 1] if program.states else None
+            options = mask, bool(direction), "carry", bool(kept), output[..., direction * width :][..., :width]
+            _, h, c, _ = recurrent_arguments.forward(recurrence.FAMILY, program, *operands, options, None, room, w_hr)
+            if self.form != STEP:
+                last[0][i] = h
+            if program.states:
+                last[1][i] = c[0]
+
         for layer in range(self.layers):
             if layer == self.layers - 1:
                 output = y
             else:
                 output = outputs[layer].swapaxes(0, 1) if kept else layout.empty(y.shape, x, (1, 0, 2))
-            for direction in range(self.directions):
-                w_ih, w_hh, *biases, w_hr = parameters[i := layer * self.directions + direction]
-                recurrence.check_shapes(program.gates, x, w_ih, w_hh, w_hr)
-                room, params = self._room(rooms[i] if kept else None, checks.real("w_hh", w_hh, x))
-                for place, (rows, bias) in enumerate(zip(self._bias_rows(params), biases, strict=True)):
-                    adds = place == 1 and self.name != "gru"
-                    if bias is not None:
-                        layout.copy(checks.real("bias", bias, x, rows.shape), rows, add=adds)
-                    elif not adds:
-                        rows.fill(0)
-                operands = x, w_ih, w_hh, [params], first[0][i], first[1][i : i + 1] if program.states else None
-                options = mask, bool(direction), "carry", bool(kept), output[..., direction * width :][..., :width]
-                _, h, c, _ = recurrent_arguments.forward(
-                    recurrence.FAMILY, program, *operands, options, None, room, w_hr
-                )
-                if self.form != STEP:
-                    last[0][i] = h
-                if program.states:
-                    last[1][i] = c[0]
+            directions = [functools.partial(add_direction, x, output, layer, d) for d in range(self.directions)]
+            add_directions(directions, x)
             x = output
 
     # The backward pass. Its arguments are the results' gradients, what was kept, the forward pass's, and `needs`.

@@ -259,6 +259,13 @@ class Planner:
         self._in_steps.update(symbol.slot for symbol in symbols(arguments))
         self._kept_bytes += nbytes
 
+    def steps_of(self, function: Callable[[], Any]) -> list[Step]:
+        """Call a function, and take the steps that it adds out of the plan, for a step that will run them."""
+        first = len(self._steps)
+        function()
+        steps, self._steps[first:] = self._steps[first:], []
+        return steps
+
     def keep_apart(self, written: View, other: View, message: str, may_coincide: bool = False) -> None:
         """Raises `ValueError(message)` if the two share memory: now if that is known, or else in the run."""
         pair = Apart(written, other, message, may_coincide and written.layout[:3] == other.layout[:3])

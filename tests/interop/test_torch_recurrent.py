@@ -19,6 +19,9 @@ from torch_twins import assert_same_loss_curves, at_any_size, strides  # noqa: F
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import sequences
 from hotloop.kernels import math as m
+from hotloop.kernels.cpu.recurrent import passes
+from hotloop.kernels.cpu.runtime import launcher
+from hotloop.kernels.cpu.runtime.branches import side_by_side
 
 pytestmark = [pytest.mark.usefixtures("at_any_size"), pytest.mark.filterwarnings("ignore:LSTM with projections")]
 
@@ -103,6 +106,22 @@ def test_layers(kind, options, bias):
     for lengths in [6, 4, 4, 1], [2, 6, 1, 5], [6] * 4:
         packed = pack_padded_sequence(normal(6, 4, 3), lengths, enforce_sorted=lengths[0] == 6)
         assert_same(module, packed._replace(data=packed.data.detach().requires_grad_()), states(module, 4))
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_directions_side_by_side_give_the_bits_of_one_thread(kind, monkeypatch):
+    planned = []
+    monkeypatch.setattr(passes, "side_by_side", lambda *args: planned.append(side_by_side(*args)))
+    monkeypatch.setattr(launcher, "THREAD_WORK", 1)
+    module, results = make(kind, **DEEP), []
+    x = sequence(module, 11, 3)
+    for threads in 1, 2:
+        torch.set_num_threads(threads)
+        results.append(reals(ht.accelerate(copy.deepcopy(module))(x)))
+    assert len(planned) == DEEP["num_layers"]
+    assert all(map(torch.equal, *results))
+    assert_same(module, x, states(module, 3))
+    assert_same(module, pack_padded_sequence(normal(9, 3, 3), [9, 8, 2]))
 
 
 def test_an_lstm_in_float32_has_the_strides_and_the_dropout_of_onednn():

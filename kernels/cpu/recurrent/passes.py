@@ -1,18 +1,21 @@
 """Planning both passes of any cell."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.integers import ceil_div
-from hotloop.kernels.core.views import Scalar
+from hotloop.kernels.core.views import Scalar, planner_of
 from hotloop.kernels.cpu.gemm import prepacked
 from hotloop.kernels.cpu.gemm.microkernel import row_microkernel, tile_microkernel
 from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, Routine
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime import threads
+from hotloop.kernels.cpu.runtime.branches import side_by_side
 from hotloop.kernels.cpu.runtime.launcher import Schedule
+from hotloop.kernels.cpu.tuning import TILE_HEIGHTS
 from hotloop.kernels.formulas.cells import Program, Task
 
 from . import backward as recurrent_backward
@@ -23,6 +26,7 @@ from .parts import Code
 
 Operands: TypeAlias = tuple[Array, ...]  # x, a mask of bool, w_ih, w_hh, and the contiguous (params, H)
 Weights: TypeAlias = tuple[Array | None, ...]  # w_ih, w_hh and w_hr, or their gradients
+_LONG = 8  # steps
 
 
 def _has_rows(array: Array) -> bool:
@@ -89,6 +93,18 @@ def _saved_layout(task: Task) -> tuple[int, int, int, int]:
 
 def saved_size(task: Task) -> int:
     return _saved_layout(task)[-1]
+
+
+def add_directions(directions: Sequence[Callable[[], None]], x: Array) -> None:
+    """Plan the forward passes of one layer over x (N, T, F), which are independent.
+
+    A few sequences cannot be dealt out among threads, which would so meet in every step. Two threads take a direction
+    each instead.
+    """
+    if len(directions) == threads.get_num_threads() == 2 and len(x) < 2 * TILE_HEIGHTS[1] and x.shape[1] >= _LONG:
+        return side_by_side(planner_of(x), directions)
+    for add_direction in directions:
+        add_direction()
 
 
 def clear_spare_lanes(task: Task, saved: Array) -> None:

@@ -131,7 +131,7 @@ def _fixed_words() -> list[Any]:
     return [*api, id(None), id(True), launcher.RUN.address(ANY_DTYPE), threads.GIVE_WAY or 0]
 
 
-def _bits(value: float) -> int:
+def bits_of(value: float) -> int:
     return struct.unpack("q", struct.pack("d", value))[0]
 
 
@@ -205,7 +205,7 @@ class _Linked:
             self._constants.append(value)
             self._words.append(data_address(value))
         else:
-            self._words.append(_bits(value) if is_real else int(value or 0))
+            self._words.append(bits_of(value) if is_real else int(value or 0))
 
     def run(self, slots: list[Any], known_apart: bool = False) -> None:
         count, parallel_for, gate = 1, 0, None
@@ -235,7 +235,7 @@ class _Linked:
             elif kind == _ADDRESS:
                 words[place] += data_address(slots[slot])
             else:
-                words[place] = _bits(slots[slot]) if kind == _FLOAT else slots[slot]
+                words[place] = bits_of(slots[slot]) if kind == _FLOAT else slots[slot]
         setup[_RELOCATIONS] = kept
         return Detached(setup, self.threads, self._bytes, self._thread_bytes)
 
