@@ -23,7 +23,7 @@ class _Row(NamedTuple):
 _TABLE = {
     # (vector bits, vector registers)
     (512, 32): _Row(6, 4, 128 << 10, 320 << 10, 480 << 10, 16 << 10, crowded=True, cached_bytes=0),  # AVX-512
-    (256, 16): _Row(6, 2, 32 << 10, 160 << 10, 1920 << 10, 64 << 10, crowded=False, cached_bytes=8 << 20),  # AVX2
+    (256, 16): _Row(6, 2, 32 << 10, 160 << 10, 1920 << 10, 64 << 10, crowded=False, cached_bytes=5 << 20),  # AVX2
     (128, 16): _Row(6, 2, 16 << 10, 96 << 10, 576 << 10, 16 << 10, crowded=True, cached_bytes=0),  # SSE
     (128, 32): _Row(6, 4, 32 << 10, 160 << 10, 960 << 10, 16 << 10, crowded=True, cached_bytes=0),  # NEON
 }

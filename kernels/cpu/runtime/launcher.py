@@ -253,7 +253,7 @@ class Kernel(Routine):
         """Add a launch of all items to the plan that the views among `args` belong to.
 
         A pointer takes a view, a constant array, None, or a tuple of integers and views, which it sees as a table of
-        words. A number may be a `Scalar`.
+        words. Each run writes such a table anew, so a kernel may count in it. A number may be a `Scalar`.
         """
         table_bytes = sum(
             8 * len(arg) if type(arg) is tuple else getattr(arg, "nbytes", 0) * (type(arg) is not View)

@@ -4,7 +4,6 @@ Its shape is a compile-time constant, and each operation is unrolled over it. Ea
 rows may lie anywhere. Only the last vector of a row can be partial, and it is then masked.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -187,61 +186,6 @@ def store_lane_sums(_: Any, tile: Any, dest: Any) -> Any:
             builder.store(emit_reduction(builder, ir.IRBuilder.fadd, value), builder.gep(args[1], [I64(i)]))
 
     return types.void(tile, dest), emit
-
-
-@primitive
-def filled(_: Any, value: Any, rows: Any) -> Any:
-    """A tile that is one vector wide, with `value` in each row."""
-    kind = TileType(value.dtype, rows.literal_value, 1)
-    return kind(value, rows), lambda c, b, s, args: cgutils.pack_array(b, [args[0]] * kind.rows)
-
-
-@primitive
-def slide(_: Any, tile: Any, x: Any, w: Any, w_step: Any, taps: Any) -> Any:
-    """`tile[r] + x[r + t] * w[t]` for a constant number of t. Vectors are adjacent in x, `w_step` apart in w."""
-
-    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        kind, sums, count = tile.vector, _registers(builder, tile, args[0]), taps.literal_value
-        weights = [emit_load(builder, kind, builder.gep(args[2], [builder.mul(args[3], I64(t))])) for t in range(count)]
-        for i in range(tile.rows + count - 1):
-            value = emit_load(builder, kind, builder.gep(args[1], [I64(i * kind.lanes)]))
-            for r in range(max(i - count + 1, 0), min(i + 1, tile.rows)):
-                sums[r] = emit_fma(builder, kind, value, weights[i - r], sums[r])
-        return cgutils.pack_array(builder, sums)
-
-    return tile(tile, x, w, types.int64, taps), emit
-
-
-@primitive
-def correlate(_: Any, tile: Any, x: Any, y: Any, rows: Any) -> Any:
-    """`tile[r, t] + x[r + t] * y[r]` in a constant number of its rows, for contiguous vectors."""
-
-    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        kind, sums, count = tile.vector, _registers(builder, tile, args[0]), rows.literal_value
-        right = _vectors_at(builder, kind, args[2], count)
-        for i in range(count + tile.vectors - 1):
-            value = emit_load(builder, kind, builder.gep(args[1], [I64(i * kind.lanes)]))
-            for r in range(max(i - tile.vectors + 1, 0), min(i + 1, count)):
-                sums[r * tile.vectors + i - r] = emit_fma(
-                    builder, kind, value, right[r], sums[r * tile.vectors + i - r]
-                )
-        return cgutils.pack_array(builder, sums)
-
-    return tile(tile, x, y, rows), emit
-
-
-@primitive
-def add_columns_to(_: Any, tile: Any, dest: Any, step: Any) -> Any:
-    """Add the sum of each column of registers to a vector in memory. Those are `step` apart."""
-
-    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-        sums = _registers(builder, tile, args[0])
-        for v in range(tile.vectors):
-            address = builder.gep(args[1], [builder.mul(args[2], I64(v))])
-            terms = [*sums[v :: tile.vectors], emit_load(builder, tile.vector, address)]
-            emit_store(builder, tile.vector, address, functools.reduce(builder.fadd, terms))
-
-    return types.void(tile, dest, types.int64), emit
 
 
 def _with_rows(combine: Callable[..., ir.Value]) -> Callable[..., Any]:
