@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from compiled_graphs import assert_agrees, assert_same, lowered, results_of, stages  # noqa: F401
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from hotloop.interop import torch as ht
@@ -391,6 +392,14 @@ def test_an_unusual_input(kind, lowered):
     found, expected = compiled(function)(x, w), function(x, w)
     assert [*map(type, found)] == [*map(type, expected)]
     assert_close(found, expected)
+
+
+def test_fake_tensors_reach_no_kernel(lowered):
+    with FakeTensorMode():
+        x = leaf(3, 4)
+        (y := compiled(lambda x: (x + x).relu())(x)).sum().backward()
+    assert y.shape == x.grad.shape == (3, 4)
+    assert {"relu", "threshold_backward"} <= lowered.left_to_pytorch()
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

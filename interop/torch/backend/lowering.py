@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses import FakeTensor
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
@@ -54,6 +55,13 @@ def _used_results(node: fx.Node) -> dict[int, Tensor]:
     return {i: result for i, result in enumerate(_traced_results(node)) if i in numbers and result is not None}
 
 
+def _obstacle(graph: fx.Graph, inputs: Sequence[Any]) -> str | None:
+    """Why our kernels can run no part of a graph, if that is so."""
+    if any(isinstance(given, FakeTensor) for given in inputs):
+        return "the graph takes fake tensors, which have no memory"
+    return "the graph changes a tensor in place" if aliasing.writes_in_place(graph) else None
+
+
 class Lowering:
     """`graph` is the result. With a `refusal`, which says why, PyTorch runs all nodes."""
 
@@ -64,7 +72,7 @@ class Lowering:
         placeholders = module.graph.find_nodes(op="placeholder")
         self._sizes = Sizes([node.meta.get("val") for node in placeholders], inputs)
         self._returned = aliasing.returned_nodes(module.graph)
-        self._refusal = "the graph changes a tensor in place" if aliasing.writes_in_place(module.graph) else refusal
+        self._refusal = _obstacle(module.graph, inputs) or refusal
         self._ours: dict[fx.Node, Any] = {}  # a value, a number that is known, or a list of values
         self._theirs: dict[fx.Node, Any] = {}
         self._computed: set[fx.Node] = set()
