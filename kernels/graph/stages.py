@@ -9,8 +9,8 @@ from .nodes import Foreign
 from .views import Assemble
 
 # A stage allocates all its results first, and frees its inputs last. Where the graph can free much, as a backward pass
-# can, a stage therefore ends once its results have this share of those bytes, or this many if that is more.
-_SHARE, _LEAST_BYTES = 16, 4 << 20
+# can, a stage therefore ends once its results and spent inputs have this share of those bytes, and at least so many.
+_SHARE, _LEAST_BYTES = 10, 8 << 20
 
 
 class Stage(NamedTuple):
@@ -40,17 +40,19 @@ def _runs(graph: Graph, most_bytes: float) -> list[Node | list[Node]]:
     run: list[Node] = []
     postponed: list[Node] = []
     makers: dict[Value, list[Node]] = {}  # for the values that the open run or a postponed call makes
-    outputs, allocated = {value.base for value in graph.outputs}, 0
-    for node in _with_early_copies(graph.nodes):
+    outputs, held, nodes = {value.base for value in graph.outputs}, 0, _with_early_copies(graph.nodes)
+    last_readers = {value.base: node for node in nodes for value in node.reads if value.base.node is None}
+    for node in nodes:
         if node.op.is_view:
             continue
         awaited = [makers[value.base] for value in node.reads if value.base in makers]
         if not isinstance(node.op, Foreign):
-            if (allocated > most_bytes and not _is_copy(node)) or any(group is postponed for group in awaited):
+            if (held > most_bytes and not _is_copy(node)) or any(group is postponed for group in awaited):
                 order += run, *postponed
-                run, postponed, makers, allocated = [], [], {}, 0
+                run, postponed, makers, held = [], [], {}, 0
             group = run
-            allocated += sum(value.nbytes for value in node.outputs if value in outputs)
+            held += sum(value.nbytes for value in node.outputs if value in outputs)
+            held += sum(value.base.nbytes for value in node.reads if last_readers.get(value.base) is node)
         elif awaited or (postponed and node.op.has_effects):
             group = postponed
         else:
