@@ -93,9 +93,9 @@ def test_the_newest_jax(tmp_path):
 def test_the_readmes_example_runs_in_the_clone_that_was_installed(tmp_path):
     python, clone = borrowed_environment.create(tmp_path / "env"), copy_of_the_clone(tmp_path / "clone")
     run_in(clone, python, "-m", "pip", "install", "--no-deps", ".")
-    example = code_of("README.md") + "print(model(torch.ones(5, 2, 64))[0].shape)"
+    example = code_of("README.md") + "with torch.no_grad(): print(model.eval()(torch.ones(2, 3, 7, 7)).shape)"
     for folder in clone, tmp_path:
-        assert run_in(folder, python, "-c", example).endswith("torch.Size([5, 2, 64])\n")
+        assert run_in(folder, python, "-c", example).endswith("torch.Size([2, 16, 5, 5])\n")
     assert "vector width" in run_in(clone, python.with_name("hotloop"), "info")
     run_in(clone, python, "-c", "from transformers import ResNetModel")  # it imports a package called kernels
 
