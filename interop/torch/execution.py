@@ -31,7 +31,7 @@ def as_array(tensor: Tensor) -> Any:
     return np.from_dlpack(tensor) if tensor.is_cpu else checks.view("a tensor", tensor)
 
 
-def _address_of(tensor: Tensor) -> Address:
+def address_of(tensor: Tensor) -> Address:
     return _address(tensor.data_ptr())
 
 
@@ -50,7 +50,7 @@ def _allocated(planner: Planner, like: Tensor) -> tuple[Scalar, View]:
         allocate = functools.partial(empty_on_cpu, *layout, like.dtype)
     else:
         allocate = functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
-    tensor, memory_of = Scalar(planner.prepare(allocate)), _address_of if like.is_cpu else as_array
+    tensor, memory_of = Scalar(planner.prepare(allocate)), address_of if like.is_cpu else as_array
     return tensor, _view(planner.prepare(memory_of, tensor), like, memory_of(like))
 
 

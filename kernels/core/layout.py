@@ -50,6 +50,11 @@ def image_order(x: Array) -> Order:
     return row_major(x.ndim) if x.shape[1] > 1 and any(faster) else channels_last(x.ndim)
 
 
+def last_axis_fastest(x: Array) -> Order:
+    """The array's own order, with its last axis made the fastest."""
+    return *(axis for axis in order_of(x) if axis != x.ndim - 1), x.ndim - 1
+
+
 def sequence_order(x: Array) -> Order:
     """Time-major if the (N, T, F) array is, or else batch-major."""
     return (1, 0, 2) if 0 < abs(x.strides[0]) < abs(x.strides[1]) else row_major(3)

@@ -79,10 +79,7 @@ def _plan(
 ) -> Plan:
     """Plan a stage, and add the strides of its outputs to `strides`."""
     views: dict[Any, Any] = {value: _given(planner, value, strides.get(value, value.strides)) for value in stage.inputs}
-    memory = StageMemory(planner, stage, returned)
-    for node in stage.nodes:
-        results = node.op.plan([*map(views.get, node.inputs)], node.outputs, memory)
-        views.update(zip(node.outputs, results, strict=True))
+    StageMemory(planner, stage, returned).plan_nodes(views)
     strides |= {value: views[value].strides for value in stage.outputs}
     return planner.finish(tuple(_exported(planner, [views[value] for value in stage.outputs], framework)))
 
@@ -159,7 +156,7 @@ class Program:
 
     The graph is used up. Each of its outputs must be an input, come from a foreign call, or be computed by a node
     that is not frozen. Its inputs hold `freeable_bytes` that nothing else refers to, and that a run frees early.
-    In training the arena is better not kept, since a pass would else add the largest of all to what has been saved.
+    Training should not keep the arena, because it would add to the peak that the saved activations make.
     """
 
     def __init__(self, graph: Graph, framework: Framework, freeable_bytes: int = 0, keeps_arena: bool = True) -> None:

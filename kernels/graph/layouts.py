@@ -25,7 +25,7 @@ class StageMemory:
     """`returned` are the values whose memory the graph returns, which must share it with no other result."""
 
     def __init__(self, planner: Planner, stage: Stage, returned: Collection[Value]) -> None:
-        self._planner, self._outputs = planner, set(stage.outputs)
+        self._planner, self._nodes, self._outputs = planner, stage.nodes, set(stage.outputs)
         self._readers = collections.defaultdict[Value, list[tuple[Node, int]]](list)
         self._bound_for: dict[Value, tuple[Node, int]] = {}  # an `Assemble`, or a view that leads to one
         self._assembled: dict[Value, Any] = {}
@@ -35,6 +35,12 @@ class StageMemory:
                 self._readers[value].append((node, index))
                 if (leads_on or isinstance(node.op, Assemble)) and value not in returned:
                     self._bound_for.setdefault(value, (node, index))
+
+    def plan_nodes(self, views: dict[Any, Any]) -> None:
+        """Add the steps of the stage's nodes. `views` has those of its inputs, and gains those of all other values."""
+        for node in self._nodes:
+            results = node.op.plan([*map(views.get, node.inputs)], node.outputs, self)
+            views.update(zip(node.outputs, results, strict=True))
 
     def is_needed(self, value: Value) -> bool:
         return bool(self._readers[value]) or any(output.base is value for output in self._outputs)

@@ -185,10 +185,6 @@ def channels_last(x: Array) -> Order:
     return layout.channels_last(x.ndim)
 
 
-def last_axis_fastest(x: Array) -> Order:
-    return *(axis for axis in layout.order_of(x) if axis != x.ndim - 1), x.ndim - 1
-
-
 @dataclasses.dataclass(frozen=True)
 class Call(Op):
     """Any other operation that takes `out`. A backward function takes `needs` too, and all but dx are vectors."""

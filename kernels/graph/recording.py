@@ -109,8 +109,5 @@ class Recorder(Interceptor):
         graph.prune()
         graph.rewrite(merge_batch_norm)
         fuse(graph)
-        memory, views = PinningMemory(self, Stage(graph.nodes, [], []), ()), dict[Any, Any]()
-        for node in graph.nodes:
-            results = node.op.plan([*map(views.get, node.inputs)], node.outputs, memory)
-            views.update(zip(node.outputs, results, strict=True))
+        PinningMemory(self, Stage(graph.nodes, [], []), ()).plan_nodes({})
         return super().finish(result)

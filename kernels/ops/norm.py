@@ -43,7 +43,7 @@ class _Norm:
             x = checks.real("x", x)
             if x.ndim == 0 or x.shape[-1] == 0:
                 raise ValueError(f"x must have at least one value on its last axis, got shape {x.shape}")
-            self._order = *(axis for axis in layout.order_of(x) if axis != x.ndim - 1), x.ndim - 1
+            self._order = layout.last_axis_fastest(x)
             self._width, self._four_axes = x.shape[-1], functools.partial(rows.matrix, order=self._order)
         else:
             x = with_channels(x)

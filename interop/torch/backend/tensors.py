@@ -13,7 +13,7 @@ from hotloop.kernels.core.strides import dense_strides
 from hotloop.kernels.graph.ir import Value
 
 from ...buffers import Address
-from ..execution import as_array, empty_on_cpu
+from ..execution import address_of, as_array, empty_on_cpu
 
 TO_NUMPY: dict[torch.dtype, Any] = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
 TO_TORCH = {dtype: name for name, dtype in TO_NUMPY.items()}
@@ -81,8 +81,5 @@ class Tensors:
     def addresses(tensors: list[Tensor]) -> list[Address]:
         return [*map(_address, map(_data_ptr, tensors))]
 
-    @staticmethod
-    def address(tensor: Tensor) -> Address:
-        return _address(tensor.data_ptr())
-
+    address = staticmethod(address_of)
     as_numpy = staticmethod(as_array)

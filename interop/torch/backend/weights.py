@@ -49,12 +49,12 @@ class Snapshots:
         self._layouts, self._kept = known, dict[tuple[int, ...], Frozen]()
 
     def of(self, weights: Sequence[Tensor], anew: bool = False) -> Frozen:
-        kept = self._kept
-        if not anew and (frozen := kept.get(key := tuple(map(id, weights)))) is not None:
+        kept, key = self._kept, tuple(map(id, weights))
+        if not anew and (frozen := kept.get(key)) is not None:
             counted = weights if frozen.counted is None else map(weights.__getitem__, frozen.counted)
             if frozen.versions == [*map(_version, counted)]:
                 return frozen
-        key, places = tuple(map(id, weights)), [i for i, weight in enumerate(weights) if not weight.is_inference()]
+        places = [i for i, weight in enumerate(weights) if not weight.is_inference()]
         watchers = [weakref.ref(weight, lambda _: kept.pop(key, None)) for weight in weights]
         versions, number = [weights[i]._version for i in places], self._layouts.number(weights)
         frozen = kept[key] = Frozen(

@@ -10,7 +10,7 @@ from hotloop.kernels.core import layout
 from hotloop.kernels.formulas.activations import Activation
 from hotloop.kernels.graph import build
 from hotloop.kernels.graph.ir import Formula, Value
-from hotloop.kernels.graph.nodes import BatchNorm, Norm, last_axis_fastest
+from hotloop.kernels.graph.nodes import BatchNorm, Norm
 from hotloop.kernels.math import fma, sqrt, where
 
 from .. import partition
@@ -115,7 +115,9 @@ def _with_one_row_axis(site: Site, rank: int, **arrays: Value | None) -> dict[st
 @lowers("native_layer_norm")
 def _layer_norm(site: Site, x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> list[Value]:
     rows = _with_one_row_axis(site, len(shape), x=x, weight=weight, bias=bias)
-    y = site.call(kernels.layer_norm, last_axis_fastest, rows["x"].shape, kind=Norm, eps=_checked_eps(eps), **rows)
+    y = site.call(
+        kernels.layer_norm, layout.last_axis_fastest, rows["x"].shape, kind=Norm, eps=_checked_eps(eps), **rows
+    )
     return [build.reshape(site.graph, y, x.shape)]
 
 
@@ -126,7 +128,7 @@ def _layer_norm_backward(
     rows = _with_one_row_axis(site, rank, dy=dy, x=x, weight=weight, bias=bias)
     shapes = [rows["x"].shape, *[rows["x"].shape[-1:]] * 2]
     options: dict[str, Any] = {"eps": _checked_eps(eps), "activation": _activation(activation)}
-    dx, *vectors = site.call(kernels.layer_norm_backward, last_axis_fastest, shapes, **options, **rows)
+    dx, *vectors = site.call(kernels.layer_norm_backward, layout.last_axis_fastest, shapes, **options, **rows)
     return build.reshape(site.graph, dx, x.shape), *(build.reshape(site.graph, v, x.shape[-rank:]) for v in vectors)
 
 
