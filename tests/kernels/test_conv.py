@@ -39,6 +39,9 @@ def test_random_geometries_agree_with_pytorch(seed, dtype):
         ((3, 260, 5, 7), (270, 260, 1, 1), 1, 0),  # so few pixels that the weight gradient is one GEMM
         ((5, 150, 37, 39), (40, 150, 1, 1), 1, 0),  # whole pixels in a block, whose splits several items add up
         ((2, 64, 21, 21), (96, 64, 1, 1), 2, 0),  # read in place, with pixels that no tap reaches
+        ((2, 32, 44, 59), (24, 32, 2, 2), 2, 0),  # a data gradient that reads in place, but for the last column
+        ((2, 32, 43, 60), (24, 32, 2, 2), 3, 0),  # and one that does so throughout
+        ((1, 24, 61, 90), (24, 24, 4, 4), 2, 1),  # one patch for all remainders, in boxes at every border
         ((2, 3, 65, 67), (64, 3, 7, 7), 2, 3),
         *(((2, 48, 19, 23), (k, 48, 3, 3), 1, 1) for k in (1, 2, 3, 4)),  # lanes along the sum
         ((1, 2, 30, 31), (960, 2, 3, 3), 1, 2),
@@ -51,6 +54,16 @@ def test_shapes_that_cross_every_block_size(x_shape, w_shape, stride, pad, layou
     x, w = normal(rng, dtype, *x_shape, layout=layout), normal(rng, dtype, *w_shape, layout=layout)
     options = {"stride": stride, "padding": [(pad, pad)] * (x.ndim - 2), "algorithm": "direct"}
     check_against_torch(rng, x, w, normal(rng, dtype, len(w)), options)
+
+
+@pytest.mark.parametrize(("batch", "filters"), [(1, 1), (1, 3), (2, 4), (1, 21)])
+def test_one_tap_from_channels_last_to_channels_first(batch, filters, dtype):
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, dtype, batch, 16, 37, 41, layout="channels-last"), normal(rng, dtype, filters, 16, 1, 1)
+    bias, out = normal(rng, dtype, filters), np.full((batch, filters, 37, 41), np.nan, dtype)
+    skip = normal(rng, dtype, *out.shape, layout="row-major")
+    kernels.conv(x, w, bias, activation=lambda z, skip: z + skip, operands=[skip], out=out)
+    assert_close(out, reference.conv(x, w, bias) + skip, dtype, 32)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -4,7 +4,8 @@ Phase 0 packs the weights as the GEMM's B, with a row for each (tap, source chan
 of the dest's pixels, which are the GEMM's rows, and a block of its channels.
 
 With a stride, the pixels of dx that have the same remainders are a convolution of their own over dy, with a subset of
-the taps. An item goes through the remainders in turn, and the weights are packed with each subset together.
+the taps. An item goes through the remainders in turn, over one patch, and the weights are packed with each subset
+together.
 
 With a selection map, it computes only the pixels that Winograd's algorithm has left to it.
 """
@@ -12,7 +13,7 @@ With a selection map, it computes only the pixels that Winograd's algorithm has 
 from typing import NamedTuple
 
 from hotloop.kernels.core.problems import BACKWARD_DATA
-from hotloop.kernels.cpu.copying import copy_block, pack_panels
+from hotloop.kernels.cpu.copying import copy_block, copy_run, pack_panels
 from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue, in_tile
 from hotloop.kernels.cpu.gemm.microkernel import STRETCH, Extras, close_rows, extend_ranges, multiply, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
@@ -28,6 +29,8 @@ from .patch import (
     Reach,
     backward_reach,
     forward_reach,
+    has_joint_reach,
+    joint_reach,
     pack_patch,
     packed_patch,
     padding_mask,
@@ -56,6 +59,7 @@ class _RemainderAxis(NamedTuple):
     """Along one axis: what the pixels of a box that have one remainder read, and where they lie in the dest."""
 
     reach: Reach
+    held: Reach  # what the patch holds, which may be what all remainders read
     first: int  # the dest position of the first output
     step: int
     earlier_taps: int  # taps of this axis that are packed before this remainder's
@@ -147,10 +151,12 @@ def remainders(p: Plan, axis: Axis) -> int:
 @inline
 def _remainder_axis(p: Plan, axis: Axis, span: Span, remainder: int) -> _RemainderAxis:
     if p.kind != BACKWARD_DATA:
-        return _RemainderAxis(forward_reach(axis, span), span.first, 1, 0)
+        reach = forward_reach(axis, span)
+        return _RemainderAxis(reach, reach, span.first, 1, 0)
     reach, first_tap = backward_reach(axis, span, remainder)
     earlier = _taps_before(axis, tap_period(axis), first_tap)
-    return _RemainderAxis(reach, span.first * axis.stride + remainder, axis.stride, earlier)
+    held = joint_reach(axis, span) if has_joint_reach(axis) else reach
+    return _RemainderAxis(reach, held, span.first * axis.stride + remainder, axis.stride, earlier)
 
 
 @inline
@@ -169,13 +175,18 @@ def _list_columns(p: Plan, patch: Patch, d: Reach, h: Reach, w: Reach, columns: 
 
 
 @inline
+def _skips_padding(p: Plan, w: Reach) -> bool:
+    return w.taps * p.inputs >= _SHORTEST_RANGE
+
+
+@inline
 def _list_rows(
     p: Plan, patch: Patch, images: int, d: Reach, h: Reach, w: Reach, c_steps: tuple[int, int, int, int],
     selection: Selection, rows: Ints,
 ) -> None:  # fmt: skip
     """List pixels with the same padding together, to share tiles: the inner columns, and each border column."""
     c_n, c_d, c_h, c_w = c_steps
-    skips = w.taps * p.inputs >= _SHORTEST_RANGE
+    skips = _skips_padding(p, w)
     inner, inner_stop = inside(w.origin, w.stride, w.outputs, w.size - (w.taps - 1) * w.dilation)
     count = first = 0
     while first < w.outputs:
@@ -198,6 +209,47 @@ def _list_rows(
 
 
 @inline
+def _replace(word: Ints, value: int) -> int:
+    """Store a value, and return 0 if the word had it already."""
+    difference, word[0] = word[0] ^ value, value
+    return difference
+
+
+@inline
+def _note_axis(words: Ints, axis: _RemainderAxis, skips: bool) -> int:
+    """Replace five words by all that the tables depend on along an axis. Returns 0 if that has not changed."""
+    r = axis.reach
+    beyond = r.origin + (r.outputs - 1) * r.stride + (r.taps - 1) * r.dilation + 1 - r.size
+    sizes = _replace(words, r.outputs) | _replace(words + 1, r.taps) | _replace(words + 2, axis.held.outputs)
+    return sizes | _replace(words + 3, min(r.origin, 0) * skips) | _replace(words + 4, max(beyond, 0) * skips)
+
+
+@inline
+def _note_shape(
+    p: Plan, words: Ints, images: int, d: _RemainderAxis, h: _RemainderAxis, w: _RemainderAxis, selection: Selection
+) -> bool:
+    """Note the shape of a box in `SHAPE_WORDS` words, and tell whether it needs other tables than the last one."""
+    skips = _skips_padding(p, w.reach)
+    axes = _note_axis(words + 2, d, skips) | _note_axis(words + 7, h, skips) | _note_axis(words + 12, w, skips)
+    return axes | _replace(words, images) | _replace(words + 1, address_of(selection.flags)) != 0
+
+
+@inline
+def _patch_of(
+    item: Item, p: Plan, images: Span, d: _RemainderAxis, h: _RemainderAxis, w: _RemainderAxis, source: Ptr,
+    is_new: bool,
+) -> Patch:  # fmt: skip
+    """The patch of one remainder. Unless the box is new, the scratch may hold it already."""
+    if not p.pitch or not d.held.taps * h.held.taps * w.held.taps:
+        return patch_in_place(source, p.source, images, d.reach, h.reach, w.reach)
+    data, per_image, per_output, per_tap = packed_patch(d.held, h.held, w.held, item.scratch + p.patch_at, p.pitch)
+    if is_new or p.repacks:
+        pack_patch(source, p.source, images, d.held, h.held, w.held, p.inputs, data, p.pitch, p.channel_block_size)
+    data += (d.reach.origin - d.held.origin) * per_tap.d + (h.reach.origin - h.held.origin) * per_tap.h
+    return Patch(data + (w.reach.origin - w.held.origin) * per_tap.w, per_image, per_output, per_tap)
+
+
+@inline
 def _convolve_remainder(
     item: Item, p: Plan, images: Span, d: _RemainderAxis, h: _RemainderAxis, w: _RemainderAxis, source: Ptr,
     packed: Ptr, bias: Ptr, dest: Ptr, channel: int, width: int, microkernel: int, epilogue: Ints, selection: Selection,
@@ -208,28 +260,27 @@ def _convolve_remainder(
     count = selected_count(selection, images.length, rd.outputs, rh.outputs, rw.outputs)
     if not count:
         return
-    # A thread often goes on to more channels of the same box. Its scratch then holds the patch and the tables already.
+    # A thread often goes on to more channels of the same box, whose patch its scratch then holds already; or to a box
+    # of the same shape, which needs the same tables.
     note, box = scratch_note(item), 1 + item.number // ceil_div(p.outputs, p.output_block)
-    is_new, has_weights = note[0] != box or d.step * h.step * w.step > 1, note[0] != 0
+    patch, is_first = _patch_of(item, p, images, d, h, w, source, note[0] != box), note[0] == 0
     note[0] = box
     terms = rd.taps * rh.taps * rw.taps * p.inputs
-    if p.pitch and terms:
-        patch = packed_patch(rd, rh, rw, item.scratch + p.patch_at, p.pitch)
-        if is_new:
-            pack_patch(source, p.source, images, rd, rh, rw, p.inputs, patch.data, p.pitch, p.channel_block_size)
-    else:
-        patch = patch_in_place(source, p.source, images, rd, rh, rw)
     dest += offset(p.dest, images.first, d.first, h.first, w.first)
     dest_steps = p.dest.n, d.step * p.dest.d, h.step * p.dest.h, w.step * p.dest.w
-    c, c_steps, add = dest, dest_steps, p.add
+    c, c_steps, add, c_width = dest, dest_steps, p.add, width
     if p.stage_pitch:
         line = rw.outputs * p.stage_pitch
         c_steps = rd.outputs * rh.outputs * line, rh.outputs * line, line, p.stage_pitch
-        c, add = item.scratch + p.stage_at, 0
+        c, add = item.scratch + (p.stage_at + p.stage_pitch), 0
+        c_width = width if p.thin else round_up(width, lanes(c))
+        if address_of(bias):
+            copy_run(bias, item.scratch + p.stage_at, width)
+            bias = item.scratch + p.stage_at
 
     rows = as_ints(item.scratch)
     columns, ranges = rows + p.columns_at, rows + p.ranges_at
-    if is_new:
+    if _note_shape(p, rows + p.shape_at, images.length, d, h, w, selection) or is_first:
         _list_rows(p, patch, images.length, rd, rh, rw, c_steps, selection, rows)
         _list_columns(p, patch, rd, rh, rw, columns, ranges)
     first_row = _packed_tap(p, d.earlier_taps, rd.taps, h.earlier_taps, rh.taps, w.earlier_taps) * p.inputs
@@ -237,19 +288,22 @@ def _convolve_remainder(
     depth = even_size(terms, 8 * DEPTH, lanes(c)) if p.thin else even_size(terms, DEPTH, 1)  # of a k-tile
     spacing = 1 if p.inputs >= STRETCH else 0
     tile_steps = null(epilogue) if p.thin or p.stage_pitch else in_tile(epilogue)
-    streams = p.streams and has_weights and rw.origin + 2 * count <= rw.size
+    has_weights = p.keeps_weights and not is_first
+    streams = p.streams and first_row == 0 and item.number + 1 < p.schedule.second
     for j in range(0, width, panel):
-        part, a = min(panel, width - j), patch.data
+        part, a = min(panel, c_width - j), patch.data
         pitch = part if p.thin else round_up(part, lanes(c))
         b = packed + (j * p.taps * p.inputs + first_row * pitch)
         for k in range(0, max(terms, 1), depth):  # once even if no tap reaches these pixels
             stop = min(k + depth, terms)
             ahead, length = b + stop * pitch, depth * panel
-            if streams:  # this call's share of the next box
+            if has_weights:  # this call's share of the next box, if that is one stream
                 ahead = a + (count * terms + count * (j * terms + k * part) // width)
-                length = count * depth * part // width
+                length = count * depth * part // width if streams else 0
+            elif stop == terms and j + panel >= width and first_row + terms < p.taps * p.inputs:  # the next remainder
+                ahead = packed + (first_row + terms) * panel
             elif stop == terms:  # the next panel, if there is one
-                ahead = b + p.taps * p.inputs * pitch
+                ahead = b + (p.taps * p.inputs - (first_row if j + panel >= width else 0)) * pitch
                 length *= channel + j + panel < p.groups * p.outputs
             first_bias = bias + j if k == 0 and address_of(bias) else null(bias)
             extras = Extras(first_bias, tile_steps if stop == terms else null(epilogue), ahead, length * itemsize(c))

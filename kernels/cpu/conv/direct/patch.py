@@ -6,10 +6,11 @@ input pixel appears once, however many taps read it. The few planes of a channel
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.copying import copy_block, deal_columns, fill
+from hotloop.kernels.cpu.copying import copy_block, copy_run, deal_columns, fill
 from hotloop.kernels.cpu.jit.compiler import inline, routine
-from hotloop.kernels.cpu.jit.integers import ceil_div, gcd
+from hotloop.kernels.cpu.jit.integers import ceil_div, gcd, round_up
 from hotloop.kernels.cpu.jit.memory import Ptr, itemsize
+from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 from hotloop.kernels.cpu.window import Axis, Span, Strides, inside, offset
 
@@ -52,6 +53,19 @@ def backward_reach(axis: Axis, span: Span, residue: int) -> tuple[Reach, int]:
             origin = span.first + (residue + axis.before - (first + (taps - 1) * period) * axis.dilation) // axis.stride
             return Reach(inputs, taps, origin, 1, period * axis.dilation // axis.stride, axis.out), first
     return Reach(inputs, 0, 0, 1, 1, axis.out), 0
+
+
+@inline
+def has_joint_reach(axis: Axis) -> bool:
+    """Whether one patch serves all residues of a data gradient. With a dilation, they could read far apart."""
+    return axis.stride > 1 and axis.dilation == 1
+
+
+@inline
+def joint_reach(axis: Axis, span: Span) -> Reach:
+    """All that `backward_reach` gives for any residue, where the axis `has_joint_reach`."""
+    nearest, farthest = ceil_div(axis.before + 1 - axis.taps, axis.stride), ceil_div(axis.before, axis.stride)
+    return Reach(span.length, farthest - nearest + 1, span.first + nearest, 1, 1, axis.out)
 
 
 class Strips(NamedTuple):
@@ -103,18 +117,26 @@ def _pack_row(
 ) -> None:  # fmt: skip
     """Write `length` pixels, of which `first` up to `stop` come from `source` and the others are zeros."""
     source += first * s_pixel
-    done, line = 0, LINE_BYTES // itemsize(dest)
+    c, line, size = 0, LINE_BYTES // itemsize(dest), length * pitch
+    if stop - first < length:  # zeros go first, and in whole vectors, since a masked store is slow
+        head = min(round_up(first * pitch, lanes(dest)), size)
+        tail = min(round_up(size - stop * pitch, lanes(dest)), size)
+        row, left = dest, channels
+        while left > 0:
+            fill(row, head, 0.0)
+            fill(row + (size - tail), tail, 0.0)
+            row, left = row + channel_block_size, left - pitch
+    dest += first * pitch
     if pitch == line and s_channel == 1:
-        done = deal_columns(source, s_pixel, stop - first, channels, dest + first * pitch, line, channel_block_size)
-    for c in range(0, channels, pitch):
-        fill(dest, first * pitch, 0.0)
-        if c >= done:
+        c = deal_columns(source, s_pixel, stop - first, channels, dest, line, channel_block_size)
+        dest += c // line * channel_block_size
+    while c < channels:
+        if pitch == s_pixel == 1:
+            copy_run(source + c * s_channel, dest, stop - first)
+        else:
             width = min(pitch, channels - c)
-            copy_block(
-                source + c * s_channel, s_pixel, s_channel, dest + first * pitch, pitch, 1, stop - first, width, 0
-            )
-        fill(dest + stop * pitch, (length - stop) * pitch, 0.0)
-        dest += channel_block_size
+            copy_block(source + c * s_channel, s_pixel, s_channel, dest, pitch, 1, stop - first, width, 0)
+        c, dest = c + pitch, dest + channel_block_size
 
 
 @inline

@@ -24,14 +24,17 @@ from hotloop.kernels.cpu.tuning import (
     TILE_BYTES,
     TILE_ROWS,
 )
-from hotloop.kernels.cpu.window import Axis, Grid, Strides, Window, box_count, box_pixels, set_grid, shrink_box
+from hotloop.kernels.cpu.window import Axis, Grid, Span, Strides, Window, box_count, box_pixels, set_grid, shrink_box
 
-from .patch import Reach, extent, tap_period
+from .patch import Reach, extent, has_joint_reach, joint_reach, tap_period
 
 OK, BAD_SIZE, BAD_GROUPS, TOO_LARGE = range(4)
 
+SHAPE_WORDS = 17  # that tell which shape of box an item's tables were made for
+
 _LARGEST_PRODUCT = 2.0**56  # so that no offset or count overflows
 _MOST_STAGED_TAPS = 128
+_SMALL_BOX = 9 * TILE_ROWS  # pixels; cutting it to fit its patch in cache would cost more, in reading the weights again
 _FEWEST_TO_TRANSPOSE = 4  # channels or taps; fewer would be moved one element at a time
 
 
@@ -60,7 +63,9 @@ class Plan(Struct):
     pitch: int  # of the input patch's pixels, or 0 if the source is read where it is
     channel_block_size: int  # a patch is cut into blocks of `pitch` channels, if it has more
     stage_pitch: int  # of an item's results, where they are not made in their final place; or 0
-    streams: int  # whether an item prefetches the next box's pixels, since the weights stay in cache
+    repacks: int  # whether each remainder of a data gradient has a patch of its own
+    keeps_weights: int  # whether they stay in cache from a thread's first item on, and need no prefetching
+    streams: int  # whether an item prefetches the next box's pixels instead
     pack_rows: int  # of a piece of weights to pack ...
     pack_columns: int
     pack_pieces: int  # ... and how many such pieces make an item
@@ -69,8 +74,9 @@ class Plan(Struct):
     total_rows: int  # channels of one tap whose splits an item adds up
     columns_at: int  # offsets in an item's scratch, in words; the row table comes first
     ranges_at: int
+    shape_at: int
     patch_at: int  # in elements
-    stage_at: int
+    stage_at: int  # staged results follow a row for their bias
     panels_at: int
     schedule: Schedule
 
@@ -105,6 +111,8 @@ def _check(p: Plan) -> int:
 @inline
 def _extent(p: Plan, axis: Axis, outputs: int) -> int:
     """The most patch positions that `outputs` outputs read along an axis."""
+    if p.kind == BACKWARD_DATA and has_joint_reach(axis):
+        return extent(joint_reach(axis, Span(0, outputs)))
     if p.kind == BACKWARD_DATA:
         period = tap_period(axis)
         return extent(Reach(outputs, ceil_div(axis.taps, period), 0, 1, axis.dilation // (axis.stride // period), 0))
@@ -121,7 +129,7 @@ def _patch_pixels(p: Plan) -> int:
 def _cut(p: Plan, most_pixels: int) -> None:
     """Shrink the boxes to `most_pixels`, and on while the patch overflows its cache and a box has several tiles."""
     while box_pixels(p.grid) > most_pixels or (
-        box_pixels(p.grid) > 8 * TILE_ROWS and _patch_pixels(p) * p.patch_channels * p.itemsize > BLOCK_BYTES
+        box_pixels(p.grid) > _SMALL_BOX and _patch_pixels(p) * p.patch_channels * p.itemsize > BLOCK_BYTES
     ):
         shrink_box(p.grid)
     if box_pixels(p.grid) == p.grid.w < p.grid.width:
@@ -129,14 +137,31 @@ def _cut(p: Plan, most_pixels: int) -> None:
 
 
 @inline
-def _unpadded(axis: Axis) -> bool:
-    return axis.before == 0 and (axis.out - 1) * axis.stride < axis.size <= axis.out * axis.stride
+def _cut_into_runs(p: Plan, most_pixels: int) -> None:
+    """Like `_cut`, but a box is a run of pixels: whole rows, planes or images, as far as they fit.
+
+    Its source and dest are then a few long streams. That suits patches which cost little or nothing to copy.
+    """
+    grid, most = p.grid, min(most_pixels, max(BLOCK_BYTES // (p.patch_channels * p.itemsize), _SMALL_BOX))
+    grid.w = min(even_size(grid.width, most, TILE_ROWS), grid.width) if grid.width > most else grid.width
+    grid.h = even_size(grid.height, most // grid.width, 1)
+    grid.d = even_size(grid.depth, most // (grid.height * grid.width), 1)
+    grid.n = even_size(grid.batch, most // (grid.depth * grid.height * grid.width), 1)
+    _cut(p, box_pixels(grid))
+
+
+@inline
+def _reads_one_pixel(p: Plan, axis: Axis) -> bool:
+    """Whether each pixel of the dest has at most one tap, and that never reads padding."""
+    most_taps = axis.stride if p.kind == BACKWARD_DATA and has_joint_reach(axis) else 1
+    is_unpadded = axis.before == 0 and (axis.out - 1) * axis.stride < axis.size <= axis.out * axis.stride
+    return axis.taps <= most_taps and is_unpadded
 
 
 @inline
 def _choose_pitch(p: Plan) -> None:
     v = p.window
-    in_place = p.taps == 1 and p.source.c == 1 and _unpadded(v.d) and _unpadded(v.h) and _unpadded(v.w)
+    in_place = p.source.c == 1 and _reads_one_pixel(p, v.d) and _reads_one_pixel(p, v.h) and _reads_one_pixel(p, v.w)
     in_planes = p.inputs < _FEWEST_TO_TRANSPOSE and p.source.w == 1 and not p.thin
     p.pitch = 0 if in_place else 1 if in_planes else spread_pitch(p.patch_channels, p.itemsize)
 
@@ -146,7 +171,8 @@ def _lay_out_scratch(p: Plan, rows: int, columns: int, ranges: int, stage: int, 
     line = LINE_BYTES // p.itemsize
     p.columns_at = row_table_words(rows)
     p.ranges_at = p.columns_at + columns
-    p.patch_at = round_up((p.ranges_at + ranges * RANGE_WORDS) * 8 // p.itemsize, line)
+    p.shape_at = p.ranges_at + ranges * RANGE_WORDS
+    p.patch_at = round_up((p.shape_at + SHAPE_WORDS) * 8 // p.itemsize, line)
     p.channel_block_size = spread_pitch(round_up(_patch_pixels(p) * p.pitch, line), p.itemsize)
     p.stage_at = p.patch_at + p.channel_block_size * ceil_div(p.patch_channels, p.pitch or 1)
     p.panels_at = p.stage_at + round_up(stage, line)
@@ -186,25 +212,47 @@ def _plan_packing(p: Plan) -> None:
 
 
 @inline
+def _repacks(axis: Axis) -> bool:
+    return axis.stride > 1 and not has_joint_reach(axis)
+
+
+@inline
+def _is_one_stream(p: Plan) -> bool:
+    """Whether the boxes read the source in place, and each one the memory that follows the last one's."""
+    v, s, grid = p.window, p.source, p.grid
+    if p.pitch or s.w != p.inputs or (p.kind != BACKWARD_DATA and max(v.d.stride, v.h.stride, v.w.stride) > 1):
+        return False
+    return box_pixels(grid) == grid.w or s.h == grid.w * s.w
+
+
+@inline
 def _plan_data(p: Plan, wanted: int) -> None:
     """Plan the forward pass or the data gradient. An item is a box of the dest's pixels and a block of its channels."""
     v, step, panel = p.window, VECTOR_BYTES // p.itemsize, TILE_BYTES // p.itemsize
     if p.kind == BACKWARD_DATA:  # a cell of the grid is a stride's worth of pixels
         d, h, w = ceil_div(v.d.size, v.d.stride), ceil_div(v.h.size, v.h.stride), ceil_div(v.w.size, v.w.stride)
         set_grid(p.grid, v.batch, d, h, w)
+        p.repacks = _repacks(v.d) or _repacks(v.h) or _repacks(v.w)
     p.patch_channels = p.inputs
-    p.thin = p.outputs <= min(THIN_WIDTH, step - 1) and p.inputs % step == 0 and p.taps * p.inputs >= 8 * step
+    is_narrow = p.outputs <= min(THIN_WIDTH, step - 1)
+    p.thin = is_narrow and p.inputs % step == 0 and p.taps * p.inputs >= 2 * step * p.outputs
     _choose_pitch(p)
     # Every box reads all the weights, so boxes get small only when there are too few panels to make up the items.
     share = box_pixels(p.grid) * p.groups // wanted
-    _cut(p, clip(share, clip(share * ceil_div(p.outputs, panel), 8 * TILE_ROWS, 32 * TILE_ROWS), CONV_PIXELS))
+    most_pixels = clip(share, clip(share * ceil_div(p.outputs, panel), 8 * TILE_ROWS, 32 * TILE_ROWS), CONV_PIXELS)
+    if p.pitch <= 1:
+        _cut_into_runs(p, most_pixels)
+    else:
+        _cut(p, most_pixels)
     pixels, boxes = box_pixels(p.grid), box_count(p.grid) * p.groups
     most = min(ceil_div(p.outputs, ceil_div(wanted, boxes)), 2 * BLOCK_BYTES // (pixels * p.itemsize))
     p.output_block = even_size(p.outputs, most, panel)
-    p.stage_pitch = 0 if p.dest.c == 1 or p.outputs == 1 else spread_pitch(min(p.output_block, p.outputs), p.itemsize)
-    is_run = not p.pitch and pixels == p.grid.w and p.source.w == p.inputs and v.w.stride == 1
-    p.streams = is_run and p.output_block >= p.outputs and p.inputs * p.outputs * p.itemsize <= BLOCK_BYTES
-    _lay_out_scratch(p, pixels, p.taps * p.inputs, p.taps, pixels * p.stage_pitch, 0)
+    if p.dest.c != 1 and p.outputs > 1:  # in whole vectors, since a masked store is slow
+        p.stage_pitch = spread_pitch(round_up(min(p.output_block, p.outputs), step), p.itemsize)
+    weight_bytes = p.groups * p.taps * p.inputs * p.outputs * p.itemsize
+    p.keeps_weights = p.groups == 1 and p.output_block >= p.outputs and weight_bytes <= BLOCK_BYTES
+    p.streams = p.keeps_weights and _is_one_stream(p)
+    _lay_out_scratch(p, pixels, p.taps * p.inputs, p.taps, (1 + pixels) * p.stage_pitch, 0)
 
     _plan_packing(p)
     p.schedule.second = boxes * ceil_div(p.outputs, p.output_block)
@@ -293,7 +341,7 @@ def plan_direct(p: Plan) -> int:
     if p.kind == BACKWARD_DATA:
         p.inputs, p.outputs = p.outputs, p.inputs
     p.taps = v.d.taps * v.h.taps * v.w.taps
-    if p.groups == 1 and p.source.c == 1 and p.dest.c == 1:
+    if p.groups == 1 and p.source.c == 1 and (p.dest.c == 1 or p.kind != BACKWARD_WEIGHTS):
         _join_pixels(p)
     set_grid(p.grid, v.batch, v.d.out, v.h.out, v.w.out)
     p.schedule.work = (box_pixels(p.grid) + 2) * p.groups * (p.taps * p.inputs + 4) * ceil_div(p.outputs, step)
