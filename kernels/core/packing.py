@@ -1,6 +1,7 @@
 """Weights that are packed once and used many times."""
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, NamedTuple
 
 from . import checks, devices
@@ -12,7 +13,40 @@ from .views import Scalar, View
 _MOST_TIMES, _LEAST_BYTES = 8, 1 << 20
 
 
-class Packed:
+class Packing:
+    """How to make a packed form. Most plans find theirs in the snapshot, so this is planned only when it is run."""
+
+    nbytes = 2 << 10  # what a plan counts for keeping it
+
+    def __init__(self, w: View, pack: Callable[[Any], Any]) -> None:
+        self._target = w.slot.planner.backend, w.slot.planner.device
+        self._slot, self._layout, self._pack = (w.slot.layout, w.slot.device), w.layout, pack
+
+    def result(self) -> Any:
+        """The view of the packed form, in a new planner that has the steps for it."""
+        weights = Planner(*self._target).given()
+        weights.layout, weights.device = self._slot
+        return self._pack(View(weights, *self._layout))
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        packed = self.result()
+        return packed.slot.planner.finish(packed)
+
+
+class FormKeeper:
+    """What a plan asks for the packed forms of some weights."""
+
+    _forms: MutableMapping[Hashable, Array]
+
+    def _form(self, form: Hashable, packing: Packing) -> Array:
+        return self._new_form(form, packing) if (packed := self._forms.get(form)) is None else packed
+
+    def _new_form(self, form: Hashable, packing: Packing) -> Array:
+        raise NotImplementedError
+
+
+class Packed(FormKeeper):
     """What `pack` returns: a private copy of some weights, and the packed forms of it that kernels have asked for."""
 
     def __init__(self, weights: Array) -> None:
@@ -20,7 +54,7 @@ class Packed:
             weights.flags.writeable = False
         self._weights = weights
         self._layout = weights.shape, weights.strides, weights.dtype, devices.number(weights)
-        self._forms: dict[Hashable, Array] = {}
+        self._forms = {}
 
     @property
     def shape(self) -> Shape:
@@ -30,12 +64,11 @@ class Packed:
     def dtype(self) -> DType:
         return self._weights.dtype
 
-    def _form(self, form: Hashable, packing: Plan) -> Array:
-        if (packed := self._forms.get(form)) is None:
-            packed, kept = packing.run([self._weights]), sum(array.nbytes for array in [*self._forms.values()])
-            if kept < max(_MOST_TIMES * self._weights.nbytes, _LEAST_BYTES):
-                devices.wait_for(packed)
-                self._forms[form] = packed
+    def _new_form(self, form: Hashable, packing: Packing) -> Array:
+        packed, kept = packing.plan.run([self._weights]), sum(array.nbytes for array in [*self._forms.values()])
+        if kept < max(_MOST_TIMES * self._weights.nbytes, _LEAST_BYTES):
+            devices.wait_for(packed)
+            self._forms[form] = packed
         return packed
 
     def __repr__(self) -> str:
@@ -59,11 +92,8 @@ def packed_form(snapshot: Scalar, w: Any, form: Hashable, pack: Callable[[Any], 
     """A view of `pack(w)`, which the snapshot computes on first use and then keeps under the name `form`.
 
     `w` is a view of the snapshot's weights. `pack` adds its steps to a plan of their own, and returns a dense view.
+    It may be called again later, and so should refer to no view.
     """
-    outer = snapshot.slot.planner
-    inner = Planner(outer.backend, outer.device)
-    weights = inner.given()
-    weights.layout, weights.device = w.slot.layout, w.slot.device
-    packed = pack(View(weights, *w.layout))
-    slot = outer.prepare(Packed._form, snapshot, form, inner.finish(packed))
-    return outer.held_by(slot, packed.shape, packed.strides, packed.dtype, outer.device)
+    planner, packed = snapshot.slot.planner, (packing := Packing(w, pack)).result()
+    slot = planner.prepare(FormKeeper._form, snapshot, form, packing)
+    return planner.held_by(slot, packed.shape, packed.strides, packed.dtype, planner.device)

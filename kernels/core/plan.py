@@ -108,15 +108,22 @@ class Plan:
     def settled(self, varying: int, values: list[Any]) -> "Plan":
         """The plan for runs that give only the first `varying` slots, since the rest always hold these `values`.
 
-        The first preparations, as far as they need nothing else, are made now and not again.
+        The preparations that need nothing else are made now and not again.
         """
-        slots, done = [*[_VARYING] * varying, *values, *self.constants], 0
+        slots, left = [*[_VARYING] * varying, *values, *self.constants], list[Any]()
         for function, pick in self.preparations:
             if not (args := pick(slots)) or any(arg is _VARYING for arg in args):
-                break
-            slots.append(function(*args))
-            done += 1
-        return dataclasses.replace(self, constants=slots[varying:], preparations=self.preparations[done:])
+                slots.append(_VARYING)
+                left.append((function, pick))
+            else:
+                slots.append(function(*args))
+                if left:  # its slot comes after one that each run appends
+                    left.append((functools.partial(_itself, slots[-1]), picker([])))
+        return dataclasses.replace(self, constants=slots[varying : len(slots) - len(left)], preparations=left)
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 # The one cache of plans. A plan does not depend on the values in any array, nor on their addresses.
@@ -258,6 +265,11 @@ class Planner:
         self._steps.append(Step(launch, arguments))
         self._in_steps.update(symbol.slot for symbol in symbols(arguments))
         self._kept_bytes += nbytes
+
+    def unused_given(self) -> frozenset[int]:
+        """The numbers of the given slots that no step and no preparation refers to."""
+        used = self._in_steps.union(*(arguments for _, arguments in self._preparations.values()))
+        return frozenset(number for number, slot in enumerate(self._given) if slot not in used)
 
     def steps_of(self, function: Callable[[], Any]) -> list[Step]:
         """Call a function, and take the steps that it adds out of the plan, for a step that will run them."""

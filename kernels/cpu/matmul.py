@@ -48,7 +48,10 @@ def matmul(
     blocked.plan_gemm(plan)
     microkernel = 0 if plan.by_vector else tile_microkernel.address(c.dtype)
     args = plan, microkernel, a, b, bias, c, starts, bool(add), epilogue_table(epilogue, c, row_axis=-2, column_axis=-1)
-    prepacked.add_step(snapshot, b, "matmul", plan.splits_at * size, blocked.matmul, plan.schedule, *args)
+    panel_bytes = plan.splits_at * size
+    if snapshot is not None:  # which holds the panels, so that the splits come first in the shared memory
+        plan.splits_at = 0
+    prepacked.add_step(snapshot, b, "matmul", panel_bytes, blocked.matmul, plan.schedule, *args)
 
 
 def column_sums(x: Array, sums: Array, add: bool) -> None:

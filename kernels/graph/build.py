@@ -9,16 +9,18 @@ import numpy as np
 
 from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.core.problems import Convolution
-from hotloop.kernels.math import fma, sqrt
+from hotloop.kernels.math import fma
+from hotloop.kernels.ops import batch_norm
 
 from .ir import Formula, Graph, Value
 from .nodes import Conv, Map, Matmul, Sum
 from .views import Assemble, Broadcast, Number, Reshape, Slice, Transpose
 
-# The formulas that can be folded into the weights and the bias before them, if all but one of their inputs are frozen.
+# The formulas that can be folded into the weights and the bias before them.
 PRODUCT, SUM, AFFINE = Formula(lambda a, b: a * b, 2), Formula(lambda a, b: a + b, 2), Formula(fma, 3)
-_SCALE = Formula(lambda weight, var, eps: weight / sqrt(var + eps), 3)
-_SHIFT = Formula(lambda mean, scale, bias: fma(-mean, scale, bias), 3)
+NORMALISED = Formula(batch_norm.normalised, 4)  # of (x, mean, scale, bias)
+
+_SCALE = Formula(batch_norm.channel_scale, 3)
 QUOTIENT = Formula(lambda a, b: a / b, 2)
 
 
@@ -151,7 +153,7 @@ def matmul(graph: Graph, a: Value, b: Value, bias: Value | None = None) -> Value
 def normalise(
     graph: Graph, x: Value, weight: Value | None, bias: Value | None, mean: Value, var: Value, eps: float
 ) -> Value:
-    """Batch norm by given statistics, as one multiply-add for each element."""
-    scale = elementwise(graph, _SCALE, weight or 1.0, var, eps)
-    shift = elementwise(graph, _SHIFT, mean, scale, bias or 0.0)
-    return elementwise(graph, AFFINE, x, per_channel(graph, scale, x.ndim), per_channel(graph, shift, x.ndim))
+    """Batch norm by given statistics, as a formula that gives the bits of `kernels.batch_norm`."""
+    vectors = mean, elementwise(graph, _SCALE, weight or 1.0, var, eps), bias
+    operands = [0.0 if vector is None else per_channel(graph, vector, x.ndim) for vector in vectors]
+    return elementwise(graph, NORMALISED, x, *operands, shape=x.shape)

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Protocol
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, Shape
-from hotloop.kernels.core.packing import Packed, PackedView
+from hotloop.kernels.core.packing import PackedView
 from hotloop.kernels.core.plan import Plan, Planner
 from hotloop.kernels.core.views import Scalar, Slot, View
 from hotloop.kernels.ops.dispatch import new_planner
 
-from .freezing import Constant, Snapshot, extract_constants
+from .freezing import Constant, PackedForms, Packer, Snapshot, extract_constants
 from .fuse import fuse
-from .ir import Graph, Node, Value
+from .ir import Graph, Node, Value, needed_nodes
 from .layouts import StageMemory
 from .nodes import Foreign
 from .stages import Stage, split
@@ -92,6 +92,7 @@ class _StageCall:
     framework: Framework
     conformers: list[tuple[int, Callable[[Any], Any]]]  # for the inputs that come from foreign calls
     constants: int  # how many of the last inputs are a snapshot's
+    unused: frozenset[int]  # the plan's slots that it does not read
 
     def __call__(self, *given: Any) -> Sequence[Any]:
         arrays = [*given]
@@ -100,8 +101,12 @@ class _StageCall:
         return self.plan.run(self.framework.addresses(arrays))
 
     def settled(self, varying: int, constants: Sequence[Any]) -> "_StageCall":
-        address = self.framework.address
-        slots = [slot for c in constants for slot in ((c._weights, c) if isinstance(c, Packed) else [address(c)])]
+        slots: list[Any] = []
+        for constant in constants:
+            if isinstance(constant, Packer):
+                slots += None if varying + len(slots) in self.unused else constant.unpacked(), constant
+            else:
+                slots.append(self.framework.address(constant))
         return dataclasses.replace(self, plan=self.plan.settled(varying, slots), constants=0)
 
 
@@ -121,7 +126,8 @@ class _Steps:
                 (planner := new_planner(None)).keeps_workspace = keeps_arena
                 plan = _plan(planner, step, strides, returned, framework)
                 foreign = [(i, framework.conformer(v)) for i, v in enumerate(step.inputs) if isinstance(v.op, Foreign)]
-                call = _StageCall(plan, framework, foreign, sum(v.is_frozen and v.node is None for v in step.inputs))
+                constants = sum(value.is_frozen and value.node is None for value in step.inputs)
+                call = _StageCall(plan, framework, foreign, constants, planner.unused_given())
                 self.nbytes, self.stages = self.nbytes + plan.nbytes, self.stages + 1
             places |= {value: place for place, value in enumerate(step.outputs, len(places))}
             self._steps.append(_Step(call, [places[v] for v in step.inputs], [places[v] for v in step.outputs], []))
@@ -166,25 +172,55 @@ class Program:
             self._folded, self._constants = extract_constants(graph)
         self._steps = _Steps(graph, framework, freeable_bytes, keeps_arena)
         self.stages, self.nbytes = self._steps.stages, self._steps.nbytes + len(self._folded.nodes) * _NODE_BYTES
+        self._foldings: dict[tuple[int, ...], _Steps] = {}
 
-    @functools.cached_property
-    def _folding(self) -> _Steps:
-        return _Steps(self._folded, self._framework, 0, False)
+    def _derived(self, numbers: tuple[int, ...], inputs: list[Any]) -> list[Any]:
+        """The constants with these numbers, computed from the weights as they are now."""
+        if numbers not in self._foldings:
+            part = copy.copy(self._folded)
+            part.outputs = [part.outputs[number] for number in numbers]
+            part.nodes = needed_nodes(part.nodes, part.outputs)
+            self._foldings[numbers] = _Steps(part, self._framework, 0, False)
+        return self._foldings[numbers].run([*inputs])
 
-    def _constants_for(self, inputs: list[Any], snapshot: Snapshot) -> list[Any]:
-        constants = [*map(snapshot.by_key.get, self._constants)]
-        if any(constant is None for constant in constants):
-            for index, array in enumerate(self._folding.run([*inputs])):
-                if constants[index] is None:
-                    constant = self._constants[index]
-                    constants[index] = Packed(self._framework.as_numpy(array)) if constant.is_packed else array
-                    snapshot.by_key[constant] = constants[index]
-        return constants
+    def _with_constants(self, inputs: list[Any], snapshot: Snapshot) -> tuple[_Steps, bool]:
+        """The steps with the snapshot's constants built in, and whether all that were derived again are unchanged.
+
+        The packed constants are derived one at a time, so that each copy can go once its forms are made.
+        """
+        constants, latest = [*map(snapshot.by_key.get, self._constants)], list[Array]()
+        plain = tuple(number for number, constant in enumerate(self._constants) if not constant.is_packed)
+        if any(constants[number] is None for number in plain):
+            for number, array in zip(plain, self._derived(plain, inputs), strict=True):
+                constants[number] = snapshot.by_key.setdefault(self._constants[number], array)
+
+        def derive(number: int) -> Array:
+            latest.clear()
+            latest.extend(map(self._framework.as_numpy, self._derived((number,), inputs)))
+            return latest[0]
+
+        packers = list[Packer]()
+        for number, constant in enumerate(self._constants):
+            if constant.is_packed:
+                kept = constants[number] or snapshot.by_key.setdefault(constant, PackedForms())
+                packers.append(Packer(kept, functools.partial(derive, number)))
+                constants[number] = packers[-1]
+        steps = self._steps.settled(len(inputs), constants)
+        for packer in packers:
+            packer.derive = None  # which would keep the weights alive
+        return steps, not any(packer.has_changed for packer in packers)
+
+    def settle(self, inputs: list[Any], snapshot: Snapshot) -> _Steps:
+        """Add to a snapshot what this program needs. If that shows that the weights have changed, take all anew."""
+        steps, is_unchanged = self._with_constants(inputs, snapshot)
+        if not is_unchanged:
+            snapshot.clear()
+            steps, _ = self._with_constants(inputs, snapshot)
+        snapshot.by_program[self] = steps
+        return steps
 
     def run(self, inputs: list[Any], snapshot: Snapshot | None = None) -> list[Any]:
         """The outputs for these inputs. The list is used up, so that an input can be freed after its last use."""
         if snapshot is None:
             return self._steps.run(inputs)
-        if (steps := snapshot.by_program.get(self)) is None:
-            steps = snapshot.by_program[self] = self._steps.settled(len(inputs), self._constants_for(inputs, snapshot))
-        return steps.run(inputs)
+        return (snapshot.by_program.get(self) or self.settle(inputs, snapshot)).run(inputs)

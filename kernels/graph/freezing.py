@@ -1,9 +1,16 @@
-"""Freezing: all that depends only on the weights is computed once, and kept in a snapshot."""
+"""Freezing: all that depends only on the weights is computed once, and kept in a snapshot.
+
+Of a constant that kernels pack, a snapshot keeps only the forms that its programs read, and a checksum. When a new size
+needs another form, the constant is derived again, and the checksum tells whether it still is the same.
+"""
 
 import weakref
-from collections.abc import Hashable
+import zlib
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from hotloop.kernels.core.checks import Array
+from hotloop.kernels.core.packing import FormKeeper, Packing
 from hotloop.kernels.core.strides import dense_strides
 
 from . import build
@@ -21,6 +28,39 @@ class Snapshot:
     def __init__(self) -> None:
         self.by_key = weakref.WeakValueDictionary[Constant, Any]()
         self.by_program = weakref.WeakKeyDictionary[Any, Any]()  # a program's steps, with its constants built in
+
+    def clear(self) -> None:
+        self.by_program.clear()
+        self.by_key.clear()
+
+
+class PackedForms:
+    """What a snapshot has of a packed constant. The form None is the constant itself, which some kernels read."""
+
+    def __init__(self) -> None:
+        self.arrays = weakref.WeakValueDictionary[Hashable, Array]()
+        self.checksum: int | None = None
+
+
+class Packer(FormKeeper):
+    """Gives one program the forms of a packed constant, and makes the missing ones until `derive` is taken away."""
+
+    def __init__(self, kept: PackedForms, derive: Callable[[], Array]) -> None:
+        self._kept, self._forms = kept, kept.arrays
+        self.derive: Any = derive
+        self.has_changed = False  # whether the constant no longer is what the snapshot's other forms were made from
+
+    def unpacked(self) -> Array:
+        if (array := self._forms.get(None)) is None:
+            array = self._forms[None] = self.derive()
+            checksum = zlib.crc32(array.ravel("K"))
+            self.has_changed |= self._kept.checksum not in (None, checksum)
+            self._kept.checksum = checksum
+        return array
+
+    def _new_form(self, form: Hashable, packing: Packing) -> Array:
+        packed = self._forms[form] = packing.plan.run([self.unpacked()])
+        return packed
 
 
 def _derivation(result: Value, inputs: dict[Any, int]) -> Hashable:

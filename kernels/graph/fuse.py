@@ -1,19 +1,24 @@
 """Rewriting a graph so that it makes fewer passes over memory. Each rule is offered every node in turn."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.core.problems import Convolution
 from hotloop.kernels.core.strides import broadcast_steps, dense_strides, reshaped_strides
 from hotloop.kernels.formulas.epilogue import MOST_OPERANDS
+from hotloop.kernels.ops.batch_norm import is_worth_folding
 
 from . import build
 from .ir import Formula, Graph, Node, Value
 from .nodes import Conv, ConvChain, ConvWeightGradient, Host, Map, Matmul
-from .views import Assemble, Reshape, Slice, Transpose
+from .views import Assemble, Number, Reshape, Slice, Transpose
 
 _LONGEST_FORMULA = 120  # lines; a longer one takes long to compile, and its values no longer fit the registers
+# The formulas that can be folded into a product before them, and which of their other operands is the scale.
+_SCALE_PLACES = {build.SUM: None, build.PRODUCT: 0, build.AFFINE: 0, build.NORMALISED: 1}
 
 
 def _is_private(value: Value, kind: Any) -> bool:
@@ -127,37 +132,50 @@ def _scaled_weights(graph: Graph, op: Any, w: Value, scale: Value) -> Value:
 
 
 def fold_into_weights(graph: Graph, node: Node) -> Sequence[Value] | None:
-    """A frozen scale and shift for each channel, such as batch norm, go into the frozen weights and bias before."""
-    if not isinstance(node.op, Map) or (formula := node.op.formula) not in (build.PRODUCT, build.SUM, build.AFFINE):
+    """A frozen scale and shift for each channel go into the frozen weights and bias before.
+
+    Batch norm also goes into a convolution's weights that are not frozen, in each run, if those are few.
+    """
+    if not isinstance(node.op, Map) or (formula := node.op.formula) not in _SCALE_PLACES:
         return None
-    y, *vectors = node.inputs[::-1] if formula != build.AFFINE and node.inputs[0].is_frozen else node.inputs
+    y, *operands = node.inputs[::-1] if len(node.inputs) == 2 and node.inputs[0].is_frozen else node.inputs
     if not _is_free_host(y, Conv | Matmul) or y.shape != node.outputs[0].shape:
         return None
-    (x, w, bias), axis = y.sources, 1 if isinstance(y.op, Conv) else y.ndim - 1
-    if not all(value.is_frozen for value in (w, bias or w, *vectors)) or (isinstance(y.op, Matmul) and w.ndim > 2):
+    (x, w, bias), axis, is_norm = y.sources, 1 if isinstance(y.op, Conv) else y.ndim - 1, formula == build.NORMALISED
+    vectors = operands[:-1] if is_norm and isinstance(operands[-1].op, Number) else operands
+    if isinstance(y.op, Matmul) and w.ndim > 2:
+        return None
+    is_cheap = is_norm and isinstance(y.op, Conv) and not y.op.transposed and is_worth_folding(w.size, y.size)
+    if not (is_cheap or all(value.is_frozen for value in (w, bias or w, *vectors))):
         return None
     if any(not v.size == y.shape[axis] == ((1,) * (y.ndim - v.ndim) + v.shape)[axis] for v in vectors):
         return None
-    vectors = [build.reshape(graph, vector, (vector.size,)) for vector in vectors]
-    if formula != build.SUM:
-        w = _scaled_weights(graph, y.op, w, vectors[0])
-    if bias is not None:
-        bias = build.elementwise(graph, formula, bias, *vectors)
+    operands[: len(vectors)] = [build.reshape(graph, vector, (vector.size,)) for vector in vectors]
+    if (place := _SCALE_PLACES[formula]) is not None:
+        w = _scaled_weights(graph, y.op, w, operands[place])
+    if bias is not None or is_norm:
+        bias = build.elementwise(graph, formula, bias or 0.0, *operands, shape=operands[0].shape)
     elif formula != build.PRODUCT:
-        bias = vectors[-1]
+        bias = operands[-1]
     return [graph.apply(y.op, [x, w, bias], y.shape)]
 
 
 def _over(inputs: Sequence[Value], formula: Formula, given: Sequence[Value], inner: Value | None = None) -> Formula:
     """A formula of the values `given` as one of the distinct `inputs`. It also computes `inner`, which is a `Map`'s."""
+    places = [*inputs, inner].index
+    within = inner and (inner.op.formula, tuple(map(places, inner.sources)))
+    return _composed(len(inputs), formula, tuple(map(places, given)), within)
+
+
+@functools.lru_cache(maxsize=1024)
+def _composed(count: int, formula: Formula, places: Shape, inner: tuple[Formula, Shape] | None) -> Formula:
+    """A formula of `count` arguments. The others take theirs from these places; place `count` has the inner result."""
 
     def composed(*arguments: Any) -> Any:
-        known = dict(zip(inputs, arguments, strict=True))
-        if inner is not None:
-            known[inner] = inner.op.formula(*[known[value] for value in inner.sources])
-        return formula(*[known[value] for value in given])
+        known = [*arguments, inner and inner[0](*[arguments[place] for place in inner[1]])]
+        return formula(*[known[place] for place in places])
 
-    return Formula(composed, len(inputs))
+    return Formula(composed, count)
 
 
 def _has_host(inputs: Sequence[Value], result: Value) -> bool:

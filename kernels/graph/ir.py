@@ -1,13 +1,22 @@
 """A graph: nodes that each apply an operation to values. No value is ever changed, and none has a layout yet."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol
 
+from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.layout import Order
+from hotloop.kernels.core.views import Slot, View
 from hotloop.kernels.formulas import tracing
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_dense(shape: Shape, strides: Shape, dtype: Any) -> bool:
+    view: Any = View(Slot(None), shape, strides, dtype)
+    return layout.is_dense(view, layout.order_of(view))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -18,7 +27,7 @@ class Value:
     dtype: Any
     strides: Shape | None = None  # in bytes; known from the start only for an array that comes from the framework
     is_frozen: bool = False  # whether it depends on nothing but weights of which a snapshot is taken
-    is_packed: bool = False  # whether it is given as a `Packed`
+    is_packed: bool = False  # whether it is given in the forms that its readers pack
     node: "Node | None" = None  # which makes it, unless it is an input of the graph
     uses: int = 0  # by nodes, and as an output of the graph
 
@@ -35,6 +44,11 @@ class Value:
         return 0 if self.dtype is None else self.size * self.dtype.itemsize
 
     @property
+    def is_dense(self) -> bool:
+        """Whether its strides, which must be known, leave no gaps and give each element a place of its own."""
+        return _is_dense(self.shape, self.strides, self.dtype)
+
+    @property
     def op(self) -> Any:
         return self.node and self.node.op
 
@@ -46,7 +60,7 @@ class Value:
     @property
     def base(self) -> "Value":
         """The value of which this one is a view, or else itself."""
-        return self.sources[0].base if self.sources and self.op.is_view else self
+        return node.inputs[0].base if (node := self.node) and node.op.is_view and node.inputs else self
 
 
 class Memory(Protocol):
@@ -101,7 +115,9 @@ class Formula:
         return tracing.substituted(self._result, {argument.serial: tracing.real(value) for argument, value in pairs})
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Formula) and self.source == other.source
+        if not isinstance(other, Formula):
+            return False
+        return self.source == other.source and len(self._arguments) == len(other._arguments)
 
     def __hash__(self) -> int:
         return hash(self.source)
@@ -125,10 +141,12 @@ class Graph:
 
     def add(self, op: Op, inputs: Iterable[Value | None], outputs: Iterable[Value]) -> tuple[Value, ...]:
         self.nodes.append(node := Node(op, tuple(inputs), tuple(outputs)))
-        arrays = [value for value in node.reads if value.sources or not (value.op and value.op.is_view)]  # no numbers
-        is_frozen = op.may_be_kept and bool(arrays) and all(value.is_frozen for value in arrays)
+        frozen = set()
         for value in node.reads:
             value.uses += 1
+            if (maker := value.node) is None or maker.inputs or not maker.op.is_view:  # it is no number
+                frozen.add(value.is_frozen)
+        is_frozen = op.may_be_kept and frozen == {True}
         for value in node.outputs:
             value.node, value.is_frozen = node, is_frozen
         return node.outputs
@@ -140,16 +158,23 @@ class Graph:
     def prune(self) -> None:
         """Drop the nodes that nothing needs, and count each value's uses afresh."""
         self.nodes = needed_nodes(self.nodes, self.outputs)
-        for value in *self.inputs, *(value for node in self.nodes for value in node.outputs):
+        for value in self.inputs:
             value.uses = 0
-        for value in *self.outputs, *(value for node in self.nodes for value in node.reads):
+        for node in self.nodes:
+            for value in node.outputs:
+                value.uses = 0
+            for value in node.inputs:
+                if value is not None:
+                    value.uses += 1
+        for value in self.outputs:
             value.uses += 1
 
     def rewrite(self, rule: Callable[["Graph", Node], Sequence[Value] | None]) -> None:
         """Offer each node in turn to a rule, which may add others and return the values that replace its outputs."""
         nodes, self.nodes, replaced = self.nodes, [], dict[Any, Any]()
         for node in nodes:
-            node.inputs = tuple([replaced.get(value, value) for value in node.inputs])
+            if replaced:
+                node.inputs = tuple(map(replaced.get, node.inputs, node.inputs))
             if (values := rule(self, node)) is None:
                 self.nodes.append(node)
                 continue
@@ -175,5 +200,5 @@ def needed_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     for node in reversed(nodes):
         if node.op.has_effects or not needed.isdisjoint(node.outputs):
             kept.append(node)
-            needed.update(node.reads)
+            needed.update(node.inputs)
     return kept[::-1]

@@ -21,7 +21,6 @@ from hotloop.kernels.ops.dispatch import Interceptor
 
 from .contents import Contents, PinningMemory
 from .fuse import fuse
-from .given_statistics import merge_batch_norm
 from .ir import Memory, Op, Value
 from .stages import Stage
 from .translation import RecordedCall, Translator
@@ -106,8 +105,6 @@ class Recorder(Interceptor):
     def finish(self, result: Any) -> Plan:
         self._end_opaque_node(result)
         self._is_recording, graph = False, self._contents.graph
-        graph.prune()
-        graph.rewrite(merge_batch_norm)
         fuse(graph)
         PinningMemory(self, Stage(graph.nodes, [], []), ()).plan_nodes({})
         return super().finish(result)

@@ -21,7 +21,6 @@ from hotloop.kernels.ops.upsample import upsample
 
 from . import build, nodes
 from .contents import Contents, transposition
-from .given_statistics import normalised_by_statistics
 from .ir import Formula, Memory, Op, Value
 
 _FORWARD_OF: dict[Any, Any] = {
@@ -68,6 +67,16 @@ def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, View) and isinstance(b, View):
         return transposition(a, b) == layout.row_major(a.ndim)
     return not (isinstance(a, View) or isinstance(b, View)) and a == b
+
+
+def _normalised_by_statistics(**arguments: Any) -> Any:
+    return batch_norm(**arguments).y
+
+
+def _follows_product(x: Value) -> bool:
+    """Whether a value is the result of a product, or of an activation of that."""
+    source = x.sources[0] if isinstance(x.op, nodes.Map) and len(x.sources) == 1 else x
+    return isinstance(source.op, nodes.Conv | nodes.Matmul)
 
 
 @functools.lru_cache(maxsize=256)
@@ -161,15 +170,21 @@ class Translator:
 
     def _norm(self, call: RecordedCall) -> list[Value]:
         (arrays, options), order = self._split(call.arguments, "activation"), layout.order_of(call.results[0])
-        function = normalised_by_statistics if call.operation is batch_norm else call.operation
+        function = _normalised_by_statistics if call.operation is batch_norm else call.operation
         op = nodes.Norm(function, tuple(arrays), tuple(options.items()), lambda _: order)
         return [self._activated(call, self._graph.apply(op, [*arrays.values()], call.results[0].shape))]
 
     def _batch_norm(self, call: RecordedCall) -> list[Value]:
-        if call.arguments["mean"] is not None:
-            return [*self._norm(call), *self._values(call, "mean", "var")]
-        op, results = nodes.BatchNorm(float(call.arguments["eps"])), [Value(v.shape, v.dtype) for v in call.results]
-        z, mean, var = self._graph.add(op, self._values(call, "x", "weight", "bias"), results)
+        """By given statistics, it is a formula where a product can take that on. Alone, its own kernel is faster."""
+        x, weight, bias, mean, var = self._values(call, "x", "weight", "bias", "mean", "var")
+        eps = float(call.arguments["eps"])
+        if mean is not None and not _follows_product(x):
+            return [*self._norm(call), mean, var]
+        if mean is not None:
+            z = build.normalise(self._graph, x, weight, bias, mean, var, eps)
+        else:
+            results = [Value(view.shape, view.dtype) for view in call.results]
+            z, mean, var = self._graph.add(nodes.BatchNorm(eps), [x, weight, bias], results)
         return [self._activated(call, z), mean, var]
 
     # Backward operations.

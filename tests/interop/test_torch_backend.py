@@ -18,8 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 from hotloop.interop import torch as ht
 from hotloop.interop.torch.backend import calling
-from hotloop.kernels.core.packing import Packed
 from hotloop.kernels.core.plan import plans
+from hotloop.kernels.graph.compile import Program
+from hotloop.kernels.graph.freezing import PackedForms
 
 FREEZING = {"freezing": True}
 
@@ -93,7 +94,7 @@ def test_freezing_keeps_models_apart_and_sees_new_weights(mode, lowered):
 def test_freezing_takes_one_snapshot_for_all_sizes_and_drops_it_with_the_model(lowered):
     def packed():
         gc.collect()
-        return sum(type(thing) is Packed for thing in gc.get_objects())
+        return sum(type(thing) is PackedForms for thing in gc.get_objects())
 
     before, fast = packed(), compiled(model := Net().eval(), options=FREEZING, dynamic=True)
     for x in images(2), images(4, 10):
@@ -106,6 +107,38 @@ def test_freezing_takes_one_snapshot_for_all_sizes_and_drops_it_with_the_model(l
     del model, fast
     assert packed() == before
     assert memory() is None
+
+
+def kept_bytes():
+    gc.collect()
+    kept = [thing for thing in gc.get_objects() if type(thing) is PackedForms]
+    return sum(array.nbytes for forms in kept for array in forms.arrays.values())
+
+
+@torch.no_grad()
+def test_a_snapshot_keeps_only_packed_forms_and_never_mixes_old_weights_with_new(lowered):
+    model, before = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.Conv2d(64, 64, 1)), kept_bytes()
+    tiny, other, large = (torch.randn(batch, 64, n, n) for batch, n in [(4, 2), (5, 2), (4, 24)])
+    fast, expected = compiled(model, options=FREEZING, dynamic=True), model(other)
+    assert_close(fast(tiny), model(tiny))
+    assert kept_bytes() - before < 1.01 * sum(weight.nbytes for weight in model.parameters())
+    for weight in model.parameters():
+        weight.data.mul_(2)
+    assert_close(fast(other), expected)
+    for x in large, tiny:  # large images need Winograd's form, for which the weights are read again
+        assert_close(fast(x), model(x))
+
+
+@torch.no_grad()
+def test_a_graph_runs_on_pytorch_if_its_snapshot_cannot_be_planned(monkeypatch):
+    def fail(*_):
+        raise NotImplementedError("no such kernel")
+
+    torch.compiler.reset()
+    monkeypatch.setattr(Program, "_derived", fail)
+    fast, x = compiled(model := Net().eval(), options=FREEZING), images()
+    assert_close(fast(x), model(x))
+    assert "no such kernel" in str(ht.report(fast))
 
 
 @pytest.mark.parametrize("freezing", [False, True])

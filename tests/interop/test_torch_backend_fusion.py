@@ -55,7 +55,10 @@ def copies(monkeypatch):
 @torch.no_grad()
 def test_a_residual_block_is_two_convolutions(freezing, lowered, copies):
     assert_agrees(residual_block().eval(), images(), options={"freezing": freezing})
-    assert (lowered.passes(), stages(), copies) == ({"Conv": 2}, [1], [])
+    scalings = {} if freezing else {"Map": 2}  # of the weights, by batch norm
+    assert (lowered.passes(), stages(), copies) == ({"Conv": 2} | scalings, [1], [])
+    convs = [node for node in lowered[-1].graph.nodes if type(node.op).__name__ == "Conv"]
+    assert freezing or all(type(node.inputs[1].op).__name__ == "Map" for node in convs)
 
 
 @pytest.mark.parametrize("options", [{}, {"kind": nn.ConvTranspose2d, "groups": 2}], ids=["plain", "transposed"])

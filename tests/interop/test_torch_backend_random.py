@@ -5,9 +5,6 @@ import torch
 from compiled_graphs import assert_agrees, lowered  # noqa: F401
 from random_graphs import LACKING, RandomFunction
 
-# With this seed, PyTorch picks a memory format by the stride of an axis of length 1, which its fake kernels get wrong.
-AMBIGUOUS_STRIDES = {14}
-
 
 class WithWeights(torch.nn.Module):
     """A function whose arguments after the first are parameters."""
@@ -27,6 +24,6 @@ def test_a_random_graph(seed, lowered):  # noqa: F811
     x, *weights = made.inputs
     with torch.set_grad_enabled(mode == "training"):
         model, x = WithWeights(made.function, weights), x.requires_grad_(mode == "training")
-        assert_agrees(model, x, strides=seed not in AMBIGUOUS_STRIDES, options={"freezing": mode == "freezing"})
+        assert_agrees(model, x, options={"freezing": mode == "freezing"})
     assert lowered
     assert lowered.left_to_pytorch() <= LACKING

@@ -168,6 +168,21 @@ def test_results_have_the_strides_of_pytorchs_real_kernels_where_its_fake_ones_d
     assert_agrees(function, torch.randn(2, 4, 6, 8).contiguous(memory_format=torch.channels_last))
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 6, 8), (3, 1, 6, 8), (2, 4, 1, 1), (2, 4, 6, 1)])
+def test_an_axis_of_length_1_leads_to_the_memory_format_that_it_does_in_pytorch(shape, lowered):
+    def function(x):
+        n, c, h, w = x.shape
+        made = [
+            x.reshape(n, c, w, h),
+            x.relu(),
+            F.interpolate(x, (2, 3)),
+            F.batch_norm(x, x[0, :, 0, 0], x.new_ones(c)),
+        ]
+        return [F.interpolate(torch.cat([y, y], 1), (4, 5)) for y in made]
+
+    assert_agrees(function, torch.randn(shape[:1] + shape[2:] + shape[1:2]).permute(0, 3, 1, 2))
+
+
 def test_nan_and_infinity_pass_through_pools_and_reductions(lowered):
     x = torch.randn(2, 4, 6, 8)
     x[0, 0, 0, 0], x[0, 1, 2, 3], x[1, 2] = math.nan, math.inf, -math.inf

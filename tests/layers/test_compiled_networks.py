@@ -150,7 +150,9 @@ def test_gradients_by_finite_differences(make):
 
 
 def passes_over_images(graph, kind):
-    return [node for node in graph.nodes if isinstance(node.op, kind) and node.outputs[-1].size >= 4 * 16 * 4]
+    weights = {node.inputs[1] for node in graph.nodes if isinstance(node.op, nodes.Conv)}
+    large = [node for node in graph.nodes if isinstance(node.op, kind) and node.outputs[-1].size >= 4 * 16 * 4]
+    return [node for node in large if node.outputs[-1] not in weights]
 
 
 @pytest.mark.parametrize("make", [resnet, sequence_resnet])

@@ -6,6 +6,7 @@ from support import assert_close, assert_gradient, peak_bytes, run_python
 
 from hotloop import _demo, kernels, optim, training
 from hotloop import layers as L
+from hotloop.kernels.graph import fuse
 from hotloop.kernels.ops import batch_norm
 from hotloop.layers.networks import fusion
 
@@ -14,8 +15,9 @@ from hotloop.layers.networks import fusion
 @pytest.mark.parametrize("activation", ["tanh", lambda x: kernels.math.tanh(x)], ids=["joined", "layer by layer"])
 def test_batch_norm_is_folded_into_a_convolution_at_inference(activation, has_bias, dtype, monkeypatch):
     rng, folds, folded = np.random.default_rng(0), [], batch_norm.folded
-    for module in batch_norm, fusion:
-        monkeypatch.setattr(module, "folded", lambda w, *rest: folds.append(w.shape) or folded(w, *rest))
+    monkeypatch.setattr(fusion, "folded", lambda w, *rest: folds.append(w.shape) or folded(w, *rest))
+    scaled = fuse._scaled_weights
+    monkeypatch.setattr(fuse, "_scaled_weights", lambda *args: folds.append(args[2].shape) or scaled(*args))
     parts = [L.ConvolutionLayer(6, 3, groups=2, has_bias=has_bias), L.BatchNormalization()]
     net = L.MultiLayerNetwork([*parts, L.ActivationLayer(activation)], input_shape=(4, 9, 9), dtype=dtype)
     x = rng.standard_normal((5, 4, 9, 9)).astype(dtype)

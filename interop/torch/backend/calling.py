@@ -55,6 +55,8 @@ class CompiledGraph:
             freeable = freeable_bytes(self.interface, lowered.graph)
             program = Program(lowered.graph, tensors.Tensors(), freeable, self.interface.kind == "inference")
             load_kernels(lowered.graph)
+            if self._snapshots and (weights := self._weights([*inputs])):  # folding and packing are planned only now
+                program.settle([*inputs], self._snapshots.of(weights).snapshot)
             return _Specialised(program, lowered.placements)
 
         try:

@@ -71,7 +71,7 @@ def call(graph: Graph, node: fx.Node, arguments: Any, results: Sequence[Value], 
     has_effects = node.is_impure() or not is_atens or torch.Tag.nondeterministic_seeded in node.target.tags
     gives_tensors = all(isinstance(result, Tensor) for result in (traced if is_sequence else [traced]))
     may_be_kept = gives_tensors and not (has_effects or is_returned or is_view(node))
-    may_be_kept = may_be_kept and all(value.dtype is None or tensors.is_dense(value) for value in results)
+    may_be_kept = may_be_kept and all(value.dtype is None or value.is_dense for value in results)
     function = functools.partial(_call, _SAFER.get(node.target, node.target), args, options, is_sequence)
     values = graph.add(Foreign(function, (node.name, repr((args, options))), has_effects, may_be_kept), inputs, results)
     return [*values] if is_sequence else values[0]

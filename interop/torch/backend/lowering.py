@@ -55,6 +55,10 @@ def _used_results(node: fx.Node) -> dict[int, Tensor]:
     return {i: result for i, result in enumerate(_traced_results(node)) if i in numbers and result is not None}
 
 
+def _has_tensors(traced: Any) -> bool:
+    return any(map(_has_tensors, traced)) if isinstance(traced, tuple | list) else isinstance(traced, Tensor)
+
+
 def _obstacle(graph: fx.Graph, inputs: Sequence[Any]) -> str | None:
     """Why our kernels can run no part of a graph, if that is so."""
     if any(isinstance(given, FakeTensor) for given in inputs):
@@ -75,7 +79,7 @@ class Lowering:
         self._refusal = _obstacle(module.graph, inputs) or refusal
         self._ours: dict[fx.Node, Any] = {}  # a value, a number that is known, or a list of values
         self._theirs: dict[fx.Node, Any] = {}
-        self._computed: set[fx.Node] = set()
+        self._computed: dict[fx.Node, Collection[Tensor]] = {}  # with the fake tensors of all its operator's results
         self._converted: dict[tuple[fx.Node, Any], Value] = {}
         for number, (node, given) in enumerate(zip(placeholders, inputs, strict=True)):
             self._take_input(node, given, number in interface.frozen and self._refusal is None)
@@ -106,7 +110,7 @@ class Lowering:
         if strides == value.strides:  # which is unusual for what our forward graph has saved
             self._theirs[node] = value
         value.strides = strides
-        value.is_frozen = is_frozen and tensors.is_dense(value) and node not in self._returned
+        value.is_frozen = is_frozen and value.is_dense and node not in self._returned
 
     def _output(self, node: Any, is_saved: bool, primal: Any) -> Value:
         """Our backward graph reads any layout. A gradient gets that of its tensor, or autograd would copy it."""
@@ -117,7 +121,7 @@ class Lowering:
             if is_saved and not ours.base.op.is_view:
                 return ours
             like = self._sizes.value(primal)
-            if like.dtype is ours.dtype and like.shape == ours.shape and tensors.is_dense(like):
+            if like.dtype is ours.dtype and like.shape == ours.shape and like.is_dense:
                 return self._copy(node, like)
         return self._pytorchs(node)
 
@@ -130,7 +134,8 @@ class Lowering:
         if node not in self._theirs:
             if node.op == "placeholder":
                 self._theirs[node] = foreign.restrided(self.graph, self._ours[node], self._traced(node))
-            elif node in self._computed:
+            elif node in self._computed and all(map(self._sizes.fills_its_memory, self._computed[node])):
+                # A write to a slice gives a result that lies within more memory, which only PyTorch can reproduce.
                 self._theirs[node] = self._copy(node, self._traced(node))
             elif node.target is operator.getitem:
                 self._theirs[node] = self._pytorchs(node.args[0])[node.args[1]]
@@ -159,12 +164,12 @@ class Lowering:
         elif node.target is operator.getitem and isinstance(self._ours.get(source), list):
             self._ours[node] = self._ours[source][node.args[1]]
             if source in self._computed and self._ours[node] is not None:
-                self._computed.add(node)
+                self._computed[node] = self._computed[source]
         else:
             rule = RULES.get(node.target)
             if reason := self._refusal or self._try(rule, node):
                 self._ours[node] = self._leave_to_pytorch(node)
-            if not (rule and rule.is_repeated) and any(isinstance(leaf, Tensor) for leaf in tree_leaves(traced)):
+            if not (rule and rule.is_repeated) and _has_tensors(traced):
                 name = getattr(node.target, "overloadpacket", node.target).__name__
                 self.placements.append(Placement(node.name, name, reason))
 
@@ -185,9 +190,8 @@ class Lowering:
             if values[index] is None or values[index].shape != self._sizes.numbers(result.shape):
                 return f"its result number {index} is used, which hotloop's kernel does not give"
         self._ours[node] = values if _has_several_results(node) else made
-        # A write to a slice gives a result that lies within more memory, which only PyTorch can reproduce.
-        if not rule.is_repeated and all(map(self._sizes.fills_its_memory, used.values())):
-            self._computed.add(node)
+        if not rule.is_repeated:
+            self._computed[node] = used.values()
         return None
 
     def _site(self, rule: Rule, node: fx.Node) -> Site:

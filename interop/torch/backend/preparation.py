@@ -4,14 +4,15 @@ Some would become operators that suit our kernels badly. For others, PyTorch's f
 its real ones give, and our results would have those. A change of layout within a graph costs nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import make_channels_last_strides_for, make_contiguous_strides_for, suggest_memory_format
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 
 from ..registration import REALS
 from .operators import UPSAMPLING, dropout_noise, upsample
@@ -31,7 +32,8 @@ def _interpolate(
     if size is None:
         pairs = zip(input.shape[2:], entries, strict=True)
         entries = [n * int(scale) if scale == int(scale) else torch.sym_int(n * scale) for n, scale in pairs]
-    return upsample(input, entries, mode, None if mode.startswith("nearest") else bool(align_corners), scales)
+    y = upsample(input, entries, mode, None if mode.startswith("nearest") else bool(align_corners), scales)
+    return _in_format_of(input, y) if rank > 1 else y
 
 
 def _instance_norm(
@@ -52,13 +54,28 @@ def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool =
     return input.mul_(noise).mul_(1 / (1 - p)) if inplace else input * noise * (1 / (1 - p))
 
 
+def _laid_out(y: Tensor, memory_format: torch.memory_format) -> Tensor:
+    """y with the strides of a new tensor in this format. `contiguous` would keep those of the axes of length 1."""
+    if not any(statically_known_true(n == 1) for n in y.shape):
+        return y.contiguous(memory_format=memory_format)
+    is_row_major = memory_format is torch.contiguous_format
+    strides = make_contiguous_strides_for(y.shape) if is_row_major else make_channels_last_strides_for(y.shape)
+    return y if statically_known_true(sym_eq(y.stride(), tuple(strides))) else y.clone(memory_format=memory_format)
+
+
 def _in_format_of(x: Tensor, y: Tensor) -> Tensor:
     """y in the memory format that ATen's kernels choose for an input x."""
-    return y.contiguous(memory_format=torch.contiguous_format if x.is_contiguous() else suggest_memory_format(x))
+    return _laid_out(y, suggest_memory_format(x))
+
+
+def _dense_format(x: Tensor) -> torch.memory_format | None:
+    """The first memory format in which x is contiguous, whatever the strides of its axes of length 1."""
+    formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+    return next((found for found in formats if x.is_contiguous(memory_format=found)), None)
 
 
 def _batch_norm(input: Tensor, *args: Any, **options: Any) -> Tensor:
-    return _in_format_of(input, F.batch_norm(input, *args, **options))
+    return _laid_out(F.batch_norm(input, *args, **options), _dense_format(input) or suggest_memory_format(input))
 
 
 def _channel_shuffle(input: Tensor, groups: int) -> Tensor:
@@ -88,7 +105,47 @@ def _pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any =
     return input.clone(memory_format=torch.contiguous_format)
 
 
+def _method(name: str) -> Callable[..., Tensor]:
+    return lambda self, *args, **options: getattr(self, name)(*args, **options)
+
+
+def _reshaping(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A function that reshapes. An axis of length 1 in its result gets the stride that ATen gives it, which is that
+    of `unsqueeze`. The fake kernel gives another, and later operators choose their memory format by it.
+    """
+
+    def reshaped(input: Tensor, *args: Any, **options: Any) -> Tensor:
+        if (y := function(input, *args, **options)) is input:
+            return y
+        for axis in reversed(range(y.ndim - 1)):
+            has_stride = statically_known_true(y.stride(axis) == y.stride(axis + 1) * y.shape[axis + 1])
+            if not has_stride and statically_known_true(y.shape[axis] == 1):
+                y = y.squeeze(axis).unsqueeze(axis)
+        return y
+
+    return reshaped
+
+
+def _pointwise(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """An element-wise function. If its tensors have one shape and are contiguous in one format, ATen's kernel makes a
+    new tensor in that format, where the fake kernel may keep their strides for the axes of length 1.
+    """
+
+    def applied(*args: Any, **options: Any) -> Tensor:
+        y, given = function(*args, **options), [arg for arg in (*args, *options.values()) if isinstance(arg, Tensor)]
+        if any(x is y or not statically_known_true(sym_eq(x.shape, y.shape)) for x in given):
+            return y
+        formats = {*map(_dense_format, given)}
+        return _laid_out(y, found) if len(formats) == 1 and (found := formats.pop()) else y
+
+    return applied
+
+
+_RESHAPINGS = "flatten", "reshape", "reshape_as", "unflatten", "view", "view_as"  # the methods
+
 _REPLACEMENTS: dict[Any, Any] = {
+    **{name: _reshaping(_method(name)) for name in _RESHAPINGS},
+    **{function: _reshaping(function) for function in (torch.flatten, torch.reshape, torch.unflatten)},
     F.batch_norm: _batch_norm,
     F.channel_shuffle: _channel_shuffle,
     F.dropout: _dropout,
@@ -102,12 +159,29 @@ _REPLACEMENTS: dict[Any, Any] = {
 }
 
 
+def _replacement(node: fx.Node, result: Tensor) -> Any:
+    if node.target in _REPLACEMENTS:
+        return _REPLACEMENTS[node.target]
+    if result.ndim not in (4, 5) or free_unbacked_symbols(result):
+        return None
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    if not any(statically_known_true(n == 1) for n in result.shape[1:]) or not _is_pointwise(name):
+        return None
+    return _pointwise(_method(name) if node.op == "call_method" else node.target)
+
+
+def _is_pointwise(name: str) -> bool:
+    packet: Any = getattr(torch.ops.aten, {"truediv": "div"}.get(name, name), None)
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
+    return name != "clone" and any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
 def prepare(module: fx.GraphModule) -> None:
     """Make the replacements in a graph and in its subgraphs, such as those of checkpointed blocks."""
     for part in [part for part in module.modules() if isinstance(part, fx.GraphModule)]:
         for node in part.graph.nodes:
-            if node.op in ("call_function", "call_method") and node.target in _REPLACEMENTS:
-                result = node.meta.get("example_value")
-                if type(result) is FakeTensor and result.device.type == "cpu" and result.dtype in REALS:
-                    node.op, node.target = "call_function", _REPLACEMENTS[node.target]
+            result: Any = node.meta.get("example_value") if node.op in ("call_function", "call_method") else None
+            is_ours = type(result) is FakeTensor and result.device.type == "cpu" and result.dtype in REALS
+            if is_ours and (replacement := _replacement(node, result)):
+                node.op, node.target = "call_function", replacement
         part.recompile()

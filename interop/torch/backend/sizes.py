@@ -1,14 +1,18 @@
 """The numbers that a graph's symbolic sizes stand for in one call, and so the layouts of its fake tensors."""
 
+import functools
+import types
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy.printers import PythonPrinter
 
 from hotloop.kernels.graph.ir import Value
 
-from .tensors import TO_NUMPY, is_dense
+from .tensors import TO_NUMPY
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
@@ -20,6 +24,12 @@ def has_layout(traced: Any) -> bool:
     return not (traced.ndim == 1 and type(traced.shape[0]) is int and traced.shape[0] == 0)
 
 
+@functools.lru_cache(maxsize=4096)
+def _compiled(expression: Any) -> types.CodeType:
+    """A symbolic expression as Python's code, as in Dynamo's guards. That runs far quicker than SymPy substitutes."""
+    return compile(PythonPrinter().doprint(expression), "<a size>", "eval")
+
+
 class Sizes:
     def __init__(self, traced: Sequence[Any], given: Sequence[Any]) -> None:
         """`traced` has the fake value of each input, and `given` the real one."""
@@ -27,7 +37,7 @@ class Sizes:
         tensors = [(fake, real) for fake, real in pairs if has_layout(fake)]
         pairs += [pair for fake, real in tensors for pair in zip(fake.shape, real.shape, strict=True)]
         self._known = {fake.node.expr: real for fake, real in pairs if isinstance(fake, SYMBOLIC)}
-        self._symbols = {expression: real for expression, real in self._known.items() if expression.is_Symbol}
+        self._symbols = {str(symbol.name): real for symbol, real in self._known.items() if symbol.is_Symbol}
 
     def number(self, traced: Any) -> Any:
         """The value of a symbolic or a plain number; or None if it depends on what a tensor holds."""
@@ -36,8 +46,9 @@ class Sizes:
         if (written := traced.node._expr) not in self._known:  # `expr`, which applies what is known since, is slow
             kind = int if isinstance(traced, torch.SymInt) else float if isinstance(traced, torch.SymFloat) else bool
             value = self._known.get(expression := traced.node.expr)
-            value = expression.xreplace(self._symbols) if value is None else value
-            self._known[written] = None if getattr(value, "free_symbols", None) else kind(value)
+            if value is None and all(symbol.name in self._symbols for symbol in expression.free_symbols):
+                value = eval(_compiled(expression), {**SYMPY_INTERP}, self._symbols)
+            self._known[written] = None if value is None else kind(value)
         return self._known[written]
 
     def numbers(self, traced: Sequence[Any]) -> tuple[int, ...] | None:
@@ -59,4 +70,4 @@ class Sizes:
     def fills_its_memory(self, traced: Tensor) -> bool:
         """Whether a fake tensor starts where its memory does, and has no gaps."""
         value = self.value(traced)
-        return value.dtype is not None and is_dense(value) and self.number(traced.storage_offset()) == 0
+        return value.dtype is not None and value.is_dense and self.number(traced.storage_offset()) == 0

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from hotloop.kernels.core.checks import Shape
-from hotloop.kernels.core.strides import dense_strides
 from hotloop.kernels.graph.ir import Value
 
 from ...buffers import Address
@@ -22,14 +21,6 @@ _address, _data_ptr = Address.from_address, Tensor.data_ptr
 
 def in_elements(strides: Shape, dtype: Any) -> Shape:
     return tuple([stride // dtype.itemsize for stride in strides])
-
-
-def is_dense(value: Value) -> bool:
-    """Whether a value's strides leave no gaps, and give each element a place of its own."""
-    strides = value.strides or ()
-    order = tuple(sorted(range(value.ndim), key=lambda axis: -strides[axis]))
-    dense = dense_strides(value.shape, order, value.dtype.itemsize)
-    return all(n == 1 or a == b for n, a, b in zip(value.shape, strides, dense, strict=True))
 
 
 def has_own_values(tensor: Tensor) -> bool:

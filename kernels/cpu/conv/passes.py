@@ -115,6 +115,7 @@ def convolve(
                 packing = direct_data.convolve, direct.schedule, *direct_args, None, *operands
                 form = kind, g.groups, direct_form
                 panels = prepacked.packed_panels(snapshot, w, form, direct.schedule.shared_bytes, *packing)
+                args = tuple(None if arg is w else arg for arg in args)  # type: ignore[assignment]
             winograd_data.convolve.add_step(dtype, plan.schedule, *args, panels)
         else:
             kernel = sequences.convolve if plan.segments else winograd_data.convolve

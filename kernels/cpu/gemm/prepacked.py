@@ -16,12 +16,14 @@ def packed_panels(
 
     Of the arrays in `args`, that phase reads only `w`.
     """
+    places = [place for place, arg in enumerate(args) if arg is w]
+    others = [None if isinstance(arg, View | tuple) else arg for arg in args]
 
     def pack(weights: Array) -> Array:
-        panels = layout.empty((nbytes // w.itemsize,), weights)
-        given = [weights if arg is w else None if isinstance(arg, View | tuple) else arg for arg in args]
+        panels = layout.empty((nbytes // weights.itemsize,), weights)
+        given = [weights if place in places else arg for place, arg in enumerate(others)]
         first = Schedule(schedule.first, scratch_bytes=schedule.scratch_bytes, work=schedule.work)
-        kernel.add_step(w.dtype, first, *given, panels)
+        kernel.add_step(weights.dtype, first, *given, panels)
         return panels
 
     return packing.packed_form(snapshot, w, form, pack)
@@ -30,9 +32,13 @@ def packed_panels(
 def add_step(
     snapshot: Scalar | None, w: Array, form: Hashable, nbytes: int, kernel: Kernel, schedule: Schedule, *args: Any
 ) -> None:
-    """The kernel's last argument, added here, is the packed weights. If that is null, it packs into shared memory."""
+    """The kernel's last argument, added here, is the packed weights. If that is null, it packs into shared memory.
+
+    With a snapshot, the later phases get a null `w`, and lack the first `nbytes` of the shared memory.
+    """
     if snapshot is None or not schedule.first:
         return kernel.add_step(w.dtype, schedule, *args, None)
     rest = Schedule.from_buffer_copy(schedule)
-    rest.first = 0
-    kernel.add_step(w.dtype, rest, *args, packed_panels(snapshot, w, form, nbytes, kernel, schedule, *args))
+    rest.first, rest.shared_bytes = 0, schedule.shared_bytes - nbytes
+    panels = packed_panels(snapshot, w, form, nbytes, kernel, schedule, *args)
+    kernel.add_step(w.dtype, rest, *[None if arg is w else arg for arg in args], panels)

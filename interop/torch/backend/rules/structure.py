@@ -10,7 +10,6 @@ import numpy as np
 from hotloop.kernels.graph import build
 from hotloop.kernels.graph.ir import Value
 
-from ..tensors import is_dense
 from .table import Site, lowers
 
 # Views.
@@ -66,7 +65,7 @@ def _unbind(site: Site, x: Value, dim: int = 0) -> list[Value]:
 
 def _memory_order(shape: Sequence[int], strides: Sequence[int], offset: int | None, size: int) -> list[int]:
     """The axes from the slowest to the fastest, of a layout that must cover the first `size` places in memory."""
-    if offset or math.prod(shape) != size or not is_dense(Value(tuple(shape), np.dtype(np.uint8), tuple(strides))):
+    if offset or math.prod(shape) != size or not Value(tuple(shape), np.dtype(np.uint8), tuple(strides)).is_dense:
         raise ValueError("its strides do more than rearrange a whole tensor")
     return sorted(range(len(shape)), key=lambda axis: -strides[axis])
 
