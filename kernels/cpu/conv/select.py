@@ -8,7 +8,9 @@ from hotloop.kernels.core import geometry
 from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS
 from hotloop.kernels.cpu.gemm import blocked
 from hotloop.kernels.cpu.jit.compiler import SizingRoutine, inline
+from hotloop.kernels.cpu.jit.integers import round_up
 from hotloop.kernels.cpu.jit.memory import Struct, struct
+from hotloop.kernels.cpu.tuning import TILE_BYTES
 from hotloop.kernels.cpu.window import Strides, Window
 
 from .depthwise import plan as depthwise_plan
@@ -24,7 +26,8 @@ AUTO, NEVER_WINOGRAD, ALWAYS_WINOGRAD = range(3)  # what the caller asks for
 _FEWEST_PIXELS = 32  # they are the GEMM's columns
 _FEWEST_FOR_TRANSPOSING = 128  # for each image, the data gradient copies the weights
 _LEAST_WORK = 1 << 23  # of an image's share of the weight gradient, which is a launch by itself
-# Channels-last, the direct weight gradient ends by transposing its sums, which a GEMM need not do.
+# Channels-last, the direct weight gradient ends by transposing its sums, which a GEMM need not do. But the
+# GEMM's columns are the inputs: if these leave its panels partly empty, it wins only with few pixels and many weights.
 _MOST_PIXELS, _FEWEST_WEIGHTS = 1024, 1 << 14
 
 _winograd_is_possible = inline(geometry.winograd_is_possible)
@@ -57,7 +60,10 @@ def _suits_gemm(q: direct_plan.Plan, pixels: int) -> bool:
     if not (is_pointwise(v.d) and is_pointwise(v.h) and is_pointwise(v.w)):
         return False
     if q.kind == BACKWARD_WEIGHTS and q.source.c == 1 and q.dest.c == 1 and v.batch * pixels == v.w.size > 1:
-        return q.weights.c == 1 and pixels <= _MOST_PIXELS and q.inputs * q.outputs >= _FEWEST_WEIGHTS
+        fills_panels = 4 * round_up(q.inputs * q.itemsize, TILE_BYTES) <= 5 * q.inputs * q.itemsize
+        return q.weights.c == 1 and (
+            fills_panels or (pixels <= _MOST_PIXELS and q.inputs * q.outputs >= _FEWEST_WEIGHTS)
+        )
     if not (_has_contiguous_planes(v, q.source) and _has_contiguous_planes(v, q.dest)):
         return False
     if q.kind == BACKWARD_WEIGHTS and (q.weights.c != 1 or pixels * q.inputs * q.outputs < _LEAST_WORK):

@@ -1,7 +1,7 @@
 """The blocked GEMM `c = epilogue(a @ b + bias)`, or a batch of them.
 
-Phase 0 packs all of b, if many blocks of rows will use it. In phase 1 an item computes a block of c. Where c alone
-gives too few items, the sum is cut into *splits* (split-K), an item takes one, and phase 2 adds them in order.
+Phase 0 packs all of b, if many blocks of rows will use it. In phase 1 an item computes a block of c. Where that costs
+less than smaller blocks, the sum is cut into *splits* (split-K), an item takes one, and phase 2 adds them in order.
 """
 
 from hotloop.kernels.cpu.copying import copy_block, pack_panels
@@ -10,7 +10,7 @@ from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, null, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
-from hotloop.kernels.cpu.simd.vector import lanes, load_first, store
+from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, store
 from hotloop.kernels.cpu.tuning import (
     BLOCK_BYTES,
     DEPTH,
@@ -23,14 +23,30 @@ from hotloop.kernels.cpu.tuning import (
     STRIP_BYTES,
     TILE_BYTES,
     TILE_ROWS,
+    UNCACHED_BYTES,
 )
 
 from .epilogue import apply_epilogue, in_tile
 from .matvec import matvec
-from .microkernel import RANGE_WORDS, close_rows, list_matrix, multiply_and_fetch, row_table_words, set_row
+from .microkernel import (
+    RANGE_WORDS,
+    ROW_WORDS,
+    STRETCH,
+    close_rows,
+    list_matrix,
+    multiply_and_fetch,
+    row_table_words,
+    set_row,
+)
 from .prefetching import Region, region_of, share_of
 
 _CALLS_FOR_A = 8  # so many take about as long as a block of a takes to come from memory
+
+# What a block costs beyond its arithmetic, as a share of that. The figures were fitted to timings with AVX2.
+_PACK_B, _READ_B = 6.0, 1.5  # divided by the block's rows
+_PACK_A, _READ_A = 0.4, 0.05  # divided by its panels
+_ADD_SPLIT = 30.0  # divided by the terms in a split; and twice that if c does not fit L2
+_IDLE = 0.3  # divided by the number of items: what threads save in waiting at the end, if that number is doubled
 
 
 @struct
@@ -54,6 +70,7 @@ class Plan(Struct):
     depth: int  # terms in a k-tile, which is one pass over a block
     split_length: int  # terms in one split of the sum: a multiple of depth
     splits: int
+    total_rows: int  # of a block whose splits an item adds up
     by_vector: int  # whether a is one row, which needs no packing and no tiles
     share_b: int  # whether phase 0 packs b; if not, each item packs the part that it needs
     a_pitch: int  # of an item's copy of a, or 0 if a is read where it is
@@ -66,33 +83,64 @@ class Plan(Struct):
 
 
 @inline
-def _shortfall(p: Plan, wanted: int) -> int:
-    """How many times more items there should be, if that is clearly more than once."""
-    return max(wanted * 4 // (3 * ceil_div(p.m, p.rows) * ceil_div(p.n, p.columns)), 1)
+def _items(p: Plan) -> int:
+    return p.batch * ceil_div(p.m, p.rows) * ceil_div(p.n, p.columns) * max(ceil_div(p.k, p.split_length), 1)
+
+
+@inline
+def _cut_sum(p: Plan, splits: int, most_depth: int) -> None:
+    """Cut the sum into even splits of whole k-tiles. A packed b that is kept has the same k-tiles in every plan."""
+    length = ceil_div(p.k, splits)
+    p.depth = even_size(p.k, most_depth, 1) if p.keeps_b else even_size(length, most_depth, STRETCH)
+    p.split_length = round_up(max(length, 1), p.depth)
+
+
+@inline
+def _make_up_items(p: Plan, panel: int, most_depth: int, wanted: int) -> None:
+    """Halve the blocks' rows, their columns or the splits, whichever costs least, while the items are too few."""
+    splits = 1
+    while 3 * _items(p) < 2 * wanted:
+        of_b = _PACK_B if not p.share_b else _READ_B if p.a_column == 1 else 2 * _READ_B
+        of_a = _READ_A if p.a_column == 1 else _PACK_A
+        if p.b_column == 1 and not p.share_b:  # fewer columns also make shorter runs in b
+            of_a += 2 * _PACK_B / p.rows
+        by_rows = of_b / p.rows if p.rows > TILE_ROWS else 1.0
+        by_columns = of_a * panel / p.columns if p.columns > panel else 1.0
+        by_splits = _ADD_SPLIT * splits / max(p.k, 1) * (2 if p.m * p.n * p.itemsize > 2 * BLOCK_BYTES else 1)
+        if min(by_rows, by_columns, by_splits) * _items(p) > _IDLE:
+            return
+        if by_rows <= min(by_columns, by_splits):
+            p.rows = even_size(p.m, ceil_div(p.rows, 2 * TILE_ROWS) * TILE_ROWS, TILE_ROWS)
+        elif by_columns <= by_splits:
+            p.columns = even_size(p.n, ceil_div(p.columns, 2 * panel) * panel, panel)
+        else:
+            splits *= 2
+            _cut_sum(p, splits, most_depth)
 
 
 @inline
 def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
     """Choose the blocks of a product that runs on register tiles. Returns the elements of scratch that it needs."""
     step, panel, line = VECTOR_BYTES // size, TILE_BYTES // size, LINE_BYTES // size
-    if p.share_b:  # a block of a stays in L2: with a long sum if b is packed once, and else with many rows
-        p.depth = even_size(p.k, DEPTH, 1)
-        p.rows = even_size(p.m, min(BLOCK_BYTES // size // p.depth, MATMUL_ROWS), TILE_ROWS)
-    else:
-        p.rows = even_size(p.m, MATMUL_ROWS, TILE_ROWS)
-        p.depth = even_size(p.k, clip(BLOCK_BYTES // size // p.rows, DEPTH // 2, DEPTH), 1)
-    p.columns = even_size(p.n, MATMUL_COLUMNS, panel)
-    # Make up the number of items. A block reads its b once if that is shared, and its a once if that is not copied, so
-    # the former allows few rows and the latter few columns.
-    if p.share_b:
-        p.rows = min(p.rows, even_size(p.m, max(p.rows // _shortfall(p, wanted), 8 * TILE_ROWS), TILE_ROWS))
-    fewest_panels = 2 if p.a_column == 1 else 8 if p.k >= 2 * DEPTH else 4  # a long sum can be split instead
-    p.columns = even_size(p.n, max(p.columns // _shortfall(p, wanted), fewest_panels * panel), panel)
-    crowded = p.a_row * size % 4096 == 0 and p.columns >= 16 * panel  # rows in the same cache sets, and read often
-    p.a_pitch = spread_pitch(round_up(p.depth, step), size) if p.a_column != 1 or crowded else 0
-    p.by_tiles = p.a_row == 1 and p.a_column != 1
-    if p.by_tiles:  # with room for the last vector's excess, and tiles that start in different cache sets
+    p.rows, p.columns = even_size(p.m, MATMUL_ROWS, TILE_ROWS), even_size(p.n, MATMUL_COLUMNS, panel)
+    crowded = p.a_row * size % 4096 == 0  # the rows of a lie in the same cache sets
+    if p.keeps_b or (p.share_b and not p.by_tiles):
+        most_depth = DEPTH
+    elif p.by_tiles:  # a narrow block of c stays in cache, and short passes leave room for the next block of a
+        most_depth = DEPTH // 4 if 2 * p.columns <= p.rows and not p.share_b else DEPTH // 2
+    else:  # a tall block of c is worth few passes, unless a may have to be copied
+        most_depth = DEPTH if p.a_column == 1 and not crowded and 2 * p.rows > MATMUL_ROWS else DEPTH // 2
+    _cut_sum(p, 1, most_depth)
+    if p.share_b:  # a block of a stays in L2
+        block = BLOCK_BYTES * 2 // 3 if p.by_tiles else BLOCK_BYTES
+        p.rows = even_size(p.m, min(block // size // p.depth, MATMUL_ROWS), TILE_ROWS)
+    _make_up_items(p, panel, most_depth, wanted)
+    if p.by_tiles and p.n <= 2 * panel and 0 < p.a_column * size <= STRIP_BYTES // 4:
+        p.by_tiles = 0  # so few panels do not pay for a copy of a, whose columns lie close enough to stay in L1
+    elif p.by_tiles:  # with room for the last vector's excess, and tiles that start in different cache sets
         p.a_pitch = round_up(p.depth, line) + line // 2
+    elif p.a_column != 1 or (crowded and p.columns >= 16 * panel):
+        p.a_pitch = spread_pitch(round_up(p.depth, step), size)
     p.calls_for_a = 0 if p.keeps_b and p.k * p.n * size > 2 * BLOCK_BYTES else _CALLS_FOR_A
     p.a_at = round_up((row_table_words(p.rows) + p.depth + RANGE_WORDS) * 8 // size, line)
     p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
@@ -102,9 +150,11 @@ def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
 @inline
 def _block_for_vector(p: Plan, size: int, wanted: int) -> int:
     """Choose the blocks of a single row times b: long in b's contiguous direction, with the vectors in L1."""
-    strip, line = STRIP_BYTES // size, LINE_BYTES // size
+    strip, line, wanted = STRIP_BYTES // size, LINE_BYTES // size, ceil_div(wanted, p.batch)
     p.rows, p.depth = 1, even_size(p.k, 4 * strip if p.b_row == 1 else 128, 4)
     p.columns = even_size(p.n, clip(p.n // wanted, 4, strip) if p.b_row == 1 else 2 * strip, 4)
+    splits = max(wanted * 4 // (3 * ceil_div(p.n, p.columns)), 1)
+    p.split_length = even_size(p.k, ceil_div(p.k, splits), p.depth)
     p.b_at = round_up(p.depth, line)
     return p.b_at + round_up(p.columns, line)
 
@@ -115,19 +165,21 @@ def plan_gemm(p: Plan) -> None:
     size, batch, m, n, k = p.itemsize, p.batch, p.m, p.n, p.k
     step = VECTOR_BYTES // size
     p.by_vector = m == 1 and (p.b_row == 1 or p.b_column == 1)
-    p.share_b = not p.by_vector and (p.keeps_b != 0 or (batch == 1 and m > MATMUL_ROWS))
+    p.by_tiles = p.a_row == 1 and p.a_column != 1
+    # Blocks of a transposed a are low if they share b, and each reads all of it.
+    is_tall = m > 2 * MATMUL_ROWS and k * n * size <= UNCACHED_BYTES if p.by_tiles else m > MATMUL_ROWS
+    p.share_b = not p.by_vector and (p.keeps_b != 0 or (batch == 1 and is_tall))
     padded = round_up(n, step)
     work = batch * (m + 2) * (n if p.by_vector else padded) * max(k, 1) // step
-    wanted = ceil_div(clip(work // (16 * ITEM_WORK), 2 if work > 2 * ITEM_WORK else 1, ITEMS), batch)
+    wanted = clip(work // (16 * ITEM_WORK), 2 if work > 2 * ITEM_WORK else 1, ITEMS)
     scratch = _block_for_vector(p, size, wanted) if p.by_vector else _block_for_tiles(p, size, wanted)
-    # Split-K is the last resort for making up the items, since each split costs a pass over c.
-    p.split_length = even_size(k, ceil_div(k, _shortfall(p, wanted)), p.depth)
     p.splits = max(ceil_div(k, p.split_length), 1)
+    p.total_rows = even_size(m, min(BLOCK_BYTES // (p.splits * p.columns * size), p.rows), 1)
     p.splits_at = round_up(k * padded * p.share_b, LINE_BYTES // size)
-    blocks, schedule = batch * ceil_div(m, p.rows) * ceil_div(n, p.columns), p.schedule
+    schedule = p.schedule
     schedule.first = ceil_div(k, p.depth) * ceil_div(n, p.columns) * p.share_b
-    schedule.second = blocks * p.splits
-    schedule.third = blocks if p.splits > 1 else 0
+    schedule.second = _items(p)
+    schedule.third = batch * ceil_div(m, p.total_rows) * ceil_div(n, p.columns) if p.splits > 1 else 0
     schedule.scratch_bytes = scratch * size
     schedule.shared_bytes = (p.splits_at + (p.splits - 1) * batch * m * padded) * size
     schedule.work = work
@@ -145,25 +197,40 @@ def _shared_b(p: Plan, shared: Ptr, k: int, j: int) -> Ptr:
 
 
 @inline
+def _copy_tile_rows(source: Ptr, dest: Ptr) -> None:
+    for r in range(0, TILE_ROWS, lanes(dest)):
+        store(dest + r, load(source + r))
+
+
+@inline
 def _pack_tiles(a: Ptr, a_column: int, height: int, depth: int, dest: Ptr, apart: int) -> None:
     """Copy a block of a whose columns are contiguous, so that each tile's rows are side by side, term after term.
 
-    Whole vectors are stored, of which the next term overwrites the excess.
+    Whole vectors are stored, of which the next term overwrites the excess. Four terms go together.
     """
     step = lanes(a)
-    for k in range(depth):
-        to = dest + k * TILE_ROWS
-        for top in range(0, height, TILE_ROWS):
-            for r in range(0, TILE_ROWS, step):
-                if top + r < height:
-                    store(to + r, load_first(a + (top + r), height - top - r))
+    whole = max(height - round_up(TILE_ROWS, step) + TILE_ROWS, 0) // TILE_ROWS * TILE_ROWS  # rows that need no mask
+    for k in range(0, depth, 4):
+        source, to, done = a + k * a_column, dest + k * TILE_ROWS, whole if k + 4 <= depth else 0
+        for top in range(0, done, TILE_ROWS):
+            _copy_tile_rows(source + top, to)
+            _copy_tile_rows(source + (top + a_column), to + TILE_ROWS)
+            _copy_tile_rows(source + (top + 2 * a_column), to + 2 * TILE_ROWS)
+            _copy_tile_rows(source + (top + 3 * a_column), to + 3 * TILE_ROWS)
             to += apart
-        a += a_column
+        for top in range(done, height, TILE_ROWS):
+            for term in range(min(depth - k, 4)):
+                for r in range(0, min(TILE_ROWS, height - top), step):
+                    store(
+                        to + (term * TILE_ROWS + r), load_first(source + (term * a_column + top + r), height - top - r)
+                    )
+            to += apart
 
 
 @inline
 def _list_block(p: Plan, rows: Ints, height: int, c_row: int, columns: Ints, ranges: Ints) -> None:
-    list_matrix(rows, height, p.a_pitch or p.a_row, c_row, columns, p.depth, TILE_ROWS if p.by_tiles else 1, ranges)
+    a_column = TILE_ROWS if p.by_tiles else 1 if p.a_pitch else p.a_column
+    list_matrix(rows, height, p.a_pitch or p.a_row, c_row, columns, p.depth, a_column, ranges)
     if p.by_tiles:
         for i in range(height):
             set_row(rows, i, i // TILE_ROWS * TILE_ROWS * p.a_pitch + i % TILE_ROWS, i * c_row, 0)
@@ -205,6 +272,7 @@ def _multiply(
     _list_block(p, rows, height, c_row, columns, ranges)
     width, panel = min(p.columns, p.n - j), TILE_BYTES // itemsize(c)
     panels, group = ceil_div(width, panel), 1 if p.share_b else MATMUL_ITEM_PANELS
+    spacing = TILE_ROWS if p.by_tiles else 1 if p.a_pitch or p.a_column == 1 else 0
     for k in range(start, max(min(start + p.split_length, p.k), 1), p.depth):  # once even if the sum is empty
         depth = min(p.depth, p.k - k)
         left = a + (i * p.a_row + k * p.a_column)
@@ -218,9 +286,11 @@ def _multiply(
             a + (next_i * p.a_row + next_k * p.a_column), min(p.rows, p.m - next_i), p.a_row,
             min(p.depth, p.k - next_k), p.a_column,
         )  # fmt: skip
-        # Each group of panels prefetches the next. But if the next block of a is a new one, some calls take that: the
-        # last ones if b is shared, and else the last of each group.
-        for_a = min(p.calls_for_a, panels // group) if next_j == 0 else 0
+        # Each group of panels prefetches the next. If the next block of a is a new one, the last calls take that:
+        # with all their rows if b is shared, and else with a part of them, in proportion to the sizes.
+        for_a = min(p.calls_for_a, panels) if next_j == 0 and next_a.rows else 0
+        for_b = round_up(height * for_a * panel // (for_a * panel + height) + 1, TILE_ROWS)
+        for_b = 0 if p.share_b else min(for_b, height)
         for number in range(panels):
             at, within = number * panel, number % MATMUL_ITEM_PANELS if group > 1 else 0
             if p.share_b:
@@ -229,20 +299,20 @@ def _multiply(
                 right = item.scratch + (p.b_at + within * panel * depth)
                 if not within:
                     _pack_b(p, b, k, j + at, min(group * panel, width - at), right)
-            groups_left = (panels - 1 - number) // MATMUL_ITEM_PANELS if group > 1 else panels - 1 - number
-            if groups_left < for_a and within == group - 1:
-                ahead = share_of(next_a, for_a - 1 - groups_left, for_a)
-            else:
-                following = at + (group - within) * panel
-                ahead = _b_region(p, b, k, j + following) if following < width else _b_region(p, b, next_k, next_j)
-                if group > 1:
-                    ahead = share_of(ahead, within, group - (groups_left < for_a))
+            following = at + (group - within) * panel
+            ahead = _b_region(p, b, k, j + following) if following < width else _b_region(p, b, next_k, next_j)
+            if group > 1:
+                ahead = share_of(ahead, within, min(group, panels - number + within))
             first_bias = bias + at if k == 0 and address_of(bias) else null(bias)
             steps = tile_steps if k + depth == p.k else null(tile_steps)
-            multiply_and_fetch(
-                microkernel, left, rows, height, columns, 0, depth, ranges, right, c + at, min(panel, width - at),
-                first_bias, steps, ahead, add, TILE_ROWS if p.by_tiles else 1,
-            )  # fmt: skip
+            share_of_a, middle = number - panels + for_a, for_b if number >= panels - for_a else height
+            for top, stop in (0, middle), (middle, height):
+                if top < stop:
+                    multiply_and_fetch(
+                        microkernel, left, rows + top * ROW_WORDS, stop - top, columns, 0, depth, ranges, right, c + at,
+                        min(panel, width - at), first_bias, steps,
+                        ahead if top < middle else share_of(next_a, share_of_a, for_a), add, spacing,
+                    )  # fmt: skip
         add = 1
 
 
@@ -276,12 +346,13 @@ def matmul(
     if item.phase == 0:
         _pack_b(p, b, rest * p.depth, j, p.columns, _shared_b(p, panels, rest * p.depth, j))
         return
-    rest, i = divmod(rest, ceil_div(p.m, p.rows))
-    i *= p.rows
+    rows = p.rows if item.phase == 1 else p.total_rows
+    rest, i = divmod(rest, ceil_div(p.m, rows))
+    i *= rows
     matrix, split = divmod(rest, p.splits if item.phase == 1 else 1)
     if address_of(starts):
         a, b, c = a + starts[3 * matrix], b + starts[3 * matrix + 1], c + starts[3 * matrix + 2]
-    height, width, padded = min(p.rows, p.m - i), min(p.columns, p.n - j), round_up(p.n, lanes(c))
+    height, width, padded = min(rows, p.m - i), min(p.columns, p.n - j), round_up(p.n, lanes(c))
     c += i * p.c_row + j
     others = item.shared + (p.splits_at + (matrix * (p.splits - 1) * p.m + i) * padded + j)  # later splits
     tile_steps = null(epilogue) if p.by_vector or p.splits > 1 else in_tile(epilogue)
