@@ -37,7 +37,8 @@ def test_random_geometries_agree_with_pytorch(seed, dtype):
         ((3, 300, 7, 7), (200, 300, 3, 3), 1, 1),  # several passes over the sum, and blocks of channels
         ((4, 260, 13, 15), (530, 260, 1, 1), 1, 0),  # read in place
         ((3, 260, 5, 7), (270, 260, 1, 1), 1, 0),  # so few pixels that the weight gradient is one GEMM
-        ((5, 150, 37, 39), (40, 150, 1, 1), 1, 0),  # whole pixels in a block, whose splits several items add up
+        ((5, 150, 37, 39), (40, 150, 1, 1), 1, 0),  # a weight gradient that is one GEMM with a split sum
+        ((5, 18, 37, 39), (330, 18, 1, 1), 1, 0),  # whole pixels in a block, whose splits several items add up
         ((2, 64, 21, 21), (96, 64, 1, 1), 2, 0),  # read in place, with pixels that no tap reaches
         ((2, 32, 44, 59), (24, 32, 2, 2), 2, 0),  # a data gradient that reads in place, but for the last column
         ((2, 32, 43, 60), (24, 32, 2, 2), 3, 0),  # and one that does so throughout

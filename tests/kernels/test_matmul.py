@@ -40,6 +40,7 @@ def test_sizes_round_the_tile_edges(seed, dtype):
         (1, 5, 9000),
         (903, 1, 5001),
         (130, 300, 700),
+        (3001, 15, 250),  # db reads a transposed a in place
     ],
 )
 def test_sizes_that_cross_every_block(m, n, k, layout, dtype):
