@@ -17,7 +17,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from hotloop.interop import torch as ht
-from hotloop.interop.torch.backend import calling
+from hotloop.interop.torch.backend import calling, model_guards
 from hotloop.kernels.core.plan import plans
 from hotloop.kernels.graph.compile import Program
 from hotloop.kernels.graph.freezing import PackedForms
@@ -139,6 +139,64 @@ def test_a_graph_runs_on_pytorch_if_its_snapshot_cannot_be_planned(monkeypatch):
     fast, x = compiled(model := Net().eval(), options=FREEZING), images()
     assert_close(fast(x), model(x))
     assert "no such kernel" in str(ht.report(fast))
+
+
+def test_a_snapshot_is_taken_again_after_a_fused_optimisers_step(lowered):
+    fast, x = compiled(model := Net(), options=FREEZING), images()
+    optimiser = torch.optim.Adam(model.parameters(), 0.1, fused=True)
+    for _ in range(2):
+        model.train()(x).sum().backward()
+        optimiser.step()
+        with torch.no_grad():
+            assert_close(fast.eval()(x), model(x))
+
+
+class Tagger(nn.Module):
+    """Its input does not tell which dtype its weights have."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.LeakyReLU(0.1), nn.Dropout(1.0))
+        self.scale, self.shifts = 2.0, [1.0]
+
+    def forward(self, tokens):
+        return self.layers(tokens) * self.scale + self.shifts[0]
+
+
+CHANGES = {
+    "attribute": lambda model: setattr(model.layers[2], "negative_slope", 0.5),
+    "list": lambda model: model.shifts.insert(0, 5.0),
+    "mode": lambda model: model.train(),
+    "submodule": lambda model: model.layers.append(nn.Tanh()),
+    "method": lambda model: setattr(model.layers[2], "forward", torch.tanh),
+    "class": lambda model: setattr(model.layers[2], "__class__", nn.Tanh),
+    "weight": lambda model: setattr(model.layers[1], "bias", None),
+    "dtype": lambda model: model.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_a_frozen_model_skips_its_guards_only_until_it_changes(change, lowered, monkeypatch):
+    monkeypatch.setattr(model_guards, "_appearances", appearances := {})
+    fast, tokens = compiled(model := Tagger().eval(), options=FREEZING), torch.arange(9)
+    before = [fast(tokens) for _ in range(2)]
+    assert [appearance.is_current() for appearance in appearances.values()] == [True]
+    CHANGES[change](model)
+    assert_close(fast(tokens), model(tokens))
+    assert not torch.equal(model(tokens), before[1])
+
+
+@torch.no_grad()
+def test_a_frozen_model_that_refers_to_itself_is_freed(lowered):
+    model = Tagger().eval()
+    model.layers[1].owners = [model]
+    for _ in range(2):
+        compiled(model, options=FREEZING)(torch.arange(9))
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 @pytest.mark.parametrize("freezing", [False, True])

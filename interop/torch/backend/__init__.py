@@ -14,6 +14,7 @@ from torch import fx
 
 from .calling import CompiledGraph
 from .lowering import Interface
+from .model_guards import defer_model_guards
 from .partition import partition
 from .preparation import prepare
 
@@ -63,9 +64,12 @@ def compile_graph(
         return forward, backward
 
     prepare(module)
-    return aot_autograd(
+    compiled = aot_autograd(
         inference_compiler=for_inference,
         partition_fn=cut,
         fw_compiler=for_forward,
         bw_compiler=lambda graph, _: CompiledGraph(graph, training["backward"], owners),
     )(module, example_inputs)
+    if freezing and not torch.is_grad_enabled():
+        defer_model_guards()
+    return compiled

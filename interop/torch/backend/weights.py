@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hotloop.kernels.graph.freezing import Snapshot
+
+from .. import scope
 
 _version = operator.attrgetter("_version")
 
@@ -47,6 +50,12 @@ class Snapshots:
 
     def __init__(self, known: Layouts) -> None:
         self._layouts, self._kept = known, dict[tuple[int, ...], Frozen]()
+        _all_snapshots.add(self)
+
+    def forget(self, changed: set[int]) -> None:
+        """Drop the snapshots of the weights that have these ids."""
+        for key in [key for key in [*self._kept] if not changed.isdisjoint(key)]:
+            self._kept.pop(key, None)
 
     def of(self, weights: Sequence[Tensor], anew: bool = False) -> Frozen:
         kept, key = self._kept, tuple(map(id, weights))
@@ -61,3 +70,18 @@ class Snapshots:
             Snapshot(), number, places if len(places) < len(weights) else None, versions, watchers
         )
         return frozen
+
+
+_all_snapshots = weakref.WeakSet[Snapshots]()
+
+
+@scope.hidden_from_dynamo
+def _forget_trained(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """A fused optimiser's step leaves the version counters as they were, so we are told of each step."""
+    if not torch.compiler.is_compiling() and _all_snapshots:
+        changed = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        for snapshots in [*_all_snapshots]:
+            snapshots.forget(changed)
+
+
+register_optimizer_step_post_hook(_forget_trained)
