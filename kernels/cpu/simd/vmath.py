@@ -41,27 +41,29 @@ _EXP_64 = (
 # (atanh(s) - s) / s**3 as a Taylor series, cut where the next term is below half an ulp.
 _ATANH_32, _ATANH_64 = (tuple(1 / k for k in range(3, last + 1, 2)) for last in (9, 21))
 
-# erfc(z) * exp(z**2) / t as a polynomial in 2t - 1, where t = 2 / (2 + z): Chebyshev fits by mpmath.chebyfit, for z up
-# to 10 (error 1.4e-8) and up to 27 (7.5e-17). Beyond those, exp(-z**2) is zero.
-_ERFC_32 = (
-    0.5107913479452255, 0.3435804652164478, 0.1397363243115952, 0.018217872704866002, -0.010756932415744129,
-    -0.003215815401683039, 0.0015391452932627134, 0.00035368151561642185, -0.00028274835257066395,
-    3.665325728573062e-05,
+# 2**r for |r| up to 1 / 2.
+_EXP2_32, _EXP2_64 = (tuple(c / _LOG2_E**k for k, c in enumerate((1.0, 1.0, *fit))) for fit in (_EXP_32, _EXP_64))
+
+# normal_cdf(-x) * exp(x**2 / 2) as a quotient of two polynomials: weighted least-squares fits, for x up to 13.3 and up
+# to 37.7, with relative errors of 2.3e-9 and 1.1e-17 times 1 + x**2 / 16. Beyond those, exp(-x**2 / 2) is zero.
+_ABOVE_32 = 0.5, 0.4265124191819327, 0.17452354638134257, 0.03770089058165551, 0.003682006878705278
+_BELOW_32 = 1.0, 1.6509095141556926, 1.1662805625394825, 0.446474970780163, 0.09451274509836902, 0.009229198706787957
+_ABOVE_64 = (
+    0.5, 0.7615282329007833, 0.5747767249461878, 0.275611421839581, 0.09156010102027111, 0.021753078400358155,
+    0.0036937397935969305, 0.0004334538779373263, 3.210645253784587e-05, 1.1579331131123245e-06,
 )  # fmt: skip
-_ERFC_64 = (
-    0.5107913526210115, 0.343580342206907, 0.13973604627803127, 0.018221115753252606, -0.010755330944908322,
-    -0.0032395925276399945, 0.0015453060317798472, 0.0004186479349283046, -0.00033153675720755724,
-    -1.7184886554743135e-05, 7.223523812121005e-05, -1.707885476789588e-05, -1.084665512313278e-05,
-    8.075506851362416e-06, -5.699326449370558e-07, -1.8556185396199952e-06, 1.0216700330561601e-06,
-    4.8072714639974596e-08, -3.2304420413728246e-07, 1.1801334048034131e-07, 4.046829138237653e-08,
-    -3.387787004296681e-08, 9.206911996340358e-10, 2.3835066485484357e-09,
+_BELOW_64 = (
+    1.0, 2.3209410266044306, 2.501396461554064, 1.6525394677645888, 0.7432387026039887, 0.23860499012321332,
+    0.05560758502053566, 0.009339311520736167, 0.0010894102546022539, 8.047894172301912e-05, 2.9025078814938844e-06,
 )  # fmt: skip
+# Adding one of these leaves no bits for a fraction, and puts an exponent's bias in the low bits.
+_SHIFT_32, _SHIFT_64 = 1.5 * 2.0**23 + 127, 1.5 * 2.0**52 + 1023
 
 
 @inline
 def _reduce(x: Vec) -> tuple[Vec, Vec, Vec]:
     """Range reduction: an integer n, a small q with `exp(x) = 2**n * (1 + q)`, and 2**n if normal or infinite."""
-    shift = by_dtype(x, 1.5 * 2.0**23 + 127, 1.5 * 2.0**52 + 1023)  # leaves no bits for a fraction, and adds the bias
+    shift = by_dtype(x, _SHIFT_32, _SHIFT_64)
     biased = fma(x, _LOG2_E, shift)
     n = biased - shift
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
@@ -120,14 +122,17 @@ def sigmoid(x: Vec) -> Vec:
 
 @inline
 def gaussian(x: Vec) -> Vec:
-    """`exp(-x**2 / 2)`, which cannot overflow and so is quicker than `exp`."""
-    _, q, scale = _reduce(at_least(x * x * -0.5, by_dtype(x, -88.0, -709.0)))  # at the bottom, scale is 0
-    return fma(q, scale, scale)
+    """`exp(-x**2 / 2)`, with a relative error of about x**2 epsilon, which allows a shorter reduction than `exp`'s."""
+    square, shift = at_most(x * x, by_dtype(x, 176.0, 1418.0)), by_dtype(x, _SHIFT_32, _SHIFT_64)
+    biased = fma(square, -_LOG2_E / 2, shift)  # at the bound, its power of two is 0
+    fraction = fma(square, -_LOG2_E / 2, shift - biased)
+    return horner(fraction, by_dtype(x, _EXP2_32, _EXP2_64)) * low_bits_as_exponent(biased)
 
 
 @inline
 def normal_cdf(x: Vec) -> Vec:
     """The standard normal CDF, with an absolute error of a few epsilon and a relative one of about x**2 epsilon."""
-    half_t = 1.0 / fma(abs(x), 1 / _SQRT_2, 2.0)
-    tail = half_t * gaussian(x) * horner(fma(half_t, 4.0, -1.0), by_dtype(x, _ERFC_32, _ERFC_64))
+    size = at_most(abs(x), 40.0)
+    quotient = horner(size, by_dtype(x, _ABOVE_32, _ABOVE_64)) / horner(size, by_dtype(x, _BELOW_32, _BELOW_64))
+    tail = quotient * gaussian(x)
     return where(x < 0.0, tail, 1.0 - tail)
