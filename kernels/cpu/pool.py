@@ -14,12 +14,13 @@ from hotloop.kernels.core.problems import AVERAGE, MAX, SUM, Slide
 from .copying import fill
 from .jit.compiler import inline
 from .jit.integers import ceil_div, even_size
-from .jit.memory import Ints, Ptr, Struct, as_ints, struct
+from .jit.memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, struct
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
+from .simd.tile import prefetch_lines
 from .simd.vector import Vec, at_least, lanes, splat, where
 from .simd.wide import lanes_of, load_like, store_lanes, wide_zeros
-from .tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, STREAM_BYTES
+from .tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, STREAM_BYTES, UNCACHED_BYTES
 from .window import (
     Axis,
     Box,
@@ -39,6 +40,8 @@ from .window import (
 )
 
 _WIDE = 4  # registers of channels that go through a window together
+_MOST_READS = 4  # where more windows read each pixel, prefetching for each one costs more than it saves
+_FEWEST_ROWS = 8  # of outputs, for whole rows to make enough items
 _ELSEWHERE = -1 << 63  # in place of the offset of a pixel that another item owns
 
 
@@ -51,8 +54,18 @@ class Plan(Struct):
     dx: Strides
     grid: Grid
     block: int  # channels in an item
+    ahead: int  # elements from a window to the one that is prefetched meanwhile, or 0
     most_taps: int  # the most taps of one window that fall inside the image
     schedule: Schedule
+
+
+def _streams(p: Plan, size: int) -> bool:
+    """Whether the forward pass is bound by reading x from memory. The gaps of a slice of channels count too."""
+    v = p.window
+    spanned = v.batch * v.d.size * v.h.size * v.w.size * p.x.w * size
+    reads = p.most_taps / (v.d.stride * v.h.stride * v.w.stride)
+    has_whole_lines = v.channels * size >= LINE_BYTES
+    return spanned > UNCACHED_BYTES and has_whole_lines and reads <= _MOST_READS and v.h.out >= _FEWEST_ROWS
 
 
 def _plan(kind: int, slides: tuple[Slide, ...], x: Array, y: Array, dx: Array | None) -> Plan:
@@ -70,6 +83,9 @@ def _plan(kind: int, slides: tuple[Slide, ...], x: Array, y: Array, dx: Array | 
     )
     while box_pixels(p.grid) > most:
         shrink_box(p.grid)
+    if not is_backward and _streams(p, size):  # boxes are whole rows, and each row of windows prefetches the next
+        p.grid.w, p.grid.h = v.w.out, even_size(v.h.out, p.grid.h * p.grid.w // v.w.out, 1)
+        p.ahead = v.h.stride * p.x.h
     vectors = v.batch * math.prod(axis.out for axis in axes) * ceil_div(v.channels * size, VECTOR_BYTES)
     work = vectors * (p.most_taps + 2) * 4
     blocks = ceil_div(min(work // (16 * ITEM_WORK) + 1, ITEMS // 2), box_count(p.grid))  # if windows are few and large
@@ -206,6 +222,13 @@ def _unclipped(axis: Axis, within: Span, outputs: Span) -> tuple[int, int]:
     return outputs.first + first, outputs.first + stop
 
 
+@inline
+def _prefetch_window(x: Ptr, offsets: Ints, count: int, channels: int) -> None:
+    for t in range(count):
+        for line in range(0, channels * itemsize(x), LINE_BYTES):
+            prefetch_lines(address_of(x + offsets[t]) + line, 1)
+
+
 @Kernel
 def forward(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
     v, (box, first, width), offsets = p.window, _share(p, item.number), as_ints(item.scratch)
@@ -223,6 +246,8 @@ def forward(item: Item, p: Plan, x: Ptr, y: Ptr) -> None:
                     else:
                         source, count = x, _list_window(v, p.x, n, i, j, k, whole, offsets)
                         divisor = _divisor(p, i, j, k, count)
+                    if p.ahead:
+                        _prefetch_window(source + p.ahead, offsets, count, width)
                     if is_max:
                         _store_maximum(width, (source, offsets, count, dest))
                     else:

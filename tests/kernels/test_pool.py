@@ -65,6 +65,14 @@ def test_gradients_agree_with_finite_differences(kind):
     assert_gradient(lambda: (forward(x, 3, stride=2, padding=1) * dy).sum(), x, gradient, rng)
 
 
+def test_images_that_are_larger_than_the_cache(dtype):
+    wide = np.zeros((2, 101, 99, 160), dtype)
+    wide[..., :17] = np.random.default_rng(0).standard_normal((2, 101, 99, 17))
+    x = np.moveaxis(wide, 3, 1)[:, :17]
+    expected = F.max_pool2d(*leaves(x), 3, stride=2, padding=1).detach()
+    np.testing.assert_array_equal(kernels.max_pool(x, 3, stride=2, padding=1), expected)
+
+
 def test_nan_wins_and_negative_infinity_beats_the_padding(dtype):
     x = place(np.array([[[-np.inf, 1, np.nan, 5, 2, 2]]], dtype), np.random.default_rng(0))
     y = kernels.max_pool(x, 2, padding=1)
