@@ -74,6 +74,7 @@ class _Gemm(NamedTuple):
     microkernel: int
     ranges: Ints
     columns: Ints
+    prefetches: bool  # whether the weights may be outside the cache
 
 
 @inline
@@ -81,13 +82,14 @@ def _multiply(
     gemm: _Gemm, a: Ptr, rows: Ints, count: int, terms: int, stage: _Stage, j: int, width: int, c: Ptr
 ) -> None:
     """Multiply the listed rows by the panel that starts at the stage's channel j, and prefetch the next panel."""
-    (microkernel, ranges, columns), panel = gemm, TILE_BYTES // itemsize(c)
+    (microkernel, ranges, columns, prefetches), panel = gemm, TILE_BYTES // itemsize(c)
     depth = terms if terms <= DEPTH else even_size(terms, DEPTH, 1)
     b, spacing, k = stage.weights + j * terms, int(terms >= STRETCH), 0
     while k < terms:
         stop = min(k + depth, terms)
         steps = stage.in_registers if stop == terms else null(rows)
-        extras = Extras(null(c) if k else _bias_at(stage, j), steps, b + (terms + k) * panel, (stop - k) * TILE_BYTES)
+        ahead_bytes = (stop - k) * TILE_BYTES if prefetches else 0
+        extras = Extras(null(c) if k else _bias_at(stage, j), steps, b + (terms + k) * panel, ahead_bytes)
         multiply(microkernel, a, rows, count, columns, k, stop, ranges, b, c, width, extras, k, spacing)
         k = stop
 
@@ -236,6 +238,7 @@ def _take_steps(
                 _list_projected(p, words + p.projected_at, pixels)
                 listed = pixels
             _project(p, gemm, results, words + p.projected_at, pixels, projection, 0, p.outputs, y + pixel * p.y_pitch)
+        gemm = _Gemm(gemm.microkernel, gemm.ranges, gemm.columns, not p.keeps_weights)
 
 
 @Kernel
@@ -252,7 +255,8 @@ def convolve(
     expansion = _stage(expand_weights, expand_bias, expand_epilogue, clamp_of(expand_epilogue))
     depthwise = _stage(filter_weights, filter_bias, filter_epilogue, clamp_of(filter_epilogue))
     projection = _stage(project_weights, project_bias, project_epilogue, in_tile(project_epilogue))
-    v, gemm, rows = p.window, _Gemm(microkernel, tables, tables + RANGE_WORDS), as_ints(item.scratch) + p.projected_at
+    v, rows = p.window, as_ints(item.scratch) + p.projected_at
+    gemm = _Gemm(microkernel, tables, tables + RANGE_WORDS, True)
     if item.phase == 0:
         _take_steps(item, p, gemm, claims, x, y, expansion, depthwise, projection)
         return

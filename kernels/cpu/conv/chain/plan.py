@@ -11,7 +11,7 @@ from hotloop.kernels.cpu.jit.integers import spread_pitch
 from hotloop.kernels.cpu.jit.memory import Struct, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Schedule
-from hotloop.kernels.cpu.tuning import ITEM_WORK, LINE_BYTES, TILE_BYTES, TILE_ROWS
+from hotloop.kernels.cpu.tuning import BLOCK_BYTES, ITEM_WORK, LINE_BYTES, TILE_BYTES, TILE_ROWS
 from hotloop.kernels.cpu.window import Window
 
 _BAND_PIXELS = (
@@ -37,6 +37,7 @@ class Plan(Struct):
     ends: int  # of bands, at each of which an item starts: two to a band, but the last may have one
     blocks: int  # of the depthwise convolution's channels, in whole panels
     step_rows: int  # of a band, which go through all stages together
+    keeps_weights: int  # whether they stay in cache from one step to the next
     ring_rows: int
     ring_size: int  # elements from one panel's ring to the next; 0 if there is one step, so that one ring serves all
     pitch: int  # of the depthwise convolution's results
@@ -81,6 +82,7 @@ def plan_chain(p: Plan, threads: int) -> None:
     work = v.batch * v.h.size * v.w.size * p.inputs + pixels * (v.h.taps * v.w.taps + 4 + p.outputs)
     p.schedule.work = work * v.channels // step
     _split(p, clip(p.schedule.work // (2 * ITEM_WORK), 1, threads))
+    p.keeps_weights = (p.inputs + p.outputs) * v.channels * size <= p.blocks * BLOCK_BYTES
     p.pitch = spread_pitch(v.channels, size) if p.outputs else p.y_pitch
     if p.inputs:
         p.ring_rows = _source_rows(v, p.step_rows)
