@@ -7,7 +7,7 @@ ranges of whole vectors. For each such vector, B holds one of each of its column
 from collections.abc import Callable
 
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, local_ints, pointer_at
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, pointer_at
 from hotloop.kernels.cpu.simd import tile
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import TILE_ROWS
@@ -20,27 +20,22 @@ THIN_WIDTH = 4
 def _tiles_of(height: int, width: int) -> Callable[..., None]:
     @inline
     def tiles(
-        a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, b: Ptr, c: Ptr, bias: Ptr, add: int,
-        totals: Ptr,
-    ) -> None:  # fmt: skip
+        a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, b: Ptr, c: Ptr, bias: Ptr, add: int
+    ) -> None:
         for row in range(0, count, height):
             sums = tile.zeros(a, height, width)
             a_rows = tile.listed_rows(sums, a, rows + row * ROW_WORDS, ROW_WORDS)
             for k in range(first, stop, lanes(a)):
                 sums = tile.multiply_lanes(sums, a_rows, columns[k], b + k * width)
-            tile.store_lane_sums(sums, totals)
-            for r in range(min(height, count - row)):
-                to = c + rows[(row + r) * ROW_WORDS + 1]
-                for j in range(width):
-                    total = totals[r * width + j] + bias[j] if address_of(bias) else totals[r * width + j]
-                    to[j] = to[j] + total if add else total
+            c_rows = tile.listed_rows(sums, c, rows + (row * ROW_WORDS + 1), ROW_WORDS)
+            tile.store_lane_sums(sums, c_rows, bias, add)
 
     return tiles
 
 
-_one, _two, _three, _four = (
-    _tiles_of(TILE_ROWS if width < 3 else TILE_ROWS // 2, width) for width in range(1, THIN_WIDTH + 1)
-)
+# A tile, a row of B and a vector of A fit in 16 registers.
+_one, _two = _tiles_of(TILE_ROWS, 1), _tiles_of(TILE_ROWS, 2)
+_three, _four = _tiles_of(TILE_ROWS // 2, 3), _tiles_of(TILE_ROWS // 3, THIN_WIDTH)
 
 
 def _multiply(
@@ -48,15 +43,15 @@ def _multiply(
     extras: Ints, add: int, spacing: int,
 ) -> None:  # fmt: skip
     """The arguments are those of `tile_microkernel`. The extras must be given, and only their bias is used."""
-    totals, bias = pointer_at(address_of(local_ints(12)), a), pointer_at(extras[BIAS], a)
+    bias = pointer_at(extras[BIAS], a)
     if width == 1:
-        _one(a, rows, count, columns, first, stop, b, c, bias, add, totals)
+        _one(a, rows, count, columns, first, stop, b, c, bias, add)
     elif width == 2:
-        _two(a, rows, count, columns, first, stop, b, c, bias, add, totals)
+        _two(a, rows, count, columns, first, stop, b, c, bias, add)
     elif width == 3:
-        _three(a, rows, count, columns, first, stop, b, c, bias, add, totals)
+        _three(a, rows, count, columns, first, stop, b, c, bias, add)
     else:
-        _four(a, rows, count, columns, first, stop, b, c, bias, add, totals)
+        _four(a, rows, count, columns, first, stop, b, c, bias, add)
 
 
 thin_microkernel = Routine(_multiply, "thin_microkernel")

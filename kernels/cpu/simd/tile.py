@@ -22,7 +22,6 @@ from .vector import (
     emit_fma,
     emit_join,
     emit_load,
-    emit_reduction,
     emit_shuffle,
     emit_splat,
     emit_store,
@@ -177,15 +176,56 @@ def multiply_lanes(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
     return tile(tile, rows, types.int64, b), emit
 
 
+def _emit_zip(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, q: int, run: int, half: int) -> ir.Value:
+    """Runs of a and b in turn, from one half of each 128-bit piece, which has `q` lanes."""
+    n = a.type.count
+    order = [j // q * q + half * q // 2 + j % q // (2 * run) * run + j % run + n * (j // run % 2) for j in range(n)]
+    return emit_shuffle(builder, a, b, order)
+
+
+def _emit_lane_sums(builder: ir.IRBuilder, values: list[ir.Value]) -> ir.Value:
+    """A 128-bit vector of the horizontal sums of as many registers as it has lanes.
+
+    It adds within 128-bit pieces first, two registers at a time, since shuffles across them are slow.
+    """
+    n, q = values[0].type.count, len(values)
+    while len(values) > 1:
+        pairs, run = zip(values[::2], values[1::2], strict=True), q // len(values)
+        values = [builder.fadd(*(_emit_zip(builder, a, b, q, run, half) for half in (0, 1))) for a, b in pairs]
+    total = values[0]
+    while n > q:
+        n //= 2
+        total = builder.fadd(*(emit_shuffle(builder, total, total, list(range(i, i + n))) for i in (0, n)))
+    return total
+
+
 @primitive
-def store_lane_sums(_: Any, tile: Any, dest: Any) -> Any:
-    """Store the horizontal sum of each register of the tile, row after row."""
+def store_lane_sums(_: Any, tile: Any, rows: Any, bias: Any, add: Any) -> Any:
+    """Set `rows[r][v]`, or add to it, the horizontal sum of `tile[r, v]` plus `bias[v]`. `bias` may be null.
+
+    The tile is at most four vectors wide. All rows are read before any is written, so they may repeat.
+    """
+    width, q = tile.vectors, 128 // tile.dtype.bitwidth
+    kind, alignment = ir.VectorType(tile.vector.llvm.element, width).as_pointer(), tile.dtype.bitwidth // 8
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-        for i, value in enumerate(_registers(builder, tile, args[0])):
-            builder.store(emit_reduction(builder, ir.IRBuilder.fadd, value), builder.gep(args[1], [I64(i)]))
+        values, pointers = _registers(builder, tile, args[0]), cgutils.unpack_tuple(builder, args[1])
+        values += values[-1:] * (-len(values) % q)
+        totals = [_emit_lane_sums(builder, values[i : i + q]) for i in range(0, len(values), q)]
+        slots = []
+        for first in range(0, tile.rows * width, width):
+            low, high = totals[first // q], totals[(first + width - 1) // q]
+            row = emit_shuffle(builder, low, high, [first % q + v for v in range(width)])
+            slots.append(cgutils.alloca_once_value(builder, row))
+        for condition, terms in (args[2], [args[2]] * tile.rows), (args[3], pointers):
+            with builder.if_then(cgutils.is_not_null(builder, condition)):
+                for slot, pointer in zip(slots, terms, strict=True):
+                    term = builder.load(builder.bitcast(pointer, kind), align=alignment)
+                    builder.store(builder.fadd(builder.load(slot), term), slot)
+        for slot, pointer in zip(slots, pointers, strict=True):
+            builder.store(builder.load(slot), builder.bitcast(pointer, kind), align=alignment)
 
-    return types.void(tile, dest), emit
+    return types.void(tile, rows, bias, types.int64), emit
 
 
 def _with_rows(combine: Callable[..., ir.Value]) -> Callable[..., Any]:
@@ -262,13 +302,6 @@ def transpose_square(_: Any, source: Any, source_step: Any, dest: Any, dest_step
             address = builder.gep(base, [builder.add(builder.mul(I64(row), step), I64(column))])
             return builder.bitcast(address, ir.VectorType(element, count).as_pointer())
 
-        def zipped(a: ir.Value, b: ir.Value, run: int, half: int) -> ir.Value:
-            """Runs of a and b in turn, from one half of each piece."""
-            order = [
-                j // q * q + half * q // 2 + j % q // (2 * run) * run + j % run + n * (j // run % 2) for j in range(n)
-            ]
-            return emit_shuffle(builder, a, b, order)
-
         for column in range(0, n, q):
             rows = [
                 emit_join(
@@ -276,9 +309,9 @@ def transpose_square(_: Any, source: Any, source_step: Any, dest: Any, dest_step
                 )
                 for first in range(q)
             ]
-            rows = [zipped(rows[r], rows[r + 1], 1, half) for half in (0, 1) for r in range(0, q, 2)]
+            rows = [_emit_zip(builder, rows[r], rows[r + 1], q, 1, half) for half in (0, 1) for r in range(0, q, 2)]
             if q == 4:
-                rows = [zipped(rows[r], rows[r + 1], 2, half) for r in (0, 2) for half in (0, 1)]
+                rows = [_emit_zip(builder, rows[r], rows[r + 1], q, 2, half) for r in (0, 2) for half in (0, 1)]
             for r, value in enumerate(rows):
                 builder.store(value, at(args[2], args[3], column + r, 0, n), align=4)
 

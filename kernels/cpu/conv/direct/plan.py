@@ -234,8 +234,7 @@ def _plan_data(p: Plan, wanted: int) -> None:
         set_grid(p.grid, v.batch, d, h, w)
         p.repacks = _repacks(v.d) or _repacks(v.h) or _repacks(v.w)
     p.patch_channels = p.inputs
-    is_narrow = p.outputs <= min(THIN_WIDTH, step - 1)
-    p.thin = is_narrow and p.inputs % step == 0 and p.taps * p.inputs >= 2 * step * p.outputs
+    p.thin = p.outputs <= min(THIN_WIDTH, step - 1) and p.inputs % step == 0
     _choose_pitch(p)
     # Every box reads all the weights, so boxes get small only when there are too few panels to make up the items.
     share = box_pixels(p.grid) * p.groups // wanted
@@ -247,8 +246,9 @@ def _plan_data(p: Plan, wanted: int) -> None:
     pixels, boxes = box_pixels(p.grid), box_count(p.grid) * p.groups
     most = min(ceil_div(p.outputs, ceil_div(wanted, boxes)), 2 * BLOCK_BYTES // (pixels * p.itemsize))
     p.output_block = even_size(p.outputs, most, panel)
-    if p.dest.c != 1 and p.outputs > 1:  # in whole vectors, since a masked store is slow
-        p.stage_pitch = spread_pitch(round_up(min(p.output_block, p.outputs), step), p.itemsize)
+    if p.dest.c != 1 and p.outputs > 1:  # tiles store whole vectors there, since a masked store is slow
+        width = min(p.output_block, p.outputs)
+        p.stage_pitch = width if p.thin else spread_pitch(round_up(width, step), p.itemsize)
     weight_bytes = p.groups * p.taps * p.inputs * p.outputs * p.itemsize
     p.keeps_weights = p.groups == 1 and p.output_block >= p.outputs and weight_bytes <= BLOCK_BYTES
     p.streams = p.keeps_weights and _is_one_stream(p)
