@@ -88,6 +88,17 @@ def _items(p: Plan) -> int:
 
 
 @inline
+def _most_depth(p: Plan, crowded: bool) -> int:
+    """The most terms in a k-tile."""
+    if p.keeps_b or (p.share_b and not p.by_tiles):
+        return DEPTH
+    if p.by_tiles:  # a narrow block of c stays in cache, and short passes leave room for the next block of a
+        return DEPTH // (4 if 2 * p.columns <= p.rows and not p.share_b else 2)
+    is_tall = 2 * p.rows > MATMUL_ROWS  # such a block of c is worth few passes, unless a may have to be copied
+    return DEPTH // (1 if is_tall and p.a_column == 1 and not crowded else 2)
+
+
+@inline
 def _cut_sum(p: Plan, splits: int, most_depth: int) -> None:
     """Cut the sum into even splits of whole k-tiles. A packed b that is kept has the same k-tiles in every plan."""
     length = ceil_div(p.k, splits)
@@ -124,12 +135,7 @@ def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
     step, panel, line = VECTOR_BYTES // size, TILE_BYTES // size, LINE_BYTES // size
     p.rows, p.columns = even_size(p.m, MATMUL_ROWS, TILE_ROWS), even_size(p.n, MATMUL_COLUMNS, panel)
     crowded = p.a_row * size % 4096 == 0  # the rows of a lie in the same cache sets
-    if p.keeps_b or (p.share_b and not p.by_tiles):
-        most_depth = DEPTH
-    elif p.by_tiles:  # a narrow block of c stays in cache, and short passes leave room for the next block of a
-        most_depth = DEPTH // 4 if 2 * p.columns <= p.rows and not p.share_b else DEPTH // 2
-    else:  # a tall block of c is worth few passes, unless a may have to be copied
-        most_depth = DEPTH if p.a_column == 1 and not crowded and 2 * p.rows > MATMUL_ROWS else DEPTH // 2
+    most_depth = _most_depth(p, crowded)
     _cut_sum(p, 1, most_depth)
     if p.share_b:  # a block of a stays in L2
         block = BLOCK_BYTES * 2 // 3 if p.by_tiles else BLOCK_BYTES
