@@ -8,7 +8,7 @@ from support import LAYOUTS, assert_close, assert_gradient, normal
 import hotloop
 from hotloop import kernels
 from hotloop.kernels import reference
-from hotloop.kernels.cpu.conv.winograd import matrices
+from hotloop.kernels.cpu.conv.winograd import matrices, plan
 
 WINOGRAD = {"algorithm": "winograd"}
 
@@ -30,6 +30,7 @@ def test_the_matrices_make_a_convolution_and_its_data_gradient(m, taps, stride):
         i, t, o = np.ogrid[: m * stride, :taps, : b.shape[1]]
         expected = i + shift == (o - (taps - 1 - shift) // stride) * stride + t
         np.testing.assert_allclose(np.einsum("ip,pt,po->ito", a, g, b), expected, atol=1e-13)
+        assert (g[plan.weight_points(m, taps, stride) - 1 :] == g[-1]).all()
 
 
 @pytest.mark.parametrize("seed", range(80))
@@ -58,6 +59,15 @@ def test_shapes_that_cross_every_block_size(x_shape, filters, layout, dtype):
     )
     check_against_torch(rng, x, w, normal(rng, dtype, filters), {"padding": [(1, 1)] * rank, **WINOGRAD}, ulps(dtype))
     assert np.array_equal(kernels.conv(x, kernels.pack(w), **WINOGRAD), kernels.conv(x, w, **WINOGRAD))
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (2, 2)])
+@pytest.mark.parametrize("size", range(13, 21))
+def test_tiles_that_overhang_the_image_by_any_amount(size, taps, stride):
+    rng, dtype = np.random.default_rng(size), np.float32
+    x, w = normal(rng, dtype, 3, 40, size, 33 - size, layout="channels-last"), normal(rng, dtype, 48, 40, taps, taps)
+    options = {"padding": [(size // 2 % 2, 1), (1, 1)], "stride": stride, **WINOGRAD}
+    check_against_torch(rng, x, w, normal(rng, dtype, 48), options, ulps(dtype))
 
 
 @pytest.mark.parametrize(

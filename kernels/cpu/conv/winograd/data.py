@@ -12,7 +12,7 @@ The GEMMs leave out the tiles that the guard refuses. The direct kernel runs aft
 
 from hotloop.kernels.cpu.conv.direct.selection import ALL, Selection, every_status_is, flag_at, whole_map_is
 from hotloop.kernels.cpu.copying import copy_block, fill
-from hotloop.kernels.cpu.gemm.microkernel import Extras, close_rows, list_matrix, multiply, set_row
+from hotloop.kernels.cpu.gemm.microkernel import Extras, multiply
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
 from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, itemsize, local_ints, null
@@ -22,8 +22,9 @@ from hotloop.kernels.cpu.tuning import TILE_BYTES
 from hotloop.kernels.cpu.window import box_at, box_count
 
 from .filters import WeightPanel, move_weights, plain_panel, transform_panel, transform_weights
+from .gemms import list_gemms
 from .guard import box_selection, judge_outputs, measure
-from .plan import LIVE_TILES, SELECTS, Plan, source_chunks
+from .plan import FIRST_POINT, GEMM_WORDS, LIVE_TILES, ROW_COUNT, ROWS_AT, SELECTS, Plan, source_chunks
 from .prefetching import QUEUE_WORDS, add_runs, clear_queue, next_piece, share_out
 from .transforms import (
     TiledImages,
@@ -47,16 +48,17 @@ def _make_weights(p: Plan, routines: Ints, weights: Ptr, c: int, j: int, packed:
 
 
 @inline
-def _list_live_tiles(p: Plan, live: Ints, tiles: int, pitch: int, rows: Ints) -> None:
-    """Fill in the micro-kernel's tables, with a row for each live tile."""
-    list_matrix(rows, tiles, pitch, p.block, rows + p.columns_at, p.depth, 1, rows + p.ranges_at)
-    if address_of(live):
-        count = 0
-        for tile in range(tiles):
-            if live[tile]:
-                set_row(rows, count, tile * pitch, tile * p.block, 0)
-                count += 1
-        close_rows(rows, count)
+def _run_gemm(
+    p: Plan, microkernel: int, scratch: Ptr, number: int, points: Ptr, b: Ptr, c: int, k: int, width: int,
+    ahead: tuple[Ptr, int],
+) -> None:  # fmt: skip
+    """Run a GEMM of the box's list, for the k-tile from source channel `c` on, and the block's panel from `k` on."""
+    words, terms = as_ints(scratch), min(p.depth, p.direct.inputs - c)
+    gemm, columns, ranges = words + (p.gemms_at + number * GEMM_WORDS), words + p.columns_at, words + p.ranges_at
+    a, rows = points + gemm[FIRST_POINT] * p.source_pitch, words + gemm[ROWS_AT]
+    sums = scratch + (p.dest_at + gemm[FIRST_POINT] * p.dest_pitch + k)
+    extras = Extras(null(b), null(rows), ahead[0], ahead[1])
+    multiply(microkernel, a, rows, gemm[ROW_COUNT], columns, 0, terms, ranges, b, sums, width, extras, c, 1)
 
 
 @inline
@@ -70,22 +72,19 @@ def _queue_rows(queue: Ints, a: TiledImages, channels: int) -> None:
 
 @inline
 def _multiply(
-    p: Plan, microkernel: int, scratch: Ptr, points: Ptr, count: int, packed: Ptr, c: int, width: int, queue: Ints
+    p: Plan, microkernel: int, scratch: Ptr, points: Ptr, packed: Ptr, c: int, width: int, queue: Ints
 ) -> None:
     """Add a k-tile, from source channel `c` on, to a block's sums.
 
     Each GEMM prefetches from the queue, or once that is empty, the next GEMM's weights.
     """
-    rows, panel, terms = as_ints(scratch), TILE_BYTES // itemsize(packed), min(p.depth, p.direct.inputs - c)
-    columns, ranges = rows + p.columns_at, rows + p.ranges_at
-    for point in range(p.points):
-        a, sums = points + point * p.source_pitch, scratch + (p.dest_at + point * p.dest_pitch)
+    panel, terms = TILE_BYTES // itemsize(packed), min(p.depth, p.direct.inputs - c)
+    for point in range(p.weight_points):
         for k in range(0, width, panel):
-            b, vectors = packed + (point * p.weights_pitch + k * terms), round_up(min(panel, width - k), lanes(a))
+            b, vectors = packed + (point * p.weights_pitch + k * terms), round_up(min(panel, width - k), lanes(packed))
             following = b + panel * terms if k + panel < width else packed + (point + 1) * p.weights_pitch
-            ahead, ahead_bytes = next_piece(queue, following, terms * TILE_BYTES)
-            extras = Extras(null(b), null(rows), ahead, ahead_bytes)
-            multiply(microkernel, a, rows, count, columns, 0, terms, ranges, b, sums + k, vectors, extras, c, 1)
+            ahead = next_piece(queue, following, terms * TILE_BYTES)
+            _run_gemm(p, microkernel, scratch, point, points, b, c, k, vectors, ahead)
 
 
 @inline
@@ -112,33 +111,32 @@ def _queue_weights(queue: Ints, p: Plan, weights: Ptr, panels: Ptr, c: int, j: i
         add_runs(queue, following.data, q.taps, following.tap_step, following.rows * following.width)
     elif j < q.outputs and s.c == q.taps:
         add_runs(queue, weights + (j * s.n + c * s.c), min(panel, q.outputs - j), s.n, p.depth * s.c)
-    share_out(queue, p.points)
+    elif j < q.outputs and s.n == q.taps:  # as in the data gradient: some rows of the whole block
+        rows, first = ceil_div(p.depth * panel, p.block), c + k * p.depth // p.block
+        add_runs(queue, weights + ((j - k) * s.n + first * s.c), min(rows, q.inputs - first), s.c, p.block * s.n)
+    share_out(queue, max(p.weight_points, 2 * q.taps))  # a tap of a panel is more than one call can prefetch
 
 
 @inline
 def _transform_and_multiply(
-    p: Plan, microkernel: int, routines: Ints, scratch: Ptr, points: Ptr, count: int, weights: Ptr, panels: Ptr,
-    c: int, j: int, queue: Ints,
+    p: Plan, microkernel: int, routines: Ints, scratch: Ptr, points: Ptr, weights: Ptr, panels: Ptr, c: int, j: int,
+    queue: Ints,
 ) -> None:  # fmt: skip
     """Add a k-tile to a block's sums, with weights that are transformed a panel at a time, just before their use.
 
     So only the untransformed weights come from memory, and each panel's GEMMs prefetch some of those.
     """
-    q, rows, plain, packed = p.direct, as_ints(scratch), scratch + p.stage_at, scratch + p.weights_at
+    q, plain, packed = p.direct, scratch + p.stage_at, scratch + p.weights_at
     terms, width = min(p.depth, q.inputs - c), min(p.block, q.outputs - j)
-    columns, ranges = rows + p.columns_at, rows + p.ranges_at
     if not address_of(panels):
         move_weights(q, False, weights + (c * q.weights.c + j * q.weights.n), plain, p.block, terms, width)
     for k in range(0, width, TILE_BYTES // itemsize(packed)):
         given = _direct_panel(p, panels, c, j + k) if address_of(panels) else plain_panel(p, plain, k, terms, width)
         transform_panel(p, False, routines, given, packed, scratch + p.buffers_at)
         _queue_weights(queue, p, weights, panels, c, j, k)
-        for point in range(p.points):
-            a, b = points + point * p.source_pitch, packed + point * p.weights_pitch
-            sums = scratch + (p.dest_at + point * p.dest_pitch + k)
-            ahead, ahead_bytes = next_piece(queue, b, 0)
-            extras = Extras(null(b), null(rows), ahead, ahead_bytes)
-            multiply(microkernel, a, rows, count, columns, 0, terms, ranges, b, sums, given.width, extras, c, 1)
+        for point in range(p.weight_points):
+            b = packed + point * p.weights_pitch
+            _run_gemm(p, microkernel, scratch, point, points, b, c, k, given.width, next_piece(queue, b, 0))
 
 
 @inline
@@ -166,7 +164,7 @@ def convolve(
     """
     q, scratch, shared = p.direct, item.scratch, panels if address_of(panels) and not p.shares_source else item.shared
     depths, blocks = ceil_div(q.inputs, p.depth), ceil_div(q.outputs, p.block)
-    source_size, weights_size = p.points * p.source_pitch, p.points * p.weights_pitch  # for one depth
+    source_size, weights_size = p.points * p.source_pitch, p.weight_points * p.weights_pitch  # for one depth
     if item.phase == 0 and not p.shares_source:
         if address_of(panels) or not whole_map_is(ALL, q, selection_map):
             rest, depth = divmod(item.number, depths)
@@ -205,13 +203,12 @@ def convolve(
         return
     if p.shares_source:
         judge_outputs(p, magnitudes, chunks, merged, group, number, phase, selection_map, verdict)
-    live, count = live_tiles(verdict, tiles), verdict[LIVE_TILES]
-    if not count:
+    if not verdict[LIVE_TILES]:
         return
 
-    sums = scratch + p.dest_at
-    _list_live_tiles(p, live, tiles, pitch, rows)
+    live, sums = live_tiles(verdict, tiles), scratch + p.dest_at
     images = tiled_images(p, True, dest + group * q.outputs * q.dest.c, box, phase, routines)
+    list_gemms(p, images, live, pitch, rows)
     spares_selected = q.add != 0 and verdict[SELECTS] != 0
     staged = images.channel_step != 1 or spares_selected
     queue = local_ints(QUEUE_WORDS)
@@ -220,16 +217,16 @@ def convolve(
         _queue_rows(queue, images, q.outputs)
         if number + 1 < box_count(p.grid):
             _queue_rows(queue, tiled_images(p, False, source, box_at(p.grid, number + 1), phase, routines), q.inputs)
-        share_out(queue, p.points * depths * ceil_div(q.outputs * itemsize(dest), TILE_BYTES))
+        share_out(queue, p.weight_points * depths * ceil_div(q.outputs * itemsize(dest), TILE_BYTES))
     for block in range(part * p.blocks_per_item, min((part + 1) * p.blocks_per_item, blocks)):
         j, width = block * p.block, min(p.block, q.outputs - block * p.block)
         for depth in range(depths):
             a, c = points + depth * source_size, depth * p.depth
             if p.shares_source:
-                _transform_and_multiply(p, microkernel, routines, scratch, a, count, weights, panels, c, j, queue)
+                _transform_and_multiply(p, microkernel, routines, scratch, a, weights, panels, c, j, queue)
             else:
                 packed = shared + ((group * blocks + block) * depths + depth) * weights_size
-                _multiply(p, microkernel, scratch, a, count, packed, c, width, queue)
+                _multiply(p, microkernel, scratch, a, packed, c, width, queue)
         shift, channel = null(bias), group * q.outputs + j
         if address_of(bias):
             shift = sums + p.points * p.dest_pitch

@@ -73,16 +73,16 @@ def transform_panel(p: Plan, back: bool, routines: Ints, given: WeightPanel, pac
             if axis == 0 and deep:
                 taps = Lines(start, plane * given.tap_step, given.tap_step, given.row_step)
                 _apply(back, routines[1], taps, Lines(by_d, plane * size, size, width), plane, rows, width)
-            for i in range(p.d.points if axis == 1 else 0):
+            for i in range(p.d.weight_points if axis == 1 else 0):
                 taps = Lines(start, across * given.tap_step, given.tap_step, given.row_step)
                 if deep:
                     taps = Lines(by_d + i * plane * size, across * size, size, width)
-                points = Lines(by_h + i * p.h.points * across * size, across * size, size, width)
+                points = Lines(by_h + i * p.h.weight_points * across * size, across * size, size, width)
                 _apply(back, routines[4], taps, points, across, rows, width)
             if axis == 2:
                 taps = Lines(by_h, size, across * size, width)
-                points = Lines(packed + c * width, p.weights_pitch, p.w.points * p.weights_pitch, width)
-                _apply(back, routines[7], taps, points, p.d.points * p.h.points, rows, width)
+                points = Lines(packed + c * width, p.weights_pitch, p.w.weight_points * p.weights_pitch, width)
+                _apply(back, routines[7], taps, points, p.d.weight_points * p.h.weight_points, rows, width)
 
 
 @inline

@@ -19,6 +19,7 @@ from hotloop.kernels.formulas import tracing
 from hotloop.kernels.formulas.tracing import Real
 from hotloop.kernels.math import fma
 
+from .plan import weight_points
 from .transforms import pass_routine
 
 # Where the polynomials are evaluated, besides at infinity, by the number of products. Opposite points share work. 5/8
@@ -70,7 +71,10 @@ def _products(m: int, r: int) -> list[_Product]:
 
 
 def matrices(m: int, taps: int, stride: int, shift: int | None) -> tuple[Array, Array, Array]:
-    """B, G and A for m outputs; or, given `shift`, the padding modulo the stride, for `m * stride` of dx."""
+    """B, G and A for m outputs; or, given `shift`, the padding modulo the stride, for `m * stride` of dx.
+
+    The products come filter by filter, the longer filter first.
+    """
     filters = []  # for each: the numbers of its inputs, taps and outputs
     for phase in range(stride):
         if shift is None:
@@ -83,6 +87,7 @@ def matrices(m: int, taps: int, stride: int, shift: int | None) -> tuple[Array, 
             filters.append(
                 (range(start, start + m + len(phase_taps) - 1), phase_taps, range(phase, m * stride, stride))
             )
+    filters.sort(key=lambda places: -len(places[1]))
     rows = [(places, product) for places in filters for product in _products(m, len(places[1]))]
     b, g, a = (np.zeros((len(rows), max(max(places[i]) for places in filters) + 1)) for i in range(3))
     for row, (places, product) in enumerate(rows):
@@ -134,6 +139,7 @@ def _routine(matrix: Array, takes_bias: bool = False) -> Routine:
 def pass_routines(kind: int, m: int, taps: int, stride: int, shift: int) -> list[Routine]:
     """One axis's routines for the source, the weights and the dest. The weight gradient transposes the last two."""
     b, g, a = matrices(m, taps, stride, shift if kind == BACKWARD_DATA else None)
+    g = g[: weight_points(m, taps, stride)]
     if kind == BACKWARD_WEIGHTS:
         return [_routine(b), _routine(g.T), _routine(a.T)]
     return [_routine(b), _routine(g), _routine(a, takes_bias=True)]

@@ -37,12 +37,14 @@ from hotloop.kernels.cpu.tuning import (
 )
 from hotloop.kernels.cpu.window import Axis, Grid, Strides, box_count, box_pixels, set_grid, shrink_box
 
-MOST_FILTER_POINTS, MOST_AXIS_POINTS = 8, 10  # with a stride, an axis has several filters
+MOST_FILTER_POINTS, MOST_AXIS_POINTS = 8, 11  # with a stride, an axis has several filters
 WEIGHT_ROWS = 16  # source channels of the weights that go through all passes while they are in L1
 
 # The words of the guard's verdict on a box: how many tiles are *live*, which Winograd's algorithm computes; whether any
 # pixel is selected for the direct one; and, unless all tiles are live, a word for each that says whether it is.
 LIVE_TILES, SELECTS, TILE_IS_LIVE = range(3)
+# The words of an entry in a box's list of GEMMs: its first point, the offset of its table of rows, and their number.
+FIRST_POINT, ROWS_AT, ROW_COUNT, GEMM_WORDS = range(4)
 
 
 @struct
@@ -55,6 +57,8 @@ class Tiling(Struct):
     reads: int  # source positions of a tile ...
     advance: int  # ... and from one tile's first to the next's
     points: int  # products of a tile
+    weight_points: int  # of the transformed weights; the last of them serves all further products too
+    infinity: int  # the first filter's last point, which only that filter's last output needs
     writes: int  # dest positions of a tile
     phases: int  # that have a dest position
     tiles: int  # in a phase
@@ -70,6 +74,7 @@ class Plan(Struct):
     h: Tiling
     w: Tiling
     points: int
+    weight_points: int
     phases: int
     segments: int  # of the filter of a 1-D convolution, which `sequence_plan` plans; otherwise 0
     grid: Grid  # of tiles
@@ -83,8 +88,9 @@ class Plan(Struct):
     source_pitch: int  # from point to point, in the transformed source
     dest_pitch: int
     weights_pitch: int
-    columns_at: int  # offsets in an item's scratch, in words; the row table comes first
+    columns_at: int  # offsets in an item's scratch, in words; the row tables come first
     ranges_at: int
+    gemms_at: int
     verdict_at: int
     buffers_at: int  # in elements: three buffers between passes, ...
     buffer_size: int  # ... each of this size
@@ -117,9 +123,19 @@ def spacing(axis: Axis) -> int:
 
 
 @inline
+def weight_points(m: int, taps: int, stride: int) -> int:
+    """The points of an axis's transformed weights. If its last filter has one tap, that filter's m points are one."""
+    return (m - 1) * (stride - (taps < 2 * stride)) + taps
+
+
+@inline
 def _tile(tiling: Tiling, axis: Axis, kind: int, m: int) -> None:
     m = m if axis.taps > 1 else 1
     tiling.m, tiling.taps, tiling.points = m, axis.taps, (m - 1) * axis.stride + axis.taps
+    tiling.weight_points, tiling.infinity = (
+        weight_points(m, axis.taps, axis.stride),
+        m - 1 + (axis.taps - 1) // axis.stride,
+    )
     tiling.reads, tiling.advance, tiling.writes, size = tiling.points, m * axis.stride, m, axis.out
     if kind == BACKWARD_DATA:
         shift = tiling.shift = axis.before % axis.stride
@@ -162,6 +178,7 @@ def _use_tiles(p: Plan, d: int, h: int, w: int) -> bool:
     _tile(p.h, v.h, kind, h)
     _tile(p.w, v.w, kind, w)
     p.points = p.d.points * p.h.points * p.w.points
+    p.weight_points = p.d.weight_points * p.h.weight_points * p.w.weight_points
     p.phases = p.d.phases * p.h.phases * p.w.phases
     set_grid(p.grid, v.batch, p.d.tiles, p.h.tiles, p.w.tiles)
     # The error grows with the points of one filter, and is multiplied from axis to axis.
@@ -171,10 +188,22 @@ def _use_tiles(p: Plan, d: int, h: int, w: int) -> bool:
 
 @inline
 def _shares_source(p: Plan) -> bool:
-    """With fewer tiles than channels, the transformed source is smaller than the transformed weights would be."""
+    """Whether the transformed source is smaller than the transformed weights would be."""
     q = p.direct
-    few = box_pixels(p.grid) * 2 <= q.outputs and p.phases == 1 and q.groups == 1
+    few = 2 * box_pixels(p.grid) * p.points <= q.outputs * p.weight_points and p.phases == 1 and q.groups == 1
     return few and q.kind != BACKWARD_WEIGHTS and p.points * q.inputs * q.outputs * q.itemsize > 4 * WINOGRAD_BYTES
+
+
+@inline
+def _needed_share(t: Tiling, axis: Axis, kind: int) -> float:
+    """The share of a strided axis's products that is left once the last tile has dropped those of its missing outputs.
+
+    Without a stride it drops one at most, which is too little to change the choice of a tile size.
+    """
+    missing = t.tiles * t.m - (ceil_div(axis.size, axis.stride) if kind == BACKWARD_DATA else axis.out)
+    if axis.stride == 1 or missing == 0:
+        return 1.0
+    return 1 - (1 + (missing if t.weight_points < t.points else 1)) / (t.tiles * t.points)
 
 
 @inline
@@ -189,10 +218,16 @@ def _cost(p: Plan) -> float:
         passes = inputs * ceil_div(q.outputs, WINOGRAD_CHANNELS) + outputs * ceil_div(q.inputs, WINOGRAD_CHANNELS)
         per_tile = 1.2 * q.inputs * outputs + passing * passes
     else:
-        per_tile = 1.1 * q.inputs * outputs + passing * (inputs + outputs)
+        v, needed = q.window, 1.0
+        if box_pixels(p.grid) > 3 * TILE_ROWS:  # or else as many register tiles remain
+            needed = _needed_share(p.d, v.d, q.kind) * _needed_share(p.h, v.h, q.kind) * _needed_share(p.w, v.w, q.kind)
+        per_tile = 1.1 * needed * q.inputs * outputs + passing * (inputs + outputs)
     crowding = 1 + max(_longest_filter(p) - 6, 0) / 8 + 0.1 * (p.d.points > 1)  # of the cache, by many points
-    per_weight = 5 if _shares_source(p) else 12  # transformed in cache, or also taken through memory
-    return p.points * (tiles * per_tile + per_weight * q.inputs * outputs + 300) * crowding
+    # The weights are transformed in cache, or also taken through memory. Only then does it show that points share them.
+    per_weight = (
+        5 * p.points if _shares_source(p) else 12 * (p.points if q.kind == BACKWARD_WEIGHTS else p.weight_points)
+    )
+    return (p.points * (tiles * per_tile + 300) + per_weight * q.inputs * outputs) * crowding
 
 
 @inline
@@ -230,7 +265,8 @@ def _largest_tile(p: Plan, axis: Axis, most: int) -> int:
 def _choose_tiles(p: Plan) -> float:
     """Take the cheapest tile sizes, and return their cost."""
     least, best, v = math.inf, (2, 2, 2), p.direct.window
-    deepest, widest = 2 if p.direct.itemsize == 4 else 4, most_outputs(p.direct.itemsize)
+    widest = most_outputs(p.direct.itemsize)
+    deepest = 2 if p.direct.itemsize == 4 and p.direct.kind == BACKWARD_WEIGHTS else 4  # whose sums outgrow the cache
     h_most, w_most = _largest_tile(p, v.h, widest), _largest_tile(p, v.w, widest)
     unlike = v.h.taps != v.w.taps or h_most != w_most
     for d in range(2, _largest_tile(p, v.d, deepest) + 1, 2):
@@ -267,7 +303,8 @@ def _lay_out_scratch(p: Plan, rows: int, columns: int, ranges: int, source: int,
     p.buffer_size = spread_pitch(round_up(max(across * _reach(p.w, p.strip_tiles), weight_buffer), line), q.itemsize)
     p.columns_at = row_table_words(rows)
     p.ranges_at = p.columns_at + columns
-    p.verdict_at = p.ranges_at + ranges * RANGE_WORDS
+    p.gemms_at = p.ranges_at + ranges * RANGE_WORDS
+    p.verdict_at = p.gemms_at + p.weight_points * GEMM_WORDS
     p.buffers_at = round_up((p.verdict_at + TILE_IS_LIVE + box_pixels(g)) * 8 // q.itemsize, line)
     p.stage_at = p.buffers_at + 3 * p.buffer_size
     pixels = g.n * _reach(p.d, g.d) * _reach(p.h, g.h) * _reach(p.w, g.w)
@@ -314,12 +351,27 @@ def cut_for_data(p: Plan, most: int, others: int) -> None:
 
 
 @inline
+def _listings(t: Tiling) -> int:
+    """How often the tables of a box's GEMMs can list a tile, along one axis: once for each role and each repeat."""
+    return 3 + t.points - t.weight_points if t.weight_points < t.points else min(t.points, 2)
+
+
+@inline
+def _in_pairs(channels: int, unit: int) -> int:
+    """A size that cuts the channels into an even number of parts, if it can, since an odd few leave a core idle."""
+    return round_up(ceil_div(channels, 2 * ceil_div(channels, 2 * WINOGRAD_CHANNELS)), unit)
+
+
+@inline
 def _plan_data(p: Plan, wanted: int) -> None:
     q = p.direct
     panel, step = TILE_BYTES // q.itemsize, VECTOR_BYTES // q.itemsize
     p.shares_source = _shares_source(p)
-    p.depth = min(even_size(q.inputs, WINOGRAD_CHANNELS * (1 if p.shares_source else 4), step), q.inputs)
-    p.block = min(even_size(q.outputs, WINOGRAD_CHANNELS, panel), round_up(q.outputs, step))
+    # If the source is shared, the k-tiles and the blocks are the items of the two phases.
+    deepest = _in_pairs(q.inputs, step) if p.shares_source else 4 * WINOGRAD_CHANNELS
+    widest = _in_pairs(q.outputs, panel) if p.shares_source else WINOGRAD_CHANNELS
+    p.depth = min(even_size(q.inputs, deepest, step), q.inputs)
+    p.block = min(even_size(q.outputs, widest, panel), round_up(q.outputs, step))
     depths, blocks = ceil_div(q.inputs, p.depth), ceil_div(q.outputs, p.block)
     if not p.shares_source:  # every box reads all the weights, so it has enough tiles to hide that, even beyond L2
         fitting = WINOGRAD_BYTES // (p.points * (q.inputs + p.block) * q.itemsize)
@@ -330,14 +382,15 @@ def _plan_data(p: Plan, wanted: int) -> None:
     if p.shares_source:  # an item keeps one panel of transformed weights
         p.weights_pitch = spread_pitch(p.depth * panel, q.itemsize)
     boxes = box_count(p.grid) * p.phases * q.groups
-    source, weights = depths * p.points * p.source_pitch, p.points * p.weights_pitch
+    rows = round_up(box_pixels(p.grid), TILE_ROWS) * _listings(p.d) * _listings(p.h) * _listings(p.w)
+    source, weights = depths * p.points * p.source_pitch, p.weight_points * p.weights_pitch
     if p.shares_source:
         p.blocks_per_item = 1
-        _lay_out_scratch(p, box_pixels(p.grid), p.depth, 1, 0, weights, p.points * p.dest_pitch)
+        _lay_out_scratch(p, rows, p.depth, 1, 0, weights, p.points * p.dest_pitch)
         p.schedule.first, p.schedule.shared_bytes = depths, (source + depths * p.magnitudes_pitch) * q.itemsize
     else:  # an item transforms its box, so it takes only some of the dest's channels where boxes are too few
         p.blocks_per_item = even_size(blocks, max(ceil_div(blocks, ceil_div(wanted // 2, boxes)), 2), 1)
-        _lay_out_scratch(p, box_pixels(p.grid), p.depth, 1, source, 0, p.points * p.dest_pitch)
+        _lay_out_scratch(p, rows, p.depth, 1, source, 0, p.points * p.dest_pitch)
         image_bytes = float(q.window.batch) * image_pixels(q) * (q.inputs + q.outputs) * q.itemsize
         large = image_bytes > max(8 * WINOGRAD_BYTES, 4 * blocks * depths * weights * q.itemsize)
         p.prefetches_images = large and p.blocks_per_item == blocks and p.grid.n == 1
@@ -414,7 +467,7 @@ def _plan_weights(p: Plan, wanted: int) -> None:
     set_grid(p.pieces, g.n, min(g.d * p.d.m, v.d.out), min(g.h * p.h.m, v.h.out), min(g.w * p.w.m, v.w.out))
     while box_pixels(p.pieces) > DEPTH // 2:  # as in the direct plan
         shrink_box(p.pieces)
-    terms, sums = max(box_pixels(g), box_pixels(p.pieces)), p.points * p.weights_pitch + p.block
+    terms, sums = max(box_pixels(g), box_pixels(p.pieces)), p.weight_points * p.weights_pitch + p.block
     _lay_out_scratch(p, q.taps * p.depth, terms, terms, p.points * p.source_pitch, sums, p.points * p.dest_pitch)
     _lay_out_direct_sums(p)
     p.schedule.first = weight_blocks(p) * p.splits

@@ -61,6 +61,17 @@ def _measured(a: TiledImages, width: int, stage: Ptr, magnitudes: Ptr) -> TiledI
 
 
 @inline
+def _weight_point(p: Plan, point: int) -> tuple[int, bool]:
+    """The point of the transformed weights that a product belongs to, and whether an earlier product does too."""
+    if p.weight_points == p.points:
+        return point, False
+    rest, k = divmod(point, p.w.points)
+    i, j = divmod(rest, p.h.points)
+    d, h, w = p.d.weight_points, p.h.weight_points, p.w.weight_points
+    return (min(i, d - 1) * h + min(j, h - 1)) * w + min(k, w - 1), i >= d or j >= h or k >= w
+
+
+@inline
 def _add_live_tiles(
     p: Plan, scratch: Ptr, microkernel: int, live: Ints, tiles: int, channels: int, filters: int, add: int
 ) -> None:
@@ -80,10 +91,11 @@ def _add_live_tiles(
                 count = extend_ranges(ranges, count, tile + 1, 1 - live[tile])
         for point in range(p.points if width else 0):
             a = scratch + (p.source_at + point * p.source_pitch)
+            weight_point, repeats = _weight_point(p, point)
             for k in range(low, high, panel):
                 b = scratch + (p.dest_at + point * p.dest_pitch + k * tiles)
-                to = sums + (point * p.weights_pitch + k * channels)
-                call(microkernel, a, rows, channels, columns, 0, tiles, ranges, b, to, width, null(a), add, 0)
+                to, adds = sums + (weight_point * p.weights_pitch + k * channels), add | repeats
+                call(microkernel, a, rows, channels, columns, 0, tiles, ranges, b, to, width, null(a), adds, 0)
 
 
 @inline
@@ -180,7 +192,7 @@ def weight_gradient(
         bias_sums = plain + bias_at
     else:
         plain = scratch + p.stage_at if p.splits == 1 else plain + split * size
-        bias_sums = scratch + (p.weights_at + p.points * p.weights_pitch) if p.splits == 1 else plain + bias_at
+        bias_sums = scratch + (p.weights_at + p.weight_points * p.weights_pitch) if p.splits == 1 else plain + bias_at
         fill(bias_sums, p.block, 0.0)
         x, dy = x + (group * q.inputs + c) * q.source.c, dy + (group * q.outputs + j) * q.dest.c
         block = BoxArrays(x, p.phase_source, channels, dy, p.phase_dest, filters)
