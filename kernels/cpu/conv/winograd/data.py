@@ -25,7 +25,7 @@ from .filters import WeightPanel, move_weights, plain_panel, transform_panel, tr
 from .gemms import list_gemms
 from .guard import box_selection, judge_outputs, measure
 from .plan import FIRST_POINT, GEMM_WORDS, LIVE_TILES, ROW_COUNT, ROWS_AT, SELECTS, Plan, source_chunks
-from .prefetching import QUEUE_WORDS, add_runs, clear_queue, next_piece, share_out
+from .prefetching import QUEUE_WORDS, add_images, add_runs, clear_queue, next_piece, share_out
 from .transforms import (
     TiledImages,
     channels_of,
@@ -59,15 +59,6 @@ def _run_gemm(
     sums = scratch + (p.dest_at + gemm[FIRST_POINT] * p.dest_pitch + k)
     extras = Extras(null(b), null(rows), ahead[0], ahead[1])
     multiply(microkernel, a, rows, gemm[ROW_COUNT], columns, 0, terms, ranges, b, sums, width, extras, c, 1)
-
-
-@inline
-def _queue_rows(queue: Ints, a: TiledImages, channels: int) -> None:
-    """Queue the rows that the tiles cover of the first image, if these channels fill at least half of them."""
-    d, h, w = covered(a.d), covered(a.h), covered(a.w)
-    if a.channel_step == 1 and 0 < a.w.step <= 2 * channels:
-        for z in range(d.first, d.first + d.length):
-            add_runs(queue, pixel_at(a, 0, z, h.first, w.first), h.length, a.h.step, w.length * a.w.step)
 
 
 @inline
@@ -214,9 +205,9 @@ def convolve(
     queue = local_ints(QUEUE_WORDS)
     clear_queue(queue)
     if p.prefetches_images:  # this box's dest, and the source of the box that this thread is likely to take next
-        _queue_rows(queue, images, q.outputs)
+        add_images(queue, images, q.outputs)
         if number + 1 < box_count(p.grid):
-            _queue_rows(queue, tiled_images(p, False, source, box_at(p.grid, number + 1), phase, routines), q.inputs)
+            add_images(queue, tiled_images(p, False, source, box_at(p.grid, number + 1), phase, routines), q.inputs)
         share_out(queue, p.weight_points * depths * ceil_div(q.outputs * itemsize(dest), TILE_BYTES))
     for block in range(part * p.blocks_per_item, min((part + 1) * p.blocks_per_item, blocks)):
         j, width = block * p.block, min(p.block, q.outputs - block * p.block)

@@ -37,7 +37,7 @@ from hotloop.kernels.cpu.tuning import (
 )
 from hotloop.kernels.cpu.window import Axis, Grid, Strides, box_count, box_pixels, set_grid, shrink_box
 
-MOST_FILTER_POINTS, MOST_AXIS_POINTS = 8, 11  # with a stride, an axis has several filters
+MOST_FILTER_POINTS = 8
 WEIGHT_ROWS = 16  # source channels of the weights that go through all passes while they are in L1
 
 # The words of the guard's verdict on a box: how many tiles are *live*, which Winograd's algorithm computes; whether any
@@ -159,6 +159,12 @@ def most_outputs(itemsize: int) -> int:
     return 5 if itemsize == 4 else 6
 
 
+@inline
+def _most_axis_points(kind: int) -> int:
+    """With a stride, an axis has several filters. The weight gradient keeps more in cache for each point."""
+    return 10 if kind == BACKWARD_WEIGHTS else 11
+
+
 def possible_tilings(kind: int, itemsize: int) -> list[tuple[int, int, int, int]]:
     """Each (m, taps, stride, shift) that an axis of a plan can have."""
     sizes = range(2, most_outputs(itemsize) + 1), range(2, WINOGRAD_TAPS + 1), range(1, WINOGRAD_STRIDE + 1)
@@ -166,7 +172,7 @@ def possible_tilings(kind: int, itemsize: int) -> list[tuple[int, int, int, int]
         (m, taps, stride, shift)
         for m, taps, stride in itertools.product(*sizes)
         for shift in range(stride if kind == BACKWARD_DATA else 1)
-        if m + (taps - 1) // stride <= MOST_FILTER_POINTS and (m - 1) * stride + taps <= MOST_AXIS_POINTS
+        if m + (taps - 1) // stride <= MOST_FILTER_POINTS and (m - 1) * stride + taps <= _most_axis_points(kind)
     ]
 
 
@@ -183,7 +189,7 @@ def _use_tiles(p: Plan, d: int, h: int, w: int) -> bool:
     set_grid(p.grid, v.batch, p.d.tiles, p.h.tiles, p.w.tiles)
     # The error grows with the points of one filter, and is multiplied from axis to axis.
     most = 6 if p.direct.itemsize == 4 and min(p.d.m, p.h.m, p.w.m) > 1 else MOST_FILTER_POINTS
-    return _longest_filter(p) <= most and max(p.d.points, p.h.points, p.w.points) <= MOST_AXIS_POINTS
+    return _longest_filter(p) <= most and max(p.d.points, p.h.points, p.w.points) <= _most_axis_points(kind)
 
 
 @inline
@@ -223,6 +229,7 @@ def _cost(p: Plan) -> float:
             needed = _needed_share(p.d, v.d, q.kind) * _needed_share(p.h, v.h, q.kind) * _needed_share(p.w, v.w, q.kind)
         per_tile = 1.1 * needed * q.inputs * outputs + passing * (inputs + outputs)
     crowding = 1 + max(_longest_filter(p) - 6, 0) / 8 + 0.1 * (p.d.points > 1)  # of the cache, by many points
+    crowding += 0.4 if p.d.m > 2 and _shares_source(p) else 0.0  # of whose transformed weights not one panel fits
     # The weights are transformed in cache, or also taken through memory. Only then does it show that points share them.
     per_weight = (
         5 * p.points if _shares_source(p) else 12 * (p.points if q.kind == BACKWARD_WEIGHTS else p.weight_points)
@@ -266,7 +273,8 @@ def _choose_tiles(p: Plan) -> float:
     """Take the cheapest tile sizes, and return their cost."""
     least, best, v = math.inf, (2, 2, 2), p.direct.window
     widest = most_outputs(p.direct.itemsize)
-    deepest = 2 if p.direct.itemsize == 4 and p.direct.kind == BACKWARD_WEIGHTS else 4  # whose sums outgrow the cache
+    # In float32, deep tiles save the weight gradient and a strided axis too little for the memory that they take.
+    deepest = 2 if p.direct.itemsize == 4 and (p.direct.kind == BACKWARD_WEIGHTS or v.d.stride > 1) else 4
     h_most, w_most = _largest_tile(p, v.h, widest), _largest_tile(p, v.w, widest)
     unlike = v.h.taps != v.w.taps or h_most != w_most
     for d in range(2, _largest_tile(p, v.d, deepest) + 1, 2):

@@ -8,6 +8,8 @@ from hotloop.kernels.cpu.jit.integers import clip, round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, itemsize, pointer_at
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
+from .transforms import TiledImages, covered, pixel_at
+
 # A queue is these words, and then the address and the bytes of each run.
 _NEXT, _END, _BYTES, _PIECE, _RUNS = range(5)
 QUEUE_WORDS = _RUNS + 2 * 64
@@ -26,6 +28,18 @@ def add_runs(queue: Ints, first: Ptr, count: int, apart: int, length: int) -> No
         run[0], run[1] = address_of(first + i * apart), length * itemsize(first)
         queue[_END] += 2
         queue[_BYTES] += run[1]
+
+
+@inline
+def add_images(queue: Ints, a: TiledImages, channels: int) -> None:
+    """Add the rows that the tiles cover of the first image, if these channels fill at least half of them."""
+    d, h, w = covered(a.d), covered(a.h), covered(a.w)
+    if a.channel_step == 1 and 0 < a.w.step <= 2 * channels:
+        rows, length = h.length, w.length * a.w.step
+        if a.h.step == length:
+            rows, length = min(rows, 1), rows * length
+        for z in range(d.first, d.first + d.length):
+            add_runs(queue, pixel_at(a, 0, z, h.first, w.first), rows, a.h.step, length)
 
 
 @inline

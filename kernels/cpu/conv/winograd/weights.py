@@ -10,11 +10,11 @@ from hotloop.kernels.cpu.conv.direct.patch import Reach
 from hotloop.kernels.cpu.conv.direct.selection import part_of
 from hotloop.kernels.cpu.conv.direct.weights import BoxArrays, BoxBuffers, add_box
 from hotloop.kernels.cpu.copying import copy_block, fill
-from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, extend_ranges, list_matrix
+from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, Extras, extend_ranges, list_matrix, multiply
 from hotloop.kernels.cpu.gemm.prefetching import Region
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_bytes, as_ints, call, itemsize, null
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_bytes, as_ints, itemsize, local_ints, null
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, splat, store
 from hotloop.kernels.cpu.tuning import LINE_BYTES, TILE_BYTES, TILE_ROWS
@@ -23,6 +23,7 @@ from hotloop.kernels.cpu.window import Axis, Span, box_at, box_count
 from .filters import move_weights, transform_weights
 from .guard import judge_terms, local_selection, measure
 from .plan import LIVE_TILES, SELECTS, WEIGHT_ROWS, Plan, partial_size, weight_blocks
+from .prefetching import QUEUE_WORDS, add_images, clear_queue, next_piece, share_out
 from .transforms import (
     TiledAxis,
     TiledImages,
@@ -73,7 +74,7 @@ def _weight_point(p: Plan, point: int) -> tuple[int, bool]:
 
 @inline
 def _add_live_tiles(
-    p: Plan, scratch: Ptr, microkernel: int, live: Ints, tiles: int, channels: int, filters: int, add: int
+    p: Plan, scratch: Ptr, microkernel: int, live: Ints, tiles: int, channels: int, filters: int, add: int, queue: Ints
 ) -> None:
     """Run the GEMM of each point. A padding mask makes it skip the tiles that are not live, which may hold anything."""
     rows, sums, panel = as_ints(scratch), scratch + p.weights_at, TILE_BYTES // itemsize(scratch)
@@ -95,7 +96,9 @@ def _add_live_tiles(
             for k in range(low, high, panel):
                 b = scratch + (p.dest_at + point * p.dest_pitch + k * tiles)
                 to, adds = sums + (weight_point * p.weights_pitch + k * channels), add | repeats
-                call(microkernel, a, rows, channels, columns, 0, tiles, ranges, b, to, width, null(a), adds, 0)
+                ahead, ahead_bytes = next_piece(queue, b, 0)
+                extras = Extras(null(b), null(rows), ahead, ahead_bytes)
+                multiply(microkernel, a, rows, channels, columns, 0, tiles, ranges, b, to, width, extras, adds, 0)
 
 
 @inline
@@ -128,6 +131,16 @@ def _add_selected_pixels(
 
 
 @inline
+def _queue_box(queue: Ints, p: Plan, routines: Ints, block: BoxArrays, place: int) -> None:
+    """Queue a box's x and dy, to be prefetched by the GEMMs of the box before it."""
+    box, phase = box_at(p.grid, place // p.phases), place % p.phases
+    clear_queue(queue)
+    add_images(queue, tiled_images(p, False, block.x, box, phase, routines), block.channels)
+    add_images(queue, tiled_images(p, True, block.dy, box, phase, routines), block.filters)
+    share_out(queue, p.points * ceil_div(block.filters * itemsize(block.x), TILE_BYTES))
+
+
+@inline
 def _sum_split(
     p: Plan, scratch: Ptr, microkernel: int, routines: Ints, split: int, block: BoxArrays, plain: Ptr, bias_sums: Ptr
 ) -> None:
@@ -136,6 +149,7 @@ def _sum_split(
     x_magnitudes, dy_magnitudes = scratch + p.magnitudes_at, scratch + (p.magnitudes_at + p.magnitudes_pitch)
     boxes, channels, filters, taps = box_count(p.grid) * p.phases, block.channels, block.filters, p.direct.taps
     has_points = has_direct_sums = False
+    queue = local_ints(QUEUE_WORDS)
     for place in range(split * boxes // p.splits, (split + 1) * boxes // p.splits):
         box, phase = box_at(p.grid, place // p.phases), place % p.phases
         tiles = box.n.length * box.d.length * box.h.length * box.w.length
@@ -153,7 +167,8 @@ def _sum_split(
                 (local_x, channels, p.source_at, p.source_pitch, round_up(p.depth, lanes(scratch)), 0),
             ):
                 transform(p, images, width, live, buffers, scratch + at, apart, tile_step, panel_step)
-            _add_live_tiles(p, scratch, microkernel, live, tiles, channels, filters, int(has_points))
+            _queue_box(queue, p, routines, block, (place + 1) % boxes)
+            _add_live_tiles(p, scratch, microkernel, live, tiles, channels, filters, int(has_points), queue)
             has_points = True
         if verdict[SELECTS]:
             has_direct_sums = _add_selected_pixels(p, scratch, microkernel, block, x, dy, has_direct_sums)
