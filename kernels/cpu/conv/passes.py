@@ -176,13 +176,13 @@ def _load_winograd(plan: winograd_plan.Plan, dtype: DType) -> None:
 def load_kernels(kind: int, g: Convolution, dtype: DType) -> None:
     """Compile or load all that this pass can launch on channels-last arrays, at any batch and spatial size.
 
-    It plans the pass for a tiny, a small and a huge input, which between them meet each algorithm that it can take.
+    It plans the pass for inputs from one pixel to a huge size, which between them meet each algorithm that it can take.
     """
     select.choose.address(ANY_DTYPE)
     tile_microkernel.address(dtype)
     rank, for_weights = len(g.axes), kind == BACKWARD_WEIGHTS
     w = dense_strides((g.filters, g.channels // g.groups, *[axis.taps for axis in g.axes]), None, dtype.itemsize)
-    for sample in _resized(g, 2, 1), _resized(g, 12, 1), _resized(g, 60, 1 << 20):
+    for sample in _resized(g, 1, 1), _resized(g, 2, 1), _resized(g, 12, 1), _resized(g, 60, 1 << 20):
         x, y = (dense_strides(s, (0, *range(2, rank + 2), 1), dtype.itemsize) for s in (sample.x_shape, sample.y_shape))
         source, dest = (y, x) if kind == BACKWARD_DATA else (x, y)
         try:
