@@ -10,8 +10,10 @@ of the caller's. A run starts with a list of *slots*, the call's arrays and run-
 Temporaries share one workspace, according to their lifetimes.
 """
 
+import copy
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -71,6 +73,14 @@ class Apart(NamedTuple):
 def check_apart(pairs: Iterable[Apart], slots: Sequence[Any]) -> None:
     for pair in pairs:
         pair.check(*(devices.address(slots[view.slot.index or 0]) for view in (pair.written, pair.other)))
+
+
+class Excerpt(NamedTuple):
+    """What one call has added to a plan, and what it has returned."""
+
+    results: Sequence[Any]
+    preparations: list[tuple[Slot, tuple[Callable[..., Any], list[Slot]]]]
+    steps: list[Step]
 
 
 class Program(NamedTuple):
@@ -277,6 +287,34 @@ class Planner:
         function()
         steps, self._steps[first:] = self._steps[first:], []
         return steps
+
+    def excerpt(self, function: Callable[[], Sequence[Any]]) -> Excerpt:
+        """Call a function whose steps write only to memory that the plan provides, and note them for `repeat`."""
+        steps, preparations, results = len(self._steps), len(self._preparations), function()
+        return Excerpt(
+            results, [*itertools.islice(self._preparations.items(), preparations, None)], self._steps[steps:]
+        )
+
+    def repeat(self, excerpt: Excerpt, slots: dict[Slot, Slot]) -> Sequence[Any]:
+        """Add an excerpt again, with other slots for those that it was given. It shares the first one's constants."""
+
+        def moved_slot(slot: Slot) -> Slot:
+            if slot not in slots:
+                slots[slot] = slot if slot in self._constants else copy.copy(slot)
+            return slots[slot]
+
+        def moved(part: Any) -> Any:
+            if type(part) is View:
+                return View(moved_slot(part.slot), part.shape, part.strides, part.dtype, part.offset)
+            if type(part) is Scalar:
+                return Scalar(moved_slot(part.slot), part.kind)
+            return tuple(map(moved, part)) if isinstance(part, tuple) else part
+
+        for slot, (function, arguments) in excerpt.preparations:
+            self._preparations[moved_slot(slot)] = function, [*map(moved_slot, arguments)]
+        for launch, arguments in excerpt.steps:
+            self.add_step(launch, moved(arguments))
+        return [*map(moved, excerpt.results)]
 
     def keep_apart(self, written: View, other: View, message: str, may_coincide: bool = False) -> None:
         """Raises `ValueError(message)` if the two share memory: now if that is known, or else in the run."""

@@ -17,6 +17,7 @@ from hotloop.kernels.core.strides import dense_strides, reshaped_strides
 
 from .ir import Node, Value
 from .nodes import significant
+from .repetition import NodePlanner
 from .stages import Stage
 from .views import Assemble, Reshape, Transpose
 
@@ -38,9 +39,9 @@ class StageMemory:
 
     def plan_nodes(self, views: dict[Any, Any]) -> None:
         """Add the steps of the stage's nodes. `views` has those of its inputs, and gains those of all other values."""
+        plan = NodePlanner(self._planner, self).plan
         for node in self._nodes:
-            results = node.op.plan([*map(views.get, node.inputs)], node.outputs, self)
-            views.update(zip(node.outputs, results, strict=True))
+            views.update(zip(node.outputs, plan(node, [*map(views.get, node.inputs)]), strict=True))
 
     def is_needed(self, value: Value) -> bool:
         return bool(self._readers[value]) or any(output.base is value for output in self._outputs)

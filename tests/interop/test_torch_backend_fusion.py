@@ -9,6 +9,7 @@ from compiled_graphs import assert_agrees, lowered, stages  # noqa: F401
 from torch import nn
 
 from hotloop.kernels.core import layout
+from hotloop.kernels.graph.nodes import Conv, Map
 
 
 class Model(nn.ModuleList):
@@ -57,8 +58,18 @@ def test_a_residual_block_is_two_convolutions(freezing, lowered, copies):
     assert_agrees(residual_block().eval(), images(), options={"freezing": freezing})
     scalings = {} if freezing else {"Map": 2}  # of the weights, by batch norm
     assert (lowered.passes(), stages(), copies) == ({"Conv": 2} | scalings, [1], [])
-    convs = [node for node in lowered[-1].graph.nodes if type(node.op).__name__ == "Conv"]
-    assert freezing or all(type(node.inputs[1].op).__name__ == "Map" for node in convs)
+    convs = [node for node in lowered[-1].graph.nodes if isinstance(node.op, Conv)]
+    assert freezing or all(isinstance(node.inputs[1].op, Map) for node in convs)
+
+
+@pytest.mark.parametrize("mode", ["inference", "freezing", "training"])
+def test_equal_blocks_are_planned_once_and_keep_their_own_weights(mode, lowered, monkeypatch):
+    planned, plan = [], Conv.plan
+    monkeypatch.setattr(Conv, "plan", lambda op, *args: planned.append(op) or plan(op, *args))
+    model = nn.Sequential(*[residual_block() for _ in range(5)]).train(mode == "training")
+    with torch.set_grad_enabled(mode == "training"):
+        assert_agrees(model, images(), options={"freezing": mode == "freezing"})
+    assert len(planned) < sum(lowered.passes(index)["Conv"] for index in range(len(lowered))) / 2
 
 
 @pytest.mark.parametrize("options", [{}, {"kind": nn.ConvTranspose2d, "groups": 2}], ids=["plain", "transposed"])
@@ -67,7 +78,7 @@ def test_freezing_folds_batch_norm_into_the_weights(options, lowered):
     assert_agrees(
         Model(lambda x, layer: layer(x), conv_and_norm(**options)).eval(), images(), options={"freezing": True}
     )
-    (conv,) = [node for node in lowered[-1].graph.nodes if type(node.op).__name__ == "Conv"]
+    (conv,) = [node for node in lowered[-1].graph.nodes if isinstance(node.op, Conv)]
     assert lowered.passes() == {"Conv": 1}
     assert conv.op.epilogue is None
     assert conv.inputs[1].is_packed
