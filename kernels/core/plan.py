@@ -312,8 +312,8 @@ class Planner:
 
         for slot, (function, arguments) in excerpt.preparations:
             self._preparations[moved_slot(slot)] = function, [*map(moved_slot, arguments)]
-        for launch, arguments in excerpt.steps:
-            self.add_step(launch, moved(arguments))
+        for step in excerpt.steps:
+            self.add_step(step.launch, moved(step.arguments))
         return [*map(moved, excerpt.results)]
 
     def keep_apart(self, written: View, other: View, message: str, may_coincide: bool = False) -> None:
