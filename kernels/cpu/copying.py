@@ -20,6 +20,7 @@ from .simd.vector import fma, lanes, load, load_first, splat, store, store_first
 from .tuning import LINE_BYTES, STREAM_BYTES, TILE_BYTES
 
 _ROWS_AHEAD = 4  # the hardware prefetcher does not follow rows that are far apart
+_LEAST_BLOCK = 256  # elements that repay the cost of finding an item's place
 
 
 @inline
@@ -180,6 +181,8 @@ def copy(source: Array, dest: Array, add: bool) -> None:
     axes = [(1, 0, 0)] * (2 - len(axes)) + axes
     # The last axis is the fastest of dest. Put the source's fastest before it, so that a block is local in both.
     fastest = min(axes[:-1], key=lambda axis: abs(axis[1]) or math.inf)
+    if min(fastest[0], axes[-1][0]) < 4:  # too short to transpose in registers, so it may as well make a larger block
+        fastest = min(axes[:-1], key=lambda axis: (-min(axis[0] * axes[-1][0], _LEAST_BLOCK), abs(axis[1]) or math.inf))
     axes.remove(fastest)
     axes.insert(-1, fastest)
     height, width, block = axes[-2][0], axes[-1][0], STREAM_BYTES // dest.itemsize

@@ -1,6 +1,7 @@
 """The operations of a graph that only look at memory in another way, and those that only move values."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.layout import Order
-from hotloop.kernels.core.strides import broadcast_steps
+from hotloop.kernels.core.strides import broadcast_steps, reshaped_strides
 
 from .ir import Memory, Op, Value
 
@@ -46,7 +47,21 @@ class Reshape(Op):
     is_view = True
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
-        return [inputs[0].reshape(outputs[0].shape)]
+        (x,), shape = inputs, outputs[0].shape
+        if reshaped_strides(x.shape, x.strides, x.itemsize, shape) is None and _has_channels_last(x, shape):
+            image = layout.empty(shape, x, layout.channels_last(len(shape)))
+            if reshaped_strides(shape, image.strides, x.itemsize, x.shape) is not None:
+                layout.copy(x, image.reshape(x.shape))
+                return [image]
+        return [x.reshape(shape)]
+
+
+def _has_channels_last(x: Array, shape: Shape) -> bool:
+    """Whether x, which is to become an image of this shape, has the channels of a pixel near each other."""
+    step_after = {math.prod(x.shape[:axis]): abs(step) for axis, step in enumerate(x.strides)}
+    # The steps of the channels and of each spatial axis. One that starts within an axis of x is of no account.
+    steps = [step_after.get(math.prod(shape[:axis]), math.inf) for axis in range(1, len(shape))]
+    return len(shape) > 3 and 0 < steps[0] < min(steps[1:]) < math.inf
 
 
 @dataclasses.dataclass(frozen=True)

@@ -144,3 +144,16 @@ def test_only_a_node_of_pytorchs_that_lies_between_ours_cuts_a_stage(lowered):
 
     assert_agrees(Model(function, nn.Conv2d(8, 8, 1)), images())
     assert stages() == [2]
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "channels"), [(nn.PixelShuffle(2), 2), (nn.PixelUnshuffle(2), 32), (nn.ChannelShuffle(2), 8)]
+)
+@torch.no_grad()
+def test_a_shuffle_leaves_an_image_channels_last(shuffle, channels, lowered, monkeypatch):
+    targets, copy = [], layout.copy
+    monkeypatch.setattr(layout, "copy", lambda source, target: targets.append(target) or copy(source, target))
+    model = nn.Sequential(nn.Conv2d(8, 8, 3), shuffle, nn.Conv2d(channels, 8, 3))
+    assert_agrees(model, torch.randn(3, 8, 10, 12).contiguous(memory_format=torch.channels_last))
+    assert targets
+    assert all(target.strides[-1] > target.itemsize for target in targets)
