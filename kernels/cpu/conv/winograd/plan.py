@@ -204,10 +204,10 @@ def _shares_source(p: Plan) -> bool:
 def _needed_share(t: Tiling, axis: Axis, kind: int) -> float:
     """The share of a strided axis's products that is left once the last tile has dropped those of its missing outputs.
 
-    Without a stride it drops one at most, which is too little to change the choice of a tile size.
+    What is dropped without a stride, or from a tile of two outputs, saves too little time to count.
     """
     missing = t.tiles * t.m - (ceil_div(axis.size, axis.stride) if kind == BACKWARD_DATA else axis.out)
-    if axis.stride == 1 or missing == 0:
+    if axis.stride == 1 or t.m == 2 or missing == 0:
         return 1.0
     return 1 - (1 + (missing if t.weight_points < t.points else 1)) / (t.tiles * t.points)
 
