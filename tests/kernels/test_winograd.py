@@ -74,7 +74,7 @@ def test_tiles_that_overhang_the_image_by_any_amount(size, taps, stride):
     ("x_shape", "filters", "taps", "stride"),
     [
         ((1, 200, 7, 7), 150, 3, 1),
-        ((1, 130, 12, 9), 140, 3, 2),
+        ((1, 150, 12, 9), 185, 3, 2),
         ((2, 70, 4, 5, 6), 135, 3, 1),
         ((1, 150, 6, 9), 130, 5, 1),
     ],
