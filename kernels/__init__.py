@@ -8,6 +8,7 @@ if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
     from . import math, primitives
     from .formulas.cells import cell
     from .ops.activation import ACTIVATIONS, activate, activate_backward
+    from .ops.attention import attention, attention_backward
     from .ops.batch_norm import batch_norm, batch_norm_backward
     from .ops.conv import conv, conv_backward
     from .ops.conv_transpose import conv_transpose, conv_transpose_backward
@@ -49,6 +50,8 @@ __all__ = [
     "activate_backward",
     "adam_step",
     "apply_proximal_gradient_descent",
+    "attention",
+    "attention_backward",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",

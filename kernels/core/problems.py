@@ -81,3 +81,27 @@ class ResponseWindow(NamedTuple):
     k: float
     alpha: float
     beta: float
+
+
+class Score(NamedTuple):
+    """A traced function of attention's scaled score s, of the query's and the key's positions, and of the head."""
+
+    source: str  # (s, i, j, head) -> (score,)
+    with_slope: str  # (s, i, j, head) -> (score, its derivative with respect to s)
+
+
+class Attention(NamedTuple):
+    """The sizes and the options that both passes of attention share."""
+
+    batch: int
+    heads: int
+    groups: int  # the heads of k and v. Head h of q uses number `h // (heads // groups)`
+    queries: int
+    keys: int
+    features: int  # of a query and of a key
+    value_features: int
+    scale: float
+    causal: bool  # whether query i sees only the keys j <= i
+    score: Score | None
+    dropout: float  # the rate
+    random_key: Any  # the 64 bits from which dropout's decisions are hashed: an integer, or a `Scalar`

@@ -16,6 +16,7 @@ from hotloop.kernels.core.packing import Packed, PackedView
 from hotloop.kernels.core.plan import Planner, tuple_maker
 from hotloop.kernels.core.views import Scalar, View
 from hotloop.kernels.formulas import cells, tracing
+from hotloop.kernels.formulas.attention import traced_score
 from hotloop.kernels.formulas.captures import fingerprint
 
 _MOST_ENTRIES = 4096  # of a list or a tuple among the arguments; a longer one is bad input, for the checks to refuse
@@ -37,6 +38,8 @@ class Untraced:
     def traced(self, operands: Any) -> str | Unique:
         """The source of its value and its gradients. An activation takes one value besides the `operands`."""
         try:
+            if self.name == "score":
+                return traced_score(self.formula).with_slope
             dy, *values = tracing.arguments(1 + len(operands) + (self.name != "formula"))
             y = tracing.real(self.formula(*values))
             return tracing.source([y, *tracing.vjp([y], [dy], values)], {})

@@ -16,6 +16,7 @@ from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.formulas.losses import ElementLoss
 
 from . import activation as _activation
+from . import attention as _attention
 from . import batch_norm as _batch_norm
 from . import conv as _conv
 from . import conv_transpose as _conv_transpose
@@ -191,6 +192,13 @@ def _cell_shapes(cell: Any, **arguments: Any) -> list[Shape]:
 # The records, each under its operation's name.
 
 activate = Record(_activation.activate, _activation.activate_backward, ("x",))
+attention = Record(
+    _attention.attention,
+    _attention.attention_backward,
+    ("q", "k", "v", "mask"),
+    lambda q, v, **_: [(*q.shape[:3], v.shape[3]), tuple(q.shape[:3])],
+    by_products=("logsumexp",),
+)
 avg_pool = Record(_pool.avg_pool, _pool.avg_pool_backward, ("x",), _pool_shapes)
 batch_norm = Record(
     _batch_norm.batch_norm,

@@ -4,6 +4,7 @@ These are definitions and test oracles: slow, and with no checks. Options are sp
 """
 
 from .activation import activate, activate_backward
+from .attention import attention
 from .batch_norm import batch_norm, batch_norm_backward
 from .conv import conv, conv_backward
 from .conv_transpose import conv_transpose
@@ -23,6 +24,7 @@ __all__ = [
     "activate_backward",
     "adam_step",
     "apply_proximal_gradient_descent",
+    "attention",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",

@@ -59,6 +59,7 @@ def forward_calls(rng):
         "activate": image | {"activation": "tanh"},
         "adam_step": {name: a(3, 4) for name in ("param", "grad", "exp_avg", "exp_avg_sq")} | {"step": 2},
         "apply_proximal_gradient_descent": rates | {"grad": a(3, 4)},
+        "attention": {"q": a(2, 4, 3, 5), "k": a(2, 2, 6, 5), "v": a(2, 2, 6, 7), "mask": a(3, 6)},
         "avg_pool": image | {"kernel_size": 2},
         "batch_norm": image | {name: a(4) for name in ("weight", "bias", "mean", "var")},
         "cell": {},
@@ -106,6 +107,7 @@ def calls(rng):
             result, known = call(getattr(kernels, name), given), inspect.signature(backward).parameters
             y = result[0] if isinstance(result, tuple) else result
             more = {"dy": np.cos(y), **given, "y": y, "saved": getattr(result, "saved", None)}
+            more["logsumexp"] = getattr(result, "logsumexp", None)
             found[f"{name}_backward"] = {k: v for k, v in more.items() if k in known or k.startswith("operand")}
             found[name] = given | {"out": np.empty_like(y)}
     assert set(found) == {name for name in kernels.__all__ if callable(getattr(kernels, name))}

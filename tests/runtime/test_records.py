@@ -27,6 +27,10 @@ WINDOW = {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "groups": 2}
 GATED = {"activation": lambda z, gate: z * m.sigmoid(gate), "operands": (real(6, 1, 1),)}
 CALLS = {  # the positional arguments and the options of a call of each operation
     "activate": ((IMAGES, "tanh"), {}),
+    "attention": (
+        (real(2, 4, 3, 5), real(2, 2, 6, 5), real(2, 2, 6, 7), real(4, 1, 6)),
+        {"causal": True, "dropout": 0.25, "seed": 1},
+    ),
     "avg_pool": ((IMAGES, 2), {"padding": 1, "count_include_pad": False}),
     "batch_norm": ((IMAGES, real(4)), {"eps": 0.1}),
     "conv": ((IMAGES, real(6, 2, 3, 2), real(6)), WINDOW | GATED),
