@@ -18,7 +18,7 @@ ScoreFunction: TypeAlias = Callable[..., Real]  # (s, i, j) or (s, i, j, head) -
 COARSE_LOGSUMEXP = 1024.0
 
 
-def _takes_head(function: ScoreFunction) -> bool:
+def takes_head(function: ScoreFunction) -> bool:
     """Whether a score function needs a fourth argument. A parameter that has a default keeps it."""
     try:
         inspect.signature(function).bind("s", "i", "j")
@@ -34,7 +34,7 @@ def traced_score(function: ScoreFunction) -> Score:
         raise TypeError(f"score must be a function of (s, i, j) or (s, i, j, head), got {type(function).__name__}")
     s, *positions = tracing.arguments(4)
     try:
-        result = tracing.real(function(s, *positions[: 2 + _takes_head(function)]))
+        result = tracing.real(function(s, *positions[: 2 + takes_head(function)]))
     except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
         raise TypeError(
             "score must be a function of (s, i, j) or (s, i, j, head), written with arithmetic, comparisons and "
