@@ -104,4 +104,6 @@ class Attention(NamedTuple):
     causal: bool  # whether query i sees only the keys j <= i
     score: Score | None
     dropout: float  # the rate
-    random_key: Any  # the 64 bits from which dropout's decisions are hashed: an integer, or a `Scalar`
+    # The key and the start of dropout's `RandomOperand`, whose shape is (N, H, T, S). They are integers, or `Scalar`s.
+    random_key: Any
+    random_start: Any

@@ -56,11 +56,18 @@ def _checked_mask(mask: Tensor | None, q: Array, k: Array) -> Array | None:
         raise TypeError(f"mask must be bool, or {q.dtype} like the other arrays; got {array.dtype}")
     if array.ndim > 4 or any(n not in (1, full) for n, full in zip(array.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"mask must broadcast to (N, H, T, S), which are {shape}; got shape {array.shape}")
-    return checks.beside("mask", array, q) if array.dtype == bool else checks.real("mask", array, q)
+    return checks.within_reach("mask", array, q) if array.dtype == bool else checks.real("mask", array, q)
 
 
 def _problem(
-    q: Array, v: Array, causal: bool, scale: float | None, dropout: float, seed: int | None, score: ScoreFunction | None
+    q: Array,
+    v: Array,
+    causal: bool,
+    scale: float | None,
+    dropout: float,
+    seed: int | None,
+    first_row: int,
+    score: ScoreFunction | None,
 ) -> Attention:
     """The checked options, with the sizes that the kernels see: an axis of no features counts as one of zeros."""
     batch, heads, queries, features = q.shape
@@ -70,6 +77,8 @@ def _problem(
         seed = computed(checks.integer, "seed", seed, 0)
     elif dropout:
         raise TypeError(f"seed must be an integer with dropout={dropout}, got None")
+    first_row = computed(checks.integer, "first_row", first_row, 0)
+    noise = random.keyed(Noise(seed, (batch, heads, queries, keys), 0, first_row)) if dropout else None
     return Attention(
         batch=batch,
         heads=heads,
@@ -82,7 +91,8 @@ def _problem(
         causal=checks.flag("causal", causal),
         score=None if score is None else traced_score(score),
         dropout=dropout,
-        random_key=random.keyed(Noise(seed, ())).key if dropout else 0,
+        random_key=0 if noise is None else noise.key,
+        random_start=0 if noise is None else noise.start,
     )
 
 
@@ -108,7 +118,7 @@ def _broadcast(mask: Array | None, q: Array, k: Array) -> Array | None:
     return None if mask is None else np.broadcast_to(mask, _scores_shape(q, k))
 
 
-@planned("seed")
+@planned("seed", "first_row")
 def attention(
     q: Tensor,
     k: Tensor,
@@ -119,6 +129,7 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    first_row: int = 0,
     score: ScoreFunction | None = None,
     out: Tensor | None = None,
 ) -> AttentionResult:
@@ -131,11 +142,12 @@ def attention(
     With `causal`, query i also sees only the keys j <= i. A query that sees no key gives zeros, and a `logsumexp` of
     minus infinity. `score(s, i, j)` is a formula that replaces each scaled score before the mask is applied; a fourth
     parameter without a default gets the head's number. `dropout` is the rate at which weights are dropped after the
-    softmax, and needs a new `seed` in each call. The method is that of FlashAttention (arXiv:2205.14135).
+    softmax, just as the function `dropout` would drop them with this `seed` and `first_row`. The method is that of
+    FlashAttention (arXiv:2205.14135).
     """
     q, k, v = _checked_operands(q, k, v)
     mask = _checked_mask(mask, q, k)
-    problem = _problem(q, v, causal, scale, dropout, seed, score)
+    problem = _problem(q, v, causal, scale, dropout, seed, first_row, score)
     shape = *q.shape[:3], v.shape[3]
     out = checks.output(out, q, shape, q=q, k=k, v=v, mask=mask)
     y, logsumexp = _output_buffer(out, shape, q), layout.empty(shape[:3], q)
@@ -148,7 +160,7 @@ def attention(
     return AttentionResult(layout.write_back(y, out, order=layout.order_of(q)), logsumexp)
 
 
-@planned("seed")
+@planned("seed", "first_row")
 def attention_backward(
     dy: Tensor,
     q: Tensor,
@@ -162,6 +174,7 @@ def attention_backward(
     scale: float | None = None,
     dropout: float = 0.0,
     seed: int | None = None,
+    first_row: int = 0,
     score: ScoreFunction | None = None,
     needs: Sequence[bool] = (True, True, True, False),
     out: Sequence[Tensor | None] | None = None,
@@ -174,7 +187,7 @@ def attention_backward(
     """
     q, k, v = _checked_operands(q, k, v)
     mask = _checked_mask(mask, q, k)
-    problem = _problem(q, v, causal, scale, dropout, seed, score)
+    problem = _problem(q, v, causal, scale, dropout, seed, first_row, score)
     shape = *q.shape[:3], v.shape[3]
     dy, y = checks.real("dy", dy, q, shape), checks.real("y", y, q, shape)
     logsumexp = checks.real("logsumexp", logsumexp, q, shape[:3])
