@@ -12,56 +12,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.problems import RandomOperand
 from hotloop.kernels.core.strides import broadcast_steps, merged
 from hotloop.kernels.core.views import as_array
-from hotloop.kernels.formulas.random import MIXING, RANDOM_BITS
 
 from .jit.compiler import Routine, inline
 from .jit.integers import ceil_div, even_size
-from .jit.memory import I32, I64, Ints, Ptr, as_ints, call, pointer_at, primitive
+from .jit.memory import Ints, Ptr, as_ints, call, pointer_at
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .simd.formulas import compiled, for_each, load_each, spaced, specialised, store_each
-from .simd.vector import Vec, VectorType, emit_splat, lanes, load_first, splat, store_first
+from .simd.random import uniform
+from .simd.vector import Vec, lanes, load_first, splat, store_first
 from .tuning import LINE_BYTES, STREAM_BYTES
 
 ENTRY_WORDS = 4
 _START, _ROW, _COLUMN, _KEY = range(ENTRY_WORDS)
 
 
-@primitive
-def _uniform(_: Any, like: Any, key: Any, position: Any, step: Any) -> Any:
-    """Uniform random numbers in (0, 1) for positions `step` apart. Each half of the key goes through `MIXING`."""
-    kind = VectorType(like.dtype)
-
-    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        words = ir.VectorType(I32, kind.lanes)
-
-        def each(value: ir.Value) -> ir.Value:
-            return emit_splat(builder, builder.trunc(value, I32), kind.lanes)
-
-        def constant(value: float, of: ir.VectorType = words) -> ir.Value:
-            return ir.Constant(of, [value] * kind.lanes)
-
-        x = builder.add(each(args[2]), builder.mul(ir.Constant(words, list(range(kind.lanes))), each(args[3])))
-        for half in args[1], builder.lshr(args[1], I64(32)):
-            x = builder.xor(x, each(half))
-            for shift, factor in MIXING:
-                x = builder.mul(builder.xor(x, builder.lshr(x, constant(shift))), constant(factor))
-        top = builder.sitofp(builder.lshr(x, constant(32 - RANDOM_BITS)), kind.llvm)
-        return builder.fmul(builder.fadd(top, constant(0.5, kind.llvm)), constant(2.0**-RANDOM_BITS, kind.llvm))
-
-    return kind(like, types.int64, types.int64, types.int64), emit
-
-
 def _draw(entry: Ints, like: Ptr, row: int, i: int) -> Vec:
-    return _uniform(like, entry[_KEY], entry[_START] + row * entry[_ROW] + i * entry[_COLUMN], entry[_COLUMN])
+    return uniform(like, entry[_KEY], entry[_START] + row * entry[_ROW] + i * entry[_COLUMN], entry[_COLUMN], 0)
 
 
 _rows = for_each(lambda entry, like, row: pointer_at(entry[_START] + row * entry[_ROW], like))

@@ -1,0 +1,320 @@
+"""The backward pass, in five products for each pair of a block of queries and a block of keys.
+
+    scores = q @ k.T                      weights = exp(scores - logsumexp)
+    gradients = weights * (dy @ v.T - delta), where a query's delta is the dot product of its y and dy
+    dq += gradients @ k                   dk += gradients.T @ q                   dv += weights.T @ dy
+
+An item takes one head of keys with all its queries. Where those are too few, a head's blocks of keys and its blocks of
+queries are each dealt to some *parts*. In iteration t, an item pairs part i of the keys with part i + t of the queries,
+so no two items add to the same rows, and each sum has a fixed order.
+"""
+
+from typing import NamedTuple
+
+from hotloop.kernels.cpu.copying import copy_block, pack_panels
+from hotloop.kernels.cpu.jit.compiler import inline
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of
+from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
+from hotloop.kernels.cpu.simd.vector import (
+    at_least,
+    fma,
+    keep_first,
+    lane_max,
+    lane_sum,
+    lanes,
+    load,
+    load_first,
+    splat,
+    store,
+    weighted,
+    where,
+)
+from hotloop.kernels.cpu.simd.vmath import log
+from hotloop.kernels.cpu.tuning import TILE_ROWS
+from hotloop.kernels.formulas.attention import COARSE_LOGSUMEXP
+
+from .panels import (
+    add_product,
+    load_rows,
+    multiply_panel,
+    offset,
+    pack_queries,
+    scale_vectors,
+    set_vectors,
+    store_rows,
+    unpack_queries,
+)
+from .plan import ROWS_AT_ONCE, BackwardPlan, Plan
+from .scores import HIDDEN, score_panel
+from .softmax import Dropout, dropout_from, dropped, extend_softmax, lowest, weight_of
+
+
+class _Operands(NamedTuple):
+    """The kernel's arguments. A gradient that is not needed is null."""
+
+    tables: Ints
+    dy: Ptr
+    q: Ptr
+    k: Ptr
+    v: Ptr
+    mask: Bytes
+    y: Ptr
+    dq: Ptr
+    dk: Ptr
+    dv: Ptr
+    dmask: Ptr
+    scale: float
+    dropout: Dropout
+
+
+class _Queries(NamedTuple):
+    """A block of one head's queries."""
+
+    n: int
+    head: int
+    first: int
+    size: int
+
+
+@inline
+def _query_block(p: Plan, n: int, first_head: int, number: int) -> _Queries:
+    member, block = divmod(number, ceil_div(p.queries, p.query_block))
+    first = block * p.query_block
+    return _Queries(n, first_head + member, first, min(p.query_block, p.queries - first))
+
+
+@inline
+def _maxima_of(item: Item, p: Plan, b: BackwardPlan, queries: _Queries) -> Ptr:
+    """Where phase 0 leaves what is subtracted from these queries' scores. A second term lies `padded_queries` on."""
+    return item.shared + (2 * (queries.n * p.heads + queries.head) * b.padded_queries + queries.first)
+
+
+@inline
+def _measure_again(item: Item, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries, at: int) -> None:
+    """Take the softmax of a panel of queries over all keys, for their maxima and the logarithms of their totals."""
+    scratch, panel, n, head, i = item.scratch, p.panel, queries.n, queries.head, queries.first + at
+    packed, keys, scores = scratch + p.queries_at, scratch + p.keys_at, scratch + p.scores_at
+    maxima = _maxima_of(item, p, b, queries) + at
+    totals, g = maxima + b.padded_queries, head // (p.heads // p.groups)
+    pack_queries(given.q + offset(p.q, 0, n, head, i), p.q.row, min(panel, p.queries - i), p.features, packed, panel)
+    scale_vectors(packed, panel * p.features, given.scale)
+    set_vectors(maxima, panel, lowest(maxima))
+    stop = min(p.keys, i + panel) if p.causal else p.keys
+    for j in range(0, stop, p.key_block):
+        count = min(p.key_block, stop - j)
+        copy_block(given.k + offset(p.k, 0, n, g, j), p.k.row, 1, keys, p.features, 1, count, p.features, 0)
+        score_panel(
+            scores, scratch + b.slopes_at, scratch, p, given.tables, packed, keys, given.mask, n, head, i, j, count
+        )
+        extend_softmax(scores, count, panel, maxima, totals, scores, 0)
+    for lane in range(0, panel, lanes(totals)):
+        store(totals + lane, log(at_least(load(totals + lane), 1.0)))
+
+
+@inline
+def _split_logsumexp(item: Item, p: Plan, b: BackwardPlan, given: _Operands, logsumexp: Ptr) -> None:
+    """Write each `logsumexp` of a block as two terms: itself and zero, unless rounding has made it too coarse."""
+    n, number = divmod(item.number, p.heads * ceil_div(p.queries, p.query_block))
+    queries = _query_block(p, n, 0, number)
+    source, maxima = (
+        logsumexp + ((n * p.heads + queries.head) * p.queries + queries.first),
+        _maxima_of(item, p, b, queries),
+    )
+    for at in range(0, queries.size, p.panel):
+        largest = splat(source, 0.0)
+        for i in range(at, at + p.panel, lanes(source)):
+            value = load_first(source + i, queries.size - i) if i < queries.size else splat(source, 0.0)
+            value = where(value == HIDDEN, 0.0, value)
+            store(maxima + i, value)
+            store(maxima + (b.padded_queries + i), splat(source, 0.0))
+            largest = at_least(largest, abs(value))
+        if lane_max(largest) > COARSE_LOGSUMEXP:
+            _measure_again(item, p, b, given, queries, at)
+
+
+@inline
+def _resume_sums(gradient: Ptr, at: int, row: int, sums: Ptr, pitch: int, keys: int, width: int, resumes: int) -> None:
+    if address_of(gradient) and resumes:
+        copy_block(gradient + at, row, 1, sums, pitch, 1, keys, width, 0)
+    elif address_of(gradient):
+        set_vectors(sums, keys * pitch, 0.0)
+
+
+@inline
+def _pack_keys(p: Plan, b: BackwardPlan, given: _Operands, n: int, g: int, j: int, keys: int, block: Ptr) -> None:
+    packed, transposed = block + p.keys_at, block + b.transposed_keys_at
+    copy_block(given.k + offset(p.k, 0, n, g, j), p.k.row, 1, packed, p.features, 1, keys, p.features, 0)
+    width = p.value_features
+    copy_block(given.v + offset(p.v, 0, n, g, j), p.v.row, 1, block + p.values_at, width, 1, keys, width, 0)
+    if address_of(given.dq):
+        copy_block(packed, 1, p.features, transposed, p.key_block, 1, p.features, keys, 0)
+        scale_vectors(transposed, p.features * p.key_block, given.scale)
+
+
+@inline
+def _pack_query_block(scratch: Ptr, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries) -> None:
+    """Pack q, scaled, and dy: transposed for the scores and their gradients, and as they are for dk and dv."""
+    n, head, first, count = queries
+    panel, width = p.panel, p.value_features
+    q, dy = given.q + offset(p.q, 0, n, head, first), given.dy + offset(b.dy, 0, n, head, first)
+    if address_of(given.dk):
+        pack_panels(q, p.q.row, 1, count, p.features, scratch + b.q_rows_at, count, 0)
+        scale_vectors(scratch + b.q_rows_at, count * b.key_pitch, given.scale)
+    pack_queries(q, p.q.row, count, p.features, scratch + p.queries_at, panel)
+    scale_vectors(scratch + p.queries_at, round_up(count, panel) * p.features, given.scale)
+    if address_of(given.dv):
+        pack_panels(dy, b.dy.row, 1, count, width, scratch + b.dy_rows_at, count, 0)
+    pack_queries(dy, b.dy.row, count, width, scratch + b.dy_at, panel)
+    for at in range(0, count, panel):
+        y, dy_panel = scratch + b.y_at, scratch + (b.dy_at + at * width)
+        pack_queries(given.y + offset(p.y, 0, n, head, first + at), p.y.row, min(panel, count - at), width, y, panel)
+        for i in range(0, panel, lanes(y)):
+            delta = splat(y, 0.0)
+            for feature in range(i, width * panel, panel):
+                delta = fma(load(y + feature), load(dy_panel + feature), delta)
+            store(scratch + (b.deltas_at + at + i), delta)
+
+
+@inline
+def _differentiate_softmax(
+    p: Plan, scores: Ptr, gradients: Ptr, keys: int, maxima: Ptr, logarithms: Ptr, deltas: Ptr, dropout: Dropout
+) -> None:
+    """Turn a panel of scores into weights after dropout, and the gradients of those into the scores' gradients."""
+    panel, row_length, kept = p.panel, p.keys, 1 / (1 - dropout.rate)
+    for i in range(0, panel, lanes(scores)):
+        maximum, logarithm, delta = load_rows(maxima + i, 0), load_rows(logarithms + i, 0), load_rows(deltas + i, 0)
+        for key in range(0, keys, ROWS_AT_ONCE):
+            score, gradient = scores + (key * panel + i), gradients + (key * panel + i)
+            weights = weight_of(load_rows(score, panel) - maximum - logarithm)
+            store_rows(score, panel, weights)
+            if not dropout.rate:
+                store_rows(gradient, panel, weights * (load_rows(gradient, panel) - delta))
+        for key in range(0, keys if dropout.rate else 0, ROWS_AT_ONCE):
+            score, gradient = scores + (key * panel + i), gradients + (key * panel + i)
+            factors = dropped(splat(delta, kept), dropout, i * row_length + key, row_length)
+            weights = load_rows(score, panel)
+            store_rows(score, panel, weights * factors)
+            store_rows(gradient, panel, weights * fma(load_rows(gradient, panel), factors, -delta))
+
+
+@inline
+def _write_dmask(p: Plan, b: BackwardPlan, dmask: Ptr, queries: _Queries, at: int, gradients: Ptr, keys: int) -> None:
+    count, step = min(p.panel, queries.size - at), lanes(dmask)
+    if not b.sums_queries:
+        dest = dmask + offset(b.dmask, 0, queries.n, queries.head, queries.first + at)
+        unpack_queries(gradients, p.panel, count, keys, dest, b.dmask.row)
+        return
+    dest = dmask + offset(b.dmask, 0, queries.n, queries.head, queries.first // p.query_block)
+    for key in range(keys):
+        total = splat(dmask, 0.0)
+        for i in range(0, count, step):
+            total += keep_first(load(gradients + (key * p.panel + i)), count - i, 0.0)
+        dest[key] += lane_sum(total)
+
+
+@inline
+def _seen(p: Plan, i: int, j: int, keys: int) -> int:
+    """How many of a block's keys are computed for the panel that starts at query `i`: whole tiles, or all."""
+    return clip(round_up(i + p.panel - j, TILE_ROWS), 0, keys) if p.causal else keys
+
+
+@inline
+def _take_pair(
+    item: Item, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries, block: Ptr, j: int, keys: int
+) -> None:
+    """Add the terms of a block of queries and a block of keys to all gradients."""
+    scratch, tables, panel, width = item.scratch, given.tables, p.panel, p.value_features
+    n, head, first, count = queries
+    all_scores, all_gradients, slopes = scratch + p.scores_at, scratch + b.gradients_at, scratch + b.slopes_at
+    for at in range(0, count, panel):
+        i, scores, gradients = first + at, all_scores + at * p.key_block, all_gradients + at * p.key_block
+        seen, right = _seen(p, i, j, keys), scratch + (p.queries_at + at * p.features)
+        if not seen:
+            continue
+        score_panel(scores, slopes, scratch, p, tables, right, block + p.keys_at, given.mask, n, head, i, j, seen)
+        right = scratch + (b.dy_at + at * width)
+        multiply_panel(p, tables, b.value_scoring, block + p.values_at, seen, width, right, gradients, 0)
+        maxima, deltas = _maxima_of(item, p, b, queries) + at, scratch + (b.deltas_at + at)
+        dropout = dropout_from(given.dropout, p, n, head, i, j)
+        _differentiate_softmax(p, scores, gradients, seen, maxima, maxima + b.padded_queries, deltas, dropout)
+        if address_of(given.dmask):
+            _write_dmask(p, b, given.dmask + j, queries, at, gradients, seen)
+        for place in range(0, seen * panel if p.formula else 0, lanes(scores)):
+            store(gradients + place, weighted(load(gradients + place), load(slopes + place)))
+        if address_of(given.dq):
+            sums = scratch + (p.sums_at + at * p.features)
+            multiply_panel(p, tables, p.weighting, block + b.transposed_keys_at, p.features, seen, gradients, sums, 1)
+    top = 0
+    for at in range(0, count, panel):  # the keys that this panel is the first to see take it and the later ones
+        bottom = _seen(p, first + at, j, keys)
+        if top < bottom and address_of(given.dk):
+            right, sums = scratch + b.q_rows_at, block + b.dk_at
+            add_product(p, tables, b.key_gradient, all_gradients, top, bottom, at, count, right, sums, b.key_pitch)
+        if top < bottom and address_of(given.dv):
+            right, sums = scratch + b.dy_rows_at, block + b.dv_at
+            add_product(p, tables, b.value_gradient, all_scores, top, bottom, at, count, right, sums, b.value_pitch)
+        top = bottom
+
+
+@inline
+def _take_parts(item: Item, p: Plan, b: BackwardPlan, given: _Operands) -> None:
+    """Pair a part of the keys with a part of the queries. As many keys as the scratch holds are packed at a time."""
+    scratch, group, width = item.scratch, p.heads // p.groups, p.value_features
+    rest, part = divmod(item.number, b.parts)
+    rest, key_split = divmod(rest, p.key_splits)
+    rest, query_split = divmod(rest, b.query_splits)
+    n, g = divmod(rest, p.groups)
+    start, apart = (key_split * b.parts + part) * p.key_block, p.key_splits * b.parts * p.key_block
+    query_part, query_blocks = query_split * b.parts + (part + item.lap) % b.parts, ceil_div(p.queries, p.query_block)
+    dk_at, dv_at = offset(b.dk, query_split, n, g, 0), offset(b.dv, query_split, n, g, 0)
+    for first in range(start, max(p.keys, start + 1), p.kept_blocks * apart):  # once even without keys, for dq's zeros
+        stop = min(first + p.kept_blocks * apart, p.keys)
+        for j in range(first, stop, apart):
+            block, keys = scratch + (j - first) // apart * p.block_size, min(p.key_block, p.keys - j)
+            _pack_keys(p, b, given, n, g, j, keys, block)
+            _resume_sums(
+                given.dk, dk_at + j * b.dk.row, b.dk.row, block + b.dk_at, b.key_pitch, keys, p.features, item.lap
+            )
+            _resume_sums(
+                given.dv, dv_at + j * b.dv.row, b.dv.row, block + b.dv_at, b.value_pitch, keys, width, item.lap
+            )
+        resumes = item.lap > 0 or first > start
+        for number in range(query_part, group * query_blocks, b.query_splits * b.parts):
+            queries, sums = _query_block(p, n, g * group, number), scratch + p.sums_at
+            seen = min(stop, queries.first + queries.size) if p.causal else stop
+            dq = given.dq + offset(b.dq, key_split, n, queries.head, queries.first)
+            if resumes and seen <= first:
+                continue
+            _pack_query_block(scratch, p, b, given, queries)
+            if address_of(given.dq) and resumes:
+                pack_queries(dq, b.dq.row, queries.size, p.features, sums, p.panel)
+            else:
+                set_vectors(sums, p.query_block * p.features, 0.0)
+            for j in range(first, seen, apart):
+                block = scratch + (j - first) // apart * p.block_size
+                _take_pair(item, p, b, given, queries, block, j, min(p.key_block, p.keys - j))
+            if address_of(given.dq):
+                unpack_queries(sums, p.panel, queries.size, p.features, dq, b.dq.row)
+        for j in range(first, stop, apart):
+            block, keys = scratch + (j - first) // apart * p.block_size, min(p.key_block, p.keys - j)
+            if address_of(given.dk):
+                dk = given.dk + (dk_at + j * b.dk.row)
+                copy_block(block + b.dk_at, b.key_pitch, 1, dk, b.dk.row, 1, keys, p.features, 0)
+            if address_of(given.dv):
+                dv = given.dv + (dv_at + j * b.dv.row)
+                copy_block(block + b.dv_at, b.value_pitch, 1, dv, b.dv.row, 1, keys, width, 0)
+
+
+@Kernel
+def differentiate(
+    item: Item, p: Plan, b: BackwardPlan, tables: Ints, dy: Ptr, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, y: Ptr,
+    logsumexp: Ptr, dq: Ptr, dk: Ptr, dv: Ptr, dmask: Ptr, scale: float, rate: float, random_key: int,
+    random_start: int,
+) -> None:  # fmt: skip
+    """Set the gradients that are not null. dmask must hold zeros if it sums over queries, or with `causal`."""
+    given = _Operands(tables, dy, q, k, v, mask, y, dq, dk, dv, dmask, scale, Dropout(rate, random_key, random_start))
+    if item.phase == 0:
+        _split_logsumexp(item, p, b, given, logsumexp)
+    else:
+        _take_parts(item, p, b, given)

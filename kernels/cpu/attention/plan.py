@@ -1,0 +1,297 @@
+"""How attention is cut into blocks and work items, and where each block lies in an item's scratch.
+
+Scores are held transposed, in *panels* with a row for each key and a lane for each query. So a query's maximum and sum
+are taken lane by lane, and a panel of weights is a packed B for the next product as it stands.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hotloop.kernels.core.integers import ceil_div, clip, even_size, round_up
+from hotloop.kernels.core.problems import LARGEST_SIZE, Attention
+from hotloop.kernels.cpu.jit.memory import Struct, struct
+from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
+from hotloop.kernels.cpu.runtime.launcher import Schedule
+from hotloop.kernels.cpu.tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, TILE_ROWS, TILE_VECTORS
+
+ROWS_AT_ONCE = 4  # of a panel that go through an exponential together, which hides its latency
+_KEY_MULTIPLE = 12  # a block of keys has whole tiles and whole groups of `ROWS_AT_ONCE`
+_FORWARD_KEYS = 192  # the most in a block: a panel of their scores stays in L1
+_BACKWARD_KEYS, _BACKWARD_QUERIES = 132, 128  # the most in a block: the weights and their gradients stay in L2
+_STREAMED_KEYS = 64  # in a block for few queries: its values are prefetched while its keys are multiplied
+_KEPT_BYTES = 1 << 20  # the most for packed keys and values that several blocks of queries use
+_FEW_ITEMS = 8  # to get so many items, the work is cut finer than is efficient on one core
+_SOFTMAX_WORK = 24  # vector instructions for a vector of scores
+
+
+@struct
+class Strides(Struct):
+    """The strides of an array (N, heads, rows, columns) in elements. A result may have a copy for each split."""
+
+    split: int
+    batch: int
+    head: int
+    row: int
+    column: int
+
+
+@struct
+class Product(Struct):
+    """Where the micro-kernel's two tables for one product start, in a plan's array of tables."""
+
+    rows: int
+    columns: int
+
+
+@struct
+class Plan(Struct):
+    """What all the kernels know. A name that ends in `_at` is an offset in the scratch, in elements."""
+
+    heads: int
+    groups: int
+    queries: int
+    keys: int
+    features: int
+    value_features: int
+    causal: int
+    first_head: int  # for a launch on some of the heads: the number of the first, and the flat index of its first score
+    first_score: int
+    microkernel: int  # addresses; `formula` is 0 without a score function
+    formula: int
+    mask_itemsize: int  # 0 without a mask, and 1 for a boolean one
+    q: Strides
+    k: Strides
+    v: Strides
+    mask: Strides
+    y: Strides
+    panel: int  # the queries in a panel
+    query_block: int
+    key_block: int
+    kept_blocks: int  # the blocks of keys that the scratch has room for ...
+    block_size: int  # ... and the elements that each takes, with all that is packed beside it
+    key_splits: int  # each split of the keys writes a copy of y or of dq ...
+    split_length: int
+    scoring: Product  # keys times queries
+    weighting: Product  # values times weights, or keys times the scores' gradients
+    queries_at: int
+    sums_at: int  # of y or of dq
+    maxima_at: int
+    totals_at: int
+    scores_at: int
+    mask_at: int
+    keys_at: int
+    values_at: int
+
+
+@struct
+class BackwardPlan(Struct):
+    """What only the backward kernel knows."""
+
+    dy: Strides
+    dq: Strides
+    dk: Strides
+    dv: Strides
+    dmask: Strides
+    sums_queries: int  # whether dmask has one row for each block of queries, with their sum
+    query_splits: int  # each writes a copy of dk and dv
+    parts: int  # of a split of the keys and of one of the queries, and so the number of iterations
+    padded_queries: int  # of a head, in the shared memory
+    value_scoring: Product  # values times dy
+    key_gradient: Product
+    value_gradient: Product
+    key_pitch: int  # of the sums of dk and dv
+    value_pitch: int
+    dy_at: int
+    q_rows_at: int
+    dy_rows_at: int
+    y_at: int
+    deltas_at: int
+    gradients_at: int
+    slopes_at: int
+    transposed_keys_at: int
+    dk_at: int
+    dv_at: int
+
+
+class _Matrix(NamedTuple):
+    """The A of a product. Its columns are contiguous in runs, which lie `run_step` apart."""
+
+    rows: int
+    a_row: int
+    c_row: int
+    columns: int
+    run: int = 1
+    run_step: int = 1
+
+
+Tables = np.ndarray[Any, np.dtype[np.int64]]
+
+
+@functools.lru_cache(maxsize=64)
+def _tables(*matrices: _Matrix) -> tuple[Tables, list[Product]]:
+    """The micro-kernel's tables for some products, in one array that starts with a range of all columns."""
+    pieces, products = [np.array([LARGEST_SIZE, 0])], []
+    for matrix in matrices:
+        rows = np.minimum(np.arange(round_up(matrix.rows, TILE_ROWS)), matrix.rows - 1)
+        runs, within = np.divmod(np.arange(matrix.columns), matrix.run)
+        row_table, start = np.outer(rows, (matrix.a_row, matrix.c_row, 0)).ravel(), sum(map(len, pieces))
+        products.append(Product(start, start + len(row_table)))
+        pieces += row_table, runs * matrix.run_step + within
+    return np.concatenate(pieces, dtype=np.int64), products
+
+
+class _Scratch:
+    """Hands out regions of the scratch, each from the start of a cache line."""
+
+    def __init__(self, itemsize: int) -> None:
+        self.size, self._line = 0, LINE_BYTES // itemsize
+
+    def take(self, elements: int) -> int:
+        start = self.size
+        self.size += round_up(elements, self._line)
+        return start
+
+
+def _described(problem: Attention) -> Plan:
+    sizes = "heads", "groups", "queries", "keys", "features", "value_features", "causal"
+    return Plan(**{name: getattr(problem, name) for name in sizes})
+
+
+def _seen_keys(problem: Attention) -> int:
+    return min(problem.keys, problem.queries) if problem.causal else problem.keys
+
+
+def _work(problem: Attention, itemsize: int, passes: int) -> int:
+    """Roughly the vector instructions of so many products of each kind. Loading the keys counts as some queries."""
+    lanes = VECTOR_BYTES // itemsize
+    scores = problem.batch * problem.heads * (problem.queries + lanes // 2) * _seen_keys(problem)
+    return scores * (passes * (problem.features + problem.value_features) + _SOFTMAX_WORK) // lanes
+
+
+def _pieces(items: int, length: int, efficient: int, least: int, work: int) -> int:
+    """Into how many pieces to cut a length, to make more of so many items: pieces of the efficient size until there are
+    dozens of items, and of the least size until there are a few. An even number suits two cores."""
+    few = min(ceil_div(min(_FEW_ITEMS, work // ITEM_WORK), items), length // least)
+    pieces = max(min(ceil_div(ITEMS, items), round(length / efficient)), few, 1)
+    return pieces + 1 if pieces > 1 and pieces * items % 2 else pieces
+
+
+def _panel(queries: int, itemsize: int) -> int:
+    """The width of the panels: a whole tile, unless a narrower one saves more in padding than it loses in speed."""
+    lanes = VECTOR_BYTES // itemsize
+
+    def cost(vectors: int) -> float:
+        return round_up(queries, vectors * lanes) * (1.4 if vectors == 1 else 1 + (TILE_VECTORS - vectors) / 20)
+
+    return min(range(TILE_VECTORS, 0, -1), key=cost) * lanes
+
+
+def _key_block(keys: int, most: int, problem: Attention, itemsize: int) -> int:
+    """A block size for the keys. Large heads take smaller blocks, which still fit L2."""
+    fitting = BLOCK_BYTES // (itemsize * (problem.features + problem.value_features))
+    return even_size(keys, clip(fitting, 4 * _KEY_MULTIPLE, most), _KEY_MULTIPLE)
+
+
+def has_few_queries(problem: Attention, itemsize: int) -> bool:
+    """Whether a head's queries would leave most of a vector's lanes empty."""
+    return problem.queries <= max(VECTOR_BYTES // itemsize // 2, 1)
+
+
+def plan_forward(problem: Attention, itemsize: int) -> tuple[Plan, Tables, Schedule]:
+    p, scratch, work = _described(problem), _Scratch(itemsize), _work(problem, itemsize, 1)
+    heads, keys, width = problem.batch * p.heads, _seen_keys(problem), p.features + p.value_features
+    p.panel = _panel(p.queries, itemsize)
+    length = ceil_div(p.queries, _pieces(heads, p.queries, 256, 64, work))
+    p.query_block = even_size(p.queries, min(length, max(2 * BLOCK_BYTES // (width * itemsize), 64)), p.panel)
+    items = heads * ceil_div(p.queries, p.query_block)
+    length = ceil_div(keys, _pieces(items, keys, 2048, 256, work))
+    p.key_block = _key_block(length, _FORWARD_KEYS, problem, itemsize)
+    p.split_length = round_up(length, p.key_block)
+    p.key_splits = ceil_div(keys, p.split_length)
+    is_shared = items > problem.batch * p.groups and p.split_length * width * itemsize <= _KEPT_BYTES
+    p.kept_blocks = p.split_length // p.key_block if is_shared else 1
+    tables, (p.scoring, p.weighting) = _tables(
+        _Matrix(p.key_block, p.features, p.panel, p.features),
+        _Matrix(p.value_features, p.key_block, p.panel, p.key_block),
+    )
+    p.queries_at, p.sums_at = scratch.take(p.query_block * p.features), scratch.take(p.query_block * p.value_features)
+    p.maxima_at, p.totals_at = scratch.take(p.query_block), scratch.take(p.query_block)
+    p.scores_at, p.mask_at = scratch.take(p.key_block * p.panel), scratch.take(2 * p.key_block * p.panel)
+    p.keys_at, p.values_at = scratch.take(p.key_block * p.features), scratch.take(p.key_block * p.value_features)
+    p.block_size = scratch.size - p.keys_at
+    scratch.take((p.kept_blocks - 1) * p.block_size)
+    return p, tables, Schedule(items * p.key_splits, scratch_bytes=scratch.size * itemsize, work=work)
+
+
+def plan_few_queries(problem: Attention, itemsize: int) -> tuple[Plan, Tables, Schedule]:
+    """Here a block of queries is all those that share a head of keys. Each has a row of scores, and a vector for its
+    maximum and for its total."""
+    p, scratch, work = _described(problem), _Scratch(itemsize), _work(problem, itemsize, 1)
+    items, keys, lanes = problem.batch * p.groups, _seen_keys(problem), VECTOR_BYTES // itemsize
+    p.query_block, p.key_block = p.heads // p.groups * p.queries, _STREAMED_KEYS
+    p.split_length = round_up(ceil_div(keys, _pieces(items, keys, 2048, 256, work)), p.key_block)
+    p.key_splits = ceil_div(keys, p.split_length)
+    pitch = round_up(p.value_features, lanes)
+    tables, (p.scoring, p.weighting) = _tables(
+        _Matrix(p.query_block, p.features, p.key_block, 0), _Matrix(p.query_block, p.key_block, pitch, p.key_block)
+    )
+    p.queries_at, p.sums_at = scratch.take(p.query_block * p.features), scratch.take(p.query_block * pitch)
+    p.maxima_at, p.totals_at = scratch.take(p.query_block * lanes), scratch.take(p.query_block * lanes)
+    p.scores_at, p.values_at = scratch.take(p.query_block * p.key_block), scratch.take(p.key_block * pitch)
+    return p, tables, Schedule(items * p.key_splits, scratch_bytes=scratch.size * itemsize, work=work)
+
+
+def _split_backward(problem: Attention, p: Plan, b: BackwardPlan, work: int) -> None:
+    """Make up the items by parts, which take no memory, and by splits where one of the two lengths is short."""
+    items, queries = problem.batch * p.groups, p.heads // p.groups * p.queries
+    b.parts = _pieces(items, min(queries, p.keys), 512, 128, work)
+    items *= b.parts
+    b.query_splits = p.key_splits = 1
+    if queries > 2 * p.keys:
+        b.query_splits = _pieces(items, queries // b.parts, max(8 * p.keys // b.parts, 1024), 256, work)
+    elif p.keys > 2 * queries:
+        p.key_splits = _pieces(items, p.keys // b.parts, max(8 * queries // b.parts, 1024), 256, work)
+
+
+def plan_backward(problem: Attention, itemsize: int) -> tuple[Plan, BackwardPlan, Tables, Schedule]:
+    p, b, scratch, work = _described(problem), BackwardPlan(), _Scratch(itemsize), _work(problem, itemsize, 3)
+    lanes, group = VECTOR_BYTES // itemsize, p.heads // p.groups
+    _split_backward(problem, p, b, work)
+    p.panel = _panel(p.queries, itemsize)
+    length = ceil_div(p.queries, ceil_div(b.parts * b.query_splits, group))
+    fitting = BLOCK_BYTES // (itemsize * (p.features + p.value_features))
+    p.query_block = even_size(length, clip(fitting, 64, _BACKWARD_QUERIES), p.panel)
+    length = ceil_div(p.keys, b.parts * p.key_splits)
+    p.key_block = _key_block(length, _BACKWARD_KEYS, problem, itemsize)
+    b.key_pitch, b.value_pitch = round_up(p.features, lanes), round_up(p.value_features, lanes)
+    b.padded_queries = round_up(p.queries, p.panel)
+    by_panel = p.query_block, p.panel, p.key_block * p.panel
+    tables, (p.scoring, b.value_scoring, p.weighting, b.key_gradient, b.value_gradient) = _tables(
+        _Matrix(p.key_block, p.features, p.panel, p.features),
+        _Matrix(p.key_block, p.value_features, p.panel, p.value_features),
+        _Matrix(p.features, p.key_block, p.panel, p.key_block),
+        _Matrix(p.key_block, p.panel, b.key_pitch, *by_panel),
+        _Matrix(p.key_block, p.panel, b.value_pitch, *by_panel),
+    )
+    p.queries_at, p.sums_at, b.q_rows_at = (scratch.take(p.query_block * b.key_pitch) for _ in range(3))
+    b.dy_at, b.dy_rows_at = (scratch.take(p.query_block * b.value_pitch) for _ in range(2))
+    b.y_at, b.deltas_at = scratch.take(p.panel * p.value_features), scratch.take(p.query_block)
+    p.scores_at, b.gradients_at = (scratch.take(p.query_block * p.key_block) for _ in range(2))
+    b.slopes_at, p.mask_at = scratch.take(p.key_block * p.panel), scratch.take(2 * p.key_block * p.panel)
+    p.keys_at, b.transposed_keys_at, b.dk_at = (scratch.take(p.key_block * b.key_pitch) for _ in range(3))
+    p.values_at, b.dv_at = (scratch.take(p.key_block * b.value_pitch) for _ in range(2))
+    p.block_size = scratch.size - p.keys_at
+    p.kept_blocks = even_size(ceil_div(length, p.key_block), _KEPT_BYTES // (p.block_size * itemsize), 1)
+    scratch.take((p.kept_blocks - 1) * p.block_size)
+    heads = problem.batch * p.heads
+    schedule = Schedule(
+        first=heads * ceil_div(p.queries, p.query_block),
+        second=problem.batch * p.groups * b.query_splits * p.key_splits * b.parts,
+        iterations=b.parts,
+        scratch_bytes=scratch.size * itemsize,
+        shared_bytes=2 * heads * b.padded_queries * itemsize,
+        work=work,
+    )
+    return p, b, tables, schedule

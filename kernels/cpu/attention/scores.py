@@ -1,0 +1,121 @@
+"""The scores of a panel of queries: the product with the keys, a user's formula, the mask, and causality."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+
+from hotloop.kernels.cpu.copying import copy_block
+from hotloop.kernels.cpu.jit.compiler import Routine, inline, routine
+from hotloop.kernels.cpu.jit.memory import I8, Bytes, Ints, Ptr, address_of, call, pointer_at, primitive
+from hotloop.kernels.cpu.simd.formulas import compiled, specialised
+from hotloop.kernels.cpu.simd.vector import VectorType, lanes, load, splat, store, where
+
+from .panels import multiply_panel, offset, set_vectors
+from .plan import Plan
+
+HIDDEN = -math.inf  # the score of a key that takes no part
+
+
+@primitive
+def _lane_numbers(_: Any, like: Any) -> Any:
+    kind = VectorType(like.dtype)
+    return kind(like), lambda c, b, s, args: ir.Constant(kind.llvm, [float(lane) for lane in range(kind.lanes)])
+
+
+@primitive
+def _load_flags(_: Any, like: Any, flags: Any) -> Any:
+    """A byte for each lane, as real numbers."""
+    kind = VectorType(like.dtype)
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        pointer = builder.bitcast(args[1], ir.VectorType(I8, kind.lanes).as_pointer())
+        return builder.uitofp(builder.load(pointer, align=1), kind.llvm)
+
+    return kind(like, flags), emit
+
+
+@functools.cache
+def formula_routine(source: str, with_slope: bool) -> Routine:
+    """The routine that applies a score function to a block in place, and may store its slopes."""
+    formula = compiled(source)
+    keep_slope: Callable[..., Any] = inline(
+        (lambda slopes, results: store(slopes, results[1])) if with_slope else (lambda slopes, results: None)
+    )
+
+    def run(scores: Ptr, slopes: Ptr, rows: int, width: int, i: int, j: int, head: int, lanes_are_keys: int) -> None:
+        """The block starts at query `i` and key `j`. Its rows are keys, unless it is one row of `lanes_are_keys`."""
+        for column in range(0, width, lanes(scores)):
+            along = _lane_numbers(scores) + column
+            queries = splat(scores, i) if lanes_are_keys else along + i
+            keys = along + j if lanes_are_keys else splat(scores, j)
+            for row in range(rows):
+                at = row * width + column
+                results = formula((load(scores + at), queries, keys + row, splat(scores, head)))
+                store(scores + at, results[0])
+                keep_slope(slopes + at, results)
+
+    return specialised(Routine, run, "score", source, with_slope)
+
+
+@inline
+def mask_from(p: Plan, mask: Bytes, n: int, head: int, i: int, j: int) -> Bytes:
+    return mask + (offset(p.mask, 0, n, head, i) + j * p.mask.column) * p.mask_itemsize
+
+
+@inline
+def _mask_keys(p: Plan, scores: Ptr, keys: int, mask: Bytes) -> None:
+    """Apply a mask that is the same for all queries, as one for padding is."""
+    terms = pointer_at(address_of(mask), scores)
+    for key in range(keys):
+        row = scores + key * p.panel
+        if p.mask_itemsize == 1:
+            if not mask[key * p.mask.column]:
+                set_vectors(row, p.panel, HIDDEN)
+        elif terms[key * p.mask.column] != 0:
+            for i in range(0, p.panel, lanes(scores)):
+                store(row + i, load(row + i) + terms[key * p.mask.column])
+
+
+@inline
+def _mask_pairs(p: Plan, scores: Ptr, keys: int, count: int, mask: Bytes, staged: Ptr) -> None:
+    """Apply a mask that has a row for each of `count` queries. It is first transposed into a panel."""
+    step, panel, row, column = lanes(scores), p.panel, p.mask.row, p.mask.column
+    if p.mask_itemsize > 1:
+        copy_block(pointer_at(address_of(mask), scores), column, row, staged, panel, 1, keys, count, 0)
+        for at in range(0, keys * panel, step):
+            store(scores + at, load(scores + at) + load(staged + at))
+        return
+    reals, whole = staged + keys * panel, keys - keys % step if column == 1 else 0
+    for i in range(count):
+        flags, dest = mask + i * row, reals + i * keys
+        for key in range(0, whole, step):
+            store(dest + key, _load_flags(dest, flags + key))
+        for key in range(whole, keys):
+            dest[key] = flags[key * column]
+    copy_block(reals, 1, keys, staged, panel, 1, keys, count, 0)
+    for at in range(0, keys * panel, step):
+        store(scores + at, where(load(staged + at) == 0.0, HIDDEN, load(scores + at)))
+
+
+@routine
+def score_panel(
+    scores: Ptr, slopes: Ptr, scratch: Ptr, p: Plan, tables: Ints, packed_queries: Ptr, packed_keys: Ptr, mask: Bytes,
+    n: int, head: int, i: int, j: int, keys: int,
+) -> None:  # fmt: skip
+    """Compute the panel of scores for the queries from `i` on, which are scaled already, and the keys from `j` on."""
+    panel = p.panel
+    multiply_panel(p, tables, p.scoring, packed_keys, keys, p.features, packed_queries, scores, 0)
+    if p.formula:
+        call(p.formula, scores, slopes, keys, panel, i, j, p.first_head + head, 0)
+    if p.mask_itemsize and p.mask.row == 0:
+        _mask_keys(p, scores, keys, mask_from(p, mask, n, head, i, j))
+    elif p.mask_itemsize:
+        _mask_pairs(p, scores, keys, min(panel, p.queries - i), mask_from(p, mask, n, head, i, j), scratch + p.mask_at)
+    if p.causal:
+        for key in range(max(i + 1 - j, 0), keys):
+            for column in range(0, panel, lanes(scores)):
+                at = scores + (key * panel + column)
+                store(at, where(_lane_numbers(scores) < j + key - i - column, HIDDEN, load(at)))
