@@ -1,6 +1,7 @@
 """What operations can ask of a GPU: a module of planners for each, and `link`. `cpu.backend` has the same."""
 
 from . import (
+    attention,
     conv,
     copying,
     elementwise,
@@ -19,6 +20,6 @@ from .recurrent import passes as recurrent
 from .runtime.runner import link
 
 __all__ = [
-    "conv", "copying", "elementwise", "link", "loss", "matmul", "mixture", "pool", "recurrent", "resample",
-    "response_norm", "rows", "sparse", "sums", "update",
+    "attention", "conv", "copying", "elementwise", "link", "loss", "matmul", "mixture", "pool", "recurrent",
+    "resample", "response_norm", "rows", "sparse", "sums", "update",
 ]  # fmt: skip

@@ -32,7 +32,7 @@ def load_operand(pointer: Value, step: Value, count: Value) -> Quad:
     return choose(step == 0, lambda: (pointer[0],) * 4, lambda: load_quad(pointer, step, count))
 
 
-def _uniform(key: Value, position: Value, like: Value) -> Value:
+def uniform(key: Value, position: Value, like: Value) -> Value:
     """The uniform number for a key and a position, the same as on the CPU."""
     x = i32(position)
     for half in i32(key), i32(key >> 32):
@@ -53,7 +53,7 @@ def _kernel(dtype: DType, source: str, inputs: int, numbers: int, noises: int) -
         quads = [load_operand(arrays[i] + at[i], steps[i], count) for i in range(inputs)]
         quads += [(number,) * 4 for number in given]
         for i, start, key in zip(range(inputs, inputs + noises), random[::2], random[1::2], strict=True):
-            quads.append(tuple(_uniform(key, start + at[i] + lane * steps[i], arrays[-1]) for lane in range(4)))
+            quads.append(tuple(uniform(key, start + at[i] + lane * steps[i], arrays[-1]) for lane in range(4)))
         for i, result in enumerate(formulas.on_quads(formula, tuple(quads)), inputs + noises):
             store_quad(arrays[i - noises] + at[i], steps[i], count, result)
 

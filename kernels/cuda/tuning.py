@@ -32,5 +32,8 @@ LONG_ROW = 1024  # elements, beyond which a reduction along a row takes a block 
 UPDATE_ELEMENTS = 4096  # that one block of an optimiser's step updates
 UPDATE_TENSORS = 32  # in one launch of it. Their addresses are among the kernel's 4 KiB of arguments
 
+ATTENTION_TILE = 32  # queries, and keys, in a tile of scores
+ATTENTION_FEATURES = 64  # that a block stages at a time, and that it owns of a result; no fewer than a tile's side
+
 ONE_LAUNCH_BYTES = 512 << 10  # of a cell's w_hh, up to which one SM reads it in less time than a launch takes
 FUSED_TERMS = 1 << 28  # of a recurrent step's product, beyond which the GEMM is worth launches of its own

@@ -114,6 +114,14 @@ def _output_buffer(out: Array | None, shape: Shape, like: Array, add: bool = Fal
     return layout.empty(shape, like, layout.last_axis_fastest(like))
 
 
+def _unless_zero(gradient: Array | None, is_zero: bool) -> Array | None:
+    """A gradient that is left for the kernel to write. One that is known to be zero, or is empty, is filled here."""
+    if gradient is not None and (is_zero or not gradient.size):
+        gradient.fill(0)
+        return None
+    return gradient
+
+
 def _broadcast(mask: Array | None, q: Array, k: Array) -> Array | None:
     return None if mask is None else np.broadcast_to(mask, _scores_shape(q, k))
 
@@ -191,34 +199,32 @@ def attention_backward(
     shape = *q.shape[:3], v.shape[3]
     dy, y = checks.real("dy", dy, q, shape), checks.real("y", y, q, shape)
     logsumexp = checks.real("logsumexp", logsumexp, q, shape[:3])
-    shapes = {"dq": q.shape, "dk": k.shape, "dv": v.shape, "dmask": () if mask is None else mask.shape}
+    mask_shape: Shape = () if mask is None else mask.shape
+    shapes = {"dq": q.shape, "dk": k.shape, "dv": v.shape, "dmask": mask_shape}
     given = checks.gradient_outputs(
         needs, out, accumulate, q, shapes, dy=dy, q=q, k=k, v=v, mask=mask, y=y, logsumexp=logsumexp
     )
+    if needs[3] and (mask is None or mask.dtype == bool):
+        got = "no mask" if mask is None else "a boolean one"
+        raise ValueError(f"needs must leave out dmask unless the mask is additive, got {needs!r} and {got}")
     buffers = [
         _output_buffer(array, operand.shape, operand, accumulate) if needed else None
         for needed, array, operand in zip(needs, given, (q, k, v), strict=False)
     ]
-    dmask = None
-    if needs[3]:
-        if mask is None or mask.dtype == bool:
-            got = "no mask" if mask is None else "a boolean one"
-            raise ValueError(f"needs must leave out dmask unless the mask is additive, got {needs!r} and {got}")
-        dmask = layout.output_buffer(given[3], mask.shape, q, layout.row_major(mask.ndim), accumulate)
-    has_terms = bool(dy.size and problem.keys)
-    written = [buffer if has_terms and buffer is not None and buffer.size else None for buffer in buffers]
+    mask_order = layout.row_major(len(mask_shape))
+    buffers.append(layout.output_buffer(given[3], mask_shape, q, mask_order, accumulate) if needs[3] else None)
+    has_no_terms = not (dy.size and problem.keys)
+    dq, dk, dv = (_unless_zero(buffer, has_no_terms) for buffer in buffers[:3])
     # The softmax ignores what is added to all of a query's scores, so such a mask has a gradient of zero.
-    varies_by_key = dmask is not None and dmask.shape[-1:] not in ((), (1,))
-    written.append(dmask[(None,) * (4 - dmask.ndim)] if dmask is not None and has_terms and varies_by_key else None)
-    buffers.append(dmask)
-    if any(array is not None for array in written):
+    dmask = _unless_zero(buffers[3], has_no_terms or mask_shape[-1:] in ((), (1,)))
+    if any(gradient is not None for gradient in (dq, dk, dv, dmask)):
         inputs = *map(_readable, (dy, q, k, v)), _broadcast(mask, q, k), _readable(y)
-        backend_of(q).attention.backward(problem, *inputs, layout.dense(logsumexp, layout.row_major(3)), *written)
-    gradients: list[Array | None] = []
-    for buffer, by_kernel, array, operand in zip(buffers, written, given, (q, k, v, mask), strict=True):
-        if buffer is not None and operand is not None:
-            if by_kernel is None:
-                buffer.fill(0)
-            buffer = layout.write_back(buffer, array, accumulate, layout.order_of(operand))
-        gradients.append(buffer)
+        dmask = None if dmask is None else dmask[(None,) * (4 - dmask.ndim)]
+        logsumexp = layout.dense(logsumexp, layout.row_major(3))
+        backend_of(q).attention.backward(problem, *inputs, logsumexp, dq, dk, dv, dmask)
+    orders = [() if operand is None else layout.order_of(operand) for operand in (q, k, v, mask)]
+    gradients = [
+        None if buffer is None else layout.write_back(buffer, array, accumulate, order)
+        for buffer, array, order in zip(buffers, given, orders, strict=True)
+    ]
     return AttentionGradients(*gradients)

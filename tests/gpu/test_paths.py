@@ -2,6 +2,7 @@
 
 import itertools
 
+import cupy
 import numpy as np
 import pytest
 from recurrences import KINDS, Problem, random_mask
@@ -103,3 +104,10 @@ def test_more_axes_than_a_kernel_walks():
     assert_close(db, (a * a).sum((1, 3, 5, 7), keepdims=True), float)
     options = {"seed": 1, "shared_axes": (1, 3, 5, 7)}
     assert_close(kernels.dropout(a, 0.5, **options), kernels.dropout.__wrapped__(a, 0.5, **options), float)
+
+
+def test_a_boolean_mask_of_attention_may_stay_on_the_host():
+    rng = np.random.default_rng(0)
+    x, mask = rng.standard_normal((2, 3, 40, 5), np.float32), (rng.random((40, 1, 1, 2)) < 0.7).T
+    y, _ = kernels.attention.__wrapped__(*[cupy.asarray(x)] * 3, np.broadcast_to(mask, (2, 3, 40, 40)))
+    assert_close(y.get(), reference.attention(x, x, x, mask)[0], np.float32)

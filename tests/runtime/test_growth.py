@@ -5,6 +5,7 @@ import pytest
 from growth import GROWING
 from support import peak_bytes, planned_steps, run_python
 
+from hotloop import kernels
 from hotloop.kernels.core import layout
 from hotloop.kernels.cpu.runtime import scratch
 
@@ -44,3 +45,19 @@ def test_memory_and_planned_work_are_linear(case, monkeypatch):
     ratios = measured(10) / measured(1)
     assert (ratios > 1.5).all()
     assert (ratios < 11).all()
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_the_memory_of_attention_is_linear_in_the_length(additive, monkeypatch):
+    def peak(length):
+        x, mask = np.ones((1, 2, length, 8), "f4"), np.ones(length, "f4" if additive else bool)
+        options = {"mask": mask, "causal": True, "dropout": 0.1, "seed": 0}
+
+        def run():
+            y, logsumexp = kernels.attention(x, x, x, **options)
+            kernels.attention_backward(x, x, x, x, y=y, logsumexp=logsumexp, needs=(*[True] * 3, additive), **options)
+
+        return peak_bytes(run)
+
+    monkeypatch.setattr(scratch, "borrow", lambda size: layout.aligned(size, (size,), np.dtype("u1"), None))
+    assert peak(4096) < min(4.4 * peak(1024), 4096**2)  # the second is one head's scores, at a byte each
