@@ -37,6 +37,7 @@ if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
     )
     from .ops.pool import avg_pool, avg_pool_backward, lp_pool, lp_pool_backward, max_pool, max_pool_backward
     from .ops.recurrent import gru, gru_backward, lstm, lstm_backward, recurrent, recurrent_backward, rnn, rnn_backward
+    from .ops.scan import selective_scan, selective_scan_backward
     from .ops.softmax import softmax, softmax_backward
     from .ops.sparse import RowSparse, embedding, embedding_backward, sparse_apply_proximal_gradient_descent
     from .ops.update import adam_step, apply_proximal_gradient_descent
@@ -98,6 +99,8 @@ __all__ = [
     "rms_norm_backward",
     "rnn",
     "rnn_backward",
+    "selective_scan",
+    "selective_scan_backward",
     "softmax",
     "softmax_backward",
     "softmax_cross_entropy",

@@ -64,6 +64,7 @@ from .resizing import (
     ZeroPaddingLayer,
 )
 from .samediff import SameDiffGraphVertex, SameDiffLambdaLayer, SameDiffLambdaVertex, SameDiffLayer
+from .scan import SelectiveScanLayer
 from .tape_output import OCNNOutputLayer, SameDiffOutputLayer, Yolo2OutputLayer
 from .time_vertices import DuplicateToTimeSeriesVertex, LastTimeStepVertex, ReverseTimeSeriesVertex
 from .unary_vertices import (
@@ -154,6 +155,7 @@ __all__ = [
     "SameDiffLayer",
     "SameDiffOutputLayer",
     "ScaleVertex",
+    "SelectiveScanLayer",
     "SeparableConvolution2DLayer",
     "ShiftVertex",
     "SimpleRnn",

@@ -23,8 +23,8 @@ __all__ = [
     "Variable", "activate", "avg_pool", "batch_norm", "clip", "concatenate", "conv", "conv_transpose", "elementwise",
     "embedding", "erf", "exp", "expm1", "group_norm", "gru", "huber_loss", "layer_norm", "local_response_norm", "log",
     "log1p", "loss", "lp_pool", "lstm", "matmul", "max_pool", "maximum", "minimum", "pad", "recurrent", "relu",
-    "rms_norm", "rnn", "sigmoid", "sign", "softmax", "softmax_cross_entropy", "softplus", "sqrt", "stack",
-    "stop_gradient", "tanh", "upsample", "where",
+    "rms_norm", "rnn", "selective_scan", "sigmoid", "sign", "softmax", "softmax_cross_entropy", "softplus", "sqrt",
+    "stack", "stop_gradient", "tanh", "upsample", "where",
 ]  # fmt: skip
 
 _Operation = Callable[..., Variable]
@@ -125,6 +125,7 @@ def _recurrence(record: records.Record) -> Callable[..., tuple[Variable, ...]]:
 
 
 gru, lstm, recurrent, rnn = map(_recurrence, (records.gru, records.lstm, records.recurrent, records.rnn))
+selective_scan = _recurrence(records.selective_scan)
 
 
 def conv(x: Any, w: Any, bias: Any = None, **options: Any) -> Variable:

@@ -19,7 +19,7 @@ from . import definitions
 from .differentiation import apply
 
 
-def _reals(**given: Any) -> dict[str, Any]:
+def reals(**given: Any) -> dict[str, Any]:
     """The arguments as JAX's arrays, which must have one dtype."""
     arrays, like = {name: None if value is None else jnp.asarray(value) for name, value in given.items()}, None
     for name, array in arrays.items():
@@ -43,7 +43,7 @@ def _convolve(
     if not isinstance(operands, tuple | list):
         raise TypeError("operands must be a tuple of arrays and numbers, such as (skip,); got a single value")
     named = {f"operands[{index}]": _number_as(x, operand) for index, operand in enumerate(operands)}
-    x, w, bias, *operands = _reals(x=x, w=w, bias=bias, **named).values()
+    x, w, bias, *operands = reals(x=x, w=w, bias=bias, **named).values()
     geometry.spatial_rank(x, w)
     for argument, operand in zip(named, operands, strict=True):
         if operand is None or operand.ndim > x.ndim:
@@ -88,7 +88,7 @@ def huber_loss(
     reduction: str = "mean_by_nonzero_weight_count",
 ) -> jax.Array:  # fmt: skip
     """`kernels.huber_loss`, which has gradients for all three arrays."""
-    arrays = _reals(predictions=predictions, labels=labels, weights=_number_as(predictions, weights))
+    arrays = reals(predictions=predictions, labels=labels, weights=_number_as(predictions, weights))
     return apply(definitions.HUBER_LOSS, arrays, delta=checks.scalar("delta", delta), reduction=reduction)[0]
 
 
@@ -112,7 +112,7 @@ def lstm(
     gate_activation: ActivationLike = "sigmoid", masked: str = "carry", w_hr: Any = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:  # fmt: skip
     """An LSTM over x (N, T, F). Returns y, and the last h and c."""
-    x, w_ih, w_hh, bias, h0, c0, peephole, w_hr = _reals(
+    x, w_ih, w_hh, bias, h0, c0, peephole, w_hr = reals(
         x=x, w_ih=w_ih, w_hh=w_hh, bias=bias, h0=h0, c0=c0, peephole=peephole, w_hr=w_hr
     ).values()
     shapes = {"bias": (bias, "G"), "h0": (h0, "NP"), "c0": (c0, "NH"), "peephole": (peephole, (3, "H"))}
@@ -129,7 +129,7 @@ def gru(
     gate_activation: ActivationLike = "sigmoid", masked: str = "carry",
 ) -> tuple[jax.Array, jax.Array]:  # fmt: skip
     """A GRU over x (N, T, F). Returns y and the last h."""
-    x, w_ih, w_hh, b_ih, b_hh, h0 = _reals(x=x, w_ih=w_ih, w_hh=w_hh, b_ih=b_ih, b_hh=b_hh, h0=h0).values()
+    x, w_ih, w_hh, b_ih, b_hh, h0 = reals(x=x, w_ih=w_ih, w_hh=w_hh, b_ih=b_ih, b_hh=b_hh, h0=h0).values()
     recurrence.check_shapes(3, x, w_ih, w_hh, b_ih=(b_ih, "G"), b_hh=(b_hh, "G"), h0=(h0, "NH"))
     kind = "gru" if checks.flag("reset_after", reset_after) else "gru that resets first"
     cell = recurrence.built_in(kind, activation, gate_activation)
@@ -142,7 +142,7 @@ def rnn(
     activation: ActivationLike = "tanh", gain: Any = None, eps: float = 1e-5, masked: str = "carry",
 ) -> tuple[jax.Array, jax.Array]:  # fmt: skip
     """A simple recurrent layer over x (N, T, F), with layer normalisation given a `gain`. Returns y and the last h."""
-    x, w_ih, w_hh, bias, h0, gain = _reals(x=x, w_ih=w_ih, w_hh=w_hh, bias=bias, h0=h0, gain=gain).values()
+    x, w_ih, w_hh, bias, h0, gain = reals(x=x, w_ih=w_ih, w_hh=w_hh, bias=bias, h0=h0, gain=gain).values()
     recurrence.check_shapes(1, x, w_ih, w_hh, bias=(bias, "G"), h0=(h0, "NH"), gain=(gain, (2, "H")))
     kind, rows = ("rnn", [(bias, 1)]) if gain is None else ("normalised rnn", [(bias, 1), (gain, 2)])
     cell, eps = recurrence.built_in(kind, activation), checks.number("eps", eps, 0)
@@ -162,7 +162,7 @@ def recurrent(
     state0, params = (None if isinstance(rows, tuple | list) and not rows else rows for rows in (state0, params))
     if cell.params and params is None:
         raise TypeError(f"params must be given for this cell, with {cell.params} rows; got None")
-    x, w_ih, w_hh, b_ih, b_hh, h0, state0, params = _reals(
+    x, w_ih, w_hh, b_ih, b_hh, h0, state0, params = reals(
         x=x, w_ih=w_ih, w_hh=w_hh, b_ih=b_ih, b_hh=b_hh, h0=h0, state0=state0, params=params
     ).values()
     shapes = {"h0": (h0, "NH"), "state0": (state0, (cell.states, "N", "H")), "params": (params, (cell.params, "H"))}

@@ -13,6 +13,7 @@ from .functions import avg_pool, batch_norm, conv, conv_transpose, group_norm, h
 from .modules import PeepholeLSTM, Recurrent
 from .optim import Adam, AdamW, ProximalGradientDescent
 from .reporting import report
+from .scan import selective_scan
 from .scope import enabled
 from .sequences import gru, lstm, recurrent, rnn
 from .takeover import disable, enable
@@ -20,7 +21,7 @@ from .takeover import disable, enable
 __all__ = [
     "Adam", "AdamW", "PeepholeLSTM", "ProximalGradientDescent", "Recurrent", "accelerate", "avg_pool", "batch_norm",
     "conv", "conv_transpose", "disable", "enable", "enabled", "group_norm", "gru", "huber_loss", "linear", "lstm",
-    "max_pool", "recurrent", "report", "restore", "rnn",
+    "max_pool", "recurrent", "report", "restore", "rnn", "selective_scan",
 ]  # fmt: skip
 
 publish(globals())

@@ -1,6 +1,6 @@
 """What operations can ask of the CPU: a module of planners for each, and `link`. `cuda.backend` has the same."""
 
-from . import copying, elementwise, matmul, pool, resample, response_norm, rows, sparse, sums, update
+from . import copying, elementwise, matmul, pool, resample, response_norm, rows, scan, sparse, sums, update
 from .attention import passes as attention
 from .conv import passes as conv
 from .loss import mixture
@@ -10,5 +10,5 @@ from .runtime.runner import link
 
 __all__ = [
     "attention", "conv", "copying", "elementwise", "link", "loss", "matmul", "mixture", "pool", "recurrent",
-    "resample", "response_norm", "rows", "sparse", "sums", "update",
+    "resample", "response_norm", "rows", "scan", "sparse", "sums", "update",
 ]  # fmt: skip

@@ -12,6 +12,7 @@ from . import (
     resample,
     response_norm,
     rows,
+    scan,
     sparse,
     sums,
     update,
@@ -21,5 +22,5 @@ from .runtime.runner import link
 
 __all__ = [
     "attention", "conv", "copying", "elementwise", "link", "loss", "matmul", "mixture", "pool", "recurrent",
-    "resample", "response_norm", "rows", "sparse", "sums", "update",
+    "resample", "response_norm", "rows", "scan", "sparse", "sums", "update",
 ]  # fmt: skip

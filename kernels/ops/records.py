@@ -27,6 +27,7 @@ from . import matmul as _matmul
 from . import norm as _norm
 from . import pool as _pool
 from . import recurrent as _recurrent
+from . import scan as _scan
 from . import softmax as _softmax
 from . import sparse as _sparse
 from . import upsample as _upsample
@@ -278,6 +279,14 @@ rnn = Record(
     _recurrent.rnn_backward,
     ("x", "w_ih", "w_hh", "bias", "h0", "gain"),
     _sequence_shapes,
+    results=("y", "h"),
+    by_products=("saved",),
+)
+selective_scan = Record(
+    _scan.selective_scan,
+    _scan.selective_scan_backward,
+    ("x", "delta", "a", "b", "c", "d", "h0"),
+    _scan.result_shapes,
     results=("y", "h"),
     by_products=("saved",),
 )

@@ -84,6 +84,8 @@ def forward_calls(rng):
         "rms_norm": image | {"weight": a(6)},
         "rnn": sequence(1) | {"bias": a(5)},
         "RowSparse": {"indices": rows, "values": a(3, 4), "shape": (3, 4)},
+        "selective_scan": {"x": a(2, 33, 4), "delta": a(2, 33, 4), "a": -a(4, 3), "b": a(2, 33, 3), "c": a(2, 33, 3)}
+        | {"d": a(4), "h0": a(2, 4, 3)},
         "softmax": image,
         "softmax_cross_entropy": {"logits": a(3, 4), "labels": rows, "weights": a(3), "class_weights": a(4)},
         "sparse_apply_proximal_gradient_descent": rates | {"grad": a(3, 4), "indices": rows},

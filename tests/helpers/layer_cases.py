@@ -37,6 +37,7 @@ from layer_oracles import (
     rms_norm,
     robust,
     scan,
+    selective_scan,
     shrunk,
     simple,
     softmax_loss,
@@ -284,6 +285,7 @@ CASES = {
     "simple rnn": case(lambda: L.SimpleRnn(4), SEQUENCE, simple),
     "simple rnn with layer norm": case(lambda: L.SimpleRnn(4, has_layer_norm=True, eps=0.1), SEQUENCE, normed_rnn),
     "cell": case(lambda: L.CellLayer(4, odd_cell), SEQUENCE, own_cell, **MASKED),
+    "selective scan": case(lambda: L.SelectiveScanLayer(4, n_states=3, rank=2), SEQUENCE, selective_scan, **MASKED),
     **{
         f"bidirectional {mode}": case(
             lambda mode=mode: L.BidirectionalLayer(L.SimpleRnn(4), mode),

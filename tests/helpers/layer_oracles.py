@@ -76,6 +76,24 @@ def own_cell(p, x, m):
     return scan(step, x, m, 4, 3)
 
 
+def selective_scan(p, x, m):
+    channels, states = p["logA"].shape
+
+    def step(x, h):
+        u = dense(p, x)
+        low_rank, b, c = (u @ p["SW"].T).split([p["DW"].shape[1], states, states], 1)
+        delta = F.softplus(low_rank @ p["DW"].T + p["Db"])[..., None]
+        h = (-delta * p["logA"].exp()).exp() * h + delta * u[..., None] * b[:, None]
+        return (h * c[:, None]).sum(2) + p["D"] * u, h
+
+    h, ys = x.new_zeros(len(x), channels, states), []
+    for t in range(x.shape[1]):
+        y, new = step(x[:, t], h)
+        h = torch.where(m[:, t, None, None] > 0, new, h)
+        ys.append(y)
+    return zeroed(torch.stack(ys, 1), m)
+
+
 def backwards(run, x, m):
     return run(x.flip(1), None if m is None else m.flip(1)).flip(1)
 

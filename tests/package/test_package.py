@@ -18,13 +18,16 @@ def test_the_docs_code_runs(page, tmp_path):
 
 
 RESNET = ROOT / "examples" / "resnet50.py"
+MAMBA = ROOT / "examples" / "mamba.py"
 
 
 def printed_by(example):
     return run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')").stdout
 
 
-@pytest.mark.parametrize("example", sorted({*(ROOT / "examples").glob("*.py")} - {RESNET}), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "example", sorted({*(ROOT / "examples").glob("*.py")} - {RESNET, MAMBA}), ids=lambda path: path.name
+)
 def test_an_example_runs(example):
     assert float(re.findall(r"accuracy\W+(\d\.\d+)", printed_by(example))[-1]) > 0.75
 
@@ -40,6 +43,13 @@ def test_the_accelerated_resnet_gives_the_same_logits():
     assert int(re.search(r"(\d+) of \d+ modules", printed)[1]) >= 53
     assert 0 < float(re.search(r"logits differ by at most (\S+)", printed)[1]) < 1e-3
     assert "the same top five: True" in printed
+
+
+def test_mamba_on_our_scan_gives_the_same_logits_and_gradients():
+    printed = printed_by(MAMBA)
+    for name in "logits", "gradients":
+        assert 0 < float(re.search(rf"{name} differ by at most (\S+)", printed)[1]) < 1e-4
+    assert "the same tokens: True" in printed
 
 
 def test_importing_loads_no_framework_and_a_bridge_names_its_extra():
