@@ -3,6 +3,7 @@
 from hotloop._pickling import publish
 
 from . import activations, constraints, distributions, initializers, noise, preprocessors, tape
+from .attention import PositionEmbeddingLayer, SelfAttentionLayer
 from .autoencoders import AutoEncoder, VariationalAutoencoder
 from .base.layer import Layer
 from .base.vertex import GraphVertex, InputVertex, LayerVertex
@@ -141,6 +142,7 @@ __all__ = [
     "PReLU",
     "ParamSpec",
     "PoolHelperVertex",
+    "PositionEmbeddingLayer",
     "PreprocessorVertex",
     "RMSNormalization",
     "RecurrentLayer",
@@ -156,6 +158,7 @@ __all__ = [
     "SameDiffOutputLayer",
     "ScaleVertex",
     "SelectiveScanLayer",
+    "SelfAttentionLayer",
     "SeparableConvolution2DLayer",
     "ShiftVertex",
     "SimpleRnn",

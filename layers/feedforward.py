@@ -45,14 +45,14 @@ def affine_specs(input_shape: Dims, n_out: int, has_bias: bool) -> dict[str, Par
     return {"W": weight, "b": bias(n_out)} if has_bias else {"W": weight}
 
 
-def affine(layer: Layer, x: Array, activation: ActivationLike, bias_key: str = "b") -> Result:
+def affine(layer: Layer, x: Array, activation: ActivationLike, bias_key: str = "b", weight_key: str = "W") -> Result:
     """`activation(x @ W.T + b)`, with a layer's parameters. The bias may be absent."""
     params, shape, flat = layer.param_table(), x.shape, copying.reshape(x, flat_shape(x.shape))
-    w, b = params["W"].T, params.get(bias_key)
+    w, b = params[weight_key].T, params.get(bias_key)
     y = kernels.matmul(flat, w, b, activation=activation)
 
     def vjp(dy: Array, needs_dx: bool) -> Array | None:
-        needs, (_, dw, db) = layer._binding.gradient_options(needs_dx, "W", bias_key).values()
+        needs, (_, dw, db) = layer._binding.gradient_options(needs_dx, weight_key, bias_key).values()
         out = None, None if dw is None else dw.T, db
         dx = kernels.matmul_backward(dy, flat, w, bias=b, activation=activation, y=y, needs=needs, out=out).da
         return None if dx is None else dx.reshape(shape)

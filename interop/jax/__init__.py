@@ -5,10 +5,11 @@ from ..extras import require
 require("jax")
 
 from .acceleration import accelerate, enabled, report
+from .attention import dot_product_attention
 from .functions import conv, conv_transpose, gru, huber_loss, lstm, recurrent, rnn
 from .scan import selective_scan
 
 __all__ = [
-    "accelerate", "conv", "conv_transpose", "enabled", "gru", "huber_loss", "lstm", "recurrent", "report", "rnn",
-    "selective_scan",
+    "accelerate", "conv", "conv_transpose", "dot_product_attention", "enabled", "gru", "huber_loss", "lstm",
+    "recurrent", "report", "rnn", "selective_scan",
 ]  # fmt: skip

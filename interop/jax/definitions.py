@@ -22,7 +22,7 @@ from .acceleration import marked
 from .convolutions import Operand
 from .differentiation import Operation, apply
 
-_FORMULAS = Evaluator(
+FORMULAS = Evaluator(
     jnp,
     sigmoid=jax.nn.sigmoid,
     normal_cdf=lambda x: lax.erfc(x * -(0.5**0.5)) / 2,
@@ -56,7 +56,7 @@ def _convolution(
         z = lax.conv_general_dilated(x, filters.array, steps, pads, gaps, dilations, numbers, groups)
     if bias is not None:
         z += lax.broadcast_in_dim(bias, z.shape, images.axes[1:2])
-    return [_FORMULAS.activated(activation, z, *operands).astype(z.dtype)]
+    return [FORMULAS.activated(activation, z, *operands).astype(z.dtype)]
 
 
 # By whether they are transposed, and whether they are channels-last.
@@ -112,7 +112,7 @@ def _recurrence(
 ) -> list[Any]:  # fmt: skip
     task, split = recurrence.task_of(cell, x, w_hh, w_hr, eps), functools.partial(jnp.split, axis=-1)
     rows = [row[None] for row in params]
-    step = recurrence.stepper(_FORMULAS, jnp, split, cell, w_hh, rows, w_hr, masked, eps)
+    step = recurrence.stepper(FORMULAS, jnp, split, cell, w_hh, rows, w_hr, masked, eps)
     h, states = (
         jnp.zeros_like(x, shape=shape) if given is None else given
         for given, shape in zip((h0, state0), task.state_shapes, strict=True)

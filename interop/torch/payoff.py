@@ -71,6 +71,17 @@ def pool(x: Tensor, is_maximum: bool) -> bool:
     return x.ndim == 5 if not is_maximum else x.ndim > 3 and elements >= 1 << 20 and not x.requires_grad
 
 
+def attention(query: Tensor, key: Tensor, is_fused: bool, is_training: bool) -> bool:
+    """`is_fused` tells whether PyTorch has its fused kernel for the call."""
+    *leading, queries, features = query.shape
+    keys = key.shape[-2]
+    if features > 256 or (is_training and queries < min(keys, 16)):
+        return False
+    # Each score costs about as much again as 32 features do, and each query as 32 keys. Few queries wait for memory.
+    work = math.prod(leading) * max(queries, 4) * (keys + 32) * (features + 32)
+    return work >= (1.5e6 if not is_fused else 2.5e7 if is_training else 9e6)
+
+
 def huber_loss(x: Tensor) -> bool:
     return x.numel() >= (1 << 20 if x.requires_grad else 1 << 18)
 

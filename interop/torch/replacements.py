@@ -1,4 +1,4 @@
-"""The replacements for ATen's convolutions, norms, pooling and Huber loss.
+"""The replacements for ATen's convolutions, norms, pooling, attention and Huber loss.
 
 Each hands back what PyTorch would refuse, so that a mistake gets PyTorch's message, and what `payoff` expects PyTorch
 to do faster.
@@ -7,10 +7,11 @@ to do faster.
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from . import convolution, operators, payoff
+from . import attention, convolution, operators, payoff
 from .registration import REALS, is_transformed, needs_gradient
 from .scope import SLOWER
 from .takeover import replaces
@@ -135,6 +136,36 @@ def _replace_pooling(rank: int) -> None:
 
 for _rank in 1, 2, 3:
     _replace_pooling(_rank)
+
+
+@replaces("scaled_dot_product_attention")
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, dropout_p: float = 0.0,
+    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
+) -> Any:  # fmt: skip
+    if query.ndim < 2 or key.ndim < 2:
+        return "it has too few axes"
+    is_fused = attention.is_fused_in_pytorch(query, key, value, mask, dropout_p)
+    is_training = needs_gradient((query, key, value, mask))
+    if not payoff.attention(query, key, is_fused, is_training):
+        return SLOWER
+    if reason := why_not(query, key, value):
+        return reason
+    if not torch._C._get_flash_sdp_enabled():
+        return "`sdpa_kernel` has ruled fused kernels out"
+    if is_causal and mask is not None and not is_fused:
+        return "it has a mask beside is_causal"
+    if dropout_p and (not torch.is_grad_enabled() or torch._C._current_graph_task_id() >= 0):
+        # These are the two runs of a reentrant checkpoint. Only one of them may be in our scope.
+        return "a checkpoint may run it again, and must then get the same dropout"
+    # A program may change in place whatever PyTorch saves only a copy of. Without its fused kernel, that is everything.
+    saves_copies = is_training and not is_fused
+    if saves_copies:
+        query, key, value = query.clone(), key.clone(), value.clone()
+    if mask is not None and is_training and (saves_copies or mask.dtype is torch.bool):
+        mask = mask.clone()
+    y = attention.scaled_dot_product_attention(query, key, value, mask, dropout_p, is_causal, scale, enable_gqa)
+    return y.clone() if saves_copies else y
 
 
 @replaces("huber_loss")

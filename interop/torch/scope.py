@@ -26,14 +26,16 @@ KEY: Any = torch._C._parse_dispatch_key(KEY_NAME)
 MARK = "hotloop_mark"
 SLOWER = "PyTorch's kernel is as fast for this shape and mode"
 
-# The classes of `torch.nn` that call an operator which can move, and always in the same way for the same input.
+# The classes of `torch.nn` that call an operator which can move.
 MOVABLE_CLASSES = (
     nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.HuberLoss,
-    nn.modules.pooling._MaxPoolNd, nn.modules.pooling._AvgPoolNd, nn.modules.pooling._LPPoolNd,
+    nn.modules.pooling._MaxPoolNd, nn.modules.pooling._AvgPoolNd, nn.modules.pooling._LPPoolNd, nn.MultiheadAttention,
 )  # fmt: skip
 _STOCK = {kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Module)} - {nn.Module}
-_MOVABLE = frozenset(kind for kind in _STOCK if issubclass(kind, MOVABLE_CLASSES))
-IMMOVABLE_CLASSES = frozenset(_STOCK - _MOVABLE)  # they have nothing to move, so their calls are not watched
+# These have nothing to move, so their calls are not watched.
+IMMOVABLE_CLASSES = frozenset(kind for kind in _STOCK if not issubclass(kind, MOVABLE_CLASSES))
+# These always call their operator in the same way for the same first input. Attention also depends on its keys.
+_MOVABLE = frozenset(_STOCK - IMMOVABLE_CLASSES - {nn.MultiheadAttention})
 
 _ENTRANCE = "_compiled_call_impl"
 _wants_grad, _is_tracing = torch.is_grad_enabled, torch._C._is_tracing

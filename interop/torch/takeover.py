@@ -14,6 +14,8 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from torch.autograd import forward_ad
 
+from hotloop.kernels.ops.records import Named
+
 from . import scope
 from .scope import KEY, KEY_NAME, Mark, current, switch
 
@@ -37,11 +39,11 @@ _everywhere: torch.library.Library | None = None
 _changing = threading.Lock()
 
 
-def _pass_on(is_convolution: bool, original: Kernel, keys: Any, args: tuple[Any, ...]) -> Any:
+def _pass_on(is_convolution: bool, original: Kernel, keys: Any, args: tuple[Any, ...], options: Named) -> Any:
     """Leave a call with unusual tensors to PyTorch. A transform of `torch.func` calls again, with plain ones."""
     mark, x = current.mark or Mark(), args[0]
     mark.reason = _WATCHED if x.is_cpu else f"it is on {x.device.type}, not the CPU"
-    moved, result = mark.moved, original(keys, *args)
+    moved, result = mark.moved, original(keys, *args, **options)
     if is_convolution and torch._C._are_functorch_transforms_active():
         if mark.moved > moved:
             mark.reason = None
@@ -51,7 +53,7 @@ def _pass_on(is_convolution: bool, original: Kernel, keys: Any, args: tuple[Any,
     return result
 
 
-def _attempt(replacement: Kernel, is_convolution: bool, args: tuple[Any, ...]) -> Any:
+def _attempt(replacement: Kernel, is_convolution: bool, args: tuple[Any, ...], options: Named) -> Any:
     """The result for ordinary tensors, or the reason why PyTorch's kernel should run."""
     if _is_tracing():
         return _WATCHED
@@ -63,7 +65,7 @@ def _attempt(replacement: Kernel, is_convolution: bool, args: tuple[Any, ...]) -
         # A checkpoint may run this again on PyTorch's kernel, and only a convolution saves the same tensors as that.
         return "a checkpoint or another hook handles its saved tensors"
     try:
-        return replacement(*args)
+        return replacement(*args, **options)
     except (TypeError, ValueError) as error:
         return str(error)
 
@@ -76,22 +78,22 @@ def _kernel(op: Any, replacement: Kernel, original: Kernel, function: Kernel | N
     is_convolution = op in _CONVOLUTIONS
 
     @scope.hidden_from_dynamo
-    def kernel(keys: Any, *args: Any) -> Any:
+    def kernel(keys: Any, *args: Any, **options: Any) -> Any:
         if (mark := current.mark) is False:
-            return original(keys, *args)
+            return original(keys, *args, **options)
         if keys.raw_repr() & _UNUSUAL:
-            return _pass_on(is_convolution, original, keys, args)
-        if type(result := _attempt(replacement, is_convolution, args)) is not str:
+            return _pass_on(is_convolution, original, keys, args, options)
+        if type(result := _attempt(replacement, is_convolution, args, options)) is not str:
             if mark:
                 mark.moved += 1
             return result
         if mark:
             mark.reason = result
         if function is None:
-            return original(keys, *args)
+            return original(keys, *args, **options)
         try:
             switch(KEY, False)
-            return function(*args)
+            return function(*args, **options)
         finally:
             switch(KEY, True)
 
@@ -101,7 +103,7 @@ def _kernel(op: Any, replacement: Kernel, original: Kernel, function: Kernel | N
 def _below(op: Any, key: Any) -> Kernel:
     """A function that goes on to an operator's next kernel after the one for this key."""
     redispatch = op._handle.redispatch_boxed
-    return lambda keys, *args: redispatch(keys.remove(key), *args)
+    return lambda keys, *args, **options: redispatch(keys.remove(key), *args, **options)
 
 
 def replaces(*names: str) -> Callable[[F], F]:

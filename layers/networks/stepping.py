@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from hotloop.kernels.core import geometry
+from hotloop.layers.attention import PositionEmbeddingLayer, SelfAttentionLayer
 from hotloop.layers.base.unit import tree
 from hotloop.layers.base.vertex import Unit
 from hotloop.layers.convolution import Convolution1DLayer
@@ -25,7 +26,7 @@ def _needs_other_steps(unit: Unit, takes_sequences: bool) -> bool:
         return (axis.stride, axis.before, axis.after) != (1, 0, 0)
     if isinstance(unit, GlobalPoolingLayer):
         return takes_sequences
-    return isinstance(unit, ZeroPadding1DLayer | Cropping1DLayer)
+    return isinstance(unit, ZeroPadding1DLayer | Cropping1DLayer | SelfAttentionLayer | PositionEmbeddingLayer)
 
 
 def check_steppable(topology: Topology, shapes: Sequence[Dims]) -> None:

@@ -38,6 +38,7 @@ from layer_oracles import (
     robust,
     scan,
     selective_scan,
+    self_attention,
     shrunk,
     simple,
     softmax_loss,
@@ -133,6 +134,23 @@ CASES = {
         VECTOR,
         lambda p, x, m: zeroed((x * p["W"] + p["b"]).tanh(), m),
         **MASKED,
+    ),
+    "self-attention": case(
+        lambda: L.SelfAttentionLayer(4, 2), SEQUENCE, lambda p, x, m: self_attention(p, x, m, 2), **MASKED
+    ),
+    "causal self-attention": case(
+        lambda: L.SelfAttentionLayer(6, 3, causal=True, has_bias=False),
+        SEQUENCE,
+        lambda p, x, m: self_attention(p, x, m, 3, causal=True),
+    ),
+    "self-attention with dropout": case(
+        lambda: L.SelfAttentionLayer(4, attention_dropout=0.3),
+        SEQUENCE,
+        lambda p, x, m: self_attention(p, x, m, 1),
+        **RANDOM,
+    ),
+    "positions": case(
+        lambda: L.PositionEmbeddingLayer(7), SEQUENCE, lambda p, x, m: zeroed(x + p["W"][:6], m), **MASKED
     ),
     "embedding": case(
         lambda: L.EmbeddingLayer(9, 4, has_bias=True, activation="tanh"),

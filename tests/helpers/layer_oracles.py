@@ -19,6 +19,12 @@ def dense(p, x, prefix=""):
     return F.linear(x if x.ndim == 3 else x.flatten(1), p[prefix + "W"], p.get(prefix + "b"))
 
 
+def self_attention(p, x, m, heads, causal=False):
+    q, k, v = (part.unflatten(2, (heads, -1)).transpose(1, 2) for part in dense(p, x).chunk(3, 2))
+    y = F.scaled_dot_product_attention(q, k, v, None if m is None else m[:, None, None] > 0, is_causal=causal)
+    return zeroed(dense(p, y.transpose(1, 2).flatten(2), "o"), m)
+
+
 def unit_norm(z):
     return F.layer_norm(z, z.shape[-1:], eps=0)
 

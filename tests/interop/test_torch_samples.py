@@ -3,6 +3,7 @@
 The recurrent modules' samples are in test_torch_recurrent.py.
 """
 
+import functools
 import re
 
 import pytest
@@ -51,6 +52,29 @@ def test_the_samples_of_a_function(op):
         assert_same(ours, results_and_gradients(call, inputs))
         moved += is_made_by_us(ours[0][0].grad_fn)
     assert moved
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_samples_of_attention(dtype):
+    (op,) = [op for op in op_db if op.name == "nn.functional.scaled_dot_product_attention"]
+    for sample in op.sample_inputs("cpu", dtype, requires_grad=True):
+        inputs = sample.input, sample.args, sample.kwargs
+
+        def call(sample=sample):
+            return op(sample.input, *sample.args, **sample.kwargs)
+
+        with ht.enabled():
+            ours = results_and_gradients(call, inputs)
+        theirs = results_and_gradients(call, inputs)
+        assert is_made_by_us(ours[0][0].grad_fn)
+        assert strides(ours[0][0]) == strides(theirs[0][0])
+        if not sample.kwargs["dropout_p"]:
+            tolerance = 1e-9 if dtype is torch.float64 else 1e-3  # scores reach 200, where a float32 resolves 1e-5
+            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+        elif dtype is torch.float64:  # the noise is not PyTorch's, and `op` draws it alike in each call
+            with ht.enabled():
+                function = functools.partial(op, **sample.kwargs)
+                assert torch.autograd.gradcheck(function, (sample.input, *sample.args), fast_mode=True)
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op.error_inputs_func], ids=lambda op: op.name)

@@ -27,6 +27,8 @@ def test_a_layer_that_takes_each_step_alone_can_be_stepped(layer):
         L.FrozenLayer(L.Subsampling1DLayer()),
         L.GlobalPoolingLayer(),
         L.ZeroPadding1DLayer(),
+        L.SelfAttentionLayer(2, causal=True),
+        L.PositionEmbeddingLayer(6),
         L.ReverseTimeSeriesVertex(),
     ],
     ids=lambda layer: type(layer).__name__,
