@@ -44,10 +44,11 @@ class SelectiveScanLayer(RecurrentLayer):
     `-exp(logA)`, and its d is D. A masked step keeps the state.
     """
 
-    n_out: Count
     _: KW_ONLY
     n_states: Count = 16
     rank: Count = 8
+
+    _applies_mask = True
 
     def declare(self, input_shape: Dims) -> dict[str, ParamSpec]:
         channels, states = self.n_out, self.n_states
@@ -66,7 +67,7 @@ class SelectiveScanLayer(RecurrentLayer):
             raise ValueError(f"the state must have 1 array, got {len(state)}")
         recording = passes.Recording(self, [x], training)
         p, b_at, c_at = recording.params, self.rank, self.rank + self.n_states
-        u = tape.matmul(recording.inputs[0], p["W"].T, p["b"])
+        u = tape.matmul(passes.masked(recording.inputs[0], mask), p["W"].T, p["b"])
         selected = tape.matmul(u, p["SW"].T)
         delta = tape.matmul(selected[..., :b_at], p["DW"].T, p["Db"], activation="softplus")
         a, b, c = tape.elementwise(_negative_exp, p["logA"]), selected[..., b_at:c_at], selected[..., c_at:]

@@ -1,4 +1,4 @@
-"""Recurrent layers, forward and all gradients, beside PyTorch and JAX's compiled scan."""
+"""Recurrent layers and the selective scan, forward and all gradients, beside PyTorch and JAX's compiled scan."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ from hotloop.kernels import reference
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 
-from .races import Cases, Race, jax, jitted, jnp, nn, torch
+from .races import Cases, Race, jax, jitted, jnp, nn, normal, torch
 from .timing import Contender
 
 
@@ -139,6 +139,30 @@ def saturated(value: float = 0.1) -> Race:
     return Race(_ours("lstm", *arrays), peers, flops("lstm", 800, 512), steps_to_check=0)
 
 
+def _selective_scan_in_jax(x: Any, delta: Any, a: Any, b: Any, c: Any) -> Any:
+    def advance(h: Any, step: Any) -> Any:
+        x_t, delta_t, b_t, c_t = step
+        h = jnp.exp(delta_t[..., None] * a) * h + (delta_t * x_t)[..., None] * b_t[:, None]
+        return h, (h * c_t[:, None]).sum(2)
+
+    first = jnp.zeros((len(x), *a.shape), x.dtype)
+    return jax.lax.scan(advance, first, [array.swapaxes(0, 1) for array in (x, delta, b, c)])[1].swapaxes(0, 1)
+
+
+def selective_scan(steps: int = 1024, batch: int = 1, channels: int = 768, states: int = 16) -> Race:
+    """Mamba's recurrence, with all gradients."""
+    dy, x, delta = normal(3, batch * steps * channels).reshape(3, batch, steps, channels)
+    b, c = normal(2, batch * steps * states).reshape(2, batch, steps, states)
+    arrays = x, abs(delta) / 10, -abs(normal(channels, states)), b, c
+
+    def ours() -> Any:
+        y, _, saved = kernels.selective_scan(*arrays)
+        return y, *kernels.selective_scan_backward(dy, *arrays, saved=saved)[:5]
+
+    peers: Any = {"jax": lambda: jitted(_selective_scan_in_jax, dy, *arrays)}
+    return Race(ours, peers, oracle=lambda: reference.selective_scan(*arrays)[0])
+
+
 _SHAPES = (100, 1, 96), (100, 16, 64), (50, 24, 200), (25, 64, 512)  # steps, batch, hidden
 
 
@@ -157,4 +181,7 @@ GROUPS: dict[str, Cases] = {
         for name, share in (("full", 1), ("three quarters full", 0.5))
     },
     "LSTM with saturated gates": {f"inputs {value}": partial(saturated, value) for value in (0.1, -0.1)},
+    "Selective scan": {
+        f"{t} x {n} x {c}": partial(selective_scan, t, n, c) for t, n, c in ((1024, 1, 768), (256, 8, 256))
+    },
 }

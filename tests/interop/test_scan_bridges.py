@@ -58,6 +58,15 @@ def test_pytorch_compiles_it_for_any_length():
         assert all(map(torch.equal, ours, theirs))
 
 
+def test_it_runs_within_a_graph_of_our_back_end():
+    def gated(x, *others):
+        return in_pytorch(x.tanh(), *others)[0] * x
+
+    tensors = leaves(*operands())
+    functions = torch.compile(gated, backend="hotloop", fullgraph=True), gated
+    assert_all_close(*([y := f(*tensors), *torch.autograd.grad(y.sum(), tensors)] for f in functions))
+
+
 def test_no_pass_holds_the_states_of_all_steps():
     x, *others, _ = operands(1, 640, 64, 64)
 

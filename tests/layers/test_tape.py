@@ -70,6 +70,13 @@ OPERATIONS = {
     "lstm": (lambda f, x, a, b, c: joined(f.lstm(x, a, b, c0=c, reverse=True), 3), SEQUENCES, (8, 4), (8, 2), (2, 2)),
     "gru's last output": (lambda f, x, a, b, c: f.gru(x, a, b, b_hh=c)[1], SEQUENCES, (6, 4), (6, 2), (6,)),
     "rnn": (lambda f, x, a, b: f.rnn(x, a, b, mask=np.array([[1, 0, 1]] * 2))[0], SEQUENCES, (2, 4), (2, 2)),
+    "selective_scan": (
+        lambda f, x, a, b, h: joined(f.selective_scan(x, f.sigmoid(x), -abs(a), b, b * b, h0=h), 2),
+        SEQUENCES,
+        (4, 2),
+        (2, 3, 2),
+        (2, 4, 2),
+    ),
     "recurrent": (
         lambda f, x, a, b, p: joined(f.recurrent(odd_cell, x, a, b, params=p), 3),
         SEQUENCES,

@@ -1,6 +1,6 @@
-"""`2**(delta * rate)` in a third of the instructions of `vmath.exp`, for the selective scan.
+"""`2**(delta * rate)` in half the instructions of `vmath.exp`, for the selective scan.
 
-The result is within 3 ulp, and exactly 1 for a product of 0. The product is never rounded by itself.
+The relative error is within 3 epsilon, and a product of 0 gives exactly 1.
 """
 
 import math
@@ -13,10 +13,10 @@ from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.memory import primitive
 
 from .vector import Vec, at_least, by_dtype, fma, horner, lane_sum, splat, where
-from .vmath import _EXP2_64
 
 # 2**r for |r| up to 1 / 2: a minimax fit whose constant term is 1, with a relative error of 1e-7.
-_EXP2_32 = 1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727
+EXP2_32 = 1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727
+EXP2_64 = tuple(math.log(2) ** k / math.factorial(k) for k in range(13))  # Taylor's series, with an error of 2e-16
 # Adding one of these rounds a number to an integer, which it leaves in the low bits.
 _ROUNDER_32, _ROUNDER_64 = 1.5 * 2.0**23, 1.5 * 2.0**52
 
@@ -51,7 +51,7 @@ def bounded_decay(delta: Vec, rate: Vec) -> Vec:
     rounder = by_dtype(rate, _ROUNDER_32, _ROUNDER_64)
     rounded = fma(delta, rate, rounder)
     fraction = fma(delta, rate, rounder - rounded)
-    return _add_to_exponent(horner(fraction, by_dtype(rate, _EXP2_32, _EXP2_64)), rounded)
+    return _add_to_exponent(horner(fraction, by_dtype(rate, EXP2_32, EXP2_64)), rounded)
 
 
 @inline
