@@ -79,6 +79,11 @@ def _check_types(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None)
         raise TypeError(f"attn_mask must be a tensor of bool, float32 or the query's dtype; got {got}")
 
 
+def _with_values(mask: Any, query: Tensor) -> Tensor | None:
+    """The masks of `torch.nn.attention.bias` are tensors that hold no values. Importing that module takes long."""
+    return mask._materialize(query.device) if type(mask).__name__ == "CausalBias" else mask
+
+
 def _broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
     if len(shape) > len(full):
         return False
@@ -187,6 +192,7 @@ def scaled_dot_product_attention(
     end. `is_causal` may be combined with a mask. Dropout takes one number from PyTorch's generator as its seed.
     """
     _check_types(query, key, value, attn_mask)
+    attn_mask = _with_values(attn_mask, query)
     leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
     dropout, scale = _checked_numbers(dropout_p, scale)
     score = None if score_mod is None else _score_name(score_mod)

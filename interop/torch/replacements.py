@@ -143,8 +143,8 @@ def _attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Any:  # fmt: skip
-    if query.ndim < 2 or key.ndim < 2:
-        return "it has too few axes"
+    if query.ndim < 2 or key.ndim < 2 or (mask is not None and mask.ndim < 2):
+        return "a tensor has too few axes"
     is_fused = attention.is_fused_in_pytorch(query, key, value, mask, dropout_p)
     is_training = needs_gradient((query, key, value, mask))
     if not payoff.attention(query, key, is_fused, is_training):

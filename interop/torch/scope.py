@@ -26,16 +26,14 @@ KEY: Any = torch._C._parse_dispatch_key(KEY_NAME)
 MARK = "hotloop_mark"
 SLOWER = "PyTorch's kernel is as fast for this shape and mode"
 
-# The classes of `torch.nn` that call an operator which can move.
+# The classes of `torch.nn` that call an operator which can move, and always in the same way for the same input.
 MOVABLE_CLASSES = (
     nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.HuberLoss,
     nn.modules.pooling._MaxPoolNd, nn.modules.pooling._AvgPoolNd, nn.modules.pooling._LPPoolNd, nn.MultiheadAttention,
 )  # fmt: skip
 _STOCK = {kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Module)} - {nn.Module}
-# These have nothing to move, so their calls are not watched.
-IMMOVABLE_CLASSES = frozenset(kind for kind in _STOCK if not issubclass(kind, MOVABLE_CLASSES))
-# These always call their operator in the same way for the same first input. Attention also depends on its keys.
-_MOVABLE = frozenset(_STOCK - IMMOVABLE_CLASSES - {nn.MultiheadAttention})
+_MOVABLE = frozenset(kind for kind in _STOCK if issubclass(kind, MOVABLE_CLASSES))
+IMMOVABLE_CLASSES = frozenset(_STOCK - _MOVABLE)  # they have nothing to move, so their calls are not watched
 
 _ENTRANCE = "_compiled_call_impl"
 _wants_grad, _is_tracing = torch.is_grad_enabled, torch._C._is_tracing
@@ -126,7 +124,11 @@ def _input_key(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | No
     """All that decides whether the call of a movable class moves; or None if it has no plain input."""
     if not args or type(x := args[0]) is not Tensor or x.is_nested or _is_tracing():
         return None
-    return x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad()
+    key = x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad()
+    if type(module) is not nn.MultiheadAttention:
+        return key
+    has_plain_keys = len(args) > 1 and type(args[1]) is Tensor and not args[1].is_nested
+    return (*key, args[1].shape) if has_plain_keys else None
 
 
 def _call_under(mark: Marking, on: bool, call: Callable[..., Any], args: Any, options: Any) -> Any:

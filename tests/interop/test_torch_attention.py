@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
 from torch_twins import assert_same, at_any_size, normal, run, strides  # noqa: F401
 
@@ -83,6 +84,11 @@ def test_values_gradients_and_strides_are_pytorchs(make, options):
     assert strides(found[0]) == strides(expected[0]) or not found[0].numel()
     assert attention.why_not(*tensors, **options) is None
     assert_equal(torch.func.vjp(lambda q: ours(q, *tensors[1:], **options), tensors[0])[0], expected[0])
+
+
+def test_a_causal_bias_is_read_as_the_mask_that_it_stands_for():
+    tensors = *qkv(), causal_lower_right(5, 6)
+    assert_equal(ours(*tensors), theirs(*tensors))
 
 
 def window(score, i, j, head):
@@ -233,7 +239,8 @@ class TestTakingOver:
         assert_equal(with_gradients(ht.enabled()(changing), *tensors), with_gradients(changing, *tensors))
 
 
-def test_only_large_calls_move():
-    with ht.enabled():
-        names = [theirs(*[double(1, 4, steps, 32)] * 3).grad_fn.name() for steps in (4, 512)]
-    assert ["Hotloop" in name for name in names] == [False, True]
+def test_only_large_calls_move_also_after_a_small_one_with_the_same_queries():
+    module, queries = ht.accelerate(nn.MultiheadAttention(64, 4).double()), double(128, 1, 64)
+    for steps, moves in (4, False), (4, False), (4096, True):
+        module(queries, *[double(steps, 1, 64)] * 2, need_weights=False)
+        assert ht.report(module)[0].moved == moves
