@@ -10,6 +10,7 @@ from hotloop.interop import torch as ht
 CASES = {
     "linear": (ht.linear, [(3, 5), (4, 5), (4,)]),
     "huber": (lambda a, y: ht.huber_loss(a, y, delta=0.4), [(4, 5), (4, 5)]),
+    "attention": (ht.scaled_dot_product_attention, [(2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 4)]),
     "lstm": (lambda *args: sum(result.sum() for result in ht.lstm(*args)), [(2, 3, 4), (20, 4), (20, 5), (20,)]),
 }
 
