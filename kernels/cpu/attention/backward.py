@@ -46,6 +46,7 @@ from .panels import (
     unpack_queries,
 )
 from .plan import ROWS_AT_ONCE, BackwardPlan, Plan
+from .prefetching import clear_queue, enqueue
 from .scores import HIDDEN, score_panel
 from .softmax import Dropout, dropout_from, dropped, extend_softmax, lowest, weight_of
 
@@ -77,11 +78,29 @@ class _Queries(NamedTuple):
     size: int
 
 
+class _Place(NamedTuple):
+    """An item's head of keys, and its two parts."""
+
+    n: int
+    g: int
+    key_split: int
+    query_split: int
+    start: int  # its first key
+    query_part: int  # the number of its first block of queries
+
+
 @inline
-def _query_block(p: Plan, n: int, first_head: int, number: int) -> _Queries:
+def _key_step(p: Plan, b: BackwardPlan) -> int:
+    """The distance between a part's blocks of keys."""
+    return p.key_splits * b.parts * p.key_block
+
+
+@inline
+def _query_block(p: Plan, n: int, g: int, number: int) -> _Queries:
+    """The blocks are counted through the heads of queries, from the first that uses head `g` of the keys."""
     member, block = divmod(number, ceil_div(p.queries, p.query_block))
     first = block * p.query_block
-    return _Queries(n, first_head + member, first, min(p.query_block, p.queries - first))
+    return _Queries(n, g * (p.heads // p.groups) + member, first, min(p.query_block, p.queries - first))
 
 
 @inline
@@ -234,7 +253,7 @@ def _take_pair(
             continue
         score_panel(scores, slopes, scratch, p, tables, right, block + p.keys_at, given.mask, n, head, i, j, seen)
         right = scratch + (b.dy_at + at * width)
-        multiply_panel(p, tables, b.value_scoring, block + p.values_at, seen, width, right, gradients, 0)
+        multiply_panel(scratch, p, tables, b.value_scoring, block + p.values_at, seen, width, right, gradients, 0)
         maxima, deltas = _maxima_of(item, p, b, queries) + at, scratch + (b.deltas_at + at)
         dropout = dropout_from(given.dropout, p, n, head, i, j)
         _differentiate_softmax(p, scores, gradients, seen, maxima, maxima + b.padded_queries, deltas, dropout)
@@ -244,60 +263,101 @@ def _take_pair(
             store(gradients + place, weighted(load(gradients + place), load(slopes + place)))
         if address_of(given.dq):
             sums = scratch + (p.sums_at + at * p.features)
-            multiply_panel(p, tables, p.weighting, block + b.transposed_keys_at, p.features, seen, gradients, sums, 1)
+            multiply_panel(scratch, p, tables, p.weighting, block + b.transposed_keys_at, p.features, seen, gradients, sums, 1)
     top = 0
     for at in range(0, count, panel):  # the keys that this panel is the first to see take it and the later ones
         bottom = _seen(p, first + at, j, keys)
         if top < bottom and address_of(given.dk):
             right, sums = scratch + b.q_rows_at, block + b.dk_at
-            add_product(p, tables, b.key_gradient, all_gradients, top, bottom, at, count, right, sums, b.key_pitch)
+            add_product(scratch, p, tables, b.key_gradient, all_gradients, top, bottom, at, count, right, sums, b.key_pitch)
         if top < bottom and address_of(given.dv):
             right, sums = scratch + b.dy_rows_at, block + b.dv_at
-            add_product(p, tables, b.value_gradient, all_scores, top, bottom, at, count, right, sums, b.value_pitch)
+            add_product(scratch, p, tables, b.value_gradient, all_scores, top, bottom, at, count, right, sums, b.value_pitch)
         top = bottom
+
+
+@inline
+def _place_of(p: Plan, b: BackwardPlan, number: int, iteration: int) -> _Place:
+    rest, part = divmod(number, b.parts)
+    rest, key_split = divmod(rest, p.key_splits)
+    rest, query_split = divmod(rest, b.query_splits)
+    n, g = divmod(rest, p.groups)
+    start, query_part = (key_split * b.parts + part) * p.key_block, query_split * b.parts + (part + iteration) % b.parts
+    return _Place(n, g, key_split, query_split, start, query_part)
+
+
+@inline
+def _enqueue_queries(scratch: Ptr, p: Plan, b: BackwardPlan, given: _Operands, place: _Place, number: int) -> None:
+    n, head, first, count = _query_block(p, place.n, place.g, number)
+    enqueue(scratch, given.q + offset(p.q, 0, n, head, first), count, p.features, p.q.row)
+    enqueue(scratch, given.dy + offset(b.dy, 0, n, head, first), count, p.value_features, b.dy.row)
+    enqueue(scratch, given.y + offset(p.y, 0, n, head, first), count, p.value_features, p.y.row)
+
+
+@inline
+def _look_ahead(item: Item, p: Plan, b: BackwardPlan, given: _Operands, place: _Place, following: int) -> None:
+    """Queue the block of queries that has this number; or if there is none, dk, dv and the next item's first blocks."""
+    scratch, keys = item.scratch, min(p.key_block, p.keys - place.start)
+    if following < p.heads // p.groups * ceil_div(p.queries, p.query_block):
+        _enqueue_queries(scratch, p, b, given, place, following)
+        return
+    if address_of(given.dk) and address_of(given.dv):
+        dk = given.dk + offset(b.dk, place.query_split, place.n, place.g, place.start)
+        dv = given.dv + offset(b.dv, place.query_split, place.n, place.g, place.start)
+        enqueue(scratch, dk, keys, p.features, b.dk.row)
+        enqueue(scratch, dv, keys, p.value_features, b.dv.row)
+    after = _place_of(p, b, item.number + 1, item.lap)
+    enqueue(scratch, given.k + offset(p.k, 0, after.n, after.g, after.start), keys, p.features, p.k.row)
+    enqueue(scratch, given.v + offset(p.v, 0, after.n, after.g, after.start), keys, p.value_features, p.v.row)
+    _enqueue_queries(scratch, p, b, given, after, after.query_part)
+
+
+@inline
+def _take_queries(
+    item: Item, p: Plan, b: BackwardPlan, given: _Operands, place: _Place, number: int, first: int, stop: int
+) -> None:
+    """Take one block of queries past the packed blocks of keys, which start between `first` and `stop`."""
+    scratch, queries, apart = item.scratch, _query_block(p, place.n, place.g, number), _key_step(p, b)
+    seen, sums = min(stop, queries.first + queries.size) if p.causal else stop, scratch + p.sums_at
+    dq = given.dq + offset(b.dq, place.key_split, place.n, queries.head, queries.first)
+    resumes = item.lap > 0 or first > place.start
+    if resumes and seen <= first:
+        return
+    _pack_query_block(scratch, p, b, given, queries)
+    if address_of(given.dq) and resumes:
+        pack_queries(dq, b.dq.row, queries.size, p.features, sums, p.panel)
+    else:
+        set_vectors(sums, p.query_block * p.features, 0.0)
+    for j in range(first, seen, apart):
+        if p.prefetches and j + apart >= seen:
+            clear_queue(scratch)
+            enqueue(scratch, dq, queries.size if address_of(given.dq) else 0, p.features, b.dq.row)
+            _look_ahead(item, p, b, given, place, number + b.query_splits * b.parts)
+        block = scratch + (j - first) // apart * p.block_size
+        _take_pair(item, p, b, given, queries, block, j, min(p.key_block, p.keys - j))
+    if address_of(given.dq):
+        unpack_queries(sums, p.panel, queries.size, p.features, dq, b.dq.row)
 
 
 @inline
 def _take_parts(item: Item, p: Plan, b: BackwardPlan, given: _Operands) -> None:
     """Pair a part of the keys with a part of the queries. As many keys as the scratch holds are packed at a time."""
-    scratch, group, width = item.scratch, p.heads // p.groups, p.value_features
-    rest, part = divmod(item.number, b.parts)
-    rest, key_split = divmod(rest, p.key_splits)
-    rest, query_split = divmod(rest, b.query_splits)
-    n, g = divmod(rest, p.groups)
-    start, apart = (key_split * b.parts + part) * p.key_block, p.key_splits * b.parts * p.key_block
-    query_part, query_blocks = query_split * b.parts + (part + item.lap) % b.parts, ceil_div(p.queries, p.query_block)
+    place, apart, width = _place_of(p, b, item.number, item.lap), _key_step(p, b), p.value_features
+    n, g, _, query_split, start, query_part = place
     dk_at, dv_at = offset(b.dk, query_split, n, g, 0), offset(b.dv, query_split, n, g, 0)
+    query_blocks, resumes = p.heads // p.groups * ceil_div(p.queries, p.query_block), item.lap
     for first in range(start, max(p.keys, start + 1), p.kept_blocks * apart):  # once even without keys, for dq's zeros
         stop = min(first + p.kept_blocks * apart, p.keys)
         for j in range(first, stop, apart):
-            block, keys = scratch + (j - first) // apart * p.block_size, min(p.key_block, p.keys - j)
+            block, keys = item.scratch + (j - first) // apart * p.block_size, min(p.key_block, p.keys - j)
             _pack_keys(p, b, given, n, g, j, keys, block)
-            _resume_sums(
-                given.dk, dk_at + j * b.dk.row, b.dk.row, block + b.dk_at, b.key_pitch, keys, p.features, item.lap
-            )
-            _resume_sums(
-                given.dv, dv_at + j * b.dv.row, b.dv.row, block + b.dv_at, b.value_pitch, keys, width, item.lap
-            )
-        resumes = item.lap > 0 or first > start
-        for number in range(query_part, group * query_blocks, b.query_splits * b.parts):
-            queries, sums = _query_block(p, n, g * group, number), scratch + p.sums_at
-            seen = min(stop, queries.first + queries.size) if p.causal else stop
-            dq = given.dq + offset(b.dq, key_split, n, queries.head, queries.first)
-            if resumes and seen <= first:
-                continue
-            _pack_query_block(scratch, p, b, given, queries)
-            if address_of(given.dq) and resumes:
-                pack_queries(dq, b.dq.row, queries.size, p.features, sums, p.panel)
-            else:
-                set_vectors(sums, p.query_block * p.features, 0.0)
-            for j in range(first, seen, apart):
-                block = scratch + (j - first) // apart * p.block_size
-                _take_pair(item, p, b, given, queries, block, j, min(p.key_block, p.keys - j))
-            if address_of(given.dq):
-                unpack_queries(sums, p.panel, queries.size, p.features, dq, b.dq.row)
+            dk_sums, dv_sums = block + b.dk_at, block + b.dv_at
+            _resume_sums(given.dk, dk_at + j * b.dk.row, b.dk.row, dk_sums, b.key_pitch, keys, p.features, resumes)
+            _resume_sums(given.dv, dv_at + j * b.dv.row, b.dv.row, dv_sums, b.value_pitch, keys, width, resumes)
+        for number in range(query_part, query_blocks, b.query_splits * b.parts):
+            _take_queries(item, p, b, given, place, number, first, stop)
         for j in range(first, stop, apart):
-            block, keys = scratch + (j - first) // apart * p.block_size, min(p.key_block, p.keys - j)
+            block, keys = item.scratch + (j - first) // apart * p.block_size, min(p.key_block, p.keys - j)
             if address_of(given.dk):
                 dk = given.dk + (dk_at + j * b.dk.row)
                 copy_block(block + b.dk_at, b.key_pitch, 1, dk, b.dk.row, 1, keys, p.features, 0)
@@ -314,6 +374,7 @@ def differentiate(
 ) -> None:  # fmt: skip
     """Set the gradients that are not null. dmask must hold zeros if it sums over queries, or with `causal`."""
     given = _Operands(tables, dy, q, k, v, mask, y, dq, dk, dv, dmask, scale, Dropout(rate, random_key, random_start))
+    clear_queue(item.scratch)
     if item.phase == 0:
         _split_logsumexp(item, p, b, given, logsumexp)
     else:

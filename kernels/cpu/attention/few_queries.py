@@ -26,6 +26,7 @@ from hotloop.kernels.cpu.tuning import LINE_BYTES
 
 from .panels import add_product, offset, scale_vectors, set_vectors
 from .plan import Plan
+from .prefetching import clear_queue
 from .scores import HIDDEN, mask_from
 from .softmax import Dropout, dropout_from, dropped, finish_softmax, lowest, weight_of
 
@@ -93,6 +94,7 @@ def attend_few(
     set_vectors(maxima, count * step, lowest(q))
     set_vectors(totals, count * step, 0.0)
     set_vectors(sums, count * pitch, 0.0)
+    clear_queue(scratch)
     stop = min((split + 1) * p.split_length, p.keys, p.queries if p.causal else p.keys)
     for j in range(split * p.split_length, stop, p.key_block):
         keys, k_rows, v_rows = min(p.key_block, stop - j), k + offset(p.k, 0, n, g, j), v + offset(p.v, 0, n, g, j)
@@ -111,7 +113,7 @@ def attend_few(
             copy_block(values, 0, 1, sums, 0, 1, 1, pitch, 1)
         else:
             pack_panels(v_rows, p.v.row, 1, keys, width, values, keys, 0)
-            add_product(p, tables, p.weighting, scores, 0, count, 0, keys, values, sums, pitch)
+            add_product(scratch, p, tables, p.weighting, scores, 0, count, 0, keys, values, sums, pitch)
     first_row = split * rows + (n * p.groups + g) * count
     for row in range(count):
         maximum, total = load(maxima + row * step), splat(q, lane_sum(load(totals + row * step)))

@@ -4,6 +4,8 @@ For each panel of queries, a block's scores go from the first product through th
 are in L1. Where the queries make too few items, the keys are split too, and a second kernel merges the splits.
 """
 
+from typing import NamedTuple
+
 from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
@@ -32,26 +34,82 @@ from .panels import (
     unpack_queries,
 )
 from .plan import ROWS_AT_ONCE, Plan, Strides
+from .prefetching import clear_queue, enqueue
 from .scores import score_panel
 from .softmax import Dropout, dropout_from, dropped, extend_softmax, finish_softmax, lowest, weight_of
 
 _NOTED_BLOCKS = 1 << 16  # a thread's note has the number of its packed blocks below this, and whose they are above
 
 
-@inline
-def _packed_block(item: Item, p: Plan, k: Ptr, v: Ptr, source: int, number: int, keys: int) -> Ptr:
-    """Pack a block of keys, and its values transposed, unless the thread's last item has left them in the scratch.
+class _Place(NamedTuple):
+    """An item's queries, and the keys that they see."""
 
-    `source` tells apart the heads and the splits, and `number` counts the blocks of a split. Returns the address to
-    which `keys_at` and `values_at` are relative.
-    """
-    note, is_kept = scratch_note(item), p.kept_blocks * p.key_block == p.split_length
-    block = item.scratch + (number * p.block_size if is_kept else 0)
-    if not (is_kept and note[0] // _NOTED_BLOCKS == source and note[0] % _NOTED_BLOCKS > number):
+    n: int
+    head: int
+    g: int
+    split: int
+    source: int  # a number for the head of keys and the split
+    first: int
+    size: int
+    start: int
+    stop: int
+
+
+@inline
+def _place_of(p: Plan, number: int) -> _Place:
+    blocks, group = ceil_div(p.queries, p.query_block), p.heads // p.groups
+    rest, block = divmod(number, blocks)
+    source, member = divmod(rest, group)
+    rest, split = divmod(source, p.key_splits)
+    n, g = divmod(rest, p.groups)
+    first, start = (blocks - 1 - block) * p.query_block, split * p.split_length  # with `causal`, the longest goes first
+    size = min(p.query_block, p.queries - first)
+    stop = min(start + p.split_length, p.keys, first + size if p.causal else p.keys)
+    return _Place(n, g * group + member, g, split, source, first, size, start, stop)
+
+
+@inline
+def _is_packed(item: Item, p: Plan, place: _Place, j: int) -> bool:
+    """Whether an earlier item of this thread has left the block of keys from `j` on in the scratch."""
+    source, blocks = divmod(scratch_note(item)[0], _NOTED_BLOCKS)
+    is_kept = p.kept_blocks * p.key_block == p.split_length
+    return is_kept and source == place.source and j - place.start < blocks * p.key_block
+
+
+@inline
+def _packed_block(item: Item, p: Plan, k: Ptr, v: Ptr, place: _Place, j: int) -> Ptr:
+    """Pack a block of keys, and its values transposed. Returns the address for `keys_at` and `values_at`."""
+    number, keys = (j - place.start) // p.key_block, min(p.key_block, p.keys - j)
+    block = item.scratch + number % p.kept_blocks * p.block_size
+    if not _is_packed(item, p, place, j):
+        k, v = k + offset(p.k, 0, place.n, place.g, j), v + offset(p.v, 0, place.n, place.g, j)
         copy_block(k, p.k.row, 1, block + p.keys_at, p.features, 1, keys, p.features, 0)
         copy_block(v, 1, p.v.row, block + p.values_at, p.key_block, 1, p.value_features, keys, 0)
-        note[0] = source * _NOTED_BLOCKS + number + 1
+        scratch_note(item)[0] = place.source * _NOTED_BLOCKS + number + 1
     return block
+
+
+@inline
+def _enqueue_keys(item: Item, p: Plan, k: Ptr, v: Ptr, place: _Place, j: int) -> None:
+    if not _is_packed(item, p, place, j):
+        keys = min(p.key_block, p.keys - j)
+        enqueue(item.scratch, k + offset(p.k, 0, place.n, place.g, j), keys, p.features, p.k.row)
+        enqueue(item.scratch, v + offset(p.v, 0, place.n, place.g, j), keys, p.value_features, p.v.row)
+
+
+@inline
+def _look_ahead(item: Item, p: Plan, q: Ptr, k: Ptr, v: Ptr, y: Ptr, place: _Place, j: int) -> None:
+    """Queue what follows the block of keys from `j` on: the next block; and near the end, y and the next item."""
+    scratch, left = item.scratch, ceil_div(place.stop - j, p.key_block)
+    if left > 1:
+        clear_queue(scratch)
+        _enqueue_keys(item, p, k, v, place, j + p.key_block)
+    if left == 2 or (left == 1 and j == place.start):
+        result = y + offset(p.y, place.split, place.n, place.head, place.first)
+        enqueue(scratch, result, place.size, p.value_features, p.y.row)
+        after = _place_of(p, item.number + 1)
+        enqueue(scratch, q + offset(p.q, 0, after.n, after.head, after.first), after.size, p.features, p.q.row)
+        _enqueue_keys(item, p, k, v, after, after.start)
 
 
 @inline
@@ -69,14 +127,8 @@ def attend(
     rows: int, scale: float, rate: float, random_key: int, random_start: int,
 ) -> None:  # fmt: skip
     """Set y and `logsumexp`, which has so many `rows`; or their copies for one split of the keys, and its totals."""
-    scratch, panel, group, width = item.scratch, p.panel, p.heads // p.groups, p.value_features
-    blocks = ceil_div(p.queries, p.query_block)
-    rest, number = divmod(item.number, blocks)
-    source, member = divmod(rest, group)
-    rest, split = divmod(source, p.key_splits)
-    n, g = divmod(rest, p.groups)
-    head, first = g * group + member, (blocks - 1 - number) * p.query_block  # with `causal`, the longest item first
-    count = min(p.query_block, p.queries - first)
+    scratch, panel, width, place = item.scratch, p.panel, p.value_features, _place_of(p, item.number)
+    n, head, _, split, _, first, count, start, stop = place
     padded, dropout = round_up(count, panel), Dropout(rate, random_key, random_start)
     queries, sums, scores = scratch + p.queries_at, scratch + p.sums_at, scratch + p.scores_at
     maxima, totals = scratch + p.maxima_at, scratch + p.totals_at
@@ -84,14 +136,14 @@ def attend(
     scale_vectors(queries, padded * p.features, scale)
     set_vectors(maxima, padded, lowest(q))
     set_vectors(totals, padded, 0.0)
-    start = split * p.split_length
-    stop = min(start + p.split_length, p.keys)
+    clear_queue(scratch)
     if p.causal and start:  # some panels may see no key of this split
         set_vectors(sums, padded * width, 0.0)
-    for j in range(start, min(stop, first + count) if p.causal else stop, p.key_block):
+    for j in range(start, stop, p.key_block):
         keys, resumes = min(p.key_block, stop - j), int(j > start)
-        k_rows, v_rows = k + offset(p.k, 0, n, g, j), v + offset(p.v, 0, n, g, j)
-        block = _packed_block(item, p, k_rows, v_rows, source, (j - start) // p.key_block, keys)
+        block = _packed_block(item, p, k, v, place, j)
+        if p.prefetches:
+            _look_ahead(item, p, q, k, v, y, place, j)
         for at in range(0, count, panel):
             i, weighted = first + at, sums + at * width
             seen = min(keys, i + panel - j) if p.causal else keys
@@ -101,7 +153,7 @@ def attend(
                 extend_softmax(scores, seen, panel, maxima + at, totals + at, weighted, width * resumes)
                 if rate:
                     _drop_weights(p, scores, seen, dropout_from(dropout, p, n, head, i, j))
-                multiply_panel(p, tables, p.weighting, block + p.values_at, width, seen, scores, weighted, resumes)
+                multiply_panel(scratch, p, tables, p.weighting, block + p.values_at, width, seen, scores, weighted, resumes)
     row = split * rows + (n * p.heads + head) * p.queries + first
     for at in range(0, count, lanes(q)):
         factor = finish_softmax(load(maxima + at), load(totals + at), count - at, logsumexp, split_totals, row + at)

@@ -6,14 +6,15 @@ from llvmlite import ir
 from numba import types
 
 from hotloop.kernels.cpu.copying import copy_block
-from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS
-from hotloop.kernels.cpu.jit.compiler import inline
+from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, STRETCH, multiply_and_fetch
+from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, call, itemsize, null, primitive
 from hotloop.kernels.cpu.simd.formulas import load_each, store_each
 from hotloop.kernels.cpu.simd.vector import Vec, VectorType, emit_shuffle, lanes, load, splat, store
-from hotloop.kernels.cpu.tuning import TILE_BYTES
+from hotloop.kernels.cpu.tuning import TILE_BYTES, TILE_ROWS
 
 from .plan import ROWS_AT_ONCE, Plan, Product, Strides
+from .prefetching import dequeue, has_queued
 
 _ROWS = tuple(range(ROWS_AT_ONCE))
 
@@ -74,22 +75,36 @@ def unpack_queries(panels: Ptr, panel: int, count: int, features: int, rows: Ptr
         copy_block(panels + i * features, 1, panel, rows + i * pitch, pitch, 1, min(panel, count - i), features, 0)
 
 
+@routine
+def _multiply(
+    scratch: Ptr, p: Plan, tables: Ints, product: Product, a: Ptr, top: int, bottom: int, first: int, terms: int,
+    b: Ptr, c: Ptr, width: int, add: int,
+) -> None:  # fmt: skip
+    """Call the micro-kernel on one panel, and have it prefetch what is next in the queue."""
+    rows, columns, count = tables + (product.rows + top * ROW_WORDS), tables + product.columns, bottom - top
+    if has_queued(scratch):
+        ahead = dequeue(scratch, count // TILE_ROWS * ((terms - first) // STRETCH))
+        multiply_and_fetch(
+            p.microkernel, a, rows, count, columns, first, terms, tables, b, c, width, null(c), null(rows), ahead, add, 1
+        )
+    else:
+        call(p.microkernel, a, rows, count, columns, first, terms, tables, b, c, width, null(rows), add, 1)
+
+
 @inline
 def multiply_panel(
-    p: Plan, tables: Ints, product: Product, a: Ptr, rows: int, terms: int, b: Ptr, c: Ptr, add: int
+    scratch: Ptr, p: Plan, tables: Ints, product: Product, a: Ptr, rows: int, terms: int, b: Ptr, c: Ptr, add: int
 ) -> None:
     """Set the panel c, or `add` to it, the product of a matrix and the panel b."""
-    row_table, columns = tables + product.rows, tables + product.columns
-    call(p.microkernel, a, row_table, rows, columns, 0, terms, tables, b, c, p.panel, null(tables), add, 1)
+    _multiply(scratch, p, tables, product, a, 0, rows, 0, terms, b, c, p.panel, add)
 
 
 @inline
 def add_product(
-    p: Plan, tables: Ints, product: Product, a: Ptr, top: int, bottom: int, first: int, terms: int, b: Ptr, c: Ptr,
-    width: int,
+    scratch: Ptr, p: Plan, tables: Ints, product: Product, a: Ptr, top: int, bottom: int, first: int, terms: int,
+    b: Ptr, c: Ptr, width: int,
 ) -> None:  # fmt: skip
     """Add to rows `top` up to `bottom` of c the terms from `first` on of `a @ b`, for a b from `pack_panels`."""
-    rows, columns, step = tables + (product.rows + top * ROW_WORDS), tables + product.columns, TILE_BYTES // itemsize(c)
-    for at in range(0, width, step):
-        right, part = b + at * terms, min(step, width - at)
-        call(p.microkernel, a, rows, bottom - top, columns, first, terms, tables, right, c + at, part, null(rows), 1, 1)
+    step = TILE_BYTES // itemsize(c)
+    for j in range(0, width, step):
+        _multiply(scratch, p, tables, product, a, top, bottom, first, terms, b + j * terms, c + j, min(step, width - j), 1)

@@ -16,12 +16,15 @@ from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Schedule
 from hotloop.kernels.cpu.tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, TILE_ROWS, TILE_VECTORS
 
+from .prefetching import QUEUE_BYTES
+
 ROWS_AT_ONCE = 4  # of a panel that go through an exponential together, which hides its latency
 _KEY_MULTIPLE = 12  # a block of keys has whole tiles and whole groups of `ROWS_AT_ONCE`
 _FORWARD_KEYS = 192  # the most in a block: a panel of their scores stays in L1
 _BACKWARD_KEYS, _BACKWARD_QUERIES = 132, 128  # the most in a block: the weights and their gradients stay in L2
 _STREAMED_KEYS = 64  # in a block for few queries: its values are prefetched while its keys are multiplied
 _KEPT_BYTES = 1 << 20  # the most for packed keys and values that several blocks of queries use
+_CACHED_BYTES = 2 * BLOCK_BYTES
 _FEW_ITEMS = 8  # to get so many items, the work is cut finer than is efficient on one core
 _SOFTMAX_WORK = 24  # vector instructions for a vector of scores
 
@@ -66,6 +69,7 @@ class Plan(Struct):
     v: Strides
     mask: Strides
     y: Strides
+    prefetches: int  # whether the operands are too large to be in L2 already
     panel: int  # the queries in a panel
     query_block: int
     key_block: int
@@ -146,7 +150,7 @@ class _Scratch:
     """Hands out regions of the scratch, each from the start of a cache line."""
 
     def __init__(self, itemsize: int) -> None:
-        self.size, self._line = 0, LINE_BYTES // itemsize
+        self.size, self._line = round_up(QUEUE_BYTES, LINE_BYTES) // itemsize, LINE_BYTES // itemsize
 
     def take(self, elements: int) -> int:
         start = self.size
@@ -154,9 +158,11 @@ class _Scratch:
         return start
 
 
-def _described(problem: Attention) -> Plan:
+def _described(problem: Attention, itemsize: int) -> Plan:
     sizes = "heads", "groups", "queries", "keys", "features", "value_features", "causal"
-    return Plan(**{name: getattr(problem, name) for name in sizes})
+    rows = problem.batch * (problem.heads * problem.queries + problem.groups * problem.keys)
+    prefetches = rows * (problem.features + problem.value_features) * itemsize > _CACHED_BYTES
+    return Plan(**{name: getattr(problem, name) for name in sizes}, prefetches=prefetches)
 
 
 def _seen_keys(problem: Attention) -> int:
@@ -200,7 +206,7 @@ def has_few_queries(problem: Attention, itemsize: int) -> bool:
 
 
 def plan_forward(problem: Attention, itemsize: int) -> tuple[Plan, Tables, Schedule]:
-    p, scratch, work = _described(problem), _Scratch(itemsize), _work(problem, itemsize, 1)
+    p, scratch, work = _described(problem, itemsize), _Scratch(itemsize), _work(problem, itemsize, 1)
     heads, keys, width = problem.batch * p.heads, _seen_keys(problem), p.features + p.value_features
     p.panel = _panel(p.queries, itemsize)
     length = ceil_div(p.queries, _pieces(heads, p.queries, 256, 64, work))
@@ -228,7 +234,7 @@ def plan_forward(problem: Attention, itemsize: int) -> tuple[Plan, Tables, Sched
 def plan_few_queries(problem: Attention, itemsize: int) -> tuple[Plan, Tables, Schedule]:
     """Here a block of queries is all those that share a head of keys. Each has a row of scores, and a vector for its
     maximum and for its total."""
-    p, scratch, work = _described(problem), _Scratch(itemsize), _work(problem, itemsize, 1)
+    p, scratch, work = _described(problem, itemsize), _Scratch(itemsize), _work(problem, itemsize, 1)
     items, keys, lanes = problem.batch * p.groups, _seen_keys(problem), VECTOR_BYTES // itemsize
     p.query_block, p.key_block = p.heads // p.groups * p.queries, _STREAMED_KEYS
     p.split_length = round_up(ceil_div(keys, _pieces(items, keys, 2048, 256, work)), p.key_block)
@@ -256,7 +262,7 @@ def _split_backward(problem: Attention, p: Plan, b: BackwardPlan, work: int) -> 
 
 
 def plan_backward(problem: Attention, itemsize: int) -> tuple[Plan, BackwardPlan, Tables, Schedule]:
-    p, b, scratch, work = _described(problem), BackwardPlan(), _Scratch(itemsize), _work(problem, itemsize, 3)
+    p, b, scratch, work = _described(problem, itemsize), BackwardPlan(), _Scratch(itemsize), _work(problem, itemsize, 3)
     lanes, group = VECTOR_BYTES // itemsize, p.heads // p.groups
     _split_backward(problem, p, b, work)
     p.panel = _panel(p.queries, itemsize)

@@ -107,7 +107,7 @@ def score_panel(
 ) -> None:  # fmt: skip
     """Compute the panel of scores for the queries from `i` on, which are scaled already, and the keys from `j` on."""
     panel = p.panel
-    multiply_panel(p, tables, p.scoring, packed_keys, keys, p.features, packed_queries, scores, 0)
+    multiply_panel(scratch, p, tables, p.scoring, packed_keys, keys, p.features, packed_queries, scores, 0)
     if p.formula:
         call(p.formula, scores, slopes, keys, panel, i, j, p.first_head + head, 0)
     if p.mask_itemsize and p.mask.row == 0:
