@@ -11,7 +11,7 @@ so no two items add to the same rows, and each sum has a fixed order.
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.copying import copy_block, pack_panels
+from hotloop.kernels.cpu.copying import pack_panels
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
 from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of
@@ -36,13 +36,14 @@ from hotloop.kernels.formulas.attention import COARSE_LOGSUMEXP
 
 from .panels import (
     add_product,
+    copy_rows,
     load_rows,
     multiply_panel,
     offset,
     pack_queries,
-    scale_vectors,
     set_vectors,
     store_rows,
+    transpose,
     unpack_queries,
 )
 from .plan import ROWS_AT_ONCE, BackwardPlan, Plan
@@ -117,12 +118,11 @@ def _measure_again(item: Item, p: Plan, b: BackwardPlan, given: _Operands, queri
     maxima = _maxima_of(item, p, b, queries) + at
     totals, g = maxima + b.padded_queries, head // (p.heads // p.groups)
     pack_queries(given.q + offset(p.q, 0, n, head, i), p.q.row, min(panel, p.queries - i), p.features, packed, panel)
-    scale_vectors(packed, panel * p.features, given.scale)
     set_vectors(maxima, panel, lowest(maxima))
     stop = min(p.keys, i + panel) if p.causal else p.keys
     for j in range(0, stop, p.key_block):
         count = min(p.key_block, stop - j)
-        copy_block(given.k + offset(p.k, 0, n, g, j), p.k.row, 1, keys, p.features, 1, count, p.features, 0)
+        copy_rows(given.k + offset(p.k, 0, n, g, j), p.k.row, keys, p.features, count, p.features, given.scale, 0)
         score_panel(
             scores, scratch + b.slopes_at, scratch, p, given.tables, packed, keys, given.mask, n, head, i, j, count
         )
@@ -153,46 +153,47 @@ def _split_logsumexp(item: Item, p: Plan, b: BackwardPlan, given: _Operands, log
 
 
 @inline
-def _resume_sums(gradient: Ptr, at: int, row: int, sums: Ptr, pitch: int, keys: int, width: int, resumes: int) -> None:
-    if address_of(gradient) and resumes:
-        copy_block(gradient + at, row, 1, sums, pitch, 1, keys, width, 0)
-    elif address_of(gradient):
-        set_vectors(sums, keys * pitch, 0.0)
+def _pack_keys(p: Plan, b: BackwardPlan, given: _Operands, place: _Place, j: int, block: Ptr) -> None:
+    """Pack a block of k, scaled, as it is and transposed; and of v. Their gradients' sums start at zero."""
+    k, v = given.k + offset(p.k, 0, place.n, place.g, j), given.v + offset(p.v, 0, place.n, place.g, j)
+    keys = min(p.key_block, p.keys - j)
+    copy_rows(k, p.k.row, block + p.keys_at, p.features, keys, p.features, given.scale, 0)
+    transpose(block + p.keys_at, p.features, block + b.transposed_keys_at, p.transposed_pitch, keys, p.features)
+    copy_rows(v, p.v.row, block + p.values_at, p.value_features, keys, p.value_features, 1.0, 0)
+    set_vectors(block + b.dk_at, keys * b.key_pitch, 0.0)
+    set_vectors(block + b.dv_at, keys * b.value_pitch, 0.0)
 
 
 @inline
-def _pack_keys(p: Plan, b: BackwardPlan, given: _Operands, n: int, g: int, j: int, keys: int, block: Ptr) -> None:
-    packed, transposed = block + p.keys_at, block + b.transposed_keys_at
-    copy_block(given.k + offset(p.k, 0, n, g, j), p.k.row, 1, packed, p.features, 1, keys, p.features, 0)
-    width = p.value_features
-    copy_block(given.v + offset(p.v, 0, n, g, j), p.v.row, 1, block + p.values_at, width, 1, keys, width, 0)
-    if address_of(given.dq):
-        copy_block(packed, 1, p.features, transposed, p.key_block, 1, p.features, keys, 0)
-        scale_vectors(transposed, p.features * p.key_block, given.scale)
+def _write_keys(p: Plan, b: BackwardPlan, given: _Operands, place: _Place, j: int, block: Ptr, add: int) -> None:
+    """Set a block of dk and of dv, or `add` to them, from their sums."""
+    keys = min(p.key_block, p.keys - j)
+    if address_of(given.dk):
+        dk = given.dk + offset(b.dk, place.query_split, place.n, place.g, j)
+        copy_rows(block + b.dk_at, b.key_pitch, dk, b.dk.row, keys, p.features, given.scale, add)
+    if address_of(given.dv):
+        dv = given.dv + offset(b.dv, place.query_split, place.n, place.g, j)
+        copy_rows(block + b.dv_at, b.value_pitch, dv, b.dv.row, keys, p.value_features, 1.0, add)
 
 
 @inline
 def _pack_query_block(scratch: Ptr, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries) -> None:
-    """Pack q, scaled, and dy: transposed for the scores and their gradients, and as they are for dk and dv."""
+    """Pack q and dy, as they are for dk and dv, and transposed for the scores and their gradients. Find the deltas."""
     n, head, first, count = queries
-    panel, width = p.panel, p.value_features
     q, dy = given.q + offset(p.q, 0, n, head, first), given.dy + offset(b.dy, 0, n, head, first)
-    if address_of(given.dk):
-        pack_panels(q, p.q.row, 1, count, p.features, scratch + b.q_rows_at, count, 0)
-        scale_vectors(scratch + b.q_rows_at, count * b.key_pitch, given.scale)
-    pack_queries(q, p.q.row, count, p.features, scratch + p.queries_at, panel)
-    scale_vectors(scratch + p.queries_at, round_up(count, panel) * p.features, given.scale)
-    if address_of(given.dv):
-        pack_panels(dy, b.dy.row, 1, count, width, scratch + b.dy_rows_at, count, 0)
-    pack_queries(dy, b.dy.row, count, width, scratch + b.dy_at, panel)
-    for at in range(0, count, panel):
-        y, dy_panel = scratch + b.y_at, scratch + (b.dy_at + at * width)
-        pack_queries(given.y + offset(p.y, 0, n, head, first + at), p.y.row, min(panel, count - at), width, y, panel)
-        for i in range(0, panel, lanes(y)):
-            delta = splat(y, 0.0)
-            for feature in range(i, width * panel, panel):
-                delta = fma(load(y + feature), load(dy_panel + feature), delta)
-            store(scratch + (b.deltas_at + at + i), delta)
+    y, width = given.y + offset(p.y, 0, n, head, first), p.value_features
+    for at in range(0, count, p.panel):  # a panel's rows are read again while they are in L1
+        rows, q_rows, dy_rows = min(p.panel, count - at), q + at * p.q.row, dy + at * b.dy.row
+        pack_panels(q_rows, p.q.row, 1, rows, p.features, scratch + b.q_rows_at, count, at)
+        transpose(q_rows, p.q.row, scratch + (p.queries_at + at * p.features), p.panel, rows, p.features)
+        pack_panels(dy_rows, b.dy.row, 1, rows, width, scratch + b.dy_rows_at, count, at)
+        transpose(dy_rows, b.dy.row, scratch + (b.dy_at + at * width), p.panel, rows, width)
+        for i in range(at, at + rows):
+            delta, y_row, dy_row = splat(y, 0.0), y + i * p.y.row, dy + i * b.dy.row
+            for feature in range(0, width, lanes(y)):
+                left = width - feature
+                delta = fma(load_first(y_row + feature, left), load_first(dy_row + feature, left), delta)
+            scratch[b.deltas_at + i] = lane_sum(delta)
 
 
 @inline
@@ -263,16 +264,22 @@ def _take_pair(
             store(gradients + place, weighted(load(gradients + place), load(slopes + place)))
         if address_of(given.dq):
             sums = scratch + (p.sums_at + at * p.features)
-            multiply_panel(scratch, p, tables, p.weighting, block + b.transposed_keys_at, p.features, seen, gradients, sums, 1)
+            multiply_panel(
+                scratch, p, tables, p.weighting, block + b.transposed_keys_at, p.features, seen, gradients, sums, 1
+            )
     top = 0
     for at in range(0, count, panel):  # the keys that this panel is the first to see take it and the later ones
         bottom = _seen(p, first + at, j, keys)
         if top < bottom and address_of(given.dk):
             right, sums = scratch + b.q_rows_at, block + b.dk_at
-            add_product(scratch, p, tables, b.key_gradient, all_gradients, top, bottom, at, count, right, sums, b.key_pitch)
+            add_product(
+                scratch, p, tables, b.key_gradient, all_gradients, top, bottom, at, count, right, sums, b.key_pitch
+            )
         if top < bottom and address_of(given.dv):
             right, sums = scratch + b.dy_rows_at, block + b.dv_at
-            add_product(scratch, p, tables, b.value_gradient, all_scores, top, bottom, at, count, right, sums, b.value_pitch)
+            add_product(
+                scratch, p, tables, b.value_gradient, all_scores, top, bottom, at, count, right, sums, b.value_pitch
+            )
         top = bottom
 
 
@@ -342,28 +349,17 @@ def _take_queries(
 @inline
 def _take_parts(item: Item, p: Plan, b: BackwardPlan, given: _Operands) -> None:
     """Pair a part of the keys with a part of the queries. As many keys as the scratch holds are packed at a time."""
-    place, apart, width = _place_of(p, b, item.number, item.lap), _key_step(p, b), p.value_features
-    n, g, _, query_split, start, query_part = place
-    dk_at, dv_at = offset(b.dk, query_split, n, g, 0), offset(b.dv, query_split, n, g, 0)
-    query_blocks, resumes = p.heads // p.groups * ceil_div(p.queries, p.query_block), item.lap
-    for first in range(start, max(p.keys, start + 1), p.kept_blocks * apart):  # once even without keys, for dq's zeros
+    place, apart = _place_of(p, b, item.number, item.lap), _key_step(p, b)
+    query_blocks = p.heads // p.groups * ceil_div(p.queries, p.query_block)
+    end = max(p.keys, place.start + 1)  # a part without keys still writes zeros to dq
+    for first in range(place.start, end, p.kept_blocks * apart):
         stop = min(first + p.kept_blocks * apart, p.keys)
         for j in range(first, stop, apart):
-            block, keys = item.scratch + (j - first) // apart * p.block_size, min(p.key_block, p.keys - j)
-            _pack_keys(p, b, given, n, g, j, keys, block)
-            dk_sums, dv_sums = block + b.dk_at, block + b.dv_at
-            _resume_sums(given.dk, dk_at + j * b.dk.row, b.dk.row, dk_sums, b.key_pitch, keys, p.features, resumes)
-            _resume_sums(given.dv, dv_at + j * b.dv.row, b.dv.row, dv_sums, b.value_pitch, keys, width, resumes)
-        for number in range(query_part, query_blocks, b.query_splits * b.parts):
+            _pack_keys(p, b, given, place, j, item.scratch + (j - first) // apart * p.block_size)
+        for number in range(place.query_part, query_blocks, b.query_splits * b.parts):
             _take_queries(item, p, b, given, place, number, first, stop)
         for j in range(first, stop, apart):
-            block, keys = item.scratch + (j - first) // apart * p.block_size, min(p.key_block, p.keys - j)
-            if address_of(given.dk):
-                dk = given.dk + (dk_at + j * b.dk.row)
-                copy_block(block + b.dk_at, b.key_pitch, 1, dk, b.dk.row, 1, keys, p.features, 0)
-            if address_of(given.dv):
-                dv = given.dv + (dv_at + j * b.dv.row)
-                copy_block(block + b.dv_at, b.value_pitch, 1, dv, b.dv.row, 1, keys, width, 0)
+            _write_keys(p, b, given, place, j, item.scratch + (j - first) // apart * p.block_size, item.lap)
 
 
 @Kernel

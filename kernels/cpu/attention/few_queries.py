@@ -24,7 +24,7 @@ from hotloop.kernels.cpu.simd.vector import (
 )
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
-from .panels import add_product, offset, scale_vectors, set_vectors
+from .panels import add_product, copy_rows, offset, set_vectors
 from .plan import Plan
 from .prefetching import clear_queue
 from .scores import HIDDEN, mask_from
@@ -89,8 +89,7 @@ def attend_few(
     maxima, totals, values = scratch + p.maxima_at, scratch + p.totals_at, scratch + p.values_at
     for member in range(group):
         source, dest = q + offset(p.q, 0, n, g * group + member, 0), queries + member * p.queries * p.features
-        copy_block(source, p.q.row, 1, dest, p.features, 1, p.queries, p.features, 0)
-    scale_vectors(queries, count * p.features, scale)
+        copy_rows(source, p.q.row, dest, p.features, p.queries, p.features, scale, 0)
     set_vectors(maxima, count * step, lowest(q))
     set_vectors(totals, count * step, 0.0)
     set_vectors(sums, count * pitch, 0.0)

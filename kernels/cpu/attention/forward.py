@@ -6,7 +6,6 @@ are in L1. Where the queries make too few items, the keys are split too, and a s
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
 from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, null
@@ -24,13 +23,14 @@ from hotloop.kernels.cpu.simd.vector import (
 )
 
 from .panels import (
+    copy_rows,
     load_rows,
     multiply_panel,
     offset,
     pack_queries,
-    scale_vectors,
     set_vectors,
     store_rows,
+    transpose,
     unpack_queries,
 )
 from .plan import ROWS_AT_ONCE, Plan, Strides
@@ -77,14 +77,14 @@ def _is_packed(item: Item, p: Plan, place: _Place, j: int) -> bool:
 
 
 @inline
-def _packed_block(item: Item, p: Plan, k: Ptr, v: Ptr, place: _Place, j: int) -> Ptr:
-    """Pack a block of keys, and its values transposed. Returns the address for `keys_at` and `values_at`."""
+def _packed_block(item: Item, p: Plan, k: Ptr, v: Ptr, scale: float, place: _Place, j: int) -> Ptr:
+    """Pack a block of keys, scaled, and of values, transposed. Returns the address for `keys_at` and `values_at`."""
     number, keys = (j - place.start) // p.key_block, min(p.key_block, p.keys - j)
     block = item.scratch + number % p.kept_blocks * p.block_size
     if not _is_packed(item, p, place, j):
         k, v = k + offset(p.k, 0, place.n, place.g, j), v + offset(p.v, 0, place.n, place.g, j)
-        copy_block(k, p.k.row, 1, block + p.keys_at, p.features, 1, keys, p.features, 0)
-        copy_block(v, 1, p.v.row, block + p.values_at, p.key_block, 1, p.value_features, keys, 0)
+        copy_rows(k, p.k.row, block + p.keys_at, p.features, keys, p.features, scale, 0)
+        transpose(v, p.v.row, block + p.values_at, p.transposed_pitch, keys, p.value_features)
         scratch_note(item)[0] = place.source * _NOTED_BLOCKS + number + 1
     return block
 
@@ -133,7 +133,6 @@ def attend(
     queries, sums, scores = scratch + p.queries_at, scratch + p.sums_at, scratch + p.scores_at
     maxima, totals = scratch + p.maxima_at, scratch + p.totals_at
     pack_queries(q + offset(p.q, 0, n, head, first), p.q.row, count, p.features, queries, panel)
-    scale_vectors(queries, padded * p.features, scale)
     set_vectors(maxima, padded, lowest(q))
     set_vectors(totals, padded, 0.0)
     clear_queue(scratch)
@@ -141,7 +140,7 @@ def attend(
         set_vectors(sums, padded * width, 0.0)
     for j in range(start, stop, p.key_block):
         keys, resumes = min(p.key_block, stop - j), int(j > start)
-        block = _packed_block(item, p, k, v, place, j)
+        block = _packed_block(item, p, k, v, scale, place, j)
         if p.prefetches:
             _look_ahead(item, p, q, k, v, y, place, j)
         for at in range(0, count, panel):
@@ -153,7 +152,9 @@ def attend(
                 extend_softmax(scores, seen, panel, maxima + at, totals + at, weighted, width * resumes)
                 if rate:
                     _drop_weights(p, scores, seen, dropout_from(dropout, p, n, head, i, j))
-                multiply_panel(scratch, p, tables, p.weighting, block + p.values_at, width, seen, scores, weighted, resumes)
+                multiply_panel(
+                    scratch, p, tables, p.weighting, block + p.values_at, width, seen, scores, weighted, resumes
+                )
     row = split * rows + (n * p.heads + head) * p.queries + first
     for at in range(0, count, lanes(q)):
         factor = finish_softmax(load(maxima + at), load(totals + at), count - at, logsumexp, split_totals, row + at)

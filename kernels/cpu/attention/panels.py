@@ -9,8 +9,20 @@ from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, STRETCH, multiply_and_fetch
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, call, itemsize, null, primitive
+from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.simd.formulas import load_each, store_each
-from hotloop.kernels.cpu.simd.vector import Vec, VectorType, emit_shuffle, lanes, load, splat, store
+from hotloop.kernels.cpu.simd.tile import transpose_square
+from hotloop.kernels.cpu.simd.vector import (
+    Vec,
+    VectorType,
+    emit_shuffle,
+    lanes,
+    load,
+    load_first,
+    splat,
+    store,
+    store_first,
+)
 from hotloop.kernels.cpu.tuning import TILE_BYTES, TILE_ROWS
 
 from .plan import ROWS_AT_ONCE, Plan, Product, Strides
@@ -55,24 +67,53 @@ def set_vectors(x: Ptr, count: int, value: float) -> None:
         store(x + i, splat(x, value))
 
 
-@inline
-def scale_vectors(x: Ptr, count: int, factor: float) -> None:
-    """Scale scratch memory, in whole vectors."""
-    for i in range(0, count, lanes(x)):
-        store(x + i, load(x + i) * factor)
+@routine
+def copy_rows(source: Ptr, s_row: int, dest: Ptr, d_row: int, rows: int, width: int, factor: float, add: int) -> None:
+    """Set contiguous rows, or `add` to them, a multiple of others."""
+    step, factors = lanes(dest), splat(dest, factor)
+    paired = 0 if add else width - width % (2 * step)
+    for _ in range(rows):
+        for j in range(0, paired, 2 * step):
+            store(dest + j, load(source + j) * factors)
+            store(dest + (j + step), load(source + (j + step)) * factors)
+        for j in range(paired, width, step):
+            value = load_first(source + j, width - j) * factors
+            store_first(dest + j, value + load_first(dest + j, width - j) if add else value, width - j)
+        source, dest = source + s_row, dest + d_row
+
+
+@routine
+def transpose(source: Ptr, s_row: int, dest: Ptr, d_row: int, rows: int, columns: int) -> None:
+    """`dest[j, i] = source[i, j]` for a small block, on which `copy_block` would spend half its time in prefetching.
+
+    It runs along the rows of the side whose rows are further apart. The last squares overlap the others.
+    """
+    step = lanes(dest)
+    if min(rows, columns) < step:
+        copy_block(source, 1, s_row, dest, d_row, 1, columns, rows, 0)
+        return
+    runs, length, s_run, d_run, s_step, d_step = rows, columns, s_row, 1, 1, d_row
+    if abs(d_row) > abs(s_row):
+        runs, length, s_run, d_run, s_step, d_step = columns, rows, 1, d_row, s_row, 1
+    for run in range(0, runs, step):
+        s, d = source + min(run, runs - step) * s_run, dest + min(run, runs - step) * d_run
+        for at in range(0, length - step + 1, step):
+            transpose_square(s + at * s_step, s_row, d + at * d_step, d_row, VECTOR_BYTES)
+        if length % step:
+            transpose_square(s + (length - step) * s_step, s_row, d + (length - step) * d_step, d_row, VECTOR_BYTES)
 
 
 @inline
 def pack_queries(rows: Ptr, pitch: int, count: int, features: int, panels: Ptr, panel: int) -> None:
     """Transpose a row for each query into panels with a lane for each. The lanes beyond `count` hold anything."""
     for i in range(0, count, panel):
-        copy_block(rows + i * pitch, 1, pitch, panels + i * features, panel, 1, features, min(panel, count - i), 0)
+        transpose(rows + i * pitch, pitch, panels + i * features, panel, min(panel, count - i), features)
 
 
 @inline
 def unpack_queries(panels: Ptr, panel: int, count: int, features: int, rows: Ptr, pitch: int) -> None:
     for i in range(0, count, panel):
-        copy_block(panels + i * features, 1, panel, rows + i * pitch, pitch, 1, min(panel, count - i), features, 0)
+        transpose(panels + i * features, panel, rows + i * pitch, pitch, features, min(panel, count - i))
 
 
 @routine
@@ -85,7 +126,22 @@ def _multiply(
     if has_queued(scratch):
         ahead = dequeue(scratch, count // TILE_ROWS * ((terms - first) // STRETCH))
         multiply_and_fetch(
-            p.microkernel, a, rows, count, columns, first, terms, tables, b, c, width, null(c), null(rows), ahead, add, 1
+            p.microkernel,
+            a,
+            rows,
+            count,
+            columns,
+            first,
+            terms,
+            tables,
+            b,
+            c,
+            width,
+            null(c),
+            null(rows),
+            ahead,
+            add,
+            1,
         )
     else:
         call(p.microkernel, a, rows, count, columns, first, terms, tables, b, c, width, null(rows), add, 1)
@@ -107,4 +163,6 @@ def add_product(
     """Add to rows `top` up to `bottom` of c the terms from `first` on of `a @ b`, for a b from `pack_panels`."""
     step = TILE_BYTES // itemsize(c)
     for j in range(0, width, step):
-        _multiply(scratch, p, tables, product, a, top, bottom, first, terms, b + j * terms, c + j, min(step, width - j), 1)
+        _multiply(
+            scratch, p, tables, product, a, top, bottom, first, terms, b + j * terms, c + j, min(step, width - j), 1
+        )

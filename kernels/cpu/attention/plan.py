@@ -11,16 +11,17 @@ import numpy as np
 
 from hotloop.kernels.core.integers import ceil_div, clip, even_size, round_up
 from hotloop.kernels.core.problems import LARGEST_SIZE, Attention
+from hotloop.kernels.cpu.jit.integers import spread_pitch
 from hotloop.kernels.cpu.jit.memory import Struct, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Schedule
-from hotloop.kernels.cpu.tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, TILE_ROWS, TILE_VECTORS
+from hotloop.kernels.cpu.tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, TILE_BYTES, TILE_ROWS, TILE_VECTORS
 
 from .prefetching import QUEUE_BYTES
 
 ROWS_AT_ONCE = 4  # of a panel that go through an exponential together, which hides its latency
 _KEY_MULTIPLE = 12  # a block of keys has whole tiles and whole groups of `ROWS_AT_ONCE`
-_FORWARD_KEYS = 192  # the most in a block: a panel of their scores stays in L1
+_FORWARD_KEYS = min((24 << 10) // TILE_BYTES, 264)  # the most in a block: a panel of their scores stays in L1
 _BACKWARD_KEYS, _BACKWARD_QUERIES = 132, 128  # the most in a block: the weights and their gradients stay in L2
 _STREAMED_KEYS = 64  # in a block for few queries: its values are prefetched while its keys are multiplied
 _KEPT_BYTES = 1 << 20  # the most for packed keys and values that several blocks of queries use
@@ -73,6 +74,7 @@ class Plan(Struct):
     panel: int  # the queries in a panel
     query_block: int
     key_block: int
+    transposed_pitch: int  # of a transposed block of values or of keys
     kept_blocks: int  # the blocks of keys that the scratch has room for ...
     block_size: int  # ... and the elements that each takes, with all that is packed beside it
     key_splits: int  # each split of the keys writes a copy of y or of dq ...
@@ -110,7 +112,6 @@ class BackwardPlan(Struct):
     dy_at: int
     q_rows_at: int
     dy_rows_at: int
-    y_at: int
     deltas_at: int
     gradients_at: int
     slopes_at: int
@@ -200,6 +201,10 @@ def _key_block(keys: int, most: int, problem: Attention, itemsize: int) -> int:
     return even_size(keys, clip(fitting, 4 * _KEY_MULTIPLE, most), _KEY_MULTIPLE)
 
 
+def _pitch(keys: int, itemsize: int) -> int:
+    return spread_pitch(round_up(keys, VECTOR_BYTES // itemsize), itemsize)
+
+
 def has_few_queries(problem: Attention, itemsize: int) -> bool:
     """Whether a head's queries would leave most of a vector's lanes empty."""
     return problem.queries <= max(VECTOR_BYTES // itemsize // 2, 1)
@@ -214,18 +219,19 @@ def plan_forward(problem: Attention, itemsize: int) -> tuple[Plan, Tables, Sched
     items = heads * ceil_div(p.queries, p.query_block)
     length = ceil_div(keys, _pieces(items, keys, 2048, 256, work))
     p.key_block = _key_block(length, _FORWARD_KEYS, problem, itemsize)
-    p.split_length = round_up(length, p.key_block)
+    p.transposed_pitch, p.split_length = _pitch(p.key_block, itemsize), round_up(length, p.key_block)
     p.key_splits = ceil_div(keys, p.split_length)
     is_shared = items > problem.batch * p.groups and p.split_length * width * itemsize <= _KEPT_BYTES
     p.kept_blocks = p.split_length // p.key_block if is_shared else 1
     tables, (p.scoring, p.weighting) = _tables(
         _Matrix(p.key_block, p.features, p.panel, p.features),
-        _Matrix(p.value_features, p.key_block, p.panel, p.key_block),
+        _Matrix(p.value_features, p.transposed_pitch, p.panel, p.key_block),
     )
     p.queries_at, p.sums_at = scratch.take(p.query_block * p.features), scratch.take(p.query_block * p.value_features)
     p.maxima_at, p.totals_at = scratch.take(p.query_block), scratch.take(p.query_block)
     p.scores_at, p.mask_at = scratch.take(p.key_block * p.panel), scratch.take(2 * p.key_block * p.panel)
-    p.keys_at, p.values_at = scratch.take(p.key_block * p.features), scratch.take(p.key_block * p.value_features)
+    p.keys_at = scratch.take(p.key_block * p.features)
+    p.values_at = scratch.take(p.value_features * p.transposed_pitch)
     p.block_size = scratch.size - p.keys_at
     scratch.take((p.kept_blocks - 1) * p.block_size)
     return p, tables, Schedule(items * p.key_splits, scratch_bytes=scratch.size * itemsize, work=work)
@@ -272,21 +278,22 @@ def plan_backward(problem: Attention, itemsize: int) -> tuple[Plan, BackwardPlan
     length = ceil_div(p.keys, b.parts * p.key_splits)
     p.key_block = _key_block(length, _BACKWARD_KEYS, problem, itemsize)
     b.key_pitch, b.value_pitch = round_up(p.features, lanes), round_up(p.value_features, lanes)
-    b.padded_queries = round_up(p.queries, p.panel)
+    p.transposed_pitch, b.padded_queries = _pitch(p.key_block, itemsize), round_up(p.queries, p.panel)
     by_panel = p.query_block, p.panel, p.key_block * p.panel
     tables, (p.scoring, b.value_scoring, p.weighting, b.key_gradient, b.value_gradient) = _tables(
         _Matrix(p.key_block, p.features, p.panel, p.features),
         _Matrix(p.key_block, p.value_features, p.panel, p.value_features),
-        _Matrix(p.features, p.key_block, p.panel, p.key_block),
+        _Matrix(p.features, p.transposed_pitch, p.panel, p.key_block),
         _Matrix(p.key_block, p.panel, b.key_pitch, *by_panel),
         _Matrix(p.key_block, p.panel, b.value_pitch, *by_panel),
     )
     p.queries_at, p.sums_at, b.q_rows_at = (scratch.take(p.query_block * b.key_pitch) for _ in range(3))
     b.dy_at, b.dy_rows_at = (scratch.take(p.query_block * b.value_pitch) for _ in range(2))
-    b.y_at, b.deltas_at = scratch.take(p.panel * p.value_features), scratch.take(p.query_block)
+    b.deltas_at = scratch.take(p.query_block)
     p.scores_at, b.gradients_at = (scratch.take(p.query_block * p.key_block) for _ in range(2))
     b.slopes_at, p.mask_at = scratch.take(p.key_block * p.panel), scratch.take(2 * p.key_block * p.panel)
-    p.keys_at, b.transposed_keys_at, b.dk_at = (scratch.take(p.key_block * b.key_pitch) for _ in range(3))
+    p.keys_at, b.dk_at = (scratch.take(p.key_block * b.key_pitch) for _ in range(2))
+    b.transposed_keys_at = scratch.take(p.features * p.transposed_pitch)
     p.values_at, b.dv_at = (scratch.take(p.key_block * b.value_pitch) for _ in range(2))
     p.block_size = scratch.size - p.keys_at
     p.kept_blocks = even_size(ceil_div(length, p.key_block), _KEPT_BYTES // (p.block_size * itemsize), 1)

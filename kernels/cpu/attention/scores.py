@@ -13,7 +13,7 @@ from hotloop.kernels.cpu.jit.memory import I8, Bytes, Ints, Ptr, address_of, cal
 from hotloop.kernels.cpu.simd.formulas import compiled, specialised
 from hotloop.kernels.cpu.simd.vector import VectorType, lanes, load, splat, store, where
 
-from .panels import multiply_panel, offset, set_vectors
+from .panels import multiply_panel, offset, set_vectors, transpose
 from .plan import Plan
 
 HIDDEN = -math.inf  # the score of a key that takes no part
@@ -95,7 +95,7 @@ def _mask_pairs(p: Plan, scores: Ptr, keys: int, count: int, mask: Bytes, staged
             store(dest + key, _load_flags(dest, flags + key))
         for key in range(whole, keys):
             dest[key] = flags[key * column]
-    copy_block(reals, 1, keys, staged, panel, 1, keys, count, 0)
+    transpose(reals, keys, staged, panel, count, keys)
     for at in range(0, keys * panel, step):
         store(scores + at, where(load(staged + at) == 0.0, HIDDEN, load(scores + at)))
 
@@ -105,7 +105,7 @@ def score_panel(
     scores: Ptr, slopes: Ptr, scratch: Ptr, p: Plan, tables: Ints, packed_queries: Ptr, packed_keys: Ptr, mask: Bytes,
     n: int, head: int, i: int, j: int, keys: int,
 ) -> None:  # fmt: skip
-    """Compute the panel of scores for the queries from `i` on, which are scaled already, and the keys from `j` on."""
+    """Compute the panel of scores for the queries from `i` on and the keys from `j` on, which are scaled already."""
     panel = p.panel
     multiply_panel(scratch, p, tables, p.scoring, packed_keys, keys, p.features, packed_queries, scores, 0)
     if p.formula:
