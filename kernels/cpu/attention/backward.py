@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from hotloop.kernels.cpu.copying import pack_panels
 from hotloop.kernels.cpu.jit.compiler import inline
-from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
+from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
 from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import (
@@ -34,10 +34,12 @@ from hotloop.kernels.cpu.simd.vmath import log
 from hotloop.kernels.cpu.tuning import TILE_ROWS
 from hotloop.kernels.formulas.attention import COARSE_LOGSUMEXP
 
+from .extents import seen_keys
 from .panels import (
     add_product,
     copy_rows,
     load_rows,
+    lowest,
     multiply_panel,
     offset,
     pack_queries,
@@ -46,10 +48,10 @@ from .panels import (
     transpose,
     unpack_queries,
 )
-from .plan import ROWS_AT_ONCE, BackwardPlan, Plan
+from .plan import KEY_MULTIPLE, ROWS_AT_ONCE, BackwardPlan, Plan
 from .prefetching import clear_queue, enqueue
 from .scores import HIDDEN, score_panel
-from .softmax import Dropout, dropout_from, dropped, extend_softmax, lowest, weight_of
+from .softmax import Dropout, dropout_from, dropped, extend_softmax, weight_of
 
 
 class _Operands(NamedTuple):
@@ -61,6 +63,7 @@ class _Operands(NamedTuple):
     k: Ptr
     v: Ptr
     mask: Bytes
+    extents: Ints
     y: Ptr
     dq: Ptr
     dk: Ptr
@@ -119,13 +122,12 @@ def _measure_again(item: Item, p: Plan, b: BackwardPlan, given: _Operands, queri
     totals, g = maxima + b.padded_queries, head // (p.heads // p.groups)
     pack_queries(given.q + offset(p.q, 0, n, head, i), p.q.row, min(panel, p.queries - i), p.features, packed, panel)
     set_vectors(maxima, panel, lowest(maxima))
-    stop = min(p.keys, i + panel) if p.causal else p.keys
-    for j in range(0, stop, p.key_block):
+    slopes, mask, extents = scratch + b.slopes_at, given.mask, given.extents
+    start, stop = seen_keys(p, extents, n, head, i, panel)
+    for j in range(start, stop, p.key_block):
         count = min(p.key_block, stop - j)
         copy_rows(given.k + offset(p.k, 0, n, g, j), p.k.row, keys, p.features, count, p.features, given.scale, 0)
-        score_panel(
-            scores, scratch + b.slopes_at, scratch, p, given.tables, packed, keys, given.mask, n, head, i, j, count
-        )
+        score_panel(scores, slopes, scratch, p, given.tables, packed, keys, mask, extents, n, head, i, j, count)
         extend_softmax(scores, count, panel, maxima, totals, scores, 0)
     for lane in range(0, panel, lanes(totals)):
         store(totals + lane, log(at_least(load(totals + lane), 1.0)))
@@ -234,52 +236,60 @@ def _write_dmask(p: Plan, b: BackwardPlan, dmask: Ptr, queries: _Queries, at: in
 
 
 @inline
-def _seen(p: Plan, i: int, j: int, keys: int) -> int:
-    """How many of a block's keys are computed for the panel that starts at query `i`: whole tiles, or all."""
-    return clip(round_up(i + p.panel - j, TILE_ROWS), 0, keys) if p.causal else keys
+def _take_panel(
+    item: Item, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries, at: int, block: Ptr, j: int, top: int,
+    keys: int,
+) -> None:  # fmt: skip
+    """Compute a panel's weights and the gradients of its scores, from row `top` of a block of keys on. Add to dq."""
+    scratch, tables, n, head, i = item.scratch, given.tables, queries.n, queries.head, queries.first + at
+    scores, slopes = scratch + (p.scores_at + at * p.key_block + top * p.panel), scratch + b.slopes_at
+    gradients, width = scores + (b.gradients_at - p.scores_at), p.value_features
+    left, right = block + (p.keys_at + top * p.features), scratch + (p.queries_at + at * p.features)
+    score_panel(scores, slopes, scratch, p, tables, right, left, given.mask, given.extents, n, head, i, j + top, keys)
+    left, right = block + (p.values_at + top * width), scratch + (b.dy_at + at * width)
+    multiply_panel(scratch, p, tables, b.value_scoring, left, keys, width, right, gradients, 0)
+    maxima, deltas = _maxima_of(item, p, b, queries) + at, scratch + (b.deltas_at + at)
+    dropout = dropout_from(given.dropout, p, n, head, i, j + top)
+    _differentiate_softmax(p, scores, gradients, keys, maxima, maxima + b.padded_queries, deltas, dropout)
+    if address_of(given.dmask):
+        _write_dmask(p, b, given.dmask + (j + top), queries, at, gradients, keys)
+    if p.formula:
+        for place in range(0, keys * p.panel, lanes(scores)):
+            store(gradients + place, weighted(load(gradients + place), load(slopes + place)))
+    if address_of(given.dq):
+        left, sums = block + (b.transposed_keys_at + top), scratch + (p.sums_at + at * p.features)
+        multiply_panel(scratch, p, tables, p.weighting, left, p.features, keys, gradients, sums, 1)
+
+
+@inline
+def _bottom(p: Plan, given: _Operands, queries: _Queries, at: int, j: int) -> int:
+    """Where a panel's keys end in the block from `j` on: after whole tiles, or at the block's end."""
+    stop = seen_keys(p, given.extents, queries.n, queries.head, queries.first + at, p.panel)[1]
+    return min(round_up(stop - j, TILE_ROWS), p.key_block, p.keys - j)
 
 
 @inline
 def _take_pair(
-    item: Item, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries, block: Ptr, j: int, keys: int
+    item: Item, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries, block: Ptr, j: int, start: int
 ) -> None:
-    """Add the terms of a block of queries and a block of keys to all gradients."""
-    scratch, tables, panel, width = item.scratch, given.tables, p.panel, p.value_features
-    n, head, first, count = queries
-    all_scores, all_gradients, slopes = scratch + p.scores_at, scratch + b.gradients_at, scratch + b.slopes_at
-    for at in range(0, count, panel):
-        i, scores, gradients = first + at, all_scores + at * p.key_block, all_gradients + at * p.key_block
-        seen, right = _seen(p, i, j, keys), scratch + (p.queries_at + at * p.features)
-        if not seen:
-            continue
-        score_panel(scores, slopes, scratch, p, tables, right, block + p.keys_at, given.mask, n, head, i, j, seen)
-        right = scratch + (b.dy_at + at * width)
-        multiply_panel(scratch, p, tables, b.value_scoring, block + p.values_at, seen, width, right, gradients, 0)
-        maxima, deltas = _maxima_of(item, p, b, queries) + at, scratch + (b.deltas_at + at)
-        dropout = dropout_from(given.dropout, p, n, head, i, j)
-        _differentiate_softmax(p, scores, gradients, seen, maxima, maxima + b.padded_queries, deltas, dropout)
-        if address_of(given.dmask):
-            _write_dmask(p, b, given.dmask + j, queries, at, gradients, seen)
-        for place in range(0, seen * panel if p.formula else 0, lanes(scores)):
-            store(gradients + place, weighted(load(gradients + place), load(slopes + place)))
-        if address_of(given.dq):
-            sums = scratch + (p.sums_at + at * p.features)
-            multiply_panel(
-                scratch, p, tables, p.weighting, block + b.transposed_keys_at, p.features, seen, gradients, sums, 1
-            )
-    top = 0
-    for at in range(0, count, panel):  # the keys that this panel is the first to see take it and the later ones
-        bottom = _seen(p, first + at, j, keys)
+    """Add the terms of a block of queries and the block of keys from `j` on, leaving out most keys before `start`.
+
+    Each panel takes at least the keys of the one before it. So a key's terms are those from some panel to the last.
+    """
+    scratch, tables, count = item.scratch, given.tables, queries.size
+    top = bottom = max(start - j, 0) // KEY_MULTIPLE * KEY_MULTIPLE
+    for at in range(0, count, p.panel):
+        bottom = max(bottom, _bottom(p, given, queries, at, j))
+        if top < bottom:
+            _take_panel(item, p, b, given, queries, at, block, j, top, bottom - top)
+    for at in range(0, count, p.panel):
+        bottom = max(top, _bottom(p, given, queries, at, j))
         if top < bottom and address_of(given.dk):
-            right, sums = scratch + b.q_rows_at, block + b.dk_at
-            add_product(
-                scratch, p, tables, b.key_gradient, all_gradients, top, bottom, at, count, right, sums, b.key_pitch
-            )
+            left, right, sums = scratch + b.gradients_at, scratch + b.q_rows_at, block + b.dk_at
+            add_product(scratch, p, tables, b.key_gradient, left, top, bottom, at, count, right, sums, b.key_pitch)
         if top < bottom and address_of(given.dv):
-            right, sums = scratch + b.dy_rows_at, block + b.dv_at
-            add_product(
-                scratch, p, tables, b.value_gradient, all_scores, top, bottom, at, count, right, sums, b.value_pitch
-            )
+            left, right, sums = scratch + p.scores_at, scratch + b.dy_rows_at, block + b.dv_at
+            add_product(scratch, p, tables, b.value_gradient, left, top, bottom, at, count, right, sums, b.value_pitch)
         top = bottom
 
 
@@ -325,10 +335,11 @@ def _take_queries(
 ) -> None:
     """Take one block of queries past the packed blocks of keys, which start between `first` and `stop`."""
     scratch, queries, apart = item.scratch, _query_block(p, place.n, place.g, number), _key_step(p, b)
-    seen, sums = min(stop, queries.first + queries.size) if p.causal else stop, scratch + p.sums_at
+    seen_start, seen = seen_keys(p, given.extents, place.n, queries.head, queries.first, queries.size)
+    seen, sums = min(seen, stop), scratch + p.sums_at
     dq = given.dq + offset(b.dq, place.key_split, place.n, queries.head, queries.first)
     resumes = item.lap > 0 or first > place.start
-    if resumes and seen <= first:
+    if resumes and (seen <= first or stop <= seen_start):
         return
     _pack_query_block(scratch, p, b, given, queries)
     if address_of(given.dq) and resumes:
@@ -341,7 +352,7 @@ def _take_queries(
             enqueue(scratch, dq, queries.size if address_of(given.dq) else 0, p.features, b.dq.row)
             _look_ahead(item, p, b, given, place, number + b.query_splits * b.parts)
         block = scratch + (j - first) // apart * p.block_size
-        _take_pair(item, p, b, given, queries, block, j, min(p.key_block, p.keys - j))
+        _take_pair(item, p, b, given, queries, block, j, seen_start)
     if address_of(given.dq):
         unpack_queries(sums, p.panel, queries.size, p.features, dq, b.dq.row)
 
@@ -365,11 +376,12 @@ def _take_parts(item: Item, p: Plan, b: BackwardPlan, given: _Operands) -> None:
 @Kernel
 def differentiate(
     item: Item, p: Plan, b: BackwardPlan, tables: Ints, dy: Ptr, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, y: Ptr,
-    logsumexp: Ptr, dq: Ptr, dk: Ptr, dv: Ptr, dmask: Ptr, scale: float, rate: float, random_key: int,
+    logsumexp: Ptr, extents: Ints, dq: Ptr, dk: Ptr, dv: Ptr, dmask: Ptr, scale: float, rate: float, random_key: int,
     random_start: int,
 ) -> None:  # fmt: skip
-    """Set the gradients that are not null. dmask must hold zeros if it sums over queries, or with `causal`."""
-    given = _Operands(tables, dy, q, k, v, mask, y, dq, dk, dv, dmask, scale, Dropout(rate, random_key, random_start))
+    """Set the gradients that are not null. dmask must hold zeros if it sums over queries, or if keys are skipped."""
+    dropout = Dropout(rate, random_key, random_start)
+    given = _Operands(tables, dy, q, k, v, mask, extents, y, dq, dk, dv, dmask, scale, dropout)
     clear_queue(item.scratch)
     if item.phase == 0:
         _split_logsumexp(item, p, b, given, logsumexp)

@@ -24,11 +24,12 @@ from hotloop.kernels.cpu.simd.vector import (
 )
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
-from .panels import add_product, copy_rows, offset, set_vectors
+from .extents import mask_from
+from .panels import add_product, copy_rows, lowest, offset, set_vectors
 from .plan import Plan
 from .prefetching import clear_queue
-from .scores import HIDDEN, mask_from
-from .softmax import Dropout, dropout_from, dropped, finish_softmax, lowest, weight_of
+from .scores import HIDDEN
+from .softmax import Dropout, dropout_from, dropped, finish_softmax, weight_of
 
 _KEYS_AHEAD = 16  # the hardware prefetcher does not follow rows that are far apart
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, null
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, null
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, scratch_note
 from hotloop.kernels.cpu.simd.vector import (
     at_least,
@@ -22,9 +22,11 @@ from hotloop.kernels.cpu.simd.vector import (
     store_first,
 )
 
+from .extents import seen_keys
 from .panels import (
     copy_rows,
     load_rows,
+    lowest,
     multiply_panel,
     offset,
     pack_queries,
@@ -36,13 +38,13 @@ from .panels import (
 from .plan import ROWS_AT_ONCE, Plan, Strides
 from .prefetching import clear_queue, enqueue
 from .scores import score_panel
-from .softmax import Dropout, dropout_from, dropped, extend_softmax, finish_softmax, lowest, weight_of
+from .softmax import Dropout, dropout_from, dropped, extend_softmax, finish_softmax, weight_of
 
 _NOTED_BLOCKS = 1 << 16  # a thread's note has the number of its packed blocks below this, and whose they are above
 
 
 class _Place(NamedTuple):
-    """An item's queries, and the keys that they see."""
+    """An item's block of queries, and its keys."""
 
     n: int
     head: int
@@ -51,8 +53,7 @@ class _Place(NamedTuple):
     source: int  # a number for the head of keys and the split
     first: int
     size: int
-    start: int
-    stop: int
+    start: int  # the first key of the split
 
 
 @inline
@@ -63,9 +64,7 @@ def _place_of(p: Plan, number: int) -> _Place:
     rest, split = divmod(source, p.key_splits)
     n, g = divmod(rest, p.groups)
     first, start = (blocks - 1 - block) * p.query_block, split * p.split_length  # with `causal`, the longest goes first
-    size = min(p.query_block, p.queries - first)
-    stop = min(start + p.split_length, p.keys, first + size if p.causal else p.keys)
-    return _Place(n, g * group + member, g, split, source, first, size, start, stop)
+    return _Place(n, g * group + member, g, split, source, first, min(p.query_block, p.queries - first), start)
 
 
 @inline
@@ -98,9 +97,9 @@ def _enqueue_keys(item: Item, p: Plan, k: Ptr, v: Ptr, place: _Place, j: int) ->
 
 
 @inline
-def _look_ahead(item: Item, p: Plan, q: Ptr, k: Ptr, v: Ptr, y: Ptr, place: _Place, j: int) -> None:
+def _look_ahead(item: Item, p: Plan, q: Ptr, k: Ptr, v: Ptr, y: Ptr, place: _Place, j: int, stop: int) -> None:
     """Queue what follows the block of keys from `j` on: the next block; and near the end, y and the next item."""
-    scratch, left = item.scratch, ceil_div(place.stop - j, p.key_block)
+    scratch, left = item.scratch, ceil_div(stop - j, p.key_block)
     if left > 1:
         clear_queue(scratch)
         _enqueue_keys(item, p, k, v, place, j + p.key_block)
@@ -123,12 +122,12 @@ def _drop_weights(p: Plan, weights: Ptr, keys: int, dropout: Dropout) -> None:
 
 @Kernel
 def attend(
-    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, y: Ptr, logsumexp: Ptr, split_totals: Ptr,
-    rows: int, scale: float, rate: float, random_key: int, random_start: int,
+    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, extents: Ints, y: Ptr, logsumexp: Ptr,
+    split_totals: Ptr, rows: int, scale: float, rate: float, random_key: int, random_start: int,
 ) -> None:  # fmt: skip
     """Set y and `logsumexp`, which has so many `rows`; or their copies for one split of the keys, and its totals."""
     scratch, panel, width, place = item.scratch, p.panel, p.value_features, _place_of(p, item.number)
-    n, head, _, split, _, first, count, start, stop = place
+    n, head, _, split, _, first, count, start = place
     padded, dropout = round_up(count, panel), Dropout(rate, random_key, random_start)
     queries, sums, scores = scratch + p.queries_at, scratch + p.sums_at, scratch + p.scores_at
     maxima, totals = scratch + p.maxima_at, scratch + p.totals_at
@@ -136,25 +135,26 @@ def attend(
     set_vectors(maxima, padded, lowest(q))
     set_vectors(totals, padded, 0.0)
     clear_queue(scratch)
-    if p.causal and start:  # some panels may see no key of this split
+    may_skip_start = address_of(extents) != 0 or (p.causal != 0 and start > 0)  # or else the first block sets the sums
+    if may_skip_start:
         set_vectors(sums, padded * width, 0.0)
+    stop = min(start + p.split_length, seen_keys(p, extents, n, head, first, count)[1])
     for j in range(start, stop, p.key_block):
-        keys, resumes = min(p.key_block, stop - j), int(j > start)
-        block = _packed_block(item, p, k, v, scale, place, j)
+        block, add = _packed_block(item, p, k, v, scale, place, j), int(may_skip_start or j > start)
         if p.prefetches:
-            _look_ahead(item, p, q, k, v, y, place, j)
+            _look_ahead(item, p, q, k, v, y, place, j, stop)
         for at in range(0, count, panel):
-            i, weighted = first + at, sums + at * width
-            seen = min(keys, i + panel - j) if p.causal else keys
-            if seen > 0:
-                right = queries + at * p.features
-                score_panel(scores, null(q), scratch, p, tables, right, block + p.keys_at, mask, n, head, i, j, seen)
-                extend_softmax(scores, seen, panel, maxima + at, totals + at, weighted, width * resumes)
+            i, weighted, right = first + at, sums + at * width, queries + at * p.features
+            low, high = seen_keys(p, extents, n, head, i, panel)
+            low = max(low, j)
+            keys = min(high, j + p.key_block, stop) - low
+            if keys > 0:
+                left, values = block + (p.keys_at + (low - j) * p.features), block + (p.values_at + low - j)
+                score_panel(scores, null(q), scratch, p, tables, right, left, mask, extents, n, head, i, low, keys)
+                extend_softmax(scores, keys, panel, maxima + at, totals + at, weighted, width * add)
                 if rate:
-                    _drop_weights(p, scores, seen, dropout_from(dropout, p, n, head, i, j))
-                multiply_panel(
-                    scratch, p, tables, p.weighting, block + p.values_at, width, seen, scores, weighted, resumes
-                )
+                    _drop_weights(p, scores, keys, dropout_from(dropout, p, n, head, i, low))
+                multiply_panel(scratch, p, tables, p.weighting, values, width, keys, scores, weighted, add)
     row = split * rows + (n * p.heads + head) * p.queries + first
     for at in range(0, count, lanes(q)):
         factor = finish_softmax(load(maxima + at), load(totals + at), count - at, logsumexp, split_totals, row + at)

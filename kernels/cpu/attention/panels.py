@@ -1,7 +1,9 @@
 """Attention's operands as the micro-kernel takes them, and its products."""
 
+import sys
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
@@ -15,6 +17,7 @@ from hotloop.kernels.cpu.simd.tile import transpose_square
 from hotloop.kernels.cpu.simd.vector import (
     Vec,
     VectorType,
+    by_dtype,
     emit_shuffle,
     lanes,
     load,
@@ -29,11 +32,18 @@ from .plan import ROWS_AT_ONCE, Plan, Product, Strides
 from .prefetching import dequeue, has_queued
 
 _ROWS = tuple(range(ROWS_AT_ONCE))
+_LOWEST_32, _LOWEST_64 = float(np.finfo(np.float32).min), -sys.float_info.max
 
 
 @inline
 def offset(strides: Strides, split: int, n: int, head: int, row: int) -> int:
     return split * strides.split + n * strides.batch + head * strides.head + row * strides.row
+
+
+@inline
+def lowest(like: Ptr) -> float:
+    """The lowest finite value of a pointer's dtype."""
+    return by_dtype(like, _LOWEST_32, _LOWEST_64)
 
 
 @inline

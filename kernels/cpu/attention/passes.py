@@ -1,24 +1,30 @@
 """The planners of attention's two passes. The last axis of each array but the mask is contiguous."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.integers import ceil_div
 from hotloop.kernels.core.problems import Attention
+from hotloop.kernels.core.views import planner_of
 from hotloop.kernels.cpu.gemm.microkernel import tile_microkernel
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Schedule
 from hotloop.kernels.cpu.sums import sum_to
 
 from .backward import differentiate
+from .extents import EXTENT_WORDS, measure_mask
 from .few_queries import attend_few
 from .forward import attend, merge_splits
 from .plan import Plan, Strides, has_few_queries, plan_backward, plan_few_queries, plan_forward
 from .scores import formula_routine
 
+_LEAST_MEASURED_KEYS = 32
 _DMASK_BYTES = 16 << 20  # the most for the terms of a broadcast mask's gradient, unless one head of keys needs more
 
 
@@ -35,6 +41,19 @@ def _bind(p: Plan, q: Array, k: Array, v: Array, mask: Array | None, y: Array) -
     p.microkernel, p.mask_itemsize = tile_microkernel.address(q.dtype), 0 if mask is None else mask.itemsize
 
 
+def _extents(p: Plan, q: Array, mask: Array | None) -> Array | None:
+    """Plan the measuring of a mask, where that may save more than it costs."""
+    if mask is None or p.mask.column != 1 or p.keys < _LEAST_MEASURED_KEYS:
+        return None
+    panels = ceil_div(p.queries, p.panel) if p.mask.row else 1
+    shape = len(mask) if p.mask.batch else 1, p.heads if p.mask.head else 1, panels
+    extents = planner_of(q).empty((*shape, EXTENT_WORDS), np.dtype(np.int64))
+    p.extents, items = _strides(extents), math.prod(shape)
+    work = items * (p.panel if p.mask.row else 1) * ceil_div(p.keys * mask.itemsize, 2)
+    measure_mask.add_step(q.dtype, Schedule(items, work=work), p, mask, extents, *shape[1:])
+    return extents
+
+
 def _numbers(problem: Attention) -> tuple[Any, ...]:
     return problem.scale, problem.dropout, problem.random_key, problem.random_start
 
@@ -49,7 +68,8 @@ def forward(problem: Attention, q: Array, k: Array, v: Array, mask: Array | None
     if p.key_splits > 1:
         results = tuple(layout.empty((p.key_splits, *like.shape), q) for like in (y, logsumexp, logsumexp))
     _bind(p, q, k, v, mask, results[0])
-    kernel.add_step(q.dtype, schedule, p, tables, q, k, v, mask, *results, logsumexp.size, *_numbers(problem))
+    masks = (mask,) if kernel is attend_few else (mask, _extents(p, q, mask))
+    kernel.add_step(q.dtype, schedule, p, tables, q, k, v, *masks, *results, logsumexp.size, *_numbers(problem))
     if p.key_splits > 1:
         items, work = (
             problem.batch * p.heads * ceil_div(p.queries, p.query_block),
@@ -78,16 +98,17 @@ def _backward_of_heads(
     p.first_head, p.first_score = first_head, first_score
     if problem.score is not None:
         p.formula = formula_routine(problem.score.with_slope, True).address(q.dtype)
+    _bind(p, q, k, v, mask, y)
+    extents = _extents(p, q, mask)
     written = [_copies(dq, p.key_splits), _copies(dk, b.query_splits), _copies(dv, b.query_splits), dmask]
     if dmask is not None:
         b.sums_queries = dmask.shape[2] < p.queries
         shape = problem.batch, p.heads, ceil_div(p.queries, p.query_block) if b.sums_queries else p.queries, p.keys
         terms = written[3] = dmask if dmask.shape == shape and not adds_dmask else layout.empty(shape, q)
-        if b.sums_queries or p.causal:
+        if b.sums_queries or p.causal or extents is not None:
             terms.fill(0)
-    _bind(p, q, k, v, mask, y)
     b.dy, b.dq, b.dk, b.dv, b.dmask = map(_strides, (dy, *written))
-    differentiate.add_step(q.dtype, schedule, p, b, tables, *inputs, *written, *_numbers(problem))
+    differentiate.add_step(q.dtype, schedule, p, b, tables, *inputs, extents, *written, *_numbers(problem))
     for copies, gradient in zip(written, gradients, strict=True):
         if copies is not None and copies is not gradient:
             _sum_into(copies, gradient, adds_dmask and gradient is dmask)

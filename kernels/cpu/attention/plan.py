@@ -20,7 +20,7 @@ from hotloop.kernels.cpu.tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES
 from .prefetching import QUEUE_BYTES
 
 ROWS_AT_ONCE = 4  # of a panel that go through an exponential together, which hides its latency
-_KEY_MULTIPLE = 12  # a block of keys has whole tiles and whole groups of `ROWS_AT_ONCE`
+KEY_MULTIPLE = 12  # a block of keys has whole tiles and whole groups of `ROWS_AT_ONCE`
 _FORWARD_KEYS = min((24 << 10) // TILE_BYTES, 264)  # the most in a block: a panel of their scores stays in L1
 _BACKWARD_KEYS, _BACKWARD_QUERIES = 132, 128  # the most in a block: the weights and their gradients stay in L2
 _STREAMED_KEYS = 64  # in a block for few queries: its values are prefetched while its keys are multiplied
@@ -69,6 +69,7 @@ class Plan(Struct):
     k: Strides
     v: Strides
     mask: Strides
+    extents: Strides  # whose rows are panels
     y: Strides
     prefetches: int  # whether the operands are too large to be in L2 already
     panel: int  # the queries in a panel
@@ -198,7 +199,7 @@ def _panel(queries: int, itemsize: int) -> int:
 def _key_block(keys: int, most: int, problem: Attention, itemsize: int) -> int:
     """A block size for the keys. Large heads take smaller blocks, which still fit L2."""
     fitting = BLOCK_BYTES // (itemsize * (problem.features + problem.value_features))
-    return even_size(keys, clip(fitting, 4 * _KEY_MULTIPLE, most), _KEY_MULTIPLE)
+    return even_size(keys, clip(fitting, 4 * KEY_MULTIPLE, most), KEY_MULTIPLE)
 
 
 def _pitch(keys: int, itemsize: int) -> int:
@@ -230,7 +231,7 @@ def plan_forward(problem: Attention, itemsize: int) -> tuple[Plan, Tables, Sched
     p.queries_at, p.sums_at = scratch.take(p.query_block * p.features), scratch.take(p.query_block * p.value_features)
     p.maxima_at, p.totals_at = scratch.take(p.query_block), scratch.take(p.query_block)
     p.scores_at, p.mask_at = scratch.take(p.key_block * p.panel), scratch.take(2 * p.key_block * p.panel)
-    p.keys_at = scratch.take(p.key_block * p.features)
+    p.keys_at = scratch.take((p.key_block + 1) * p.features)  # a tile of an odd number of rows reads one more
     p.values_at = scratch.take(p.value_features * p.transposed_pitch)
     p.block_size = scratch.size - p.keys_at
     scratch.take((p.kept_blocks - 1) * p.block_size)

@@ -9,11 +9,13 @@ from llvmlite import ir
 
 from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.jit.compiler import Routine, inline, routine
+from hotloop.kernels.cpu.jit.integers import clip
 from hotloop.kernels.cpu.jit.memory import I8, Bytes, Ints, Ptr, address_of, call, pointer_at, primitive
 from hotloop.kernels.cpu.simd.formulas import compiled, specialised
 from hotloop.kernels.cpu.simd.vector import VectorType, lanes, load, splat, store, where
 
-from .panels import multiply_panel, offset, set_vectors, transpose
+from .extents import mask_from, plain_keys
+from .panels import multiply_panel, set_vectors, transpose
 from .plan import Plan
 
 HIDDEN = -math.inf  # the score of a key that takes no part
@@ -61,11 +63,6 @@ def formula_routine(source: str, with_slope: bool) -> Routine:
 
 
 @inline
-def mask_from(p: Plan, mask: Bytes, n: int, head: int, i: int, j: int) -> Bytes:
-    return mask + (offset(p.mask, 0, n, head, i) + j * p.mask.column) * p.mask_itemsize
-
-
-@inline
 def _mask_keys(p: Plan, scores: Ptr, keys: int, mask: Bytes) -> None:
     """Apply a mask that is the same for all queries, as one for padding is."""
     terms = pointer_at(address_of(mask), scores)
@@ -103,17 +100,24 @@ def _mask_pairs(p: Plan, scores: Ptr, keys: int, count: int, mask: Bytes, staged
 @routine
 def score_panel(
     scores: Ptr, slopes: Ptr, scratch: Ptr, p: Plan, tables: Ints, packed_queries: Ptr, packed_keys: Ptr, mask: Bytes,
-    n: int, head: int, i: int, j: int, keys: int,
+    extents: Ints, n: int, head: int, i: int, j: int, keys: int,
 ) -> None:  # fmt: skip
     """Compute the panel of scores for the queries from `i` on and the keys from `j` on, which are scaled already."""
     panel = p.panel
     multiply_panel(scratch, p, tables, p.scoring, packed_keys, keys, p.features, packed_queries, scores, 0)
     if p.formula:
         call(p.formula, scores, slopes, keys, panel, i, j, p.first_head + head, 0)
-    if p.mask_itemsize and p.mask.row == 0:
-        _mask_keys(p, scores, keys, mask_from(p, mask, n, head, i, j))
-    elif p.mask_itemsize:
-        _mask_pairs(p, scores, keys, min(panel, p.queries - i), mask_from(p, mask, n, head, i, j), scratch + p.mask_at)
+    if p.mask_itemsize:
+        plain_start, plain_stop = plain_keys(p, extents, n, head, i)
+        before = clip(plain_start - j, 0, keys)
+        after = clip(plain_stop - j, before, keys)
+        for side in range(2):
+            first, stop = (after, keys) if side else (0, before)
+            rows, terms = scores + first * panel, mask_from(p, mask, n, head, i, j + first)
+            if p.mask.row == 0:
+                _mask_keys(p, rows, stop - first, terms)
+            elif first < stop:
+                _mask_pairs(p, rows, stop - first, min(panel, p.queries - i), terms, scratch + p.mask_at)
     if p.causal:
         for key in range(max(i + 1 - j, 0), keys):
             for column in range(0, panel, lanes(scores)):

@@ -5,14 +5,12 @@ at the dtype's lowest finite value, so a query that sees no key gets weights of 
 """
 
 import math
-import sys
 from typing import NamedTuple
-
-import numpy as np
 
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import round_up
 from hotloop.kernels.cpu.jit.memory import Ptr, address_of
+from hotloop.kernels.cpu.simd.decay import EXP2_32, EXP2_64
 from hotloop.kernels.cpu.simd.random import uniform
 from hotloop.kernels.cpu.simd.vector import (
     Vec,
@@ -35,10 +33,6 @@ from .plan import ROWS_AT_ONCE, Plan
 from .scores import HIDDEN
 
 _LOG2_E = 1 / math.log(2)
-_LOWEST_32, _LOWEST_64 = float(np.finfo(np.float32).min), -sys.float_info.max
-# 2**r for |r| up to 1 / 2, and exactly 1 at 0: a minimax fit with a relative error of 1e-7, and Taylor's series.
-_EXP2_32 = 1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727
-_EXP2_64 = tuple(math.log(2) ** k / math.factorial(k) for k in range(13))
 # Adding one of these leaves no bits for a fraction, and puts an exponent's bias in the low bits.
 _SHIFT_32, _SHIFT_64 = 1.5 * 2.0**23 + 127, 1.5 * 2.0**52 + 1023
 
@@ -49,12 +43,7 @@ def weight_of(x: Vec) -> Vec:
     weight, which is 1, about an epsilon."""
     x, shift = at_least(x, by_dtype(x, -88.0, -709.0)), by_dtype(x, _SHIFT_32, _SHIFT_64)
     biased = fma(x, _LOG2_E, shift)  # at the bound, its power of two is 0
-    return horner(fma(x, _LOG2_E, shift - biased), by_dtype(x, _EXP2_32, _EXP2_64)) * low_bits_as_exponent(biased)
-
-
-@inline
-def lowest(like: Ptr) -> float:
-    return by_dtype(like, _LOWEST_32, _LOWEST_64)
+    return horner(fma(x, _LOG2_E, shift - biased), by_dtype(x, EXP2_32, EXP2_64)) * low_bits_as_exponent(biased)
 
 
 @routine
