@@ -158,9 +158,10 @@ class Tagger(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.LeakyReLU(0.1), nn.Dropout(1.0))
         self.scale, self.shifts = 2.0, [1.0]
+        self.register_buffer("seen", torch.zeros(1))
 
     def forward(self, tokens):
-        return self.layers(tokens) * self.scale + self.shifts[0]
+        return self.layers(tokens) * self.scale + self.shifts[0] + len(self.seen)
 
 
 CHANGES = {
@@ -172,6 +173,7 @@ CHANGES = {
     "class": lambda model: setattr(model.layers[2], "__class__", nn.Tanh),
     "weight": lambda model: setattr(model.layers[1], "bias", None),
     "dtype": lambda model: model.double(),
+    "shape": lambda model: model.seen.resize_(2),
 }
 
 
@@ -185,6 +187,17 @@ def test_a_frozen_model_skips_its_guards_only_until_it_changes(change, lowered, 
     CHANGES[change](model)
     assert_close(fast(tokens), model(tokens))
     assert not torch.equal(model(tokens), before[1])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@torch.no_grad()
+def test_a_frozen_model_may_have_scripted_parts_and_attributes_that_hide_its_methods(lowered):
+    model, tokens = Tagger().eval(), torch.arange(9)
+    model.scripted, model.traced = torch.jit.script(nn.Linear(4, 4)), torch.jit.trace(nn.Linear(4, 4), torch.ones(4))
+    model.modules, model.parameters = [*model.layers], {"rate": 0.1}
+    fast = compiled(model, options=FREEZING)
+    for _ in range(2):
+        assert_close(fast(tokens), model(tokens))
 
 
 @torch.no_grad()
@@ -208,6 +221,16 @@ def test_weights_may_get_another_layout(freezing, lowered):
         for x in images(4), images(batch):
             assert_close(fast(x), model(x))
     assert not lowered.left_to_pytorch()
+
+
+@torch.no_grad()
+def test_a_frozen_weight_with_gaps_may_get_another_layout(lowered):
+    model, x = nn.Conv2d(3, 8, 3), images()
+    model.weight = nn.Parameter(torch.randn(8, 3, 3, 6)[..., ::2])
+    fast = compiled(model, options=FREEZING)
+    fast(x)
+    model.to(memory_format=torch.channels_last)
+    assert_close(fast(x), model(x))
 
 
 @pytest.mark.parametrize("change", [{"dtype": torch.float16}, {"device": "meta"}], ids=["dtype", "device"])
