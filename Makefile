@@ -19,7 +19,7 @@ test-cuda: $(VENV)/.test-cuda
 
 # A wheel with the oldest dependencies, the newest JAX, a git URL, and the README's steps in a clone, each in a new environment.
 test-install: $(VENV)/.test
-	$(BIN)/pytest tests/package/installs.py
+	$(BIN)/pytest --numprocesses 2 tests/package/installs.py
 
 bench: $(VENV)/.bench
 	$(BIN)/pytest bench $(ARGS)

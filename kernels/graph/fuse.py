@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from hotloop.kernels.core.checks import Shape
@@ -282,10 +282,60 @@ def chain_convolutions(graph: Graph, node: Node) -> Sequence[Value] | None:
     return [graph.apply(chain, [*y.sources, *node.inputs[1:]], node.outputs[0].shape)]
 
 
+# Equal work.
+
+
+def share_numbers(graph: Graph) -> None:
+    """Equal fractions become one operand. Whole numbers may be sizes, which must not change a formula by chance."""
+    known: dict[tuple[float, Any], Value] = {}
+
+    def earlier(_: Graph, node: Node) -> Sequence[Value] | None:
+        if not isinstance(node.op, Number) or not node.op.number % 1 > 0:
+            return None
+        first = known.setdefault((node.op.number, node.outputs[0].dtype), node.outputs[0])
+        return None if first.node is node else [first]
+
+    graph.rewrite(earlier)
+
+
+def _needs_only_weights(node: Node) -> bool:
+    return isinstance(node.op, Number) or any(value.is_frozen for value in node.outputs)
+
+
+def merge_products(graph: Graph) -> None:
+    """Products of one matrix with several frozen ones, such as attention's Q, K and V, become one."""
+    copied = {value.base for node in graph.nodes if isinstance(node.op, Assemble) for value in node.reads}
+    groups: dict[Hashable, list[Node]] = {}
+    for node in graph.nodes:
+        if node.op == Matmul() and node.inputs[1].ndim == 2 and node.outputs[0] not in copied:
+            a, *weights = node.inputs
+            if not a.is_frozen and all(value is None or value.is_frozen for value in weights):
+                key = a.sources[0] if isinstance(a.op, Reshape) else a, a.shape, weights[1] is None
+                groups.setdefault(key, []).append(node)
+    merged = {node: group for group in groups.values() if len(group) > 1 for node in group}
+    results: dict[Node, Value] = {}  # by the first node of a group
+
+    def part(_: Graph, node: Node) -> Sequence[Value] | None:
+        if (group := merged.get(node)) is None:
+            return None
+        rows, matrices, biases = zip(*[member.inputs for member in group], strict=True)
+        if node is group[0]:
+            bias = biases[0] and build.concatenate(graph, biases, 0)
+            results[node] = build.matmul(graph, rows[0], build.concatenate(graph, matrices, 1), bias)
+        start = sum(matrix.shape[1] for matrix in matrices[: group.index(node)])
+        return [build.along(graph, results[group[0]], 1, slice(start, start + node.outputs[0].shape[1]))]
+
+    if merged:
+        graph.nodes.sort(key=lambda node: not _needs_only_weights(node))
+        graph.rewrite(part)
+
+
 def fuse(graph: Graph) -> None:
     graph.prune()
+    share_numbers(graph)
     for rule in fold_padding, hoist_over_views, merge_views, fold_into_weights, join_formulas:
         graph.rewrite(rule)
     attach_epilogues(graph)
     graph.prune()
     graph.rewrite(chain_convolutions)
+    merge_products(graph)

@@ -21,7 +21,7 @@ def significant(order: Order, shape: Shape) -> Order:
     return tuple([axis for axis in order if shape[axis] > 1])
 
 
-def _prevailing_order(arrays: Sequence[Any], shape: Shape) -> Order:
+def prevailing_order(arrays: Sequence[Any], shape: Shape) -> Order:
     """The order that most of the arrays of this shape have. Those that the graph has made itself settle a tie."""
     votes, orders = collections.Counter[Order](), {}
     for array in arrays:
@@ -44,7 +44,7 @@ class Map(Op):
         return True
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
-        order = _prevailing_order(inputs, outputs[0].shape)
+        order = prevailing_order(inputs, outputs[0].shape)
         out = memory.empty(outputs[0], order)
         backend_of(out).elementwise.evaluate(self.formula.source, inputs, [], [out], order)
         return [out]

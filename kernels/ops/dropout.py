@@ -21,7 +21,7 @@ _SATURATED = -SELU_SCALE * SELU_ALPHA  # SELU's lower bound
 _planned = planned("rate", "seed", "first_row")
 
 
-def _dropped(x: Real, rate: Real, scale: Real, u: Real) -> Real:
+def dropped(x: Real, rate: Real, scale: Real, u: Real) -> Real:
     return where(u < rate, 0, x * scale)
 
 
@@ -47,7 +47,7 @@ def _formula(
     shape = tuple(1 if axis in shared else n for axis, n in enumerate(x.shape))
     noise = Noise(seed, shape, 0, 0 if 0 in shared else first_row)
     if checks.choice("kind", kind, ("bernoulli", "alpha", "gaussian")) == "bernoulli":
-        return _dropped, [x, rate, computed(lambda rate: 1 / (1 - rate), rate), noise]
+        return dropped, [x, rate, computed(lambda rate: 1 / (1 - rate), rate), noise]
     if kind == "gaussian":
         return _jittered, [x, computed(lambda rate: math.sqrt(rate / (1 - rate)), rate), *two_noises(noise)]
     scale = computed(_alpha_scale, rate)

@@ -10,7 +10,6 @@ from compiled_graphs import assert_agrees, lowered  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call")
 
-ATTENTION = {f"_scaled_dot_product_flash_attention_for_cpu{suffix}" for suffix in ("", "_backward")}
 POSITION_TABLES = {"arange", "_to_copy", "index", "index_put"}
 # In training, MobileNet's many batch norms of a few values each would magnify rounding errors.
 CASES = [(family, "freezing" if family == "mobilenet_v2" else "training") for family in model_families.FAMILIES]
@@ -23,7 +22,7 @@ def test_a_family(family, mode, lowered):
     with torch.set_grad_enabled(mode == "training"):
         model(x)  # in which some models install hooks, in a way that Dynamo cannot trace
         assert_agrees(model if mode == "training" else model.eval(), x, options={"freezing": mode == "freezing"})
-    assert lowered.left_to_pytorch() <= (POSITION_TABLES if family == "swin" else ATTENTION)
+    assert lowered.left_to_pytorch() <= (POSITION_TABLES if family == "swin" else set())
 
 
 @torch.no_grad()

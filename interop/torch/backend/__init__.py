@@ -1,8 +1,9 @@
 """The back end of `torch.compile(model, backend="hotloop")`, which PyTorch finds through an entry point.
 
 Dynamo's graph is first prepared (`preparation`), and AOTAutograd traces it to ATen's operators. For training,
-`partition` cuts that into a forward and a backward graph. Each becomes a `CompiledGraph` (`calling`), which for each
-set of input layouts is lowered (`lowering`, by the tables of `rules`) and handed to `kernels.graph`.
+`partition` and `recomputation` settle what is saved, and that graph is cut into a forward and a backward one. Each
+becomes a `CompiledGraph` (`calling`), which for each set of input layouts is lowered (`lowering`, by the tables of
+`rules`) and handed to `kernels.graph`.
 """
 
 import weakref
@@ -15,8 +16,9 @@ from torch import fx
 from .calling import CompiledGraph
 from .lowering import Interface
 from .model_guards import defer_model_guards
-from .partition import partition
+from .partition import replace_backward_operators
 from .preparation import prepare
+from .recomputation import repeat_formulas
 
 
 def _wants_freezing(options: Mapping[str, Any]) -> bool:
@@ -44,6 +46,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """Compile one of Dynamo's graphs. `mode` chooses among Inductor's settings, and has no effect here."""
     from torch._dynamo.backends.common import aot_autograd  # which takes seconds to import
+    from torch._functorch.partitioners import default_partition
 
     freezing, training = _wants_freezing(options or {}), dict[str, Interface]()
     owners = weakref.WeakSet[Any]()  # by which a report finds the graphs of a model
@@ -57,7 +60,10 @@ def compile_graph(
         return CompiledGraph(graph, training["forward"], owners, _weights(graph))
 
     def cut(joint: fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **settings: Any) -> Any:
-        forward, backward = partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
+        replace_backward_operators(joint.graph)
+        repeat_formulas(joint.graph)
+        joint.recompile()
+        forward, backward = default_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **settings)
         primals = [node.meta.get("val") for node in forward.graph.find_nodes(op="placeholder")]
         training["forward"] = Interface("forward", visible=num_fwd_outputs)
         training["backward"] = Interface("backward", primals=primals)

@@ -105,3 +105,9 @@ def converted(graph: Graph, x: Value, shape: tuple[int, ...], dtype: Any) -> Val
     to, result = tensors.TO_TORCH[dtype], Value(shape, dtype, dense_strides(shape, None, dtype.itemsize))
     op = Foreign(lambda tensor: (tensor.to(to, memory_format=torch.contiguous_format),), to)
     return graph.add(op, [x], [result])[0]
+
+
+def typed(graph: Graph, x: Value, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Value:
+    """Add x, an integer or boolean tensor with these strides in elements, as a value that a stage can read."""
+    result = Value(shape, dtype, tuple([stride * dtype.itemsize for stride in strides]))
+    return graph.add(Foreign(lambda tensor: (tensor,), dtype, may_be_kept=False), [x], [result])[0]

@@ -179,7 +179,7 @@ class Lowering:
             return "hotloop has no kernel for it"
         try:
             site = self._site(rule, node)
-            args, options = map_arg((node.args, node.kwargs), lambda x: self._operand(x, site.dtype, rule.promotes))
+            args, options = map_arg((node.args, node.kwargs), lambda x: self._operand(x, site.dtype, rule))
             made = rule.function(site, *args, **options)
         except (TypeError, ValueError) as error:
             return str(error) or repr(error)
@@ -208,19 +208,27 @@ class Lowering:
             raise ValueError("its result is empty, or has a size that depends on the data")
         return Site(self.graph, node, shape, dtype, self._sizes)
 
-    def _operand(self, node: fx.Node, dtype: Any, promotes: bool) -> Any:
+    def _operand(self, node: fx.Node, dtype: Any, rule: Rule) -> Any:
         """Our value of a node, for a rule that computes in `dtype`. PyTorch converts a mask or an integer to that."""
-        ours = self._ours[node]
-        if not isinstance(ours, Value) or (ours.dtype is not None and ours.dtype == dtype):
+        ours, traced = self._ours[node], node.meta.get("val")
+        integer = tensors.INTEGERS.get(traced.dtype) if rule.takes_integers and isinstance(traced, Tensor) else None
+        if not isinstance(ours, Value) or (integer is None and ours.dtype is not None and ours.dtype == dtype):
             return ours
-        if not isinstance(traced := node.meta.get("val"), Tensor):
+        if not isinstance(traced, Tensor):
             raise TypeError("it takes a number that depends on the data")
         shape = self._sizes.numbers(traced.shape) if traced.layout is torch.strided else None
         if shape is None or 0 in shape or traced.device.type != "cpu":
             raise TypeError("it takes a tensor that is empty, sparse, not on the CPU or of a size that depends on data")
         if traced.is_neg():
             raise TypeError("it takes a tensor that is negated lazily")
-        if not promotes or traced.is_complex():
+        if integer is not None:
+            if (node, integer) not in self._converted:
+                strides: Any = self._sizes.numbers(traced.stride())
+                self._converted[node, integer] = foreign.typed(
+                    self.graph, self._pytorchs(node), shape, strides, integer
+                )
+            return self._converted[node, integer]
+        if not rule.promotes or traced.is_complex():
             raise TypeError(f"it takes a tensor of {traced.dtype}")
         if (node, dtype) not in self._converted:
             self._converted[node, dtype] = foreign.converted(self.graph, self._pytorchs(node), shape, dtype)

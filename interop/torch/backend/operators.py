@@ -4,9 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..registration import empty_image
+from hotloop import kernels
+from hotloop.kernels.core.checks import Shape
+from hotloop.kernels.ops import records
+
+from ..execution import as_array
+from ..registration import Operator, empty_image
 
 # By mode and number of spatial axes: the name of ATen's operator.
 UPSAMPLING = {
@@ -59,10 +65,33 @@ upsample_backward.register_fake(_empty_result)
 upsample.register_autograd(lambda ctx, dy: (upsample_backward(dy, *ctx.options), *[None] * 4), setup_context=_remember)
 
 
-@torch.library.custom_op("hotloop::dropout_noise", mutates_args=(), tags=[torch.Tag.nondeterministic_seeded])
-def dropout_noise(like: Tensor, share: float) -> Tensor:
-    """Zeros, and this share of ones. A traced `bernoulli_` would draw them in another order than eager dropout does."""
-    return torch.empty_like(like).bernoulli_(share)
+@torch.library.custom_op("hotloop::dropout", mutates_args=())
+def dropout(x: Tensor, seed: Tensor, rate: float) -> Tensor:
+    """`kernels.dropout`. Its gradient is the same call, so only the seed is saved."""
+    y = torch.empty_like(x)
+    kernels.dropout(as_array(x), rate, seed=int(seed), out=as_array(y))
+    return y
 
 
-dropout_noise.register_fake(lambda like, share: torch.empty_like(like))
+def _remember_draw(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.rate = inputs[2]
+
+
+dropout.register_fake(lambda x, seed, rate: torch.empty_like(x))
+dropout.register_autograd(
+    lambda ctx, dy: (dropout(dy, *ctx.saved_tensors, ctx.rate), None, None), setup_context=_remember_draw
+)
+
+
+class _CrossEntropy(Operator):
+    def first_result(self, shape: Shape, *args: Any) -> Tensor:
+        return args[0].new_empty(shape)
+
+
+cross_entropy = _CrossEntropy(
+    records.softmax_cross_entropy,
+    "cross_entropy",
+    "Tensor logits, Tensor labels, Tensor weights, str reduction",
+    lambda logits, labels, weights, _: F.cross_entropy(logits, labels, reduction="none") * weights,
+)

@@ -1,6 +1,6 @@
-"""Cutting the joint graph of a training step in two, so that the forward graph saves only what our kernels read.
+"""Preparing the joint graph of a training step, so that the forward graph saves only what our kernels read.
 
-Some of ATen's backward operators are first replaced by the functions here. These have rules of their own, and their
+Some of ATen's backward operators are replaced by the functions here. These have rules of their own, and their
 bodies run only if a rule refuses. A norm then takes on the backward pass of its activation, and max pooling needs no
 indices; so neither is kept from fusing in the forward graph.
 """
@@ -169,14 +169,10 @@ def _pad_again(node: fx.Node) -> None:
         again.meta["partitioner_tag"] = node.meta.get("partitioner_tag")
 
 
-def partition(joint: fx.GraphModule, inputs: Any, **settings: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
-    from torch._functorch.partitioners import default_partition  # which takes seconds to import
-
-    for node in [node for node in joint.graph.nodes if node.op == "call_function"]:
+def replace_backward_operators(joint: fx.Graph) -> None:
+    for node in [node for node in joint.nodes if node.op == "call_function"]:
         if replacement := _replacement(node):
             node.target, node.args = replacement[0], replacement[1:]
         elif node.target is aten.convolution_backward.default:
             _pad_again(node)
-    joint.graph.eliminate_dead_code()
-    joint.recompile()
-    return default_partition(joint, inputs, **settings)
+    joint.eliminate_dead_code()

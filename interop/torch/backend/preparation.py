@@ -15,7 +15,8 @@ from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 
 from ..registration import REALS
-from .operators import UPSAMPLING, dropout_noise, upsample
+from . import attention_forms
+from .operators import UPSAMPLING, cross_entropy, dropout, upsample
 
 
 def _interpolate(
@@ -47,11 +48,25 @@ def _instance_norm(
 
 
 def _dropout(input: Tensor, p: Any = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """`F.dropout`. PyTorch draws the noise as it does in eager mode, and the product can join our formulas."""
+    """`F.dropout`, by our own noise from a seed that PyTorch draws. Drawing all of it would take ten times as long."""
     if not (training and isinstance(p, float) and 0 < p < 1):
         return F.dropout(input, p, training, inplace)
-    noise = dropout_noise(torch.empty_like(input), 1 - p)
-    return input.mul_(noise).mul_(1 / (1 - p)) if inplace else input * noise * (1 / (1 - p))
+    y = dropout(input, torch.randint(1 << 62, (), device="cpu"), p)
+    return input.copy_(y) if inplace else y
+
+
+def _cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: Any = None, ignore_index: int = -100,
+    reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
+) -> Tensor:  # fmt: skip
+    """`F.cross_entropy`. For class numbers, ATen would write three more arrays as large as the logits."""
+    is_plain = size_average is None and reduce is None and label_smoothing == 0 and input.dtype in REALS
+    if not (is_plain and target.dtype is torch.int64 and input.ndim > 1 and input.numel()):
+        return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+    labels = target.masked_fill(is_ignored := target == ignore_index, 0)
+    weights = (~is_ignored).to(input.dtype) if weight is None else weight[labels].masked_fill(is_ignored, 0)
+    losses = cross_entropy(input, labels, weights, "none")
+    return losses if reduction == "none" else losses.sum() / (weights.sum() if reduction == "mean" else 1)
 
 
 def _laid_out(y: Tensor, memory_format: torch.memory_format) -> Tensor:
@@ -148,11 +163,15 @@ _REPLACEMENTS: dict[Any, Any] = {
     **{function: _reshaping(function) for function in (torch.flatten, torch.reshape, torch.unflatten)},
     F.batch_norm: _batch_norm,
     F.channel_shuffle: _channel_shuffle,
+    F.cross_entropy: _cross_entropy,
     F.dropout: _dropout,
     F.instance_norm: _instance_norm,
     F.interpolate: _interpolate,
     F.max_pool1d: _max_pool1d,
+    F.multi_head_attention_forward: attention_forms.multi_head,
     F.pad: _pad,
+    F.scaled_dot_product_attention: attention_forms.fused,
+    torch._transformer_encoder_layer_fwd: attention_forms.encoder_layer,
     torch._C._nn.pad: _pad,
     torch.roll: _roll,
     "roll": _roll,  # the method
@@ -176,12 +195,23 @@ def _is_pointwise(name: str) -> bool:
     return name != "clone" and any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
+def _real_result(node: fx.Node) -> Tensor | None:
+    """The fake tensor for a call's result, or for the first of attention's two, if our kernels could compute it."""
+    result: Any = node.meta.get("example_value") if node.op in ("call_function", "call_method") else None
+    if node.target is F.multi_head_attention_forward:
+        result = result and result[0]
+    return result if type(result) is FakeTensor and result.device.type == "cpu" and result.dtype in REALS else None
+
+
 def prepare(module: fx.GraphModule) -> None:
     """Make the replacements in a graph and in its subgraphs, such as those of checkpointed blocks."""
     for part in [part for part in module.modules() if isinstance(part, fx.GraphModule)]:
         for node in part.graph.nodes:
-            result: Any = node.meta.get("example_value") if node.op in ("call_function", "call_method") else None
-            is_ours = type(result) is FakeTensor and result.device.type == "cpu" and result.dtype in REALS
-            if is_ours and (replacement := _replacement(node, result)):
+            if _real_result(node) is not None:
+                attention_forms.fuse_written_out(node)
+            if node.target is F.multi_head_attention_forward:
+                attention_forms.skip_unread_weights(node)
+        for node in part.graph.nodes:
+            if (result := _real_result(node)) is not None and (replacement := _replacement(node, result)):
                 node.op, node.target = "call_function", replacement
         part.recompile()

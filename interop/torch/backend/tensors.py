@@ -15,7 +15,8 @@ from ...buffers import Address
 from ..execution import address_of, as_array, empty_on_cpu
 
 TO_NUMPY: dict[torch.dtype, Any] = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
-TO_TORCH = {dtype: name for name, dtype in TO_NUMPY.items()}
+INTEGERS: dict[torch.dtype, Any] = {torch.int64: np.dtype(np.int64), torch.bool: np.dtype(bool)}  # which we only read
+TO_TORCH = {dtype: name for name, dtype in (TO_NUMPY | INTEGERS).items()}
 _address, _data_ptr = Address.from_address, Tensor.data_ptr
 
 

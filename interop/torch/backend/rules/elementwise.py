@@ -124,6 +124,7 @@ _LOGIC: dict[str, Callable[..., Any]] = {
     "logical_or bitwise_or.Tensor": lambda a, b: a | b,
 }
 FUNCTION_OF = {op: function for names, function in _FUNCTIONS.items() for op in operators(*names.split())}
+ELEMENTWISE = frozenset(operators(*" ".join([*_FUNCTIONS, *_ARITHMETIC]).split()))
 _OPERAND = object()
 
 

@@ -46,6 +46,7 @@ class Rule(NamedTuple):
     function: Callable[..., Any]
     is_repeated: bool  # whether it is a view, a constant or a mask, which PyTorch makes again if it needs it
     promotes: bool  # whether tensors of other dtypes are converted to the result's, as in PyTorch's arithmetic
+    takes_integers: bool  # whether it reads int64 and boolean tensors as they are
 
 
 RULES: dict[Any, Rule] = {}
@@ -60,11 +61,13 @@ def operators(*names: Any) -> list[Any]:
     ]
 
 
-def lowers(*names: Any, is_repeated: bool = False, promotes: bool = False) -> Callable[[F], F]:
+def lowers(
+    *names: Any, is_repeated: bool = False, promotes: bool = False, takes_integers: bool = False
+) -> Callable[[F], F]:
     """Decorates the rule for these operators. Arguments that have their defaults are not passed."""
 
     def register(function: F) -> F:
-        RULES.update(dict.fromkeys(operators(*names), Rule(function, is_repeated, promotes)))
+        RULES.update(dict.fromkeys(operators(*names), Rule(function, is_repeated, promotes, takes_integers)))
         return function
 
     return register
