@@ -1,4 +1,4 @@
-"""Vision and audio models of `transformers`, in small configurations, each with the shape of its input."""
+"""Models of `transformers`, in small configurations, each with the shape of its input."""
 
 # ruff: noqa: C408
 
@@ -50,6 +50,14 @@ FAMILIES = {
                           dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32,
                                max_length=36, num_mel_bins=26), (2, 36, 26)),
 }  # fmt: skip
+TEXT_FAMILIES = {  # whose input is tokens
+    "bert": ("BertForMaskedLM", "Bert",
+             dict(vocab_size=20, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32,
+                  attn_implementation="eager"), (2, 9)),
+    "llama": ("LlamaForCausalLM", "Llama",
+              dict(vocab_size=20, hidden_size=32, num_hidden_layers=1, num_attention_heads=4, num_key_value_heads=2,
+                   intermediate_size=48, use_cache=False), (2, 9)),
+}  # fmt: skip
 
 
 class FirstResult(nn.Module):
@@ -64,10 +72,10 @@ class FirstResult(nn.Module):
 
 def build(name):
     """The model and an input. Its batch norms are in training mode, and its dropout is off."""
-    model_class, config_class, options, shape = FAMILIES[name]
+    model_class, config_class, options, shape = (FAMILIES | TEXT_FAMILIES)[name]
     torch.manual_seed(0)
     config = getattr(transformers, f"{config_class}Config")(**options)
     model = FirstResult(getattr(transformers, model_class)(config)).eval()
     for module in model.modules():
         module.training = isinstance(module, nn.modules.batchnorm._BatchNorm)
-    return model, torch.randn(shape)
+    return model, torch.randint(20, shape) if name in TEXT_FAMILIES else torch.randn(shape)

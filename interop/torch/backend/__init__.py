@@ -19,6 +19,7 @@ from .model_guards import defer_model_guards
 from .partition import replace_backward_operators
 from .preparation import prepare
 from .recomputation import repeat_formulas
+from .sizes import cache_lengths
 
 
 def _wants_freezing(options: Mapping[str, Any]) -> bool:
@@ -53,7 +54,8 @@ def compile_graph(
 
     def for_inference(graph: fx.GraphModule, _: Any) -> CompiledGraph:
         weights = _weights(graph)
-        return CompiledGraph(graph, Interface("inference", frozen=weights if freezing else ()), owners, weights)
+        interface = Interface("inference", frozen=weights if freezing else (), open_symbols=cache_lengths(graph.graph))
+        return CompiledGraph(graph, interface, owners, weights)
 
     def for_forward(graph: fx.GraphModule, _: Any) -> CompiledGraph:
         _donate_nothing()

@@ -3,6 +3,7 @@
 import math
 import operator
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ def encoder_layer(
 ) -> Tensor:  # fmt: skip
     """The operator that `nn.TransformerEncoderLayer` calls in inference."""
     norms, inner, outer, masking = (rest[:2], rest[2:4]), rest[4:6], rest[6:8], rest[8:]
-    blocks = (
+    blocks: tuple[Callable[[Tensor], Tensor], ...] = (
         lambda x: F.linear(_heads(x, heads, w_qkv, b_qkv, *masking), w, b),
         lambda x: F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *inner)), *outer),
     )

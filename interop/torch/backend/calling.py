@@ -15,7 +15,7 @@ from hotloop.kernels.graph.loading import load_kernels
 from .. import scope
 from . import tensors
 from .lowering import Interface, Lowering, Placement, freeable_bytes
-from .sizes import SYMBOLIC, has_layout
+from .sizes import SYMBOLIC, has_layout, is_open
 from .weights import Layouts, Snapshots, layouts
 
 graphs = weakref.WeakValueDictionary[int, "CompiledGraph"]()  # all that Dynamo keeps, from the oldest on
@@ -38,6 +38,9 @@ class CompiledGraph:
         self._module, self.interface, self.owners = module, interface, owners
         self._boxed_call = True  # so AOTAutograd passes one list, and keeps no reference to what is in it
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        traced = [
+            None if is_open(fake, interface.open_symbols) else fake for fake in traced
+        ]  # only PyTorch reads those
         plain = [i for i, fake in enumerate(traced) if has_layout(fake)]
         self._weights = picker([i for i in plain if i in weights or i in interface.frozen])
         self._data = [i for i in plain if i not in weights and i not in interface.frozen]

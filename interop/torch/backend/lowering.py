@@ -21,7 +21,7 @@ from hotloop.kernels.graph.nodes import Foreign
 
 from . import aliasing, foreign, tensors
 from .rules import RULES, Rule, Site
-from .sizes import SYMBOLIC, Sizes
+from .sizes import SYMBOLIC, Sizes, is_open
 
 
 class Interface(NamedTuple):
@@ -31,6 +31,7 @@ class Interface(NamedTuple):
     frozen: Collection[int] = ()  # the inputs of which a snapshot is taken
     visible: int | None = None  # how many outputs the user gets; the others are saved for our backward graph
     primals: Sequence[Any] = ()  # of a backward graph: the fake tensors whose gradients its outputs are
+    open_symbols: Collection[Any] = ()  # the sizes that may differ between two runs of one program
 
 
 class Placement(NamedTuple):
@@ -74,7 +75,8 @@ class Lowering:
     ) -> None:
         self.graph, self.placements = Graph(), list[Placement]()
         placeholders = module.graph.find_nodes(op="placeholder")
-        self._sizes = Sizes([node.meta.get("val") for node in placeholders], inputs)
+        self._sizes = Sizes([node.meta.get("val") for node in placeholders], inputs, interface.open_symbols)
+        self._open_symbols = interface.open_symbols
         self._returned = aliasing.returned_nodes(module.graph)
         self._refusal = _obstacle(module.graph, inputs) or refusal
         self._ours: dict[fx.Node, Any] = {}  # a value, a number that is known, or a list of values
@@ -102,7 +104,8 @@ class Lowering:
 
     def _take_input(self, node: fx.Node, given: Any, is_frozen: bool) -> None:
         value = self.graph.input(self._traced(node))
-        self._ours[node] = given if isinstance(node.meta.get("val"), SYMBOLIC) else value
+        is_known = isinstance(traced := node.meta.get("val"), SYMBOLIC) and not is_open(traced, self._open_symbols)
+        self._ours[node] = given if is_known else value
         if value.dtype is None or not tensors.fits(given, value.shape, tensors.TO_TORCH[value.dtype]):
             value.dtype, self._theirs[node] = None, self._ours[node]
             return
@@ -177,6 +180,8 @@ class Lowering:
         """Lower a node by its rule, or else tell why not."""
         if rule is None:
             return "hotloop has no kernel for it"
+        if any(is_open(part.meta.get("val"), self._open_symbols) for part in (node, *node.all_input_nodes)):
+            return "its size follows a growing cache, so it is called on its own"
         try:
             site = self._site(rule, node)
             args, options = map_arg((node.args, node.kwargs), lambda x: self._operand(x, site.dtype, rule))

@@ -120,6 +120,15 @@ def _pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any =
     return input.clone(memory_format=torch.contiguous_format)
 
 
+def _cat(tensors: Sequence[Tensor], *args: Any, **options: Any) -> Tensor:
+    """`torch.cat`, without the empty vector with which a cache of keys starts."""
+    first, *rest = tensors
+    is_start = rest and first.ndim == 1 and statically_known_true(first.shape[0] == 0) and first.dtype is rest[0].dtype
+    if is_start and not first.requires_grad and "out" not in options:
+        return torch.cat(rest, *args, **options).contiguous()
+    return torch.cat(tensors, *args, **options)
+
+
 def _method(name: str) -> Callable[..., Tensor]:
     return lambda self, *args, **options: getattr(self, name)(*args, **options)
 
@@ -173,6 +182,7 @@ _REPLACEMENTS: dict[Any, Any] = {
     F.scaled_dot_product_attention: attention_forms.fused,
     torch._transformer_encoder_layer_fwd: attention_forms.encoder_layer,
     torch._C._nn.pad: _pad,
+    torch.cat: _cat,
     torch.roll: _roll,
     "roll": _roll,  # the method
 }

@@ -2,19 +2,21 @@
 
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_symbols
 from torch.utils._sympy.printers import PythonPrinter
 
 from hotloop.kernels.graph.ir import Value
 
+from ..attention import operator as attention
 from .tensors import TO_NUMPY
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_PRODUCTS = [getattr(torch.ops.aten, name).default for name in ("addmm", "baddbmm", "bmm", "convolution", "mm")]
 
 
 def has_layout(traced: Any) -> bool:
@@ -24,6 +26,29 @@ def has_layout(traced: Any) -> bool:
     return not (traced.ndim == 1 and type(traced.shape[0]) is int and traced.shape[0] == 0)
 
 
+def _symbols(traced: Any) -> set[Any]:
+    return {*free_symbols(traced)} if has_layout(traced) or isinstance(traced, SYMBOLIC) else set()
+
+
+def cache_lengths(graph: fx.Graph) -> frozenset[Any]:
+    """The symbols on which no size of a product depends, if the length of attention's keys is among them.
+
+    They grow with each token that a model generates, and a plan for each would take longer than the step itself. So a
+    program leaves them open, as it does the sizes that depend on data.
+    """
+    products = [node for target in _PRODUCTS for node in graph.find_nodes(op="call_function", target=target)]
+    calls = graph.find_nodes(op="call_function", target=attention.op) if products else []
+    lengths = {symbol for node in calls for symbol in _symbols(node.args[1].meta["val"].shape[2])}
+    given = {symbol for node in graph.find_nodes(op="placeholder") for symbol in _symbols(node.meta.get("val"))}
+    others = given.difference(*[_symbols(node.meta["val"]) for node in products])
+    return frozenset(others if others & lengths else ())
+
+
+def is_open(traced: Any, symbols: Collection[Any]) -> bool:
+    """Whether a fake value depends on any of these symbols."""
+    return bool(symbols) and not _symbols(traced).isdisjoint(symbols)
+
+
 @functools.lru_cache(maxsize=4096)
 def _compiled(expression: Any) -> types.CodeType:
     """A symbolic expression as Python's code, as in Dynamo's guards. That runs far quicker than SymPy substitutes."""
@@ -31,12 +56,13 @@ def _compiled(expression: Any) -> types.CodeType:
 
 
 class Sizes:
-    def __init__(self, traced: Sequence[Any], given: Sequence[Any]) -> None:
-        """`traced` has the fake value of each input, and `given` the real one."""
+    def __init__(self, traced: Sequence[Any], given: Sequence[Any], unknown: Collection[Any]) -> None:
+        """`traced` has the fake value of each input, and `given` the real one. The symbols `unknown` get no value."""
         pairs = [*zip(traced, given, strict=True)]
         tensors = [(fake, real) for fake, real in pairs if has_layout(fake)]
         pairs += [pair for fake, real in tensors for pair in zip(fake.shape, real.shape, strict=True)]
-        self._known = {fake.node.expr: real for fake, real in pairs if isinstance(fake, SYMBOLIC)}
+        numbers = [(fake, real) for fake, real in pairs if isinstance(fake, SYMBOLIC) and not is_open(fake, unknown)]
+        self._known = {fake.node.expr: real for fake, real in numbers}
         self._symbols = {str(symbol.name): real for symbol, real in self._known.items() if symbol.is_Symbol}
 
     def number(self, traced: Any) -> Any:
