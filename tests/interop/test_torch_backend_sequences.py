@@ -62,6 +62,13 @@ def test_attention_that_is_written_out(case, lowered):
     assert lowered.passes(0)["Attention"] == is_fused
 
 
+def test_dropout_of_written_out_weights_is_fused(lowered):
+    fast = torch.compile(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.25) @ v, backend="hotloop")
+    weights = fast(torch.zeros(9, 50, 4), torch.zeros(9, 20, 4), torch.eye(20).expand(9, 20, 20))
+    torch.testing.assert_close(weights.unique(), torch.tensor([0, 1 / 15]))
+    assert lowered.passes() == {"Attention": 1}
+
+
 class Stock(nn.Module):
     def __init__(self):
         super().__init__()
@@ -112,6 +119,12 @@ def test_dropout_follows_the_seed_and_draws_alike_in_both_passes(is_checkpointed
     assert torch.equal(fast(x, skip), y)
     assert not torch.equal(later, y)
     assert lowered.passes(0) == {"Dropout": 1}
+
+
+def test_dropout_in_place(lowered):
+    y = torch.compile(lambda x: F.dropout(x, 0.5, inplace=True), backend="hotloop")(x := torch.ones(9, 20))
+    assert y.data_ptr() == x.data_ptr()
+    assert x.unique().tolist() == [0, 2]
 
 
 def test_embeddings(lowered):

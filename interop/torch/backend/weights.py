@@ -50,7 +50,7 @@ class Snapshots:
 
     def __init__(self, known: Layouts) -> None:
         self._layouts, self._kept = known, dict[tuple[int, ...], Frozen]()
-        _all_snapshots.add(self)
+        _all_snapshots[id(self)] = self
 
     def forget(self, changed: set[int]) -> None:
         """Drop the snapshots of the weights that have these ids."""
@@ -72,7 +72,7 @@ class Snapshots:
         return frozen
 
 
-_all_snapshots = weakref.WeakSet[Snapshots]()
+_all_snapshots = weakref.WeakValueDictionary[int, Snapshots]()
 
 
 @scope.hidden_from_dynamo
@@ -80,8 +80,9 @@ def _forget_trained(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """A fused optimiser's step leaves the version counters as they were, so we are told of each step."""
     if not torch.compiler.is_compiling() and _all_snapshots:
         changed = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-        for snapshots in [*_all_snapshots]:
-            snapshots.forget(changed)
+        for reference in _all_snapshots.valuerefs():  # a copy, to which no other thread adds
+            if (snapshots := reference()) is not None:
+                snapshots.forget(changed)
 
 
 register_optimizer_step_post_hook(_forget_trained)
