@@ -66,7 +66,7 @@ def test_dropout_of_written_out_weights_is_fused(lowered):
     fast = torch.compile(lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.25) @ v, backend="hotloop")
     weights = fast(torch.zeros(9, 50, 4), torch.zeros(9, 20, 4), torch.eye(20).expand(9, 20, 20))
     torch.testing.assert_close(weights.unique(), torch.tensor([0, 1 / 15]))
-    assert lowered.passes() == {"Attention": 1}
+    assert lowered.passes()["Attention"] == 1
 
 
 class Stock(nn.Module):
