@@ -75,7 +75,9 @@ def attention(query: Tensor, key: Tensor, is_fused: bool, is_training: bool) -> 
     """`is_fused` tells whether PyTorch has its fused kernel for the call."""
     *leading, queries, features = query.shape
     keys = key.shape[-2]
-    if features > 256 or (is_training and queries < min(keys, 16)):
+    if features > (128 if is_fused else 256):
+        return False
+    if queries < min(keys, 16) and (is_training or (is_fused and queries > 1)):
         return False
     # Each score costs about as much again as 32 features do, and each query as 32 keys. Few queries wait for memory.
     work = math.prod(leading) * max(queries, 4) * (keys + 32) * (features + 32)
