@@ -27,6 +27,7 @@ _STREAMED_KEYS = 64  # in a block for few queries: its values are prefetched whi
 _KEPT_BYTES = 1 << 20  # the most for packed keys and values that several blocks of queries use
 _CACHED_BYTES = 2 * BLOCK_BYTES
 _FEW_ITEMS = 8  # to get so many items, the work is cut finer than is efficient on one core
+_PACKING_WORK = 6  # vector instructions for a vector of an operand
 _SOFTMAX_WORK = 24  # vector instructions for a vector of scores
 
 
@@ -172,10 +173,10 @@ def _seen_keys(problem: Attention) -> int:
 
 
 def _work(problem: Attention, itemsize: int, passes: int) -> int:
-    """Roughly the vector instructions of so many products of each kind. Loading the keys counts as some queries."""
-    lanes = VECTOR_BYTES // itemsize
-    scores = problem.batch * problem.heads * (problem.queries + lanes // 2) * _seen_keys(problem)
-    return scores * (passes * (problem.features + problem.value_features) + _SOFTMAX_WORK) // lanes
+    """Roughly the vector instructions of so many products of each kind, with the softmax and the packing."""
+    width, keys = problem.features + problem.value_features, _seen_keys(problem)
+    of_head = problem.queries * keys * (passes * width + _SOFTMAX_WORK) + (problem.queries + keys) * width * _PACKING_WORK
+    return problem.batch * problem.heads * of_head * itemsize // VECTOR_BYTES
 
 
 def _pieces(items: int, length: int, efficient: int, least: int, work: int) -> int:
