@@ -10,6 +10,8 @@ from support import assert_close, assert_gradient, leaves, normal, on_any_thread
 from hotloop import kernels
 from hotloop.kernels import math as m
 from hotloop.kernels import reference
+from hotloop.kernels.core.plan import plans
+from hotloop.kernels.cpu.attention import passes
 
 SIZES = [  # N, H, G, T, S, D, E
     (1, 1, 1, 1, 1, 1, 1),
@@ -24,6 +26,9 @@ SIZES = [  # N, H, G, T, S, D, E
     (2, 4, 2, 1, 530, 24, 40),  # one query against a cache
     (1, 1, 1, 1, 2500, 16, 16),
     (1, 2, 2, 3, 600, 33, 7),
+    (1, 1, 1, 600, 20, 8, 8),  # one head that is split along its queries alone, and along its keys alone
+    (1, 1, 1, 9, 1100, 8, 8),
+    (1, 1, 1, 9, 250, 250, 260),  # more keys than the backward pass packs at a time
 ]
 
 
@@ -162,6 +167,34 @@ def test_a_mask_of_the_lowest_value_hides_keys_and_averages_a_row_that_it_fills(
     y, _, _, dk, *_ = check(q, k, v, dy, mask)
     assert_close(y[0], np.broadcast_to(v[0].mean(1, float, keepdims=True), y[0].shape), dtype)
     assert not dk[1, :, :-5].any()
+
+
+@pytest.mark.parametrize("hidden", [False, -np.inf, "lowest"])
+@pytest.mark.parametrize("causal", [False, True])
+def test_masks_that_hide_runs_of_keys(hidden, causal, dtype):
+    """A causal mask after padding, a window, and a causal mask with gaps; then masks for padding alone."""
+    rng, (i, j) = np.random.default_rng(0), np.ogrid[:150, :290]
+    arrays = operands(rng, dtype, 3, 2, 1, 150, 290, 4, 3)
+    by_query = [(j > 20) & (j <= i + 3), abs(2 * i - j) < 27, (j <= i + 140) & (j % 101 != 70) & (i != 77)]
+    for allowed in by_query, [j < 133, j > 140, j < 0]:
+        mask = np.stack(allowed)[:, None]
+        if hidden is not False:
+            mask = np.where(mask, 0, np.finfo(dtype).min if hidden == "lowest" else hidden).astype(dtype)
+        check(*arrays, mask, causal=causal)
+
+
+@pytest.mark.parametrize("shape", [(9, 40), (3, 1, 9, 40), (4, 1, 40)], ids=str)
+@pytest.mark.parametrize("most_bytes", [1, 12000])
+def test_a_shared_masks_gradient_may_be_summed_a_few_heads_at_a_time(shape, most_bytes, monkeypatch):
+    rng, dtype = np.random.default_rng(0), np.dtype(np.float32)
+    arrays, mask = operands(rng, dtype, 3, 4, 2, 9, 40, 5, 6), normal(rng, dtype, *shape)
+    options = {"dropout": 0.3, "seed": 1, "score": capped_alibi_in_a_window}
+    expected = both_passes(*arrays, mask, **options)
+    monkeypatch.setattr(passes, "_DMASK_BYTES", most_bytes)
+    plans.clear()
+    for pair in zip(both_passes(*arrays, mask, **options), expected, strict=True):
+        assert_close(*pair, dtype)
+    plans.clear()
 
 
 @FEW_AND_MANY

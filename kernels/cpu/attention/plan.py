@@ -175,7 +175,9 @@ def _seen_keys(problem: Attention) -> int:
 def _work(problem: Attention, itemsize: int, passes: int) -> int:
     """Roughly the vector instructions of so many products of each kind, with the softmax and the packing."""
     width, keys = problem.features + problem.value_features, _seen_keys(problem)
-    of_head = problem.queries * keys * (passes * width + _SOFTMAX_WORK) + (problem.queries + keys) * width * _PACKING_WORK
+    of_head = (
+        problem.queries * keys * (passes * width + _SOFTMAX_WORK) + (problem.queries + keys) * width * _PACKING_WORK
+    )
     return problem.batch * problem.heads * of_head * itemsize // VECTOR_BYTES
 
 
