@@ -2,6 +2,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ os.environ.setdefault("HOTLOOP_CACHE_DIR", str(Path(__file__).parent.parent / "b
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", choices=["emulated", "real"], help="run tests/gpu, and the kernels' tests on that GPU")
-    parser.addoption("--every-dtype", action="store_true", help="test each other vector width in both dtypes, not one")
+    parser.addoption("--every-case", action="store_true", help="run all of tests/kernels at the other vector widths")
+    parser.addoption("--most-cases", type=int, help="run a seeded sample of so many cases of each test function")
 
 
 def pytest_configure(config):
@@ -23,6 +25,17 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     return True if collection_path.name == "gpu" and not config.getoption("gpu") else None
+
+
+@pytest.hookimpl(trylast=True)  # after -k has chosen
+def pytest_collection_modifyitems(config, items):
+    if most := config.getoption("most_cases"):
+        cases = {}
+        for item in items:
+            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+        kept = {item for name, group in cases.items() for item in Random(name).sample(group, min(most, len(group)))}
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

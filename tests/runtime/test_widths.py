@@ -17,7 +17,7 @@ def by_name(bits):
 
 
 def kernel_tests_at(bits, left_out):
-    chosen = ["-k", f"not {left_out}"] if left_out else []
+    chosen = ["-k", f"not {left_out}", "--most-cases=10"] if left_out else []
     code = f"""
         import pytest
         from hotloop.kernels.cpu.jit import target
@@ -30,7 +30,7 @@ def kernel_tests_at(bits, left_out):
 
 def test_kernel_tests_pass_at_the_other_widths(request):
     """A width beyond the CPU's runs with the same tiles, blocks and masks, each vector split into narrower ones."""
-    left_out = (None, None) if request.config.getoption("every_dtype") else ("float32", "float64")
+    left_out = (None, None) if request.config.getoption("every_case") else ("float32", "float64")
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for report in pool.map(kernel_tests_at, [bits for bits in CPUS if bits != target.VECTOR_BITS], left_out):
             assert int(re.search(r"(\d+) passed", report)[1]) > 500
