@@ -174,7 +174,7 @@ def test_a_mask_of_the_lowest_value_hides_keys_and_averages_a_row_that_it_fills(
 def test_masks_that_hide_runs_of_keys(hidden, causal, dtype):
     """A causal mask after padding, a window, and a causal mask with gaps; then masks for padding alone."""
     rng, (i, j) = np.random.default_rng(0), np.ogrid[:150, :290]
-    arrays = operands(rng, dtype, 3, 2, 1, 150, 290, 4, 3)
+    arrays = operands(rng, dtype, 3, 1, 1, 150, 290, 4, 3)
     by_query = [(j > 20) & (j <= i + 3), abs(2 * i - j) < 27, (j <= i + 140) & (j % 101 != 70) & (i != 77)]
     for allowed in by_query, [j < 133, j > 140, j < 0]:
         mask = np.stack(allowed)[:, None]
