@@ -44,6 +44,12 @@ def with_keys_changed(q, k, v, bias):
     return scores.softmax(-1) @ v, keys.mul_(2)
 
 
+def with_constant_weights(q, k, v, bias):
+    with torch.no_grad():
+        weights = (q @ k.mT).softmax(-1)
+    return weights @ v
+
+
 WRITTEN_OUT = {  # with whether it can be fused
     "added mask": (lambda q, k, v, bias: (bias + torch.matmul(q, k.mT) * 0.3).softmax(-1).to(v.dtype) @ v, True),
     "filled mask": (lambda q, k, v, _: F.dropout(F.softmax(hidden(q @ k.mT / 3), dim=3), 0.5, False).matmul(v), True),
@@ -51,6 +57,8 @@ WRITTEN_OUT = {  # with whether it can be fused
     "scaled mask": (lambda q, k, v, bias: ((q @ k.mT + bias) * 2).softmax(-1) @ v, False),
     "other axis": (lambda q, k, v, _: (q @ k.mT).softmax(-2) @ v, False),
     "weights returned": (lambda q, k, v, _: ((weights := (q @ k.mT).softmax(-1)) @ v, weights), False),
+    "weights squared": (lambda q, k, v, _: (weights := (q @ k.mT).softmax(-1)) @ weights, False),
+    "weights without gradients": (with_constant_weights, False),
     "keys changed": (with_keys_changed, False),
 }
 

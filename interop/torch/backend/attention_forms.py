@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves
 
 from .. import attention
 
@@ -87,9 +88,13 @@ def _example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 
+def _is_read_once(node: fx.Node) -> bool:
+    return sum(arg is node for user in node.users for arg in tree_leaves((user.args, user.kwargs))) == 1
+
+
 def _is_step(node: Any, targets: Any, result: Tensor) -> bool:
-    """Whether a node calls one of the targets, has one reader, and gives a tensor with the result's dtype."""
-    if not isinstance(_example(node), Tensor) or node.op == "placeholder" or len(node.users) > 1:
+    """Whether a node calls one of the targets, is read once, and gives a tensor with the result's dtype."""
+    if not isinstance(_example(node), Tensor) or node.op == "placeholder" or not _is_read_once(node):
         return False
     return node.target in targets and _example(node).dtype is result.dtype and bool(node.args)
 
@@ -138,6 +143,17 @@ def _has_shape(shape: Any, other: Any) -> bool:
     return len(shape) == len(other) and statically_known_true(sym_eq(shape, other))
 
 
+def _may_be_delayed(product: fx.Node, mask: fx.Node | None, until: fx.Node) -> bool:
+    """Whether a product and its masking give the same at a later node, with the same gradients."""
+    tensors = [_example(operand) for operand in (*product.args, mask) if operand is not None]
+    if any(x.is_inference() or x._version for x in tensors):  # it may have been changed in place
+        return False
+    node = product
+    while node is not until and node.target is not torch._C._set_grad_enabled:
+        node = node.next
+    return node is until
+
+
 def fuse_written_out(node: fx.Node) -> None:
     """If a node is the second product of an attention whose weights nothing else reads, let it do all of that."""
     if node.target not in _PRODUCTS or len(node.args) != 2 or node.kwargs:
@@ -157,9 +173,7 @@ def fuse_written_out(node: fx.Node) -> None:
         return
     q, keys, v = map(_example, (*product.args, node.args[1]))
     is_batched = result.ndim > 2 and all(_has_shape(x.shape[:-2], result.shape[:-2]) for x in (q, keys, v))
-    # The first product is to be made later than it was, so nothing may have been written to what it reads.
-    is_unchanged = not any(x is not None and (x.is_inference() or x._version) for x in (q, keys, _example(mask)))
-    if is_batched and is_unchanged and q.dtype is keys.dtype is v.dtype is result.dtype:
+    if is_batched and q.dtype is keys.dtype is v.dtype is result.dtype and _may_be_delayed(product, mask, node):
         node.args = *product.args, node.args[1], mask, scale, rate or 0.0
         node.op, node.target = "call_function", _written_out
         for step in chain:

@@ -38,9 +38,8 @@ class CompiledGraph:
         self._module, self.interface, self.owners = module, interface, owners
         self._boxed_call = True  # so AOTAutograd passes one list, and keeps no reference to what is in it
         traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        traced = [
-            None if is_open(fake, interface.open_symbols) else fake for fake in traced
-        ]  # only PyTorch reads those
+        # Only PyTorch reads an input whose size is left open, so it is no part of a program's key.
+        traced = [None if is_open(fake, interface.open_symbols) else fake for fake in traced]
         plain = [i for i, fake in enumerate(traced) if has_layout(fake)]
         self._weights = picker([i for i in plain if i in weights or i in interface.frozen])
         self._data = [i for i in plain if i not in weights and i not in interface.frozen]

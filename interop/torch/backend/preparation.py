@@ -66,7 +66,7 @@ def _cross_entropy(
     labels = target.masked_fill(is_ignored := target == ignore_index, 0)
     weights = (~is_ignored).to(input.dtype) if weight is None else weight[labels].masked_fill(is_ignored, 0)
     losses = cross_entropy(input, labels, weights, "none")
-    return losses if reduction == "none" else losses.sum() / (weights.sum() if reduction == "mean" else 1)
+    return losses if reduction == "none" else losses.sum() / (1 if reduction == "sum" else weights.sum())
 
 
 def _laid_out(y: Tensor, memory_format: torch.memory_format) -> Tensor:
