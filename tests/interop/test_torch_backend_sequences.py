@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from compiled_graphs import assert_agrees, lowered, stages  # noqa: F401
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 FREEZING = {"freezing": True}
@@ -162,6 +163,19 @@ def test_cross_entropy(lowered):
     assert not lowered.left_to_pytorch() & {"cross_entropy", "cross_entropy_backward", "_log_softmax"}
     with pytest.raises(IndexError):
         fast(logits, labels + 7, weight)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_forward_mode_keeps_its_tangents(lowered):
+    def function(x, tangent, labels):
+        with forward_ad.dual_level():
+            x = forward_ad.make_dual(x, tangent)
+            results = (x @ x.mT).softmax(-1) @ x, F.cross_entropy(x[0], labels)
+            tangents = [forward_ad.unpack_dual(y).tangent for y in results]
+        return *tangents, F.cross_entropy(tangent[0], labels)
+
+    assert_agrees(function, *torch.randn(2, 2, 5, 8), torch.arange(5))
+    assert "cross_entropy" in {placement.operator for placement in lowered[0].placements}
 
 
 def test_a_formula_that_is_written_out_saves_only_its_input(lowered):

@@ -4,7 +4,7 @@ Some would become operators that suit our kernels badly. For others, PyTorch's f
 its real ones give, and our results would have those. A change of layout within a graph costs nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -213,15 +213,25 @@ def _real_result(node: fx.Node) -> Tensor | None:
     return result if type(result) is FakeTensor and result.device.type == "cpu" and result.dtype in REALS else None
 
 
+def _outside_forward_mode(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The nodes whose tensors have no tangents, which our operators would drop."""
+    levels = 0
+    for node in graph.nodes:
+        name = getattr(node.target, "__name__", None)
+        levels += (name == "_enter_dual_level") - (name == "_exit_dual_level")
+        if not levels:
+            yield node
+
+
 def prepare(module: fx.GraphModule) -> None:
     """Make the replacements in a graph and in its subgraphs, such as those of checkpointed blocks."""
     for part in [part for part in module.modules() if isinstance(part, fx.GraphModule)]:
-        for node in part.graph.nodes:
+        for node in _outside_forward_mode(part.graph):
             if _real_result(node) is not None:
                 attention_forms.fuse_written_out(node)
             if node.target is F.multi_head_attention_forward:
                 attention_forms.skip_unread_weights(node)
-        for node in part.graph.nodes:
+        for node in _outside_forward_mode(part.graph):
             if (result := _real_result(node)) is not None and (replacement := _replacement(node, result)):
                 node.op, node.target = "call_function", replacement
         part.recompile()
