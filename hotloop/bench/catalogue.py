@@ -9,11 +9,11 @@ from .races import Race, is_installed
 
 _PLAIN: tuple[Any, ...] = (
     operations.matmul, convolutions.conv, convolutions.transposed, convolutions.inference, sequences.packed,
-    sequences.saturated, sequences.selective_scan, operations.huber, operations.adam, operations.proximal,
-    operations.pool, operations.batch_norm, operations.activation, operations.cross_entropy, operations.layer_norm,
-    operations.rms_norm, operations.group_norm, operations.response_norm, operations.prelu, operations.lp_pool,
-    operations.upsample, operations.dropout, networks.cnn, networks.residual, networks.tagger, networks.epoch,
-    *drop_in.NEEDS,
+    sequences.saturated, sequences.attention, sequences.selective_scan, operations.huber, operations.adam,
+    operations.proximal, operations.pool, operations.batch_norm, operations.activation, operations.cross_entropy,
+    operations.layer_norm, operations.rms_norm, operations.group_norm, operations.response_norm, operations.prelu,
+    operations.lp_pool, operations.upsample, operations.dropout, networks.cnn, networks.residual, networks.tagger,
+    networks.epoch, *drop_in.NEEDS,
 )  # fmt: skip
 OPERATIONS: dict[str, Any] = {build.__name__.replace("_", "-"): partial(build) for build in _PLAIN}
 OPERATIONS |= {"own-cell" if cell == "own" else cell: partial(sequences.layer, cell) for cell in sequences.CELLS}

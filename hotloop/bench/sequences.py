@@ -1,4 +1,4 @@
-"""Recurrent layers and the selective scan, forward and all gradients, beside PyTorch and JAX's compiled scan."""
+"""Recurrent layers, attention and the selective scan, forward and all gradients, beside PyTorch and JAX's compiled scan."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -11,7 +11,7 @@ from hotloop.kernels import reference
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 
-from .races import Cases, Race, jax, jitted, jnp, nn, normal, torch
+from .races import Cases, F, Race, jax, jitted, jnp, nn, normal, torch, with_gradients
 from .timing import Contender
 
 
@@ -139,6 +139,23 @@ def saturated(value: float = 0.1) -> Race:
     return Race(_ours("lstm", *arrays), peers, flops("lstm", 800, 512), steps_to_check=0)
 
 
+def attention(steps: int = 512, batch: int = 4, heads: int = 4, features: int = 64, causal: bool = False) -> Race:
+    """Self-attention on heads that are views of (N, T, H * D), with all gradients."""
+    shape = 4, batch, steps, heads, features
+    dy, q, k, v = normal(4, batch * steps * heads * features).reshape(shape).swapaxes(2, 3)
+
+    def ours() -> Any:
+        y, logsumexp = kernels.attention(q, k, v, causal=causal)
+        return y, *kernels.attention_backward(dy, q, k, v, y=y, logsumexp=logsumexp, causal=causal)[:3]
+
+    def theirs() -> Contender:
+        attend = partial(F.scaled_dot_product_attention, is_causal=causal)
+        return with_gradients(attend, *map(torch.from_numpy, (dy, q, k, v)))
+
+    work = 14 * batch * heads * steps**2 * features / (2 if causal else 1)  # two products, and five for the gradients
+    return Race(ours, {"torch": theirs}, work, oracle=lambda: reference.attention(q, k, v, causal=causal)[0])
+
+
 def _selective_scan_in_jax(x: Any, delta: Any, a: Any, b: Any, c: Any) -> Any:
     def advance(h: Any, step: Any) -> Any:
         x_t, delta_t, b_t, c_t = step
@@ -181,6 +198,10 @@ GROUPS: dict[str, Cases] = {
         for name, share in (("full", 1), ("three quarters full", 0.5))
     },
     "LSTM with saturated gates": {f"inputs {value}": partial(saturated, value) for value in (0.1, -0.1)},
+    "Attention": {
+        f"{n} x {h} x {t} x {d}" + ", causal" * causal: partial(attention, t, n, h, d, causal)
+        for n, h, t, d, causal in ((8, 12, 128, 32, False), (1, 6, 1500, 64, False), (4, 4, 512, 64, True))
+    },
     "Selective scan": {
         f"{t} x {n} x {c}": partial(selective_scan, t, n, c) for t, n, c in ((1024, 1, 768), (256, 8, 256))
     },

@@ -16,6 +16,7 @@ SMALL = {
     **dict.fromkeys(("lstm", "own-cell", "packed", "torch-packed", "jax-scan"), SEQUENCES),
     "gru": f"{SEQUENCES} --dtype float64",
     "conv": "--shape 2x6x9x8 --filters 4 --kernel 3,2 --padding 0 --groups 2 --channels-first",
+    "attention": "--steps 5 --heads 2 --features 3 --causal",
     "selective-scan": "--steps 3 --channels 5 --states 2",
     "inference": "--side 7 --channels 3",
     "matmul": "--m 3 --n 4 --k 5",
