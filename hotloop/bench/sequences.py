@@ -1,4 +1,4 @@
-"""Recurrent layers, attention and the selective scan, forward and all gradients, beside PyTorch and JAX's compiled scan."""
+"""Recurrent layers, attention and the selective scan, forward and all gradients, beside PyTorch and JAX."""
 
 from functools import partial
 from types import SimpleNamespace

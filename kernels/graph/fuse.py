@@ -304,7 +304,8 @@ def _needs_only_weights(node: Node) -> bool:
 
 def merge_products(graph: Graph) -> None:
     """Products of one matrix with several frozen ones, such as attention's Q, K and V, become one."""
-    copied = {value.base for node in graph.nodes if isinstance(node.op, Assemble) for value in node.reads}
+    # A result that the framework gets is written in place, and as a part of a larger one it would need a copy.
+    copied = {node.inputs[0].base for node in graph.nodes if isinstance(node.op, Assemble) and node.op.strides}
     groups: dict[Hashable, list[Node]] = {}
     for node in graph.nodes:
         if node.op == Matmul() and node.inputs[1].ndim == 2 and node.outputs[0] not in copied:
