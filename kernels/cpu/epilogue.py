@@ -37,16 +37,23 @@ _column_steps = for_each(lambda entry: entry[_COLUMN_STEP])
 _AHEAD = 512  # elements: the least distance at which an operand is prefetched
 _distances = for_each(lambda entry: max(entry[_ROW_STEP], _AHEAD))
 
+_GROUP = 4  # vectors that go through a formula side by side, which hides the latency of a long one
 
-def _load_pair(row: Ptr, step: int, distance: int, like: Vec, j: int) -> Vec:
-    """Two vectors of an operand. The next row is prefetched, since the hardware does not follow rows far apart."""
+
+@inline
+def _places(j: int, step: int) -> tuple[int, int, int, int]:
+    return j, j + step, j + 2 * step, j + 3 * step
+
+
+def _load_group(row: Ptr, step: int, distance: int, like: Vec, j: int) -> Vec:
+    """Four vectors of an operand. The next row is prefetched, since the hardware does not follow rows far apart."""
     if not step:
         return splat(like, row[0])
-    prefetch_vectors(row + (j + distance), 2)
-    return load_each(row, (j, j + lanes(row)), 1, 0, 1)[0]
+    prefetch_vectors(row + (j + distance), _GROUP)
+    return load_each(row, _places(j, lanes(row)), 1, 0, 1)[0]
 
 
-_pairs = for_each(_load_pair)
+_groups = for_each(_load_group)
 _singles = for_each(lambda row, step, j, count: load_first(row + j, count) if step else splat(row, row[0]))
 
 
@@ -55,7 +62,7 @@ def formula_routine(source: str, operands: int) -> Routine:
     """The routine that applies `(z, *operands) -> (y,)` to a block in place. Each entry's column step is 0 or 1."""
     formula = compiled(source)
     locate: Callable[..., Any]
-    pairs: Callable[..., Any]
+    groups: Callable[..., Any]
     singles: Callable[..., Any]
     if operands:
 
@@ -63,21 +70,22 @@ def formula_routine(source: str, operands: int) -> Routine:
             each = spaced(entries, _ENTRY_WORDS, operands)
             return _rows_at(each, like, row), _column_steps(each), _distances(each)
 
-        locate, pairs = inline(locate), inline(lambda at, like, j: _pairs(at[0], at[1], at[2], like, j))
+        locate, groups = inline(locate), inline(lambda at, like, j: _groups(at[0], at[1], at[2], like, j))
         singles = inline(lambda at, j, count: _singles(at[0], at[1], j, count))
     else:
-        locate, pairs, singles = inline(lambda entries, like, row: 0), *[inline(lambda at, first, second: ())] * 2
+        locate, groups, singles = inline(lambda entries, like, row: 0), *[inline(lambda at, first, second: ())] * 2
 
     def apply_formula(entries: Ints, sums: Ptr, results: Ptr, pitch: int, rows: int, columns: int) -> None:
         """`results` is `sums`. If LLVM knew that, it would turn a relu into a masked store, which can be slow."""
-        step = lanes(sums)
-        paired = columns - columns % (2 * step)  # two vectors side by side hide the latency of a long formula
+        step, ahead = lanes(sums), max(pitch, _AHEAD)
+        grouped = columns - columns % (_GROUP * step)
         for i in range(rows):
             row, dest, located = sums + i * pitch, results + i * pitch, locate(entries, sums, i)
-            for j in range(0, paired, 2 * step):
-                z = load_each(row, (j, j + step), 1, 0, 1)
-                store_each(dest, (j, j + step), 1, 0, formula(z + pairs(located, z[0], j)), 0, 1)
-            for j in range(paired, columns, step):
+            for j in range(0, grouped, _GROUP * step):
+                prefetch_vectors(row + (j + ahead), _GROUP)
+                z = load_each(row, _places(j, step), 1, 0, 1)
+                store_each(dest, _places(j, step), 1, 0, formula(z + groups(located, z[0], j)), 0, 1)
+            for j in range(grouped, columns, step):
                 values = (load_first(row + j, columns - j),) + singles(located, j, columns - j)  # noqa: RUF005
                 store_first(dest + j, formula(values)[0], columns - j)
 

@@ -46,7 +46,7 @@ def matmul(
     keep_b = snapshot is not None and b.ndim == 2
     plan = blocked.Plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], *strides, c.strides[-2] // size, keep_b)
     blocked.plan_gemm(plan)
-    microkernel = 0 if plan.by_vector else tile_microkernel.address(c.dtype)
+    microkernel = 0 if plan.streams_b else tile_microkernel.address(c.dtype)
     args = plan, microkernel, a, b, bias, c, starts, bool(add), epilogue_table(epilogue, c, row_axis=-2, column_axis=-1)
     panel_bytes = plan.splits_at * size
     if snapshot is not None:  # which holds the panels, so that the splits come first in the shared memory

@@ -18,28 +18,34 @@ class _Row(NamedTuple):
     run_bytes: int  # of the tiles that go through a transform's passes together
     crowded: bool  # whether a pass costs more where an axis of a tile has over 8 points
     cached_bytes: int  # up to this size of a depthwise convolution's images, prefetching costs more than it saves
+    matmul_depth: int = 512  # the k-tile of a matrix product whose b is packed as a whole
 
 
 _TABLE = {
     # (vector bits, vector registers)
     (512, 32): _Row(6, 4, 128 << 10, 320 << 10, 480 << 10, 16 << 10, crowded=True, cached_bytes=0),  # AVX-512
-    (256, 16): _Row(6, 2, 32 << 10, 160 << 10, 1920 << 10, 64 << 10, crowded=False, cached_bytes=5 << 20),  # AVX2
+    (256, 16): _Row(
+        6, 2, 32 << 10, 160 << 10, 1920 << 10, 64 << 10, crowded=False, cached_bytes=5 << 20, matmul_depth=768
+    ),  # AVX2
     (128, 16): _Row(6, 2, 16 << 10, 96 << 10, 576 << 10, 16 << 10, crowded=True, cached_bytes=0),  # SSE
     (128, 32): _Row(6, 4, 32 << 10, 160 << 10, 960 << 10, 16 << 10, crowded=True, cached_bytes=0),  # NEON
 }
 _ROW = _TABLE[target.VECTOR_BITS, target.VECTOR_REGISTERS]
 TILE_ROWS, TILE_VECTORS, PANEL_BYTES, BLOCK_BYTES = _ROW[:4]
-WINOGRAD_GRADIENT_BYTES, WINOGRAD_RUN_BYTES, WINOGRAD_CROWDED, CACHED_BYTES = _ROW[4:]
+WINOGRAD_GRADIENT_BYTES, WINOGRAD_RUN_BYTES, WINOGRAD_CROWDED, CACHED_BYTES = _ROW[4:8]
 
 TILE_HEIGHTS = (2, 4, TILE_ROWS)  # the last rows of a block take the lowest tile that holds them
 TILE_BYTES = TILE_VECTORS * target.VECTOR_BYTES  # the width of a tile, and so of a panel of packed B
 DEPTH = PANEL_BYTES // TILE_BYTES  # the k-tile: terms that the micro-kernel sums before it stores its tile
+MATMUL_DEPTH = _ROW.matmul_depth
 
 # The same for all targets.
 LINE_BYTES = 64
 ROW_VECTORS = 8  # in the tile of a single row: enough sums to hide the latency of an FMA
 MATMUL_ROWS, MATMUL_COLUMNS = 264, 512  # the most in a block of the result
 MATMUL_ITEM_PANELS = 2  # of b that an item packs at a time, just before it uses them
+MOST_RUN_ROWS, MOST_DOT_ROWS = 12, 36  # of a, for which a large b with contiguous rows, or columns, is not packed
+FEW_ROWS_DEPTH = 128  # the k-tile of such a product, if b's rows are contiguous
 CONV_PIXELS = 384  # the most in a box: beyond this, its outputs leave L1 between two passes over a panel
 CONV_CHANNELS = 64  # in a block of a weight gradient: enough for packing to cost a few percent
 CONV_PARTIAL_BYTES = 8 << 20  # the most memory for partial weight gradients

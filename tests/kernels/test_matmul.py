@@ -48,12 +48,27 @@ def test_sizes_that_cross_every_block(m, n, k, layout, dtype):
     check_against_torch(rng, normal(rng, dtype, m, k, layout=layout), normal(rng, dtype, k, n, layout=layout))
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(2, 1031, 131), (3, 256, 264), (5, 300, 1100), (7, 523, 389), (10, 33, 9001), (12, 2100, 40), (29, 301, 1700)],
+)
+def test_a_few_rows_times_weights_that_are_read_in_place(m, n, k, order, dtype):
+    rng = np.random.default_rng(m)
+    a, b = normal(rng, dtype, m, k + 3, layout="row-major")[:, :k], np.asarray(normal(rng, dtype, k, n), order=order)
+    check_against_torch(rng, a, b)
+    bias, skip = normal(rng, dtype, n), normal(rng, dtype, m, n)
+    y = kernels.matmul(a, b, bias, activation=lambda z, other: z + other, operands=(skip,))
+    assert_close(y, reference.matmul(a, b, bias) + skip, dtype, scale=k**0.5)
+
+
 @pytest.mark.parametrize(
     ("a_shape", "b_shape"),
     [
         ((7,), (7,)), ((7,), (7, 5)), ((4, 7), (7,)), ((3, 4, 7), (7, 5)), ((3, 4, 7), (7,)), ((7,), (3, 7, 5)),
         ((4, 7), (3, 7, 5)), ((2, 3, 4, 7), (2, 3, 7, 5)), ((2, 1, 4, 7), (3, 7, 5)), ((1, 4, 7), (1, 1, 7, 5)),
         ((0, 4, 7), (7, 5)), ((0, 4, 7), (1, 7, 5)), ((2, 10, 3000), (2, 3000, 40)),
+        ((2, 3, 200), (2, 200, 500)),
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("seed", range(3))

@@ -7,27 +7,32 @@ less than smaller blocks, the sum is cut into *splits* (split-K), an item takes 
 from hotloop.kernels.cpu.copying import copy_block, pack_panels
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, null, struct
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, local_ints, null, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, store
 from hotloop.kernels.cpu.tuning import (
     BLOCK_BYTES,
     DEPTH,
+    FEW_ROWS_DEPTH,
     ITEM_WORK,
     ITEMS,
     LINE_BYTES,
     MATMUL_COLUMNS,
+    MATMUL_DEPTH,
     MATMUL_ITEM_PANELS,
     MATMUL_ROWS,
+    MOST_DOT_ROWS,
+    MOST_RUN_ROWS,
     STRIP_BYTES,
     TILE_BYTES,
+    TILE_HEIGHTS,
     TILE_ROWS,
     UNCACHED_BYTES,
 )
 
 from .epilogue import apply_epilogue, in_tile
-from .matvec import matvec
+from .few_rows import LEAST_RUN_BYTES, SUM_ROW_BYTES, multiply_few_rows
 from .microkernel import (
     RANGE_WORDS,
     ROW_WORDS,
@@ -38,9 +43,12 @@ from .microkernel import (
     row_table_words,
     set_row,
 )
-from .prefetching import Region, region_of, share_of
+from .plain import multiply_plain
+from .prefetching import REGION_WORDS, Region, describe, region_of, share_of
 
 _CALLS_FOR_A = 8  # so many take about as long as a block of a takes to come from memory
+_LEAST_PLAIN_ROWS = 8 * TILE_ROWS  # with fewer, the last tiles must take their part in the prefetching
+_LOWEST_TILE = TILE_HEIGHTS[0]
 
 # What a block costs beyond its arithmetic, as a share of that. The figures were fitted to timings with AVX2.
 _PACK_B, _READ_B = 6.0, 1.5  # divided by the block's rows
@@ -71,7 +79,7 @@ class Plan(Struct):
     split_length: int  # terms in one split of the sum: a multiple of depth
     splits: int
     total_rows: int  # of a block whose splits an item adds up
-    by_vector: int  # whether a is one row, which needs no packing and no tiles
+    streams_b: int  # whether a has so few rows that b is read where it is, without the micro-kernel
     share_b: int  # whether phase 0 packs b; if not, each item packs the part that it needs
     a_pitch: int  # of an item's copy of a, or 0 if a is read where it is
     by_tiles: int  # whether that copy has the rows of each tile side by side, which saves transposing a.T
@@ -91,7 +99,7 @@ def _items(p: Plan) -> int:
 def _most_depth(p: Plan, crowded: bool) -> int:
     """The most terms in a k-tile."""
     if p.keeps_b or (p.share_b and not p.by_tiles):
-        return DEPTH
+        return MATMUL_DEPTH
     if p.by_tiles:  # a narrow block of c stays in cache, and short passes leave room for the next block of a
         return DEPTH // (4 if 2 * p.columns <= p.rows and not p.share_b else 2)
     is_tall = 2 * p.rows > MATMUL_ROWS  # such a block of c is worth few passes, unless a may have to be copied
@@ -154,15 +162,41 @@ def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
 
 
 @inline
-def _block_for_vector(p: Plan, size: int, wanted: int) -> int:
-    """Choose the blocks of a single row times b: long in b's contiguous direction, with the vectors in L1."""
+def _has_few_rows(p: Plan) -> bool:
+    """Whether b is best read where it is, and not packed."""
+    if p.m == 1 or (p.b_row != 1 and p.b_column != 1):
+        return p.b_row == 1 or p.b_column == 1
+    size = p.itemsize
+    if p.keeps_b or p.a_column != 1 or p.k * p.n * size <= BLOCK_BYTES:
+        return False
+    if p.b_row == 1:  # each dot product ends with a sum over the lanes, which only a long one repays
+        return p.k * size >= LEAST_RUN_BYTES and p.m <= min(MOST_DOT_ROWS, p.k * size // (2 * VECTOR_BYTES))
+    crowded = p.b_row * size % 4096 == 0  # the rows of b share cache sets, and do not stay for a second tile
+    return p.n * size >= LEAST_RUN_BYTES and p.m <= (TILE_ROWS if crowded else MOST_RUN_ROWS)
+
+
+@inline
+def _even(parts: int) -> int:
+    """One part, or else an even number of them, which two threads can share."""
+    return round_up(parts, 2) if parts > 1 else 1
+
+
+@inline
+def _block_for_few_rows(p: Plan, size: int, wanted: int) -> int:
+    """Choose the blocks of a few rows times b: long in b's contiguous direction, with the rows of a and c in cache."""
     strip, line, wanted = STRIP_BYTES // size, LINE_BYTES // size, ceil_div(wanted, p.batch)
-    p.rows, p.depth = 1, even_size(p.k, 4 * strip if p.b_row == 1 else 128, 4)
-    p.columns = even_size(p.n, clip(p.n // wanted, 4, strip) if p.b_row == 1 else 2 * strip, 4)
-    splits = max(wanted * 4 // (3 * ceil_div(p.n, p.columns)), 1)
-    p.split_length = even_size(p.k, ceil_div(p.k, splits), p.depth)
-    p.b_at = round_up(p.depth, line)
-    return p.b_at + round_up(p.columns, line)
+    p.rows, height = p.m, round_up(p.m, 2)
+    most_depth = min(4 * strip if p.b_row == 1 else FEW_ROWS_DEPTH, BLOCK_BYTES // (p.m * size))
+    if p.b_row == 1:
+        p.columns = even_size(p.n, clip(round_up(ceil_div(p.n, _even(wanted)), 4), 4, strip), 4)
+    else:  # each split has as many rows of sums to add, so more rows make fewer items
+        panel, wanted = TILE_BYTES // size, min(wanted, max(wanted // p.m, 2))
+        parts = _even(ceil_div(p.n, strip if p.m > 1 else 2 * strip))
+        p.columns = round_up(ceil_div(max(p.n, 1), parts), panel)
+    blocks = max(ceil_div(p.n, p.columns), 1)
+    _cut_sum(p, _even(max(wanted * 4 // (3 * blocks), 1)), most_depth)
+    p.b_at = round_up(height * FEW_ROWS_DEPTH if p.m > 1 else p.depth, line)
+    return p.b_at + (height * SUM_ROW_BYTES // size if p.m > 1 else round_up(p.columns, line))
 
 
 @inline
@@ -170,15 +204,15 @@ def plan_gemm(p: Plan) -> None:
     """Fill in the derived fields of a plan."""
     size, batch, m, n, k = p.itemsize, p.batch, p.m, p.n, p.k
     step = VECTOR_BYTES // size
-    p.by_vector = m == 1 and (p.b_row == 1 or p.b_column == 1)
+    p.streams_b = _has_few_rows(p)
     p.by_tiles = p.a_row == 1 and p.a_column != 1
     # Blocks of a transposed a are low if they share b, and each reads all of it.
     is_tall = m > 2 * MATMUL_ROWS and k * n * size <= UNCACHED_BYTES if p.by_tiles else m > MATMUL_ROWS
-    p.share_b = not p.by_vector and (p.keeps_b != 0 or (batch == 1 and is_tall))
+    p.share_b = not p.streams_b and (p.keeps_b != 0 or (batch == 1 and is_tall))
     padded = round_up(n, step)
-    work = batch * (m + 2) * (n if p.by_vector else padded) * max(k, 1) // step
+    work = batch * (m + 2) * (n if p.streams_b else padded) * max(k, 1) // step
     wanted = clip(work // (16 * ITEM_WORK), 2 if work > 2 * ITEM_WORK else 1, ITEMS)
-    scratch = _block_for_vector(p, size, wanted) if p.by_vector else _block_for_tiles(p, size, wanted)
+    scratch = _block_for_few_rows(p, size, wanted) if p.streams_b else _block_for_tiles(p, size, wanted)
     p.splits = max(ceil_div(k, p.split_length), 1)
     p.total_rows = even_size(m, min(BLOCK_BYTES // (p.splits * p.columns * size), p.rows), 1)
     p.splits_at = round_up(k * padded * p.share_b, LINE_BYTES // size)
@@ -264,6 +298,24 @@ def _b_region(p: Plan, b: Ptr, k: int, j: int) -> Region:
 
 
 @inline
+def _multiply_panel(
+    microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, depth: int, ranges: Ints, b: Ptr, c: Ptr,
+    width: int, bias: Ptr, steps: Ints, ahead: Region, add: int, spacing: int,
+) -> None:  # fmt: skip
+    """Multiply listed rows by a panel: the whole tiles in the plain loop, and the edges in the micro-kernel."""
+    if spacing and count >= _LEAST_PLAIN_ROWS and width * itemsize(c) == TILE_BYTES:
+        rest, region = count % TILE_ROWS, local_ints(REGION_WORDS)
+        rest += TILE_ROWS if 0 < rest <= _LOWEST_TILE else 0  # of which the micro-kernel makes two better tiles
+        describe(ahead, (count - rest) // TILE_ROWS * (depth // STRETCH), region)
+        multiply_plain(a, rows, count - rest, depth, b, c, bias, steps, region, add, spacing)
+        rows, count, ahead = rows + (count - rest) * ROW_WORDS, rest, Region(ahead.start, 0, 0, 0)
+    if count:
+        multiply_and_fetch(
+            microkernel, a, rows, count, columns, 0, depth, ranges, b, c, width, bias, steps, ahead, add, spacing
+        )
+
+
+@inline
 def _multiply(
     item: Item, p: Plan, microkernel: int, a: Ptr, i: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int, bias: Ptr,
     add: int, tile_steps: Ints,
@@ -314,8 +366,8 @@ def _multiply(
             share_of_a, middle = number - panels + for_a, for_b if number >= panels - for_a else height
             for top, stop in (0, middle), (middle, height):
                 if top < stop:
-                    multiply_and_fetch(
-                        microkernel, left, rows + top * ROW_WORDS, stop - top, columns, 0, depth, ranges, right, c + at,
+                    _multiply_panel(
+                        microkernel, left, rows + top * ROW_WORDS, stop - top, columns, depth, ranges, right, c + at,
                         min(panel, width - at), first_bias, steps,
                         ahead if top < middle else share_of(next_a, share_of_a, for_a), add, spacing,
                     )  # fmt: skip
@@ -323,16 +375,17 @@ def _multiply(
 
 
 @inline
-def _multiply_row(item: Item, p: Plan, a: Ptr, b: Ptr, width: int, start: int, c: Ptr, bias: Ptr, add: int) -> None:
-    """Compute a block of a c that has one row, over the split from `start`. b points at the block's first column."""
-    x, y = item.scratch, item.scratch + p.b_at
+def _stream_b(
+    item: Item, p: Plan, a: Ptr, b: Ptr, width: int, start: int, c: Ptr, c_row: int, bias: Ptr, add: int
+) -> None:
+    """Compute a block of a c that has few rows, over the split from `start`. b points at the block's first column."""
+    x, y, y_row = item.scratch, item.scratch + p.b_at, SUM_ROW_BYTES // itemsize(c)
     for k in range(start, max(min(start + p.split_length, p.k), 1), p.depth):
-        depth = min(p.depth, p.k - k)
-        copy_block(a + k * p.a_column, 0, p.a_column, x, 0, 1, 1, depth, 0)
-        matvec(x, depth, b + k * p.b_row, p.b_row, p.b_column, width, y)
+        depth, left, right = min(p.depth, p.k - k), a + k * p.a_column, b + k * p.b_row
+        multiply_few_rows(left, p.a_row, p.a_column, p.m, depth, right, p.b_row, p.b_column, width, x, y)
         if k == 0 and address_of(bias):
-            copy_block(bias, 0, 1, y, 0, 1, 1, width, 1)
-        copy_block(y, 0, 1, c, 0, 1, 1, width, add)
+            copy_block(bias, 0, 1, y, y_row, 1, p.m, width, 1)
+        copy_block(y, y_row, 1, c, c_row, 1, p.m, width, add)
         add = 1
 
 
@@ -361,7 +414,7 @@ def matmul(
     height, width, padded = min(rows, p.m - i), min(p.columns, p.n - j), round_up(p.n, lanes(c))
     c += i * p.c_row + j
     others = item.shared + (p.splits_at + (matrix * (p.splits - 1) * p.m + i) * padded + j)  # later splits
-    tile_steps = null(epilogue) if p.by_vector or p.splits > 1 else in_tile(epilogue)
+    tile_steps = null(epilogue) if p.streams_b or p.splits > 1 else in_tile(epilogue)
     if item.phase == 1:
         dest, pitch, adds = (others + (split - 1) * p.m * padded, padded, 0) if split else (c, p.c_row, add)
         shift = bias + j if address_of(bias) and not p.bias_by_row else null(bias)
@@ -369,8 +422,8 @@ def matmul(
             copy_block(bias + i, 1, 0, dest, pitch, 1, height, width, adds)
             adds = 1
         start = split * p.split_length
-        if p.by_vector:
-            _multiply_row(item, p, a, b + j * p.b_column, width, start, dest, shift, adds)
+        if p.streams_b:
+            _stream_b(item, p, a, b + j * p.b_column, width, start, dest, pitch, shift, adds)
         else:
             right = panels if p.share_b else b
             _multiply(item, p, microkernel, a, i, right, j, start, dest, pitch, shift, adds, tile_steps)

@@ -74,11 +74,16 @@ def _store_sums(_: Any, sums: TileType, rows: Any) -> Any:
 
 def _tile_of(height: int) -> Callable[..., None]:
     @inline
-    def multiply(a: Ptr, rows: Ints, terms: int, columns: Any, c: Ptr, ahead: Ptr) -> None:
+    def multiply(a: Ptr, rows: Ints, terms: int, columns: Any, c: Ptr, ahead: Ptr, pitch: int, share: int) -> None:
         sums, step = tile.zeros(a, height, _COLUMNS), lanes(a)
         a_rows, k = tile.listed_rows(sums, a, rows, ROW_WORDS), 0
         while k + step <= terms:
             prefetch(ahead + k)
+            if share > 1:
+                prefetch(ahead + (pitch + k))
+            if share > 2:
+                prefetch(ahead + (2 * pitch + k))
+                prefetch(ahead + (3 * pitch + k))
             sums = _add_whole(sums, a_rows, columns, k, step)
             k += step
         if k < terms:
@@ -101,16 +106,16 @@ def dot_width(like: Ptr) -> int:
 def multiply_columns(a: Ptr, rows: Ints, count: int, terms: int, b: Ptr, pitch: int, width: int, c: Ptr) -> None:
     """Multiply the listed rows of A, which are contiguous, by `dot_width` columns of B, and store the results in c.
 
-    If fewer columns exist, only `width`, the last is repeated. Each tile prefetches one of the next call's columns.
+    If fewer columns exist, only `width`, the last is repeated. Each tile prefetches a share of the next call's.
     """
     columns = b, b + min(1, width - 1) * pitch, b + min(2, width - 1) * pitch, b + min(3, width - 1) * pitch
-    done, ahead = 0, 0
+    done, ahead, share = 0, 0, 4 if count <= 3 else 2 if count <= 9 else 1
     while done < count:
         left, listed, following = count - done, rows + done * ROW_WORDS, b + (_COLUMNS + ahead) * pitch
         if left == 1:
-            _one(a, listed, terms, columns, c, following)
+            _one(a, listed, terms, columns, c, following, pitch, share)
         elif left == 2 or left == 4:
-            _two(a, listed, terms, columns, c, following)
+            _two(a, listed, terms, columns, c, following, pitch, share)
         else:
-            _three(a, listed, terms, columns, c, following)
-        done, ahead = done + (2 if left == 4 else 3), (ahead + 1) % _COLUMNS
+            _three(a, listed, terms, columns, c, following, pitch, share)
+        done, ahead = done + (2 if left == 4 else 3), (ahead + share) % _COLUMNS

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
-from hotloop.kernels.cpu.jit.integers import round_up
+from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, null, pointer_at
 from hotloop.kernels.cpu.simd import tile
 from hotloop.kernels.cpu.simd.vector import lanes
@@ -99,7 +99,7 @@ def multiply_and_fetch(
     """Call the micro-kernel at an address, with a bias and an epilogue as in `Extras`, and a region to prefetch."""
     words, turns = local_ints(_EXTRA_WORDS), (stop - first) // STRETCH if spacing else (stop - first) // _LISTED
     words[BIAS], words[_EPILOGUE] = address_of(bias), address_of(epilogue)
-    describe(ahead, count // TILE_ROWS * turns, words + _REGION)
+    describe(ahead, ceil_div(count, TILE_ROWS) * turns, words + _REGION)
     call(microkernel, a, rows, count, columns, first, stop, ranges, b, c, width, words, add, spacing)
 
 
@@ -146,7 +146,8 @@ def _operand_rows(sums: Any, rows: Ints, c: Ptr, epilogue: Ints, word: int) -> A
 
 
 @inline
-def _prefetch_operands(sums: Any, rows: Ints, c: Ptr, epilogue: Ints) -> None:
+def prefetch_operands(sums: Any, rows: Ints, c: Ptr, epilogue: Ints) -> None:
+    """Prefetch what `take_steps` will read for the tile of the listed rows."""
     if epilogue[STEPS] & ADDS_SKIP:
         tile.prefetch_rows(sums, _operand_rows(sums, rows, c, epilogue, SKIP))
     if epilogue[STEPS] & HAS_GATE:
@@ -154,7 +155,8 @@ def _prefetch_operands(sums: Any, rows: Ints, c: Ptr, epilogue: Ints) -> None:
 
 
 @inline
-def _take_steps(sums: Any, rows: Ints, c: Ptr, width: int, epilogue: Ints) -> Any:
+def take_steps(sums: Any, rows: Ints, c: Ptr, width: int, epilogue: Ints) -> Any:
+    """Apply an epilogue's tile steps to the sums of the listed rows."""
     steps = epilogue[STEPS]
     if steps & ADDS_SKIP:
         sums = tile.add_rows(sums, _operand_rows(sums, rows, c, epilogue, SKIP), width)
@@ -219,7 +221,7 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
             a_rows = tile.listed_rows(sums, given.a, rows, ROW_WORDS)
             tile.prefetch_rows(sums, tile.listed_rows(sums, c, rows + 1, ROW_WORDS))
             if has_extras and address_of(epilogue):
-                _prefetch_operands(sums, rows, c, epilogue)
+                prefetch_operands(sums, rows, c, epilogue)
             k, column_range, mask = given.first, given.ranges, rows[2]
             while k < stop:
                 end, skip = stop, 0
@@ -235,7 +237,7 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
             if given.add:
                 sums = tile.add_rows(sums, c_rows, width)
             if has_extras and address_of(epilogue):
-                sums = _take_steps(sums, rows, c, width, epilogue)
+                sums = take_steps(sums, rows, c, width, epilogue)
             tile.store_rows(sums, c_rows, width)
             rows += height * ROW_WORDS
             count -= height

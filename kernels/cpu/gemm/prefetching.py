@@ -51,7 +51,8 @@ def share_of(whole: Region, part: int, parts: int) -> Region:
 def describe(region: Region, turns: int, words: Ints) -> None:
     """Fill in the words for a call that makes so many turns."""
     length = round_up(region.length * itemsize(region.start), _TURN_BYTES)
-    words[_STEP], words[_PLACE] = min(ceil_div(region.rows * length, max(turns, 1)), _TURN_BYTES), 0
+    most = _TURN_BYTES if region.rows > 1 else 2 * _TURN_BYTES  # memory delivers contiguous lines faster
+    words[_STEP], words[_PLACE] = min(ceil_div(region.rows * length, max(turns, 1)), most), 0
     words[_START], words[_GAP] = address_of(region.start), region.pitch * itemsize(region.start) - length
     words[_PER_BYTE] = ceil_div(1 << _FRACTION_BITS, length) if region.rows > 1 else 0
 
@@ -67,4 +68,7 @@ def prefetch_turn(words: Ints) -> None:
     if words[_STEP]:
         place = words[_PLACE] & -_TURN_BYTES
         words[_PLACE] += words[_STEP]
-        prefetch_lines(words[_START] + place + (place * words[_PER_BYTE] >> _FRACTION_BITS) * words[_GAP], _TURN_LINES)
+        address = words[_START] + place + (place * words[_PER_BYTE] >> _FRACTION_BITS) * words[_GAP]
+        prefetch_lines(address, _TURN_LINES)
+        if words[_STEP] > _TURN_BYTES:
+            prefetch_lines(address + _TURN_BYTES, _TURN_LINES)
