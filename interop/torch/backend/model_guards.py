@@ -100,14 +100,13 @@ def _forget_appearances(phase: str, facts: dict[str, int]) -> None:
         _appearances.clear()
 
 
-gc.callbacks.append(_forget_appearances)
-
-
 class _ModelCheck:
     """Whether a model passes some guards. They are skipped while it looks as it did when it last passed."""
 
     def __init__(self, passes: Callable[[nn.Module], bool]) -> None:
         self._passes, self._misses = passes, 0
+        if _forget_appearances not in gc.callbacks:  # only once it is needed, since a callback can swallow a Ctrl-C
+            gc.callbacks.append(_forget_appearances)
 
     def __call__(self, model: nn.Module) -> bool:
         key = self, id(model)
