@@ -21,7 +21,10 @@ def score_name(function: ScoreFunction) -> str:
 
 
 @functools.cache
-def _score_function(name: str) -> ScoreFunction:
+def score_function(name: str | None) -> ScoreFunction | None:
+    """The score function that `score_name` gave this name, or None for no name."""
+    if name is None:
+        return None
     formula = formulas.named(name)
     return lambda score, i, j, head: formula(score, i, j, head)
 
@@ -30,7 +33,7 @@ def kernel_options(seed: Any, score: str | None) -> dict[str, Any]:
     """The options of `kernels.attention` for the view of a seed, which has no axes, and for a score function's name."""
     return {
         "seed": None if seed is None else computed(int, seed),
-        "score": None if score is None else _score_function(score),
+        "score": score_function(score),
     }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
 from .. import attention
@@ -138,8 +139,6 @@ def _before_masking(scores: Any, result: Tensor, chain: list[fx.Node]) -> tuple[
 
 
 def _has_shape(shape: Any, other: Any) -> bool:
-    from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq  # which takes a second to import
-
     return len(shape) == len(other) and statically_known_true(sym_eq(shape, other))
 
 

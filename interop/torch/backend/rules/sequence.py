@@ -10,7 +10,7 @@ from hotloop.kernels.graph import build
 from hotloop.kernels.graph import sequence_nodes as nodes
 from hotloop.kernels.graph.ir import Value
 
-from ....attention import kernel_options
+from ....attention import score_function
 from ...attention import operator as attention
 from .. import operators
 from .table import Site, lowers
@@ -19,14 +19,14 @@ from .table import Site, lowers
 @lowers(attention.op, takes_integers=True)
 def _attention(site: Site, *args: Any) -> Sequence[Value]:
     *arrays, causal, scale, rate, score = args
-    op = nodes.Attention(causal, scale, rate, kernel_options(None, score)["score"])
+    op = nodes.Attention(causal, scale, rate, score_function(score))
     return site.graph.add(op, arrays, [Value(site.shape, site.dtype), Value(site.shape[:3], site.dtype)])
 
 
 @lowers(attention.backward_op, takes_integers=True)
 def _attention_backward(site: Site, needs: Sequence[bool], dy: Value, y: Value, logsumexp: Value, *args: Any) -> Any:
     *arrays, causal, scale, rate, score = args
-    op = nodes.AttentionGradient(causal, scale, rate, kernel_options(None, score)["score"])
+    op = nodes.AttentionGradient(causal, scale, rate, score_function(score))
     gradients = [Value(array.shape if array else (), site.dtype) for array in arrays[:4]]
     return [*compress(site.graph.add(op, [*arrays, dy, y, logsumexp], gradients), needs)]
 
