@@ -12,7 +12,6 @@ if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
     from .ops.batch_norm import batch_norm, batch_norm_backward
     from .ops.conv import conv, conv_backward
     from .ops.conv_transpose import conv_transpose, conv_transpose_backward
-    from .ops.copying import pack
     from .ops.dropout import dropout, dropout_backward
     from .ops.elementwise import elementwise, elementwise_backward, prelu, prelu_backward
     from .ops.loss import (
@@ -35,6 +34,7 @@ if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
         rms_norm,
         rms_norm_backward,
     )
+    from .ops.packing import pack
     from .ops.pool import avg_pool, avg_pool_backward, lp_pool, lp_pool_backward, max_pool, max_pool_backward
     from .ops.recurrent import gru, gru_backward, lstm, lstm_backward, recurrent, recurrent_backward, rnn, rnn_backward
     from .ops.scan import selective_scan, selective_scan_backward

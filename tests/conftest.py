@@ -43,6 +43,14 @@ def dtype(request):
     return np.dtype(request.param)
 
 
+@pytest.fixture(params=["bfloat16", "float16"])
+def half(request):
+    """Each 16-bit dtype, as NumPy's arrays have it."""
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, request.param, request.param))
+
+
 def _replace_environment(variables):
     os.environ.clear()
     os.environ.update(variables)

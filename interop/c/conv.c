@@ -61,7 +61,7 @@ static void convolve(Call *call, const Routines *r, int algorithm, const conv_se
     for (int64_t n = 0; call->context && n < direct->window.batch; n++)
       starts[n][0] = 0, starts[n][1] = n * direct->source.n, starts[n][2] = n * direct->dest.n;
     LAUNCH(call, r->gemm, &choice->gemm.schedule, WORD(&choice->gemm), microkernel, a.weights, a.source, a.bias, a.dest,
-           WORD(starts), 0, 0, 0);
+           WORD(starts), 0, 0, 0, 0);
     return;
   }
   if (algorithm == DEPTHWISE) {
@@ -98,9 +98,9 @@ static void weight_gradient(Call *call, const Routines *r, int algorithm, const 
     int64_t one = r->itemsize == sizeof(float) ? WORD(&single_one) : WORD(&double_one);
     for (int64_t n = 0; n < (call->context ? direct->window.batch : 1); n++) {
       int64_t x = a.source + n * direct->source.n * r->itemsize, dy = a.dest + n * direct->dest.n * r->itemsize;
-      LAUNCH(call, r->gemm, &choice->gemm.schedule, WORD(&choice->gemm), microkernel, dy, x, 0, a.weights, 0, n > 0, 0, 0);
+      LAUNCH(call, r->gemm, &choice->gemm.schedule, WORD(&choice->gemm), microkernel, dy, x, 0, a.weights, 0, n > 0, 0, 0, 0);
       if (a.bias)
-        LAUNCH(call, r->gemm, &choice->bias_gemm.schedule, WORD(&choice->bias_gemm), microkernel, one, dy, 0, a.bias, 0, n > 0, 0, 0);
+        LAUNCH(call, r->gemm, &choice->bias_gemm.schedule, WORD(&choice->bias_gemm), microkernel, one, dy, 0, a.bias, 0, n > 0, 0, 0, 0);
     }
   }
 }

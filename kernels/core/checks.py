@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import devices
+from . import devices, dlpack, dtypes
 from .views import Scalar, View, converted
 
 Array: TypeAlias = devices.Array
@@ -22,7 +22,7 @@ Tensor: TypeAlias = Any  # a NumPy array, or anything with DLPack or CUDA's arra
 Shape: TypeAlias = tuple[int, ...]
 ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
 
-REALS = _SINGLE, _ = np.dtype(np.float32), np.dtype(np.float64)
+REALS = _SINGLE, _ = dtypes.FLOAT32, dtypes.FLOAT64
 REAL_NAMES = tuple(dtype.name for dtype in REALS)
 MOST_ELEMENTS = 2**40 - 1  # a broadcast array can have more, and would take hours to process
 _NUMBERS = frozenset([bool, int, float])
@@ -44,13 +44,13 @@ def view(name: str, value: Tensor) -> Array:
         return np.broadcast_to(value, ())
     if issubclass(kind := kind_of(value), np.generic):  # the `Scalar` of such a value
         planner = value.slot.planner
-        return planner.held_by(planner.prepare(np.asarray, value), (), (), np.dtype(kind), None)
+        return planner.held_by(planner.prepare(np.asarray, value), (), (), dtypes.canonical(np.dtype(kind)), None)
     if devices.on_gpu(value) or devices.is_on_a_gpu(value):
         return devices.adopted(name, value)
     if not hasattr(value, "__dlpack__"):
         raise TypeError(f"{name} must be a NumPy array or support DLPack, got {kind.__name__}")
     try:
-        return np.from_dlpack(value)
+        return dlpack.from_dlpack(value)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{name} must be readable on the CPU through DLPack, but: {error}") from error
 
@@ -86,26 +86,43 @@ def _check_size(name: str, array: Array) -> None:
         raise ValueError(f"{name} must have fewer than 2**40 elements, got shape {array.shape}")
 
 
-def dtype_and_size(name: str, array: Array, like: Like | None = None, shape: Shape | None = None) -> None:
-    """Refuse an array that is too large, is not of floats, or differs from `shape` or `like`'s dtype and device."""
+def _check_real(name: str, array: Array, halves: bool) -> None:
+    if array.dtype not in REALS:
+        got = dtypes.described(array.dtype)
+        if not halves or devices.on_gpu(array):
+            raise TypeError(f"{name} must be float32 or float64{' on a GPU' * halves}, got {got}")
+        if dtypes.canonical(array.dtype) not in dtypes.HALVES:
+            raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {got}")
+
+
+def dtype_and_size(
+    name: str, array: Array, like: Like | None = None, shape: Shape | None = None, *, halves: bool = False
+) -> None:
+    """Refuse an array that is too large, is not of floats, or differs from `shape` or `like`'s dtype and device.
+
+    Without a `like`, `halves` admits bfloat16 and float16 on the CPU.
+    """
     _check_size(name, array)
     if like is None:
-        if array.dtype not in REALS:
-            raise TypeError(f"{name} must be float32 or float64, got {array.dtype}")
+        _check_real(name, array, halves)
     elif beside(name, array, like).dtype != (dtype := devices.dtype_of(like)):
-        raise TypeError(f"{name} must be {dtype} like the other arrays, got {array.dtype}")
+        needed, got = dtypes.described(dtype), dtypes.described(array.dtype)
+        if needed != got:  # bfloat16 has two dtypes
+            raise TypeError(f"{name} must be {needed} like the other arrays, got {got}")
     if shape is not None and array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
 
 
-def real(name: str, value: Tensor, like: Like | None = None, shape: Shape | None = None) -> Array:
-    """Check a floating-point input against `like` and `shape`. An unaligned array is copied to an aligned one."""
+def real(
+    name: str, value: Tensor, like: Like | None = None, shape: Shape | None = None, *, halves: bool = False
+) -> Array:
+    """Check a floating-point input as `dtype_and_size` does. An unaligned array is copied to an aligned one."""
     if type(array := value) is not np.ndarray:
-        dtype_and_size(name, array := view(name, value), like, shape)
+        dtype_and_size(name, array := view(name, value), like, shape, halves=halves)
     elif array.dtype is not (_SINGLE if like is None else type(like) is np.ndarray and like.dtype) or (
         array.size > MOST_ELEMENTS or (shape is not None and array.shape != shape)
     ):
-        dtype_and_size(name, array, like, shape)
+        dtype_and_size(name, array, like, shape, halves=halves)
     return array if getattr(array.flags, "aligned", True) else converted(np.ndarray.copy, array, array.dtype)
 
 
@@ -162,11 +179,14 @@ def gradient_outputs(
     needs: Sequence[bool],
     out: Sequence[Tensor | None] | None,
     accumulate: bool,
-    like: Like,
+    like: Like | list[Like],
     shapes: dict[str, Shape],
     **inputs: Array | None,
 ) -> list[Array | None]:
-    """Check a backward function's `out=` against its gradients' `shapes`. Returns an array or None for each."""
+    """Check a backward function's `out=` against its gradients' `shapes`. Returns an array or None for each.
+
+    `like` gives the dtype and the device of all gradients, or is a list with an entry for each.
+    """
     if not isinstance(needs, (tuple, list)) or len(needs) != len(shapes):
         raise ValueError(f"needs must be a tuple with a flag for each of ({', '.join(shapes)}), got {needs!r}")
     for name, value in ("accumulate", accumulate), *(("each of needs", needed) for needed in needs):
@@ -184,7 +204,8 @@ def gradient_outputs(
         label = f"out[{index}] ({name})"
         if given is not None and not needed:
             raise ValueError(f"{label} must be None, since needs leaves it out; got an array")
-        arrays.append(None if given is None else writable(label, given, like, shape, **inputs))
+        model = like[index] if isinstance(like, list) else like
+        arrays.append(None if given is None else writable(label, given, model, shape, **inputs))
         inputs[label] = arrays[-1]
     return arrays
 

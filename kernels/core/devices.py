@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from . import dtypes
 from .strides import Shape
 from .views import View, as_array
 
 Array: TypeAlias = np.ndarray[Any, Any]  # or CuPy's, or in a planner a `View`: all have the same attributes
-DType: TypeAlias = np.dtype[Any]
+DType: TypeAlias = dtypes.DType
 Like: TypeAlias = Array | DType  # a dtype and a device. A dtype alone stands for the host
 
 _DLPACK_GPUS = 2, 13  # DLPack's device types for CUDA memory and for CUDA managed memory
@@ -153,6 +154,7 @@ def strided(shape: Shape, strides: Shape, dtype: DType, offset: int, array: Arra
     """A view into the memory of `array`, `offset` bytes from its first element. Nothing is checked."""
     if on_gpu(array):
         return cupy().ndarray(shape, dtype, array.data + offset, strides)  # type: ignore[operator]
+    dtype = dtypes.in_numpy(dtype)
     if array.flags.c_contiguous and 0 not in shape:
         return np.ndarray(shape, dtype, array, offset, strides)
     return _at(data_address(array) + offset, shape, strides, dtype, array)
@@ -167,7 +169,7 @@ def _at(start: int, shape: Shape, strides: Shape, dtype: DType, owner: Array | N
         "data": (start or 8, read_only),
         "version": 3,
     }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 def nothing(dtype: DType, device: str) -> Like:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import devices, recycling
+from . import devices, dtypes, recycling
 from .devices import Array, DType, Like
 from .strides import Shape, dense_strides
 from .views import View, backend_of
@@ -92,6 +92,7 @@ def allocator(shape: Shape, strides: Shape, dtype: DType, device: int | None) ->
     """A function that allocates a dense array of this layout in each call, on the host or on a GPU."""
     if device is not None:
         return functools.partial(devices.empty, shape, dtype, strides, device)
+    dtype = dtypes.in_numpy(dtype)
     if (size := math.prod(shape) * dtype.itemsize) > SMALL_BYTES:
         return functools.partial(_recycled, size, shape, dtype, strides)
     if strides == dense_strides(shape, None, dtype.itemsize):
@@ -106,6 +107,12 @@ def empty(shape: Shape, like: Like, order: Order | None = None) -> Array:
     if isinstance(like, View):
         return like.slot.planner.empty(shape, dtype, order)
     return allocator(shape, dense_strides(shape, order, dtype.itemsize), dtype, devices.number(like))()
+
+
+def widened(array: Array) -> Array:
+    """A view to pass as `like`, with the plan of this one and the dtype in which kernels compute on it."""
+    view: Any = array
+    return view.slot.planner.empty((0,), dtypes.FLOAT32) if array.dtype in dtypes.NARROW else array
 
 
 def image_like(x: Array, shape: Shape) -> Array:
@@ -126,7 +133,10 @@ def zeros(shape: Shape, like: Like, order: Order | None = None) -> Array:
 
 
 def copy(source: Array, dest: Array, *, add: bool = False) -> Array:
-    """Set, or add to, `dest` from an array of the same shape and dtype that does not overlap it. Returns `dest`."""
+    """Set, or add to, `dest` from an array of the same shape that does not overlap it. Returns `dest`.
+
+    The two have one dtype; or, on the CPU, each is of float32 or of a 16-bit dtype.
+    """
     backend_of(dest).copying.copy(source, dest, add)
     return dest
 
@@ -136,9 +146,24 @@ def dense(array: Array, order: Order) -> Array:
     return array if is_dense(array, order) else copy(array, empty(array.shape, array, order))
 
 
+def converted(array: Array, like: Array) -> Array:
+    """The array itself if it has the dtype of `like`, or else a copy in its own order that is widened or rounded."""
+    return array if array.dtype == like.dtype else copy(array, empty(array.shape, like, order_of(array)))
+
+
+def wide_copy(vector: Array | None) -> Any:
+    """A small array, such as a bias, in the dtype in which kernels compute. None stays None."""
+    return None if vector is None else converted(vector, widened(vector))
+
+
 def output_buffer(out: Array | None, shape: Shape, like: Like, order: Order, add: bool = False) -> Array:
-    """The dense array for a kernel to overwrite: `out` if that will do, or else a new one. `write_back` follows."""
-    return out if out is not None and not add and is_dense(out, order) else empty(shape, like, order)
+    """The dense array for a kernel to overwrite: `out` if that will do, or else a new one. `write_back` follows.
+
+    One that is to be added to a narrow `out` is float32, so that the sum is rounded once.
+    """
+    if out is not None and add:
+        return empty(shape, widened(like) if isinstance(like, View) else like, order)
+    return out if out is not None and is_dense(out, order) else empty(shape, like, order)
 
 
 def write_back(result: Array, out: Array | None, add: bool = False, order: Order | None = None) -> Array:

@@ -1,10 +1,13 @@
 """Weights that are packed once and used many times."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, MutableMapping
 from typing import Any, NamedTuple
 
-from . import checks, devices
+import numpy as np
+
+from . import checks, devices, dtypes
 from .checks import Array, DType, Shape
 from .plan import Plan, Planner
 from .views import Scalar, View
@@ -38,6 +41,7 @@ class FormKeeper:
     """What a plan asks for the packed forms of some weights."""
 
     _forms: MutableMapping[Hashable, Array]
+    _scales: Array  # for weights of int8, the float32 by which each output channel is multiplied
 
     def _form(self, form: Hashable, packing: Packing) -> Array:
         return self._new_form(form, packing) if (packed := self._forms.get(form)) is None else packed
@@ -55,6 +59,29 @@ class Packed(FormKeeper):
         self._weights = weights
         self._layout = weights.shape, weights.strides, weights.dtype, devices.number(weights)
         self._forms = {}
+        # Which axis of a matrix has the output channels shows only when it is used. Until then, a snapshot of int8 has
+        # one of its own kind for each axis, and its own weights only give the shape.
+        self._by_output_axis: dict[int, Packed] = {}
+
+    @classmethod
+    def _of_int8(cls, by_output_axis: dict[int, tuple[Array, Array]]) -> "Packed":
+        """A snapshot of int8, from the integers and the scales for each output axis. A channel's integers are a row."""
+        parts = {}
+        for axis, (rows, scales) in by_output_axis.items():
+            parts[axis] = part = cls(rows.T if axis else rows)
+            part._scales = scales
+        snapshot = cls(np.broadcast_to(np.int8(0), part.shape))
+        snapshot._by_output_axis = parts
+        return snapshot
+
+    def _for_output_axis(self, name: str, axis: int) -> "Packed":
+        if (part := self._by_output_axis.get(axis)) is None:
+            raise ValueError(
+                f"{name} must be a snapshot with a scale for each index of axis {axis}, got one whose first use chose "
+                f"axis {1 - axis}: pack the weights once for each kind of use"
+            )
+        self._by_output_axis = {axis: part}
+        return part
 
     @property
     def shape(self) -> Shape:
@@ -71,8 +98,14 @@ class Packed(FormKeeper):
             self._forms[form] = packed
         return packed
 
+    def __setstate__(self, state: Any) -> None:
+        """Unpickle a snapshot of int8, or one of bfloat16 from its bits."""
+        is_int8 = isinstance(state, dict)
+        made = Packed._of_int8(state) if is_int8 else Packed(state.view(dtypes.in_numpy(dtypes.BFLOAT16)))
+        vars(self).update(vars(made))
+
     def __repr__(self) -> str:
-        return f"Packed(shape={self.shape}, dtype={self.dtype})"
+        return f"Packed(shape={self.shape}, dtype={dtypes.described(self.dtype)})"
 
 
 class PackedView(NamedTuple):
@@ -82,10 +115,28 @@ class PackedView(NamedTuple):
     snapshot: Scalar
 
 
-def unwrap(name: str, w: Any, like: Array) -> tuple[Array, Scalar | None]:
-    """The checked weights, and the snapshot that they come from, if any."""
+def unwrap(name: str, w: Any, like: Array, output_axis: int | None = None) -> tuple[Array, Scalar | None]:
+    """The checked weights, and the snapshot that they come from, if any.
+
+    An operation that can take narrow weights beside a float32 `like` says which axis has their output channels.
+    """
     weights, snapshot = w if isinstance(w, PackedView) else (w, None)
-    return checks.real(name, weights, like), snapshot
+    if snapshot is None or output_axis is None or like.dtype != dtypes.FLOAT32 or weights.dtype not in dtypes.NARROW:
+        return checks.real(name, weights, like), snapshot
+    checks.beside(name, weights, like)
+    if weights.dtype == dtypes.INT8 and snapshot.kind is Packed:
+        planner, (height, width) = snapshot.slot.planner, weights.shape
+        snapshot = Scalar(planner.prepare(Packed._for_output_axis, snapshot, name, output_axis))
+        slot = planner.prepare(operator.attrgetter("_weights"), snapshot)
+        weights = planner.held_by(slot, weights.shape, (1, height) if output_axis else (width, 1), dtypes.INT8, None)
+    return weights, snapshot
+
+
+def scales_of(snapshot: Any, w: Array, output_axis: int) -> Array:
+    """The view of the scales of the int8 weights that `unwrap` gave with this snapshot."""
+    planner = snapshot.slot.planner
+    slot = planner.prepare(operator.attrgetter("_scales"), snapshot)
+    return planner.held_by(slot, (w.shape[output_axis],), (dtypes.FLOAT32.itemsize,), dtypes.FLOAT32, None)
 
 
 def packed_form(snapshot: Scalar, w: Any, form: Hashable, pack: Callable[[Any], Any]) -> Array:

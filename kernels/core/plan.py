@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import devices, layout
+from . import devices, dtypes, layout
 from .bounded import BoundedCache
 from .integers import round_up
 from .strides import Order, Shape, byte_span, dense_strides
@@ -230,7 +230,7 @@ class Planner:
     def like(self, slot: Slot, array: Any) -> Any:
         """The view of a slot that will hold arrays with the layout and the device of `array`."""
         slot.aligned, slot.writeable = getattr(array.flags, "aligned", True), devices.is_writeable(array)
-        return self.held_by(slot, array.shape, array.strides, array.dtype, devices.number(array))
+        return self.held_by(slot, array.shape, array.strides, dtypes.canonical(array.dtype), devices.number(array))
 
     def empty(self, shape: Shape, dtype: np.dtype[Any], order: Order | None = None) -> Any:
         """New memory. It is a result if the operation returns a view of it, and otherwise a temporary."""

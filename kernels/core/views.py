@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from . import dtypes
 from .strides import Shape, broadcast_steps, dense_strides, reshaped_strides
 
 _SEQUENCES = tuple, list
@@ -78,7 +79,7 @@ class View(_Symbol):
         self.nbytes = self.size * self.itemsize
 
     def __repr__(self) -> str:
-        return f"an array of {self.dtype} with shape {self.shape}"
+        return f"an array of {dtypes.described(self.dtype)} with shape {self.shape}"
 
     @property
     def layout(self) -> tuple[Any, ...]:
@@ -173,16 +174,14 @@ class View(_Symbol):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         dest, planner = self[index], self.slot.planner
-        if (
-            self.dtype.kind != "f"
-            or self.slot.device != planner.device
-            or (type(value) is View and value.dtype != self.dtype)
-        ):
+        if not dtypes.is_real(self.dtype) or self.slot.device != planner.device:
+            self._refuse()
+        if type(value) is View and value.dtype != self.dtype and not _kernels_convert(value, self):
             self._refuse()
         if _is_number(value):
             planner.backend.copying.fill_with(dest, value)
         else:
-            planner.backend.copying.copy(np.broadcast_to(as_array(value, self), dest.shape), dest, False)
+            planner.backend.copying.copy(np.broadcast_to(as_operand(value, self), dest.shape), dest, False)
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -200,6 +199,10 @@ class View(_Symbol):
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Scalar | int | float | np.number)
+
+
+def _kernels_convert(view: View, like: View) -> bool:
+    return view.slot.device is like.slot.device is None and dtypes.are_convertible(view.dtype, like.dtype)
 
 
 def symbols(tree: Any) -> list[View | Scalar]:
@@ -242,19 +245,27 @@ def converted(function: Callable[..., Any], array: Any, dtype: Any, *args: Any, 
 
 
 def as_array(value: Any, like: Any) -> Any:
-    """A number, a `Scalar` or a host array as a view with the plan, the dtype and the device of the view `like`."""
-    planner = like.slot.planner
-    if isinstance(value, View) and (value.dtype, value.slot.device) == (like.dtype, like.slot.device):
+    """A number, a `Scalar` or a host array as a view with the plan, the dtype and the device of the view `like`.
+
+    What has to be converted is not rounded to a narrow dtype, but becomes float32.
+    """
+    planner, dtype = like.slot.planner, dtypes.widened(like.dtype)
+    if isinstance(value, View) and value.dtype in (like.dtype, dtype) and value.slot.device == like.slot.device:
         return value
     if planner.device is not None and _is_number(value):
-        (array := planner.empty((), like.dtype)).fill(value)
+        (array := planner.empty((), dtype)).fill(value)
         return array
     shape = value.shape if isinstance(value, View) else () if isinstance(value, Scalar) else np.shape(value)
     if isinstance(value, View | Scalar) or planner.device is not None:  # a GPU's memory would be tied to one stream
-        slot = planner.prepare(planner.converter(like.dtype), value)
+        slot = planner.prepare(planner.converter(dtype), value)
     else:
-        slot = planner.constant(planner.converter(like.dtype)(value))
-    return planner.held_by(slot, shape, dense_strides(shape, None, like.itemsize), like.dtype, planner.device)
+        slot = planner.constant(planner.converter(dtype)(value))
+    return planner.held_by(slot, shape, dense_strides(shape, None, dtype.itemsize), dtype, planner.device)
+
+
+def as_operand(value: Any, like: Any) -> Any:
+    """`as_array` for a kernel that widens and rounds by itself: a view that it can convert is left as it is."""
+    return value if isinstance(value, View) and _kernels_convert(value, like) else as_array(value, like)
 
 
 def constant(array: Any, like: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Strided copies: packing, changes of memory order, and adding one array to another."""
+"""Strided copies: packing, changes of memory order or of dtype, and adding one array to another."""
 
 import math
 from collections.abc import Callable
@@ -6,17 +6,18 @@ from collections.abc import Callable
 import numpy as np
 
 from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.dtypes import widened
 from hotloop.kernels.core.layout import element_strides
 from hotloop.kernels.core.strides import merged
 from hotloop.kernels.core.views import as_array
 
 from .jit.compiler import inline, routine
 from .jit.integers import ceil_div, even_size, round_up
-from .jit.memory import Ints, Ptr, address_of, itemsize, prefetch
+from .jit.memory import Ints, Ptr, address_of, as_bytes, itemsize, prefetch, wide_size
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .simd.tile import transpose_square
-from .simd.vector import fma, lanes, load, load_first, splat, store, store_first
+from .simd.vector import copy_vector, fma, lanes, load_first, splat, store_first
 from .tuning import LINE_BYTES, STREAM_BYTES, TILE_BYTES
 
 _ROWS_AHEAD = 4  # the hardware prefetcher does not follow rows that are far apart
@@ -37,8 +38,8 @@ def copy_run(source: Ptr, dest: Ptr, count: int) -> None:
             dest[i] = source[i]
     else:
         for i in range(0, count - step, step):
-            store(dest + i, load(source + i))
-        store(dest + (count - step), load(source + (count - step)))  # overlaps the vector before it: no mask needed
+            copy_vector(source + i, dest + i)
+        copy_vector(source + (count - step), dest + (count - step))  # overlaps the vector before it: no mask needed
 
 
 def _transposer(size: int) -> Callable[..., None]:
@@ -48,14 +49,15 @@ def _transposer(size: int) -> Callable[..., None]:
 
         It runs along the longer side, so that few memory streams are open, and prefetches those of the next run.
         """
-        step, line, down = size // itemsize(dest), LINE_BYTES // itemsize(dest), rows > columns
-        short, long, streams, apart = (columns, rows, dest, dest_step) if down else (rows, columns, source, source_step)
+        step, down = size // wide_size(dest), rows > columns
+        short, long, apart = (columns, rows, dest_step) if down else (rows, columns, source_step)
+        streams, width = (as_bytes(dest), itemsize(dest)) if down else (as_bytes(source), itemsize(source))
         for run in range(0, short, step):
             across = min(run, short - step)
             for place in range(0, long, step):
-                if place % line == 0:
+                if place * width % LINE_BYTES == 0:
                     for stream in range(run + step, min(run + 2 * step, short)):
-                        prefetch(streams + (stream * apart + place))
+                        prefetch(streams + (stream * apart + place) * width)
                 i, j = (min(place, long - step), across) if down else (across, min(place, long - step))
                 transpose_square(
                     source + (i * source_step + j), source_step, dest + (j * dest_step + i), dest_step, size
@@ -64,7 +66,7 @@ def _transposer(size: int) -> Callable[..., None]:
     return transpose
 
 
-_transpose, _transpose_narrow = _transposer(VECTOR_BYTES), _transposer(16)
+_transpose, _transpose_small = _transposer(VECTOR_BYTES), _transposer(16)
 
 
 @routine
@@ -86,8 +88,8 @@ def copy_block(
                 copy_run(s, d, columns)
     elif s_row == 1 and d_column == 1 and min(rows, columns) >= lanes(dest) and not add:
         _transpose(source, s_column, dest, d_row, columns, rows)
-    elif s_row == 1 and d_column == 1 and min(rows, columns) * itemsize(dest) >= 16 and not add:
-        _transpose_narrow(source, s_column, dest, d_row, columns, rows)
+    elif s_row == 1 and d_column == 1 and min(rows, columns) * wide_size(dest) >= 16 and not add:
+        _transpose_small(source, s_column, dest, d_row, columns, rows)
     elif s_column == 0 and d_column == 1 and not add:
         for i in range(rows):
             fill(dest + i * d_row, columns, source[i * s_row])
@@ -125,7 +127,7 @@ def pack_panels(
     A packed B is a row of panels, each a row-major matrix one tile wide; the last is only as many whole vectors wide as
     it needs to be. The lanes beyond `columns` hold anything: they feed only lanes of a tile that are never stored.
     """
-    step, full = lanes(dest), TILE_BYTES // itemsize(dest)
+    step, full = lanes(dest), TILE_BYTES // wide_size(dest)
     done = 0
     if s_column == 1:
         done = deal_columns(source, s_row, rows, columns, dest + at * full, full, full * depth)
@@ -189,7 +191,7 @@ def copy(source: Array, dest: Array, add: bool) -> None:
     columns = even_size(width, block // min(height, 64), 16)
     rows = even_size(height, block // columns, 16 if height > 1 else 1)
     items = math.prod(axis[0] for axis in axes[:-2]) * ceil_div(height, rows) * ceil_div(width, columns)
-    schedule = Schedule(items, work=dest.nbytes // VECTOR_BYTES * 4)
+    schedule = Schedule(items, work=dest.size * widened(dest.dtype).itemsize // VECTOR_BYTES * 4)
     strided.add_step(dest.dtype, schedule, source, dest, np.array(axes, np.int64), len(axes), rows, columns, bool(add))
 
 

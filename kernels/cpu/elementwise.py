@@ -15,13 +15,14 @@ import numpy as np
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.dtypes import NARROW, DType, widened
 from hotloop.kernels.core.problems import RandomOperand
 from hotloop.kernels.core.strides import broadcast_steps, merged
-from hotloop.kernels.core.views import as_array
+from hotloop.kernels.core.views import as_operand
 
-from .jit.compiler import Routine, inline
+from .jit.compiler import ANY_DTYPE, Routine, inline
 from .jit.integers import ceil_div, even_size
-from .jit.memory import Ints, Ptr, as_ints, call, pointer_at
+from .jit.memory import Ints, Ptr, as_ints, call, pointer_at, pointers_to
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .simd.formulas import compiled, for_each, load_each, spaced, specialised, store_each
@@ -47,8 +48,13 @@ _draws = for_each(_draw)
 
 
 @functools.cache
-def map_routine(source: str, arrays: int, noises: int, results: int) -> Routine:
-    """The routine that applies the formula `(*arrays, *noises) -> results` to rows. Its entries are in that order."""
+def map_routine(source: str, arrays: int, noises: int, results: int, *stored: DType) -> Routine:
+    """The routine that applies the formula `(*arrays, *noises) -> results` to rows. Its entries are in that order.
+
+    If an array or a result is narrow, `stored` has the dtypes of them all.
+    """
+    kinds = stored or (ANY_DTYPE,) * (arrays + results)
+    input_types, output_types = pointers_to(kinds[:arrays]), pointers_to(kinds[arrays:])
     formula, noises_at, results_at = compiled(source), arrays * ENTRY_WORDS, (arrays + noises) * ENTRY_WORDS
     drawn: Callable[..., Any]
     wide: Callable[..., Any]  # for contiguous arrays: two vectors at once, which hides a long formula's latency
@@ -66,7 +72,7 @@ def map_routine(source: str, arrays: int, noises: int, results: int) -> Routine:
         for step in steps:
             paired = paired if step else 0
         for row in range(rows):
-            x, y = _rows(inputs, like, row), _rows(outputs, like, row)
+            x, y = _rows(inputs, input_types(like), row), _rows(outputs, output_types(like), row)
             for i in range(0, paired, 2 * lanes(like)):
                 wide(x, y, i)
             for i in range(paired, whole, lanes(like)):
@@ -75,7 +81,7 @@ def map_routine(source: str, arrays: int, noises: int, results: int) -> Routine:
                 values = _loads(x, steps, whole, count - whole) + drawn(random, like, row, whole)
                 _stores(y, formula(values), whole, count - whole)
 
-    return specialised(Routine, run, "map", source, arrays, noises, results)
+    return specialised(Routine, run, "map", source, arrays, noises, results, *(dtype.name for dtype in stored))
 
 
 @Kernel
@@ -100,7 +106,7 @@ def walk(item: Item, routine: int, axes: Ints, rank: int, count: int, rows: int,
 
 def _takes_rows(result: Array, order: layout.Order, inner: int) -> bool:
     """Whether the kernel should write to an array itself. Short rows that each end in a masked store are copied."""
-    vectors, rest = divmod(result.shape[inner] * result.itemsize, VECTOR_BYTES)
+    vectors, rest = divmod(result.shape[inner] * widened(result.dtype).itemsize, VECTOR_BYTES)
     return layout.is_dense(result, order) or (result.strides[inner] == result.itemsize and (vectors >= 4 or not rest))
 
 
@@ -110,13 +116,14 @@ def evaluate(
     """`results = formula(*operands, *noises)`. The axes are walked in `order`. The results are not empty.
 
     An operand is a number or an array of any dtype. It broadcasts to the results, and may be one of them.
+    Operands and results of float32 and of 16 bits may be mixed.
     """
     given_results = results
-    like, shape, size = results[0], results[0].shape, results[0].itemsize
-    arrays = [as_array(operand, like) for operand in operands]
+    like, shape, size = layout.widened(results[0]), results[0].shape, widened(results[0].dtype).itemsize
+    arrays = [as_operand(operand, like) for operand in operands]
     for inner in [axis for axis in order if shape[axis] > 1][-1:]:  # along it, the kernel takes steps of 0 or 1
         for i, array in enumerate(arrays):
-            if broadcast_steps(array.shape, array.strides, len(shape), size)[inner] not in (0, 1):
+            if broadcast_steps(array.shape, array.strides, len(shape), array.itemsize)[inner] not in (0, 1):
                 arrays[i] = layout.dense(array[(None,) * (len(shape) - array.ndim)], order)
         results = [y if _takes_rows(y, order, inner) else layout.empty(shape, y, order) for y in results]
     layouts = [(a.shape, a.strides) for a in arrays] + [(noise.shape, noise.steps) for noise in noises]
@@ -127,9 +134,11 @@ def evaluate(
     columns = even_size(width, STREAM_BYTES // size, LINE_BYTES // size)
     rows = even_size(height, STREAM_BYTES // size // columns, 1)
     items = math.prod(axis[0] for axis in axes[:-2]) * ceil_div(height, rows) * ceil_div(width, columns)
-    work = like.size // width * ceil_div(width * size, VECTOR_BYTES) * 4 * max(count - 1, 2)
+    work = math.prod(shape) // width * ceil_div(width * size, VECTOR_BYTES) * 4 * max(count - 1, 2)
     schedule = Schedule(items, scratch_bytes=8 * ENTRY_WORDS * count, work=work)
-    routine = map_routine(source, len(arrays), len(noises), len(results)).address(like.dtype)
+    stored = [array.dtype for array in (*arrays, *results)]
+    stored = stored if any(dtype in NARROW for dtype in stored) else []
+    routine = map_routine(source, len(arrays), len(noises), len(results), *stored).address(like.dtype)
     starts = *arrays, *(noise.start for noise in noises), *results
     keys = *[0] * len(arrays), *(noise.key for noise in noises), *[0] * len(results)
     walk.add_step(

@@ -12,22 +12,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.dtypes import NARROW, widened
 from hotloop.kernels.core.strides import broadcast_steps
-from hotloop.kernels.formulas.epilogue import MOST_OPERANDS, Epilogue, varies_only_along
+from hotloop.kernels.formulas.epilogue import MOST_OPERANDS, Epilogue, is_laid_out_like, varies_only_along
 
 from .copying import copy_block
 from .gemm.epilogue import ADDS_SKIP, COMMON_WORDS, HAS_GATE, HAS_HIGH, HAS_LOW, RESULT
-from .jit.compiler import Routine, inline
+from .jit.compiler import ROUTINES, Routine, c_name, inline
 from .jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, pointer_at
 from .simd.formulas import compiled, for_each, load_each, spaced, specialised, store_each
 from .simd.vector import Vec, lanes, load_first, prefetch_vectors, splat, store_first
 
 # After the words that kernels read, the table has these, and then an entry for each operand.
-_FORMULA, _COUNT, _HEADER = range(COMMON_WORDS, COMMON_WORDS + 3)
+_FORMULA, _COUNT, _RESULT_SIZE, _HEADER = range(COMMON_WORDS, COMMON_WORDS + 4)
 # An entry. An operand that is laid out like the result needs no steps: it is as far from its address as the block is.
-_ADDRESS, _ROW_STEP, _COLUMN_STEP, _LIKE_RESULT, _ENTRY_WORDS = range(5)
+# _SIZE is that of its elements, and _COPY the address of the variant of `copy_block` that reads them.
+_ADDRESS, _ROW_STEP, _COLUMN_STEP, _LIKE_RESULT, _SIZE, _COPY, _ENTRY_WORDS = range(7)
 
-# An operand whose rows are not contiguous is copied, so many columns at a time, to a buffer on the stack.
+# An operand that is narrow or has scattered rows is copied, so many columns at a time, to a buffer on the stack.
 _BUFFER_WORDS, _BUFFER_COLUMNS = 2048, 32
 _LOCATED_WORDS = MOST_OPERANDS * _ENTRY_WORDS
 
@@ -93,6 +95,11 @@ def formula_routine(source: str, operands: int) -> Routine:
 
 
 @inline
+def _needs_copy(entry: Ints, sums: Ptr) -> bool:
+    return entry[_SIZE] != itemsize(sums) or not 0 <= entry[_COLUMN_STEP] <= 1
+
+
+@inline
 def _apply_through_buffer(
     table: Ints, located: Ints, scattered: int, sums: Ptr, pitch: int, rows: int, columns: int
 ) -> None:
@@ -104,18 +111,18 @@ def _apply_through_buffer(
             height, width, free = min(most_rows, rows - i), min(_BUFFER_COLUMNS, columns - j), buffer
             for k in range(0, table[_COUNT] * _ENTRY_WORDS, _ENTRY_WORDS):
                 row_step, column_step, entry = located[k + _ROW_STEP], located[k + _COLUMN_STEP], entries + k
-                start = pointer_at(located[k + _ADDRESS], sums) + (i * row_step + j * column_step)
-                if not 0 <= column_step <= 1:
-                    copy_block(start, row_step, column_step, free, _BUFFER_COLUMNS, 1, height, width, 0)
-                    start, row_step, column_step = free, _BUFFER_COLUMNS, 1
+                start = located[k + _ADDRESS] + (i * row_step + j * column_step) * located[k + _SIZE]
+                if _needs_copy(located + k, sums):
+                    call(located[k + _COPY], start, row_step, column_step, free, _BUFFER_COLUMNS, 1, height, width, 0)
+                    start, row_step, column_step = address_of(free), _BUFFER_COLUMNS, 1
                     free += most_rows * _BUFFER_COLUMNS
-                entry[_ADDRESS], entry[_ROW_STEP], entry[_COLUMN_STEP] = address_of(start), row_step, column_step
+                entry[_ADDRESS], entry[_ROW_STEP], entry[_COLUMN_STEP] = start, row_step, column_step
             piece = sums + (i * pitch + j)
             call(table[_FORMULA], entries, piece, piece, pitch, height, width)
 
 
 def _apply(
-    table: Ints, sums: Ptr, pitch: int, rows: int, columns: int, place: Ptr, place_row_step: int,
+    table: Ints, sums: Ptr, pitch: int, rows: int, columns: int, place: int, place_row_step: int,
     place_column_step: int, first_row: int, first_column: int,
 ) -> None:  # fmt: skip
     """The routine that `gemm.epilogue.apply_epilogue` calls."""
@@ -123,14 +130,16 @@ def _apply(
     for k in range(0, table[_COUNT] * _ENTRY_WORDS, _ENTRY_WORDS):
         given, entry = table + (_HEADER + k), located + k
         row_step, column_step = given[_ROW_STEP], given[_COLUMN_STEP]
-        moved = (first_row * row_step + first_column * column_step) * itemsize(sums)
+        moved = first_row * row_step + first_column * column_step
         if given[_LIKE_RESULT]:
-            moved, row_step, column_step = address_of(place) - table[RESULT], place_row_step, place_column_step
+            moved = (place - table[RESULT]) // table[_RESULT_SIZE]
+            row_step, column_step = place_row_step, place_column_step
         if columns == 1:  # any step will do, so take the one that lets the rows be joined
             column_step = 1 if row_step else 0
-        entry[_ADDRESS], entry[_ROW_STEP], entry[_COLUMN_STEP] = given[_ADDRESS] + moved, row_step, column_step
+        entry[_ADDRESS], entry[_SIZE], entry[_COPY] = given[_ADDRESS] + moved * given[_SIZE], given[_SIZE], given[_COPY]
+        entry[_ROW_STEP], entry[_COLUMN_STEP] = row_step, column_step
         is_one_row = is_one_row and row_step == columns * column_step
-        scattered += 0 if 0 <= column_step <= 1 else 1
+        scattered += 1 if _needs_copy(entry, sums) else 0
     if scattered:
         _apply_through_buffer(table, located, scattered, sums, pitch, rows, columns)
     elif is_one_row:
@@ -186,13 +195,15 @@ def _tile_steps(source: str) -> _TileSteps | None:
 def _tile_words(epilogue: Epilogue, result: Array) -> list[Any]:
     """The table's words from STEPS to HIGH."""
 
+    real = widened(result.dtype)
+
     def is_like_result(number: int) -> bool:
-        strides = zip(result.shape, epilogue.operands[number].strides, result.strides, strict=True)
-        return all(length == 1 or first == second for length, first, second in strides)
+        operand = epilogue.operands[number]
+        return operand.dtype == result.dtype not in NARROW and is_laid_out_like(operand, result)
 
     def word(bound: float | None) -> int:
         with np.errstate(over="ignore"):
-            return int(np.full(8 // result.itemsize, 0 if bound is None else bound, result.dtype).view(np.int64)[0])
+            return int(np.full(8 // real.itemsize, 0 if bound is None else bound, real).view(np.int64)[0])
 
     steps = _tile_steps(epilogue.source)
     if steps is None or not all(number is None or is_like_result(number) for number in (steps.skip, steps.gate)):
@@ -214,9 +225,10 @@ def epilogue_table(
     formula = formula_routine(epilogue.source, len(epilogue.operands))
     epilogue = epilogue.staged_for(result, axes)
     table = [_APPLY_ROUTINE.address(result.dtype), *_tile_words(epilogue, result)]
-    table += formula.address(result.dtype), len(epilogue.operands)
+    table += formula.address(result.dtype), len(epilogue.operands), result.itemsize
     for operand in epilogue.operands:
         steps = broadcast_steps(operand.shape, operand.strides, operand.ndim, operand.itemsize)
         row_step, column_step = (0 if axis is None else steps[axis] for axis in (row_axis, column_axis))
-        table += operand, row_step, column_step, not varies_only_along(operand, axes)
+        table += operand, row_step, column_step, not varies_only_along(operand, axes), operand.itemsize
+        table.append(ROUTINES[c_name(copy_block)].address(result.dtype, source=operand.dtype))
     return tuple(table)

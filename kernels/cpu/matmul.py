@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from hotloop.kernels.core import layout
+from hotloop.kernels.core import dtypes, layout, packing
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.strides import broadcast_steps
 from hotloop.kernels.core.views import Scalar, as_array
@@ -22,15 +22,17 @@ def matmul(
 ) -> None:  # fmt: skip
     """Set, or add to, `c` from `epilogue(a @ b + bias)`, at any strides.
 
-    The batch axes of a and b broadcast to those of `c`. `snapshot`, if given, is where b comes from.
+    The batch axes of a and b broadcast to those of `c`. `snapshot`, if given, is where b comes from. Arrays of float32
+    and of 16 bits may be mixed, and the b of a snapshot may be of int8.
     """
     if c.size == 0:
         return
     scattered_rows = c.shape[-1] > 1 and c.strides[-1] != c.itemsize  # the kernel stores rows, and streams a lone one
-    if (scattered_rows or c.shape[-1] == 1) and c.shape[-2] > 1 and c.strides[-2] == c.itemsize and bias is None:
+    is_transposed = (scattered_rows or c.shape[-1] == 1) and c.shape[-2] > 1 and c.strides[-2] == c.itemsize
+    if is_transposed and bias is None and b.dtype != dtypes.INT8:
         return matmul(b.mT, a.mT, c.mT, None, epilogue and epilogue.viewed(lambda v: v.mT), add)
     if scattered_rows or (epilogue is not None and epilogue.needs_buffer(c, add, axes=(-2, -1))):
-        staged = layout.empty(c.shape, c)
+        staged = layout.empty(c.shape, layout.widened(c) if add else c)
         matmul(a, b, staged, bias, epilogue, snapshot=snapshot)
         layout.copy(staged, c, add=add)
         return
@@ -38,20 +40,24 @@ def matmul(
         with contextlib.suppress(ValueError):  # where the rows have one step, the batch is one tall matrix
             a, c = (v.reshape(math.prod(v.shape[:-1]), v.shape[-1], copy=False) for v in (a, c))
             epilogue = epilogue and epilogue.viewed(lambda v: v.reshape(c.shape))
-    size, batch, starts = c.itemsize, c.shape[:-2], None
+    size, batch, starts = dtypes.widened(c.dtype).itemsize, c.shape[:-2], None
     if math.prod(batch) > 1:
-        steps = [broadcast_steps(v.shape, v.strides, c.ndim, size)[:-2] for v in (a, b, c)]
+        steps = [broadcast_steps(v.shape, v.strides, c.ndim, v.itemsize)[:-2] for v in (a, b, c)]
         starts = np.ascontiguousarray(np.indices(batch).T @ np.array(steps, np.int64).T)
-    strides = a.strides[-2] // size, a.strides[-1] // size, b.strides[-2] // size, b.strides[-1] // size
+    strides = *layout.element_strides(a)[-2:], *layout.element_strides(b)[-2:], c.strides[-2] // c.itemsize
     keep_b = snapshot is not None and b.ndim == 2
-    plan = blocked.Plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], *strides, c.strides[-2] // size, keep_b)
+    plan = blocked.Plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], *strides, keep_b)
+    plan.narrow_a, plan.narrow_b, plan.narrow_c = (v.itemsize * (v.itemsize < size) for v in (a, b, c))
     blocked.plan_gemm(plan)
-    microkernel = 0 if plan.streams_b else tile_microkernel.address(c.dtype)
-    args = plan, microkernel, a, b, bias, c, starts, bool(add), epilogue_table(epilogue, c, row_axis=-2, column_axis=-1)
+    panel_dtype = b.dtype if plan.reads_narrow else dtypes.widened(c.dtype)
+    microkernel = 0 if plan.streams_b else tile_microkernel.address(c.dtype, b=panel_dtype)
+    table = epilogue_table(epilogue, c, row_axis=-2, column_axis=-1)
+    scales = packing.scales_of(snapshot, b, 1) if b.dtype == dtypes.INT8 else None
+    args = plan, microkernel, a, b, layout.wide_copy(bias), c, starts, bool(add), table, scales
     panel_bytes = plan.splits_at * size
     if snapshot is not None:  # which holds the panels, so that the splits come first in the shared memory
         plan.splits_at = 0
-    prepacked.add_step(snapshot, b, "matmul", panel_bytes, blocked.matmul, plan.schedule, *args)
+    prepacked.add_step(snapshot, b, "matmul", panel_bytes, blocked.matmul, plan.schedule, *args, keeps_dtype=True)
 
 
 def column_sums(x: Array, sums: Array, add: bool) -> None:

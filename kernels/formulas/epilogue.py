@@ -21,14 +21,19 @@ def varies_only_along(operand: Array, axes: Sequence[int]) -> bool:
     return all(operand.shape[axis] == 1 or operand.strides[axis] == 0 for axis in others)
 
 
+def is_laid_out_like(operand: Array, result: Array) -> bool:
+    """Whether two arrays of one shape have the same strides, counted in elements."""
+    strides = zip(result.shape, layout.element_strides(operand), layout.element_strides(result), strict=True)
+    return all(length == 1 or first == second for length, first, second in strides)
+
+
 def _is_addressable(operand: Array, result: Array, axes: Sequence[int]) -> bool:
     """Whether a kernel can find an operand's elements: by their indices along `axes`, or by the result's offsets."""
-    strides = zip(result.shape, operand.strides, result.strides, strict=True)
-    return varies_only_along(operand, axes) or all(length == 1 or first == second for length, first, second in strides)
+    return varies_only_along(operand, axes) or is_laid_out_like(operand, result)
 
 
 class Epilogue(NamedTuple):
-    """A traced formula `(z, *operands) -> (y,)` and its operands, which are views with the result's shape and dtype."""
+    """A traced formula `(z, *operands) -> (y,)` and its operands, which are views with the result's shape."""
 
     source: str
     operands: tuple[Array, ...] = ()

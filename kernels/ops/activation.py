@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks, dtypes, layout
 from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
-from hotloop.kernels.formulas.activations import NAMES, Activation, checked_activation
+from hotloop.kernels.formulas.activations import NAMED, NAMES, Activation, checked_activation
 
 from . import mapping
 from .dispatch import planned
@@ -23,7 +23,7 @@ def activate(x: Tensor, activation: ActivationLike, *, out: Tensor | None = None
 
     `out` may be `x` itself.
     """
-    x, function = checks.real("x", x), checked_activation(activation)
+    x, function = checks.real("x", x, halves=True), checked_activation(activation)
     if (out := checks.output(out, x, x.shape)) is not None:
         checks.apart("out", out, {"x": x}, may_coincide=True)
     if function is None:
@@ -34,8 +34,11 @@ def activate(x: Tensor, activation: ActivationLike, *, out: Tensor | None = None
 def activation_vjp(
     function: Activation, dy: Array, y: Array | None, get_input: Callable[[], Array], out: Array | None = None
 ) -> Array:
-    """The gradient at an activation's input, computed from its output `y` if possible, or else from `get_input()`."""
-    from_output = y is not None and function.from_output
+    """The gradient at an activation's input, computed from its output `y` if possible, or else from `get_input()`.
+
+    Unless `out` is given, it has the dtype of the one that is used. A `y` that was rounded to 16 bits serves only relu.
+    """
+    from_output = y is not None and function.from_output and (y.dtype not in dtypes.HALVES or function is NAMED["relu"])
     return mapping.run(function.gradient_sources[from_output], [y if from_output else get_input(), dy], out)
 
 
@@ -51,14 +54,15 @@ def activate_backward(
     accumulate: bool = False,
 ) -> InputGradient:
     """The gradient of `activate`. Giving its result `y` saves computing it again."""
-    x, function = checks.real("x", x), checked_activation(activation)
+    x, function = checks.real("x", x, halves=True), checked_activation(activation)
     dy = checks.real("dy", dy, x, x.shape)
     y = None if y is None else checks.real("y", y, x, x.shape)
     (dx,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x, y=y)
     if not needs[0]:
         return InputGradient(None)
+    buffer = layout.output_buffer(dx, x.shape, x, layout.order_of(x), accumulate)
     if function is None:
-        result = layout.copy(dy, layout.output_buffer(dx, x.shape, x, layout.order_of(x), accumulate))
+        result = layout.copy(dy, buffer)
     else:
-        result = activation_vjp(function, dy, y, lambda: x, None if accumulate else dx)
+        result = activation_vjp(function, dy, y, lambda: x, buffer if accumulate else dx)
     return InputGradient(layout.write_back(result, dx, accumulate))

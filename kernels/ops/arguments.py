@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core import checks, devices, dtypes
 from hotloop.kernels.core.packing import Packed, PackedView
 from hotloop.kernels.core.plan import Planner, tuple_maker
 from hotloop.kernels.core.views import Scalar, View
@@ -167,7 +167,7 @@ class Parameters:
         elif kind is Packed:
             key.append(value._layout)
             slots += value._weights, value
-            return planner and PackedView(planner.like(planner.given(), value._weights), Scalar(planner.given()))
+            return planner and PackedView(planner.like(planner.given(), value._weights), Scalar(planner.given(), kind))
         elif isinstance(value, _SEQUENCES) and len(value) <= _MOST_ENTRIES:
             key += kind, len(value), *getattr(value, "__dict__", {}).values()
             fields = zip(getattr(kind, "_fields", None) or itertools.repeat(name), value, strict=False)
@@ -179,7 +179,7 @@ class Parameters:
             key.append(value.plan_key() or cells.program(value))  # only a cell can lack one, and is then traced
         elif callable(value):
             key.append(fingerprint(value) or Untraced(name, value))
-        elif isinstance(value, np.generic) and not (name in self._tensors and isinstance(value, np.floating)):
+        elif isinstance(value, np.generic) and not (name in self._tensors and dtypes.is_real(value.dtype)):
             key += kind, value
         else:
             return self._foreign(name, value, key, slots, planner)
@@ -209,7 +209,7 @@ class Parameters:
 def within_plan(value: Any, planner: Planner) -> Any:
     """Convert an argument of a call that is part of a larger plan: its real arrays become that plan's constants."""
     if isinstance(value, Packed):
-        return PackedView(within_plan(value._weights, planner), Scalar(planner.constant(value)))
+        return PackedView(within_plan(value._weights, planner), Scalar(planner.constant(value), Packed))
     if isinstance(value, _SEQUENCES) and len(value) <= _MOST_ENTRIES:
         return tuple_maker(value)(*(within_plan(part, planner) for part in value))
     if type(value) is dict:

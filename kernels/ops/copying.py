@@ -1,11 +1,9 @@
 """Copies of checked arrays, for the layers and the bridges. Operations use `core.layout`, which takes only views."""
 
-import copyreg
 from collections.abc import Sequence
 
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
-from hotloop.kernels.core.packing import Packed
 from hotloop.kernels.core.views import backend_of
 
 from .dispatch import planned
@@ -20,7 +18,7 @@ def copy(source: Tensor, dest: Tensor, *, add: bool = False) -> Array:
 @planned()
 def duplicate(array: Tensor, order: layout.Order | None = None, name: str = "x") -> Array:
     """A new dense array with the same values: in the given order, or in that of the array."""
-    array = checks.real(name, array)
+    array = checks.real(name, array, halves=True)
     return layout.copy(array, layout.empty(array.shape, array, order or layout.order_of(array)))
 
 
@@ -53,16 +51,3 @@ def concatenate(parts: Sequence[Tensor], axis: int) -> Array:
 def combine(x: Tensor, a: float, y: Tensor | None, b: float, out: Tensor) -> None:
     """`out = a * x + b * y`, for contiguous vectors of one length and dtype. `out` may be either input, and y None."""
     backend_of(out).copying.combine(x, a, y, b, out)
-
-
-def pack(w: Tensor) -> Packed:
-    """A snapshot of `w`, which `conv` takes as its w, `matmul` as its b, and the recurrent kernels as w_ih or w_hh.
-
-    Kernels rearrange their weights in every call. A snapshot keeps that work from its first use, which pays where the
-    batch is small. Later changes to `w` do not reach it.
-    """
-    return w if isinstance(w, Packed) else Packed(duplicate(w, None, "w"))
-
-
-# The packed forms suit only this process's vector width.
-copyreg.pickle(Packed, lambda packed: (pack, (packed._weights,)))

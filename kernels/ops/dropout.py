@@ -73,7 +73,7 @@ def dropout(
     seed and the shape: give each call a new seed. If x is a slice of a batch, pass its offset as `first_row` to get the
     draws that the whole batch would have there.
     """
-    x = checks.real("x", x)
+    x = checks.real("x", x, halves=True)
     formula, operands = _formula(x, rate, seed, kind, shared_axes, first_row)
     return mapping.evaluate(formula, *operands, out=checks.output(out, x, x.shape, x=x))
 
@@ -92,8 +92,8 @@ def dropout_backward(
     accumulate: bool = False,
 ) -> InputGradient:
     """The gradient of `dropout` with the same options. It does not depend on x."""
-    dy = checks.real("dy", dy)
+    dy = checks.real("dy", dy, halves=True)
     formula, operands = _formula(dy, rate, seed, kind, shared_axes, first_row)
     (given,) = checks.gradient_outputs(needs, out, accumulate, dy, {"dx": dy.shape}, dy=dy)
-    (dx,) = mapping.gradients(formula, dy, operands, needs)
+    (dx,) = mapping.gradients(formula, dy, operands, needs, [accumulate and given is not None])
     return InputGradient(None if dx is None else layout.write_back(dx, given, accumulate))

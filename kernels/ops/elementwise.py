@@ -46,7 +46,7 @@ def _operands(formula: Formula, given: Sequence[Tensor | float]) -> tuple[dict[s
     named, like = {f"operands[{i}]": operand for i, operand in enumerate(given)}, None
     for name, operand in named.items():
         if not issubclass(checks.kind_of(operand), int | float):
-            named[name] = like = checks.real(name, operand, like)
+            named[name] = like = checks.real(name, operand, like, halves=True)
     if like is None:
         raise TypeError(f"operands must include an array, got {tuple(given)!r}")
     shape = common_shape([getattr(operand, "shape", ()) for operand in named.values()])
@@ -73,7 +73,8 @@ def _gradients(
     """Check the outputs and compute the gradients of `arrays`. `operands` are the same, reshaped to broadcast."""
     shapes = {f"d{name}": getattr(a, "shape", ()) for name, a in arrays.items()}
     outs = checks.gradient_outputs(needs, out, accumulate, dy, shapes, dy=dy, **arrays)
-    found = zip(mapping.gradients(formula, dy, operands, needs), shapes.values(), strict=True)
+    adds = [accumulate and given is not None for given in outs]
+    found = zip(mapping.gradients(formula, dy, operands, needs, adds), shapes.values(), strict=True)
     return layout.write_back_gradients(needs, [d if d is None else d.reshape(n) for d, n in found], outs, accumulate)
 
 
@@ -100,7 +101,7 @@ def leaky(x: Real, slope: Real) -> Real:
 
 def _prelu_operands(x: Tensor, weight: Tensor) -> tuple[Array, Array, Array]:
     """Check x and the weight. Returns both, and the weight reshaped to broadcast against x."""
-    x = checks.real("x", x)
+    x = checks.real("x", x, halves=True)
     weight = checks.real("weight", weight, x)
     slopes = weight.reshape(-1, *[1] * (x.ndim - 2)) if weight.ndim == 1 else weight
     if slopes.ndim != x.ndim - 1 or any(n not in (1, size) for n, size in zip(slopes.shape, x.shape[1:], strict=True)):

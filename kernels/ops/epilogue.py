@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks, dtypes, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.views import as_array, backend_of
 from hotloop.kernels.formulas import epilogue as formulas
@@ -63,15 +63,17 @@ class Fusion(NamedTuple):
         """Set, or add to, the operands' `gradients` that are not None. Returns the gradient of the sums z.
 
         `get_z` computes the sums again, and is called only if the result `y` will not do. Temporaries get this `order`.
+        For 16-bit arrays, `get_z` gives float32, and so is the result unless 16 bits hold it exactly.
         """
         if not self.operands:
             return dy if self.activation is None else activation_vjp(self.activation, dy, y, get_z)
         wanted = {1 + index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
-        vjp = formulas.vjp(self.activation, len(self.operands), (0, *wanted), y is not None)
+        is_narrow = dy.dtype in dtypes.HALVES
+        vjp = formulas.vjp(self.activation, len(self.operands), (0, *wanted), y is not None and not is_narrow)
         dz_place, *places = vjp.places
-        results = [layout.empty(dy.shape, dy, order) for _ in range(vjp.results)]
+        results = [layout.empty(dy.shape, layout.widened(dy), order) for _ in range(vjp.results)]
         for (number, gradient), place in zip(wanted.items(), places, strict=True):
-            if place is not None and gradient.shape == dy.shape:  # it can be computed where it belongs
+            if place is not None and gradient.shape == dy.shape and not is_narrow:  # it is computed in its place
                 results[place] = layout.output_buffer(gradient, dy.shape, dy, order, adds[number - 1])
         if results and dy.size:
             saved = [get_z()] if vjp.reads == "z" else [y] if vjp.reads == "y" else []

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hotloop.kernels.core import devices, layout
-from hotloop.kernels.core.checks import Array
+from hotloop.kernels.core import devices, dtypes, layout
+from hotloop.kernels.core.checks import Array, Shape
 from hotloop.kernels.core.problems import Noise
 from hotloop.kernels.core.strides import broadcast_steps
 from hotloop.kernels.core.views import View, backend_of
@@ -45,36 +45,55 @@ def run(source: str, operands: Sequence[Operand], out: Array | None) -> Array:
     return result
 
 
-def _run(results: Callable[..., Sequence[tracing.Real]], operands: Sequence[Operand], out: Array | None) -> list[Array]:
-    """Plans `results(*operands)`, whose only result may go into `out`."""
+def _like(operands: Sequence[Operand]) -> Any:
     arrays: list[Any] = [operand for operand in operands if isinstance(operand, View)]
-    like = max((array for array in arrays if array.dtype.kind == "f"), key=devices.on_gpu)
+    return max((array for array in arrays if dtypes.is_real(array.dtype)), key=devices.on_gpu)
+
+
+def _run(
+    results: Callable[..., Sequence[tracing.Real]], operands: Sequence[Operand], new: Callable[..., list[Array]]
+) -> list[Array]:
+    """Plans `results(*operands)`, into the arrays that `new(shape, order)` gives."""
     shape = np.broadcast_shapes(*(getattr(operand, "shape", ()) for operand in operands))
+    arrays: list[Any] = [operand for operand in operands if isinstance(operand, View)]
     values, order = results(*tracing.arguments(len(operands))), _result_order(arrays, shape)
-    made = [layout.empty(shape, like, order) if out is None else out for _ in values]
-    if made[0].size:
+    if (made := new(shape, order))[0].size:
         noises = [random.keyed(operand) for operand in operands if isinstance(operand, Noise)]
         source = tracing.source([*map(tracing.real, values)], {})
-        backend_of(like).elementwise.evaluate(source, operands[: len(operands) - len(noises)], noises, made, order)
+        backend_of(made[0]).elementwise.evaluate(source, operands[: len(operands) - len(noises)], noises, made, order)
     return made
 
 
 @_planned
 def evaluate(formula: Formula, *operands: Operand, out: Array | None = None) -> Array:
     """`formula(*operands)` for each element. `out` may be one of the operands, but must not overlap them otherwise."""
-    return _run(lambda *values: [formula(*values)], operands, out)[0]
+
+    def new(shape: Shape, order: layout.Order) -> list[Array]:
+        return [layout.empty(shape, _like(operands), order) if out is None else out]
+
+    return _run(lambda *values: [formula(*values)], operands, new)[0]
 
 
 @_planned
-def gradients(formula: Formula, dy: Operand, operands: Sequence[Operand], needs: Sequence[bool]) -> list[Array | None]:
-    """The vjp of a formula: for each flag in `needs`, a new gradient shaped like that operand, or None."""
+def gradients(
+    formula: Formula, dy: Operand, operands: Sequence[Operand], needs: Sequence[bool], unrounded: Sequence[bool] = ()
+) -> list[Array | None]:
+    """The vjp of a formula: for each flag in `needs`, a new gradient shaped like that operand, or None.
+
+    The gradients that `unrounded` flags are to be added to others, and so are float32 where they would have 16 bits.
+    """
     wanted, results = [i for i, needed in enumerate(needs) if needed], list[Array | None]([None] * len(needs))
+    like, shapes = _like((dy, *operands)), [getattr(operand, "shape", ()) for operand in operands]
+    likes = [layout.widened(like) if unrounded and unrounded[i] else like for i in range(len(needs))]
 
     def backward(upstream: tracing.Value, *values: tracing.Value) -> Sequence[tracing.Real]:
         return tracing.vjp([tracing.real(formula(*values))], [upstream], [values[i] for i in wanted])
 
-    for i, full in zip(wanted, _run(backward, (dy, *operands), None) if wanted else (), strict=True):
-        results[i] = sums.reduce_to(full, getattr(operands[i], "shape", ()))
+    def new(shape: Shape, order: layout.Order) -> list[Array]:
+        return [layout.empty(shape, likes[i] if shapes[i] == shape else layout.widened(like), order) for i in wanted]
+
+    for i, full in zip(wanted, _run(backward, (dy, *operands), new) if wanted else (), strict=True):
+        results[i] = layout.converted(sums.reduce_to(full, shapes[i]), likes[i])
     return results
 
 

@@ -65,8 +65,8 @@ def matmul(
     `operands` are numbers, and arrays that broadcast to the result; with them, `activation` is a formula such as
     `lambda z, gate: z * sigmoid(gate)`. `out` must not be one of them.
     """
-    a = checks.real("a", a)
-    b, snapshot = packing.unwrap("b", b, a)
+    a = checks.real("a", a, halves=True)
+    b, snapshot = packing.unwrap("b", b, a, output_axis=1)
     left, right, bias, full, shape = _product(a, b, bias)
     fusion = checked_fusion(activation, operands, a, shape)
     out = checks.output(out, a, shape, a=a, b=b, bias=bias, **fusion.named)
@@ -118,7 +118,7 @@ def matmul_backward(
     With an activation, pass the forward call's `bias` too; its result `y` saves computing the product again.
     `needs` and `out` have an entry for each gradient. If `needs` has three, all the operands' gradients are needed.
     """
-    a = checks.real("a", a)
+    a = checks.real("a", a, halves=True)
     b, _ = packing.unwrap("b", b, a)
     left, right, bias, full, shape = _product(a, b, bias)
     fusion = checked_fusion(activation, operands, a, shape)
@@ -130,7 +130,13 @@ def matmul_backward(
         needs, out, accumulate, a, shapes | fusion.gradient_shapes, **inputs
     )
     doperands, adds = fusion.gradient_arrays(needs[3:], given), [accumulate and array is not None for array in given]
-    dy = fusion.backward(dy, y, lambda: matmul(a, b, bias), layout.row_major(len(shape)), doperands, adds).reshape(full)
+
+    def sums() -> Array:
+        z = layout.empty(full, layout.widened(a))
+        backend_of(a).matmul.matmul(left, right, z, bias)
+        return z.reshape(shape)
+
+    dy = fusion.backward(dy, y, sums, layout.row_major(len(shape)), doperands, adds).reshape(full)
     if needs[0]:
         add, da = accumulate and da is not None, _like(a) if da is None else da
         _summed_product(dy, right.mT, da.reshape(left.shape, copy=False), add)

@@ -67,6 +67,7 @@ class Record:
     shapes: Callable[..., list[Shape]] | None = None
     results: tuple[str, ...] = ("y",)  # those that have gradients
     by_products: tuple[str, ...] = ()  # the results after those
+    statistics: tuple[str, ...] = ()  # the by-products that are float32 if the operands have 16 bits
     # From the forward function's arguments to those of the backward function that no name in common provides.
     implied: Callable[[Named], Named] | None = None
 

@@ -88,7 +88,7 @@ def convolve(
     direct, dtype = choice.direct, w.dtype
     if algorithm == select.GEMM:
         starts = np.outer(np.arange(g.batch, dtype=np.int64), (0, direct.source.n, direct.dest.n))
-        arrays = w, source, bias, dest, starts, bool(add), epilogue_table(epilogue, dest, row_axis=1), None
+        arrays = w, source, bias, dest, starts, bool(add), epilogue_table(epilogue, dest, row_axis=1), None, None
         return blocked.matmul.add_step(
             dtype, choice.gemm.schedule, choice.gemm, tile_microkernel.address(dtype), *arrays
         )
@@ -142,7 +142,9 @@ def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias
     else:
 
         def add_gemm(gemm: blocked.Plan, a: Array, b: Array, c: Array | None, adds: bool) -> None:
-            blocked.matmul.add_step(dtype, gemm.schedule, gemm, microkernel, a, b, None, c, None, adds, None, None)
+            blocked.matmul.add_step(
+                dtype, gemm.schedule, gemm, microkernel, a, b, None, c, None, adds, None, None, None
+            )
 
         one = as_array(1.0, x)
         for image in range(choice.direct.window.batch):  # which is 1 if the plan has joined the images

@@ -2,12 +2,31 @@
 
 Phase 0 packs all of b, if many blocks of rows will use it. In phase 1 an item computes a block of c. Where that costs
 less than smaller blocks, the sum is cut into *splits* (split-K), an item takes one, and phase 2 adds them in order.
+
+Each of a, b and c may be narrow. An item widens its block of a, and its panels of b, as it packs them; only a packed b
+that is kept stays narrow. A narrow c is summed in a stage, or in the splits, and is rounded at the end.
 """
 
 from hotloop.kernels.cpu.copying import copy_block, pack_panels
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, clip, even_size, round_up, spread_pitch
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, local_ints, null, struct
+from hotloop.kernels.cpu.jit.memory import (
+    Bytes,
+    Ints,
+    Ptr,
+    Struct,
+    address_of,
+    as_bytes,
+    as_ints,
+    is_narrow,
+    itemsize,
+    local_ints,
+    null,
+    stored_like,
+    struct,
+    wide_or_null,
+    wide_size,
+)
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, store
@@ -23,6 +42,7 @@ from hotloop.kernels.cpu.tuning import (
     MATMUL_ITEM_PANELS,
     MATMUL_ROWS,
     MOST_DOT_ROWS,
+    MOST_NARROW_ROWS,
     MOST_RUN_ROWS,
     STRIP_BYTES,
     TILE_BYTES,
@@ -39,15 +59,17 @@ from .microkernel import (
     STRETCH,
     close_rows,
     list_matrix,
-    multiply_and_fetch,
+    multiply_scaled,
     row_table_words,
     set_row,
 )
+from .narrow import scale_rows, widen_panel
 from .plain import multiply_plain
 from .prefetching import REGION_WORDS, Region, describe, region_of, share_of
 
 _CALLS_FOR_A = 8  # so many take about as long as a block of a takes to come from memory
 _LEAST_PLAIN_ROWS = 8 * TILE_ROWS  # with fewer, the last tiles must take their part in the prefetching
+assert _LEAST_PLAIN_ROWS > MOST_NARROW_ROWS
 _LOWEST_TILE = TILE_HEIGHTS[0]
 
 # What a block costs beyond its arithmetic, as a share of that. The figures were fitted to timings with AVX2.
@@ -60,7 +82,7 @@ _IDLE = 0.3  # divided by the number of items: what threads save in waiting at t
 @struct
 class Plan(Struct):
     # Given.
-    itemsize: int
+    itemsize: int  # of the dtype in which it computes
     batch: int
     m: int  # c is (m, n), with contiguous rows, and a is (m, k)
     n: int
@@ -72,6 +94,9 @@ class Plan(Struct):
     c_row: int
     keeps_b: int  # whether the caller keeps a packed b from call to call
     bias_by_row: int  # whether the bias has a value for each row of c, and not for each column
+    narrow_a: int  # for an operand that is narrow, the size of its elements; and otherwise 0
+    narrow_b: int
+    narrow_c: int
     # Derived.
     rows: int  # of a block of c
     columns: int
@@ -81,11 +106,13 @@ class Plan(Struct):
     total_rows: int  # of a block whose splits an item adds up
     streams_b: int  # whether a has so few rows that b is read where it is, without the micro-kernel
     share_b: int  # whether phase 0 packs b; if not, each item packs the part that it needs
+    reads_narrow: int  # whether the micro-kernel reads narrow panels; if not, an item widens each before it uses it
     a_pitch: int  # of an item's copy of a, or 0 if a is read where it is
     by_tiles: int  # whether that copy has the rows of each tile side by side, which saves transposing a.T
     calls_for_a: int  # how many calls of the micro-kernel prefetch the next block of a
     a_at: int  # offsets in an item's scratch, behind the tables
     b_at: int
+    stage_at: int
     splits_at: int  # offset in the shared memory, behind the packed b
     schedule: Schedule
 
@@ -119,8 +146,8 @@ def _make_up_items(p: Plan, panel: int, most_depth: int, wanted: int) -> None:
     """Halve the blocks' rows, their columns or the splits, whichever costs least, while the items are too few."""
     splits = 1
     while 3 * _items(p) < 2 * wanted:
-        of_b = _PACK_B if not p.share_b else _READ_B if p.a_column == 1 else 2 * _READ_B
-        of_a = _READ_A if p.a_column == 1 else _PACK_A
+        of_b = _PACK_B if p.narrow_b or not p.share_b else _READ_B if p.a_column == 1 else 2 * _READ_B
+        of_a = _READ_A if p.a_column == 1 and not p.narrow_a else _PACK_A
         if p.b_column == 1 and not p.share_b:  # fewer columns also make shorter runs in b
             of_a += 2 * _PACK_B / p.rows
         by_rows = of_b / p.rows if p.rows > TILE_ROWS else 1.0
@@ -149,16 +176,19 @@ def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
         block = BLOCK_BYTES * 2 // 3 if p.by_tiles else BLOCK_BYTES
         p.rows = even_size(p.m, min(block // size // p.depth, MATMUL_ROWS), TILE_ROWS)
     _make_up_items(p, panel, most_depth, wanted)
-    if p.by_tiles and p.n <= 2 * panel and 0 < p.a_column * size <= STRIP_BYTES // 4:
+    if p.by_tiles and not p.narrow_a and p.n <= 2 * panel and 0 < p.a_column * size <= STRIP_BYTES // 4:
         p.by_tiles = 0  # so few panels do not pay for a copy of a, whose columns lie close enough to stay in L1
     elif p.by_tiles:  # with room for the last vector's excess, and tiles that start in different cache sets
         p.a_pitch = round_up(p.depth, line) + line // 2
-    elif p.a_column != 1 or (crowded and p.columns >= 16 * panel):
+    elif p.a_column != 1 or p.narrow_a or (crowded and p.columns >= 16 * panel):
         p.a_pitch = spread_pitch(round_up(p.depth, step), size)
-    p.calls_for_a = 0 if p.keeps_b and p.k * p.n * size > 2 * BLOCK_BYTES else _CALLS_FOR_A
+    p.calls_for_a = 0 if p.keeps_b and p.k * p.n * (p.narrow_b or size) > 2 * BLOCK_BYTES else _CALLS_FOR_A
     p.a_at = round_up((row_table_words(p.rows) + p.depth + RANGE_WORDS) * 8 // size, line)
     p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
-    return p.b_at + (0 if p.share_b else p.depth * MATMUL_ITEM_PANELS * panel)
+    p.reads_narrow = p.share_b != 0 and p.narrow_b != 0 and p.rows <= MOST_NARROW_ROWS
+    if p.share_b:
+        return p.b_at + (p.depth * panel if p.narrow_b and not p.reads_narrow else 0)
+    return p.b_at + p.depth * MATMUL_ITEM_PANELS * panel
 
 
 @inline
@@ -195,8 +225,21 @@ def _block_for_few_rows(p: Plan, size: int, wanted: int) -> int:
         p.columns = round_up(ceil_div(max(p.n, 1), parts), panel)
     blocks = max(ceil_div(p.n, p.columns), 1)
     _cut_sum(p, _even(max(wanted * 4 // (3 * blocks), 1)), most_depth)
-    p.b_at = round_up(height * FEW_ROWS_DEPTH if p.m > 1 else p.depth, line)
+    p.a_pitch = spread_pitch(round_up(p.depth, line), size) if p.narrow_a else 0
+    p.a_at = round_up(height * FEW_ROWS_DEPTH if p.m > 1 else p.depth, line)
+    p.b_at = p.a_at + p.m * p.a_pitch
     return p.b_at + (height * SUM_ROW_BYTES // size if p.m > 1 else round_up(p.columns, line))
+
+
+@inline
+def _stage_pitch(p: Plan) -> int:
+    return spread_pitch(round_up(p.columns, LINE_BYTES // p.itemsize), p.itemsize)
+
+
+@inline
+def _shared_splits(p: Plan) -> int:
+    """How many splits are summed in the shared memory. The first is summed in c, unless that is narrow."""
+    return p.splits if p.narrow_c and p.splits > 1 else p.splits - 1
 
 
 @inline
@@ -208,20 +251,23 @@ def plan_gemm(p: Plan) -> None:
     p.by_tiles = p.a_row == 1 and p.a_column != 1
     # Blocks of a transposed a are low if they share b, and each reads all of it.
     is_tall = m > 2 * MATMUL_ROWS and k * n * size <= UNCACHED_BYTES if p.by_tiles else m > MATMUL_ROWS
-    p.share_b = not p.streams_b and (p.keeps_b != 0 or (batch == 1 and is_tall))
+    p.share_b = not p.streams_b and (p.keeps_b != 0 or (batch == 1 and is_tall and not p.narrow_b))
     padded = round_up(n, step)
     work = batch * (m + 2) * (n if p.streams_b else padded) * max(k, 1) // step
     wanted = clip(work // (16 * ITEM_WORK), 2 if work > 2 * ITEM_WORK else 1, ITEMS)
     scratch = _block_for_few_rows(p, size, wanted) if p.streams_b else _block_for_tiles(p, size, wanted)
     p.splits = max(ceil_div(k, p.split_length), 1)
     p.total_rows = even_size(m, min(BLOCK_BYTES // (p.splits * p.columns * size), p.rows), 1)
-    p.splits_at = round_up(k * padded * p.share_b, LINE_BYTES // size)
+    p.splits_at = round_up(k * padded * p.share_b * (p.narrow_b or size), LINE_BYTES) // size
+    p.stage_at = round_up(scratch, LINE_BYTES // size)
+    if p.narrow_c and p.splits == 1:
+        scratch = p.stage_at + p.rows * _stage_pitch(p)
     schedule = p.schedule
     schedule.first = ceil_div(k, p.depth) * ceil_div(n, p.columns) * p.share_b
     schedule.second = _items(p)
     schedule.third = batch * ceil_div(m, p.total_rows) * ceil_div(n, p.columns) if p.splits > 1 else 0
     schedule.scratch_bytes = scratch * size
-    schedule.shared_bytes = (p.splits_at + (p.splits - 1) * batch * m * padded) * size
+    schedule.shared_bytes = (p.splits_at + _shared_splits(p) * batch * m * padded) * size
     schedule.work = work
 
 
@@ -290,7 +336,7 @@ def _next_block(p: Plan, i: int, j: int, k: int, start: int) -> tuple[int, int, 
 @inline
 def _b_region(p: Plan, b: Ptr, k: int, j: int) -> Region:
     """What is read next of b, from this place on: a packed panel, or the columns that an item packs together."""
-    depth, panel = min(p.depth, p.k - k), TILE_BYTES // itemsize(b)
+    depth, panel = min(p.depth, p.k - k), TILE_BYTES // wide_size(b)
     if p.share_b:
         return region_of(_shared_b(p, b, k, j), depth, panel, panel, 1)
     width = min(MATMUL_ITEM_PANELS * panel, p.n - j)
@@ -299,30 +345,34 @@ def _b_region(p: Plan, b: Ptr, k: int, j: int) -> Region:
 
 @inline
 def _multiply_panel(
-    microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, depth: int, ranges: Ints, b: Ptr, c: Ptr,
-    width: int, bias: Ptr, steps: Ints, ahead: Region, add: int, spacing: int,
+    microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, depth: int, ranges: Ints, b: Bytes, c: Ptr,
+    width: int, bias: Ptr, steps: Ints, ahead: Region, add: int, spacing: int, scales: Ptr,
 ) -> None:  # fmt: skip
-    """Multiply listed rows by a panel: the whole tiles in the plain loop, and the edges in the micro-kernel."""
+    """Multiply listed rows by a panel: the whole tiles in the plain loop, and the edges in the micro-kernel.
+
+    A narrow panel comes with too few rows for the plain loop.
+    """
     if spacing and count >= _LEAST_PLAIN_ROWS and width * itemsize(c) == TILE_BYTES:
         rest, region = count % TILE_ROWS, local_ints(REGION_WORDS)
         rest += TILE_ROWS if 0 < rest <= _LOWEST_TILE else 0  # of which the micro-kernel makes two better tiles
         describe(ahead, (count - rest) // TILE_ROWS * (depth // STRETCH), region)
-        multiply_plain(a, rows, count - rest, depth, b, c, bias, steps, region, add, spacing)
+        multiply_plain(a, rows, count - rest, depth, stored_like(b, c), c, bias, steps, region, add, spacing)
         rows, count, ahead = rows + (count - rest) * ROW_WORDS, rest, Region(ahead.start, 0, 0, 0)
     if count:
-        multiply_and_fetch(
-            microkernel, a, rows, count, columns, 0, depth, ranges, b, c, width, bias, steps, ahead, add, spacing
-        )
+        multiply_scaled(
+            microkernel, a, rows, count, columns, 0, depth, ranges, b, c, width, bias, steps, ahead, add, spacing,
+            scales,
+        )  # fmt: skip
 
 
 @inline
 def _multiply(
     item: Item, p: Plan, microkernel: int, a: Ptr, i: int, b: Ptr, j: int, start: int, c: Ptr, c_row: int, bias: Ptr,
-    add: int, tile_steps: Ints,
+    scales: Ptr, add: int, tile_steps: Ints,
 ) -> None:  # fmt: skip
     """Compute the block of c at row `i` and column `j`, over the split of the sum from `start`.
 
-    c and bias point at the block. a and b are the whole matrices; b is packed, if the plan shares it.
+    c, bias and scales point at the block. a and b are the whole matrices; b is packed, if the plan shares it.
     """
     rows, height = as_ints(item.scratch), min(p.rows, p.m - i)
     columns = rows + row_table_words(p.rows)
@@ -333,12 +383,12 @@ def _multiply(
     spacing = TILE_ROWS if p.by_tiles else 1 if p.a_pitch or p.a_column == 1 else 0
     for k in range(start, max(min(start + p.split_length, p.k), 1), p.depth):  # once even if the sum is empty
         depth = min(p.depth, p.k - k)
-        left = a + (i * p.a_row + k * p.a_column)
+        block = a + (i * p.a_row + k * p.a_column)
         if p.by_tiles:
-            _pack_tiles(left, p.a_column, height, depth, item.scratch + p.a_at, TILE_ROWS * p.a_pitch)
+            _pack_tiles(block, p.a_column, height, depth, item.scratch + p.a_at, TILE_ROWS * p.a_pitch)
         elif p.a_pitch:
-            copy_block(left, p.a_row, p.a_column, item.scratch + p.a_at, p.a_pitch, 1, height, depth, 0)
-        left = item.scratch + p.a_at if p.a_pitch else left
+            copy_block(block, p.a_row, p.a_column, item.scratch + p.a_at, p.a_pitch, 1, height, depth, 0)
+        left = item.scratch + p.a_at if p.a_pitch else wide_or_null(block)
         next_i, next_j, next_k = _next_block(p, i, j, k, start)
         next_a = region_of(
             a + (next_i * p.a_row + next_k * p.a_column), min(p.rows, p.m - next_i), p.a_row,
@@ -351,12 +401,15 @@ def _multiply(
         for_b = 0 if p.share_b else min(for_b, height)
         for number in range(panels):
             at, within = number * panel, number % MATMUL_ITEM_PANELS if group > 1 else 0
-            if p.share_b:
-                right = _shared_b(p, b, k, j + at)
-            else:
-                right = item.scratch + (p.b_at + within * panel * depth)
+            copy, part = item.scratch + (p.b_at + within * panel * depth), min(panel, width - at)
+            right = as_bytes(copy)
+            if not p.share_b:
                 if not within:
-                    _pack_b(p, b, k, j + at, min(group * panel, width - at), right)
+                    _pack_b(p, b, k, j + at, min(group * panel, width - at), copy)
+            elif is_narrow(b) and not p.reads_narrow:
+                widen_panel(_shared_b(p, b, k, j + at), depth, part, scales + at, copy)
+            else:
+                right = as_bytes(_shared_b(p, b, k, j + at))
             following = at + (group - within) * panel
             ahead = _b_region(p, b, k, j + following) if following < width else _b_region(p, b, next_k, next_j)
             if group > 1:
@@ -368,21 +421,27 @@ def _multiply(
                 if top < stop:
                     _multiply_panel(
                         microkernel, left, rows + top * ROW_WORDS, stop - top, columns, depth, ranges, right, c + at,
-                        min(panel, width - at), first_bias, steps,
-                        ahead if top < middle else share_of(next_a, share_of_a, for_a), add, spacing,
+                        part, first_bias, steps, ahead if top < middle else share_of(next_a, share_of_a, for_a), add,
+                        spacing, scales + at,
                     )  # fmt: skip
         add = 1
 
 
 @inline
 def _stream_b(
-    item: Item, p: Plan, a: Ptr, b: Ptr, width: int, start: int, c: Ptr, c_row: int, bias: Ptr, add: int
+    item: Item, p: Plan, a: Ptr, b: Ptr, width: int, start: int, c: Ptr, c_row: int, bias: Ptr, scales: Ptr, add: int
 ) -> None:
     """Compute a block of a c that has few rows, over the split from `start`. b points at the block's first column."""
     x, y, y_row = item.scratch, item.scratch + p.b_at, SUM_ROW_BYTES // itemsize(c)
     for k in range(start, max(min(start + p.split_length, p.k), 1), p.depth):
-        depth, left, right = min(p.depth, p.k - k), a + k * p.a_column, b + k * p.b_row
-        multiply_few_rows(left, p.a_row, p.a_column, p.m, depth, right, p.b_row, p.b_column, width, x, y)
+        depth, block = min(p.depth, p.k - k), a + k * p.a_column
+        left, a_row, a_column = wide_or_null(block), p.a_row, p.a_column
+        if is_narrow(a):
+            left, a_row, a_column = item.scratch + p.a_at, p.a_pitch, 1
+            copy_block(block, p.a_row, p.a_column, left, a_row, 1, p.m, depth, 0)
+        multiply_few_rows(left, a_row, a_column, p.m, depth, b + k * p.b_row, p.b_row, p.b_column, width, x, y)
+        if itemsize(b) == 1:
+            scale_rows(y, y_row, p.m, width, scales)
         if k == 0 and address_of(bias):
             copy_block(bias, 0, 1, y, y_row, 1, p.m, width, 1)
         copy_block(y, y_row, 1, c, c_row, 1, p.m, width, add)
@@ -392,18 +451,19 @@ def _stream_b(
 @Kernel
 def matmul(
     item: Item, p: Plan, microkernel: int, a: Ptr, b: Ptr, bias: Ptr, c: Ptr, starts: Ints, add: int, epilogue: Ints,
-    panels: Ptr,
+    scales: Ptr, panels: Ptr,
 ) -> None:  # fmt: skip
-    """Set c, or `add` to it. Only one of `add` and `epilogue` may be given.
+    """Set c, or `add` to it. Only one of `add` and `epilogue` may be given. The bias is not narrow.
 
     `starts` is null for one product. For a batch it holds, for each product, its offsets in a, b and c.
     If the plan shares b, `panels` holds its packed form; if that is null, the shared memory does.
+    A b of int8 has `scales` for its columns, and is either streamed or kept.
     """
-    panels = panels if address_of(panels) else item.shared
+    packed = stored_like(panels, b) if address_of(panels) else stored_like(item.shared, b)
     rest, j = divmod(item.number, ceil_div(p.n, p.columns))
     j *= p.columns
     if item.phase == 0:
-        _pack_b(p, b, rest * p.depth, j, p.columns, _shared_b(p, panels, rest * p.depth, j))
+        _pack_b(p, b, rest * p.depth, j, p.columns, _shared_b(p, packed, rest * p.depth, j))
         return
     rows = p.rows if item.phase == 1 else p.total_rows
     rest, i = divmod(rest, ceil_div(p.m, rows))
@@ -413,22 +473,30 @@ def matmul(
         a, b, c = a + starts[3 * matrix], b + starts[3 * matrix + 1], c + starts[3 * matrix + 2]
     height, width, padded = min(rows, p.m - i), min(p.columns, p.n - j), round_up(p.n, lanes(c))
     c += i * p.c_row + j
-    others = item.shared + (p.splits_at + (matrix * (p.splits - 1) * p.m + i) * padded + j)  # later splits
+    others = item.shared + (p.splits_at + (matrix * _shared_splits(p) * p.m + i) * padded + j)  # the later splits
+    sums, sums_row, adds = wide_or_null(c), p.c_row, add  # the first split, to which those are added
+    if is_narrow(c):
+        sums, sums_row, adds = item.scratch + p.stage_at, _stage_pitch(p), 0
+        if p.splits > 1:
+            sums, sums_row = others + (p.splits - 1) * p.m * padded, padded
     tile_steps = null(epilogue) if p.streams_b or p.splits > 1 else in_tile(epilogue)
     if item.phase == 1:
-        dest, pitch, adds = (others + (split - 1) * p.m * padded, padded, 0) if split else (c, p.c_row, add)
+        dest, pitch, adds = (others + (split - 1) * p.m * padded, padded, 0) if split else (sums, sums_row, adds)
         shift = bias + j if address_of(bias) and not p.bias_by_row else null(bias)
         if address_of(bias) and p.bias_by_row and split == 0:
             copy_block(bias + i, 1, 0, dest, pitch, 1, height, width, adds)
             adds = 1
         start = split * p.split_length
         if p.streams_b:
-            _stream_b(item, p, a, b + j * p.b_column, width, start, dest, pitch, shift, adds)
+            _stream_b(item, p, a, b + j * p.b_column, width, start, dest, pitch, shift, scales + j, adds)
         else:
-            right = panels if p.share_b else b
-            _multiply(item, p, microkernel, a, i, right, j, start, dest, pitch, shift, adds, tile_steps)
+            right = packed if p.share_b else b
+            _multiply(item, p, microkernel, a, i, right, j, start, dest, pitch, shift, scales + j, adds, tile_steps)
     else:
         for other in range(p.splits - 1):
-            copy_block(others + other * p.m * padded, padded, 1, c, p.c_row, 1, height, width, 1)
-    if (item.phase == 2 or p.splits == 1) and not address_of(tile_steps):
-        apply_epilogue(epilogue, c, p.c_row, height, width, c, p.c_row, 1, i, j)
+            copy_block(others + other * p.m * padded, padded, 1, sums, sums_row, 1, height, width, 1)
+    if item.phase == 2 or p.splits == 1:
+        if not address_of(tile_steps):
+            apply_epilogue(epilogue, sums, sums_row, height, width, c, p.c_row, 1, i, j)
+        if is_narrow(c):
+            copy_block(sums, sums_row, 1, c, p.c_row, 1, height, width, add)

@@ -6,14 +6,14 @@ micro-kernel takes while its tile is in registers:
 
     y = min(max(where(gate <= 0, 0, z + skip), low), high)
 
-Each of the four steps may be left out. `skip` and `gate` are laid out like the result.
+Each of the four steps may be left out. `skip` and `gate` are laid out like the result, and none of the three is narrow.
 """
 
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, null
 
 # The first words of the table. STEPS has a bit for each tile step, or is 0 if the formula is not of that form. RESULT,
-# SKIP and GATE are addresses, and LOW and HIGH hold a number of the result's dtype.
+# SKIP and GATE are addresses, and LOW and HIGH hold a number of the sums' dtype.
 APPLY, STEPS, RESULT, SKIP, GATE, LOW, HIGH, COMMON_WORDS = range(8)
 ADDS_SKIP, HAS_GATE, HAS_LOW, HAS_HIGH = 1, 2, 4, 8
 
@@ -37,5 +37,6 @@ def apply_epilogue(
     """
     if address_of(epilogue):
         call(
-            epilogue[APPLY], epilogue, sums, pitch, rows, columns, place, row_step, column_step, first_row, first_column
-        )
+            epilogue[APPLY], epilogue, sums, pitch, rows, columns, address_of(place), row_step, column_step, first_row,
+            first_column,
+        )  # fmt: skip

@@ -97,7 +97,7 @@ def multiply_few_rows(
     The rows of y are `SUM_ROW_BYTES` apart. x has room for a lone row. Several rows must be contiguous; and if b's are
     too, the depth is at most `FEW_ROWS_DEPTH`, which is the pitch of x, and x and y have an even number of rows.
     """
-    is_long = b_row == 1 and a_column == 1 and depth * itemsize(b) >= LEAST_RUN_BYTES  # and so worth prefetching
+    is_long = b_row == 1 and a_column == 1 and depth * itemsize(y) >= LEAST_RUN_BYTES  # and so worth prefetching
     if count == 1 and not is_long:
         copy_block(a, 0, a_column, x, 0, 1, 1, depth, 0)
         matvec(x, depth, b, b_row, b_column, width, y)

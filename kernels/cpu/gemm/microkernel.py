@@ -10,6 +10,8 @@ Padding is skipped by bit masks. The columns are cut into ranges, and each row a
 Where the two masks share a bit, A is zero. A tile skips the ranges that share a bit with all of its rows.
 
 A call may have *extras*: a bias, the tile steps of an epilogue, and a region of memory to prefetch.
+
+B may be narrow, and is then widened as it is loaded. With a B of int8, each column of the sums is scaled.
 """
 
 from collections.abc import Callable
@@ -17,7 +19,7 @@ from typing import Any, NamedTuple
 
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, itemsize, local_ints, null, pointer_at
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_bytes, call, itemsize, local_ints, null, pointer_at
 from hotloop.kernels.cpu.simd import tile
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import ROW_VECTORS, TILE_HEIGHTS, TILE_ROWS, TILE_VECTORS
@@ -29,7 +31,7 @@ ROW_WORDS = 3  # a row's offset in a, its offset in c, and its padding mask
 RANGE_WORDS = 2  # the column at which a range stops, and its padding mask
 STRETCH = 8  # columns in one turn of the unrolled loop
 _LISTED = 4  # and of the one for columns that are not evenly spaced
-BIAS, _EPILOGUE, _REGION = range(3)  # the words of the extras, as the micro-kernel is given them
+BIAS, _EPILOGUE, _SCALES, _REGION = range(4)  # the words of the extras, as the micro-kernel is given them
 _EXTRA_WORDS = _REGION + REGION_WORDS
 
 
@@ -92,15 +94,30 @@ class Extras(NamedTuple):
 
 
 @inline
+def multiply_scaled(
+    microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr,
+    c: Ptr, width: int, bias: Ptr, epilogue: Ints, ahead: Region, add: int, spacing: int, scales: Ptr,
+) -> None:  # fmt: skip
+    """Call the micro-kernel at an address, with a bias and an epilogue as in `Extras`, and a region to prefetch.
+
+    The address is that of the variant for b. Only the one for int8 reads the `scales`.
+    """
+    words, turns = local_ints(_EXTRA_WORDS), (stop - first) // STRETCH if spacing else (stop - first) // _LISTED
+    words[BIAS], words[_EPILOGUE], words[_SCALES] = address_of(bias), address_of(epilogue), address_of(scales)
+    describe(ahead, ceil_div(count, TILE_ROWS) * turns, words + _REGION)
+    call(microkernel, a, rows, count, columns, first, stop, ranges, as_bytes(b), c, width, words, add, spacing)
+
+
+@inline
 def multiply_and_fetch(
     microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr,
     c: Ptr, width: int, bias: Ptr, epilogue: Ints, ahead: Region, add: int, spacing: int,
 ) -> None:  # fmt: skip
-    """Call the micro-kernel at an address, with a bias and an epilogue as in `Extras`, and a region to prefetch."""
-    words, turns = local_ints(_EXTRA_WORDS), (stop - first) // STRETCH if spacing else (stop - first) // _LISTED
-    words[BIAS], words[_EPILOGUE] = address_of(bias), address_of(epilogue)
-    describe(ahead, ceil_div(count, TILE_ROWS) * turns, words + _REGION)
-    call(microkernel, a, rows, count, columns, first, stop, ranges, b, c, width, words, add, spacing)
+    """The same, for a b without scales."""
+    multiply_scaled(
+        microkernel, a, rows, count, columns, first, stop, ranges, b, c, width, bias, epilogue, ahead, add, spacing,
+        null(c),
+    )  # fmt: skip
 
 
 @inline
@@ -109,7 +126,8 @@ def multiply(
     c: Ptr, width: int, extras: Extras, add: int, spacing: int,
 ) -> None:  # fmt: skip
     """The same, where what is to be prefetched is contiguous."""
-    bias, epilogue, ahead = extras.bias, extras.epilogue, Region(extras.ahead, 1, extras.ahead_bytes // itemsize(c), 0)
+    bias, epilogue = extras.bias, extras.epilogue
+    ahead = Region(extras.ahead, 1, extras.ahead_bytes // itemsize(extras.ahead), 0)
     multiply_and_fetch(
         microkernel, a, rows, count, columns, first, stop, ranges, b, c, width, bias, epilogue, ahead, add, spacing
     )
@@ -127,6 +145,7 @@ class _Arguments(NamedTuple):
     add: int
     spacing: int
     bias: Ptr
+    scales: Ptr
     epilogue: Ints
     region: Ints
 
@@ -231,6 +250,7 @@ def _tiles_of(height: int, vectors: int) -> _Tiles:
                 if not skip:
                     sums = add_columns(sums, a_rows, k, end, given)
                 k = end
+            sums = tile.scale_columns(sums, given.b, given.scales, width)
             c_rows = tile.listed_rows(sums, c, rows + 1, ROW_WORDS)
             if has_extras and address_of(given.bias):
                 sums = tile.add_rows(sums, tile.spaced_rows(sums, given.bias, 0), width)
@@ -290,12 +310,12 @@ def _microkernel(name: str, tiles: _Tiles) -> Routine:
         """
         while first < stop and ranges[0] <= first:
             ranges += RANGE_WORDS
-        bias, epilogue, region = null(c), null(extras), local_ints(REGION_WORDS)
+        bias, scales, epilogue, region = null(c), null(c), null(extras), local_ints(REGION_WORDS)
         describe_nothing(region)
         if address_of(extras):
             bias, epilogue = pointer_at(extras[BIAS], c), pointer_at(extras[_EPILOGUE], extras)
-            region = extras + _REGION
-        given = _Arguments(a, columns, first, stop, ranges, b, c, width, add, spacing, bias, epilogue, region)
+            scales, region = pointer_at(extras[_SCALES], c), extras + _REGION
+        given = _Arguments(a, columns, first, stop, ranges, b, c, width, add, spacing, bias, scales, epilogue, region)
         while count > 0:
             part = _next_rows(rows, count)
             tiles(rows, part, given)
@@ -306,7 +326,7 @@ def _microkernel(name: str, tiles: _Tiles) -> Routine:
 
 
 # Kernels are given the address of one of these. Both add a result's terms in the same order. The second has a tile of
-# one row, takes wider panels, and ignores extras.
+# one row, takes wider panels, and of the extras uses only the scales.
 tile_microkernel = _microkernel(
     "tile_microkernel", _first_that_fits([(height, v) for v in range(1, TILE_VECTORS + 1) for height in TILE_HEIGHTS])
 )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, itemsize
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, itemsize, stored_like, wide_or_null, wide_size
 from hotloop.kernels.cpu.simd.tile import prefetch_lines
 from hotloop.kernels.cpu.tuning import LINE_BYTES, TILE_BYTES
 
@@ -29,12 +29,18 @@ class Region(NamedTuple):
 
 @inline
 def region_of(start: Ptr, rows: int, row_step: int, columns: int, column_step: int) -> Region:
-    """The memory of a matrix. It is empty if neither the rows nor the columns are contiguous."""
+    """The memory of a matrix. It is empty if neither the rows nor the columns are contiguous.
+
+    A narrow matrix is measured in float32, so that the regions of all operands have one type.
+    """
+    first, ratio = stored_like(start, wide_or_null(start)), wide_size(start) // itemsize(start)
     if column_step != 1:
         rows, row_step, columns, column_step = columns, column_step, rows, row_step
     if column_step != 1 or min(rows, columns) <= 0:
-        return Region(start, 0, 0, 0)
-    return Region(start, 1, rows * columns, 0) if row_step == columns else Region(start, rows, columns, row_step)
+        return Region(first, 0, 0, 0)
+    if row_step == columns:
+        return Region(first, 1, ceil_div(rows * columns, ratio), 0)
+    return Region(first, rows, ceil_div(columns, ratio), row_step // ratio)
 
 
 @inline

@@ -5,16 +5,19 @@ once alone and again in each caller; here a function and its helpers go through 
 
 `@inline` marks a helper that is compiled into its callers. `@routine` marks a function that is compiled once per dtype,
 cached on its own and called by the others, or from Python. Plain `@njit` helpers work too.
+
+In float32, each pointer to reals may be narrow. Each such mix of dtypes is a *variant*, which is compiled on first use.
 """
 
 import ctypes
 import functools
 import inspect
+import itertools
 import logging
 import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -25,14 +28,15 @@ from numba import config, from_dtype, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import lower_builtin, type_callable
 
-from hotloop.kernels.core import disk_cache
+from hotloop.kernels.core import disk_cache, dtypes
 
 from . import target
 from .lowering import collector_paused, lower, trim
-from .memory import PointerType, Struct, call_llvm, numba_type
+from .memory import NarrowPointerType, Ptr, Struct, call_llvm, numba_type, pointer_type
 
 F = TypeVar("F", bound=Callable[..., Any])
 DType = np.dtype[Any]
+Variant: TypeAlias = DType | tuple[DType, ...]  # the dtype of all `Ptr` parameters; or, if one is narrow, of each
 
 ANY_DTYPE = np.dtype(np.float32)  # for routines that handle no reals, so that one copy serves all
 _LOG = logging.getLogger("hotloop.compile")
@@ -75,8 +79,22 @@ def c_name(definition: Any) -> str:
     return f"{definition.__module__.rpartition('.cpu.')[2]}.{definition.__name__.strip('_')}".replace(".", "_")
 
 
+def real_type(variant: Variant) -> types.Float:
+    """The type in which a variant computes."""
+    return types.float32 if isinstance(variant, tuple) else from_dtype(variant)
+
+
+def _tag(variant: Variant) -> str:
+    return "x".join(dtype.name for dtype in variant) if isinstance(variant, tuple) else variant.name
+
+
+def _tagged(tag: str) -> Variant:
+    found = tuple(map(dtypes.named, tag.split("x")))
+    return found if any(dtype in dtypes.NARROW for dtype in found) else found[0]
+
+
 class Routine:
-    """A function that is compiled, per dtype, to a C function whose signature its annotations give."""
+    """A function that is compiled, per variant, to a C function whose signature its annotations give."""
 
     def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
         self.function = function
@@ -87,29 +105,45 @@ class Routine:
         self.is_stored = disk_cache.covers(function.__module__)
         if not self.is_stored:
             self.name += f"_{len(ROUTINES)}"  # it may be defined again, as in a notebook
-        self._addresses: dict[DType, int] = {}
+        self.pointers = [name for name, p in annotated.parameters.items() if p.annotation is Ptr]
+        self._addresses: dict[Variant, int] = {}
         self._callables: dict[DType, Callable[..., Any]] = {}
         if ROUTINES.setdefault(self.name, self) is not self:
             raise ValueError(f"there is a routine named {self.name} already")
 
-    def symbol(self, real: types.Float | DType) -> str:
-        return f"hotloop_{self.name}_{real}"
+    def variant(self, dtype: DType, **stored: DType) -> Variant:
+        """The variant that computes as on `dtype`, and whose `Ptr` parameters of these names are `stored` so."""
+        assert stored.keys() <= set(self.pointers), f"{self.name} has only the pointers {self.pointers}"
+        real = dtypes.widened(dtype)
+        narrow = {name: given for name, given in stored.items() if given in dtypes.NARROW}
+        assert not narrow or real == dtypes.FLOAT32
+        return tuple([narrow.get(name, real) for name in self.pointers]) if narrow else real
 
-    def cache_entry(self, dtype: DType, for_library: bool = False) -> str | None:
+    def symbol(self, variant: Variant) -> str:
+        return f"hotloop_{self.name}_{_tag(variant)}"
+
+    def cache_entry(self, variant: Variant, for_library: bool = False) -> str | None:
         """The routine's entry in the disk cache, or None for a user's routine, which is not stored."""
-        name = self.symbol(dtype) + "_pic" * for_library
+        name = self.symbol(variant) + "_pic" * for_library
         return disk_cache.entry(name, self.function.__module__, *_TOOLCHAIN) if self.is_stored else None
 
-    def signature(self, real: types.Float) -> Any:
-        return numba_type(self.result, real)(*(numba_type(p, real) for p in self.parameters))
+    def parameter_types(self, annotations: list[Any], variant: Variant) -> list[types.Type]:
+        stored = iter(variant) if isinstance(variant, tuple) else itertools.repeat(variant)
+        return [pointer_type(next(stored)) if p is Ptr else numba_type(p, real_type(variant)) for p in annotations]
 
-    def address(self, dtype: DType) -> int:
-        """The address of the machine code. The first use loads it from the disk cache or compiles it."""
-        if dtype not in self._addresses:
+    def signature(self, variant: Variant) -> Any:
+        return numba_type(self.result, real_type(variant))(*self.parameter_types(self.parameters, variant))
+
+    def address(self, dtype: DType, **stored: DType) -> int:
+        """The address of a `variant`'s machine code. The first use loads it from the disk cache or compiles it."""
+        return self.address_for(self.variant(dtype, **stored))
+
+    def address_for(self, variant: Variant) -> int:
+        if variant not in self._addresses:
             with global_compiler_lock:
-                if dtype not in self._addresses:
-                    self._addresses[dtype] = self._load(dtype)
-        return self._addresses[dtype]
+                if variant not in self._addresses:
+                    self._addresses[variant] = self._load(variant)
+        return self._addresses[variant]
 
     def __call__(self, dtype: DType, *args: int | Struct) -> Any:
         """Call from Python, without the GIL. Only for routines of integers and structs; a pointer is its address."""
@@ -119,33 +153,31 @@ class Routine:
             self._callables[dtype] = ctypes.CFUNCTYPE(result, *kinds)(self.address(dtype))
         return self._callables[dtype](*args)
 
-    def assembly(self, dtype: DType) -> str:
-        """The routine's assembly code for this dtype."""
-        return target.machine().emit_assembly(self._optimised(from_dtype(dtype)))
+    def assembly(self, dtype: DType, **stored: DType) -> str:
+        """The assembly code of a `variant`."""
+        return target.machine().emit_assembly(self._optimised(self.variant(dtype, **stored)))
 
-    def _load(self, dtype: DType) -> int:
-        real = from_dtype(dtype)
-        callees, code = self.object_file(dtype)
-        for callee, callee_dtype in callees:
-            callee.address(callee_dtype)
-        return _load_object(code, self.symbol(real))
+    def _load(self, variant: Variant) -> int:
+        callees, code = self.object_file(variant)
+        for callee, callee_variant in callees:
+            callee.address_for(callee_variant)
+        return _load_object(code, self.symbol(variant))
 
-    def object_file(self, dtype: DType, for_library: bool = False) -> tuple[list[tuple["Routine", DType]], bytes]:
+    def object_file(self, variant: Variant, for_library: bool = False) -> tuple[list[tuple["Routine", Variant]], bytes]:
         """The routines that this one calls, and its object code: for this process, or for a shared library."""
-        real = from_dtype(dtype)
-        key = self.cache_entry(dtype, for_library)
+        key = self.cache_entry(variant, for_library)
         entry = None if key is None else disk_cache.read(key)  # a line of the symbols that it calls; an object file
         if entry is None:
             if config.DISABLE_JIT:
                 raise RuntimeError("kernels cannot be interpreted: unset NUMBA_DISABLE_JIT to compile them")
-            _LOG.info("compiling %s for %s", self.name, dtype)
-            module = self._optimised(real)
+            _LOG.info("compiling %s for %s", self.name, _tag(variant).replace("x", ", "))
+            module = self._optimised(variant)
             entry = " ".join(self._callees(module)).encode() + b"\n" + target.machine(for_library).emit_object(module)
             if key is not None:
                 disk_cache.write(key, entry)
         callees, _, code = entry.partition(b"\n")
         pairs = (callee.removeprefix("hotloop_").rpartition("_") for callee in callees.decode().split())
-        return [(ROUTINES[name], np.dtype(real_name)) for name, _, real_name in pairs], code
+        return [(ROUTINES[name], _tagged(tag)) for name, _, tag in pairs], code
 
     def _callees(self, module: llvm.ModuleRef) -> list[str]:
         needed = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")} - _LIBC
@@ -155,9 +187,9 @@ class Routine:
 
     @global_compiler_lock  # type: ignore[untyped-decorator]
     @collector_paused()
-    def _optimised(self, real: types.Float) -> llvm.ModuleRef:
+    def _optimised(self, variant: Variant) -> llvm.ModuleRef:
         trim()
-        signature = self.signature(real)
+        signature = self.signature(variant)
         lowered = lower(self.function, signature.args, signature.return_type)
         context = lowered.target_context
         entry = context.create_module(self.name)
@@ -166,7 +198,7 @@ class Routine:
         def call_body(builder: ir.IRBuilder, args: list[ir.Value]) -> ir.Value:
             return context.call_conv.call_function(builder, body, signature.return_type, signature.args, args)[1]
 
-        self.emit_entry(context, entry, real, call_body)
+        self.emit_entry(context, entry, variant, call_body)
         module = llvm.parse_assembly(str(entry))
         for text in lowered.library.texts(set()):
             part = llvm.parse_assembly(text)
@@ -175,7 +207,7 @@ class Routine:
                     function.linkage = "weak_odr"  # several of Numba's libraries may define one helper
             module.link_in(part)
         for value in (*module.functions, *module.global_variables):
-            if not value.is_declaration and value.name != self.symbol(real):
+            if not value.is_declaration and value.name != self.symbol(variant):
                 value.linkage = "internal"
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         # Kernels are vectorised and unrolled by hand; more of either only costs compile time.
@@ -185,12 +217,12 @@ class Routine:
         passes.getModulePassManager().run(module, passes)
         return module
 
-    def emit_entry(self, context: Any, module: ir.Module, real: types.Float, call_body: Callable[..., Any]) -> None:
+    def emit_entry(self, context: Any, module: ir.Module, variant: Variant, call_body: Callable[..., Any]) -> None:
         """Write the C function, which calls the Python function's body through `call_body(builder, args)`."""
-        signature = self.signature(real)
+        signature = self.signature(variant)
         result = ir.VoidType() if self.result is None else context.get_value_type(signature.return_type)
         kind = ir.FunctionType(result, [context.get_value_type(arg) for arg in signature.args])
-        function = ir.Function(module, kind, self.symbol(real))
+        function = ir.Function(module, kind, self.symbol(variant))
         builder = ir.IRBuilder(function.append_basic_block())
         value = call_body(builder, list(function.args))
         if self.result is None:
@@ -240,15 +272,18 @@ def load_llvm_text(text: str, symbol: str) -> int:
 
 
 def routine(function: F) -> F:
-    """Compile `function` on its own, for the dtype of its first pointer to reals, and let compiled code call it."""
+    """Compile `function` on its own, for the variant that a caller's pointers make, and let compiled code call it."""
     compiled = Routine(function)
 
-    def real_of(args: tuple[types.Type, ...]) -> types.Float:
-        return next(a.dtype for a in args if isinstance(a, PointerType) and isinstance(a.dtype, types.Float))
+    def variant_of(args: tuple[types.Type, ...]) -> Variant:
+        reals = [arg for arg, p in zip(args, compiled.parameters, strict=True) if p is Ptr]
+        pairs = zip(compiled.pointers, reals, strict=True)
+        stored = {name: arg.stored for name, arg in pairs if isinstance(arg, NarrowPointerType)}
+        return compiled.variant(np.dtype(reals[0].dtype.name), **stored)
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        call_llvm(builder, compiled.symbol(real_of(sig.args)), ir.VoidType(), *args)
+        call_llvm(builder, compiled.symbol(variant_of(sig.args)), ir.VoidType(), *args)
         return context.get_dummy_value()
 
-    _register(function, lambda *args: compiled.signature(real_of(args)), emit)
+    _register(function, lambda *args: compiled.signature(variant_of(args)), emit)
     return function

@@ -1,17 +1,22 @@
 """What a kernel is given: raw pointers, integers, reals, and structs of integers.
 
-A compiled function's annotations are its C signature. `Ptr` takes the dtype that it is compiled for.
+A compiled function's annotations are its C signature. `Ptr` takes the dtype that it is compiled for. In a function
+that computes in float32, a `Ptr` may also be *narrow*: it then widens what it reads, and rounds what it writes.
 """
 
 import ctypes
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from hotloop.kernels.core.dtypes import NARROW, DType
+
+from .conversions import ELEMENTS, emit_load_scalar, emit_store_scalar
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -65,6 +70,31 @@ class PointerType(types.CPointer):  # type: ignore[misc]
         self.name = f"Ptr({dtype})"
 
 
+class NarrowPointerType(types.Type):  # type: ignore[misc]
+    """A pointer to numbers that are `stored` in a narrow dtype, and are read and written as float32."""
+
+    dtype = types.float32
+
+    def __init__(self, stored: DType) -> None:
+        self.stored = stored
+        super().__init__(f"Ptr({stored.name})")
+
+
+@register_model(NarrowPointerType)
+class _NarrowPointerModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: NarrowPointerType) -> None:
+        super().__init__(manager, kind, ELEMENTS[kind.stored].as_pointer())
+
+
+def pointer_type(dtype: DType) -> types.Type:
+    return NarrowPointerType(dtype) if dtype in NARROW else PointerType(from_dtype(dtype))
+
+
+def stored_size(pointer: types.Type) -> int:
+    """The bytes of one element in memory, for the Numba type of a pointer."""
+    return pointer.stored.itemsize if isinstance(pointer, NarrowPointerType) else pointer.dtype.bitwidth // 8
+
+
 class StructType(types.Record):  # type: ignore[misc]
     """Numba's record, with a `Struct`'s layout and name."""
 
@@ -92,14 +122,34 @@ def numba_type(annotation: Any, real: types.Float) -> types.Type:
 
 def _register_addition(op: Callable[[Any, Any], Any]) -> None:
     def typer(pointer: types.Type, offset: types.Type) -> types.Type | None:
-        return pointer if isinstance(pointer, PointerType) and isinstance(offset, types.Integer) else None
+        is_pointer = isinstance(pointer, PointerType | NarrowPointerType)
+        return pointer if is_pointer and isinstance(offset, types.Integer) else None
 
     type_callable(op)(lambda context: typer)
-    lower_builtin(op, PointerType, types.Integer)(lambda context, builder, sig, args: builder.gep(args[0], [args[1]]))
+    for kind in PointerType, NarrowPointerType:
+        lower_builtin(op, kind, types.Integer)(lambda context, builder, sig, args: builder.gep(args[0], [args[1]]))
+
+
+def _register_narrow_indexing() -> None:
+    def reading(pointer: types.Type, index: types.Type) -> Any:
+        return types.float32(pointer, types.int64) if isinstance(pointer, NarrowPointerType) else None
+
+    def writing(pointer: types.Type, index: types.Type, value: types.Type) -> Any:
+        return types.void(pointer, types.int64, types.float32) if isinstance(pointer, NarrowPointerType) else None
+
+    type_callable(operator.getitem)(lambda context: reading)
+    type_callable(operator.setitem)(lambda context: writing)
+    lower_builtin(operator.getitem, NarrowPointerType, types.int64)(
+        lambda c, b, s, args: emit_load_scalar(b, b.gep(args[0], [args[1]]))
+    )
+    lower_builtin(operator.setitem, NarrowPointerType, types.int64, types.float32)(
+        lambda c, b, s, args: emit_store_scalar(b, b.gep(args[0], [args[1]]), args[2])
+    )
 
 
 _register_addition(operator.add)
 _register_addition(operator.iadd)
+_register_narrow_indexing()
 
 
 def _cast_to(dtype: types.Type) -> Callable[..., Any]:
@@ -111,6 +161,45 @@ def _cast_to(dtype: types.Type) -> Callable[..., Any]:
 
 # Pointer casts.
 as_bytes, as_ints, as_doubles = _cast_to(types.uint8), _cast_to(types.int64), _cast_to(types.float64)
+
+
+@primitive
+def stored_like(_: Any, memory: Any, like: Any) -> Any:
+    """The same memory, as a pointer of the type of `like`."""
+    return like(memory, like), lambda c, b, s, args: b.bitcast(args[0], args[1].type)
+
+
+@primitive
+def wide_or_null(_: Any, pointer: Any) -> Any:
+    """The pointer itself; or a null one to float32 if it is narrow, for code that a plan then never takes."""
+    kind = PointerType(pointer.dtype)
+    return kind(
+        pointer
+    ), lambda c, b, s, args: args[0] if kind == pointer else ir.Constant(c.get_value_type(kind), None)
+
+
+@primitive
+def is_narrow(_: Any, pointer: Any) -> Any:
+    """Whether a pointer is narrow, as a compile-time constant."""
+    return types.boolean(pointer), lambda c, b, s, args: ir.IntType(1)(isinstance(pointer, NarrowPointerType))
+
+
+@primitive
+def if_narrow(_: Any, pointer: Any, a: Any, b: Any) -> Any:
+    """`a` if the pointer is narrow and `b` if not, chosen at compile time, so that their types may differ."""
+    index = 1 if isinstance(pointer, NarrowPointerType) else 2
+    return (pointer, a, b)[index](pointer, a, b), lambda c, builder, s, args: args[index]
+
+
+def pointers_to(dtypes: Sequence[DType]) -> Callable[..., Any]:
+    """Make the primitive `(like)`, which gives a tuple of null pointers: narrow for those dtypes, or else wide."""
+
+    def definition(_: Any, like: Any) -> Any:
+        kinds = [NarrowPointerType(dtype) if dtype in NARROW else PointerType(like.dtype) for dtype in dtypes]
+        result = types.BaseTuple.from_types(kinds)
+        return result(like), lambda c, b, s, args: ir.Constant(c.get_value_type(result), None)
+
+    return primitive(definition)
 
 
 @primitive
@@ -133,7 +222,13 @@ def address_of(_: Any, pointer: Any) -> Any:
 
 @primitive
 def itemsize(_: Any, pointer: Any) -> Any:
-    """The size in bytes of a pointer's elements, as a compile-time constant."""
+    """The size in bytes of a pointer's elements in memory, as a compile-time constant."""
+    return types.int64(pointer), lambda c, b, s, args: I64(stored_size(pointer))
+
+
+@primitive
+def wide_size(_: Any, pointer: Any) -> Any:
+    """The size in bytes of a pointer's elements once they are loaded, as a compile-time constant."""
     return types.int64(pointer), lambda c, b, s, args: I64(pointer.dtype.bitwidth // 8)
 
 
@@ -167,6 +262,9 @@ def prefetch(_: Any, pointer: Any) -> Any:
 
 def _caller(result: types.Type) -> Callable[..., Any]:
     def definition(_: Any, address: Any, *args: Any) -> Any:
+        if any(isinstance(arg, NarrowPointerType) for arg in args):
+            raise TypeError("a narrow pointer must go through as_bytes, since the callee might take it for float32")
+
         def emit(context: Any, builder: ir.IRBuilder, sig: Any, values: Any) -> ir.Value | None:
             unpacked = cgutils.unpack_tuple(builder, values[1])
             returned = ir.VoidType() if result == types.void else context.get_value_type(result)

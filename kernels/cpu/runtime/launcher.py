@@ -15,13 +15,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from hotloop.kernels.core.views import Scalar, View, planner_of
 from hotloop.kernels.cpu.jit import target
-from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, DType, Routine, inline
+from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, DType, Routine, Variant, inline, real_type
 from hotloop.kernels.cpu.jit.memory import (
     I32,
     I64,
@@ -47,7 +48,7 @@ class Item(NamedTuple):
     phase: int
     lap: int  # the iteration of phase 1
     number: int
-    scratch: Ptr  # private to the running thread; nothing in it lasts from one item to the next
+    scratch: Ptr  # private to the running thread; only what `scratch_note` describes lasts to its next item
     shared: Ptr  # common to all items of the launch: how one phase hands results to the next
 
 
@@ -236,9 +237,9 @@ def thread_distance(thread_bytes: int) -> int:
     return thread_bytes + PAGE_BYTES - 1 & -PAGE_BYTES
 
 
-def job_head(kernel: "Kernel", dtype: DType, schedule: Schedule, shared_bytes: int, thread_bytes: int) -> list[int]:
+def job_head(kernel: "Kernel", variant: Variant, schedule: Schedule, shared_bytes: int, thread_bytes: int) -> list[int]:
     """The words of a job before the kernel's arguments. The runner fills in the pool, and may take fewer threads."""
-    code = kernel.address(dtype), POOL_WORKER.address(ANY_DTYPE), 0
+    code = kernel.address_for(variant), POOL_WORKER.address(ANY_DTYPE), 0
     return [*code, ctypes.addressof(schedule), 0, needs(schedule)[0], shared_bytes, thread_bytes]
 
 
@@ -254,23 +255,30 @@ class Kernel(Routine):
 
         A pointer takes a view, a constant array, None, or a tuple of integers and views, which it sees as a table of
         words. Each run writes such a table anew, so a kernel may count in it. A number may be a `Scalar`.
+
+        The kernel computes as on `dtype`, in the variant that the views' dtypes make. A dtype in place of a view is a
+        null pointer of that type.
         """
+        reals = [arg for arg, parameter in zip(args, self.parameters[1:], strict=True) if parameter is Ptr]
+        pairs = zip(self.pointers, reals, strict=True)
+        stored = {name: getattr(arg, "dtype", arg) for name, arg in pairs if isinstance(arg, View | np.dtype)}
+        variant, args = self.variant(dtype, **stored), tuple([None if isinstance(a, np.dtype) else a for a in args])
         table_bytes = sum(
             8 * len(arg) if type(arg) is tuple else getattr(arg, "nbytes", 0) * (type(arg) is not View)
             for arg in args
             if not isinstance(arg, Scalar)
         )
-        planner_of(args).add_step((self, dtype, schedule), args, table_bytes)
+        planner_of(args).add_step((self, variant, schedule), args, table_bytes)
 
-    def signature(self, real: types.Float) -> Any:
-        item = types.NamedTuple([numba_type(p, real) for p in inspect.get_annotations(Item).values()], Item)
-        return types.void(item, *(numba_type(p, real) for p in self.parameters[1:]))
+    def signature(self, variant: Variant) -> Any:
+        fields = [numba_type(p, real_type(variant)) for p in inspect.get_annotations(Item).values()]
+        return types.void(types.NamedTuple(fields, Item), *self.parameter_types(self.parameters[1:], variant))
 
-    def emit_entry(self, context: Any, module: ir.Module, real: types.Float, call_body: Callable[..., Any]) -> None:
-        item_type, *kinds = self.signature(real).args
-        reals = context.get_value_type(real).as_pointer()
+    def emit_entry(self, context: Any, module: ir.Module, variant: Variant, call_body: Callable[..., Any]) -> None:
+        item_type, *kinds = self.signature(variant).args
+        reals = context.get_value_type(real_type(variant)).as_pointer()
         kind = ir.FunctionType(ir.VoidType(), [I64.as_pointer(), I64, I64, I64, I64, reals, reals])
-        function = ir.Function(module, kind, self.symbol(real))
+        function = ir.Function(module, kind, self.symbol(variant))
         builder = ir.IRBuilder(function.append_basic_block())
         words, phase, iteration, first, stop, private, shared = function.args
 

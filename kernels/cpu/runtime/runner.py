@@ -163,9 +163,9 @@ class _Linked:
         threads_at = max(map(operator.add, starts, shared))
         self.threads, self._keeps_workspace = max(counts), program.keeps_workspace
         self._bytes, self._thread_bytes = threads_at + max(private), launcher.thread_distance(max(private))
-        for ((kernel, dtype, schedule), arguments), job_memory_at in zip(program.steps, starts, strict=True):
+        for ((kernel, variant, schedule), arguments), job_memory_at in zip(program.steps, starts, strict=True):
             self._words.append(launcher.JOB_HEAD + len(arguments) + 1)
-            self._words += launcher.job_head(kernel, dtype, schedule, threads_at - job_memory_at, self._thread_bytes)
+            self._words += launcher.job_head(kernel, variant, schedule, threads_at - job_memory_at, self._thread_bytes)
             self._constants.append(schedule)
             for parameter, argument in zip(kernel.parameters[1:], arguments, strict=True):
                 if isinstance(argument, tuple):

@@ -10,6 +10,7 @@ from numba import types
 from numba.core import cgutils
 
 from hotloop.kernels.cpu.jit.compiler import ROUTINES, Routine, inline
+from hotloop.kernels.cpu.jit.conversions import emit_load_scalar
 from hotloop.kernels.cpu.jit.memory import I64, Ptr, primitive
 from hotloop.kernels.formulas.tracing import ELEMENTARY
 
@@ -59,7 +60,7 @@ def splat_each(_: Any, like: Any, values: Any, count: Any) -> Any:
     kind = VectorType(like.dtype)
 
     def element(context: Any, builder: ir.IRBuilder, args: Any, i: int) -> ir.Value:
-        value = builder.load(builder.gep(args[1], [I64(i)]))
+        value = emit_load_scalar(builder, builder.gep(args[1], [I64(i)]))
         return emit_splat(builder, context.cast(builder, value, values.dtype, kind.dtype), kind.lanes)
 
     result, emit = _tuple_of(kind, count.literal_value, element)
@@ -157,15 +158,18 @@ def for_each(function: Callable[..., Any]) -> Callable[..., Any]:
     def definition(typing: Any, *given: Any) -> Any:
         given = tuple(map(types.unliteral, given))
         callee = typing.resolve_value_type(function)
-        kinds = tuple(kind[0] if isinstance(kind, types.BaseTuple) else kind for kind in given)
-        signature = callee.get_call_type(typing, kinds, {})
+        kinds = [tuple(k[i] if isinstance(k, types.BaseTuple) else k for k in given) for i in range(len(given[0]))]
+        signatures = {entry: callee.get_call_type(typing, entry, {}) for entry in set(kinds)}
+        result = types.BaseTuple.from_types([signatures[entry].return_type for entry in kinds])
 
-        def element(context: Any, builder: ir.IRBuilder, args: Any, i: int) -> ir.Value:
-            pairs = zip(given, cgutils.unpack_tuple(builder, args[0]), strict=True)
-            entries = [builder.extract_value(v, i) if isinstance(k, types.BaseTuple) else v for k, v in pairs]
-            return context.get_function(callee, signature)(builder, entries)
+        def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+            def element(i: int) -> ir.Value:
+                pairs = zip(given, cgutils.unpack_tuple(builder, args[0]), strict=True)
+                entries = [builder.extract_value(v, i) if isinstance(k, types.BaseTuple) else v for k, v in pairs]
+                return context.get_function(callee, signatures[kinds[i]])(builder, entries)
 
-        result, emit = _tuple_of(signature.return_type, len(given[0]), element)
+            return context.make_tuple(builder, result, [*map(element, range(len(kinds)))])
+
         return result(types.StarArgTuple.from_types(given)), emit
 
     return primitive(definition)

@@ -12,19 +12,23 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import register_model
 
-from hotloop.kernels.cpu.jit.memory import I64, emit_prefetch, primitive
+from hotloop.kernels.cpu.jit.conversions import emit_load_scalar
+from hotloop.kernels.cpu.jit.memory import I64, emit_prefetch, primitive, stored_size
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
 from .vector import (
     RegisterModel,
     VectorType,
+    emit_converted,
     emit_first_lanes,
     emit_fma,
     emit_join,
     emit_load,
+    emit_load_stored,
     emit_shuffle,
     emit_splat,
     emit_store,
+    emit_store_stored,
 )
 
 
@@ -94,7 +98,7 @@ def prefetch_rows(_: Any, tile: Any, rows: Any) -> Any:
     """Prefetch the memory that the tile will be stored to."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-        size = tile.dtype.bitwidth // 8
+        size = stored_size(rows.dtype)
         for row in cgutils.unpack_tuple(builder, args[1]):
             for offset in range(0, tile.vectors * tile.vector.lanes, LINE_BYTES // size):
                 emit_prefetch(builder, builder.gep(row, [I64(offset)]))
@@ -119,7 +123,7 @@ def _emit_products(builder: ir.IRBuilder, tile: TileType, args: Any, count: int,
     for k in range(count):
         right = _vectors_at(builder, kind, builder.gep(args[3], [I64(k * tile.vectors * kind.lanes)]), tile.vectors)
         for r, start in enumerate(starts):
-            left = emit_splat(builder, builder.load(builder.gep(start, [I64(k * spacing)])), kind.lanes)
+            left = emit_splat(builder, emit_load_scalar(builder, builder.gep(start, [I64(k * spacing)])), kind.lanes)
             for v, i in enumerate(range(r * tile.vectors, (r + 1) * tile.vectors)):
                 sums[i] = emit_fma(builder, kind, left, right[v], sums[i])
     return cgutils.pack_array(builder, sums)
@@ -256,6 +260,23 @@ add_rows = _with_rows(ir.IRBuilder.fadd)  # `tile[r, :width] + rows[r][:width]`
 gate_by_rows = _with_rows(_emit_gate)  # the tile, with zeros where `rows[r][:width] <= 0`
 
 
+@primitive
+def scale_columns(_: Any, tile: Any, b: Any, scales: Any, width: Any) -> Any:
+    """`tile[r, :width] * scales[:width]` if the sums are products with a b of int8, and otherwise the tile itself."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        if stored_size(b) > 1:
+            return args[0]
+        kind, last = tile.vector, tile.vectors - 1
+        mask = emit_first_lanes(builder, kind, builder.sub(args[3], I64(last * kind.lanes)))
+        factors = _vectors_at(builder, kind, args[2], last)
+        factors.append(emit_load(builder, kind, builder.gep(args[2], [I64(last * kind.lanes)]), mask))
+        pairs = zip(_registers(builder, tile, args[0]), factors * tile.rows, strict=True)
+        return cgutils.pack_array(builder, [builder.fmul(*pair) for pair in pairs])
+
+    return tile(tile, b, scales, types.int64), emit
+
+
 def _bounded(sign: str) -> Callable[..., Any]:
     def definition(_: Any, tile: Any, bound: Any) -> Any:
         def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
@@ -290,29 +311,26 @@ def store_rows(_: Any, tile: Any, rows: Any, width: Any) -> Any:
 
 @primitive
 def transpose_square(_: Any, source: Any, source_step: Any, dest: Any, dest_step: Any, size: Any) -> Any:
-    """Copy a square of a constant number of bytes each way, 16 or a whole vector, to the columns of `dest`.
+    """Copy a square of a constant number of loaded bytes each way, 16 or a whole vector, to the columns of `dest`.
 
     Shuffles across 128-bit lanes are slow, so each register is loaded in such pieces, and shuffled only within them.
     """
-    element = VectorType(source.dtype).llvm.element
     n, q = (bytes_ * 8 // source.dtype.bitwidth for bytes_ in (size.literal_value, 16))
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-        def at(base: ir.Value, step: ir.Value, row: int, column: int, count: int) -> ir.Value:
-            address = builder.gep(base, [builder.add(builder.mul(I64(row), step), I64(column))])
-            return builder.bitcast(address, ir.VectorType(element, count).as_pointer())
+        def at(base: ir.Value, step: ir.Value, row: int, column: int) -> ir.Value:
+            return builder.gep(base, [builder.add(builder.mul(I64(row), step), I64(column))])
+
+        def pieces(first: int, column: int) -> ir.Value:
+            loaded = [emit_load_stored(builder, q, at(args[0], args[1], r, column)) for r in range(first, n, q)]
+            return emit_converted(builder, emit_join(builder, loaded), args[0], args[2])
 
         for column in range(0, n, q):
-            rows = [
-                emit_join(
-                    builder, [builder.load(at(args[0], args[1], r, column, q), align=4) for r in range(first, n, q)]
-                )
-                for first in range(q)
-            ]
+            rows = [pieces(first, column) for first in range(q)]
             rows = [_emit_zip(builder, rows[r], rows[r + 1], q, 1, half) for half in (0, 1) for r in range(0, q, 2)]
             if q == 4:
                 rows = [_emit_zip(builder, rows[r], rows[r + 1], q, 2, half) for r in (0, 2) for half in (0, 1)]
             for r, value in enumerate(rows):
-                builder.store(value, at(args[2], args[3], column + r, 0, n), align=4)
+                emit_store_stored(builder, at(args[2], args[3], column + r, 0), value)
 
     return types.void(source, types.int64, dest, types.int64, size), emit

@@ -2,6 +2,7 @@
 
 `+ - * /`, unary minus, `abs` and the comparisons work lane by lane, and a scalar beside a vector is cast to its dtype
 and broadcast. Operations round as written: only `fma` may fuse. A comparison gives a mask for `where`, `&` and `|`.
+Loads through a narrow pointer give float32, and stores through one round.
 """
 
 import operator
@@ -15,7 +16,8 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from hotloop.kernels.cpu.jit.compiler import inline
-from hotloop.kernels.cpu.jit.memory import I32, I64, Ptr, call_llvm, emit_prefetch, primitive
+from hotloop.kernels.cpu.jit.conversions import element_bytes, emit_rounded, emit_widened, stored_vector
+from hotloop.kernels.cpu.jit.memory import I32, I64, Ptr, call_llvm, emit_prefetch, primitive, stored_size
 from hotloop.kernels.cpu.jit.target import NATIVE_BITS, VECTOR_BITS, VECTOR_BYTES
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
@@ -75,22 +77,76 @@ def emit_first_lanes(builder: ir.IRBuilder, kind: VectorType, count: ir.Value) -
     return builder.icmp_signed("<", numbers, emit_splat(builder, builder.trunc(count, word), kind.lanes))
 
 
-def emit_load(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, mask: ir.Value | None = None) -> ir.Value:
-    pointer, alignment = builder.bitcast(pointer, kind.llvm.as_pointer()), kind.dtype.bitwidth // 8
+def _suffix(kind: ir.VectorType) -> str:
+    """What LLVM's intrinsics for this type have in their names."""
+    return f"v{kind.count}{kind.element.intrinsic_name}"
+
+
+def _emit_masked_load(builder: ir.IRBuilder, kind: ir.VectorType, pointer: ir.Value, mask: ir.Value, align: int) -> Any:
+    name, pointer = f"llvm.masked.load.{_suffix(kind)}.p0", builder.bitcast(pointer, kind.as_pointer())
+    return call_llvm(builder, name, kind, pointer, I32(align), mask, ir.Constant(kind, None))
+
+
+def _emit_masked_store(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value, mask: ir.Value, align: int) -> None:
+    name, pointer = f"llvm.masked.store.{_suffix(value.type)}.p0", builder.bitcast(pointer, value.type.as_pointer())
+    call_llvm(builder, name, ir.VoidType(), value, pointer, I32(align), mask)
+
+
+def _pairs_and_last(builder: ir.IRBuilder, mask: ir.Value) -> tuple[ir.Value, ir.Value, ir.Value]:
+    """From a mask of the first lanes: that of its whole pairs, its last lane, and a one-lane mask that has no partner.
+
+    Few CPUs can mask 16-bit elements, so those are moved in pairs, and an odd one by itself.
+    """
+    count = mask.type.count
+    chosen = builder.zext(builder.ctpop(builder.bitcast(mask, ir.IntType(count))), ir.IntType(max(count, 64)))
+    is_odd = builder.bitcast(builder.trunc(chosen, ir.IntType(1)), ir.VectorType(ir.IntType(1), 1))
+    last = builder.and_(builder.sub(builder.trunc(chosen, I64), I64(1)), I64(count - 1))
+    return emit_shuffle(builder, mask, mask, list(range(1, count, 2))), last, is_odd
+
+
+def emit_load_stored(builder: ir.IRBuilder, lanes: int, pointer: ir.Value, mask: ir.Value | None = None) -> ir.Value:
+    """Load a `stored_vector`. A mask must be one of the first lanes; the others get zeros."""
+    kind = stored_vector(pointer, lanes)
     if mask is None:
-        return builder.load(pointer, align=alignment)
-    name = f"llvm.masked.load.{kind.suffix}.p0"
-    return call_llvm(builder, name, kind.llvm, pointer, I32(alignment), mask, ir.Constant(kind.llvm, None))
+        return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=element_bytes(kind))
+    if element_bytes(kind) != 2:
+        return _emit_masked_load(builder, kind, pointer, mask, element_bytes(kind))
+    paired, last, is_odd = _pairs_and_last(builder, mask)
+    pairs = builder.bitcast(_emit_masked_load(builder, ir.VectorType(I32, lanes // 2), pointer, paired, 2), kind)
+    odd = _emit_masked_load(builder, stored_vector(pointer, 1), builder.gep(pointer, [last]), is_odd, 2)
+    is_alone = builder.xor(mask, emit_shuffle(builder, mask, mask, [lane | 1 for lane in range(lanes)]))
+    return builder.select(is_alone, emit_shuffle(builder, odd, odd, [0] * lanes), pairs)
+
+
+def emit_store_stored(builder: ir.IRBuilder, pointer: ir.Value, value: ir.Value, mask: ir.Value | None = None) -> None:
+    """Store a `stored_vector`. A mask must be one of the first lanes."""
+    kind = value.type
+    if mask is None:
+        builder.store(value, builder.bitcast(pointer, kind.as_pointer()), align=element_bytes(kind))
+    elif element_bytes(kind) != 2:
+        _emit_masked_store(builder, pointer, value, mask, element_bytes(kind))
+    else:
+        paired, last, is_odd = _pairs_and_last(builder, mask)
+        _emit_masked_store(builder, pointer, builder.bitcast(value, ir.VectorType(I32, kind.count // 2)), paired, 2)
+        odd = builder.bitcast(builder.extract_element(value, last), stored_vector(pointer, 1))
+        _emit_masked_store(builder, builder.gep(pointer, [last]), odd, is_odd, 2)
+
+
+def emit_load(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, mask: ir.Value | None = None) -> ir.Value:
+    return emit_widened(builder, emit_load_stored(builder, kind.lanes, pointer, mask), pointer)
 
 
 def emit_store(
     builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, value: ir.Value, mask: ir.Value | None = None
 ) -> None:
-    pointer, alignment = builder.bitcast(pointer, kind.llvm.as_pointer()), kind.dtype.bitwidth // 8
-    if mask is None:
-        builder.store(value, pointer, align=alignment)
-    else:
-        call_llvm(builder, f"llvm.masked.store.{kind.suffix}.p0", ir.VoidType(), value, pointer, I32(alignment), mask)
+    emit_store_stored(builder, pointer, emit_rounded(builder, value, pointer), mask)
+
+
+def emit_converted(builder: ir.IRBuilder, stored: ir.Value, source: ir.Value, dest: ir.Value) -> ir.Value:
+    """What is to be stored through `dest`, for what was loaded through `source`. Within one dtype the bits are kept."""
+    if source.type.pointee == dest.type.pointee:
+        return stored
+    return emit_rounded(builder, emit_widened(builder, stored, source), dest)
 
 
 def emit_fma(builder: ir.IRBuilder, kind: VectorType, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
@@ -310,12 +366,24 @@ def store(_: Any, pointer: Any, value: Any) -> Any:
 
 
 @primitive
+def copy_vector(_: Any, source: Any, dest: Any) -> Any:
+    """Copy as many elements as a vector has lanes."""
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
+        stored = emit_load_stored(builder, VectorType(source.dtype).lanes, args[0])
+        emit_store_stored(builder, args[1], emit_converted(builder, stored, *args))
+
+    return types.void(source, dest), emit
+
+
+@primitive
 def prefetch_vectors(_: Any, pointer: Any, count: Any) -> Any:
     """Prefetch a constant number of vectors."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-        for offset in range(0, count.literal_value * VECTOR_BYTES, LINE_BYTES):
-            emit_prefetch(builder, builder.gep(args[0], [I64(offset * 8 // pointer.dtype.bitwidth)]))
+        elements = count.literal_value * VectorType(pointer.dtype).lanes
+        for offset in range(0, elements, LINE_BYTES // stored_size(pointer)):
+            emit_prefetch(builder, builder.gep(args[0], [I64(offset)]))
 
     return types.void(pointer, count), emit
 
@@ -326,7 +394,9 @@ def store_past_cache(_: Any, pointer: Any, value: Any) -> Any:
     kind = VectorType(pointer.dtype)
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
-        instruction = builder.store(args[1], builder.bitcast(args[0], kind.llvm.as_pointer()), align=VECTOR_BYTES)
+        stored = emit_rounded(builder, args[1], args[0])
+        place = builder.bitcast(args[0], stored.type.as_pointer())
+        instruction = builder.store(stored, place, align=kind.lanes * stored_size(pointer))
         instruction.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
     return types.void(pointer, kind), emit

@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from hotloop.kernels.cpu.jit import target
+from hotloop.kernels.cpu.jit.conversions import element_bytes, stored_vector
 from hotloop.kernels.cpu.jit.memory import I8, I64, primitive
 from hotloop.kernels.cpu.simd.tile import TileType
 from hotloop.kernels.cpu.simd.vector import emit_fma, emit_load, emit_shuffle, emit_store
@@ -23,12 +24,12 @@ _FEW_TAPS = 3  # up to here, each tap's gradient is summed in two halves, which 
 def _spaced(builder: ir.IRBuilder, pointer: ir.Value, step: ir.Value, count: int) -> list[ir.Value]:
     """Pointers `step` apart. They go in threes, which x86 addresses with one base and one scaled index register."""
     base, pointers = builder.bitcast(pointer, I8.as_pointer()), list[ir.Value]()
-    apart = builder.mul(step, I64(4 if pointer.type.pointee == ir.FloatType() else 8))
+    apart = builder.mul(step, I64(element_bytes(stored_vector(pointer, 1))))
     while len(pointers) < count:
         twice = builder.gep(builder.bitcast(base, ir.IntType(16).as_pointer()), [apart])
         pointers += base, builder.gep(base, [apart]), builder.bitcast(twice, base.type)
         base = builder.gep(base, [builder.mul(apart, I64(3))])
-    return pointers[:count]
+    return [builder.bitcast(place, pointer.type) for place in pointers[:count]]
 
 
 def _pin(builder: ir.IRBuilder, values: list[ir.Value]) -> None:
