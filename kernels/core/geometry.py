@@ -143,8 +143,9 @@ def winograd_is_possible(axes: Sequence[Any]) -> bool:
     return with_several_taps >= 2
 
 
-def images(x: checks.Tensor) -> Array:
-    spatial_rank(array := checks.real("x", x))
+def images(x: checks.Tensor, *, halves: bool = False) -> Array:
+    """The checked x (N, C, *spatial). `halves` admits bfloat16 and float16."""
+    spatial_rank(array := checks.real("x", x, halves=halves))
     if array.shape[1] == 0:
         raise ValueError(f"x must have at least one channel, got shape {array.shape}")
     return array
