@@ -246,12 +246,14 @@ def share(name: str, value: Any) -> float:
 
 def scalar(name: str, value: Any) -> float:
     """Check a number, or an array with no axes, and return it as a float. NaN is allowed."""
-    if type(value) is float:
-        return value
-    if isinstance(value, np.ndarray) or hasattr(value, "__dlpack__"):
+    if isinstance(value, float | np.floating):
+        return float(value)
+    if isinstance(value, np.ndarray | np.generic) or hasattr(value, "__dlpack__"):
         array = view(name, value)
         if array.shape != ():
             raise ValueError(f"{name} must have shape (), got {array.shape}")
+        if dtypes.canonical(array.dtype) == dtypes.BFLOAT16:  # which is the upper half of a float32
+            array = np.array(int(array.view(np.uint16)) << 16, np.uint32).view(np.float32)
         value = devices.to_host(array)[()]
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a real number, got {value!r}")

@@ -21,7 +21,7 @@ def output_buffer(out: Array | None, shape: Shape, like: Like, add: bool = False
     """The array for a kernel to overwrite: `out` if that will do, or else a new one. `layout.write_back` follows."""
     if out is not None and not add and has_adjacent_channels(out):
         return out
-    return layout.empty(shape, like, layout.channels_last(len(shape)))
+    return layout.output_buffer(out, shape, like, layout.channels_last(len(shape)), add)
 
 
 # Kernels that treat all pixels as one axis need them evenly spaced too.
@@ -43,4 +43,6 @@ def dense_or_slice(array: Array, order: Order) -> Array:
 
 def dense_or_slice_buffer(out: Array | None, shape: Shape, like: Like, order: Order, add: bool = False) -> Array:
     """`layout.output_buffer`, which for the order channels-last also takes a slice of the channels."""
-    return out if out is not None and not add and _is_dense_or_slice(out, order) else layout.empty(shape, like, order)
+    if out is not None and not add and _is_dense_or_slice(out, order):
+        return out
+    return layout.output_buffer(out, shape, like, order, add)
