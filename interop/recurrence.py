@@ -1,8 +1,8 @@
 """The recurrent operations in a form that a framework can hold: plain arrays, and a cell that is named by a string.
 
 The cell's biases and other parameters are one table, `params` (rows, H), which the framework puts together. What the
-backward pass needs is one flat result, `saved`. `stepper` gives a step in the framework's own operations, for what the
-kernels cannot do, such as second derivatives.
+backward pass needs is one flat result, `saved`, which is float32 beside 16-bit operands. `stepper` gives a step in the
+framework's own operations, for what the kernels cannot do, such as second derivatives.
 """
 
 import functools
@@ -83,7 +83,7 @@ def check_shapes(gates: int, x: Any, w_ih: Any, w_hh: Any, w_hr: Any = None, **o
 
 def task_of(cell: str, x: Any, w_hh: Any, w_hr: Any, eps: float | None) -> Task:
     """A `Task` that is good for the sizes of the results. The arrays may be any framework's."""
-    (batch, steps, features), dtype = x.shape, np.dtype(f"f{x.dtype.itemsize}")
+    (batch, steps, features), dtype = x.shape, np.dtype(f"f{max(x.dtype.itemsize, 4)}")
     projection, hidden = (0, w_hh.shape[1]) if w_hr is None else w_hr.shape
     return Task(program(cell), dtype, batch, steps, features, hidden, eps is not None, False, False, projection)
 
@@ -123,7 +123,7 @@ def _backward(
 
 
 _OPERANDS = "x", "w_ih", "w_hh", "params", "h0", "state0", "w_hr"
-RECORD = Record(_forward, _backward, _OPERANDS, _shapes, ("y", "h", "state"), ("saved",))
+RECORD = Record(_forward, _backward, _OPERANDS, _shapes, ("y", "h", "state"), ("saved",), statistics=("saved",))
 
 
 def stepper(

@@ -28,7 +28,7 @@ static hotloop_status planned(const Arguments *a, int64_t threads, recurrent_pla
   if (l->batch < 0 || l->steps < 0 || l->features < 1 || l->hidden < 1) return HOTLOOP_BAD_SHAPE;
   if ((l->steps + 1.0) * ((double)l->features + l->hidden) > 0x1p52) return HOTLOOP_TOO_LARGE;
   recurrent_plan_Problem q = CELLS[l->cell];
-  q.itemsize = l->dtype, q.threads = threads;
+  q.itemsize = q.ih_itemsize = q.hh_itemsize = l->dtype, q.threads = threads;
   q.batch = l->batch, q.steps = l->steps, q.features = l->features, q.hidden = l->hidden;
   q.x = sequences(l, l->features), q.mask = sequences(l, a->mask != NULL);
   q.w_ih = (recurrent_plan_Strides){l->features, 0, 1}, q.w_hh = (recurrent_plan_Strides){l->hidden, 0, 1};
@@ -60,7 +60,7 @@ static hotloop_status pass(Call *call, const Arguments *a, int backward) {
   int64_t c = given_or_temporary(call, backward ? a->c0 : a->c, state * q.states, 0);
   if (!backward) {
     LAUNCH(call, r->time_loop[0], &forward.schedule, WORD(&forward), WORD(&code), x, mask, WORD(a->w_ih), WORD(a->w_hh), 0, 0,
-           0, 0, bias, 0, WORD(a->h0), WORD(a->c0), y, h, c, WORD(a->saved));
+           0, 0, 0, 0, 0, bias, 0, WORD(a->h0), WORD(a->c0), y, h, c, WORD(a->saved));
     return HOTLOOP_OK;
   }
   recurrent_plan_Backward plan = {q, a->dx != NULL, a->dw_ih != NULL, a->dw_hh != NULL, 0, forward.y, q.x, q.w_ih, q.w_hh};

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, layout, packing
+from hotloop.kernels.core import checks, devices, dtypes, layout, packing
 from hotloop.kernels.core.checks import Array, DType, Shape, Tensor
 from hotloop.kernels.core.packing import Packed
 from hotloop.kernels.core.views import backend_of, constant, converted
@@ -63,16 +63,15 @@ def _describe(
     family: Family, program: Program, x: Array, w_ih: Array, w_hh: Array, w_hr: Array | None, *flags: bool
 ) -> _Call:
     """`flags` are a `Task`'s."""
-    weights = {"w_ih": w_ih.shape, "w_hh": w_hh.shape} | ({} if w_hr is None else {"w_hr": w_hr.shape})
-    check_shapes(gates := program.gates, x.shape, *weights.values())
+    weights = {"w_ih": w_ih, "w_hh": w_hh} | ({} if w_hr is None else {"w_hr": w_hr})
+    check_shapes(gates := program.gates, x.shape, *(w.shape for w in weights.values()))
     hidden, extra_at, (normalise, reset, reverse) = len(w_hh) // gates, len(family.biases) * gates, flags
     (batch, steps, features), projection = x.shape, 0 if w_hr is None else len(w_hr)
-    task = Task(program, x.dtype, batch, steps, features, hidden, normalise, reset, reverse, projection)
+    task = Task(program, dtypes.widened(x.dtype), batch, steps, features, hidden, normalise, reset, reverse, projection)
     h, states = task.state_shapes
     state = states[1:] if family.state == "c" else states
-    shapes = {"x": x.shape, "params": (program.params, hidden)}
-    operands = {name: (shape, x.dtype) for name, shape in (shapes | weights).items()}
-    operands["mask"] = x.shape[:2], np.dtype(bool)
+    operands = {name: (array.shape, array.dtype) for name, array in ({"x": x} | weights).items()}
+    operands |= {"params": ((program.params, hidden), task.dtype), "mask": (x.shape[:2], np.dtype(bool))}
     gradients = {"dx": x.shape, "dw_ih": w_ih.shape, "dw_hh": w_hh.shape}
     gradients |= {f"d{name}": w_hh.shape[:1] for name in family.biases} | {"dh0": h}
     if family.state:
@@ -129,14 +128,18 @@ def _contiguous(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
 
 
 def _param_table(call: _Call, values: Sequence[Tensor | None], x: Array) -> Array:
-    """A new matrix of the cell's params: the rows of each bias (zeros for None), then those of the extra parameter."""
+    """A new matrix of the cell's params: the rows of each bias (zeros for None), then those of the extra parameter.
+
+    It is float32 beside a 16-bit x. A family without biases is given the whole table, which may be float32 too.
+    """
     family, gates, (shape, _) = call.family, call.task.program.gates, call.operands["params"]
-    table = layout.empty(shape, x)
+    table = layout.empty(shape, layout.widened(x))
     for i, (name, bias) in enumerate(zip(family.biases, values, strict=False)):
         rows = table[i * gates : (i + 1) * gates].reshape(-1)
         rows[...] = 0 if bias is None else checks.real(name, bias, x, rows.shape)
     if family.extra and values[-1] is not None:
-        table[call.extra_at :] = _contiguous(family.extra, values[-1], x, call.gradients[f"d{family.extra}"])
+        like = table if not family.biases and values[-1].dtype == table.dtype else x
+        table[call.extra_at :] = _contiguous(family.extra, values[-1], like, call.gradients[f"d{family.extra}"])
     elif shape[0] > call.extra_at:
         raise TypeError(f"params must be given for this cell, with shape {call.gradients['dparams']}; got None")
     return table
@@ -162,9 +165,9 @@ def forward(
     `eps` turns on layer normalisation of the projections. `room` is a buffer of `saved_size` for the saved values;
     a caller that gives it keeps the mask too, which is then not copied.
     """
-    x, (mask, reverse, masked, training, out) = checks.real("x", x), options
-    (w_ih, ih), (w_hh, hh) = packing.unwrap("w_ih", w_ih, x), packing.unwrap("w_hh", w_hh, x)
-    w_hr, hr = (None, None) if w_hr is None else packing.unwrap("w_hr", w_hr, x)
+    x, (mask, reverse, masked, training, out) = checks.real("x", x, halves=True), options
+    (w_ih, ih), (w_hh, hh) = packing.unwrap("w_ih", w_ih, x, 0), packing.unwrap("w_hh", w_hh, x, 0)
+    w_hr, hr = (None, None) if w_hr is None else packing.unwrap("w_hr", w_hr, x, 0)
     reset, training = checks.choice("masked", masked, ("carry", "reset")) == "reset", checks.flag("training", training)
     flags = eps is not None, reset, checks.flag("reverse", reverse)
     call = _describe(family, program, x, w_ih, w_hh, w_hr, *flags)
@@ -178,7 +181,8 @@ def forward(
     y = layout.empty(y_shape, x, layout.sequence_order(x)) if out is None else out
     time_loop, values = backend_of(x).recurrent, None
     if training:
-        _check_saved(values := layout.empty((time_loop.saved_size(call.task),), x) if room is None else room, call.task)
+        values = layout.empty((time_loop.saved_size(call.task),), layout.widened(x)) if room is None else room
+        _check_saved(values, call.task)
     h, state = time_loop.forward(call.task, operands, w_hr, (ih, hh, hr), h0, state0, eps or 0.0, y, values)
     if values is None:
         return y, h, state, None
@@ -196,8 +200,9 @@ def reopened(
     options: tuple[Tensor | None, bool, str], eps: float | None, room: Tensor, w_hr: Tensor | None,
 ) -> Saved:  # fmt: skip
     """Rebuild the `Saved` of a `forward` call with these arguments. `options` are (mask, reverse, masked)."""
-    x, (mask, reverse, masked) = checks.real("x", x), options
-    w_ih, w_hh, room = checks.real("w_ih", w_ih, x), checks.real("w_hh", w_hh, x), checks.real("saved", room, x)
+    x, (mask, reverse, masked) = checks.real("x", x, halves=True), options
+    w_ih, w_hh = checks.real("w_ih", w_ih, x), checks.real("w_hh", w_hh, x)
+    room = checks.real("saved", room, layout.widened(x))
     w_hr = None if w_hr is None else checks.real("w_hr", w_hr, x)
     call = _describe(family, program, x, w_ih, w_hh, w_hr, eps is not None, masked == "reset", reverse)
     return _saved(call, x, _mask(mask, x, False), w_ih, w_hh, _param_table(call, params, x), room, w_hr)
@@ -212,6 +217,9 @@ def _opened(family: Family, saved: Any) -> _Call:
         array = saved[_SAVED.index(name)]
         if array.shape != shape or array.dtype != dtype:
             raise ValueError(f"saved needs {name} to stay {dtype} of shape {shape}, got {array.dtype}, {array.shape}")
+        if name.startswith("w_") and dtype != saved[0].dtype:
+            needed, got = dtypes.described(saved[0].dtype), dtypes.described(dtype)
+            raise TypeError(f"{name} must be {needed} for a backward pass, as x is; got a snapshot in {got}")
     return call
 
 
@@ -246,15 +254,17 @@ def backward(
         place = list(shapes).index(name)
         raise ValueError(f"out[{place}] must be None, since the forward call had no {family.extra}; got an array")
 
+    like = layout.widened(x) if accumulate else x  # so that a sum with `out` is rounded only once
+
     def weight_gradient(name: str, w: Array | None) -> Array | None:
         needed, given = wanted.get(name, (False, None))
         if w is None or not needed:
             return None
-        return layout.empty(w.shape, x, layout.order_of(w)) if given is None or accumulate else given
+        return layout.empty(w.shape, like, layout.order_of(w)) if given is None or accumulate else given
 
     dx = None if accumulate else outs[0]
     if needs[0] and (dx is None or (dx.shape[2] > 1 and dx.strides[2] != dx.itemsize)):
-        dx = layout.empty(x.shape, x, layout.sequence_order(x))
+        dx = layout.empty(x.shape, like, layout.sequence_order(x))
     dweights = dw_ih, dw_hh, dw_hr = tuple(map(weight_gradient, ("dw_ih", "dw_hh", "dw_hr"), (w_ih, w_hh, w_hr)))
     time_loop = backend_of(x).recurrent
     dparams, dh0, dstate0 = time_loop.backward(task, saved[:5], w_hr, values, dy, dh, dstate, dx, dweights)
@@ -266,9 +276,11 @@ def backward(
         results.append(dparams[extra_at:] if has_extra else None)
     if task.projection:
         results.append(dw_hr)
-    if out is None and all(needs):
-        return results
+
+    def delivered(result: Array, given: Array | None) -> Array:
+        return layout.converted(result, x) if given is None else layout.write_back(result, given, accumulate)
+
     return [
-        layout.write_back(result, given, accumulate) if needed and result is not None else None
+        delivered(result, given) if needed and result is not None else None
         for needed, result, given in zip(needs, results, outs, strict=True)
     ]

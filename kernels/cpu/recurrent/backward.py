@@ -12,13 +12,27 @@ If the hidden units are split into blocks, there is one segment, and an iteratio
 has one segment too, and packs no weights.
 
 With a projection, dz also has the gradient of the step's h, which stands to w_hr as a gate's stands to w_hh.
+
+Operands of 16 bits are widened as they are packed, and dy as it is added to dh. All between those and the results is
+float32.
 """
 
 from hotloop.kernels.cpu.copying import copy_block, fill, pack_panels
 from hotloop.kernels.cpu.gemm.microkernel import close_rows, set_row
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, call, local_ints, null
+from hotloop.kernels.cpu.jit.memory import (
+    Bytes,
+    Ints,
+    Ptr,
+    address_of,
+    as_bytes,
+    as_ints,
+    call,
+    is_narrow,
+    local_ints,
+    null,
+)
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, store
 from hotloop.kernels.cpu.tuning import TILE_ROWS, TILE_VECTORS
@@ -36,7 +50,18 @@ from .gradients import (
     weight_gradient,
     write_weight_rows,
 )
-from .parts import Code, Share, blend, gates_of, get_state, multiply_panels, piece_at, set_array, set_state, share_of
+from .parts import (
+    Code,
+    Share,
+    blend,
+    gates_of,
+    get_state,
+    multiply_wide_panels,
+    piece_at,
+    set_array,
+    set_state,
+    share_of,
+)
 from .plan import Backward
 
 _ARRAY_WORDS = 2 * BACKWARD_ARRAYS
@@ -128,7 +153,7 @@ def _product_vjp(
             count,
             columns,
             terms,
-            w,
+            as_bytes(w),
             row,
             column,
             loop.panel,
@@ -142,8 +167,8 @@ def _product_vjp(
         return
     for offset in range(0, high - low, loop.piece):
         unit, units = piece_at(loop, low, high, t & 1, offset)
-        b = item.shared + (panels + unit * terms)
-        multiply_panels(dz, rows, count, columns, terms, b, loop.panel, c + unit, units, add, product, spacing, t & 1)
+        b, panel = item.shared + (panels + unit * terms), loop.panel
+        multiply_wide_panels(dz, rows, count, columns, terms, b, panel, c + unit, units, add, product, spacing, t & 1)
 
 
 @inline
@@ -179,10 +204,15 @@ def _cell_vjp(
             fill(dh + n * loop.h_pitch, share.high - low, 0.0)
             fill(dstate + n * padded * q.registers, (share.high - low) * q.registers, 0.0)
     dz, kept = dz_of(item.shared, p, t) + low, kept + (t * loop.stages + stage) * q.batch * loop.kept_pitch
+    units = min(share.high, q.hidden) - low
+    set_array(arrays, 0, null(dh), 0)
     if stage == loop.turns - 1 and address_of(dy):
-        set_array(arrays, 0, dy + (t * p.dy.t + low), p.dy.n)
-    else:
-        set_array(arrays, 0, null(dy), 0)
+        dy += t * p.dy.t + low
+        if is_narrow(dy):  # the cell's routine is the same for all dtypes, and reads only float32
+            for i in range(count):
+                copy_block(dy + listed[i] * p.dy.n, 0, 1, dh + listed[i] * loop.h_pitch, 0, 1, 1, units, 1)
+        else:
+            set_array(arrays, 0, dy, p.dy.n)
     set_array(arrays, 1, dh, loop.h_pitch)
     set_array(arrays, 2, dstate, padded * q.registers)
     set_array(arrays, 3, hiddens + (turn * q.batch * loop.h_pitch + low), loop.h_pitch)
@@ -191,15 +221,7 @@ def _cell_vjp(
     set_array(arrays, 6, item.shared + (p.dparams_at + share.gaps + low * q.params), padded * q.params)
     set_array(arrays, 7, dz + gates_of(q, stage)[0] * padded, p.dz_pitch)
     set_array(arrays, 8, dz + q.gates * padded, p.dz_pitch)
-    call(
-        code.second_stage if stage else code.first_stage,
-        dz,
-        arrays,
-        listed,
-        count,
-        min(share.high, q.hidden) - low,
-        padded,
-    )
+    call(code.second_stage if stage else code.first_stage, dz, arrays, listed, count, units, padded)
     for i in range(count * q.normalise):
         d, norms = dz + listed[i] * p.dz_pitch, kept + (listed[i] * loop.kept_pitch + q.kept * padded)
         call(code.normalise, d, q.hidden, norms)

@@ -6,6 +6,9 @@ chunk. In each step, the loop takes a piece of its units through the recurrent G
 result is in L1. A projection is one more turn of the step: a GEMM without a cell.
 
 The GEMMs take only the sequences that are not masked, so a masked step reads no input and costs one copy.
+
+A 16-bit x is widened into the scratch, a time chunk at once. The state is float32 from step to step, and is rounded as
+it is copied to y. Panels may have 16 or 8 bits, which the micro-kernel widens as it loads them.
 """
 
 from typing import NamedTuple
@@ -14,7 +17,20 @@ from hotloop.kernels.cpu.copying import copy_block, copy_run, fill
 from hotloop.kernels.cpu.gemm.microkernel import close_rows, set_row
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ptr, address_of, as_ints, call, local_ints, null
+from hotloop.kernels.cpu.jit.memory import (
+    Bytes,
+    Ptr,
+    address_of,
+    as_bytes,
+    as_ints,
+    call,
+    is_narrow,
+    itemsize,
+    local_ints,
+    null,
+    stored_like,
+    wide_or_null,
+)
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes
 
@@ -27,8 +43,9 @@ W_IH, W_HH, W_HR = range(3)
 
 
 class _Weights(NamedTuple):
-    plain: Ptr
-    panels: Ptr  # null if they are not packed
+    plain: Bytes
+    panels: Bytes  # null if they are not packed
+    scales: Ptr  # of the rows of int8 weights; or null
 
 
 @routine
@@ -39,18 +56,27 @@ def _pack_units(w: Ptr, dest: Ptr, m: Matrix, low: int, count: int) -> None:
         for gate in range(m.gates):
             column = unit * m.gates + gate * step
             start = column - column % m.panel
-            source = w + (m.at + (gate * m.units + unit) * m.row)
+            source = w + (m.first_row + gate * m.units + unit) * m.row
             to, pitch = dest + (m.packed_at + start * m.terms + column - start), min(m.panel, m.gates * padded - start)
             copy_block(source, m.column, m.row, to, pitch, 1, m.terms, min(step, m.units - unit), 0)
+
+
+@inline
+def _pack_matrix(w: Ptr, dest: Ptr, m: Matrix, low: int, count: int) -> None:
+    """`_pack_units` into panels of the plan's itemsize, which is that of `w` or that of `dest`."""
+    if is_narrow(w) and m.itemsize == itemsize(w):
+        _pack_units(w, stored_like(dest, w), m, low, count)
+    else:
+        _pack_units(w, dest, m, low, count)
 
 
 @inline
 def _pack(w: Ptr, dest: Ptr, p: Forward, which: int, low: int, count: int) -> None:
     """Pack some units of one of the three weight matrices. Each turn of a step has a packed B of its own."""
     if which != W_HR:
-        _pack_units(w, dest, p.hh if which == W_HH else p.ih, low, count)
+        _pack_matrix(w, dest, p.hh if which == W_HH else p.ih, low, count)
     if which != (W_HH if p.problem.projection else W_HR):
-        _pack_units(w, dest, p.late_ih if which == W_IH else p.late_hh, low, count)
+        _pack_matrix(w, dest, p.late_ih if which == W_IH else p.late_hh, low, count)
 
 
 @Kernel
@@ -60,20 +86,26 @@ def pack(item: Item, p: Forward, which: int, w: Ptr, dest: Ptr) -> None:
 
 
 @inline
-def _weights(item: Item, p: Forward, w: Ptr, snapshot: Ptr, at: int) -> _Weights:
-    return _Weights(w, snapshot if address_of(snapshot) or p.loop.unpacked else item.shared + at)
+def _weights(item: Item, p: Forward, w: Ptr, snapshot: Bytes, scales: Ptr, at: int) -> _Weights:
+    panels = snapshot if address_of(snapshot) or p.loop.unpacked else as_bytes(item.shared + at)
+    return _Weights(as_bytes(w), panels, scales)
 
 
 @inline
 def _multiply(
-    scratch: Ptr, shared: Ptr, code: Code, product: int, a: Ptr, count: int, m: Matrix, w: _Weights,
+    scratch: Ptr, shared: Ptr, p: Forward, code: Code, product: int, a: Ptr, count: int, m: Matrix, w: _Weights,
     unit: int, units: int, c: Ptr, turned: int,
 ) -> None:  # fmt: skip
     """The GEMM of the `count` rows that the scratch lists with the columns of B for `units` units from `unit` on."""
     rows, columns = as_ints(scratch), as_ints(shared)
     if address_of(w.panels):
-        b = w.panels + (m.packed_at + unit * m.gates * m.terms)
-        multiply_panels(a, rows, count, columns, m.terms, b, m.panel, c, units * m.gates, 0, product, 1, turned)
+        b, width = w.panels + (m.packed_at + unit * m.gates * m.terms) * m.itemsize, units * m.gates
+        scales = scratch + p.scales_at if address_of(w.scales) else w.scales
+        if address_of(scales):
+            blend(w.scales + (m.first_row + unit), m.units, m.gates, scales, m.gates, 0, units, m.units - unit)
+        multiply_panels(
+            a, rows, count, columns, m.terms, b, m.itemsize, scales, m.panel, c, width, 0, product, 1, turned
+        )
     else:
         call(code.unpacked, a, rows, count, m, w.plain, unit, unit + units, c)
 
@@ -87,27 +119,27 @@ def _inputs_of(shared: Ptr, p: Forward, t: int) -> Ptr:
 
 @routine
 def _multiply_inputs(
-    scratch: Ptr, shared: Ptr, p: Forward, code: Code, x: Ptr, mask: Bytes, w: Ptr, panels: Ptr, start: int,
-    first: int, stop: int, low: int, high: int,
+    scratch: Ptr, shared: Ptr, p: Forward, code: Code, x: Ptr, mask: Bytes, w: Bytes, panels: Bytes, scales: Ptr,
+    start: int, first: int, stop: int, low: int, high: int,
 ) -> None:  # fmt: skip
     """The input GEMM of the time chunk that starts at step `start`, for some sequences and units."""
     q, rows, count, steps = p.problem, as_ints(scratch), 0, min(p.chunk, p.problem.steps - start)
     for n in range(first, stop):
         at, copy = n * q.x.n + start * q.x.t, p.x_at + (n - first) * steps * q.features
-        if q.x.f != 1:
+        if p.x_at:
             copy_block(x + at, q.x.t, q.x.f, scratch + copy, q.features, 1, steps, q.features, 0)
         for t in range(steps):
             if mask[n * q.mask.n + (start + t) * q.mask.t]:
-                row = at + t * q.x.t if q.x.f == 1 else copy + t * q.features
+                row = copy + t * q.features if p.x_at else at + t * q.x.t
                 set_row(rows, count, row, (n * p.chunk + t) * p.input_pitch, 0)
                 count += 1
     if count:
         close_rows(rows, count)
-        a, weights = x if q.x.f == 1 else scratch, _Weights(w, panels)
+        a, weights = scratch if p.x_at else wide_or_null(x), _Weights(w, panels, scales)
         for stage in range(p.loop.stages):
             (gate, gates), m = gates_of(q, stage), p.late_ih if stage else p.ih
             c = _inputs_of(shared, p, start) + (gate * p.loop.padded + low * gates)
-            _multiply(scratch, shared, code, code.product, a, count, m, weights, low, high - low, c, 0)
+            _multiply(scratch, shared, p, code, code.product, a, count, m, weights, low, high - low, c, 0)
 
 
 @inline
@@ -148,7 +180,7 @@ def _advance(
     keep += (t * loop.stages + stage) * q.batch * kept_pitch
     for offset in range(0, share.high - share.low, loop.piece):
         unit, units = piece_at(loop, share.low, share.high, t & 1, offset)
-        _multiply(item.scratch, item.shared, code, code.step_product, h, count, m, w, unit, units, r, t & 1)
+        _multiply(item.scratch, item.shared, p, code, code.step_product, h, count, m, w, unit, units, r, t & 1)
         for i in range(count * q.normalise):
             n, room = listed[i], p.training * (loop.padded + lanes(h))
             to = keep + (n * kept_pitch + q.kept * loop.padded) if p.training else r + loop.rows * p.r_pitch
@@ -175,11 +207,14 @@ def _turns(p: Forward, iteration: int) -> tuple[int, int]:
 
 @Kernel
 def forward(
-    item: Item, p: Forward, code: Code, x: Ptr, mask: Bytes, w_ih: Ptr, w_hh: Ptr, w_hr: Ptr, ih_panels: Ptr,
-    hh_panels: Ptr, hr_panels: Ptr, params: Ptr, eps: float, h0: Ptr, state0: Ptr, y: Ptr, last_h: Ptr, last_state: Ptr,
-    saved: Ptr,
+    item: Item, p: Forward, code: Code, x: Ptr, mask: Bytes, w_ih: Ptr, w_hh: Ptr, w_hr: Ptr, ih_panels: Bytes,
+    hh_panels: Bytes, hr_panels: Bytes, ih_scales: Ptr, hh_scales: Ptr, hr_scales: Ptr, params: Ptr, eps: float,
+    h0: Ptr, state0: Ptr, y: Ptr, last_h: Ptr, last_state: Ptr, saved: Ptr,
 ) -> None:  # fmt: skip
-    """The forward kernel. The panels are what `pack` made, or null. Only training needs `saved`."""
+    """The forward kernel. The panels are what `pack` made, or null, and int8 ones have scales.
+
+    Weights that have panels are not read. Only training needs `saved`.
+    """
     q, loop, (phase, iteration, number, scratch, shared) = p.problem, p.loop, item
     if phase == 0:
         for k in range(max(q.features, q.hidden, q.projection) * (number == 0)):
@@ -192,11 +227,12 @@ def forward(
         if q.projection and not address_of(hr_panels):
             _pack(w_hr, shared + p.hr_at, p, W_HR, low, count)
         return
-    ih, hh = _weights(item, p, w_ih, ih_panels, p.ih_at), _weights(item, p, w_hh, hh_panels, p.hh_at)
+    plain_ih, packed_ih, _ = _weights(item, p, w_ih, ih_panels, ih_scales, p.ih_at)
+    hh = _weights(item, p, w_hh, hh_panels, hh_scales, p.hh_at)
     group, block = divmod(number, loop.blocks + p.helpers)
     helping = block >= loop.blocks
     share = share_of(q, loop, group, block - helping, p.helpers if helping else loop.blocks)
-    first, stop, low, high, h_low, h_high, _ = share
+    first, stop, low, high, h_low, h_high, gaps = share
     (begin, end), listed, h_width = (
         _turns(p, iteration),
         as_ints(scratch + loop.listed_at),
@@ -205,14 +241,16 @@ def forward(
     if helping:
         start = iteration * p.chunk
         if start < q.steps:
-            _multiply_inputs(scratch, shared, p, code, x, mask, w_ih, ih.panels, start, first, stop, low, high)
+            _multiply_inputs(
+                scratch, shared, p, code, x, mask, plain_ih, packed_ih, ih_scales, start, first, stop, low, high
+            )
         return
     blend(params, q.hidden, q.params, scratch + loop.params_at, q.params, low, high, q.hidden)
     if p.training:
         hiddens, h_pitch, turn_pitch, wrap = saved, loop.h_pitch, q.batch * loop.h_pitch, -1
     else:  # double-buffered: two rows for each sequence
-        hiddens, h_pitch, turn_pitch, wrap = shared + (p.ring_at + share.gaps), 2 * loop.h_pitch, loop.h_pitch, 1
-    state, state_pitch = shared + (p.state_at + share.gaps), q.registers * loop.padded
+        hiddens, h_pitch, turn_pitch, wrap = shared + (p.ring_at + gaps), 2 * loop.h_pitch, loop.h_pitch, 1
+    state, state_pitch = shared + (p.state_at + gaps), q.registers * loop.padded
     for turn in range(begin, end):
         h, new_h = hiddens + (turn & wrap) * turn_pitch, hiddens + (turn + 1 & wrap) * turn_pitch
         t, stage = divmod(turn, loop.turns)
@@ -221,14 +259,17 @@ def forward(
                 set_state(q, share, n, new_h + n * h_pitch, state + n * state_pitch, h0, state0)
         else:
             if stage == 0 and not p.helpers and t % p.chunk == 0:
-                _multiply_inputs(scratch, shared, p, code, x, mask, w_ih, ih.panels, t, first, stop, low, high)
+                _multiply_inputs(
+                    scratch, shared, p, code, x, mask, plain_ih, packed_ih, ih_scales, t, first, stop, low, high
+                )
             c_pitch = p.r_pitch if stage < loop.stages else h_pitch
             count = _list_sequences(item, p, share, mask + t * q.mask.t, h, new_h, h_pitch, c_pitch, y + t * p.y.t)
             if count and stage < loop.stages:
                 _advance(item, p, code, share, t, stage, count, hh, h, new_h, h_pitch, saved + loop.kept_at, eps)
             elif count and h_width:
-                hr, c = _weights(item, p, w_hr, hr_panels, p.hr_at), new_h + (first * h_pitch + h_low)
-                _multiply(scratch, shared, code, code.step_product, h, count, p.late_hh, hr, h_low, h_width, c, t & 1)
+                hr = _weights(item, p, w_hr, hr_panels, hr_scales, p.hr_at)
+                product, c = code.projection_product, new_h + (first * h_pitch + h_low)
+                _multiply(scratch, shared, p, code, product, h, count, p.late_hh, hr, h_low, h_width, c, t & 1)
             for i in range(count * (stage == loop.turns - 1)):
                 n = listed[i]
                 copy_run(new_h + (n * h_pitch + h_low), y + (n * p.y.n + t * p.y.t + h_low), h_width)

@@ -3,24 +3,36 @@
 dx is dz times w_ih. A weight gradient is computed transposed, as x or h times dz, so that neither operand has to be
 transposed: x and h are packed as A, in panels that are `TILE_ROWS` features wide, and dz is packed as B. In a
 short call, transposing the result would take longer than the GEMM. There dz is A, as it lies, and x and h are B.
+
+A 16-bit result is summed in a float32 stage in the scratch, and then rounded.
 """
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.copying import copy_block, fill, pack_panels
+from hotloop.kernels.cpu.copying import copy_block, copy_run, fill, pack_panels
 from hotloop.kernels.cpu.gemm.microkernel import STRETCH, close_rows, row_table_words, set_row
 from hotloop.kernels.cpu.jit.compiler import inline, routine
-from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, as_ints, call, itemsize, prefetch
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up, spread_pitch
+from hotloop.kernels.cpu.jit.memory import (
+    Bytes,
+    Ints,
+    Ptr,
+    as_bytes,
+    as_ints,
+    call,
+    is_narrow,
+    itemsize,
+    prefetch,
+    wide_or_null,
+)
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, store
 from hotloop.kernels.cpu.tuning import LINE_BYTES, TILE_ROWS, TILE_VECTORS
 
-from .parts import Code, multiply_panels, share_of, unblend
-from .plan import SUM_VECTORS, Backward, Problem, operand_at, operand_width
+from .parts import Code, multiply_wide_panels, share_of, unblend
+from .plan import ROWS_WRITTEN, SUM_VECTORS, Backward, Problem, operand_at, operand_width
 
 _ROWS_TOGETHER = 8  # rows that are packed into A at once; more would evict each other from L1
 _ROWS_AHEAD = 8
-_ROWS_WRITTEN = 2 * TILE_ROWS  # rows of a weight gradient that a short call writes side by side
 
 
 @inline
@@ -90,13 +102,18 @@ def pack_a_panels(
     chunk, operand = first_chunk(p, segment) + rest // (1 + p.loop.turns), rest % (1 + p.loop.turns)
     if not (p.needs_ih if operand == 0 else p.needs_hr if operand == 2 and q.projection else p.needs_hh):
         return
-    source, width = hiddens + (operand - 1) * turn_pitch if operand else x, operand_width(p, operand)
     n_pitch, t_pitch = (p.loop.h_pitch, p.loop.turns * turn_pitch) if operand else (q.x.n, q.x.t)
-    source += chunk * p.chunk * t_pitch
-    count, a_panels = (
-        _list_run(p, mask, chunk, run, n_pitch, t_pitch, offsets),
-        _a_panels(shared, p, chunk, run, operand),
-    )
+    count, start = _list_run(p, mask, chunk, run, n_pitch, t_pitch, offsets), chunk * p.chunk * t_pitch
+    width, a_panels = operand_width(p, operand), _a_panels(shared, p, chunk, run, operand)
+    if is_narrow(x) and operand == 0:
+        _pack_positions(p, x + start, offsets, count, width, a_panels)
+    else:
+        source = hiddens + (operand - 1) * turn_pitch if operand else wide_or_null(x)
+        _pack_positions(p, source + start, offsets, count, width, a_panels)
+
+
+@inline
+def _pack_positions(p: Backward, source: Ptr, offsets: Ints, count: int, width: int, a_panels: Ptr) -> None:
     if p.loop.unpacked:
         for k in range(count):
             pack_panels(source + offsets[k], 0, 1, 1, width, a_panels, count, k)
@@ -106,7 +123,7 @@ def pack_a_panels(
         for j in range(0, width, TILE_ROWS):
             for k in range(first, min(first + _ROWS_TOGETHER, count)):
                 prefetch(source + (offsets[min(k + _ROWS_TOGETHER, count - 1)] + j))
-                for i in range(0, TILE_ROWS, lanes(x)):
+                for i in range(0, TILE_ROWS, lanes(source)):
                     if i < width - j:  # a whole vector spills into the next row, which is written later
                         store(a_panel + (k * TILE_ROWS + i), load_first(source + (offsets[k] + j + i), width - j - i))
             a_panel += p.a_panel_size
@@ -199,7 +216,7 @@ def _add_run(
                 set_row(rows, i, i // TILE_ROWS * p.a_panel_size + i % TILE_ROWS, i * p.block_pitch, 0)
             close_rows(rows, inputs)
             a = _a_panels(shared, p, chunk, run, operand) + block.input // TILE_ROWS * p.a_panel_size
-            multiply_panels(a, rows, inputs, columns, count, b, panel, c, width, 1, product, TILE_ROWS, 0)
+            multiply_wide_panels(a, rows, inputs, columns, count, b, panel, c, width, 1, product, TILE_ROWS, 0)
 
 
 @routine
@@ -225,18 +242,22 @@ def write_weight_rows(
 ) -> None:
     """Compute one block of a short call's weight gradients, which is some whole rows, in its place."""
     block, rows, dz, panel = _block(p, number), as_ints(scratch), dz_of(shared, p, 0), TILE_VECTORS * lanes(shared)
-    positions = rows + row_table_words(_ROWS_WRITTEN)
+    positions = rows + row_table_words(ROWS_WRITTEN)
     count = _list_run(p, mask, 0, 0, p.dz_pitch, p.problem.batch * p.dz_pitch, positions)
     for side in range(2):
         (operand, column), (dw, pitch, _) = _factors(p, block, side), _place(p, block, side, dw_ih, dw_hh, dw_hr)
         b, width = _a_panels(shared, p, 0, 0, operand), block.inputs[side]
-        for first in range(0, block.units if width else 0, _ROWS_WRITTEN):
-            height = min(_ROWS_WRITTEN, block.units - first)
+        for first in range(0, block.units if width else 0, ROWS_WRITTEN):
+            height, c, c_pitch = min(ROWS_WRITTEN, block.units - first), wide_or_null(dw) + first * pitch, pitch
+            if is_narrow(dw):
+                c, c_pitch = scratch + p.stage_at, spread_pitch(width, itemsize(scratch))
             for i in range(height):
-                set_row(rows, i, column + first + i, (first + i) * pitch, 0)
-                fill(dw + (first + i) * pitch, 0 if count else width, 0.0)
+                set_row(rows, i, column + first + i, i * c_pitch, 0)
+                fill(c + i * c_pitch, 0 if count else width, 0.0)
             close_rows(rows, height)
-            multiply_panels(dz, rows, height, positions, count, b, panel, dw, width, 0, product, 0, 0)
+            multiply_wide_panels(dz, rows, height, positions, count, b, panel, c, width, 0, product, 0, 0)
+            if is_narrow(dw):
+                copy_block(c, c_pitch, 1, dw + first * pitch, pitch, 1, height, width, 0)
 
 
 @routine
@@ -262,12 +283,15 @@ def input_gradient(
     steps, low, high = _extent(p, chunk, run)
     t, n = first // (high - low), low + first % (high - low)
     mask, dx = mask + chunk * p.chunk * q.mask.t, dx + (chunk * p.chunk * p.dx.t + column)
+    places, stage_pitch = rows + row_table_words(p.dx_rows), spread_pitch(p.dx_columns, itemsize(scratch))
+    c = scratch + p.stage_at if is_narrow(dx) else wide_or_null(dx)
     for _ in range(min(p.dx_rows, steps * (high - low) - first)):
+        places[count] = place = n * p.dx.n + t * p.dx.t
         if mask[n * q.mask.n + t * q.mask.t]:
-            set_row(rows, count, (t * q.batch + n) * p.dz_pitch, n * p.dx.n + t * p.dx.t, 0)
+            set_row(rows, count, (t * q.batch + n) * p.dz_pitch, count * stage_pitch if is_narrow(dx) else place, 0)
             count += 1
         else:
-            fill(dx + (n * p.dx.n + t * p.dx.t), width, 0.0)
+            fill(dx + place, width, 0.0)
         t, n = (t + 1, low) if n + 1 == high else (t, n + 1)
     if not count:
         return
@@ -276,11 +300,13 @@ def input_gradient(
     panel, product = TILE_VECTORS * lanes(dx), code.product
     if p.loop.unpacked:
         panel, product = (p.loop.panel, code.step_product) if p.depth == 1 else (panel, product)
-        w, row, step, room = w_ih + column * q.w_ih.f, q.w_ih.n, q.w_ih.f, scratch + p.b_at
-        call(code.unpacked, dz, rows, count, columns, terms, w, row, step, panel, dx, width, 0, product, spacing, room)
+        w, row, step, room = as_bytes(w_ih + column * q.w_ih.f), q.w_ih.n, q.w_ih.f, scratch + p.b_at
+        call(code.unpacked, dz, rows, count, columns, terms, w, row, step, panel, c, width, 0, product, spacing, room)
     else:
         b = shared + (p.ih_at + column * terms)
-        multiply_panels(dz, rows, count, columns, terms, b, panel, dx, width, 0, product, spacing, 0)
+        multiply_wide_panels(dz, rows, count, columns, terms, b, panel, c, width, 0, product, spacing, 0)
+    for i in range(count if is_narrow(dx) else 0):
+        copy_run(c + i * stage_pitch, dx + places[i], width)
 
 
 @routine

@@ -2,10 +2,23 @@
 
 from typing import NamedTuple
 
-from hotloop.kernels.cpu.gemm.microkernel import STRETCH
+from hotloop.kernels.cpu.gemm.microkernel import STRETCH, multiply_scaled
+from hotloop.kernels.cpu.gemm.prefetching import Region
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div, even_size
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, Struct, address_of, call, itemsize, local_ints, null, struct
+from hotloop.kernels.cpu.jit.memory import (
+    Bytes,
+    Ints,
+    Ptr,
+    Struct,
+    address_of,
+    as_bytes,
+    call,
+    itemsize,
+    local_ints,
+    null,
+    struct,
+)
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, splat, store, store_first
 from hotloop.kernels.cpu.tuning import DEPTH, PANEL_BYTES
 
@@ -22,6 +35,7 @@ class Code(Struct):
     unpacked: int  # the GEMM on weights that are not packed
     first_stage: int
     second_stage: int
+    projection_product: int  # in the forward pass, the micro-kernel for panels of w_hr
 
 
 class Share(NamedTuple):
@@ -71,25 +85,57 @@ def set_array(arrays: Ints, index: int, pointer: Ptr, pitch: int) -> None:
 
 @routine
 def multiply_panels(
-    a: Ptr, rows: Ints, count: int, columns: Ints, terms: int, b: Ptr, panel: int, c: Ptr, width: int, add: int,
-    product: int, spacing: int, turned: int,
+    a: Ptr, rows: Ints, count: int, columns: Ints, terms: int, b: Bytes, b_itemsize: int, scales: Ptr, panel: int,
+    c: Ptr, width: int, add: int, product: int, spacing: int, turned: int,
 ) -> None:  # fmt: skip
     """A GEMM of the listed rows with `width` columns of a packed B, which start at the beginning of a panel.
+
+    Only the micro-kernel `product` knows the dtype of B, so that this and its callers are compiled once for all.
+    `scales` is null, unless that dtype is int8.
 
     If `turned`, it starts from the last panel, which an earlier call may have left in cache. Where it also adds, as in
     the backward pass, it starts from the last terms too. Forward results do not depend on `turned` or `panel`.
     """
-    depth = even_size(terms, PANEL_BYTES // (panel * itemsize(c)) if add else DEPTH, STRETCH)
+    depth = even_size(terms, PANEL_BYTES // (panel * b_itemsize) if add else DEPTH, STRETCH)
     runs, last, deepest = local_ints(2), (width - 1) // panel * panel, (terms - 1) // depth * depth
     runs[0], runs[1] = terms, 0
     for done in range(0, terms, depth):
         k = deepest - done if turned and add else done
         for offset in range(0, width, panel):
             j = last - offset if turned else offset
-            stop, part = min(k + depth, terms), min(panel, width - j)
-            call(
-                product, a, rows, count, columns, k, stop, runs, b + j * terms, c + j, part, null(c), add or k, spacing
-            )
+            stop, part, start = min(k + depth, terms), min(panel, width - j), b + j * terms * b_itemsize
+            if address_of(scales):
+                multiply_scaled(
+                    product, a, rows, count, columns, k, stop, runs, start, c + j, part, null(c), null(rows),
+                    Region(c, 0, 0, 0), add or k, spacing, scales + j,
+                )  # fmt: skip
+            else:
+                call(product, a, rows, count, columns, k, stop, runs, start, c + j, part, null(c), add or k, spacing)
+
+
+@inline
+def multiply_wide_panels(
+    a: Ptr, rows: Ints, count: int, columns: Ints, terms: int, b: Ptr, panel: int, c: Ptr, width: int, add: int,
+    product: int, spacing: int, turned: int,
+) -> None:  # fmt: skip
+    """`multiply_panels` for a B that has the dtype of A and C."""
+    multiply_panels(
+        a,
+        rows,
+        count,
+        columns,
+        terms,
+        as_bytes(b),
+        itemsize(b),
+        null(b),
+        panel,
+        c,
+        width,
+        add,
+        product,
+        spacing,
+        turned,
+    )
 
 
 @routine

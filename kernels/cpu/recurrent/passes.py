@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from hotloop.kernels.core import layout
-from hotloop.kernels.core.checks import Array
+from hotloop.kernels.core import layout, packing
+from hotloop.kernels.core.checks import Array, DType
+from hotloop.kernels.core.dtypes import INT8
 from hotloop.kernels.core.integers import ceil_div
 from hotloop.kernels.core.views import Scalar, planner_of
 from hotloop.kernels.cpu.gemm import prepacked
@@ -24,9 +25,10 @@ from . import forward as recurrent_forward
 from . import plan as plans
 from .parts import Code
 
-Operands: TypeAlias = tuple[Array, ...]  # x, a mask of bool, w_ih, w_hh, and the contiguous (params, H)
+Operands: TypeAlias = tuple[Array, ...]  # x, a mask of bool, w_ih, w_hh, and the contiguous (params, H), widened
 Weights: TypeAlias = tuple[Array | None, ...]  # w_ih, w_hh and w_hr, or their gradients
 _LONG = 8  # steps
+_FEW_SEQUENCES = 12
 
 
 def _has_rows(array: Array) -> bool:
@@ -52,11 +54,13 @@ def cell_problem(program: Program, *sizes: int) -> plans.Problem:
     return problem
 
 
-def _problem(task: Task, x: Array, mask: Array, weights: Weights) -> plans.Problem:
+def _problem(task: Task, x: Array, mask: Array, weights: Weights, panel_dtypes: Sequence[DType]) -> plans.Problem:
     sizes = task.batch, task.steps, task.features, task.hidden, task.projection
     problem = cell_problem(task.program, task.dtype.itemsize, threads.get_num_threads(), *sizes)
     problem.normalise, problem.reset, problem.mask = task.normalise, task.reset, plans.Strides(*mask.strides)
     problem.x, problem.w_ih, problem.w_hh, problem.w_hr = map(_strides, (x, *weights))
+    problem.narrow = x.dtype != task.dtype
+    problem.ih_itemsize, problem.hh_itemsize, problem.hr_itemsize = (dtype.itemsize for dtype in panel_dtypes)
     return problem
 
 
@@ -66,11 +70,26 @@ def _complete(planner: Routine, plan: plans.Forward | plans.Backward, task: Task
         raise ValueError(f"x and the weights must be smaller, got x of shape {sizes} for {task.hidden} hidden units")
 
 
-def _code(task: Task, single: bool, normalise: Routine, gemm: Routine | None, stages: list[Routine]) -> Code:
-    """The addresses of a pass's routines. `single` says that the input GEMM has only one row."""
-    products = (row_microkernel if one else tile_microkernel for one in (single, task.batch == 1))
-    routines = *products, normalise if task.normalise else None, gemm, *stages
-    return Code(*(routine.address(task.dtype) if routine else 0 for routine in routines))
+def _microkernel(task: Task, one_row: bool, panel_dtype: DType) -> int:
+    return (row_microkernel if one_row else tile_microkernel).address(task.dtype, b=panel_dtype)
+
+
+def _code(task: Task, backward: bool, panel_dtypes: Sequence[DType]) -> Code:
+    """The addresses of a pass's routines, but for the GEMM on weights that are not packed."""
+    ih, hh, hr = panel_dtypes
+    code = Code(_microkernel(task, task.batch == task.steps == 1 and not backward, ih))
+    code.step_product = _microkernel(task, task.batch == 1, hh)
+    code.projection_product = _microkernel(task, task.batch == 1, hr) if task.projection else 0
+    stages = [routine.address(task.dtype) for routine in stage_routines(task.program, backward)]
+    code.first_stage, code.second_stage = stages[0], stages[-1]
+    if task.normalise:
+        code.normalise = (row_norm.normalise_backward if backward else row_norm.normalise).address(task.dtype)
+    return code
+
+
+def _or_null(arrays: Sequence[Array | None], dtype: DType) -> list[Array | DType]:
+    """The arrays, with null pointers of a dtype for those that are absent, so that one compiled kernel serves."""
+    return [dtype if array is None else array for array in arrays]
 
 
 @functools.cache
@@ -125,7 +144,18 @@ def _panels(snapshot: Scalar | None, plan: plans.Forward, which: int, w: Array |
     padded = loop.padded_outputs if which == recurrent_forward.W_HR else loop.padded
     form, nbytes = ("recurrent", m.units, m.gates, m.panel), len(w) // m.units * padded * m.terms * w.itemsize
     schedule = Schedule(ceil_div(padded, plan.pack_units), work=plan.schedule.work)
-    return prepacked.packed_panels(snapshot, w, form, nbytes, recurrent_forward.pack, schedule, plan, which, w)
+    return prepacked.packed_panels(
+        snapshot, w, form, nbytes, recurrent_forward.pack, schedule, plan, which, w, keeps_dtype=True
+    )
+
+
+def _scales(snapshot: Scalar | None, w: Array | None) -> Array | None:
+    return None if snapshot is None or w is None or w.dtype != INT8 else packing.scales_of(snapshot, w, 0)
+
+
+def _panel_dtype(task: Task, w: Array | None, snapshot: Scalar | None) -> DType:
+    """A snapshot's panels keep its dtype, and so do those that a few sequences read. For more, packing widens them."""
+    return w.dtype if w is not None and (snapshot is not None or task.batch <= _FEW_SEQUENCES) else task.dtype
 
 
 def forward(
@@ -141,17 +171,20 @@ def forward(
     if task.reverse:
         x, mask, outputs = x[:, ::-1], mask[:, ::-1], outputs[:, ::-1]
     weights = w_ih, w_hh, w_hr
-    plan = plans.Forward(_problem(task, x, mask, weights), saved is not None, _strides(outputs))
+    panel_dtypes = [_panel_dtype(task, w, snapshot) for w, snapshot in zip(weights, snapshots, strict=True)]
+    plan = plans.Forward(_problem(task, x, mask, weights, panel_dtypes), saved is not None, _strides(outputs))
     _complete(plans.plan_forward, plan, task)
     panels = [_panels(snapshot, plan, which, weights[which]) for which, snapshot in enumerate(snapshots)]
-    all_packed = all(w is None or packed is not None for w, packed in zip(weights, panels, strict=True))
-    gemm = unpacked.multiply_transposed if plan.loop.unpacked and not all_packed else None
-    code = _code(task, task.batch == task.steps == 1, row_norm.normalise, gemm, stage_routines(task.program, False))
-    schedule = Schedule.from_buffer_copy(plan.schedule)
-    if all_packed:  # nothing is left to pack, or to make room for
-        schedule.first, schedule.shared_bytes = 1, plan.ih_at * x.itemsize
+    scales = [_scales(snapshot, w) for snapshot, w in zip(snapshots, weights, strict=True)]
+    plain = [w if packed is None else None for w, packed in zip(weights, panels, strict=True)]
+    code, schedule = _code(task, False, panel_dtypes), Schedule.from_buffer_copy(plan.schedule)
+    if all(w is None for w in plain):  # nothing is left to pack, or to make room for
+        schedule.first, schedule.shared_bytes = 1, plan.ih_at * task.dtype.itemsize
+    elif plan.loop.unpacked:
+        code.unpacked = unpacked.multiply_transposed.address(task.dtype, w=x.dtype)
     h, state = map(layout.empty, task.state_shapes, (x, x))
-    arrays = x, mask, *weights, *panels, params, eps, h0, state0, outputs, h, state, saved
+    initial = _or_null((h0, state0), x.dtype)
+    arrays = x, mask, *_or_null(plain, x.dtype), *panels, *scales, params, eps, *initial, outputs, h, state, saved
     recurrent_forward.forward.add_step(task.dtype, schedule, plan, code, *arrays)
     layout.write_back(staged, y)
     return h, state
@@ -163,7 +196,7 @@ def backward(
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     """Writes those of dx and the weights' gradients that are given; dx has contiguous rows.
 
-    Returns the gradients of the params, h0 and state0. `dh` and `dstate` are contiguous.
+    Returns the gradients of the params, h0 and state0, never in 16 bits. `dh` and `dstate` are contiguous.
     """
     x, mask, w_ih, w_hh, params = operands
     x, dy = x if dweights[0] is None else _with_rows(x), None if dy is None else _with_rows(dy)
@@ -171,14 +204,18 @@ def backward(
         x, mask = x[:, ::-1], mask[:, ::-1]
         dy, dx = (None if v is None else v[:, ::-1] for v in (dy, dx))
     weights, short = (w_ih, w_hh, w_hr), plans.is_short(task.batch, task.steps)
-    staged = [layout.empty(dw.shape, x) if short and dw is not None and not _has_rows(dw) else dw for dw in dweights]
+    staged = [layout.empty(dw.shape, dw) if short and dw is not None and not _has_rows(dw) else dw for dw in dweights]
     needs = (gradient is not None for gradient in (dx, *staged))
-    plan = plans.Backward(_problem(task, x, mask, weights), *needs, *map(_strides, (dy, dx, *staged)))
+    panel_dtypes = [task.dtype] * len(weights)
+    plan = plans.Backward(_problem(task, x, mask, weights, panel_dtypes), *needs, *map(_strides, (dy, dx, *staged)))
     _complete(plans.plan_backward, plan, task)
-    gemm = unpacked.multiply if short else None
-    code = _code(task, False, row_norm.normalise_backward, gemm, stage_routines(task.program, True))
-    dparams, dh0, dstate0 = (layout.empty(shape, x) for shape in (params.shape, *task.state_shapes))
-    arrays = x, mask, *weights, params, saved, dy, dh, dstate, dx, *staged, dparams, dh0, dstate0
+    code = _code(task, True, panel_dtypes)
+    if short:
+        code.unpacked = unpacked.multiply.address(task.dtype, w=x.dtype)
+    dparams, dh0, dstate0 = (layout.empty(shape, params) for shape in (params.shape, *task.state_shapes))
+    result_dtype = next((gradient for gradient in (dx, *staged) if gradient is not None), x).dtype
+    upstream, results = _or_null((dy, dh, dstate), x.dtype), _or_null((dx, *staged), result_dtype)
+    arrays = x, mask, *_or_null(weights, x.dtype), params, saved, *upstream, *results, dparams, dh0, dstate0
     recurrent_backward.backward.add_step(task.dtype, plan.schedule, plan, code, *arrays)
     for result, dw in zip(staged, dweights, strict=True):
         if result is not None:

@@ -43,6 +43,7 @@ OK, BAD_SIZE, TOO_LARGE = range(3)
 _LARGEST_PRODUCT = 2.0**52  # so that no offset or count overflows
 _CELL_WORK = 32  # vector instructions for one gate
 SUM_VECTORS = 8  # of units, in an item that adds up the params' gradients
+ROWS_WRITTEN = 2 * TILE_ROWS  # rows of a weight gradient that a short call writes side by side
 UNPACKED_DEPTH = 32  # rows of unpacked weights that the backward pass copies to its scratch memory at a time
 _FEW_STEPS = 3  # the most in a call that leaves the weights unpacked
 
@@ -58,7 +59,7 @@ class Strides(Struct):
 
 @struct
 class Problem(Struct):
-    itemsize: int
+    itemsize: int  # of the arithmetic, and so of the scratch, the shared memory and the saved values
     threads: int
     batch: int
     steps: int
@@ -74,6 +75,10 @@ class Problem(Struct):
     early_gates: int  # the number of gates in the first stage
     normalise: int  # whether both projections are normalised over the units; only for a cell of one gate
     reset: int  # whether a masked step clears the state
+    narrow: int  # whether x has 16 bits
+    ih_itemsize: int  # these three are those of the weights' panels
+    hh_itemsize: int
+    hr_itemsize: int
     x: Strides
     mask: Strides
     w_ih: Strides
@@ -116,10 +121,11 @@ class Matrix(Struct):
     gates: int
     units: int  # rows of each gate
     terms: int
-    at: int  # the offset of the first row
+    first_row: int
     row: int  # strides
     column: int
     panel: int  # columns in a panel
+    itemsize: int  # of the panels
     packed_at: int  # the offset of the first panel
 
 
@@ -141,7 +147,8 @@ class Forward(Struct):
     input_pitch: int
     r_pitch: int
     r_at: int  # in the scratch
-    x_at: int
+    x_at: int  # or 0, if the GEMM reads x where it is
+    scales_at: int  # of int8 weights, blended
     ih_at: int  # offsets in the shared memory, after the GEMM's column table
     hh_at: int
     hr_at: int
@@ -189,6 +196,7 @@ class Backward(Struct):
     room_at: int  # in the loop's scratch, for weights that are not packed
     b_at: int  # in the other items' scratch
     block_at: int  # or 0, if the blocks are in the shared memory
+    stage_at: int  # for the sums of a 16-bit result
     ih_at: int  # offsets in the shared memory, after the GEMMs' column tables
     hh_at: int
     hr_at: int
@@ -272,7 +280,7 @@ def _plan_loop(q: Problem, loop: Loop, schedule: Schedule, grain: int, columns: 
     schedule.work = (q.batch * q.steps + 2) * (step_work + vectors * (q.features + _CELL_WORK))
     threads = clip(schedule.work // ITEM_WORK, 1, q.threads)
     # Groups need no barrier, but each reads all the weights in every step. Blocks are for weights that L2 cannot hold.
-    weights = step_work * VECTOR_BYTES
+    weights = padded * (q.gates * loop.outputs * q.hh_itemsize + q.projection * q.hr_itemsize)
     fewest = fewest if weights <= UNCACHED_BYTES else RECURRENT_ROWS
     groups = tiles if weights <= RECURRENT_BYTES else max(q.batch // fewest, 1)
     if loop.unpacked:  # each group would read all the weights
@@ -299,22 +307,24 @@ def _reserve_rows(q: Problem, loop: Loop, schedule: Schedule, pitch: int) -> int
 
 
 @inline
-def _set_matrix(m: Matrix, w: Strides, first: int, gates: int, units: int, terms: int, panel: int, padded: int) -> None:
+def _set_matrix(
+    m: Matrix, w: Strides, itemsize: int, first: int, gates: int, units: int, terms: int, panel: int, padded: int
+) -> None:
     m.gates, m.units, m.terms, m.row, m.column, m.panel = gates, units, terms, w.n, w.f, panel
-    m.at, m.packed_at = first * units * w.n, first * padded * terms
+    m.first_row, m.itemsize, m.packed_at = first * units, itemsize, first * padded * terms
 
 
 @inline
 def _plan_matrices(p: Forward, input_panel: int) -> None:
     q, loop = p.problem, p.loop
     early, late = q.early_gates, q.gates - q.early_gates
-    _set_matrix(p.ih, q.w_ih, 0, early, q.hidden, q.features, input_panel, loop.padded)
-    _set_matrix(p.late_ih, q.w_ih, early, late, q.hidden, q.features, input_panel, loop.padded)
-    _set_matrix(p.hh, q.w_hh, 0, early, q.hidden, loop.outputs, loop.panel, loop.padded)
+    _set_matrix(p.ih, q.w_ih, q.ih_itemsize, 0, early, q.hidden, q.features, input_panel, loop.padded)
+    _set_matrix(p.late_ih, q.w_ih, q.ih_itemsize, early, late, q.hidden, q.features, input_panel, loop.padded)
+    _set_matrix(p.hh, q.w_hh, q.hh_itemsize, 0, early, q.hidden, loop.outputs, loop.panel, loop.padded)
     if q.projection:
-        _set_matrix(p.late_hh, q.w_hr, 0, 1, q.projection, q.hidden, loop.panel, loop.padded_outputs)
+        _set_matrix(p.late_hh, q.w_hr, q.hr_itemsize, 0, 1, q.projection, q.hidden, loop.panel, loop.padded_outputs)
     else:
-        _set_matrix(p.late_hh, q.w_hh, early, late, q.hidden, q.hidden, loop.panel, loop.padded)
+        _set_matrix(p.late_hh, q.w_hh, q.hh_itemsize, early, late, q.hidden, q.hidden, loop.panel, loop.padded)
 
 
 def _plan_forward(p: Forward) -> int:
@@ -340,15 +350,18 @@ def _plan_forward(p: Forward) -> int:
     p.pack_units = round_up(ceil_div(STREAM_BYTES, q.gates * (q.features + q.hidden) * size), loop.grain)
     p.input_pitch, p.r_pitch = spread_pitch(columns, size), spread_pitch(q.gates * min(loop.piece, loop.padded), size)
     p.r_at = _reserve_scratch(schedule, size, loop.rows * p.r_pitch + q.normalise * (loop.padded + step))
-    p.x_at = _reserve_scratch(schedule, size, 0 if q.x.f == 1 else loop.rows * p.chunk * q.features)
+    if q.narrow or q.x.f != 1:
+        p.x_at = _reserve_scratch(schedule, size, loop.rows * p.chunk * q.features)
+    if q.ih_itemsize == 1 or q.hh_itemsize == 1 or q.hr_itemsize == 1:
+        p.scales_at = _reserve_scratch(schedule, size, max(columns, loop.padded_outputs))
     schedule.first = ceil_div(max(loop.padded, loop.padded_outputs), p.pack_units) if packs else 1
     schedule.shared_bytes = 8 * max(q.features, q.hidden, q.projection)
     p.inputs_at = _reserve_shared(schedule, size, (1 + (p.helpers > 0)) * q.batch * p.chunk * p.input_pitch)
     p.state_at = _reserve_rows(q, loop, schedule, q.registers * loop.padded)
     p.ring_at = _reserve_rows(q, loop, schedule, 0 if p.training else 2 * loop.h_pitch)
-    p.ih_at = _reserve_shared(schedule, size, packs * columns * q.features)
-    p.hh_at = _reserve_shared(schedule, size, packs * columns * loop.outputs)
-    p.hr_at = _reserve_shared(schedule, size, packs * round_up(q.projection, step) * q.hidden)
+    p.ih_at = _reserve_shared(schedule, size, packs * columns * q.features * q.ih_itemsize // size)
+    p.hh_at = _reserve_shared(schedule, size, packs * columns * loop.outputs * q.hh_itemsize // size)
+    p.hr_at = _reserve_shared(schedule, size, packs * round_up(q.projection, step) * q.hidden * q.hr_itemsize // size)
     return OK
 
 
@@ -448,10 +461,13 @@ def _plan_backward(p: Backward) -> int:
 
     p.room_at = _reserve_scratch(schedule, size, loop.unpacked * UNPACKED_DEPTH * loop.panel)
     for_loop = schedule.scratch_bytes  # the other items lay out the scratch in their own way
-    schedule.scratch_bytes = 8 * (row_table_words(max(p.inputs, p.dx_rows, 2 * TILE_ROWS)) + p.depth)
+    schedule.scratch_bytes = 8 * (row_table_words(max(p.inputs, p.dx_rows, ROWS_WRITTEN)) + p.depth)
     panels = p.depth * p.units if packs else UNPACKED_DEPTH * loop.panel
     p.b_at = _reserve_scratch(schedule, size, max(panels, q.params * SUM_VECTORS * step))
     p.block_at = _reserve_scratch(schedule, size, blocks) if p.segments * p.slices == 1 else 0
+    if q.narrow:
+        weight_rows = loop.unpacked * ROWS_WRITTEN * (max(q.features, q.hidden, q.projection) + LINE_BYTES // size)
+        p.stage_at = _reserve_scratch(schedule, size, max(p.dx_rows * spread_pitch(p.dx_columns, size), weight_rows))
     schedule.scratch_bytes = max(schedule.scratch_bytes, for_loop)
 
     schedule.shared_bytes = 8 * (2 * terms + p.depth + q.projection)

@@ -20,7 +20,7 @@ def _multiply_transposed(a: Ptr, rows: Ints, count: int, m: Matrix, w: Ptr, low:
     step = lanes(w)
     for gate in range(m.gates):
         for unit in range(low, min(high, m.units), dot_width(w)):
-            b, lane = w + (m.at + (gate * m.units + unit) * m.row), unit & step - 1
+            b, lane = w + (m.first_row + gate * m.units + unit) * m.row, unit & step - 1
             column = (unit - lane - low) * m.gates + gate * step + lane
             multiply_columns(a, rows, count, m.terms, b, m.row, m.units - unit, c + column)
 
@@ -28,7 +28,7 @@ def _multiply_transposed(a: Ptr, rows: Ints, count: int, m: Matrix, w: Ptr, low:
 @inline
 def _copy_panel(source: Ptr, row: int, column: int, depth: int, width: int, dest: Ptr, ahead: int) -> None:
     """Pack one panel, and prefetch the weights that are `ahead` of it."""
-    pitch, line = round_up(width, lanes(dest)), LINE_BYTES // itemsize(dest)
+    pitch, line = round_up(width, lanes(dest)), LINE_BYTES // itemsize(source)
     if column != 1 or pitch != width:
         copy_block(source, row, column, dest, pitch, 1, depth, width, 0)
         return
