@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from hotloop.kernels.core import disk_cache
 from hotloop.kernels.core.problems import FORWARD
-from hotloop.kernels.cpu import elementwise, epilogue, sweeps, update
+from hotloop.kernels.cpu import elementwise, epilogue, update
 from hotloop.kernels.cpu.conv.winograd import matrices, sequence_plan
 from hotloop.kernels.cpu.jit import compiler
 from hotloop.kernels.cpu.jit.memory import Ptr
@@ -21,6 +21,7 @@ from hotloop.kernels.cpu.loss import elements
 from hotloop.kernels.cpu.recurrent import passes as recurrent_passes
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.cpu.runtime.launcher import Kernel
+from hotloop.kernels.cpu.sweeps.routines import sweep_routine
 from hotloop.kernels.formulas import activations, losses, norms, rows, standard_cells, updates
 from hotloop.kernels.formulas.epilogue import formula_source
 from hotloop.kernels.ops.batch_norm import channel_scale, normalised
@@ -53,11 +54,11 @@ def _routines() -> dict[str, compiler.Routine]:
     programs += itertools.starmap(
         rows.traced, itertools.product((losses.cross_entropy, losses.class_cross_entropy), (False, True))
     )
-    made += [sweeps.routine(program, rows.COLUMNS) for program in programs]
+    made += [sweep_routine(program, rows.COLUMNS) for program in programs]
     for fused in None, activations.NAMED["relu"]:
         standard += [rows.traced(norms.batch_norm, fused, measure) for measure in (False, True)]
         standard.append(rows.traced(norms.batch_norm_backward, fused, True, True))
-    made += itertools.starmap(sweeps.routine, itertools.product(standard, (rows.POSITIONS, rows.GROUPS)))
+    made += itertools.starmap(sweep_routine, itertools.product(standard, (rows.POSITIONS, rows.GROUPS)))
     cells = [
         cell(flag, "tanh", "sigmoid") for cell in (standard_cells.lstm, standard_cells.gru) for flag in (False, True)
     ]

@@ -4,6 +4,7 @@ The terms of the windows' sums are written to scratch for the whole block, with 
 then a few shifted loads, long after the stores that they overlap.
 """
 
+from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.problems import ResponseWindow
 
@@ -27,7 +28,7 @@ class Plan(Struct):
     block: int  # pixels in an item
     margin: int  # zeros before each pixel's terms, and behind the last; whole vectors
     pitch: int
-    size: int  # of the terms of a block. The backward pass has scratch for two
+    size: int  # of the terms of a block. The backward pass has scratch for three
 
 
 @inline
@@ -74,30 +75,32 @@ def normalise(item: Item, p: Plan, x: Ptr, k: float, alpha: float, beta: float, 
 def normalise_backward(item: Item, p: Plan, dy: Ptr, x: Ptr, k: float, alpha: float, beta: float, dx: Ptr) -> None:
     first, pixels, squares = _squares(item, p, x)
     channels, pitch, before, after, terms = p.channels, p.pitch, p.before, p.after, squares + p.size
+    directs = terms + p.size  # the part of each gradient that does not pass through a divisor
     fill(item.scratch + p.size, p.size, 0.0)
     for i in range(pixels):
         for c in range(0, channels, lanes(x)):
             at, n = first + i * channels + c, channels - c
             divisor = fma(_window(squares + (i * pitch + c), before, after), alpha, k)
             direct = load_first(dy + at, n) * _inverse_power(divisor, beta)
-            store_first(dx + at, direct, n)
+            store(directs + (i * pitch + c), direct)
             store(terms + (i * pitch + c), keep_first(direct * load_first(x + at, n) / divisor, n, 0.0))
     for i in range(pixels):
         for c in range(0, channels, lanes(x)):
             at, n = first + i * channels + c, channels - c
             through = _window(terms + (i * pitch + c), after, before) * load_first(x + at, n)
-            store_first(dx + at, fma(through, -2 * alpha * beta, load_first(dx + at, n)), n)
+            store_first(dx + at, fma(through, -2 * alpha * beta, load(directs + (i * pitch + c))), n)
 
 
 def response_norm(window: ResponseWindow, dy: Array | None, x: Array, result: Array) -> None:
     """Plan y from x if `dy` is None, and otherwise dx from dy and x. All are dense and channels-last."""
-    (before, after, *factors), channels, step = window, x.shape[1], VECTOR_BYTES // x.itemsize
+    itemsize = layout.widened(x).itemsize
+    (before, after, *factors), channels, step = window, x.shape[1], VECTOR_BYTES // itemsize
     pixels, margin = x.size // channels, round_up(window.before, step)
     pitch = round_up(channels, step) + margin
-    block = max(2 * STRIP_BYTES // (pitch * x.itemsize), 1)
+    block = max(2 * STRIP_BYTES // (pitch * itemsize), 1)
     plan = Plan(pixels, channels, before, after, block, margin, pitch, margin + block * pitch)
     work = pixels * pitch // step * (30 + before + after)
-    schedule = Schedule(ceil_div(pixels, block), scratch_bytes=2 * plan.size * x.itemsize, work=work)
+    schedule = Schedule(ceil_div(pixels, block), scratch_bytes=3 * plan.size * itemsize, work=work)
     if dy is None:
         normalise.add_step(x.dtype, schedule, plan, x, *factors, result)
     else:

@@ -5,6 +5,9 @@ are cut into *parts* instead, so that a few of them fill all cores. A batch of s
 cache, then has an iteration for each sweep, and between two sweeps one that folds the parts' reductions together.
 
 Each box has column sums of its own, which a second step adds up. The boxes follow from the shape alone.
+
+Elements may be stored in 16 bits. All sizes are then still those of float32, so a result is the float32 one, rounded.
+A program's kept value must not be rounded, so it then waits in float32 memory of the box's own, and not in the result.
 """
 
 import math
@@ -13,22 +16,25 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import layout
+from hotloop.kernels.core import dtypes, layout
 from hotloop.kernels.core.devices import Array
-from hotloop.kernels.core.strides import Shape, broadcast_steps
+from hotloop.kernels.core.strides import Shape, broadcast_steps, dense_strides
 from hotloop.kernels.core.views import View
 from hotloop.kernels.formulas.rows import COLUMNS, EXAMPLES, GROUPS, POSITIONS, Kind, Program
 
-from . import sweeps
 from .copying import fill
 from .jit.compiler import inline
 from .jit.integers import ceil_div, clip, even_size, round_up
-from .jit.memory import Doubles, Ints, Struct, as_doubles, as_ints, call, pointer_at, struct
+from .jit.memory import Doubles, Ints, Struct, address_of, as_doubles, as_ints, call, pointer_at, struct
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .runtime.threads import get_num_threads
 from .simd.vector import at_least, lanes, load, store
 from .sums import sum_to
+from .sweeps.across_rows import ignores_columns, table_bytes
+from .sweeps.box import Settings
+from .sweeps.routines import Halves, has_kept_operand, sweep_routine
+from .sweeps.vector_loops import WIDE_BYTES
 from .tuning import ITEMS, LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SUM_TERMS, UNCACHED_BYTES
 
 _WHOLE_BYTES = 4 * STREAM_BYTES  # a row up to this size is never cut
@@ -44,6 +50,7 @@ _BOX_BYTES, _MOST_ROWS = 2 * STREAM_BYTES, 4 * SUM_TERMS  # the most in a box of
 # A prefetch leads by a tile of rows that fit L1; by a row that fits L2, if that hides a wait for memory or fills a dear
 # sweep; and otherwise by a fixed distance.
 _L1_ROW_BYTES, _L2_ROW_BYTES, _LEAD_BYTES = 2 * STRIP_BYTES, 3 * STREAM_BYTES, 2 << 10
+_ACROSS_ORDER = EXAMPLES, POSITIONS, GROUPS, COLUMNS  # in memory, where vectors lie across the groups
 
 
 @struct
@@ -62,6 +69,9 @@ class Plan(Struct):
     box_at: int  # in scratch, in words: the box's lengths and addresses, and then its table
     repeats: int  # positions in a line
     ragged_at: int  # where the settings start for a box of left-over positions, each of which is then a line
+    kept_operand: int  # the operand that holds a box's kept values, or 0 if there is none
+    kept_at: int  # in elements: where those start in scratch, or in the shared memory if rows have parts
+    kept_size: int
 
 
 @inline
@@ -117,6 +127,9 @@ def walk(item: Item, p: Plan, routine: int, axes: Ints, settings: Ints, addresse
         box[3 - axis] = min(entry[1], entry[0] - index * entry[1])
         for i in range(p.operands):
             box[4 + i] += index * entry[2 + i]
+    if p.kept_operand:
+        memory = item.scratch if p.iterations == 1 else item.shared + in_batch * p.kept_size
+        box[4 + p.kept_operand] = address_of(memory + p.kept_at)
     if box[POSITIONS] % p.repeats:
         settings += p.ragged_at
     else:
@@ -170,7 +183,7 @@ def _box_across_rows(shape: Shape, itemsize: int, repeats: int) -> Shape:
 
 def _repeats(width: int, positions: int, itemsize: int) -> int:
     """How many positions make a line. Few columns leave lanes empty, unless a line has several positions."""
-    vector = sweeps.WIDE_BYTES // itemsize
+    vector = WIDE_BYTES // itemsize
     if width >= 8 * vector:
         return 1
     if positions % (filling := vector // math.gcd(vector, width)) == 0:
@@ -198,11 +211,11 @@ def _across_rows(
     def will_do(kind: Kind, value: Any) -> bool:
         if not isinstance(value, View):
             return True
-        if kind is Kind.PER_ROW and sweeps.ignores_columns(program):
+        if kind is Kind.PER_ROW and ignores_columns(program):
             return value.shape[GROUPS] == 1 or value.strides[GROUPS] == value.itemsize
         return kind is not Kind.PER_ELEMENT or repeats == 1 or not _has_gaps(value)
 
-    order = EXAMPLES, POSITIONS, GROUPS, COLUMNS
+    order = _ACROSS_ORDER
     kinds = [Kind.PER_ELEMENT] * program.element_results + [Kind.PER_ROW] * program.row_results
     read = [v if will_do(kind, v) else layout.dense(v, order) for kind, v in zip(program.inputs, inputs, strict=True)]
     pairs = zip(kinds, results, strict=False)
@@ -211,10 +224,10 @@ def _across_rows(
 
 def _settings(
     program: Program, arrays: Sequence[Array], vector_axis: int, repeats: int, box: Shape, table_pitch: int
-) -> sweeps.Settings:
+) -> Settings:
     x = arrays[0]
     _, groups, columns, positions = x.shape
-    size, row_length = x.itemsize, columns * positions
+    size, row_length = dtypes.widened(x.dtype).itemsize, columns * positions
     large = x.nbytes * (program.inputs.count(Kind.PER_ELEMENT) + 1) >= 2 * UNCACHED_BYTES
     if vector_axis == GROUPS:
         run = groups * columns * repeats
@@ -224,11 +237,11 @@ def _settings(
     else:
         run, tile = x.shape[vector_axis], max(STRIP_BYTES // (groups * row_length * size), 1)
         most = _L2_ROW_BYTES if large or any(sweep.is_dear for sweep in program.sweeps) else _L1_ROW_BYTES
-        gapless = columns == 1 or positions == 1 or x.strides[COLUMNS] == positions * size
+        gapless = columns == 1 or positions == 1 or x.strides[COLUMNS] == positions * x.itemsize
         piece, following = (row_length, tile * box[GROUPS] * row_length) if gapless else (run, groups * run)
         ahead = following if piece * size <= most else _LEAD_BYTES // size
     uncached = large and run * size % LINE_BYTES == 0 and not any(sweep.keeps for sweep in program.sweeps)
-    return sweeps.Settings(row_length, table_pitch, tile, ahead, gapless, repeats, uncached)
+    return Settings(row_length, table_pitch, tile, ahead, gapless, repeats, uncached)
 
 
 def _plan(program: Program, boxes: Shape, box: Shape, box_bytes: int, results: Sequence[Array | None]) -> Plan:
@@ -243,7 +256,7 @@ def _plan(program: Program, boxes: Shape, box: Shape, box_bytes: int, results: S
     p.stages = sum(needed << i for i, needed in enumerate([True] * (len(program.sweeps) - 1) + [*last_stages]))
     p.operands, p.reductions = len(program.inputs) + len(results) + p.column_results, len(program.reductions)
     p.maxima = sum(1 << i for i, kind in enumerate(program.reductions) if kind == "max")
-    p.table_pitch = round_up(box[EXAMPLES] * box[GROUPS], sweeps.WIDE_BYTES // 4)
+    p.table_pitch = round_up(box[EXAMPLES] * box[GROUPS], WIDE_BYTES // 4)
     p.threads = min(get_num_threads(), p.batch)
     return p
 
@@ -252,7 +265,49 @@ def _operand(kind: Kind, value: Any, like: Array) -> Any:
     """An input as the kernel takes it. A plain number becomes one vector, which is read with steps of 0."""
     if kind is Kind.NUMBER:
         return None
-    return value if isinstance(value, View) else np.full(sweeps.WIDE_BYTES // like.itemsize, value, like.dtype)
+    return value if isinstance(value, View) else np.full(WIDE_BYTES // like.itemsize, value, like.dtype)
+
+
+def _steps(operand: Any, itemsize: int) -> Shape:
+    """An operand's steps along the four axes, in units of `itemsize` bytes."""
+    return broadcast_steps(operand.shape, operand.strides, 4, itemsize) if isinstance(operand, View) else (0, 0, 0, 0)
+
+
+def _vector_axis(program: Program, inputs: Sequence[Any]) -> int:
+    x = inputs[0]
+    examples, groups, columns, positions = x.shape
+    if positions > 1:
+        return POSITIONS if x.strides[POSITIONS] == x.itemsize else GROUPS
+    side_by_side = all(array.strides[GROUPS] == array.itemsize for array in _elements(program, inputs, ()))
+    return GROUPS if columns == examples == 1 < groups and side_by_side else COLUMNS
+
+
+def _halves(program: Program, operands: Sequence[Any]) -> Halves:
+    """Which operands have 16 bits. An absent result counts as one like x, since that routine is compiled anyway."""
+    results = range(len(program.inputs), len(program.inputs) + program.element_results)
+    arrays = (operands[0] if value is None and i in results else value for i, value in enumerate(operands))
+    return tuple((i, a.dtype.name) for i, a in enumerate(arrays) if isinstance(a, View) and a.dtype in dtypes.HALVES)
+
+
+def _place_kept_values(p: Plan, schedule: Schedule, box: Shape, itemsize: int) -> None:
+    """Adds room for each box's kept values behind the rest of the launch's memory."""
+    p.kept_size = round_up(math.prod(box), LINE_BYTES // itemsize)
+    if p.iterations == 1:
+        p.kept_at = round_up(schedule.scratch_bytes, LINE_BYTES) // itemsize
+        schedule.scratch_bytes = (p.kept_at + p.kept_size) * itemsize
+    else:
+        p.kept_at = round_up(schedule.shared_bytes, LINE_BYTES) // itemsize
+        schedule.shared_bytes = (p.kept_at + p.batch * p.kept_size) * itemsize
+
+
+def _schedule(program: Program, p: Plan, shape: Shape, itemsize: int) -> Schedule:
+    examples, groups, columns, positions = shape
+    entries = p.reductions * p.table_pitch
+    schedule = Schedule(0, p.batch, iterations=ceil_div(p.boxes, p.batch) * p.iterations)
+    schedule.work = examples * groups * (columns * positions * itemsize // VECTOR_BYTES + 4) * 8 * len(program.sweeps)
+    schedule.scratch_bytes = 8 * (p.box_at + 4 + p.operands + entries)
+    schedule.shared_bytes = 0 if p.parts == 1 else 8 * p.batch // p.parts * (p.parts + 1) * entries
+    return schedule
 
 
 def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]) -> Array:
@@ -262,22 +317,20 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     dense in one order, or are slices of the channels of channels-last arrays, or have contiguous columns and one
     position. The rest broadcast to them or are plain numbers. The results for elements come before those for rows. Any
     may be None.
+
+    If the first input has 16 bits, any other input and the elements' results may be like it or be float32. The rows'
+    results and the column sums are then float32.
     """
-    x, size = inputs[0], inputs[0].itemsize
-    examples, groups, columns, positions = x.shape
-    width, count = groups * columns, program.column_results
+    x, wide = inputs[0], layout.widened(inputs[0])
+    _, groups, columns, positions = x.shape
+    size, width, count = wide.itemsize, groups * columns, program.column_results
     if not x.size:
-        return layout.zeros((count, width), x)
-    if positions == 1:
-        pairs = zip(program.inputs, inputs, strict=True)
-        side_by_side = (value.strides[GROUPS] == size for kind, value in pairs if kind is Kind.PER_ELEMENT)
-        vector_axis = GROUPS if columns == examples == 1 < groups and all(side_by_side) else COLUMNS
-    else:
-        vector_axis = POSITIONS if x.strides[POSITIONS] == size else GROUPS
+        return layout.zeros((count, width), wide)
+    vector_axis = _vector_axis(program, inputs)
     repeats = _repeats(width, positions, size) if vector_axis == GROUPS else 1
     given_results, sliced = results, vector_axis == GROUPS and any(map(_has_gaps, _elements(program, inputs, results)))
     if vector_axis == GROUPS:
-        assert columns == 1 or not sweeps.ignores_columns(program)
+        assert columns == 1 or not ignores_columns(program)
         inputs, results = _across_rows(program, inputs, results, repeats)
         box = _box_across_rows(x.shape, size, repeats)
     else:
@@ -286,12 +339,20 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     boxes = tuple(map(ceil_div, x.shape, box))
     p = _plan(program, boxes, box, math.prod(box) * size, results)
 
-    operands = [_operand(kind, value, x) for kind, value in zip(program.inputs, inputs, strict=True)] + [*results]
-    if results[0] is None and any(sweep.keeps for sweep in program.sweeps):
+    operands = [_operand(kind, value, wide) for kind, value in zip(program.inputs, inputs, strict=True)] + [*results]
+    halves = _halves(program, operands)
+    keeps_apart = has_kept_operand(program, halves)
+    if results[0] is None and not keeps_apart and any(sweep.keeps for sweep in program.sweeps):
         operands[len(inputs)] = layout.empty(x.shape, x, layout.order_of(x))
-    given = [broadcast_steps(a.shape, a.strides, 4, size) if isinstance(a, View) else (0, 0, 0, 0) for a in operands]
+    sizes = [x.itemsize if i in dict(halves) else size for i in range(len(operands) + keeps_apart + count)]
+    given = [*map(_steps, operands, sizes)]
+    if keeps_apart:
+        p.kept_operand, p.operands = len(operands), p.operands + 1
+        given.append(dense_strides(box, _ACROSS_ORDER if vector_axis == GROUPS else None, 1))
+        operands.append(None)
     steps = np.array(given + [(0, columns, 1, 0)] * count, np.int64)
-    box_steps, sums = steps * box * size, layout.empty((boxes[EXAMPLES], boxes[POSITIONS], count, width), x)
+    box_steps = steps * box * np.array(sizes)[:, None]
+    sums = layout.empty((boxes[EXAMPLES], boxes[POSITIONS], count, width), wide)
     box_steps[len(operands) :, [EXAMPLES, POSITIONS]] = sums.strides[:2]
     operands += [sums[:, :, i] for i in range(count)]
     axes = np.array([x.shape, box, *box_steps], np.int64).T[::-1].copy()
@@ -303,17 +364,13 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     p.repeats, p.ragged_at = repeats, settings.shape[1]
 
     if vector_axis == GROUPS:
-        p.box_at = ceil_div(sweeps.table_bytes(program, box[GROUPS] * columns * repeats, size), 8)
-    entries, schedule = (
-        p.reductions * p.table_pitch,
-        Schedule(0, p.batch, iterations=ceil_div(p.boxes, p.batch) * p.iterations),
-    )
-    schedule.work = examples * groups * (columns * positions * size // VECTOR_BYTES + 4) * 8 * len(program.sweeps)
-    schedule.scratch_bytes = 8 * (p.box_at + 4 + p.operands + entries)
-    schedule.shared_bytes = 0 if p.parts == 1 else 8 * p.batch // p.parts * (p.parts + 1) * entries
-    routine = sweeps.routine(program, vector_axis, sliced).address(x.dtype)
+        p.box_at = ceil_div(table_bytes(program, box[GROUPS] * columns * repeats, size), 8)
+    schedule = _schedule(program, p, x.shape, size)
+    if keeps_apart:
+        _place_kept_values(p, schedule, box, size)
+    routine = sweep_routine(program, vector_axis, sliced, halves).address(wide.dtype)
     number = dict(zip(program.inputs, inputs, strict=True)).get(Kind.NUMBER, 0.0)
-    walk.add_step(x.dtype, schedule, p, routine, axes, settings, tuple(operands), number)
+    walk.add_step(wide.dtype, schedule, p, routine, axes, settings, tuple(operands), number)
     for result, wanted in zip(results, given_results, strict=True):
         if result is not None:
             layout.write_back(result, wanted)

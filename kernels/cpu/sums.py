@@ -152,7 +152,8 @@ def sum_runs(
 
 
 def _schedule(x: Array) -> Schedule:
-    items, work = ceil_div(x.nbytes, STREAM_BYTES), x.nbytes // VECTOR_BYTES * 8
+    nbytes = x.size * layout.widened(x).itemsize
+    items, work = ceil_div(nbytes, STREAM_BYTES), nbytes // VECTOR_BYTES * 8
     return Schedule(items, 1, scratch_bytes=2 * VECTOR_BYTES, shared_bytes=16 * items, work=work)
 
 
@@ -181,9 +182,10 @@ def broadcast_axes(full: Shape, small: Shape, order: layout.Order) -> list[tuple
 def sum_to(x: Array, shape: Shape, order: layout.Order) -> Array:
     """Sum a non-empty `x` over the axes that are 1 in `shape`. The result is dense in `order`, and may be x.
 
-    Short runs are summed, and then runs of those sums, so the error grows with the logarithm of the length.
+    The sums of a 16-bit x are float32. Short runs are summed, and then runs of those sums, so the error grows with the
+    logarithm of the length.
     """
-    x, size = layout.dense(x, order), x.itemsize
+    x, size = layout.dense(x, order), layout.widened(x).itemsize
     if x.shape == shape:
         return x
     axes = broadcast_axes(x.shape, shape, order)[::-1]
@@ -201,8 +203,8 @@ def sum_to(x: Array, shape: Shape, order: layout.Order) -> Array:
             tile = run if inner <= wide else clip(STRIP_BYTES // (inner * size), _LEAST_ROWS, run)
             per_item = max(STREAM_BYTES // (run * min(inner, width) * size), 1)
             items = ceil_div(outer * ceil_div(length, run), per_item) * ceil_div(inner, width)
-            sums = layout.empty((math.prod(lengths),), x)
-            schedule = Schedule(items, scratch_bytes=width * size, work=x.nbytes // VECTOR_BYTES * 3)
+            sums = layout.empty((math.prod(lengths),), layout.widened(x))
+            schedule = Schedule(items, scratch_bytes=width * size, work=x.size * size // VECTOR_BYTES * 3)
             sum_runs.add_step(x.dtype, schedule, x, sums, outer, length, inner, run, tile, width, per_item)
             x = sums
     return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order).tolist())

@@ -14,6 +14,7 @@ from hotloop.kernels.math import fma, sqrt
 
 from . import mapping
 from .dispatch import planned
+from .sums import write_back_sums
 
 
 class BatchNormResult(NamedTuple):
@@ -57,10 +58,36 @@ def folded(
 
 
 def with_channels(x: Tensor) -> Array:
-    array = checks.real("x", x)
+    array = checks.real("x", x, halves=True)
     if array.ndim < 2 or array.shape[1] == 0:
         raise ValueError(f"x must be (N, C, ...) with at least one channel, got shape {array.shape}")
     return array
+
+
+def parameters_like(x: Array, **vectors: Tensor | None) -> Array:
+    """The `like` of a norm's vectors: x, or float32 if x has 16 bits and the first vector that is given is float32."""
+    wide = layout.widened(x)
+    first = next((checks.view(name, vector) for name, vector in vectors.items() if vector is not None), x)
+    return wide if first.dtype == wide.dtype else x
+
+
+def _checked_vectors(x: Array, **vectors: Tensor | None) -> dict[str, Any]:
+    like = parameters_like(x, **vectors)
+    return {name: checks.vector(name, vector, like, x.shape[1]) for name, vector in vectors.items()}
+
+
+def write_back_norm_gradients(
+    needs: Sequence[bool], dx: Array | None, sums: Sequence[Array], outs: Sequence[Any], like: Array, add: bool
+) -> list[Array | None]:
+    """`layout.write_back_gradients` for dx and the vectors' gradients, which are `sums` and get the dtype of `like`."""
+    triples = zip(needs[1:], sums, outs[1:], strict=True)
+    vectors = [write_back_sums(total, out, like, add) if needed else None for needed, total, out in triples]
+    return [None if dx is None else layout.write_back(dx, outs[0], add), *vectors]
+
+
+def _new_vectors(x: Array) -> tuple[Array, Array]:
+    """Two arrays for sums or statistics of each channel, which are float32 if x has 16 bits."""
+    return layout.empty(x.shape[1:2], layout.widened(x)), layout.empty(x.shape[1:2], layout.widened(x))
 
 
 def _run(program: rows.Program, images: Sequence[Array], vectors: Sequence[Any], *results: Array | None) -> None:
@@ -82,14 +109,14 @@ def _share(x: Array) -> Array:
 
 
 def _per_row(value: Any) -> Any:
-    return value if isinstance(value, float) else value.reshape(1, -1, 1, 1)
+    return value if isinstance(value, float) else layout.wide_copy(value).reshape(1, -1, 1, 1)
 
 
 @planned()
 def channel_moments(x: Tensor) -> tuple[Array, Array]:
     """The mean and the biased variance of each channel of a non-empty x, exactly as `batch_norm` computes them."""
     x = with_channels(x)
-    mean, var = layout.empty(x.shape[1:2], x), layout.empty(x.shape[1:2], x)
+    mean, var = _new_vectors(x)
     _run(rows.traced(norms.batch_norm, None, True), [x], (None, None, _FIRST, 0.0, 1.0), None, mean, var)
     return mean, var
 
@@ -110,28 +137,29 @@ def batch_norm(
 
     Without `mean` and `var` it uses the batch's mean and biased variance, as in training. The result holds y and the
     statistics that were used. Running averages are the caller's to keep.
+
+    If x has 16 bits, the result's statistics are float32, and the four vectors may all be float32 too.
     """
     x = with_channels(x)
-    channels, measure = x.shape[1], mean is None
+    measure = mean is None
     if measure != (var is None):
         raise ValueError(f"mean and var must be given together, got only {'var' if measure else 'mean'}")
     if measure and x.size == 0:
         raise ValueError(f"x must have values to take statistics from, got shape {x.shape}")
-    given = {"weight": weight, "bias": bias, "mean": mean, "var": var}
-    vectors = {name: checks.vector(name, value, x, channels) for name, value in given.items()}
+    vectors = _checked_vectors(x, weight=weight, bias=bias, mean=mean, var=var)
     eps, function = checks.number("eps", eps, 0), checked_activation(activation)
     out = checks.output(out, x, x.shape, x=x, **vectors)
-    weight, bias, *statistics = vectors.values()
-    mean, var = (
-        layout.empty((channels,), x) if v is None else layout.copy(v, layout.empty(v.shape, x)) for v in statistics
-    )
+    weight, bias = vectors["weight"], vectors["bias"]
+    mean, var = _new_vectors(x)
     order = layout.image_order(x)
     y = pixels.dense_or_slice_buffer(out, x.shape, x, order)
     program = rows.traced(norms.batch_norm, function, measure)
     if measure:
         _run(program, [x], (weight, bias, _FIRST, 0.0, eps), y, mean, var)
-    elif x.size:
-        _run(program, [x], (weight, bias, mean, var, eps), y)
+    else:
+        mean[...], var[...] = vectors["mean"], vectors["var"]
+        if x.size:
+            _run(program, [x], (weight, bias, mean, var, eps), y)
     return BatchNormResult(layout.write_back(y, out), mean, var)
 
 
@@ -139,10 +167,10 @@ def batch_norm_with_operand(
     x: Array, weight: Array | None, bias: Array | None, operand: Array, eps: float, formula: Hashable, out: Array
 ) -> BatchNormResult:
     """Plans `formula(z, operand)` in the passes that make z, which is `batch_norm` by the batch's statistics."""
-    operand, channels = checks.real("operand", operand, x, x.shape), x.shape[1]
-    weight, bias = checks.vector("weight", weight, x, channels), checks.vector("bias", bias, x, channels)
+    operand = checks.real("operand", operand, x, x.shape)
+    weight, bias = _checked_vectors(x, weight=weight, bias=bias).values()
     y = pixels.dense_or_slice_buffer(out, x.shape, x, layout.image_order(x))
-    mean, var = layout.empty((channels,), x), layout.empty((channels,), x)
+    mean, var = _new_vectors(x)
     _run(rows.traced(norms.batch_norm_with_operand, formula), [x, operand], (weight, bias, _FIRST, eps), y, mean, var)
     return BatchNormResult(layout.write_back(y, out), mean, var)
 
@@ -166,25 +194,28 @@ def batch_norm_backward(
     """The gradients of `batch_norm` for x, the weight and the bias, given the `mean` and `var` that it returned.
 
     `training` says that they were taken from x, so that the gradient flows through them. `bias` matters only with an
-    activation.
+    activation. If x has 16 bits, `mean` and `var` may be float32 whichever dtype the weight and the bias have.
     """
     x = with_channels(x)
     channels = x.shape[1]
     dy, training = checks.real("dy", dy, x, x.shape), checks.flag("training", training)
-    given = {"weight": weight, "bias": bias, "mean": checks.view("mean", mean), "var": checks.view("var", var)}
-    vectors = {name: checks.vector(name, value, x, channels) for name, value in given.items()}
+    vectors = _checked_vectors(x, weight=weight, bias=bias)
+    vectors |= _checked_vectors(x, mean=checks.view("mean", mean), var=checks.view("var", var))
+    like = parameters_like(x, weight=weight, bias=bias)
     eps, function = checks.number("eps", eps, 0), checked_activation(activation)
     shapes = {"dx": x.shape, "dweight": (channels,), "dbias": (channels,)}
-    outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, **vectors)
+    outs = checks.gradient_outputs(needs, out, accumulate, [x, like, like], shapes, dy=dy, x=x, **vectors)
     dx = pixels.dense_or_slice_buffer(outs[0], x.shape, x, layout.image_order(x), accumulate) if needs[0] else None
-    dweight, dbias = (layout.output_buffer(o, (channels,), x, (0,), accumulate) for o in outs[1:])
+    wide = layout.widened(x)
+    direct = outs[1:] if like.dtype == wide.dtype else (None, None)  # the kernel's sums are never 16-bit
+    dweight, dbias = (layout.output_buffer(given, (channels,), wide, (0,), accumulate) for given in direct)
     if x.size:
         sums = bool(training or needs[1] or needs[2])
         program = rows.traced(norms.batch_norm_backward, function, training, sums)
         _run(program, [x, dy], (*vectors.values(), 0.0, 0.0, _share(x), eps), dx, *[dweight, dbias] * sums)
     else:
         dweight[...] = dbias[...] = 0
-    return BatchNormGradients(*layout.write_back_gradients(needs, (dx, dweight, dbias), outs, accumulate))
+    return BatchNormGradients(*write_back_norm_gradients(needs, dx, (dweight, dbias), outs, like, accumulate))
 
 
 @planned()
@@ -196,8 +227,8 @@ def input_gradient(
 
     If the statistics cover a larger batch than x, dweight and dbias are that batch's sums, scaled to the size of x.
     """
-    x, dy, function = with_channels(x), checks.real("dy", dy), checked_activation(activation)
-    weight, bias = (checks.vector("weight", vector, x, x.shape[1]) for vector in (weight, bias))
+    x, dy, function = with_channels(x), checks.real("dy", dy, halves=True), checked_activation(activation)
+    weight, bias = _checked_vectors(x, weight=weight, bias=bias).values()
     dx, program = layout.image_like(x, x.shape), rows.traced(norms.batch_norm_backward, function, True, False)
     if x.size:
         _run(program, [x, dy], (weight, bias, mean, var, dweight, dbias, _share(x), float(eps)), dx)

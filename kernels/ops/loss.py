@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core import checks, devices, dtypes, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.views import backend_of, computed
 from hotloop.kernels.formulas.losses import AS_GIVEN, FORMULAS, ElementLoss
@@ -13,6 +13,7 @@ from hotloop.kernels.formulas.losses import AS_GIVEN, FORMULAS, ElementLoss
 from . import row_losses
 from .dispatch import planned
 from .row_losses import Rows, Rowwise
+from .sums import write_back_sums
 
 REDUCTIONS = ("mean_by_nonzero_weight_count", "mean", "mean_by_weight", "sum", "none")
 _DEFAULT, _ALL = REDUCTIONS[0], (True, True, True)
@@ -97,6 +98,13 @@ def _checked_weights(weights: Tensor | float | None, like: Array, shape: Shape) 
     return array
 
 
+def _dloss_number(dloss: Tensor | float) -> float:
+    """The incoming gradient of a reduced loss. A bfloat16, which NumPy cannot read, is the upper half of a float32."""
+    if isinstance(dloss, np.ndarray | np.generic) and dtypes.canonical(dloss.dtype) is dtypes.BFLOAT16:
+        dloss = (np.asarray(dloss).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return checks.scalar("dloss", dloss)
+
+
 def _checked_dloss(dloss: Tensor | float, reduction: str, like: Array, shape: Shape) -> tuple[float, Array | None]:
     """The incoming gradient, as a number times an optional array."""
     if checks.kind_of(dloss) is float:
@@ -105,13 +113,13 @@ def _checked_dloss(dloss: Tensor | float, reduction: str, like: Array, shape: Sh
         return 1.0, checks.real("dloss", dloss, like, shape)
     if devices.on_gpu(dloss):  # it stays on the GPU, so that nothing waits
         return 1.0, checks.real("dloss", dloss, like, ())
-    return computed(checks.scalar, "dloss", dloss), None
+    return computed(_dloss_number, dloss), None
 
 
 def checked_operands(
     choice: Choice, predictions: Tensor, labels: Tensor, weights: Tensor | None, reduction: str
 ) -> _Operands:
-    a, kind = checks.real(choice.first, predictions), choice.kind
+    a, kind = checks.real(choice.first, predictions, halves=True), choice.kind
     checks.choice("reduction", reduction, REDUCTIONS)
     if isinstance(kind, ElementLoss):
         y, shape, rows = checks.real("labels", labels, a, a.shape), a.shape, None
@@ -124,19 +132,23 @@ def checked_operands(
 
 
 def _dense(rows: Rows) -> Rows:
-    a, y, _, _, order = rows
-    return rows._replace(predictions=layout.dense(a, order), labels=layout.dense(y, order) if y.ndim == a.ndim else y)
+    a, y, class_weights, _, order = rows
+    a, y = layout.dense(a, order), layout.dense(y, order) if y.ndim == a.ndim else y
+    return rows._replace(predictions=a, labels=y, class_weights=layout.wide_copy(class_weights))
 
 
 def _reduction(choice: Choice, operands: _Operands, reduction: str, with_values: bool) -> tuple[Any, Rows | None]:
-    """The back end's `Reduction`, and the dense matrices of a row-wise loss."""
+    """The back end's `Reduction`, and the dense matrices of a row-wise loss.
+
+    All that such a loss has for each row is float32 if the predictions have 16 bits.
+    """
     (a, y, weights, shape, rows), kind = operands, choice.kind
     if rows is None or isinstance(kind, ElementLoss):
         return backend_of(a).loss.Reduction(kind, choice.option, a, y, weights, reduction), None
-    rows, values = _dense(rows), layout.empty(shape, a)
+    rows, values = _dense(rows), layout.empty(shape, layout.widened(a))
     if with_values:
         kind.plan(rows, values, None, None, None)
-    return backend_of(a).loss.Reduction(AS_GIVEN, 0.0, values, values, weights, reduction), rows
+    return backend_of(a).loss.Reduction(AS_GIVEN, 0.0, values, values, layout.wide_copy(weights), reduction), rows
 
 
 def _forward(
@@ -144,7 +156,10 @@ def _forward(
 ) -> Array:
     operands = checked_operands(choice, predictions, labels, weights, reduction)
     out = checks.output(out, operands.predictions, operands.shape if reduction == "none" else (), **operands.by_name)
-    return _reduction(choice, operands, reduction, True)[0].forward(out)
+    reduced, rows = _reduction(choice, operands, reduction, True)
+    if rows is not None and operands.predictions.dtype in dtypes.HALVES:
+        return write_back_sums(reduced.forward(None), out, operands.predictions)
+    return reduced.forward(out)
 
 
 def _backward(
@@ -162,17 +177,18 @@ def _backward(
 
     reduced, rows = _reduction(choice, operands, reduction, needs[2])
     order = reduced.order if rows is None else rows.order
+    upstream = upstream if rows is None else layout.wide_copy(upstream)
     da = layout.output_buffer(given_a, a.shape, a, order, accumulate) if needs[0] else None
     dy = layout.output_buffer(given_y, y.shape, a, order, accumulate) if needs[1] and y.dtype == a.dtype else None
     dweights = None
     if needs[2]:
-        dweights = layout.write_back(
-            reduced.weights_gradient(scale, upstream, weights_shape), given_weights, accumulate
+        dweights = write_back_sums(
+            reduced.weights_gradient(scale, upstream, weights_shape), given_weights, a, accumulate
         )
     if rows is None or isinstance(choice.kind, ElementLoss):
         reduced.gradients(scale, upstream, da, dy)
     elif da is not None or dy is not None:
-        per_row = layout.empty(shape, a)
+        per_row = layout.empty(shape, layout.widened(a))
         reduced.gradients(scale, upstream, per_row, None)
         choice.kind.plan(rows, None, per_row, da, dy)
     if da is not None:

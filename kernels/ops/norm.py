@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.core import checks, layout, pixels
+from hotloop.kernels.core import checks, dtypes, layout, pixels
 from hotloop.kernels.core.checks import ActivationLike, Array, Tensor
 from hotloop.kernels.core.problems import ResponseWindow
 from hotloop.kernels.core.views import backend_of
@@ -14,7 +14,7 @@ from hotloop.kernels.formulas import norms, rows
 from hotloop.kernels.formulas.activations import checked_activation
 
 from .activation import InputGradient
-from .batch_norm import BatchNormGradients, with_channels
+from .batch_norm import BatchNormGradients, parameters_like, with_channels, write_back_norm_gradients
 from .dispatch import planned
 
 
@@ -40,7 +40,7 @@ class _Norm:
     ) -> None:  # fmt: skip
         self._four_axes: Callable[[Array], Array]
         if groups is None:
-            x = checks.real("x", x)
+            x = checks.real("x", x, halves=True)
             if x.ndim == 0 or x.shape[-1] == 0:
                 raise ValueError(f"x must have at least one value on its last axis, got shape {x.shape}")
             self._order = layout.last_axis_fastest(x)
@@ -52,8 +52,11 @@ class _Norm:
             self._order = layout.image_order(x)
             self._width, self._four_axes = x.shape[1], functools.partial(rows.grouped, groups=groups)
         self._formulas, self._x, self._groups, self._masks = formulas, x, groups or 1, masks
-        self._eps = checks.number("eps", float(np.finfo(x.dtype).eps) if eps is None and formulas is _RMS else eps, 0)
-        self._vectors = {name: checks.vector(name, vector, x, self._width) for name, vector in vectors.items()}
+        if eps is None and formulas is _RMS:
+            eps = float(np.finfo(dtypes.widened(x.dtype)).eps)
+        self._eps = checks.number("eps", eps, 0)
+        self._like = like = x if formulas is _RMS else parameters_like(x, **vectors)
+        self._vectors = {name: checks.vector(name, vector, like, self._width) for name, vector in vectors.items()}
         self._activation = checked_activation(activation)
 
     def _run(self, formula: Callable[..., rows.Results], arrays: list[Array], result: Array | None) -> Array:
@@ -61,7 +64,7 @@ class _Norm:
         if self._formulas is _STANDARD:
             inputs.append(inputs[0][:, :, :1, :1])
         inputs += [
-            rows.per_column(v, default, self._groups)
+            rows.per_column(layout.wide_copy(v), default, self._groups)
             for v, default in zip(self._vectors.values(), (1.0, 0.0), strict=False)
         ]
         results = [None if result is None else self._four_axes(result)]
@@ -79,10 +82,11 @@ class _Norm:
     ) -> list[Array | None]:
         x, dy = self._x, checks.real("dy", dy, self._x, self._x.shape)
         shapes = {"dx": x.shape} | {f"d{name}": (self._width,) for name in self._vectors}
-        outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, x=x, **self._vectors)
+        likes = [x] + [self._like] * len(self._vectors)
+        outs = checks.gradient_outputs(needs, out, accumulate, likes, shapes, dy=dy, x=x, **self._vectors)
         dx = pixels.dense_or_slice_buffer(outs[0], x.shape, x, self._order, accumulate) if needs[0] else None
         sums = self._run(self._formulas[1], [x, dy], dx)
-        return layout.write_back_gradients(needs, [dx, *sums], outs, accumulate)
+        return write_back_norm_gradients(needs, dx, [*sums], outs, self._like, accumulate)
 
 
 @planned()
@@ -131,7 +135,7 @@ def rms_norm(
 ) -> Array:
     """`activation(x / sqrt(mean(x**2) + eps) * weight)` along the last axis (Zhang and Sennrich, arXiv:1910.07467).
 
-    `eps` is the machine epsilon of the dtype unless it is given, and 0 / 0 is 0.
+    Unless it is given, `eps` is the machine epsilon of the dtype, or of float32 for 16 bits. 0 / 0 is 0.
     """
     return _Norm(_RMS, x, None, eps, activation, weight=weight).forward(out)
 

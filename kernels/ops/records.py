@@ -208,6 +208,7 @@ batch_norm = Record(
     ("x", "weight", "bias"),
     lambda x, **_: [tuple(x.shape), (x.shape[1],), (x.shape[1],)],
     by_products=("mean", "var"),
+    statistics=("mean", "var"),
     implied=lambda arguments: {"training": arguments.get("mean") is None},
 )
 conv = Record(_conv.conv, _conv.conv_backward, ("x", "w", "bias", "*operands"), _conv_shapes)

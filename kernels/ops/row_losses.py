@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core import checks, devices, dtypes, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.views import backend_of, converted
 from hotloop.kernels.formulas import losses as formulas
@@ -53,7 +53,7 @@ def check_class_numbers(name: str, labels: Array, logits_shape: Shape, shown: Sh
     if labels.dtype.kind not in "iu" or labels.shape != rows:
         raise ValueError(
             f"{name} must be integers of shape {rows} or probabilities of shape {shown or logits_shape}, "
-            f"got {labels.dtype} of shape {labels.shape}"
+            f"got {dtypes.described(labels.dtype)} of shape {labels.shape}"
         )
     return converted(_within_classes, labels, np.int64, name, classes, device=devices.number(labels))
 
@@ -72,7 +72,10 @@ class Rowwise:
         return predictions.shape[:1] + predictions.shape[2:]
 
     def plan(self, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-        """Set the row-major `losses`; or the gradients for the predictions and the labels, times `upstream`."""
+        """Set the row-major `losses`; or the gradients for the predictions and the labels, times `upstream`.
+
+        `losses` and `upstream` are float32 if the predictions have 16 bits.
+        """
         raise NotImplementedError
 
 
@@ -115,7 +118,7 @@ class SoftmaxCrossEntropy(Rowwise):
         return check_class_numbers("labels", array, predictions.shape)
 
     def plan(self, rows: Rows, losses: Array | None, upstream: Array | None, *gradients: Array | None) -> None:
-        formula = formulas.cross_entropy if rows.labels.dtype.kind == "f" else formulas.class_cross_entropy
+        formula = formulas.cross_entropy if dtypes.is_real(rows.labels.dtype) else formulas.class_cross_entropy
         program = traced(formula, losses is None)
         results = rows.matrices(*gradients[: program.element_results]) or [per_row(losses, None)]
         backend_of(rows.predictions).rows.run(program, rows.inputs(upstream), results)

@@ -25,7 +25,7 @@ def axis_last(name: str, x: Array, axis: int) -> layout.Order:
 @planned()
 def softmax(x: Tensor, *, axis: int = -1, out: Tensor | None = None) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
-    x = checks.real("x", x)
+    x = checks.real("x", x, halves=True)
     order = axis_last("x", x, axis)
     out = checks.output(out, x, x.shape, x=x)
     y = layout.output_buffer(out, x.shape, x, order)
@@ -44,7 +44,7 @@ def softmax_backward(
     accumulate: bool = False,
 ) -> InputGradient:
     """The gradient of `softmax`, from its result `y`."""
-    y = checks.real("y", y)
+    y = checks.real("y", y, halves=True)
     order = axis_last("y", y, axis)
     dy = checks.real("dy", dy, y, y.shape)
     (given,) = checks.gradient_outputs(needs, out, accumulate, y, {"dx": y.shape}, dy=dy, y=y)

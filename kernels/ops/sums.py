@@ -33,17 +33,25 @@ def norm(vectors: Sequence[Tensor]) -> Array:
 @planned()
 def _summed(x: Tensor, shape: Shape) -> Array:
     if x.size == 0:
-        return layout.zeros(shape, x)
+        return layout.zeros(shape, layout.widened(x))
     return backend_of(x).sums.sum_to(x, (1,) * (x.ndim - len(shape)) + shape, layout.order_of(x)).reshape(shape)
 
 
 def reduce_to(x: Array, shape: Shape) -> Array:
-    """Sum `x` over the axes along which `shape` was broadcast. The result may be x itself."""
+    """Sum `x` over the axes along which `shape` was broadcast. The sums of a 16-bit x are float32.
+
+    Where there is nothing to add, the result may be x itself, in its own dtype.
+    """
     return x if x.shape == shape else _summed(x, shape)
 
 
 @planned()
 def per_channel(x: Tensor) -> Array:
-    """A new vector of the sums of x (N, C, ...) over all other axes."""
+    """A new vector of the sums of x (N, C, ...) over all other axes. It is float32 if x has 16 bits."""
     sums = reduce_to(x, (1, x.shape[1], *[1] * (x.ndim - 2)))
-    return (sums.copy() if sums is x else sums).reshape(-1)
+    return (layout.copy(x, layout.empty(x.shape, layout.widened(x))) if sums is x else sums).reshape(-1)
+
+
+def write_back_sums(sums: Array, out: Array | None, like: Array, add: bool = False) -> Array:
+    """`layout.write_back` for sums that may be float32. Without an `out`, they are rounded to the dtype of `like`."""
+    return layout.converted(sums, like) if out is None else layout.write_back(sums, out, add)

@@ -29,7 +29,8 @@ def layer_norm(
 def rms_norm(
     x: Array, weight: Array | None = None, *, eps: float | None = None, activation: str | None = None
 ) -> Array:
-    unit = _over_rms(double(x), float(np.finfo(x.dtype).eps) if eps is None else eps)
+    computed = np.float64 if x.dtype == np.float64 else np.float32
+    unit = _over_rms(double(x), float(np.finfo(computed).eps) if eps is None else eps)
     return activate(unit * (1 if weight is None else weight), activation)
 
 

@@ -115,7 +115,7 @@ BAD = [
     (ValueError, "class_weights must have shape", lambda: K.softmax_cross_entropy(A, LABELS, class_weights=ones(3))),
     (ValueError, r"labels must have shape \(3, 4\), got \(4,\)", lambda: K.huber_loss(A, C)),
     (TypeError, "labels must be float32", lambda: K.huber_loss(A, A.astype(float))),
-    (TypeError, "predictions must be float32 or float64, got int64", lambda: K.huber_loss(LABELS, LABELS)),
+    (TypeError, "predictions must be bfloat16, float16, float32 or float64", lambda: K.huber_loss(LABELS, LABELS)),
     (TypeError, "weights must be float32", lambda: K.huber_loss(A, A, np.ones((3, 1)))),
     (ValueError, r"weights must be .* \(3, 1\) for one per example; got \(4,\)", lambda: K.huber_loss(A, A, C)),
     (ValueError, "weights must be a scalar", lambda: K.huber_loss_backward(A[:1], A[:1], A)),

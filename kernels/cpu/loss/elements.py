@@ -3,6 +3,8 @@
 Both routines of a loss take `(a, y, factors, first, second, option, scale, count, large)`, and return a sum. They work
 on contiguous predictions a and labels y. `factors` multiply the elements' results, and a zero factor hides a NaN. All
 pointers but a and y may be null. `large` says that the whole arrays exceed the last-level cache.
+
+All arrays but the factors may have 16 bits.
 """
 
 import functools
@@ -11,7 +13,19 @@ import math
 from hotloop.kernels.cpu.copying import fill
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
 from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.jit.memory import Doubles, Ints, Ptr, address_of, as_doubles, call_for_float, itemsize, null
+from hotloop.kernels.cpu.jit.memory import (
+    Doubles,
+    Ints,
+    Ptr,
+    address_of,
+    as_bytes,
+    as_doubles,
+    call_for_float,
+    is_narrow,
+    itemsize,
+    null,
+    wide_or_null,
+)
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.formulas import compiled, specialised
 from hotloop.kernels.cpu.simd.vector import (
@@ -33,7 +47,8 @@ from hotloop.kernels.cpu.tuning import LINE_BYTES, STREAM_BYTES, STRIP_BYTES, SU
 from hotloop.kernels.formulas import tracing
 from hotloop.kernels.formulas.losses import ElementLoss
 
-SCRATCH_BYTES = 2 * STRIP_BYTES  # a strip of weights or factors, with room for a whole vector at its end
+# A strip of weights or factors, with room for a whole vector at its end; and a widened strip of the upstream gradient.
+SCRATCH_BYTES = 3 * STRIP_BYTES
 
 
 @functools.cache
@@ -51,21 +66,21 @@ def value_routine(loss: ElementLoss) -> Routine:
         return keep_first(value, n, 0.0)
 
     def values(
-        a: Ptr, y: Ptr, factors: Ptr, out: Ptr, _: Ptr, option: float, scale: float, count: int, large: int
+        a: Ptr, y: Ptr, factors: Ptr, first: Ptr, second: Ptr, option: float, scale: float, count: int, large: int
     ) -> float:
         step, options, scales = lanes(a), splat(a, option), splat(a, scale)
         whole, total = count - count % step, 0.0
         for start in range(0, whole, SUM_TERMS * step):  # the sums of runs are added in float64
             part, stop = splat(a, 0.0), min(start + SUM_TERMS * step, whole)
-            if address_of(factors) or address_of(out):
+            if address_of(factors) or address_of(first):
                 for i in range(start, stop, step):
-                    part += one(a, y, factors, out, options, scales, i, step)
+                    part += one(a, y, factors, first, options, scales, i, step)
             else:  # the usual case, in a loop without branches
                 for i in range(start, stop, step):
-                    part += one(a, y, null(a), null(a), options, scales, i, step)
+                    part += one(a, y, null(factors), null(first), options, scales, i, step)
             total += lane_sum(part)
         if whole < count:
-            total += lane_sum(one(a, y, factors, out, options, scales, whole, count - whole))
+            total += lane_sum(one(a, y, factors, first, options, scales, whole, count - whole))
         return total
 
     return specialised(Routine, values, "loss_values", source)
@@ -90,8 +105,9 @@ def gradient_routine(loss: ElementLoss) -> Routine:
             store_first(dy + i, second, n)
 
     def gradients(
-        a: Ptr, y: Ptr, factors: Ptr, da: Ptr, dy: Ptr, option: float, scale: float, count: int, large: int
+        a: Ptr, y: Ptr, factors: Ptr, first: Ptr, second: Ptr, option: float, scale: float, count: int, large: int
     ) -> float:
+        da, dy = first, second
         step, options, scales = lanes(a), splat(a, option), splat(a, scale)
         whole = count - count % step
         if address_of(factors) or address_of(dy) or not address_of(da):
@@ -103,7 +119,7 @@ def gradient_routine(loss: ElementLoss) -> Routine:
             fence()
         else:
             for i in range(0, whole, step):
-                one(a, y, null(a), da, null(a), options, scales, i, step)
+                one(a, y, null(factors), da, null(dy), options, scales, i, step)
         if whole < count:
             one(a, y, factors, da, dy, options, scales, whole, count - whole)
         return 0.0
@@ -136,6 +152,16 @@ def _at(pointer: Ptr, offset: int) -> Ptr:
 
 
 @inline
+def _wide_strip(pointer: Ptr, offset: int, count: int, stage: Ptr) -> Ptr:
+    """`_at`, for so many elements. If they have 16 bits, they are widened into `stage`."""
+    if is_narrow(pointer) and address_of(pointer):
+        for i in range(0, count, lanes(stage)):
+            store(stage + i, load_first(pointer + (offset + i), count - i))
+        return stage
+    return wide_or_null(_at(pointer, offset))
+
+
+@inline
 def _finish_terms(terms: Ptr, weights: Ptr, offset: float, count: int) -> None:
     for i in range(0, count, lanes(terms)):
         term = load_first(terms + i, count - i)
@@ -165,8 +191,9 @@ def sweep(
 
     With `for_weights`, the results are the terms of the weights' gradient: the values, unweighted, less any `mean[0]`.
     There a zero weight hides only a value that is not finite. Without `first`, there is one weight at the most.
+    `first` must then not have 16 bits, nor may the routine's.
     """
-    size, sums, added = STREAM_BYTES // itemsize(a), as_doubles(item.shared), 0.0
+    size, sums, added = STREAM_BYTES // itemsize(item.scratch), as_doubles(item.shared), 0.0
     divisor *= weight_sum[0] if address_of(weight_sum) else 1.0
     scale *= 1 / divisor
     if item.phase == 1:
@@ -180,33 +207,40 @@ def sweep(
     start = number * size
     stop = min(start + size, count)
     if divisor == 0:
-        for result in first, second:
-            if address_of(result):
-                fill(result + start, stop - start, 0.0)
+        if address_of(first):
+            fill(first + start, stop - start, 0.0)
+        if address_of(second):
+            fill(second + start, stop - start, 0.0)
         return
     only_finite = False
     if for_weights and not address_of(first):
         only_finite = address_of(weights) != 0 and weights[0] == 0
         weights, axes, for_weights = null(weights), null(axes), 0
-    strip = STRIP_BYTES // itemsize(a) if address_of(weights) or only_finite else size
+    strip = STRIP_BYTES // itemsize(item.scratch)
+    upstream_stage = item.scratch + 2 * strip
+    if not (address_of(weights) or only_finite or (is_narrow(upstream) and address_of(upstream))):
+        strip = size
     for at in range(start, stop, strip):
-        n, spread, factors = min(strip, stop - at), _at(weights, at), _at(upstream, at)
+        n = min(strip, stop - at)
+        factors = _wide_strip(upstream, at, n, upstream_stage)
         if address_of(axes):
             spread = item.scratch
             _spread(weights, axes, at, n, spread)
+        else:
+            spread = _wide_strip(weights, at, n, item.scratch)
         if address_of(spread) and not for_weights:
             if address_of(factors):
                 for i in range(0, n, lanes(a)):
                     store(item.scratch + i, weighted(load_first(spread + i, n - i), load_first(factors + i, n - i)))
                 spread = item.scratch
             factors = spread
+        a_at, y_at = as_bytes(a + at), as_bytes(y + at)
+        first_at, second_at = as_bytes(_at(first, at)), as_bytes(_at(second, at))
         if only_finite:
-            call_for_float(routine, a + at, y + at, factors, item.scratch, second, option, 1.0, n, large)
+            call_for_float(routine, a_at, y_at, factors, item.scratch, second_at, option, 1.0, n, large)
             added += _finite_sum(item.scratch, n)
             continue
-        added += call_for_float(
-            routine, a + at, y + at, factors, _at(first, at), _at(second, at), option, scale, n, large
-        )
+        added += call_for_float(routine, a_at, y_at, factors, first_at, second_at, option, scale, n, large)
         if for_weights:
             _finish_terms(first + at, spread, -scale * mean[0] if address_of(mean) else 0.0, n)
     sums[number] = added

@@ -6,10 +6,11 @@ This kernel takes a row through all steps at once, which is several times as fas
 
 import math
 
+from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.cpu.copying import fill
 from hotloop.kernels.cpu.jit.compiler import inline
-from hotloop.kernels.cpu.jit.integers import ceil_div, clip
+from hotloop.kernels.cpu.jit.integers import ceil_div, clip, round_up
 from hotloop.kernels.cpu.jit.memory import Ptr, address_of
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
@@ -20,8 +21,10 @@ from hotloop.kernels.cpu.simd.vector import (
     lane_max,
     lane_sum,
     lanes,
+    load,
     load_first,
     splat,
+    store,
     store_first,
 )
 from hotloop.kernels.cpu.simd.vmath import exp, log
@@ -53,6 +56,7 @@ def likelihood(
     n, step = parts * (width + 2), lanes(labels)
     prior, joint = item.scratch, item.scratch + parts
     distances, precisions = item.scratch + 2 * parts, item.scratch + 3 * parts
+    pulls = item.scratch + 4 * parts  # the sums that become a row of dy
     for row in range(item.number * block, min((item.number + 1) * block, rows)):
         a, y = predictions + row * n, labels + row * width
         means = a + 2 * parts
@@ -77,6 +81,7 @@ def likelihood(
             losses[row] = log_prior - log_joint
         if address_of(dy):
             fill(dy + row * width, width, 0.0)
+            fill(pulls, round_up(width, step), 0.0)
         if address_of(da):
             fill(da + row * n, n, 0.0)
         if not address_of(upstream) or upstream[row] == 0:
@@ -95,15 +100,19 @@ def likelihood(
                 if address_of(da):
                     store_first(da + (row * n + 2 * parts + m * width + i), pull, k)
                 if address_of(dy):
-                    store_first(dy + (row * width + i), load_first(dy + (row * width + i), k) - pull, k)
+                    store(pulls + i, load(pulls + i) - pull)
+        for i in range(0, width if address_of(dy) else 0, step):
+            store_first(dy + (row * width + i), load(pulls + i), width - i)
 
 
 def mixture_density(
     a: Array, y: Array, losses: Array | None, upstream: Array | None, da: Array | None, dy: Array | None
 ) -> None:
     """Set the row-major `losses`, or the gradients times `upstream`. The others are dense matrices, with four axes."""
-    rows, width, row_bytes = len(a), y.shape[2], a.shape[2] * a.itemsize
+    itemsize = layout.widened(a).itemsize
+    rows, width, row_bytes = len(a), y.shape[2], a.shape[2] * itemsize
     parts, block = a.shape[2] // (width + 2), clip(STREAM_BYTES // 4 // row_bytes, 1, 128)
     work = rows * (ceil_div(row_bytes, VECTOR_BYTES) + 2) * 24
-    schedule = Schedule(ceil_div(rows, block), scratch_bytes=4 * parts * a.itemsize, work=work)
-    likelihood.add_step(a.dtype, schedule, rows, block, parts, width, a, y, losses, upstream, da, dy)
+    schedule = Schedule(ceil_div(rows, block), scratch_bytes=(4 * parts + width) * itemsize + VECTOR_BYTES, work=work)
+    gradients = (a.dtype if gradient is None else gradient for gradient in (da, dy))
+    likelihood.add_step(a.dtype, schedule, rows, block, parts, width, a, y, losses, upstream, *gradients)

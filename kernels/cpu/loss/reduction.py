@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from hotloop.kernels.core import layout
-from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.devices import Array, DType
 from hotloop.kernels.core.integers import ceil_div
 from hotloop.kernels.core.strides import Shape
 from hotloop.kernels.cpu import sums
@@ -18,8 +18,16 @@ from hotloop.kernels.formulas.losses import ElementLoss
 from .elements import SCRATCH_BYTES, gradient_routine, sweep, value_routine
 
 
+def _or_null(array: Array | None, like: Array) -> Array | DType:
+    """An absent array becomes a null pointer of the dtype that it would have, so that fewer variants are compiled."""
+    return like.dtype if array is None else array
+
+
 class Reduction:
-    """The weighted loss of checked predictions `a` and labels `y`. Results are dense in `order`, that of `a`."""
+    """The weighted loss of checked predictions `a` and labels `y`. Results are dense in `order`, that of `a`.
+
+    If `a` has 16 bits, the weights and the arrays for results may be like it or be float32.
+    """
 
     def __init__(
         self, loss: ElementLoss, option: float, a: Array, y: Array, weights: Array | None, reduction: str
@@ -27,6 +35,7 @@ class Reduction:
         self._loss, self._option, self._reduction = loss, option, reduction
         self.order = layout.order_of(a)
         self._a, self._y = layout.dense(a, self.order), layout.dense(y, self.order)
+        self._wide = layout.widened(a)
         self._weights: Array | None = None
         self._axes: Array | None = None
         self._weight_sum: Array | None = None
@@ -49,11 +58,17 @@ class Reduction:
         total: Array | None, for_weights: bool = False, mean: Array | None = None,
     ) -> None:  # fmt: skip
         a, upstream = self._a, None if upstream is None else layout.dense(upstream, self.order)
-        items, work = ceil_div(a.nbytes, STREAM_BYTES), a.nbytes // VECTOR_BYTES * 4
+        nbytes = a.size * self._wide.itemsize
+        items, work = ceil_div(nbytes, STREAM_BYTES), nbytes // VECTOR_BYTES * 4
         schedule = Schedule(items, total is not None, scratch_bytes=SCRATCH_BYTES, shared_bytes=8 * items, work=work)
+        result = next(array for array in (first, second, total) if array is not None)
+        first_type, second_type = ((result if array is None else array).dtype for array in (first, second))
+        address = routine.address(a.dtype, a=a.dtype, y=a.dtype, first=first_type, second=second_type)
+        weights, incoming = _or_null(self._weights, a), _or_null(upstream, a)
+        results = [_or_null(array, result) for array in (first, second, total)]
         sweep.add_step(
-            a.dtype, schedule, routine.address(a.dtype), a.size, self._weights, self._axes, upstream, for_weights, mean,
-            a, self._y, self._option, scale, self._divisor, self._weight_sum, first, second, total,
+            a.dtype, schedule, address, a.size, weights, self._axes, incoming, for_weights, mean, a, self._y,
+            self._option, scale, self._divisor, self._weight_sum, *results,
         )  # fmt: skip
 
     def forward(self, out: Array | None) -> Array:
@@ -71,13 +86,15 @@ class Reduction:
             self._sweep(gradient_routine(self._loss), dloss, upstream, da, dy, None)
 
     def weights_gradient(self, dloss: float, upstream: Array | None, shape: Shape) -> Array:
-        """The gradient of the weights, as a new array of their `shape`."""
+        """The gradient of the weights, as a new array of their `shape`. It is float32 if `a` has 16 bits."""
         a, by_weight, single = self._a, self._reduction == "mean_by_weight", math.prod(shape) == 1
         if not a.size or (single and by_weight):  # a single weight cancels from a weighted mean
-            return layout.zeros(shape, a)
+            return layout.zeros(shape, self._wide)
         if single:
-            self._sweep(value_routine(self._loss), dloss, upstream, None, None, total := layout.empty(shape, a), True)
+            total = layout.empty(shape, self._wide)
+            self._sweep(value_routine(self._loss), dloss, upstream, None, None, total, True)
             return total
-        terms, mean = layout.empty(a.shape, a, self.order), self.forward(None) if by_weight else None
+        terms = layout.empty(a.shape, self._wide, self.order)
+        mean = self.forward(layout.empty((), self._wide)) if by_weight else None
         self._sweep(value_routine(self._loss), dloss, upstream, terms, None, None, True, mean)
         return sums.sum_to(terms, shape, self.order)
