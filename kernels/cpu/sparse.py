@@ -7,18 +7,19 @@ their given order. So duplicates apply in sequence, and the result does not depe
 from collections.abc import Sequence
 
 from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.dtypes import widened
 from hotloop.kernels.formulas.updates import Rule
 
 from .copying import copy_run
 from .jit.compiler import inline
 from .jit.integers import ceil_div, clip
-from .jit.memory import Doubles, Ints, Ptr, address_of, as_ints, call, itemsize, pointer_at
+from .jit.memory import Doubles, Ints, Ptr, address_of, as_bytes, as_ints, call, is_narrow, itemsize, pointer_at
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .runtime.threads import get_num_threads
 from .simd.vector import lanes, load_first, store_first
 from .tuning import ITEM_WORK, ITEMS, LINE_BYTES, MISS_WORK, STREAM_BYTES
-from .update import prefetch_row, rows_ahead, sparse_routine
+from .update import SUMMED, prefetch_row, rows_ahead, sparse_routine
 
 
 @Kernel
@@ -70,11 +71,17 @@ def _sort_chunk(indices: Ints, first: int, stop: int, shift: int, buckets: int, 
 
 
 @inline
-def _merge(entries: Ints, count: int, slots: Ints, sums: Ptr, width: int) -> int:
-    """Sum the gradients of duplicate rows, leaving one entry for each row. Returns the number of entries."""
+def _add_rows(a: Ptr, b: Ptr, dest: Ptr, width: int) -> None:
+    for i in range(0, width, lanes(dest)):
+        store_first(dest + i, load_first(a + i, width - i) + load_first(b + i, width - i), width - i)
+
+
+@inline
+def _merge(entries: Ints, count: int, slots: Ints, grad: Ptr, sums: Ptr, width: int) -> int:
+    """Sum duplicate rows of `grad` in `sums`, leaving one entry for each row. Returns the number of entries."""
     for i in range(2 * count):
         slots[i] = -1
-    unique, free = 0, sums
+    unique, free, mark = 0, sums, SUMMED if is_narrow(grad) else 0
     for k in range(count):
         row, gradient = entries[2 * k], entries[2 * k + 1]
         slot = _hashed(row, 0x2C1B3C6D, 2 * count)
@@ -84,13 +91,13 @@ def _merge(entries: Ints, count: int, slots: Ints, sums: Ptr, width: int) -> int
             slots[slot], entries[2 * unique], entries[2 * unique + 1] = unique, row, gradient
             unique += 1
             continue
-        dest = old = pointer_at(entries[2 * slots[slot] + 1], sums)
-        if not address_of(sums) <= address_of(old) < address_of(free):
-            dest, free = free, free + width
-            entries[2 * slots[slot] + 1] = address_of(dest)
-        for i in range(0, width, lanes(sums)):
-            n = width - i
-            store_first(dest + i, load_first(old + i, n) + load_first(pointer_at(gradient, sums) + i, n), n)
+        earlier = entries[2 * slots[slot] + 1]
+        if address_of(sums) <= earlier < address_of(free):
+            total = pointer_at(earlier - mark, sums)
+            _add_rows(total, pointer_at(gradient, grad), total, width)
+        else:
+            _add_rows(pointer_at(earlier, grad), pointer_at(gradient, grad), free, width)
+            entries[2 * slots[slot] + 1], free = address_of(free) + mark, free + width
     return unique
 
 
@@ -106,7 +113,7 @@ def scatter_rows(
     bounds = as_ints(item.shared)
     places = bounds + chunks * (buckets + 1)
     if item.phase == 0:
-        shift = 4 if width * itemsize(grad) < LINE_BYTES else 0  # narrow rows share cache lines: keep them together
+        shift = 4 if width * itemsize(item.shared) < LINE_BYTES else 0  # keep together the rows that share cache lines
         first, stop = count * item.number // chunks, count * (item.number + 1) // chunks
         _sort_chunk(indices, first, stop, shift, buckets, bounds + item.number * (buckets + 1), places)
         return
@@ -121,9 +128,9 @@ def scatter_rows(
             entries[2 * listed], entries[2 * listed + 1] = indices[k], address_of(grad + k * pitch)
             listed += 1
     if merge:
-        sums = pointer_at(address_of(places + 5 * count), grad) + before // 2 * width
-        listed = _merge(entries, listed, places + (3 * count + 2 * before), sums, width)
-    call(routine, grad, arrays, factors, entries, listed, width)
+        sums = pointer_at(address_of(places + 5 * count), item.shared) + before // 2 * width
+        listed = _merge(entries, listed, places + (3 * count + 2 * before), grad, sums, width)
+    call(routine, as_bytes(grad), as_bytes(grad), arrays, factors, entries, listed, width)
 
 
 def _work(count: int, row_bytes: int) -> int:
@@ -140,7 +147,7 @@ def gather(table: Array, indices: Array, y: Array) -> None:
 
 def update_rows(rule: Rule, factors: Array, tables: Sequence[Array], grad: Array, indices: Array, merge: bool) -> None:
     """Apply a rule to some rows of a parameter and of its states. All rows are dense, and there is at least one."""
-    count, size, threads = indices.size, grad.itemsize, get_num_threads()
+    count, size, threads = indices.size, widened(grad.dtype).itemsize, get_num_threads()
     width = grad.size // count
     work = _work(count, width * size) * len(tables)
     buckets = clip(work // ITEM_WORK, 1, 2 * threads if threads > 1 else 1)
@@ -148,6 +155,9 @@ def update_rows(rule: Rule, factors: Array, tables: Sequence[Array], grad: Array
     schedule = Schedule(
         chunks, buckets, shared_bytes=shared_bytes(count, chunks, buckets, merge * width * size), work=work
     )
-    arrays = tuple(word for table in tables for word in (table, table.strides[0] // size))
-    sizes = sparse_routine(rule).address(grad.dtype), count, width, chunks, buckets, merge
-    scatter_rows.add_step(grad.dtype, schedule, *sizes, arrays, factors, indices, grad, grad.strides[0] // size)
+    arrays = tuple(word for table in tables for word in (table, table.strides[0] // table.itemsize))
+    routine = sparse_routine(rule).address(widened(grad.dtype), like=tables[0].dtype, g=grad.dtype)
+    sizes = routine, count, width, chunks, buckets, merge
+    scatter_rows.add_step(
+        grad.dtype, schedule, *sizes, arrays, factors, indices, grad, grad.strides[0] // grad.itemsize
+    )

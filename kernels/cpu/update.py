@@ -1,6 +1,7 @@
 """The routines of optimisers' update rules, and the multi-tensor kernel that runs them. They are bandwidth-bound.
 
-A routine finds the parameter and its states through `arrays`, which holds each one's address and row pitch.
+A routine finds the parameter and its states through `arrays`, which holds each one's address and row pitch. Its
+gradient may be of 16 bits, and is then widened as it is loaded.
 """
 
 import functools
@@ -13,7 +14,7 @@ from hotloop.kernels.formulas.updates import Rule
 from .copying import stream_span
 from .jit.compiler import Routine, inline
 from .jit.integers import ceil_div, clip
-from .jit.memory import Doubles, Ints, Ptr, as_ints, call, itemsize, pointer_at, prefetch
+from .jit.memory import Doubles, Ints, Ptr, as_ints, call, is_narrow, itemsize, pointer_at, prefetch, wide_or_null
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .simd.formulas import Ptrs, Vecs, compiled, for_each, rows_at, specialised, splat_each
@@ -24,6 +25,7 @@ from .tuning import LINE_BYTES, SCATTERED_LINES, STREAM_BYTES
 MOST_ARRAYS = 4
 _GRADIENT, _SIZE, _ROUTINE, _FACTORS, _ARRAYS = range(5)
 _ROW_WORDS = _ARRAYS + 2 * MOST_ARRAYS
+SUMMED = 1  # among 16-bit gradients, this is added to the address of a row that is a float32 sum of several
 
 
 @inline
@@ -81,25 +83,32 @@ def dense_routine(rule: Rule) -> Routine:
     run, array_count, factor_count = _runner(rule.source), 1 + len(rule.states), len(rule.names)
 
     def dense(g: Ptr, arrays: Ints, factors: Doubles, first: int, count: int) -> None:
-        run(g + first, rows_at(g, arrays, first, array_count), splat_each(g, factors, factor_count), count)
+        like = wide_or_null(g)
+        run(g + first, rows_at(like, arrays, first, array_count), splat_each(like, factors, factor_count), count)
 
     return specialised(Routine, dense, f"{rule.name}_dense", rule.source, array_count, factor_count)
 
 
 @functools.cache
 def sparse_routine(rule: Rule) -> Routine:
-    """The routine that applies a rule to `entries` in turn, each a row's number and the address of its gradient."""
+    """The routine that applies a rule to `entries` in turn, each a row's number and the address of its gradient.
+
+    `like` and `g` give only the types of the arrays and of the gradients.
+    """
     run, array_count, factor_count = _runner(rule.source), 1 + len(rule.states), len(rule.names)
 
-    def sparse(like: Ptr, arrays: Ints, factors: Doubles, entries: Ints, count: int, width: int) -> None:
+    def sparse(like: Ptr, g: Ptr, arrays: Ints, factors: Doubles, entries: Ints, count: int, width: int) -> None:
         vectors, ahead = splat_each(like, factors, factor_count), rows_ahead(like, width)
         for k in range(-ahead, count):
             if k + ahead < count:
                 _prefetch_each(rows_at(like, arrays, entries[2 * (k + ahead)], array_count), width)
-                prefetch_row(pointer_at(entries[2 * (k + ahead) + 1], like), width)
+                prefetch_row(pointer_at(entries[2 * (k + ahead) + 1], g), width)
             if k >= 0:
-                rows = rows_at(like, arrays, entries[2 * k], array_count)
-                run(pointer_at(entries[2 * k + 1], like), rows, vectors, width)
+                rows, gradient = rows_at(like, arrays, entries[2 * k], array_count), entries[2 * k + 1]
+                if is_narrow(g) and gradient & SUMMED:
+                    run(pointer_at(gradient - SUMMED, wide_or_null(g)), rows, vectors, width)
+                else:
+                    run(pointer_at(gradient, g), rows, vectors, width)
 
     return specialised(Routine, sparse, f"{rule.name}_sparse", rule.source, array_count, factor_count)
 
@@ -131,16 +140,18 @@ def update_all(item: Item, table: Ints, tensors: int) -> None:
 def update(groups: Sequence[tuple[Rule, Array, Sequence[Sequence[Array]]]]) -> None:
     """Plan one launch for all groups: each a rule, its packed factors, and tensors (gradient, parameter, states).
 
-    The factors are on the host. The arrays of a tensor are dense in one order, and all have one dtype.
+    The factors are on the host. The arrays of a tensor are dense in one order. All have one dtype, but for any 16-bit
+    gradients of float32 parameters.
     """
     table, nbytes, count = list[Any](), 0, 0
     for rule, factors, tensors in groups:
         for grad, *arrays in tensors:
-            table += grad, grad.size, dense_routine(rule).address(grad.dtype), factors
+            parameter = arrays[0]
+            table += grad, grad.size, dense_routine(rule).address(parameter.dtype, g=grad.dtype), factors
             for array in (*arrays, *[None] * (MOST_ARRAYS - len(arrays))):
                 table += array, 1  # a row pitch of one element
-            nbytes, count = nbytes + grad.nbytes, count + 1
+            nbytes, count = nbytes + parameter.nbytes, count + 1
     schedule = Schedule(
         1, ceil_div(nbytes, STREAM_BYTES), shared_bytes=8 * (count + 1), work=nbytes // VECTOR_BYTES * 24
     )
-    update_all.add_step(grad.dtype, schedule, tuple(table), count)
+    update_all.add_step(parameter.dtype, schedule, tuple(table), count)

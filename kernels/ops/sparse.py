@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, layout, locking
+from hotloop.kernels.core import checks, devices, dtypes, layout, locking
 from hotloop.kernels.core.checks import Array, DType, Like, Shape, Tensor
 from hotloop.kernels.core.views import backend_of, converted
 from hotloop.kernels.formulas import updates
@@ -17,7 +17,7 @@ from hotloop.kernels.formulas.updates import Rule
 
 from .copying import copy, reshape
 from .dispatch import planned
-from .update import proximal_factors
+from .update import checked_gradient, proximal_factors
 
 _UNSIGNED = np.dtype(np.uint64)
 
@@ -60,7 +60,10 @@ def _checked_rows(name: str, values: Tensor, indices: Tensor, like: Array | None
     indices = checked_indices("indices", indices, shape[0], checks.view(name, values) if like is None else like)
     if indices.ndim != 1:
         raise ValueError(f"indices must have one axis, got shape {indices.shape}")
-    return checks.real(name, values, like, indices.shape + shape[1:]), indices
+    shape = indices.shape + shape[1:]
+    if like is None:
+        return checks.real(name, values, None, shape, halves=True), indices
+    return checked_gradient(name, values, like, shape), indices
 
 
 @planned()
@@ -144,7 +147,8 @@ class RowSparse:
 
 
 def _added(table: Array, values: Array, indices: Array) -> Array:
-    update_rows(updates.add, np.frombuffer(updates.add.pack({})), [table], values, indices, False)
+    merge = dtypes.canonical(table.dtype) in dtypes.HALVES  # so that each row is rounded once
+    update_rows(updates.add, np.frombuffer(updates.add.pack({})), [table], values, indices, merge)
     return table
 
 
@@ -155,7 +159,7 @@ class EmbeddingGradient(NamedTuple):
 def _lookup(table: Tensor, indices: Tensor) -> tuple[Array, Array, Shape]:
     array = checks.view("table", table)
     _check_table("table", array.shape)
-    checks.dtype_and_size("table", array)  # not `real`, which would copy an unaligned table
+    checks.dtype_and_size("table", array, halves=True)  # not `real`, which would copy an unaligned table
     indices = checked_indices("indices", indices, len(array), array)
     return array, indices, indices.shape + array.shape[1:]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, layout, locking
-from hotloop.kernels.core.checks import Array, DType, Tensor
+from hotloop.kernels.core import checks, devices, dtypes, layout, locking
+from hotloop.kernels.core.checks import Array, DType, Shape, Tensor
 from hotloop.kernels.core.plan import Planner
 from hotloop.kernels.core.views import backend_of
 from hotloop.kernels.formulas import updates
@@ -37,8 +37,24 @@ def _plan_updates(groups: Sequence[tuple[Rule, Array, Sequence[Sequence[Array]]]
                 layout.write_back(copy, array)
 
 
+def checked_gradient(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
+    """Check a gradient. It has the dtype of its parameter, `like`; or 16 bits, if that is float32 and on the CPU."""
+    array = value if type(value) is np.ndarray else checks.view(name, value)
+    if array.dtype == like.dtype or like.dtype != dtypes.FLOAT32 or devices.on_gpu(like):
+        return checks.real(name, array, like, shape)
+    if dtypes.canonical(checks.beside(name, array, like).dtype) not in dtypes.HALVES:
+        got = dtypes.described(array.dtype)
+        raise TypeError(f"{name} must be float32 like the other arrays, or bfloat16 or float16; got {got}")
+    return checks.real(name, array, None, shape, halves=True)
+
+
 def _digest(*facts: Any) -> bytes:
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).digest()
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_gradient(digest: bytes, dtype: DType, strides: Shape, overlaps: bool) -> bytes:
+    return _digest(digest, dtypes.canonical(dtype).name, strides, overlaps)
 
 
 class Operands:
@@ -57,11 +73,11 @@ class Operands:
 
     def set_gradient(self, given: Tensor) -> Array:
         data = self.arrays[1]
-        grad = self.arrays[0] = checks.real("grad", given, data, data.shape)
+        grad = self.arrays[0] = checked_gradient("grad", given, data, data.shape)
         self._pins[len(self.arrays) - 1 :] = [weakref.ref(grad)]
         self.overlaps = abs(devices.address(grad) - self._start) < data.nbytes
-        usual = grad.strides == data.strides and not self.overlaps
-        self.layout = self._layout if usual else _digest(self._layout, grad.strides, self.overlaps)
+        usual = grad.strides == data.strides and grad.dtype is data.dtype and not self.overlaps
+        self.layout = self._layout if usual else _with_gradient(self._layout, grad.dtype, grad.strides, self.overlaps)
         return grad
 
     def drop_gradient(self) -> None:
@@ -77,7 +93,7 @@ class Tensors:
 
 
 def run(kind: tuple[DType, int | None], lists: list[Tensors], factors: list[bytes], choices: list[int]) -> None:
-    """Update tensors of one dtype and device, as one plan. The i-th tensor uses `factors[choices[i]]`."""
+    """Update parameters of one dtype and device, as one plan. The i-th tensor uses `factors[choices[i]]`."""
 
     def describe(planner: Planner) -> None:
         table, groups = planner.like(planner.given(), slots[0]), dict[tuple[Rule, int], list[Any]]()
@@ -97,7 +113,7 @@ def _step(rule: Rule, factors: Array, grad: Tensor, **given: Tensor) -> None:
     arrays: dict[str, Array] = {}
     (name, first), *_ = given.items()
     data = checks.writable(name, first, None, None)
-    grad = checks.real("grad", grad, data, data.shape)
+    grad = checked_gradient("grad", grad, data, data.shape)
     for name, value in given.items():
         arrays[name] = checks.writable(name, value, data, data.shape, **arrays, grad=grad)
     _plan_updates([(rule, factors, [[grad, *arrays.values()]])])
@@ -127,6 +143,7 @@ def adam_step(
     """Take Adam's `step`-th step, counted from 1, as `torch.optim.Adam` does. Returns `param`.
 
     `param` and the two moments, which start as zeros, change in place. Giving `max_exp_avg_sq` selects AMSGrad.
+    On the CPU, `grad` may be bfloat16 or float16 if the others are float32.
     """
     options = {
         "lr": checks.number("lr", lr, 0),
@@ -156,6 +173,7 @@ def apply_proximal_gradient_descent(
     """Set `var = sign(u) * max(abs(u) - alpha * l1, 0) / (1 + alpha * l2)`, where `u = var - alpha * grad`.
 
     An `l1` that is not positive counts as 0. Calls with `use_locking` on the same memory take turns. Returns `var`.
+    On the CPU, `grad` may be bfloat16 or float16 if `var` is float32.
     """
     factors = proximal_factors(alpha, l1, l2)
     with locking.held(var, checks.flag("use_locking", use_locking)):

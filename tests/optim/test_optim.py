@@ -219,3 +219,16 @@ def test_gradients_that_cannot_be_written_are_replaced_by_zeros():
     scalar, spread = Parameter(np.ones(()), 2 * np.ones(())), Parameter(np.ones(3), np.broadcast_to(1.0, 3))
     Adam([scalar, spread]).zero_grad(set_to_none=False)
     assert (scalar.grad.tolist(), spread.grad.tolist()) == (0, [0, 0, 0])
+
+
+def test_16_bit_gradients_are_zeroed_in_their_dtype_and_refused_for_other_parameters():
+    opt = Adam([good := Parameter(np.ones(2, np.float32), grad := np.ones(2, np.float16)), bad := ones(2)])
+    bad.grad = grad
+    with pytest.raises(TypeError, match=r"\[1\]: grad must be float64 like the other arrays, got float16"):
+        opt.step()
+    assert (good.data.tolist(), opt.state) == ([1, 1], {})
+    with pytest.raises(TypeError, match="data must be float32 or float64, got float16"):
+        Parameter(grad)
+    opt.zero_grad(set_to_none=False)
+    assert good.grad is grad
+    assert not grad.any()
