@@ -2,6 +2,7 @@
 
 Forward, an item owns a box of outputs. Backward, it owns a box of inputs: it clears them and goes through the windows
 that reach into the box, in order, so overlapping windows need no atomics. Maxima are found again rather than stored.
+A 16-bit gradient is summed in a float32 stage, one image of the box at a time, and then rounded.
 """
 
 import math
@@ -9,12 +10,13 @@ from collections.abc import Callable
 from typing import Any
 
 from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.dtypes import HALVES, widened
 from hotloop.kernels.core.problems import AVERAGE, MAX, SUM, Slide
 
-from .copying import fill
+from .copying import copy_run, fill
 from .jit.compiler import inline
-from .jit.integers import ceil_div, even_size
-from .jit.memory import Ints, Ptr, Struct, address_of, as_ints, itemsize, struct
+from .jit.integers import ceil_div, even_size, round_up
+from .jit.memory import Ints, Ptr, Struct, address_of, as_ints, if_narrow, is_narrow, itemsize, struct
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .simd.tile import prefetch_lines
@@ -52,10 +54,12 @@ class Plan(Struct):
     x: Strides
     y: Strides  # or of dy
     dx: Strides
+    sums: Strides  # of the memory in which dx is summed: dx itself, or the stage
     grid: Grid
     block: int  # channels in an item
     ahead: int  # elements from a window to the one that is prefetched meanwhile, or 0
     most_taps: int  # the most taps of one window that fall inside the image
+    stage_at: int  # in scratch, in elements
     schedule: Schedule
 
 
@@ -69,8 +73,8 @@ def _streams(p: Plan, size: int) -> bool:
 
 
 def _plan(kind: int, slides: tuple[Slide, ...], x: Array, y: Array, dx: Array | None) -> Plan:
-    size, is_backward = y.itemsize, dx is not None
-    strides = (strides_of(array.strides, size) for array in (x, y, dx) if array is not None)
+    size, is_backward = widened(x.dtype).itemsize, dx is not None
+    strides = (strides_of(array.strides, array.itemsize) for array in (x, y, dx, dx) if array is not None)
     p = Plan(kind, window_of(len(y), y.shape[1], slides), *strides)
     v = p.window
     axes = v.d, v.h, v.w
@@ -83,15 +87,21 @@ def _plan(kind: int, slides: tuple[Slide, ...], x: Array, y: Array, dx: Array | 
     )
     while box_pixels(p.grid) > most:
         shrink_box(p.grid)
-    if not is_backward and _streams(p, size):  # boxes are whole rows, and each row of windows prefetches the next
+    if not is_backward and _streams(p, x.itemsize):  # boxes are whole rows, and each row of windows prefetches the next
         p.grid.w, p.grid.h = v.w.out, even_size(v.h.out, p.grid.h * p.grid.w // v.w.out, 1)
         p.ahead = v.h.stride * p.x.h
     vectors = v.batch * math.prod(axis.out for axis in axes) * ceil_div(v.channels * size, VECTOR_BYTES)
     work = vectors * (p.most_taps + 2) * 4
     blocks = ceil_div(min(work // (16 * ITEM_WORK) + 1, ITEMS // 2), box_count(p.grid))  # if windows are few and large
-    p.block = even_size(v.channels, ceil_div(v.channels, blocks), LINE_BYTES // size)
+    staged = p.grid.d * p.grid.h * p.grid.w if dx is not None and dx.dtype in HALVES else 0  # pixels
+    blocks = max(blocks, staged * pixel // BLOCK_BYTES)
+    p.block = even_size(v.channels, ceil_div(v.channels, blocks), LINE_BYTES // x.itemsize)
+    if staged:
+        pitch = min(p.block, v.channels)
+        p.sums = Strides(0, 1, p.grid.h * p.grid.w * pitch, p.grid.w * pitch, pitch)
     p.schedule = Schedule(box_count(p.grid) * ceil_div(v.channels, p.block), work=work)
-    p.schedule.scratch_bytes = _WIDE * VECTOR_BYTES + 16 * p.most_taps
+    p.stage_at = round_up(_WIDE * VECTOR_BYTES + 16 * p.most_taps, LINE_BYTES) // size
+    p.schedule.scratch_bytes = (p.stage_at + staged * p.sums.w) * size
     return p
 
 
@@ -124,19 +134,19 @@ def _holds(span: Span, position: int) -> bool:
 
 @inline
 def _list_routes(p: Plan, n: int, i: int, j: int, k: int, box: Box, offsets: Ints, routes: Ints) -> int:
-    """`_list_window` for x. It also lists where each pixel is in dx, if it lies in the box."""
+    """`_list_window` for x. It also lists where each pixel is in dx's sums, if it lies in the box."""
     v, whole = p.window, _whole(p.window)
     d, h, w = _taps(v.d, i, whole.d), _taps(v.h, j, whole.h), _taps(v.w, k, whole.w)
     count = 0
     for a in range(d.length):
         for b in range(h.length):
             plane, row = d.first + a * v.d.dilation, h.first + b * v.h.dilation
-            source, dest = offset(p.x, n, plane, row, 0), offset(p.dx, n, plane, row, 0)
+            source, dest = offset(p.x, n, plane, row, 0), offset(p.sums, n, plane, row, 0)
             owns_row = _holds(box.d, plane) & _holds(box.h, row)
             for c in range(w.length):
                 column = w.first + c * v.w.dilation
                 offsets[count] = source + column * p.x.w
-                routes[count] = dest + column * p.dx.w if owns_row & _holds(box.w, column) else _ELSEWHERE
+                routes[count] = dest + column * p.sums.w if owns_row & _holds(box.w, column) else _ELSEWHERE
                 count += 1
     return count
 
@@ -295,39 +305,52 @@ def _inside_taps(v: Window, i: int, j: int, k: int) -> int:
     return _taps(v.d, i, whole.d).length * _taps(v.h, j, whole.h).length * _taps(v.w, k, whole.w).length
 
 
+@inline
+def _round_box(p: Plan, n: int, box: Box, sums: Ptr, dx: Ptr, width: int) -> None:
+    """Store one image of a box from the stage."""
+    pieces, length = (1, box.w.length * width) if width == p.sums.w == p.dx.w else (box.w.length, width)
+    for i in range(box.d.first, box.d.first + box.d.length):
+        for j in range(box.h.first, box.h.first + box.h.length):
+            for k in range(box.w.first, box.w.first + pieces):
+                copy_run(sums + offset(p.sums, n, i, j, k), dx + offset(p.dx, n, i, j, k), length)
+
+
 @Kernel
 def backward(item: Item, p: Plan, dy: Ptr, x: Ptr, dx: Ptr) -> None:
     """The gradient of pooling, for one box of inputs. Averages do not read x, which may then be null."""
     v, (box, first, width) = p.window, _share(p, item.number)
     offsets = as_ints(item.scratch + _WIDE * lanes(dx))  # after a vector that takes what belongs to other items
     dy, x, dx = dy + first, x + first, dx + first
+    sums = if_narrow(dx, item.scratch + (p.stage_at - offset(p.sums, 0, box.d.first, box.h.first, box.w.first)), dx)
     is_max, routes = p.kind == MAX, offsets + p.most_taps
-    x_step, dy_step, dx_step = v.w.stride * p.x.w, p.y.w, v.w.stride * p.dx.w
+    x_step, dy_step, dx_step = v.w.stride * p.x.w, p.y.w, v.w.stride * p.sums.w
     d, h, w = _reaching(v.d, box.d), _reaching(v.h, box.h), _reaching(v.w, box.w)
     inner, inner_stop = _unclipped(v.w, box.w, w)
-    pieces, length = (1, box.w.length * width) if width == p.dx.w else (box.w.length, width)
+    pieces, length = (1, box.w.length * width) if width == p.sums.w else (box.w.length, width)
     count, divisor = 0, 0.0
     for n in range(box.n.first, box.n.first + box.n.length):
         for i in range(box.d.first, box.d.first + box.d.length):
             for j in range(box.h.first, box.h.first + box.h.length):
                 for piece in range(pieces):
-                    fill(dx + offset(p.dx, n, i, j, box.w.first + piece), length, 0.0)
+                    fill(sums + offset(p.sums, n, i, j, box.w.first + piece), length, 0.0)
         for i in range(d.first, d.first + d.length):
             for j in range(h.first, h.first + h.length):
-                source, upstream, dest = x, dy + offset(p.y, n, i, j, w.first), dx
+                source, upstream, dest = x, dy + offset(p.y, n, i, j, w.first), sums
                 for k in range(w.first, w.first + w.length):
                     if inner < k < inner_stop:
                         source, dest = source + x_step, dest + dx_step
                     elif is_max:
-                        source, dest, count = x, dx, _list_routes(p, n, i, j, k, box, offsets, routes)
+                        source, dest, count = x, sums, _list_routes(p, n, i, j, k, box, offsets, routes)
                     else:
-                        dest, count = dx, _list_window(v, p.dx, n, i, j, k, box, routes)
+                        dest, count = sums, _list_window(v, p.sums, n, i, j, k, box, routes)
                         divisor = _divisor(p, i, j, k, _inside_taps(v, i, j, k))
                     if is_max:
                         _route_to_maximum(width, (source, offsets, routes, count, upstream, dest, item.scratch))
                     else:
                         _spread(width, (upstream, divisor, routes, count, dest))
                     upstream += dy_step
+        if is_narrow(dx):
+            _round_box(p, n, box, sums, dx, width)
 
 
 def pool(kind: int, axes: tuple[Slide, ...], x: Array, y: Array) -> None:
@@ -339,4 +362,4 @@ def pool(kind: int, axes: tuple[Slide, ...], x: Array, y: Array) -> None:
 def pool_backward(kind: int, axes: tuple[Slide, ...], dy: Array, x: Array | None, dx: Array) -> None:
     """Plan a pooling's gradient. In all arrays, the channels of a pixel are adjacent. Only max pooling needs x."""
     plan = _plan(kind, axes, dx if x is None else x, dy, dx)
-    backward.add_step(dx.dtype, plan.schedule, plan, dy, x, dx)
+    backward.add_step(dx.dtype, plan.schedule, plan, dy, dy.dtype if x is None else x, dx)

@@ -2,6 +2,7 @@
 
 An item owns a block of columns and channels in some rows of y. For each row, it first blends the rows of x that this
 reads into a stage, unless it only copies one. It then makes each pixel as a weighted sum of the stage's pixels.
+The stage and the weights are float32 for 16-bit arrays.
 """
 
 import math
@@ -10,6 +11,7 @@ import numpy as np
 
 from hotloop.kernels.core.axis_maps import Table, Taps
 from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.dtypes import widened
 
 from .copying import copy_run
 from .jit.compiler import inline, routine
@@ -130,6 +132,29 @@ def _map_columns(
                 store_first(dest + k * pitch, total, lanes(dest) if k < spilling else n)
 
 
+@inline
+def _map_row(
+    p: Plan,
+    source: Ptr,
+    step: int,
+    columns: Ints,
+    indices: Ints,
+    weights: Ptr,
+    first: int,
+    stop: int,
+    dest: Ptr,
+    n: int,
+) -> None:
+    """Make a range of the pixels of one row of y, from a row of x or from the stage."""
+    shifted, shifted_stop = clip(p.shifted, first, stop), clip(p.shifted_stop, first, stop)
+    k = first
+    if shifted < shifted_stop and step == n and p.y.w == n:
+        _map_columns(source, n, columns + k, indices, weights, shifted - k, dest + k * n, n, n)
+        copy_run(source + indices[columns[shifted]] * n, dest + shifted * n, (shifted_stop - shifted) * n)
+        k = shifted_stop
+    _map_columns(source, step, columns + k, indices, weights, stop - k, dest + k * p.y.w, p.y.w, n)
+
+
 @Kernel
 def map_rows(item: Item, p: Plan, starts: Ints, indices: Ints, weights: Ptr, spans: Ints, x: Ptr, y: Ptr) -> None:
     """`spans` has, for each block of columns, the first of the columns of x that it reads, and their number."""
@@ -140,7 +165,6 @@ def map_rows(item: Item, p: Plan, starts: Ints, indices: Ints, weights: Ptr, spa
     offsets, factors, stage = as_ints(item.scratch), item.scratch + p.weights_at, item.scratch + p.stage_at
     low, length, columns = spans[2 * column_block], spans[2 * column_block + 1], starts + (p.depth + p.height)
     column_weights = null(weights) if p.only_copies else weights
-    shifted, shifted_stop = clip(p.shifted, first, stop), clip(p.shifted_stop, first, stop)
     rest, j = divmod(first_row, p.height)
     image, i = divmod(rest, p.depth)
     for _ in range(min(p.item_rows, p.rows - first_row)):
@@ -151,18 +175,12 @@ def map_rows(item: Item, p: Plan, starts: Ints, indices: Ints, weights: Ptr, spa
                 count += 1
         source, step, dest = x + channel, p.x.w, y + (offset(p.y, image, i, j, 0) + channel)
         if count == 1 and factors[0] == 1:
-            source += offsets[0]
+            _map_row(p, source + offsets[0], step, columns, indices, column_weights, first, stop, dest, n)
         else:
             pieces, size = (1, length * n) if step == n else (length, n)
             for k in range(pieces):
                 _sum(source + (low + k) * step, 1, offsets, factors, 0, count, stage + k * n, size)
-            source, step = stage + -low * n, n
-        k = first
-        if shifted < shifted_stop and step == n and p.y.w == n:
-            _map_columns(source, n, columns + k, indices, column_weights, shifted - k, dest + k * n, n, n)
-            copy_run(source + indices[columns[shifted]] * n, dest + shifted * n, (shifted_stop - shifted) * n)
-            k = shifted_stop
-        _map_columns(source, step, columns + k, indices, column_weights, stop - k, dest + k * p.y.w, p.y.w, n)
+            _map_row(p, stage + -low * n, n, columns, indices, column_weights, first, stop, dest, n)
         j += 1
         if j == p.height:
             image, i, j = (image, i + 1, 0) if i + 1 < p.depth else (image + 1, 0, 0)
@@ -189,10 +207,10 @@ def _spans(taps: Taps, width: int, item_columns: int) -> Table:
 
 def resample(taps: Taps, x: Array, y: Array) -> None:
     """Plan the maps from x to a non-empty y. In both, the channels of a pixel are adjacent."""
-    size, channels = x.itemsize, x.shape[1]
+    size, channels = widened(x.dtype).itemsize, x.shape[1]
     depth, height, width = (1, 1, *y.shape[2:])[-3:]
-    rows, line = len(y) * depth * height, LINE_BYTES // size
-    p = Plan(strides_of(x.strides, size), strides_of(y.strides, size), depth, height, width, rows, channels)
+    rows, line = len(y) * depth * height, LINE_BYTES // x.itemsize
+    p = Plan(strides_of(x.strides, x.itemsize), strides_of(y.strides, y.itemsize), depth, height, width, rows, channels)
     copied, counts = _copied(taps), np.split(np.diff(taps.starts), [depth, depth + height])
     blends, p.only_copies = bool(copied[:-width].min() < 0), bool(copied[-width:].min() >= 0)
     p.shifted, p.shifted_stop = _longest_shift(copied[-width:])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hotloop.kernels.core import checks, geometry, layout, pixels
+from hotloop.kernels.core import checks, dtypes, geometry, layout, pixels
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.geometry import Padding, PerAxis
 from hotloop.kernels.core.problems import AVERAGE, AVERAGE_WITH_PADDING, MAX, SUM, Slide
@@ -37,10 +37,11 @@ class _Pooling(NamedTuple):
     def y_shape(self) -> Shape:
         return geometry.output_shape(self.x.shape[0], self.x.shape[1], self.axes)
 
-    def forward(self, out: Tensor | None) -> Array:
+    def forward(self, out: Tensor | None, like: Array | None = None) -> Array:
+        """A new result has the dtype of `like`, or else that of x."""
         x = self.x
         out = checks.output(out, x, self.y_shape, x=x)
-        y = pixels.output_buffer(out, self.y_shape, x)
+        y = pixels.output_buffer(out, self.y_shape, x if like is None else like)
         if y.size:
             backend_of(x).pool.pool(self.kind, self.axes, pixels.readable(x), y)
         return layout.write_back(y, out, order=layout.image_order(x))
@@ -63,7 +64,7 @@ class _Pooling(NamedTuple):
 def _pooling(
     kind: int, x: Tensor, size: PerAxis, stride: PerAxis | None, padding: Padding, dilation: PerAxis, ceil_mode: bool
 ) -> _Pooling:
-    x = geometry.images(x)
+    x = geometry.images(x, halves=True)
     return _Pooling(kind, x, pool_slides(x.shape[2:], size, stride, padding, dilation, ceil_mode))
 
 
@@ -143,14 +144,22 @@ def avg_pool_backward(
     return pooling.backward(dy, needs, out, accumulate)
 
 
-def sum_pool(x: Array, kernel_size: PerAxis) -> Array:
-    """The sum of each window, for a stride equal to `kernel_size`."""
-    return _pooling(SUM, x, kernel_size, None, 0, 1, False).forward(None)
+def sum_pool(x: Array, kernel_size: PerAxis, like: Array) -> Array:
+    """The sum of each window, in the dtype of `like`, for a stride equal to `kernel_size`."""
+    return _pooling(SUM, x, kernel_size, None, 0, 1, False).forward(None, like)
 
 
-def _powers(pooling: _Pooling, p: float) -> Array:
-    """Each window's sum of `abs(x)**p`."""
-    return pooling._replace(x=mapping.evaluate(lambda x: abs(x) ** p, pooling.x)).forward(None)
+def _norms(powers: _Pooling, p: float, out: Array | None) -> Array:
+    """The p-th root of each window's sum."""
+    totals = powers.forward(None)
+    return mapping.evaluate(lambda total: total ** (1 / p), totals, out=totals if out is None else out)
+
+
+def _of_powers(pooling: _Pooling, p: float) -> _Pooling:
+    """The same pooling of `abs(x)**p`, which is float32 for a 16-bit x."""
+    x = pooling.x
+    out = layout.empty(x.shape, layout.widened(x), layout.image_order(x)) if x.dtype in dtypes.HALVES else None
+    return pooling._replace(x=mapping.evaluate(lambda x: abs(x) ** p, x, out=out))
 
 
 @planned()
@@ -168,8 +177,9 @@ def lp_pool(
     """`sum(abs(x)**p)**(1 / p)` over each window of x (N, C, *spatial), for p >= 1. Each p is compiled."""
     pooling, p = _pooling(SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
     out = checks.output(out, pooling.x, pooling.y_shape, x=pooling.x)
-    totals = _powers(pooling, p)
-    return mapping.evaluate(lambda total: total ** (1 / p), totals, out=totals if out is None else out)
+    if out is None and pooling.x.dtype in dtypes.HALVES:
+        out = layout.image_like(pooling.x, pooling.y_shape)
+    return _norms(_of_powers(pooling, p), p, out)
 
 
 @planned()
@@ -188,17 +198,23 @@ def lp_pool_backward(
     out: Sequence[Tensor | None] | None = None,
     accumulate: bool = False,
 ) -> InputGradient:
-    """The gradient of `lp_pool`, which is 0 in a window of zeros. Giving its result `y` saves computing it again."""
+    """The gradient of `lp_pool`, which is 0 in a window of zeros. Giving its result `y` saves computing it again.
+
+    A 16-bit y has been rounded, and so is not used.
+    """
     pooling, p = _pooling(SUM, x, kernel_size, stride, padding, dilation, ceil_mode), checks.number("p", p, 1)
     x, dy = pooling.x, checks.real("dy", dy, pooling.x, pooling.y_shape)
     y = None if y is None else checks.real("y", y, x, dy.shape)
     (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x, y=y)
     if not needs[0]:
         return InputGradient(None)
-    if y is None:
-        y = lp_pool(x, p, kernel_size, stride=stride, padding=padding, dilation=dilation, ceil_mode=ceil_mode)
-    shares = mapping.evaluate(lambda y, dy: where(y == 0, 0, dy / y ** (p - 1)), y, dy)
-    (dx,) = pooling.backward(shares, needs, None, False)
-    assert dx is not None
-    mapping.evaluate(lambda dx, x: dx * sign(x) * abs(x) ** (p - 1), dx, x, out=dx)
+    is_narrow = x.dtype in dtypes.HALVES
+    if y is None or is_narrow:
+        pooling = _of_powers(pooling, p)
+        y = _norms(pooling, p, None)
+    shares = mapping.evaluate(lambda y, dy: where(y == 0, 0, dy / y ** (p - 1)), y, dy, out=y if is_narrow else None)
+    (sums,) = pooling.backward(shares, needs, None, False)
+    assert sums is not None
+    dx = layout.image_like(x, x.shape) if is_narrow and given is None else sums
+    mapping.evaluate(lambda total, x: total * sign(x) * abs(x) ** (p - 1), sums, x, out=dx)
     return InputGradient(layout.write_back(dx, given, accumulate))

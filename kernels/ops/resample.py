@@ -3,7 +3,7 @@ own pixels. `core.axis_maps` describes each axis."""
 
 from collections.abc import Sequence
 
-from hotloop.kernels.core import axis_maps, checks, geometry, layout, pixels
+from hotloop.kernels.core import axis_maps, checks, dtypes, geometry, layout, pixels
 from hotloop.kernels.core.axis_maps import AxisMap, adaptive_average, cubic, linear, nearest, nearest_forward, padded
 from hotloop.kernels.core.checks import Array, Tensor
 from hotloop.kernels.core.views import backend_of
@@ -17,7 +17,7 @@ __all__ = [
 
 
 def _mapped(name: str, value: Tensor, axes: Sequence[AxisMap], transposed: bool, out: Tensor | None) -> Array:
-    source = checks.real(name, value)
+    source = checks.real(name, value, halves=True)
     sizes, outs = tuple(axis.size for axis in axes), tuple(axis.out for axis in axes)
     if transposed:
         sizes, outs = outs, sizes
@@ -28,7 +28,7 @@ def _mapped(name: str, value: Tensor, axes: Sequence[AxisMap], transposed: bool,
     out = checks.output(out, source, shape, **{name: source})
     dest = pixels.output_buffer(out, shape, source)
     if dest.size:
-        taps = axis_maps.taps(axes, source.dtype, transposed)
+        taps = axis_maps.taps(axes, dtypes.widened(source.dtype), transposed)
         backend_of(source).resample.resample(taps, pixels.readable(source), dest)
     return layout.write_back(dest, out, order=layout.image_order(source))
 

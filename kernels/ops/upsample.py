@@ -20,7 +20,7 @@ def upsampled_shape(shape: Shape, scale_factor: PerAxis) -> Shape:
 
 def _operands(x: Tensor, scale_factor: PerAxis) -> tuple[Array, Shape, Shape]:
     """Check the arguments. Returns x, the factor for each axis, and the result's shape."""
-    x = geometry.images(x)
+    x = geometry.images(x, halves=True)
     if 0 in x.shape[2:]:
         raise ValueError(f"x must have no empty spatial axis, got shape {x.shape}")
     return x, geometry.per_axis("scale_factor", scale_factor, x.ndim - 2), upsampled_shape(x.shape, scale_factor)
@@ -54,4 +54,5 @@ def upsample_backward(
     (given,) = checks.gradient_outputs(needs, out, accumulate, x, {"dx": x.shape}, dy=dy, x=x)
     if not needs[0]:
         return InputGradient(None)
-    return InputGradient(layout.write_back(sum_pool(dy, factors), given, accumulate, layout.image_order(x)))
+    sums = sum_pool(dy, factors, layout.widened(x) if accumulate and given is not None else x)
+    return InputGradient(layout.write_back(sums, given, accumulate, layout.image_order(x)))
