@@ -8,6 +8,7 @@ import numpy as np
 
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
+from hotloop.kernels.core.dtypes import described
 from hotloop.kernels.core.problems import Attention, Noise
 from hotloop.kernels.core.views import backend_of, computed
 from hotloop.kernels.formulas import random
@@ -29,7 +30,7 @@ class AttentionGradients(NamedTuple):
 
 
 def _checked_operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Array, Array, Array]:
-    q = checks.real("q", q)
+    q = checks.real("q", q, halves=True)
     k, v = checks.real("k", k, q), checks.real("v", v, q)
     for name, array, axes in ("q", q, "N, H, T, D"), ("k", k, "N, G, S, D"), ("v", v, "N, G, S, E"):
         if array.ndim != 4:
@@ -53,7 +54,7 @@ def _checked_mask(mask: Tensor | None, q: Array, k: Array) -> Array | None:
         return None
     array, shape = checks.view("mask", mask), _scores_shape(q, k)
     if array.dtype not in (np.dtype(bool), q.dtype):
-        raise TypeError(f"mask must be bool, or {q.dtype} like the other arrays; got {array.dtype}")
+        raise TypeError(f"mask must be bool, or {q.dtype.name} like the other arrays; got {described(array.dtype)}")
     if array.ndim > 4 or any(n not in (1, full) for n, full in zip(array.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"mask must broadcast to (N, H, T, S), which are {shape}; got shape {array.shape}")
     return checks.within_reach("mask", array, q) if array.dtype == bool else checks.real("mask", array, q)
@@ -111,7 +112,7 @@ def _output_buffer(out: Array | None, shape: Shape, like: Array, add: bool = Fal
     """The array for a kernel to overwrite: `out` if that will do, or else a new one. `write_back` follows."""
     if out is not None and not add and _has_contiguous_rows(out):
         return out
-    return layout.empty(shape, like, layout.last_axis_fastest(like))
+    return layout.output_buffer(out, shape, like, layout.last_axis_fastest(like), add)
 
 
 def _unless_zero(gradient: Array | None, is_zero: bool) -> Array | None:
@@ -144,7 +145,8 @@ def attention(
     """`softmax(scale * q @ k.mT + mask) @ v` for q (N, H, T, D), k (N, G, S, D) and v (N, G, S, E), at any strides.
 
     Returns y (N, H, T, E), in the memory order of q, and the `logsumexp` (N, H, T) of each query's scores, which the
-    backward pass needs. Each H / G neighbouring heads of q share one of k and v. `scale` defaults to `1 / sqrt(D)`.
+    backward pass needs, and which is float32 for operands of 16 bits. Each H / G neighbouring heads of q share one of
+    k and v. `scale` defaults to `1 / sqrt(D)`.
 
     `mask` broadcasts to (N, H, T, S). It is added to the scores; or it is boolean, and True where a key takes part.
     With `causal`, query i also sees only the keys j <= i. A query that sees no key gives zeros, and a `logsumexp` of
@@ -158,7 +160,7 @@ def attention(
     problem = _problem(q, v, causal, scale, dropout, seed, first_row, score)
     shape = *q.shape[:3], v.shape[3]
     out = checks.output(out, q, shape, q=q, k=k, v=v, mask=mask)
-    y, logsumexp = _output_buffer(out, shape, q), layout.empty(shape[:3], q)
+    y, logsumexp = _output_buffer(out, shape, q), layout.empty(shape[:3], layout.widened(q))
     if math.prod(_scores_shape(q, k)):
         inputs = *map(_readable, (q, k, v)), _broadcast(mask, q, k)
         backend_of(q).attention.forward(problem, *inputs, y if y.size else layout.empty((*shape[:3], 1), q), logsumexp)
@@ -198,7 +200,7 @@ def attention_backward(
     problem = _problem(q, v, causal, scale, dropout, seed, first_row, score)
     shape = *q.shape[:3], v.shape[3]
     dy, y = checks.real("dy", dy, q, shape), checks.real("y", y, q, shape)
-    logsumexp = checks.real("logsumexp", logsumexp, q, shape[:3])
+    logsumexp = checks.real("logsumexp", logsumexp, layout.widened(q), shape[:3])
     mask_shape: Shape = () if mask is None else mask.shape
     shapes = {"dq": q.shape, "dk": k.shape, "dv": v.shape, "dmask": mask_shape}
     given = checks.gradient_outputs(

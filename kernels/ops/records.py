@@ -200,6 +200,7 @@ attention = Record(
     ("q", "k", "v", "mask"),
     lambda q, v, **_: [(*q.shape[:3], v.shape[3]), tuple(q.shape[:3])],
     by_products=("logsumexp",),
+    statistics=("logsumexp",),
 )
 avg_pool = Record(_pool.avg_pool, _pool.avg_pool_backward, ("x",), _pool_shapes)
 batch_norm = Record(
@@ -291,6 +292,7 @@ selective_scan = Record(
     _scan.result_shapes,
     results=("y", "h"),
     by_products=("saved",),
+    statistics=("saved",),
 )
 softmax = Record(_softmax.softmax, _softmax.softmax_backward, ("x",))
 softmax_cross_entropy = Record(

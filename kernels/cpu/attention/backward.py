@@ -7,6 +7,9 @@
 An item takes one head of keys with all its queries. Where those are too few, a head's blocks of keys and its blocks of
 queries are each dealt to some *parts*. In iteration t, an item pairs part i of the keys with part i + t of the queries,
 so no two items add to the same rows, and each sum has a fixed order.
+
+A y of 16 bits is too coarse for the deltas. They are then the sums of `weights * (dy @ v.T)` over the keys. Where one
+block holds all the keys, a panel has those terms at hand. Otherwise phase 0 computes them, in two further products.
 """
 
 from typing import NamedTuple
@@ -14,9 +17,10 @@ from typing import NamedTuple
 from hotloop.kernels.cpu.copying import pack_panels
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, is_narrow, stored_like
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import (
+    Vec,
     at_least,
     fma,
     keep_first,
@@ -38,17 +42,21 @@ from .extents import seen_keys
 from .panels import (
     add_product,
     copy_rows,
+    enqueue_result,
     load_rows,
     lowest,
     multiply_panel,
     offset,
     pack_queries,
+    registers_of,
+    result_row,
     set_vectors,
     store_rows,
     transpose,
-    unpack_queries,
+    write_panels,
+    write_rows,
 )
-from .plan import KEY_MULTIPLE, ROWS_AT_ONCE, BackwardPlan, Plan
+from .plan import KEY_MULTIPLE, QUERY_STATISTICS, ROWS_AT_ONCE, BackwardPlan, Plan
 from .prefetching import clear_queue, enqueue
 from .scores import HIDDEN, score_panel
 from .softmax import Dropout, dropout_from, dropped, extend_softmax, weight_of
@@ -62,13 +70,13 @@ class _Operands(NamedTuple):
     q: Ptr
     k: Ptr
     v: Ptr
-    mask: Bytes
+    mask: Ptr
     extents: Ints
     y: Ptr
-    dq: Ptr
-    dk: Ptr
-    dv: Ptr
-    dmask: Ptr
+    dq: Bytes
+    dk: Bytes
+    dv: Bytes
+    dmask: Bytes
     scale: float
     dropout: Dropout
 
@@ -110,7 +118,15 @@ def _query_block(p: Plan, n: int, g: int, number: int) -> _Queries:
 @inline
 def _maxima_of(item: Item, p: Plan, b: BackwardPlan, queries: _Queries) -> Ptr:
     """Where phase 0 leaves what is subtracted from these queries' scores. A second term lies `padded_queries` on."""
-    return item.shared + (2 * (queries.n * p.heads + queries.head) * b.padded_queries + queries.first)
+    return item.shared + (QUERY_STATISTICS * (queries.n * p.heads + queries.head) * b.padded_queries + queries.first)
+
+
+@inline
+def _deltas_of(item: Item, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries) -> Ptr:
+    """Where these queries' deltas are. Those that phase 0 computes follow the two terms of their `logsumexp`."""
+    if is_narrow(given.y) and p.key_block < p.keys:
+        return _maxima_of(item, p, b, queries) + 2 * b.padded_queries
+    return item.scratch + b.deltas_at
 
 
 @inline
@@ -134,14 +150,10 @@ def _measure_again(item: Item, p: Plan, b: BackwardPlan, given: _Operands, queri
 
 
 @inline
-def _split_logsumexp(item: Item, p: Plan, b: BackwardPlan, given: _Operands, logsumexp: Ptr) -> None:
+def _split_logsumexp(item: Item, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries, logsumexp: Ptr) -> None:
     """Write each `logsumexp` of a block as two terms: itself and zero, unless rounding has made it too coarse."""
-    n, number = divmod(item.number, p.heads * ceil_div(p.queries, p.query_block))
-    queries = _query_block(p, n, 0, number)
-    source, maxima = (
-        logsumexp + ((n * p.heads + queries.head) * p.queries + queries.first),
-        _maxima_of(item, p, b, queries),
-    )
+    source = logsumexp + ((queries.n * p.heads + queries.head) * p.queries + queries.first)
+    maxima = _maxima_of(item, p, b, queries)
     for at in range(0, queries.size, p.panel):
         largest = splat(source, 0.0)
         for i in range(at, at + p.panel, lanes(source)):
@@ -155,13 +167,104 @@ def _split_logsumexp(item: Item, p: Plan, b: BackwardPlan, given: _Operands, log
 
 
 @inline
+def _extend_deltas(
+    p: Plan, scores: Ptr, gradients: Ptr, keys: int, maxima: Ptr, logarithms: Ptr, deltas: Ptr, totals: Ptr,
+    dropout: Dropout,
+) -> None:  # fmt: skip
+    """Turn a panel of scores into weights. Add those to `totals`, and their products with `gradients` to `deltas`."""
+    panel, row_length, spare = p.panel, p.keys, (round_up(keys, ROWS_AT_ONCE) - keys) * p.panel
+    set_vectors(scores + keys * panel, spare, HIDDEN)
+    set_vectors(gradients + keys * panel, spare, 0.0)
+    for i in range(0, panel, lanes(scores)):
+        maximum, logarithm = load_rows(maxima + i, 0), load_rows(logarithms + i, 0)
+        delta = total = splat(scores, 0.0)
+        for key in range(0, keys, ROWS_AT_ONCE):
+            score = scores + (key * panel + i)
+            weights = weight_of(load_rows(score, panel) - maximum - logarithm)
+            store_rows(score, panel, weights)
+            total += _sum_of_rows(weights)
+            if dropout.rate:
+                weights = dropped(weights, dropout, i * row_length + key, row_length)
+            delta += _sum_of_rows(weights * load_rows(gradients + (key * panel + i), panel))
+        store(deltas + i, load(deltas + i) + delta)
+        store(totals + i, load(totals + i) + total)
+
+
+@inline
+def _sum_of_rows(wide: Vec) -> Vec:
+    a, b, c, d = registers_of(wide)
+    return (a + b) + (c + d)
+
+
+@inline
+def _finish_deltas(deltas: Ptr, totals: Ptr, count: int, rate: float) -> None:
+    """Divide by the totals, which differ from 1 by the rounding error of `logsumexp`, and by the share that is kept."""
+    for i in range(0, count, lanes(deltas)):
+        total = load(totals + i)
+        store(deltas + i, where(total == 0.0, 0.0, load(deltas + i) / (total * (1 - rate))))
+
+
+@inline
+def _enqueue_keys(scratch: Ptr, p: Plan, given: _Operands, n: int, g: int, j: int, keys: int) -> None:
+    enqueue(scratch, given.k + offset(p.k, 0, n, g, j), keys, p.features, p.k.row)
+    enqueue(scratch, given.v + offset(p.v, 0, n, g, j), keys, p.value_features, p.v.row)
+
+
+@inline
+def _sum_deltas(item: Item, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries) -> None:
+    """Take a block of queries past all the keys, for its deltas."""
+    n, head, first, count = queries
+    scratch, panel, width, g = item.scratch, p.panel, p.value_features, head // (p.heads // p.groups)
+    maxima, deltas = _maxima_of(item, p, b, queries), _deltas_of(item, p, b, given, queries)
+    scores, gradients, totals = scratch + p.scores_at, scratch + b.gradients_at, scratch + p.totals_at
+    pack_queries(given.q + offset(p.q, 0, n, head, first), p.q.row, count, p.features, scratch + p.queries_at, panel)
+    pack_queries(given.dy + offset(b.dy, 0, n, head, first), b.dy.row, count, width, scratch + b.dy_at, panel)
+    set_vectors(deltas, round_up(count, panel), 0.0)
+    set_vectors(totals, round_up(count, panel), 0.0)
+    start, stop = seen_keys(p, given.extents, n, head, first, count)
+    for j in range(start, stop, p.key_block):
+        end = min(j + p.key_block, stop)
+        _copy_keys(p, given, n, g, j, end - j, scratch)
+        if p.prefetches:
+            clear_queue(scratch)
+            _enqueue_keys(scratch, p, given, n, g, end, min(p.key_block, stop - end))
+        for at in range(0, count, panel):
+            keys = min(seen_keys(p, given.extents, n, head, first + at, panel)[1], end) - j
+            if keys > 0:
+                _multiply_by_keys(scratch, p, b, given, queries, at, scratch, j, 0, keys, scores, gradients)
+                dropout, terms = dropout_from(given.dropout, p, n, head, first + at, j), maxima + at
+                logarithms = terms + b.padded_queries
+                _extend_deltas(p, scores, gradients, keys, terms, logarithms, deltas + at, totals + at, dropout)
+    _finish_deltas(deltas, totals, count, given.dropout.rate)
+
+
+@inline
+def _copy_keys(p: Plan, given: _Operands, n: int, g: int, j: int, keys: int, block: Ptr) -> None:
+    """Copy a block of k, scaled, and of v."""
+    k, v = given.k + offset(p.k, 0, n, g, j), given.v + offset(p.v, 0, n, g, j)
+    copy_rows(k, p.k.row, block + p.keys_at, p.features, keys, p.features, given.scale, 0)
+    copy_rows(v, p.v.row, block + p.values_at, p.value_features, keys, p.value_features, 1.0, 0)
+
+
+@inline
+def _multiply_by_keys(
+    scratch: Ptr, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries, at: int, block: Ptr, j: int, top: int,
+    keys: int, scores: Ptr, gradients: Ptr,
+) -> None:  # fmt: skip
+    """Compute a panel's scores and `dy @ v.T`, from row `top` of a block of keys on."""
+    tables, slopes, n, head, i = given.tables, scratch + b.slopes_at, queries.n, queries.head, queries.first + at
+    left, right = block + (p.keys_at + top * p.features), scratch + (p.queries_at + at * p.features)
+    score_panel(scores, slopes, scratch, p, tables, right, left, given.mask, given.extents, n, head, i, j + top, keys)
+    left, right = block + (p.values_at + top * p.value_features), scratch + (b.dy_at + at * p.value_features)
+    multiply_panel(scratch, p, tables, b.value_scoring, left, keys, p.value_features, right, gradients, 0)
+
+
+@inline
 def _pack_keys(p: Plan, b: BackwardPlan, given: _Operands, place: _Place, j: int, block: Ptr) -> None:
     """Pack a block of k, scaled, as it is and transposed; and of v. Their gradients' sums start at zero."""
-    k, v = given.k + offset(p.k, 0, place.n, place.g, j), given.v + offset(p.v, 0, place.n, place.g, j)
     keys = min(p.key_block, p.keys - j)
-    copy_rows(k, p.k.row, block + p.keys_at, p.features, keys, p.features, given.scale, 0)
+    _copy_keys(p, given, place.n, place.g, j, keys, block)
     transpose(block + p.keys_at, p.features, block + b.transposed_keys_at, p.transposed_pitch, keys, p.features)
-    copy_rows(v, p.v.row, block + p.values_at, p.value_features, keys, p.value_features, 1.0, 0)
     set_vectors(block + b.dk_at, keys * b.key_pitch, 0.0)
     set_vectors(block + b.dv_at, keys * b.value_pitch, 0.0)
 
@@ -171,16 +274,19 @@ def _write_keys(p: Plan, b: BackwardPlan, given: _Operands, place: _Place, j: in
     """Set a block of dk and of dv, or `add` to them, from their sums."""
     keys = min(p.key_block, p.keys - j)
     if address_of(given.dk):
-        dk = given.dk + offset(b.dk, place.query_split, place.n, place.g, j)
-        copy_rows(block + b.dk_at, b.key_pitch, dk, b.dk.row, keys, p.features, given.scale, add)
+        dk = result_row(given.dk, b.dk, place.query_split, place.n, place.g, j)
+        write_rows(block + b.dk_at, b.key_pitch, keys, p.features, given.scale, dk, b.dk, given.q, add)
     if address_of(given.dv):
-        dv = given.dv + offset(b.dv, place.query_split, place.n, place.g, j)
-        copy_rows(block + b.dv_at, b.value_pitch, dv, b.dv.row, keys, p.value_features, 1.0, add)
+        dv = result_row(given.dv, b.dv, place.query_split, place.n, place.g, j)
+        write_rows(block + b.dv_at, b.value_pitch, keys, p.value_features, 1.0, dv, b.dv, given.q, add)
 
 
 @inline
 def _pack_query_block(scratch: Ptr, p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries) -> None:
-    """Pack q and dy, as they are for dk and dv, and transposed for the scores and their gradients. Find the deltas."""
+    """Pack q and dy, as they are for dk and dv, and transposed for the scores and their gradients.
+
+    Find the deltas, unless y has 16 bits.
+    """
     n, head, first, count = queries
     q, dy = given.q + offset(p.q, 0, n, head, first), given.dy + offset(b.dy, 0, n, head, first)
     y, width = given.y + offset(p.y, 0, n, head, first), p.value_features
@@ -190,8 +296,8 @@ def _pack_query_block(scratch: Ptr, p: Plan, b: BackwardPlan, given: _Operands, 
         transpose(q_rows, p.q.row, scratch + (p.queries_at + at * p.features), p.panel, rows, p.features)
         pack_panels(dy_rows, b.dy.row, 1, rows, width, scratch + b.dy_rows_at, count, at)
         transpose(dy_rows, b.dy.row, scratch + (b.dy_at + at * width), p.panel, rows, width)
-        for i in range(at, at + rows):
-            delta, y_row, dy_row = splat(y, 0.0), y + i * p.y.row, dy + i * b.dy.row
+        for i in range(at, at if is_narrow(y) else at + rows):
+            delta, y_row, dy_row = splat(scratch, 0.0), y + i * p.y.row, dy + i * b.dy.row
             for feature in range(0, width, lanes(y)):
                 left = width - feature
                 delta = fma(load_first(y_row + feature, left), load_first(dy_row + feature, left), delta)
@@ -200,16 +306,20 @@ def _pack_query_block(scratch: Ptr, p: Plan, b: BackwardPlan, given: _Operands, 
 
 @inline
 def _differentiate_softmax(
-    p: Plan, scores: Ptr, gradients: Ptr, keys: int, maxima: Ptr, logarithms: Ptr, deltas: Ptr, dropout: Dropout
-) -> None:
-    """Turn a panel of scores into weights after dropout, and the gradients of those into the scores' gradients."""
+    p: Plan, scores: Ptr, gradients: Ptr, keys: int, maxima: Ptr, logarithms: Ptr, deltas: Ptr, dropout: Dropout,
+    are_weights: bool,
+) -> None:  # fmt: skip
+    """Turn a panel of scores, unless they `are_weights` already, into weights. Apply dropout to those, and turn their
+    gradients into the scores' gradients."""
     panel, row_length, kept = p.panel, p.keys, 1 / (1 - dropout.rate)
     for i in range(0, panel, lanes(scores)):
         maximum, logarithm, delta = load_rows(maxima + i, 0), load_rows(logarithms + i, 0), load_rows(deltas + i, 0)
         for key in range(0, keys, ROWS_AT_ONCE):
             score, gradient = scores + (key * panel + i), gradients + (key * panel + i)
-            weights = weight_of(load_rows(score, panel) - maximum - logarithm)
-            store_rows(score, panel, weights)
+            weights = load_rows(score, panel)
+            if not are_weights:
+                weights = weight_of(weights - maximum - logarithm)
+                store_rows(score, panel, weights)
             if not dropout.rate:
                 store_rows(gradient, panel, weights * (load_rows(gradient, panel) - delta))
         for key in range(0, keys if dropout.rate else 0, ROWS_AT_ONCE):
@@ -221,18 +331,21 @@ def _differentiate_softmax(
 
 
 @inline
-def _write_dmask(p: Plan, b: BackwardPlan, dmask: Ptr, queries: _Queries, at: int, gradients: Ptr, keys: int) -> None:
-    count, step = min(p.panel, queries.size - at), lanes(dmask)
+def _write_dmask(
+    p: Plan, b: BackwardPlan, given: _Operands, queries: _Queries, at: int, j: int, gradients: Ptr, keys: int
+) -> None:
+    count = min(p.panel, queries.size - at)
+    row = queries.first // p.query_block if b.sums_queries else queries.first + at
+    dest = result_row(given.dmask, b.dmask, 0, queries.n, queries.head, row) + j * b.dmask.itemsize
     if not b.sums_queries:
-        dest = dmask + offset(b.dmask, 0, queries.n, queries.head, queries.first + at)
-        unpack_queries(gradients, p.panel, count, keys, dest, b.dmask.row)
+        write_panels(gradients, p.panel, count, keys, dest, b.dmask, given.q)
         return
-    dest = dmask + offset(b.dmask, 0, queries.n, queries.head, queries.first // p.query_block)
+    sums = stored_like(dest, gradients)
     for key in range(keys):
-        total = splat(dmask, 0.0)
-        for i in range(0, count, step):
+        total = splat(sums, 0.0)
+        for i in range(0, count, lanes(sums)):
             total += keep_first(load(gradients + (key * p.panel + i)), count - i, 0.0)
-        dest[key] += lane_sum(total)
+        sums[key] += lane_sum(total)
 
 
 @inline
@@ -243,16 +356,20 @@ def _take_panel(
     """Compute a panel's weights and the gradients of its scores, from row `top` of a block of keys on. Add to dq."""
     scratch, tables, n, head, i = item.scratch, given.tables, queries.n, queries.head, queries.first + at
     scores, slopes = scratch + (p.scores_at + at * p.key_block + top * p.panel), scratch + b.slopes_at
-    gradients, width = scores + (b.gradients_at - p.scores_at), p.value_features
-    left, right = block + (p.keys_at + top * p.features), scratch + (p.queries_at + at * p.features)
-    score_panel(scores, slopes, scratch, p, tables, right, left, given.mask, given.extents, n, head, i, j + top, keys)
-    left, right = block + (p.values_at + top * width), scratch + (b.dy_at + at * width)
-    multiply_panel(scratch, p, tables, b.value_scoring, left, keys, width, right, gradients, 0)
-    maxima, deltas = _maxima_of(item, p, b, queries) + at, scratch + (b.deltas_at + at)
-    dropout = dropout_from(given.dropout, p, n, head, i, j + top)
-    _differentiate_softmax(p, scores, gradients, keys, maxima, maxima + b.padded_queries, deltas, dropout)
+    gradients = scores + (b.gradients_at - p.scores_at)
+    _multiply_by_keys(scratch, p, b, given, queries, at, block, j, top, keys, scores, gradients)
+    maxima, deltas = _maxima_of(item, p, b, queries) + at, _deltas_of(item, p, b, given, queries) + at
+    logarithms, dropout = maxima + b.padded_queries, dropout_from(given.dropout, p, n, head, i, j + top)
+    sums_deltas = is_narrow(given.y) and p.key_block >= p.keys
+    if sums_deltas:
+        totals = scratch + p.totals_at
+        set_vectors(deltas, p.panel, 0.0)
+        set_vectors(totals, p.panel, 0.0)
+        _extend_deltas(p, scores, gradients, keys, maxima, logarithms, deltas, totals, dropout)
+        _finish_deltas(deltas, totals, p.panel, dropout.rate)
+    _differentiate_softmax(p, scores, gradients, keys, maxima, logarithms, deltas, dropout, sums_deltas)
     if address_of(given.dmask):
-        _write_dmask(p, b, given.dmask + (j + top), queries, at, gradients, keys)
+        _write_dmask(p, b, given, queries, at, j + top, gradients, keys)
     if p.formula:
         for place in range(0, keys * p.panel, lanes(scores)):
             store(gradients + place, weighted(load(gradients + place), load(slopes + place)))
@@ -308,7 +425,8 @@ def _enqueue_queries(scratch: Ptr, p: Plan, b: BackwardPlan, given: _Operands, p
     n, head, first, count = _query_block(p, place.n, place.g, number)
     enqueue(scratch, given.q + offset(p.q, 0, n, head, first), count, p.features, p.q.row)
     enqueue(scratch, given.dy + offset(b.dy, 0, n, head, first), count, p.value_features, b.dy.row)
-    enqueue(scratch, given.y + offset(p.y, 0, n, head, first), count, p.value_features, p.y.row)
+    if not is_narrow(given.y):
+        enqueue(scratch, given.y + offset(p.y, 0, n, head, first), count, p.value_features, p.y.row)
 
 
 @inline
@@ -319,13 +437,12 @@ def _look_ahead(item: Item, p: Plan, b: BackwardPlan, given: _Operands, place: _
         _enqueue_queries(scratch, p, b, given, place, following)
         return
     if address_of(given.dk) and address_of(given.dv):
-        dk = given.dk + offset(b.dk, place.query_split, place.n, place.g, place.start)
-        dv = given.dv + offset(b.dv, place.query_split, place.n, place.g, place.start)
-        enqueue(scratch, dk, keys, p.features, b.dk.row)
-        enqueue(scratch, dv, keys, p.value_features, b.dv.row)
+        dk = result_row(given.dk, b.dk, place.query_split, place.n, place.g, place.start)
+        dv = result_row(given.dv, b.dv, place.query_split, place.n, place.g, place.start)
+        enqueue_result(scratch, dk, b.dk, keys, p.features)
+        enqueue_result(scratch, dv, b.dv, keys, p.value_features)
     after = _place_of(p, b, item.number + 1, item.lap)
-    enqueue(scratch, given.k + offset(p.k, 0, after.n, after.g, after.start), keys, p.features, p.k.row)
-    enqueue(scratch, given.v + offset(p.v, 0, after.n, after.g, after.start), keys, p.value_features, p.v.row)
+    _enqueue_keys(scratch, p, given, after.n, after.g, after.start, keys)
     _enqueue_queries(scratch, p, b, given, after, after.query_part)
 
 
@@ -337,24 +454,24 @@ def _take_queries(
     scratch, queries, apart = item.scratch, _query_block(p, place.n, place.g, number), _key_step(p, b)
     seen_start, seen = seen_keys(p, given.extents, place.n, queries.head, queries.first, queries.size)
     seen, sums = min(seen, stop), scratch + p.sums_at
-    dq = given.dq + offset(b.dq, place.key_split, place.n, queries.head, queries.first)
+    dq = result_row(given.dq, b.dq, place.key_split, place.n, queries.head, queries.first)
     resumes = item.lap > 0 or first > place.start
     if resumes and (seen <= first or stop <= seen_start):
         return
     _pack_query_block(scratch, p, b, given, queries)
     if address_of(given.dq) and resumes:
-        pack_queries(dq, b.dq.row, queries.size, p.features, sums, p.panel)
+        pack_queries(stored_like(dq, sums), b.dq.row, queries.size, p.features, sums, p.panel)
     else:
         set_vectors(sums, p.query_block * p.features, 0.0)
     for j in range(first, seen, apart):
         if p.prefetches and j + apart >= seen:
             clear_queue(scratch)
-            enqueue(scratch, dq, queries.size if address_of(given.dq) else 0, p.features, b.dq.row)
+            enqueue_result(scratch, dq, b.dq, queries.size if address_of(given.dq) else 0, p.features)
             _look_ahead(item, p, b, given, place, number + b.query_splits * b.parts)
         block = scratch + (j - first) // apart * p.block_size
         _take_pair(item, p, b, given, queries, block, j, seen_start)
     if address_of(given.dq):
-        unpack_queries(sums, p.panel, queries.size, p.features, dq, b.dq.row)
+        write_panels(sums, p.panel, queries.size, p.features, dq, b.dq, given.q)
 
 
 @inline
@@ -376,14 +493,21 @@ def _take_parts(item: Item, p: Plan, b: BackwardPlan, given: _Operands) -> None:
 @Kernel
 def differentiate(
     item: Item, p: Plan, b: BackwardPlan, tables: Ints, dy: Ptr, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, y: Ptr,
-    logsumexp: Ptr, extents: Ints, dq: Ptr, dk: Ptr, dv: Ptr, dmask: Ptr, scale: float, rate: float, random_key: int,
-    random_start: int,
+    logsumexp: Ptr, extents: Ints, dq: Bytes, dk: Bytes, dv: Bytes, dmask: Bytes, scale: float, rate: float,
+    random_key: int, random_start: int,
 ) -> None:  # fmt: skip
-    """Set the gradients that are not null. dmask must hold zeros if it sums over queries, or if keys are skipped."""
+    """Set the gradients that are not null. dmask must hold zeros if it sums over queries, or if keys are skipped.
+
+    A gradient may have 16 bits only if each of its elements is written once.
+    """
     dropout = Dropout(rate, random_key, random_start)
-    given = _Operands(tables, dy, q, k, v, mask, extents, y, dq, dk, dv, dmask, scale, dropout)
+    given = _Operands(tables, dy, q, k, v, stored_like(mask, q), extents, y, dq, dk, dv, dmask, scale, dropout)
     clear_queue(item.scratch)
     if item.phase == 0:
-        _split_logsumexp(item, p, b, given, logsumexp)
+        n, number = divmod(item.number, p.heads * ceil_div(p.queries, p.query_block))
+        queries = _query_block(p, n, 0, number)
+        _split_logsumexp(item, p, b, given, queries, logsumexp)
+        if is_narrow(y) and p.key_block < p.keys:
+            _sum_deltas(item, p, b, given, queries)
     else:
         _take_parts(item, p, b, given)

@@ -3,23 +3,30 @@
 Causal, padding and window masks have rows of three runs: hidden keys, keys that the mask does not change, and hidden
 keys again. A launch before each pass measures such runs, once for all the heads that share the mask. A panel's *extent*
 is the range of keys that any of its queries may see, and the range that the mask changes for none of them.
+
+A mask is passed as a pointer of q's type, which an additive one has. A boolean one is read through `as_bytes`.
 """
 
 import math
+import sys
 
 from hotloop.kernels.cpu.jit.compiler import inline
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, pointer_at
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_bytes, as_ints, stored_like
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
+from hotloop.kernels.cpu.simd.vector import by_dtype
 
-from .panels import lowest, offset
+from .panels import offset
 from .plan import Plan
 
 _START, _STOP, _PLAIN_START, _PLAIN_STOP, EXTENT_WORDS = range(5)
+# A term up to here is taken for the dtype's lowest value. The first is bfloat16's, which is a little above float32's.
+# That of float16 does not count, since a score can make up for it.
+_LOWEST_32, _LOWEST_64 = -(2 - 2**-7) * 2.0**127, -sys.float_info.max
 
 
 @inline
-def mask_from(p: Plan, mask: Bytes, n: int, head: int, i: int, j: int) -> Bytes:
-    return mask + (offset(p.mask, 0, n, head, i) + j * p.mask.column) * p.mask_itemsize
+def mask_from(p: Plan, mask: Ptr, n: int, head: int, i: int, j: int) -> Ptr:
+    return stored_like(as_bytes(mask) + (offset(p.mask, 0, n, head, i) + j * p.mask.column) * p.mask.itemsize, mask)
 
 
 @inline
@@ -38,39 +45,39 @@ def _run_length(first: Bytes, count: int, itemsize: int, direction: int) -> int:
 
 
 @inline
-def _term(p: Plan, row: Bytes, key: int, like: Ptr) -> float:
+def _term(p: Plan, row: Ptr, key: int) -> float:
     """What the mask adds to a score."""
-    if p.mask_itemsize == 1:
-        return 0.0 if row[key] else -math.inf
-    return pointer_at(address_of(row), like)[key]
+    if p.mask.itemsize == 1:
+        return 0.0 if as_bytes(row)[key] else -math.inf
+    return row[key]
 
 
 @inline
-def _measure_row(p: Plan, row: Bytes, i: int, like: Ptr) -> tuple[int, int, int]:
+def _measure_row(p: Plan, row: Ptr, i: int) -> tuple[int, int, int]:
     """The first key that query `i` may see, the end of the plain keys from there on, and the end of all.
 
     The dtype's lowest value hides a key only if the query surely sees another, whose score is far greater.
     """
-    keys, size = p.keys, p.mask_itemsize
-    first, last = _term(p, row, 0, like), _term(p, row, keys - 1, like)
-    start = _run_length(row, keys, size, 1) if first <= lowest(like) else 0
-    stop = keys - _run_length(row + (keys - 1) * size, keys, size, -1) if last <= lowest(like) else keys
-    term = _term(p, row, start, like) if start < stop else -math.inf
-    if not term > lowest(like) / 2 or p.formula or (p.causal and start > i):
+    keys, size, bits, lowest = p.keys, p.mask.itemsize, as_bytes(row), by_dtype(row, _LOWEST_32, _LOWEST_64)
+    first, last = _term(p, row, 0), _term(p, row, keys - 1)
+    start = _run_length(bits, keys, size, 1) if first <= lowest else 0
+    stop = keys - _run_length(bits + (keys - 1) * size, keys, size, -1) if last <= lowest else keys
+    term = _term(p, row, start) if start < stop else -math.inf
+    if not term > lowest / 2 or p.formula or (p.causal and start > i):
         start, stop = start if first == -math.inf else 0, stop if last == -math.inf else keys
-        term = _term(p, row, start, like) if start < stop else -math.inf
-    return start, start + _run_length(row + start * size, stop - start, size, 1) if term == 0 else start, stop
+        term = _term(p, row, start) if start < stop else -math.inf
+    return start, start + _run_length(bits + start * size, stop - start, size, 1) if term == 0 else start, stop
 
 
 @Kernel
-def measure_mask(item: Item, p: Plan, mask: Bytes, extents: Ints, heads: int, panels: int) -> None:
+def measure_mask(item: Item, p: Plan, mask: Bytes, like: Ptr, extents: Ints, heads: int, panels: int) -> None:
     """Set the extent of one panel, in an array (sequences, heads, panels). The mask's rows are contiguous."""
     rest, panel = divmod(item.number, panels)
     n, head = divmod(rest, heads)
     extent, first = extents + item.number * EXTENT_WORDS, panel * p.panel
     extent[_START], extent[_STOP], extent[_PLAIN_START], extent[_PLAIN_STOP] = p.keys, 0, 0, p.keys
     for i in range(first, min(first + p.panel, p.queries) if p.mask.row else 1):
-        start, plain_stop, stop = _measure_row(p, mask_from(p, mask, n, head, i, 0), i, item.scratch)
+        start, plain_stop, stop = _measure_row(p, mask_from(p, stored_like(mask, like), n, head, i, 0), i)
         extent[_START], extent[_STOP] = min(extent[_START], start), max(extent[_STOP], stop)
         extent[_PLAIN_START], extent[_PLAIN_STOP] = (
             max(extent[_PLAIN_START], start),

@@ -9,10 +9,11 @@ from hotloop.kernels.cpu.gemm.dots import dot_width, multiply_columns
 from hotloop.kernels.cpu.gemm.matvec import matvec
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, call, itemsize, null, pointer_at, prefetch
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, as_bytes, call, itemsize, null, prefetch, stored_like
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import (
     at_least,
+    first_lane,
     fma,
     lane_max,
     lane_sum,
@@ -20,12 +21,11 @@ from hotloop.kernels.cpu.simd.vector import (
     load,
     splat,
     store,
-    store_first,
 )
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
 from .extents import mask_from
-from .panels import add_product, copy_rows, lowest, offset, set_vectors
+from .panels import add_product, copy_rows, lowest, offset, result_row, set_vectors, write_rows
 from .plan import Plan
 from .prefetching import clear_queue
 from .scores import HIDDEN
@@ -42,18 +42,18 @@ def _prefetch_rows(rows: Ptr, pitch: int, count: int, width: int) -> None:
 
 
 @inline
-def _adjust_scores(p: Plan, scores: Ptr, mask: Bytes, n: int, head: int, i: int, j: int, keys: int) -> None:
+def _adjust_scores(p: Plan, scores: Ptr, mask: Ptr, n: int, head: int, i: int, j: int, keys: int) -> None:
     """Apply the formula and the masks to one query's scores, and hide the rest of their last vector."""
     padded = round_up(keys, lanes(scores))
     if p.formula:
         call(p.formula, scores, null(scores), 1, padded, i, j, head, 1)
-    flags, step = mask_from(p, mask, n, head, i, j), p.mask.column
-    if p.mask_itemsize == 1:
+    terms, step = mask_from(p, mask, n, head, i, j), p.mask.column
+    if p.mask.itemsize == 1:
         for key in range(keys):
-            if not flags[key * step]:
+            if not as_bytes(terms)[key * step]:
                 scores[key] = HIDDEN
-    elif p.mask_itemsize:
-        copy_block(pointer_at(address_of(flags), scores), 0, step, scores, 0, 1, 1, keys, 1)
+    elif p.mask.itemsize:
+        copy_block(terms, 0, step, scores, 0, 1, 1, keys, 1)
     for key in range(max(min(keys, i + 1 - j), 0) if p.causal else keys, padded):
         scores[key] = HIDDEN
 
@@ -78,7 +78,7 @@ def _extend_softmax(scores: Ptr, keys: int, maximum: Ptr, total: Ptr, sums: Ptr,
 
 @Kernel
 def attend_few(
-    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, y: Ptr, logsumexp: Ptr, split_totals: Ptr,
+    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, y: Bytes, logsumexp: Ptr, split_totals: Ptr,
     rows: int, scale: float, rate: float, random_key: int, random_start: int,
 ) -> None:  # fmt: skip
     """Set y and `logsumexp`, which has so many `rows`; or their copies for one split of the keys, and its totals."""
@@ -91,7 +91,7 @@ def attend_few(
     for member in range(group):
         source, dest = q + offset(p.q, 0, n, g * group + member, 0), queries + member * p.queries * p.features
         copy_rows(source, p.q.row, dest, p.features, p.queries, p.features, scale, 0)
-    set_vectors(maxima, count * step, lowest(q))
+    set_vectors(maxima, count * step, lowest(maxima))
     set_vectors(totals, count * step, 0.0)
     set_vectors(sums, count * pitch, 0.0)
     clear_queue(scratch)
@@ -105,7 +105,7 @@ def attend_few(
             multiply_columns(queries, table, count, p.features, right, p.k.row, keys - key, scores + key)
         for row in range(count):
             head, i, weights = g * group + row // p.queries, row % p.queries, scores + row * p.key_block
-            _adjust_scores(p, weights, mask, n, head, i, j, keys)
+            _adjust_scores(p, weights, stored_like(mask, q), n, head, i, j, keys)
             noise = dropout_from(dropout, p, n, head, i, j)
             _extend_softmax(weights, keys, maxima + row * step, totals + row * step, sums + row * pitch, width, noise)
         if count == 1:
@@ -116,8 +116,7 @@ def attend_few(
             add_product(scratch, p, tables, p.weighting, scores, 0, count, 0, keys, values, sums, pitch)
     first_row = split * rows + (n * p.groups + g) * count
     for row in range(count):
-        maximum, total = load(maxima + row * step), splat(q, lane_sum(load(totals + row * step)))
+        maximum, total = load(maxima + row * step), splat(totals, lane_sum(load(totals + row * step)))
         factor = finish_softmax(maximum, total, 1, logsumexp, split_totals, first_row + row) * (1 / (1 - rate))
-        dest = y + offset(p.y, split, n, g * group + row // p.queries, row % p.queries)
-        for at in range(0, width, step):
-            store_first(dest + at, load(sums + (row * pitch + at)) * factor, width - at)
+        result = result_row(y, p.y, split, n, g * group + row // p.queries, row % p.queries)
+        write_rows(sums + row * pitch, pitch, 1, width, first_lane(factor), result, p.y, q, 0)

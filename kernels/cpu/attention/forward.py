@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, null
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, null, stored_like
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, scratch_note
 from hotloop.kernels.cpu.simd.vector import (
     at_least,
@@ -25,15 +25,17 @@ from hotloop.kernels.cpu.simd.vector import (
 from .extents import seen_keys
 from .panels import (
     copy_rows,
+    enqueue_result,
     load_rows,
     lowest,
     multiply_panel,
     offset,
     pack_queries,
+    result_row,
     set_vectors,
     store_rows,
     transpose,
-    unpack_queries,
+    write_panels,
 )
 from .plan import ROWS_AT_ONCE, Plan, Strides
 from .prefetching import clear_queue, enqueue
@@ -97,15 +99,15 @@ def _enqueue_keys(item: Item, p: Plan, k: Ptr, v: Ptr, place: _Place, j: int) ->
 
 
 @inline
-def _look_ahead(item: Item, p: Plan, q: Ptr, k: Ptr, v: Ptr, y: Ptr, place: _Place, j: int, stop: int) -> None:
+def _look_ahead(item: Item, p: Plan, q: Ptr, k: Ptr, v: Ptr, y: Bytes, place: _Place, j: int, stop: int) -> None:
     """Queue what follows the block of keys from `j` on: the next block; and near the end, y and the next item."""
     scratch, left = item.scratch, ceil_div(stop - j, p.key_block)
     if left > 1:
         clear_queue(scratch)
         _enqueue_keys(item, p, k, v, place, j + p.key_block)
     if left == 2 or (left == 1 and j == place.start):
-        result = y + offset(p.y, place.split, place.n, place.head, place.first)
-        enqueue(scratch, result, place.size, p.value_features, p.y.row)
+        result = result_row(y, p.y, place.split, place.n, place.head, place.first)
+        enqueue_result(scratch, result, p.y, place.size, p.value_features)
         after = _place_of(p, item.number + 1)
         enqueue(scratch, q + offset(p.q, 0, after.n, after.head, after.first), after.size, p.features, p.q.row)
         _enqueue_keys(item, p, k, v, after, after.start)
@@ -122,17 +124,17 @@ def _drop_weights(p: Plan, weights: Ptr, keys: int, dropout: Dropout) -> None:
 
 @Kernel
 def attend(
-    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, extents: Ints, y: Ptr, logsumexp: Ptr,
+    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, extents: Ints, y: Bytes, logsumexp: Ptr,
     split_totals: Ptr, rows: int, scale: float, rate: float, random_key: int, random_start: int,
 ) -> None:  # fmt: skip
     """Set y and `logsumexp`, which has so many `rows`; or their copies for one split of the keys, and its totals."""
     scratch, panel, width, place = item.scratch, p.panel, p.value_features, _place_of(p, item.number)
     n, head, _, split, _, first, count, start = place
-    padded, dropout = round_up(count, panel), Dropout(rate, random_key, random_start)
+    padded, dropout, terms = round_up(count, panel), Dropout(rate, random_key, random_start), stored_like(mask, q)
     queries, sums, scores = scratch + p.queries_at, scratch + p.sums_at, scratch + p.scores_at
     maxima, totals = scratch + p.maxima_at, scratch + p.totals_at
     pack_queries(q + offset(p.q, 0, n, head, first), p.q.row, count, p.features, queries, panel)
-    set_vectors(maxima, padded, lowest(q))
+    set_vectors(maxima, padded, lowest(maxima))
     set_vectors(totals, padded, 0.0)
     clear_queue(scratch)
     may_skip_start = address_of(extents) != 0 or (p.causal != 0 and start > 0)  # or else the first block sets the sums
@@ -150,19 +152,19 @@ def attend(
             keys = min(high, j + p.key_block, stop) - low
             if keys > 0:
                 left, values = block + (p.keys_at + (low - j) * p.features), block + (p.values_at + low - j)
-                score_panel(scores, null(q), scratch, p, tables, right, left, mask, extents, n, head, i, low, keys)
+                score_panel(scores, null(sums), scratch, p, tables, right, left, terms, extents, n, head, i, low, keys)
                 extend_softmax(scores, keys, panel, maxima + at, totals + at, weighted, width * add)
                 if rate:
                     _drop_weights(p, scores, keys, dropout_from(dropout, p, n, head, i, low))
                 multiply_panel(scratch, p, tables, p.weighting, values, width, keys, scores, weighted, add)
     row = split * rows + (n * p.heads + head) * p.queries + first
-    for at in range(0, count, lanes(q)):
+    for at in range(0, count, lanes(sums)):
         factor = finish_softmax(load(maxima + at), load(totals + at), count - at, logsumexp, split_totals, row + at)
         factor *= 1 / (1 - rate)
         column = sums + (at // panel * panel * width + at % panel)
         for feature in range(0, width * panel, panel):
             store(column + feature, load(column + feature) * factor)
-    unpack_queries(sums, panel, count, width, y + offset(p.y, split, n, head, first), p.y.row)
+    write_panels(sums, panel, count, width, result_row(y, p.y, split, n, head, first), p.y, q)
 
 
 @Kernel
@@ -174,16 +176,17 @@ def merge_splits(
     flat_head, number = divmod(item.number, ceil_div(p.queries, p.query_block))
     n, head = divmod(flat_head, p.heads)
     for i in range(number * p.query_block, min((number + 1) * p.query_block, p.queries)):
-        row, maximum, total = flat_head * p.queries + i, splat(y, lowest(y)), splat(y, 0.0)
+        row, maximum, total = flat_head * p.queries + i, splat(maxima, lowest(maxima)), splat(totals, 0.0)
         for split in range(p.key_splits):
             maximum = at_least(maximum, maxima[split * rows + row])
         for split in range(p.key_splits):
             weight = weight_of(maxima[split * rows + row] - maximum) * totals[split * rows + row]
             weights[split] = first_lane(weight)
             total += weight
-        factor, dest = finish_softmax(maximum, total, 1, logsumexp, null(y), row), y + offset(strides, 0, n, head, i)
+        factor = finish_softmax(maximum, total, 1, logsumexp, null(totals), row)
+        dest = y + offset(strides, 0, n, head, i)
         for at in range(0, width, lanes(y)):
-            value = splat(y, 0.0)
+            value = splat(copies, 0.0)
             for split in range(p.key_splits):
                 value = fma(load_first(copies + ((split * rows + row) * width + at), width - at), weights[split], value)
             store_first(dest + at, value * factor, width - at)

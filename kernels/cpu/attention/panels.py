@@ -1,4 +1,8 @@
-"""Attention's operands as the micro-kernel takes them, and its products."""
+"""Attention's operands as the micro-kernel takes them, and its products.
+
+The scratch of 16-bit operands is float32. So is a result to which more will be added, and the shapes decide which those
+are. The kernels therefore take their results as bytes, and one compiled variant writes either dtype.
+"""
 
 import sys
 from typing import Any
@@ -10,7 +14,7 @@ from numba import types
 from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.gemm.microkernel import ROW_WORDS, STRETCH, multiply_and_fetch
 from hotloop.kernels.cpu.jit.compiler import inline, routine
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, call, itemsize, null, primitive
+from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, call, is_narrow, itemsize, null, primitive, stored_like
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.simd.formulas import load_each, store_each
 from hotloop.kernels.cpu.simd.tile import transpose_square
@@ -29,7 +33,7 @@ from hotloop.kernels.cpu.simd.vector import (
 from hotloop.kernels.cpu.tuning import TILE_BYTES, TILE_ROWS
 
 from .plan import ROWS_AT_ONCE, Plan, Product, Strides
-from .prefetching import dequeue, has_queued
+from .prefetching import dequeue, enqueue, has_queued
 
 _ROWS = tuple(range(ROWS_AT_ONCE))
 _LOWEST_32, _LOWEST_64 = float(np.finfo(np.float32).min), -sys.float_info.max
@@ -38,6 +42,16 @@ _LOWEST_32, _LOWEST_64 = float(np.finfo(np.float32).min), -sys.float_info.max
 @inline
 def offset(strides: Strides, split: int, n: int, head: int, row: int) -> int:
     return split * strides.split + n * strides.batch + head * strides.head + row * strides.row
+
+
+@inline
+def result_row(result: Bytes, strides: Strides, split: int, n: int, head: int, row: int) -> Bytes:
+    return result + offset(strides, split, n, head, row) * strides.itemsize
+
+
+@inline
+def enqueue_result(scratch: Ptr, first: Bytes, strides: Strides, rows: int, width: int) -> None:
+    enqueue(scratch, first, rows, width * strides.itemsize, strides.row * strides.itemsize)
 
 
 @inline
@@ -121,9 +135,31 @@ def pack_queries(rows: Ptr, pitch: int, count: int, features: int, panels: Ptr, 
 
 
 @inline
-def unpack_queries(panels: Ptr, panel: int, count: int, features: int, rows: Ptr, pitch: int) -> None:
+def _is_rounded(strides: Strides, q: Ptr) -> bool:
+    """Whether a result has 16 bits, as q has. Otherwise it has the dtype of the scratch."""
+    return is_narrow(q) and strides.itemsize == itemsize(q)
+
+
+@inline
+def write_panels(panels: Ptr, panel: int, count: int, features: int, result: Bytes, strides: Strides, q: Ptr) -> None:
+    """Transpose panels into a result's rows, one for each query."""
     for i in range(0, count, panel):
-        transpose(panels + i * features, panel, rows + i * pitch, pitch, features, min(panel, count - i))
+        source, at, queries = panels + i * features, i * strides.row, min(panel, count - i)
+        if _is_rounded(strides, q):
+            transpose(source, panel, stored_like(result, q) + at, strides.row, features, queries)
+        else:
+            transpose(source, panel, stored_like(result, panels) + at, strides.row, features, queries)
+
+
+@inline
+def write_rows(
+    sums: Ptr, pitch: int, rows: int, width: int, factor: float, result: Bytes, strides: Strides, q: Ptr, add: int
+) -> None:
+    """Set a result's rows, or `add` to them, a multiple of some sums."""
+    if _is_rounded(strides, q):
+        copy_rows(sums, pitch, stored_like(result, q), strides.row, rows, width, factor, add)
+    else:
+        copy_rows(sums, pitch, stored_like(result, sums), strides.row, rows, width, factor, add)
 
 
 @routine

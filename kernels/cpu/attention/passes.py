@@ -9,6 +9,7 @@ import numpy as np
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.dtypes import widened
 from hotloop.kernels.core.integers import ceil_div
 from hotloop.kernels.core.problems import Attention
 from hotloop.kernels.core.views import planner_of
@@ -33,12 +34,12 @@ def _strides(array: Array | None) -> Strides:
     if array is None:
         return Strides()
     steps = [step if length > 1 else 0 for length, step in zip(array.shape, layout.element_strides(array), strict=True)]
-    return Strides(*[0] * (5 - array.ndim), *steps)
+    return Strides(*[0] * (5 - array.ndim), *steps, array.itemsize)
 
 
 def _bind(p: Plan, q: Array, k: Array, v: Array, mask: Array | None, y: Array) -> None:
     p.q, p.k, p.v, p.mask, p.y = map(_strides, (q, k, v, mask, y))
-    p.microkernel, p.mask_itemsize = tile_microkernel.address(q.dtype), 0 if mask is None else mask.itemsize
+    p.microkernel = tile_microkernel.address(widened(q.dtype))
 
 
 def _extents(p: Plan, q: Array, mask: Array | None) -> Array | None:
@@ -50,7 +51,8 @@ def _extents(p: Plan, q: Array, mask: Array | None) -> Array | None:
     extents = planner_of(q).empty((*shape, EXTENT_WORDS), np.dtype(np.int64))
     p.extents, items = _strides(extents), math.prod(shape)
     work = items * (p.panel if p.mask.row else 1) * ceil_div(p.keys * mask.itemsize, 2)
-    measure_mask.add_step(q.dtype, Schedule(items, work=work), p, mask, extents, *shape[1:])
+    dtype = widened(q.dtype) if mask.dtype == bool else mask.dtype
+    measure_mask.add_step(dtype, Schedule(items, work=work), p, mask, dtype, extents, *shape[1:])
     return extents
 
 
@@ -60,13 +62,14 @@ def _numbers(problem: Attention) -> tuple[Any, ...]:
 
 def forward(problem: Attention, q: Array, k: Array, v: Array, mask: Array | None, y: Array, logsumexp: Array) -> None:
     """Set y and the dense `logsumexp`. The mask has the shape of all scores, with any strides."""
-    kernel, plan = (attend_few, plan_few_queries) if has_few_queries(problem, q.itemsize) else (attend, plan_forward)
-    p, tables, schedule = plan(problem, q.itemsize)
+    itemsize = logsumexp.itemsize
+    kernel, plan = (attend_few, plan_few_queries) if has_few_queries(problem, itemsize) else (attend, plan_forward)
+    p, tables, schedule = plan(problem, itemsize)
     if problem.score is not None:
-        p.formula = formula_routine(problem.score.source, False).address(q.dtype)
+        p.formula = formula_routine(problem.score.source, False).address(logsumexp.dtype)
     results: tuple[Any, ...] = y, logsumexp, None
     if p.key_splits > 1:
-        results = tuple(layout.empty((p.key_splits, *like.shape), q) for like in (y, logsumexp, logsumexp))
+        results = tuple(layout.empty((p.key_splits, *like.shape), logsumexp) for like in (y, logsumexp, logsumexp))
     _bind(p, q, k, v, mask, results[0])
     masks = (mask,) if kernel is attend_few else (mask, _extents(p, q, mask))
     kernel.add_step(q.dtype, schedule, p, tables, q, k, v, *masks, *results, logsumexp.size, *_numbers(problem))
@@ -75,38 +78,59 @@ def forward(problem: Attention, q: Array, k: Array, v: Array, mask: Array | None
             problem.batch * p.heads * ceil_div(p.queries, p.query_block),
             results[0].nbytes // VECTOR_BYTES * 4,
         )
-        schedule = Schedule(items, scratch_bytes=p.key_splits * q.itemsize, work=work)
+        schedule = Schedule(items, scratch_bytes=p.key_splits * itemsize, work=work)
         merge_splits.add_step(q.dtype, schedule, p, *results, logsumexp.size, y, _strides(y), logsumexp)
 
 
-def _copies(gradient: Array | None, splits: int) -> Array | None:
-    return gradient if gradient is None or splits == 1 else layout.empty((splits, *gradient.shape), gradient)
+def _unrounded(gradient: Array) -> Array:
+    """An array to add terms to: the gradient itself, or one of float32 in the place of one of 16 bits."""
+    if gradient.dtype == widened(gradient.dtype):
+        return gradient
+    return layout.empty(gradient.shape, layout.widened(gradient), layout.last_axis_fastest(gradient))
+
+
+def _written(gradient: Array | None, splits: int, is_added_to: bool) -> Array | None:
+    """What the kernel writes for a gradient: a copy for each split, sums that it adds to, or the gradient itself."""
+    if gradient is None:
+        return None
+    if splits > 1:
+        return layout.empty((splits, *gradient.shape), layout.widened(gradient))
+    return _unrounded(gradient) if is_added_to else gradient
 
 
 def _sum_into(terms: Array, dest: Array, add: bool) -> None:
-    shape = (1,) * (terms.ndim - dest.ndim) + dest.shape
-    layout.copy(sum_to(terms, shape, layout.row_major(terms.ndim)).reshape(dest.shape), dest, add=add)
+    if terms.shape != dest.shape:
+        shape = (1,) * (terms.ndim - dest.ndim) + dest.shape
+        terms = sum_to(terms, shape, layout.row_major(terms.ndim)).reshape(dest.shape)
+    layout.copy(terms, dest, add=add)
 
 
 def _backward_of_heads(
     problem: Attention, first_head: int, first_score: int, inputs: list[Any], gradients: list[Any], adds_dmask: bool
 ) -> None:
     """One launch, for the heads that the arrays have. A gradient with several owners is the sum of their copies."""
-    dy, q, k, v, mask, y, _ = inputs
+    dy, q, k, v, mask, y, logsumexp = inputs
     dq, dk, dv, dmask = gradients
-    p, b, tables, schedule = plan_backward(problem, q.itemsize)
+    p, b, tables, schedule = plan_backward(problem, logsumexp.itemsize)
     p.first_head, p.first_score = first_head, first_score
     if problem.score is not None:
-        p.formula = formula_routine(problem.score.with_slope, True).address(q.dtype)
+        p.formula = formula_routine(problem.score.with_slope, True).address(logsumexp.dtype)
     _bind(p, q, k, v, mask, y)
     extents = _extents(p, q, mask)
-    written = [_copies(dq, p.key_splits), _copies(dk, b.query_splits), _copies(dv, b.query_splits), dmask]
+    written: list[Any] = [
+        _written(dq, p.key_splits, b.parts > 1 or p.keys > p.kept_blocks * p.key_block),
+        *(_written(gradient, b.query_splits, b.parts > 1) for gradient in (dk, dv)),
+        dmask,
+    ]
     if dmask is not None:
         b.sums_queries = dmask.shape[2] < p.queries
         shape = problem.batch, p.heads, ceil_div(p.queries, p.query_block) if b.sums_queries else p.queries, p.keys
-        terms = written[3] = dmask if dmask.shape == shape and not adds_dmask else layout.empty(shape, q)
+        if dmask.shape != shape or adds_dmask:
+            written[3] = layout.empty(shape, logsumexp)
+        elif b.sums_queries:
+            written[3] = _unrounded(dmask)
         if b.sums_queries or p.causal or extents is not None:
-            terms.fill(0)
+            written[3].fill(0)
     b.dy, b.dq, b.dk, b.dv, b.dmask = map(_strides, (dy, *written))
     differentiate.add_step(q.dtype, schedule, p, b, tables, *inputs, extents, *written, *_numbers(problem))
     for copies, gradient in zip(written, gradients, strict=True):
@@ -118,7 +142,8 @@ def _launches(problem: Attention, dmask: Array | None) -> Iterator[tuple[range, 
     """The sequences and the heads of keys of each launch: all at once, unless dmask's terms would take much memory."""
     batch, groups = problem.batch, problem.groups
     if dmask is not None and dmask.shape[:2] != (batch, problem.heads):
-        fitting = max(_DMASK_BYTES // (problem.heads // groups * dmask[0, 0].nbytes), 1)
+        head_bytes = dmask[0, 0].size * widened(dmask.dtype).itemsize
+        fitting = max(_DMASK_BYTES // (problem.heads // groups * head_bytes), 1)
         batch, groups = max(fitting // groups, 1), min(fitting, groups)
     for n, g in itertools.product(range(0, problem.batch, batch), range(0, problem.groups, groups)):
         yield range(n, min(n + batch, problem.batch)), range(g, min(g + groups, problem.groups))
@@ -128,18 +153,24 @@ def backward(
     problem: Attention, dy: Array, q: Array, k: Array, v: Array, mask: Array | None, y: Array, logsumexp: Array,
     dq: Array | None, dk: Array | None, dv: Array | None, dmask: Array | None,
 ) -> None:  # fmt: skip
-    """Set the gradients that are given. dmask is dense, and is summed over its axes of length 1."""
-    group = problem.heads // problem.groups
-    for sequences, groups in _launches(problem, dmask):
+    """Set the gradients that are given. dmask is dense, and is summed over its axes of length 1.
+
+    Beside operands of 16 bits, a gradient may be float32.
+    """
+    group, launches = problem.heads // problem.groups, list(_launches(problem, dmask))
+    dmask_sums = _unrounded(dmask) if dmask is not None and len(launches) > 1 else dmask
+    for sequences, groups in launches:
         n, g = slice(sequences.start, sequences.stop), slice(groups.start, groups.stop)
         h = slice(groups.start * group, groups.stop * group)
         arrays = zip((dy, q, k, v, mask, y, logsumexp, dq, dk, dv), (h, h, g, g, h, h, h, h, g, g), strict=True)
         parts = [None if array is None else array[n, heads] for array, heads in arrays]
         dmask_part, adds = None, False
-        if dmask is not None:
-            by_sequence, by_head = dmask.shape[0] > 1, dmask.shape[1] > 1
-            dmask_part = dmask[n if by_sequence else slice(None), h if by_head else slice(None)]
+        if dmask_sums is not None:
+            by_sequence, by_head = dmask_sums.shape[0] > 1, dmask_sums.shape[1] > 1
+            dmask_part = dmask_sums[n if by_sequence else slice(None), h if by_head else slice(None)]
             adds = (n.start > 0 and not by_sequence) or (h.start > 0 and not by_head)
         launch = problem._replace(batch=len(sequences), heads=len(groups) * group, groups=len(groups))
         first_score = (n.start * problem.heads + h.start) * problem.queries * problem.keys % 2**32
         _backward_of_heads(launch, h.start, first_score, parts[:7], [*parts[7:], dmask_part], adds)
+    if dmask_sums is not None:
+        layout.write_back(dmask_sums, dmask)

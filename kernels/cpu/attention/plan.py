@@ -2,6 +2,7 @@
 
 Scores are held transposed, in *panels* with a row for each key and a lane for each query. So a query's maximum and sum
 are taken lane by lane, and a panel of weights is a packed B for the next product as it stands.
+An `itemsize` that is passed here is that of the scratch, which is float32 for operands of 16 bits.
 """
 
 import functools
@@ -15,17 +16,26 @@ from hotloop.kernels.cpu.jit.integers import spread_pitch
 from hotloop.kernels.cpu.jit.memory import Struct, struct
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime.launcher import Schedule
-from hotloop.kernels.cpu.tuning import BLOCK_BYTES, ITEM_WORK, ITEMS, LINE_BYTES, TILE_BYTES, TILE_ROWS, TILE_VECTORS
+from hotloop.kernels.cpu.tuning import (
+    ATTENTION_BACKWARD_KEYS,
+    ATTENTION_BACKWARD_QUERIES,
+    ATTENTION_CACHED_BYTES,
+    ATTENTION_FORWARD_KEYS,
+    ATTENTION_KEPT_BYTES,
+    ATTENTION_STREAMED_KEYS,
+    BLOCK_BYTES,
+    ITEM_WORK,
+    ITEMS,
+    LINE_BYTES,
+    TILE_ROWS,
+    TILE_VECTORS,
+)
 
 from .prefetching import QUEUE_BYTES
 
 ROWS_AT_ONCE = 4  # of a panel that go through an exponential together, which hides its latency
 KEY_MULTIPLE = 12  # a block of keys has whole tiles and whole groups of `ROWS_AT_ONCE`
-_FORWARD_KEYS = min((24 << 10) // TILE_BYTES, 264)  # the most in a block: a panel of their scores stays in L1
-_BACKWARD_KEYS, _BACKWARD_QUERIES = 132, 128  # the most in a block: the weights and their gradients stay in L2
-_STREAMED_KEYS = 64  # in a block for few queries: its values are prefetched while its keys are multiplied
-_KEPT_BYTES = 1 << 20  # the most for packed keys and values that several blocks of queries use
-_CACHED_BYTES = 2 * BLOCK_BYTES
+QUERY_STATISTICS = 3  # that the backward pass shares for each query: two terms of its logsumexp, and its delta
 _FEW_ITEMS = 8  # to get so many items, the work is cut finer than is efficient on one core
 _PACKING_WORK = 6  # vector instructions for a vector of an operand
 _SOFTMAX_WORK = 24  # vector instructions for a vector of scores
@@ -40,6 +50,7 @@ class Strides(Struct):
     head: int
     row: int
     column: int
+    itemsize: int  # 0 for no array, and 1 for a boolean mask
 
 
 @struct
@@ -65,7 +76,6 @@ class Plan(Struct):
     first_score: int
     microkernel: int  # addresses; `formula` is 0 without a score function
     formula: int
-    mask_itemsize: int  # 0 without a mask, and 1 for a boolean one
     q: Strides
     k: Strides
     v: Strides
@@ -164,7 +174,7 @@ class _Scratch:
 def _described(problem: Attention, itemsize: int) -> Plan:
     sizes = "heads", "groups", "queries", "keys", "features", "value_features", "causal"
     rows = problem.batch * (problem.heads * problem.queries + problem.groups * problem.keys)
-    prefetches = rows * (problem.features + problem.value_features) * itemsize > _CACHED_BYTES
+    prefetches = rows * (problem.features + problem.value_features) * itemsize > ATTENTION_CACHED_BYTES
     return Plan(**{name: getattr(problem, name) for name in sizes}, prefetches=prefetches)
 
 
@@ -222,10 +232,10 @@ def plan_forward(problem: Attention, itemsize: int) -> tuple[Plan, Tables, Sched
     p.query_block = even_size(p.queries, min(length, max(2 * BLOCK_BYTES // (width * itemsize), 64)), p.panel)
     items = heads * ceil_div(p.queries, p.query_block)
     length = ceil_div(keys, _pieces(items, keys, 2048, 256, work))
-    p.key_block = _key_block(length, _FORWARD_KEYS, problem, itemsize)
+    p.key_block = _key_block(length, ATTENTION_FORWARD_KEYS, problem, itemsize)
     p.transposed_pitch, p.split_length = _pitch(p.key_block, itemsize), round_up(length, p.key_block)
     p.key_splits = ceil_div(keys, p.split_length)
-    is_shared = items > problem.batch * p.groups and p.split_length * width * itemsize <= _KEPT_BYTES
+    is_shared = items > problem.batch * p.groups and p.split_length * width * itemsize <= ATTENTION_KEPT_BYTES
     p.kept_blocks = p.split_length // p.key_block if is_shared else 1
     tables, (p.scoring, p.weighting) = _tables(
         _Matrix(p.key_block, p.features, p.panel, p.features),
@@ -246,7 +256,7 @@ def plan_few_queries(problem: Attention, itemsize: int) -> tuple[Plan, Tables, S
     maximum and for its total."""
     p, scratch, work = _described(problem, itemsize), _Scratch(itemsize), _work(problem, itemsize, 1)
     items, keys, lanes = problem.batch * p.groups, _seen_keys(problem), VECTOR_BYTES // itemsize
-    p.query_block, p.key_block = p.heads // p.groups * p.queries, _STREAMED_KEYS
+    p.query_block, p.key_block = p.heads // p.groups * p.queries, ATTENTION_STREAMED_KEYS
     p.split_length = round_up(ceil_div(keys, _pieces(items, keys, 2048, 256, work)), p.key_block)
     p.key_splits = ceil_div(keys, p.split_length)
     pitch = round_up(p.value_features, lanes)
@@ -278,9 +288,9 @@ def plan_backward(problem: Attention, itemsize: int) -> tuple[Plan, BackwardPlan
     p.panel = _panel(p.queries, itemsize)
     length = ceil_div(p.queries, ceil_div(b.parts * b.query_splits, group))
     fitting = BLOCK_BYTES // (itemsize * (p.features + p.value_features))
-    p.query_block = even_size(length, clip(fitting, 64, _BACKWARD_QUERIES), p.panel)
+    p.query_block = even_size(length, clip(fitting, 64, ATTENTION_BACKWARD_QUERIES), p.panel)
     length = ceil_div(p.keys, b.parts * p.key_splits)
-    p.key_block = _key_block(length, _BACKWARD_KEYS, problem, itemsize)
+    p.key_block = _key_block(length, ATTENTION_BACKWARD_KEYS, problem, itemsize)
     b.key_pitch, b.value_pitch = round_up(p.features, lanes), round_up(p.value_features, lanes)
     p.transposed_pitch, b.padded_queries = _pitch(p.key_block, itemsize), round_up(p.queries, p.panel)
     by_panel = p.query_block, p.panel, p.key_block * p.panel
@@ -293,14 +303,14 @@ def plan_backward(problem: Attention, itemsize: int) -> tuple[Plan, BackwardPlan
     )
     p.queries_at, p.sums_at, b.q_rows_at = (scratch.take(p.query_block * b.key_pitch) for _ in range(3))
     b.dy_at, b.dy_rows_at = (scratch.take(p.query_block * b.value_pitch) for _ in range(2))
-    b.deltas_at = scratch.take(p.query_block)
+    b.deltas_at, p.totals_at = scratch.take(p.query_block), scratch.take(p.query_block)
     p.scores_at, b.gradients_at = (scratch.take(p.query_block * p.key_block) for _ in range(2))
     b.slopes_at, p.mask_at = scratch.take(p.key_block * p.panel), scratch.take(2 * p.key_block * p.panel)
     p.keys_at, b.dk_at = (scratch.take(p.key_block * b.key_pitch) for _ in range(2))
     b.transposed_keys_at = scratch.take(p.features * p.transposed_pitch)
     p.values_at, b.dv_at = (scratch.take(p.key_block * b.value_pitch) for _ in range(2))
     p.block_size = scratch.size - p.keys_at
-    p.kept_blocks = even_size(ceil_div(length, p.key_block), _KEPT_BYTES // (p.block_size * itemsize), 1)
+    p.kept_blocks = even_size(ceil_div(length, p.key_block), ATTENTION_KEPT_BYTES // (p.block_size * itemsize), 1)
     scratch.take((p.kept_blocks - 1) * p.block_size)
     heads = problem.batch * p.heads
     schedule = Schedule(
@@ -308,7 +318,7 @@ def plan_backward(problem: Attention, itemsize: int) -> tuple[Plan, BackwardPlan
         second=problem.batch * p.groups * b.query_splits * p.key_splits * b.parts,
         iterations=b.parts,
         scratch_bytes=scratch.size * itemsize,
-        shared_bytes=2 * heads * b.padded_queries * itemsize,
+        shared_bytes=QUERY_STATISTICS * heads * b.padded_queries * itemsize,
         work=work,
     )
     return p, b, tables, schedule

@@ -1,13 +1,14 @@
 """A queue of the rows that an item will read or write next, which the micro-kernel prefetches as it multiplies.
 
 The rows of a head usually lie far apart, where the hardware prefetcher does not follow them. The queue is at the start
-of the scratch: the number of the region in progress, the number of regions, and the four fields of each.
+of the scratch: the number of the region in progress, the number of regions, and the four fields of each, in
+bytes.
 """
 
 from hotloop.kernels.cpu.gemm.prefetching import Region
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import round_up
-from hotloop.kernels.cpu.jit.memory import Ptr, address_of, as_ints, itemsize, pointer_at
+from hotloop.kernels.cpu.jit.memory import Bytes, Ptr, address_of, as_bytes, as_ints, itemsize, pointer_at
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
 _CURRENT, _COUNT, _HEAD = range(3)
@@ -24,11 +25,12 @@ def clear_queue(scratch: Ptr) -> None:
 
 
 @inline
-def enqueue(scratch: Ptr, start: Ptr, rows: int, length: int, pitch: int) -> None:
+def enqueue(scratch: Ptr, start: Ptr | Bytes, rows: int, length: int, pitch: int) -> None:
     queue = as_ints(scratch)
     if rows > 0 and queue[_COUNT] < _MOST_REGIONS:
         entry = queue + (_HEAD + queue[_COUNT] * _FIELDS)
-        entry[_START], entry[_ROWS], entry[_LENGTH], entry[_PITCH] = address_of(start), rows, length, pitch
+        entry[_START], entry[_ROWS] = address_of(start), rows
+        entry[_LENGTH], entry[_PITCH] = length * itemsize(start), pitch * itemsize(start)
         queue[_COUNT] += 1
 
 
@@ -42,9 +44,9 @@ def dequeue(scratch: Ptr, turns: int) -> Region:
     """Take as many rows as the micro-kernel can prefetch in so many turns."""
     queue = as_ints(scratch)
     entry = queue + (_HEAD + queue[_CURRENT] * _FIELDS)
-    rows = min(turns * _TURN_BYTES // round_up(entry[_LENGTH] * itemsize(scratch), _TURN_BYTES), entry[_ROWS])
-    region = Region(pointer_at(entry[_START], scratch), rows, entry[_LENGTH], entry[_PITCH])
-    entry[_START] += rows * entry[_PITCH] * itemsize(scratch)
+    rows = min(turns * _TURN_BYTES // round_up(entry[_LENGTH], _TURN_BYTES), entry[_ROWS])
+    region = Region(pointer_at(entry[_START], as_bytes(scratch)), rows, entry[_LENGTH], entry[_PITCH])
+    entry[_START] += rows * entry[_PITCH]
     entry[_ROWS] -= rows
     queue[_CURRENT] += entry[_ROWS] == 0
     return region

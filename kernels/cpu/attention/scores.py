@@ -10,7 +10,7 @@ from llvmlite import ir
 from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.jit.compiler import Routine, inline, routine
 from hotloop.kernels.cpu.jit.integers import clip
-from hotloop.kernels.cpu.jit.memory import I8, Bytes, Ints, Ptr, address_of, call, pointer_at, primitive
+from hotloop.kernels.cpu.jit.memory import I8, Ints, Ptr, as_bytes, call, primitive
 from hotloop.kernels.cpu.simd.formulas import compiled, specialised
 from hotloop.kernels.cpu.simd.vector import VectorType, lanes, load, splat, store, where
 
@@ -63,31 +63,30 @@ def formula_routine(source: str, with_slope: bool) -> Routine:
 
 
 @inline
-def _mask_keys(p: Plan, scores: Ptr, keys: int, mask: Bytes) -> None:
+def _mask_keys(p: Plan, scores: Ptr, keys: int, mask: Ptr) -> None:
     """Apply a mask that is the same for all queries, as one for padding is."""
-    terms = pointer_at(address_of(mask), scores)
     for key in range(keys):
         row = scores + key * p.panel
-        if p.mask_itemsize == 1:
-            if not mask[key * p.mask.column]:
+        if p.mask.itemsize == 1:
+            if not as_bytes(mask)[key * p.mask.column]:
                 set_vectors(row, p.panel, HIDDEN)
-        elif terms[key * p.mask.column] != 0:
+        elif mask[key * p.mask.column] != 0:
             for i in range(0, p.panel, lanes(scores)):
-                store(row + i, load(row + i) + terms[key * p.mask.column])
+                store(row + i, load(row + i) + mask[key * p.mask.column])
 
 
 @inline
-def _mask_pairs(p: Plan, scores: Ptr, keys: int, count: int, mask: Bytes, staged: Ptr) -> None:
+def _mask_pairs(p: Plan, scores: Ptr, keys: int, count: int, mask: Ptr, staged: Ptr) -> None:
     """Apply a mask that has a row for each of `count` queries. It is first transposed into a panel."""
     step, panel, row, column = lanes(scores), p.panel, p.mask.row, p.mask.column
-    if p.mask_itemsize > 1:
-        copy_block(pointer_at(address_of(mask), scores), column, row, staged, panel, 1, keys, count, 0)
+    if p.mask.itemsize > 1:
+        copy_block(mask, column, row, staged, panel, 1, keys, count, 0)
         for at in range(0, keys * panel, step):
             store(scores + at, load(scores + at) + load(staged + at))
         return
     reals, whole = staged + keys * panel, keys - keys % step if column == 1 else 0
     for i in range(count):
-        flags, dest = mask + i * row, reals + i * keys
+        flags, dest = as_bytes(mask) + i * row, reals + i * keys
         for key in range(0, whole, step):
             store(dest + key, _load_flags(dest, flags + key))
         for key in range(whole, keys):
@@ -99,7 +98,7 @@ def _mask_pairs(p: Plan, scores: Ptr, keys: int, count: int, mask: Bytes, staged
 
 @routine
 def score_panel(
-    scores: Ptr, slopes: Ptr, scratch: Ptr, p: Plan, tables: Ints, packed_queries: Ptr, packed_keys: Ptr, mask: Bytes,
+    scores: Ptr, slopes: Ptr, scratch: Ptr, p: Plan, tables: Ints, packed_queries: Ptr, packed_keys: Ptr, mask: Ptr,
     extents: Ints, n: int, head: int, i: int, j: int, keys: int,
 ) -> None:  # fmt: skip
     """Compute the panel of scores for the queries from `i` on and the keys from `j` on, which are scaled already."""
@@ -107,7 +106,7 @@ def score_panel(
     multiply_panel(scratch, p, tables, p.scoring, packed_keys, keys, p.features, packed_queries, scores, 0)
     if p.formula:
         call(p.formula, scores, slopes, keys, panel, i, j, p.first_head + head, 0)
-    if p.mask_itemsize:
+    if p.mask.itemsize:
         plain_start, plain_stop = plain_keys(p, extents, n, head, i)
         before = clip(plain_start - j, 0, keys)
         after = clip(plain_stop - j, before, keys)
