@@ -15,11 +15,12 @@ from llvmlite import ir
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.dtypes import widened
 
 from .copying import copy_block, fill
 from .jit.compiler import inline
 from .jit.integers import ceil_div
-from .jit.memory import Ptr, Struct, address_of, itemsize, null, primitive, struct
+from .jit.memory import Ptr, Struct, address_of, null, primitive, struct
 from .jit.target import VECTOR_BYTES
 from .runtime.launcher import Item, Kernel, Schedule
 from .simd import tile
@@ -89,7 +90,7 @@ def _folded_product(_: Any, a: Any, b: Any) -> Any:
 @inline
 def _width(like: Ptr) -> int:
     """The channels in a block: a constant."""
-    return _BLOCK_BYTES // itemsize(like)
+    return CELL_VECTORS * lanes(like)
 
 
 @inline
@@ -312,7 +313,10 @@ def scan_backward(
         start = k * chunk
         length, ahead = min(chunk, p.steps - start), ceil_div(chunk, states) if k else 0
         in_saved = ((n * (chunks - 1) + k - 1) * p.channels + first) * states
-        _read_table(saved if k else h0, in_saved if k else in_state, count, states, checkpoint)
+        if k:
+            _read_table(saved, in_saved, count, states, checkpoint)
+        else:
+            _read_table(h0, in_state, count, states, checkpoint)
         _read_chunk(_at(x, p.x, n, start, first), p.x, length, count, rows, _INPUT, pitch)
         _read_chunk(_at(delta, p.delta, n, start, first), p.delta, length, count, rows, _DELTA, pitch)
         _read_chunk(_at(dy, p.y, n, start, first), p.y, length, count, rows, _DY, pitch)
@@ -361,7 +365,12 @@ def _plan(chunk: int, a: Array, *sequences: Array | None) -> Plan:
 
 
 def _blocks(x: Array) -> int:
-    return ceil_div(x.shape[2] * x.itemsize, _BLOCK_BYTES)
+    return ceil_div(x.shape[2] * widened(x.dtype).itemsize, _BLOCK_BYTES)
+
+
+def _or_null(x: Array, *arrays: Array | None) -> list[Any]:
+    """The arrays, with null pointers of x's dtype for those that are None, so that one compiled variant serves."""
+    return [x.dtype if array is None else array for array in arrays]
 
 
 def _schedule(x: Array, states: int, scratch_bytes: int, instructions: int) -> Schedule:
@@ -379,7 +388,7 @@ def forward(
     states = a.shape[1]
     schedule = _schedule(x, states, (chunk * _FORWARD_ROW + 2 * states + 1) * _BLOCK_BYTES, 12)
     plan = _plan(chunk, a, x, delta, b, c, y)
-    scan_forward.add_step(x.dtype, schedule, plan, x, delta, a, b, c, d, h0, y, h, saved)
+    scan_forward.add_step(x.dtype, schedule, plan, x, delta, a, b, c, *_or_null(x, d, h0), y, h, saved)
 
 
 def backward(
@@ -390,9 +399,10 @@ def backward(
     assert chunk % _SUMS_AT_ONCE == 0
     (batch, _, channels), states = x.shape, a.shape[1]
     by_block = _blocks(x), *b.shape
-    parts = [layout.empty(shape, x) for shape in (dh0.shape, by_block, by_block, (batch, channels))]
+    parts = [layout.empty(shape, layout.widened(x)) for shape in (dh0.shape, by_block, by_block, (batch, channels))]
     tables = (chunk * _BACKWARD_ROW + 4 * states + 2) * _BLOCK_BYTES
-    schedule = _schedule(x, states, tables + chunk * (VECTOR_BYTES + 2 * states * x.itemsize), 24)
+    schedule = _schedule(x, states, tables + chunk * (VECTOR_BYTES + 2 * states * parts[0].itemsize), 24)
     plan = _plan(chunk, a, x, delta, b, c, dy, dx, ddelta)
-    scan_backward.add_step(x.dtype, schedule, plan, dy, x, delta, a, b, c, d, h0, dh, saved, dx, ddelta, dh0, *parts)
+    optional = *_or_null(x, d, h0, dh), saved, *_or_null(x, dx, ddelta)
+    scan_backward.add_step(x.dtype, schedule, plan, dy, x, delta, a, b, c, *optional, dh0, *parts)
     return parts

@@ -61,7 +61,7 @@ def result_shapes(x: Any, a: Any, training: bool = True, **_: Any) -> list[Shape
 
 
 def _checked_operands(**given: Tensor | None) -> dict[str, Any]:
-    x = checks.real("x", given.pop("x"))
+    x = checks.real("x", given.pop("x"), halves=True)
     operands = {"x": x} | {name: None if v is None else checks.real(name, v, x) for name, v in given.items()}
     check_shapes(operands)
     return operands
@@ -89,16 +89,16 @@ def selective_scan(
 
     x, delta and y are (N, T, C); a is (C, S); b and c are (N, T, S); d is (C,); h0 and the last state h are (N, C, S).
     With `training`, `saved` (N, (T - 1) // 32, C, S) holds the state after every 32nd step, for the backward pass.
-    `out` takes y, and `saved_out` takes `saved`.
+    It is float32 for operands of 16 bits. `out` takes y, and `saved_out` takes `saved`.
     """
     operands = _checked_operands(x=x, delta=delta, a=a, b=b, c=c, d=d, h0=h0)
     x, delta, a, b, c, d, h0 = operands.values()
     _, h_shape, saved_shape = result_shapes(x, a, checks.flag("training", training))
-    out = checks.output(out, x, x.shape, **operands)
+    out, wide = checks.output(out, x, x.shape, **operands), layout.widened(x)
     if saved_out is not None:
-        saved_out = checks.writable("saved_out", saved_out, x, saved_shape, out=out, **operands)
+        saved_out = checks.writable("saved_out", saved_out, wide, saved_shape, out=out, **operands)
     y = layout.empty(x.shape, x, layout.order_of(x)) if out is None else out
-    h, saved = layout.empty(h_shape, x), layout.output_buffer(saved_out, saved_shape, x, layout.row_major(4))
+    h, saved = layout.empty(h_shape, x), layout.output_buffer(saved_out, saved_shape, wide, layout.row_major(4))
     if x.size:
         a, d, h0 = map(_row_major, (a, d, h0))
         backend_of(x).scan.forward(CHUNK, x, delta, a, b, c, d, h0, y, h, saved if saved.size else None)
@@ -131,8 +131,8 @@ def selective_scan_backward(
     """
     operands = _checked_operands(x=x, delta=delta, a=a, b=b, c=c, d=d, h0=h0)
     x, delta, a, b, c, d, h0 = operands.values()
-    given = zip(("dy", "dh", "saved"), (dy, dh, saved), result_shapes(x, a), strict=True)
-    dy, dh, saved = (None if value is None else checks.real(name, value, x, shape) for name, value, shape in given)
+    given = zip(("dy", "dh", "saved"), (dy, dh, saved), (x, x, layout.widened(x)), result_shapes(x, a), strict=True)
+    dy, dh, saved = (None if v is None else checks.real(name, v, like, shape) for name, v, like, shape in given)
     shapes = {"d" + name: shape for name, shape in _operand_shapes(x.shape, a.shape).items()}
     outs = checks.gradient_outputs(needs, out, accumulate, x, shapes, dy=dy, dh=dh, saved=saved, **operands)
     if not any(needs):
@@ -145,7 +145,8 @@ def selective_scan_backward(
     def sequence_buffer(index: int, like: Array) -> Array | None:
         if outs[index] is not None and not accumulate:
             return outs[index]
-        return layout.empty(x.shape, x, layout.order_of(like)) if needs[index] else None
+        order = layout.order_of(like)
+        return layout.output_buffer(outs[index], x.shape, x, order, accumulate) if needs[index] else None
 
     if x.shape[1] <= CHUNK:
         saved = None
@@ -159,4 +160,5 @@ def selective_scan_backward(
     # The back end gives da, db, dc and dd as partial sums, along a further first axis.
     parts = backend_of(x).scan.backward(CHUNK, dy, x, delta, a, b, c, d, h0, dh, saved, dx, ddelta, dh0)
     sums = [reduce_to(part, part.shape[1:]) if needed else None for part, needed in zip(parts, needs[2:6], strict=True)]
-    return ScanGradients(*layout.write_back_gradients(needs, [dx, ddelta, *sums, dh0], outs, accumulate))
+    gradients = layout.write_back_gradients(needs, [dx, ddelta, *sums, dh0], outs, accumulate)
+    return ScanGradients(*(None if gradient is None else layout.converted(gradient, x) for gradient in gradients))
