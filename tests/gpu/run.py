@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-CPU_ONLY = "test_vmath", "test_winograd"  # how the names of those files start
+CPU_ONLY = "test_narrow", "test_vmath", "test_winograd"  # how the names of those files start
 SANITIZED = "tests/gpu/test_paths.py", "tests/gpu/test_bench.py", "tests/kernels/test_softmax.py"
 DEADLINES = {"tests": 330, "sanitizer": 450, "benchmarks": 590}  # in seconds from the start
 NO_TEST_SELECTED = 5  # an exit status of pytest
