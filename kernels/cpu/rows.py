@@ -223,7 +223,7 @@ def _across_rows(
 
 
 def _settings(
-    program: Program, arrays: Sequence[Array], vector_axis: int, repeats: int, box: Shape, table_pitch: int
+    program: Program, arrays: Sequence[Array], vector_axis: int, repeats: int, box: Shape, p: Plan
 ) -> Settings:
     x = arrays[0]
     _, groups, columns, positions = x.shape
@@ -234,14 +234,16 @@ def _settings(
         tile = clip(_TILE_BYTES // (run * size), *_TILE_LINES) & -_TILE_LINES[0]
         ahead, gapless = 2 * tile, box[GROUPS] == groups and not any(map(_has_gaps, arrays))
         large = large and all(array.strides[POSITIONS] * repeats % LINE_BYTES == 0 for array in arrays)
+        large = large and x.itemsize == size  # a vector of 16-bit results is only half of a line
     else:
         run, tile = x.shape[vector_axis], max(STRIP_BYTES // (groups * row_length * size), 1)
         most = _L2_ROW_BYTES if large or any(sweep.is_dear for sweep in program.sweeps) else _L1_ROW_BYTES
         gapless = columns == 1 or positions == 1 or x.strides[COLUMNS] == positions * x.itemsize
         piece, following = (row_length, tile * box[GROUPS] * row_length) if gapless else (run, groups * run)
         ahead = following if piece * size <= most else _LEAD_BYTES // size
-    uncached = large and run * size % LINE_BYTES == 0 and not any(sweep.keeps for sweep in program.sweeps)
-    return Settings(row_length, table_pitch, tile, ahead, gapless, repeats, uncached)
+    is_read_back = any(sweep.keeps for sweep in program.sweeps) and not p.kept_operand
+    uncached = large and run * x.itemsize % LINE_BYTES == 0 and not is_read_back
+    return Settings(row_length, p.table_pitch, tile, ahead, gapless, repeats, uncached)
 
 
 def _plan(program: Program, boxes: Shape, box: Shape, box_bytes: int, results: Sequence[Array | None]) -> Plan:
@@ -358,7 +360,7 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     axes = np.array([x.shape, box, *box_steps], np.int64).T[::-1].copy()
     arrays = _elements(program, inputs, results)
     settings = np.array([
-        np.append(_settings(program, arrays, vector_axis, n, box, p.table_pitch), (steps * (1, 1, 1, n)).T)
+        np.append(_settings(program, arrays, vector_axis, n, box, p), (steps * (1, 1, 1, n)).T)
         for n in (repeats, 1)
     ])  # fmt: skip
     p.repeats, p.ragged_at = repeats, settings.shape[1]

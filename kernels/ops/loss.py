@@ -98,13 +98,6 @@ def _checked_weights(weights: Tensor | float | None, like: Array, shape: Shape) 
     return array
 
 
-def _dloss_number(dloss: Tensor | float) -> float:
-    """The incoming gradient of a reduced loss. A bfloat16, which NumPy cannot read, is the upper half of a float32."""
-    if isinstance(dloss, np.ndarray | np.generic) and dtypes.canonical(dloss.dtype) is dtypes.BFLOAT16:
-        dloss = (np.asarray(dloss).view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return checks.scalar("dloss", dloss)
-
-
 def _checked_dloss(dloss: Tensor | float, reduction: str, like: Array, shape: Shape) -> tuple[float, Array | None]:
     """The incoming gradient, as a number times an optional array."""
     if checks.kind_of(dloss) is float:
@@ -113,7 +106,7 @@ def _checked_dloss(dloss: Tensor | float, reduction: str, like: Array, shape: Sh
         return 1.0, checks.real("dloss", dloss, like, shape)
     if devices.on_gpu(dloss):  # it stays on the GPU, so that nothing waits
         return 1.0, checks.real("dloss", dloss, like, ())
-    return computed(_dloss_number, dloss), None
+    return computed(checks.scalar, "dloss", dloss), None
 
 
 def checked_operands(

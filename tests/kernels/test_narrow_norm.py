@@ -9,6 +9,7 @@ from support import assert_close, channel_slice, leaves, normal, on_any_threads,
 
 from hotloop import kernels
 from hotloop.kernels import reference
+from hotloop.kernels.core.layout import zeros
 from hotloop.kernels.ops import sums
 
 pytestmark = pytest.mark.cpu
@@ -140,6 +141,14 @@ def test_softmax_does_not_round_the_exponentials_that_it_keeps(shape, half):
     if half == BFLOAT16:
         wanted = reference.softmax_backward(*exact(x, y))
         assert_rounded(kernels.softmax_backward(x, y).dx, wanted, half, scale=8 * expected.max(initial=0))
+
+
+def test_results_that_bypass_the_cache(monkeypatch):
+    monkeypatch.setattr("hotloop.kernels.cpu.rows.UNCACHED_BYTES", 0)
+    x = normal(np.random.default_rng(0), BFLOAT16, 7, 96, layout="row-major")
+    for start in 0, 1:
+        out = zeros((x.size + start,), BFLOAT16)[start:].reshape(x.shape)
+        assert_rounded(kernels.softmax(x, out=out), reference.softmax(*exact(x)), BFLOAT16)
 
 
 def test_softmax_makes_no_widened_copy():

@@ -9,13 +9,14 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from hotloop.kernels.cpu.jit.conversions import emit_rounded
 from hotloop.kernels.cpu.jit.lowering import lower
 from hotloop.kernels.cpu.jit.memory import I32, I64, emit_prefetch
 from hotloop.kernels.cpu.simd.formulas import compiled
-from hotloop.kernels.cpu.simd.vector import VectorType, emit_join, emit_shuffle
+from hotloop.kernels.cpu.simd.vector import VectorType, emit_join, emit_shuffle, emit_store_stored
 from hotloop.kernels.formulas.rows import COLUMNS, EXAMPLES, GROUPS, SAMPLE, Kind, Program, Sweep
 
-from .vector_loops import F64, REGISTERS, WIDE_BYTES, Count, VectorLoops
+from .vector_loops import F64, REGISTERS, Count, VectorLoops
 
 MEANS = "mean", "estimate"
 _formula = functools.cache(compiled)
@@ -54,8 +55,6 @@ class BoxLoops(VectorLoops):
         # The kept value waits in the first result, unless it has an operand of its own after the results.
         has_operand = self.first_sum > self.first_row_result + program.row_results
         self.kept_operand = self.first_sum - 1 if has_operand else self.first_result
-        # A vector of 16-bit results is half a cache line, and only stores of whole lines gain by bypassing the cache.
-        self.may_bypass_cache = all(kind == self.scratch.type for kind in self.pointer_types)
         self.lengths = [self.word(self.box, axis) for axis in range(4)]
         self.setting = {name: self.word(self.settings, i) for i, name in enumerate(Settings._fields)}
         self.uncached, self.gapless = (cgutils.is_true(builder, self.setting[name]) for name in ("uncached", "gapless"))
@@ -99,16 +98,18 @@ class BoxLoops(VectorLoops):
     def store_result(self, start: ir.Value, j: ir.Value, value: ir.Value, count: Count) -> None:
         builder, pointer = self.builder, self.at(start, j)
         with builder.if_then(cgutils.is_not_null(builder, start), likely=True):
-            if count is not None or not self.may_bypass_cache:
+            if count is not None:
                 self.store(pointer, value, count)
                 return
-            aligned = cgutils.is_null(builder, builder.and_(builder.ptrtoint(start, I64), I64(WIDE_BYTES - 1)))
+            stored = emit_rounded(builder, value, pointer)
+            size = self.context.get_abi_sizeof(stored.type)
+            aligned = cgutils.is_null(builder, builder.and_(builder.ptrtoint(start, I64), I64(size - 1)))
             with builder.if_else(builder.and_(self.uncached, aligned)) as (past_the_cache, through_the_cache):
                 with past_the_cache:
-                    made = builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=WIDE_BYTES)
+                    made = builder.store(stored, builder.bitcast(pointer, stored.type.as_pointer()), align=size)
                     made.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
                 with through_the_cache:
-                    self.store(pointer, value)
+                    emit_store_stored(builder, pointer, stored)
 
     # Sweeps.
 
@@ -177,8 +178,8 @@ class BoxLoops(VectorLoops):
         level = 1 if self.vector_axis == COLUMNS else 2  # an image's rows and tiles would crowd one another out of L1
         for i in operands:
             pointer = pointers[i]
-            if i == self.first_result and self.may_bypass_cache:  # such a result must not be fetched
-                pointer = self.builder.select(self.uncached, pointers[0], pointer)
+            if i == self.first_result:  # a result that bypasses the cache must not be fetched
+                pointer = self.builder.select(self.uncached, self.builder.bitcast(pointers[0], pointer.type), pointer)
             emit_prefetch(self.builder, self.at(pointer, places(i)), level)
 
     def share(self, length: ir.Value, covered: ir.Value) -> ir.Value:
