@@ -37,15 +37,20 @@ def _plan_updates(groups: Sequence[tuple[Rule, Array, Sequence[Sequence[Array]]]
                 layout.write_back(copy, array)
 
 
+@functools.lru_cache(maxsize=16)  # telling bfloat16 by its name takes longer than all other checks
+def _is_half(dtype: DType) -> bool:
+    return dtypes.canonical(dtype) in dtypes.HALVES
+
+
 def checked_gradient(name: str, value: Tensor, like: Array, shape: Shape) -> Array:
     """Check a gradient. It has the dtype of its parameter, `like`; or 16 bits, if that is float32 and on the CPU."""
     array = value if type(value) is np.ndarray else checks.view(name, value)
     if array.dtype == like.dtype or like.dtype != dtypes.FLOAT32 or devices.on_gpu(like):
         return checks.real(name, array, like, shape)
-    if dtypes.canonical(checks.beside(name, array, like).dtype) not in dtypes.HALVES:
+    if not _is_half(checks.beside(name, array, like).dtype):
         got = dtypes.described(array.dtype)
         raise TypeError(f"{name} must be float32 like the other arrays, or bfloat16 or float16; got {got}")
-    return checks.real(name, array, None, shape, halves=True)
+    return checks.real(name, array, array, shape)
 
 
 def _digest(*facts: Any) -> bytes:
@@ -73,10 +78,11 @@ class Operands:
 
     def set_gradient(self, given: Tensor) -> Array:
         data = self.arrays[1]
-        grad = self.arrays[0] = checked_gradient("grad", given, data, data.shape)
+        is_alike = getattr(given, "dtype", None) is data.dtype
+        grad = self.arrays[0] = (checks.real if is_alike else checked_gradient)("grad", given, data, data.shape)
         self._pins[len(self.arrays) - 1 :] = [weakref.ref(grad)]
         self.overlaps = abs(devices.address(grad) - self._start) < data.nbytes
-        usual = grad.strides == data.strides and grad.dtype is data.dtype and not self.overlaps
+        usual = is_alike and grad.strides == data.strides and not self.overlaps
         self.layout = self._layout if usual else _with_gradient(self._layout, grad.dtype, grad.strides, self.overlaps)
         return grad
 
