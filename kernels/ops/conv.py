@@ -4,12 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hotloop.kernels.core import checks, geometry, layout, packing, settings
+from hotloop.kernels.core import checks, dtypes, geometry, layout, packing, settings
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.core.geometry import Padding, PerAxis
 from hotloop.kernels.core.packing import Packed
 from hotloop.kernels.core.problems import BACKWARD_DATA, FORWARD, Convolution, Slide
 from hotloop.kernels.core.views import Scalar, backend_of
+from hotloop.kernels.formulas.epilogue import Epilogue
 
 from .dispatch import planned
 from .epilogue import EpilogueLike, Operands, checked_fusion, with_operands
@@ -60,6 +61,25 @@ def _of_images(arrays: Sequence[Any], shared: Sequence[bool], images: slice) -> 
     return tuple(v if is_shared or v is None else v[images] for v, is_shared in zip(arrays, shared, strict=True))
 
 
+class _Gradient(NamedTuple):
+    """A gradient that is made from the parts of a batch in turn."""
+
+    result: Array | None
+    accumulates: bool
+    is_shared: bool  # whether it is a sum over all images, so that each later part adds to it
+    total: Array | None  # what the parts write to: the result itself, or float32 sums that are rounded at the end
+
+    def adds(self, first_image: int) -> bool:
+        return (self.accumulates and self.total is self.result) or (self.is_shared and first_image > 0)
+
+
+def _gradient(result: Array | None, accumulates: bool, is_shared: bool, needs_wide_total: bool) -> _Gradient:
+    total = result
+    if result is not None and result.dtype in dtypes.HALVES and needs_wide_total:
+        total = layout.empty(result.shape, layout.widened(result), layout.order_of(result))
+    return _Gradient(result, accumulates, is_shared, total)
+
+
 class Call(NamedTuple):
     """The checked arguments of a convolution; or of its transpose, whose forward pass is `g`'s data gradient."""
 
@@ -79,10 +99,18 @@ class Call(NamedTuple):
         fusion = checked_fusion(activation, operands, x, shape)
         out = checks.output(out, x, shape, x=x, w=self.w, bias=bias, **fusion.named)
         y = layout.image_like(x, shape) if out is None else out
-        if len(x):
+        return self._convolve(bias, fusion.epilogue(shape), y)
+
+    def _convolve(self, bias: Array | None, epilogue: Epilogue | None, y: Array) -> Array:
+        if len(self.x):
             kind = BACKWARD_DATA if self.transposed else FORWARD
-            backend_of(x).conv.convolve(kind, self.g, x, self.w, self.snapshot, y, bias, fusion.epilogue(shape), False)
+            backend_of(y).conv.convolve(kind, self.g, self.x, self.w, self.snapshot, y, bias, epilogue, False)
         return y
+
+    def _sums(self, bias: Array | None) -> Array:
+        """The input of the activation, which is not rounded to 16 bits."""
+        z = layout.empty(self.y_shape, layout.widened(self.x), layout.image_order(self.x))
+        return self._convolve(bias, None, z)
 
     def backward(
         self, dy: Tensor, bias: Tensor | None, activation: EpilogueLike, operands: Operands, y: Tensor | None,
@@ -96,36 +124,45 @@ class Call(NamedTuple):
         inputs = {"dy": dy, "x": x, "w": w, "bias": bias, "y": y, **fusion.named}
         given = checks.gradient_outputs(needs, out, accumulate, x, shapes | fusion.gradient_shapes, **inputs)
         dx, dw, dbias = given[:3]
-        add_dx, add_dw, _, *add_operands = (accumulate and gradient is not None for gradient in given)
+        add_dx, add_dw, add_dbias, *add_operands = (accumulate and gradient is not None for gradient in given)
         dx = layout.image_like(x, x.shape) if needs[0] and dx is None else dx
         dw = layout.empty(w.shape, x, layout.order_of(w)) if needs[1] and dw is None else dw
-        doperands, totals = fusion.gradient_arrays(needs[3:], given[3:]), None
+        dbias = layout.empty(shape[1:2], x) if needs[2] and dbias is None else dbias
+        doperands = fusion.gradient_arrays(needs[3:], given[3:])
         copies_dy = self.transposed and needs[2] and not layout.is_dense(dy, layout.order_of(dy))
         count = passes.images_at_a_time(dy) if fusion.activation is not None or copies_dy else max(len(x), 1)
+        shared, in_parts = [operand.ndim < x.ndim or len(operand) == 1 for operand in fusion.operands], count < len(x)
+        of_w, of_bias = _gradient(dw, add_dw, True, in_parts), _gradient(dbias, add_dbias, True, True)
+        of_operands = [
+            _gradient(doperand, add, is_shared, is_shared and in_parts)
+            for doperand, add, is_shared in zip(doperands, add_operands, shared, strict=True)
+        ]
         for start in range(0, max(len(x), 1), count):
             images = slice(start, start + count)
             part = self._replace(x=x[images], g=self.g._replace(batch=len(x[images])))
-            # An operand that all images share has one gradient, to which each later part of the batch adds.
-            shared = [operand.ndim < x.ndim or len(operand) == 1 for operand in fusion.operands]
             dz = fusion._replace(operands=_of_images(fusion.operands, shared, images)).backward(
                 dy[images],
                 None if y is None else y[images],
-                functools.partial(part.forward, bias, None, (), None),
+                functools.partial(part._sums, bias),
                 layout.image_order(x),
-                _of_images(doperands, shared, images),
-                [add or (is_shared and start > 0) for add, is_shared in zip(add_operands, shared, strict=True)],
+                _of_images([gradient.total for gradient in of_operands], shared, images),
+                [gradient.adds(start) for gradient in of_operands],
             )
-            sums = layout.output_buffer(dbias, shape[1:2], x, (0,), accumulate or start > 0) if needs[2] else None
-            part._weight_gradients(dz, dw, sums, add_dw or start > 0)
-            totals = sums if totals is None or sums is None else layout.copy(sums, totals, add=True)
+            total = of_bias.total
+            sums = None if total is None else layout.output_buffer(total, total.shape, total, (0,), of_bias.adds(start))
+            part._weight_gradients(dz, of_w.total, sums, of_w.adds(start))
+            if sums is not None:
+                layout.write_back(sums, total, of_bias.adds(start))
             if dx is not None and len(x):
                 kind = FORWARD if self.transposed else BACKWARD_DATA
                 passes.convolve(kind, part.g, dz, w, self.snapshot, dx[images], None, None, add_dx)
-        dbias = None if totals is None else layout.write_back(totals, dbias, accumulate)
+        for gradient in of_w, of_bias, *of_operands:
+            if gradient.total is not None:
+                layout.write_back(gradient.total, gradient.result, gradient.accumulates)
         return with_operands(ConvGradients, len(doperands))(dx, dw, dbias, *doperands)
 
     def _weight_gradients(self, dy: Array, dw: Array | None, dbias: Array | None, add: bool) -> None:
-        """Set, or add to, dw; and set the contiguous dbias."""
+        """Set, or add to, dw; and set dbias, which is contiguous and not narrow."""
         weight_gradient = backend_of(dy).conv.weight_gradient
         if not len(dy):
             for gradient in dbias, None if add else dw:
@@ -164,7 +201,7 @@ def conv(
     (before, after) pair for each axis, "valid", "same" (ceil(size / stride) outputs) or "causal" (1-D only).
     The result is (N, K, *outputs): channels-first in memory if x is, and otherwise channels-last, which is faster.
     """
-    x = geometry.images(x)
+    x = geometry.images(x, halves=True)
     w, snapshot = packing.unwrap("w", w, x)
     g = convolution_of(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).forward(bias, activation, operands, out)
@@ -194,7 +231,7 @@ def conv_backward(
     With an activation, pass the forward call's `bias` too; its result `y` saves computing the convolution again.
     `needs` and `out` have an entry for each gradient. If `needs` has three, all the operands' gradients are needed.
     """
-    x = geometry.images(x)
+    x = geometry.images(x, halves=True)
     w, snapshot = packing.unwrap("w", w, x)
     g = convolution_of(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).backward(dy, bias, activation, operands, y, needs, out, accumulate)

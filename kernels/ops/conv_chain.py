@@ -43,7 +43,7 @@ def conv_chain(x: Tensor, stages: Sequence[Stage], *, out: Tensor | None = None)
 
     The back end may fuse the stages, so that the results between them never reach memory.
     """
-    x = geometry.images(x)
+    x = geometry.images(x, halves=True)
     if not stages:
         raise ValueError("stages must have at least one entry, got none")
     links, images, inputs = [], [x], dict[str, Array | None](x=x)

@@ -205,7 +205,7 @@ def test_the_cases_reach_the_algorithms_that_they_are_named_for(name, layout, al
     case = make_case(name, rng, np.float32, layout)
     (x, w, _), y = case.arrays, case.operands[0]
     g = conv_operation.convolution_of(x, w, **options | CASES[name][3])
-    chosen, choice = passes.choose(problems.FORWARD, g, 4, x.strides, y.strides, w.strides, False)
+    chosen, choice = passes.choose(problems.FORWARD, g, x, y, w, False)
     assert (chosen, choice.gemm.splits > 1) == (algorithm, "split-K" in name)
 
 

@@ -82,7 +82,7 @@ def test_small_work_stays_on_the_calling_thread():
 def test_one_large_image_gives_dozens_of_items(channels, side, kind):
     x, w = np.empty((1, channels, side, side), np.float32), np.empty((channels, channels, 3, 3), np.float32)
     geometry = conv.convolution_of(x, w, 1, 1, 1, 1, "direct")
-    schedule = conv_passes.choose(kind, geometry, x.itemsize, x.strides, x.strides, w.strides, False)[1].direct.schedule
+    schedule = conv_passes.choose(kind, geometry, x, x, w, False)[1].direct.schedule
     assert (schedule.first if kind == problems.BACKWARD_WEIGHTS else schedule.second) >= 24
 
 

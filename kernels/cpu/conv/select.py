@@ -79,12 +79,14 @@ def _plan_gemms(choice: Choice, pixels: int) -> None:
         p.batch, p.n, p.k = 1, q.inputs, pixels
         x_step, dy_step = (q.source.w, q.dest.w) if q.window.w.size > 1 else (1, 1)
         p.a_row, p.a_column, p.b_row, p.b_column, p.c_row = q.dest.c, dy_step, x_step, q.source.c, q.weights.n
+        p.narrow_a, p.narrow_b, p.narrow_c = q.narrow_dest, q.narrow_source, q.narrow_weights
         sums.itemsize, sums.batch, sums.m, sums.n, sums.k = q.itemsize, 1, 1, q.outputs, pixels
-        sums.b_row, sums.b_column = dy_step, q.dest.c
+        sums.b_row, sums.b_column, sums.narrow_b = dy_step, q.dest.c, q.narrow_dest
         blocked.plan_gemm(sums)
     else:  # dest = w @ source
         p.batch, p.n, p.k, p.bias_by_row = q.window.batch, pixels, q.inputs, 1
         p.a_row, p.a_column, p.b_row, p.b_column, p.c_row = q.weights.n, q.weights.c, q.source.c, 1, q.dest.c
+        p.narrow_a, p.narrow_b, p.narrow_c = q.narrow_weights, q.narrow_source, q.narrow_dest
     blocked.plan_gemm(p)
 
 

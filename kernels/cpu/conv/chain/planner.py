@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import layout, packing
+from hotloop.kernels.core import dtypes, layout, packing
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.integers import clip, round_up
 from hotloop.kernels.core.problems import Convolution, Link
@@ -72,10 +72,10 @@ def _packed_weights(links: Sequence[Link], depthwise: int) -> list[Array]:
 def fuse_chain(x: Array, links: Sequence[Link], y: Array) -> bool:
     """Set y from a batch that is not empty, in one launch. Returns False, and adds no step, if that does not apply.
 
-    It applies to channels-last images, and to a depthwise convolution with a 1 x 1 one on either side or on both. The
-    size of the images plays no part, so a new size needs no other kernel.
+    It applies to channels-last images that are not narrow, and to a depthwise convolution with a 1 x 1 one on either
+    side or on both. The size of the images plays no part, so a new size needs no other kernel.
     """
-    if x.ndim != 4 or len(links) < 2:
+    if x.ndim != 4 or len(links) < 2 or x.dtype in dtypes.NARROW:
         return False
     depthwise = int(_is_pointwise(links[0].g))
     before, middle, after = links[:depthwise], links[depthwise], links[depthwise + 1 :]

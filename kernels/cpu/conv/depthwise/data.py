@@ -11,7 +11,17 @@ from hotloop.kernels.cpu.copying import copy_block
 from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_ints, itemsize, local_ints, null
+from hotloop.kernels.cpu.jit.memory import (
+    Ints,
+    Ptr,
+    address_of,
+    as_ints,
+    is_narrow,
+    itemsize,
+    local_ints,
+    null,
+    wide_or_null,
+)
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import fence, lanes, load, store_past_cache
 from hotloop.kernels.cpu.tuning import LINE_BYTES
@@ -77,13 +87,13 @@ def _convolve_plane(
     prefetchers = local_ints(PAIR_WORDS) if p.prefetches else null(epilogue)
     clamp = clamp_of(epilogue) if p.whole_rows else null(epilogue)
     streams = p.streams and (address_of(dest) | h_step * size | w_step * size | block.width * size) % LINE_BYTES == 0
-    in_place = q.dest.c == 1 and block.width % step == 0 and not (streams or q.add)
+    in_place = q.dest.c == 1 and block.width % step == 0 and not (streams or q.add or is_narrow(dest))
     forget_rows(p, as_ints(scratch))
     for number in range(v.h.outputs):
         j = nth_row(v.h, number)
         turns, row = bring_rows(p, v, block, image, j, scratch), dest + j * h_step
         if in_place:
-            stage, pitch = row, w_step
+            stage, pitch = wide_or_null(row), w_step
         if p.prefetches:
             aim_at_next_rows(prefetchers, p, v, block, image, j, turns)
             written = 0 if streams else width
@@ -95,7 +105,7 @@ def _convolve_plane(
         if streams:
             for k in range(width):
                 for c in range(0, block.width, step):
-                    store_past_cache(row + (k * w_step + c), load(stage + (k * pitch + c)))
+                    store_past_cache(wide_or_null(row) + (k * w_step + c), load(stage + (k * pitch + c)))
         elif not in_place:
             copy_block(stage, pitch, 1, row, w_step, q.dest.c, width, block.width, q.add)
     if streams:

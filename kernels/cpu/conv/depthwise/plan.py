@@ -112,7 +112,8 @@ def plan_depthwise(p: Plan) -> None:
     p.channels, rows = q.groups * q.outputs, v.d.taps * v.h.taps * q.inputs // p.group
     p.plain_filters = _has_plain_filters(q)
     crowded = q.source.w * size % _CROWDED_BYTES == 0 and v.w.stride == 1 and q.kind != BACKWARD_WEIGHTS
-    p.in_place = p.whole_rows != 0 and not (p.spreads or crowded) and q.source.c == 1 and p.channels % step == 0
+    in_vectors = q.source.c == 1 and p.channels % step == 0 and not q.narrow_source
+    p.in_place = p.whole_rows != 0 and in_vectors and not (p.spreads or crowded)
     set_grid(g, v.batch, q.grid.depth, q.grid.height, q.grid.width)
     p.schedule.work = box_pixels(g) * ceil_div(p.channels, step) * (q.taps * q.inputs + 12)
     wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)
@@ -150,6 +151,6 @@ def plan_depthwise(p: Plan) -> None:
         p.schedule.shared_bytes = blocks * p.splits * sums_size(p) * size
     else:
         pixels = x if q.kind == BACKWARD_DATA else y
-        p.streams = pixels * p.channels * size >= UNCACHED_BYTES and q.dest.c == 1 and not q.add
+        p.streams = pixels * p.channels * size >= UNCACHED_BYTES and q.dest.c == 1 and not (q.add or q.narrow_dest)
         p.schedule.first, p.schedule.second = ceil_div(p.channels, PACKED_LINES * line), box_count(g) * blocks
         p.schedule.shared_bytes = round_up(p.channels, step) * q.taps * q.inputs * size

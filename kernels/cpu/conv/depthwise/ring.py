@@ -13,7 +13,7 @@ from hotloop.kernels.cpu.conv.direct.patch import Reach
 from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, as_ints
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, as_ints, wide_or_null
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, permute, store, where
 from hotloop.kernels.cpu.window import inside, offset
 
@@ -68,17 +68,14 @@ def source_channels(block: ChannelBlock) -> tuple[int, int]:
 
 @routine
 def _spread_channels(
-    source: Ptr, s_pixel: int, s_channel: int, pixels: int, first: int, count: int, inputs: int, outputs: int,
-    dest: Ptr, line: int, row_buffer_size: int, spare: Ptr,
+    source: Ptr, s_pixel: int, pixels: int, first: int, count: int, inputs: int, outputs: int, dest: Ptr, line: int,
+    row_buffer_size: int, spare: Ptr,
 ) -> None:  # fmt: skip
     """Copy pixels to the row buffers of `ChannelBlock(first, count, inputs, outputs)`, from the first channel it reads.
 
-    `spare` has room for a vector, and a transposed copy of the pixels unless their channels are contiguous.
+    The pixels' channels are contiguous. `spare` has room for a vector.
     """
     step, (low, channels) = lanes(dest), source_channels(ChannelBlock(first, count, inputs, outputs))
-    if s_channel != 1:
-        copy_block(source, s_pixel, s_channel, spare + step, channels, 1, pixels, channels, 0)
-        source, s_pixel = spare + step, channels
     for c in range(0, count, step):
         to = dest + c // step * row_buffer_size
         if inputs == 1 and outputs == 1:
@@ -146,24 +143,39 @@ def nth_row(h: Reach, number: int) -> int:
 
 
 @inline
+def _spread(p: Plan, block: ChannelBlock, source: Ptr, s_pixel: int, pixels: int, dest: Ptr, spare: Ptr) -> None:
+    first, width, inputs, outputs = block
+    _spread_channels(source, s_pixel, pixels, first, width, inputs, outputs, dest, p.line, p.row_buffer_size, spare)
+
+
+@inline
 def _bring_row(p: Plan, w: Reach, block: ChannelBlock, source: Ptr, dest: Ptr, spare: Ptr) -> None:
-    """Copy one row's strips to the row buffers, with their padding."""
+    """Copy one row's strips to the row buffers, with their padding.
+
+    `spare` has room for a vector, and for a transposed copy of the pixels unless their channels are contiguous.
+    """
     s, step, layout = p.direct.source, lanes(dest), strips(p, w)
-    s_pixel, s_channel, (first, width, inputs, outputs) = s.w, s.c, block
-    if s.c != 1 and w.dilation == 1 and layout.number == layout.step:  # all pixels are read: transpose them in one go
+    channels, transposed = source_channels(block)[1], spare + step
+    at_once = (
+        s.c != 1 and w.dilation == 1 and layout.number == layout.step
+    )  # all pixels are read, so transpose them all
+    if at_once:
         low, high = inside(w.origin, 1, layout.length * layout.step, w.size)
-        s_pixel, s_channel = source_channels(block)[1], 1
-        copy_block(source + (w.origin + low) * s.w, s.w, s.c, spare + step, s_pixel, 1, high - low, s_pixel, 0)
-        source = spare + (step - (w.origin + low) * s_pixel)
+        copy_block(source + (w.origin + low) * s.w, s.w, s.c, transposed, channels, 1, high - low, channels, 0)
+        transposed += -(w.origin + low) * channels
     for strip in range(layout.number):
         origin, to = w.origin + strip * w.dilation, dest + strip * layout.length * step
         low, high = inside(origin, layout.step, layout.length, w.size)
-        start, apart, made = source + (origin + low * layout.step) * s_pixel, layout.step * s_pixel, to + low * step
-        _spread_channels(
-            start, apart, s_channel, high - low, first, width, inputs, outputs, made, p.line, p.row_buffer_size, spare
-        )
-        for number in range(ceil_div(width, step) if high - low < layout.length else 0):
-            for k in range(inputs):
+        first, pixels, made = origin + low * layout.step, high - low, to + low * step
+        if s.c == 1:
+            _spread(p, block, source + first * s.w, layout.step * s.w, pixels, made, spare)
+        elif at_once:
+            _spread(p, block, transposed + first * channels, layout.step * channels, pixels, made, spare)
+        else:
+            copy_block(source + first * s.w, layout.step * s.w, s.c, transposed, channels, 1, pixels, channels, 0)
+            _spread(p, block, transposed, channels, pixels, made, spare)
+        for number in range(ceil_div(block.width, step) if pixels < layout.length else 0):
+            for k in range(block.inputs):
                 fill(to + (number * p.row_buffer_size + k * p.line), low * step, 0.0)
                 fill(to + (number * p.row_buffer_size + k * p.line + high * step), (layout.length - high) * step, 0.0)
 
@@ -219,7 +231,7 @@ def over_terms(loop: Callable[..., None]) -> Callable[..., None]:
         q, step, layout, again = p.direct, lanes(image), strips(p, v.w), 0
         x = Source(scratch + p.ring_at, step, p.row_buffer_size, 0, layout.length)
         if p.in_place:
-            x = Source(image, q.source.w, step, v.w.origin, v.w.size)
+            x = Source(wide_or_null(image), q.source.w, step, v.w.origin, v.w.size)
         per_tap = layout.number * v.w_taps.step * q.inputs * step
         w = Filters(weights, per_tap, q.taps * q.inputs * step, p.group, bias, clamp)
         for number in range(WIDEST_TERM - 1, -1, -1):

@@ -7,7 +7,7 @@ from hotloop.kernels.cpu.conv.direct.patch import forward_reach
 from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.jit.memory import Ptr, address_of, as_ints, itemsize, local_ints, null
+from hotloop.kernels.cpu.jit.memory import Ptr, address_of, as_ints, is_narrow, itemsize, local_ints, null, wide_or_null
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.vector import lanes, load, store
 from hotloop.kernels.cpu.tuning import LINE_BYTES
@@ -39,14 +39,15 @@ def _add_box(p: Plan, v: Window, block: ChannelBlock, image: Ptr, dy: Ptr, sums:
     forget_rows(p, words)
     for number in range(v.h.outputs):
         j = nth_row(v.h, number)
-        turns, row, pitch = bring_rows(p, v, block, image, j, scratch), dy + j * s.h, s.w
+        turns, row = bring_rows(p, v, block, image, j, scratch), dy + j * s.h
         if p.prefetches:
             aim_at_next_rows(prefetchers, p, v, block, image, j, turns)
             aim(prefetchers + PREFETCHER_WORDS, row + s.h, width, s.w, block.width, s.c, turns)
-        if s.c != 1 or block.width % lanes(dy):
-            copy_block(row, s.w, s.c, scratch + p.stage_at, p.stage_pitch, 1, width, block.width, 0)
-            row, pitch = scratch + p.stage_at, p.stage_pitch
-        gradients = Outputs(row, pitch, 0, 1, width, block.width)
+        data, pitch = wide_or_null(row), s.w
+        if s.c != 1 or block.width % lanes(dy) or is_narrow(dy):
+            data, pitch = scratch + p.stage_at, p.stage_pitch
+            copy_block(row, s.w, s.c, data, pitch, 1, width, block.width, 0)
+        gradients = Outputs(data, pitch, 0, 1, width, block.width)
         _add_row(p, v, image, sums, bias, null(words), gradients, scratch, prefetchers)
 
 

@@ -18,7 +18,17 @@ from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue, in_tile
 from hotloop.kernels.cpu.gemm.microkernel import STRETCH, Extras, close_rows, extend_ranges, multiply, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, even_size, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, itemsize, null
+from hotloop.kernels.cpu.jit.memory import (
+    Bytes,
+    Ints,
+    Ptr,
+    address_of,
+    as_ints,
+    is_narrow,
+    itemsize,
+    null,
+    wide_or_null,
+)
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, scratch_note
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import DEPTH, TILE_BYTES
@@ -241,7 +251,7 @@ def _patch_of(
 ) -> Patch:  # fmt: skip
     """The patch of one remainder. Unless the box is new, the scratch may hold it already."""
     if not p.pitch or not d.held.taps * h.held.taps * w.held.taps:
-        return patch_in_place(source, p.source, images, d.reach, h.reach, w.reach)
+        return patch_in_place(wide_or_null(source), p.source, images, d.reach, h.reach, w.reach)
     data, per_image, per_output, per_tap = packed_patch(d.held, h.held, w.held, item.scratch + p.patch_at, p.pitch)
     if is_new or p.repacks:
         pack_patch(source, p.source, images, d.held, h.held, w.held, p.inputs, data, p.pitch, p.channel_block_size)
@@ -268,7 +278,7 @@ def _convolve_remainder(
     terms = rd.taps * rh.taps * rw.taps * p.inputs
     dest += offset(p.dest, images.first, d.first, h.first, w.first)
     dest_steps = p.dest.n, d.step * p.dest.d, h.step * p.dest.h, w.step * p.dest.w
-    c, c_steps, add, c_width = dest, dest_steps, p.add, width
+    c, c_steps, add, c_width = wide_or_null(dest), dest_steps, p.add, width
     if p.stage_pitch:
         line = rw.outputs * p.stage_pitch
         c_steps = rd.outputs * rh.outputs * line, rh.outputs * line, line, p.stage_pitch
@@ -287,7 +297,8 @@ def _convolve_remainder(
     panel = TILE_BYTES // itemsize(c)
     depth = even_size(terms, 8 * DEPTH, lanes(c)) if p.thin else even_size(terms, DEPTH, 1)  # of a k-tile
     spacing = 1 if p.inputs >= STRETCH else 0
-    tile_steps = null(epilogue) if p.thin or p.stage_pitch else in_tile(epilogue)
+    # Tile steps find their operands by the sums' address, but those of a narrow dest are clamps, which have none.
+    tile_steps = null(epilogue) if p.thin or (p.stage_pitch and not is_narrow(dest)) else in_tile(epilogue)
     has_weights = p.keeps_weights and not is_first
     streams = p.streams and first_row == 0 and item.number + 1 < p.schedule.second
     for j in range(0, width, panel):
@@ -309,7 +320,8 @@ def _convolve_remainder(
             extras = Extras(first_bias, tile_steps if stop == terms else null(epilogue), ahead, length * itemsize(c))
             multiply(microkernel, a, rows, count, columns, k, stop, ranges, b, c + j, part, extras, add or k, spacing)
 
-    if (address_of(epilogue) and not address_of(tile_steps)) or p.stage_pitch:
+    epilogue = null(epilogue) if address_of(tile_steps) else epilogue
+    if address_of(epilogue) or p.stage_pitch:
         for n in range(images.length):
             for i in range(rd.outputs):
                 for j in range(rh.outputs):

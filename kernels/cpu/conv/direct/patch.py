@@ -1,7 +1,7 @@
 """Input patches: the part of an image that a box of outputs reads, copied channels-last into scratch, with its padding.
 
-The copy absorbs any strides, groups and padding, and is what keeps the GEMM's A in L2. It is no im2col: an
-input pixel appears once, however many taps read it. The few planes of a channels-first picture stay planes.
+The copy absorbs any strides, groups and padding, widens 16 bits, and is what keeps the GEMM's A in L2. It is no im2col:
+an input pixel appears once, however many taps read it. The few planes of a channels-first picture stay planes.
 """
 
 from typing import NamedTuple

@@ -42,7 +42,7 @@ _FEWEST_TO_TRANSPOSE = 4  # channels or taps; fewer would be moved one element a
 class Plan(Struct):
     # Given. The source is x, or dy for the data gradient, and the dest is the other of the two.
     kind: int
-    itemsize: int
+    itemsize: int  # of the sums, and of all in the scratch and the shared memory
     window: Window
     filters: int
     groups: int
@@ -51,6 +51,11 @@ class Plan(Struct):
     weights: Strides  # n steps through the dest's channels, and c through the source's
     per_group: int  # the weights' stride from group to group
     add: int  # whether to add to the results
+    # For an array that is narrow, the size of its elements; and otherwise 0. Such an array is never used in place: it
+    # is widened on its way to the scratch, or rounded on its way from there.
+    narrow_source: int
+    narrow_dest: int
+    narrow_weights: int
     # Derived.
     thin: int  # whether the outputs are so few that `thin_microkernel` is used
     inputs: int  # a group's channels in the source
@@ -161,7 +166,8 @@ def _reads_one_pixel(p: Plan, axis: Axis) -> bool:
 @inline
 def _choose_pitch(p: Plan) -> None:
     v = p.window
-    in_place = p.source.c == 1 and _reads_one_pixel(p, v.d) and _reads_one_pixel(p, v.h) and _reads_one_pixel(p, v.w)
+    one_pixel = _reads_one_pixel(p, v.d) and _reads_one_pixel(p, v.h) and _reads_one_pixel(p, v.w)
+    in_place = one_pixel and p.source.c == 1 and not p.narrow_source
     in_planes = p.inputs < _FEWEST_TO_TRANSPOSE and p.source.w == 1 and not p.thin
     p.pitch = 0 if in_place else 1 if in_planes else spread_pitch(p.patch_channels, p.itemsize)
 
@@ -246,8 +252,8 @@ def _plan_data(p: Plan, wanted: int) -> None:
     pixels, boxes = box_pixels(p.grid), box_count(p.grid) * p.groups
     most = min(ceil_div(p.outputs, ceil_div(wanted, boxes)), 2 * BLOCK_BYTES // (pixels * p.itemsize))
     p.output_block = even_size(p.outputs, most, panel)
-    if p.dest.c != 1 and p.outputs > 1:  # tiles store whole vectors there, since a masked store is slow
-        width = min(p.output_block, p.outputs)
+    if p.narrow_dest or (p.dest.c != 1 and p.outputs > 1):
+        width = min(p.output_block, p.outputs)  # tiles store whole vectors in the stage, since a masked store is slow
         p.stage_pitch = width if p.thin else spread_pitch(round_up(width, step), p.itemsize)
     weight_bytes = p.groups * p.taps * p.inputs * p.outputs * p.itemsize
     p.keeps_weights = p.groups == 1 and p.output_block >= p.outputs and weight_bytes <= BLOCK_BYTES

@@ -204,7 +204,7 @@ def weight_gradient(item: Item, p: Plan, microkernel: int, x: Ptr, dy: Ptr, dw: 
     part, number = divmod(item.number, weight_blocks(p))  # items that run together read the same pixels
     block = _block_at(p, number)
     sums = item.scratch + p.stage_at if p.splits == 1 else item.shared + (number * p.splits + part) * size
-    bias_sums = sums + (size - p.stage_pitch) if address_of(dbias) and block.channel == 0 else null(x)
+    bias_sums = sums + (size - p.stage_pitch) if address_of(dbias) and block.channel == 0 else null(sums)
     if not (address_of(dw) or address_of(bias_sums)):
         return
     fill(sums + (size - p.stage_pitch), p.stage_pitch, 0.0)
@@ -212,7 +212,7 @@ def weight_gradient(item: Item, p: Plan, microkernel: int, x: Ptr, dy: Ptr, dw: 
     block_dy = dy + (block.group * p.outputs + block.filter) * p.dest.c
     boxes = box_count(p.grid)
     first, stop = part * boxes // p.splits, (part + 1) * boxes // p.splits
-    weight_sums = sums if address_of(dw) else null(x)
+    weight_sums = sums if address_of(dw) else null(sums)
     v, rows, selection = p.window, as_ints(item.scratch), every_pixel(as_bytes(x))
     patch, panels = item.scratch + p.patch_at, item.scratch + p.panels_at
     buffers = BoxBuffers(

@@ -32,6 +32,7 @@ from .transforms import (
     copy_images,
     covered,
     live_tiles,
+    needs_stage,
     pixel_at,
     tiled_images,
     transform,
@@ -90,7 +91,7 @@ def _direct_panel(p: Plan, panels: Ptr, c: int, j: int) -> WeightPanel:
 @inline
 def _queue_weights(queue: Ints, p: Plan, weights: Ptr, panels: Ptr, c: int, j: int, k: int) -> None:
     """Queue a panel's worth of the weights that are read after panel `k` of the block at `j`, in the k-tile at `c`."""
-    q, s, panel = p.direct, p.direct.weights, TILE_BYTES // itemsize(weights)
+    q, s, panel = p.direct, p.direct.weights, TILE_BYTES // itemsize(panels)
     if address_of(panels) and k + panel < min(p.block, q.outputs - j):
         j += k + panel
     else:  # the next k-tile; or the next block, which this thread is likely to take
@@ -181,8 +182,8 @@ def convolve(
         channels = min(p.depth, q.inputs - depth * p.depth)
         for c in range(0, channels, p.chunk):
             width, live = min(p.chunk, channels - c), null(verdict)
-            given, local = channels_of(images, depth * p.depth + c, stage, width, images.channel_step != 1)
-            if given.channel_step != 1:
+            given, local = channels_of(images, depth * p.depth + c, stage, width, needs_stage(images))
+            if needs_stage(images):
                 copy_images(given, local, width, 0, null(epilogue), 0)
             measure(local, width, magnitudes + chunk * p.magnitudes_pitch)
             chunk += 1
@@ -198,17 +199,17 @@ def convolve(
         return
 
     live, sums = live_tiles(verdict, tiles), scratch + p.dest_at
-    images = tiled_images(p, True, dest + group * q.outputs * q.dest.c, box, phase, routines)
-    list_gemms(p, images, live, pitch, rows)
+    results = tiled_images(p, True, dest + group * q.outputs * q.dest.c, box, phase, routines)
+    list_gemms(p, results, live, pitch, rows)
     spares_selected = q.add != 0 and verdict[SELECTS] != 0
-    staged = images.channel_step != 1 or spares_selected
+    staged = needs_stage(results) or spares_selected
     queue = local_ints(QUEUE_WORDS)
     clear_queue(queue)
     if p.prefetches_images:  # this box's dest, and the source of the box that this thread is likely to take next
-        add_images(queue, images, q.outputs)
+        add_images(queue, results, q.outputs)
         if number + 1 < box_count(p.grid):
             add_images(queue, tiled_images(p, False, source, box_at(p.grid, number + 1), phase, routines), q.inputs)
-        share_out(queue, p.weight_points * depths * ceil_div(q.outputs * itemsize(dest), TILE_BYTES))
+        share_out(queue, p.weight_points * depths * ceil_div(q.outputs * itemsize(scratch), TILE_BYTES))
     for block in range(part * p.blocks_per_item, min((part + 1) * p.blocks_per_item, blocks)):
         j, width = block * p.block, min(p.block, q.outputs - block * p.block)
         for depth in range(depths):
@@ -222,10 +223,10 @@ def convolve(
         if address_of(bias):
             shift = sums + p.points * p.dest_pitch
             copy_block(bias + channel, 0, 1, shift, 0, 1, 1, width, 0)
-        given, local = channels_of(images, j, stage, width, staged)
+        place, local = channels_of(results, j, stage, width, staged)
         add, now = (0, null(epilogue)) if staged else (q.add, epilogue)  # a stage gets both as it is copied out
         transform_back(p, sums, local, width, live, buffers, shift, add, now, channel)
         if spares_selected:
             _clear_selected(local, box_selection(p, selection_map, group, box, phase), width)
         if staged:
-            copy_images(local, given, width, q.add, epilogue, channel)
+            copy_images(local, place, width, q.add, epilogue, channel)

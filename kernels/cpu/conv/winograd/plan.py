@@ -94,7 +94,7 @@ class Plan(Struct):
     verdict_at: int
     buffers_at: int  # in elements: three buffers between passes, ...
     buffer_size: int  # ... each of this size
-    stage_at: int  # of the channels-last copy of images that are not
+    stage_at: int  # of the copy of images that are narrow, or not channels-last
     stage_size: int  # the weight gradient has two stages, for x and dy
     source_at: int
     weights_at: int
@@ -316,7 +316,8 @@ def _lay_out_scratch(p: Plan, rows: int, columns: int, ranges: int, source: int,
     p.buffers_at = round_up((p.verdict_at + TILE_IS_LIVE + box_pixels(g)) * 8 // q.itemsize, line)
     p.stage_at = p.buffers_at + 3 * p.buffer_size
     pixels = g.n * _reach(p.d, g.d) * _reach(p.h, g.h) * _reach(p.w, g.w)
-    staged = q.source.c != 1 or q.dest.c != 1 or (q.add != 0 and not for_weights)
+    narrow = q.narrow_source != 0 or q.narrow_dest != 0
+    staged = narrow or q.source.c != 1 or q.dest.c != 1 or (q.add != 0 and not for_weights)
     p.stage_size = round_up(pixels * p.chunk, line) if staged else 0
     stages = 2 * p.stage_size if for_weights else p.stage_size
     p.source_at = p.stage_at + round_up(max(stages, p.depth * q.taps * p.block), line)  # they hold plain weights too

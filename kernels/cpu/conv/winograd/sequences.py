@@ -16,7 +16,17 @@ from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue
 from hotloop.kernels.cpu.gemm.microkernel import STRETCH, Extras, close_rows, extend_ranges, multiply, set_row
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, even_size, round_up
-from hotloop.kernels.cpu.jit.memory import Bytes, Ints, Ptr, address_of, as_ints, itemsize, null
+from hotloop.kernels.cpu.jit.memory import (
+    Bytes,
+    Ints,
+    Ptr,
+    address_of,
+    as_ints,
+    is_narrow,
+    itemsize,
+    null,
+    wide_or_null,
+)
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from hotloop.kernels.cpu.simd.magnitudes import extremes, measure_pixels, merge
 from hotloop.kernels.cpu.simd.vector import lanes
@@ -83,8 +93,8 @@ def _are_in_array(at: _Positions) -> bool:
 def _read_image(p: Plan, image: Ptr, box: Box, stage: Ptr, magnitudes: Ptr) -> Lines:
     """Set the magnitudes of a box's inputs. Returns their tiles, which are in the stage unless they can stay."""
     q, at = p.direct, _positions(p, box, False)
-    if q.source.c == 1 and q.inputs % lanes(image) == 0 and _are_in_array(at):
-        data, pixel, run = image + at.first * q.source.w, q.source.w, at.apart * q.source.w
+    if q.source.c == 1 and q.inputs % lanes(image) == 0 and not is_narrow(image) and _are_in_array(at):
+        data, pixel, run = wide_or_null(image) + at.first * q.source.w, q.source.w, at.apart * q.source.w
         row = q.window.w.dilation * pixel
     else:
         data, pixel, run, row = stage, p.chunk, at.length * p.chunk, box.w.length * p.chunk
@@ -160,7 +170,7 @@ def _transform_box(
             status[0] = SOME
         if refused < tiles:
             points = Lines(scratch + (p.source_at + n * source_rows * row), p.source_pitch, row, p.chunk)
-            apply_pass(routines[_SOURCE_PASS], given, points, source_rows, box.w.length, q.inputs, null(source))
+            apply_pass(routines[_SOURCE_PASS], given, points, source_rows, box.w.length, q.inputs, null(scratch))
         a_pitch, c_pitch = p.chunk, p.block
         for tile in range(tiles):
             if live[tile]:
@@ -202,10 +212,10 @@ def _write_image(
 ) -> None:  # fmt: skip
     """Transform one image's sums back, and set or add to its `width` channels from `channel` on."""
     q, at, columns = p.direct, _positions(p, box, True), box.w.length
-    in_place = q.dest.c == 1 and width % lanes(sums) == 0 and not q.add and _are_in_array(at)
+    in_place = q.dest.c == 1 and width % lanes(sums) == 0 and not (q.add or is_narrow(image)) and _are_in_array(at)
     data, pixel, run, row = stage, p.block, at.length * p.block, columns * p.block
     if in_place:
-        data, pixel, run = image + at.first * q.dest.w, q.dest.w, at.apart * q.dest.w
+        data, pixel, run = wide_or_null(image) + at.first * q.dest.w, q.dest.w, at.apart * q.dest.w
         row = q.window.w.dilation * pixel
     points, made = Lines(sums, p.dest_pitch, columns * p.block, p.block), Lines(data, row, p.w.m * row, pixel)
     apply_pass(routines[_DEST_PASS], points, made, box.h.length, columns, width, bias)

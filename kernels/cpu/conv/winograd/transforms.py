@@ -10,7 +10,7 @@ from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.gemm.epilogue import apply_epilogue
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, null
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, call, is_narrow, null, wide_or_null
 from hotloop.kernels.cpu.simd.formulas import compiled, for_each, spaced, specialised
 from hotloop.kernels.cpu.simd.vector import lanes, load, store
 from hotloop.kernels.cpu.window import Axis, Box, Span, inside
@@ -138,11 +138,17 @@ def _with_step(s: TiledAxis, step: int) -> TiledAxis:
 
 
 @inline
+def needs_stage(a: TiledImages) -> bool:
+    """Whether the passes cannot work on these images where they are."""
+    return a.channel_step != 1 or is_narrow(a.data)
+
+
+@inline
 def channels_of(a: TiledImages, first: int, stage: Ptr, width: int, staged: bool) -> tuple[TiledImages, TiledImages]:
     """The images from a channel on; and the channels-last ones for the passes, which are in the stage if `staged`."""
     given = TiledImages(a.data + first * a.channel_step, a.images, a.image_step, a.channel_step, a.d, a.h, a.w)
     if not staged:
-        return given, given
+        return given, TiledImages(wide_or_null(given.data), a.images, a.image_step, a.channel_step, a.d, a.h, a.w)
     d, h, w, pitch = covered(a.d), covered(a.h), covered(a.w), round_up(width, lanes(stage))
     row, plane = w.length * pitch, h.length * w.length * pitch
     data = stage + -(d.first * plane + h.first * row + w.first * pitch)
@@ -162,7 +168,8 @@ def copy_images(a: TiledImages, b: TiledImages, width: int, add: int, epilogue: 
         for z in range(d.first, d.first + d.length):
             for y in range(h.first, h.first + rows):
                 source, dest = pixel_at(a, n, z, y, w.first), pixel_at(b, n, z, y, w.first)
-                apply_epilogue(epilogue, source, a.w.step, pixels, width, dest, b.w.step, b.channel_step, 0, channel)
+                sums = wide_or_null(source)  # a narrow source is an input, and has no epilogue
+                apply_epilogue(epilogue, sums, a.w.step, pixels, width, dest, b.w.step, b.channel_step, 0, channel)
                 copy_block(source, a.w.step, a.channel_step, dest, b.w.step, b.channel_step, pixels, width, add)
 
 

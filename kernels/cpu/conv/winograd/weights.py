@@ -31,6 +31,7 @@ from .transforms import (
     copy_images,
     covered,
     live_tiles,
+    needs_stage,
     pixel_at,
     tiled_images,
     transform,
@@ -54,8 +55,8 @@ def _add_pixels(a: TiledImages, width: int, sums: Ptr) -> None:
 @inline
 def _measured(a: TiledImages, width: int, stage: Ptr, magnitudes: Ptr) -> TiledImages:
     """Set the magnitudes of the pixels. Returns the images with their channels last, in the stage if need be."""
-    given, local = channels_of(a, 0, stage, width, a.channel_step != 1)
-    if given.channel_step != 1:
+    given, local = channels_of(a, 0, stage, width, needs_stage(a))
+    if needs_stage(a):
         copy_images(given, local, width, 0, null(as_ints(stage)), 0)
     measure(local, width, magnitudes)
     return local
@@ -137,7 +138,7 @@ def _queue_box(queue: Ints, p: Plan, routines: Ints, block: BoxArrays, place: in
     clear_queue(queue)
     add_images(queue, tiled_images(p, False, block.x, box, phase, routines), block.channels)
     add_images(queue, tiled_images(p, True, block.dy, box, phase, routines), block.filters)
-    share_out(queue, p.points * ceil_div(block.filters * itemsize(block.x), TILE_BYTES))
+    share_out(queue, p.points * ceil_div(block.filters * p.direct.itemsize, TILE_BYTES))
 
 
 @inline
@@ -211,7 +212,7 @@ def weight_gradient(
         fill(bias_sums, p.block, 0.0)
         x, dy = x + (group * q.inputs + c) * q.source.c, dy + (group * q.outputs + j) * q.dest.c
         block = BoxArrays(x, p.phase_source, channels, dy, p.phase_dest, filters)
-        _sum_split(p, scratch, microkernel, routines, split, block, plain, bias_sums if address_of(dbias) else null(x))
+        _sum_split(p, scratch, microkernel, routines, split, block, plain, bias_sums if address_of(dbias) else dbias)
         if p.splits > 1:
             return
     move_weights(q, True, dw + first * q.weights.c, plain + first * q.taps * p.block, p.block, count, filters)
