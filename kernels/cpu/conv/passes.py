@@ -14,6 +14,7 @@ from hotloop.kernels.core.integers import ceil_div, even_size
 from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS, FORWARD, Convolution
 from hotloop.kernels.core.strides import dense_strides
 from hotloop.kernels.core.views import Scalar, as_array
+from hotloop.kernels.cpu import copying
 from hotloop.kernels.cpu.epilogue import epilogue_table
 from hotloop.kernels.cpu.gemm import blocked, prepacked
 from hotloop.kernels.cpu.gemm.microkernel import tile_microkernel
@@ -206,6 +207,8 @@ def load_kernels(kind: int, g: Convolution, dtype: DType) -> None:
     """
     select.choose.address(ANY_DTYPE)
     tile_microkernel.address(dtype)
+    if dtype in dtypes.HALVES:  # a bias is widened, and its gradient is rounded
+        copying.strided.address(dtype, **{"dest" if kind == BACKWARD_WEIGHTS else "source": dtype})
     rank, for_weights = len(g.axes), kind == BACKWARD_WEIGHTS
     w = dense_strides((g.filters, g.channels // g.groups, *[axis.taps for axis in g.axes]), None, dtype.itemsize)
     for sample in _resized(g, 1, 1), _resized(g, 2, 1), _resized(g, 12, 1), _resized(g, 60, 1 << 20):
