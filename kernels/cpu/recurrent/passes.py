@@ -16,7 +16,7 @@ from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.cpu.runtime.branches import side_by_side
 from hotloop.kernels.cpu.runtime.launcher import Schedule
-from hotloop.kernels.cpu.tuning import TILE_HEIGHTS
+from hotloop.kernels.cpu.tuning import MOST_NARROW_ROWS, TILE_HEIGHTS
 from hotloop.kernels.formulas.cells import Program, Task
 
 from . import backward as recurrent_backward
@@ -28,7 +28,6 @@ from .parts import Code
 Operands: TypeAlias = tuple[Array, ...]  # x, a mask of bool, w_ih, w_hh, and the contiguous (params, H), widened
 Weights: TypeAlias = tuple[Array | None, ...]  # w_ih, w_hh and w_hr, or their gradients
 _LONG = 8  # steps
-_FEW_SEQUENCES = 12
 
 
 def _has_rows(array: Array) -> bool:
@@ -144,18 +143,24 @@ def _panels(snapshot: Scalar | None, plan: plans.Forward, which: int, w: Array |
     padded = loop.padded_outputs if which == recurrent_forward.W_HR else loop.padded
     form, nbytes = ("recurrent", m.units, m.gates, m.panel), len(w) // m.units * padded * m.terms * w.itemsize
     schedule = Schedule(ceil_div(padded, plan.pack_units), work=plan.schedule.work)
-    return prepacked.packed_panels(
-        snapshot, w, form, nbytes, recurrent_forward.pack, schedule, plan, which, w, keeps_dtype=True
-    )
+    launch = recurrent_forward.pack, schedule, plan, which, w
+    return prepacked.packed_panels(snapshot, w, form, nbytes, *launch, keeps_dtype=True)
 
 
 def _scales(snapshot: Scalar | None, w: Array | None) -> Array | None:
     return None if snapshot is None or w is None or w.dtype != INT8 else packing.scales_of(snapshot, w, 0)
 
 
-def _panel_dtype(task: Task, w: Array | None, snapshot: Scalar | None) -> DType:
-    """A snapshot's panels keep its dtype, and so do those that a few sequences read. For more, packing widens them."""
-    return w.dtype if w is not None and (snapshot is not None or task.batch <= _FEW_SEQUENCES) else task.dtype
+def _panel_dtypes(task: Task, weights: Weights, snapshots: tuple[Scalar | None, ...]) -> list[DType]:
+    """The dtypes of the forward pass's panels. Narrow weights stay narrow in a snapshot, and for a GEMM of few rows.
+
+    The input GEMM has the rows of a time chunk, which for a single sequence is short.
+    """
+    rows = 1 if task.batch == 1 else task.batch * task.steps, task.batch, task.batch
+    return [
+        w.dtype if w is not None and (snapshot is not None or count <= MOST_NARROW_ROWS) else task.dtype
+        for w, snapshot, count in zip(weights, snapshots, rows, strict=True)
+    ]
 
 
 def forward(
@@ -171,7 +176,7 @@ def forward(
     if task.reverse:
         x, mask, outputs = x[:, ::-1], mask[:, ::-1], outputs[:, ::-1]
     weights = w_ih, w_hh, w_hr
-    panel_dtypes = [_panel_dtype(task, w, snapshot) for w, snapshot in zip(weights, snapshots, strict=True)]
+    panel_dtypes = _panel_dtypes(task, weights, snapshots)
     plan = plans.Forward(_problem(task, x, mask, weights, panel_dtypes), saved is not None, _strides(outputs))
     _complete(plans.plan_forward, plan, task)
     panels = [_panels(snapshot, plan, which, weights[which]) for which, snapshot in enumerate(snapshots)]
