@@ -3,13 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-cuda test-install bench lint types format
+.PHONY: demo test test-arm test-cuda test-install bench lint types format
 
 demo: $(VENV)/.demo
 	$(BIN)/hotloop demo $(ARGS)
 
 test: $(VENV)/.test
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# The 16-bit conversions and bfloat16's dot products on real Arm code, under qemu. It needs Debian or one of its kin.
+test-arm:
+	NUMBA_CPU_NAME=neoverse-v1 tests/arm/python -m pytest tests/arm tests/kernels/test_narrow_matmul.py \
+		tests/kernels/test_narrow_elementwise.py -k 'bfdot or pairs or every_number' $(ARGS)
 
 # The CUDA kernels, emulated on the CPU and compiled for two GPUs. It needs a C compiler, and no GPU.
 # As on a machine that is lent for its GPU, the environment has the dependencies but not hotloop.

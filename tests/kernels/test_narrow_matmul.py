@@ -7,6 +7,7 @@ from support import assert_close, normal, on_any_threads, place
 
 from hotloop import kernels
 from hotloop.kernels import reference
+from hotloop.kernels.cpu.simd import pairs
 from hotloop.kernels.math import sigmoid
 
 pytestmark = pytest.mark.cpu
@@ -53,6 +54,20 @@ def test_sizes_that_cross_every_block(m, n, k, order):
 def test_vectors_and_batches(a_shape, b_shape):
     rng = np.random.default_rng(0)
     check(rng, normal(rng, BFLOAT16, *a_shape), normal(rng, BFLOAT16, *b_shape))
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_dot_products_of_pairs(seed, monkeypatch):
+    """On a CPU that lacks the instruction, two FMAs stand in for it."""
+    monkeypatch.setattr(pairs, "ARE_USED", True)
+    rng = np.random.default_rng(seed)
+    m, n, k = rng.choice(EDGES[2:], 3) if seed > 2 else [(70, 45, 1201), (9, 20, 5001), (300, 33, 64)][seed]
+    a, b, bias = normal(rng, BFLOAT16, m, k), normal(rng, BFLOAT16, k, n), normal(rng, BFLOAT16, n)
+    a[-1, -1], b[0, -1] = np.inf, np.nan  # which must not meet the zero that fills an odd pair, nor other sums
+    with np.errstate(invalid="ignore"):
+        expected = reference.matmul(*exact(a, b, bias))
+    for weights in b, kernels.pack(b):
+        assert_rounded(kernels.matmul(a, weights, bias), expected, BFLOAT16)
 
 
 def gated(z, gate, skip, factor):

@@ -53,3 +53,18 @@ def test_numba_cpu_features_select_the_width():
     code = "from hotloop.kernels.cpu.jit import target; print(target.VECTOR_BITS)"
     for features, bits in ("+avx", 128), ("+avx2,+fma", 256), ("+avx512f", 512):
         assert int(run_python(code, env={**by_name(128), "NUMBA_CPU_FEATURES": features}).stdout) == bits
+
+
+def test_avx_512_has_one_dot_product_for_each_pair_and_does_not_use_it_unasked():
+    code = """
+        from hotloop.kernels.core.dtypes import FLOAT32
+        from hotloop.kernels.cpu.gemm.microkernel import row_microkernel
+        from hotloop.kernels.cpu.jit.conversions import PAIR
+        from hotloop.kernels.cpu.simd import pairs
+        assert not pairs.ARE_USED
+        print(row_microkernel.assembly(FLOAT32, b=PAIR))
+    """
+    env = {**by_name(512), "NUMBA_CPU_FEATURES": "+avx512bf16", "HOTLOOP_BFLOAT16_DOTS": None}
+    assembly = run_python(code, env=env).stdout
+    assert re.search(r"vdpbf16ps\s.*%zmm", assembly)
+    assert "vfmadd" not in assembly

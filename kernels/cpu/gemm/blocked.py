@@ -4,7 +4,8 @@ Phase 0 packs all of b, if many blocks of rows will use it. In phase 1 an item c
 less than smaller blocks, the sum is cut into *splits* (split-K), an item takes one, and phase 2 adds them in order.
 
 Each of a, b and c may be narrow. An item widens its block of a, and its panels of b, as it packs them; only a packed b
-that is kept stays narrow. A narrow c is summed in a stage, or in the splits, and is rounded at the end.
+that is kept stays narrow. A narrow c is summed in a stage, or in the splits, and is rounded at the end. Where the CPU
+has dot products for bfloat16, an item packs pairs in place of widened numbers.
 """
 
 from hotloop.kernels.cpu.copying import copy_block, pack_panels
@@ -63,13 +64,12 @@ from .microkernel import (
     row_table_words,
     set_row,
 )
-from .narrow import scale_rows, widen_panel
+from .narrow import pair_panel, pair_rows, scale_rows, widen_panel
 from .plain import multiply_plain
 from .prefetching import REGION_WORDS, Region, describe, region_of, share_of
 
 _CALLS_FOR_A = 8  # so many take about as long as a block of a takes to come from memory
 _LEAST_PLAIN_ROWS = 8 * TILE_ROWS  # with fewer, the last tiles must take their part in the prefetching
-assert _LEAST_PLAIN_ROWS > MOST_NARROW_ROWS
 _LOWEST_TILE = TILE_HEIGHTS[0]
 
 # What a block costs beyond its arithmetic, as a share of that. The figures were fitted to timings with AVX2.
@@ -97,6 +97,7 @@ class Plan(Struct):
     narrow_a: int  # for an operand that is narrow, the size of its elements; and otherwise 0
     narrow_b: int
     narrow_c: int
+    by_pairs: int  # whether a and b are of bfloat16, and the micro-kernel is to take two terms at a time
     # Derived.
     rows: int  # of a block of c
     columns: int
@@ -185,7 +186,7 @@ def _block_for_tiles(p: Plan, size: int, wanted: int) -> int:
     p.calls_for_a = 0 if p.keeps_b and p.k * p.n * (p.narrow_b or size) > 2 * BLOCK_BYTES else _CALLS_FOR_A
     p.a_at = round_up((row_table_words(p.rows) + p.depth + RANGE_WORDS) * 8 // size, line)
     p.b_at = p.a_at + round_up(p.rows * p.a_pitch, line)
-    p.reads_narrow = p.share_b != 0 and p.narrow_b != 0 and p.rows <= MOST_NARROW_ROWS
+    p.reads_narrow = p.share_b != 0 and p.narrow_b != 0 and not p.by_pairs and p.rows <= MOST_NARROW_ROWS
     if p.share_b:
         return p.b_at + (p.depth * panel if p.narrow_b and not p.reads_narrow else 0)
     return p.b_at + p.depth * MATMUL_ITEM_PANELS * panel
@@ -248,7 +249,7 @@ def plan_gemm(p: Plan) -> None:
     size, batch, m, n, k = p.itemsize, p.batch, p.m, p.n, p.k
     step = VECTOR_BYTES // size
     p.streams_b = _has_few_rows(p)
-    p.by_tiles = p.a_row == 1 and p.a_column != 1
+    p.by_tiles = p.a_row == 1 and p.a_column != 1 and not p.by_pairs
     # Blocks of a transposed a are low if they share b, and each reads all of it.
     is_tall = m > 2 * MATMUL_ROWS and k * n * size <= UNCACHED_BYTES if p.by_tiles else m > MATMUL_ROWS
     p.share_b = not p.streams_b and (p.keeps_b != 0 or (batch == 1 and is_tall and not p.narrow_b))
@@ -346,13 +347,10 @@ def _b_region(p: Plan, b: Ptr, k: int, j: int) -> Region:
 @inline
 def _multiply_panel(
     microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, depth: int, ranges: Ints, b: Bytes, c: Ptr,
-    width: int, bias: Ptr, steps: Ints, ahead: Region, add: int, spacing: int, scales: Ptr,
+    width: int, bias: Ptr, steps: Ints, ahead: Region, add: int, spacing: int, scales: Ptr, b_is_narrow: bool,
 ) -> None:  # fmt: skip
-    """Multiply listed rows by a panel: the whole tiles in the plain loop, and the edges in the micro-kernel.
-
-    A narrow panel comes with too few rows for the plain loop.
-    """
-    if spacing and count >= _LEAST_PLAIN_ROWS and width * itemsize(c) == TILE_BYTES:
+    """Multiply listed rows by a panel: the whole tiles in the plain loop, and the edges in the micro-kernel."""
+    if spacing and not b_is_narrow and count >= _LEAST_PLAIN_ROWS and width * itemsize(c) == TILE_BYTES:
         rest, region = count % TILE_ROWS, local_ints(REGION_WORDS)
         rest += TILE_ROWS if 0 < rest <= _LOWEST_TILE else 0  # of which the micro-kernel makes two better tiles
         describe(ahead, (count - rest) // TILE_ROWS * (depth // STRETCH), region)
@@ -380,11 +378,14 @@ def _multiply(
     _list_block(p, rows, height, c_row, columns, ranges)
     width, panel = min(p.columns, p.n - j), TILE_BYTES // itemsize(c)
     panels, group = ceil_div(width, panel), 1 if p.share_b else MATMUL_ITEM_PANELS
+    by_pairs = is_narrow(a) and is_narrow(b) and p.by_pairs != 0
     spacing = TILE_ROWS if p.by_tiles else 1 if p.a_pitch or p.a_column == 1 else 0
     for k in range(start, max(min(start + p.split_length, p.k), 1), p.depth):  # once even if the sum is empty
         depth = min(p.depth, p.k - k)
-        block = a + (i * p.a_row + k * p.a_column)
-        if p.by_tiles:
+        block, terms = a + (i * p.a_row + k * p.a_column), ceil_div(depth, 2) if by_pairs else depth
+        if by_pairs:
+            pair_rows(block, p.a_row, p.a_column, height, depth, item.scratch + p.a_at, p.a_pitch)
+        elif p.by_tiles:
             _pack_tiles(block, p.a_column, height, depth, item.scratch + p.a_at, TILE_ROWS * p.a_pitch)
         elif p.a_pitch:
             copy_block(block, p.a_row, p.a_column, item.scratch + p.a_at, p.a_pitch, 1, height, depth, 0)
@@ -406,6 +407,10 @@ def _multiply(
             if not p.share_b:
                 if not within:
                     _pack_b(p, b, k, j + at, min(group * panel, width - at), copy)
+                if by_pairs:
+                    pair_panel(copy, depth, part, copy)
+            elif by_pairs:
+                pair_panel(_shared_b(p, b, k, j + at), depth, part, copy)
             elif is_narrow(b) and not p.reads_narrow:
                 widen_panel(_shared_b(p, b, k, j + at), depth, part, scales + at, copy)
             else:
@@ -420,9 +425,9 @@ def _multiply(
             for top, stop in (0, middle), (middle, height):
                 if top < stop:
                     _multiply_panel(
-                        microkernel, left, rows + top * ROW_WORDS, stop - top, columns, depth, ranges, right, c + at,
-                        part, first_bias, steps, ahead if top < middle else share_of(next_a, share_of_a, for_a), add,
-                        spacing, scales + at,
+                        microkernel, left, rows + top * ROW_WORDS, stop - top, columns, terms, ranges, right,
+                        c + at, part, first_bias, steps, ahead if top < middle else share_of(next_a, share_of_a, for_a),
+                        add, spacing, scales + at, by_pairs or p.reads_narrow != 0,
                     )  # fmt: skip
         add = 1
 

@@ -13,10 +13,11 @@ from numba import types
 from numba.core import cgutils
 
 from hotloop.kernels.cpu.jit.compiler import inline
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, prefetch, primitive
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, is_narrow, itemsize, prefetch, primitive
 from hotloop.kernels.cpu.simd import tile
 from hotloop.kernels.cpu.simd.tile import TileType
 from hotloop.kernels.cpu.simd.vector import emit_first_lanes, emit_fma, emit_join, emit_load, emit_shuffle, lanes
+from hotloop.kernels.cpu.tuning import LINE_BYTES
 
 from .microkernel import ROW_WORDS
 
@@ -78,12 +79,13 @@ def _tile_of(height: int) -> Callable[..., None]:
         sums, step = tile.zeros(a, height, _COLUMNS), lanes(a)
         a_rows, k = tile.listed_rows(sums, a, rows, ROW_WORDS), 0
         while k + step <= terms:
-            prefetch(ahead + k)
-            if share > 1:
-                prefetch(ahead + (pitch + k))
-            if share > 2:
-                prefetch(ahead + (2 * pitch + k))
-                prefetch(ahead + (3 * pitch + k))
+            if not is_narrow(ahead) or k * itemsize(ahead) % LINE_BYTES == 0:
+                prefetch(ahead + k)
+                if share > 1:
+                    prefetch(ahead + (pitch + k))
+                if share > 2:
+                    prefetch(ahead + (2 * pitch + k))
+                    prefetch(ahead + (3 * pitch + k))
             sums = _add_whole(sums, a_rows, columns, k, step)
             k += step
         if k < terms:

@@ -31,6 +31,7 @@ from numba.extending import lower_builtin, type_callable
 from hotloop.kernels.core import disk_cache, dtypes
 
 from . import target
+from .conversions import ELEMENTS
 from .lowering import collector_paused, lower, trim
 from .memory import NarrowPointerType, Ptr, Struct, call_llvm, numba_type, pointer_type
 
@@ -90,7 +91,7 @@ def _tag(variant: Variant) -> str:
 
 def _tagged(tag: str) -> Variant:
     found = tuple(map(dtypes.named, tag.split("x")))
-    return found if any(dtype in dtypes.NARROW for dtype in found) else found[0]
+    return found if any(dtype in ELEMENTS for dtype in found) else found[0]
 
 
 class Routine:
@@ -115,7 +116,7 @@ class Routine:
         """The variant that computes as on `dtype`, and whose `Ptr` parameters of these names are `stored` so."""
         assert stored.keys() <= set(self.pointers), f"{self.name} has only the pointers {self.pointers}"
         real = dtypes.widened(dtype)
-        narrow = {name: given for name, given in stored.items() if given in dtypes.NARROW}
+        narrow = {name: given for name, given in stored.items() if given in ELEMENTS}
         assert not narrow or real == dtypes.FLOAT32
         return tuple([narrow.get(name, real) for name in self.pointers]) if narrow else real
 

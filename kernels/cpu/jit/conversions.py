@@ -9,13 +9,15 @@ import functools
 from collections.abc import Callable
 
 import llvmlite.binding as llvm
+import numpy as np
 from llvmlite import ir
 
 from hotloop.kernels.core.dtypes import BFLOAT16, FLOAT16, INT8, DType
 
 from . import target
 
-ELEMENTS: dict[DType, ir.Type] = {BFLOAT16: ir.IntType(16), FLOAT16: ir.HalfType(), INT8: ir.IntType(8)}
+PAIR: DType = np.dtype(np.uint32)  # two bfloat16, which only the micro-kernel reads: see `simd/pairs.py`
+ELEMENTS = {BFLOAT16: ir.IntType(16), FLOAT16: ir.HalfType(), INT8: ir.IntType(8), PAIR: ir.IntType(32)}
 _DTYPES = {element: dtype for dtype, element in ELEMENTS.items()}
 
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF  # as the bits of a float32
@@ -89,6 +91,8 @@ def emit_widened(builder: ir.IRBuilder, stored: ir.Value, pointer: ir.Value) -> 
     if (dtype := narrow_dtype(pointer)) is None:
         return stored
     word, reals = _constants(ir.IntType(32), stored), ir.VectorType(ir.FloatType(), stored.type.count)
+    if dtype == PAIR:
+        return builder.bitcast(stored, reals)
     if dtype == INT8:
         return builder.sitofp(stored, reals)
     if dtype == FLOAT16 and _converts_float16():

@@ -87,7 +87,7 @@ class _NarrowPointerModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 def pointer_type(dtype: DType) -> types.Type:
-    return NarrowPointerType(dtype) if dtype in NARROW else PointerType(from_dtype(dtype))
+    return NarrowPointerType(dtype) if dtype in ELEMENTS else PointerType(from_dtype(dtype))
 
 
 def stored_size(pointer: types.Type) -> int:

@@ -12,10 +12,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import register_model
 
-from hotloop.kernels.cpu.jit.conversions import emit_load_scalar
+from hotloop.kernels.cpu.jit.conversions import PAIR, emit_load_scalar, narrow_dtype
 from hotloop.kernels.cpu.jit.memory import I64, emit_prefetch, primitive, stored_size
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
+from .pairs import emit_pair_dot
 from .vector import (
     RegisterModel,
     VectorType,
@@ -119,13 +120,14 @@ def prefetch_lines(_: Any, address: Any, count: Any) -> Any:
 
 def _emit_products(builder: ir.IRBuilder, tile: TileType, args: Any, count: int, spacing: int) -> ir.Value:
     kind, sums = tile.vector, _registers(builder, tile, args[0])
+    multiply_add = emit_pair_dot if narrow_dtype(args[3]) is PAIR else emit_fma
     starts = [builder.gep(row, [args[2]]) for row in cgutils.unpack_tuple(builder, args[1])]
     for k in range(count):
         right = _vectors_at(builder, kind, builder.gep(args[3], [I64(k * tile.vectors * kind.lanes)]), tile.vectors)
         for r, start in enumerate(starts):
             left = emit_splat(builder, emit_load_scalar(builder, builder.gep(start, [I64(k * spacing)])), kind.lanes)
             for v, i in enumerate(range(r * tile.vectors, (r + 1) * tile.vectors)):
-                sums[i] = emit_fma(builder, kind, left, right[v], sums[i])
+                sums[i] = multiply_add(builder, kind, left, right[v], sums[i])
     return cgutils.pack_array(builder, sums)
 
 
