@@ -4,7 +4,6 @@ Each query has the maximum of its scores so far, and the total of their exponent
 at the dtype's lowest finite value, so a query that sees no key gets weights of zero and no NaN.
 """
 
-import math
 from typing import NamedTuple
 
 from hotloop.kernels.cpu.jit.compiler import inline, routine
@@ -17,33 +16,25 @@ from hotloop.kernels.cpu.simd.vector import (
     at_least,
     by_dtype,
     fma,
-    horner,
     lanes,
     load,
-    low_bits_as_exponent,
     splat,
     store,
     store_first,
     where,
 )
-from hotloop.kernels.cpu.simd.vmath import log
+from hotloop.kernels.cpu.simd.vmath import LOG2_E, exp2_of_product, log
 
 from .panels import load_rows, registers_of, set_vectors, store_rows
 from .plan import ROWS_AT_ONCE, Plan
 from .scores import HIDDEN
-
-_LOG2_E = 1 / math.log(2)
-# Adding one of these leaves no bits for a fraction, and puts an exponent's bias in the low bits.
-_SHIFT_32, _SHIFT_64 = 1.5 * 2.0**23 + 127, 1.5 * 2.0**52 + 1023
 
 
 @inline
 def weight_of(x: Vec) -> Vec:
     """`exp(x)` for x up to about 0, in half the instructions of `vmath.exp`. The error is relative to the largest
     weight, which is 1, about an epsilon."""
-    x, shift = at_least(x, by_dtype(x, -88.0, -709.0)), by_dtype(x, _SHIFT_32, _SHIFT_64)
-    biased = fma(x, _LOG2_E, shift)  # at the bound, its power of two is 0
-    return horner(fma(x, _LOG2_E, shift - biased), by_dtype(x, EXP2_32, EXP2_64)) * low_bits_as_exponent(biased)
+    return exp2_of_product(at_least(x, by_dtype(x, -88.0, -709.0)), LOG2_E, by_dtype(x, EXP2_32, EXP2_64))
 
 
 @routine

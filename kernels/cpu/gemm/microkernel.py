@@ -19,7 +19,18 @@ from typing import Any, NamedTuple
 
 from hotloop.kernels.cpu.jit.compiler import Routine, inline
 from hotloop.kernels.cpu.jit.integers import ceil_div, round_up
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, address_of, as_bytes, call, itemsize, local_ints, null, pointer_at
+from hotloop.kernels.cpu.jit.memory import (
+    Bytes,
+    Ints,
+    Ptr,
+    address_of,
+    as_bytes,
+    call,
+    itemsize,
+    local_ints,
+    null,
+    pointer_at,
+)
 from hotloop.kernels.cpu.simd import tile
 from hotloop.kernels.cpu.simd.vector import lanes
 from hotloop.kernels.cpu.tuning import ROW_VECTORS, TILE_HEIGHTS, TILE_ROWS, TILE_VECTORS
@@ -95,8 +106,8 @@ class Extras(NamedTuple):
 
 @inline
 def multiply_scaled(
-    microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints, b: Ptr,
-    c: Ptr, width: int, bias: Ptr, epilogue: Ints, ahead: Region, add: int, spacing: int, scales: Ptr,
+    microkernel: int, a: Ptr, rows: Ints, count: int, columns: Ints, first: int, stop: int, ranges: Ints,
+    b: Ptr | Bytes, c: Ptr, width: int, bias: Ptr, epilogue: Ints, ahead: Region, add: int, spacing: int, scales: Ptr,
 ) -> None:  # fmt: skip
     """Call the micro-kernel at an address, with a bias and an epilogue as in `Extras`, and a region to prefetch.
 

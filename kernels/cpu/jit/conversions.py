@@ -86,6 +86,17 @@ def _float16_rounded_by_bits(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
     return builder.or_(result, builder.lshr(builder.xor(bits, magnitude), word(16)))
 
 
+def _bfloat16_widened_by_shuffle(builder: ir.IRBuilder, stored: ir.Value) -> ir.Value:
+    """The bits of eight float32. AVX2 loads into both halves of a register for free, and then needs one shuffle."""
+
+    def shuffled(a: ir.Value, b: ir.Value, order: list[int]) -> ir.Value:
+        return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order))
+
+    words, halves = builder.bitcast(stored, ir.VectorType(ir.IntType(64), 2)), ir.VectorType(stored.type.element, 16)
+    twice = builder.bitcast(shuffled(words, words, [0, 1, 0, 1]), halves)
+    return shuffled(twice, ir.Constant(halves, None), [j for i in (0, 1, 2, 3, 12, 13, 14, 15) for j in (16, i)])
+
+
 def emit_widened(builder: ir.IRBuilder, stored: ir.Value, pointer: ir.Value) -> ir.Value:
     """The reals in a `stored_vector` that was loaded through this pointer."""
     if (dtype := narrow_dtype(pointer)) is None:
@@ -97,6 +108,8 @@ def emit_widened(builder: ir.IRBuilder, stored: ir.Value, pointer: ir.Value) -> 
         return builder.sitofp(stored, reals)
     if dtype == FLOAT16 and _converts_float16():
         return builder.fpext(builder.bitcast(stored, ir.VectorType(ir.HalfType(), reals.count)), reals)
+    if dtype == BFLOAT16 and reals.count == 8 and target.NATIVE_BITS == 256:
+        return builder.bitcast(_bfloat16_widened_by_shuffle(builder, stored), reals)
     bits = builder.zext(stored, word(0).type)
     bits = builder.shl(bits, word(16)) if dtype == BFLOAT16 else _float16_widened_by_bits(builder, bits)
     return builder.bitcast(bits, reals)

@@ -24,7 +24,7 @@ from .vector import (
 )
 
 INF, NAN = math.inf, math.nan
-_LOG2_E = 1 / math.log(2)
+LOG2_E = 1 / math.log(2)
 _SQRT_2 = math.sqrt(2)
 
 # ln 2 as a sum of two terms. The first is short, so its product with any exponent is exact.
@@ -42,7 +42,7 @@ _EXP_64 = (
 _ATANH_32, _ATANH_64 = (tuple(1 / k for k in range(3, last + 1, 2)) for last in (9, 21))
 
 # 2**r for |r| up to 1 / 2.
-_EXP2_32, _EXP2_64 = (tuple(c / _LOG2_E**k for k, c in enumerate((1.0, 1.0, *fit))) for fit in (_EXP_32, _EXP_64))
+_EXP2_32, _EXP2_64 = (tuple(c / LOG2_E**k for k, c in enumerate((1.0, 1.0, *fit))) for fit in (_EXP_32, _EXP_64))
 
 # normal_cdf(-x) * exp(x**2 / 2) as a quotient of two polynomials: weighted least-squares fits, for x up to 13.3 and up
 # to 37.7, with relative errors of 2.3e-9 and 1.1e-17 times 1 + x**2 / 16. Beyond those, exp(-x**2 / 2) is zero.
@@ -64,7 +64,7 @@ _SHIFT_32, _SHIFT_64 = 1.5 * 2.0**23 + 127, 1.5 * 2.0**52 + 1023
 def _reduce(x: Vec) -> tuple[Vec, Vec, Vec]:
     """Range reduction: an integer n, a small q with `exp(x) = 2**n * (1 + q)`, and 2**n if normal or infinite."""
     shift = by_dtype(x, _SHIFT_32, _SHIFT_64)
-    biased = fma(x, _LOG2_E, shift)
+    biased = fma(x, LOG2_E, shift)
     n = biased - shift
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     return n, fma(r * r, horner(r, by_dtype(x, _EXP_32, _EXP_64)), r), low_bits_as_exponent(biased)
@@ -121,12 +121,20 @@ def sigmoid(x: Vec) -> Vec:
 
 
 @inline
+def exp2_of_product(x: Vec, factor: float, fit: tuple[float, ...]) -> Vec:
+    """`2**(x * factor)`, with a shorter reduction than `exp`'s, and from a `fit` of 2**r for |r| up to 1 / 2.
+
+    The product must be within the range of the exponents; at that of the subnormals the result is 0.
+    """
+    shift = by_dtype(x, _SHIFT_32, _SHIFT_64)
+    biased = fma(x, factor, shift)
+    return horner(fma(x, factor, shift - biased), fit) * low_bits_as_exponent(biased)
+
+
+@inline
 def gaussian(x: Vec) -> Vec:
-    """`exp(-x**2 / 2)`, with a relative error of about x**2 epsilon, which allows a shorter reduction than `exp`'s."""
-    square, shift = at_most(x * x, by_dtype(x, 176.0, 1418.0)), by_dtype(x, _SHIFT_32, _SHIFT_64)
-    biased = fma(square, -_LOG2_E / 2, shift)  # at the bound, its power of two is 0
-    fraction = fma(square, -_LOG2_E / 2, shift - biased)
-    return horner(fraction, by_dtype(x, _EXP2_32, _EXP2_64)) * low_bits_as_exponent(biased)
+    """`exp(-x**2 / 2)`, with a relative error of about x**2 epsilon."""
+    return exp2_of_product(at_most(x * x, by_dtype(x, 176.0, 1418.0)), -LOG2_E / 2, by_dtype(x, _EXP2_32, _EXP2_64))
 
 
 @inline
