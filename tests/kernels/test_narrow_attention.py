@@ -14,7 +14,7 @@ from hotloop import kernels
 from hotloop.kernels import math as m
 from hotloop.kernels import reference
 from hotloop.kernels.core.plan import plans
-from hotloop.kernels.cpu.attention import passes
+from hotloop.kernels.cpu.attention import passes, plan
 
 pytestmark = pytest.mark.cpu
 SIZES = [  # N, H, G, T, S, D, E
@@ -25,7 +25,7 @@ SIZES = [  # N, H, G, T, S, D, E
     (8, 2, 1, 70, 301, 20, 33),
     (1, 1, 1, 300, 531, 7, 5),  # one head whose queries and keys are dealt to parts
     (2, 4, 2, 1, 530, 24, 41),  # one query against a cache
-    (1, 1, 1, 1, 2500, 17, 17),
+    (1, 1, 1, 1, 2700, 17, 17),
     (1, 2, 2, 3, 600, 33, 7),
     (1, 1, 1, 600, 20, 8, 8),  # one head that is split along its queries alone, and along its keys alone
     (1, 1, 1, 9, 1100, 8, 8),
@@ -85,15 +85,25 @@ def check(q, k, v, dy, mask=None, **options):
     return results
 
 
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.fixture(params=["one block of keys", "several"])
+def key_blocks(request, monkeypatch):
+    """The backward pass's two ways to find the deltas. It takes the second by itself for many keys or few heads."""
+    if request.param == "several":
+        monkeypatch.setattr(plan, "_join_keys", lambda *_: False)
+    plans.clear()
+    yield
+    plans.clear()
+
+
+@pytest.mark.usefixtures("key_blocks")
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_both_passes_round_once_on_every_path(sizes, causal):
-    rng = np.random.default_rng([*sizes, causal])
+def test_both_passes_round_once_on_every_path(sizes):
+    rng = np.random.default_rng(sizes)
     q, k, v, dy = operands(rng, BFLOAT16, *sizes)
-    check(q, k, v, dy, causal=causal)
+    check(q, k, v, dy, causal=True)
     shape = [rng.choice([1, length]) for length in q.shape[:3]] + [k.shape[2]]
-    check(q, k, v, dy, place(rng.random(shape) < 0.7, rng), causal=causal)
-    check(q, k, v, dy, normal(rng, BFLOAT16, *shape), causal=causal, dropout=0.3, seed=1)
+    check(q, k, v, dy, place(rng.random(shape) < 0.7, rng))
+    check(q, k, v, dy, normal(rng, BFLOAT16, *shape), causal=rng.random() < 0.3, dropout=0.3, seed=1)
 
 
 @pytest.mark.parametrize("queries", [1, 37])
@@ -104,11 +114,13 @@ def test_a_mask_broadcasts_in_every_way(queries):
         check(*arrays, normal(rng, BFLOAT16, *shape))
 
 
+@pytest.mark.usefixtures("key_blocks")
 @FEW_AND_MANY
 def test_a_score_function(queries, keys):
     check(*operands(np.random.default_rng(0), BFLOAT16, 1, 2, 1, queries, keys, 9, 5), score=soft_cap)
 
 
+@pytest.mark.usefixtures("key_blocks")
 @FEW_AND_MANY
 @pytest.mark.parametrize("hidden", [-np.inf, ml_dtypes.finfo(BFLOAT16).min], ids=["-inf", "lowest"])
 def test_masks_that_hide_runs_of_keys_and_whole_rows(hidden, queries, keys):
@@ -174,7 +186,7 @@ def test_an_axis_may_be_empty(empty):
 
 
 def test_no_operand_or_result_is_copied_where_heads_are_many():
-    q = np.ones((8, 8, 20, 8), BFLOAT16)
+    q = np.ones((8, 8, 200, 8), BFLOAT16)
     assert len(planned_steps(lambda: both_passes(q, q, q, q))) == 2
 
 

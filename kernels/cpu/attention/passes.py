@@ -9,7 +9,7 @@ import numpy as np
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.devices import Array
-from hotloop.kernels.core.dtypes import widened
+from hotloop.kernels.core.dtypes import HALVES, widened
 from hotloop.kernels.core.integers import ceil_div
 from hotloop.kernels.core.problems import Attention
 from hotloop.kernels.core.views import planner_of
@@ -111,7 +111,7 @@ def _backward_of_heads(
     """One launch, for the heads that the arrays have. A gradient with several owners is the sum of their copies."""
     dy, q, k, v, mask, y, logsumexp = inputs
     dq, dk, dv, dmask = gradients
-    p, b, tables, schedule = plan_backward(problem, logsumexp.itemsize)
+    p, b, tables, schedule = plan_backward(problem, logsumexp.itemsize, q.dtype in HALVES)
     p.first_head, p.first_score = first_head, first_score
     if problem.score is not None:
         p.formula = formula_routine(problem.score.with_slope, True).address(logsumexp.dtype)

@@ -281,16 +281,37 @@ def _split_backward(problem: Attention, p: Plan, b: BackwardPlan, work: int) -> 
         p.key_splits = _pieces(items, p.keys // b.parts, max(8 * queries // b.parts, 1024), 256, work)
 
 
-def plan_backward(problem: Attention, itemsize: int) -> tuple[Plan, BackwardPlan, Tables, Schedule]:
+def _join_keys(problem: Attention, p: Plan, b: BackwardPlan, itemsize: int, work: int) -> bool:
+    """Give each item all of a head's keys as one block, unless that is too large or leaves too few items.
+
+    Returns whether it did. Only splits of the queries can then make more items.
+    """
+    key_bytes, panel_bytes = (p.keys * width * itemsize for width in (p.features + p.value_features, p.panel))
+    if key_bytes > ATTENTION_KEPT_BYTES or panel_bytes > BLOCK_BYTES:
+        return False
+    items, queries = problem.batch * p.groups, p.heads // p.groups * p.queries
+    splits = _pieces(items, queries, max(8 * p.keys, 1024), 128, work)
+    if items * splits < min(items * b.parts * b.query_splits * p.key_splits, _FEW_ITEMS):
+        return False
+    b.parts, b.query_splits, p.key_splits = 1, splits, 1
+    return True
+
+
+def plan_backward(problem: Attention, itemsize: int, is_narrow: bool) -> tuple[Plan, BackwardPlan, Tables, Schedule]:
+    """Narrow operands get one block of keys where possible, which saves the two products that find the deltas."""
     p, b, scratch, work = _described(problem, itemsize), BackwardPlan(), _Scratch(itemsize), _work(problem, itemsize, 3)
     lanes, group = VECTOR_BYTES // itemsize, p.heads // p.groups
     _split_backward(problem, p, b, work)
     p.panel = _panel(p.queries, itemsize)
+    is_joined = is_narrow and _join_keys(problem, p, b, itemsize, work)
     length = ceil_div(p.queries, ceil_div(b.parts * b.query_splits, group))
-    fitting = BLOCK_BYTES // (itemsize * (p.features + p.value_features))
+    fitting = BLOCK_BYTES // (itemsize * max(p.features + p.value_features, p.keys if is_joined else 0))
     p.query_block = even_size(length, clip(fitting, 64, ATTENTION_BACKWARD_QUERIES), p.panel)
     length = ceil_div(p.keys, b.parts * p.key_splits)
-    p.key_block = _key_block(length, ATTENTION_BACKWARD_KEYS, problem, itemsize)
+    if is_joined:
+        p.key_block = round_up(p.keys, KEY_MULTIPLE)
+    else:
+        p.key_block = _key_block(length, ATTENTION_BACKWARD_KEYS, problem, itemsize)
     b.key_pitch, b.value_pitch = round_up(p.features, lanes), round_up(p.value_features, lanes)
     p.transposed_pitch, b.padded_queries = _pitch(p.key_block, itemsize), round_up(p.queries, p.panel)
     by_panel = p.query_block, p.panel, p.key_block * p.panel
