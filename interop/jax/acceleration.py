@@ -112,8 +112,8 @@ def _xla_is_as_fast(general: General) -> bool:
 def _obstacle(context: Any, general: General, mark: str) -> str | None:
     """Why the convolution stays XLA's, or None if it moves."""
     arrays = [operand.array for operand in general[:3]]
-    if {array.dtype.name for array in arrays} not in ({"float32"}, {"float64"}):
-        return "the kernels take only float32 and float64"
+    if {array.dtype.name for array in arrays} not in ({"float32"}, {"float64"}, {"bfloat16"}, {"float16"}):
+        return "the kernels take one dtype for all three arrays: bfloat16, float16, float32 or float64"
     if not 3 <= arrays[0].ndim <= 5:
         return "the kernels take 1 to 3 spatial axes"
     if not all(array.size for array in arrays):

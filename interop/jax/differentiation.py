@@ -24,6 +24,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from hotloop.kernels.core import dtypes
 from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.ops.records import Record
 
@@ -55,6 +56,10 @@ def _chosen(values: Iterable[Any], flags: Iterable[bool]) -> list[Any]:
     return [value for value, flag in zip(values, flags, strict=True) if flag]
 
 
+def _widened(dtype: Any) -> Any:
+    return dtypes.widened(dtypes.canonical(dtype))
+
+
 class Call(NamedTuple):
     """All of a call but its arrays, in a form that JAX can hash and that JSON can hold."""
 
@@ -79,7 +84,10 @@ class Call(NamedTuple):
         return operands[:first], operands[first:second], operands[second:]
 
     def defined(self, *arrays: Any) -> list[Any]:
-        return list(self.operation.definition(**json.loads(self.options), **self.named(arrays)))
+        """The definition's results. Like the kernels, it works in float32 on 16-bit arrays."""
+        dtype = arrays[0].dtype
+        wide = [array.astype(_widened(dtype)) if array.dtype == dtype else array for array in arrays]
+        return [y.astype(dtype) for y in self.operation.definition(**json.loads(self.options), **self.named(wide))]
 
     def has_batch_axes(self, flags: Iterable[bool]) -> bool:
         """Whether each of these arrays has a batch axis."""
@@ -131,7 +139,10 @@ def _result_shapes(call: Call, arrays: Sequence[Any], training: bool) -> list[ja
     stand_ins = [np.broadcast_to(np.zeros((), array.dtype), array.shape) for array in arrays]
     shapes = record.result_shapes(_kernel_arguments(call, stand_ins, training))
     return [
-        jax.ShapeDtypeStruct([shape[axis] for axis in np.argsort(order(name, len(shape)))], arrays[0].dtype)
+        jax.ShapeDtypeStruct(
+            [shape[axis] for axis in np.argsort(order(name, len(shape)))],
+            _widened(arrays[0].dtype) if name in record.statistics else arrays[0].dtype,
+        )
         for name, shape in zip(record.all_results, shapes, strict=True)
     ]
 
@@ -163,9 +174,11 @@ def _defined_gradients(*operands: Any, call: Call, flags: Flags) -> list[Any]:
 
 
 def _typed(results: Iterable[Any], like: Any) -> list[Any]:
-    """The types of arrays with these shapes, which vary over the same axes of a `shard_map` as `like`."""
+    """The types of arrays with these shapes and dtypes, which vary over the same axes of a `shard_map` as `like`."""
     sharding = like.sharding.update(spec=jax.P())
-    return [like.update(shape=result.shape, sharding=sharding, weak_type=False) for result in results]
+    return [
+        like.update(shape=result.shape, dtype=result.dtype, sharding=sharding, weak_type=False) for result in results
+    ]
 
 
 def _forward_types(*arrays: Any, call: Call, training: bool) -> list[Any]:

@@ -23,6 +23,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from hotloop.kernels.core import dtypes
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.plan import Plan, Planner
 from hotloop.kernels.core.strides import dense_strides
@@ -67,7 +68,7 @@ def _add_steps(description: bytes, planner: Planner) -> None:
     """Plan the call that `call` has described. The slots are its operands and then its results, all row-major."""
 
     def view(shape: list[int], dtype: str) -> Any:
-        sizes, kind = tuple(shape), np.dtype(dtype)
+        sizes, kind = tuple(shape), dtypes.canonical(np.dtype(dtype))
         return view_at(planner.given(), sizes, dense_strides(sizes, None, kind.itemsize), kind)
 
     name, options, operands, results = json.loads(description)
@@ -179,7 +180,7 @@ def as_json(options: Any) -> str:
 def described(add_steps: Callable[..., None], operands: Sequence[Any], results: Sequence[Any], options: Named) -> bytes:
     """The description of a `call`. Mistakes are refused now, by a planner that is dropped and so compiles no kernel."""
     _planners[name := f"{add_steps.__module__}.{add_steps.__qualname__}"] = add_steps
-    layouts = [[(array.shape, array.dtype.str) for array in group] for group in (operands, results)]
+    layouts = [[(array.shape, array.dtype.name) for array in group] for group in (operands, results)]
     description = as_json([name, options, *layouts]).encode()
     plan_for(("checked", description), None, lambda _: _add_steps(description, new_planner(None)))
     return description

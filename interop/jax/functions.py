@@ -24,7 +24,7 @@ def reals(**given: Any) -> dict[str, Any]:
     arrays, like = {name: None if value is None else jnp.asarray(value) for name, value in given.items()}, None
     for name, array in arrays.items():
         if array is not None:
-            like = checks.real(name, np.empty(0, array.dtype), like)
+            like = checks.real(name, np.empty(0, array.dtype), like, halves=True)
         elif name in REQUIRED:
             raise TypeError(f"{name} must be an array, got None")
     return arrays

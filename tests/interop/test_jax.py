@@ -335,11 +335,25 @@ def test_winograds_algorithm_can_be_chosen_for_all_derivatives():
         assert np.array_equal(change, y)
 
 
+@pytest.mark.parametrize("case", ["conv", "gru", "huber"])
+def test_bfloat16_is_the_float32_result_rounded(case):
+    given = arrays(case, "bfloat16")
+
+    def results(*args):
+        y, backward = jax.vjp(CASES[case][0], *args)
+        return y, backward(jax.tree.map(jnp.ones_like, y)), jax.jvp(CASES[case][0], args, args)[1]
+
+    exact = jax.jit(results)(*[array.astype("float32") for array in given])
+    for value, expected in zip(jax.tree.leaves(jax.jit(results)(*given)), jax.tree.leaves(exact), strict=True):
+        assert value.dtype == jnp.bfloat16
+        np.testing.assert_allclose(value.astype("float32"), expected, rtol=2**-7, atol=1e-5 * abs(expected).max())
+
+
 @each_case
 def test_mistakes_are_refused_while_tracing(case):
     function, (first, *rest) = jax.jit(CASES[case][0]), arrays(case)
-    with pytest.raises(TypeError, match="must be float32 or float64, got float16"):
-        function(first.astype("float16"), *rest)
+    with pytest.raises(TypeError, match=r"must be .*float32 or float64, got int32"):
+        function(first.astype("int32"), *rest)
     with pytest.raises(ValueError, match="must"):
         function(first.ravel(), *rest)
 

@@ -242,8 +242,8 @@ def test_the_result_stands_in_for_the_function():
 @pytest.mark.parametrize(
     ("function", "x_shape", "w_shape", "kind", "reason"),
     [
-        (conv, (2, 8, 8, 16), (3, 3, 16, 16), "bfloat16", "only float32"),
-        (partial(conv, preferred_element_type="float32"), (1, 9, 9, 16), (3, 3, 16, 32), "float16", "only float32"),
+        (conv, (2, 8, 8, 16), (3, 3, 16, 16), "int32", "one dtype"),
+        (partial(conv, preferred_element_type="float32"), (1, 9, 9, 16), (3, 3, 16, 32), "float16", "one dtype"),
         (conv, (0, 8, 8, 16), (3, 3, 16, 16), "float32", "empty"),
         (conv, (1, 2, 2, 2), (1, 1, 2, 2), "float32", "as fast"),
         (conv, (2, 1, 1, 256), (1, 1, 256, 256), "float32", "as fast"),
@@ -260,6 +260,19 @@ def test_what_stays_xlas_is_reported_with_the_reason(function, x_shape, w_shape,
     (verdict,) = [verdict for name, verdict in hj.report().items() if name not in before]
     assert verdict.startswith("XLA: ")
     assert reason in verdict
+
+
+def test_a_bfloat16_convolution_and_its_gradients_move():
+    def results(x, w):
+        y, backward = jax.vjp(conv, x, w)
+        return y, *backward(x)
+
+    narrow = [array.astype("bfloat16") for array in given()]
+    assert counts(hj.accelerate(results), *narrow) == (3, 0)
+    exact = results(*[array.astype("float32") for array in narrow])
+    for value, expected in zip(jax.jit(hj.accelerate(results))(*narrow), exact, strict=True):
+        assert value.dtype == jnp.bfloat16
+        np.testing.assert_allclose(value.astype("float32"), expected, rtol=2**-7, atol=1e-5 * abs(expected).max())
 
 
 def test_a_complex_convolution_moves_as_the_real_ones_that_jax_makes_of_it():
