@@ -6,6 +6,7 @@ from ..extras import require
 
 require("torch")
 
+from . import products as products
 from . import recurrent_replacements as recurrent_replacements
 from . import replacements as replacements
 from .acceleration import accelerate, restore

@@ -12,8 +12,10 @@ from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.formulas.attention import ScoreFunction
 
 from .. import attention
+from . import autocast
 from .composites import FORMULAS
-from .registration import REALS, Operator
+from .precision import HALVES, check_real, is_autocasting
+from .registration import Operator
 
 _SEEDS = 1 << 62
 
@@ -72,8 +74,7 @@ def _check_types(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None)
             raise TypeError(f"{name} must be {query.dtype} like the query, got {tensor.dtype}")
         if tensor.ndim < 2:
             raise ValueError(f"{name} must be (..., positions, features), got shape {tuple(tensor.shape)}")
-    if query.dtype not in REALS:
-        raise TypeError(f"query must be float32 or float64, got {query.dtype}")
+    check_real("query", query)
     if mask is not None and not (isinstance(mask, Tensor) and mask.dtype in (torch.bool, torch.float32, query.dtype)):
         got = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
         raise TypeError(f"attn_mask must be a tensor of bool, float32 or the query's dtype; got {got}")
@@ -191,8 +192,16 @@ def scaled_dot_product_attention(
     key j before the mask is applied. A fourth parameter gets the head's number: the index on the third axis from the
     end. `is_causal` may be combined with a mask. Dropout takes one number from PyTorch's generator as its seed.
     """
-    _check_types(query, key, value, attn_mask)
     attn_mask = _with_values(attn_mask, query)
+    if is_autocasting():
+        query, key, value, attn_mask = autocast.converted(
+            (query, key, value, attn_mask), torch.get_autocast_dtype("cpu")
+        )
+    _check_types(query, key, value, attn_mask)
+    if query.dtype in HALVES and attn_mask is not None and attn_mask.dtype is torch.float32:  # it must not be rounded
+        wide = query.float(), key.float(), value.float(), attn_mask
+        y = scaled_dot_product_attention(*wide, dropout_p, is_causal, scale, enable_gqa, score_mod=score_mod)
+        return y.to(query.dtype)
     leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
     dropout, scale = _checked_numbers(dropout_p, scale)
     score = None if score_mod is None else _score_name(score_mod)

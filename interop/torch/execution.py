@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core import checks, devices, dlpack
 from hotloop.kernels.core.plan import Planner
 from hotloop.kernels.core.views import Scalar, Slot, View
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.ops.dispatch import plan_for
 
 from ..buffers import Address, view_at
+from .precision import DTYPES
 
 _address = Address.from_address
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's, in a quarter of the time of `empty_strided`
@@ -28,7 +29,7 @@ def as_array(tensor: Tensor) -> Any:
     tensor = tensor.detach().resolve_neg()
     if tensor._is_zerotensor():  # a gradient of autograd's that has no memory
         tensor = tensor.clone()
-    return np.from_dlpack(tensor) if tensor.is_cpu else checks.view("a tensor", tensor)
+    return dlpack.from_dlpack(tensor) if tensor.is_cpu else checks.view("a tensor", tensor)
 
 
 def address_of(tensor: Tensor) -> Address:
@@ -39,7 +40,7 @@ def _view(slot: Slot, tensor: Tensor, memory: Any) -> View:
     """The view for a slot that holds a tensor's `memory`, which is an address or an array."""
     if not isinstance(memory, Address):
         return slot.planner.like(slot, memory)
-    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    dtype = DTYPES[tensor.dtype] if tensor.dtype in DTYPES else np.dtype(str(tensor.dtype).removeprefix("torch."))
     return view_at(slot, tuple(tensor.shape), tuple([step * dtype.itemsize for step in tensor.stride()]), dtype)
 
 

@@ -16,14 +16,15 @@ from hotloop.kernels.ops.epilogue import EpilogueLike
 
 from .. import formulas
 from ..buffers import REQUIRED
-from . import convolution, operators
-from .registration import REALS, Operator, needs_gradient
+from . import autocast, convolution, operators
+from .precision import check_real, widened
+from .registration import Operator, needs_gradient
 
 Operands: TypeAlias = Sequence[Tensor | float]
 
 
 def check_tensors(**given: Tensor | None) -> None:
-    """The first tensor must be float32 or float64. The others must have its dtype, or be None if they are optional."""
+    """The first tensor must have a real dtype. The others must have its dtype, or be None if they are optional."""
     dtype = None
     for name, tensor in given.items():
         if tensor is None and name not in REQUIRED:
@@ -31,8 +32,7 @@ def check_tensors(**given: Tensor | None) -> None:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
         if dtype is None:
-            if (dtype := tensor.dtype) not in REALS:
-                raise TypeError(f"{name} must be float32 or float64, got {dtype}")
+            dtype = check_real(name, tensor)
         elif tensor.dtype != dtype:
             raise TypeError(f"{name} must be {dtype} like the other tensors, got {tensor.dtype}")
 
@@ -51,10 +51,15 @@ def _product(
     if activation is None and not operands:
         return plain(*args)
     x, name = args[0], _name_of(activation, len(operands))
-    tensors = [x.new_full((), operand) if isinstance(operand, numbers.Real) else operand for operand in operands]
-    check_tensors(x=x, **{f"operands[{index}]": tensor for index, tensor in enumerate(tensors)})
-    if any(tensor is None for tensor in tensors):
-        raise TypeError("operands must hold tensors and numbers, got None")
+    tensors = []
+    for index, operand in enumerate(operands):
+        if operand is None:
+            raise TypeError("operands must hold tensors and numbers, got None")
+        if isinstance(operand, numbers.Real):
+            operand = x.new_full((), operand, dtype=widened(x.dtype))
+        else:
+            check_tensors(x=x, **{f"operands[{index}]": operand})
+        tensors.append(operand)
     return fused(*args[:3], *tensors, *[None] * (MOST_OPERANDS - len(tensors)), *args[3:], name)
 
 
@@ -75,6 +80,7 @@ def _convolution_arguments(
     return x, w, bias, *window, checks.integer("groups", groups, 1), extras, algorithm
 
 
+@autocast.in_low_precision
 def conv(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, stride: PerAxis = 1, padding: Padding = 0,
     dilation: PerAxis = 1, groups: int = 1, activation: EpilogueLike = None, operands: Operands = (),
@@ -85,6 +91,7 @@ def conv(
     return _product(convolution.conv, operators.fused_conv, args, activation, operands)
 
 
+@autocast.in_low_precision
 def conv_transpose(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, stride: PerAxis = 1, padding: Padding = 0,
     output_padding: PerAxis = 0, dilation: PerAxis = 1, groups: int = 1, activation: EpilogueLike = None,
@@ -95,6 +102,7 @@ def conv_transpose(
     return _product(convolution.conv, operators.fused_conv, args, activation, operands)
 
 
+@autocast.in_low_precision
 def linear(
     x: Tensor, w: Tensor, bias: Tensor | None = None, *, activation: EpilogueLike = None, operands: Operands = ()
 ) -> Tensor:
@@ -107,7 +115,11 @@ def linear(
     return _product(operators.linear, operators.fused_linear, (x, w, bias), activation, operands)
 
 
-def _check_channels(x: Tensor) -> None:
+def _check_norm(x: Tensor, **vectors: Tensor | None) -> None:
+    """Beside a 16-bit x, the vectors may all be float32."""
+    check_tensors(x=x)
+    if not all(v is None or (isinstance(v, Tensor) and v.dtype == widened(x.dtype)) for v in vectors.values()):
+        check_tensors(x=x, **vectors)
     if not 2 <= x.ndim <= 5:
         raise ValueError(f"x must be (N, C, ...) with up to 5 axes, got shape {tuple(x.shape)}")
 
@@ -117,8 +129,7 @@ def group_norm(
     activation: ActivationLike = None,
 ) -> Tensor:  # fmt: skip
     """Group norm of x (N, C, ...). With as many groups as channels, it is instance norm."""
-    check_tensors(x=x, weight=weight, bias=bias)
-    _check_channels(x)
+    _check_norm(x, weight=weight, bias=bias)
     return operators.group_norm(x, weight, bias, checks.integer("groups", groups, 1), eps, _name_of(activation))
 
 
@@ -127,8 +138,7 @@ def batch_norm(
     var: Tensor | None = None, eps: float = 1e-5, activation: ActivationLike = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """Batch norm. Returns y, and the mean and biased variance that it used (by default the batch's), as constants."""
-    check_tensors(x=x, weight=weight, bias=bias, mean=mean, var=var)
-    _check_channels(x)
+    _check_norm(x, weight=weight, bias=bias, mean=mean, var=var)
     if needs_gradient([mean, var]):
         raise ValueError("mean and var must be constants, got a tensor that requires a gradient")
     return operators.batch_norm(x, weight, bias, mean, var, eps, _name_of(activation))
@@ -160,6 +170,7 @@ def avg_pool(
     return _pooled(x, kernel_size, stride, padding, 1, bool(ceil_mode), bool(count_include_pad))
 
 
+@autocast.promoting
 def huber_loss(
     predictions: Tensor, labels: Tensor, weights: Tensor | None = None, *, delta: float = 1.0,
     reduction: str = "mean_by_nonzero_weight_count",

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hotloop import kernels
 from hotloop.kernels.core.checks import Shape
+from hotloop.kernels.core.views import Scalar, View
 from hotloop.kernels.formulas.epilogue import MOST_OPERANDS
 from hotloop.kernels.ops import records
 from hotloop.kernels.ops.records import Named, Record
@@ -63,6 +64,10 @@ class Linear(Operator):
         return (2,)
 
 
+def _as_number(view: Any) -> Scalar:
+    return Scalar(view.slot.planner.prepare(float, view), float)
+
+
 class Fused(Operator):
     """A product's operator with an epilogue. The operands follow x, w and the bias, and None fills their places up."""
 
@@ -70,20 +75,22 @@ class Fused(Operator):
         self._product, parameters = product, product.parameters.split(", ")
         parameters[3:3] = [f"Tensor? operand{index}" for index in range(MOST_OPERANDS)]
         schema = ", ".join([*parameters, "str activation"])
-        super().__init__(product.record, f"fused_{product.name}", schema, self._composite, saved=["y"])
+        super().__init__(product.record, f"fused_{product.name}", schema, self._unfused, saved=["y"])
 
     def _parts(self, args: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """The product's arguments, and the operands."""
         operands = tuple([operand for operand in args[3 : self._tensors] if operand is not None])
         return (*args[:3], *args[self._tensors : -1]), operands
 
-    def _composite(self, *args: Any) -> Tensor:
+    def _unfused(self, *args: Any) -> Tensor:
         product, operands = self._parts(args)
         return composites.FORMULAS.activated(args[-1], self._product(*product), *operands)
 
     def operation(self, *args: Any) -> tuple[Record, Named]:
         product, operands = self._parts(args)
         record, arguments = self._product.operation(*product)
+        if isinstance(x := args[0], View):  # beside 16 bits, a number has come as a float32 tensor without axes
+            operands = tuple([view if view.dtype == x.dtype else _as_number(view) for view in operands])
         return record, {**arguments, "activation": formulas.named(args[-1]), "operands": operands}
 
     def first_result(self, shape: Shape, *args: Any) -> Tensor:

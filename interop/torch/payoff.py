@@ -2,17 +2,31 @@
 
 A call from PyTorch's dispatcher into Python costs about 20 µs, so small tensors are left alone. The other limits are
 fitted to timings of many shapes. `bench/bench_payoff.py` checks those for convolutions.
+
+The limits for 16 bits are for CPUs without instructions for them. `precision` knows what to leave on the others.
 """
 
 import functools
 import math
 from collections.abc import Sequence
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, float16, is_grad_enabled
 
 
 def _is_channels_last(x: Tensor) -> bool:
     return x.stride(1) == 1 < x.shape[1]
+
+
+def product(a: Tensor, b: Tensor, is_training: bool) -> bool:
+    """For a product of two matrices in 16 bits, or of two batches. PyTorch's speed depends on their memory orders."""
+    (*_, terms, columns), elements = b.shape, a.numel()
+    if (products := elements * columns) < 256 * (1 if a.ndim == 2 else len(a)) or (a.ndim == 3 and columns == 1):
+        return False
+    if is_training:  # the three products have three orders, of which one is slow
+        return products >= 6e4
+    if a.ndim == 2 and b.stride(0) == 1:  # as in `Linear`: PyTorch takes a dot product for each element
+        return products + 128 * products / terms >= (1.5e5 if columns > 4 else 1e6)
+    return products >= (3e5 if a.ndim == 2 and a.stride(0) == 1 else 3e4)
 
 
 def convolution(x: Tensor, w: Tensor, stride: Sequence[int], transposed: bool, groups: int, is_training: bool) -> bool:
@@ -48,6 +62,8 @@ def _convolution(
 def batch_norm(x: Tensor, is_training: bool) -> bool:
     if not is_training or (elements := x.numel()) < 1 << 18:
         return False
+    if x.itemsize == 2 and elements < 1 << 20:
+        return False
     if _is_channels_last(x):  # PyTorch's vectors run along the channels, so it is slow only when there are few
         return elements >= (1 << 19 if x.shape[1] <= 64 else 1 << 21)
     return elements >= 16 * x.shape[0] * x.shape[1]
@@ -75,17 +91,22 @@ def attention(query: Tensor, key: Tensor, is_fused: bool, is_training: bool) -> 
     """`is_fused` tells whether PyTorch has its fused kernel for the call."""
     *leading, queries, features = query.shape
     keys = key.shape[-2]
+    # Each score costs about as much again as 32 features do, and each query as 32 keys. Few queries wait for memory.
+    work = math.prod(leading) * max(queries, 4) * (keys + 32) * (features + 32)
+    if is_fused and query.itemsize == 2:  # without its fused kernel, PyTorch works in float32
+        if is_training or query.dtype is float16:
+            return work >= 1.2e6
+        return features <= 128 and work >= (7e5 if queries == 1 else 5e6)
     if features > (128 if is_fused else 256):
         return False
     if queries < min(keys, 16) and (is_training or (is_fused and queries > 1)):
         return False
-    # Each score costs about as much again as 32 features do, and each query as 32 keys. Few queries wait for memory.
-    work = math.prod(leading) * max(queries, 4) * (keys + 32) * (features + 32)
     return work >= (1.5e6 if not is_fused else 2.5e7 if is_training else 9e6)
 
 
 def huber_loss(x: Tensor) -> bool:
-    return x.numel() >= (1 << 20 if x.requires_grad else 1 << 18)
+    least = 1 << 20 if x.requires_grad else 1 << 18
+    return x.numel() >= (least // 8 if x.itemsize == 2 else least)
 
 
 def _is_bound_by_packing(batch: int, weights: int) -> bool:
@@ -93,8 +114,10 @@ def _is_bound_by_packing(batch: int, weights: int) -> bool:
     return batch > 96 and weights > (2e5 if is_grad_enabled() else 2e6)
 
 
-def recurrent_cell(gates: int, batch: int, weights: int) -> bool:
+def recurrent_cell(gates: int, batch: int, weights: int, itemsize: int) -> bool:
     """PyTorch takes an operator or two for each gate, and is slow at multiplying a few rows by large weights."""
+    if itemsize == 2:
+        return gates == 3 or batch * weights >= (2e5 if gates == 1 else 5e4)
     if gates == 1:
         return batch <= 96 and weights >= (1e6 if batch == 1 or is_grad_enabled() else 2e5)
     if batch == 1:
@@ -102,8 +125,13 @@ def recurrent_cell(gates: int, batch: int, weights: int) -> bool:
     return not _is_bound_by_packing(batch, weights)
 
 
-def recurrent_layer(gates: int, batch: int, steps: int, weights: int, needs_padding: bool) -> bool:
+def recurrent_under_autocast(h: Tensor, weights: Sequence[Tensor]) -> bool:
+    """We read float32 weights and PyTorch reads its 16-bit casts, which decides where few rows wait for memory."""
+    return h.ndim < 2 or h.shape[-2] > 4 or sum(map(Tensor.numel, weights)) < 4e6
+
+
+def recurrent_layer(gates: int, batch: int, steps: int, weights: int, itemsize: int, needs_padding: bool) -> bool:
     """Padding a packed sequence takes about 0.1 ms, which a few steps do not win back."""
     if needs_padding:
         return steps >= (4 if gates > 1 else 8)
-    return steps > 2 or not _is_bound_by_packing(batch, weights)
+    return steps > 2 or itemsize == 2 or not _is_bound_by_packing(batch, weights)

@@ -11,6 +11,7 @@ DTYPES: dict[torch.dtype, DType] = {
 }  # fmt: skip
 HALVES = frozenset([torch.bfloat16, torch.float16])
 
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 capabilities = torch.cpu.get_capabilities()
 _AMX = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 # With one of these, oneDNN has a GEMM for the dtype, which is at least as fast as its float32 one.
@@ -21,10 +22,15 @@ HAS_AMX = "this CPU has AMX for its dtype, which PyTorch uses"
 HAS_INSTRUCTIONS = "this CPU has instructions for its dtype, which PyTorch uses for so large a product"
 
 
+def is_autocasting() -> bool:
+    """Whether autocast is on for the CPU."""
+    return _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu")  # the first is the quicker question
+
+
 def check_real(name: str, tensor: torch.Tensor) -> torch.dtype:
     """The dtype of an operation's first operand, if the kernels for its device take that."""
     if (dtype := tensor.dtype) not in DTYPES:
-        raise TypeError(f"{name} must be float32, float64, bfloat16 or float16, got {dtype}")
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {dtype}")
     if dtype in HALVES and tensor.is_cuda:
         raise TypeError(f"{name} must be float32 or float64 on a GPU, got {dtype}")
     return dtype

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import payoff
+from . import autocast, payoff
+from .precision import is_autocasting, why_pytorch_multiplies
 from .replacements import why_not
 from .scope import SLOWER
 from .stacks import padded
@@ -38,9 +39,12 @@ def _replace(name: str, gates: int) -> None:
     def step(
         x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
     ) -> Any:
-        if reason := why_not(x):
+        if is_autocasting():
+            parameters = w_ih, w_hh, b_ih, b_hh
+            return autocast.recurrent(name, False, lambda x, hx: step(x, hx, *parameters), x, hx, parameters)
+        if reason := why_not(x) or why_pytorch_multiplies(x.dtype):
             return reason
-        if not payoff.recurrent_cell(gates, x.shape[0] if x.ndim else 0, w_ih.numel() + w_hh.numel()):
+        if not payoff.recurrent_cell(gates, x.shape[0] if x.ndim else 0, w_ih.numel() + w_hh.numel(), x.itemsize):
             return SLOWER
         if count == 1:
             return cell(x, hx, w_ih, w_hh, b_ih, b_hh)[0]
@@ -52,13 +56,16 @@ def _replace(name: str, gates: int) -> None:
         x: Tensor, hx: Any, parameters: Sequence[Tensor], has_biases: bool, layers: int, rate: float, training: bool,
         bidirectional: bool, batch_first: bool,
     ) -> Any:  # fmt: skip
+        if is_autocasting():
+            rest = parameters, has_biases, layers, rate, training, bidirectional, batch_first
+            return autocast.recurrent(name, True, lambda x, hx: sequences(x, hx, *rest), x, hx, parameters)
         states = [hx] if count == 1 else hx
-        if reason := why_not(x):
+        if reason := why_not(x) or why_pytorch_multiplies(x.dtype):
             return reason
         if x.ndim != 3 or layers < 1 or len(parameters) < 2 or len(states) != count:
             return "its arguments do not suit each other"
         shape, weights = x.shape, parameters[0].numel() + parameters[1].numel()
-        if not payoff.recurrent_layer(gates, shape[not batch_first], shape[batch_first], weights, False):
+        if not payoff.recurrent_layer(gates, shape[not batch_first], shape[batch_first], weights, x.itemsize, False):
             return SLOWER
         form, directions = BATCH_FIRST if batch_first else TIME_MAJOR, 1 + bidirectional
         if not (rate and training and layers > 1):
@@ -70,8 +77,12 @@ def _replace(name: str, gates: int) -> None:
         data: Tensor, sizes: Tensor, hx: Any, parameters: Sequence[Tensor], has_biases: bool, layers: int, rate: float,
         training: bool, bidirectional: bool,
     ) -> Any:  # fmt: skip
+        if is_autocasting():
+            rest = parameters, has_biases, layers, rate, training, bidirectional
+            is_dense = len(sizes.unique()) == 1
+            return autocast.recurrent(name, is_dense, lambda x, hx: packed(x, sizes, hx, *rest), data, hx, parameters)
         states = [hx] if count == 1 else hx
-        if reason := why_not(data):
+        if reason := why_not(data) or why_pytorch_multiplies(data.dtype):
             return reason
         if data.ndim != 2 or sizes.ndim != 1 or layers < 1 or len(parameters) < 2 or len(states) != count:
             return "its arguments do not suit each other"
@@ -83,7 +94,7 @@ def _replace(name: str, gates: int) -> None:
             x = data.unflatten(0, (steps, batch))
             results = sequences(x, hx, parameters, has_biases, layers, rate, training, bidirectional, False)
             return results if type(results) is str else (results[0].flatten(0, 1).clone(), *results[1:])  # no view
-        if not payoff.recurrent_layer(gates, batch, steps, weights, True):
+        if not payoff.recurrent_layer(gates, batch, steps, weights, data.itemsize, True):
             return SLOWER
         if steps * batch > _MOST_PADDING * len(data):
             return "its sequences differ too much in length"

@@ -20,6 +20,7 @@ from .. import formulas
 from ..buffers import spread, write_results
 from . import scope
 from .execution import execute
+from .precision import HALVES, widened
 
 _LIBRARY = torch.library.Library("hotloop", "DEF")
 _PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
@@ -121,7 +122,7 @@ class Operator:
         self, record: Record, name: str, parameters: str, composite: Callable[..., Any], run_time: int = 0,
         saved: Sequence[str] = (),
     ) -> None:  # fmt: skip
-        self.record, self.name, self.parameters, self.composite = record, name, parameters, composite
+        self.record, self.name, self.parameters, self._composite = record, name, parameters, composite
         self._names = [parameter.split()[-1] for parameter in parameters.split(",")]
         self._tensors = parameters.count("Tensor")
         self._options_at = self._tensors + run_time
@@ -157,6 +158,16 @@ class Operator:
     def on_ordinary_tensors(self, *args: Any) -> Any:
         """A quicker call, for one who knows that nothing traces or transforms it."""
         return self._apply(*args) if needs_gradient(args[: self._tensors]) else self._run(self._write, args)
+
+    def composite(self, *args: Any) -> Any:
+        """The results by PyTorch's operations. Like our kernels, they work in float32 on 16-bit tensors."""
+        if (dtype := args[0].dtype) not in HALVES:
+            return self._composite(*args)
+        results = self._composite(*[arg.float() if getattr(arg, "dtype", None) == dtype else arg for arg in args])
+        if isinstance(results, Tensor):
+            return results.to(dtype)
+        pairs = zip(self.record.all_results, results, strict=True)
+        return tuple([result if name in self.record.statistics else result.to(dtype) for name, result in pairs])
 
     # What a subclass may change.
 
@@ -194,8 +205,10 @@ class Operator:
     def _allocate(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
         record, arguments = self.operation(*args)
         shape, *others = record.result_shapes(arguments)
-        first = self.first_result(shape, *args)
-        return (first, *map(args[0].new_empty, others)) if others else first
+        results, x = [self.first_result(shape, *args)], args[0]
+        for name, shape in zip(record.all_results[1:], others, strict=True):
+            results.append(x.new_empty(shape, dtype=widened(x.dtype) if name in record.statistics else x.dtype))
+        return tuple(results) if others else results[0]
 
     def _write(self, outs: list[Any], *args: Any, repeatable: bool = False) -> None:
         """The dispatcher expects `repeatable` results: the same in every call, even in elements that nothing reads."""

@@ -4,6 +4,7 @@ Each hands back what PyTorch would refuse, so that a mistake gets PyTorch's mess
 to do faster.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from . import attention, convolution, operators, payoff
-from .registration import REALS, is_transformed, needs_gradient
+from .precision import DTYPES, HALVES, why_pytorch_multiplies, widened
+from .registration import is_transformed, needs_gradient
 from .scope import SLOWER
 from .takeover import replaces
 
@@ -23,12 +25,18 @@ _REDUCTIONS = "none", "mean", "sum"  # in the order of ATen's numbers
 def why_not(x: Tensor, *others: Tensor | None) -> str | None:
     """Why our kernels cannot take these tensors, of which x is the input."""
     dtype = x.dtype
-    if dtype not in REALS:
+    if dtype not in DTYPES:
         return f"{dtype} is not supported"
     for tensor in others:
         if tensor is not None and tensor.dtype is not dtype:
             return "its tensors differ in dtype"
     return None if x.numel() else "its input is empty"
+
+
+def _why_no_norm(x: Tensor, *vectors: Tensor | None) -> str | None:
+    """Beside a 16-bit x, a norm's vectors may all be float32, as they are under autocast."""
+    are_wide = all(vector is None or vector.dtype is widened(x.dtype) for vector in vectors)
+    return why_not(x) if are_wide else why_not(x, *vectors)
 
 
 def _per_axis(values: Ints, rank: int) -> Ints:
@@ -47,6 +55,10 @@ def _convolution_options(
         return "its tensors and options differ in their numbers of axes"
     if min(stride) < 1 or groups < 1 or not w.numel():
         return "its stride, groups or weights are empty"
+    if x.dtype in HALVES:
+        positions = x.numel() // x.shape[1] // (1 if transposed else math.prod(stride))
+        if reason := why_pytorch_multiplies(x.dtype, min(positions, len(w) // groups, math.prod(w.shape[1:]))):
+            return reason
     if not payoff.convolution(x, w, stride, transposed, groups, is_training):
         return SLOWER
     return stride, padding, padding, dilation, groups, extra if transposed else None, "auto"
@@ -74,7 +86,7 @@ def _batch_norm(
 ) -> Any:  # fmt: skip
     if not (2 <= x.ndim <= 5 and payoff.batch_norm(x, training)):
         return SLOWER
-    if reason := why_not(x, weight, bias, running_mean, running_var):
+    if reason := _why_no_norm(x, weight, bias, running_mean, running_var):
         return reason
     running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
     if len(running) == 1 or any(tensor.shape != x.shape[1:2] or tensor.requires_grad for tensor in running):
@@ -84,7 +96,7 @@ def _batch_norm(
     y, mean, var = operators.batch_norm.on_ordinary_tensors(x, weight, bias, None, None, eps, "identity")
     # Like PyTorch, this leaves their versions alone: an earlier call in evaluation mode may have saved them.
     for average, measured, factor in zip(running, (mean, var), (1, count / (count - 1)), strict=False):
-        average.data.mul_(1 - momentum).add_(measured, alpha=momentum * factor)
+        torch.add(measured * (momentum * factor), average, alpha=1 - momentum, out=average.data)
     return y
 
 
@@ -97,7 +109,7 @@ def _group_norm(
         return SLOWER
     if needs_gradient((x, weight, bias)) and not x.is_contiguous(memory_format=suggest_memory_format(x)):
         return "PyTorch saves a copy of such an input, which may then change in place"
-    return why_not(x, weight, bias) or operators.group_norm.on_ordinary_tensors(
+    return _why_no_norm(x, weight, bias) or operators.group_norm.on_ordinary_tensors(
         x, weight, bias, groups, eps, "identity"
     )
 
@@ -145,6 +157,8 @@ def _attention(
 ) -> Any:  # fmt: skip
     if query.ndim < 2 or key.ndim < 2 or (mask is not None and mask.ndim < 2):
         return "a tensor has too few axes"
+    if reason := why_pytorch_multiplies(query.dtype, min(query.shape[-2], *key.shape[-2:])):
+        return reason
     is_fused = attention.is_fused_in_pytorch(query, key, value, mask, dropout_p)
     is_training = needs_gradient((query, key, value, mask))
     if not payoff.attention(query, key, is_fused, is_training):

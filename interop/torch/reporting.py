@@ -7,10 +7,11 @@ from torch import nn
 
 from .acceleration import named_modules
 from .backend.calling import graphs
-from .registration import REALS
+from .precision import DTYPES, HALVES, why_pytorch_multiplies
 from .scope import IMMOVABLE_CLASSES, MARK, MOVABLE_CLASSES
 
 _NO_KERNEL, _UNMARKED = "hotloop has no kernel for it", "it has not been accelerated"
+_MULTIPLYING_CLASSES = nn.Linear, nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention
 
 
 class Entry(NamedTuple):
@@ -47,10 +48,12 @@ def _place(entry: Entry) -> str:
 
 def _why_not_parameters(module: nn.Module) -> str | None:
     for tensor in module.parameters():
-        if tensor.dtype not in REALS:
+        if tensor.dtype not in DTYPES:
             return f"{tensor.dtype} is not supported"
         if not tensor.is_cpu:
             return f"it is on {tensor.device.type}, not the CPU"
+        if isinstance(module, _MULTIPLYING_CLASSES) and (reason := why_pytorch_multiplies(tensor.dtype)):
+            return reason
     return None
 
 
@@ -61,7 +64,9 @@ def _outcome(module: nn.Module, is_forecast: bool) -> tuple[bool, str | None]:
     if type(module).__module__ == __package__ and (is_forecast or not mark or mark.called):
         return True, None
     if type(module) in IMMOVABLE_CLASSES:
-        return False, "PyTorch's kernel is as fast" if isinstance(module, nn.Linear) else _NO_KERNEL
+        return False, _NO_KERNEL
+    if type(module) in (nn.Linear, nn.Bilinear) and not any(tensor.dtype in HALVES for tensor in module.parameters()):
+        return False, "PyTorch's kernel is as fast"
     if not mark:
         return False, _UNMARKED if mark is None else "it is excluded"
     if mark.called:

@@ -6,6 +6,7 @@ from torch import Tensor
 from hotloop.kernels.ops import records
 from hotloop.kernels.ops.scan import check_shapes
 
+from . import autocast
 from .functions import check_tensors
 from .registration import Operator, needs_gradient
 
@@ -31,6 +32,7 @@ operator = Operator(
 )
 
 
+@autocast.promoting
 def selective_scan(
     x: Tensor, delta: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None = None, *, h0: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

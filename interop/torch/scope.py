@@ -2,6 +2,9 @@
 
 PyTorch's dispatcher has a spare key, which a thread can switch on for itself. `takeover` registers our kernels under
 it, and all other operators fall through it. So code outside the scope never enters Python on our account.
+
+Matrix products move only in 16 bits, and the dispatcher does not look at dtypes. So they have a second key, which a
+marked module switches on only where it computes in 16 bits, and the products of a float32 model stay out of Python.
 """
 
 import contextlib
@@ -18,22 +21,29 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 
+from .precision import HALVES, HAS_AMX, HAS_INSTRUCTIONS, is_autocasting
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 KEY_NAME = "TESTING_ONLY_GenericMode"  # above autograd, autocast and `torch.func`, and used by nothing in PyTorch
 KEY: Any = torch._C._parse_dispatch_key(KEY_NAME)
+PRODUCTS_KEY_NAME = "TESTING_ONLY_GenericWrapper"  # the next below
+PRODUCTS_KEY: Any = torch._C._parse_dispatch_key(PRODUCTS_KEY_NAME)
 # The attribute of a module that holds its `Mark`, or False if it is excluded. Pickles have this name in them.
 MARK = "hotloop_mark"
 SLOWER = "PyTorch's kernel is as fast for this shape and mode"
+_LASTING_REASONS = frozenset([SLOWER, HAS_AMX, HAS_INSTRUCTIONS])  # which hold for each call with the same input
 
 # The classes of `torch.nn` that call an operator which can move, and always in the same way for the same input.
 MOVABLE_CLASSES = (
     nn.modules.conv._ConvNd, nn.RNNBase, nn.RNNCellBase, nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.HuberLoss,
     nn.modules.pooling._MaxPoolNd, nn.modules.pooling._AvgPoolNd, nn.modules.pooling._LPPoolNd, nn.MultiheadAttention,
+    nn.Linear,
 )  # fmt: skip
 _STOCK = {kind for kind in vars(nn).values() if isinstance(kind, type) and issubclass(kind, nn.Module)} - {nn.Module}
 _MOVABLE = frozenset(kind for kind in _STOCK if issubclass(kind, MOVABLE_CLASSES))
-IMMOVABLE_CLASSES = frozenset(_STOCK - _MOVABLE)  # they have nothing to move, so their calls are not watched
+_PRODUCT_CLASSES = frozenset([nn.Linear, nn.Bilinear, nn.TransformerEncoderLayer])  # watched only in 16 bits
+IMMOVABLE_CLASSES = frozenset(_STOCK - _MOVABLE - _PRODUCT_CLASSES)  # they have nothing to move, and are not watched
 
 _ENTRANCE = "_compiled_call_impl"
 _wants_grad, _is_tracing = torch.is_grad_enabled, torch._C._is_tracing
@@ -79,14 +89,16 @@ def hidden_from_dynamo(function: F, calls_too: bool = True) -> F:
 
 @contextlib.contextmanager
 def _block(mark: Marking, opened: int) -> Iterator[None]:
-    outer = current.mark
+    outer, took_products = current.mark, _is_on(PRODUCTS_KEY)
     try:
         current.mark, current.enabled = mark, current.enabled + opened
         switch(KEY, mark is not False)
+        switch(PRODUCTS_KEY, mark is not False)
         yield
     finally:
         current.mark, current.enabled = outer, current.enabled - opened
         switch(KEY, current.enabled > 0 if outer is None else bool(outer))
+        switch(PRODUCTS_KEY, current.enabled > 0 if outer is None else took_products)
 
 
 @contextlib.contextmanager
@@ -102,14 +114,14 @@ def on_pytorch() -> contextlib.AbstractContextManager[None]:
 
 
 @hidden_from_dynamo
-def _switch_on(gradients: Any) -> None:
-    switch(KEY, True)  # autograd's engine puts the thread's keys back after each node
+def _switch_on(key: Any, gradients: Any) -> None:
+    switch(key, True)  # autograd's engine puts the thread's keys back after each node
 
 
-def extend_to_backward(result: Tensor) -> None:
+def extend_to_backward(result: Tensor, key: Any) -> None:
     """Let the node of PyTorch's that made this tensor use our kernels too, in a backward pass outside the scope."""
     if (node := result.grad_fn) is not None:
-        node.register_prehook(_switch_on)
+        node.register_prehook(functools.partial(_switch_on, key))
 
 
 @hidden_from_dynamo
@@ -120,62 +132,85 @@ def _has_no_exclusions(module: nn.Module, mark: Mark) -> bool:
     return mark.has_no_exclusions[1]
 
 
+def _computes_in_halves(module: Any, args: tuple[Any, ...] = ()) -> bool:
+    """Whether autocast is on or a module's real input has 16 bits, on the CPU. Without one, a parameter stands in."""
+    if is_autocasting():
+        return True
+    if args and type(x := args[0]) is Tensor and (dtype := x.dtype).is_floating_point:
+        return dtype in HALVES and x.is_cpu
+    while module is not None:
+        for parameter in module._parameters.values():
+            if parameter is not None:
+                return parameter.dtype in HALVES and parameter.is_cpu
+        module = next(iter(module._modules.values()), None)
+    return False
+
+
 def _input_key(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """All that decides whether the call of a movable class moves; or None if it has no plain input."""
     if not args or type(x := args[0]) is not Tensor or x.is_nested or _is_tracing():
         return None
-    key = x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad()
+    key = x.shape, x.is_contiguous(), x.dtype, x.requires_grad, module.training, _wants_grad(), is_autocasting()
     if type(module) is not nn.MultiheadAttention:
         return key
     has_plain_keys = len(args) > 1 and type(args[1]) is Tensor and not args[1].is_nested
     return (*key, args[1].shape) if has_plain_keys else None
 
 
-def _call_under(mark: Marking, on: bool, call: Callable[..., Any], args: Any, options: Any) -> Any:
+def _call_under(mark: Marking, on: bool, products_too: bool, call: Callable[..., Any], args: Any, options: Any) -> Any:
+    """Makes a call with the key on or off. The products' key follows it if `products_too`, or else stays as it is."""
     outer, was_on = current.mark, _is_on(KEY)
+    switches_products = products_too and on is not _is_on(PRODUCTS_KEY)
     try:
         current.mark = mark
         if on is not was_on:
             switch(KEY, on)
+        if switches_products:
+            switch(PRODUCTS_KEY, on)
         return call(*args, **options)
     finally:
         current.mark = outer
         switch(KEY, was_on)
+        if switches_products:
+            switch(PRODUCTS_KEY, not on)
 
 
 def _call(module: Any, /, *args: Any, **options: Any) -> Any:
     """Calls a module as PyTorch would, with the key switched on if the module is marked, and otherwise off."""
     if not (mark := module.__dict__.get(MARK)):
-        return _call_under(mark, mark is None and current.enabled > 0, module._call_impl, args, options)
+        return _call_under(mark, mark is None and current.enabled > 0, True, module._call_impl, args, options)
+    in_halves = _computes_in_halves(module, args)
     if is_movable := type(module) in _MOVABLE:
         if mark.declined_input and mark.declined_input == _input_key(module, args):
-            return _call_under(mark, False, module._call_impl, args, options)
+            return _call_under(mark, False, in_halves, module._call_impl, args, options)
         on = True
     else:
         on = eval_frame.get_eval_frame_callback() is None or _has_no_exclusions(module, mark)
     if on:
         mark.called, mark.moved, mark.reason = True, 0, None
-    result = _call_under(mark, on, module._call_impl, args, options)
+    result = _call_under(mark, on, in_halves or not on, module._call_impl, args, options)
     if on and is_movable:
         # Handing an operator back takes longer than a small kernel, so the next such call is not taken over at all.
-        mark.declined_input = _input_key(module, args) if mark.reason is SLOWER and not mark.moved else None
+        mark.declined_input = _input_key(module, args) if mark.reason in _LASTING_REASONS and not mark.moved else None
     return result
 
 
 @hidden_from_dynamo
-def _with_backward(results: Any) -> Any:
+def _with_backward(results: Any, products_too: bool) -> Any:
     for result in tree_leaves(results):
         if isinstance(result, Tensor) and result.grad_fn and result.grad_fn.name() == "CompiledFunctionBackward":
-            extend_to_backward(result)
+            for key in (KEY, PRODUCTS_KEY)[: 1 + products_too]:
+                extend_to_backward(result, key)
     return results
 
 
 def _call_compiled(module: Any, compiled: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
     """Calls a marked module's compiled form, whose graphs call PyTorch's operators for what they do not fuse."""
     if not ((mark := module.__dict__[MARK]) and _has_no_exclusions(module, mark)):
-        return _call_under(False, False, compiled, args, options)
+        return _call_under(False, False, True, compiled, args, options)
     mark.called, mark.moved, mark.reason = True, 0, None
-    return _with_backward(_call_under(mark, True, compiled, args, options))
+    in_halves = _computes_in_halves(module, args)
+    return _with_backward(_call_under(mark, True, in_halves, compiled, args, options), in_halves)
 
 
 class _Entrance:
@@ -194,6 +229,10 @@ class _Entrance:
             return functools.partial(_call_compiled, module, compiled) if is_marked else compiled
         if kind in IMMOVABLE_CLASSES or is_dynamo_compiling():
             return None
+        if kind in _PRODUCT_CLASSES and not _computes_in_halves(module):
+            if (mark := attributes.get(MARK)) and mark.called:  # it was watched in its last call
+                attributes[MARK] = Mark()
+            return None
         if kind.__name__ == "OptimizedModule" and MARK in module._orig_mod.__dict__:  # from `torch.compile`
             return functools.partial(_call_compiled, module._orig_mod, module._call_impl)
         if MARK in attributes or not (current.mark is None or isinstance(module, GraphModule)):
@@ -204,7 +243,7 @@ class _Entrance:
         module.__dict__[_ENTRANCE] = compiled
 
 
-for _function in _input_key, _call_under, _call, _call_compiled, _Entrance.__get__:
+for _function in is_autocasting, _computes_in_halves, _input_key, _call_under, _call, _call_compiled, _Entrance.__get__:
     hidden_from_dynamo(_function, calls_too=False)
 
 

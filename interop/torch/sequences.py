@@ -11,6 +11,7 @@ from hotloop.kernels.core.checks import ActivationLike, Shape
 from hotloop.kernels.formulas.cells import Cell
 
 from .. import recurrence
+from . import autocast
 from .composites import FORMULAS
 from .functions import check_tensors
 from .registration import Operator, needs_gradient
@@ -84,6 +85,7 @@ def _built_in(kind: str, *functions: ActivationLike) -> str:
     return recurrence.built_in(kind, *functions)
 
 
+@autocast.promoting
 def lstm(
     x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor | None = None, *, h0: Tensor | None = None,
     c0: Tensor | None = None, peephole: Tensor | None = None, mask: Tensor | None = None, reverse: bool = False,
@@ -100,6 +102,7 @@ def lstm(
     return y, h, state[0]
 
 
+@autocast.promoting
 def gru(
     x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None, *,
     h0: Tensor | None = None, mask: Tensor | None = None, reverse: bool = False, reset_after: bool = True,
@@ -111,6 +114,7 @@ def gru(
     return scan(cell, x, w_ih, w_hh, [(b_ih, 3), (b_hh, 3)], h0, None, mask, reverse, masked)[:2]
 
 
+@autocast.promoting
 def rnn(
     x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor | None = None, *, h0: Tensor | None = None,
     mask: Tensor | None = None, reverse: bool = False, activation: ActivationLike = "tanh", gain: Tensor | None = None,
@@ -129,6 +133,7 @@ def described(cell: Cell) -> tuple[str, int, int, int]:
     return recurrence.name_of(cell), cell.gates, cell.states, cell.params
 
 
+@autocast.promoting
 def recurrent(
     cell: Cell, x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None, *,
     h0: Tensor | None = None, state0: Tensor | None = None, params: Tensor | None = None, mask: Tensor | None = None,

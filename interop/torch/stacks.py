@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from . import autocast
+from .precision import is_autocasting
 from .sequences import check_sequence, scan
 
 Rows = list[tuple[Tensor | None, int]]
@@ -30,6 +32,8 @@ def _layers(
 ) -> tuple[Tensor, list[Tensor]]:
     """From x (T, N, F), and the first states (1 + states, layers * directions, N, H), to y and the last ones."""
     directions, outputs, last = 1 + module.bidirectional, [], []
+    if is_autocasting():
+        x, first = autocast.converted((x, first), module.weight_ih_l0.dtype)
     for i, suffix in enumerate(suffixes(module)):
         h0, state0 = (None, None) if first is None else (first[0, i], first[1:, i] if len(first) > 1 else None)
         weights = getattr(module, "weight_ih" + suffix), getattr(module, "weight_hh" + suffix)

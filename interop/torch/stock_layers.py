@@ -23,6 +23,7 @@ from .. import recurrence
 from ..buffers import spread
 from . import scope
 from .execution import execute
+from .precision import widened
 from .registration import (
     bare_apply,
     gradients_through,
@@ -139,7 +140,8 @@ class Stack:
         cell, (_, w_hh, _, _, w_hr) = _CELLS[self.name], parameters[0]
         task = recurrence.task_of(cell, x, w_hh, w_hr, None)
         outputs = [x.new_empty(task.steps, task.batch, self.directions * h.shape[2]) for _ in range(self.layers - 1)]
-        return outputs + [x.new_empty(saved_size(task) + task.program.params * task.hidden) for _ in parameters]
+        size = saved_size(task) + task.program.params * task.hidden
+        return outputs + [x.new_empty(size, dtype=widened(x.dtype)) for _ in parameters]
 
     def _allocate_for_training(self, *tensors: Any) -> tuple[Tensor, ...]:
         results, (x, _, parameters, _) = self._allocate(*tensors), self._operands(tensors)
@@ -152,7 +154,7 @@ class Stack:
         program = recurrence.program(_CELLS[self.name])
         shape = program.params, len(w_hh) // program.gates
         if kept is None:
-            return None, layout.empty(shape, w_hh)
+            return None, layout.empty(shape, layout.widened(w_hh))
         size = len(kept) - shape[0] * shape[1]
         return kept[:size], kept[size:].reshape(shape)
 

@@ -13,7 +13,17 @@ from hotloop.interop.torch import accelerate, payoff, report, restore
 @pytest.fixture
 def at_any_size(monkeypatch):
     """Moves operators even where PyTorch's kernel is faster, so that tests can be small."""
-    for rule in "convolution", "group_norm", "pool", "huber_loss", "recurrent_cell", "recurrent_layer", "attention":
+    rules = (
+        "product",
+        "convolution",
+        "group_norm",
+        "pool",
+        "huber_loss",
+        "recurrent_cell",
+        "recurrent_layer",
+        "attention",
+    )
+    for rule in rules:
         monkeypatch.setattr(payoff, rule, lambda *_: True)
     monkeypatch.setattr(payoff, "batch_norm", lambda _, is_training: is_training)
 

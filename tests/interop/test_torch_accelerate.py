@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support import run_python
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, parametrize
 from torch_twins import assert_same, assert_same_loss_curves, at_any_size, is_ours, network, normal, run, twins  # noqa: F401
 
@@ -226,17 +227,16 @@ def test_one_model_runs_in_several_threads():
 
 
 @pytest.mark.parametrize(
-    ("make", "dtype", "reason"),
+    ("make", "reason"),
     [
-        (partial(nn.Conv1d, 3, 4, 2), torch.bfloat16, "bfloat16 is not supported"),
-        (partial(nn.MaxPool1d, 2, return_indices=True), torch.float32, "no operator"),
-        (partial(nn.AvgPool2d, 1, divisor_override=3), torch.float32, "divisor_override"),
-        (partial(nn.Linear, 5, 2), torch.float32, "as fast"),
-        (nn.Tanh, torch.float32, "no kernel"),
+        (partial(nn.MaxPool1d, 2, return_indices=True), "no operator"),
+        (partial(nn.AvgPool2d, 1, divisor_override=3), "divisor_override"),
+        (partial(nn.Linear, 5, 2), "as fast"),
+        (nn.Tanh, "no kernel"),
     ],
 )
-def test_what_is_not_supported_stays_on_pytorch_and_the_report_says_why(make, dtype, reason):
-    module, x = make().to(dtype), normal(2, 3, 5, dtype=dtype)
+def test_what_is_not_supported_stays_on_pytorch_and_the_report_says_why(make, reason):
+    module, x = make(), normal(2, 3, 5)
     assert_same(module, x, moved=False)
     accelerate(module)(x)
     assert reason in str(report(module))
@@ -245,9 +245,9 @@ def test_what_is_not_supported_stays_on_pytorch_and_the_report_says_why(make, dt
 def test_a_report_tells_of_the_last_call_or_else_of_what_can_move():
     (fast, plain), x = twins(nn.Conv1d(3, 4, 2)), normal(2, 3, 5)
     assert str(report(fast)).endswith("1 of 1 modules can run on hotloop's kernels. Call the model to see which do.")
-    with torch.autocast("cpu"):
+    with forward_ad.dual_level():
         assert torch.equal(fast(x), plain(x))
-    assert "bfloat16" in report(fast)[0].reason
+    assert "forward-mode" in report(fast)[0].reason
     assert fast(x[:0]).shape == (0, 4, 4)
     assert "empty" in report(fast)[0].reason
     fast(x)

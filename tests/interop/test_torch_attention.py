@@ -157,7 +157,7 @@ def test_it_compiles_to_one_graph_for_all_lengths():
     ("message", "changes"),
     [
         ("query must be a tensor", {"query": None}),
-        ("query must be float32 or float64", dict.fromkeys(("query", "key", "value"), torch.ones(2, 2).half())),
+        ("query must be .*float32 or float64", dict.fromkeys(("query", "key", "value"), torch.ones(2, 2).int())),
         ("key must be torch.float64", {"key": torch.ones(6, 3)}),
         (r"value must be \(..., positions, features\)", {"value": double(3)}),
         ("key must have the 3 features", {"key": double(6, 4)}),
@@ -190,10 +190,10 @@ class TestTakingOver:
     @pytest.mark.parametrize("scope", [ht.enabled, everywhere])
     def test_keyword_arguments_arrive(self, scope):
         tensors, options = qkv(k=(2, 2, 6, 3)), {"scale": 0.2, **GROUPED}
-        halves = [tensor.bfloat16() for tensor in tensors]
-        expected = with_gradients(theirs, *tensors, **options), theirs(*halves, **options)
+        empty = [tensor[:0] for tensor in tensors]  # which are handed back
+        expected = with_gradients(theirs, *tensors, **options), theirs(*empty, **options)
         with scope():
-            found = with_gradients(theirs, *tensors, **options), theirs(*halves, **options)
+            found = with_gradients(theirs, *tensors, **options), theirs(*empty, **options)
             with torch.inference_mode():
                 assert torch.equal(theirs(*tensors, **options), found[0][0])
             assert_equal(torch.func.vjp(partial(theirs, **options), *tensors)[0], expected[0][0])

@@ -282,8 +282,8 @@ def test_a_backward_pass_after_a_change_in_place_is_refused(case):
 @each_case
 def test_bad_tensors_are_refused_by_name(case):
     function, (first, *rest) = CASES[case][0], tensors(case)
-    with pytest.raises(TypeError, match=r"(x|predictions) must be float32 or float64, got torch\.float16"):
-        function(first.half(), *rest)
+    with pytest.raises(TypeError, match=r"(x|predictions) must be .*float32 or float64, got torch\.int32"):
+        function(first.int(), *rest)
     with pytest.raises(TypeError, match="must be a tensor, got ndarray"):
         function(first.detach().numpy(), *rest)
     with pytest.raises(ValueError, match="must"):

@@ -432,8 +432,8 @@ def test_a_mistake_gets_pytorchs_error(call):
 
 
 def test_what_our_kernels_lack_runs_on_pytorchs():
-    half = make("gru", dtype=torch.bfloat16)
-    assert_alike(half, lambda twin: twin(torch.randn(2, 2, 3, dtype=torch.bfloat16)), moves=False)
+    complex_layer = make("gru", dtype=torch.complex64)
+    assert_alike(complex_layer, lambda twin: twin(torch.randn(2, 2, 3, dtype=torch.complex64))[0].real, moves=False)
     assert_alike(make("gru"), lambda twin: twin(normal(2, 0, 3)), moves=False)
     uneven = pack_padded_sequence(normal(99, 99, 3), [99] + [1] * 98)
     assert_alike(make("gru"), lambda twin: reals(twin(uneven)), moves=False)
