@@ -79,6 +79,21 @@ def test_the_proximal_step_of_an_embedding(sparse):
     torch.testing.assert_close(table.weight.detach(), expected)
 
 
+@pytest.mark.parametrize(("kind", "sparse"), [(ht.Adam, False), (ht.ProximalGradientDescent, True)])
+def test_a_16_bit_gradient_gives_the_step_of_the_widened_one(kind, sparse):
+    narrow, wide = (nn.Parameter(torch.linspace(-1, 1, 60).view(6, 10)) for _ in range(2))
+    narrow.grad_dtype = torch.bfloat16
+    optimizer = kind([narrow, wide], 0.1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        F.embedding(torch.tensor([4, 1, 4, 4]), narrow, sparse=sparse).sin().sum().backward()
+        assert narrow.grad.dtype == torch.bfloat16
+        wide.grad = narrow.grad.float()
+        optimizer.step()
+    assert torch.equal(narrow, wide)
+    assert all(value.dtype == torch.float32 for value in optimizer.state[narrow].values())
+
+
 def test_mistakes_are_refused_before_any_write():
     good, bad = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2, dtype=torch.float16))
     with pytest.raises(ValueError, match="lr must be"):
