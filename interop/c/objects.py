@@ -5,8 +5,11 @@ It is a process of its own because the target CPU is fixed when hotloop is impor
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+from hotloop.kernels.cpu.jit.compiler import Routine
 
 from . import declarations
 
@@ -15,7 +18,7 @@ def main(folder: str, part: str, parts: str, *dtypes: str) -> None:
     text, routines = declarations.header([*map(np.dtype, dtypes)])
     if part == "0":
         Path(folder, "kernels.h").write_text(text)
-    pending = routines[int(part) :: int(parts)]
+    pending: list[tuple[Routine, Any]] = routines[int(part) :: int(parts)]
     while pending:
         routine, dtype = pending.pop()
         callees, code = routine.object_file(dtype, for_library=True)

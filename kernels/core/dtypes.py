@@ -15,8 +15,8 @@ import numpy as np
 DType: TypeAlias = np.dtype[Any]
 
 
-class bfloat(np.void):  # NumPy names a dtype after its scalars' class, with the bits appended
-    """The class of the stand-in's scalars."""
+class bfloat(np.void):  # type: ignore[misc]
+    """The class of the stand-in's scalars. NumPy names a dtype after that, with the bits appended."""
 
 
 FLOAT32: DType = np.dtype(np.float32)
