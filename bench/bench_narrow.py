@@ -30,9 +30,9 @@ CASES = {"one step of an LSTM of 1,024 units": lstm_step, "one row times 64 MB":
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("case", CASES)
 def test_narrow_against_float32(benchmark, case, dtype, capsys):
-    contenders = {name: CASES[case](np.random.default_rng(0), name) for name in ("float32", dtype)}
+    contenders = {kept or "float32": CASES[case](np.random.default_rng(0), kept) for kept in (None, dtype)}
     exact, rounded = (run() for run in contenders.values())
-    error = np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
+    error = np.std(rounded - exact) / np.std(exact)
     assert error < 0.02  # the steps of int8 are about 1 / 30 of a normal weight's deviation
     wide, narrow = timing.best_times(contenders, 1).values()
     benchmark.extra_info.update(float32_seconds=wide, ratio=wide / narrow, error=float(error))
