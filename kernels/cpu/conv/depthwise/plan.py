@@ -112,8 +112,9 @@ def plan_depthwise(p: Plan) -> None:
     p.channels, rows = q.groups * q.outputs, v.d.taps * v.h.taps * q.inputs // p.group
     p.plain_filters = _has_plain_filters(q)
     crowded = q.source.w * size % _CROWDED_BYTES == 0 and v.w.stride == 1 and q.kind != BACKWARD_WEIGHTS
-    in_vectors = q.source.c == 1 and p.channels % step == 0 and not q.narrow_source
-    p.in_place = p.whole_rows != 0 and in_vectors and not (p.spreads or crowded)
+    widens = q.narrow_source != 0 and q.kind == BACKWARD_WEIGHTS  # which saves compiling the gradient's loops again
+    in_vectors = q.source.c == 1 and p.channels % step == 0
+    p.in_place = p.whole_rows != 0 and in_vectors and not (p.spreads or crowded or widens)
     set_grid(g, v.batch, q.grid.depth, q.grid.height, q.grid.width)
     p.schedule.work = box_pixels(g) * ceil_div(p.channels, step) * (q.taps * q.inputs + 12)
     wanted = clip(p.schedule.work // (2 * ITEM_WORK), 2, ITEMS)

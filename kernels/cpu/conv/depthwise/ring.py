@@ -13,7 +13,7 @@ from hotloop.kernels.cpu.conv.direct.patch import Reach
 from hotloop.kernels.cpu.copying import copy_block, fill
 from hotloop.kernels.cpu.jit.compiler import inline, routine
 from hotloop.kernels.cpu.jit.integers import ceil_div
-from hotloop.kernels.cpu.jit.memory import Ints, Ptr, as_ints, wide_or_null
+from hotloop.kernels.cpu.jit.memory import Ints, Ptr, as_ints, if_narrow, is_narrow
 from hotloop.kernels.cpu.simd.vector import lanes, load, load_first, permute, store, where
 from hotloop.kernels.cpu.window import inside, offset
 
@@ -230,15 +230,19 @@ def over_terms(loop: Callable[..., None]) -> Callable[..., None]:
     ) -> None:  # fmt: skip
         q, step, layout, again = p.direct, lanes(image), strips(p, v.w), 0
         x = Source(scratch + p.ring_at, step, p.row_buffer_size, 0, layout.length)
+        in_place = Source(image, q.source.w, step, v.w.origin, v.w.size)
         if p.in_place:
-            x = Source(wide_or_null(image), q.source.w, step, v.w.origin, v.w.size)
+            x = if_narrow(image, x, in_place)
         per_tap = layout.number * v.w_taps.step * q.inputs * step
         w = Filters(weights, per_tap, q.taps * q.inputs * step, p.group, bias, clamp)
         for number in range(WIDEST_TERM - 1, -1, -1):
             terms = as_ints(scratch) + number * p.list_words
             if terms[0] or not (number or again):  # outputs that no tap reaches still have their bias
                 taps, stride = (v.w.taps, v.w.stride) if p.whole_rows and terms[0] else (number + 1, 1)
-                loop(taps, stride, x, terms, w, outputs, again, prefetchers)
+                if p.in_place and is_narrow(image):  # which is another variant of the loop
+                    loop(taps, stride, in_place, terms, w, outputs, again, prefetchers)
+                else:
+                    loop(taps, stride, x, terms, w, outputs, again, prefetchers)
                 again = 1
 
     return run

@@ -48,7 +48,7 @@ def _add_box(p: Plan, v: Window, block: ChannelBlock, image: Ptr, dy: Ptr, sums:
             data, pitch = scratch + p.stage_at, p.stage_pitch
             copy_block(row, s.w, s.c, data, pitch, 1, width, block.width, 0)
         gradients = Outputs(data, pitch, 0, 1, width, block.width)
-        _add_row(p, v, image, sums, bias, null(words), gradients, scratch, prefetchers)
+        _add_row(p, v, wide_or_null(image), sums, bias, null(words), gradients, scratch, prefetchers)
 
 
 @inline

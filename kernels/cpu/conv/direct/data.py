@@ -27,6 +27,7 @@ from hotloop.kernels.cpu.jit.memory import (
     is_narrow,
     itemsize,
     null,
+    stored_like,
     wide_or_null,
 )
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, scratch_note
@@ -301,6 +302,7 @@ def _convolve_remainder(
     tile_steps = null(epilogue) if p.thin or (p.stage_pitch and not is_narrow(dest)) else in_tile(epilogue)
     has_weights = p.keeps_weights and not is_first
     streams = p.streams and first_row == 0 and item.number + 1 < p.schedule.second
+    next_box = source + (offset(p.source, images.first, rd.origin, rh.origin, rw.origin) + count * terms)
     for j in range(0, width, panel):
         part, a = min(panel, c_width - j), patch.data
         pitch = part if p.thin else round_up(part, lanes(c))
@@ -309,8 +311,8 @@ def _convolve_remainder(
             stop = min(k + depth, terms)
             ahead, length = b + stop * pitch, depth * panel
             if has_weights:  # this call's share of the next box, if that is one stream
-                ahead = a + (count * terms + count * (j * terms + k * part) // width)
-                length = count * depth * part // width if streams else 0
+                ahead = stored_like(next_box + count * (j * terms + k * part) // width, b)
+                length = count * depth * part // width * itemsize(source) // itemsize(b) if streams else 0
             elif stop == terms and j + panel >= width and first_row + terms < p.taps * p.inputs:  # the next remainder
                 ahead = packed + (first_row + terms) * panel
             elif stop == terms:  # the next panel, if there is one

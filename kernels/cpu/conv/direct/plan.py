@@ -51,9 +51,7 @@ class Plan(Struct):
     weights: Strides  # n steps through the dest's channels, and c through the source's
     per_group: int  # the weights' stride from group to group
     add: int  # whether to add to the results
-    # For an array that is narrow, the size of its elements; and otherwise 0. Such an array is never used in place: it
-    # is widened on its way to the scratch, or rounded on its way from there.
-    narrow_source: int
+    narrow_source: int  # for an array that is narrow, the size of its elements; and otherwise 0
     narrow_dest: int
     narrow_weights: int
     # Derived.
@@ -164,10 +162,15 @@ def _reads_one_pixel(p: Plan, axis: Axis) -> bool:
 
 
 @inline
-def _choose_pitch(p: Plan) -> None:
+def _source_is_patch(p: Plan) -> bool:
+    """Whether the source is laid out as a patch would be. It is then read in place, unless it has to be widened."""
     v = p.window
-    one_pixel = _reads_one_pixel(p, v.d) and _reads_one_pixel(p, v.h) and _reads_one_pixel(p, v.w)
-    in_place = one_pixel and p.source.c == 1 and not p.narrow_source
+    return p.source.c == 1 and _reads_one_pixel(p, v.d) and _reads_one_pixel(p, v.h) and _reads_one_pixel(p, v.w)
+
+
+@inline
+def _choose_pitch(p: Plan) -> None:
+    in_place = _source_is_patch(p) and not p.narrow_source
     in_planes = p.inputs < _FEWEST_TO_TRANSPOSE and p.source.w == 1 and not p.thin
     p.pitch = 0 if in_place else 1 if in_planes else spread_pitch(p.patch_channels, p.itemsize)
 
@@ -224,9 +227,10 @@ def _repacks(axis: Axis) -> bool:
 
 @inline
 def _is_one_stream(p: Plan) -> bool:
-    """Whether the boxes read the source in place, and each one the memory that follows the last one's."""
+    """Whether each box reads one run of the source, which follows the last box's."""
     v, s, grid = p.window, p.source, p.grid
-    if p.pitch or s.w != p.inputs or (p.kind != BACKWARD_DATA and max(v.d.stride, v.h.stride, v.w.stride) > 1):
+    skips_pixels = p.kind != BACKWARD_DATA and max(v.d.stride, v.h.stride, v.w.stride) > 1
+    if not _source_is_patch(p) or s.w != p.inputs or skips_pixels:
         return False
     return box_pixels(grid) == grid.w or s.h == grid.w * s.w
 
@@ -245,7 +249,7 @@ def _plan_data(p: Plan, wanted: int) -> None:
     # Every box reads all the weights, so boxes get small only when there are too few panels to make up the items.
     share = box_pixels(p.grid) * p.groups // wanted
     most_pixels = clip(share, clip(share * ceil_div(p.outputs, panel), 8 * TILE_ROWS, 32 * TILE_ROWS), CONV_PIXELS)
-    if p.pitch <= 1:
+    if p.pitch == 1 or _source_is_patch(p):
         _cut_into_runs(p, most_pixels)
     else:
         _cut(p, most_pixels)
