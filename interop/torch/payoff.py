@@ -43,6 +43,10 @@ def _convolution(
     pixels, taps = batch * math.prod(sides), math.prod(window)
     positions, weights = pixels if transposed else pixels // math.prod(stride), outer * inner * taps
     products = positions * weights
+    if itemsize == 2:  # PyTorch unfolds the input, and takes one slow product for each group
+        if is_channels_last and positions <= 4 < taps and groups == 1 and not is_training:
+            return False
+        return groups > 2 or products >= (1.2e5 if is_training else 5e4)
     # Here PyTorch calls BLAS, in a few microseconds. Elsewhere it calls oneDNN, which takes longer to start than we do.
     is_small = batch == groups == 1 and pixels * channels <= 20480 and (len(window) == 1 or min(window[-2:]) <= 3)
     if is_small or (itemsize == 8 and groups <= 2):
