@@ -99,10 +99,13 @@ def _kernel(op: Any, replacement: Kernel, original: Kernel, function: Kernel | N
                 return _pass_on(key, is_multilinear, original, keys, args, options)
             return original(keys, *args, **options)
         if may_move:
-            if type(result := _attempt(replacement, is_multilinear, args, options)) is not str:
-                if mark:
+            result = None
+            try:
+                if type(result := _attempt(replacement, is_multilinear, args, options)) is not str:
+                    return result
+            finally:  # a checkpoint ends its second run by an exception, as soon as the last tensor is saved
+                if mark and type(result) is not str:
                     mark.moved += 1
-                return result
             if mark:
                 mark.reason = result
         if function is None:

@@ -173,6 +173,12 @@ def test_a_product_under_pytorchs_tools(name, multiplied):
     assert counter.get_total_flops() % (2 * 5 * 19 * 7) == 0 < counter.get_total_flops()
 
 
+def test_a_layer_that_ends_a_checkpoint_is_reported():
+    layer = ht.accelerate(nn.Linear(19, 7, dtype=BF16))
+    checkpoint(layer, normal(5, 19), use_reentrant=False).sum().backward()
+    assert ht.report(layer)[0].moved
+
+
 class TiedHead(nn.Module):
     def __init__(self):
         super().__init__()

@@ -3,6 +3,7 @@
 The recurrent modules' samples are in test_torch_recurrent.py.
 """
 
+import contextlib
 import functools
 import re
 
@@ -14,11 +15,13 @@ from torch.utils._pytree import tree_leaves
 from torch_twins import at_any_size, strides, twins  # noqa: F401
 
 from hotloop.interop import torch as ht
+from hotloop.interop.torch import precision
 
 pytestmark = [pytest.mark.usefixtures("at_any_size"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
 FUNCTIONS = r"nn\.functional\.(conv(_transpose)?\dd|(batch|group|instance)_norm|(avg|max)_pool\dd|huber_loss)"
 MODULES = r"nn\.(Conv(Transpose)?\dd|(Batch|Instance)Norm\dd|GroupNorm|(Avg|Max|LP)Pool\dd|HuberLoss)"
+PRODUCTS = r"(add|b|badd)?mm|matmul|einsum|tensordot|inner|linalg\.multi_dot|nn\.functional\.(bi)?linear"
 OPS = [op for op in op_db if re.fullmatch(FUNCTIONS, op.name) and not op.variant_test_name]
 
 
@@ -75,6 +78,22 @@ def test_the_samples_of_attention(dtype):
             with ht.enabled():
                 function = functools.partial(op, **sample.kwargs)
                 assert torch.autograd.gradcheck(function, (sample.input, *sample.args), fast_mode=True)
+
+
+@pytest.mark.parametrize("op", [op for op in op_db if re.fullmatch(PRODUCTS, op.full_name)], ids=lambda op: op.name)
+def test_the_samples_of_a_product_in_bfloat16(op, monkeypatch):
+    monkeypatch.setattr(precision, "capabilities", {})
+    for sample in op.sample_inputs("cpu", torch.bfloat16, requires_grad=True):
+        leaves = [leaf for leaf in tree_leaves((sample.input, sample.args)) if torch.is_tensor(leaf)]
+        found = []
+        for scope in ht.enabled, contextlib.nullcontext:
+            with scope():
+                y = op(sample.input, *sample.args, **sample.kwargs)
+            found.append([y, *torch.autograd.grad(y.sum(), leaves, materialize_grads=True)])
+        for ours, theirs in zip(*found, strict=True):  # PyTorch may round a product before it adds to that
+            largest = theirs.abs().max().item() if theirs.numel() else 0
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=2**-6 * largest)
+            assert strides(ours) == strides(theirs)
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if op.error_inputs_func], ids=lambda op: op.name)
