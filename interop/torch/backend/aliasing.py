@@ -1,9 +1,12 @@
 """Which nodes of a graph of ATen's operators may share memory."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
 aten = torch.ops.aten
+ALIASES = aten.detach.default, aten.alias.default
 _UNDECLARED_VIEWS = aten._unsafe_view.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default
 
 
@@ -11,6 +14,11 @@ def is_view(node: fx.Node) -> bool:
     """Whether a node's result may share memory with an argument."""
     schema = getattr(node.target, "_schema", None)
     return schema is None or node.target in _UNDECLARED_VIEWS or any(result.alias_info for result in schema.returns)
+
+
+def original(node: Any, aliases: tuple[Any, ...] = ALIASES) -> Any:
+    """The node whose values an argument passes on, through any number of these operators."""
+    return original(node.args[0], aliases) if isinstance(node, fx.Node) and node.target in aliases else node
 
 
 def returned_nodes(graph: fx.Graph) -> set[fx.Node]:

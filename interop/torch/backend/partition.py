@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, fx
 
 from ..registration import REALS
+from .aliasing import ALIASES, original
 
 aten = torch.ops.aten
-_ALIASES = aten.detach.default, aten.alias.default, aten.clone.default
+_KEEP_VALUES = *ALIASES, aten.clone.default
 # By backward operator: the forward one, and the place of the tensor that it reads. The other arguments are numbers.
 _ACTIVATIONS = {
     aten.threshold_backward.default: ((aten.relu.default, aten.threshold.default), 1),
@@ -99,13 +100,9 @@ def adaptive_max_pool_backward(dy: Tensor, x: Tensor) -> Tensor:
     return getattr(aten, f"{name}_backward")(dy, x, getattr(aten, name)(x, dy.shape[2:])[1])
 
 
-def _original(node: Any) -> Any:
-    return _original(node.args[0]) if isinstance(node, fx.Node) and node.target in _ALIASES else node
-
-
 def _maker(node: Any) -> Any:
     """The node with several results, of which this is one."""
-    node = _original(node)
+    node = original(node, _KEEP_VALUES)
     return node.args[0] if isinstance(node, fx.Node) and node.target is operator.getitem else None
 
 
@@ -118,9 +115,9 @@ def _absorbed_activation(dy: fx.Node, norm: fx.Node) -> tuple[Any, Activation | 
     if dy.target not in _ACTIVATIONS or len(dy.users) > 1 or len(dy.all_input_nodes) > 2:
         return dy, None
     forward_targets, place = _ACTIVATIONS[dy.target]
-    z, forward = _original(dy.args[place]), None
+    z, forward = original(dy.args[place], _KEEP_VALUES), None
     if z.target in forward_targets and len(z.all_input_nodes) == 1:
-        z, forward = _original(z.args[0]), _applied(z, 0)
+        z, forward = original(z.args[0], _KEEP_VALUES), _applied(z, 0)
     return (dy.args[0], (_applied(dy, place), forward)) if _maker(z) is norm and z.args[1] == 0 else (dy, None)
 
 
@@ -163,7 +160,7 @@ def _replacement(node: fx.Node) -> tuple[Any, ...] | None:
 
 def _pad_again(node: fx.Node) -> None:
     """Let a convolution's backward node pad x itself, which costs nothing once that is folded in, and saves a copy."""
-    if (padded := _original(node.args[1])).target is aten.constant_pad_nd.default:
+    if (padded := original(node.args[1], _KEEP_VALUES)).target is aten.constant_pad_nd.default:
         with node.graph.inserting_before(node):
             node.update_arg(1, again := node.graph.node_copy(padded))
         again.meta["partitioner_tag"] = node.meta.get("partitioner_tag")

@@ -4,12 +4,11 @@ A formula that a model writes out, such as GELU's or RMS norm's, would save an a
 a pass over memory for each. Repeated from the array that they start from, the steps join the backward formula.
 """
 
-import torch
 from torch import Tensor, fx
 
+from .aliasing import ALIASES, original
 from .rules.elementwise import ELEMENTWISE
 
-_ALIASES = torch.ops.aten.detach.default, torch.ops.aten.alias.default
 _MOST_STEPS = 12
 
 
@@ -22,13 +21,9 @@ def _size(node: fx.Node) -> str | None:
     return str(traced.shape) if isinstance(traced := node.meta.get("val"), Tensor) else None
 
 
-def _original(node: fx.Node) -> fx.Node:
-    return _original(node.all_input_nodes[0]) if node.target in _ALIASES else node
-
-
 def _readers(node: fx.Node) -> list[fx.Node]:
     """The nodes that read a value, looking through aliases of it."""
-    return [reader for user in node.users for reader in (_readers(user) if user.target in _ALIASES else [user])]
+    return [reader for user in node.users for reader in (_readers(user) if user.target in ALIASES else [user])]
 
 
 def _is_saved(node: fx.Node, size: str | None) -> bool:
@@ -43,9 +38,9 @@ def _steps(node: fx.Node, size: str | None, found: dict[fx.Node, None]) -> bool:
 
     No other tensor may be saved, since the user is free to change such a one before the backward pass.
     """
-    if node in found or _size(node) is None or (node.target not in _ALIASES and _is_saved(node, size)):
+    if node in found or _size(node) is None or (node.target not in ALIASES and _is_saved(node, size)):
         return True
-    if _size(node) != size or not (node.target in ELEMENTWISE or node.target in _ALIASES):
+    if _size(node) != size or not (node.target in ELEMENTWISE or node.target in ALIASES):
         return False
     if not all(_steps(source, size, found) for source in node.all_input_nodes):
         return False
@@ -58,8 +53,8 @@ def repeat_formulas(graph: fx.Graph) -> None:
     repeated: dict[fx.Node, dict[fx.Node, None]] = {}
     for node in [node for node in graph.nodes if _is_backward(node) and node.target in ELEMENTWISE]:
         for source in node.all_input_nodes:
-            original, found = _original(source), dict[fx.Node, None]()
-            if not _is_backward(original) and _steps(source, _size(node), found) and original in found:
+            maker, found = original(source), dict[fx.Node, None]()
+            if not _is_backward(maker) and _steps(source, _size(node), found) and maker in found:
                 repeated.setdefault(node, {}).update(found)
     copies: dict[fx.Node, fx.Node] = {}
     for node, steps in repeated.items():
