@@ -1,4 +1,7 @@
-"""Adding operations to a graph. Views that follow one another are merged, and those that do nothing are left out."""
+"""Adding operations to a graph. Views that follow one another are merged, and those that do nothing are left out.
+
+Formulas and sums take any mix of float32 and 16 bits, and give float32 unless another dtype is asked for.
+"""
 
 import itertools
 import math
@@ -8,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hotloop.kernels.core.checks import Shape
+from hotloop.kernels.core.dtypes import HALVES, widened
 from hotloop.kernels.core.problems import Convolution
 from hotloop.kernels.math import fma
 from hotloop.kernels.ops import batch_norm
@@ -20,6 +24,7 @@ from .views import Assemble, Broadcast, Number, Reshape, Slice, Transpose
 PRODUCT, SUM, AFFINE = Formula(lambda a, b: a * b, 2), Formula(lambda a, b: a + b, 2), Formula(fma, 3)
 NORMALISED = Formula(batch_norm.normalised, 4)  # of (x, mean, scale, bias)
 
+_IDENTITY = Formula(lambda x: x, 1)
 _SCALE = Formula(batch_norm.channel_scale, 3)
 QUOTIENT = Formula(lambda a, b: a / b, 2)
 
@@ -116,24 +121,37 @@ def pad(graph: Graph, x: Value, amounts: Sequence[tuple[int, int]], fill: float 
 # Arithmetic.
 
 
+def converted(graph: Graph, x: Value, dtype: Any, must_round: bool = False) -> Value:
+    """x in float32 or in a 16-bit dtype. Without `must_round`, a formula that reads it may skip the rounding."""
+    return x if x.dtype == dtype else graph.apply(Map(_IDENTITY, must_round and dtype in HALVES), [x], x.shape, dtype)
+
+
+def _before_widening(x: Value) -> Value:
+    """The 16-bit value of which x is a float32 copy, or else x."""
+    is_copy = isinstance(x.op, Map) and x.op.formula is _IDENTITY and x.dtype not in HALVES
+    return x.sources[0] if is_copy else x
+
+
 def elementwise(
-    graph: Graph, formula: Callable[..., Any], *operands: Value | float, shape: Shape | None = None
+    graph: Graph, formula: Callable[..., Any], *operands: Value | float, shape: Shape | None = None, dtype: Any = None
 ) -> Value:
     """`formula(*operands)` for each element. The operands broadcast, to `shape` if that is given."""
     arrays = [operand for operand in operands if isinstance(operand, Value)]
     if shape is None:
         shapes = {array.shape for array in arrays}
         shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
-    inputs = [value if isinstance(value, Value) else number(graph, value, arrays[0].dtype) for value in operands]
-    inputs = [value.sources[0] if isinstance(value.op, Broadcast) else value for value in inputs]
-    return graph.apply(Map(formula if isinstance(formula, Formula) else Formula(formula, len(inputs))), inputs, shape)
+    wide = widened(arrays[0].dtype)
+    inputs = [value if isinstance(value, Value) else number(graph, value, wide) for value in operands]
+    inputs = [_before_widening(value.sources[0] if isinstance(value.op, Broadcast) else value) for value in inputs]
+    op = Map(formula if isinstance(formula, Formula) else Formula(formula, len(inputs)))
+    return graph.apply(op, inputs, shape, wide if dtype is None else dtype)
 
 
 def total(graph: Graph, x: Value, axes: Iterable[int]) -> Value:
     """The sum over some axes, which are kept with length 1."""
     summed = {axis % max(x.ndim, 1) for axis in axes}
     shape = tuple(1 if axis in summed else n for axis, n in enumerate(x.shape))
-    return x if shape == x.shape else graph.apply(Sum(), [x], shape)
+    return x if shape == x.shape else graph.apply(Sum(), [_before_widening(x)], shape, widened(x.dtype))
 
 
 def mean(graph: Graph, x: Value, axes: Iterable[int]) -> Value:
@@ -156,4 +174,4 @@ def normalise(
     """Batch norm by given statistics, as a formula that gives the bits of `kernels.batch_norm`."""
     vectors = mean, elementwise(graph, _SCALE, weight or 1.0, var, eps), bias
     operands = [0.0 if vector is None else per_channel(graph, vector, x.ndim) for vector in vectors]
-    return elementwise(graph, NORMALISED, x, *operands, shape=x.shape)
+    return elementwise(graph, NORMALISED, x, *operands, shape=x.shape, dtype=x.dtype)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from hotloop.kernels.core import layout
-from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.checks import Array, DType, Shape
 from hotloop.kernels.core.packing import PackedView
 from hotloop.kernels.core.plan import Plan, Planner
 from hotloop.kernels.core.views import Scalar, Slot, View
@@ -17,6 +17,7 @@ from .freezing import Constant, PackedForms, Packer, Snapshot, extract_constants
 from .fuse import fuse
 from .ir import Graph, Node, Value, needed_nodes
 from .layouts import StageMemory
+from .narrowing import expose_weights, narrowed
 from .nodes import Foreign
 from .stages import Stage, split
 
@@ -163,13 +164,20 @@ class Program:
     The graph is used up. Each of its outputs must be an input, come from a foreign call, or be computed by a node
     that is not frozen. Its inputs hold `freeable_bytes` that nothing else refers to, and that a run frees early.
     Training should not keep the arena, because it would add to the peak that the saved activations make.
+    With a `narrow_dtype`, a snapshot keeps the frozen matrices of float32 products in that.
     """
 
-    def __init__(self, graph: Graph, framework: Framework, freeable_bytes: int = 0, keeps_arena: bool = True) -> None:
+    def __init__(
+        self, graph: Graph, framework: Framework, freeable_bytes: int = 0, keeps_arena: bool = True,
+        narrow_dtype: DType | None = None,
+    ) -> None:  # fmt: skip
+        if narrow_dtype is not None:
+            graph.prune()
+            graph.rewrite(expose_weights)
         fuse(graph)
         self._framework, self._folded, self._constants = framework, Graph(), list[Constant]()
         if any(value.is_frozen for value in graph.inputs):
-            self._folded, self._constants = extract_constants(graph)
+            self._folded, self._constants = extract_constants(graph, narrow_dtype)
         self._steps = _Steps(graph, framework, freeable_bytes, keeps_arena)
         self.stages, self.nbytes = self._steps.stages, self._steps.nbytes + len(self._folded.nodes) * _NODE_BYTES
         self._foldings: dict[tuple[int, ...], _Steps] = {}
@@ -194,10 +202,12 @@ class Program:
             for number, array in zip(plain, self._derived(plain, inputs), strict=True):
                 constants[number] = snapshot.by_key.setdefault(self._constants[number], array)
 
-        def derive(number: int) -> Array:
+        def derive(number: int) -> list[Array]:
             latest.clear()
-            latest.extend(map(self._framework.as_numpy, self._derived((number,), inputs)))
-            return latest[0]
+            (array,) = map(self._framework.as_numpy, self._derived((number,), inputs))
+            dtype = self._constants[number].narrow_dtype
+            latest.extend([array] if dtype is None else narrowed(array, dtype))
+            return latest
 
         packers = list[Packer]()
         for number, constant in enumerate(self._constants):

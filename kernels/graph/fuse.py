@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from hotloop.kernels.core.checks import Shape
+from hotloop.kernels.core.dtypes import HALVES
 from hotloop.kernels.core.problems import Convolution
 from hotloop.kernels.core.strides import broadcast_steps, dense_strides, reshaped_strides
 from hotloop.kernels.formulas.epilogue import MOST_OPERANDS
@@ -103,7 +104,7 @@ def hoist_over_views(graph: Graph, node: Node) -> Sequence[Value] | None:
         inputs = [view.sources[0] if value is view else _before_view(graph, value, view) for value in inputs]
         if None in inputs:
             return None
-    moved = graph.apply(node.op, inputs, views[-1].sources[0].shape)
+    moved = graph.apply(node.op, inputs, views[-1].sources[0].shape, result.dtype)
     for view in reversed(views):
         is_transpose = isinstance(view.op, Transpose)
         moved = build.transpose(graph, moved, view.op.axes) if is_transpose else build.reshape(graph, moved, view.shape)
@@ -134,9 +135,12 @@ def _scaled_weights(graph: Graph, op: Any, w: Value, scale: Value) -> Value:
 def fold_into_weights(graph: Graph, node: Node) -> Sequence[Value] | None:
     """A frozen scale and shift for each channel go into the frozen weights and bias before.
 
-    Batch norm also goes into a convolution's weights that are not frozen, in each run, if those are few.
+    Batch norm also goes into a convolution's weights that are not frozen, in each run, if those are few. Nothing goes
+    into 16-bit weights, which that would round a second time.
     """
     if not isinstance(node.op, Map) or (formula := node.op.formula) not in _SCALE_PLACES:
+        return None
+    if any(value.dtype in HALVES for value in (*node.inputs, *node.outputs)):
         return None
     y, *operands = node.inputs[::-1] if len(node.inputs) == 2 and node.inputs[0].is_frozen else node.inputs
     if not _is_free_host(y, Conv | Matmul) or y.shape != node.outputs[0].shape:
@@ -178,8 +182,13 @@ def _composed(count: int, formula: Formula, places: Shape, inner: tuple[Formula,
     return Formula(composed, count)
 
 
+def _can_host(z: Value, result: Value, kind: Any = Host) -> bool:
+    """Whether the node that makes z could write a formula's result in its place."""
+    return _is_free_host(z, kind) and z.shape == result.shape and z.dtype == result.dtype
+
+
 def _has_host(inputs: Sequence[Value], result: Value) -> bool:
-    return any(_is_free_host(value, Conv | Matmul) and value.shape == result.shape for value in inputs)
+    return any(_can_host(value, result, Conv | Matmul) for value in inputs)
 
 
 def join_formulas(graph: Graph, node: Node) -> Sequence[Value] | None:
@@ -191,8 +200,9 @@ def join_formulas(graph: Graph, node: Node) -> Sequence[Value] | None:
     pending = [*dict.fromkeys(inputs)]
     while pending:
         inner = pending.pop()
+        is_formula = isinstance(inner.op, Map) and not inner.op.must_round
         is_alike = inner.shape == result.shape and inner.is_frozen == result.is_frozen
-        if not (inner in inputs and isinstance(inner.op, Map) and is_alike and readings.count(inner) == inner.uses):
+        if not (inner in inputs and is_formula and is_alike and readings.count(inner) == inner.uses):
             continue
         joined = [*dict.fromkeys(part for value in inputs for part in (inner.sources if value is inner else [value]))]
         if _has_host(inner.sources, result) and _has_host(inputs, result):  # each can be an epilogue, but not both
@@ -203,7 +213,7 @@ def join_formulas(graph: Graph, node: Node) -> Sequence[Value] | None:
             pending += inner.sources
     if len(distinct := [*dict.fromkeys(inputs)]) < len(inputs):
         formula, inputs = _over(distinct, formula, inputs), distinct
-    return None if formula is node.op.formula else [graph.apply(Map(formula), inputs, result.shape)]
+    return None if formula is node.op.formula else _remade(graph, node, inputs, formula=formula)
 
 
 def attach_epilogues(graph: Graph) -> None:
@@ -214,10 +224,10 @@ def attach_epilogues(graph: Graph) -> None:
     places = {node: place for place, node in enumerate(graph.nodes)}
     for node in [node for node in graph.nodes if isinstance(node.op, Map)]:
         (result,) = node.outputs
-        hosts = [v for v in node.inputs if _is_free_host(v) and v.shape == result.shape and not v.is_frozen]
+        hosts = [v for v in node.inputs if _can_host(v, result) and not v.is_frozen]
         for z in sorted(hosts, key=lambda value: -places[value.node]):
             host, operands = z.node, [value for value in node.inputs if value is not z]
-            if z.op.takes(operands, z.shape) and not _depends(operands, host, places):
+            if z.op.takes(operands, z) and not _depends(operands, host, places):
                 host.op = dataclasses.replace(z.op, epilogue=_over([z, *operands], node.op.formula, node.inputs))
                 host.inputs, host.outputs = (*host.inputs, *operands), (result, *host.outputs[1:])
                 result.node, places[host] = host, places.pop(node)

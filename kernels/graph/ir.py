@@ -151,9 +151,9 @@ class Graph:
             value.node, value.is_frozen = node, is_frozen
         return node.outputs
 
-    def apply(self, op: Op, inputs: Sequence[Any], shape: Shape) -> Value:
-        """Add a node with one result, which has the dtype of the first input."""
-        return self.add(op, inputs, [Value(tuple(shape), inputs[0].dtype)])[0]
+    def apply(self, op: Op, inputs: Sequence[Any], shape: Shape, dtype: Any = None) -> Value:
+        """Add a node with one result, which by default has the dtype of the first input."""
+        return self.add(op, inputs, [Value(tuple(shape), inputs[0].dtype if dtype is None else dtype)])[0]
 
     def prune(self) -> None:
         """Drop the nodes that nothing needs, and count each value's uses afresh."""

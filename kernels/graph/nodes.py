@@ -12,6 +12,7 @@ from hotloop.kernels.core.problems import Convolution
 from hotloop.kernels.core.views import backend_of
 from hotloop.kernels.formulas.epilogue import MOST_OPERANDS
 from hotloop.kernels.ops import batch_norm, conv, conv_chain, matmul, sums
+from hotloop.kernels.ops.epilogue import MixedOperands
 
 from .ir import Formula, Memory, Op, Value
 
@@ -36,9 +37,10 @@ def prevailing_order(arrays: Sequence[Any], shape: Shape) -> Order:
 
 @dataclasses.dataclass(frozen=True)
 class Map(Op):
-    """An element-wise formula, whose inputs broadcast to the output."""
+    """An element-wise formula, whose inputs broadcast to the output. Any of them may have 16 bits, and so may that."""
 
     formula: Formula
+    must_round: bool = False  # whether its result is a cast to 16 bits, so that no other formula may take it in
 
     def reads_gaps(self, index: int) -> bool:
         return True
@@ -52,7 +54,7 @@ class Map(Op):
 
 @dataclasses.dataclass(frozen=True)
 class Sum(Op):
-    """The sum over the axes that have length 1 in the output."""
+    """The sum over the axes that have length 1 in the output. That of 16-bit values is float32."""
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
         return [sums.reduce_to(inputs[0], outputs[0].shape)]
@@ -64,8 +66,8 @@ class Host(Op):
 
     epilogue: Formula | None = None
 
-    def takes(self, operands: Sequence[Value], shape: Shape) -> bool:
-        """Whether its kernel reads such operands, for a result of this shape, without a pass of their own."""
+    def takes(self, operands: Sequence[Value], result: Value) -> bool:
+        """Whether its kernel reads such operands, for such a result, without a pass of their own."""
         return not operands
 
 
@@ -90,14 +92,14 @@ class Conv(Host):
     def reads_gaps(self, index: int) -> bool:
         return index == 0
 
-    def takes(self, operands: Sequence[Value], shape: Shape) -> bool:
-        return len(operands) <= MOST_OPERANDS and all(_is_addressable(operand, shape, 1) for operand in operands)
+    def takes(self, operands: Sequence[Value], result: Value) -> bool:
+        return len(operands) <= MOST_OPERANDS and all(_is_addressable(v, result.shape, 1) for v in operands)
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
         (x, w, bias, *operands), (y,) = inputs, outputs
         out = memory.empty(y, layout.channels_last(y.ndim), _has_only_vectors(operands, y))
         call = conv.Call(x, *packing.unwrap("w", w, x), self.problem, self.transposed)
-        return [call.forward(bias, self.epilogue, operands, out)]
+        return [call.forward(bias, self.epilogue, MixedOperands(operands), out)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +121,7 @@ class ConvChain(Op):
         for op, first, count in zip(self.convs, self.weights, self.counts, strict=True):
             (w, bias, *operands), axes = inputs[first : first + count], op.problem.axes
             window = [a.stride for a in axes], [(a.before, a.after) for a in axes], [a.dilation for a in axes]
-            stages.append(conv_chain.Stage(w, bias, *window, op.problem.groups, op.epilogue, tuple(operands)))
+            stages.append(conv_chain.Stage(w, bias, *window, op.problem.groups, op.epilogue, MixedOperands(operands)))
         out = memory.empty(outputs[0], layout.channels_last(outputs[0].ndim))
         return [conv_chain.conv_chain(inputs[0], stages, out=out)]
 
@@ -151,14 +153,14 @@ class Matmul(Host):
     def reads_gaps(self, index: int) -> bool:
         return index < 2
 
-    def takes(self, operands: Sequence[Value], shape: Shape) -> bool:
-        return len(operands) <= MOST_OPERANDS and all(_is_addressable(operand, shape, -1) for operand in operands)
+    def takes(self, operands: Sequence[Value], result: Value) -> bool:
+        return len(operands) <= MOST_OPERANDS and all(_is_addressable(v, result.shape, -1) for v in operands)
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
         a, b, bias, *operands = inputs
         adapts = bias is None and self.epilogue is None and not isinstance(b, packing.PackedView)
         out = memory.empty(outputs[0], layout.row_major(outputs[0].ndim), adapts)
-        return [matmul.matmul(a, b, bias, activation=self.epilogue, operands=operands, out=out)]
+        return [matmul.matmul(a, b, bias, activation=self.epilogue, operands=MixedOperands(operands), out=out)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,8 +172,8 @@ class BatchNorm(Host):
     def reads_gaps(self, index: int) -> bool:
         return True
 
-    def takes(self, operands: Sequence[Value], shape: Shape) -> bool:
-        return [operand.shape for operand in operands] in ([], [shape])
+    def takes(self, operands: Sequence[Value], result: Value) -> bool:
+        return [(operand.shape, operand.dtype) for operand in operands] in ([], [(result.shape, result.dtype)])
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
         x, weight, bias, *operands = inputs

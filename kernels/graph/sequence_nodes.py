@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hotloop.kernels.core import layout
-from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.problems import Noise
 from hotloop.kernels.core.views import computed, converted
 from hotloop.kernels.formulas.attention import ScoreFunction
@@ -64,7 +64,7 @@ class Dropout(Host):
     def reads_gaps(self, index: int) -> bool:
         return True
 
-    def takes(self, operands: Sequence[Value], shape: Shape) -> bool:
+    def takes(self, operands: Sequence[Value], result: Value) -> bool:
         return len(operands) <= MOST_OPERANDS
 
     def _formula(self, x: Any, rate: Any, *rest: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core.dtypes import widened
 from hotloop.kernels.core.layout import Order
 from hotloop.kernels.core.strides import broadcast_steps, reshaped_strides
 
@@ -23,8 +24,10 @@ class Number(Op):
     number: float
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
+        (result,) = outputs
         with np.errstate(over="ignore"):
-            return [memory.constant(np.array(self.number, outputs[0].dtype))]
+            wide = memory.constant(np.array(self.number, widened(result.dtype)))
+        return [wide if wide.dtype == result.dtype else layout.copy(wide, memory.empty(result, ()))]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,6 +22,10 @@ Operands: TypeAlias = Sequence[Tensor | float]
 G = TypeVar("G", bound=tuple[Any, ...])
 
 
+class MixedOperands(tuple[Array, ...]):
+    """A graph's `operands`. Unlike a user's, each may be float32 or have 16 bits, whichever of these the result has."""
+
+
 class Fusion(NamedTuple):
     """A checked `activation` with its `operands`, which are arrays in the shapes in which they were given."""
 
@@ -84,10 +88,11 @@ class Fusion(NamedTuple):
         return dy if dz_place is None else results[dz_place]
 
 
-def _checked_operand(name: str, operand: Tensor | float, like: Array, shape: Shape) -> Array:
+def _checked_operand(name: str, operand: Tensor | float, like: Array, shape: Shape, may_differ: bool) -> Array:
     if issubclass(checks.kind_of(operand), int | float | np.integer | np.floating):
         return as_array(operand, like)
-    array = checks.real(name, operand, like)
+    array = checks.view(name, operand)
+    array = checks.real(name, array, array if may_differ and dtypes.are_convertible(array.dtype, like.dtype) else like)
     lengths = zip(array.shape[::-1], shape[::-1], strict=False)
     if array.ndim > len(shape) or any(length not in (1, needed) for length, needed in lengths):
         raise ValueError(f"{name} must broadcast to the result's shape {shape}, got shape {array.shape}")
@@ -105,7 +110,8 @@ def checked_fusion(activation: EpilogueLike, operands: Operands, like: Array, sh
     if not callable(activation):
         raise TypeError(f"activation must be a function of the sum and of the operands, got {activation!r}")
     formulas.formula_source(activation, len(operands))
-    arrays = (_checked_operand(f"operands[{index}]", operand, like, shape) for index, operand in enumerate(operands))
+    is_mixed = isinstance(operands, MixedOperands)
+    arrays = (_checked_operand(f"operands[{i}]", operand, like, shape, is_mixed) for i, operand in enumerate(operands))
     return Fusion(activation, tuple(arrays))
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import gc
 import itertools
 import weakref
 
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from hotloop.interop.torch import reporting
 from hotloop.interop.torch.backend import calling, tensors
 from hotloop.kernels.core.plan import plans
+from hotloop.kernels.graph.freezing import PackedForms, Snapshot
 
 _sides = itertools.cycle([True, True, False])
 
@@ -63,6 +65,14 @@ class Lowered(list):
 def stages():
     """The number of stages in each graph that has run since the test began."""
     return [graph.stages for graph in calling.graphs.values() if graph.placements is not None]
+
+
+def kept_bytes():
+    """The memory that all snapshots hold."""
+    gc.collect()
+    kept = [part for thing in gc.get_objects() if type(thing) is Snapshot for part in thing.by_key.values()]
+    arrays = [[*part.arrays.values(), *part.scales] if type(part) is PackedForms else [part] for part in kept]
+    return sum(array.nbytes for group in arrays for array in group)
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from compiled_graphs import assert_agrees, assert_same, lowered, results_of, stages  # noqa: F401
+from compiled_graphs import assert_agrees, assert_same, kept_bytes, lowered, results_of, stages  # noqa: F401
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
@@ -107,12 +107,6 @@ def test_freezing_takes_one_snapshot_for_all_sizes_and_drops_it_with_the_model(l
     del model, fast
     assert packed() == before
     assert memory() is None
-
-
-def kept_bytes():
-    gc.collect()
-    kept = [thing for thing in gc.get_objects() if type(thing) is PackedForms]
-    return sum(array.nbytes for forms in kept for array in forms.arrays.values())
 
 
 @torch.no_grad()
@@ -419,12 +413,6 @@ def test_random_numbers_other_than_dropouts_are_those_of_eager_pytorch(memory_fo
     assert stages() == [1, 1]
 
 
-def test_autocast(lowered):
-    with torch.autocast("cpu"):
-        assert_agrees(nn.Sequential(nn.Upsample(scale_factor=2), Net()), images(), tolerance=0.02)
-    assert {"convolution", "addmm"} <= lowered.left_to_pytorch()
-
-
 # What we have no kernel for.
 
 
@@ -467,7 +455,7 @@ UNUSUAL = {
     "a lazy negation": lambda x: torch.complex(x, x).conj().imag.relu(),
     "strides": lambda x: (x.relu().t().as_strided((2, 2), (1, 3), 1).relu(), x.relu().unfold(1, 2, 1).sum(2)),
     "another dtype's view": lambda x: x.relu().view(torch.int32),
-    "half precision": lambda x: (x.relu().half() + 1).float().relu(),
+    "a dtype of 8 bits": lambda x: (x.relu().to(torch.float8_e5m2).float() + 1).relu(),
     "nothing left": lambda x: (x.relu()[:0].relu(), torch.cat([x[:0], x.relu()]), x[:0].sum() + x),
     "numbers alone": lambda x: x + torch.add(1.0, 2.0),
     "a function transform": lambda x: torch.func.vmap(torch.func.grad(lambda row: row.relu().sum()))(x),

@@ -2,6 +2,9 @@
 
 # ruff: noqa: F811
 
+import copy
+from pydoc_data.topics import topics
+
 import model_families
 import pytest
 import torch
@@ -10,6 +13,7 @@ from compiled_graphs import assert_agrees, assert_same, lowered, stages  # noqa:
 
 pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call")
 
+LANGUAGE_MODEL, FREEZING = "distilbert/distilgpt2", {"freezing": True}
 POSITION_TABLES = {"arange", "_to_copy", "index", "index_put"}
 # In training, MobileNet's many batch norms of a few values each would magnify rounding errors.
 CASES = [(family, "freezing" if family == "mobilenet_v2" else "training") for family in model_families.FAMILIES]
@@ -63,10 +67,31 @@ def assert_generates_the_same(model, lowered, **inputs):
     assert sum("Matmul" in lowered.passes(index) for index in range(len(lowered))) == 3
 
 
+@pytest.fixture(scope="module")
+def language_model():
+    return pretrained("AutoModelForCausalLM", LANGUAGE_MODEL)
+
+
 @torch.no_grad()
-def test_the_pretrained_language_model(lowered):
-    batch = padded_batch(name := "distilbert/distilgpt2", padding_side="left", pad_token="<|endoftext|>")
-    assert_generates_the_same(pretrained("AutoModelForCausalLM", name), lowered, **batch)
+def test_the_pretrained_language_model(language_model, lowered):
+    batch = padded_batch(LANGUAGE_MODEL, padding_side="left", pad_token="<|endoftext|>")
+    assert_generates_the_same(copy.copy(language_model), lowered, **batch)
+
+
+@torch.no_grad()
+def test_narrow_weights_keep_the_language_models_perplexity(language_model, lowered):
+    """The text is the start of "Objects, values and types" in Python's language reference."""
+    text = " ".join(topics["objects"].split())
+    tokens = pretrained("AutoTokenizer", LANGUAGE_MODEL)(text, return_tensors="pt").input_ids[:, :1000]
+
+    def perplexity(model):
+        logits = model(tokens, use_cache=False).logits
+        return float(torch.nn.functional.cross_entropy(logits[0, :-1], tokens[0, 1:]).exp())
+
+    exact = perplexity(language_model)
+    for weights, share in ("bfloat16", 0.01), ("int8", 0.03):
+        found = perplexity(torch.compile(language_model, backend="hotloop", options=FREEZING | {"weights": weights}))
+        assert abs(found / exact - 1) < share, (weights, found, exact)
 
 
 @torch.no_grad()

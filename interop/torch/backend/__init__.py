@@ -13,6 +13,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from hotloop.kernels.core import checks, dtypes
+from hotloop.kernels.ops.packing import NARROW_NAMES
+
 from .calling import CompiledGraph
 from .lowering import Interface
 from .model_guards import defer_model_guards
@@ -22,10 +25,17 @@ from .recomputation import repeat_formulas
 from .sizes import cache_lengths
 
 
-def _wants_freezing(options: Mapping[str, Any]) -> bool:
-    if options.keys() - {"freezing"} or not isinstance(options.get("freezing", False), bool):
-        raise ValueError(f'options must be {{"freezing": True}} or {{"freezing": False}}, got {options!r}')
-    return options.get("freezing", False)
+def _checked_options(options: Mapping[str, Any]) -> tuple[bool, checks.DType | None]:
+    """Whether a snapshot of the weights is wanted, and any narrow dtype for its matrices."""
+    freezing, weights = options.get("freezing", False), options.get("weights")
+    if options.keys() - {"freezing", "weights"} or not isinstance(freezing, bool):
+        raise ValueError(f'options must be "freezing", which is True or False, and "weights"; got {options!r}')
+    if weights is None:
+        return freezing, None
+    checks.choice('options["weights"]', weights, NARROW_NAMES)
+    if not freezing:
+        raise ValueError(f'options["weights"] needs "freezing": True, since it applies to a snapshot; got {options!r}')
+    return freezing, dtypes.named(weights)
 
 
 def _weights(module: fx.GraphModule) -> frozenset[int]:
@@ -49,12 +59,14 @@ def compile_graph(
     from torch._dynamo.backends.common import aot_autograd  # which takes seconds to import
     from torch._functorch.partitioners import default_partition
 
-    freezing, training = _wants_freezing(options or {}), dict[str, Interface]()
+    freezing, narrow_dtype = _checked_options(options or {})
+    training = dict[str, Interface]()
     owners = weakref.WeakSet[Any]()  # by which a report finds the graphs of a model
 
     def for_inference(graph: fx.GraphModule, _: Any) -> CompiledGraph:
         weights = _weights(graph)
-        interface = Interface("inference", frozen=weights if freezing else (), open_symbols=cache_lengths(graph.graph))
+        frozen = weights if freezing else ()
+        interface = Interface("inference", frozen, narrow_dtype, open_symbols=cache_lengths(graph.graph))
         return CompiledGraph(graph, interface, owners, weights)
 
     def for_forward(graph: fx.GraphModule, _: Any) -> CompiledGraph:

@@ -12,7 +12,8 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._pytree import tree_leaves
 
-from .. import attention
+from .. import attention, autocast
+from ..precision import why_pytorch_multiplies
 
 _PRODUCTS = torch.matmul, torch.bmm, operator.matmul, "matmul", "bmm"
 _SUMS = torch.add, operator.add, operator.iadd, "add", "add_"
@@ -25,11 +26,18 @@ _SOFTMAXES = F.softmax, torch.softmax, "softmax"
 _CONVERSIONS = "contiguous", "double", "float", "to", "type", "type_as"
 
 
-def fused(*args: Any, **options: Any) -> Tensor:
+def _shortest_side(query: Tensor, key: Tensor) -> int:
+    """The least of attention's sizes in the call that is being traced, without a guard on any."""
+    sides = [n.node.hint if isinstance(n, torch.SymInt) else n for n in (query.shape[-2], *key.shape[-2:])]
+    return min(side or 1 for side in sides)
+
+
+@autocast.in_low_precision
+def fused(query: Tensor, key: Tensor, *args: Any, **options: Any) -> Tensor:
     """`F.scaled_dot_product_attention`."""
-    if attention.why_not(*args, **options):
-        return F.scaled_dot_product_attention(*args, **options)
-    return attention.scaled_dot_product_attention(*args, **options)
+    if attention.why_not(query, key, *args, **options) or why_pytorch_multiplies(key.dtype, _shortest_side(query, key)):
+        return F.scaled_dot_product_attention(query, key, *args, **options)
+    return attention.scaled_dot_product_attention(query, key, *args, **options)
 
 
 # PyTorch's own modules.
@@ -68,10 +76,9 @@ def encoder_layer(
         lambda x: F.linear((F.gelu if uses_gelu else F.relu)(F.linear(x, *inner)), *outer),
     )
     for block, (weight, bias) in zip(blocks, norms, strict=True):
-        if norm_first:
-            x = block(F.layer_norm(x, [width], weight, bias, eps)) + x
-        else:
-            x = F.layer_norm(block(x) + x, [width], weight, bias, eps)
+        y = block(F.layer_norm(x, [width], weight, bias, eps) if norm_first else x)
+        x = (y + x).to(y.dtype)  # ATen adds in place, so under autocast the sum has 16 bits
+        x = x if norm_first else F.layer_norm(x, [width], weight, bias, eps)
     return x
 
 

@@ -55,7 +55,8 @@ class CompiledGraph:
         def made(refusal: str | None) -> _Specialised:
             lowered = Lowering(self._module, self.interface, inputs, refusal)
             freeable = freeable_bytes(self.interface, lowered.graph)
-            program = Program(lowered.graph, tensors.Tensors(), freeable, self.interface.kind == "inference")
+            keeps_arena = self.interface.kind == "inference"
+            program = Program(lowered.graph, tensors.Tensors(), freeable, keeps_arena, self.interface.narrow_dtype)
             load_kernels(lowered.graph)
             if self._snapshots and (weights := self._weights([*inputs])):  # folding and packing are planned only now
                 program.settle([*inputs], self._snapshots.of(weights).snapshot)

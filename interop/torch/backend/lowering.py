@@ -15,10 +15,12 @@ from torch._subclasses import FakeTensor
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from hotloop.kernels.core.dtypes import widened
 from hotloop.kernels.graph import build
 from hotloop.kernels.graph.ir import Graph, Value
 from hotloop.kernels.graph.nodes import Foreign
 
+from ..precision import DTYPES
 from . import aliasing, foreign, tensors
 from .rules import RULES, Rule, Site
 from .sizes import SYMBOLIC, Sizes, is_open
@@ -29,6 +31,7 @@ class Interface(NamedTuple):
 
     kind: str  # "inference", "forward" or "backward"
     frozen: Collection[int] = ()  # the inputs of which a snapshot is taken
+    narrow_dtype: Any = None  # in which that keeps the matrices of float32 products, if the user has asked for one
     visible: int | None = None  # how many outputs the user gets; the others are saved for our backward graph
     primals: Sequence[Any] = ()  # of a backward graph: the fake tensors whose gradients its outputs are
     open_symbols: Collection[Any] = ()  # the sizes that may differ between two runs of one program
@@ -58,6 +61,13 @@ def _used_results(node: fx.Node) -> dict[int, Tensor]:
 
 def _has_tensors(traced: Any) -> bool:
     return any(map(_has_tensors, traced)) if isinstance(traced, tuple | list) else isinstance(traced, Tensor)
+
+
+def _is_readable(value: Value, dtype: Any, rule: Rule) -> bool:
+    """Whether a rule whose result has this dtype takes a value as it is."""
+    if value.dtype is None:
+        return False
+    return widened(value.dtype) == widened(dtype) if rule.mixes else value.dtype == dtype
 
 
 def _obstacle(graph: fx.Graph, inputs: Sequence[Any]) -> str | None:
@@ -120,7 +130,7 @@ class Lowering:
         ours = self._ours[node] if isinstance(node, fx.Node) else node
         if not isinstance(ours, Value):
             return foreign.constant(self.graph, ours)
-        if ours.base.node and not isinstance(ours.base.op, Foreign) and node.meta["val"].dtype in tensors.TO_NUMPY:
+        if ours.base.node and not isinstance(ours.base.op, Foreign) and node.meta["val"].dtype in DTYPES:
             if is_saved and not ours.base.op.is_view:
                 return ours
             like = self._sizes.value(primal)
@@ -194,7 +204,9 @@ class Lowering:
         for index, result in used.items():
             if values[index] is None or values[index].shape != self._sizes.numbers(result.shape):
                 return f"its result number {index} is used, which hotloop's kernel does not give"
-        self._ours[node] = values if _has_several_results(node) else made
+            if result.dtype in DTYPES:
+                values[index] = build.converted(self.graph, values[index], DTYPES[result.dtype])
+        self._ours[node] = values if _has_several_results(node) else values[0]
         if not rule.is_repeated:
             self._computed[node] = used.values()
         return None
@@ -203,7 +215,7 @@ class Lowering:
         first = next((result for result in _traced_results(node) if isinstance(result, Tensor)), None)
         if first is None or first.device.type != "cpu" or first.layout is not torch.strided:
             raise TypeError("its result is no ordinary tensor on the CPU")
-        dtype = tensors.TO_NUMPY.get(first.dtype)
+        dtype = DTYPES.get(first.dtype)
         if first.dtype is torch.bool and rule.is_repeated:  # we hold a mask as zeros and ones
             dtypes = (getattr(self._ours[source], "dtype", None) for source in node.all_input_nodes)
             dtype = next((found for found in dtypes if found is not None), None)
@@ -217,7 +229,7 @@ class Lowering:
         """Our value of a node, for a rule that computes in `dtype`. PyTorch converts a mask or an integer to that."""
         ours, traced = self._ours[node], node.meta.get("val")
         integer = tensors.INTEGERS.get(traced.dtype) if rule.takes_integers and isinstance(traced, Tensor) else None
-        if not isinstance(ours, Value) or (integer is None and ours.dtype is not None and ours.dtype == dtype):
+        if not isinstance(ours, Value) or (integer is None and _is_readable(ours, dtype, rule)):
             return ours
         if not isinstance(traced, Tensor):
             raise TypeError("it takes a number that depends on the data")
@@ -235,6 +247,7 @@ class Lowering:
             return self._converted[node, integer]
         if not rule.promotes or traced.is_complex():
             raise TypeError(f"it takes a tensor of {traced.dtype}")
+        dtype = dtype if shape else widened(dtype)  # a scalar keeps its precision
         if (node, dtype) not in self._converted:
             self._converted[node, dtype] = foreign.converted(self.graph, self._pytorchs(node), shape, dtype)
         return self._converted[node, dtype]

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, fx
 
-from ..registration import REALS
+from ..precision import DTYPES
 from .aliasing import ALIASES, original
 
 aten = torch.ops.aten
@@ -69,6 +69,8 @@ def batch_norm_backward(
     training: bool, eps: float,
 ) -> Any:  # fmt: skip
     """`spread` is `1 / sqrt(var + eps)` of the batch in training, and otherwise the running variance."""
+    if weight is not None:
+        mean, spread = mean.to(weight.dtype), spread.to(weight.dtype)
     running, measured = ((None, None), (mean, spread)) if training else ((mean, spread), (None, None))
     dy = _before(activation, dy, torch.native_batch_norm(x, weight, bias, *running, training, 0.0, eps)[0])
     return aten.native_batch_norm_backward(dy, x, weight, *running, *measured, training, eps, needs)
@@ -121,6 +123,17 @@ def _absorbed_activation(dy: fx.Node, norm: fx.Node) -> tuple[Any, Activation | 
     return (dy.args[0], (_applied(dy, place), forward)) if _maker(z) is norm and z.args[1] == 0 else (dy, None)
 
 
+def _unrounded(statistic: fx.Node) -> fx.Node:
+    """A batch's statistic in float32, as our kernel gives it. ATen declares it in the 16 bits of its input."""
+    narrow = original(statistic)
+    if narrow.meta["val"].itemsize > 2:
+        return statistic
+    with narrow.graph.inserting_after(narrow):
+        wide = narrow.graph.call_function(aten._to_copy.default, (narrow,), {"dtype": torch.float32})
+    wide.meta = narrow.meta | {"val": narrow.meta["val"].float()}
+    return wide
+
+
 def _norm_backward(node: fx.Node) -> tuple[Any, ...] | None:
     """Our function for the backward operator of a norm, and its arguments."""
     args: Any = node.args
@@ -130,11 +143,8 @@ def _norm_backward(node: fx.Node) -> tuple[Any, ...] | None:
     function: Any
     if node.target is aten.native_batch_norm_backward.default:
         training, eps = args[7:9]
-        function, affine, rest = (
-            batch_norm_backward,
-            norm.args[1:3],
-            (*(args[5:7] if training else args[3:5]), training, eps),
-        )
+        statistics = map(_unrounded, args[5:7]) if training else args[3:5]
+        function, affine, rest = batch_norm_backward, norm.args[1:3], (*statistics, training, eps)
     elif node.target is aten.native_group_norm_backward.default:
         function, affine, rest = group_norm_backward, norm.args[1:3], norm.args[6:8]
     else:
@@ -146,7 +156,7 @@ def _norm_backward(node: fx.Node) -> tuple[Any, ...] | None:
 def _replacement(node: fx.Node) -> tuple[Any, ...] | None:
     """The function that stands in for a node's operator, and its arguments."""
     x = node.args[1].meta.get("val") if len(node.args) > 1 and isinstance(node.args[1], fx.Node) else None
-    if not isinstance(x, Tensor) or x.dtype not in REALS or x.device.type != "cpu":
+    if not isinstance(x, Tensor) or x.dtype not in DTYPES or x.device.type != "cpu":
         return None
     if node.target in _STATISTICS:
         return _norm_backward(node)

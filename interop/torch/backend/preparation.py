@@ -14,7 +14,8 @@ from torch._prims_common import make_channels_last_strides_for, make_contiguous_
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 
-from ..registration import REALS
+from .. import autocast
+from ..precision import DTYPES, widened
 from . import attention_forms
 from .operators import UPSAMPLING, cross_entropy, dropout, upsample
 
@@ -60,13 +61,18 @@ def _cross_entropy(
     reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
 ) -> Tensor:  # fmt: skip
     """`F.cross_entropy`. For class numbers, ATen would write three more arrays as large as the logits."""
-    is_plain = size_average is None and reduce is None and label_smoothing == 0 and input.dtype in REALS
+    is_plain = size_average is None and reduce is None and label_smoothing == 0 and input.dtype in DTYPES
     if not (is_plain and target.dtype is torch.int64 and input.ndim > 1 and input.numel()):
         return F.cross_entropy(input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+    if torch.is_autocast_enabled("cpu"):
+        input, weight = autocast.converted((input, weight), torch.float32)
     labels = target.masked_fill(is_ignored := target == ignore_index, 0)
     weights = (~is_ignored).to(input.dtype) if weight is None else weight[labels].masked_fill(is_ignored, 0)
     losses = cross_entropy(input, labels, weights, "none")
-    return losses if reduction == "none" else losses.sum() / (1 if reduction == "sum" else weights.sum())
+    if reduction == "none":
+        return losses
+    wide = widened(losses.dtype)  # a sum in float16 would soon overflow
+    return (losses.sum(dtype=wide) / (1 if reduction == "sum" else weights.sum(dtype=wide))).to(losses.dtype)
 
 
 def _laid_out(y: Tensor, memory_format: torch.memory_format) -> Tensor:
@@ -210,7 +216,7 @@ def _real_result(node: fx.Node) -> Tensor | None:
     result: Any = node.meta.get("example_value") if node.op in ("call_function", "call_method") else None
     if node.target is F.multi_head_attention_forward:
         result = result and result[0]
-    return result if type(result) is FakeTensor and result.device.type == "cpu" and result.dtype in REALS else None
+    return result if type(result) is FakeTensor and result.device.type == "cpu" and result.dtype in DTYPES else None
 
 
 def _outside_forward_mode(graph: fx.Graph) -> Iterator[fx.Node]:

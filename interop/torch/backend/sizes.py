@@ -13,9 +13,10 @@ from torch.utils._sympy.printers import PythonPrinter
 from hotloop.kernels.graph.ir import Value
 
 from ..attention import operator as attention
-from .tensors import TO_NUMPY
+from ..precision import DTYPES
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_ATTENTIONS = attention.op, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _PRODUCTS = [getattr(torch.ops.aten, name).default for name in ("addmm", "baddbmm", "bmm", "convolution", "mm")]
 
 
@@ -37,8 +38,8 @@ def cache_lengths(graph: fx.Graph) -> frozenset[Any]:
     program leaves them open, as it does the sizes that depend on data.
     """
     products = [node for target in _PRODUCTS for node in graph.find_nodes(op="call_function", target=target)]
-    calls = graph.find_nodes(op="call_function", target=attention.op) if products else []
-    lengths = {symbol for node in calls for symbol in _symbols(node.args[1].meta["val"].shape[2])}
+    calls = [node for target in _ATTENTIONS for node in graph.find_nodes(op="call_function", target=target)]
+    lengths = {symbol for node in calls if products for symbol in _symbols(node.args[1].meta["val"].shape[2])}
     given = {symbol for node in graph.find_nodes(op="placeholder") for symbol in _symbols(node.meta.get("val"))}
     others = given.difference(*[_symbols(node.meta["val"]) for node in products])
     return frozenset(others if others & lengths else ())
@@ -85,7 +86,7 @@ class Sizes:
         """A new value with a fake tensor's layout. It has no dtype unless our kernels can read it."""
         if isinstance(traced, Tensor) and traced.layout is torch.strided and traced.device.type == "cpu":
             dtype, shape, strides = (
-                TO_NUMPY.get(traced.dtype),
+                DTYPES.get(traced.dtype),
                 self.numbers(traced.shape),
                 self.numbers(traced.stride()),
             )

@@ -13,10 +13,10 @@ from hotloop.kernels.graph.ir import Value
 
 from ...buffers import Address
 from ..execution import address_of, as_array, empty_on_cpu
+from ..precision import DTYPES, widened
 
-TO_NUMPY: dict[torch.dtype, Any] = {torch.float32: np.dtype(np.float32), torch.float64: np.dtype(np.float64)}
 INTEGERS: dict[torch.dtype, Any] = {torch.int64: np.dtype(np.int64), torch.bool: np.dtype(bool)}  # which we only read
-TO_TORCH = {dtype: name for name, dtype in (TO_NUMPY | INTEGERS).items()}
+TO_TORCH = {dtype: name for name, dtype in (DTYPES | INTEGERS).items()}
 _address, _data_ptr = Address.from_address, Tensor.data_ptr
 
 
@@ -44,6 +44,8 @@ def fits(tensor: Tensor, shape: Shape, dtype: torch.dtype) -> bool:
 
 
 def _conformed(shape: Shape, strides: Shape, dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    if tensor.dtype is not dtype and widened(tensor.dtype) is widened(dtype):
+        tensor = tensor.to(dtype)  # the fake kernels of ATen's norms mix up float32 and 16 bits
     if not fits(tensor, shape, dtype):
         raise RuntimeError(
             f"an operator must return what its fake kernel declares, a {dtype} tensor of shape {shape} on the CPU; "

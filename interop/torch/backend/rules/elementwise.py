@@ -148,17 +148,23 @@ def _rule(function: Callable[..., Any], kinds: Any, site: Site, *args: Any, **op
     operands = [arg for arg in given if isinstance(arg, kinds)]
     if not any(isinstance(operand, Value) for operand in operands):
         raise TypeError("it takes no tensor")
-    return build.elementwise(site.graph, formula, *operands, shape=site.shape)
+    return build.elementwise(site.graph, formula, *operands, shape=site.shape, dtype=site.dtype)
+
+
+def _compare(function: Callable[..., Any], site: Site, a: Value, b: Value | float) -> Value:
+    """Unlike arithmetic, a comparison rounds a number to the tensor's dtype."""
+    return _rule(function, Value, site, a, b if isinstance(b, Value) else build.number(site.graph, b, a.dtype))
 
 
 for _table, _kinds, _settings in (
     (_FUNCTIONS, Value, {"promotes": True}),
     (_ARITHMETIC, Value | int | float, {"promotes": True}),
-    (_COMPARISONS, Value | int | float, {"is_repeated": True}),
     (_LOGIC, Value, {"is_repeated": True}),
 ):
     for _names, _function in _table.items():
         lowers(*_names.split(), **_settings)(functools.partial(_rule, _function, _kinds))
+for _names, _function in _COMPARISONS.items():
+    lowers(*_names.split(), is_repeated=True)(functools.partial(_compare, _function))
 
 
 @lowers("_prelu_kernel_backward")
@@ -180,6 +186,7 @@ def _glu(site: Site, x: Value, dim: int = -1) -> Value:
 @lowers("glu_backward")
 def _glu_backward(site: Site, dy: Value, x: Value, dim: int) -> Value:
     a, gate = _halves(site, x, dim)
-    da = build.elementwise(site.graph, lambda dy, gate: dy * sigmoid(gate), dy, gate)
-    dgate = build.elementwise(site.graph, lambda dy, a, gate: dy * a * sigmoid(gate) * sigmoid(-gate), dy, a, gate)
+    elementwise = functools.partial(build.elementwise, site.graph, dtype=site.dtype)
+    da = elementwise(lambda dy, gate: dy * sigmoid(gate), dy, gate)
+    dgate = elementwise(lambda dy, a, gate: dy * a * sigmoid(gate) * sigmoid(-gate), dy, a, gate)
     return build.concatenate(site.graph, [da, dgate], dim)

@@ -7,6 +7,7 @@ from typing import Any
 
 from hotloop import kernels
 from hotloop.kernels.core import layout
+from hotloop.kernels.core.dtypes import widened
 from hotloop.kernels.formulas.activations import Activation
 from hotloop.kernels.graph import build
 from hotloop.kernels.graph.ir import Formula, Value
@@ -40,21 +41,21 @@ def _checked_eps(eps: float) -> float:
     return float(eps)
 
 
-@lowers("_native_batch_norm_legit_no_training")
+@lowers("_native_batch_norm_legit_no_training", mixes=True)
 def _batch_norm_in_inference(
     site: Site, x: Value, weight: Any, bias: Any, mean: Value, var: Value, momentum: float, eps: float
 ) -> list[Value]:
     return [build.normalise(site.graph, x, weight, bias, mean, var, eps)]
 
 
-@lowers("_native_batch_norm_legit.no_stats")
+@lowers("_native_batch_norm_legit.no_stats", mixes=True)
 def _batch_norm_without_averages(
     site: Site, x: Value, weight: Any, bias: Any, training: bool, momentum: float, eps: float
 ) -> Sequence[Value | None]:
     return _batch_norm(site, x, weight, bias, None, None, training, momentum, eps)
 
 
-@lowers("_native_batch_norm_legit_functional")
+@lowers("_native_batch_norm_legit_functional", mixes=True)
 def _batch_norm(
     site: Site, x: Value, weight: Any, bias: Any, running_mean: Any, running_var: Any, training: bool, momentum: float,
     eps: float,
@@ -66,7 +67,7 @@ def _batch_norm(
         return y, None, None, running_mean, running_var
     if count == 1:
         raise ValueError("it has one value for each channel")
-    results = [Value(shape, x.dtype) for shape in (x.shape, x.shape[1:2], x.shape[1:2])]
+    results = [Value(x.shape, x.dtype), *(Value(x.shape[1:2], widened(x.dtype)) for _ in range(2))]
     y, mean, var = graph.add(BatchNorm(_checked_eps(eps)), [x, weight, bias], results)
     inverse = build.elementwise(graph, _INVERSE_DEVIATION, var, eps)
     if running_mean is None:
@@ -76,7 +77,7 @@ def _batch_norm(
     return y, mean, inverse, new_mean, new_var
 
 
-@lowers(partition.batch_norm_backward)
+@lowers(partition.batch_norm_backward, mixes=True)
 def _batch_norm_backward(
     site: Site, dy: Value, x: Value, weight: Any, bias: Any, activation: Any, needs: Any, mean: Value, spread: Value,
     training: bool, eps: float,
@@ -88,13 +89,13 @@ def _batch_norm_backward(
     )  # fmt: skip
 
 
-@lowers("native_group_norm")
+@lowers("native_group_norm", mixes=True)
 def _group_norm(site: Site, x: Value, weight: Any, bias: Any, *sizes: Any) -> list[Value]:
     options = {"groups": sizes[3], "eps": _checked_eps(sizes[4])}
     return [site.call(kernels.group_norm, layout.image_order, kind=Norm, x=x, weight=weight, bias=bias, **options)]
 
 
-@lowers(partition.group_norm_backward)
+@lowers(partition.group_norm_backward, mixes=True)
 def _group_norm_backward(
     site: Site, dy: Value, x: Value, weight: Any, bias: Any, activation: Any, needs: Any, groups: int, eps: float
 ) -> Sequence[Value]:
@@ -112,7 +113,7 @@ def _with_one_row_axis(site: Site, rank: int, **arrays: Value | None) -> dict[st
     }
 
 
-@lowers("native_layer_norm")
+@lowers("native_layer_norm", mixes=True)
 def _layer_norm(site: Site, x: Value, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> list[Value]:
     rows = _with_one_row_axis(site, len(shape), x=x, weight=weight, bias=bias)
     y = site.call(
@@ -121,7 +122,7 @@ def _layer_norm(site: Site, x: Value, shape: Sequence[int], weight: Any, bias: A
     return [build.reshape(site.graph, y, x.shape)]
 
 
-@lowers(partition.layer_norm_backward)
+@lowers(partition.layer_norm_backward, mixes=True)
 def _layer_norm_backward(
     site: Site, dy: Value, x: Value, weight: Any, bias: Any, activation: Any, needs: Any, rank: int, eps: float
 ) -> Sequence[Value]:
@@ -140,7 +141,7 @@ def _weight_norm(site: Site, v: Value, g: Value, dim: int = 0) -> Sequence[Value
     return build.elementwise(site.graph, build.PRODUCT, v, build.elementwise(site.graph, build.QUOTIENT, g, norm)), norm
 
 
-@lowers("_weight_norm_interface_backward")
+@lowers("_weight_norm_interface_backward", mixes=True)
 def _weight_norm_backward(site: Site, dw: Value, v: Value, g: Value, norm: Value, dim: int) -> Sequence[Value]:
     graph, others = site.graph, [axis for axis in range(v.ndim) if axis != dim % v.ndim]
     along_v = build.total(graph, build.elementwise(graph, build.PRODUCT, dw, v), others)

@@ -22,7 +22,7 @@ def _sum(site: Site, x: Value, dims: Any = None, keepdim: bool = False, dtype: A
     return build.reshape(site.graph, build.total(site.graph, x, _axes(x, dims)), site.shape)
 
 
-@lowers("mean", "mean.dim")
+@lowers("mean", "mean.dim", mixes=True)
 def _mean(site: Site, x: Value, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     return build.reshape(site.graph, build.mean(site.graph, x, _axes(x, dims)), site.shape)
 
@@ -48,7 +48,7 @@ def _std(site: Site, *args: Any, **options: Any) -> Value:
     return build.elementwise(site.graph, sqrt, _var(site, *args, **options))
 
 
-@lowers("linalg_vector_norm")
+@lowers("linalg_vector_norm", mixes=True)
 def _norm(site: Site, x: Value, ord: float = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     if ord not in (1, 2):
         raise ValueError(f"its order is {ord}")

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
+from hotloop.kernels.core.dtypes import widened
 from hotloop.kernels.graph import build
 from hotloop.kernels.graph import sequence_nodes as nodes
 from hotloop.kernels.graph.ir import Value
@@ -20,10 +21,10 @@ from .table import Site, lowers
 def _attention(site: Site, *args: Any) -> Sequence[Value]:
     *arrays, causal, scale, rate, score = args
     op = nodes.Attention(causal, scale, rate, score_function(score))
-    return site.graph.add(op, arrays, [Value(site.shape, site.dtype), Value(site.shape[:3], site.dtype)])
+    return site.graph.add(op, arrays, [Value(site.shape, site.dtype), Value(site.shape[:3], widened(site.dtype))])
 
 
-@lowers(attention.backward_op, takes_integers=True)
+@lowers(attention.backward_op, mixes=True, takes_integers=True)
 def _attention_backward(site: Site, needs: Sequence[bool], dy: Value, y: Value, logsumexp: Value, *args: Any) -> Any:
     *arrays, causal, scale, rate, score = args
     op = nodes.AttentionGradient(causal, scale, rate, score_function(score))
@@ -31,9 +32,17 @@ def _attention_backward(site: Site, needs: Sequence[bool], dy: Value, y: Value, 
     return [*compress(site.graph.add(op, [*arrays, dy, y, logsumexp], gradients), needs)]
 
 
+@lowers("_scaled_dot_product_flash_attention_for_cpu", mixes=True)
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward", mixes=True)
+def _pytorchs_attention(site: Site, *_: Any, **__: Any) -> NoReturn:
+    """`attention_forms` has left this call to PyTorch. The rule only tells the report why."""
+    site.check_product(*site.shape[-2:])
+    raise TypeError("hotloop's attention could not stand in for this call")
+
+
 @lowers(operators.dropout._opoverload, takes_integers=True)
 def _dropout(site: Site, x: Value, seed: Value, rate: float) -> Value:
-    return site.graph.apply(nodes.Dropout(), [x, seed, build.number(site.graph, rate, x.dtype)], x.shape)
+    return site.graph.apply(nodes.Dropout(), [x, seed, build.number(site.graph, rate, widened(x.dtype))], x.shape)
 
 
 def _indices(site: Site, indices: Value, limit: int) -> Value:

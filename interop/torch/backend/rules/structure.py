@@ -123,14 +123,14 @@ def _full(site: Site, *args: Any, **_: Any) -> Value:
 # Copies.
 
 
-@lowers("clone", "_to_copy")
-def _clone(site: Site, x: Value, **_: Any) -> Value:
-    return x
+@lowers("clone", "_to_copy", mixes=True)
+def _cast(site: Site, x: Value, **_: Any) -> Value:
+    return build.converted(site.graph, x, site.dtype, must_round=True)
 
 
-@lowers("copy", "fill.Tensor")
+@lowers("copy", "fill.Tensor", mixes=True)
 def _copy(site: Site, _: Value, source: Value, non_blocking: bool = False) -> Value:
-    return build.broadcast(site.graph, source, site.shape)
+    return build.broadcast(site.graph, _cast(site, source), site.shape)
 
 
 @lowers("flip")
@@ -140,12 +140,12 @@ def _flip(site: Site, x: Value, dims: Sequence[int]) -> Value:
 
 @lowers("cat", promotes=True)
 def _cat(site: Site, parts: Sequence[Value], dim: int = 0) -> Value:
-    return build.concatenate(site.graph, [*parts], dim)
+    return build.concatenate(site.graph, [_cast(site, part) for part in parts], dim)
 
 
 @lowers("stack", promotes=True)
 def _stack(site: Site, parts: Sequence[Value], dim: int = 0) -> Value:
-    return build.concatenate(site.graph, [_with_axis(site, part, dim) for part in parts], dim)
+    return _cat(site, [_with_axis(site, part, dim) for part in parts], dim)
 
 
 @lowers("constant_pad_nd")

@@ -1,7 +1,8 @@
 """The table of rules.
 
 A rule has the arguments of its operator, after a `Site`, with values in place of tensors. It returns the result's
-value, or several. It refuses by raising TypeError or ValueError with the reason, and PyTorch then runs the node.
+value, or several, which may be float32 where the operator's has 16 bits. It refuses by raising TypeError or ValueError
+with the reason, and PyTorch then runs the node.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from hotloop.kernels.core.layout import Order
 from hotloop.kernels.graph.ir import Graph, Value
 from hotloop.kernels.graph.nodes import Call
 
+from ...precision import why_pytorch_multiplies
 from ..sizes import Sizes
+from ..tensors import TO_TORCH
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -29,6 +32,11 @@ class Site(NamedTuple):
     dtype: Any
     sizes: Sizes
 
+    def check_product(self, *sides: int) -> None:
+        """Refuse a product with these numbers of rows, columns and terms, if this CPU makes PyTorch's faster."""
+        if reason := why_pytorch_multiplies(TO_TORCH[self.dtype], min(sides)):
+            raise TypeError(reason)
+
     def call(
         self, function: Callable[..., Any], order: Callable[[Array], Order], shapes: list[Shape] | Shape | None = None,
         *, kind: type[Call] = Call, **arguments: Any,
@@ -38,7 +46,9 @@ class Site(NamedTuple):
         options = tuple((name, value) for name, value in arguments.items() if name not in arrays)
         op = kind(function, tuple(arrays), options, order, isinstance(shapes, list))
         if isinstance(shapes, list):
-            return self.graph.add(op, arrays.values(), [Value(shape, self.dtype) for shape in shapes])
+            dy, parameters = arrays["dy"], arrays.get("weight") or arrays.get("bias") or arrays["dy"]
+            gradients = [Value(shapes[0], dy.dtype), *(Value(shape, parameters.dtype) for shape in shapes[1:])]
+            return self.graph.add(op, arrays.values(), gradients)
         return self.graph.apply(op, [*arrays.values()], self.shape if shapes is None else shapes)
 
 
@@ -46,6 +56,7 @@ class Rule(NamedTuple):
     function: Callable[..., Any]
     is_repeated: bool  # whether it is a view, a constant or a mask, which PyTorch makes again if it needs it
     promotes: bool  # whether tensors of other dtypes are converted to the result's, as in PyTorch's arithmetic
+    mixes: bool  # whether it reads tensors of float32 and of 16 bits as they are, whichever the result has
     takes_integers: bool  # whether it reads int64 and boolean tensors as they are
 
 
@@ -62,12 +73,13 @@ def operators(*names: Any) -> list[Any]:
 
 
 def lowers(
-    *names: Any, is_repeated: bool = False, promotes: bool = False, takes_integers: bool = False
+    *names: Any, is_repeated: bool = False, promotes: bool = False, mixes: bool = False, takes_integers: bool = False
 ) -> Callable[[F], F]:
     """Decorates the rule for these operators. Arguments that have their defaults are not passed."""
 
     def register(function: F) -> F:
-        RULES.update(dict.fromkeys(operators(*names), Rule(function, is_repeated, promotes, takes_integers)))
+        rule = Rule(function, is_repeated, promotes, mixes or promotes, takes_integers)
+        RULES.update(dict.fromkeys(operators(*names), rule))
         return function
 
     return register
