@@ -103,9 +103,9 @@ def centre(item: p.Item, x: p.Ptr, rows: p.Ints, count: int, scale: float) -> No
 def test_a_kernel_of_ones_own_has_phases_and_checked_arguments(dtype):
     x, rows = np.array([1, 3, 10, 30], dtype), np.array([0, 2])
     for arguments, message in [
-        (((2, 2), [1.0], rows, 2, 0.5), "x must be a row-major"),
+        (((2, 2), [1.0], rows, 2, 0.5), "x must be a NumPy array"),
         (((2, 2), x[::2], rows, 2, 0.5), "x must be a row-major"),
-        (((2, 2), rows, rows, 2, 0.5), "x must be float32 or float64"),
+        (((2, 2), rows, rows, 2, 0.5), "x must be bfloat16, float16, float32 or float64"),
         (((2, 2), np.frombuffer(bytes(32)), rows, 2, 0.5), "x must be writeable"),
         (((2, 2), x, x, 2, 0.5), "rows must be int64"),
         (((2, 2), x, rows, 2.0, 0.5), "count must be int"),

@@ -144,6 +144,13 @@ class Detached(NamedTuple):
     thread_bytes: int  # for each further thread
 
 
+class CountedSchedule(launcher.Schedule):
+    """A schedule whose numbers of items may change from run to run.
+
+    They are the step's last argument: a table with the number for each of the four phases, and then the iterations.
+    """
+
+
 class _Linked:
     """A plan's jobs. The workspace holds their copy, the temporaries in use, and the running job's shared memory.
 
@@ -165,6 +172,7 @@ class _Linked:
         self._bytes, self._thread_bytes = threads_at + max(private), launcher.thread_distance(max(private))
         for ((kernel, variant, schedule), arguments), job_memory_at in zip(program.steps, starts, strict=True):
             self._words.append(launcher.JOB_HEAD + len(arguments) + 1)
+            head_at = len(self._words)
             self._words += launcher.job_head(kernel, variant, schedule, threads_at - job_memory_at, self._thread_bytes)
             self._constants.append(schedule)
             for parameter, argument in zip(kernel.parameters[1:], arguments, strict=True):
@@ -173,6 +181,9 @@ class _Linked:
                     tables_at += len(argument)
                 else:
                     self._add(argument, parameter is float)
+            if isinstance(schedule, CountedSchedule):
+                self._words[head_at + launcher._SCHEDULE] = self._words[-1]
+                self._relocations += head_at + launcher._SCHEDULE, 0, _IN_WORKSPACE
             self._refer(None, _IN_WORKSPACE, job_memory_at)
         self._words.append(0)
         for table in tables:

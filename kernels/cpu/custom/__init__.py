@@ -1,0 +1,1 @@
+"""Compiling the kernels that users write: their disk cache, and the refusals that name their lines."""
