@@ -11,6 +11,7 @@ from hotloop.kernels.formulas import activations, epilogue, tracing
 from hotloop.kernels.formulas.captures import remembered
 from hotloop.kernels.formulas.tracing import Value, substituted
 
+_AS_IN_NUMPY = "cos", "exp", "expm1", "log", "log1p", "sin", "sqrt", "tanh", "where"
 _registered: dict[str, Callable[..., Value]] = {}
 
 
@@ -65,7 +66,7 @@ class Evaluator:
         """`library` has NumPy's element-wise functions. `functions` are `sigmoid`, `normal_cdf` and `splat`."""
         self._library, where = library, library.where
         self._names = {
-            **{name: getattr(library, name) for name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "where")},
+            **{name: getattr(library, name) for name in _AS_IN_NUMPY},
             "abs": lambda x: where(x <= 0, 0.0 - x, x),
             "at_least": lambda x, bound: where(x <= bound, bound, x),
             "at_most": lambda x, bound: where(x > bound, bound, x),

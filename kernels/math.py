@@ -14,8 +14,8 @@ import numpy as np
 from .formulas.tracing import Real, Value, operation, real, redefined, select, unless_zero
 
 __all__ = [
-    "abs", "clip", "erf", "exp", "expm1", "fma", "log", "log1p", "maximum", "minimum", "relu", "sigmoid", "sign",
-    "softplus", "sqrt", "tanh", "where",
+    "abs", "clip", "cos", "erf", "exp", "expm1", "fma", "log", "log1p", "maximum", "minimum", "relu", "sigmoid", "sign",
+    "sin", "softplus", "sqrt", "tanh", "where",
 ]  # fmt: skip
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -120,6 +120,16 @@ def log(x: Real, /) -> Real:
 def log1p(x: Real, /) -> Real:
     code = "where(({0} > -1.0) & ({0} < inf), log1p({0}), log({0} + 1.0))"
     return operation(code, (x,), lambda d, _: d / (x + 1))
+
+
+@_or_else(np.sin)
+def sin(x: Real, /) -> Real:
+    return operation("sin({0})", (x,), lambda d, _: d * cos(x))
+
+
+@_or_else(np.cos)
+def cos(x: Real, /) -> Real:
+    return operation("cos({0})", (x,), lambda d, _: -d * sin(x))
 
 
 @_or_else(np.tanh)

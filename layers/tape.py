@@ -20,11 +20,11 @@ from .autodiff.variable import Variable, elementwise, like, matmul, recorded, va
 from .core import moments
 
 __all__ = [
-    "Variable", "activate", "avg_pool", "batch_norm", "clip", "concatenate", "conv", "conv_transpose", "elementwise",
-    "embedding", "erf", "exp", "expm1", "group_norm", "gru", "huber_loss", "layer_norm", "local_response_norm", "log",
-    "log1p", "loss", "lp_pool", "lstm", "matmul", "max_pool", "maximum", "minimum", "pad", "recurrent", "relu",
-    "rms_norm", "rnn", "selective_scan", "sigmoid", "sign", "softmax", "softmax_cross_entropy", "softplus", "sqrt",
-    "stack", "stop_gradient", "tanh", "upsample", "where",
+    "Variable", "activate", "avg_pool", "batch_norm", "clip", "concatenate", "conv", "conv_transpose", "cos",
+    "elementwise", "embedding", "erf", "exp", "expm1", "group_norm", "gru", "huber_loss", "layer_norm",
+    "local_response_norm", "log", "log1p", "loss", "lp_pool", "lstm", "matmul", "max_pool", "maximum", "minimum", "pad",
+    "recurrent", "relu", "rms_norm", "rnn", "selective_scan", "sigmoid", "sign", "sin", "softmax",
+    "softmax_cross_entropy", "softplus", "sqrt", "stack", "stop_gradient", "tanh", "upsample", "where",
 ]  # fmt: skip
 
 _Operation = Callable[..., Variable]
@@ -37,7 +37,7 @@ def _lifted(formula: Any) -> _Operation:
 clip, erf, exp, expm1 = map(_lifted, (formulas.clip, formulas.erf, formulas.exp, formulas.expm1))
 log, log1p, maximum, minimum = map(_lifted, (formulas.log, formulas.log1p, formulas.maximum, formulas.minimum))
 relu, sigmoid, sign, softplus = map(_lifted, (formulas.relu, formulas.sigmoid, formulas.sign, formulas.softplus))
-sqrt, tanh, where = map(_lifted, (formulas.sqrt, formulas.tanh, formulas.where))
+cos, sin, sqrt, tanh, where = map(_lifted, (formulas.cos, formulas.sin, formulas.sqrt, formulas.tanh, formulas.where))
 
 
 def _value(x: Any, name: str = "x") -> Array:

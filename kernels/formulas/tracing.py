@@ -15,7 +15,8 @@ import numpy as np
 Real: TypeAlias = Any  # a Value, or a plain number
 Slope: TypeAlias = Callable[["Value", "Value"], Real]  # (an operand's change, the result) -> the result's change
 
-ELEMENTARY = "exp", "expm1", "gaussian", "log", "log1p", "normal_cdf", "sigmoid", "tanh"  # each back end has these
+# Each back end has these functions.
+ELEMENTARY = "cos", "exp", "expm1", "gaussian", "log", "log1p", "normal_cdf", "sigmoid", "sin", "tanh"
 
 _serial = itertools.count()
 _MOST_POWER = 2**31

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 LAYOUTS = (0, 1, 2, 3), (0, 2, 3, 1), (3, 1, 0, 2)
-LACKING = {"cumsum", "sin", "cos"}  # the operators that PyTorch is to run
+LACKING = {"cumsum", "atan"}  # the operators that PyTorch is to run
 
 
 class RandomFunction:
@@ -123,4 +123,4 @@ class RandomFunction:
         self._run(self._pick(f"{target}{part}.zero_()", f"{target}{part} = {self._like(x)}{part}.flip(-1)"))
 
     def _lacking(self, x, n, c, h, w):
-        self._image(self._pick(f"{x}.cumsum(3)", f"{x}.sin()"))
+        self._image(self._pick(f"{x}.cumsum(3)", f"{x}.atan()"))

@@ -139,8 +139,8 @@ def test_formulas_move_past_views_into_the_products(lowered, copies):
 @torch.no_grad()
 def test_only_a_node_of_pytorchs_that_lies_between_ours_cuts_a_stage(lowered):
     def function(x, conv):
-        y = conv(conv(x).relu() + x.sin())
-        return conv(y.cumsum(2)), y.cos()
+        y = conv(conv(x).relu() + x.atan())
+        return conv(y.cumsum(2)), y.atan()
 
     assert_agrees(Model(function, nn.Conv2d(8, 8, 1)), images())
     assert stages() == [2]

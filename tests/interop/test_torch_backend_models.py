@@ -33,7 +33,7 @@ def test_a_family(family, mode, lowered):
 def test_a_text_family_trains(family, lowered):
     assert_agrees(*model_families.build(family))
     assert lowered.passes(0)["Attention"] == lowered.passes(1)["AttentionGradient"] == 1
-    assert stages() == [2 if family == "llama" else 1, 1]  # PyTorch takes the sines of the rotary positions
+    assert stages() == [1, 1]
 
 
 def pretrained(kind, name, **options):

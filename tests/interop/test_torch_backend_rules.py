@@ -27,6 +27,7 @@ ARITHMETIC = [
     lambda a, b: torch.sub(a.log(), b.log1p(), alpha=3),
     lambda a, b: torch.rsub(a.log2(), b.log10(), alpha=2),
     lambda a, b: a.sqrt() * b.rsqrt(),
+    lambda a, b: a.sin() - b.cos(),
     lambda a, b: -a.erf() / b.reciprocal(),
     lambda a, b: a**3 + b**-2 + (1 - a) ** 0 + b**-0.5,
     lambda a, b: a.clamp(-1, 3) ** 1.5 + b.clamp(min=a),

@@ -17,6 +17,7 @@ FORMULAS = {
         x**3 + (x * x + 1) ** -2 + (x * x + 1) ** 0.5 + (x * x + 0.5) ** 1.3 + 2**x + (x * x + 1) ** (x / 4)
     ),
     "exponentials": lambda f, x: f.exp(x) + f.expm1(x) + f.log(x * x + 1) + f.log1p(x * x) + f.sqrt(x * x + 1),
+    "waves": lambda f, x: f.sin(3 * x) * f.cos(x),
     "gates": lambda f, x: f.tanh(x) * f.sigmoid(x) + f.erf(x) + f.sign(x),
     "pieces": lambda f, x: f.clip(x, -0.5, 1) + f.relu(x) + f.maximum(x, x * x) + f.minimum(x, -x * x),
     "masks": lambda f, x: f.where((x > 0) & ~(x >= 1) | (x < -2), x * x, 0.25) + (x <= 0.5) * x,

@@ -48,7 +48,7 @@ OPERATIONS = {
     ),
     **{
         name: (lambda f, a, name=name: getattr(f, name)(a), M)
-        for name in ("erf", "exp", "expm1", "relu", "sigmoid", "softplus")
+        for name in ("cos", "erf", "exp", "expm1", "relu", "sigmoid", "sin", "softplus")
     },
     **{name: (lambda f, a, name=name: getattr(f, name)(a * a + 1), M) for name in ("log", "log1p", "sqrt")},
     "bounds": (lambda f, a, b: f.maximum(a, b) + f.minimum(a, 0.1) * f.sign(b) + f.clip(b, -0.5, 0.5), M, M),

@@ -26,6 +26,7 @@ import numpy as np
 from llvmlite import ir
 from numba import config, from_dtype, types
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.imputils import impl_ret_borrowed
 from numba.extending import lower_builtin, type_callable
 
 from hotloop.kernels.core import disk_cache, dtypes
@@ -69,7 +70,8 @@ def inline(function: F) -> F:
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         lowered = lower(function, tuple(sig.args))
         context.add_linking_libs([lowered.library])
-        return context.call_internal(builder, lowered.fndesc, sig, args)
+        result = context.call_internal(builder, lowered.fndesc, sig, args)
+        return impl_ret_borrowed(context, builder, sig.return_type, result)  # a helper counts no references
 
     _register(function, typer, emit)
     return function
@@ -201,12 +203,7 @@ class Routine:
 
         self.emit_entry(context, entry, variant, call_body)
         module = llvm.parse_assembly(str(entry))
-        for text in lowered.library.texts(set()):
-            part = llvm.parse_assembly(text)
-            for function in part.functions:
-                if not function.is_declaration:
-                    function.linkage = "weak_odr"  # several of Numba's libraries may define one helper
-            module.link_in(part)
+        lowered.library.link_into(module)
         for value in (*module.functions, *module.global_variables):
             if not value.is_declaration and value.name != self.symbol(variant):
                 value.linkage = "internal"
@@ -272,9 +269,13 @@ def load_llvm_text(text: str, symbol: str) -> int:
         return _load_object(target.machine().emit_object(llvm.parse_assembly(text)), symbol)
 
 
-def routine(function: F) -> F:
-    """Compile `function` on its own, for the variant that a caller's pointers make, and let compiled code call it."""
-    compiled = Routine(function)
+def _offer_to_numba(name: str, tag: str) -> None:
+    """Load a routine, and let plain `@njit` code find it by its symbol."""
+    llvm.add_symbol(ROUTINES[name].symbol(_tagged(tag)), ROUTINES[name].address_for(_tagged(tag)))
+
+
+def linked(compiled: Routine) -> Callable[..., Any]:
+    """The function by which compiled code calls a routine: by the symbol of the variant that its pointers make."""
 
     def variant_of(args: tuple[types.Type, ...]) -> Variant:
         reals = [arg for arg, p in zip(args, compiled.parameters, strict=True) if p is Ptr]
@@ -283,8 +284,16 @@ def routine(function: F) -> F:
         return compiled.variant(np.dtype(reals[0].dtype.name), **stored)
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        call_llvm(builder, compiled.symbol(variant_of(sig.args)), ir.VoidType(), *args)
+        variant = variant_of(sig.args)
+        context.active_code_library._reload_init.add(functools.partial(_offer_to_numba, compiled.name, _tag(variant)))
+        call_llvm(builder, compiled.symbol(variant), ir.VoidType(), *args)
         return context.get_dummy_value()
 
-    _register(function, lambda *args: compiled.signature(variant_of(args)), emit)
+    _register(compiled.function, lambda *args: compiled.signature(variant_of(args)), emit)
+    return compiled.function
+
+
+def routine(function: F) -> F:
+    """Compile `function` on its own, and let compiled code call it."""
+    linked(Routine(function))
     return function

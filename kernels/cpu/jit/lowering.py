@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen, compiler, lowering, typed_passes
@@ -116,7 +117,10 @@ def collector_paused() -> Iterator[None]:
 
 
 class _Library(codegen.CodeLibrary):  # type: ignore[misc]
-    """Collects the LLVM modules that Numba lowers a function to, and does nothing with them."""
+    """Collects the LLVM modules that Numba lowers a function to, and does not optimise them.
+
+    Plain `@njit` code can link one too. Numba's `_reload_init` holds what must run before such code is loaded.
+    """
 
     def __init__(self, name: str) -> None:
         super().__init__(cpu_target.target_context.codegen(), name)
@@ -128,6 +132,7 @@ class _Library(codegen.CodeLibrary):  # type: ignore[misc]
 
     def add_linking_library(self, library: codegen.CodeLibrary) -> None:
         self.callees.append(library)
+        self._reload_init.update(library._reload_init)
 
     def texts(self, seen: set[codegen.CodeLibrary]) -> Iterator[str]:
         """The IR of this library and of all that it calls, except the libraries in `seen`."""
@@ -136,6 +141,25 @@ class _Library(codegen.CodeLibrary):  # type: ignore[misc]
             if library not in seen:
                 seen.add(library)
                 yield from library.texts(seen) if isinstance(library, _Library) else [library.get_llvm_str()]
+
+    def link_into(self, module: llvm.ModuleRef) -> None:
+        """Add this library, and all that it calls, to a module."""
+        for text in self.texts(set()):
+            part = llvm.parse_assembly(text)
+            for function in part.functions:
+                if not function.is_declaration:
+                    function.linkage = "weak_odr"  # several of Numba's libraries may define one helper
+            module.link_in(part)
+
+    def _get_module_for_linking(self) -> llvm.ModuleRef:
+        for prepare in self._reload_init:
+            prepare()
+        module = llvm.parse_assembly(str(self.create_ir_module(self.name)))
+        self.link_into(module)
+        for function in module.functions:
+            if not function.is_declaration:
+                function.linkage = "linkonce_odr"
+        return module
 
     def finalize(self) -> None:
         """There is nothing to finish."""

@@ -14,7 +14,7 @@ from hotloop.kernels.cpu.jit.conversions import emit_load_scalar
 from hotloop.kernels.cpu.jit.memory import I64, Ptr, primitive
 from hotloop.kernels.formulas.tracing import ELEMENTARY
 
-from . import vector, vmath
+from . import trigonometry, vector, vmath
 from .vector import Vec, VectorType, emit_join, emit_load, emit_shuffle, emit_splat, emit_store
 
 Vecs: TypeAlias = tuple[Vec, ...]
@@ -23,16 +23,19 @@ R = TypeVar("R", bound=Routine)
 
 _NAMES = {
     **{name: getattr(vector, name) for name in ("at_least", "at_most", "copysign", "fma", "splat", "sqrt", "where")},
-    **{name: getattr(vmath, name) for name in ELEMENTARY},
+    **{name: getattr(trigonometry if name in ("cos", "sin") else vmath, name) for name in ELEMENTARY},
     "inf": math.inf,
     "nan": math.nan,
     "__name__": __name__,
 }
 
 
-def compiled(source: str) -> Callable[[Vecs], Vecs]:
-    """Make the source that `tracing.trace` wrote into a function that compiled code can call."""
-    namespace = dict(_NAMES)
+def compiled(source: str, **functions: Callable[..., Any]) -> Callable[[Vecs], Vecs]:
+    """Make the source that `tracing.trace` wrote into a function that compiled code can call.
+
+    `functions` replace those of the same names in it.
+    """
+    namespace = _NAMES | functions
     exec(source, namespace)
     return inline(namespace["formula"])
 

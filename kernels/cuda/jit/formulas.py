@@ -10,8 +10,9 @@ from hotloop.kernels.formulas.tracing import Real
 
 from .intrinsics import Quad, Value, at_least, at_most, cast, fma, library, where
 
+_FROM_LIBDEVICE = "copysign", "cos", "exp", "expm1", "log", "log1p", "sin", "sqrt", "tanh"
 _NAMES: dict[str, Any] = {
-    **{name: functools.partial(library, name) for name in ("copysign", "exp", "expm1", "log", "log1p", "sqrt", "tanh")},
+    **{name: functools.partial(library, name) for name in _FROM_LIBDEVICE},
     "at_least": at_least,
     "at_most": at_most,
     "fma": fma,

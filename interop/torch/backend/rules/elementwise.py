@@ -60,6 +60,7 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "celu": lambda x, alpha=1: _elu(x, alpha, 1, 1 / alpha),
+    "cos": formulas.cos,
     "elu": _elu,
     "elu_backward": _elu_backward,
     "erf": formulas.erf,
@@ -92,6 +93,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sign sgn": lambda x: (x > 0) - (x < 0),
     "silu": NAMED["swish"].value,
     "silu_backward": lambda dy, x: NAMED["swish"].gradient(x, dy),
+    "sin": formulas.sin,
     "softplus": _softplus,
     "softplus_backward": lambda dy, x, beta, threshold: where(x * beta > threshold, dy, dy * sigmoid(x * beta)),
     "sqrt": sqrt,
