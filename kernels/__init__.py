@@ -7,6 +7,7 @@ from . import name_clash
 if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
     from . import math, primitives
     from .formulas.cells import cell
+    from .njit.registration import register as _register_with_numba
     from .ops.activation import ACTIVATIONS, activate, activate_backward
     from .ops.attention import attention, attention_backward
     from .ops.batch_norm import batch_norm, batch_norm_backward
@@ -111,3 +112,5 @@ __all__ = [
 ]
 
 publish(globals())
+if __name__ != "kernels":
+    _register_with_numba(globals())

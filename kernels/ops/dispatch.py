@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
@@ -20,6 +21,9 @@ from .arguments import InPlan, OnTheGpu
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# For each `planned` function, the names of its run-time numbers.
+RUN_TIME: weakref.WeakKeyDictionary[Any, tuple[str, ...]] = weakref.WeakKeyDictionary()
 
 
 def backend_for(device: int | None) -> Any:
@@ -58,6 +62,7 @@ class _Operation:
         # Until its first call, the public function has the code of `_first_call`, which keeps the import quick.
         self.public: Any = types.FunctionType(_first_call.__code__, {"start": self._start})
         functools.update_wrapper(self.public, function)
+        RUN_TIME[self.public] = run_time
 
     def _start(self) -> Any:
         self._parameters = parameters = arguments.Parameters(self._function, self._run_time)

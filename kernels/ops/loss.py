@@ -60,14 +60,14 @@ class _Operands(NamedTuple):
         return dict(zip(self._fields[:3], self[:3], strict=True), class_weights=class_weights)
 
 
-def _checked_delta(delta: float) -> float:
+def checked_delta(delta: float) -> float:
     if not (value := delta if type(delta) is float else checks.scalar("delta", delta)) > 0:
         raise ValueError(f"delta must be positive, got {delta}")
     return value
 
 
 def _huber(delta: float) -> Choice:
-    return Choice(_KINDS["huber", False], computed(_checked_delta, delta))
+    return Choice(_KINDS["huber", False], computed(checked_delta, delta))
 
 
 def choose(name: str, options: dict[str, Any]) -> Choice:

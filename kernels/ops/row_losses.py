@@ -35,7 +35,7 @@ class Rows(NamedTuple):
         return [matrix(a, self.order), labels, per_column(self.class_weights, 1.0), per_row(upstream, 1.0)]
 
 
-def _within_classes(labels: Array, name: str, classes: int) -> Array:
+def within_classes(labels: Array, name: str, classes: int) -> Array:
     numbers = labels.astype(checks.WORD, "C", copy=not getattr(labels.flags, "aligned", True))
     if type(numbers) is np.ndarray and numbers.size:  # the quickest test, to which a negative number is a large one
         unsigned = numbers.view(np.uint64)
@@ -55,7 +55,7 @@ def check_class_numbers(name: str, labels: Array, logits_shape: Shape, shown: Sh
             f"{name} must be integers of shape {rows} or probabilities of shape {shown or logits_shape}, "
             f"got {dtypes.described(labels.dtype)} of shape {labels.shape}"
         )
-    return converted(_within_classes, labels, np.int64, name, classes, device=devices.number(labels))
+    return converted(within_classes, labels, np.int64, name, classes, device=devices.number(labels))
 
 
 class Rowwise:

@@ -26,7 +26,7 @@ def _largest(values: Array) -> int:
     return values.item(values.argmax()) if type(values) is np.ndarray else int(values.max())  # `max` is slow to start
 
 
-def _within(given: Array, name: str, rows: int) -> Array:
+def within_rows(given: Array, name: str, rows: int) -> Array:
     words = given.astype(checks.WORD, "C")
     if words.size and _largest(words.view(_UNSIGNED)) >= rows:  # as unsigned, a negative index is a large one
         given, words = devices.to_host(given), devices.to_host(words)
@@ -47,7 +47,7 @@ def checked_indices(name: str, indices: Tensor, rows: int, like: Like) -> Array:
     given = checks.within_reach(name, _listed(name, indices), like)
     if given.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, got {given.dtype}")
-    return converted(_within, given, checks.WORD, name, rows, device=devices.number(given))
+    return converted(within_rows, given, checks.WORD, name, rows, device=devices.number(given))
 
 
 def _check_table(name: str, shape: Shape) -> None:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from hotloop.kernels.core import checks, devices, dtypes, layout, locking
 from hotloop.kernels.core.checks import Array, DType, Shape, Tensor
 from hotloop.kernels.core.plan import Planner
-from hotloop.kernels.core.views import backend_of
+from hotloop.kernels.core.views import Scalar, backend_of
 from hotloop.kernels.formulas import updates
 from hotloop.kernels.formulas.updates import FACTOR_WORDS, Rule
 
@@ -131,6 +131,27 @@ def betas_of(name: str, betas: Any) -> tuple[float, float]:
     return checks.number(f"{name}[0]", betas[0], 0, 1), checks.number(f"{name}[1]", betas[1], 0, 1)
 
 
+def _in_each_run(function: Callable[..., Array], first: Any, *args: Any) -> Array:
+    """The view of the packed factors that `function(first, *args)` gives, where `first` is a run-time number."""
+    planner = first.slot.planner
+    return planner.held_by(planner.prepare(function, first, *args), (FACTOR_WORDS,), (8,), dtypes.FLOAT64, None)
+
+
+def packed_adam(
+    step: int, lr: float, betas: Any, eps: float, weight_decay: float, decoupled: bool, maximize: bool, rule: Rule
+) -> Array:
+    """Check the options of `adam_step`, and return the rule's packed factors."""
+    options = {
+        "lr": checks.number("lr", lr, 0),
+        "eps": checks.number("eps", eps, 0),
+        "weight_decay": checks.number("weight_decay", weight_decay, 0),
+        "maximize": checks.flag("maximize", maximize),
+        "decoupled_weight_decay": checks.flag("decoupled_weight_decay", decoupled),
+        "betas": betas_of("betas", betas),
+    }
+    return np.frombuffer(rule.pack(updates.adam_factors(options, checks.integer("step", step, 1))))
+
+
 def adam_step(
     param: Tensor,
     grad: Tensor,
@@ -151,24 +172,21 @@ def adam_step(
     `param` and the two moments, which start as zeros, change in place. Giving `max_exp_avg_sq` selects AMSGrad.
     On the CPU, `grad` may be bfloat16 or float16 if the others are float32.
     """
-    options = {
-        "lr": checks.number("lr", lr, 0),
-        "eps": checks.number("eps", eps, 0),
-        "weight_decay": checks.number("weight_decay", weight_decay, 0),
-        "maximize": checks.flag("maximize", maximize),
-        "decoupled_weight_decay": checks.flag("decoupled_weight_decay", decoupled_weight_decay),
-        "betas": betas_of("betas", betas),
-    }
-    factors = updates.adam_factors(options, checks.integer("step", step, 1))
     rule, arrays = updates.adam, {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     if max_exp_avg_sq is not None:
         rule, arrays["max_exp_avg_sq"] = updates.amsgrad, max_exp_avg_sq
-    _step(rule, np.frombuffer(rule.pack(factors)), grad, **arrays)
+    if type(step) is Scalar:
+        factors = _in_each_run(packed_adam, step, lr, betas, eps, weight_decay, decoupled_weight_decay, maximize, rule)
+    else:
+        factors = packed_adam(step, lr, betas, eps, weight_decay, decoupled_weight_decay, maximize, rule)
+    _step(rule, factors, grad, **arrays)
     return param
 
 
 def proximal_factors(alpha: float, l1: float, l2: float) -> Array:
     """The proximal rule's packed factors. As in TensorFlow, any scalars will do."""
+    if type(alpha) is Scalar:
+        return _in_each_run(proximal_factors, alpha, l1, l2)
     factors = {"lr": checks.scalar("alpha", alpha), "l1": checks.scalar("l1", l1), "l2": checks.scalar("l2", l2)}
     return np.frombuffer(updates.proximal.pack(factors))
 

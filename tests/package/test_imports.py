@@ -15,7 +15,7 @@ LEVELS = [
     ["hotloop.kernels.formulas", "hotloop.kernels.math"],
     ["hotloop.kernels.cpu", "hotloop.kernels.cuda"],
     ["hotloop.kernels.ops"],
-    ["hotloop.kernels.graph"],
+    ["hotloop.kernels.graph", "hotloop.kernels.njit"],
     ["hotloop.kernels"],
     ["hotloop._options"],
     ["hotloop.optim"],

@@ -54,13 +54,13 @@ def _run_jobs(setup: Ints, job: Ints, parallel_for: int, most_threads: int) -> N
 
 
 @inline
-def run_detached(setup: Ints, addresses: Ints, job: Ints, parallel_for: int, most_threads: int) -> None:
-    """Run a `Detached` plan's jobs on the arrays at these addresses. `job` is the workspace."""
+def run_detached(setup: Ints, values: Ints, job: Ints, parallel_for: int, most_threads: int) -> None:
+    """Run a `Detached` plan's jobs on these addresses and numbers. `job` is the workspace."""
     for i in range(setup[_JOB_WORDS]):
         job[i] = setup[_HEADER + i]
     relocation = setup + (_HEADER + setup[_JOB_WORDS])
     for _ in range(setup[_RELOCATIONS]):
-        job[relocation[0]] += address_of(job) if relocation[2] == _IN_WORKSPACE else addresses[relocation[1]]
+        job[relocation[0]] += address_of(job) if relocation[2] == _IN_WORKSPACE else values[relocation[1]]
         relocation += 3
     _run_jobs(setup, job, parallel_for, most_threads)
 
@@ -136,9 +136,11 @@ def bits_of(value: float) -> int:
 
 
 class Detached(NamedTuple):
-    """What compiled code needs to run a plan without Python, on arrays that it knows to be apart."""
+    """What compiled code needs to run a plan without Python."""
 
-    setup: np.ndarray[Any, Any]  # for `run_detached`; it is valid as long as the plan lives
+    setup: np.ndarray[Any, Any]  # for `run_detached`
+    plan: Plan  # which keeps alive all that the setup refers to
+    pairs: list[list[int]]  # the arrays that must be apart: their places among the values, and `Apart.conflicts`
     threads: int  # the most that are worth waking
     workspace_bytes: int  # on one thread
     thread_bytes: int  # for each further thread
@@ -235,20 +237,26 @@ class _Linked:
             check_apart(self._apart, slots)
             self.run(slots, True)
 
-    def detached(self, slots: list[Any], arrays: int) -> Detached:
-        """The jobs for new addresses in the first so many slots. What the other slots hold is written into them."""
-        setup = self._start.__self__.copy()  # type: ignore[attr-defined]
+    def detached(self, made: Plan, given: int, place_of: Callable[[int, bool], int]) -> Detached:
+        """The jobs for new values in the first so many slots. What the other slots hold is written into them."""
+        setup, slots = self._start.__self__.copy(), [None] * given + made.constants  # type: ignore[attr-defined]
         words, relocations, kept = setup[_HEADER:], setup[_HEADER + setup[_JOB_WORDS] :], 0
+        pairs = [
+            [place_of(written, False), place_of(other, False), *conflicts]
+            for written, other, *conflicts in relocations[3 * setup[_RELOCATIONS] :].reshape(-1, 5).tolist()
+            if max(written, other) < given  # no caller can reach a constant
+        ]
         for place, slot, kind in relocations[: 3 * setup[_RELOCATIONS]].reshape(-1, 3).tolist():
-            if kind == _IN_WORKSPACE or slot < arrays:
-                relocations[3 * kept : 3 * kept + 3] = place, slot, kind
+            if kind == _IN_WORKSPACE or slot < given:
+                source = 0 if kind == _IN_WORKSPACE else place_of(slot, kind == _FLOAT)
+                relocations[3 * kept : 3 * kept + 3] = place, source, kind
                 kept += 1
             elif kind == _ADDRESS:
                 words[place] += data_address(slots[slot])
             else:
                 words[place] = bits_of(slots[slot]) if kind == _FLOAT else slots[slot]
         setup[_RELOCATIONS] = kept
-        return Detached(setup, self.threads, self._bytes, self._thread_bytes)
+        return Detached(setup, made, pairs, self.threads, self._bytes, self._thread_bytes)
 
     def run_on_one_thread(self, slots: list[Any]) -> None:
         """`run` for small work, in the usual case that the thread's kept workspace is large enough."""
@@ -263,9 +271,12 @@ def link(program: Program) -> Callable[[list[Any]], None]:
     return linked.run if linked.threads > 1 or plan.SEPARATE_BUFFERS else linked.run_on_one_thread
 
 
-def detach(made: Plan, arrays: int) -> Detached | None:
-    """A plan that is given so many arrays, for a caller without Python; or None if each of its runs needs Python."""
+def detach(made: Plan, given: int, place_of: Callable[[int, bool], int] = lambda slot, _: slot) -> Detached | None:
+    """A plan that is given so many slots, for a caller without Python; or None if each of its runs needs Python.
+
+    `place_of(slot, is_real)` is where the caller's values have a slot's address or integer, or its float64.
+    """
     linked = getattr(made.launch, "__self__", None)
     if made.preparations or not isinstance(linked, _Linked):
         return None
-    return linked.detached([None] * arrays + made.constants, arrays)
+    return linked.detached(made, given, place_of)
