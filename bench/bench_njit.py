@@ -1,4 +1,4 @@
-"""What a call from `@njit` code costs. The arrays are tiny, and each time includes the kernel, so it is an upper bound."""
+"""What a call from `@njit` code costs. Each time includes a tiny kernel, and so is an upper bound."""
 
 import functools
 

@@ -1,6 +1,7 @@
 """Planning a call so that its runs need no Python: each preparation is made at once, or has a compiled counterpart."""
 
 import ctypes
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -31,7 +32,8 @@ class _Places(NamedTuple):
     real: int | None  # as a float64
 
 
-class _Converter(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Converter:
     dtype: np.dtype[Any]
 
     def __call__(self, value: Any) -> Any:

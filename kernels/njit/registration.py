@@ -101,7 +101,7 @@ class _PrepareCalls(Rewrite):  # type: ignore[misc]
     def _origin(self, variable: Any) -> Any:
         """The only assignment that gives a variable its value, or None."""
         seen = set()
-        while len(found := (self._assignments or {}).get(variable.name, ())) == 1 and variable.name not in seen:
+        while len(found := (self._assignments or {}).get(variable.name, [])) == 1 and variable.name not in seen:
             seen.add(variable.name)
             if not isinstance(variable := found[0].value, ir.Var):
                 return found[0]

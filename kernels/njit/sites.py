@@ -78,7 +78,7 @@ def _in_python(key_at: int, values_at: int, results_at: int, is_missing: int) ->
                 site.publish(key, values)
             else:
                 words = site.call(key, values)
-                (ctypes.c_int64 * len(words)).from_address(results_at)[:] = words
+                ctypes.memmove(results_at, np.array(words, np.int64).tobytes(), 8 * len(words))
     except BaseException as error:  # which must not reach ctypes: the caller would go on without its results
         if sys._getframe().f_back is None and not site.defers_errors:  # Numba's own threads drop exceptions
             print("Exception on a thread that cannot raise it:", file=sys.stderr)

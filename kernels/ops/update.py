@@ -175,7 +175,7 @@ def adam_step(
     rule, arrays = updates.adam, {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
     if max_exp_avg_sq is not None:
         rule, arrays["max_exp_avg_sq"] = updates.amsgrad, max_exp_avg_sq
-    if type(step) is Scalar:
+    if isinstance(step, Scalar):
         factors = _in_each_run(packed_adam, step, lr, betas, eps, weight_decay, decoupled_weight_decay, maximize, rule)
     else:
         factors = packed_adam(step, lr, betas, eps, weight_decay, decoupled_weight_decay, maximize, rule)
@@ -185,7 +185,7 @@ def adam_step(
 
 def proximal_factors(alpha: float, l1: float, l2: float) -> Array:
     """The proximal rule's packed factors. As in TensorFlow, any scalars will do."""
-    if type(alpha) is Scalar:
+    if isinstance(alpha, Scalar):
         return _in_each_run(proximal_factors, alpha, l1, l2)
     factors = {"lr": checks.scalar("alpha", alpha), "l1": checks.scalar("l1", l1), "l2": checks.scalar("l2", l2)}
     return np.frombuffer(updates.proximal.pack(factors))

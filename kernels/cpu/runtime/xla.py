@@ -158,8 +158,8 @@ class Handler:
             load_llvm_text(text.format(name=name, **known), name)
             for text, name in ((_AS_HANDLER, f"hotloop_xla_{id(self)}"), (_AS_PARALLEL_FOR, f"hotloop_for_{id(self)}"))
         )
-        python = detached.c_address(in_python)
-        self._state[:] = self._table.address, threads.GIVE_WAY, detached.thread_key(), python, parallel_for, task
+        python, give_way = detached.c_address(in_python), threads.GIVE_WAY or 0
+        self._state[:] = self._table.address, give_way, detached.thread_key(), python, parallel_for, task
 
     def publish(self, key: int, get_plan: Callable[[], Plan], buffers: int) -> bool:
         """Let the calls with this key, which have so many buffers, run without Python. Tells whether they can."""
