@@ -17,9 +17,17 @@ from hotloop.kernels.cpu.jit import target
 from hotloop.kernels.cpu.runtime import threads
 
 from . import catalogue, limits, reports, timing
+from .model import command as model
 from .races import is_installed
 
-_PEERS = "numpy", "torch", "jax", "onnxruntime", "tensorflow"
+_PEERS = "numpy", "torch", "jax", "onnxruntime", "openvino", "tensorflow"
+# With these settings, the peers send no telemetry, ask the hub to convert no model, and fetch no kernels from it.
+_PRIVATE = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DISABLE_SAFETENSORS_CONVERSION": "1",
+    "USE_HUB_KERNELS": "0",
+}
 
 
 def shape(text: str) -> Shape:
@@ -55,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="operation", metavar="OP", help="without one, a case of each main operation"
     )
     operations.add_parser("all", parents=[common], help="The listed cases of every operation.")
+    model.add_arguments(operations.add_parser("model", parents=[common], help=model.HELP), shape, size)
     for name, build in catalogue.OPERATIONS.items():
         text = inspect.getdoc(build.func) or ""
         about = f"{text} Without options for a shape, it runs the listed cases."
@@ -95,15 +104,18 @@ def _check_chart(path: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    known = inspect.signature(catalogue.OPERATIONS.get(args.operation, lambda: None)).parameters
-    cases = catalogue.chosen(args.operation, {name: value for name, value in vars(args).items() if name in known})
     if not 0 <= (seconds := 1.0 if args.seconds is None else args.seconds) <= 3600:
         raise ValueError(f"--seconds must be from 0 to 3600, got {seconds}")
-    if args.operation != "all" and cases[0].missing:
-        raise ValueError(f"{args.operation} needs {' and '.join(cases[0].missing)}, which pip can install")
     if args.chart:
         _check_chart(args.chart)
     keep_freed_memory()
+    os.environ.update(_PRIVATE)
+    if args.operation == "model":
+        return model.run(args, seconds, _machine, _described)
+    known = inspect.signature(catalogue.OPERATIONS.get(args.operation, lambda: None)).parameters
+    cases = catalogue.chosen(args.operation, {name: value for name, value in vars(args).items() if name in known})
+    if args.operation != "all" and cases[0].missing:
+        raise ValueError(f"{args.operation} needs {' and '.join(cases[0].missing)}, which pip can install")
     machine, rows, shown = _machine(), [], sys.stderr if args.json else sys.stdout
     print(f"{_described(machine)}\n\n{reports.HEAD}", file=shown, flush=True)
     for case in [case for case in cases if not case.missing]:

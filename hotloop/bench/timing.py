@@ -12,7 +12,7 @@ from hotloop.kernels.core import checks
 from . import limits
 
 Contender = Callable[[], Any]  # gives an array, or a sequence of them
-_SPINNING = frozenset(["numpy", "onnxruntime"])  # their threads keep the cores busy for long after a call
+_SPINNING = frozenset(["numpy", "onnxruntime", "openvino"])  # their threads keep the cores busy long after a call
 _TURN, _LEAST_TURNS = 0.03, 3  # the seconds of a turn, and the fewest turns
 
 

@@ -13,6 +13,7 @@ from hotloop.kernels.core.plan import Plan, Planner
 from hotloop.kernels.core.views import Scalar, Slot, View
 from hotloop.kernels.ops.dispatch import new_planner
 
+from . import profiling
 from .freezing import Constant, PackedForms, Packer, Snapshot, extract_constants
 from .fuse import fuse
 from .ir import Graph, Node, Value, needed_nodes
@@ -80,9 +81,11 @@ def _plan(
 ) -> Plan:
     """Plan a stage, and add the strides of its outputs to `strides`."""
     views: dict[Any, Any] = {value: _given(planner, value, strides.get(value, value.strides)) for value in stage.inputs}
-    StageMemory(planner, stage, returned).plan_nodes(views)
+    stopwatch = profiling.stopwatch(planner)
+    StageMemory(planner, stage, returned).plan_nodes(views, stopwatch)
     strides |= {value: views[value].strides for value in stage.outputs}
-    return planner.finish(tuple(_exported(planner, [views[value] for value in stage.outputs], framework)))
+    plan = planner.finish(tuple(_exported(planner, [views[value] for value in stage.outputs], framework)))
+    return plan if stopwatch is None else stopwatch.logging(plan)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -120,7 +123,7 @@ class _Steps:
         self._steps, self.nbytes, self.stages = list[_Step](), 0, 0
         for step in split(graph, freeable_bytes):
             if isinstance(step, Node):
-                call, self.nbytes = step.op.call, self.nbytes + _NODE_BYTES
+                call, self.nbytes = profiling.foreign_call(step), self.nbytes + _NODE_BYTES
             else:
                 step.inputs.sort(key=lambda value: value.is_frozen and value.node is None)
                 step.outputs.sort(key=lambda value: value.strides is None)  # those with set strides own their memory

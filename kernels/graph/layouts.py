@@ -17,6 +17,7 @@ from hotloop.kernels.core.strides import dense_strides, reshaped_strides
 
 from .ir import Node, Value
 from .nodes import significant
+from .profiling import PlanNode, Stopwatch
 from .repetition import NodePlanner
 from .stages import Stage
 from .views import Assemble, Reshape, Transpose
@@ -37,9 +38,11 @@ class StageMemory:
                 if (leads_on or isinstance(node.op, Assemble)) and value not in returned:
                     self._bound_for.setdefault(value, (node, index))
 
-    def plan_nodes(self, views: dict[Any, Any]) -> None:
+    def plan_nodes(self, views: dict[Any, Any], stopwatch: Stopwatch | None = None) -> None:
         """Add the steps of the stage's nodes. `views` has those of its inputs, and gains those of all other values."""
-        plan = NodePlanner(self._planner, self).plan
+        plan: PlanNode = NodePlanner(self._planner, self).plan
+        if stopwatch is not None:
+            plan = stopwatch.timing(plan)
         for node in self._nodes:
             views.update(zip(node.outputs, plan(node, [*map(views.get, node.inputs)]), strict=True))
 

@@ -229,3 +229,6 @@ class Foreign(Op):
     key: Hashable  # which tells it from calls that compute something else
     has_effects: bool = False
     may_be_kept: bool = True
+    # For a profile: the name of the framework's operator, if it is one, and why our kernels do not run it.
+    name: str | None = dataclasses.field(default=None, compare=False)
+    reason: str | None = dataclasses.field(default=None, compare=False)

@@ -52,7 +52,14 @@ def _call(target: Any, args: Any, options: Any, is_sequence: bool, *given: Any) 
     return result if is_sequence else (result,)
 
 
-def call(graph: Graph, node: fx.Node, arguments: Any, results: Sequence[Value], is_returned: bool) -> Any:
+def operator_name(node: fx.Node) -> str:
+    target = getattr(node.target, "overloadpacket", node.target)
+    return getattr(target, "__name__", node.name)
+
+
+def call(
+    graph: Graph, node: fx.Node, arguments: Any, results: Sequence[Value], is_returned: bool, reason: str | None
+) -> Any:
     """Add a node's own operator. `arguments` are its args and kwargs, with values in place of nodes.
 
     Returns the value of its result, or a list of them.
@@ -73,7 +80,8 @@ def call(graph: Graph, node: fx.Node, arguments: Any, results: Sequence[Value], 
     may_be_kept = gives_tensors and not (has_effects or is_returned or is_view(node))
     may_be_kept = may_be_kept and all(value.dtype is None or value.is_dense for value in results)
     function = functools.partial(_call, _SAFER.get(node.target, node.target), args, options, is_sequence)
-    values = graph.add(Foreign(function, (node.name, repr((args, options))), has_effects, may_be_kept), inputs, results)
+    op = Foreign(function, (node.name, repr((args, options))), has_effects, may_be_kept, operator_name(node), reason)
+    values = graph.add(op, inputs, results)
     return [*values] if is_sequence else values[0]
 
 

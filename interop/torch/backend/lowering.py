@@ -161,11 +161,11 @@ class Lowering:
         like = self._traced(node)
         return self._pytorchs(node) if like.dtype is None else foreign.blank(self.graph, like)
 
-    def _leave_to_pytorch(self, node: fx.Node) -> Any:
+    def _leave_to_pytorch(self, node: fx.Node, reason: str | None = None) -> Any:
         unread = node.args[0] if node.target in foreign.READ_NO_VALUES else None
         arguments = map_arg((node.args, node.kwargs), lambda x: self._stand_in(x) if x is unread else self._pytorchs(x))
         results = [*map(self._sizes.value, _traced_results(node))]
-        self._theirs[node] = foreign.call(self.graph, node, arguments, results, node in self._returned)
+        self._theirs[node] = foreign.call(self.graph, node, arguments, results, node in self._returned, reason)
         return self._theirs[node]
 
     # Our values.
@@ -181,10 +181,9 @@ class Lowering:
         else:
             rule = RULES.get(node.target)
             if reason := self._refusal or self._try(rule, node):
-                self._ours[node] = self._leave_to_pytorch(node)
+                self._ours[node] = self._leave_to_pytorch(node, reason)
             if not (rule and rule.is_repeated) and _has_tensors(traced):
-                name = getattr(node.target, "overloadpacket", node.target).__name__
-                self.placements.append(Placement(node.name, name, reason))
+                self.placements.append(Placement(node.name, foreign.operator_name(node), reason))
 
     def _try(self, rule: Rule | None, node: fx.Node) -> str | None:
         """Lower a node by its rule, or else tell why not."""
