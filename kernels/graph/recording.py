@@ -92,7 +92,7 @@ class Recorder(Interceptor):
             results = result if isinstance(result, tuple) else [result]
             self._translator.add(RecordedCall(operation, arguments, results, checking.convolution))
         else:
-            written: list[Any] = symbols([arguments.get("out"), arguments.get("dest")])
+            written: list[Any] = symbols([*map(arguments.get, getattr(operation, "written", ("out", "dest")))])
             self._contents.overwrite(written)
             self._end_opaque_node()
         return result

@@ -158,7 +158,10 @@ class kernel:
 
     @functools.cached_property
     def _operation(self) -> Callable[..., None]:
-        """A `planned` function with one parameter for each of the kernel's, since those are the quickest to key."""
+        """A `planned` function with one parameter for each of the kernel's, since those are the quickest to key.
+
+        Its attribute `written` names those that the kernel may write to, for a graph's `Recorder`.
+        """
 
         def launch(counts: Any, is_threaded: bool, scratch: int, shared: int, *args: Any) -> None:
             self._add_step(counts if isinstance(counts, tuple) else (counts,), is_threaded, scratch, shared, args)
@@ -171,6 +174,8 @@ class kernel:
                 for name in ("counts", "is_threaded", "scratch", "shared", *names)
             ]
         )
+        pairs = zip(names, self._parameters, strict=True)
+        launch.written = [name for name, p in pairs if p.is_pointer and not p.is_read]  # type: ignore[attr-defined]
         return planned("counts", *numeric)(launch)
 
     def _checked(self, args: Sequence[Any]) -> tuple[DType, list[Any]]:

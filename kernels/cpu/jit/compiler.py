@@ -42,9 +42,10 @@ Variant: TypeAlias = DType | tuple[DType, ...]  # the dtype of all `Ptr` paramet
 
 ANY_DTYPE = np.dtype(np.float32)  # for routines that handle no reals, so that one copy serves all
 _LOG = logging.getLogger("hotloop.compile")
-_LIBC = {"memcpy", "memmove", "memset"}  # the only outside functions that compiled code may need
-_TOOLCHAIN = numba.__version__, llvmlite.__version__, target.TRIPLE, target.NAME, target.FEATURES, target.VECTOR_BITS
+LIBC = {"memcpy", "memmove", "memset"}  # the only outside functions that compiled code may need
+TOOLCHAIN = numba.__version__, llvmlite.__version__, target.TRIPLE, target.NAME, target.FEATURES, target.VECTOR_BITS
 ROUTINES: dict[str, "Routine"] = {}
+INLINED: set[Callable[..., Any]] = set()
 
 if hasattr(os, "register_at_fork"):  # a fork waits for a compile in another thread, which would never end in the child
     os.register_at_fork(
@@ -63,6 +64,12 @@ def _register(function: Callable[..., Any], typer: Callable[..., Any], emit: Cal
 
 def inline(function: F) -> F:
     """Compile `function` into each of its callers, for the types that they pass. Arguments go by position."""
+    INLINED.add(function)
+    return register_inline(function, lower)
+
+
+def register_inline(function: F, lower: Callable[..., Any]) -> F:
+    """Make `function` callable from nopython code, as `lower(function, types)` lowers it."""
 
     def typer(*args: types.Type) -> Any:
         return lower(function, tuple(map(types.unliteral, args))).signature
@@ -128,7 +135,7 @@ class Routine:
     def cache_entry(self, variant: Variant, for_library: bool = False) -> str | None:
         """The routine's entry in the disk cache, or None for a user's routine, which is not stored."""
         name = self.symbol(variant) + "_pic" * for_library
-        return disk_cache.entry(name, self.function.__module__, *_TOOLCHAIN) if self.is_stored else None
+        return disk_cache.entry(name, self.function.__module__, *TOOLCHAIN) if self.is_stored else None
 
     def parameter_types(self, annotations: list[Any], variant: Variant) -> list[types.Type]:
         stored = iter(variant) if isinstance(variant, tuple) else itertools.repeat(variant)
@@ -183,17 +190,21 @@ class Routine:
         return [(ROUTINES[name], _tagged(tag)) for name, _, tag in pairs], code
 
     def _callees(self, module: llvm.ModuleRef) -> list[str]:
-        needed = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")} - _LIBC
+        needed = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")} - LIBC
         if outside := sorted(name for name in needed if not name.startswith("hotloop_")):
             raise TypeError(f"{self.name} must neither allocate nor call a library, but it needs {outside}")
         return sorted(needed)
+
+    def lowered(self, signature: Any) -> Any:
+        """Numba's result of typing and lowering the function."""
+        return lower(self.function, signature.args, signature.return_type)
 
     @global_compiler_lock  # type: ignore[untyped-decorator]
     @collector_paused()
     def _optimised(self, variant: Variant) -> llvm.ModuleRef:
         trim()
         signature = self.signature(variant)
-        lowered = lower(self.function, signature.args, signature.return_type)
+        lowered = self.lowered(signature)
         context = lowered.target_context
         entry = context.create_module(self.name)
         body = context.declare_function(entry, lowered.fndesc)

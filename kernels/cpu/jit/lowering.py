@@ -17,7 +17,7 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 
-class _Lower(lowering.Lower):  # type: ignore[misc]
+class Lower(lowering.Lower):  # type: ignore[misc]
     def lower_binop(self, result: types.Type, expr: Any, op: Any) -> ir.Value:
         """Lower an operator directly. Numba would first search three times for a constant-operand form, which only
         powers have.
@@ -63,7 +63,7 @@ def _extreme(builtin: Callable[..., Any], sign: str) -> Any:
 _MIN, _MAX = _extreme(min, "<"), _extreme(max, ">")
 
 
-class _Typing:
+class Typing:
     """Numba's typing context, memoised: unaided, it tries dozens of templates each time it meets `int + int`."""
 
     def __init__(self) -> None:
@@ -86,21 +86,24 @@ class _Typing:
 
 @register_pass(mutates_CFG=False, analysis_only=False)
 class _Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
-    _name, lowering_class = "hotloop_lowering", _Lower
+    _name, lowering_class = "hotloop_lowering", Lower
 
 
-class _Lean(compiler.CompilerBase):  # type: ignore[misc]
+class Lean(compiler.CompilerBase):  # type: ignore[misc]
     """Numba's pipeline without the passes for closures, literals, SSA and lifetimes: nothing is reference-counted."""
+
+    lowering_pass: Any = _Lowering
 
     def define_pipelines(self) -> list[Any]:
         manager, reading = PassManager("lean"), (untyped.TranslateByteCode, untyped.FixupArgs)
-        for compiler_pass in *reading, typed_passes.NopythonTypeInference, _Lowering, typed_passes.NoPythonBackend:
+        typed = typed_passes.NopythonTypeInference, self.lowering_pass, typed_passes.NoPythonBackend
+        for compiler_pass in *reading, *typed:
             manager.add_pass(compiler_pass)
         manager.finalize()
         return [manager]
 
 
-_TYPING = _Typing()
+TYPING = Typing()
 _MOST_LOWERED = 256  # functions, of about 200 KB each
 
 
@@ -175,10 +178,16 @@ def trim() -> None:
 
 @functools.cache
 def lower(function: Callable[..., Any], args: tuple[types.Type, ...], result: types.Type | None = None) -> Any:
+    return lower_with(TYPING, Lean, function, args, result)
+
+
+def lower_with(
+    typing: Typing, pipeline: type[Lean], function: Callable[..., Any], args: tuple[types.Type, ...], result: Any
+) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.forceinline = True
     flags.nrt = False  # so that an allocation is a compile error
     flags.error_model = "numpy"  # division by zero raises nothing. No fast-math flag is set: NaN and infinity are kept
-    contexts = _TYPING, cpu_target.target_context
-    return compiler.compile_extra(*contexts, function, args, result, flags, {}, _Library(function.__qualname__), _Lean)
+    contexts, library = (typing, cpu_target.target_context), _Library(function.__qualname__)
+    return compiler.compile_extra(*contexts, function, args, result, flags, {}, library, pipeline)

@@ -74,8 +74,8 @@ _SPINS = 1000  # tens of microseconds, after which a waiting thread offers its c
 # A job is a row of 64-bit words: these, the kernel's own arguments, and the address of its memory. That holds the
 # shared bytes, a cache line that counts the items which have ended, and for each thread a line that counts the items
 # taken from its share and holds its note, and then its scratch.
-_ENTRY, _WORKER, JOB_GIVE_WAY, _SCHEDULE, JOB_PARALLEL_FOR, JOB_THREADS, _SHARED_BYTES, _THREAD_BYTES, JOB_HEAD = range(
-    9
+_ENTRY, _WORKER, JOB_GIVE_WAY, JOB_SCHEDULE, JOB_PARALLEL_FOR, JOB_THREADS, _SHARED_BYTES, _THREAD_BYTES, JOB_HEAD = (
+    range(9)
 )
 MOST_JOB_WORDS = 48
 _MEMORY = JOB_PARALLEL_FOR  # `_run` moves the memory's address here, where the threads find it
@@ -189,7 +189,7 @@ def _take_items(job: Ints, phase: int, iteration: int, thread: int, count: int, 
 def _worker(arrays: Ints, dimensions: Ints, steps: Ints, turn: Ints) -> None:
     """What the pool runs on each thread, as a NumPy gufunc whose one "address" is the thread's number."""
     job, phase, count, iterations, thread = pointer_at(turn[0], turn), turn[1], turn[2], turn[3], arrays[0]
-    items = pointer_at(job[_SCHEDULE], job)[phase]
+    items = pointer_at(job[JOB_SCHEDULE], job)[phase]
     mode = _swap_float_mode(-1, _FLUSH_SUBNORMALS)
     for iteration in range(iterations):
         done, spins = _take_items(job, phase, iteration, thread, count, items), 0
@@ -206,7 +206,7 @@ def _worker(arrays: Ints, dimensions: Ints, steps: Ints, turn: Ints) -> None:
 def _run(job: Ints, words: int) -> None:
     """Run the phases of a job in turn."""
     turn, gufunc, parallel_for = local_ints(4), local_ints(3), job[JOB_PARALLEL_FOR]
-    job[_MEMORY], schedule = job[words - 1], pointer_at(job[_SCHEDULE], job)
+    job[_MEMORY], schedule = job[words - 1], pointer_at(job[JOB_SCHEDULE], job)
     for phase in range(_PHASES):
         count, iterations = min(job[JOB_THREADS], schedule[phase]), max(schedule[_ITERATIONS], 1) if phase == 1 else 1
         for thread in range(count):
@@ -261,7 +261,9 @@ class Kernel(Routine):
         """
         reals = [arg for arg, parameter in zip(args, self.parameters[1:], strict=True) if parameter is Ptr]
         pairs = zip(self.pointers, reals, strict=True)
-        stored = {name: getattr(arg, "dtype", arg) for name, arg in pairs if isinstance(arg, View | np.dtype)}
+        stored: dict[str, Any] = {
+            name: getattr(arg, "dtype", arg) for name, arg in pairs if isinstance(arg, View | np.dtype)
+        }
         variant, args = self.variant(dtype, **stored), tuple([None if isinstance(a, np.dtype) else a for a in args])
         table_bytes = sum(
             8 * len(arg) if type(arg) is tuple else getattr(arg, "nbytes", 0) * (type(arg) is not View)

@@ -184,8 +184,8 @@ class _Linked:
                 else:
                     self._add(argument, parameter is float)
             if isinstance(schedule, CountedSchedule):
-                self._words[head_at + launcher._SCHEDULE] = self._words[-1]
-                self._relocations += head_at + launcher._SCHEDULE, 0, _IN_WORKSPACE
+                self._words[head_at + launcher.JOB_SCHEDULE] = self._words[-1]
+                self._relocations += head_at + launcher.JOB_SCHEDULE, 0, _IN_WORKSPACE
             self._refer(None, _IN_WORKSPACE, job_memory_at)
         self._words.append(0)
         for table in tables:
