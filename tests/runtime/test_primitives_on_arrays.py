@@ -53,7 +53,7 @@ def test_lanes_and_registers():
         v = p.with_lane(p.lane_numbers(x), i, -5)
         mask = v < 0
         mask |= v > 2
-        tile = p.with_register(p.zero_tile(x, 2, 3) + 1, i, 2, v) ** 2
+        tile = p.with_register(p.zero_tile(x, p.TILE_ROWS, 3) + 1, i, 2, v) ** 2
         lanes = v[i], v[-1], p.lane_min(v), p.lane_max(v), (2**v)[3], (v**2)[1], (v**0.5)[0]
         return lanes, (mask[0], mask[1], (mask ^ mask)[1], p.any_lane(v > 99)), (tile[1, 2][1], tile[i, i][0])
 
@@ -83,6 +83,32 @@ def test_a_pointer_keeps_its_array_and_its_stores(parallel):
 @p.inline
 def unchanged(x):
     return x
+
+
+@p.inline
+def leaky(v, slope):
+    return p.where(v > 0, v, v * slope)
+
+
+def test_tiles_under_prange():
+    @numba.njit(parallel=True)
+    def run(a, b, c, scales):
+        half, width = p.splat(a, 0.5), b.shape[1]
+        for block in numba.prange(len(a) // 3):
+            tile = p.zero_tile(a, 3, 2)
+            rows = p.spaced_rows(tile, a[3 * block], a.shape[1])
+            for k in range(len(b)):
+                tile = p.rank1(tile, rows, k, b[k])
+            tile *= p.per_row(tile, scales[3 * block :]) * p.per_column(tile, scales, width - 3)
+            tile = p.map_tile(tile, leaky, 0.25) * half
+            p.store_rows(tile - p.row_min(tile), p.spaced_rows(tile, c[3 * block], width), width)
+
+    rng, shapes = np.random.default_rng(0), [(12, 5), (5, 2 * LANES), (12, 2 * LANES), 50]
+    a, b, c, scales = (rng.integers(-3, 4, shape).astype(np.float32) for shape in shapes)
+    run(a, b, c, scales)
+    z = a @ b * scales[:12, None] * [*scales[: 2 * LANES - 3], 0, 0, 0]
+    z = np.maximum(z, z / 4) / 2
+    np.testing.assert_array_equal(c, z - z.min(1, keepdims=True))
 
 
 @numba.njit

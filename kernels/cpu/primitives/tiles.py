@@ -9,6 +9,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.errors import TypingError
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
 
 from hotloop.kernels.cpu.jit.conversions import emit_load_scalar
 from hotloop.kernels.cpu.jit.memory import I64, primitive
@@ -37,12 +38,23 @@ def _row_pointers(tile: Any, rows: Any) -> Any:
     return rows
 
 
+@infer_getattr
+class _PublicConstants(AttributeTemplate):  # type: ignore[misc]
+    """Makes `primitives.TILE_ROWS` and its kin constants in plain `@njit` code, as global integers are."""
+
+    key = types.Module
+
+    def generic_resolve(self, module: types.Module, name: str) -> types.Type | None:
+        is_ours = module.pymod.__name__ == "hotloop.kernels.primitives"
+        return types.literal(value) if is_ours and type(value := getattr(module.pymod, name, None)) is int else None
+
+
 @primitive
 def zero_tile(_: Any, like: Any, rows: Any, vectors: Any) -> Definition:
     """A tile of zeros in the dtype of `like`, with constant numbers of rows and of vectors in a row."""
     for name, size in ("rows", rows), ("vectors", vectors):
         if not isinstance(size, types.IntegerLiteral) or size.literal_value < 1:
-            raise refusal(name, "a constant above 0", size, "write a number, or a global variable's plain name")
+            raise refusal(name, "a constant above 0", size, "write a number, or the name of a global integer")
     kind = TileType(vector_like("like", like).dtype, rows.literal_value, vectors.literal_value)
     return kind(like, rows, vectors), lambda c, b, s, args: ir.Constant(kind.llvm, None)
 
