@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import numba
 import numpy as np
@@ -123,7 +124,7 @@ def test_special_values_are_numpys(name, dtype):
 @p.kernel
 def powers_of_numbers(item: Item, x: Ptr, z: Ptr, n: int, y: float) -> None:
     for i in range(n):
-        z[i] = (p.splat(x, x[i]) ** y)[0]
+        z[i] = x[i] ** y
         z[n + i] = p.power(x[i], -3)
 
 
@@ -133,6 +134,10 @@ def test_one_exponent_for_all_lanes_in_a_kernel(y):
     powers_of_numbers.launch(1, x, z, x.size, y)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(z, [np.power(x, np.full_like(x, y)), x**-3.0], rtol=1e-15)
+
+
+def test_a_power_of_numbers_calls_no_library():
+    assert not re.search(r"\b_?pow\b", powers_of_numbers.assembly("float64"))
 
 
 def test_a_number_gives_a_number_of_its_precision():

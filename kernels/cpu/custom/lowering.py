@@ -7,6 +7,7 @@ keeps only its text, and nests that in pages of its own. So a reason travels in 
 import ast
 import contextlib
 import functools
+import operator
 import re
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,9 @@ from numba.core.registry import cpu_target
 from hotloop.kernels.cpu.jit import lowering
 from hotloop.kernels.cpu.jit.compiler import register_inline
 from hotloop.kernels.cpu.jit.memory import call_llvm
+from hotloop.kernels.cpu.primitives import arguments
+from hotloop.kernels.cpu.primitives.functions import power
+from hotloop.kernels.cpu.primitives.lanewise import NUMBERS
 
 from . import refusals
 from .inspection import marker
@@ -87,6 +91,16 @@ class _Typing(lowering.Typing):
 
 
 class _Lower(lowering.Lower):
+    def lower_binop(self, result: types.Type, expr: Any, op: Any) -> ir.Value:
+        """A power of numbers is the primitive's, since Numba's calls libm unless the exponent is a whole constant."""
+        base, exponent = kinds = self.fndesc.calltypes[expr].args
+        is_power = op in (operator.pow, operator.ipow) and all(isinstance(kind, NUMBERS) for kind in kinds)
+        if not is_power or isinstance(self.typeof(expr.rhs.name), types.IntegerLiteral):
+            return super().lower_binop(result, expr, op)
+        signature, emit = arguments.callee(power, base, exponent)
+        value = emit(self.context, self.builder, [self._cast_var(expr.lhs, base), self._cast_var(expr.rhs, exponent)])
+        return self.context.cast(self.builder, value, signature.return_type, result)
+
     def lower_inst(self, inst: Any) -> None:
         try:
             super().lower_inst(inst)
