@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from hotloop import kernels
-from hotloop.bench import timing
+from hotloop.bench import comparing, timing
 from hotloop.kernels import math as m
 from hotloop.kernels.ops import mapping
 
@@ -33,7 +33,7 @@ def test_fused_against_separate(name, capsys):
         "fused": lambda: operation(x, w, activation=formula, operands=(operand,), out=y),
         "separate": lambda: mapping.evaluate(formula, operation(x, w, out=y), operand, out=y),
     }
-    timing.compare(contenders)
+    comparing.compare(contenders, zero=0)
     times = timing.best_times(contenders | {"without the formula": lambda: operation(x, w, out=y)}, 1)
     with capsys.disabled():
         print(

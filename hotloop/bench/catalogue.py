@@ -12,12 +12,12 @@ _PLAIN: tuple[Any, ...] = (
     sequences.saturated, sequences.attention, sequences.selective_scan, operations.huber, operations.adam,
     operations.proximal, operations.pool, operations.batch_norm, operations.activation, operations.cross_entropy,
     operations.layer_norm, operations.rms_norm, operations.group_norm, operations.response_norm, operations.prelu,
-    operations.lp_pool, operations.upsample, operations.dropout, networks.cnn, networks.residual, networks.tagger,
-    networks.epoch, *drop_in.NEEDS,
+    operations.lp_pool, operations.upsample, operations.dropout, operations.softmax, operations.embedding,
+    operations.elementwise, networks.cnn, networks.residual, networks.tagger, networks.epoch, *drop_in.NEEDS,
 )  # fmt: skip
 OPERATIONS: dict[str, Any] = {build.__name__.replace("_", "-"): partial(build) for build in _PLAIN}
 OPERATIONS |= {"own-cell" if cell == "own" else cell: partial(sequences.layer, cell) for cell in sequences.CELLS}
-_HEADLINES = "matmul", "conv", "lstm", "gru", "huber", "adam", "proximal", "cnn"
+_HEADLINES = "matmul", "conv", "lstm", "gru", "attention", "selective-scan", "huber", "adam", "proximal", "cnn"
 
 
 class Case(NamedTuple):

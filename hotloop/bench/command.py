@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from hotloop import _info
-from hotloop.kernels.core.checks import REAL_NAMES, Shape
+from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.cpu.jit import target
 from hotloop.kernels.cpu.runtime import threads
 
@@ -30,8 +30,12 @@ _PRIVATE = {
 }
 
 
-def shape(text: str) -> Shape:
-    return tuple(map(size, text.replace("x", ",").split(",")))
+def shape(text: str, least: int = 1) -> Shape:
+    return tuple(size(part, least) for part in text.replace("x", ",").split(","))
+
+
+def _padding(text: str) -> Shape | str:
+    return text if text.isalpha() else shape(text, 0)
 
 
 def size(text: str, least: int = 1) -> int:
@@ -42,14 +46,14 @@ def size(text: str, least: int = 1) -> int:
 
 def _add_option(parser: Any, parameter: inspect.Parameter) -> None:
     name, kind, default = parameter.name, parameter.annotation, parameter.default
-    parsers: dict[Any, Any] = {Shape: shape, int: size, float: float}
-    settings: dict[str, Any] = {"type": (lambda text: size(text, 0)) if name == "padding" else parsers.get(kind)}
+    parsers: dict[Any, Any] = {Shape: shape, Shape | None: shape, int: size, int | None: size, float: float}
+    settings: dict[str, Any] = {"type": _padding if name.endswith("padding") else parsers.get(kind)}
     if kind is bool:
         settings = {"action": "store_true"}
     elif default is not None:
-        settings["help"] = f"default: {','.join(map(str, default)) if kind == Shape else default}"
+        settings["help"] = f"default: {','.join(map(str, default)) if isinstance(default, tuple) else default}"
     if name == "dtype":
-        settings["choices"] = REAL_NAMES
+        settings["choices"] = limits.DTYPES
     parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **settings)
 
 

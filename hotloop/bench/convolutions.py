@@ -8,73 +8,89 @@ import numpy as np
 
 from hotloop import kernels
 from hotloop.kernels import reference
-from hotloop.kernels.core import checks
-from hotloop.kernels.core.checks import Array, Shape
+from hotloop.kernels.core import checks, geometry
+from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.cpu.runtime import threads
 
-from .races import Cases, F, Race, autograd, in_both_formats, normal, onnx, onnxruntime, torch
-from .timing import Contender
+from .comparing import Contender
+from .races import Cases, F, Race, autograd, in_both_formats, in_torch, normal, onnx, onnxruntime, per_axis, torch
 
 PASSES = "forward", "dx", "dw"
 
 
 def conv(
-    shape: Shape = (8, 64, 56, 56), filters: int = 64, kernel: Shape = (3,), stride: int = 1,
-    padding: int | None = None, dilation: int = 1, groups: int = 1, dtype: str = "float32",
-    channels_first: bool = False, only: str | None = None,
+    shape: Shape = (8, 64, 56, 56), filters: int = 64, kernel: Shape = (3,), stride: Shape = (1,),
+    padding: Shape | str | None = None, dilation: Shape = (1,), groups: int = 1, dtype: str = "float32",
+    channels_first: bool = False, only: str | None = None, bias: bool = False, activation: str | None = None,
+    algorithm: str = "auto",
 ) -> Race:  # fmt: skip
-    """A convolution and both gradients, or only one of forward, dx and dw. By default, the padding keeps the size."""
-    if not 3 <= len(shape) <= 5 or len(kernel) not in (1, len(shape) - 2):
-        raise ValueError(
-            f"shape must be N,C and 1 to 3 sizes, and kernel one size or as many; got {shape} and {kernel}"
-        )
-    taps = kernel * (len(shape) - 2 if len(kernel) == 1 else 1)
+    """A convolution and its gradients, or only one of forward, dx and dw.
+
+    Kernel, stride, dilation and padding have one number, or one for each axis. The padding may also be same, valid or
+    causal, and is half the window by default.
+    """
+    taps, strides, dilations = per_axis(shape, kernel=kernel, stride=stride, dilation=dilation)
     which = only is not None and checks.choice("only", only, PASSES)
-    pads = tuple(dilation * (size // 2) for size in taps) if padding is None else (padding,)
-    options: Any = {"stride": stride, "padding": pads if len(set(pads)) > 1 else pads[0], "dilation": dilation}
-    options["groups"] = checks.integer("groups", groups, 1)
+    halves = tuple(step * (size // 2) for step, size in zip(dilations, taps, strict=True))
+    pads = padding if isinstance(padding, str) else per_axis(shape, padding=padding or halves)[0]
+    window: Any = {"stride": strides, "dilation": dilations, "groups": checks.integer("groups", groups, 1)}
     x, w = normal(*shape, dtype=dtype), normal(filters, shape[1] // groups, *taps, dtype=dtype)
-    dy = normal(*kernels.conv(x, w, **options).shape, dtype=dtype)
+    shifts, finish = [normal(filters, dtype=dtype)] * bias, in_torch(activation)
+    options = window | {"padding": pads, "activation": activation}
+    w *= w.dtype.type(w[0].size ** -0.5 if activation else 1)
+    y = kernels.conv(x, w, *shifts, algorithm=algorithm, **options)
+    axes = geometry.slides(shape[2:], taps, strides, pads, dilations)
+    dy, even = normal(*y.shape, dtype=dtype), [min(axis.before, axis.after) for axis in axes]
+    rest = [n - least for axis, least in zip(axes[::-1], even[::-1], strict=True) for n in (axis.before, axis.after)]
 
-    def op(x: Any, w: Any) -> Any:
-        return getattr(F, f"conv{x.ndim - 2}d")(x, w, **options)
+    def op(x: Any, *weights: Any) -> Any:
+        return finish(
+            getattr(F, f"conv{x.ndim - 2}d")(F.pad(x, rest) if any(rest) else x, *weights, padding=even, **window)
+        )
 
-    peers = in_both_formats(partial(_one_pass, op, which), dy, x, w) if which else autograd(op, dy, x, w)
+    arrays = dy, x, w, *shifts
+    peers = in_both_formats(partial(_one_pass, op, which), *arrays) if which else autograd(op, *arrays)
     if channels_first:
-        x, w, dy = map(np.ascontiguousarray, (x, w, dy))
-    forward, needs = only in (None, "forward"), (only in (None, "dx"), only in (None, "dw"), False)
+        x, w, dy, y = map(np.ascontiguousarray, (x, w, dy, y))
+    forward, needs = only in (None, "forward"), (only in (None, "dx"), only in (None, "dw"), bias and not only)
+    ours_only = options | {"bias": shifts[0] if bias else None, "algorithm": algorithm}
 
-    def ours() -> list[Array]:
-        results = [kernels.conv(x, w, **options)] if forward else []
-        gradients = kernels.conv_backward(dy, x, w, needs=needs, **options) if any(needs) else ()
-        return [*results, *(gradient for gradient in gradients if gradient is not None)]
+    def ours() -> Any:
+        result = kernels.conv(x, w, **ours_only) if forward else None
+        saved = None if activation is None else y
+        return result, *(kernels.conv_backward(dy, x, w, y=saved, needs=needs, **ours_only) if any(needs) else ())
 
-    oracle = partial(reference.conv, x, w, **options) if forward else None
+    oracle = partial(reference.conv, x, w, *shifts, **options) if forward else None
     passes, moved = 1 if only else 3, x.nbytes + w.nbytes + dy.nbytes
     return Race(ours, peers, passes * 2 * dy.size * w[0].size, passes * moved, dtype, oracle=oracle)
 
 
-def _one_pass(op: Callable[..., Any], only: str, dy: Any, x: Any, w: Any) -> Contender:
+def _one_pass(op: Callable[..., Any], only: str, dy: Any, x: Any, w: Any, *bias: Any) -> Contender:
     if only == "forward":
-        return lambda: [op(x, w)]
+        return lambda: [op(x, w, *bias)]
     leaf = (x if only == "dx" else w).requires_grad_()
-    return partial(torch.autograd.grad, op(x, w), leaf, dy, retain_graph=True)
+    return partial(torch.autograd.grad, op(x, w, *bias), leaf, dy, retain_graph=True)
 
 
 def transposed(
-    shape: Shape = (16, 128, 16, 16), filters: int = 64, kernel: int = 4, stride: int = 2, padding: int = 1
-) -> Race:
-    """A transposed convolution of images, and both gradients."""
-    x, w = normal(*shape), normal(*shape[1:2], filters, kernel, kernel)
-    options: Any = {"stride": stride, "padding": padding}
-    dy = normal(*kernels.conv_transpose(x, w, **options).shape)
+    shape: Shape = (16, 128, 16, 16), filters: int = 64, kernel: Shape = (4,), stride: Shape = (2,),
+    padding: Shape = (1,), output_padding: Shape = (0,), dilation: Shape = (1,), groups: int = 1,
+    dtype: str = "float32",
+) -> Race:  # fmt: skip
+    """A transposed convolution, and both gradients."""
+    given = {"stride": stride, "padding": padding, "output_padding": output_padding, "dilation": dilation}
+    taps, *sizes = per_axis(shape, kernel=kernel, **given)
+    options: Any = dict(zip(given, sizes, strict=True), groups=groups)
+    x, w = normal(*shape, dtype=dtype), normal(shape[1], filters // groups, *taps, dtype=dtype)
+    dy = normal(*kernels.conv_transpose(x, w, **options).shape, dtype=dtype)
 
     def ours() -> Any:
         gradients = kernels.conv_transpose_backward(dy, x, w, needs=(True, True, False), **options)
-        return kernels.conv_transpose(x, w, **options), *gradients[:2]
+        return kernels.conv_transpose(x, w, **options), *gradients
 
-    peers = autograd(lambda x, w: F.conv_transpose2d(x, w, **options), dy, x, w)
-    return Race(ours, peers, flops=6 * x.size * w[0].size, oracle=partial(reference.conv_transpose, x, w, **options))
+    peers = autograd(lambda x, w: getattr(F, f"conv_transpose{x.ndim - 2}d")(x, w, **options), dy, x, w)
+    oracle = partial(reference.conv_transpose, x, w, **options)
+    return Race(ours, peers, flops=6 * x.size * w[0].size, dtype=dtype, oracle=oracle)
 
 
 def inference(
@@ -128,11 +144,11 @@ _MOBILE_LAYERS = {f"MobileNet {n}, {c}, {r}x{r}/{s}": (n, c, c, r, s, c) for n, 
 
 
 def _trained(layers: Mapping[str, Shape]) -> Cases:
-    return {name: partial(conv, (8, c, n, n), k, (r,), s, groups=g) for name, (n, c, k, r, s, g) in layers.items()}
+    return {name: partial(conv, (8, c, n, n), k, (r,), (s,), groups=g) for name, (n, c, k, r, s, g) in layers.items()}
 
 
 _DENSE = _trained(_RESNET_LAYERS) | {
-    f"DeepBench {n} x {w}x{h}, {c}>{k}, {fw}x{fh}/{s}": partial(conv, (n, c, h, w), k, (fh, fw), s, p)
+    f"DeepBench {n} x {w}x{h}, {c}>{k}, {fw}x{fh}/{s}": partial(conv, (n, c, h, w), k, (fh, fw), (s,), (p,))
     for n, w, h, c, k, fw, fh, p, s in _DEEPBENCH
 }
 GROUPS: dict[str, Cases] = {
@@ -149,7 +165,7 @@ GROUPS: dict[str, Cases] = {
         "ResNeXt 28, 32 groups of 8": partial(conv, (8, 256, 28, 28), 256, groups=32),
         "Inception 35, 48>64, 5x5": partial(conv, (8, 48, 35, 35), 64, (5,)),
         "WaveNet, dilation 1": partial(conv, (4, 64, 4000), 128),
-        "WaveNet, dilation 16": partial(conv, (4, 64, 4000), 128, dilation=16),
+        "WaveNet, dilation 16": partial(conv, (4, 64, 4000), 128, dilation=(16,)),
         "3-D U-Net": partial(conv, (1, 32, 24, 40, 40), 32),
         "one image 56, 256>256": partial(conv, (1, 256, 56, 56), 256),
         "one image 56, 256, depthwise": partial(conv, (1, 256, 56, 56), 256, groups=256),

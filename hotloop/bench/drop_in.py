@@ -9,9 +9,9 @@ from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Shape
 
 from . import sequences
+from .comparing import Contender
 from .networks import torch_step
 from .races import Cases, F, Race, jax, jitted, normal, torch, transformers
-from .timing import Contender
 
 
 def resnet(batch: int = 8, side: int = 224, train: bool = False, channels_last: bool = False) -> Race:

@@ -5,7 +5,7 @@ import timeit
 
 import numpy as np
 
-from hotloop.kernels.core import checks
+from hotloop.kernels.core import checks, dtypes
 from hotloop.kernels.cpu.jit.memory import Ptr
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime import threads
@@ -14,6 +14,7 @@ from hotloop.kernels.cpu.simd.formulas import for_each, splat_each
 from hotloop.kernels.cpu.simd.vector import fma, store
 from hotloop.kernels.ops import copying, custom
 
+DTYPES = *checks.REAL_NAMES, *(dtype.name for dtype in dtypes.HALVES)
 CHAINS, ROUNDS, ITEMS = 12, 100_000, 128  # twelve independent sums hide the latency of two FMA units
 _advance = for_each(lambda total, factor: fma(factor, factor, total))
 
@@ -30,8 +31,11 @@ def _multiply_add(item: Item, starts: Ptr) -> None:
 
 
 def peak_flops(dtype: str = "float32") -> float:
-    """The peak FLOP/s of multiply-adds in registers, on all threads. It is measured once."""
-    return _flops(checks.choice("dtype", dtype, checks.REAL_NAMES), threads.get_num_threads())
+    """The peak FLOP/s of multiply-adds in registers, on all threads. It is measured once.
+
+    The 16-bit dtypes have that of float32, in which they are computed.
+    """
+    return _flops(dtypes.widened(dtypes.named(checks.choice("dtype", dtype, DTYPES))).name, threads.get_num_threads())
 
 
 def peak_bandwidth() -> float:

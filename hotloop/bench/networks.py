@@ -12,8 +12,8 @@ from hotloop import _demo, optim, training
 from hotloop import layers as L
 from hotloop.kernels.core.checks import Array, Shape
 
+from .comparing import Contender
 from .races import Cases, F, Race, nn, normal, torch
-from .timing import Contender
 
 
 def _with_weights_of(net: Any, model: Any) -> Any:

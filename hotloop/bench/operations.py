@@ -12,24 +12,49 @@ from hotloop.kernels import reference
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array, Shape
 
-from .races import Cases, F, Peers, Race, autograd, jax, jnp, normal, tensorflow, torch, with_gradients
-from .timing import Contender
+from .comparing import Contender
+from .races import (
+    Cases,
+    F,
+    Peers,
+    Race,
+    autograd,
+    in_torch,
+    jax,
+    jnp,
+    normal,
+    per_axis,
+    tensor,
+    tensorflow,
+    torch,
+    with_gradients,
+)
 
 IMAGES = 16, 96, 55, 55
 
 
-def matmul(m: int = 1024, n: int = 1024, k: int = 1024, dtype: str = "float32") -> Race:
-    """The product of (m, k) and (k, n)."""
-    a, b = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype)
+def matmul(
+    m: int = 1024, n: int = 1024, k: int = 1024, dtype: str = "float32", transposed: bool = False,
+    pack: str | None = None,
+) -> Race:  # fmt: skip
+    """The product of (m, k) and (k, n). b may be transposed in memory, as a Linear's weights are.
+
+    With pack, our b is a snapshot: in the same dtype, or in bfloat16, float16 or int8 beside float32.
+    """
+    a, b = normal(m, k, dtype=dtype), normal(n, k, dtype=dtype).T if transposed else normal(k, n, dtype=dtype)
+    weights = b if pack is None else kernels.pack(b, None if pack == dtype else pack)
+    if pack not in (None, dtype):  # the peers get the values that the snapshot holds
+        b[...] = kernels.matmul(np.eye(k, dtype=a.dtype), weights)
 
     def with_jax() -> Contender:
         left, right = jnp.asarray(a), jnp.asarray(b)
         return lambda: (left @ right).block_until_ready()
 
-    peers: Peers = {"numpy": lambda: partial(np.matmul, a, b)}
-    peers["torch"] = lambda: partial(torch.matmul, torch.from_numpy(a), torch.from_numpy(b))
-    peers |= {"jax": with_jax} if dtype == "float32" else {}
-    return Race(partial(kernels.matmul, a, b), peers, 2 * m * n * k, (m * k + k * n + m * n) * a.itemsize, dtype)
+    peers: Peers = {"numpy": lambda: partial(np.matmul, a, b)} if dtype in checks.REAL_NAMES else {}
+    peers["torch"] = lambda: partial(torch.matmul, tensor(a), tensor(b))
+    peers |= {"jax": with_jax} if dtype != "float64" else {}
+    moved = (m * k + m * n) * a.itemsize + k * n * weights.dtype.itemsize
+    return Race(partial(kernels.matmul, a, weights), peers, 2 * m * n * k, moved, dtype)
 
 
 def _operation(
@@ -48,39 +73,76 @@ def _operation(
 
 
 def pool(
-    kind: str = "max", shape: Shape = (8, 64, 112, 112), kernel: int = 3, stride: int = 2, padding: int = 1
-) -> Race:
-    """Pooling, of the kind max or avg, and its gradient."""
-    name, options = f"{checks.choice('kind', kind, ('max', 'avg'))}_pool", {"stride": stride, "padding": padding}
-    return _operation(
-        name, lambda x: getattr(F, f"{name}{x.ndim - 2}d")(x, kernel, **options), [normal(*shape)], 2, kernel, **options
-    )
+    kind: str = "max", shape: Shape = (8, 64, 112, 112), kernel: Shape = (3,), stride: Shape = (2,),
+    padding: Shape = (1,), dilation: Shape = (1,), ceil_mode: bool = False, dtype: str = "float32",
+) -> Race:  # fmt: skip
+    """Pooling, of the kind max or avg, and its gradient. PyTorch dilates only max pooling."""
+    name, given = f"{checks.choice('kind', kind, ('max', 'avg'))}_pool", {"stride": stride, "padding": padding}
+    given |= {"dilation": dilation} if set(dilation) != {1} else {}
+    taps, *sizes = per_axis(shape, kernel=kernel, **given)
+    options = dict(zip(given, sizes, strict=True), ceil_mode=ceil_mode)
+    x = normal(*shape, dtype=dtype)
+    return _operation(name, lambda x: getattr(F, f"{name}{x.ndim - 2}d")(x, taps, **options), [x], 2, taps, **options)
 
 
-def activation(name: str = "relu", shape: Shape = (16, 64, 56, 56)) -> Race:
-    """relu, gelu, tanh or sigmoid, and its gradient."""
-    checks.choice("name", name, ("relu", "gelu", "tanh", "sigmoid"))
-    return _operation("activate", lambda x: getattr(F, name)(x), [normal(*shape)], 3, name)
+def activation(name: str = "relu", shape: Shape = (16, 64, 56, 56), dtype: str = "float32") -> Race:
+    """An activation, such as relu, gelu or swish, and its gradient."""
+    return _operation("activate", in_torch(name), [normal(*shape, dtype=dtype)], 3, name)
 
 
-def layer_norm(rows: int = 4096, width: int = 768) -> Race:
+def layer_norm(rows: int = 4096, width: int = 768, eps: float = 1e-5, dtype: str = "float32") -> Race:
     """Layer normalisation and its gradients."""
-    arrays = [normal(rows, width), normal(width), normal(width)]
-    return _operation("layer_norm", lambda x, w, b: F.layer_norm(x, (width,), w, b), arrays, 3)
+    arrays = [normal(*shape, dtype=dtype) for shape in ((rows, width), (width,), (width,))]
+    return _operation("layer_norm", lambda x, w, b: F.layer_norm(x, (width,), w, b, eps), arrays, 3, eps=eps)
 
 
-def rms_norm(rows: int = 2048, width: int = 2048) -> Race:
+def rms_norm(rows: int = 2048, width: int = 2048, eps: float = 1e-6, dtype: str = "float32") -> Race:
     """RMS normalisation and its gradients."""
-    return _operation("rms_norm", lambda x, w: F.rms_norm(x, (width,), w), [normal(rows, width), normal(width)], 3)
+    arrays = [normal(rows, width, dtype=dtype), normal(width, dtype=dtype)]
+    return _operation("rms_norm", lambda x, w: F.rms_norm(x, (width,), w, eps), arrays, 3, eps=eps)
+
+
+def softmax(shape: Shape = (4096, 1000), dtype: str = "float32") -> Race:
+    """Softmax along the last axis, and its gradient."""
+    dy = np.cos(x := normal(*shape, dtype=dtype).copy())
+
+    def ours() -> Any:
+        return (y := kernels.softmax(x)), kernels.softmax_backward(dy, y)
+
+    peers = {"torch": autograd(lambda x: F.softmax(x, -1), dy, x)["torch"]}
+    return Race(ours, peers, moved=5 * x.nbytes, oracle=partial(reference.softmax, x))
+
+
+def elementwise(shape: Shape = (2048, 3072), dtype: str = "float32") -> Race:
+    """The formula x * sigmoid(x) * gate of SwiGLU, and its derived gradients."""
+    dy = np.sin(gate := np.cos(x := normal(*shape, dtype=dtype)))
+
+    def swiglu(x: Any, gate: Any) -> Any:
+        return x * kernels.math.sigmoid(x) * gate
+
+    def ours() -> Any:
+        return kernels.elementwise(swiglu, x, gate), *kernels.elementwise_backward(dy, swiglu, x, gate)
+
+    peers = autograd(lambda x, gate: F.silu(x) * gate, dy, x, gate)
+    return Race(ours, peers, moved=8 * x.nbytes, oracle=partial(swiglu, x, gate))
+
+
+def embedding(rows: int = 30_000, width: int = 768, count: int = 4096, dtype: str = "float32") -> Race:
+    """Looking up so many rows of a table."""
+    table, indices = normal(rows, width, dtype=dtype), np.random.default_rng(0).integers(rows, size=count)
+    peers: Peers = {"numpy": lambda: partial(table.take, indices, 0)}
+    peers["torch"] = lambda: partial(F.embedding, tensor(indices), tensor(table))
+    return Race(partial(kernels.embedding, table, indices), peers, moved=2 * count * table[0].nbytes)
 
 
 def group_norm(
-    shape: Shape = (2, 320, 64, 64), groups: int = 32, swish: bool = False, channels_first: bool = False
-) -> Race:
+    shape: Shape = (2, 320, 64, 64), groups: int = 32, swish: bool = False, channels_first: bool = False,
+    dtype: str = "float32",
+) -> Race:  # fmt: skip
     """Group normalisation, with or without swish (SiLU), and its gradients."""
-    x, weight, bias = normal(*shape), normal(*shape[1:2]), np.cos(normal(*shape[1:2]))
+    x, weight = normal(*shape, dtype=dtype), normal(*shape[1:2], dtype=dtype)
     x, activation = x.copy() if channels_first else x, "swish" if swish else None
-    arguments, dy = (x, groups, weight, bias), np.cos(x)
+    arguments, dy = (x, groups, weight, bias := np.cos(weight)), np.cos(x)
 
     def ours() -> Any:
         y = kernels.group_norm(*arguments, activation=activation)
@@ -105,31 +167,36 @@ def prelu(shape: Shape = IMAGES) -> Race:
     return _operation("prelu", lambda x, w: F.prelu(x, w), [normal(*shape), normal(*shape[1:2])], 3)
 
 
-def lp_pool(shape: Shape = IMAGES, kernel: int = 3, stride: int = 2) -> Race:
-    """Pooling by the 2-norm, and its gradient."""
-    return _operation(
-        "lp_pool", lambda x: F.lp_pool2d(x, 2, kernel, stride), [normal(*shape)], 3, 2, kernel, stride=stride
-    )
+def lp_pool(shape: Shape = IMAGES, kernel: Shape = (3,), stride: Shape = (2,), p: float = 2) -> Race:
+    """Pooling by the p-norm, and its gradient."""
+    taps, strides = per_axis(shape, kernel=kernel, stride=stride)
+
+    def theirs(x: Any) -> Any:
+        window = (taps, strides) if x.ndim > 3 else (*taps, *strides)
+        return getattr(F, f"lp_pool{x.ndim - 2}d")(x if p % 2 == 0 else abs(x), p, *window)
+
+    return _operation("lp_pool", theirs, [normal(*shape)], 3, p, taps, stride=strides)
 
 
-def upsample(shape: Shape = (4, 96, 55, 55), factor: int = 2) -> Race:
+def upsample(shape: Shape = (4, 96, 55, 55), factor: Shape = (2,), dtype: str = "float32") -> Race:
     """Upsampling to the nearest neighbour, and its gradient."""
-    return _operation("upsample", lambda x: F.interpolate(x, scale_factor=factor), [normal(*shape)], 2, factor)
+    (factors,), x = per_axis(shape, factor=factor), normal(*shape, dtype=dtype)
+    return _operation("upsample", lambda x: F.interpolate(x, scale_factor=factors), [x], 2, factors)
 
 
-def dropout(shape: Shape = IMAGES) -> Race:
+def dropout(shape: Shape = IMAGES, rate: float = 0.3, dtype: str = "float32") -> Race:
     """Dropout and its gradient. The draws differ, so the results are not compared."""
-    x = normal(*shape)
+    x = normal(*shape, dtype=dtype)
 
     def ours() -> Any:
-        return kernels.dropout(x, 0.3, seed=1), *kernels.dropout_backward(x, 0.3, seed=1)
+        return kernels.dropout(x, rate, seed=1), *kernels.dropout_backward(x, rate, seed=1)
 
-    return Race(ours, autograd(lambda x: F.dropout(x, 0.3), x, x), moved=4 * x.nbytes, steps_to_check=0)
+    return Race(ours, autograd(lambda x: F.dropout(x, rate), x, x), moved=4 * x.nbytes, steps_to_check=0)
 
 
-def batch_norm(shape: Shape = (16, 64, 56, 56)) -> Race:
+def batch_norm(shape: Shape = (16, 64, 56, 56), dtype: str = "float32") -> Race:
     """Batch normalisation in training, and its gradients."""
-    x, weight = normal(*shape), normal(*shape[1:2])
+    x, weight = normal(*shape, dtype=dtype), normal(*shape[1:2], dtype=dtype)
     dy, bias = np.cos(x), np.cos(weight)
 
     def ours() -> Any:
@@ -140,44 +207,44 @@ def batch_norm(shape: Shape = (16, 64, 56, 56)) -> Race:
     return Race(ours, peers, moved=8 * x.nbytes, oracle=lambda: reference.batch_norm(x, weight, bias)[0])
 
 
-def cross_entropy(rows: int = 256, classes: int = 1000) -> Race:
+def cross_entropy(rows: int = 256, classes: int = 1000, dtype: str = "float32") -> Race:
     """The softmax cross-entropy and its gradient."""
-    x, labels = normal(rows, classes), np.arange(rows) % max(classes, 1)
+    x, labels = normal(rows, classes, dtype=dtype), np.arange(rows) % max(classes, 1)
 
     def ours() -> Any:
         gradients = kernels.softmax_cross_entropy_backward(x, labels, needs=(True, False, False))
         return kernels.softmax_cross_entropy(x, labels), gradients.dpredictions
 
     def with_torch() -> Contender:
-        return with_gradients(partial(F.cross_entropy, target=torch.from_numpy(labels)), None, torch.tensor(x))
+        return with_gradients(partial(F.cross_entropy, target=torch.from_numpy(labels)), None, tensor(x).clone())
 
     oracle = partial(reference.softmax_cross_entropy, x, labels)
     return Race(ours, {"torch": with_torch}, moved=3 * x.nbytes, oracle=oracle)
 
 
-def huber(shape: Shape = (100_000,), weighted: bool = False) -> Race:
+def huber(shape: Shape = (100_000,), weighted: bool = False, delta: float = 1.0) -> Race:
     """Huber's loss and its gradient for the predictions. Weights are per example."""
     a, y = normal(*shape), np.cos(normal(*shape))
     w = abs(normal(shape[0], *[1] * (len(shape) - 1))) if weighted else None
 
     def ours() -> Any:
-        gradients = kernels.huber_loss_backward(a, y, w, needs=(True, False, False))
-        return kernels.huber_loss(a, y, w), gradients.dpredictions
+        gradients = kernels.huber_loss_backward(a, y, w, delta=delta, needs=(True, False, False))
+        return kernels.huber_loss(a, y, w, delta=delta), gradients.dpredictions
 
     def with_torch() -> Contender:
         labels, weights = torch.tensor(y), None if w is None else torch.tensor(w)
-        loss = partial(F.huber_loss, target=labels, reduction="none" if weighted else "mean")
+        loss = partial(F.huber_loss, target=labels, delta=delta, reduction="none" if weighted else "mean")
         return with_gradients((lambda a: (loss(a) * weights).mean()) if weighted else loss, None, torch.tensor(a))
 
     def with_jax() -> Contender:
         def loss(a: Any, y: Any, w: Any) -> Any:
-            inner = jnp.minimum(error := abs(a - y), 1)
+            inner = jnp.minimum(error := abs(a - y), delta)
             return (inner * (error - inner / 2) * (1 if w is None else w)).mean()
 
         compiled, arguments = jax.jit(jax.value_and_grad(loss)), jax.device_put((a, y, w))
         return lambda: jax.block_until_ready(compiled(*arguments))
 
-    oracle = partial(reference.huber_loss, a, y, w)
+    oracle = partial(reference.huber_loss, a, y, w, delta=delta)
     return Race(ours, {"torch": with_torch, "jax": with_jax}, moved=5 * a.nbytes, oracle=oracle)
 
 
@@ -220,8 +287,8 @@ def adam(tensors: int = 60, size: int = 50_000) -> Race:
 
     def with_torch() -> Contender:
         theirs = [torch.tensor(array) for array in data]
-        for param, tensor in zip(mine, theirs, strict=True):
-            tensor.grad = torch.tensor(param.grad)
+        for param, twin in zip(mine, theirs, strict=True):
+            twin.grad = torch.tensor(param.grad)
         peer = torch.optim.Adam(theirs, lr=0.01, fused=True)
         return lambda: peer.step() or theirs
 
@@ -238,6 +305,10 @@ GROUPS: dict[str, Cases] = {
         "DeepSpeech 35 x 700 x 2048": partial(matmul, 35, 700, 2048),
         "VGG classifier, batch 1": partial(matmul, 1, 1000, 4096),
     },
+    "One row times narrow weights": {
+        f"64 MB as {dtype}": partial(matmul, 1, 8192, 2048, transposed=True, pack=dtype)
+        for dtype in ("bfloat16", "float16", "int8")
+    },
     "Huber loss": {
         **{f"{size:,}": partial(huber, (size,)) for size in (1000, 100_000, 10_000_000)},
         "500,000 x 4, weighted": partial(huber, (500_000, 4), weighted=True),
@@ -249,7 +320,7 @@ GROUPS: dict[str, Cases] = {
     },
     "Pooling, batch norm, activations, cross-entropy": {
         "max, ResNet": partial(pool),
-        "average, DenseNet": partial(pool, "avg", (16, 128, 56, 56), 2, 2, 0),
+        "average, DenseNet": partial(pool, "avg", (16, 128, 56, 56), (2,), (2,), (0,)),
         "ResNet, 56": partial(batch_norm),
         "relu, ResNet": partial(activation),
         "gelu, BERT": partial(activation, "gelu", (1024, 3072)),
@@ -276,6 +347,11 @@ GROUPS: dict[str, Cases] = {
         "96 channels": partial(prelu),
         "3x3/2": partial(lp_pool),
         "U-Net": partial(upsample),
+    },
+    "Softmax, a formula, a table": {
+        "ImageNet": partial(softmax),
+        "SwiGLU": partial(elementwise),
+        "BERT": partial(embedding),
     },
     "Dropout, response norm": {"96 channels": partial(dropout), "AlexNet": partial(response_norm)},
 }

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.core.checks import Array
+from hotloop.kernels.core import checks, dtypes
+from hotloop.kernels.core.checks import Array, DType, Shape
 
-from .timing import Contender, compare
+from .comparing import Contender, compare
 
 Peers = dict[str, Callable[[], Contender]]  # each makes its contender, and is named after its module
 Cases = dict[str, Callable[..., "Race"]]
@@ -53,14 +54,49 @@ class Race(NamedTuple):
         if len(contenders) == 1 and self.oracle is not None:
             compared = {"hotloop": lambda: self.ours()[0], "reference": self.oracle}
         for _ in range(self.steps_to_check if compared is contenders else 1):
-            compare(compared)
+            compare(compared, zero=0)
         return contenders, list(compared)[1:] if self.steps_to_check else []
+
+
+def numpy_dtype(name: str) -> DType:
+    if (dtype := dtypes.in_numpy(dtypes.named(name))) is dtypes.BFLOAT16:
+        raise ValueError("bfloat16 needs ml_dtypes, which `pip install 'hotloop[bfloat16]'` brings")
+    return dtype
+
+
+def tensor(array: Array) -> Any:
+    """PyTorch's tensor on an array's memory."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def normal(*shape: int, dtype: str = "float32") -> Array:
     """Random values, channels-last if they are images."""
-    values = np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+    values = np.random.default_rng(shape).standard_normal(shape).astype(numpy_dtype(dtype))
     return np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1) if len(shape) > 2 else values
+
+
+def per_axis(shape: Shape, **options: Shape | str) -> list[Shape]:
+    """A number for each spatial axis, for each option of a window, which has one number or as many as the axes."""
+    if not 1 <= (rank := len(shape) - 2) <= 3:
+        raise ValueError(f"shape must be N,C and 1 to 3 sizes, got {shape}")
+    for name, sizes in options.items():
+        if isinstance(sizes, str) or len(sizes) not in (1, rank):
+            raise ValueError(f"{name} must be one number, or one for each of the {rank} spatial axes; got {sizes}")
+    return [tuple(map(int, sizes)) * (rank // len(sizes)) for sizes in options.values()]
+
+
+_TORCH_ACTIVATIONS = {name: name for name in ("elu", "gelu", "mish", "relu", "relu6", "selu", "sigmoid", "tanh")}
+_TORCH_ACTIVATIONS |= {"swish": "silu", "softplus": "softplus"}
+
+
+def in_torch(activation: str | None) -> Callable[[Any], Any]:
+    """PyTorch's function for one of our activations."""
+    if activation is None:
+        return lambda x: x
+    name = _TORCH_ACTIVATIONS[checks.choice("activation", activation, list(_TORCH_ACTIVATIONS))]
+    return lambda x: getattr(F, name)(x)
 
 
 def with_gradients(op: Callable[..., Any], dy: Any, *leaves: Any) -> Contender:
@@ -71,9 +107,9 @@ def with_gradients(op: Callable[..., Any], dy: Any, *leaves: Any) -> Contender:
 
 def in_both_formats(make: Callable[..., Contender], *arrays: Array) -> Peers:
     """PyTorch's contenders `make(*tensors)`: on contiguous tensors and, for images, on channels-last ones too."""
-    peers: Peers = {"torch": lambda: make(*(torch.from_numpy(array).contiguous() for array in arrays))}
+    peers: Peers = {"torch": lambda: make(*(tensor(array).contiguous() for array in arrays))}
     if arrays[0].ndim > 2:
-        peers["torch-channels-last"] = lambda: make(*(torch.from_numpy(array).clone() for array in arrays))
+        peers["torch-channels-last"] = lambda: make(*(tensor(array).clone() for array in arrays))
     return peers
 
 

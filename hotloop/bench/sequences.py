@@ -11,8 +11,8 @@ from hotloop.kernels import reference
 from hotloop.kernels.core import checks
 from hotloop.kernels.core.checks import Array
 
-from .races import Cases, F, Race, jax, jitted, jnp, nn, normal, torch, with_gradients
-from .timing import Contender
+from .comparing import Contender
+from .races import Cases, F, Race, jax, jitted, jnp, nn, normal, numpy_dtype, tensor, torch, with_gradients
 
 
 # The cells, written once for the functions `f` of any contender.
@@ -37,12 +37,15 @@ def _coupled(f: Any, x: Any, r: Any, h: Any, state: Any, p: Any) -> Any:
 CELLS: dict[str, Any] = {"lstm": (_lstm, 4, 1, 0), "gru": (_gru, 3, 0, 0), "own": (_coupled, 3, 1, 1)}
 
 
-def operands(cell: str, dtype: str, steps: int, batch: int, hidden: int) -> tuple[Array, Array, Array, Array, Array]:
+def operands(
+    cell: str, dtype: str, steps: int, batch: int, hidden: int, inputs: int | None = None
+) -> tuple[Array, Array, Array, Array, Array]:
     """Random operands of a layer: dy and x, which are time-major, both weights, and the params."""
     rng, (_, gates, _, params) = np.random.default_rng(hidden), CELLS[checks.choice("cell", cell, list(CELLS))]
-    weights = rng.uniform(-1, 1, (2, gates * hidden, hidden)) / checks.integer("hidden", hidden, 1) ** 0.5
-    arrays = *rng.standard_normal((2, steps, batch, hidden)), *weights, rng.standard_normal((params, hidden))
-    dy, x, w_ih, w_hh, table = (array.astype(dtype) for array in arrays)
+    widths = inputs or hidden, checks.integer("hidden", hidden, 1)
+    weights = [rng.uniform(-1, 1, (gates * hidden, width)) / width**0.5 for width in widths]
+    arrays = *(rng.standard_normal((steps, batch, width)) for width in widths), rng.standard_normal((params, hidden))
+    x, dy, table, w_ih, w_hh = (array.astype(numpy_dtype(dtype)) for array in (*arrays, *weights))
     return dy, x, w_ih, w_hh, table
 
 
@@ -64,11 +67,11 @@ def with_torch(
     cell: str, dy: Any, x: Any, w_ih: Any, w_hh: Any, params: Any, lengths: Any = None, change: Any = lambda m: m
 ) -> Contender:
     """PyTorch's contender: its module where it has one for the cell, and otherwise a Python loop."""
-    dy, params, (step, gates, states, _) = torch.from_numpy(dy), torch.from_numpy(params), CELLS[cell]
-    x, w_ih, w_hh = (nn.Parameter(torch.from_numpy(a)) for a in (x, w_ih, w_hh))
+    dy, params, (step, gates, states, _) = tensor(dy), tensor(params), CELLS[cell]
+    x, w_ih, w_hh = (nn.Parameter(tensor(a)) for a in (x, w_ih, w_hh))
 
     def loop(x: Any) -> Any:
-        h, state, ys = torch.zeros_like(x[0]), [torch.zeros_like(x[0])] * states, []
+        h, state, ys = torch.zeros_like(dy[0]), [torch.zeros_like(dy[0])] * states, []
         for z in x @ w_ih.T:
             h, state = step(torch, z.chunk(gates, 1), (h @ w_hh.T).chunk(gates, 1), h, state, params)
             ys.append(h)
@@ -76,7 +79,7 @@ def with_torch(
 
     layer: Any = loop
     if cell != "own":
-        layer = change(getattr(nn, cell.upper())(x.shape[2], x.shape[2], bias=False, dtype=x.dtype))
+        layer = change(getattr(nn, cell.upper())(x.shape[2], dy.shape[2], bias=False, dtype=x.dtype))
         layer.weight_ih_l0, layer.weight_hh_l0 = w_ih, w_hh
 
     def run() -> Any:
@@ -95,7 +98,7 @@ def with_jax(cell: str, dy: Any, x: Any, w_ih: Any, w_hh: Any, params: Any) -> C
             carried = step(f, *(jnp.split(v, gates, 1) for v in (z, carried[0] @ w_hh)), *carried, params)
             return carried, carried[0]
 
-        zeros = jnp.zeros_like(x[0])
+        zeros = jnp.zeros(dy.shape[1:], x.dtype)
         return jax.lax.scan(advance, (zeros, (zeros,) * states), x @ w_ih)[1]
 
     both = jitted(forward, dy, x, w_ih.T.copy(), w_hh.T.copy())
@@ -107,28 +110,34 @@ def with_jax(cell: str, dy: Any, x: Any, w_ih: Any, w_hh: Any, params: Any) -> C
     return run
 
 
-def flops(cell: str, rows: int, hidden: int) -> int:
-    return 12 * CELLS[cell][1] * rows * hidden**2
+def flops(cell: str, rows: int, hidden: int, inputs: int | None = None) -> int:
+    return 6 * CELLS[cell][1] * rows * hidden * (hidden + (inputs or hidden))
 
 
-def layer(cell: str, steps: int = 50, batch: int = 24, hidden: int = 200, dtype: str = "float32") -> Race:
-    """A recurrent layer with as many inputs as units, and all gradients."""
-    _, x, w_ih, w_hh, _ = arrays = operands(cell, dtype, steps, batch, hidden)
+def layer(
+    cell: str, steps: int = 50, batch: int = 24, hidden: int = 200, dtype: str = "float32", inputs: int | None = None
+) -> Race:
+    """A recurrent layer and all gradients. By default it has as many inputs as hidden units."""
+    _, x, w_ih, w_hh, _ = arrays = operands(cell, dtype, steps, batch, hidden, inputs)
     peers: Any = {"torch": partial(with_torch, cell, *arrays), "jax": partial(with_jax, cell, *arrays)}
     oracle = None if cell == "own" else lambda: getattr(reference, cell)(x.swapaxes(0, 1), w_ih, w_hh)[0].swapaxes(0, 1)
-    return Race(_ours(cell, *arrays), peers, flops(cell, steps * batch, hidden), dtype=dtype, oracle=oracle)
+    return Race(_ours(cell, *arrays), peers, flops(cell, steps * batch, hidden, inputs), dtype=dtype, oracle=oracle)
 
 
 def falling_lengths(steps: int, batch: int, shortest: float) -> list[int]:
     return np.linspace(steps, max(steps * checks.share("shortest", shortest), 1), batch).astype(int).tolist()
 
 
-def packed(cell: str = "lstm", steps: int = 50, batch: int = 32, hidden: int = 256, shortest: float = 0.5) -> Race:
+def packed(
+    cell: str = "lstm", steps: int = 50, batch: int = 32, hidden: int = 256, shortest: float = 0.5,
+    inputs: int | None = None,
+) -> Race:  # fmt: skip
     """A layer with a mask, beside packed sequences. The lengths go from all of the steps down to a share of them."""
-    arrays = operands(checks.choice("cell", cell, ("lstm", "gru")), "float32", steps, batch, hidden)
+    arrays = operands(checks.choice("cell", cell, ("lstm", "gru")), "float32", steps, batch, hidden, inputs)
     lengths = falling_lengths(steps, batch, shortest)
     ours = _ours(cell, *arrays, mask=np.arange(steps) < np.c_[lengths])
-    return Race(ours, {"torch": lambda: with_torch(cell, *arrays, lengths=lengths)}, flops(cell, sum(lengths), hidden))
+    peers: Any = {"torch": lambda: with_torch(cell, *arrays, lengths=lengths)}
+    return Race(ours, peers, flops(cell, sum(lengths), hidden, inputs))
 
 
 def saturated(value: float = 0.1) -> Race:
@@ -139,21 +148,50 @@ def saturated(value: float = 0.1) -> Race:
     return Race(_ours("lstm", *arrays), peers, flops("lstm", 800, 512), steps_to_check=0)
 
 
-def attention(steps: int = 512, batch: int = 4, heads: int = 4, features: int = 64, causal: bool = False) -> Race:
-    """Self-attention on heads that are views of (N, T, H * D), with all gradients."""
-    shape = 4, batch, steps, heads, features
-    dy, q, k, v = normal(4, batch * steps * heads * features).reshape(shape).swapaxes(2, 3)
+def attention(
+    steps: int = 512, batch: int = 4, heads: int = 4, features: int = 64, causal: bool = False, keys: int | None = None,
+    groups: int | None = None, dropout: float = 0.0, padded: float = 0.0, dtype: str = "float32",
+    forward: bool = False,
+) -> Race:  # fmt: skip
+    """Attention on heads that are views of (N, T, H * D), with all gradients or only forward.
+
+    By default there are as many keys as steps, and as many groups of keys as heads. A mask hides the share of the keys
+    that is padded. With dropout the draws differ, so the results are not compared.
+    """
+    keys, groups = keys or steps, groups or heads
+    dy, q, k, v = (
+        array.reshape(batch, length, count, features).swapaxes(1, 2)
+        for length, count in ((steps, heads), (keys, groups))
+        for array in normal(2, batch * length * count * features, dtype=dtype)
+    )
+    mask = np.arange(keys)[None] < max(keys * (1 - checks.share("padded", padded)), 1) if padded else None
+    options: Any = {"causal": causal} | ({"dropout": dropout, "seed": 1} if dropout else {})
 
     def ours() -> Any:
-        y, logsumexp = kernels.attention(q, k, v, causal=causal)
-        return y, *kernels.attention_backward(dy, q, k, v, y=y, logsumexp=logsumexp, causal=causal)[:3]
+        y, logsumexp = kernels.attention(q, k, v, mask, **options)
+        return (
+            [y] if forward else [y, *kernels.attention_backward(dy, q, k, v, mask, y=y, logsumexp=logsumexp, **options)]
+        )
 
     def theirs() -> Contender:
-        attend = partial(F.scaled_dot_product_attention, is_causal=causal)
-        return with_gradients(attend, *map(torch.from_numpy, (dy, q, k, v)))
+        seen = None if mask is None else tensor(mask & np.tri(steps, keys, dtype=bool) if causal else mask)
+        given = {"is_causal": causal and seen is None, "dropout_p": dropout, "enable_gqa": groups != heads}
+        attend = partial(F.scaled_dot_product_attention, attn_mask=seen, **given)
+        return (
+            partial(attend, *map(tensor, (q, k, v))) if forward else with_gradients(attend, *map(tensor, (dy, q, k, v)))
+        )
 
-    work = 14 * batch * heads * steps**2 * features / (2 if causal else 1)  # two products, and five for the gradients
-    return Race(ours, {"torch": theirs}, work, oracle=lambda: reference.attention(q, k, v, causal=causal)[0])
+    products = 2 if forward else 7  # five are for the gradients
+    work = 2 * products * batch * heads * steps * keys * features * (1 - padded) / (2 if causal else 1)
+    oracle = partial(reference.attention, q, k, v, mask, causal=causal)
+    return Race(
+        ours,
+        {"torch": theirs},
+        work,
+        dtype=dtype,
+        steps_to_check=not dropout,
+        oracle=None if dropout else lambda: oracle()[0],
+    )
 
 
 def _selective_scan_in_jax(x: Any, delta: Any, a: Any, b: Any, c: Any) -> Any:

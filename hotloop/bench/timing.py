@@ -2,16 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from hotloop.kernels.core import checks
 
 from . import limits
+from .comparing import Contender, compare
 
-Contender = Callable[[], Any]  # gives an array, or a sequence of them
 _SPINNING = frozenset(["numpy", "onnxruntime", "openvino"])  # their threads keep the cores busy long after a call
 _TURN, _LEAST_TURNS = 0.03, 3  # the seconds of a turn, and the fewest turns
 
@@ -40,23 +38,6 @@ class Result(NamedTuple):
         if self.rate is not None:
             parts.append(f"{self.rate / 1e9:.3g} G{self.unit}, {self.share:.0%} of the limit")
         return ", ".join(parts + [f"{self.ratio or 0:.2f}x the speed of {self.peer}"] * (self.peer is not None))
-
-
-def _arrays(results: Any) -> list[np.ndarray[Any, Any]]:
-    each = results if isinstance(results, tuple | list) else [results]
-    return [np.asarray(array.detach() if hasattr(array, "detach") else array).copy() for array in each]
-
-
-def compare(contenders: Mapping[str, Contender]) -> None:
-    """Run each contender once, and check that the first one's results equal the others' within rounding."""
-    (name, ours), *others = ((name, _arrays(run())) for name, run in contenders.items())
-    for peer, theirs in others:
-        if (shapes := [array.shape for array in ours]) != (expected := [array.shape for array in theirs]):
-            raise ValueError(f"{name} and {peer} must give the same results, got shapes {shapes} and {expected}")
-        for i, (a, b) in enumerate(zip(ours, theirs, strict=True)):
-            limit = (2e-4 if np.float32 in (a.dtype, b.dtype) else 1e-10) * np.abs(b).max(initial=0)
-            if not (error := np.abs(a - b).max(initial=0)) <= limit:
-                raise ValueError(f"{name} and {peer} must give the same results, but result {i} is off by {error:.3g}")
 
 
 def best_times(contenders: Mapping[str, Contender], seconds: float) -> dict[str, float]:
@@ -89,14 +70,22 @@ def race(
     moved: float = 0,
     dtype: str = "float32",
     seconds: float = 1.0,
+    tolerance: float | None = None,
+    zero: float | None = None,
 ) -> Result:
     """Check that some functions give the same arrays, and time them. The first is yours, and the others are its peers.
 
     For a rate, give a call's operations as `flops`, or the bytes that it must read and write as `moved`.
+
+    A function may return arrays, tensors and numbers, also within sequences and dicts. None is left out. Two results
+    may differ by `tolerance` times the peer's largest magnitude, which is 2e-4 for float32 unless it is given. Results
+    that are both below `zero`, and are not multiples of each other, count as what rounding leaves of a zero. For
+    float32 that is 3e-5 by default, or that share of the largest of all results if this is above 1.
     """
     if not isinstance(contenders, Mapping) or not contenders or not all(map(callable, contenders.values())):
         raise TypeError(f"contenders must be a dict of functions without arguments, by name; got {contenders!r}")
     flops, moved = checks.number("flops", flops, 0), checks.number("moved", moved, 0)
-    seconds, dtype = checks.number("seconds", seconds, 0), checks.choice("dtype", dtype, checks.REAL_NAMES)
-    compare(contenders)
+    seconds, dtype = checks.number("seconds", seconds, 0), checks.choice("dtype", dtype, limits.DTYPES)
+    given = {"tolerance": tolerance, "zero": zero}
+    compare(contenders, **{name: checks.number(name, value, 0) for name, value in given.items() if value is not None})
     return rated(best_times(contenders, seconds), flops, moved, dtype)

@@ -1,5 +1,6 @@
 """`hotloop bench`, and the public tools for kernels of one's own. No time is asserted."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -26,6 +27,8 @@ SMALL = {
     "cross-entropy": "--rows 3",
     **dict.fromkeys(("layer-norm", "rms-norm"), "--rows 3"),
     "group-norm": "--shape 2,6,5,4 --groups 3",
+    **dict.fromkeys(("softmax", "elementwise"), "--shape 3,5"),
+    "embedding": "--rows 9 --count 20",
     "tagger": "--words 9 --width 4 --steps 3",
     "epoch": "--rows 64",
 }
@@ -49,6 +52,25 @@ def test_an_operation_is_checked_and_raced(operation, capsys):
     ours, *peers = row["seconds"].values()
     assert row["ratio"] == min(peers) / ours
     assert row["checked_against"] == list(row["seconds"])[1:] * (operation != "dropout")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"conv {IMAGES} --filters 4 --stride 2,1 --dilation 1,2 --padding same --bias --activation gelu",
+        "conv --shape 2,3,20 --filters 4 --padding causal --dilation 2 --only dw",
+        "transposed --shape 2,4,7 --filters 6 --groups 2 --output-padding 1",
+        f"pool {IMAGES} --kernel 3,2 --stride 2,1 --padding 1,0 --dilation 2 --ceil-mode",
+        f"lstm {SEQUENCES} --inputs 7",
+        f"own-cell {SEQUENCES} --inputs 2",
+        "attention --steps 5 --keys 9 --heads 4 --groups 2 --features 3 --padded 0.5 --causal",
+        "matmul --m 3 --n 4 --k 50 --dtype bfloat16 --transposed",
+        "matmul --m 3 --n 4 --k 50 --pack int8",
+    ],
+)
+def test_an_operations_options_reach_all_contenders(line, capsys):
+    (row,) = results(capsys, line)
+    assert "torch" in row["checked_against"]
 
 
 @pytest.mark.parametrize("operation", ["conv", "transposed", "lstm", "huber", "adam", "proximal", "pool", "batch-norm"])
@@ -75,6 +97,8 @@ def test_a_table_and_a_chart(capsys, tmp_path):
     ("line", "message"),
     [
         ("conv --shape 4,4", "shape must be N,C"),
+        ("conv --stride 1,2,3", "stride must be one number, or one for each of the 2"),
+        ("conv --padding causal", "causal"),
         ("pool --kind min", "kind must be"),
         ("cnn --shape 4", "cannot be raced with shape 4"),
         ("--chart a.doc", "--chart must be"),
@@ -89,6 +113,34 @@ def test_a_mistake_is_named(line, message, capsys):
 def test_a_race_refuses_results_that_differ(wrong):
     with pytest.raises(ValueError, match="mine and peer must give the same results"):
         bench.race({"mine": lambda: wrong, "peer": lambda: np.ones(3)})
+
+
+NOISE = np.random.default_rng(0).standard_normal((2, 20), np.float32) * np.float32(1e-7)
+ONES, SPECIAL = np.ones(3, np.float32), np.array([-np.inf, np.nan, 1])
+
+
+@pytest.mark.parametrize(
+    ("mine", "peers", "options", "message"),
+    [
+        ({"y": ONES, "dx": None, "loss": 2.0}, {"loss": 2, "y": ONES}, {}, None),
+        ((ONES, None), [ONES], {}, None),
+        (None, None, {}, None),
+        (SPECIAL, SPECIAL, {}, None),
+        (NOISE[0], NOISE[1], {}, None),
+        (NOISE[0], 0 * NOISE[0], {}, None),
+        (ONES * 1.01, ONES, {"tolerance": 0.02}, None),
+        (ONES * 1.01, ONES, {"tolerance": 0.005}, "result 0 is off by 0.01"),
+        ({"y": 2 * ONES}, {"y": ONES}, {}, r"result \['y'\] is off by 1"),
+        ({"y": ONES}, {"z": ONES}, {}, "got keys"),
+        (None, ONES, {}, "got shapes"),
+        (2 * NOISE[0], NOISE[0], {}, "is off by"),
+        (NOISE[0], NOISE[1], {"zero": 0}, "is off by"),
+        (ONES, ONES, {"tolerance": -1}, "tolerance must be"),
+    ],
+)
+def test_what_a_race_takes_for_the_same_results(mine, peers, options, message):
+    with contextlib.nullcontext() if message is None else pytest.raises(ValueError, match=message):
+        assert bench.race({"mine": lambda: mine, "peer": lambda: peers}, seconds=0, **options).peer == "peer"
 
 
 @p.kernel
