@@ -38,6 +38,7 @@ if __name__ != "kernels" or not name_clash.import_hidden_package(__name__):
     from .ops.packing import pack
     from .ops.pool import avg_pool, avg_pool_backward, lp_pool, lp_pool_backward, max_pool, max_pool_backward
     from .ops.recurrent import gru, gru_backward, lstm, lstm_backward, recurrent, recurrent_backward, rnn, rnn_backward
+    from .ops.rowwise import rowwise, rowwise_backward
     from .ops.scan import selective_scan, selective_scan_backward
     from .ops.softmax import softmax, softmax_backward
     from .ops.sparse import RowSparse, embedding, embedding_backward, sparse_apply_proximal_gradient_descent
@@ -100,6 +101,8 @@ __all__ = [
     "rms_norm_backward",
     "rnn",
     "rnn_backward",
+    "rowwise",
+    "rowwise_backward",
     "selective_scan",
     "selective_scan_backward",
     "softmax",

@@ -23,7 +23,7 @@ __all__ = [
     "Variable", "activate", "avg_pool", "batch_norm", "clip", "concatenate", "conv", "conv_transpose", "cos",
     "elementwise", "embedding", "erf", "exp", "expm1", "group_norm", "gru", "huber_loss", "layer_norm",
     "local_response_norm", "log", "log1p", "loss", "lp_pool", "lstm", "matmul", "max_pool", "maximum", "minimum", "pad",
-    "recurrent", "relu", "rms_norm", "rnn", "selective_scan", "sigmoid", "sign", "sin", "softmax",
+    "recurrent", "relu", "rms_norm", "rnn", "rowwise", "selective_scan", "sigmoid", "sign", "sin", "softmax",
     "softmax_cross_entropy", "softplus", "sqrt", "stack", "stop_gradient", "tanh", "upsample", "where",
 ]  # fmt: skip
 
@@ -95,6 +95,11 @@ def activate(x: Variable, activation: activations.Activation, rng: np.random.Gen
 def softmax(x: Variable, *, axis: int = -1) -> Variable:
     _value(x)
     return recorded(records.softmax, x, axis=axis)
+
+
+def rowwise(formula: Callable[..., Any], *operands: Any, axis: int = -1) -> Any:
+    """`kernels.rowwise` on the tape. It gives a variable, or a tuple of them if the formula returns a tuple."""
+    return recorded(records.rowwise, formula, *operands, axis=axis)
 
 
 def embedding(table: Variable, indices: Any) -> Variable:

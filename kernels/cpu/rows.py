@@ -344,7 +344,7 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     operands = [_operand(kind, value, wide) for kind, value in zip(program.inputs, inputs, strict=True)] + [*results]
     halves = _halves(program, operands)
     keeps_apart = has_kept_operand(program, halves)
-    if results[0] is None and not keeps_apart and any(sweep.keeps for sweep in program.sweeps):
+    if any(sweep.keeps for sweep in program.sweeps) and not keeps_apart and results[0] is None:
         operands[len(inputs)] = layout.empty(x.shape, x, layout.order_of(x))
     sizes = [x.itemsize if i in dict(halves) else size for i in range(len(operands) + keeps_apart + count)]
     given = [*map(_steps, operands, sizes)]

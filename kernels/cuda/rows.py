@@ -162,7 +162,7 @@ def run(program: Program, inputs: Sequence[Any], results: Sequence[Array | None]
     arguments += tuple(f"v[{i}]" for i in range(len(read), after))
     length, is_matrix = columns * positions, groups == positions == 1
     totals = layout.empty((count, 1, groups, columns, 1), x)
-    if not program.reductions or (program.row_results and not is_matrix):
+    if not (program.reductions or count) or (program.row_results and examples == 1 and not is_matrix):
         _launch_each_sweep(program, arguments, [inputs[i] for i in read], number, results)
         return totals
     reductions = [layout.empty((examples, groups, 1, 1), x) for _ in program.reductions if count]

@@ -171,8 +171,13 @@ def traced(formula: Callable[..., Results], *options: Any) -> Program:
     if bare := [parameter.name for parameter in parameters if not hasattr(parameter.annotation, "__metadata__")]:
         raise TypeError(f"{bare[0]} must be annotated with how it varies, such as PerElement or PerColumn")
     inputs = tuple(parameter.annotation.__metadata__[0] for parameter in parameters)
+    return program_of(formula.__name__, inputs, functools.partial(formula, *options))
+
+
+def program_of(name: str, inputs: tuple[Kind, ...], formula: Callable[..., Results]) -> Program:
+    """The program of `formula(row, *inputs)`, for inputs of these kinds."""
     row, arguments = Row(len(inputs)), tracing.arguments(len(inputs))
-    results = formula(*options, row, *arguments)
+    results = formula(row, *arguments)
     elements = [value for value, kind in zip(arguments, inputs, strict=True) if kind is Kind.PER_ELEMENT]
     per_element, per_row, per_column = ([*map(tracing.real, values)] for values in results)
     sweeps, stored, kept_at = [], dict[int, str](), len(inputs) + len(row.reductions)
@@ -187,7 +192,7 @@ def traced(formula: Callable[..., Results], *options: Any) -> Program:
         sweeps.append(Sweep(members, bool(kept), is_dear, source, reusing_source, *split))
         stored |= {value.serial: f"v[{kept_at}]" for value in kept}
     kinds, counts = tuple(kind for kind, *_ in row.reductions), map(len, results)
-    return Program(formula.__name__, inputs, kinds, tuple(sweeps), tracing.source(per_row, {}), *counts)
+    return Program(name, inputs, kinds, tuple(sweeps), tracing.source(per_row, {}), *counts)
 
 
 def matrix(array: Array, order: Sequence[int]) -> Array:

@@ -18,6 +18,7 @@ from hotloop.kernels.core.views import Scalar, View
 from hotloop.kernels.formulas import cells, tracing
 from hotloop.kernels.formulas.attention import traced_score
 from hotloop.kernels.formulas.captures import fingerprint
+from hotloop.kernels.formulas.rowwise import RowFormula, Trace
 
 _MOST_ENTRIES = 4096  # of a list or a tuple among the arguments; a longer one is bad input, for the checks to refuse
 _NUMBERS, _SEQUENCES = (int, float, np.number), (tuple, list)
@@ -35,9 +36,11 @@ class Untraced:
     name: str
     formula: Callable[..., Any]
 
-    def traced(self, operands: Any) -> str | Unique:
+    def traced(self, operands: Any, takes_row: bool) -> str | Unique:
         """The source of its value and its gradients. An activation takes one value besides the `operands`."""
         try:
+            if takes_row:
+                return Trace(self.formula, len(operands)).plan_key()
             if self.name == "score":
                 return traced_score(self.formula).with_slope
             dy, *values = tracing.arguments(1 + len(operands) + (self.name != "formula"))
@@ -120,6 +123,7 @@ class Parameters:
         parameters = self.signature.parameters.values()
         assert _RESERVED.isdisjoint(self.signature.parameters)
         self.defaults = {p.name: () if p.kind is p.VAR_POSITIONAL else p.default for p in parameters}
+        self._takes_row_formula = any(p.annotation is RowFormula for p in parameters)
         self._tensors = {p.name for p in parameters if Any in (p.annotation, *typing.get_args(p.annotation)[:1])}
 
     def source(self) -> str:
@@ -141,7 +145,8 @@ class Parameters:
     def with_traces(self, key: tuple[Any, ...], values: tuple[Any, ...]) -> tuple[Any, ...]:
         """The key, with the trace of each formula that has no fingerprint."""
         operands = dict(zip(self.defaults, values, strict=True)).get("operands", ())
-        return tuple([part.traced(operands) if type(part) is Untraced else part for part in key])
+        takes_row = self._takes_row_formula
+        return tuple([part.traced(operands, takes_row) if type(part) is Untraced else part for part in key])
 
     def stand_ins(self, values: tuple[Any, ...], planner: Planner) -> tuple[Any, ...]:
         """The arguments that the operation gets while it is planned: `values`, with views in place of arrays."""

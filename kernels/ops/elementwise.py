@@ -41,7 +41,7 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
         raise ValueError(f"the operands must broadcast together, got shapes {', '.join(map(str, shapes))}") from None
 
 
-def _operands(formula: Formula, given: Sequence[Tensor | float]) -> tuple[dict[str, Any], Shape, Array]:
+def checked_operands(given: Sequence[Tensor | float]) -> tuple[dict[str, Any], Shape, Array]:
     """Check the operands. Returns them by name, the result's shape, and one array for its dtype and device."""
     named, like = {f"operands[{i}]": operand for i, operand in enumerate(given)}, None
     for name, operand in named.items():
@@ -49,9 +49,7 @@ def _operands(formula: Formula, given: Sequence[Tensor | float]) -> tuple[dict[s
             named[name] = like = checks.real(name, operand, like, halves=True)
     if like is None:
         raise TypeError(f"operands must include an array, got {tuple(given)!r}")
-    shape = common_shape([getattr(operand, "shape", ()) for operand in named.values()])
-    check_formula(formula, len(named))
-    return named, shape, like
+    return named, common_shape([getattr(operand, "shape", ()) for operand in named.values()]), like
 
 
 @planned("operands")
@@ -61,7 +59,8 @@ def elementwise(formula: Formula, *operands: Tensor | float, out: Tensor | None 
     The formula is written with arithmetic, comparisons and `kernels.math`. A number among the operands may change from
     call to call at no cost, whereas each new constant inside the formula is compiled.
     """
-    arrays, shape, like = _operands(formula, operands)
+    arrays, shape, like = checked_operands(operands)
+    check_formula(formula, len(arrays))
     out = checks.output(out, like, shape, **arrays)
     return mapping.evaluate(formula, *arrays.values(), out=out)
 
@@ -88,7 +87,8 @@ def elementwise_backward(
     accumulate: bool = False,
 ) -> tuple[Array | None, ...]:
     """The gradient of `elementwise` for each operand, summed over the axes along which that was broadcast."""
-    arrays, shape, like = _operands(formula, operands)
+    arrays, shape, like = checked_operands(operands)
+    check_formula(formula, len(arrays))
     needs = [True] * len(arrays) if needs is None else needs
     return tuple(
         _gradients(formula, checks.real("dy", dy, like, shape), arrays, list(arrays.values()), needs, out, accumulate)

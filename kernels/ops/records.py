@@ -27,6 +27,7 @@ from . import matmul as _matmul
 from . import norm as _norm
 from . import pool as _pool
 from . import recurrent as _recurrent
+from . import rowwise as _rowwise
 from . import scan as _scan
 from . import softmax as _softmax
 from . import sparse as _sparse
@@ -285,6 +286,7 @@ rnn = Record(
     results=("y", "h"),
     by_products=("saved",),
 )
+rowwise = Record(_rowwise.rowwise, _rowwise.rowwise_backward, ("*operands",), _rowwise.result_shapes)
 selective_scan = Record(
     _scan.selective_scan,
     _scan.selective_scan_backward,

@@ -14,6 +14,7 @@ from .matmul import matmul, matmul_backward
 from .norm import group_norm, layer_norm, local_response_norm, rms_norm
 from .pool import avg_pool, avg_pool_backward, lp_pool, max_pool, max_pool_backward
 from .recurrent import gru, lstm, recurrent, rnn
+from .rowwise import rowwise
 from .scan import selective_scan
 from .softmax import softmax, softmax_backward
 from .sparse import embedding, embedding_backward, sparse_apply_proximal_gradient_descent
@@ -52,6 +53,7 @@ __all__ = [
     "recurrent",
     "rms_norm",
     "rnn",
+    "rowwise",
     "selective_scan",
     "softmax",
     "softmax_backward",

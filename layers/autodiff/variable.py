@@ -68,15 +68,21 @@ def recorded(record: records.Record, /, *args: Any, **options: Any) -> Any:
         arguments["training"] = any(isinstance(parent, Variable) and parent.tracked for parent in parents)
     results, names = record.run(arguments), record.results
     if len(names) == 1:
-        return Variable(
-            results[names[0]], parents, lambda dy, needs: record.gradients(arguments, results, [dy], needs=needs)
-        )
-    whole = Node(None, parents, lambda upstream, needs: record.gradients(arguments, results, upstream, needs=needs))
+        y = results[names[0]]  # a tuple, if it comes from a row formula that returns one
+        make = _several if isinstance(y, tuple) else Variable
+        return make(y, parents, lambda dy, needs: record.gradients(arguments, results, [dy], needs=needs))
+    values = [results[name] for name in names]
+    return _several(values, parents, lambda dys, needs: record.gradients(arguments, results, dys, needs=needs))
 
-    def part(name: str) -> Variable:
-        return Variable(results[name], [whole], lambda dy, _: [tuple(dy if other == name else None for other in names)])
 
-    return tuple(map(part, names))
+def _several(values: Sequence[Array], parents: Sequence[Any], vjp: Callable[..., Any]) -> tuple["Variable", ...]:
+    """The variables for the results of one operation. Its vjp takes a gradient, or None, for each."""
+    whole, places = Node(None, parents, vjp), range(len(values))
+
+    def part(place: int) -> Variable:
+        return Variable(values[place], [whole], lambda dy, _: [tuple(dy if i == place else None for i in places)])
+
+    return tuple(map(part, places))
 
 
 def matmul(a: Any, b: Any, bias: Any = None, *, activation: Any = None) -> "Variable":

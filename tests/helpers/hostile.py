@@ -43,6 +43,10 @@ def gated(z, gate, scale):
     return scale * z * m.sigmoid(gate)
 
 
+def centred(row, x, weight):
+    return (x - row.mean(x)) * weight
+
+
 def forward_calls(rng):
     def a(*shape):
         return rng.uniform(0.1, 0.9, shape)
@@ -83,6 +87,7 @@ def forward_calls(rng):
         "recurrent": {"cell": cell} | sequence(1) | {"state0": a(1, 2, 5), "params": a(1, 5)},
         "rms_norm": image | {"weight": a(6)},
         "rnn": sequence(1) | {"bias": a(5)},
+        "rowwise": {"formula": centred, "operand 0": a(3, 4), "operand 1": a(4)},
         "RowSparse": {"indices": rows, "values": a(3, 4), "shape": (3, 4)},
         "selective_scan": {"x": a(2, 33, 4), "delta": a(2, 33, 4), "a": -a(4, 3), "b": a(2, 33, 3), "c": a(2, 33, 3)}
         | {"d": a(4), "h0": a(2, 4, 3)},

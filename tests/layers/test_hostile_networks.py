@@ -314,6 +314,7 @@ TAPE = {
     "embedding": (W, np.arange(2)), "softmax_cross_entropy": (W, np.arange(2)), "Variable": (X,), "rnn": (V, W, W),
     "gru": (V, *[np.ones((6, 2), F)] * 2), "lstm": (V, *[np.ones((8, 2), F)] * 2),
     "recurrent": (odd_cell, V, *[np.ones((2 * odd_cell.gates, 2), F)] * 2), "selective_scan": (V, V, W, V, V),
+    "rowwise": (lambda row, x: row.sum(x), V),
 }  # fmt: skip
 
 

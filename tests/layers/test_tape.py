@@ -53,6 +53,11 @@ OPERATIONS = {
     **{name: (lambda f, a, name=name: getattr(f, name)(a * a + 1), M) for name in ("log", "log1p", "sqrt")},
     "bounds": (lambda f, a, b: f.maximum(a, b) + f.minimum(a, 0.1) * f.sign(b) + f.clip(b, -0.5, 0.5), M, M),
     "elementwise": (lambda f, a, b: f.elementwise(lambda a, b, c: kernels.math.tanh(a * b) * c, a, b, 3.0), M, (3, 1)),
+    "rowwise": (
+        lambda f, a, b: joined(f.rowwise(lambda row, a, b: (a * b, row.sum(a * b)), a, b, axis=0), 2),
+        M,
+        (3, 1),
+    ),
     "matmul": (lambda f, a, b, c: f.matmul(a, b, c, activation="gelu"), SEQUENCES, (4, 2), (2,)),
     "conv": (lambda f, x, w, b: f.conv(x, w, b, padding=1, activation="tanh"), IMAGES, (2, 3, 3, 3), (2,)),
     "conv_transpose": (lambda f, x, w: f.conv_transpose(x, w, stride=2), IMAGES, (3, 2, 2, 2)),

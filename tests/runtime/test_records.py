@@ -52,6 +52,7 @@ CALLS = {  # the positional arguments and the options of a call of each operatio
     "recurrent": ((leaky, *sequence(2)), {"params": real(1, 5)}),
     "rms_norm": ((real(3, 5), real(5)), {"eps": 0.1}),
     "rnn": ((*sequence(1), real(5)), {}),
+    "rowwise": ((lambda row, a, b: row.sum(a * b), real(3, 4), real(3, 1)), {"axis": 0}),
     "selective_scan": (
         (real(2, 35, 4), real(35, 2, 4).swapaxes(0, 1) ** 2, -(real(4, 3) ** 2), real(2, 35, 3), real(2, 3, 35).mT),
         {"d": real(4), "h0": real(2, 4, 3)},
