@@ -119,11 +119,11 @@ class _Call:
     def run(self, outputs: Sequence[_Output], upstream: Sequence[tuple[Value, Array]] = ()) -> list[Array]:
         """Plans the outputs, which are traced from the operands, the row's length and the `upstream` gradients."""
         values = [*self.trace.operands, self.trace.length, *(value for value, _ in upstream)]
-        given = [*self.operands.values(), float(self.shape[self._axis]), *(array for _, array in upstream)]
+        given: list[Any] = [*self.operands.values(), float(self.shape[self._axis]), *(array for _, array in upstream)]
         if not math.prod(self.shape):
             return [self._without_elements(output, given) for output in outputs]
         shape = self._ordered(self.shape)
-        arrays = {i: self._rows_last(array) for i, array in enumerate(given) if isinstance(array, View)}
+        arrays = {i: self._rows_last(array) for i, array in enumerate(given) if hasattr(array, "shape")}
         runs = _runs(shape, [*arrays.values()])
         if math.prod(_merged(shape, runs)[:-4]) > _MOST_LAUNCHES:
             shared = {i: array for i, array in arrays.items() if math.prod(array.shape[:-1]) > 1}
