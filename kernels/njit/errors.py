@@ -1,4 +1,8 @@
-"""Handing an exception from Python to the `@njit` code that has called it, as if that code had raised it."""
+"""Handing an exception from Python to the `@njit` code that has called it, as if that code had raised it.
+
+Numba's threads lose the exceptions of a `prange` loop. So a call in one stands between `start_catching` and
+`defer_caught`, which leaves its exception in a *cell* on the stack of the loop's function, for `raise_from_cell`.
+"""
 
 import ctypes
 import pickle
@@ -10,8 +14,8 @@ from numba.core import callconv, cgutils
 from numba.core.runtime import _nrt_python
 from numba.extending import intrinsic
 
-CELL = "hotloop_error_cell"  # the keyword under which a call in a `prange` loop gets the address of its loop's cell
 _WORD = ir.IntType(64)
+_NOTHING_RAISED = 1  # in place of the address of a description
 
 
 class _Description(ctypes.Structure):
@@ -47,12 +51,48 @@ def emit_raise(context: Any, builder: ir.IRBuilder, description: ir.Value) -> No
     context.call_conv.return_status_propagate(builder, status)
 
 
-def emit_defer(context: Any, builder: ir.IRBuilder, description: ir.Value, cell: ir.Value) -> None:
-    """End a thread's part of a `prange` loop, and leave the exception in the loop's cell if it is the first."""
-    outcome = builder.cmpxchg(builder.inttoptr(cell, _WORD.as_pointer()), _WORD(0), description, "acq_rel", "acquire")
+def is_in_prange(builder: ir.IRBuilder) -> bool:
+    """Whether the code that is being written is the body of a loop that Numba has made parallel."""
+    return "numba_parfor_gufunc" in builder.function.name
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def start_catching(_: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        if is_in_prange(builder):
+            raised = context.call_conv._get_excinfo_argument(builder.function)
+            builder.store(builder.inttoptr(_WORD(_NOTHING_RAISED), callconv.excinfo_ptr_t), raised)
+            context.call_conv.set_try_status(builder)
+
+    return types.void(), emit
+
+
+def _emit_defer(context: Any, builder: ir.IRBuilder, description: ir.Value, cell: ir.Value) -> None:
+    """End a thread's part of the loop, and leave the exception in the cell if it is the first."""
+    with builder.if_then(cgutils.is_null(builder, description)):  # object mode has set Python's own error
+        context.call_conv.return_exc(builder)
+    address = builder.ptrtoint(description, _WORD)
+    outcome = builder.cmpxchg(builder.inttoptr(cell, _WORD.as_pointer()), _WORD(0), address, "acq_rel", "acquire")
     with builder.if_then(builder.not_(builder.extract_value(outcome, 1))):
-        context.nrt.free(builder, builder.inttoptr(description, cgutils.voidptr_t))
+        is_allocated = builder.extract_value(builder.load(description), callconv.ALLOC_FLAG_IDX)
+        with builder.if_then(cgutils.is_not_null(builder, is_allocated)):
+            context.nrt.free(builder, builder.bitcast(description, cgutils.voidptr_t))
     context.call_conv.return_native_none(builder)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def defer_caught(_: Any, cell: Any) -> Any:
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        if is_in_prange(builder):
+            description = context.call_conv.check_try_status(builder).excinfo
+            context.call_conv.unset_try_status(builder)
+            has_raised = builder.icmp_unsigned("!=", builder.ptrtoint(description, _WORD), _WORD(_NOTHING_RAISED))
+            with cgutils.if_unlikely(builder, has_raised):
+                with builder.if_then(builder.not_(context.call_conv.check_try_status(builder).in_try)):
+                    _emit_defer(context, builder, description, args[0])
+                emit_raise(context, builder, builder.ptrtoint(description, _WORD))  # for the user's own `try`
+
+    return types.void(types.int64), emit
 
 
 @intrinsic  # type: ignore[untyped-decorator]

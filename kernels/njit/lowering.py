@@ -34,12 +34,8 @@ def signature_of(function: Callable[..., Any], positional: Sequence[Any], keywor
     check_callable(function)
     if not detached.IS_SUPPORTED:
         raise TypingError("hotloop's operations can be called from @njit code only on Linux and macOS")
-    names = [name for name in keywords if name != errors.CELL]
-    kinds = [*positional, *map(keywords.get, names)]
-    arguments = Arguments(function, kinds, names)
-    if errors.CELL in keywords:
-        names, kinds = [*names, errors.CELL], [*kinds, types.int64]
-    names = [*(f"positional_{i}" for i in range(len(positional))), *names]
+    kinds, names = [*positional, *keywords.values()], [*(f"positional_{i}" for i in range(len(positional))), *keywords]
+    arguments = Arguments(function, kinds, [*keywords])
     parameters = _Parameters([inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names])
     parameters.arguments, parameters.results = arguments, results_of(arguments)
     return signature(parameters.results.type, *kinds).replace(pysig=parameters)
@@ -130,10 +126,9 @@ def _result_words(kind: Any) -> int:
 
 def emit_call(context: Any, builder: ir.IRBuilder, typed: Any, given: Sequence[ir.Value]) -> ir.Value:
     arguments, results, gateway = typed.pysig.arguments, typed.pysig.results, sites.gateway()
-    is_in_prange = "numba_parfor_gufunc" in builder.function.name
-    defers_errors = is_in_prange and errors.CELL in typed.pysig.parameters
+    site = sites.Site(arguments, results, errors.is_in_prange(builder))
     call = _Call(context, builder, arguments, given)
-    call.store(call.key, SITE, _WORD(sites.number_of(sites.Site(arguments, results, is_in_prange, defers_errors))))
+    call.store(call.key, SITE, _WORD(sites.number_of(site)))
     count = sum(map(_result_words, results.new))
     words = cgutils.alloca_once(builder, _WORD, max(count, 1))
     # Numba knows of an address that is added so, and then keeps the function out of its disk cache.
@@ -142,9 +137,6 @@ def emit_call(context: Any, builder: ir.IRBuilder, typed: Any, given: Sequence[i
     passed = state, call.key, _WORD(arguments.key_words), call.values, words
     error = builder.call(builder.bitcast(enter, kind.as_pointer()), passed)
     with cgutils.if_unlikely(builder, cgutils.is_not_null(builder, error)):
-        if defers_errors:
-            errors.emit_defer(context, builder, error, given[-1])
-        else:
-            call.store(words, 0, *[_WORD(0)] * count)  # within a `try`, the results are null arrays
-            errors.emit_raise(context, builder, error)
+        call.store(words, 0, *[_WORD(0)] * count)  # within a `try`, the results are null arrays
+        errors.emit_raise(context, builder, error)
     return call.result(results, words)

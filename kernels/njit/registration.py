@@ -52,6 +52,33 @@ def _lower_call(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return lowering.emit_call(context, builder, signature, values)
 
 
+def _is_operation(callee: Any) -> bool:
+    if inspect.ismethod(callee):
+        return isinstance(callee.__self__, kernel)
+    return inspect.isfunction(callee) and callee in _OPERATIONS
+
+
+def _may_call_operation(callee: Any) -> bool:
+    """Whether this is an operation, or an `@njit` function that names one, directly or through others."""
+    if isinstance(callee, Dispatcher) and callee.targetoptions.get("inline", "never") != "never":
+        return False  # its statements will replace the call, and must not run on after an exception
+    found, seen = [callee], set()
+    for value in found:
+        if _is_operation(value) or isinstance(value, kernel):
+            return True
+        if isinstance(value, Dispatcher) and value not in seen:
+            seen.add(value)
+            function, names = value.py_func, value.py_func.__code__.co_names
+            named = [function.__globals__.get(name) for name in names]
+            with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+                named += [cell.cell_contents for cell in function.__closure__ or ()]
+            for part in named:
+                if inspect.ismodule(part):
+                    named += [vars(part).get(name) for name in names if all(vars(part).get(name) is not v for v in named)]
+            found += named
+    return False
+
+
 def _typeof_constant(value: Any, context: Any) -> ConstantType | None:
     """As an argument from Python, each such object would be compiled for, and then kept for good."""
     return ConstantType(value) if context.purpose is Purpose.constant else None
@@ -76,8 +103,8 @@ lower_getattr(ConstantType, "launch")(lambda context, *_: context.get_dummy_valu
 class _PrepareCalls(Rewrite):  # type: ignore[misc]
     """Changes, in place, a function that calls an operation. It leaves all others as they are.
 
-    A formula among the arguments becomes a `Constant`, since Numba has no type for a plain function. And the calls in
-    a `prange` loop get a cell for their exception, which is raised after the loop, since Numba's threads would lose it.
+    A formula among the arguments becomes a `Constant`, since Numba has no type for a plain function. And `prange`
+    loops get what `errors` needs to raise their calls' exceptions.
     """
 
     def __init__(self, state: Any) -> None:
@@ -90,12 +117,11 @@ class _PrepareCalls(Rewrite):  # type: ignore[misc]
             for block in function.blocks.values():
                 for assignment in block.find_insts(ir.Assign):
                     self._assignments.setdefault(assignment.target.name, []).append(assignment)
-            if calls := [*self._calls(function.blocks, self._is_operation)]:
-                for call in calls:
-                    for argument in (*call.args, *dict(call.kws).values()):
-                        self._keep_formula(argument)
-                if self._is_parallel and not function.func_id.is_generator:
-                    self._defer_errors()
+            for call in [*self._calls(function.blocks, _is_operation)]:
+                for argument in (*call.args, *dict(call.kws).values()):
+                    self._keep_formula(argument)
+            if self._is_parallel and not function.func_id.is_generator:
+                self._prepare_loops()
         return False
 
     def _origin(self, variable: Any) -> Any:
@@ -116,12 +142,6 @@ class _PrepareCalls(Rewrite):  # type: ignore[misc]
             owner = self._global(value.value)
             return getattr(owner, value.attr, None) if inspect.ismodule(owner) or isinstance(owner, kernel) else None
         return None
-
-    @staticmethod
-    def _is_operation(callee: Any) -> bool:
-        if inspect.ismethod(callee):
-            return isinstance(callee.__self__, kernel)
-        return inspect.isfunction(callee) and callee in _OPERATIONS
 
     def _calls(self, labels: Iterable[int], is_wanted: Callable[[Any], bool]) -> Iterator[Any]:
         for label in labels:
@@ -151,19 +171,22 @@ class _PrepareCalls(Rewrite):  # type: ignore[misc]
                 needs = ir.Global("needs", Constant(self._function.infer_constant(keywords["needs"])), block.loc)
                 call.kws = [*(keywords | {"needs": self._insert(block, len(self._function.arg_names), needs)}).items()]
 
-    def _defer_errors(self) -> None:
+    def _prepare_loops(self) -> None:
         blocks, cell = self._function.blocks, None
         loops = analysis.compute_cfg_from_blocks(blocks).loops().values()
         parallel = [loop for loop in loops if any(self._calls(loop.entries, lambda callee: callee is prange))]
         for loop in parallel:
-            calls = [*self._calls(loop.body, self._is_operation)]
+            calls = [(label, call) for label in loop.body for call in self._calls([label], _may_call_operation)]
             if not calls or any(other is not loop and loop.header in other.body for other in parallel):
                 continue
             if cell is None:
                 cell = self._insert_call(blocks[min(blocks)], len(self._function.arg_names), errors.new_cell)
-            for call in calls:
-                self._keep_needs(call)
-                call.kws = [*dict(call.kws).items(), (errors.CELL, cell)]
+            for label, call in calls:
+                if _is_operation(self._global(call.func)):
+                    self._keep_needs(call)
+                position = next(i for i, line in enumerate(blocks[label].body) if getattr(line, "value", None) is call)
+                self._insert_call(blocks[label], position + 1, errors.defer_caught, cell)
+                self._insert_call(blocks[label], position, errors.start_catching)
             for label in loop.exits:
                 self._insert_call(blocks[label], 0, errors.raise_from_cell, cell)
 

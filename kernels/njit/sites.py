@@ -4,8 +4,6 @@ import contextlib
 import ctypes
 import functools
 import logging
-import sys
-import traceback
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,7 +32,6 @@ class Site(NamedTuple):
     arguments: Arguments
     results: Results
     is_in_prange: bool
-    defers_errors: bool
 
     def publish(self, key: list[int], values: list[int]) -> None:
         made_at, planner, jobs = settings.changes.value, DetachedPlanner(self.arguments), None
@@ -80,9 +77,6 @@ def _in_python(key_at: int, values_at: int, results_at: int, is_missing: int) ->
                 words = site.call(key, values)
                 ctypes.memmove(results_at, np.array(words, np.int64).tobytes(), 8 * len(words))
     except BaseException as error:  # which must not reach ctypes: the caller would go on without its results
-        if sys._getframe().f_back is None and not site.defers_errors:  # Numba's own threads drop exceptions
-            print("Exception on a thread that cannot raise it:", file=sys.stderr)
-            traceback.print_exception(error, limit=0)
         return errors.described(error)
     return 0
 

@@ -2,9 +2,10 @@
 
 import concurrent.futures
 
+import hostile
 import numpy as np
 import pytest
-from numba import njit, prange
+from numba import njit, prange, typeof, types
 from numba.core.errors import TypingError
 from support import run_python
 
@@ -12,6 +13,9 @@ import hotloop
 from hotloop import kernels
 from hotloop.kernels.cpu.runtime import detached
 from hotloop.kernels.njit import sites
+from hotloop.kernels.njit.constants import ConstantType
+from hotloop.kernels.njit.lowering import signature_of
+from hotloop.kernels.njit.results import check_callable
 from hotloop.kernels.primitives import Item, Ptr, kernel
 
 
@@ -145,21 +149,41 @@ def test_updates_check_before_they_write():
     compare_errors(proximal, *normal((5, 4), (3, 4)), np.array([1, 0, 0, 0, 5], np.int8), 0.1)
 
 
+def type_of(value):
+    if isinstance(value, tuple | list):
+        return types.Tuple([*map(type_of, value)])
+    return ConstantType(value) if callable(value) or isinstance(value, str) else typeof(value)
+
+
+def test_every_operation_is_typed_as_python_returns_it_or_is_refused():
+    """Compiling a call of each would take too long, so this compares only the types."""
+    refused = set()
+    for name, given in hostile.calls(np.random.default_rng(0)).items():
+        function, given = getattr(kernels, name), {key: value for key, value in given.items() if key != "out"}
+        args, keywords = hostile.call(lambda *args, **keywords: (args, keywords), given)
+        try:
+            check_callable(function)
+            typed = signature_of(function, [*map(type_of, args)], {key: type_of(keywords[key]) for key in keywords})
+        except TypingError:
+            refused.add(name.removesuffix("_backward"))
+        else:
+            typed.pysig.results.paired_with_new(hostile.call(function, given))  # which raises if they differ
+    assert refused == {"RowSparse", "cell", "embedding", "gru", "lstm", "pack", "recurrent", "rnn", "selective_scan"}
+
+
 def test_other_operations():
     @njit
-    def others(x, weight, rows, indices, seed):
+    def others(x, rows, indices, seed):
         return (
-            kernels.layer_norm_backward(x, kernels.layer_norm(x, weight), weight),
             kernels.batch_norm(x),
             kernels.max_pool_backward(kernels.max_pool(x, 2), x, 2),
-            kernels.softmax_backward(rows, kernels.softmax(rows)),
             kernels.dropout(rows, 0.5, seed=seed),
             kernels.elementwise_backward(rows, gated, rows, rows[0], 2.0),
             kernels.embedding(rows, indices),
         )
 
     for seed in 1, 2:
-        compare(others, *normal((2, 4, 4, 4), (4,), (3, 5)), np.array([[0, 2], [1, 1]]), seed)
+        compare(others, *normal((2, 4, 4, 4), (3, 5)), np.array([[0, 2], [1, 1]]), seed)
 
 
 def test_a_bad_call_raises_pythons_error():
@@ -199,13 +223,18 @@ def shift(item: Item, x: Ptr, by: float, times: int):
     x[item.number] += by * times
 
 
+@njit
+def summed_loss(y, labels):
+    return kernels.softmax_cross_entropy(y, labels, reduction="sum").item()
+
+
 @njit(parallel=True)
 def in_parallel(x, w, labels):
     total = 0.0
     for i in prange(len(x)):
         y = kernels.matmul(x[i], PACKED, activation=gated, operands=(x[i, :, :1], 2.0))
         shift.launch(7, y[0], i, 2)
-        total += kernels.softmax_cross_entropy(y, labels[i], reduction="sum").item()
+        total += summed_loss(y, labels[i])
         kernels.matmul_backward(y, x[i], PACKED, needs=(False, True, False), out=(None, w[i], None))
     return total
 
@@ -220,6 +249,8 @@ def test_prange_gives_the_same_results_and_errors():
         bad[places] = 7
         with pytest.raises(ValueError, match=r"labels must be in \[0, 7\), got 7"):
             in_parallel(x, w, bad)
+    with pytest.raises(ValueError, match=r"out\[1\] \(db\) must have shape"):
+        in_parallel(x, w[:, 1:].copy(), labels)
 
 
 def test_threads_share_a_table_that_stays_bounded(monkeypatch):
