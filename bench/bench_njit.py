@@ -1,13 +1,15 @@
-"""What a call from `@njit` code costs. Each time includes a tiny kernel, and so is an upper bound."""
+"""What a call from `@njit` code costs, on tiny arrays: in all, and with an empty kernel in place of each of its own."""
 
 import functools
+import timeit
 
 import numpy as np
 import pytest
 from numba import njit
 
+import hotloop
 from hotloop import kernels
-from hotloop.bench import timing
+from hotloop.kernels.cpu.runtime.launcher import Kernel
 from hotloop.kernels.primitives import Item, Ptr, kernel
 
 CALLS = 1000
@@ -17,6 +19,11 @@ PACKED = kernels.pack(np.ones((4, 4), "f4"))
 @kernel
 def fill(item: Item, x: Ptr, value: float):
     x[item.number] = value
+
+
+@Kernel
+def idle(item: Item) -> None:
+    pass
 
 
 # Each takes the call's number, three matrices, images, filters and class numbers.
@@ -50,16 +57,23 @@ def repeated(call):
     return loop
 
 
-@pytest.mark.benchmark(max_time=0.1, min_rounds=5)
+def call_seconds(run):
+    return min(timeit.repeat(run, number=1, repeat=20)) / CALLS
+
+
+@pytest.mark.benchmark(max_time=0.05, min_rounds=5)
 @pytest.mark.parametrize("case", CASES)
-def test_a_call_from_njit(benchmark, case, capsys):
+def test_a_call_from_njit(benchmark, case, capsys, monkeypatch):
     arrays = *np.ones((3, 4, 4), "f4"), np.ones((1, 2, 2, 2), "f4"), np.ones((2, 2, 3, 3), "f4"), np.arange(4)
-    loops = {"njit": njit(repeated(njit(CASES[case]))), "Python": repeated(CASES[case])}
-    contenders = {name: functools.partial(loop, *arrays) for name, loop in loops.items()}
-    for run in contenders.values():
-        run()
-    compiled, interpreted = (seconds / CALLS for seconds in timing.best_times(contenders, 0.2).values())
-    benchmark.extra_info.update(call_seconds=compiled, python_call_seconds=interpreted)
+    compiled = functools.partial(njit(repeated(njit(CASES[case]))), *arrays)
+    whole, in_python = call_seconds(compiled), call_seconds(functools.partial(repeated(CASES[case]), *arrays))
+    benchmark(compiled)
+
+    address = idle.address(np.dtype("f4"))
+    monkeypatch.setattr(Kernel, "address_for", lambda *_: address)
+    hotloop.set_num_threads(hotloop.get_num_threads())  # which makes compiled code plan again
+    beyond = call_seconds(compiled)
+    benchmark.extra_info.update(call_seconds=whole, beyond_kernels_seconds=beyond, python_call_seconds=in_python)
     with capsys.disabled():
-        print(f"\n{case}: {compiled * 1e6:.2f} us from @njit, {interpreted * 1e6:.2f} us from Python", end="")
-    benchmark(contenders["njit"])
+        times = f"{whole * 1e6:.2f} us, of which {beyond * 1e6:.2f} us beyond its kernels"
+        print(f"\n{case}: {times}; from Python {in_python * 1e6:.2f} us", end="")

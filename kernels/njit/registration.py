@@ -74,7 +74,9 @@ def _may_call_operation(callee: Any) -> bool:
                 named += [cell.cell_contents for cell in function.__closure__ or ()]
             for part in named:
                 if inspect.ismodule(part):
-                    named += [vars(part).get(name) for name in names if all(vars(part).get(name) is not v for v in named)]
+                    named += [
+                        vars(part).get(name) for name in names if all(vars(part).get(name) is not v for v in named)
+                    ]
             found += named
     return False
 
