@@ -17,7 +17,10 @@ def by_name(bits):
 
 
 def kernel_tests_at(bits, left_out):
-    chosen = ["-k", f"not {left_out}", "--most-cases=10"] if left_out else []
+    # Of the narrow tests, which compile every kernel again, the sample has those of the conversions and the copies.
+    chosen = (
+        ["-k", f"not {left_out} and (not test_narrow or test_narrow_elementwise)", "--most-cases=5"] if left_out else []
+    )
     code = f"""
         import pytest
         from hotloop.kernels.cpu.jit import target
@@ -33,7 +36,7 @@ def test_kernel_tests_pass_at_the_other_widths(request):
     left_out = (None, None) if request.config.getoption("every_case") else ("float32", "float64")
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for report in pool.map(kernel_tests_at, [bits for bits in CPUS if bits != target.VECTOR_BITS], left_out):
-            assert int(re.search(r"(\d+) passed", report)[1]) > 500
+            assert int(re.search(r"(\d+) passed", report)[1]) > 300
 
 
 @pytest.mark.parametrize(("bits", "register", "sums"), [(256, "ymm", 12), (512, "zmm", 24)])
