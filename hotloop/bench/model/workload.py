@@ -27,22 +27,36 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(nest) if isinstance(leaf, Tensor)]
 
 
+class _Input:
+    """Among a model's arguments, the place of the tensor with this number."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def _filled(template: Any, tensors: Sequence[Tensor]) -> Any:
+    """Arguments with tensors in their places. `pytree` would add tens of microseconds to each call."""
+    if isinstance(template, _Input):
+        return tensors[template.number]
+    if isinstance(template, dict):
+        return {key: _filled(part, tensors) for key, part in template.items()}
+    if isinstance(template, tuple | list):
+        parts = [_filled(part, tensors) for part in template]
+        return type(template)(*parts) if hasattr(template, "_fields") else type(template)(parts)
+    return template
+
+
 class Flat(nn.Module):  # type: ignore[misc]
     """A model that takes the tensors among its arguments in a row, and gives those among its results as a tuple."""
 
     def __init__(self, model: nn.Module, arguments: Arguments) -> None:
         super().__init__()
-        leaves, self.structure = pytree.tree_flatten(arguments)
-        self.model = model
-        self.places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        self.constants = [None if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self.model, numbers = model, itertools.count()
+        self.args, self.kwargs = pytree.tree_map_only(Tensor, lambda _: _Input(next(numbers)), arguments)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        leaves = [*self.constants]
-        for place, tensor in zip(self.places, tensors, strict=True):
-            leaves[place] = tensor
-        args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        return tuple(tensors_in(self.model(*args, **kwargs)))
+        result = self.model(*_filled(self.args, tensors), **_filled(self.kwargs, tensors))
+        return (result,) if isinstance(result, Tensor) else tuple(tensors_in(result))
 
 
 def cast(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
