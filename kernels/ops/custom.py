@@ -26,6 +26,7 @@ from .dispatch import plan_for, planned
 
 _MOST = 1 << 40  # items in a phase, or bytes
 _PHASES = 4
+_DENSE, _WRITEABLE = 0x101, 0x400  # among NumPy's flags: row-major and aligned; writeable
 _MOST_PARAMETERS = launcher.MOST_JOB_WORDS - launcher.JOB_HEAD - 1
 _COPIED_AS = {1: dtypes.INT8, 4: dtypes.FLOAT32, 8: dtypes.FLOAT64}  # by item size: the copy kernel keeps the bits
 
@@ -182,7 +183,7 @@ class kernel:
         """The dtype in which a launch computes, and its arguments as the kernel gets them."""
         pairs = zip(self._parameters, args, strict=True)
         checked = {p.name: _array(p, value) if p.is_pointer else _number(p.name, p.kind, value) for p, value in pairs}
-        reals = {name: checked[name].dtype for name in self._kernel.pointers if checked[name] is not None}
+        reals = {name: array.dtype for name in self._kernel.pointers if (array := checked[name]) is not None}
         return _computing_dtype(reals), list(checked.values())
 
     def _add_step(
@@ -196,6 +197,34 @@ class kernel:
         most = threads.MOST_THREADS if planner_of(counts) else min(max(counts), threads.MOST_THREADS)
         schedule.work = most * THREAD_WORK * is_threaded
         self._kernel.add_step(dtype, schedule, *arguments, (*counts, *[0] * (_PHASES + 1 - len(counts))))
+
+    def _ran_without_shapes(self, items: Any, is_threaded: bool, scratch: int, shared: int, args: Any) -> bool:
+        """Run a launch on NumPy's row-major arrays, with one plan for all shapes. Returns False for any other launch.
+
+        Only an array's address reaches a kernel, except in the debug mode, where its size does too.
+        """
+        counts = (items,) if type(items) is int else items
+        key = [self, is_threaded, scratch, shared, len(counts)]
+        for value in (*counts, *args):
+            if (kind := type(value)) is np.ndarray and (flags := value.flags.num) & _DENSE == _DENSE:
+                key += value.dtype, flags & _WRITEABLE
+            elif kind is int or value is None or isinstance(value, float | np.number):
+                key.append(kind)
+            else:
+                return False
+        if type(self._kernel) is not CustomKernel or type(scratch) is not int or type(shared) is not int:
+            return False
+
+        def describe(planner: Planner) -> None:
+            slots = [(planner.given(), value) for value in (*counts, *args)]
+            given = [
+                planner.like(slot, v) if type(v) is np.ndarray else None if v is None else Scalar(slot, type(v))
+                for slot, v in slots
+            ]
+            self._add_step(tuple(given[: len(counts)]), is_threaded, scratch, shared, given[len(counts) :])
+
+        plan_for(tuple(key), None, describe).run([*counts, *args])
+        return True
 
     def launch(self, items: int | Sequence[int], *args: Any, scratch: int = 0, shared: int = 0) -> None:
         """Run the function once for each `item.number` below `items`, on all threads, in the arrays' dtype.
@@ -212,7 +241,8 @@ class kernel:
             items = _counts(items)
             is_threaded = any(isinstance(count, Scalar) or count > 1 for count in items)
         try:
-            self._operation(items, is_threaded, scratch, shared, *args)
+            if not self._ran_without_shapes(items, is_threaded, scratch, shared, args):
+                self._operation(items, is_threaded, scratch, shared, *args)
         except OverflowError:  # which the runner raises before any item has run
             for parameter, value in zip(self._parameters, args, strict=True):
                 if not parameter.is_pointer:

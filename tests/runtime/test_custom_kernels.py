@@ -28,12 +28,12 @@ def scale(item: Item, x: Read[Ptr], bias: Read[Ptr] | None, y: Ptr, factor: floa
         y[i] += bias[i]
 
 
-def test_numbers_and_items_change_without_a_new_plan():
+def test_numbers_items_and_shapes_change_without_a_new_plan():
     x, y = np.arange(40, dtype=np.float32), np.zeros(40, np.float32)
     scale.launch(2, x, None, y, 1.0, 0)
     count = len(plans._values)
     for items in 3, 17, 40:
-        scale.launch(items, x, None, y, items / 2, items)
+        scale.launch(items, x[:items], None, y, items / 2, items)
         assert y.tolist() == [i * items / 2 + items if i < items else 0 for i in range(40)]
     assert len(plans._values) == count
 
@@ -106,7 +106,7 @@ def test_the_functions_of_math_and_numpy_take_scalars():
     def functions(item: Item, x: Read[Ptr], y: Ptr, n: int) -> None:
         y[0], y[1], y[2], y[3] = math.sqrt(x[0]), np.exp(x[0]), math.log(n), tanh(x[0])
         y[4], y[5], y[6] = math.erf(x[0]), np.sin(x[0]), math.pow(x[0], 1.5)
-        y[7], y[8], y[9], y[10] = math.log2(n + 5), np.arctan(x[0]), math.tan(x[0]), math.floor(-x[0])
+        y[7], y[8], y[9], y[10] = math.log2(n + 5), np.arctan(x[0]), math.tan(x[0]), math.ceil(-2 * (x + n - 3)[0])
 
     functions.launch(1, np.array([0.7]), y := np.zeros(11), 3)
     expected = math.sqrt(0.7), math.exp(0.7), math.log(3), tanh(0.7), math.erf(0.7), math.sin(0.7), 0.7**1.5
@@ -216,6 +216,9 @@ def again(n):
 def checked(n):
     assert n  # in checked
 @njit
+def misspelt(n):
+    return n.sise  # in misspelt
+@njit
 def gamma(value):
     return math.gamma(value)
 @p.kernel
@@ -248,6 +251,9 @@ def refused(item: p.Item, x: p.Read[p.Ptr], y: p.Ptr, n: int) -> None:
         ("y[0] = x[0, 1]", "one integer"),
         ("y[0] = 1 if p.load(x) > 0 else 0", r"Use `where\("),
         ("for _ in range(n): n += p.load(x)", "`n` must keep one type.*splat"),
+        ("y[0] = x.shape[0]", "no `shape`.*pass its sizes"),
+        ("p.store(y, max(p.load(x), 0))", "`max` cannot take.*maximum"),
+        ("misspelt(n)  # see misspelt", "Unknown attribute 'sise'"),
         ("return n", "returns nothing"),
         ("x[n] = 1", "may write to `x`"),
         ("p.store_first((y if n else x) + n, p.load(y), n)", "may write to `x`"),

@@ -20,8 +20,9 @@ from hotloop.kernels.cpu.runtime.launcher import Item, Kernel
 from . import inspection
 from .lowering import Lowerer
 from .refusals import Place
-from .snapshot import PUBLIC_MODULE, Snapshot
+from .snapshot import Snapshot
 
+_PUBLIC_MODULE = "hotloop.kernels.primitives"  # its imports reach all that a kernel uses without naming it
 _LOADED: dict[str, int] = {}  # addresses by symbol, since a kernel that is defined again may be the same as before
 
 
@@ -55,7 +56,7 @@ class CustomKernel(Kernel):
             return None
         kinds = [(parameter.kind.__name__, parameter.is_read) for parameter in self.declared]
         facts = fingerprint, kinds, variant, for_library, sys.version, np.__version__, *TOOLCHAIN
-        return disk_cache.entry(f"hotloop_{self._stem}", PUBLIC_MODULE, *facts)
+        return disk_cache.entry(f"hotloop_{self._stem}", _PUBLIC_MODULE, *facts)
 
     def symbol(self, variant: Variant) -> str:
         """A stored kernel's symbol is the name of its entry, and so is the same in every process."""

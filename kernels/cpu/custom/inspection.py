@@ -18,13 +18,15 @@ _VALUE = re.compile(f"%{_NAME}")
 _DEFINITION = re.compile(rf"\s*(%{_NAME}) = (\w+) (.*)")
 _CALL = re.compile(rf"\bcall [^@]*@({_NAME})\((.*)")
 _MARKER = re.compile(r"@hotloop_line_(\d+)_([0-9a-f]*)\(")
-_PASSING_ON = "bitcast", "extractelement", "extractvalue", "freeze", "insertelement", "insertvalue", "inttoptr"
-_PASSING_ON += "phi", "ptrtoint", "select", "shufflevector"
+_PASSING_ON = (
+    "bitcast", "extractelement", "extractvalue", "freeze", "insertelement", "insertvalue", "inttoptr", "phi",
+    "ptrtoint", "select", "shufflevector",
+)  # fmt: skip
 _READING = re.compile(r"llvm\.(masked\.(load|gather)|prefetch|assume|umin|umax)|llvm\.x86\..*gather")
 # Of the routines that the primitives call, the parameters that are only read.
 _READ_BY_ROUTINES = "a", "a_columns", "a_rows", "c_rows", "packed", "source"
 # The functions of numbers in C's library, which Python itself has loaded.
-_LIBM = re.compile(r"(a?(sin|cos|tan)h?|atan2|cbrt|erfc|exp2?|fmod|hypot|log(2|10)?|pow)f?")
+_LIBM = re.compile(r"(a?(sin|cos|tan)h?|atan2|cbrt|ceil|erfc|exp2?|floor|fmod|hypot|log(2|10)?|pow|rint|trunc)f?")
 
 
 def marker(place: Place) -> str:

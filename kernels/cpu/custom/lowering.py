@@ -28,7 +28,7 @@ from hotloop.kernels.cpu.primitives.lanewise import NUMBERS
 from . import refusals
 from .inspection import marker
 from .refusals import Place
-from .snapshot import Snapshot, public_name
+from .snapshot import Snapshot, primitive_name
 
 _CARRIED = re.compile(r"<<(\(.*?\))>>")
 _RAISED = re.compile(r"specific error:\s+\w+: (?!Failed in|No implementation)(.*)")  # in Numba's list of candidates
@@ -51,10 +51,14 @@ def _refused_call(function: Any, args: Any, options: Any, error: Exception | Non
     text = _COLOURS.sub("", str(error or ""))
     if error and _CARRIED.search(text):
         return error
-    if "NRT" in text:
+    if refusals.other_error(text) is refusals.ALLOCATION:
         return _carrier(refusals.ALLOCATION)
+    if isinstance(function, types.Dispatcher) and (loc := getattr(error, "loc", None)):  # inside an `@njit` helper
+        is_there = loc.filename == function.dispatcher.py_func.__code__.co_filename
+        return _carrier(refusals.other_error(text), Place(loc.filename, loc.line) if is_there else None)
     callee = getattr(function, "typing_key", None) or getattr(function, "dispatcher", function)
-    name = public_name(callee) or getattr(callee, "__name__", str(callee))
+    callee = next((f for f in (min, max) if lowering.TYPING.resolve_value_type(f) == function), callee)
+    name = primitive_name(callee) or getattr(callee, "__name__", str(callee))
     if isinstance(error, errors.NumbaError):
         said = _RAISED.findall(text)
         failure = said[-1] if said and not str(getattr(callee, "__module__", "")).startswith("_operator") else ""

@@ -18,6 +18,7 @@ NESTED = "a kernel cannot hold a function or a comprehension. Write a loop, or a
 IMPORT = "a kernel cannot import. Import outside it"
 RECURSION = "an `@inline` helper cannot call itself. Write a loop"
 _CONSTANT = "a number that is written out or a global integer, but no argument and no result of arithmetic"
+_NO_SHAPE = "A kernel gets only the address of an array: pass its sizes as `int` arguments"
 _SIGNS = {
     "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**", "neg": "-",
     "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "invert": "~",
@@ -41,6 +42,8 @@ def unusable(name: str, value: Any) -> str:
     """The reason for a global that Numba has no type for."""
     if not callable(value):
         return f"a kernel cannot read `{name}`, a {type(value).__name__}. Make it a number, a tuple or an array"
+    if getattr(value, "__module__", None) == "hotloop.kernels.math":
+        return f"a kernel cannot call `{name}`, which is for formulas. Make a function of it with `formula`, outside"
     return f"a kernel cannot call `{name}`. Decorate a helper with `@inline`, or use a function of docs/primitives.md"
 
 
@@ -64,14 +67,20 @@ def wrong_call(name: str, args: Sequence[types.Type], keywords: Sequence[str], f
     refused = f"{subject} cannot take ({', '.join(str(types.unliteral(arg)) for arg in args)})"
     if keywords:
         return f"`{name}` takes no keyword arguments, got `{keywords[0]}=`. Pass them all by position"
+    if name in ("min", "max") and any(isinstance(arg, VectorType) for arg in args):
+        return f"{refused}. Use `{name}imum(a, b)` or `lane_{name}(v)`"
     if "literal_value" in failure:
         return f"`{name}` needs sizes that are constants: each {_CONSTANT}"
+    if re.search(r"positional argument|Signature mismatch|required argument", failure):
+        return f"{refused}, which is the wrong number of arguments. Pass one for each of its parameters"
     if failure:
         return f"{refused}: {failure}"
     if len({arg for arg in args if isinstance(arg, VectorType)}) > 1:
         return f"{refused}. Vectors of different types do not mix: make all with `load` or `splat` from a `Ptr`"
     if name in ("bool", "truth", "not_") and isinstance(args[0], MaskType | VectorType):
         return "`if`, `and`, `or` and `not` cannot take a vector or a mask. Use `where(mask, a, b)`, `&` and `|`"
+    if name == "len":
+        return f"{refused}. {_NO_SHAPE}"
     if name == "setitem" and isinstance(args[-1], VectorType):
         return f"{refused}. Use `store(x + i, vector)`"
     if name in ("getitem", "setitem"):
@@ -81,7 +90,7 @@ def wrong_call(name: str, args: Sequence[types.Type], keywords: Sequence[str], f
 
 def other_error(text: str) -> str:
     """The reason for any other error of Numba's, from its message."""
-    if "NRT" in text:
+    if "NRT" in text or "Only accept returning of array" in text:
         return ALLOCATION
     if found := re.search(r"Cannot unify (.*?) and (.*?) for '(.*?)'", text):
         first, second = (re.sub(r"Literal\[(\w+)\]\(.*?\)", r"\1", kind) for kind in found.groups()[:2])
@@ -89,6 +98,8 @@ def other_error(text: str) -> str:
         is_register = any(kind.startswith(("Vec", "Tile")) for kind in (first, second))
         remedy = "Start a vector with `splat(x, 0)`, or use two names" if is_register else "Use two names or branches"
         return f"{subject} must keep one type, but it is both {first} and {second}. {remedy}"
+    if found := re.search(r"Unknown attribute '(\w+)' of type Ptr", text):
+        return f"a pointer has no `{found[1]}`. {_NO_SHAPE}"
     if re.search(r"No conversion from .* to none", text):
         return "a kernel returns nothing. Write its results through a pointer"
     lines = (line.strip() for line in text.splitlines())

@@ -6,12 +6,11 @@ has seen them before. So the code cannot depend on anything else, and an entry o
 
 import builtins
 import dis
-import functools
 import hashlib
-import importlib
 import math
 import operator
 import struct
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,11 +22,10 @@ from numba.core.typing.templates import builtin_registry
 
 from hotloop.kernels.core import disk_cache
 from hotloop.kernels.cpu.jit.compiler import INLINED
+from hotloop.kernels.cpu.primitives import functions
 
 from . import refusals
 from .refusals import Place
-
-PUBLIC_MODULE = "hotloop.kernels.primitives"
 
 _LIBRARIES = builtins, math, operator, np, numba
 _MOST_FROZEN_BYTES = 10**6  # Numba puts the address of a larger array into the code
@@ -35,8 +33,14 @@ _ALLOCATING = "array", "arange", "empty", "empty_like", "full", "full_like", "on
 _ALLOCATORS = {id(value) for value in (list, dict, set, *(getattr(np, name) for name in _ALLOCATING))}
 _REFUSED = {"RAISE_VARARGS": refusals.RAISE, "MAKE_FUNCTION": refusals.NESTED, "IMPORT_NAME": refusals.IMPORT}
 _REFUSED |= dict.fromkeys(["BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_SET"], refusals.ALLOCATION)
-# The functions of `math` and NumPy that stand for the primitive of the same name.
 _ELEMENTARY = "cos", "erf", "exp", "expm1", "fma", "log", "log1p", "maximum", "minimum", "power", "sin", "sqrt", "tanh"
+# The primitive that a kernel calls in place of a function of `math` or NumPy, by that function's identity.
+_REPLACEMENTS = {
+    id(getattr(library, name)): getattr(functions, name)
+    for library in (math, np)
+    for name in _ELEMENTARY
+    if hasattr(library, name)
+}
 _MISSING = object()
 
 
@@ -88,27 +92,10 @@ def _through_modules(function: Any, reading: Reading) -> tuple[str, Any]:
     return ".".join(reading.path[:taken]), value
 
 
-@functools.cache
-def _public_names() -> dict[int, str]:
-    """The name of each primitive, by its identity."""
-    module = importlib.import_module(PUBLIC_MODULE)
-    values = {name: getattr(module, name) for name in module.__all__}
-    return {id(value): name for name, value in values.items() if callable(value) and _is_ours(value)}
-
-
-def public_name(value: Any) -> str | None:
-    """The name of a primitive, which may also be given by the definition that Numba knows it by."""
-    module = importlib.import_module(PUBLIC_MODULE)
-    values = ((name, getattr(module, name)) for name in module.__all__)
-    return next((name for name, known in values if value is known or value is getattr(known, "_defn", known)), None)
-
-
-@functools.cache
-def _replacements() -> dict[int, Any]:
-    """The primitive that a kernel calls in place of a function of `math` or NumPy, by that function's identity."""
-    module = importlib.import_module(PUBLIC_MODULE)
-    pairs = ((library, name) for library in (math, np) for name in _ELEMENTARY if hasattr(library, name))
-    return {id(getattr(library, name)): getattr(module, name) for library, name in pairs}
+def primitive_name(value: Any) -> str | None:
+    """The name that one of our functions has in its module, or None if it is not ours or was made by a call."""
+    names = vars(sys.modules[value.__module__]).items() if callable(value) and _is_ours(value) else ()
+    return next((name for name, known in names if known is value), None)
 
 
 def _is_ours(value: Any) -> bool:
@@ -184,7 +171,7 @@ class Snapshot:
                 raise reading.place.refusal(refusals.unusable(name, value))
             if any(value is caller for caller in self._open[1:]):
                 raise reading.place.refusal(refusals.RECURSION)
-            if id(value) not in _replacements():
+            if id(value) not in _REPLACEMENTS:
                 self.named.append((name, value, reading.place))
 
     def _fill(self, function: Any, copy: Any, is_inlined: bool) -> None:
@@ -218,7 +205,7 @@ class Snapshot:
 
     def _value(self, value: Any) -> Any:
         """Add a value to the fingerprint, and return its copy, or the value itself if that cannot change."""
-        value, kind = _replacements().get(id(value), value), type(value)
+        value, kind = _REPLACEMENTS.get(id(value), value), type(value)
         if kind in (bool, int, str, bytes, types.NoneType, types.EllipsisType):
             self._mark(value)
         elif kind in (float, complex):
@@ -234,7 +221,9 @@ class Snapshot:
             self._mark(value.co_code, value.co_exceptiontable, value.co_flags, value.co_names, value.co_varnames)
             self._mark(value.co_cellvars, value.co_freevars, value.co_argcount, value.co_kwonlyargcount)
             self._value(value.co_consts)
-        elif name := _public_names().get(id(value)) or _library_name(value):
+        elif name := primitive_name(value):
+            self._mark("primitive", disk_cache.entry(name, value.__module__))
+        elif name := _library_name(value):
             self._mark("function", name)
             self._is_complete &= id(value) not in self._overloaded
         elif _is_ours(value) and isinstance(source := getattr(value, "source", None), str):  # made by `formula`

@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from hotloop.kernels.core.dtypes import DType
 
@@ -97,6 +97,18 @@ def _is_none(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Val
     return cgutils.is_null(builder, args[0])
 
 
+def _register_subtraction(op: Any) -> None:
+    def typer(pointer: types.Type, offset: types.Type) -> Any:
+        is_pointer = isinstance(pointer, PointerType | NarrowPointerType)
+        return pointer(pointer, types.int64) if is_pointer and isinstance(offset, types.Integer) else None
+
+    type_callable(op)(lambda context: typer)
+    for kind in PointerType, NarrowPointerType:
+        lower_builtin(op, kind, types.int64)(lambda c, b, s, args: b.gep(args[0], [b.neg(args[1])]))
+
+
+_register_subtraction(operator.sub)
+_register_subtraction(operator.isub)
 register_model(BoolsType)(models.PointerModel)
 lower_builtin(operator.getitem, BoolsType, types.Integer)(_read_boolean)
 lower_builtin(operator.setitem, BoolsType, types.Integer, types.Any)(_write_boolean)
