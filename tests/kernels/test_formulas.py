@@ -17,8 +17,7 @@ FORMULAS = {
         x**3 + (x * x + 1) ** -2 + (x * x + 1) ** 0.5 + (x * x + 0.5) ** 1.3 + 2**x + (x * x + 1) ** (x / 4)
     ),
     "exponentials": lambda f, x: f.exp(x) + f.expm1(x) + f.log(x * x + 1) + f.log1p(x * x) + f.sqrt(x * x + 1),
-    "waves": lambda f, x: f.sin(3 * x) * f.cos(x),
-    "gates": lambda f, x: f.tanh(x) * f.sigmoid(x) + f.erf(x) + f.sign(x),
+    "gates": lambda f, x: f.tanh(x) * f.sigmoid(x) + f.erf(x) + f.sign(x) + f.cos(x),
     "pieces": lambda f, x: f.clip(x, -0.5, 1) + f.relu(x) + f.maximum(x, x * x) + f.minimum(x, -x * x),
     "masks": lambda f, x: f.where((x > 0) & ~(x >= 1) | (x < -2), x * x, 0.25) + (x <= 0.5) * x,
 }
@@ -54,6 +53,15 @@ def test_edges(function, x, values, slopes, dtype):
     np.testing.assert_array_equal(
         [kernels.activate(x, function), kernels.activate_backward(np.ones_like(x), x, function).dx], [values, slopes]
     )
+
+
+def test_the_sine_and_its_derivative_are_accurate_for_all_angles(dtype):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    sizes = np.concatenate([np.exp2(rng.uniform(-9, info.maxexp - 0.01, 2000)), np.arange(999) ** 3 * np.pi / 2])
+    x = np.append(sizes * rng.choice([-1, 1], sizes.size), [info.max, np.inf, np.nan]).astype(dtype)
+    ours = kernels.activate(x, m.sin), kernels.activate_backward(np.ones_like(x), x, m.sin).dx
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(ours, [np.sin(x.astype(float)), np.cos(x.astype(float))], rtol=4 * info.eps)
 
 
 def test_a_captured_constant_counts_also_when_it_changes(dtype):

@@ -49,10 +49,10 @@ _TWO_BY_LN2_HIGH, _TWO_BY_LN2_LOW = 2955 / 1024, -0.00035210572207318528
 
 @inline
 def log(x: Vec) -> Vec:
-    is_small, correction = x < by_dtype(x, _LEAST_NORMAL_32, _LEAST_NORMAL_64), splat(x, 0.0)
+    is_small = x < by_dtype(x, _LEAST_NORMAL_32, _LEAST_NORMAL_64)
     if any_lane(is_small):
-        x, correction = where(is_small, x * _LIFT, x), where(is_small, _LOG_LIFT, correction)
-    return vmath.log(x) - correction
+        return vmath.log(where(is_small, x * _LIFT, x)) - where(is_small, _LOG_LIFT, splat(x, 0.0))
+    return vmath.log(x)
 
 
 @inline

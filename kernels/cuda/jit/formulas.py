@@ -9,16 +9,18 @@ from hotloop.kernels.formulas import tracing
 from hotloop.kernels.formulas.tracing import Real
 
 from .intrinsics import Quad, Value, at_least, at_most, cast, fma, library, where
+from .trigonometry import cos, sin
 
-_FROM_LIBDEVICE = "copysign", "cos", "exp", "expm1", "log", "log1p", "sin", "sqrt", "tanh"
 _NAMES: dict[str, Any] = {
-    **{name: functools.partial(library, name) for name in _FROM_LIBDEVICE},
+    **{name: functools.partial(library, name) for name in ("copysign", "exp", "expm1", "log", "log1p", "sqrt", "tanh")},
     "at_least": at_least,
     "at_most": at_most,
+    "cos": cos,
     "fma": fma,
     "gaussian": lambda x: library("exp", x * x * -0.5),
     "normal_cdf": functools.partial(library, "normcdf"),
     "sigmoid": lambda x: 1.0 / (1.0 + library("exp", -x)),
+    "sin": sin,
     "splat": lambda like, number: cast(number, like.type),
     "where": where,
     "inf": math.inf,

@@ -128,6 +128,11 @@ def i32(x: Any) -> Value:
     return cast(x, I32)
 
 
+def bits_of(x: Value) -> Value:
+    """A real's bits, as an integer of its size."""
+    return Value(_b().bitcast(x.ir, I32 if x.type == F32 else I64))
+
+
 def _alike(*values: Any) -> list[ir.Value]:
     kinds = [value.type for value in values if isinstance(value, Value)]
     kind = max(kinds, key=lambda kind: getattr(kind, "width", 99))
