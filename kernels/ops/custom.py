@@ -3,6 +3,7 @@
 import functools
 import inspect
 import numbers
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -149,12 +150,33 @@ def _computing_dtype(reals: dict[str, DType]) -> DType:
     return dtype
 
 
-class kernel:
-    """Decorates `function(item: Item, ...)`, whose other parameters are annotated as pointers, `int` or `float`."""
+def _kernel_class(debug: bool) -> type[CustomKernel]:
+    setting = os.environ.get("HOTLOOP_DEBUG") or "0"
+    if setting not in ("0", "1"):
+        raise ValueError(f"HOTLOOP_DEBUG must be 0 or 1, got {setting!r}")
+    if not isinstance(debug, bool | np.bool_):
+        raise TypeError(f"debug must be True or False, got {debug!r}")
+    if not debug and setting == "0":
+        return CustomKernel
+    from hotloop.kernels.cpu.debugging.compiling import DebugKernel
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    return DebugKernel
+
+
+class kernel:
+    """Decorates `function(item: Item, ...)`, whose other parameters are annotated as pointers, `int` or `float`.
+
+    With `@kernel(debug=True)`, or if `HOTLOOP_DEBUG` is 1, each access is checked against its array's bounds, and the
+    function may `print`.
+    """
+
+    def __new__(cls, function: Callable[..., None] | None = None, *, debug: bool = False) -> Any:
+        return functools.partial(cls, debug=debug) if function is None else super().__new__(cls)
+
+    def __init__(self, function: Callable[..., None] | None = None, *, debug: bool = False) -> None:
+        assert function is not None
         self._parameters = _parameters(function)
-        self._kernel = CustomKernel(function, self._parameters)
+        self._kernel = _kernel_class(debug)(function, self._parameters)
         self.__doc__ = function.__doc__
 
     @functools.cached_property
@@ -177,7 +199,7 @@ class kernel:
         )
         pairs = zip(names, self._parameters, strict=True)
         launch.written = [name for name, p in pairs if p.is_pointer and not p.is_read]  # type: ignore[attr-defined]
-        return planned("counts", *numeric)(launch)
+        return self._kernel.watched(planned("counts", *numeric)(launch))
 
     def _checked(self, args: Sequence[Any]) -> tuple[DType, list[Any]]:
         """The dtype in which a launch computes, and its arguments as the kernel gets them."""

@@ -62,6 +62,10 @@ class CustomKernel(Kernel):
         """A stored kernel's symbol is the name of its entry, and so is the same in every process."""
         return (self.cache_entry(variant) or super().symbol(variant)).replace("-", "_")
 
+    def watched(self, operation: Callable[..., None]) -> Callable[..., None]:
+        """What `launch` calls for the operation that runs this kernel. The debug mode wraps it."""
+        return operation
+
     def _load(self, variant: Variant) -> int:
         if (symbol := self.symbol(variant)) not in _LOADED:
             _LOADED[symbol] = super()._load(variant)
@@ -83,10 +87,13 @@ class CustomKernel(Kernel):
                 vars(self).pop(name, None)
             raise
 
+    def _read_parameters(self) -> dict[int, str]:
+        """The names of the parameters that `inspection` must find no store through, by their numbers."""
+        return {number: parameter.name for number, parameter in enumerate(self.declared) if parameter.is_read}
+
     def _inspected(self, variant: Variant) -> llvm.ModuleRef:
         """The optimised module, unless it has a fault. Only then is it compiled again, to find the line."""
-        read = {number: parameter.name for number, parameter in enumerate(self.declared) if parameter.is_read}
-        module = super()._optimised(variant)
+        read, module = self._read_parameters(), super()._optimised(variant)
         if (fault := inspection.first_fault(module, self.symbol(variant), read)) is None:
             return module
         self._marks_lines = True

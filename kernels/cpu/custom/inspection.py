@@ -13,11 +13,11 @@ from hotloop.kernels.cpu.jit.compiler import LIBC, ROUTINES
 from . import refusals
 from .refusals import Place
 
-_NAME = r'(?:"[^"]*"|[-\w$.]+)'
-_VALUE = re.compile(f"%{_NAME}")
-_DEFINITION = re.compile(rf"\s*(%{_NAME}) = (\w+) (.*)")
-_CALL = re.compile(rf"\bcall [^@]*@({_NAME})\((.*)")
-_MARKER = re.compile(r"@hotloop_line_(\d+)_([0-9a-f]*)\(")
+NAME = r'(?:"[^"]*"|[-\w$.]+)'
+_VALUE = re.compile(f"%{NAME}")
+_DEFINITION = re.compile(rf"\s*(%{NAME}) = (\w+) (.*)")
+_CALL = re.compile(rf"\bcall [^@]*@({NAME})\((.*)")
+MARKER = re.compile(r"@hotloop_line_(\d+)_([0-9a-f]*)\(")
 _PASSING_ON = (
     "bitcast", "extractelement", "extractvalue", "freeze", "insertelement", "insertvalue", "inttoptr", "phi",
     "ptrtoint", "select", "shufflevector",
@@ -34,7 +34,7 @@ def marker(place: Place) -> str:
     return f"hotloop_line_{place.line}_{place.file.encode(errors='replace').hex()}"
 
 
-def _arguments(text: str) -> list[str]:
+def call_arguments(text: str) -> list[str]:
     """The arguments in the text after a call's opening parenthesis."""
     found, depth = [""], 0
     for token in re.findall(r'"[^"]*"|.', text):
@@ -56,7 +56,7 @@ def _derived(lines: list[str], words: str, number: int) -> set[str]:
     places |= set() if number else {words}
     found = {name for name, op, rest in definitions if op == "load" and places.intersection(_VALUE.findall(rest))}
     sources = {
-        name: _VALUE.findall(_arguments(rest)[1] if op == "getelementptr" else rest)
+        name: _VALUE.findall(call_arguments(rest)[1] if op == "getelementptr" else rest)
         for name, op, rest in definitions
         if op == "getelementptr" or op in _PASSING_ON
     }
@@ -84,9 +84,9 @@ def _may_write(module: llvm.ModuleRef, line: str, pointers: set[str]) -> bool:
     if call := _CALL.search(line):
         return not all(
             pointers.isdisjoint(_VALUE.findall(argument)) or _only_reads(module, call[1].strip('"'), position)
-            for position, argument in enumerate(_arguments(call[2]))
+            for position, argument in enumerate(call_arguments(call[2]))
         )
-    return re.match(rf"\s*(%{_NAME} = )?(store|atomicrmw|cmpxchg|(tail )?call) ", line) is not None
+    return re.match(rf"\s*(%{NAME} = )?(store|atomicrmw|cmpxchg|(tail )?call) ", line) is not None
 
 
 def _outside_functions(module: llvm.ModuleRef, line: str, seen: set[str]) -> Iterator[str]:
@@ -111,7 +111,7 @@ def first_fault(module: llvm.ModuleRef, symbol: str, read: Mapping[int, str]) ->
     pointers = {name: _derived(lines, words, number) for number, name in read.items()}
     place, seen = None, set[str]()
     for line in lines:
-        if marked := _MARKER.search(line):
+        if marked := MARKER.search(line):
             place = Place(bytes.fromhex(marked[2]).decode(), int(marked[1]))
         elif outside := next(_outside_functions(module, line, seen), None):
             return refusals.library_call(outside), place

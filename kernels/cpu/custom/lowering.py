@@ -94,7 +94,7 @@ class _Typing(lowering.Typing):
         return cpu_target.typing_context.resolve_getattr(kind, name)
 
 
-class _Lower(lowering.Lower):
+class RefusingLower(lowering.Lower):
     def lower_binop(self, result: types.Type, expr: Any, op: Any) -> ir.Value:
         """A power of numbers is the primitive's, since Numba's calls libm unless the exponent is a whole constant."""
         base, exponent = kinds = self.fndesc.calltypes[expr].args
@@ -113,13 +113,13 @@ class _Lower(lowering.Lower):
             raise _carrier(reason, place) from None
 
 
-class _MarkingLower(_Lower):
+class MarkingLower(RefusingLower):
     def lower_inst(self, inst: Any) -> None:
         call_llvm(self.builder, marker(Place(inst.loc.filename, inst.loc.line)), ir.VoidType())
         super().lower_inst(inst)
 
 
-def _pipeline(lower: type[_Lower]) -> type[lowering.Lean]:
+def pipeline(lower: type[RefusingLower]) -> type[lowering.Lean]:
     @register_pass(mutates_CFG=False, analysis_only=False)
     class Lowering(typed_passes.NativeLowering):  # type: ignore[misc]
         _name, lowering_class = f"hotloop_custom{lower.__name__}", lower
@@ -130,14 +130,16 @@ def _pipeline(lower: type[_Lower]) -> type[lowering.Lean]:
     return Pipeline
 
 
-_TYPING, _PLAIN, _MARKING = _Typing(), _pipeline(_Lower), _pipeline(_MarkingLower)
+_TYPING = _Typing()
 
 
 class Lowerer:
     """Lowers the functions of one snapshot."""
 
+    pipelines = pipeline(RefusingLower), pipeline(MarkingLower)  # without and with the markers of lines
+
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self._pipeline = snapshot, _PLAIN
+        self._snapshot, self._pipeline = snapshot, self.pipelines[0]
         self._lower = functools.cache(self._lowered)
         for helper in snapshot.helpers:
             register_inline(helper, self._lower)
@@ -152,7 +154,7 @@ class Lowerer:
 
     def kernel(self, signature: Any, marks_lines: bool) -> Any:
         """Lower the kernel, or refuse it. With `marks_lines`, a call of a `marker` precedes each of its steps."""
-        self._pipeline, function = _MARKING if marks_lines else _PLAIN, self._snapshot.function
+        self._pipeline, function = self.pipelines[marks_lines], self._snapshot.function
         cpu_target.target_context.refresh()
         for name, value, place in self._snapshot.named:
             try:

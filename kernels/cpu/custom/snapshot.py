@@ -132,6 +132,8 @@ def _is_named_tuple(kind: Any) -> bool:
 class Snapshot:
     """The copy of a kernel's `function`. It refuses what the bytecode alone shows a kernel cannot do."""
 
+    allows_print = False
+
     def __init__(self, function: Callable[..., None]) -> None:
         self.helpers: list[Callable[..., Any]] = []  # the copies of `@inline` functions, which Numba must be told of
         self.signatures: list[tuple[CPUDispatcher, list[Any]]] = []  # of the `@njit` functions that declare theirs
@@ -165,7 +167,7 @@ class Snapshot:
             name, value = _through_modules(function, reading)
             if value is _MISSING:
                 raise reading.place.refusal(refusals.undefined(name))
-            if value is print or id(value) in _ALLOCATORS:
+            if (value is print and not self.allows_print) or id(value) in _ALLOCATORS:
                 raise reading.place.refusal(refusals.PRINT if value is print else refusals.ALLOCATION)
             if isinstance(value, list | dict | set):
                 raise reading.place.refusal(refusals.unusable(name, value))
