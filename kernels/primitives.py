@@ -1,6 +1,6 @@
 """The primitives of our CPU kernels, for writing your own. See docs/primitives.md.
 
-Only `kernel` is called from Python. The rest is for the code inside one, where no bounds are checked.
+Only `kernel` is called from Python. The rest is for the code inside one, where only the debug mode checks bounds.
 """
 
 from .cpu.jit.compiler import inline

@@ -1,6 +1,7 @@
 """The debug mode of a user's kernel: what it catches, what its errors say, and that it changes no result."""
 
 import inspect
+import math
 import re
 from pathlib import Path
 
@@ -266,6 +267,17 @@ def test_the_variable_turns_it_on_and_the_tutorials_kernels_give_the_same_bits(m
     monkeypatch.setenv("HOTLOOP_DEBUG", "yes")
     with pytest.raises(ValueError, match="HOTLOOP_DEBUG must be 0 or 1"):
         kernel(totals)
+
+
+def test_functions_give_the_same_bits():
+    def functions(item: Item, x: Ptr, y: Ptr) -> None:
+        i = item.number
+        y[i] = p.lane_sum(p.sin(p.load_first(x + i, 2) * 1e20)) + x[i] ** x[i + 1] + math.tan(x[i])
+
+    x, results = np.random.default_rng(0).random(51), np.empty((2, 50))
+    for debug, y in zip((False, True), results, strict=True):
+        kernel(functions, debug=debug).launch(50, x, y)
+    assert results[0].tobytes() == results[1].tobytes()
 
 
 def test_a_launch_from_njit_code_is_checked():

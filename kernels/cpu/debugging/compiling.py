@@ -101,7 +101,9 @@ class _HelperCompiler(compiler.Compiler):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
         self.state.library = _HelperLibrary(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
         [manager] = super().define_pipelines()
-        manager.passes = [(_HelperLowering if p is typed_passes.NativeLowering else p, text) for p, text in manager.passes]
+        manager.passes = [
+            (_HelperLowering if p is typed_passes.NativeLowering else p, text) for p, text in manager.passes
+        ]
         manager.finalize()
         return [manager]
 

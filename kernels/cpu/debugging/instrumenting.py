@@ -1,6 +1,6 @@
 """Putting a check before each access to memory in LLVM's text. Working there, it needs to know none of the primitives.
 
-The text must not have been optimised unless it has no lines to name, since the optimiser drops and moves accesses.
+A user's functions come here before they are optimised, since the optimiser drops accesses and moves them between lines.
 """
 
 import itertools

@@ -45,7 +45,6 @@ def _formatter(kind: types.Type) -> _Formatter:
     raise refusal("each value", "a string, a number, a boolean, a vector, a mask or a tile", kind)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 def _print_in_python(call: int, addresses: Any) -> None:
     try:
         print(*(formatter(addresses[i]) for i, formatter in enumerate(_calls[call])))
@@ -53,11 +52,16 @@ def _print_in_python(call: int, addresses: Any) -> None:
         watch.stop(error)
 
 
+_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))(_print_in_python)
+
+
 def _emit_address(context: Any, builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> ir.Value:
     """Put a value on the stack, as its formatter reads it."""
     if kind == types.unicode_type:
         text = cgutils.create_struct_proxy(kind)(context, builder, value)
-        value = cgutils.pack_array(builder, [builder.ptrtoint(text.data, I64), text.length, builder.zext(text.kind, I64)])
+        value = cgutils.pack_array(
+            builder, [builder.ptrtoint(text.data, I64), text.length, builder.zext(text.kind, I64)]
+        )
     elif isinstance(kind, MaskType):
         value = builder.zext(value, ir.VectorType(I8, kind.llvm.count))
     elif isinstance(kind, types.Boolean):
@@ -72,7 +76,7 @@ def _definition(_: Any, *values: Any) -> Definition:
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
         addresses = [_emit_address(context, builder, *pair) for pair in zip(kinds, args, strict=True)]
         table = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, addresses, I64))
-        callback = I64(ctypes.cast(_print_in_python, ctypes.c_void_p).value)
+        callback = I64(ctypes.cast(_CALLBACK, ctypes.c_void_p).value)
         signature = ir.FunctionType(ir.VoidType(), [I64, table.type])
         builder.call(builder.inttoptr(callback, signature.as_pointer()), [I64(len(_calls)), table])
         _calls.append(formatters)

@@ -108,7 +108,8 @@ def _access(state: Ints, address: int, size: int, is_write: int) -> int:
     return spare
 
 
-BEGIN_ITEM, BEGIN_STEP, END_FUNCTION, ACCESS = map(Routine, (_begin_item, _begin_step, _end_function, _access))
+BEGIN_ITEM, BEGIN_STEP = Routine(_begin_item), Routine(_begin_step)
+END_FUNCTION, ACCESS = Routine(_end_function), Routine(_access)
 
 
 def number_of(place: Place) -> int:
