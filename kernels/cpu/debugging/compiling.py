@@ -24,9 +24,8 @@ from hotloop.kernels.cpu.jit.lowering import _Library
 from hotloop.kernels.cpu.jit.memory import I64
 from hotloop.kernels.cpu.runtime.launcher import Schedule
 
-from . import watch
+from . import printing, watch
 from .instrumenting import instrumented
-from .printing import print_values
 
 _SCHEDULE_WORDS = 5  # at the start of the table that is a step's last argument; the bounds follow them
 _ROUTINE_CALL = re.compile(r"(\bcall void) @(hotloop_\w+)\(")
@@ -112,7 +111,7 @@ class _DebugSnapshot(Snapshot):
     allows_print = True
 
     def _value(self, value: Any) -> Any:
-        return print_values if value is print else super()._value(value)
+        return printing.print if value is print else super()._value(value)
 
     def _helper(self, helper: Any) -> Any:
         if isinstance(copy := super()._helper(helper), CPUDispatcher):

@@ -1,5 +1,6 @@
 """`print` in a kernel, which hands each value to Python by its address."""
 
+import builtins
 import ctypes
 import functools
 from collections.abc import Callable
@@ -47,7 +48,7 @@ def _formatter(kind: types.Type) -> _Formatter:
 
 def _print_in_python(call: int, addresses: Any) -> None:
     try:
-        print(*(formatter(addresses[i]) for i, formatter in enumerate(_calls[call])))
+        builtins.print(*(formatter(addresses[i]) for i, formatter in enumerate(_calls[call])))
     except BaseException as error:  # such as an interrupt, which ctypes would swallow
         watch.stop(error)
 
@@ -69,7 +70,9 @@ def _emit_address(context: Any, builder: ir.IRBuilder, kind: types.Type, value: 
     return builder.ptrtoint(cgutils.alloca_once_value(builder, value), I64)
 
 
-def _definition(_: Any, *values: Any) -> Definition:
+@primitive
+def print(_: Any, *values: Any) -> Definition:
+    """What a kernel calls in place of Python's `print`."""
     kinds = [*map(types.unliteral, values)]
     formatters = [*map(_formatter, kinds)]
 
@@ -83,7 +86,3 @@ def _definition(_: Any, *values: Any) -> Definition:
         return context.get_dummy_value()
 
     return starred((types.none(*kinds), emit))
-
-
-_definition.__name__ = "print"  # for refusals
-print_values = primitive(_definition)
