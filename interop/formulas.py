@@ -3,26 +3,39 @@
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+import types
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hotloop.kernels.core import checks
 from hotloop.kernels.formulas import activations, epilogue, tracing
 from hotloop.kernels.formulas.captures import remembered
 from hotloop.kernels.formulas.tracing import Value, substituted
+from hotloop.kernels.ops.elementwise import check_formula
 
 _AS_IN_NUMPY = "cos", "exp", "expm1", "log", "log1p", "sin", "sqrt", "tanh", "where"
-_registered: dict[str, Callable[..., Value]] = {}
+_registered: dict[str, Any] = {}
 
 
 @remembered
 def _register(argument: str, formula: Callable[..., Any], operands: int) -> str:
-    """Keep a copy of the formula as it is now, so that a later change to a variable that it reads spoils no name."""
     if operands:
         epilogue.formula_source(formula, operands)
     else:
         activations.checked_activation(formula, argument)
-    *inputs, dy = tracing.arguments(2 + operands)
+    return _frozen(formula, 1 + operands)
+
+
+@remembered
+def name_of_elementwise(formula: Callable[..., Any], operands: int) -> str:
+    """The name of a formula that `kernels.elementwise` takes with so many operands."""
+    check_formula(formula, operands)
+    return _frozen(formula, operands)
+
+
+def _frozen(formula: Callable[..., Any], count: int) -> str:
+    """Keep a copy of the formula as it is now, so that a later change to a variable that it reads spoils no name."""
+    *inputs, dy = tracing.arguments(count + 1)
     y = tracing.real(formula(*inputs))
     gradients = tracing.vjp([y], [dy], inputs)
 
@@ -34,8 +47,13 @@ def _register(argument: str, formula: Callable[..., Any], operands: int) -> str:
 
         return tracing.redefined(substituted(y, given), *zip(values, map(slope, gradients), strict=True))
 
-    name = f"formula {hashlib.sha256(tracing.source([y, *gradients], {}).encode()).hexdigest()[:24]}"
-    _registered.setdefault(name, frozen)
+    return registered(tracing.source([y, *gradients], {}), frozen)
+
+
+def registered(identity: str, formula: Any) -> str:
+    """Keep a formula that cannot change, under a name that is made from a text which identifies it."""
+    name = f"formula {hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+    _registered.setdefault(name, formula)
     return name
 
 
@@ -51,7 +69,7 @@ def name_of(activation: Any, operands: int = 0, argument: str = "activation") ->
 
 
 def named(name: str) -> Any:
-    """The `activation` that an operation takes for a name that `name_of` gave."""
+    """The `activation` or the `formula` that an operation takes for a name that was given here."""
     return _registered.get(name, name)
 
 
@@ -64,7 +82,7 @@ class Evaluator:
 
     def __init__(self, library: Any, **functions: Callable[..., Any]) -> None:
         """`library` has NumPy's element-wise functions. `functions` are `sigmoid`, `normal_cdf` and `splat`."""
-        self._library, where = library, library.where
+        self.library, where = library, library.where
         self._names = {
             **{name: getattr(library, name) for name in _AS_IN_NUMPY},
             "abs": lambda x: where(x <= 0, 0.0 - x, x),
@@ -85,12 +103,17 @@ class Evaluator:
         exec(source, names)
         return names["formula"]
 
+    def with_names(self, source: str, names: Mapping[str, Any]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+        """`compiled(source)`, for a source that also calls these functions."""
+        function = self.compiled(source)
+        return types.FunctionType(function.__code__, {**function.__globals__, **names})
+
     def activated(self, name: str, z: Any, *operands: Any) -> Any:
         """The activation or the formula with this name, applied to z and the operands."""
         if name == "identity":
             return z
         (y,) = self.compiled(_source(name, len(operands)))((z, *operands))
-        return y if y.shape == z.shape else self._library.broadcast_to(y, z.shape)
+        return y if y.shape == z.shape else self.library.broadcast_to(y, z.shape)
 
 
 @functools.lru_cache(maxsize=256)

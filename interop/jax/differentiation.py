@@ -114,8 +114,7 @@ def _arranged(call: Call, names: Iterable[str], views: Iterable[Any]) -> list[An
 
 def _kernel_arguments(call: Call, arrays: Sequence[Any], training: bool) -> dict[str, Any]:
     options = json.loads(call.options) | ({"training": training} if call.operation.record.takes("training") else {})
-    if "activation" in options:
-        options["activation"] = formulas.named(options["activation"])
+    options |= {name: formulas.named(options[name]) for name in ("activation", "formula") if name in options}
     return options | call.named(_arranged(call, call.names, arrays))
 
 
@@ -135,13 +134,13 @@ def _backward_steps(operands: Sequence[Any], gradients: Sequence[Any], call: Any
 
 def _result_shapes(call: Call, arrays: Sequence[Any], training: bool) -> list[jax.ShapeDtypeStruct]:
     """The shapes of all of the forward kernel's results, by-products included."""
-    record, order = call.operation.record, call.operation.order
+    record, order, dtype = call.operation.record, call.operation.order, arrays[0].dtype
     stand_ins = [np.broadcast_to(np.zeros((), array.dtype), array.shape) for array in arrays]
     shapes = record.result_shapes(_kernel_arguments(call, stand_ins, training))
     return [
         jax.ShapeDtypeStruct(
             [shape[axis] for axis in np.argsort(order(name, len(shape)))],
-            _widened(arrays[0].dtype) if name in record.statistics else arrays[0].dtype,
+            dtypes.in_numpy(record.dtypes.get(name, _widened(dtype) if name in record.statistics else dtype)),
         )
         for name, shape in zip(record.all_results, shapes, strict=True)
     ]
@@ -324,7 +323,10 @@ def _alike_on_all_devices(arrays: Sequence[Any]) -> Sequence[Any]:
     return [jax.lax.pcast(array, tuple(axes - some), to="varying") for array, some in zip(arrays, varying, strict=True)]
 
 
-def apply(operation: Operation, arrays: Mapping[str, Any], *, saves: Sequence[str] = (), **options: Any) -> list[Any]:
+def apply(
+    operation: Operation, arrays: Mapping[str, Any], *, saves: Sequence[str] = (), with_by_products: bool = False,
+    **options: Any,
+) -> list[Any]:  # fmt: skip
     """An operation's differentiable results. The first of `arrays` has their dtype; others may be None.
 
     `saves` names results that the backward kernel can do without, but is to be given.
@@ -333,4 +335,4 @@ def apply(operation: Operation, arrays: Mapping[str, Any], *, saves: Sequence[st
     names, values = zip(*[(name, value) for name, value in pairs if value is not None], strict=True)
     options |= {name: None for name, value in pairs if value is None}
     call = Call(operation.name, names, ffi.as_json(options), (*operation.record.saved_results, *saves))
-    return _FORWARD.bind(*_alike_on_all_devices(values), call=call, training=False)
+    return _FORWARD.bind(*_alike_on_all_devices(values), call=call, training=with_by_products)

@@ -30,10 +30,14 @@ def reals(**given: Any) -> dict[str, Any]:
     return arrays
 
 
-def _number_as(like: Any, value: Any) -> Any:
-    """A number, also one that jit has traced, as an array with the dtype of `like`. Anything else stays as it is."""
-    is_number = isinstance(value, int | float | np.integer | np.floating) or getattr(value, "weak_type", False)
-    return jnp.asarray(value, jnp.result_type(like)) if is_number else value
+def is_number(value: Any) -> bool:
+    """Whether a value is a number, also one that jit has traced."""
+    return isinstance(value, int | float | np.integer | np.floating) or getattr(value, "weak_type", False)
+
+
+def number_as(like: Any, value: Any) -> Any:
+    """A number as an array with the dtype of `like`. Anything else stays as it is."""
+    return jnp.asarray(value, jnp.result_type(like)) if is_number(value) else value
 
 
 def _convolve(
@@ -42,7 +46,7 @@ def _convolve(
 ) -> jax.Array:  # fmt: skip
     if not isinstance(operands, tuple | list):
         raise TypeError("operands must be a tuple of arrays and numbers, such as (skip,); got a single value")
-    named = {f"operands[{index}]": _number_as(x, operand) for index, operand in enumerate(operands)}
+    named = {f"operands[{index}]": number_as(x, operand) for index, operand in enumerate(operands)}
     x, w, bias, *operands = reals(x=x, w=w, bias=bias, **named).values()
     geometry.spatial_rank(x, w)
     for argument, operand in zip(named, operands, strict=True):
@@ -88,7 +92,7 @@ def huber_loss(
     reduction: str = "mean_by_nonzero_weight_count",
 ) -> jax.Array:  # fmt: skip
     """`kernels.huber_loss`, which has gradients for all three arrays."""
-    arrays = reals(predictions=predictions, labels=labels, weights=_number_as(predictions, weights))
+    arrays = reals(predictions=predictions, labels=labels, weights=number_as(predictions, weights))
     return apply(definitions.HUBER_LOSS, arrays, delta=checks.scalar("delta", delta), reduction=reduction)[0]
 
 

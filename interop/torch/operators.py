@@ -64,7 +64,7 @@ class Linear(Operator):
         return (2,)
 
 
-def _as_number(view: Any) -> Scalar:
+def as_number(view: Any) -> Scalar:
     return Scalar(view.slot.planner.prepare(float, view), float)
 
 
@@ -90,7 +90,7 @@ class Fused(Operator):
         product, operands = self._parts(args)
         record, arguments = self._product.operation(*product)
         if isinstance(x := args[0], View):  # beside 16 bits, a number has come as a float32 tensor without axes
-            operands = tuple([view if view.dtype == x.dtype else _as_number(view) for view in operands])
+            operands = tuple([view if view.dtype == x.dtype else as_number(view) for view in operands])
         return record, {**arguments, "activation": formulas.named(args[-1]), "operands": operands}
 
     def first_result(self, shape: Shape, *args: Any) -> Tensor:

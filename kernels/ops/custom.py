@@ -97,7 +97,7 @@ def _number(name: str, kind: type, value: Any) -> Any:
     return kind(value)
 
 
-def _row_major(array: Array) -> Array:
+def row_major(array: Array) -> Array:
     """The view itself, or else an aligned, row-major copy."""
     if not array.flags.aligned:
         return converted(np.ndarray.copy, array, array.dtype)
@@ -127,7 +127,7 @@ def _array(parameter: Parameter, value: Any) -> Array | None:
     elif array.dtype != (needed := pointers.DTYPES[parameter.kind]):
         raise TypeError(f"{name} must be {needed}, got {dtypes.described(array.dtype)}")
     if parameter.is_read:
-        return _row_major(array)
+        return row_major(array)
     remedy = f"If the kernel only reads it, annotate it `Read[{parameter.kind.__name__}]`"
     if not (array.flags.c_contiguous and array.flags.aligned):
         got = f"shape {array.shape} with strides {array.strides}" if array.flags.aligned else "an unaligned one"

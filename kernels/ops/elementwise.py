@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hotloop.kernels.core import checks, layout
 from hotloop.kernels.core.checks import Array, Shape, Tensor
 from hotloop.kernels.formulas import tracing
@@ -35,10 +33,16 @@ def check_formula(formula: Formula, count: int) -> bool:
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
-    try:
-        return shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(f"the operands must broadcast together, got shapes {', '.join(map(str, shapes))}") from None
+    """The shape to which these broadcast. Unlike NumPy's function, it takes symbolic sizes."""
+    common = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, length in enumerate(shape, len(common) - len(shape)):
+            if common[axis] == 1:
+                common[axis] = length
+            elif length != 1 and length != common[axis]:
+                listed = ", ".join([str(tuple(shape)) for shape in shapes])
+                raise ValueError(f"the operands must broadcast together, got shapes {listed}")
+    return tuple(common)
 
 
 def checked_operands(given: Sequence[Tensor | float]) -> tuple[dict[str, Any], Shape, Array]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hotloop.kernels.core import geometry
-from hotloop.kernels.core.checks import Shape
+from hotloop.kernels.core.checks import DType, Shape
 from hotloop.kernels.formulas.losses import ElementLoss
 
 from . import activation as _activation
@@ -69,6 +69,7 @@ class Record:
     results: tuple[str, ...] = ("y",)  # those that have gradients
     by_products: tuple[str, ...] = ()  # the results after those
     statistics: tuple[str, ...] = ()  # the by-products that are float32 if the operands have 16 bits
+    dtypes: Mapping[str, DType] = dataclasses.field(default_factory=dict)  # of results that are not like an operand
     # From the forward function's arguments to those of the backward function that no name in common provides.
     implied: Callable[[Named], Named] | None = None
 
