@@ -179,6 +179,7 @@ class DetachedPlanner(Planner):
 
 
 _COUNTERPARTS: dict[Any, Callable[..., Slot]] = {
+    float: lambda planner, number: planner._scalar("number", number),
     checks.integer: DetachedPlanner._integer,
     checks.number: DetachedPlanner._number,
     checks.scalar: DetachedPlanner._scalar,

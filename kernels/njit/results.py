@@ -13,6 +13,7 @@ from numba import types
 from numba.core.errors import TypingError
 
 from hotloop.kernels.core.packing import Packed
+from hotloop.kernels.formulas import rowwise
 from hotloop.kernels.ops import records, sparse, update
 from hotloop.kernels.ops.custom import kernel
 from hotloop.kernels.ops.epilogue import with_operands
@@ -114,8 +115,13 @@ def _forward(record: Record, arguments: Arguments) -> Results:
     leading = operands if record.operands[0].startswith("*") else operands[:1]
     is_row_major = record in _ROW_MAJOR or (record not in _CHOOSE_THEIR_ORDER and _is_row_major(*leading))
     parts = [_new(arguments, rank, is_row_major) for rank in ranks]
-    if isinstance(named["out"], Array):
-        parts[0] = named["out"]
+    out = named["out"] if type(named["out"]) is tuple else (named["out"],)
+    for i, given in enumerate(out[: len(parts)]):
+        if isinstance(given, Array):
+            parts[i] = given
+    if record is records.rowwise:
+        with contextlib.suppress(TypeError, ValueError):
+            return Results(parts, tuple if rowwise.traced(named["formula"], len(operands)).gives_tuple else None)
     return Results(parts, _tuple_class(record.forward) if len(parts) > 1 else None)
 
 

@@ -171,6 +171,10 @@ def test_every_operation_is_typed_as_python_returns_it_or_is_refused():
     assert refused == {"RowSparse", "cell", "embedding", "gru", "lstm", "pack", "recurrent", "rnn", "selective_scan"}
 
 
+def standardised(row, x, shift):
+    return x - row.mean(x) + shift, row.max(x)
+
+
 def test_other_operations():
     @njit
     def others(x, rows, indices, seed):
@@ -180,6 +184,7 @@ def test_other_operations():
             kernels.dropout(rows, 0.5, seed=seed),
             kernels.elementwise_backward(rows, gated, rows, rows[0], 2.0),
             kernels.embedding(rows, indices),
+            kernels.rowwise(standardised, rows, seed, out=(None, np.empty_like(rows[:, :1]))),
         )
 
     for seed in 1, 2:

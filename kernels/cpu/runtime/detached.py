@@ -7,10 +7,11 @@ released only once none can be running it. Each calling thread has a workspace, 
 
 import ctypes
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -135,6 +136,13 @@ def thread_key(destructor: Any = None) -> int:
     return key.value
 
 
+class _Kept(NamedTuple):
+    entry: np.ndarray[Any, Any]
+    nbytes: int
+    number: int  # counts the entries as they are published
+    memory: Any  # whatever the entry's addresses point into
+
+
 class Table:
     """Python's side of the table at `address`."""
 
@@ -144,8 +152,9 @@ class Table:
         functions = [c_address(libc[name]) for name in _LIBC]
         self._words[:_FIRST_PLACE] = *functions, thread_key(libc.free), thread_key(), ctypes.addressof(settings.changes)
         self.address, self.nbytes = data_address(self._words), 0
-        self._kept: dict[int, tuple[Any, int, Any]] = {}  # by place, oldest first: an entry, its bytes, and its memory
-        self._dropped: list[tuple[int, Any]] = []  # those that a thread may still be running, each after its place
+        self._kept: dict[int, _Kept] = {}  # by place, oldest first
+        self._numbers = itertools.count()
+        self._dropped: list[tuple[int, _Kept]] = []  # those that a thread may still be running, each after its place
         self._publishing = threading.Lock()
         os.register_at_fork(after_in_child=self._after_fork)
 
@@ -171,28 +180,28 @@ class Table:
             self._drop(place)
             while self._kept and self.nbytes + nbytes > MOST_BYTES:
                 self._drop(next(iter(self._kept)))
-            self._kept[place] = entry, nbytes, (jobs, noted)
+            self._kept[place] = _Kept(entry, nbytes, next(self._numbers), (jobs, noted))
             self.nbytes += nbytes
         # Releasing the lock is a memory barrier: a thread that sees the new entry sees its words, and one that has
         # seen a dropped entry is counted among its place's users.
         with self._publishing:
             if place in self._kept:
-                self._words[place + _ENTRY] = data_address(self._kept[place][0])
+                self._words[place + _ENTRY] = data_address(self._kept[place].entry)
                 self._words[place + _HASH] = hashed
             self._dropped = [(at, kept) for at, kept in self._dropped if self._words[at + _USERS]]
 
     def _choose(self, hashed: int, key: Sequence[int]) -> int:
         """The place that has this key, or else an empty one, or else the oldest of those that the key may have."""
         places = [_place(hashed, way) for way in range(_WAYS)]
-        same = [place for place in places if place in self._kept and self._kept[place][0][_KEY:].tolist() == [*key]]
+        same = [place for place in places if place in self._kept and self._kept[place].entry[_KEY:].tolist() == [*key]]
         free = same or [place for place in places if place not in self._kept]
-        return free[0] if free else next(place for place in self._kept if place in places)
+        return free[0] if free else min(places, key=lambda place: self._kept[place].number)
 
     def _drop(self, place: int) -> None:
         if (kept := self._kept.pop(place, None)) is not None:
             self._words[place + _ENTRY] = 0
             self._dropped.append((place, kept))
-            self.nbytes -= kept[1]
+            self.nbytes -= kept.nbytes
 
 
 @functools.cache
