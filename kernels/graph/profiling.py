@@ -23,7 +23,8 @@ _log = contextvars.ContextVar[Log | None]("log", default=None)
 @contextlib.contextmanager
 def profiled() -> Iterator[Log]:
     """A log, to which each run of a program adds its nodes. All cached plans are dropped, before and after."""
-    token = _log.set(log := [])
+    log: Log = []
+    token = _log.set(log)
     plans.clear()
     try:
         yield log

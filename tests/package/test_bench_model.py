@@ -64,12 +64,12 @@ def test_the_docs_inference_gives_tables_a_chart_and_progress(capsys, tmp_path):
     assert max(float(row[2][:-1]) for row in rows[1:3]) == 1
     assert all(float(row[4]) < 1e-5 for row in rows[1:6])
     assert sorted(row[:3] for row in rows[7:9]) == [
-        ["matmul", "32x256 > 32x10", "1"],
-        ["matmul + epilogue", "32x64 > 32x256", "1"],
+        ["matmul", "32x256 @ 256x10", "1"],
+        ["matmul + epilogue", "32x64 @ 64x256", "1"],
     ]
     assert (rows[10][0], rows[10][-1]) == ("cumsum", "hotloop has no kernel for it")
     assert "[5/5] frozen" in printed.err
-    assert all(text in (tmp_path / "net.svg").read_text() for text in (*names, "32x64 &gt; 32x256"))
+    assert all(text in (tmp_path / "net.svg").read_text() for text in (*names, "32x64 @ 64x256"))
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 
 
@@ -152,6 +152,20 @@ def test_gradients_are_compared_with_dropout_off_and_a_later_failure_is_reported
         monkeypatch.setattr(contenders, "accelerate", change)
         failure = failures(report(capsys, "mine.py:build --shape 2,5 --train --only torch,accelerate"))["accelerate"]
         assert failure.startswith(reason) if reason else failure is None
+
+
+def test_nested_inputs_and_results_keep_their_places(capsys):
+    write("""
+        class Nested(nn.Module):
+            def forward(self, x, state, scale):
+                return {"y": x * scale, "state": [state[0] - state[1]["h"], None]}
+
+        def build():
+            return Nested(), (torch.randn(2, 3), (torch.randn(4), {"h": torch.arange(4), "unused": torch.ones(1)}), 0.5)
+    """)
+    made = report(capsys, "mine.py:build --only torch,onnxruntime --dtype float64")
+    assert [given["shape"] for given in made["model"]["inputs"]] == [[2, 3], [4], [4], [1]]
+    assert failures(made) == {"torch": None, "onnxruntime": None}
 
 
 @pytest.mark.parametrize("mode", ["", "--train"])
@@ -240,6 +254,7 @@ def test_a_models_own_code_is_not_run(capsys, tmp_path):
         ("net.py:build --shape 2,5", "fails on inputs of shape 2,5: RuntimeError: mat1 and mat2"),
         ("net.py:with_inputs --shape 2,64 --shape 3", "--shape is given 2 times"),
         ("net.py:build --only torch --skip torch", "leave no contender"),
+        ("net.py:build --threads 5000", "--threads must be at most"),
         ("mine.py:number", "must return a torch.nn.Module, or one and its inputs; got int"),
         ("mine.py:broken", "mine.py, line 4: ModuleNotFoundError: No module named 'no_such_package'"),
         ("mine.py:plain --shape 3 --train", "--train needs a model with parameters"),

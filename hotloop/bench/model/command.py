@@ -11,6 +11,7 @@ from typing import Any
 
 from hotloop.kernels.cpu.runtime import threads
 
+from .. import limits
 from ..races import is_installed, torch
 from . import reports
 
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser, shape: Callable[[str], Any], 
     add("model", metavar="MODEL", help="a Hugging Face name or folder, or file.py:function")
     add("--shape", type=shape, action="append", default=[], help="of an input, such as 8,128; once for each input")
     add("--train", action="store_true", help="time a training step in place of inference")
-    add("--dtype", choices=("float32", "float64", "bfloat16", "float16"), default="float32", help="default: float32")
+    add("--dtype", choices=limits.DTYPES, default="float32", help="default: float32")
     add("--only", type=_names, action="extend", metavar="NAMES", help=f"some of {','.join(_CONTENDERS)}")
     add("--skip", type=_names, action="extend", metavar="NAMES", default=[], help="the contenders to leave out")
     add("--threads", type=size, help="for every contender (default: PyTorch's number)")
@@ -80,6 +81,8 @@ def run(args: argparse.Namespace, seconds: float, machine: Callable[[], Any], de
         raise ValueError("model needs torch, which `pip install 'hotloop[torch]'` brings")
     if args.tolerance is not None and not args.tolerance >= 0:
         raise ValueError(f"--tolerance must be at least 0, got {args.tolerance}")
+    if args.threads and args.threads > threads.MOST_THREADS:
+        raise ValueError(f"--threads must be at most {threads.MOST_THREADS}, got {args.threads}")
     if not (names := [name for name in _CONTENDERS if name in (args.only or _CONTENDERS) and name not in args.skip]):
         raise ValueError("--only and --skip leave no contender")
     _progress(f"loading {args.model}")

@@ -47,8 +47,8 @@ def _loaded(name: str) -> Any:
     """The model in the class that it was saved from, which has its head."""
     config = _configuration(name)
     try:
-        kind = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
-        if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+        kind: Any = getattr(transformers, (config.architectures or ["AutoModel"])[0], None)
+        if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
             kind = transformers.AutoModel
         options = {"config": config, "dtype": torch.float32, "trust_remote_code": False, "weights_only": True}
         try:  # attention is named here, since a configuration could name a kernel on the hub

@@ -88,7 +88,9 @@ def _kind(op: Any) -> str:
 
 
 def _shapes(node: Node) -> str:
-    """The shapes of a node's largest input, or else of its first, and of its first result."""
+    """The shapes of a product's factors; or else of a node's main input and, if that differs, of its first result."""
+    if isinstance(node.op, Matmul):
+        return " @ ".join(_sizes(value.shape) for value in node.inputs[:2])
     shapes: list[Shape] = [value.shape for value in node.reads] or [()]
     first = max(shapes, key=math.prod) if isinstance(node.op, Map) else shapes[0]
     result = node.outputs[0].shape
@@ -103,7 +105,7 @@ def _our_rows(log: profiling.Log, dtype: str) -> list[dict[str, Any]]:
     for (kind, shapes), group in groups.items():
         seconds = max(sum(seconds for _, seconds in group), 1e-9)  # a clock may be too coarse for a small node
         flops, moved = (sum(count(node) for node, _ in group) for count in (_flops, _moved))
-        result = timing.rated({kind: seconds}, flops, moved, "float64" if dtype == "float64" else "float32")
+        result = timing.rated({kind: seconds}, flops, moved, dtype)
         work = {"flops": flops, "bytes": moved, "rate": result.rate, "unit": result.unit, "share": result.share}
         rows.append({"node": kind, "shapes": shapes, "calls": len(group), "seconds": seconds} | work)
     return rows

@@ -78,12 +78,12 @@ def _profile(profile: Row, most: int) -> list[str]:
         return [str(row["calls"]), _milliseconds(row["seconds"]), f"{row['seconds'] / profile['seconds']:.1%}"]
 
     def rate(row: Row) -> list[str]:
-        return [f"{row['rate'] / 1e9:.0f} G{row['unit']}", f"{row['share']:.0%}"] if row["rate"] else ["", ""]
+        return [f"{row['rate'] / 1e9:.1f} G{row['unit']}", f"{row['share']:.0%}"] if row["rate"] else ["", ""]
 
     ours, theirs = (sum(row["seconds"] for row in profile[part]) for part in ("nodes", "pytorch"))
     parts = [
         f"A step of hotloop {profile['route']} by node, {_milliseconds(profile['seconds'])} ms in all: "
-        f"{_milliseconds(ours)} in our kernels, {_milliseconds(theirs)} on PyTorch, and "
+        f"{_milliseconds(ours)} in our nodes, {_milliseconds(theirs)} on PyTorch, and "
         f"{_milliseconds(profile['elsewhere_seconds'])} outside the graphs."
     ]
     if rows := [[r["node"], r["shapes"], *times(r), *rate(r)] for r in _shortened(profile["nodes"], most, "node")]:
