@@ -246,6 +246,13 @@ def test_what_cannot_be_printed_is_refused():
     with pytest.raises(TypeError, match=r"`print` cannot take .* a string, a number.*\n    print\(x\)"):
         talk.launch(1, np.zeros(1))
 
+    @kernel(debug=True)
+    def format_it(item: Item, x: Ptr) -> None:
+        print(f"item {item.number}")
+
+    with pytest.raises(TypeError, match="cannot format a string"):
+        format_it.launch(1, np.zeros(1))
+
 
 def test_the_variable_turns_it_on_and_the_tutorials_kernels_give_the_same_bits(monkeypatch):
     page = (Path(__file__).parents[2] / "docs" / "tutorial.md").read_text()

@@ -13,6 +13,7 @@ ALLOCATION = (
     "a kernel cannot allocate. Use a tuple, pass an array in, or ask `launch` for `scratch=` and use `item.scratch`"
 )
 PRINT = "a kernel cannot print, except in the debug mode: use `@kernel(debug=True)`"
+F_STRING = 'a kernel cannot format a string. In the debug mode, print the parts, as in `print("item", item.number)`'
 RAISE = "a kernel cannot raise or assert. Check before `launch`, or write a flag to an array and test that afterwards"
 NESTED = "a kernel cannot hold a function or a comprehension. Write a loop, or a helper outside it with `@inline`"
 IMPORT = "a kernel cannot import. Import outside it"

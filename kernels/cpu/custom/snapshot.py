@@ -33,6 +33,7 @@ _ALLOCATING = "array", "arange", "empty", "empty_like", "full", "full_like", "on
 _ALLOCATORS = {id(value) for value in (list, dict, set, *(getattr(np, name) for name in _ALLOCATING))}
 _REFUSED = {"RAISE_VARARGS": refusals.RAISE, "MAKE_FUNCTION": refusals.NESTED, "IMPORT_NAME": refusals.IMPORT}
 _REFUSED |= dict.fromkeys(["BUILD_MAP", "BUILD_CONST_KEY_MAP", "BUILD_SET"], refusals.ALLOCATION)
+_REFUSED["BUILD_STRING"] = refusals.F_STRING
 _ELEMENTARY = "cos", "erf", "exp", "expm1", "fma", "log", "log1p", "maximum", "minimum", "power", "sin", "sqrt", "tanh"
 # The primitive that a kernel calls in place of a function of `math` or NumPy, by that function's identity.
 _REPLACEMENTS = {
