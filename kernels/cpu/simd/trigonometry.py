@@ -1,7 +1,6 @@
 """The sine and the cosine of a vector, within 4 ulp for every finite argument, with no call into libm.
 
-An angle is first reduced to `n * pi / 2 + r`, with |r| up to about pi / 4. That subtracts `n * pi / 2` in a few exact
-pieces (Cody and Waite). Where n is too large for this, a slow path multiplies by 2 / pi in integers (Payne and Hanek).
+`formulas/angles.py` describes the method.
 """
 
 import functools
@@ -16,26 +15,13 @@ from numba.core import cgutils
 from hotloop.kernels.cpu.jit import target
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.memory import I64, call_llvm, primitive
+from hotloop.kernels.formulas import angles
+from hotloop.kernels.formulas.angles import COSINE_32, COSINE_64, PI_BITS, SINE_32, SINE_64
 
 from .vector import Vec, VectorType, by_dtype, emit_fma, horner
 
-# sin(r) / r and cos(r) as Taylor series in r**2, cut where the next term is far below an ulp.
-_SINE_32, _SINE_64, _COSINE_32, _COSINE_64 = (
-    tuple((-1) ** (k // 2) / math.factorial(k) for k in range(last % 2, last + 1, 2)) for last in (9, 17, 10, 16)
-)
-_PI_BITS = 1216  # after the binary point: enough for the largest float64, and a window beyond it
 _WINDOW_BITS = 192  # of 2 / pi that one angle is multiplied by
 _DOUBLE = ir.DoubleType()
-
-
-@functools.cache
-def _half_pi() -> int:
-    """`pi / 2 * 2**_PI_BITS`, by Machin's formula."""
-
-    def arctan_of_inverse(n: int) -> int:
-        return sum((-1) ** (k // 2) * ((1 << _PI_BITS + 32) // (k * n**k)) for k in range(1, _PI_BITS // 2, 2))
-
-    return 8 * arctan_of_inverse(5) - 2 * arctan_of_inverse(239) >> 32
 
 
 @functools.cache
@@ -45,35 +31,20 @@ def _fuses() -> bool:
     return "fmadd" in target.machine().emit_assembly(llvm.parse_assembly(probe))
 
 
-def _fast_reduction(kind: VectorType) -> tuple[float, list[float]]:
-    """The largest angle for the fast path, and pi / 2 in pieces. Without fusing, their products with n must fit."""
-    if kind.dtype.bitwidth == 32:
-        limit, bits, count = (2.0**20, 24, 3) if _fuses() else (2.0**12, 12, 6)
-    else:
-        limit, bits, count = (2.0**40, 53, 3) if _fuses() else (2.0**20, 33, 5)
-    places = [bits * piece - 1 for piece in range(1, count + 1)]
-    return limit, [math.ldexp((_half_pi() >> _PI_BITS - place) % (1 << bits), -place) for place in places]
-
-
-def _shift(kind: VectorType) -> float:
-    """A number whose last place is 1. Adding it rounds to an integer, which the low bits then hold."""
-    return 1.5 * 2.0 ** (23 if kind.dtype.bitwidth == 32 else 52)
-
-
 def _constant(kind: VectorType, value: float) -> ir.Constant:
     return ir.Constant(kind.llvm, [value] * kind.lanes)
 
 
 def _emit_exact_reduction(builder: ir.IRBuilder, x: ir.Value) -> tuple[ir.Value, ir.Value]:
     """`n % 4` and r as float64, for a finite float64 of at least 1 in size."""
-    window, table = ir.IntType(_WINDOW_BITS), ir.IntType(_PI_BITS)
+    window, table = ir.IntType(_WINDOW_BITS), ir.IntType(PI_BITS)
     bits = builder.bitcast(x, I64)
     whole = builder.or_(builder.and_(bits, I64((1 << 52) - 1)), I64(1 << 52))
     whole = builder.select(builder.icmp_signed("<", bits, I64(0)), builder.neg(whole), whole)
     exponent = builder.sub(builder.and_(builder.lshr(bits, I64(52)), I64(0x7FF)), I64(1075))  # x = whole * 2**exponent
     # The bits of 2 / pi before the window add only multiples of 4. Two bits of the product lie before the point.
-    dropped = builder.zext(builder.sub(I64(_PI_BITS - _WINDOW_BITS + 2), exponent), table)
-    inverse = builder.trunc(builder.lshr(table((1 << 2 * _PI_BITS) // _half_pi()), dropped), window)
+    dropped = builder.zext(builder.sub(I64(PI_BITS - _WINDOW_BITS + 2), exponent), table)
+    inverse = builder.trunc(builder.lshr(table(angles.two_by_pi()), dropped), window)
     product = builder.mul(builder.sext(whole, window), inverse)
     n = builder.lshr(builder.add(product, window(1 << _WINDOW_BITS - 3)), window(_WINDOW_BITS - 2))
     fraction, total = builder.shl(product, window(2)), _DOUBLE(0)
@@ -103,7 +74,8 @@ def _slow_path(module: ir.Module, kind: VectorType, limit: float) -> ir.Function
         is_finite = builder.fcmp_ordered("<", size, _DOUBLE(math.inf))
         with builder.if_then(builder.and_(builder.fcmp_ordered(">", size, _DOUBLE(limit)), is_finite)):
             n, r = _emit_exact_reduction(builder, x)
-            for slot, value in zip(slots, (builder.fadd(n, _DOUBLE(_shift(kind))), r), strict=True):
+            shifted = builder.fadd(n, _DOUBLE(angles.rounding_shift(is_single)))
+            for slot, value in zip(slots, (shifted, r), strict=True):
                 value = builder.fptrunc(value, kind.llvm.element) if is_single else value
                 builder.store(builder.insert_element(builder.load(slot), value, loop.index), slot)
     builder.ret(cgutils.pack_array(builder, [builder.load(slot) for slot in slots]))
@@ -115,7 +87,9 @@ def _reduced(_: Any, x: Any) -> Any:
     """A number whose two lowest bits are `n % 4`, and r."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        (limit, pieces), shift, r = _fast_reduction(x), _constant(x, _shift(x)), args[0]
+        is_single, r = x.dtype.bitwidth == 32, args[0]
+        limit, pieces = angles.fast_reduction(is_single, _fuses())
+        shift = _constant(x, angles.rounding_shift(is_single))
         shifted = emit_fma(builder, x, r, _constant(x, 2 / math.pi), shift)
         n = builder.fsub(shifted, shift)
         for piece in pieces:
@@ -148,8 +122,8 @@ def _by_quadrant(_: Any, shifted: Any, sine: Any, cosine: Any) -> Any:
 
 @inline
 def _sine_of_reduced(shifted: Vec, r: Vec) -> Vec:
-    sine = r * horner(r * r, by_dtype(r, _SINE_32, _SINE_64))
-    return _by_quadrant(shifted, sine, horner(r * r, by_dtype(r, _COSINE_32, _COSINE_64)))
+    sine = r * horner(r * r, by_dtype(r, SINE_32, SINE_64))
+    return _by_quadrant(shifted, sine, horner(r * r, by_dtype(r, COSINE_32, COSINE_64)))
 
 
 @inline
