@@ -19,8 +19,8 @@ from hotloop.kernels.cpu.custom.compiling import CustomKernel
 from hotloop.kernels.cpu.custom.lowering import Lowerer, MarkingLower, RefusingLower, pipeline
 from hotloop.kernels.cpu.custom.refusals import Place
 from hotloop.kernels.cpu.custom.snapshot import Snapshot
-from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, ROUTINES, DType, Routine, Variant, _tagged, load_llvm_text
-from hotloop.kernels.cpu.jit.lowering import _Library
+from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, ROUTINES, DType, Routine, Variant, variant_of_tag, load_llvm_text
+from hotloop.kernels.cpu.jit.lowering import TextLibrary
 from hotloop.kernels.cpu.jit.memory import I64
 from hotloop.kernels.cpu.runtime.launcher import Schedule
 
@@ -75,7 +75,7 @@ class _HelperLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
 
     def __init__(self, generator: Any, name: str) -> None:
         super().__init__(generator, name)
-        self._unoptimised = _Library(name)
+        self._unoptimised = TextLibrary(name)
 
     def add_ir_module(self, module: ir.Module) -> None:
         self._unoptimised.add_ir_module(module)
@@ -135,14 +135,14 @@ def _checked_text(module: llvm.ModuleRef) -> str:
 def _checked_routine(symbol: str) -> int:
     """The address of a copy of one of our routines, such as the micro-kernel, that checks its accesses."""
     name, _, tag = symbol.removeprefix("hotloop_").rpartition("_")
-    text = _checked_text(ROUTINES[name]._optimised(_tagged(tag)))
+    text = _checked_text(ROUTINES[name]._optimised(variant_of_tag(tag)))
     return load_llvm_text(text.replace(f"@{symbol}(", f"@checked_{symbol}("), f"checked_{symbol}")
 
 
 class _CheckedLibrary(NamedTuple):
     """Stands for a kernel's library where that is linked, which is just before it is optimised."""
 
-    library: _Library
+    library: TextLibrary
 
     def link_into(self, module: llvm.ModuleRef) -> None:
         plain = llvm.parse_assembly(str(self.library.create_ir_module("checked")))

@@ -98,7 +98,7 @@ def _tag(variant: Variant) -> str:
     return "x".join(dtype.name for dtype in variant) if isinstance(variant, tuple) else variant.name
 
 
-def _tagged(tag: str) -> Variant:
+def variant_of_tag(tag: str) -> Variant:
     found = tuple(map(dtypes.named, tag.split("x")))
     return found if any(dtype in ELEMENTS for dtype in found) else found[0]
 
@@ -187,7 +187,7 @@ class Routine:
                 disk_cache.write(key, entry)
         callees, _, code = entry.partition(b"\n")
         pairs = (callee.removeprefix("hotloop_").rpartition("_") for callee in callees.decode().split())
-        return [(ROUTINES[name], _tagged(tag)) for name, _, tag in pairs], code
+        return [(ROUTINES[name], variant_of_tag(tag)) for name, _, tag in pairs], code
 
     def _callees(self, module: llvm.ModuleRef) -> list[str]:
         needed = {f.name for f in module.functions if f.is_declaration and not f.name.startswith("llvm.")} - LIBC
@@ -282,7 +282,7 @@ def load_llvm_text(text: str, symbol: str) -> int:
 
 def _offer_to_numba(name: str, tag: str) -> None:
     """Load a routine, and let plain `@njit` code find it by its symbol."""
-    llvm.add_symbol(ROUTINES[name].symbol(_tagged(tag)), ROUTINES[name].address_for(_tagged(tag)))
+    llvm.add_symbol(ROUTINES[name].symbol(variant_of_tag(tag)), ROUTINES[name].address_for(variant_of_tag(tag)))
 
 
 def linked(compiled: Routine) -> Callable[..., Any]:

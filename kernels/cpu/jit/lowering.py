@@ -119,7 +119,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class _Library(codegen.CodeLibrary):  # type: ignore[misc]
+class TextLibrary(codegen.CodeLibrary):  # type: ignore[misc]
     """Collects the LLVM modules that Numba lowers a function to, and does not optimise them.
 
     Plain `@njit` code can link one too. Numba's `_reload_init` holds what must run before such code is loaded.
@@ -143,7 +143,7 @@ class _Library(codegen.CodeLibrary):  # type: ignore[misc]
         for library in self.callees:
             if library not in seen:
                 seen.add(library)
-                yield from library.texts(seen) if isinstance(library, _Library) else [library.get_llvm_str()]
+                yield from library.texts(seen) if isinstance(library, TextLibrary) else [library.get_llvm_str()]
 
     def link_into(self, module: llvm.ModuleRef) -> None:
         """Add this library, and all that it calls, to a module."""
@@ -189,5 +189,5 @@ def lower_with(
     flags.forceinline = True
     flags.nrt = False  # so that an allocation is a compile error
     flags.error_model = "numpy"  # division by zero raises nothing. No fast-math flag is set: NaN and infinity are kept
-    contexts, library = (typing, cpu_target.target_context), _Library(function.__qualname__)
+    contexts, library = (typing, cpu_target.target_context), TextLibrary(function.__qualname__)
     return compiler.compile_extra(*contexts, function, args, result, flags, {}, library, pipeline)
