@@ -6,6 +6,7 @@ import pytest
 
 for name in "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE":  # they hold NumPy back
     os.environ.pop(name, None)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from hotloop.bench import command, reports  # noqa: E402
 

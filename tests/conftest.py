@@ -9,6 +9,7 @@ import pytest
 
 # The tests, and the processes that they start, leave the user's own cache alone.
 os.environ.setdefault("HOTLOOP_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernel-cache"))
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report its use to its makers
 
 
 def pytest_addoption(parser):
