@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import inspect
 from typing import Any
 
 from hotloop.kernels.core.views import computed
 from hotloop.kernels.formulas.attention import ScoreFunction, takes_head, traced_score
 from hotloop.kernels.formulas.captures import remembered
 from hotloop.kernels.ops import records
+from hotloop.kernels.ops.attention import MixedMask
 
 from . import formulas
 
@@ -38,9 +40,12 @@ def kernel_options(seed: Any, score: str | None) -> dict[str, Any]:
 
 
 def _with_kernel_options(operation: Any) -> Any:
+    mask_at = list(inspect.signature(operation).parameters).index("mask")
+
     @functools.wraps(operation)  # a record reads the signature
     def call(*args: Any, seed: Any, score: str | None, **options: Any) -> Any:
-        return operation(*args, **kernel_options(seed, score), **options)
+        operands = [MixedMask(arg) if place == mask_at else arg for place, arg in enumerate(args)]
+        return operation(*operands, **kernel_options(seed, score), **options)
 
     return call
 

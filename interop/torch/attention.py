@@ -14,7 +14,7 @@ from hotloop.kernels.formulas.attention import ScoreFunction
 from .. import attention
 from . import autocast
 from .composites import FORMULAS
-from .precision import HALVES, check_real, is_autocasting
+from .precision import check_real, is_autocasting
 from .registration import Operator
 
 _SEEDS = 1 << 62
@@ -166,7 +166,7 @@ def _with_four_axes(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
 
 
 def _mask_with_four_axes(mask: Tensor, batch: Sequence[int], dtype: torch.dtype) -> Tensor:
-    if mask.dtype is not torch.bool and mask.dtype is not dtype:
+    if mask.dtype is torch.float32 and dtype is torch.float64:  # beside 16 bits, the kernels read it as it is
         mask = mask.to(dtype)
     if mask.ndim < 4:
         return mask[(None,) * (4 - mask.ndim)]
@@ -198,10 +198,6 @@ def scaled_dot_product_attention(
             (query, key, value, attn_mask), torch.get_autocast_dtype("cpu")
         )
     _check_types(query, key, value, attn_mask)
-    if query.dtype in HALVES and attn_mask is not None and attn_mask.dtype is torch.float32:  # it must not be rounded
-        wide = query.float(), key.float(), value.float(), attn_mask
-        y = scaled_dot_product_attention(*wide, dropout_p, is_causal, scale, enable_gqa, score_mod=score_mod)
-        return y.to(query.dtype)
     leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
     dropout, scale = _checked_numbers(dropout_p, scale)
     score = None if score_mod is None else _score_name(score_mod)

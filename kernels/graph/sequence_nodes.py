@@ -40,7 +40,7 @@ class Attention(Op):
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
         out = memory.empty(outputs[0], _HEADS_WITHIN_POSITIONS)
-        return attention.attention(*inputs[:4], **self._options(inputs[4]), out=out)
+        return attention.attention(*inputs[:3], attention.MixedMask(inputs[3]), **self._options(inputs[4]), out=out)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class AttentionGradient(Attention):
         outs = [
             memory.empty(*pair) if memory.is_needed(pair[0]) else None for pair in zip(outputs, orders, strict=True)
         ]
-        options = self._options(seed)
+        options, operands[3] = self._options(seed), attention.MixedMask(operands[3])
         return attention.attention_backward(dy, *operands, y=y, logsumexp=logsumexp, **options, needs=needs, out=outs)
 
 

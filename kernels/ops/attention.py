@@ -29,6 +29,12 @@ class AttentionGradients(NamedTuple):
     dmask: Array | None
 
 
+class MixedMask(NamedTuple):
+    """A bridge's `mask`. Unlike a user's, it may be float32 beside operands of 16 bits, as PyTorch's may."""
+
+    array: Array | None
+
+
 def _checked_operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Array, Array, Array]:
     q = checks.real("q", q, halves=True)
     k, v = checks.real("k", k, q), checks.real("v", v, q)
@@ -50,14 +56,16 @@ def _scores_shape(q: Array, k: Array) -> Shape:
 
 
 def _checked_mask(mask: Tensor | None, q: Array, k: Array) -> Array | None:
+    mask, wide = (mask.array, layout.widened(q)) if isinstance(mask, MixedMask) else (mask, q)
     if mask is None:
         return None
     array, shape = checks.view("mask", mask), _scores_shape(q, k)
-    if array.dtype not in (np.dtype(bool), q.dtype):
+    like = wide if array.dtype == wide.dtype else q
+    if array.dtype not in (np.dtype(bool), like.dtype):
         raise TypeError(f"mask must be bool, or {q.dtype.name} like the other arrays; got {described(array.dtype)}")
     if array.ndim > 4 or any(n not in (1, full) for n, full in zip(array.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"mask must broadcast to (N, H, T, S), which are {shape}; got shape {array.shape}")
-    return checks.within_reach("mask", array, q) if array.dtype == bool else checks.real("mask", array, q)
+    return checks.within_reach("mask", array, q) if array.dtype == bool else checks.real("mask", array, like)
 
 
 def _problem(
@@ -203,8 +211,9 @@ def attention_backward(
     logsumexp = checks.real("logsumexp", logsumexp, layout.widened(q), shape[:3])
     mask_shape: Shape = () if mask is None else mask.shape
     shapes = {"dq": q.shape, "dk": k.shape, "dv": v.shape, "dmask": mask_shape}
+    terms = q if mask is None or mask.dtype == bool else mask
     given = checks.gradient_outputs(
-        needs, out, accumulate, q, shapes, dy=dy, q=q, k=k, v=v, mask=mask, y=y, logsumexp=logsumexp
+        needs, out, accumulate, [q, q, q, terms], shapes, dy=dy, q=q, k=k, v=v, mask=mask, y=y, logsumexp=logsumexp
     )
     if needs[3] and (mask is None or mask.dtype == bool):
         got = "no mask" if mask is None else "a boolean one"
@@ -214,7 +223,7 @@ def attention_backward(
         for needed, array, operand in zip(needs, given, (q, k, v), strict=False)
     ]
     mask_order = layout.row_major(len(mask_shape))
-    buffers.append(layout.output_buffer(given[3], mask_shape, q, mask_order, accumulate) if needs[3] else None)
+    buffers.append(layout.output_buffer(given[3], mask_shape, terms, mask_order, accumulate) if needs[3] else None)
     has_no_terms = not (dy.size and problem.keys)
     dq, dk, dv = (_unless_zero(buffer, has_no_terms) for buffer in buffers[:3])
     # The softmax ignores what is added to all of a query's scores, so such a mask has a gradient of zero.

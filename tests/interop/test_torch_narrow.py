@@ -431,11 +431,18 @@ def test_batch_norm_has_float32_statistics_and_may_have_such_vectors(vectors):
     assert [gradient.dtype for gradient in gradients] == [tensor.dtype for tensor in inputs]
 
 
-def test_a_float32_mask_beside_16_bits_is_not_rounded():
-    tensors, mask = [normal(1, 2, 9, 8) for _ in range(3)], torch.randn(9, 9) + 100
-    with ht.enabled():
-        found = F.scaled_dot_product_attention(*tensors, mask)
-    assert_near([found], [F.scaled_dot_product_attention(*[tensor.double() for tensor in (*tensors, mask)])], BF16)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_float32_mask_beside_16_bits_is_not_rounded_and_widens_nothing(is_compiled):
+    inputs = *[normal(1, 2, 19, 8) for _ in range(3)], (torch.randn(19, 19) + 100).requires_grad_()
+    attend = ht.scaled_dot_product_attention
+    attend = torch.compile(attend, backend="hotloop", fullgraph=True) if is_compiled else attend
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        attend(*inputs)
+    assert {tensor.dtype for tensor in saved if tensor.shape == inputs[0].shape} == {BF16}
+    found, exact = with_gradients(attend, *inputs), in_float64(F.scaled_dot_product_attention, *inputs)
+    assert_near(found[:4], exact[:4], BF16)
+    torch.testing.assert_close(found[4], exact[4].float(), rtol=0, atol=1e-4)
 
 
 def test_our_recurrent_modules_take_16_bits_and_autocast():

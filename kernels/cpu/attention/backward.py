@@ -492,8 +492,8 @@ def _take_parts(item: Item, p: Plan, b: BackwardPlan, given: _Operands) -> None:
 
 @Kernel
 def differentiate(
-    item: Item, p: Plan, b: BackwardPlan, tables: Ints, dy: Ptr, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, y: Ptr,
-    logsumexp: Ptr, extents: Ints, dq: Bytes, dk: Bytes, dv: Bytes, dmask: Bytes, scale: float, rate: float,
+    item: Item, p: Plan, b: BackwardPlan, tables: Ints, dy: Ptr, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, like: Ptr,
+    y: Ptr, logsumexp: Ptr, extents: Ints, dq: Bytes, dk: Bytes, dv: Bytes, dmask: Bytes, scale: float, rate: float,
     random_key: int, random_start: int,
 ) -> None:  # fmt: skip
     """Set the gradients that are not null. dmask must hold zeros if it sums over queries, or if keys are skipped.
@@ -501,7 +501,7 @@ def differentiate(
     A gradient may have 16 bits only if each of its elements is written once.
     """
     dropout = Dropout(rate, random_key, random_start)
-    given = _Operands(tables, dy, q, k, v, stored_like(mask, q), extents, y, dq, dk, dv, dmask, scale, dropout)
+    given = _Operands(tables, dy, q, k, v, stored_like(mask, like), extents, y, dq, dk, dv, dmask, scale, dropout)
     clear_queue(item.scratch)
     if item.phase == 0:
         n, number = divmod(item.number, p.heads * ceil_div(p.queries, p.query_block))

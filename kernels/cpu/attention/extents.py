@@ -4,7 +4,7 @@ Causal, padding and window masks have rows of three runs: hidden keys, keys that
 keys again. A launch before each pass measures such runs, once for all the heads that share the mask. A panel's *extent*
 is the range of keys that any of its queries may see, and the range that the mask changes for none of them.
 
-A mask is passed as a pointer of q's type, which an additive one has. A boolean one is read through `as_bytes`.
+A kernel takes a mask as bytes, and a null pointer `like` of its type. A boolean mask is read through `as_bytes`.
 """
 
 import math

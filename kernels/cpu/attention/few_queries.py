@@ -78,8 +78,8 @@ def _extend_softmax(scores: Ptr, keys: int, maximum: Ptr, total: Ptr, sums: Ptr,
 
 @Kernel
 def attend_few(
-    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, y: Bytes, logsumexp: Ptr, split_totals: Ptr,
-    rows: int, scale: float, rate: float, random_key: int, random_start: int,
+    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, like: Ptr, y: Bytes, logsumexp: Ptr,
+    split_totals: Ptr, rows: int, scale: float, rate: float, random_key: int, random_start: int,
 ) -> None:  # fmt: skip
     """Set y and `logsumexp`, which has so many `rows`; or their copies for one split of the keys, and its totals."""
     scratch, step, count, group, width = item.scratch, lanes(q), p.query_block, p.heads // p.groups, p.value_features
@@ -105,7 +105,7 @@ def attend_few(
             multiply_columns(queries, table, count, p.features, right, p.k.row, keys - key, scores + key)
         for row in range(count):
             head, i, weights = g * group + row // p.queries, row % p.queries, scores + row * p.key_block
-            _adjust_scores(p, weights, stored_like(mask, q), n, head, i, j, keys)
+            _adjust_scores(p, weights, stored_like(mask, like), n, head, i, j, keys)
             noise = dropout_from(dropout, p, n, head, i, j)
             _extend_softmax(weights, keys, maxima + row * step, totals + row * step, sums + row * pitch, width, noise)
         if count == 1:

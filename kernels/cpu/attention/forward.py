@@ -124,13 +124,13 @@ def _drop_weights(p: Plan, weights: Ptr, keys: int, dropout: Dropout) -> None:
 
 @Kernel
 def attend(
-    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, extents: Ints, y: Bytes, logsumexp: Ptr,
-    split_totals: Ptr, rows: int, scale: float, rate: float, random_key: int, random_start: int,
+    item: Item, p: Plan, tables: Ints, q: Ptr, k: Ptr, v: Ptr, mask: Bytes, like: Ptr, extents: Ints, y: Bytes,
+    logsumexp: Ptr, split_totals: Ptr, rows: int, scale: float, rate: float, random_key: int, random_start: int,
 ) -> None:  # fmt: skip
     """Set y and `logsumexp`, which has so many `rows`; or their copies for one split of the keys, and its totals."""
     scratch, panel, width, place = item.scratch, p.panel, p.value_features, _place_of(p, item.number)
     n, head, _, split, _, first, count, start = place
-    padded, dropout, terms = round_up(count, panel), Dropout(rate, random_key, random_start), stored_like(mask, q)
+    padded, dropout, terms = round_up(count, panel), Dropout(rate, random_key, random_start), stored_like(mask, like)
     queries, sums, scores = scratch + p.queries_at, scratch + p.sums_at, scratch + p.scores_at
     maxima, totals = scratch + p.maxima_at, scratch + p.totals_at
     pack_queries(q + offset(p.q, 0, n, head, first), p.q.row, count, p.features, queries, panel)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hotloop.kernels.core import layout
-from hotloop.kernels.core.devices import Array
+from hotloop.kernels.core.devices import Array, DType
 from hotloop.kernels.core.dtypes import HALVES, widened
 from hotloop.kernels.core.integers import ceil_div
 from hotloop.kernels.core.problems import Attention
@@ -42,6 +42,11 @@ def _bind(p: Plan, q: Array, k: Array, v: Array, mask: Array | None, y: Array) -
     p.microkernel = tile_microkernel.address(widened(q.dtype))
 
 
+def _typed(mask: Array | None, q: Array) -> tuple[Array | None, DType]:
+    """The mask, and the dtype of its terms. Without terms that is q's, so that fewer variants are compiled."""
+    return mask, q.dtype if mask is None or mask.dtype == bool else mask.dtype
+
+
 def _extents(p: Plan, q: Array, mask: Array | None) -> Array | None:
     """Plan the measuring of a mask, where that may save more than it costs."""
     if mask is None or p.mask.column != 1 or p.keys < _LEAST_MEASURED_KEYS:
@@ -71,7 +76,7 @@ def forward(problem: Attention, q: Array, k: Array, v: Array, mask: Array | None
     if p.key_splits > 1:
         results = tuple(layout.empty((p.key_splits, *like.shape), logsumexp) for like in (y, logsumexp, logsumexp))
     _bind(p, q, k, v, mask, results[0])
-    masks = (mask,) if kernel is attend_few else (mask, _extents(p, q, mask))
+    masks = _typed(mask, q) if kernel is attend_few else (*_typed(mask, q), _extents(p, q, mask))
     kernel.add_step(q.dtype, schedule, p, tables, q, k, v, *masks, *results, logsumexp.size, *_numbers(problem))
     if p.key_splits > 1:
         items, work = (
@@ -132,7 +137,8 @@ def _backward_of_heads(
         if b.sums_queries or p.causal or extents is not None:
             written[3].fill(0)
     b.dy, b.dq, b.dk, b.dv, b.dmask = map(_strides, (dy, *written))
-    differentiate.add_step(q.dtype, schedule, p, b, tables, *inputs, extents, *written, *_numbers(problem))
+    operands = dy, q, k, v, *_typed(mask, q), y, logsumexp
+    differentiate.add_step(q.dtype, schedule, p, b, tables, *operands, extents, *written, *_numbers(problem))
     for copies, gradient in zip(written, gradients, strict=True):
         if copies is not None and copies is not gradient:
             _sum_into(copies, gradient, adds_dmask and gradient is dmask)

@@ -17,7 +17,7 @@ from .. import operators
 from .table import Site, lowers
 
 
-@lowers(attention.op, takes_integers=True)
+@lowers(attention.op, mixes=True, takes_integers=True)
 def _attention(site: Site, *args: Any) -> Sequence[Value]:
     *arrays, causal, scale, rate, score = args
     op = nodes.Attention(causal, scale, rate, score_function(score))
@@ -28,7 +28,7 @@ def _attention(site: Site, *args: Any) -> Sequence[Value]:
 def _attention_backward(site: Site, needs: Sequence[bool], dy: Value, y: Value, logsumexp: Value, *args: Any) -> Any:
     *arrays, causal, scale, rate, score = args
     op = nodes.AttentionGradient(causal, scale, rate, score_function(score))
-    gradients = [Value(array.shape if array else (), site.dtype) for array in arrays[:4]]
+    gradients = [Value(array.shape, array.dtype) if array else Value((), dy.dtype) for array in arrays[:4]]
     return [*compress(site.graph.add(op, [*arrays, dy, y, logsumexp], gradients), needs)]
 
 
