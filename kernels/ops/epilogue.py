@@ -89,7 +89,8 @@ class Fusion(NamedTuple):
 
 
 def _checked_operand(name: str, operand: Tensor | float, like: Array, shape: Shape, may_differ: bool) -> Array:
-    if issubclass(checks.kind_of(operand), int | float | np.integer | np.floating):
+    is_real_scalar = isinstance(operand, np.generic) and dtypes.is_real(operand.dtype)  # bfloat16 is no `np.floating`
+    if is_real_scalar or issubclass(checks.kind_of(operand), int | float | np.integer | np.floating):
         return as_array(operand, like)
     array = checks.view(name, operand)
     array = checks.real(name, array, array if may_differ and dtypes.are_convertible(array.dtype, like.dtype) else like)

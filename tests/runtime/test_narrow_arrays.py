@@ -40,6 +40,11 @@ def test_tensors_and_snapshots_need_no_further_package():
     np.testing.assert_array_equal(kernels.matmul(A, snapshot), A @ W)
 
 
+def test_a_bfloat16_scalar_is_a_number_to_an_epilogue():
+    a, w = A.astype(BFLOAT16), W.astype(BFLOAT16)
+    np.testing.assert_array_equal(matmul(a, w, activation=lambda z, y: z * y, operands=[a[0, 2]]), 2 * A @ W)
+
+
 def int8_that_matmul_has_used():
     kernels.matmul(np.ones(3, np.float32), snapshot := kernels.pack(np.ones((3, 3), np.float32), "int8"))
     return snapshot
