@@ -39,8 +39,8 @@ class Attention(Op):
         return vars(self) | {"seed": None if seed is None else computed(int, seed)}
 
     def plan(self, inputs: Sequence[Any], outputs: Sequence[Value], memory: Memory) -> Sequence[Any]:
-        out = memory.empty(outputs[0], _HEADS_WITHIN_POSITIONS)
-        return attention.attention(*inputs[:3], attention.MixedMask(inputs[3]), **self._options(inputs[4]), out=out)
+        (q, k, v, mask, seed), out = inputs, memory.empty(outputs[0], _HEADS_WITHIN_POSITIONS)
+        return attention.attention(q, k, v, attention.MixedMask(mask), **self._options(seed), out=out)
 
 
 @dataclasses.dataclass(frozen=True)
