@@ -19,7 +19,15 @@ from hotloop.kernels.cpu.custom.compiling import CustomKernel
 from hotloop.kernels.cpu.custom.lowering import Lowerer, MarkingLower, RefusingLower, pipeline
 from hotloop.kernels.cpu.custom.refusals import Place
 from hotloop.kernels.cpu.custom.snapshot import Snapshot
-from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, ROUTINES, DType, Routine, Variant, variant_of_tag, load_llvm_text
+from hotloop.kernels.cpu.jit.compiler import (
+    ANY_DTYPE,
+    ROUTINES,
+    DType,
+    Routine,
+    Variant,
+    load_llvm_text,
+    variant_of_tag,
+)
 from hotloop.kernels.cpu.jit.lowering import TextLibrary
 from hotloop.kernels.cpu.jit.memory import I64
 from hotloop.kernels.cpu.runtime.launcher import Schedule
