@@ -14,6 +14,7 @@ from hotloop.kernels.formulas.attention import ScoreFunction
 from .. import attention
 from . import autocast
 from .composites import FORMULAS
+from .naming import named
 from .precision import check_real, is_autocasting
 from .registration import Operator
 
@@ -176,11 +177,6 @@ def _mask_with_four_axes(mask: Tensor, batch: Sequence[int], dtype: torch.dtype)
     return _with_four_axes(mask, mask.shape[:-3] if is_shared else batch, mask.shape[-3])
 
 
-@torch.compiler.assume_constant_result
-def _score_name(function: ScoreFunction) -> str:
-    return attention.score_name(function)
-
-
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False, *,
@@ -200,7 +196,7 @@ def scaled_dot_product_attention(
     _check_types(query, key, value, attn_mask)
     leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
     dropout, scale = _checked_numbers(dropout_p, scale)
-    score = None if score_mod is None else _score_name(score_mod)
+    score = None if score_mod is None else named(attention.score_name, score_mod)
     batch, heads = leading[:-1], leading[-1] if leading else 1
     groups = key.shape[-3] if key.ndim > 2 and value.ndim > 2 and key.shape[-3] == value.shape[-3] else heads
     q = _with_four_axes(query, batch, heads)

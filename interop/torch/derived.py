@@ -16,6 +16,7 @@ from .. import formulas, row_formulas
 from . import autocast
 from .composites import FORMULAS
 from .functions import check_tensors
+from .naming import named
 from .operators import as_number
 from .precision import widened
 from .registration import Operator, empty_image
@@ -76,36 +77,26 @@ def _tensors(operands: Sequence[Any]) -> list[Tensor | None]:
     """The operands of a `_Formula`, from tensors and numbers."""
     if len(operands) > _MOST_OPERANDS:
         raise ValueError(f"operands must have at most {_MOST_OPERANDS} entries, got {len(operands)}")
-    named = {f"operands[{i}]": value for i, value in enumerate(operands) if not isinstance(value, numbers.Real)}
-    if not named or any(value is None for value in named.values()):
+    given = {f"operands[{i}]": value for i, value in enumerate(operands) if not isinstance(value, numbers.Real)}
+    if not given or any(value is None for value in given.values()):
         raise TypeError(
-            f"operands must be tensors and numbers, with at least one tensor; got {'None' if named else 'none'}"
+            f"operands must be tensors and numbers, with at least one tensor; got {'None' if given else 'none'}"
         )
-    check_tensors(**named)
-    like = next(iter(named.values()))
+    check_tensors(**given)
+    like = next(iter(given.values()))
     made = [x if isinstance(x, Tensor) else like.new_full((), x, dtype=widened(like.dtype)) for x in operands]
     return [*made, *[None] * (_MOST_OPERANDS - len(made))]
-
-
-@torch.compiler.assume_constant_result
-def _name_of_elementwise(formula: Callable[..., Any], operands: int) -> str:
-    return formulas.name_of_elementwise(formula, operands)
 
 
 @autocast.promoting
 def elementwise(formula: Callable[..., Any], *operands: Tensor | float) -> Tensor:
     """`kernels.elementwise`: `formula(*operands)` for each element of tensors and numbers, which broadcast."""
-    return _ELEMENTWISE(*_tensors(operands), _name_of_elementwise(formula, len(operands)))
-
-
-@torch.compiler.assume_constant_result
-def _name_of_rowwise(formula: Callable[..., Any], operands: int) -> tuple[str, int, bool]:
-    return row_formulas.name_of(formula, operands)
+    return _ELEMENTWISE(*_tensors(operands), named(formulas.name_of_elementwise, formula, len(operands)))
 
 
 @autocast.promoting
 def rowwise(formula: Callable[..., Any], *operands: Tensor | float, axis: int = -1) -> Any:
     """`kernels.rowwise`: `formula(row, *operands)` for each element, where `row` reduces along `axis`."""
-    tensors, (name, count, gives_tuple) = _tensors(operands), _name_of_rowwise(formula, len(operands))
+    tensors, (name, count, gives_tuple) = _tensors(operands), named(row_formulas.name_of, formula, len(operands))
     made = _ROWWISE[count](*tensors, name, axis)
     return (made,) if gives_tuple and count == 1 else made

@@ -4,7 +4,6 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import torch
 from torch import Tensor
 
 from hotloop.kernels.core import checks, geometry
@@ -17,6 +16,7 @@ from hotloop.kernels.ops.epilogue import EpilogueLike
 from .. import formulas
 from ..buffers import REQUIRED
 from . import autocast, convolution, operators
+from .naming import named
 from .precision import check_real, widened
 from .registration import Operator, needs_gradient
 
@@ -37,11 +37,6 @@ def check_tensors(**given: Tensor | None) -> None:
             raise TypeError(f"{name} must be {dtype} like the other tensors, got {tensor.dtype}")
 
 
-@torch.compiler.assume_constant_result
-def _name_of(activation: EpilogueLike, operands: int = 0) -> str:
-    return formulas.name_of(activation, operands)
-
-
 def _product(
     plain: Operator, fused: Operator, args: Sequence[Any], activation: EpilogueLike, operands: Operands
 ) -> Tensor:
@@ -50,7 +45,7 @@ def _product(
         raise TypeError("operands must be a tuple of tensors and numbers, such as (skip,); got a single value")
     if activation is None and not operands:
         return plain(*args)
-    x, name = args[0], _name_of(activation, len(operands))
+    x, name = args[0], named(formulas.name_of, activation, len(operands))
     tensors = []
     for index, operand in enumerate(operands):
         if operand is None:
@@ -130,7 +125,9 @@ def group_norm(
 ) -> Tensor:  # fmt: skip
     """Group norm of x (N, C, ...). With as many groups as channels, it is instance norm."""
     _check_norm(x, weight=weight, bias=bias)
-    return operators.group_norm(x, weight, bias, checks.integer("groups", groups, 1), eps, _name_of(activation))
+    return operators.group_norm(
+        x, weight, bias, checks.integer("groups", groups, 1), eps, named(formulas.name_of, activation)
+    )
 
 
 def batch_norm(
@@ -141,7 +138,7 @@ def batch_norm(
     _check_norm(x, weight=weight, bias=bias, mean=mean, var=var)
     if needs_gradient([mean, var]):
         raise ValueError("mean and var must be constants, got a tensor that requires a gradient")
-    return operators.batch_norm(x, weight, bias, mean, var, eps, _name_of(activation))
+    return operators.batch_norm(x, weight, bias, mean, var, eps, named(formulas.name_of, activation))
 
 
 def _pooled(

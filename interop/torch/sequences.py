@@ -14,6 +14,7 @@ from .. import recurrence
 from . import autocast
 from .composites import FORMULAS
 from .functions import check_tensors
+from .naming import named
 from .registration import Operator, needs_gradient
 
 
@@ -80,11 +81,6 @@ def check_sequence(
     recurrence.check_shapes(gates, x, w_ih, w_hh, w_hr, **others)
 
 
-@torch.compiler.assume_constant_result
-def _built_in(kind: str, *functions: ActivationLike) -> str:
-    return recurrence.built_in(kind, *functions)
-
-
 @autocast.promoting
 def lstm(
     x: Tensor, w_ih: Tensor, w_hh: Tensor, bias: Tensor | None = None, *, h0: Tensor | None = None,
@@ -97,7 +93,7 @@ def lstm(
         4, x, w_ih, w_hh, w_hr, bias=(bias, "G"), h0=(h0, "NP"), c0=(c0, "NH"), peephole=(peephole, (3, "H"))
     )
     kind, rows = ("lstm", [(bias, 4)]) if peephole is None else ("peephole lstm", [(bias, 4), (peephole, 3)])
-    cell, state0 = _built_in(kind, activation, gate_activation), None if c0 is None else c0[None]
+    cell, state0 = named(recurrence.built_in, kind, activation, gate_activation), None if c0 is None else c0[None]
     y, h, state = scan(cell, x, w_ih, w_hh, rows, h0, state0, mask, reverse, masked, w_hr=w_hr)
     return y, h, state[0]
 
@@ -110,7 +106,7 @@ def gru(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """A GRU over x (N, T, F). Returns y and the last h."""
     check_sequence(3, x, w_ih, w_hh, b_ih=(b_ih, "G"), b_hh=(b_hh, "G"), h0=(h0, "NH"))
-    cell = _built_in("gru" if reset_after else "gru that resets first", activation, gate_activation)
+    cell = named(recurrence.built_in, "gru" if reset_after else "gru that resets first", activation, gate_activation)
     return scan(cell, x, w_ih, w_hh, [(b_ih, 3), (b_hh, 3)], h0, None, mask, reverse, masked)[:2]
 
 
@@ -123,7 +119,10 @@ def rnn(
     """A simple recurrent layer over x (N, T, F), which `gain` gives layer normalisation. Returns y and the last h."""
     check_sequence(1, x, w_ih, w_hh, bias=(bias, "G"), h0=(h0, "NH"), gain=(gain, (2, "H")))
     kind, rows = ("rnn", [(bias, 1)]) if gain is None else ("normalised rnn", [(bias, 1), (gain, 2)])
-    cell, norm_eps = _built_in(kind, activation), None if gain is None else checks.number("eps", eps, 0)
+    cell, norm_eps = (
+        named(recurrence.built_in, kind, activation),
+        None if gain is None else checks.number("eps", eps, 0),
+    )
     return scan(cell, x, w_ih, w_hh, rows, h0, None, mask, reverse, masked, eps=norm_eps)[:2]
 
 

@@ -76,6 +76,25 @@ def test_one_graph_serves_all_sizes(backend):
         torch.testing.assert_close(found, with_gradients(both(theirs, torch, *args, 1.5), args))
 
 
+SHIFT = 0.0
+
+
+def test_compiled_code_notices_what_a_formula_reads(monkeypatch):
+    def scaled(factor):
+        return lambda x: factor * x
+
+    def step(formula, x):
+        return ht.linear(ht.elementwise(formula, x), torch.eye(2), activation=lambda z: z + SHIFT)
+
+    torch._dynamo.reset()
+    compiled, x = torch.compile(step, backend="eager", fullgraph=True), torch.ones(1, 2)
+    assert [compiled(scaled(factor), x)[0, 0] for factor in (2.0, 3.0)] == [2, 3]
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert compiled(scaled(2.0), x)[0, 0] == 2
+    monkeypatch.setitem(globals(), "SHIFT", 1.0)
+    assert compiled(scaled(2.0), x)[0, 0] == 3
+
+
 def test_a_number_beside_16_bits_is_not_rounded():
     x = torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
     y = ht.elementwise(lambda number, x: (number - x) * 1024, 1 + 2**-10, x)
