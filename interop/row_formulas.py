@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hotloop import kernels
+from hotloop.kernels.formulas.captures import remembered
 from hotloop.kernels.formulas.rowwise import RowFormula, Trace, traced
 from hotloop.kernels.ops.records import Record
 from hotloop.kernels.ops.rowwise import result_shapes
@@ -13,6 +14,7 @@ from . import formulas
 _RESULTS = "y", "y1", "y2", "y3"
 
 
+@remembered
 def name_of(formula: RowFormula, operands: int) -> tuple[str, int, bool]:
     """A formula's name, which is the same in every process; how many results it has; and whether they are a tuple."""
     trace = traced(formula, operands)

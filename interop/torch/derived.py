@@ -18,7 +18,7 @@ from .composites import FORMULAS
 from .functions import check_tensors
 from .naming import named
 from .operators import as_number
-from .precision import widened
+from .precision import DTYPES, widened
 from .registration import Operator, empty_image
 
 _MOST_OPERANDS = 12
@@ -73,17 +73,25 @@ _ROWWISE = {
 }
 
 
+def _checked(operands: Sequence[Any]) -> list[Tensor]:
+    """The tensors among the operands, which must have one real dtype."""
+    given = {f"operands[{i}]": value for i, value in enumerate(operands) if not isinstance(value, numbers.Real)}
+    if not given or any(value is None for value in given.values()):
+        got = "None" if given else "no tensor"
+        raise TypeError(f"operands must be tensors and numbers, with at least one tensor; got {got}")
+    check_tensors(**given)
+    return [*given.values()]
+
+
 def _tensors(operands: Sequence[Any]) -> list[Tensor | None]:
     """The operands of a `_Formula`, from tensors and numbers."""
     if len(operands) > _MOST_OPERANDS:
         raise ValueError(f"operands must have at most {_MOST_OPERANDS} entries, got {len(operands)}")
-    given = {f"operands[{i}]": value for i, value in enumerate(operands) if not isinstance(value, numbers.Real)}
-    if not given or any(value is None for value in given.values()):
-        raise TypeError(
-            f"operands must be tensors and numbers, with at least one tensor; got {'None' if given else 'none'}"
-        )
-    check_tensors(**given)
-    like = next(iter(given.values()))
+    tensors = [operand for operand in operands if not isinstance(operand, (float, int))]
+    dtypes = [tensor.dtype if isinstance(tensor, Tensor) else None for tensor in tensors]
+    if not (dtypes and dtypes[0] in DTYPES and dtypes.count(dtypes[0]) == len(dtypes)):
+        tensors = _checked(operands)
+    like = tensors[0]
     made = [x if isinstance(x, Tensor) else like.new_full((), x, dtype=widened(like.dtype)) for x in operands]
     return [*made, *[None] * (_MOST_OPERANDS - len(made))]
 
