@@ -222,7 +222,7 @@ def _block_for_few_rows(p: Plan, size: int, wanted: int) -> int:
         p.columns = even_size(p.n, clip(round_up(ceil_div(p.n, _even(wanted)), 4), 4, strip), 4)
     else:  # each split has as many rows of sums to add, so more rows make fewer items
         panel, wanted = TILE_BYTES // size, min(wanted, max(wanted // p.m, 2))
-        parts = _even(ceil_div(p.n, strip if p.m > 1 else 2 * strip))
+        parts = _even(ceil_div(p.n, strip if p.m > 1 else 2 * STRIP_BYTES // max(p.narrow_b or size, 2)))
         p.columns = round_up(ceil_div(max(p.n, 1), parts), panel)
     blocks = max(ceil_div(p.n, p.columns), 1)
     _cut_sum(p, _even(max(wanted * 4 // (3 * blocks), 1)), most_depth)

@@ -2,8 +2,9 @@
 
 from hotloop.kernels.cpu.copying import fill
 from hotloop.kernels.cpu.jit.compiler import inline, routine
-from hotloop.kernels.cpu.jit.memory import Ptr
+from hotloop.kernels.cpu.jit.memory import Ptr, is_narrow, itemsize, prefetch
 from hotloop.kernels.cpu.simd.vector import fma, lane_sum, lanes, load, load_first, splat, store
+from hotloop.kernels.cpu.tuning import LINE_BYTES
 
 
 @inline
@@ -14,6 +15,9 @@ def _add_rows(x: Ptr, count: int, b: Ptr, pitch: int, width: int, y: Ptr) -> Non
         row, x0, x1, x2, x3 = b + k * pitch, splat(x, x[k]), splat(x, x[k + 1]), splat(x, x[k + 2]), splat(x, x[k + 3])
         for j in range(0, width, lanes(b)):
             n = width - j
+            if is_narrow(b) and j * itemsize(b) % LINE_BYTES == 0:  # so short a run ends before the hardware follows it
+                for ahead in range(4, 8):
+                    prefetch(row + (ahead * pitch + j))
             total = fma(load_first(row + (pitch + j), n), x1, load_first(row + j, n) * x0)
             total = fma(load_first(row + (3 * pitch + j), n), x3, fma(load_first(row + (2 * pitch + j), n), x2, total))
             store(y + j, load(y + j) + total)
