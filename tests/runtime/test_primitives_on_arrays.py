@@ -85,6 +85,28 @@ def unchanged(x):
     return x
 
 
+def test_a_store_through_a_pointer_is_seen_by_its_array_and_by_the_next_parallel_loop():
+    @numba.njit(parallel=True)
+    def run(y, z, n):
+        first, second = p.pointer(y), p.pointer(z)
+        for i in numba.prange(n):
+            p.store_first(first + i, p.splat(first, i), 1)
+        for i in numba.prange(n):
+            second[i] = first[n - 1 - i]
+        for i in numba.prange(n):
+            y[i] = 10
+            first[i] += 1
+            z[i] += y[i]
+
+    run(*(arrays := np.full((2, 6), -1.0)), 6)
+    assert arrays[1].tolist() == [16, 15, 14, 13, 12, 11]
+
+
+@p.inline
+def second_half(x):
+    return p.pointer(x) + x.size // 2
+
+
 @p.inline
 def leaky(v, slope):
     return p.where(v > 0, v, v * slope)
@@ -154,6 +176,10 @@ print(square(np.float32([3, 0])), len(square.stats.cache_hits))
     assert [run.stdout for run in runs] == ["9.0 0\n", "9.0 1\n"]
 
 
+def first_values(x):
+    yield p.pointer(x.copy())[0]
+
+
 def assign_lane(x):
     p.load(x)[0] = 1
 
@@ -172,6 +198,8 @@ def assign_lane(x):
         (lambda x: p.zero_tile(x, x.size, 1)[0, 0][0], "rows must be a constant above 0"),
         (lambda x: (p.zero_tile(x, 2, 1) + p.zero_tile(x, 3, 1))[0, 0][0], "equal numbers of rows"),
         (assign_lane, "with_lane"),
+        (first_values, "a generator cannot keep an array alive"),
+        (lambda x: second_half(x.copy())[0], "must not return a pointer.*in the caller"),
     ],
 )
 def test_a_refusal_says_what_is_needed(function, message):

@@ -1,16 +1,19 @@
 """Arrays as pointers, in plain `@njit` code.
 
 Numba does not know that a pointer depends on an array. Left to itself, it would free the array after the last use of
-its name, and with `parallel=True` drop stores that only a pointer reads or makes. This module prevents both.
+its name. With `parallel=True` it would drop or overlook stores that a pointer reads or makes, and fuse a loop that
+stores through a pointer with the next one, which reads those stores. This module prevents all that.
 """
 
+import functools
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, ir_utils
 from numba.core.errors import TypingError
-from numba.core.ir import Assign
+from numba.core.ir import Assign, SetItem, StaticSetItem
+from numba.core.rewrites import Rewrite, register_rewrite
 from numba.extending import lower_cast
 
 from hotloop.kernels.cpu.jit.memory import NarrowPointerType, PointerType
@@ -34,6 +37,13 @@ def _first_element(context: Any, builder: ir.IRBuilder, array: Any, pointer: Any
 
 def emit_lasting_pointer(context: Any, builder: ir.IRBuilder, given: Any, pointer: Any, value: ir.Value) -> ir.Value:
     """Cast to a pointer, and keep an array alive until the function returns, or this place is given another array."""
+    if isinstance(given, types.Array) and isinstance(context.fndesc.restype, types.Generator):
+        raise TypingError("a generator cannot keep an array alive for a pointer: pass the array itself to each access")
+    if isinstance(given, types.Array) and _holds_pointer(context.fndesc.restype):
+        raise TypingError(
+            f"{context.fndesc.qualname} must not return a pointer if it makes one from an array, which may be freed "
+            "once it has returned: call `pointer` in the caller, and pass the pointer in"
+        )
     if isinstance(given, types.Array) and context.enable_nrt:
         owner, kind = context.make_array(given)(context, builder, value).meminfo, types.MemInfoPointer(given.dtype)
         slot = cgutils.alloca_once(builder, owner.type)  # it is null when the function starts
@@ -61,18 +71,36 @@ def _holds_pointer(kind: Any) -> bool:
     return isinstance(kind, PointerType | NarrowPointerType)
 
 
-def _mark_pointers(assignment: Any, args: Any, typemap: Any, function: Any, aliases: Any, visible: Any) -> None:
-    """Tell Numba's removal of dead code that stores to a pointer, or to the array that it is made from, are visible."""
-    if _earlier_extension is not None:
-        _earlier_extension(assignment, args, typemap, function, aliases, visible)
-    # Where Numba does not need the answer, it passes a dict.
-    if typemap is not None and isinstance(visible, set) and _holds_pointer(typemap.get(assignment.target.name)):
-        pending = [variable.name for variable in assignment.list_vars()]
-        while pending:
+def _mark_pointers(
+    earlier: Any, statement: Any, args: Any, typemap: Any, function: Any, aliases: Any, visible: Any
+) -> None:
+    """Tell Numba's analysis of aliases of a statement's pointers, after any `earlier` extension of it has run."""
+    if earlier is not None:
+        earlier(statement, args, typemap, function, aliases, visible)
+    if typemap is None:
+        return
+    pending = [variable.name for variable in statement.list_vars()]
+    if isinstance(visible, dict):  # for a parallel loop, whose arrays LLVM takes to be apart unless there is an alias
+        for name in pending:
+            if _holds_pointer(typemap.get(name)):
+                aliases.setdefault(name, set())
+    elif isinstance(statement, Assign) and _holds_pointer(typemap.get(statement.target.name)):
+        while pending:  # stores to the pointer, and to the array that it is made from, are then no dead code
             if (name := pending.pop()) not in visible:
                 visible.add(name)
                 pending += aliases.get(name, ())
 
 
-_earlier_extension = ir_utils.alias_analysis_extensions.get(Assign)
-ir_utils.alias_analysis_extensions[Assign] = _mark_pointers
+@register_rewrite("after-inference")
+class _KeepLoopsApart(Rewrite):  # type: ignore[misc]
+    """Turns off the fusing and reordering of parallel loops in a function that has a pointer."""
+
+    def __init__(self, state: Any) -> None:
+        options = getattr(getattr(state, "flags", None), "auto_parallel", None)
+        if getattr(options, "enabled", False) and any(map(_holds_pointer, state.typemap.values())):
+            state.flags.auto_parallel.fusion = False  # each compile has its own flags
+
+
+_EXTENSIONS = ir_utils.alias_analysis_extensions
+for _kind in Assign, SetItem, StaticSetItem:
+    _EXTENSIONS[_kind] = functools.partial(_mark_pointers, _EXTENSIONS.get(_kind))
