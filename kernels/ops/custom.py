@@ -177,7 +177,11 @@ class kernel:
         assert function is not None
         self._parameters = _parameters(function)
         self._kernel = _kernel_class(debug)(function, self._parameters)
-        self.__doc__ = function.__doc__
+        self.__doc__, self.__module__ = function.__doc__, function.__module__
+
+    def __reduce__(self) -> str:
+        """As for a function, a copy is the kernel itself, and a pickle has only its name."""
+        return self._kernel.function.__qualname__
 
     @functools.cached_property
     def _operation(self) -> Callable[..., None]:

@@ -1,7 +1,9 @@
 """A user's kernel: what `launch` takes, the disk cache, and the refusals. docs/primitives.md has the plain uses."""
 
+import copy
 import logging
 import math
+import pickle
 import re
 import textwrap
 import types
@@ -36,6 +38,10 @@ def test_numbers_items_and_shapes_change_without_a_new_plan():
         scale.launch(items, x[:items], None, y, items / 2, items)
         assert y.tolist() == [i * items / 2 + items if i < items else 0 for i in range(40)]
     assert len(plans._values) == count
+
+
+def test_a_kernel_is_copied_and_pickled_as_a_function_is():
+    assert copy.copy(scale) is copy.deepcopy([scale])[0] is pickle.loads(pickle.dumps(scale)) is scale
 
 
 def test_launches_are_steps_of_a_larger_plan():
@@ -199,7 +205,9 @@ HEAD = """
 import math
 import numpy as np
 from numba import njit
+from hotloop import kernels
 from hotloop.kernels import primitives as p
+TABLE = np.ones(4)
 WEIGHTS = [1, 2]
 def plain(value):
     return value
@@ -219,6 +227,9 @@ def checked(n):
 def misspelt(n):
     return n.sise  # in misspelt
 @njit
+def normalised(n):
+    return kernels.softmax(TABLE)[n]  # in normalised
+@njit
 def gamma(value):
     return math.gamma(value)
 @p.kernel
@@ -232,6 +243,9 @@ def refused(item: p.Item, x: p.Read[p.Ptr], y: p.Ptr, n: int) -> None:
     [
         ("y[0] = math.gamma(x[0])", "cannot call a library.*gamma"),
         ("y[0] = gamma(x[0])", "cannot call a library.*gamma"),
+        ("kernels.matmul(x, x, out=y)", "cannot call `kernels.matmul`.*`multiply`"),
+        ("y[0] = normalised(n)  # see normalised", "cannot call `kernels.softmax`"),
+        ("refused.launch(1, x, y, n)", "cannot call `refused`.*@inline"),
         ("y[0] = np.zeros(n)[0]", "cannot allocate.*scratch"),
         ("y[0] = [n, n][n]", "cannot allocate"),
         ("print(n)", r"cannot print.*@kernel\(debug=True\)"),

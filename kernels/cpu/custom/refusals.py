@@ -48,6 +48,13 @@ def unusable(name: str, value: Any) -> str:
     return f"a kernel cannot call `{name}`. Decorate a helper with `@inline`, or use a function of docs/primitives.md"
 
 
+def operation(name: str) -> str:
+    return (
+        f"a kernel cannot call `{name}`, which has work items of its own. Call it before or after the launch, share "
+        "code through an `@inline` helper, or use `multiply` for a product"
+    )
+
+
 def library_call(symbol: str) -> str:
     """The reason for a call of an outside function, by its C name."""
     if symbol.startswith("NRT_"):

@@ -103,6 +103,12 @@ def _is_ours(value: Any) -> bool:
     return disk_cache.covers(getattr(value, "__module__", None) or "")
 
 
+def _launches(value: Any) -> bool:
+    """Whether this is an operation or a user's kernel. Numba can call those, but not from within a work item."""
+    home = getattr(value if isinstance(value, types.FunctionType) else type(value), "__module__", None) or ""
+    return home == "hotloop.kernels" or home.startswith("hotloop.kernels.ops.")
+
+
 def _library_name(value: Any) -> str | None:
     """The name of a function or a class of Python's, NumPy's or Numba's, or None for anything else."""
     name, home = getattr(value, "__name__", None), getattr(value, "__module__", None) or ""
@@ -164,8 +170,12 @@ class Snapshot:
         for step, place in _steps(function.__code__):
             if (reason := _REFUSED.get(step.opname)) and (is_inlined or reason is refusals.RAISE):
                 raise place.refusal(reason)
-        for reading in readings if is_inlined else ():
+        for reading in readings:
             name, value = _through_modules(function, reading)
+            if _launches(value):
+                raise reading.place.refusal(refusals.operation(name))
+            if not is_inlined:
+                continue
             if value is _MISSING:
                 raise reading.place.refusal(refusals.undefined(name))
             if (value is print and not self.allows_print) or id(value) in _ALLOCATORS:
