@@ -1,5 +1,6 @@
 """A user's forward and backward functions as a `Record`, of which each bridge makes an operator: docs/operators.md."""
 
+import contextlib
 import hashlib
 import inspect
 import itertools
@@ -75,12 +76,19 @@ def _is_size(value: Any) -> bool:
     return hasattr(type(value), "__index__") and not hasattr(value, "__len__")
 
 
-def _compiled(function: Any) -> str:
-    """What a function's text compiles to, the same in every process."""
-    code = getattr(function, "__code__", function)
-    if not inspect.iscode(code):
-        return repr(code) if isinstance(code, int | float | str) else ""
-    return repr([code.co_code, code.co_names, *map(_compiled, code.co_consts)])
+def _compiled(value: Any, is_outermost: bool = False) -> str:
+    """What a function compiles to, the same in every process. The outermost one's variables count too."""
+    if isinstance(value, tuple | list):
+        return repr([*map(_compiled, value)])
+    if inspect.iscode(value):
+        return _compiled([value.co_code, value.co_names, value.co_consts])
+    if inspect.isfunction(value):
+        read = [value.__globals__.get(name) for name in value.__code__.co_names] if is_outermost else []
+        for cell in (value.__closure__ or ()) if is_outermost else ():
+            with contextlib.suppress(ValueError):  # not assigned yet
+                read.append(cell.cell_contents)
+        return _compiled([value.__code__, *read])
+    return repr(value) if isinstance(value, int | float | str | bytes | np.number) else ""
 
 
 def _taking(names: Iterable[str], function: Function) -> Function:
@@ -126,7 +134,8 @@ class Definition:
             self._backward = Pass(f"the backward function of {self.title}", backward, zeroes)
         self.record = self._make_record()
         # A framework knows an operator by its name, also in caches on disk. Defining one again gives a new name.
-        traced = repr([[*parameters], [*self._backward_takes], self.results, self.dtypes, _compiled(shapes)])
+        traced = repr([[*parameters], [*self._backward_takes], self.results, saved, self.dtypes])
+        traced += _compiled(shapes, is_outermost=True)
         self.name = f"{self.title}_{hashlib.sha256(traced.encode()).hexdigest()[:8]}_{next(_serials)}"
 
     def _sort_parameters(self, parameters: Mapping[str, inspect.Parameter], results: Sequence[str]) -> None:

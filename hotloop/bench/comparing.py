@@ -8,7 +8,7 @@ import numpy as np
 Contender = Callable[[], Any]  # gives an array, a number or None; or sequences and dicts of those
 
 # For each dtype: the difference that is allowed, as a share of a result's largest magnitude; and what counts as zero,
-# as a share of the largest magnitude in any result. 16-bit peers round after each step, so they need several ulp.
+# as a share of the largest magnitude in any array. 16-bit peers round after each step, so they need several ulp.
 _ROUNDING = {"float64": (1e-10, 1e-13), "float32": (2e-4, 3e-5), "float16": (4e-3, 1e-3), "bfloat16": (3e-2, 1e-2)}
 _LEAST_PATTERN = 8  # so many numbers can show that two results are multiples of each other
 
@@ -59,7 +59,8 @@ def compare(contenders: Mapping[str, Contender], tolerance: float | None = None,
         for what, describe in ("shapes", lambda part: part.values.shape), ("keys", lambda part: part.keys):
             if (got := [*map(describe, ours)]) != (expected := [*map(describe, theirs)]):
                 raise ValueError(f"{message}, got {what} {got} and {expected}")
-        overall = max([1.0, *(_largest(part.values) for part in theirs)])
+        # A single number, such as a summed loss, says nothing about the size of the arrays beside it.
+        overall = max([1.0, *(_largest(part.values) for part in theirs if part.values.size > 1)])
         for number, (a, b) in enumerate(zip(ours, theirs, strict=True)):
             share, noise = max(_ROUNDING.get(part.dtype, (0.0, 0.0)) for part in (a, b))
             limit, error = (share if tolerance is None else tolerance) * _largest(b.values), _error(a.values, b.values)

@@ -80,7 +80,7 @@ def race(
     A function may return arrays, tensors and numbers, also within sequences and dicts. None is left out. Two results
     may differ by `tolerance` times the peer's largest magnitude, which is 2e-4 for float32 unless it is given. Results
     that are both below `zero`, and are not multiples of each other, count as what rounding leaves of a zero. For
-    float32 that is 3e-5 by default, or that share of the largest of all results if this is above 1.
+    float32 that is 3e-5 by default, or that share of the largest value in any array if this is above 1.
     """
     if not isinstance(contenders, Mapping) or not contenders or not all(map(callable, contenders.values())):
         raise TypeError(f"contenders must be a dict of functions without arguments, by name; got {contenders!r}")

@@ -174,6 +174,8 @@ class View(_Symbol):
 
     def __setitem__(self, index: Any, value: Any) -> None:
         dest, planner = self[index], self.slot.planner
+        if not self.slot.writeable:
+            raise ValueError(f"{self!r} is read-only, so it cannot be filled or assigned to")
         if not dtypes.is_real(self.dtype) or self.slot.device != planner.device:
             self._refuse()
         if type(value) is View and value.dtype != self.dtype and not _kernels_convert(value, self):

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, dtypes
+from hotloop.kernels.core import checks, devices, dtypes, settings
 from hotloop.kernels.core.checks import Array, DType
-from hotloop.kernels.core.plan import Planner
+from hotloop.kernels.core.plan import Planner, plans
 from hotloop.kernels.core.views import Scalar, View, converted, planner_of
 from hotloop.kernels.cpu.custom.compiling import CustomKernel
 from hotloop.kernels.cpu.jit import pointers
@@ -178,6 +178,10 @@ class kernel:
         self._parameters = _parameters(function)
         self._kernel = _kernel_class(debug)(function, self._parameters)
         self.__doc__, self.__module__ = function.__doc__, function.__module__
+        # A kernel that is defined again, as in a notebook, must replace the old one in the plans of its callers.
+        if isinstance(function.__globals__.get(function.__qualname__), kernel):
+            plans.clear()
+            settings.changes.value += 1
 
     def __reduce__(self) -> str:
         """As for a function, a copy is the kernel itself, and a pickle has only its name."""

@@ -156,6 +156,28 @@ def test_the_functions_run_only_for_a_new_plan_and_may_be_defined_again():
     assert set(calls) == {("last", (1, 2))}
 
 
+def test_a_kernel_that_is_defined_again_replaces_the_old_one():
+    notebook = {"kernel": kernel, "Item": Item, "Ptr": Ptr}
+    exec("def forward(x, y): put.launch(1, y)", notebook)
+    in_torch, in_jax = ht.custom_op(notebook["forward"]), jax.jit(hj.custom_op(notebook["forward"]))
+    for value in 2, 3:
+        exec(f"@kernel\ndef put(item: Item, y: Ptr) -> None: y[0] = {value}", notebook)
+        assert (in_torch(torch.ones(1)).item(), in_jax(np.ones(1, np.float32)).item()) == (value, value)
+
+
+def test_other_shapes_give_another_name_in_the_compilers_caches():
+    def digest(shapes):
+        return ht.custom_op(copy, shapes=shapes).op.name().split("_")[1]
+
+    def closed_over(size):
+        return lambda: size
+
+    variants = [lambda: (3, 4), lambda: (3, 5), closed_over(3), closed_over(4)]
+    variants += [eval("lambda: WIDTH", {"WIDTH": width}) for width in (3, 4)]
+    assert len({*map(digest, variants)}) == len(variants)
+    assert digest(closed_over(3)) == digest(closed_over(3))
+
+
 @kernel
 def add_squares(item: Item, x: Read[Ptr], total: Ptr, n: int) -> None:
     for i in range(n):
@@ -214,6 +236,8 @@ def copy(x, w, y, eps=0.0):
         (lambda x, w, y: x.numel(), None, {}, "'numpy.ndarray' object has no attribute 'numel'"),
         (lambda x, w, y: x + w, None, {}, "returns another value"),
         (lambda x, w, y: overwrite.launch(1, x), None, {}, r"x must be writeable.*Read\[Ptr\]"),
+        (lambda x, w, y: x[1:].fill(0), None, {}, "is read-only"),
+        (copy, lambda dy, dx, dw: dy.fill(0), {}, "is read-only"),
         (copy, None, {}, "gradient of x is needed from copy, but it has no backward function"),
         (copy, lambda dy, dx: dx.fill(1), {}, "gradient of w is needed .* does not take dw"),
         (copy, lambda dy, dx, dw: dx.fill(1), {}, "backward function of copy must write dw"),

@@ -135,6 +135,7 @@ ONES, SPECIAL = np.ones(3, np.float32), np.array([-np.inf, np.nan, 1])
         (None, ONES, {}, "got shapes"),
         (2 * NOISE[0], NOISE[0], {}, "is off by"),
         (NOISE[0], NOISE[1], {"zero": 0}, "is off by"),
+        ((2e4, 0 * NOISE[0]), (2e4, 1e6 * NOISE[0]), {}, "result 1 is off by"),
         (ONES, ONES, {"tolerance": -1}, "tolerance must be"),
     ],
 )

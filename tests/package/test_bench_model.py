@@ -129,6 +129,24 @@ def test_a_contender_that_disagrees_or_cannot_run_is_left_out(capsys, monkeypatc
     assert "onnxruntime was left out: it is for inference only" in capsys.readouterr().out
 
 
+def test_the_json_stands_alone_beside_an_operator_that_cannot_be_exported(capfd):
+    write("""
+        from hotloop.interop.torch import custom_op
+
+        def copy(x, y):
+            y[...] = x
+
+        copied = custom_op(copy)
+
+        class Net(nn.Module):
+            def forward(self, x):
+                return copied(x)
+    """)
+    made = report(capfd, "mine.py:Net --shape 2,3 --only onnxruntime,backend")
+    assert "cannot export" in failures(made)["onnxruntime"]
+    assert "it launches its own kernels, outside the graph" in [row["reason"] for row in made["profile"]["pytorch"]]
+
+
 def test_gradients_are_compared_with_dropout_off_and_a_later_failure_is_reported(capsys, monkeypatch):
     def with_wrong_gradients(model):
         model.model[1].weight.register_hook(lambda gradient: 2 * gradient)

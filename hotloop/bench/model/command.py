@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -48,9 +49,13 @@ def _without_chatter() -> Iterator[None]:
     """Silence the frameworks' warnings, and keep what they or the model print out of the results."""
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
         logging.disable(logging.ERROR)
+        stdout = os.dup(1)
+        os.dup2(2, 1)  # for C++, as when PyTorch prints a graph that it cannot export
         try:
             yield
         finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
             logging.disable(logging.NOTSET)
 
 

@@ -188,7 +188,8 @@ class Lowering:
     def _try(self, rule: Rule | None, node: fx.Node) -> str | None:
         """Lower a node by its rule, or else tell why not."""
         if rule is None:
-            return "hotloop has no kernel for it"
+            is_ours = getattr(node.target, "namespace", None) == "hotloop"
+            return "it launches its own kernels, outside the graph" if is_ours else "hotloop has no kernel for it"
         if any(is_open(part.meta.get("val"), self._open_symbols) for part in (node, *node.all_input_nodes)):
             return "its size follows a growing cache, so it is called on its own"
         try:
