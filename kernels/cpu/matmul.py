@@ -12,7 +12,7 @@ from hotloop.kernels.core.views import Scalar, as_array
 from hotloop.kernels.formulas.epilogue import Epilogue
 
 from .epilogue import epilogue_table
-from .gemm import blocked, prepacked
+from .gemm import blocked, blocking, prepacked
 from .gemm.microkernel import tile_microkernel
 from .jit.conversions import PAIR
 from .simd import pairs
@@ -48,10 +48,10 @@ def matmul(
         starts = np.ascontiguousarray(np.indices(batch).T @ np.array(steps, np.int64).T)
     strides = *layout.element_strides(a)[-2:], *layout.element_strides(b)[-2:], c.strides[-2] // c.itemsize
     keep_b = snapshot is not None and b.ndim == 2
-    plan = blocked.Plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], *strides, keep_b)
+    plan = blocking.Plan(size, math.prod(batch), *c.shape[-2:], a.shape[-1], *strides, keep_b)
     plan.narrow_a, plan.narrow_b, plan.narrow_c = (v.itemsize * (v.itemsize < size) for v in (a, b, c))
     plan.by_pairs = pairs.ARE_USED and a.dtype == b.dtype == dtypes.BFLOAT16
-    blocked.plan_gemm(plan)
+    blocking.plan_gemm(plan)
     panel_dtype = PAIR if plan.by_pairs else b.dtype if plan.reads_narrow else dtypes.widened(c.dtype)
     microkernel = 0 if plan.streams_b else tile_microkernel.address(c.dtype, b=panel_dtype)
     table = epilogue_table(epilogue, c, row_axis=-2, column_axis=-1)

@@ -181,8 +181,6 @@ def lowered(inputs: Sequence[Value], kinds: Sequence[Kind], results: Results) ->
             operands = [made[names[operand.serial]] for operand in value.operands]
             if value.code in REDUCTIONS:
                 made[name] = _reduction(row, value.code, *operands)
-            elif value.code == DIVIDE and varies(operands[0]) and not varies(operands[1]):
-                made[name] = operands[0] * (1 / operands[1])  # one division for the whole row
             else:
                 made[name] = Value(value.code, operands, mask=value.is_mask)
         if len(row.reductions) > _MOST_REDUCTIONS:

@@ -122,3 +122,9 @@ def test_a_derived_gradient_takes_no_more_sweeps_than_its_formula(formula, other
 def test_mistakes_are_refused(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_dividing_by_a_rows_value_rounds_once_and_takes_fill_values():
+    x = np.random.default_rng(0).uniform(1, 100, (50, 9)).astype(np.float32)
+    x[0] = np.finfo(np.float32).max
+    np.testing.assert_array_equal(kernels.rowwise(lambda row, x: x / row.max(x), x), x / x.max(1, keepdims=True))

@@ -16,7 +16,7 @@ from hotloop.kernels.core.strides import dense_strides
 from hotloop.kernels.core.views import Scalar, as_array
 from hotloop.kernels.cpu import copying
 from hotloop.kernels.cpu.epilogue import epilogue_table
-from hotloop.kernels.cpu.gemm import blocked, prepacked
+from hotloop.kernels.cpu.gemm import blocked, blocking, prepacked
 from hotloop.kernels.cpu.gemm.microkernel import tile_microkernel
 from hotloop.kernels.cpu.gemm.thin import thin_microkernel
 from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE
@@ -160,7 +160,7 @@ def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias
         layout.copy(sums, dw, add=add)
     else:
 
-        def add_gemm(gemm: blocked.Plan, a: Array, b: Array, c: Array | None, adds: bool) -> None:
+        def add_gemm(gemm: blocking.Plan, a: Array, b: Array, c: Array | None, adds: bool) -> None:
             blocked.matmul.add_step(
                 dtype, gemm.schedule, gemm, microkernel, a, b, None, c, None, adds, None, None, b.dtype
             )

@@ -6,7 +6,7 @@ nor on the number of threads, so results repeat.
 
 from hotloop.kernels.core import geometry
 from hotloop.kernels.core.problems import BACKWARD_DATA, BACKWARD_WEIGHTS
-from hotloop.kernels.cpu.gemm import blocked
+from hotloop.kernels.cpu.gemm import blocking
 from hotloop.kernels.cpu.jit.compiler import SizingRoutine, inline
 from hotloop.kernels.cpu.jit.integers import round_up
 from hotloop.kernels.cpu.jit.memory import Struct, struct
@@ -42,8 +42,8 @@ class Choice(Struct):
     # Derived, for the algorithm that is chosen.
     depthwise: depthwise_plan.Plan
     winograd: winograd_plan.Plan
-    gemm: blocked.Plan  # for the whole batch; or for the weight gradient, for one image
-    bias_gemm: blocked.Plan  # a row of ones times one image of dy
+    gemm: blocking.Plan  # for the whole batch; or for the weight gradient, for one image
+    bias_gemm: blocking.Plan  # a row of ones times one image of dy
 
 
 @inline
@@ -82,12 +82,12 @@ def _plan_gemms(choice: Choice, pixels: int) -> None:
         p.narrow_a, p.narrow_b, p.narrow_c = q.narrow_dest, q.narrow_source, q.narrow_weights
         sums.itemsize, sums.batch, sums.m, sums.n, sums.k = q.itemsize, 1, 1, q.outputs, pixels
         sums.b_row, sums.b_column, sums.narrow_b = dy_step, q.dest.c, q.narrow_dest
-        blocked.plan_gemm(sums)
+        blocking.plan_gemm(sums)
     else:  # dest = w @ source
         p.batch, p.n, p.k, p.bias_by_row = q.window.batch, pixels, q.inputs, 1
         p.a_row, p.a_column, p.b_row, p.b_column, p.c_row = q.weights.n, q.weights.c, q.source.c, 1, q.dest.c
         p.narrow_a, p.narrow_b, p.narrow_c = q.narrow_weights, q.narrow_source, q.narrow_dest
-    blocked.plan_gemm(p)
+    blocking.plan_gemm(p)
 
 
 def _choose(choice: Choice) -> int:
