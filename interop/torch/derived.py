@@ -83,6 +83,12 @@ def _checked(operands: Sequence[Any]) -> list[Tensor]:
     return [*given.values()]
 
 
+def _as_tensor(number: Any, like: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # a product keeps the number variable, where `new_full` compiles for each value
+        return like.new_ones((), dtype=widened(like.dtype)) * number
+    return like.new_full((), number, dtype=widened(like.dtype))
+
+
 def _tensors(operands: Sequence[Any]) -> list[Tensor | None]:
     """The operands of a `_Formula`, from tensors and numbers."""
     if len(operands) > _MOST_OPERANDS:
@@ -92,7 +98,7 @@ def _tensors(operands: Sequence[Any]) -> list[Tensor | None]:
     if not (dtypes and dtypes[0] in DTYPES and dtypes.count(dtypes[0]) == len(dtypes)):
         tensors = _checked(operands)
     like = tensors[0]
-    made = [x if isinstance(x, Tensor) else like.new_full((), x, dtype=widened(like.dtype)) for x in operands]
+    made = [x if isinstance(x, Tensor) else _as_tensor(x, like) for x in operands]
     return [*made, *[None] * (_MOST_OPERANDS - len(made))]
 
 

@@ -76,6 +76,17 @@ def test_one_graph_serves_all_sizes(backend):
         torch.testing.assert_close(found, with_gradients(both(theirs, torch, *args, 1.5), args))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "hotloop"])
+def test_one_graph_serves_all_numbers(backend):
+    torch._dynamo.reset()
+    args = tensors()
+    compiled = torch.compile(lambda scale: ht.elementwise(gate, scale, *args).sum(), backend=backend, fullgraph=True)
+    for scale, stance in (0.1, "default"), (0.2, "default"), (0.3, "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            found = with_gradients(compiled(scale), args)
+        torch.testing.assert_close(found, with_gradients(gate(scale, *args).sum(), args), rtol=1e-12, atol=0)
+
+
 SHIFT = 0.0
 
 
