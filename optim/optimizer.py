@@ -244,7 +244,7 @@ class Optimizer(abc.ABC):
         params = self.parameters()
         if len(set(params)) < len(params):
             raise ValueError("param_groups must list each parameter once, but one has been put there twice")
-        with devices.entered(params[0].data if params else None):
+        with devices.entered(params[0].data if params else None, ((param.data, param.grad) for param in params)):
             self._step(params)
         return result
 

@@ -10,7 +10,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from types import GeneratorType, SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -120,24 +120,48 @@ def is_writeable(array: Array, given: Any = None) -> bool:
     )
 
 
+def _leaves(value: Any) -> Iterator[Any]:
+    """What nested tuples, lists, dicts and generators hold."""
+    if isinstance(value, tuple | list | dict | GeneratorType):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(part)
+    else:
+        yield value
+
+
+def _external(handle: int) -> Any:
+    return cupy().cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+
+
 @contextlib.contextmanager
-def _entered(value: Any) -> Iterator[None]:
+def _entered(value: Any, others: Any) -> Iterator[None]:
     runtime, torch = cupy().cuda, sys.modules.get("torch")
     device: Any = value.__dlpack_device__()[1] if hasattr(value, "__dlpack_device__") else number(adopted("x", value))
     with runtime.Device(operator.index(device)), contextlib.ExitStack() as stack:
-        if torch is not None and isinstance(value, torch.Tensor):
-            handle = torch.cuda.current_stream(device).cuda_stream
-            if handle != (outer := runtime.get_current_stream()).ptr:
-                inner = runtime.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
-                # Operands and results may be CuPy's arrays, whose other work is on its own stream.
-                stack.enter_context(inner).wait_event(outer.record())
-                stack.callback(lambda: outer.wait_event(inner.record()))
+        inner = runtime.get_current_stream()
+        streams = {inner.ptr: inner}  # on which the operands' other work is, by their handles
+        for array in _leaves([value, others]):
+            if torch is not None and isinstance(array, torch.Tensor):
+                if is_on_a_gpu(array):
+                    handle = torch.cuda.current_stream(device).cuda_stream
+                    inner = streams[handle] = streams.get(handle) or _external(handle)
+            elif not on_gpu(array) and (handle := getattr(array, "__cuda_array_interface__", {}).get("stream")):
+                streams[handle] = streams.get(handle) or _external(handle)
+        stack.enter_context(inner)
+        for stream in streams.values():
+            if stream is not inner:
+                inner.wait_event(stream.record())
+                stack.callback(lambda waiting: waiting.wait_event(inner.record()), stream)
         yield
 
 
-def entered(value: Any) -> contextlib.AbstractContextManager[None]:
-    """A context that makes an array's GPU current and, for a PyTorch tensor, PyTorch's current stream too."""
-    return _NOWHERE if type(value) is np.ndarray or not is_on_a_gpu(value) else _entered(value)
+def entered(value: Any, others: Any = ()) -> contextlib.AbstractContextManager[None]:
+    """A context for a call on an array and on the nested `others`. It makes that array's GPU current.
+
+    If any of them is PyTorch's tensor, it makes PyTorch's stream current too. That stream, or else CuPy's, first waits
+    for those of all the arrays, and in the end they wait for it.
+    """
+    return _NOWHERE if type(value) is np.ndarray or not is_on_a_gpu(value) else _entered(value, others)
 
 
 # Memory.

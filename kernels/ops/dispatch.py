@@ -103,7 +103,7 @@ class _Operation:
             if isinstance(planner, Interceptor):
                 return planner.intercept(self.public, self._function, self._parameters.bound(values))
             return self._apply(self._function, values)
-        with devices.entered(reason.args[0]):
+        with devices.entered(reason.args[0], values):
             arguments.entered.gpu = True
             try:
                 return self._apply(self.public, values)

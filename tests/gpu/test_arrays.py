@@ -25,6 +25,12 @@ def test_results_are_cupys_arrays_in_the_order_of_the_input():
     np.testing.assert_array_equal(y.get(), np.full((2, 4, 5, 6), 3))
 
 
+def test_an_upload_is_row_major_or_column_major():
+    values = np.ones((2, 3, 4), np.float32)
+    assert cupy.asarray(values.transpose(0, 2, 1)).flags.c_contiguous
+    assert cupy.asarray(values.T).flags.f_contiguous
+
+
 def test_the_cuda_array_interface_is_taken_without_a_copy():
     x = cupy.asarray(VALUES)
     kernels.activate(foreign(x), "relu", out=foreign(x))
@@ -82,11 +88,32 @@ class Tensor:
         self.__dlpack__, self.__dlpack_device__, self.owner = None, lambda: (2, 0), array
 
 
-def test_launches_go_to_pytorchs_current_stream(emulated, monkeypatch):
+@pytest.fixture
+def _on_a_side_stream(monkeypatch):
     stand_in = SimpleNamespace(
         Tensor=Tensor, cuda=SimpleNamespace(current_stream=lambda _: SimpleNamespace(cuda_stream=77))
     )
     monkeypatch.setitem(sys.modules, "torch", stand_in)
+
+
+@pytest.mark.usefixtures("_on_a_side_stream")
+@pytest.mark.parametrize("first", [lambda x: x, foreign], ids=["CuPy's", "another library's"])
+def test_pytorchs_stream_is_used_wherever_its_tensor_stands(first, emulated):
+    x, out, emulated.events = first(cupy.asarray(VALUES)), Tensor(cupy.asarray(VALUES)), []
+    kernels.activate(x, "relu", out=out)
+    optim.SGD([optim.Parameter(x, out)], lr=1).step()
+    assert {handle for _, handle in emulated.events} == {77, "waits for 77", "waits for 0"}
+
+
+def test_the_stream_that_an_interface_names_waits_and_is_waited_for(emulated):
+    x, out, emulated.events = foreign(cupy.asarray(VALUES)), foreign(cupy.asarray(VALUES)), []
+    out.__cuda_array_interface__["stream"] = 55
+    kernels.activate(x, "relu", out=out)
+    assert (emulated.events[0], emulated.events[-1]) == ((0, "waits for 55"), (55, "waits for 0"))
+
+
+@pytest.mark.usefixtures("_on_a_side_stream")
+def test_launches_go_to_pytorchs_current_stream(emulated):
     x, emulated.events = Tensor(cupy.asarray(VALUES)), []
     kernels.loss("mse", predictions=x, labels=x)
     optim.SGD([optim.Parameter(x, Tensor(cupy.asarray(VALUES)))], lr=1).step()

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import re
+from types import SimpleNamespace
 
 import cupy
 import numpy as np
@@ -15,6 +16,7 @@ from hotloop.kernels.core.plan import plans
 from hotloop.kernels.cpu import backend as cpu
 from hotloop.kernels.cuda import backend as cuda
 from hotloop.kernels.cuda import tuning
+from hotloop.kernels.cuda.runtime import launcher
 
 CALLERS = "".join(path.read_text() for folder in ("core", "ops") for path in (ROOT / "kernels" / folder).glob("*.py"))
 PLANNERS = set(re.findall(r"(?:backend_of\([^()]*\)|\.backend)\.(\w+)\.(\w+)", CALLERS))
@@ -90,3 +92,13 @@ def test_an_optimisers_step_is_a_launch_for_each_chunk_of_tensors_and_nothing_el
     assert [kernel.name for kernel, _ in emulated.events] == ["update_kernel"] * 2
     assert not emulated.allocations
     assert_close(np.concatenate([param.data.get() for param in params]), np.full(sum(sizes), 0.5), np.float32)
+
+
+def test_ptx_from_another_toolkit_is_not_served(monkeypatch, tmp_path):
+    disk_cache.set_cache_dir(tmp_path)
+    kernel = launcher.Kernel(SimpleNamespace(py_func=launcher.variants), 32)  # any function of ours will do
+    numba_cuda, banner = launcher.versions()
+    assert re.search(rb"release \d+\.\d+", banner)
+    assert (kernel.cached(lambda: b"first"), kernel.cached(lambda: b"again")) == (b"first", b"first")
+    monkeypatch.setattr(launcher, "versions", lambda: (numba_cuda, b"release 99.0"))
+    assert kernel.cached(lambda: b"second") == b"second"

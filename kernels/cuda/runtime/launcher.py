@@ -13,7 +13,7 @@ import numpy as np
 from hotloop.kernels.core import devices, disk_cache
 from hotloop.kernels.core.devices import DType
 from hotloop.kernels.core.views import planner_of
-from hotloop.kernels.cuda.jit.toolkit import VERSION, cuda, types
+from hotloop.kernels.cuda.jit.toolkit import cuda, types, versions
 
 # The annotations of a kernel's pointers: to reals, int64, int32 and bytes.
 Ptr: TypeAlias = Annotated[Any, "reals"]
@@ -55,7 +55,7 @@ class Kernel:
         """What `make` derives from this kernel and from `facts`: from the disk cache, or else made and stored."""
         if not disk_cache.covers(module := self.function.__module__):
             return make()
-        entry = disk_cache.entry(f"cuda_{self.name}", module, VERSION, self.facts, self.signature, *facts)
+        entry = disk_cache.entry(f"cuda_{self.name}", module, versions(), self.facts, self.signature, *facts)
         if (content := disk_cache.read(entry)) is None:
             disk_cache.write(entry, content := make())
         return content

@@ -62,7 +62,7 @@ def _asarray(value, dtype=None):
         assert dtype is None
         return value if value.data.device_id == gpu.device else _stored(_opened(value))
     if (given := getattr(value, "__cuda_array_interface__", None)) is None:
-        return _stored(np.asarray(value, dtype))
+        return _stored(np.array(np.asarray(value, dtype), order="A"))  # CuPy uploads in C's order, or in Fortran's
     return cupy.ndarray(
         given["shape"], given["typestr"], _pointer(given["data"][0], 0, value, gpu.device), given["strides"]
     )
