@@ -13,7 +13,8 @@ _PLAIN: tuple[Any, ...] = (
     operations.proximal, operations.pool, operations.batch_norm, operations.activation, operations.cross_entropy,
     operations.layer_norm, operations.rms_norm, operations.group_norm, operations.response_norm, operations.prelu,
     operations.lp_pool, operations.upsample, operations.dropout, operations.softmax, operations.embedding,
-    operations.elementwise, networks.cnn, networks.residual, networks.tagger, networks.epoch, *drop_in.NEEDS,
+    operations.elementwise, operations.rowwise, networks.cnn, networks.residual, networks.tagger, networks.epoch,
+    *drop_in.NEEDS,
 )  # fmt: skip
 OPERATIONS: dict[str, Any] = {build.__name__.replace("_", "-"): partial(build) for build in _PLAIN}
 OPERATIONS |= {"own-cell" if cell == "own" else cell: partial(sequences.layer, cell) for cell in sequences.CELLS}

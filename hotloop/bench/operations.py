@@ -127,6 +127,21 @@ def elementwise(shape: Shape = (2048, 3072), dtype: str = "float32") -> Race:
     return Race(ours, peers, moved=8 * x.nbytes, oracle=partial(swiglu, x, gate))
 
 
+def rowwise(rows: int = 2048, width: int = 2048, dtype: str = "float32") -> Race:
+    """RMS normalisation and SiLU as one row formula, and its derived gradients."""
+    dy, weight = np.cos(x := normal(rows, width, dtype=dtype)), normal(width, dtype=dtype)
+
+    def formula(row: Any, x: Any, weight: Any) -> Any:
+        z = x * (1 / kernels.math.sqrt(row.mean(x * x) + 1e-6)) * weight
+        return z * kernels.math.sigmoid(z)
+
+    def ours() -> Any:
+        return kernels.rowwise(formula, x, weight), *kernels.rowwise_backward(dy, formula, x, weight)
+
+    peers = autograd(lambda x, w: F.silu(F.rms_norm(x, (width,), w, 1e-6)), dy, x, weight)
+    return Race(ours, peers, moved=5 * x.nbytes, oracle=partial(reference.rowwise, formula, x, weight))
+
+
 def embedding(rows: int = 30_000, width: int = 768, count: int = 4096, dtype: str = "float32") -> Race:
     """Looking up so many rows of a table."""
     table, indices = normal(rows, width, dtype=dtype), np.random.default_rng(0).integers(rows, size=count)
@@ -348,9 +363,10 @@ GROUPS: dict[str, Cases] = {
         "3x3/2": partial(lp_pool),
         "U-Net": partial(upsample),
     },
-    "Softmax, a formula, a table": {
+    "Softmax, formulas, a table": {
         "ImageNet": partial(softmax),
         "SwiGLU": partial(elementwise),
+        "RMS norm and SiLU": partial(rowwise),
         "BERT": partial(embedding),
     },
     "Dropout, response norm": {"96 channels": partial(dropout), "AlexNet": partial(response_norm)},

@@ -25,7 +25,7 @@ SMALL = {
     "adam": "--tensors 2 --size 9",
     "proximal": "--rows 50 --count 9",
     "cross-entropy": "--rows 3",
-    **dict.fromkeys(("layer-norm", "rms-norm"), "--rows 3"),
+    **dict.fromkeys(("layer-norm", "rms-norm", "rowwise"), "--rows 3"),
     "group-norm": "--shape 2,6,5,4 --groups 3",
     **dict.fromkeys(("softmax", "elementwise"), "--shape 3,5"),
     "embedding": "--rows 9 --count 20",
