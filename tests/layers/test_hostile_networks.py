@@ -305,7 +305,7 @@ def test_arrays_at_methods_and_loops(name):
 V, W = (tape.Variable(RNG.standard_normal(shape).astype(F)) for shape in [(2, 2, 2), (2, 2)])
 TAPE = {
     **dict.fromkeys(["erf", "exp", "expm1", "log", "log1p", "relu", "sigmoid", "sign", "softplus", "sqrt"], (V,)),
-    **dict.fromkeys(["tanh", "softmax", "stop_gradient", "layer_norm", "rms_norm", "batch_norm"], (V,)),
+    **dict.fromkeys(["sin", "cos", "tanh", "softmax", "stop_gradient", "layer_norm", "rms_norm", "batch_norm"], (V,)),
     "group_norm": (V, 1),
     **dict.fromkeys(["maximum", "minimum", "matmul", "conv", "conv_transpose", "huber_loss"], (V, V)),
     **dict.fromkeys(["avg_pool", "max_pool", "upsample", "local_response_norm"], (V, 1)),
