@@ -33,7 +33,8 @@ def pytest_collection_modifyitems(config, items):
     if most := config.getoption("most_cases"):
         cases = {}
         for item in items:
-            cases.setdefault(item.nodeid.partition("[")[0], []).append(item)
+            name = item.nodeid if item.get_closest_marker("every_case") else item.nodeid.partition("[")[0]
+            cases.setdefault(name, []).append(item)
         kept = {item for name, group in cases.items() for item in Random(name).sample(group, min(most, len(group)))}
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = [item for item in items if item in kept]

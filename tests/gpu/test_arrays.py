@@ -14,6 +14,7 @@ from hotloop import kernels, optim
 
 from .mirror import foreign
 
+pytestmark = pytest.mark.every_case
 VALUES = np.array([[-1, 2, -3], [4, -5, 6]], np.float32)
 
 

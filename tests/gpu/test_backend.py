@@ -18,6 +18,7 @@ from hotloop.kernels.cuda import backend as cuda
 from hotloop.kernels.cuda import tuning
 from hotloop.kernels.cuda.runtime import launcher
 
+pytestmark = pytest.mark.every_case
 CALLERS = "".join(path.read_text() for folder in ("core", "ops") for path in (ROOT / "kernels" / folder).glob("*.py"))
 PLANNERS = set(re.findall(r"(?:backend_of\([^()]*\)|\.backend)\.(\w+)\.(\w+)", CALLERS))
 PLANNERS |= {("conv", "convolve"), ("conv", "images_at_a_time"), ("recurrent", "forward")}  # called through a variable
