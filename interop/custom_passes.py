@@ -112,7 +112,7 @@ class Pass(NamedTuple):
                 array = (array if array.flags.c_contiguous and array.flags.aligned else array.copy()).view()
                 array.flags.writeable = False
             else:
-                is_nan = not self.zeroes and dtypes.is_real(dtypes.canonical(array.dtype))
+                is_nan = not self.zeroes and dtypes.is_real(array.dtype)
                 array.reshape(-1).view(np.uint8).fill(0xFF if is_nan else 0)
             arrays[name] = array
         returned = self.function(**arrays, **others)

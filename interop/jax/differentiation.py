@@ -56,10 +56,6 @@ def _chosen(values: Iterable[Any], flags: Iterable[bool]) -> list[Any]:
     return [value for value, flag in zip(values, flags, strict=True) if flag]
 
 
-def _widened(dtype: Any) -> Any:
-    return dtypes.widened(dtypes.canonical(dtype))
-
-
 class Call(NamedTuple):
     """All of a call but its arrays, in a form that JAX can hash and that JSON can hold."""
 
@@ -86,7 +82,7 @@ class Call(NamedTuple):
     def defined(self, *arrays: Any) -> list[Any]:
         """The definition's results. Like the kernels, it works in float32 on 16-bit arrays."""
         dtype = arrays[0].dtype
-        wide = [array.astype(_widened(dtype)) if array.dtype == dtype else array for array in arrays]
+        wide = [array.astype(dtypes.widened(dtype)) if array.dtype == dtype else array for array in arrays]
         return [y.astype(dtype) for y in self.operation.definition(**json.loads(self.options), **self.named(wide))]
 
     def has_batch_axes(self, flags: Iterable[bool]) -> bool:
@@ -140,7 +136,7 @@ def _result_shapes(call: Call, arrays: Sequence[Any], training: bool) -> list[ja
     return [
         jax.ShapeDtypeStruct(
             [shape[axis] for axis in np.argsort(order(name, len(shape)))],
-            dtypes.in_numpy(record.dtypes.get(name, _widened(dtype) if name in record.statistics else dtype)),
+            dtypes.in_numpy(record.dtypes.get(name, dtypes.widened(dtype) if name in record.statistics else dtype)),
         )
         for name, shape in zip(record.all_results, shapes, strict=True)
     ]

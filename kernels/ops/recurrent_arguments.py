@@ -13,6 +13,8 @@ from hotloop.kernels.core.packing import Packed
 from hotloop.kernels.core.views import backend_of, constant, converted
 from hotloop.kernels.formulas.cells import Program, Task
 
+from .sums import write_back_sums
+
 _TRUE = np.ones(1, bool).tobytes()
 _SAVED = "x", "mask", "w_ih", "w_hh", "params", "saved", "w_hr"  # the last only with a projection
 
@@ -276,11 +278,7 @@ def backward(
         results.append(dparams[extra_at:] if has_extra else None)
     if task.projection:
         results.append(dw_hr)
-
-    def delivered(result: Array, given: Array | None) -> Array:
-        return layout.converted(result, x) if given is None else layout.write_back(result, given, accumulate)
-
     return [
-        delivered(result, given) if needed and result is not None else None
+        write_back_sums(result, given, x, accumulate) if needed and result is not None else None
         for needed, result, given in zip(needs, results, outs, strict=True)
     ]

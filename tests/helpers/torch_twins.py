@@ -1,5 +1,6 @@
 """Comparing a PyTorch module with its accelerated twin."""
 
+import contextlib
 import copy
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from hotloop.interop import torch as ht
 from hotloop.interop.torch import accelerate, payoff, report, restore
 
 
@@ -89,3 +91,13 @@ def network():
 def twins(model):
     """An accelerated copy of a model, and the model."""
     return accelerate(copy.deepcopy(model)), model
+
+
+@contextlib.contextmanager
+def everywhere():
+    """Within a `with`, our kernels are enabled for all threads."""
+    ht.enable()
+    try:
+        yield
+    finally:
+        ht.disable()

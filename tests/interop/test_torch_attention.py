@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils.checkpoint import checkpoint
-from torch_twins import assert_same, at_any_size, normal, run, strides  # noqa: F401
+from torch_twins import assert_same, at_any_size, everywhere, normal, run, strides  # noqa: F401
 
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import attention
@@ -174,15 +174,6 @@ def test_mistakes_are_named(message, changes):
     with pytest.raises((TypeError, ValueError), match=message) as error:
         ours(**arguments)
     assert attention.why_not(**arguments) == str(error.value)
-
-
-@contextlib.contextmanager
-def everywhere():
-    ht.enable()
-    try:
-        yield
-    finally:
-        ht.disable()
 
 
 @pytest.mark.usefixtures("at_any_size")

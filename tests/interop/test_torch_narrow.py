@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from torch_twins import at_any_size, is_ours, strides, twins  # noqa: F401
+from torch_twins import at_any_size, everywhere, is_ours, strides, twins  # noqa: F401
 
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import precision, products, scope
@@ -34,15 +34,6 @@ def multiplied(monkeypatch):
     seen, run = [], products._run
     monkeypatch.setattr(products, "_run", lambda a, b, *rest: seen.append((a, b)) or run(a, b, *rest))
     return seen
-
-
-@contextlib.contextmanager
-def everywhere():
-    ht.enable()
-    try:
-        yield
-    finally:
-        ht.disable()
 
 
 def normal(*shape, dtype=BF16):
