@@ -43,7 +43,7 @@ class Kernel:
     def __init__(self, function: Any, threads: int, resident: int = 1) -> None:
         self.function, self.threads, self.resident = function.py_func, threads, resident
         self.name, self.dtype, self.facts = "", np.dtype(np.float32), ""  # set by `variants`
-        self.signature: tuple[Any, ...] = ()  # set by `loaded`
+        self.signature: tuple[Any, ...] = ()
         self._handles: dict[int, int] = {}
 
     def compile(self, capability: tuple[int, int]) -> str:
@@ -63,12 +63,17 @@ class Kernel:
     def ptx(self, capability: tuple[int, int]) -> str:
         return self.cached(lambda: self.compile(capability).encode(), capability).decode()
 
+    def set_signature(self, example: tuple[Any, ...]) -> None:
+        """Take the types of the arguments from their annotations, and the lengths of tuples from an example."""
+        real = getattr(types, self.dtype.name)
+        annotations = [parameter.annotation for parameter in inspect.signature(self.function).parameters.values()]
+        self.signature = tuple(_numba_type(*pair, real) for pair in zip(annotations, example, strict=True))
+
     def loaded(self, device: int, example: tuple[Any, ...]) -> int:
         """The driver's handle on the current device. The first call takes the signature from example arguments."""
         if device not in self._handles:
-            real, driver, facts = getattr(types, self.dtype.name), devices.cupy().cuda.driver, devices.facts(device)
-            annotations = [parameter.annotation for parameter in inspect.signature(self.function).parameters.values()]
-            self.signature = tuple(_numba_type(*pair, real) for pair in zip(annotations, example, strict=True))
+            driver, facts = devices.cupy().cuda.driver, devices.facts(device)
+            self.set_signature(example)
             text = self.ptx(facts.capability)
             (entry,) = re.findall(r"\.entry\s+([\w$]+)", text)
             handle = driver.moduleGetFunction(driver.moduleLoadData(text.encode()), entry)
