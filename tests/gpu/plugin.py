@@ -21,14 +21,17 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    left_out = [item for item in items if item.get_closest_marker("cpu")]
+    is_real = config.getoption("gpu") == "real"
+    left_out = [
+        item for item in items if item.get_closest_marker("cpu") or (is_real and "emulated" in item.fixturenames)
+    ]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture
 def emulated(request):
-    """The emulator's settings and records. Without it, the test is skipped."""
+    """The emulator's settings and records. On a real GPU, a test that takes them is left out."""
     if request.config.getoption("gpu") != "emulated":
         pytest.skip("needs the emulator")
     from .emulator import gpu
