@@ -12,7 +12,7 @@ import numpy as np
 from hotloop import _pickling
 from hotloop._options import Check, checked_path, non_negative
 from hotloop.kernels import RowSparse
-from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core import checks, devices, streams
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.formulas.updates import Rule, decay_factors
 from hotloop.kernels.ops.update import betas_of
@@ -230,7 +230,7 @@ class Optimizer(abc.ABC):
             elif isinstance(grad, RowSparse):
                 param.grad = RowSparse(grad.indices[:0], grad.values[:0], grad.shape)
             elif grad is not None and devices.is_writeable(array := checks.view("grad", grad), grad):
-                with devices.entered(grad):
+                with streams.entered(grad):
                     array.fill(0)
             elif grad is not None:
                 param.grad = filled_like(array, 0)
@@ -244,7 +244,10 @@ class Optimizer(abc.ABC):
         params = self.parameters()
         if len(set(params)) < len(params):
             raise ValueError("param_groups must list each parameter once, but one has been put there twice")
-        with devices.entered(params[0].data if params else None, ((param.data, param.grad) for param in params)):
+        first = params[0].data if params else None
+        with streams.entered(first, ((param.data, param.grad) for param in params)):
+            if type(first) is not np.ndarray and devices.is_on_a_gpu(first):
+                streams.refuse_capture("this step's number and rate")
             self._step(params)
         return result
 

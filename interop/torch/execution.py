@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotloop.kernels.core import checks, devices, dlpack
+from hotloop.kernels.core import checks, devices, dlpack, streams
 from hotloop.kernels.core.plan import Planner
 from hotloop.kernels.core.views import Scalar, Slot, View
 from hotloop.kernels.cpu.runtime import threads
@@ -65,7 +65,9 @@ def execute(
     Both functions are called only when a plan is made. The `numbers` may change without a new plan.
     """
     if device is None and x.is_cuda:
-        with devices.entered(x):
+        with streams.entered(x):
+            if any(tensor is not None and tensor.is_cpu for tensor in tensors):
+                streams.refuse_capture("what is now in a tensor on the CPU, such as dropout's seed")
             return execute(allocate, write, x, tensors, numbers, options, x.get_device())
     key: list[Any] = [write, pickle.dumps(options)]  # the quickest way to make a key of lists
     slots: list[Any] = []

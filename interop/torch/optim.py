@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hotloop import optim
 from hotloop.kernels import RowSparse
-from hotloop.kernels.core import devices
+from hotloop.kernels.core import streams
 from hotloop.kernels.cpu.runtime import threads
 
 from .execution import as_array
@@ -120,7 +120,7 @@ class _Bridged(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         groups = [[tensor for tensor in group["params"] if tensor.grad is not None] for group in self.param_groups]
         tensors = [tensor for group in groups for tensor in group]
-        with threads.Following(torch.get_num_threads()), devices.entered(next((t for t in tensors if t.is_cuda), None)):
+        with threads.Following(torch.get_num_threads()), streams.entered(next((t for t in tensors if t.is_cuda), None)):
             self._inner.param_groups = [
                 self._options(group) | {"params": [*map(self._viewed, members)]}
                 for group, members in zip(self.param_groups, groups, strict=True)

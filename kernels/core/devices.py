@@ -3,14 +3,12 @@
 CuPy owns a GPU's memory and streams. It is imported when the first array on a GPU is seen, or one is asked for.
 """
 
-import contextlib
 import ctypes
 import functools
 import math
-import operator
 import sys
-from collections.abc import Callable, Iterator
-from types import GeneratorType, SimpleNamespace
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -25,7 +23,6 @@ Like: TypeAlias = Array | DType  # a dtype and a device. A dtype alone stands fo
 
 _DLPACK_GPUS = 2, 13  # DLPack's device types for CUDA memory and for CUDA managed memory
 _WRITEABLE = 0x400  # NPY_ARRAY_WRITEABLE
-_NOWHERE = contextlib.nullcontext()
 
 
 def missing(name: str, error: ImportError) -> ImportError:
@@ -90,21 +87,25 @@ def namespace(like: Like) -> Any:
 
 def is_on_a_gpu(value: Any) -> bool:
     """Whether an array of any library is on a GPU."""
+    if type(value) is getattr(sys.modules.get("cupy"), "ndarray", None):
+        return True  # to ask it would be to ask the driver
     if hasattr(value, "__dlpack_device__"):
-        with contextlib.suppress(BufferError, RuntimeError, ValueError):
+        try:
             return value.__dlpack_device__()[0] in _DLPACK_GPUS
+        except (BufferError, RuntimeError, ValueError):
+            pass
     return hasattr(value, "__cuda_array_interface__")
 
 
 def adopted(name: str, value: Any) -> Array:
     """Any library's GPU array as a CuPy array on the same memory."""
-    if not on_gpu(array := value):
+    if not isinstance(array := value, cupy().ndarray):
         take = cupy().from_dlpack if hasattr(value, "__dlpack__") else cupy().asarray
         try:
             array = take(value)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise TypeError(f"{name} must be readable on the GPU without a copy, but: {error}") from error
-    if array.data.ptr % array.itemsize or math.gcd(*array.strides) % array.itemsize:
+    if math.gcd(array.data.ptr, *array.strides) % array.itemsize:
         raise ValueError(f"{name} must be aligned to its dtype on the GPU, got an unaligned array")
     return array
 
@@ -120,58 +121,16 @@ def is_writeable(array: Array, given: Any = None) -> bool:
     )
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    """What nested tuples, lists, dicts and generators hold."""
-    if isinstance(value, tuple | list | dict | GeneratorType):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(part)
-    else:
-        yield value
-
-
-def _external(handle: int) -> Any:
-    return cupy().cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
-
-
-@contextlib.contextmanager
-def _entered(value: Any, others: Any) -> Iterator[None]:
-    runtime, torch = cupy().cuda, sys.modules.get("torch")
-    device: Any = value.__dlpack_device__()[1] if hasattr(value, "__dlpack_device__") else number(adopted("x", value))
-    with runtime.Device(operator.index(device)), contextlib.ExitStack() as stack:
-        inner = runtime.get_current_stream()
-        streams = {inner.ptr: inner}  # on which the operands' other work is, by their handles
-        for array in _leaves([value, others]):
-            if torch is not None and isinstance(array, torch.Tensor):
-                if is_on_a_gpu(array):
-                    handle = torch.cuda.current_stream(device).cuda_stream
-                    inner = streams[handle] = streams.get(handle) or _external(handle)
-            elif not on_gpu(array) and (handle := getattr(array, "__cuda_array_interface__", {}).get("stream")):
-                streams[handle] = streams.get(handle) or _external(handle)
-        stack.enter_context(inner)
-        for stream in streams.values():
-            if stream is not inner:
-                inner.wait_event(stream.record())
-                stack.callback(lambda waiting: waiting.wait_event(inner.record()), stream)
-        yield
-
-
-def entered(value: Any, others: Any = ()) -> contextlib.AbstractContextManager[None]:
-    """A context for a call on an array and on the nested `others`. It makes that array's GPU current.
-
-    If any of them is PyTorch's tensor, it makes PyTorch's stream current too. That stream, or else CuPy's, first waits
-    for those of all the arrays, and in the end they wait for it.
-    """
-    return _NOWHERE if type(value) is np.ndarray or not is_on_a_gpu(value) else _entered(value, others)
-
-
 # Memory.
 
 
 def empty(shape: Shape, dtype: DType, strides: Shape | None, device: int) -> Array:
     """A new array on a GPU. The strides are those of a dense array."""
-    with cupy().cuda.Device(device):
-        array = cupy().empty(shape, dtype)
-    return array if strides is None else strided(shape, strides, dtype, 0, array)
+    module = cupy()
+    if module.cuda.runtime.getDevice() != device:
+        with module.cuda.Device(device):
+            return empty(shape, dtype, strides, device)
+    return module.ndarray(shape, dtype, module.cuda.alloc(math.prod(shape) * dtype.itemsize), strides)
 
 
 def strided(shape: Shape, strides: Shape, dtype: DType, offset: int, array: Array) -> Array:
@@ -224,6 +183,8 @@ def moved(array: Array, like: Like) -> Array:
         return array
     if not on_gpu(like):
         return to_host(array)
+    if isinstance(like, View) and array.dtype == like.dtype:
+        return as_array(array, like)
     with cupy().cuda.Device(number(like)):
         return cupy().asarray(array)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import math
 import re
 import threading
 import typing
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, dtypes
+from hotloop.kernels.core import checks, devices, dtypes, streams
 from hotloop.kernels.core.packing import Packed, PackedView
 from hotloop.kernels.core.plan import Planner, tuple_maker
 from hotloop.kernels.core.views import Scalar, View
@@ -23,6 +24,7 @@ from hotloop.kernels.formulas.rowwise import RowFormula, Trace
 _MOST_ENTRIES = 4096  # of a list or a tuple among the arguments; a longer one is bad input, for the checks to refuse
 _NUMBERS, _SEQUENCES = (int, float, np.number), (tuple, list)
 PLAIN = frozenset([bool, float, int, str, type(None)])
+_gpu_arrays: dict[type, Any] = {}  # once a GPU's array has been seen: CuPy's class of arrays, with its `runtime`
 
 
 class Unique:
@@ -55,7 +57,7 @@ class InPlan(Exception):
 
 
 class OnTheGpu(Exception):
-    """Raised with the argument, if it lies on a GPU that the call has not made current yet."""
+    """Raised with the argument, if it belongs to a GPU or a stream that the call has not made current yet."""
 
 
 class _Entered(threading.local):
@@ -108,13 +110,6 @@ def _holds_integers(parameter: inspect.Parameter) -> bool:
     return "Any" not in annotation and re.search(r"(Sequence|tuple)\[(bool|int)\b", annotation) is not None
 
 
-def _needs_entering(value: Any) -> bool:
-    """Whether a value is on a GPU, and is not simply CuPy's array on the current one."""
-    if (device := devices.number(value)) is None:
-        return devices.is_on_a_gpu(value)
-    return device != devices.cupy().cuda.runtime.getDevice()
-
-
 class Parameters:
     """The parameters of one operation. Numbers that are given for those in `run_time` become slots."""
 
@@ -160,6 +155,15 @@ class Parameters:
             key += value.shape, value.strides, value.dtype, value.flags.num
             slots.append(value)
             return planner and planner.like(planner.given(), value)
+        if kind in _gpu_arrays and planner is None:  # what `_foreign` would do, for an aligned array on the current GPU
+            memory, strides = value.data, value.strides
+            if (
+                memory.device_id == _gpu_arrays[kind].getDevice()
+                and not math.gcd(memory.ptr, *strides) % value.itemsize
+            ):
+                key += value.shape, strides, value.dtype, memory.device_id, True
+                slots.append(value)
+                return None
         if name in self._run_time and isinstance(value, _NUMBERS):
             key.append(kind)
             slots.append(value)
@@ -192,17 +196,21 @@ class Parameters:
 
     def _foreign(self, name: str, value: Any, key: list[Any], slots: list[Any], planner: Planner | None) -> Any:
         """Describe another library's array. Any other object makes the key `Unique`, and is passed on as it is."""
-        if not entered.gpu and _needs_entering(value):
-            raise OnTheGpu(value)
         try:
-            array = checks.view(name, value)
+            if devices.is_on_a_gpu(value):
+                taken = streams.taken(name, value, entered.gpu)
+            else:
+                taken = checks.view(name, value), True
         except (TypeError, ValueError):
             key.append(Unique())
             return value
+        if taken is None:
+            raise OnTheGpu(value)
+        array, writeable = taken
         if type(array) is np.ndarray:
             return self.describe(name, array, key, slots, planner)
-        writeable = devices.is_writeable(array, value)
-        key += array.shape, array.strides, array.dtype, devices.number(array), writeable
+        _gpu_arrays[type(array)] = devices.cupy().cuda.runtime
+        key += array.shape, array.strides, array.dtype, array.data.device_id, writeable  # type: ignore[attr-defined]
         slots.append(array)
         if planner is None:
             return None

@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from hotloop.kernels.core import devices
+from hotloop.kernels.core import devices, streams
 from hotloop.kernels.core.plan import Plan, Planner, plans
 from hotloop.kernels.core.views import NeedsValues
 from hotloop.kernels.cpu import backend as cpu
@@ -103,7 +103,7 @@ class _Operation:
             if isinstance(planner, Interceptor):
                 return planner.intercept(self.public, self._function, self._parameters.bound(values))
             return self._apply(self._function, values)
-        with devices.entered(reason.args[0], values):
+        with streams.entered(reason.args[0], values):
             arguments.entered.gpu = True
             try:
                 return self._apply(self.public, values)

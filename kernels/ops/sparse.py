@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, dtypes, layout, locking
+from hotloop.kernels.core import checks, devices, dtypes, layout, locking, streams
 from hotloop.kernels.core.checks import Array, DType, Like, Shape, Tensor
 from hotloop.kernels.core.views import backend_of, converted
 from hotloop.kernels.formulas import updates
@@ -193,7 +193,7 @@ def embedding_backward(
     accumulate: bool = False,
 ) -> EmbeddingGradient:
     """The gradient of `embedding`: a `RowSparse`, whose values may be a view of `dy`; or the dense array in `out`."""
-    with devices.entered(dy, (table, indices, out)):
+    with streams.entered(dy, (table, indices, out)):
         table, indices, shape = _lookup(table, indices)
         dy = checks.real("dy", dy, table, shape)
         (given,) = checks.gradient_outputs(needs, out, accumulate, dy, {"dtable": table.shape}, dy=dy, table=table)

@@ -82,7 +82,9 @@ def test_launches_go_to_cupys_current_stream(emulated):
 
 
 class Tensor:
-    """As much of PyTorch's as DLPack needs."""
+    """As much of PyTorch's as a call needs."""
+
+    is_cuda, requires_grad, get_device = True, False, int
 
     def __init__(self, array):
         self.exported = lambda: foreign(array).__cuda_array_interface__
@@ -92,7 +94,9 @@ class Tensor:
 @pytest.fixture
 def _on_a_side_stream(monkeypatch):
     stand_in = SimpleNamespace(
-        Tensor=Tensor, cuda=SimpleNamespace(current_stream=lambda _: SimpleNamespace(cuda_stream=77))
+        Tensor=Tensor,
+        to_dlpack=lambda tensor: tensor,
+        cuda=SimpleNamespace(current_stream=lambda _: SimpleNamespace(cuda_stream=77)),
     )
     monkeypatch.setitem(sys.modules, "torch", stand_in)
 
@@ -122,6 +126,29 @@ def test_launches_go_to_pytorchs_current_stream(emulated):
     assert (emulated.events[0], emulated.events[-1]) == ((77, "waits for 0"), (0, "waits for 77"))
     assert not x.owner.get().any()
     assert emulated.stream == 0
+
+
+@pytest.mark.usefixtures("_on_a_side_stream")
+@pytest.mark.parametrize("handle", [77, 55], ids=["PyTorch's", "CuPy's"])
+def test_a_call_goes_to_the_stream_that_is_being_captured(handle, emulated):
+    x, stream = Tensor(cupy.asarray(VALUES)), cupy.cuda.Stream(ptr=handle)
+    emulated.stream = 0 if handle == 77 else handle
+    stream.begin_capture()
+    kernels.activate(x, "relu", out=x)
+    graph = stream.end_capture()
+    np.testing.assert_array_equal(x.owner.get(), VALUES)
+    graph.launch()
+    np.testing.assert_array_equal(x.owner.get(), VALUES.clip(0))
+
+
+def test_an_optimisers_step_is_not_captured():
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        opt = optim.Adam([optim.Parameter(cupy.asarray(VALUES), cupy.asarray(VALUES))])
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match=r"cannot be captured in a CUDA graph.*this step's number and rate"):
+            opt.step()
+        stream.end_capture()
+    assert (opt.iteration, len(opt.state)) == (0, 0)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch on a GPU")

@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 from support import guarded_bytes
 
-from .driver import Device, gpu, replace
+from .driver import Device, gpu, refuse_during_capture, replace
 
 _LOGIC = "and", "or", "invert", "eq", "ne", "lt", "le", "gt", "ge"
 _ARITHMETIC = "add", "sub", "mul", "truediv", "pow", "matmul"
@@ -23,8 +23,16 @@ def _pointer(address, size, owner, device):
     return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address, size, owner, device), 0)
 
 
+def _pooled(size):
+    """As in CuPy's pool, memory is handed out again for the same size and stream."""
+    free = gpu.pool.setdefault((gpu.device, gpu.stream, size), [])
+    (memory := free.pop() if free else guarded_bytes(size)).fill(0xFF)
+    weakref.finalize(lent := memory[:], free.append, memory)
+    return lent
+
+
 def _allocate(size):
-    memory = guarded_bytes(-(-size // 16) * 16)
+    memory = (guarded_bytes if gpu.pool is None else _pooled)(-(-size // 16) * 16)
     if size and gpu.allocations is not None:
         gpu.allocations.append(weakref.ref(memory))
     return _pointer(memory.ctypes.data, size, memory, gpu.device)
@@ -62,13 +70,23 @@ def _asarray(value, dtype=None):
         assert dtype is None
         return value if value.data.device_id == gpu.device else _stored(_opened(value))
     if (given := getattr(value, "__cuda_array_interface__", None)) is None:
+        refuse_during_capture("an upload")
         return _stored(np.array(np.asarray(value, dtype), order="A"))  # CuPy uploads in C's order, or in Fortran's
     return cupy.ndarray(
         given["shape"], given["typestr"], _pointer(given["data"][0], 0, value, gpu.device), given["strides"]
     )
 
 
+def _from_dlpack(value):
+    if hasattr(value, "exported"):
+        return _asarray(SimpleNamespace(__cuda_array_interface__=value.exported()))
+    on_host = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: value))  # the capsule of a tensor that poses
+    pointer = _pointer(on_host.ctypes.data, 0, on_host, gpu.device)
+    return cupy.ndarray(on_host.shape, on_host.dtype, pointer, on_host.strides)
+
+
 def _get(self, order="C"):
+    refuse_during_capture("a download")
     gpu.note("download")
     return np.array(_opened(self), order=order)
 
@@ -127,7 +145,7 @@ def install():
     replace(
         cupy,
         asarray=_asarray,
-        from_dlpack=lambda value: _asarray(SimpleNamespace(__cuda_array_interface__=value.exported())),
+        from_dlpack=_from_dlpack,
     )
     replace(
         cupy.ndarray,

@@ -6,6 +6,7 @@ import hashlib
 import re
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import cupy
@@ -18,7 +19,8 @@ from . import assembling, translation
 ORDERS = "forwards", "backwards", "scattered"  # of blocks, warps and threads
 _SHARED_BYTES, _PLAIN_SHARED_BYTES = 227 << 10, 48 << 10  # as on an H100
 _FAULTS = None, "the threads of a warp wait at different places", "the warps of a block wait at different places"
-_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.*")))).digest()
+_COMPILERS = sorted(path for path in Path(__file__).parent.glob("*.*") if path.stem not in ("arrays", "graphs"))
+_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _COMPILERS)).digest()
 
 
 class _Gpu(threading.local):
@@ -28,6 +30,8 @@ class _Gpu(threading.local):
         self.order, self.device, self.stream = ORDERS[-1], 0, 0
         self.events = None  # if it is a list, it gets each launch's kernel and stream, and each "download"
         self.allocations = None  # if it is a list, it gets a weak reference to each piece of memory
+        self.pool = None  # if it is a dict, memory that has been freed is kept there and handed out again
+        self.captures = {}  # by a stream's handle, the nodes that it has captured so far
 
     def note(self, event):
         if self.events is not None:
@@ -35,6 +39,10 @@ class _Gpu(threading.local):
 
 
 gpu = _Gpu()
+
+
+def refuse_during_capture(what):
+    assert not gpu.captures, f"{what} is not allowed during a capture"
 
 
 @dataclasses.dataclass
@@ -46,6 +54,7 @@ class _Function:
     shared_bytes: int = _PLAIN_SHARED_BYTES
 
 
+_functions = [None]  # by their handles
 _translated, _turn, _shared = {}, threading.Lock(), guarded_bytes(_SHARED_BYTES)
 
 
@@ -79,20 +88,51 @@ def _ptx(kernel, capability):
 def _function(ptx, name):
     (threads,), (kernel, code) = re.findall(rb"\.maxntid (\d+)", ptx), _translated[ptx]
     assert f".entry {name}(".encode() in ptx
-    return _Function(kernel, translation.loaded(code), int(threads), gpu.device)
+    with _turn:
+        _functions.append(_Function(kernel, translation.loaded(code), int(threads), gpu.device))
+        return len(_functions) - 1
 
 
-def _set_attribute(function, attribute, value):
+def _set_attribute(handle, attribute, value):
     assert attribute == cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     assert value <= _SHARED_BYTES
-    function.shared_bytes = value
+    _functions[handle].shared_bytes = value
 
 
-def _launch(function, blocks, gy, gz, threads, by, bz, shared, stream, arguments, extra):
-    assert (gy, gz, by, bz, extra, threads % 32, function.device) == (1, 1, 1, 1, 0, 0, gpu.device)
-    assert 0 < blocks < 2**31
-    assert 0 < threads <= function.threads
-    assert 0 <= shared <= function.shared_bytes
+def _count(kind):
+    """How many arguments the driver takes for a Numba type, or for a signature."""
+    return sum(map(_count, kind)) if isinstance(kind, tuple | launcher.types.BaseTuple) else 1
+
+
+class Node:
+    """A launch that has been checked, with a copy of its arguments."""
+
+    def __init__(self, handle, blocks, gy, gz, threads, by, bz, shared, arguments):
+        function = _functions[handle]
+        assert (gy, gz, by, bz, threads % 32, function.device) == (1, 1, 1, 1, 0, gpu.device)
+        assert 0 < blocks < 2**31
+        assert 0 < threads <= function.threads
+        assert 0 <= shared <= function.shared_bytes
+        words = ctypes.c_size_t * _count(function.kernel.signature)
+        self._words = words(*[ctypes.c_size_t.from_address(at).value for at in words.from_address(arguments)])
+        self._pointers = words(*range(start := ctypes.addressof(self._words), start + ctypes.sizeof(words), 8))
+        self._launch = function, blocks, threads, shared
+
+    def run(self, stream):
+        if stream in gpu.captures:
+            return gpu.captures[stream].append(self)
+        refuse_during_capture("a launch on another stream")
+        assert self._launch[0].device == gpu.device
+        return _run(*self._launch, stream, ctypes.addressof(self._pointers))
+
+
+def _launch(*parameters):
+    *head, stream, arguments, extra = parameters
+    assert extra == 0
+    Node(*head, arguments).run(stream)
+
+
+def _run(function, blocks, threads, shared, stream, arguments):
     gpu.note((function.kernel, stream))
     runtime, start = translation.runtime(), _shared.ctypes.data + (_SHARED_BYTES - shared) // 16 * 16
     pointers = map(ctypes.c_void_p, (function.address, arguments))
@@ -136,10 +176,24 @@ class Stream(_Current):
         return self.ptr
 
     def wait_event(self, event):
+        assert (self.ptr in gpu.captures) == (event in gpu.captures), "a wait crosses the edge of a capture"
         gpu.note((self.ptr, f"waits for {event}"))
 
     def synchronize(self):
-        pass
+        refuse_during_capture("waiting for a stream")
+
+    def begin_capture(self):
+        assert self.ptr not in (0, 1), "the default stream cannot be captured"
+        gpu.captures[self.ptr] = []
+
+    def is_capturing(self):
+        if not self.ptr:
+            refuse_during_capture("asking the default stream")
+        return self.ptr in gpu.captures
+
+    def end_capture(self):
+        nodes = gpu.captures.pop(self.ptr)
+        return SimpleNamespace(launch=lambda: [node.run(gpu.stream) for node in nodes])
 
 
 def replace(owner, **replacements):
@@ -151,7 +205,7 @@ def replace(owner, **replacements):
 
 def install():
     launcher.Kernel.ptx = _ptx
-    replace(cupy.cuda, Device=Device, Stream=Stream, get_current_stream=lambda: Stream(ptr=gpu.stream))
+    replace(cupy.cuda, Device=Device, Stream=Stream, get_current_stream=lambda _=-1: Stream(ptr=gpu.stream))
     replace(
         cupy.cuda.runtime,
         getDeviceCount=lambda: 2,

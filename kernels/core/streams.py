@@ -1,0 +1,137 @@
+"""The GPU and the stream on which a call runs, and its order with other libraries' work on the call's arrays."""
+
+import contextlib
+import operator
+import sys
+from collections.abc import Iterator
+from types import GeneratorType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from . import devices
+from .devices import Array
+
+_LEGACY = 1  # what the array interface calls the default stream, which is 0 to CuPy and PyTorch
+_CONTAINERS = tuple, list, dict, GeneratorType
+_NOWHERE = contextlib.nullcontext()
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _pytorchs_stream(device: int) -> int:
+    return sys.modules["torch"].cuda.current_stream(device).cuda_stream
+
+
+def _named_stream(interface: dict[str, Any]) -> int | None:
+    return 0 if (handle := interface.get("stream")) == _LEGACY else handle
+
+
+def _foreign_leaves(value: Any, own: type) -> list[Any]:
+    """What nested tuples, lists, dicts and generators hold, apart from None and from arrays of the class `own`."""
+    found = []
+    for part in value.values() if isinstance(value, dict) else value:
+        if type(part) is not own and part is not None:
+            found += _foreign_leaves(part, own) if isinstance(part, _CONTAINERS) else [part]
+    return found
+
+
+def _external(handle: int) -> Any:
+    return devices.cupy().cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+
+
+def is_captured(stream: Any) -> bool:
+    """Whether the user is capturing a stream as a CUDA graph. The default stream cannot be, and to ask it may fail."""
+    return stream.ptr != 0 and stream.is_capturing()
+
+
+def refuse_capture(what: str) -> None:
+    """Refuse to let the current stream's capture take in a call that depends on `what`, which changes on the host."""
+    if is_captured(devices.cupy().cuda.get_current_stream()):
+        raise RuntimeError(f"this call cannot be captured in a CUDA graph, whose launches would all repeat {what}")
+
+
+@contextlib.contextmanager
+def _ordered(device: int, chosen: int, handles: set[int]) -> Iterator[None]:
+    """Make a GPU and a stream current. That stream first waits for the others, and in the end they wait for it.
+
+    If some of the streams are being captured, the rest are left out: a graph cannot wait for work outside it.
+    """
+    cuda = devices.cupy().cuda
+    with cuda.Device(device):
+        current = cuda.get_current_stream()
+        streams = [current if h == current.ptr else _external(h) for h in (chosen, *handles - {chosen})]
+        inner, *others = [*filter(is_captured, streams)] or streams
+        with inner:
+            for stream in others:
+                inner.wait_event(stream.record())
+            try:
+                yield
+            finally:
+                for stream in others:
+                    stream.wait_event(inner.record())
+
+
+def _device_of(value: Any) -> int:
+    if devices.on_gpu(value):
+        return value.data.device_id
+    if hasattr(value, "__dlpack_device__"):
+        return operator.index(value.__dlpack_device__()[1])
+    return devices.adopted("x", value).data.device_id  # type: ignore[attr-defined]
+
+
+def entered(value: Any, others: Any = ()) -> contextlib.AbstractContextManager[None]:
+    """A context for a call on an array and on the nested `others`. It makes that array's GPU current.
+
+    If any of them is PyTorch's tensor, it makes PyTorch's stream current too. That stream, or else CuPy's, first waits
+    for those of all the arrays, and in the end they wait for it.
+    """
+    if type(value) is np.ndarray or not devices.is_on_a_gpu(value):
+        return _NOWHERE
+    cupy, device, pytorchs = devices.cupy(), _device_of(value), None
+    handles = {current := cupy.cuda.get_current_stream(device).ptr}
+    for array in _foreign_leaves((value, others), cupy.ndarray):
+        if _is_tensor(array):
+            if pytorchs is None and array.is_cuda:
+                handles.add(pytorchs := _pytorchs_stream(device))
+        elif (handle := _named_stream(getattr(array, "__cuda_array_interface__", {}))) is not None:
+            handles.add(handle)
+    if len(handles) == 1 and device == cupy.cuda.runtime.getDevice():
+        return _NOWHERE
+    return _ordered(device, current if pytorchs is None else pytorchs, handles)
+
+
+def taken(name: str, value: Any, is_entered: bool) -> tuple[Array, bool] | None:
+    """Any library's GPU array as CuPy's, and whether it may be written to.
+
+    Unless the call `is_entered`, this gives None for an array that needs `entered`: one whose GPU or whose stream is
+    not the current one.
+    """
+    cupy, writeable = devices.cupy(), True
+    if _is_tensor(value):
+        if not is_entered and _pytorchs_stream(value.get_device()) != cupy.cuda.get_current_stream().ptr:
+            return None
+        array = tensor_as_array(name, value)
+    else:
+        if interface := None if devices.on_gpu(value) else getattr(value, "__cuda_array_interface__", None):
+            writeable = not interface["data"][1]
+            if not is_entered and _named_stream(interface) not in (None, cupy.cuda.get_current_stream().ptr):
+                return None
+        array = devices.adopted(name, value)
+    return (array, writeable) if is_entered or array.data.device_id == cupy.cuda.runtime.getDevice() else None  # type: ignore[attr-defined]
+
+
+def tensor_as_array(name: str, tensor: Any) -> Array:
+    """`devices.adopted` for PyTorch's tensor, while its stream is current.
+
+    The bare capsule spares `Tensor.__dlpack__`, which orders the streams in Python. That is left to refuse a tensor
+    that requires a gradient.
+    """
+    if not tensor.requires_grad:
+        try:
+            tensor = devices.cupy().from_dlpack(sys.modules["torch"].to_dlpack(tensor))
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be readable on the GPU without a copy, but: {error}") from error
+    return devices.adopted(name, tensor)
