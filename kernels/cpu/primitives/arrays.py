@@ -1,8 +1,8 @@
 """Arrays as pointers, in plain `@njit` code.
 
-Numba does not know that a pointer depends on an array. Left to itself, it would free the array after the last use of
-its name. With `parallel=True` it would drop or overlook stores that a pointer reads or makes, and fuse a loop that
-stores through a pointer with the next one, which reads those stores. This module prevents all that.
+Numba does not know that a pointer depends on an array. With `parallel=True` it would drop or overlook stores that a
+pointer reads or makes, and fuse a loop that stores through a pointer with the next one, which reads those stores. This
+module prevents that, and `lifetimes` keeps the array from being freed.
 """
 
 import functools
@@ -10,14 +10,16 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, ir_utils
+from numba.core import ir_utils
 from numba.core.errors import TypingError
 from numba.core.ir import Assign, SetItem, StaticSetItem
 from numba.core.rewrites import Rewrite, register_rewrite
 from numba.extending import lower_cast
 
-from hotloop.kernels.cpu.jit.memory import NarrowPointerType, PointerType
+from hotloop.kernels.cpu.jit.memory import PointerType
 from hotloop.kernels.cpu.jit.pointers import BoolsType
+
+from .lifetimes import holds_pointer
 
 
 def pointer_type_of(name: str, array: types.Array) -> PointerType:
@@ -35,42 +37,6 @@ def _first_element(context: Any, builder: ir.IRBuilder, array: Any, pointer: Any
     return context.make_array(array)(context, builder, value).data
 
 
-def emit_lasting_pointer(context: Any, builder: ir.IRBuilder, given: Any, pointer: Any, value: ir.Value) -> ir.Value:
-    """Cast to a pointer, and keep an array alive until the function returns, or this place is given another array."""
-    if isinstance(given, types.Array) and isinstance(context.fndesc.restype, types.Generator):
-        raise TypingError("a generator cannot keep an array alive for a pointer: pass the array itself to each access")
-    if isinstance(given, types.Array) and _holds_pointer(context.fndesc.restype):
-        raise TypingError(
-            f"{context.fndesc.qualname} must not return a pointer if it makes one from an array, which may be freed "
-            "once it has returned: call `pointer` in the caller, and pass the pointer in"
-        )
-    if isinstance(given, types.Array) and context.enable_nrt:
-        owner, kind = context.make_array(given)(context, builder, value).meminfo, types.MemInfoPointer(given.dtype)
-        slot = cgutils.alloca_once(builder, owner.type)  # it is null when the function starts
-        with builder.if_then(builder.icmp_unsigned("!=", builder.load(slot), owner), likely=False):
-            context.nrt.incref(builder, kind, owner)
-            context.nrt.decref(builder, kind, builder.load(slot))
-            builder.store(owner, slot)
-        for block in builder.function.blocks:
-            if isinstance(block.terminator, ir.Ret):
-                with builder.goto_block(block):
-                    context.nrt.decref(builder, kind, builder.load(slot))
-        emit_return = builder.ret
-
-        def release_and_return(status: ir.Value) -> ir.Value:
-            context.nrt.decref(builder, kind, builder.load(slot))
-            return emit_return(status)
-
-        builder.ret = release_and_return  # for the returns that Numba has yet to emit
-    return context.cast(builder, value, given, pointer)
-
-
-def _holds_pointer(kind: Any) -> bool:
-    if isinstance(kind, types.BaseTuple):
-        return any(map(_holds_pointer, kind))
-    return isinstance(kind, PointerType | NarrowPointerType)
-
-
 def _mark_pointers(
     earlier: Any, statement: Any, args: Any, typemap: Any, function: Any, aliases: Any, visible: Any
 ) -> None:
@@ -82,9 +48,9 @@ def _mark_pointers(
     pending = [variable.name for variable in statement.list_vars()]
     if isinstance(visible, dict):  # for a parallel loop, whose arrays LLVM takes to be apart unless there is an alias
         for name in pending:
-            if _holds_pointer(typemap.get(name)):
+            if holds_pointer(typemap.get(name)):
                 aliases.setdefault(name, set())
-    elif isinstance(statement, Assign) and _holds_pointer(typemap.get(statement.target.name)):
+    elif isinstance(statement, Assign) and holds_pointer(typemap.get(statement.target.name)):
         while pending:  # stores to the pointer, and to the array that it is made from, are then no dead code
             if (name := pending.pop()) not in visible:
                 visible.add(name)
@@ -97,7 +63,7 @@ class _KeepLoopsApart(Rewrite):  # type: ignore[misc]
 
     def __init__(self, state: Any) -> None:
         options = getattr(getattr(state, "flags", None), "auto_parallel", None)
-        if getattr(options, "enabled", False) and any(map(_holds_pointer, state.typemap.values())):
+        if getattr(options, "enabled", False) and any(map(holds_pointer, state.typemap.values())):
             state.flags.auto_parallel.fusion = False  # each compile has its own flags
 
 

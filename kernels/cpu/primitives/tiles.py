@@ -19,8 +19,8 @@ from hotloop.kernels.cpu.simd.tile import TileType
 from hotloop.kernels.cpu.simd.vector import VectorType, emit_reduction, emit_splat
 
 from .arguments import Definition, callee, forwarded, integer, offsets, public, reals, refusal, starred, vector_like
-from .arrays import emit_lasting_pointer
 from .lanewise import define_operator, lanewise
+from .lifetimes import emit_lasting_pointer
 from .vectors import emit_larger, emit_smaller
 
 

@@ -34,13 +34,13 @@ from .arguments import (
     writeable,
     written,
 )
-from .arrays import emit_lasting_pointer
 from .lanewise import NUMBERS, define_operator, emit_vector
+from .lifetimes import emit_lasting_pointer
 
 
 @public
 def pointer(_: Any, array: Any) -> Definition:
-    """A pointer to the first element of a contiguous array, which is kept alive until the calling function returns."""
+    """A pointer to the first element of a contiguous array, which is kept alive while the pointer is in use."""
     kind = any_pointer("array", array)
     return kind(array), lambda c, b, s, args: emit_lasting_pointer(c, b, array, kind, args[0])
 
