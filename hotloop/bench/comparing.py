@@ -1,16 +1,25 @@
 """Whether the contenders of a race give the same results."""
 
+import ctypes
+import functools
+import platform
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Contender = Callable[[], Any]  # gives an array, a number or None; or sequences and dicts of those
 
-# For each dtype: the difference that is allowed, as a share of a result's largest magnitude; and what counts as zero,
-# as a share of the largest magnitude in any array. 16-bit peers round after each step, so they need several ulp.
-_ROUNDING = {"float64": (1e-10, 1e-13), "float32": (2e-4, 3e-5), "float16": (4e-3, 1e-3), "bfloat16": (3e-2, 1e-2)}
-_LEAST_PATTERN = 8  # so many numbers can show that two results are multiples of each other
+# For each dtype, the difference that is allowed, as a share of a result's largest magnitude. 16-bit peers round after
+# each step, so they need several ulp.
+_TOLERANCES = {"float64": 1e-10, "float32": 2e-4, "float16": 4e-3, "bfloat16": 3e-2}
+# Rounding noise is below this share of the largest value in any array, or of 1. A larger result that depends on the
+# direction of rounding comes from a step, such as `floor`.
+_MOST_NOISE = 1e-2
+_SLACK = 4  # noise may be this many times the spread that rounding shows
+# C's FE_TONEAREST, and FE_UPWARD and FE_DOWNWARD in either order.
+_DIRECTIONS = (0, 1 << 22, 2 << 22) if platform.machine() in ("aarch64", "arm64") else (0, 1 << 10, 2 << 10)
 
 
 class _Part(NamedTuple):
@@ -44,26 +53,77 @@ def _error(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> float:
     return np.abs(a[differ] - b[differ]).max(initial=0)
 
 
-def _are_noise(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any], zero: float) -> bool:
-    """Whether two results can be what rounding leaves of a zero: both are that small, and they share no pattern."""
-    if not (np.abs(a).max() <= zero and np.abs(b).max() <= zero):
+def _rounded(run: Contender, direction: int) -> list[_Part]:
+    """A contender's results when the CPU rounds in this direction, or none if it does not run so.
+
+    The direction belongs to a thread, and passes to those that it starts. So this takes a new one, whose OpenMP team
+    ends with it.
+    """
+
+    def results() -> list[_Part]:
+        ctypes.CDLL(None).fesetround(direction)
+        return list(_parts(run()))
+
+    with ThreadPoolExecutor(1) as thread:
+        outcome = thread.submit(results)
+    return [] if outcome.exception() else outcome.result()
+
+
+class _Results:
+    """What a contender returns, and how much of that is due to rounding."""
+
+    def __init__(self, run: Contender) -> None:
+        self._run, self.parts = run, list(_parts(run()))
+
+    @functools.cached_property
+    def spreads(self) -> list[float]:
+        """How far each part moves with the direction of rounding; 0 for one that changes in any case."""
+        runs = [_rounded(self._run, direction) for direction in _DIRECTIONS]
+        if any([part.values.shape for part in run] != [part.values.shape for part in self.parts] for run in runs):
+            return [0.0] * len(self.parts)
+        with np.errstate(invalid="ignore"):  # between infinities
+            return [
+                _largest(np.ptp([again.values, up.values, down.values], axis=0))
+                if _error(part.values, again.values) == 0
+                else 0.0
+                for part, again, up, down in zip(self.parts, *runs, strict=True)
+            ]
+
+
+def _are_noise(sides: tuple[_Results, _Results], number: int, zero: float | None) -> bool:
+    """Whether a part is, on both sides, what rounding leaves of a zero.
+
+    Its values cannot tell that, but the direction of rounding can: a small result keeps its leading digits, and noise
+    moves by as much as its size. A side that does not move at all, as JAX's never does, is held to the other's spread.
+    """
+    sizes = [np.abs(side.parts[number].values).max() for side in sides]
+    if zero is not None:
+        return all(size <= zero for size in sizes)
+    # A single number, such as a summed loss, says nothing about the size of the arrays beside it.
+    overall = max([1.0, *(_largest(part.values) for part in sides[1].parts if part.values.size > 1)])
+    if not all(size <= _MOST_NOISE * overall for size in sizes):
         return False
-    return a.size < _LEAST_PATTERN or not (np.ptp(a) and np.ptp(b) and abs(np.corrcoef(a.flat, b.flat)[0, 1]) > 0.99)
+    spreads = [side.spreads[number] for side in sides]
+    return all(size <= _SLACK * (spread or max(spreads)) for size, spread in zip(sizes, spreads, strict=True))
 
 
 def compare(contenders: Mapping[str, Contender], tolerance: float | None = None, zero: float | None = None) -> None:
-    """Run each contender once, and check that the first one's results equal the others'. See `race` for the limits."""
-    (name, ours), *others = ((name, list(_parts(run()))) for name, run in contenders.items())
+    """Check that the first contender's results equal the others'. See `race` for the limits.
+
+    Each is run once, and three more times if small results differ and `zero` is None.
+    """
+    (name, ours), *others = ((name, _Results(run)) for name, run in contenders.items())
     for peer, theirs in others:
         message = f"{name} and {peer} must give the same results"
         for what, describe in ("shapes", lambda part: part.values.shape), ("keys", lambda part: part.keys):
-            if (got := [*map(describe, ours)]) != (expected := [*map(describe, theirs)]):
+            if (got := [*map(describe, ours.parts)]) != (expected := [*map(describe, theirs.parts)]):
                 raise ValueError(f"{message}, got {what} {got} and {expected}")
-        # A single number, such as a summed loss, says nothing about the size of the arrays beside it.
-        overall = max([1.0, *(_largest(part.values) for part in theirs if part.values.size > 1)])
-        for number, (a, b) in enumerate(zip(ours, theirs, strict=True)):
-            share, noise = max(_ROUNDING.get(part.dtype, (0.0, 0.0)) for part in (a, b))
-            limit, error = (share if tolerance is None else tolerance) * _largest(b.values), _error(a.values, b.values)
-            if not (error <= limit or _are_noise(a.values, b.values, noise * overall if zero is None else zero)):
+        for number, (a, b) in enumerate(zip(ours.parts, theirs.parts, strict=True)):
+            share = max(_TOLERANCES.get(part.dtype, 0.0) for part in (a, b)) if tolerance is None else tolerance
+            limit, error = share * _largest(b.values), _error(a.values, b.values)
+            if not (error <= limit or _are_noise((ours, theirs), number, zero)):
                 label = "".join(f"[{key!r}]" for key in a.keys) or number
-                raise ValueError(f"{message}, but result {label} is off by {error:.3g}, where {limit:.3g} is allowed")
+                message += f", but result {label} is off by {error:.3g}, where {limit:.3g} is allowed"
+                if zero is None and _largest(b.values) / 2 < error <= _MOST_NOISE:
+                    message += ". If its true value is 0, give the size of its rounding noise as `zero`"
+                raise ValueError(message)

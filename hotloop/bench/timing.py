@@ -78,9 +78,10 @@ def race(
     For a rate, give a call's operations as `flops`, or the bytes that it must read and write as `moved`.
 
     A function may return arrays, tensors and numbers, also within sequences and dicts. None is left out. Two results
-    may differ by `tolerance` times the peer's largest magnitude, which is 2e-4 for float32 unless it is given. Results
-    that are both below `zero`, and are not multiples of each other, count as what rounding leaves of a zero. For
-    float32 that is 3e-5 by default, or that share of the largest value in any array if this is above 1.
+    may differ by `tolerance` times the peer's largest magnitude, which is 2e-4 for float32 unless it is given.
+
+    Small results that differ pass only if both are what rounding leaves of a zero, which shows when the functions are
+    run again, on another thread, with the CPU rounding up and down. With `zero`, they pass if both are at most that.
     """
     if not isinstance(contenders, Mapping) or not contenders or not all(map(callable, contenders.values())):
         raise TypeError(f"contenders must be a dict of functions without arguments, by name; got {contenders!r}")

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from hotloop import _cli, bench
+from hotloop import _cli, bench, kernels
 from hotloop.bench import catalogue, command, limits, races, timing
 from hotloop.kernels import primitives as p
 
@@ -115,7 +115,7 @@ def test_a_race_refuses_results_that_differ(wrong):
         bench.race({"mine": lambda: wrong, "peer": lambda: np.ones(3)})
 
 
-NOISE = np.random.default_rng(0).standard_normal((2, 20), np.float32) * np.float32(1e-7)
+FAINT = np.random.default_rng(0).standard_normal((2, 20), np.float32) * np.float32(1e-7)
 ONES, SPECIAL = np.ones(3, np.float32), np.array([-np.inf, np.nan, 1])
 
 
@@ -126,22 +126,73 @@ ONES, SPECIAL = np.ones(3, np.float32), np.array([-np.inf, np.nan, 1])
         ((ONES, None), [ONES], {}, None),
         (None, None, {}, None),
         (SPECIAL, SPECIAL, {}, None),
-        (NOISE[0], NOISE[1], {}, None),
-        (NOISE[0], 0 * NOISE[0], {}, None),
+        (FAINT[0], FAINT[1], {}, "is off by .* as `zero`"),
+        (FAINT[0], FAINT[1], {"zero": 1e-6}, None),
+        (0 * FAINT[0], FAINT[0], {}, "is off by"),
         (ONES * 1.01, ONES, {"tolerance": 0.02}, None),
         (ONES * 1.01, ONES, {"tolerance": 0.005}, "result 0 is off by 0.01"),
         ({"y": 2 * ONES}, {"y": ONES}, {}, r"result \['y'\] is off by 1"),
         ({"y": ONES}, {"z": ONES}, {}, "got keys"),
         (None, ONES, {}, "got shapes"),
-        (2 * NOISE[0], NOISE[0], {}, "is off by"),
-        (NOISE[0], NOISE[1], {"zero": 0}, "is off by"),
-        ((2e4, 0 * NOISE[0]), (2e4, 1e6 * NOISE[0]), {}, "result 1 is off by"),
+        (2 * FAINT[0], FAINT[0], {}, "is off by"),
+        (FAINT[0], FAINT[1], {"zero": 0}, "is off by"),
+        ((2e4, 0 * FAINT[0]), (2e4, 1e6 * FAINT[0]), {}, "result 1 is off by"),
         (ONES, ONES, {"tolerance": -1}, "tolerance must be"),
     ],
 )
 def test_what_a_race_takes_for_the_same_results(mine, peers, options, message):
     with contextlib.nullcontext() if message is None else pytest.raises(ValueError, match=message):
         assert bench.race({"mine": lambda: mine, "peer": lambda: peers}, seconds=0, **options).peer == "peer"
+
+
+DATA = np.random.default_rng(1).standard_normal((2, 300, 20), np.float32)
+X, TINY = DATA[0], np.float32(1e-9)
+
+
+def softmax_gradient_sums():
+    return kernels.softmax_backward(DATA[1], kernels.softmax(X)).dx.sum(1)
+
+
+def bias_gradient_before_a_norm():
+    torch = pytest.importorskip("torch")
+    bias = torch.zeros(20, requires_grad=True)
+    y = torch.nn.functional.batch_norm(torch.tensor(X) + bias, None, None, training=True)
+    return torch.autograd.grad(y, bias, torch.tensor(DATA[1]))
+
+
+@pytest.mark.parametrize(
+    ("mine", "peers"),
+    [
+        (lambda: (X - X.mean(0)).mean(0), lambda: (X[::-1] - X[::-1].mean(0)).mean(0)),
+        (lambda: (X - X.mean()).sum(), lambda: (X.astype(float) - X.mean(dtype=float)).sum()),
+        (softmax_gradient_sums, lambda: np.zeros(300, np.float32)),
+        (lambda: (X - X.mean(0)).sum(0), bias_gradient_before_a_norm),
+    ],
+)
+def test_a_race_takes_rounding_noise_for_zero(mine, peers):
+    with pytest.raises(ValueError, match="is off by"):
+        bench.race({"mine": mine, "peer": peers}, seconds=0, zero=0)
+    before = mine()
+    assert bench.race({"mine": mine, "peer": peers}, seconds=0).peer == "peer"
+    np.testing.assert_array_equal(mine(), before)  # the direction of rounding is as it was
+
+
+@pytest.mark.parametrize(
+    ("mine", "peers"),
+    [
+        (lambda: DATA[0].sum(0) * TINY, lambda: DATA[1].sum(0) * TINY),
+        (lambda: DATA[0].sum() * TINY, lambda: DATA[1].sum() * TINY),
+        (lambda: (X, X[::-1] * TINY), lambda: (X, X * TINY)),
+        (lambda: np.zeros_like(X), lambda: X * TINY),
+        (lambda: X * 1e-20 * 1.01, lambda: X * 1e-20),
+        (lambda: (1 + X * TINY) - 1, lambda: X * TINY),  # only mine is noise
+        (lambda: np.random.default_rng().standard_normal(20) * TINY, lambda: np.zeros(20)),
+        (lambda: np.floor(abs(X) / 3 * 3 / abs(X)), lambda: np.floor(abs(X) / 7 * 7 / abs(X))),
+    ],
+)
+def test_a_race_refuses_small_results_that_differ(mine, peers):
+    with pytest.raises(ValueError, match="is off by"):
+        bench.race({"mine": mine, "peer": peers}, seconds=0)
 
 
 @p.kernel
