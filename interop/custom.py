@@ -111,7 +111,7 @@ class Definition:
 
     def __init__(
         self, forward: Function, backward: Function | None, results: Names, saved: Names, shapes: Function | None,
-        result_dtypes: Mapping[str, Any] | None, zero_gradients: bool,
+        result_dtypes: Mapping[str, Any] | None, zero_results: bool, zero_gradients: bool,
     ) -> None:  # fmt: skip
         parameters = _parameters("forward", forward)
         written = re.sub(r"\W|_?forward_?", "", getattr(forward, "__name__", ""), flags=re.ASCII).strip("_")
@@ -125,7 +125,9 @@ class Definition:
         self.results = self._differentiable + tuple(n for n in self._declared if n not in self._differentiable)
         self._shapes, self._shapes_take = shapes, () if shapes is None else tuple(_parameters("shapes", shapes))
         _check_names("shapes must take operands and options", self._shapes_take, [*self.operands, *self.options])
-        self._forward = Pass(f"the forward function of {self.title}", forward, False)
+        self._forward = Pass(
+            f"the forward function of {self.title}", forward, checks.flag("zero_results", zero_results)
+        )
         self._backward_takes: Mapping[str, inspect.Parameter] = {}
         if backward is not None:
             self._backward_takes = _parameters("backward", backward)

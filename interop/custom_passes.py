@@ -15,7 +15,7 @@ from hotloop.kernels.core import dtypes
 from hotloop.kernels.core.checks import DType, Shape
 from hotloop.kernels.core.plan import Planner
 from hotloop.kernels.core.views import NeedsValues, View, symbols
-from hotloop.kernels.ops.custom import row_major
+from hotloop.kernels.ops.custom import as_copied, row_major
 from hotloop.kernels.ops.dispatch import Interceptor
 from hotloop.kernels.ops.records import Named
 
@@ -93,7 +93,7 @@ class Pass(NamedTuple):
         for name, array in {**read, **written}.items():
             views[name] = planner.empty(*array) if isinstance(array, Absent) else row_major(array)
             if isinstance(array, Absent) if name in read else self.zeroes:
-                views[name].fill(0)
+                planner.backend.copying.fill_with(as_copied(views[name]), 0)
             views[name].slot.writeable = name in written
         made = planner.excerpt(lambda: self.function(**views, **others))
         self._check_returned(made.results, lambda part: any(part.slot is views[name].slot for name in written))

@@ -15,18 +15,20 @@ from .differentiation import Operation, apply
 
 def custom_op(
     forward: Callable[..., Any], backward: Callable[..., Any] | None = None, *, results: Names = "y", saved: Names = (),
-    shapes: Callable[..., Any] | None = None, dtypes: Mapping[str, Any] | None = None, zero_gradients: bool = True,
+    shapes: Callable[..., Any] | None = None, dtypes: Mapping[str, Any] | None = None, zero_results: bool = True,
+    zero_gradients: bool = True,
 ) -> Any:  # fmt: skip
     """A differentiable function of JAX's arrays, from two functions that launch your kernels. See docs/operators.md.
 
     `forward(x, w, y, eps)` takes the operands, then the `results` and the `saved` arrays that it fills, and then the
     options. `backward(dy, x, w, dx, dw, eps)` takes any of those by name, and gradients by the name with a `d` before
-    it. The operands' gradients start as zeros, unless `zero_gradients` is False; nothing else does.
+    it. What they fill starts as zeros. If one writes every element, `zero_results=False` or `zero_gradients=False`
+    saves that pass.
 
     A result has the first operand's shape and dtype, unless `shapes`, a function of operands and options, or `dtypes`
     say otherwise. The function that is returned takes the operands and the options.
     """
-    definition = Definition(forward, backward, results, saved, shapes, dtypes, zero_gradients)
+    definition = Definition(forward, backward, results, saved, shapes, dtypes, zero_results, zero_gradients)
     for name, dtype in definition.dtypes.items():
         if dtype.itemsize == 8 and jax.dtypes.canonicalize_dtype(dtype) != dtype:
             raise TypeError(f"dtypes[{name!r}] must have at most 32 bits unless jax_enable_x64 is set, got {dtype}")

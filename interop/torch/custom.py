@@ -71,19 +71,21 @@ class _Custom(Operator):
 
 def custom_op(
     forward: Callable[..., Any], backward: Callable[..., Any] | None = None, *, results: Names = "y", saved: Names = (),
-    shapes: Callable[..., Any] | None = None, dtypes: Mapping[str, Any] | None = None, zero_gradients: bool = True,
+    shapes: Callable[..., Any] | None = None, dtypes: Mapping[str, Any] | None = None, zero_results: bool = True,
+    zero_gradients: bool = True,
 ) -> Any:  # fmt: skip
     """A differentiable function of tensors, from two functions that launch your kernels. See docs/operators.md.
 
     `forward(x, w, y, eps)` takes the operands, then the `results` and the `saved` arrays that it fills, and then the
     options. `backward(dy, x, w, dx, dw, eps)` takes any of those by name, and gradients by the name with a `d` before
-    it. The operands' gradients start as zeros, unless `zero_gradients` is False; nothing else does.
+    it. What they fill starts as zeros. If one writes every element, `zero_results=False` or `zero_gradients=False`
+    saves that pass.
 
     A result has the first operand's shape and dtype, unless `shapes`, a function of operands and options, or `dtypes`
     say otherwise. The function that is returned takes the operands and the options, and its `op` is the operator in
     `torch.library`.
     """
-    definition = Definition(forward, backward, results, saved, shapes, dtypes, zero_gradients)
+    definition = Definition(forward, backward, results, saved, shapes, dtypes, zero_results, zero_gradients)
     operator, names = _Custom(definition), definition.operands
     places, is_single = tuple(map(definition.results.index, definition.returned)), len(definition.results) == 1
 

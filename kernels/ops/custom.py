@@ -97,6 +97,12 @@ def _number(name: str, kind: type, value: Any) -> Any:
     return kind(value)
 
 
+def as_copied(array: Any) -> Any:
+    """A view of the same memory in a dtype that the copy kernel takes: integers and booleans keep their bits in it."""
+    dtype = array.dtype if dtypes.is_real(array.dtype) else _COPIED_AS[array.itemsize]
+    return View(array.slot, array.shape, array.strides, dtype, array.offset)
+
+
 def row_major(array: Array) -> Array:
     """The view itself, or else an aligned, row-major copy."""
     if not array.flags.aligned:
@@ -106,7 +112,7 @@ def row_major(array: Array) -> Array:
     if dtypes.is_real(array.dtype):
         return array.copy()
     given: Any = array
-    copy: Any = View(given.slot, given.shape, given.strides, _COPIED_AS[given.itemsize], given.offset)
+    copy = as_copied(given)
     dense = given.slot.planner.empty(copy.shape, copy.dtype)
     given.slot.planner.backend.copying.copy(copy, dense, False)
     return View(dense.slot, dense.shape, dense.strides, given.dtype)  # type: ignore[return-value]

@@ -11,7 +11,7 @@ from support import assert_close
 
 from hotloop.interop import jax as hj
 from hotloop.interop import torch as ht
-from hotloop.kernels.primitives import Int32s, Item, Ptr, Read, kernel
+from hotloop.kernels.primitives import Bools, Int32s, Ints, Item, Ptr, Read, kernel
 
 
 @kernel
@@ -206,7 +206,41 @@ def test_a_function_that_cannot_be_planned_runs_in_every_call(forward):
         torch.testing.assert_close((y, x.grad), (x * x, 2 * x))
         value, gradient = jax.value_and_grad(lambda x: in_jax(x).sum())(x.detach().numpy())
         assert (value, gradient.tolist()) == (y.sum().item(), x.grad.tolist())
-    assert ht.custom_op(lambda x, y: x.sum() and None)(x).isnan().all()
+    assert ht.custom_op(lambda x, y: x.sum() and None, zero_results=False)(x).isnan().all()
+
+
+@kernel
+def mark(item: Item, y: Ptr, kept: Ptr, index: Int32s, count: Ints, flag: Bools) -> None:
+    i = item.number
+    y[i], kept[i], index[i], count[i], flag[i] = 7, 7, 7, 7, True
+
+
+@pytest.mark.parametrize("is_planned", [True, False])
+@pytest.mark.parametrize("bridge", [ht, hj], ids=["torch", "jax"])
+def test_what_a_kernel_leaves_out_of_a_result_is_zero(bridge, is_planned):
+    def forward(x, y, kept, index, count, flag, n):
+        calls.append(n if is_planned else x.sum())
+        mark.launch(n, y, kept, index, count, flag)
+
+    def backward(dy, kept, dx):
+        dx[...] = kept
+
+    def results_and_gradient(n):
+        if bridge is ht:
+            made = operator(x := torch.ones(301, requires_grad=True), n)
+            return [part.tolist() for part in (*made, *torch.autograd.grad(made[0].sum(), x))]
+        made = operator(x := jnp.ones(301, "float32"), n)
+        return [part.tolist() for part in (*made, jax.grad(lambda x: operator(x, n)[0].sum())(x))]
+
+    calls, dtypes = [], {"index": "int32", "count": "int64", "flag": "bool"}
+    with jax.enable_x64():
+        operator = bridge.custom_op(forward, backward, results=("y", *dtypes), saved="kept", dtypes=dtypes)
+        for _ in range(3):
+            calls.clear()
+            for n in 301, 2:  # the second call's results are likely to get the first one's memory
+                expected = [[value] * n + [0] * (301 - n) for value in (7, 7, 7, 1, 7)]
+                assert results_and_gradient(n) == expected
+    assert bool(calls) != is_planned
 
 
 @kernel
