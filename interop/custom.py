@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hotloop.kernels.core import checks, dtypes
+from hotloop.kernels.core import checks, dtype_names, dtypes
 from hotloop.kernels.core.checks import DType, Shape
 from hotloop.kernels.cpu.jit import pointers
 from hotloop.kernels.ops.custom import kernel
@@ -57,9 +57,7 @@ def _names(argument: str, given: Names, known: Sequence[str]) -> tuple[str, ...]
 
 
 def _dtype(name: str, given: Any) -> DType:
-    """The dtype that a name stands for, or a dtype of NumPy's, PyTorch's or JAX's."""
-    written = np.dtype(given).name if isinstance(given, type) else str(given).removeprefix("torch.")
-    return _DTYPES[checks.choice(f"dtypes[{name!r}]", written, tuple(_DTYPES))]
+    return _DTYPES[dtype_names.chosen(f"dtypes[{name!r}]", given, tuple(_DTYPES))]
 
 
 def _option_kind(parameter: inspect.Parameter) -> type:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, dtypes, layout
+from hotloop.kernels.core import checks, devices, dtype_names, dtypes, layout
 from hotloop.kernels.core.checks import Array, Tensor
 from hotloop.kernels.core.packing import Packed
 from hotloop.kernels.core.views import backend_of
@@ -58,11 +58,6 @@ def quantised(w: Tensor, output_axis: int) -> tuple[Array, Array]:
     return mapping.evaluate(_in_steps, w, scales, out=integers), scales[:, 0]
 
 
-def _name_of(dtype: Any) -> str:
-    """The name of a dtype that is given as a string, or as NumPy's, JAX's or PyTorch's object."""
-    return checks.choice("dtype", getattr(dtype, "__name__", str(dtype)).removeprefix("torch."), NARROW_NAMES)
-
-
 def pack(w: Tensor, dtype: Any = None) -> Packed:
     """A snapshot of `w`, which `conv` takes as its w, `matmul` as its b, and the recurrent kernels as w_ih or w_hh.
 
@@ -74,7 +69,7 @@ def pack(w: Tensor, dtype: Any = None) -> Packed:
     """
     if dtype is None:
         return w if isinstance(w, Packed) else Packed(duplicate(w, None, "w"))
-    name = _name_of(dtype)
+    name = dtype_names.chosen("dtype", dtype, NARROW_NAMES)
     if isinstance(w, Packed):
         if w.dtype.name == name:
             return w
