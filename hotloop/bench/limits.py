@@ -6,13 +6,15 @@ import timeit
 import numpy as np
 
 from hotloop.kernels.core import checks, dtypes
+from hotloop.kernels.core.checks import Array
 from hotloop.kernels.cpu.jit.memory import Ptr
 from hotloop.kernels.cpu.jit.target import VECTOR_BYTES
 from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.simd.formulas import for_each, splat_each
 from hotloop.kernels.cpu.simd.vector import fma, store
-from hotloop.kernels.ops import copying, custom
+from hotloop.kernels.ops import copying
+from hotloop.kernels.ops.dispatch import planned
 
 DTYPES = *checks.REAL_NAMES, *(dtype.name for dtype in dtypes.HALVES)
 CHAINS, ROUNDS, ITEMS = 12, 100_000, 128  # twelve independent sums hide the latency of two FMA units
@@ -30,6 +32,11 @@ def _multiply_add(item: Item, starts: Ptr) -> None:
     store(item.scratch, factor)
 
 
+@planned()
+def _multiply_adds(starts: Array) -> None:
+    _multiply_add.add_step(starts.dtype, Schedule(ITEMS, scratch_bytes=VECTOR_BYTES, work=10**9), starts)
+
+
 def peak_flops(dtype: str = "float32") -> float:
     """The peak FLOP/s of multiply-adds in registers, on all threads. It is measured once.
 
@@ -45,10 +52,8 @@ def peak_bandwidth() -> float:
 
 @functools.cache
 def _flops(dtype: str, _threads: int) -> float:
-    starts, schedule = np.arange(CHAINS, dtype=dtype), Schedule(ITEMS, scratch_bytes=VECTOR_BYTES, work=10**9)
-    seconds = min(
-        timeit.repeat(lambda: custom.launch(_multiply_add, starts.dtype, schedule, starts), number=1, repeat=30)
-    )
+    starts = np.arange(CHAINS, dtype=dtype)
+    seconds = min(timeit.repeat(lambda: _multiply_adds(starts), number=1, repeat=30))
     return 2 * CHAINS * ROUNDS * ITEMS * VECTOR_BYTES / starts.itemsize / seconds
 
 

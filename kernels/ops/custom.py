@@ -19,7 +19,7 @@ from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE
 from hotloop.kernels.cpu.jit.memory import Ptr
 from hotloop.kernels.cpu.jit.pointers import Parameter
 from hotloop.kernels.cpu.runtime import launcher, threads
-from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
+from hotloop.kernels.cpu.runtime.launcher import Item
 from hotloop.kernels.cpu.runtime.runner import CountedSchedule
 from hotloop.kernels.cpu.tuning import THREAD_WORK
 
@@ -30,17 +30,6 @@ _PHASES = 4
 _DENSE, _WRITEABLE = 0x101, 0x400  # among NumPy's flags: row-major and aligned; writeable
 _MOST_PARAMETERS = launcher.MOST_JOB_WORDS - launcher.JOB_HEAD - 1
 _COPIED_AS = {1: dtypes.INT8, 4: dtypes.FLOAT32, 8: dtypes.FLOAT64}  # by item size: the copy kernel keeps the bits
-
-
-def launch(kernel: Kernel, dtype: DType, schedule: Schedule, *args: Any) -> None:
-    """Run every item. Each pointer takes a NumPy array, which is not checked."""
-
-    def describe(planner: Planner) -> None:
-        slots = [(planner.given(), kind) for kind in kernel.parameters[1:]]
-        given = [Scalar(slot) if kind in (int, float) else View(slot, (), (), dtype) for slot, kind in slots]
-        planner.add_step((kernel, dtype, schedule), tuple(given))
-
-    plan_for((kernel, dtype, bytes(schedule)), None, describe).run([*args])
 
 
 def _parameters(function: Callable[..., None]) -> tuple[Parameter, ...]:

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
+from launching import launch
 
 from hotloop.kernels.cpu.jit.memory import Ptr
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
 from hotloop.kernels.cpu.simd import vmath
 from hotloop.kernels.cpu.simd.vector import lanes, load_first, store_first
-from hotloop.kernels.ops import custom
 
 
 def kernel_of(function):
@@ -17,7 +17,7 @@ def kernel_of(function):
 
     def apply(x):
         y = np.empty_like(x)
-        custom.launch(kernel, x.dtype, Schedule(1), x, y, x.size)
+        launch(kernel, x.dtype, Schedule(1), x, y, x.size)
         return y
 
     return apply

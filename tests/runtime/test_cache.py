@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from launching import launch
 from numba import njit
 from numba.core.errors import NumbaError
 from support import run_python
@@ -19,7 +20,6 @@ from hotloop.kernels.core import disk_cache
 from hotloop.kernels.cpu.jit import compiler, lowering
 from hotloop.kernels.cpu.jit.memory import Ptr
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
-from hotloop.kernels.ops import custom
 
 LISTEN = """
     import logging, sys
@@ -179,7 +179,7 @@ def test_a_kernel_can_call_a_plain_njit_helper():
         x[item.number] = cube(x[item.number])
 
     x = np.arange(4.0)
-    custom.launch(cubes, x.dtype, Schedule(4), x)
+    launch(cubes, x.dtype, Schedule(4), x)
     assert x.tolist() == [0, 1, 8, 27]
 
 
@@ -191,7 +191,7 @@ def test_a_kernel_defined_again_runs_its_new_code():
         def put(item: Item, x: Ptr) -> None:
             x[item.number] = value  # noqa: B023
 
-        custom.launch(put, x.dtype, Schedule(2), x)
+        launch(put, x.dtype, Schedule(2), x)
         assert x.tolist() == [value] * 2
 
 
@@ -201,7 +201,7 @@ def test_a_kernel_that_allocates_is_refused():
         x[0] = np.zeros(item.number + 1)[0]
 
     with pytest.raises((NumbaError, TypeError), match=r"NRT|allocate"):
-        custom.launch(allocates, np.dtype(np.float64), Schedule(1), np.ones(1))
+        launch(allocates, np.dtype(np.float64), Schedule(1), np.ones(1))
 
 
 def test_several_processes_can_fill_one_cache_at_once(tmp_path):

@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from launching import launch
 from support import run_python
 
 import hotloop
@@ -16,7 +17,7 @@ from hotloop.kernels.cpu.conv import passes as conv_passes
 from hotloop.kernels.cpu.jit.memory import Ints, address_of, as_ints
 from hotloop.kernels.cpu.runtime import scratch, threads
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
-from hotloop.kernels.ops import conv, custom
+from hotloop.kernels.ops import conv
 
 LARGE_CONV = """
     import numpy as np
@@ -47,7 +48,7 @@ def test_each_item_runs_once_after_the_phase_before_it(count, monkeypatch):
     hotloop.set_num_threads(count)
     seen, scratches = np.zeros(201, np.int64), np.zeros(200, np.int64)
     schedule = Schedule(200, 200, scratch_bytes=8, shared_bytes=1600, work=10**9)
-    custom.launch(relay, np.dtype(np.float32), schedule, seen, scratches, 200)
+    launch(relay, np.dtype(np.float32), schedule, seen, scratches, 200)
     assert seen[:200].tolist() == list(range(200, 0, -1))
     assert min(count, 2) <= len(set(scratches)) <= count
     assert not (scratches % 64).any()
@@ -63,7 +64,7 @@ def test_each_iteration_sees_all_of_the_one_before_it(count):
     hotloop.set_num_threads(count)
     rows = np.zeros((3001, 7), np.int64)
     rows[0] = np.arange(1, 8)
-    custom.launch(rotate, np.dtype(np.float32), Schedule(0, 7, iterations=3000, work=10**9), rows, 7)
+    launch(rotate, np.dtype(np.float32), Schedule(0, 7, iterations=3000, work=10**9), rows, 7)
     np.testing.assert_array_equal(rows, (np.arange(3001)[:, None] + np.arange(7)) % 7 + 1)
 
 
