@@ -60,6 +60,10 @@ def _dtype(name: str, given: Any) -> DType:
     return _DTYPES[dtype_names.chosen(f"dtypes[{name!r}]", given, tuple(_DTYPES))]
 
 
+def _always(dtype: DType) -> Callable[[DType], DType]:
+    return lambda _: dtype
+
+
 def _option_kind(parameter: inspect.Parameter) -> type:
     """`str` or `tuple` if the annotation or the default says so, and otherwise `float`, which stands for any number."""
     annotation, default = parameter.annotation, parameter.default
@@ -173,8 +177,8 @@ class Definition:
             lambda **arguments: self._result_shapes(arguments),
             results=results[:count],
             by_products=results[count:],
-            statistics=tuple(map(in_record, self._saved)),
-            dtypes={in_record(name): dtype for name, dtype in self.dtypes.items()},
+            dtypes={in_record(name): dtypes.widened for name in self._saved}
+            | {in_record(name): _always(dtype) for name, dtype in self.dtypes.items()},
         )
 
     # The operator's front.

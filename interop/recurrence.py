@@ -14,6 +14,7 @@ import numpy as np
 
 from hotloop.kernels.core import checks, devices
 from hotloop.kernels.core.checks import ActivationLike, Array, Shape
+from hotloop.kernels.core.dtypes import widened
 from hotloop.kernels.cpu.recurrent.passes import clear_spare_lanes
 from hotloop.kernels.formulas import activations, cells, standard_cells
 from hotloop.kernels.formulas.cells import Program, Task
@@ -123,7 +124,7 @@ def _backward(
 
 
 _OPERANDS = "x", "w_ih", "w_hh", "params", "h0", "state0", "w_hr"
-RECORD = Record(_forward, _backward, _OPERANDS, _shapes, ("y", "h", "state"), ("saved",), statistics=("saved",))
+RECORD = Record(_forward, _backward, _OPERANDS, _shapes, ("y", "h", "state"), ("saved",), dtypes={"saved": widened})
 
 
 def stepper(

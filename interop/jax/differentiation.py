@@ -136,7 +136,7 @@ def _result_shapes(call: Call, arrays: Sequence[Any], training: bool) -> list[ja
     return [
         jax.ShapeDtypeStruct(
             [shape[axis] for axis in np.argsort(order(name, len(shape)))],
-            dtypes.in_numpy(record.dtypes.get(name, dtypes.widened(dtype) if name in record.statistics else dtype)),
+            dtypes.in_numpy(record.result_dtype(name, dtype)),
         )
         for name, shape in zip(record.all_results, shapes, strict=True)
     ]

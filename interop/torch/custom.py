@@ -3,18 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.ops.records import Named, Record
 
 from ..custom import Definition, Names, in_record
-from .precision import DTYPES, check_real, widened
+from .precision import check_real, from_torch, to_torch
 from .registration import Operator, is_transformed
 
 _SCHEMA_TYPES = {float: "Scalar?", str: "str?", tuple: "SymInt[]?"}
-_TO_TORCH = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
 class _FinalGradients(Function):
@@ -44,15 +43,9 @@ class _Custom(Operator):
     def operation(self, *args: Any) -> tuple[Record, Named]:
         return self.record, dict(zip(map(in_record, self._names), args, strict=True))
 
-    def _allocate(self, *args: Any) -> Tensor | tuple[Tensor, ...]:
-        record, arguments = self.operation(*args)
-        results, x = [], args[0]
-        for name, shape in zip(record.all_results, record.result_shapes(arguments), strict=True):
-            dtype = widened(x.dtype) if name in record.statistics else x.dtype
-            if (chosen := record.dtypes.get(name)) is not None:
-                dtype = _TO_TORCH.get(chosen) or getattr(torch, chosen.name)
-            results.append(x.new_empty(shape, dtype=dtype))
-        return tuple(results) if len(results) > 1 else results[0]
+    def first_result(self, shape: Shape, *args: Any) -> Tensor:
+        dtype = self.record.result_dtype(self.record.all_results[0], from_torch(args[0].dtype))
+        return args[0].new_empty(shape, dtype=to_torch(dtype))
 
     def empty_gradient(self, index: int, *args: Any) -> Tensor:
         return args[index].new_empty(args[index].shape)

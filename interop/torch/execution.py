@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +15,7 @@ from hotloop.kernels.cpu.runtime import threads
 from hotloop.kernels.ops.dispatch import plan_for
 
 from ..buffers import Address, view_at
-from .precision import DTYPES
+from .precision import from_torch
 
 _address = Address.from_address
 empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Inductor's, in a quarter of the time of `empty_strided`
@@ -40,7 +39,7 @@ def _view(slot: Slot, tensor: Tensor, memory: Any) -> View:
     """The view for a slot that holds a tensor's `memory`, which is an address or an array."""
     if not isinstance(memory, Address):
         return slot.planner.like(slot, memory)
-    dtype = DTYPES[tensor.dtype] if tensor.dtype in DTYPES else np.dtype(str(tensor.dtype).removeprefix("torch."))
+    dtype = from_torch(tensor.dtype)
     return view_at(slot, tuple(tensor.shape), tuple([step * dtype.itemsize for step in tensor.stride()]), dtype)
 
 

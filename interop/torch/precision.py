@@ -1,5 +1,6 @@
 """PyTorch's dtypes as ours, and the 16-bit products that PyTorch does faster on a CPU with instructions for them."""
 
+import numpy as np
 import torch
 
 from hotloop.kernels.core.checks import DType
@@ -25,6 +26,14 @@ HAS_INSTRUCTIONS = "this CPU has instructions for its dtype, which PyTorch uses 
 def is_autocasting() -> bool:
     """Whether autocast is on for the CPU."""
     return _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu")  # the first is the quicker question
+
+
+def from_torch(dtype: torch.dtype) -> DType:
+    return DTYPES[dtype] if dtype in DTYPES else np.dtype(str(dtype).removeprefix("torch."))
+
+
+def to_torch(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
 
 
 def check_real(name: str, tensor: torch.Tensor) -> torch.dtype:

@@ -20,7 +20,7 @@ from .. import formulas
 from ..buffers import spread, write_results
 from . import scope
 from .execution import execute
-from .precision import HALVES, widened
+from .precision import HALVES, from_torch, to_torch
 
 _LIBRARY = torch.library.Library("hotloop", "DEF")
 _PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
@@ -167,7 +167,7 @@ class Operator:
         if isinstance(results, Tensor):
             return results.to(dtype)
         pairs = zip(self.record.all_results, results, strict=True)
-        return tuple([result if name in self.record.statistics else result.to(dtype) for name, result in pairs])
+        return tuple([result if name in self.record.dtypes else result.to(dtype) for name, result in pairs])
 
     # What a subclass may change.
 
@@ -207,7 +207,7 @@ class Operator:
         shape, *others = record.result_shapes(arguments)
         results, x = [self.first_result(shape, *args)], args[0]
         for name, shape in zip(record.all_results[1:], others, strict=True):
-            results.append(x.new_empty(shape, dtype=widened(x.dtype) if name in record.statistics else x.dtype))
+            results.append(x.new_empty(shape, dtype=to_torch(record.result_dtype(name, from_torch(x.dtype)))))
         return tuple(results) if others else results[0]
 
     def _write(self, outs: list[Any], *args: Any, repeatable: bool = False) -> None:

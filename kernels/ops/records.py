@@ -13,6 +13,7 @@ from typing import Any
 
 from hotloop.kernels.core import geometry
 from hotloop.kernels.core.checks import DType, Shape
+from hotloop.kernels.core.dtypes import widened
 from hotloop.kernels.formulas.losses import ElementLoss
 
 from . import activation as _activation
@@ -68,8 +69,8 @@ class Record:
     shapes: Callable[..., list[Shape]] | None = None
     results: tuple[str, ...] = ("y",)  # those that have gradients
     by_products: tuple[str, ...] = ()  # the results after those
-    statistics: tuple[str, ...] = ()  # the by-products that are float32 if the operands have 16 bits
-    dtypes: Mapping[str, DType] = dataclasses.field(default_factory=dict)  # of results that are not like an operand
+    # For each result that may not have the first operand's dtype, a function from that dtype to the result's.
+    dtypes: Mapping[str, Callable[[DType], DType]] = dataclasses.field(default_factory=dict)
     # From the forward function's arguments to those of the backward function that no name in common provides.
     implied: Callable[[Named], Named] | None = None
 
@@ -130,6 +131,10 @@ class Record:
         if self.shapes is None:
             return [tuple(arguments[self.operands[0]].shape)]
         return self.shapes(**{**self._forward.defaults, **arguments})
+
+    def result_dtype(self, name: str, first: DType) -> DType:
+        """A result's dtype, where the first operand has the dtype `first`."""
+        return self.dtypes[name](first) if name in self.dtypes else first
 
     def run(self, arguments: Named) -> dict[str, Any]:
         """The forward function's results by name."""
@@ -202,7 +207,7 @@ attention = Record(
     ("q", "k", "v", "mask"),
     lambda q, v, **_: [(*q.shape[:3], v.shape[3]), tuple(q.shape[:3])],
     by_products=("logsumexp",),
-    statistics=("logsumexp",),
+    dtypes={"logsumexp": widened},
 )
 avg_pool = Record(_pool.avg_pool, _pool.avg_pool_backward, ("x",), _pool_shapes)
 batch_norm = Record(
@@ -211,7 +216,7 @@ batch_norm = Record(
     ("x", "weight", "bias"),
     lambda x, **_: [tuple(x.shape), (x.shape[1],), (x.shape[1],)],
     by_products=("mean", "var"),
-    statistics=("mean", "var"),
+    dtypes={"mean": widened, "var": widened},
     implied=lambda arguments: {"training": arguments.get("mean") is None},
 )
 conv = Record(_conv.conv, _conv.conv_backward, ("x", "w", "bias", "*operands"), _conv_shapes)
@@ -295,7 +300,7 @@ selective_scan = Record(
     _scan.result_shapes,
     results=("y", "h"),
     by_products=("saved",),
-    statistics=("saved",),
+    dtypes={"saved": widened},
 )
 softmax = Record(_softmax.softmax, _softmax.softmax_backward, ("x",))
 softmax_cross_entropy = Record(
