@@ -107,6 +107,8 @@ def _pause(_: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> None:
         if target.IS_X86:
             call_llvm(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        elif target.IS_ARM:  # `isb` takes about as long; `yield` does nothing on a core with one thread
+            call_llvm(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
     return types.void(), emit
 

@@ -49,12 +49,18 @@ def _words(kind: VectorType, value: int) -> ir.Constant:
     return ir.Constant(ir.VectorType(I32, kind.lanes), [value] * kind.lanes)
 
 
+def emit_unpaired(builder: ir.IRBuilder, pairs: ir.Value) -> ir.Value:
+    """The same register as a vector of bfloat16."""
+    is_unpaired = isinstance(pairs.type.element, _BFloatType)
+    return pairs if is_unpaired else builder.bitcast(pairs, ir.VectorType(_BFloatType(), 2 * pairs.type.count))
+
+
 def emit_pair_dot(builder: ir.IRBuilder, kind: VectorType, a: ir.Value, b: ir.Value, sums: ir.Value) -> ir.Value:
     """Add the dot products of two vectors of pairs to the sums. Without an instruction for it, this takes two FMAs."""
     if _HAS_BFDOT or _HAS_VDPBF16PS:
         name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16" if _HAS_BFDOT else "llvm.x86.avx512bf16.dpbf16ps.512"
-        halves = ir.VectorType(_BFloatType(), 2 * kind.lanes)
-        return call_llvm(builder, name, kind.llvm, sums, builder.bitcast(a, halves), builder.bitcast(b, halves))
+        factors = (b, a) if _HAS_BFDOT else (a, b)  # `bfdot` can take its last from one lane
+        return call_llvm(builder, name, kind.llvm, sums, *(emit_unpaired(builder, pairs) for pairs in factors))
     words = [builder.bitcast(pairs, _words(kind, 0).type) for pairs in (a, b)]
     for to_upper_half, operand in (builder.shl, _words(kind, 16)), (builder.and_, _words(kind, -1 << 16)):
         left, right = (builder.bitcast(to_upper_half(word, operand), kind.llvm) for word in words)

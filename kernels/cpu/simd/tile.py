@@ -12,11 +12,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import register_model
 
+from hotloop.kernels.cpu.jit import target
 from hotloop.kernels.cpu.jit.conversions import PAIR, emit_load_scalar, narrow_dtype
-from hotloop.kernels.cpu.jit.memory import I64, emit_prefetch, primitive, stored_size
+from hotloop.kernels.cpu.jit.memory import I32, I64, call_llvm, emit_prefetch, primitive, stored_size
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
-from .pairs import emit_pair_dot
+from .pairs import emit_pair_dot, emit_unpaired
 from .vector import (
     RegisterModel,
     VectorType,
@@ -118,7 +119,16 @@ def prefetch_lines(_: Any, address: Any, count: Any) -> Any:
     return types.void(types.int64, count), emit
 
 
-def _emit_products(builder: ir.IRBuilder, tile: TileType, args: Any, count: int, spacing: int) -> ir.Value:
+def emit_pin(builder: ir.IRBuilder, values: list[ir.Value]) -> None:
+    """Have the vectors computed before any later load. LLVM would load far ahead, and run out of registers."""
+    if (target.IS_X86 or target.IS_ARM) and target.VECTOR_BITS <= target.NATIVE_BITS:
+        signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        registers = ("w," if target.IS_ARM else "v,") * len(values)
+        builder.asm(signature, "", registers + "~{memory}", values, side_effect=True)
+
+
+def _emit_products_by_broadcast(builder: ir.IRBuilder, tile: TileType, args: Any, count: int, spacing: int) -> ir.Value:
+    """Rank-1 updates that hold a row of b in registers, and broadcast each element of a as it is loaded."""
     kind, sums = tile.vector, _registers(builder, tile, args[0])
     multiply_add = emit_pair_dot if narrow_dtype(args[3]) is PAIR else emit_fma
     starts = [builder.gep(row, [args[2]]) for row in cgutils.unpack_tuple(builder, args[1])]
@@ -131,10 +141,56 @@ def _emit_products(builder: ir.IRBuilder, tile: TileType, args: Any, count: int,
     return cgutils.pack_array(builder, sums)
 
 
+def _emit_held_terms(builder: ir.IRBuilder, kind: VectorType, pointer: ir.Value, count: int, paired: bool) -> Any:
+    """Load one term, or a whole vector of them, into a NEON register. Returns each of them in all lanes.
+
+    A fence, which is no instruction, hides the load from LLVM, which then leaves each broadcast to a multiply-add.
+    """
+    if count == 1:
+        held = builder.insert_element(kind.llvm(ir.Undefined), emit_load_scalar(builder, pointer), I32(0))
+    else:
+        held = emit_load(builder, kind, pointer)
+    held = emit_unpaired(builder, held) if paired else held
+    held = call_llvm(builder, f"llvm.arithmetic.fence.{'v8bf16' if paired else kind.suffix}", held.type, held)
+    parts = held.type.count // kind.lanes
+    return [emit_shuffle(builder, held, held, [*range(k * parts, (k + 1) * parts)] * kind.lanes) for k in range(count)]
+
+
+def _emit_products_by_lane(builder: ir.IRBuilder, tile: TileType, args: Any, count: int, spacing: int) -> ir.Value:
+    """Rank-1 updates for NEON, whose multiply-add takes one factor from any lane of a register.
+
+    Each row of a has a register, with a whole vector of its terms if they are contiguous, and else with one. Those and
+    the sums leave two registers, through which b passes.
+    """
+    kind, sums, paired = tile.vector, _registers(builder, tile, args[0]), narrow_dtype(args[3]) is PAIR
+    multiply_add = emit_pair_dot if paired else emit_fma
+    starts = [builder.gep(row, [args[2]]) for row in cgutils.unpack_tuple(builder, args[1])]
+    terms = kind.lanes if spacing == 1 and count % kind.lanes == 0 else 1
+    for k in range(count):
+        if k % terms == 0:
+            places = [builder.gep(start, [I64(k * spacing)]) for start in starts]
+            left = [_emit_held_terms(builder, kind, place, terms, paired) for place in places]
+        for first in range(0, tile.vectors, 2):
+            place, updated = builder.gep(args[3], [I64((k * tile.vectors + first) * kind.lanes)]), []
+            for v, right in enumerate(_vectors_at(builder, kind, place, min(tile.vectors - first, 2)), first):
+                for r, i in enumerate(range(v, len(sums), tile.vectors)):
+                    sums[i] = multiply_add(builder, kind, left[r][k % terms], right, sums[i])
+                    updated.append(sums[i])
+            emit_pin(builder, updated)
+    return cgutils.pack_array(builder, sums)
+
+
+_emit_unrolled = _emit_products_by_lane if target.IS_ARM and target.VECTOR_BITS == 128 else _emit_products_by_broadcast
+
+
 @primitive
 def rank1(_: Any, tile: Any, rows: Any, column: Any, b: Any) -> Any:
     """A rank-1 update, one step of a GEMM: `tile[r, :] + rows[r][column] * b[:]`."""
-    return tile(tile, rows, types.int64, b), lambda c, builder, s, args: _emit_products(builder, tile, args, 1, 0)
+
+    def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
+        return _emit_products_by_broadcast(builder, tile, args, 1, 0)
+
+    return tile(tile, rows, types.int64, b), emit
 
 
 @primitive
@@ -142,7 +198,7 @@ def rank_n(_: Any, tile: Any, rows: Any, column: Any, b: Any, count: Any, spacin
     """A constant `count` of rank-1 updates, for adjacent rows of b and columns that are a constant `spacing` apart."""
 
     def emit(context: Any, builder: ir.IRBuilder, sig: Any, args: Any) -> ir.Value:
-        return _emit_products(builder, tile, args, count.literal_value, spacing.literal_value)
+        return _emit_unrolled(builder, tile, args, count.literal_value, spacing.literal_value)
 
     return tile(tile, rows, types.int64, b, count, spacing), emit
 
@@ -156,7 +212,7 @@ def rank_listed(_: Any, tile: Any, rows: Any, columns: Any, b: Any, count: Any) 
         for k in range(count.literal_value):
             column = builder.load(builder.gep(args[2], [I64(k)]))
             right = builder.gep(args[3], [I64(k * tile.vectors * tile.vector.lanes)])
-            sums = _emit_products(builder, tile, (sums, args[1], column, right), 1, 0)
+            sums = _emit_unrolled(builder, tile, (sums, args[1], column, right), 1, 0)
         return sums
 
     return tile(tile, rows, columns, b, count), emit

@@ -17,8 +17,8 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from hotloop.kernels.cpu.jit.compiler import inline
 from hotloop.kernels.cpu.jit.conversions import element_bytes, emit_rounded, emit_widened, stored_vector
-from hotloop.kernels.cpu.jit.memory import I32, I64, Ptr, call_llvm, emit_prefetch, primitive, stored_size
-from hotloop.kernels.cpu.jit.target import NATIVE_BITS, VECTOR_BITS, VECTOR_BYTES
+from hotloop.kernels.cpu.jit.memory import I8, I32, I64, Ptr, call_llvm, emit_prefetch, primitive, stored_size
+from hotloop.kernels.cpu.jit.target import IS_ARM, NATIVE_BITS, VECTOR_BITS, VECTOR_BYTES
 from hotloop.kernels.cpu.tuning import LINE_BYTES
 
 Vec: TypeAlias = Any  # in annotations
@@ -276,6 +276,12 @@ def _emit_permute(builder: ir.IRBuilder, kind: VectorType, x: ir.Value, order: i
         halves = places if single else builder.add(builder.mul(places, word(2 + (2 << 32))), word(1 << 32))
         operands = builder.bitcast(x, floats), builder.bitcast(halves, ir.VectorType(I32, 8))
         return builder.bitcast(call_llvm(builder, "llvm.x86.avx2.permps", floats, *operands), kind.llvm)
+    if IS_ARM and VECTOR_BITS == 128:  # NEON's table look-up moves each byte by itself
+        size, octets = kind.dtype.bitwidth // 8, ir.VectorType(I8, 16)
+        each_byte, within_lane = (int.from_bytes(bytes(run), "little") for run in ([size] * size, range(size)))
+        sources = builder.add(builder.mul(places, word(each_byte)), word(within_lane))
+        operands = builder.bitcast(x, octets), builder.bitcast(sources, octets)
+        return builder.bitcast(call_llvm(builder, "llvm.aarch64.neon.tbl1.v16i8", octets, *operands), kind.llvm)
     result = ir.Constant(kind.llvm, None)
     for lane in map(I32, range(kind.lanes)):
         result = builder.insert_element(result, builder.extract_element(x, builder.extract_element(places, lane)), lane)

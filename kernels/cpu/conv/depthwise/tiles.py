@@ -11,10 +11,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from hotloop.kernels.cpu.jit import target
 from hotloop.kernels.cpu.jit.conversions import element_bytes, stored_vector
 from hotloop.kernels.cpu.jit.memory import I8, I64, primitive
-from hotloop.kernels.cpu.simd.tile import TileType
+from hotloop.kernels.cpu.simd.tile import TileType, emit_pin
 from hotloop.kernels.cpu.simd.vector import emit_fma, emit_load, emit_shuffle, emit_store
 from hotloop.kernels.cpu.tuning import SMALL_GROUP
 
@@ -32,13 +31,6 @@ def _spaced(builder: ir.IRBuilder, pointer: ir.Value, step: ir.Value, count: int
     return [builder.bitcast(place, pointer.type) for place in pointers[:count]]
 
 
-def _pin(builder: ir.IRBuilder, values: list[ir.Value]) -> None:
-    """Have the values computed before any later load. LLVM would load many pixels first, and run out of registers."""
-    if target.IS_X86 and target.VECTOR_BITS <= target.NATIVE_BITS:
-        signature = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-        builder.asm(signature, "", "v," * len(values) + "~{memory}", values, side_effect=True)
-
-
 def _for_each_product(
     builder: ir.IRBuilder, tile: TileType, row: Any, taps: int, stride: int, visit: Callable[..., ir.Value]
 ) -> None:
@@ -48,7 +40,7 @@ def _for_each_product(
 
     def use(i: int, pointer: ir.Value) -> None:
         value = emit_load(builder, tile.vector, pointer)
-        _pin(builder, [visit(value, r, i - r * stride) for r in range(tile.rows) if 0 <= i - r * stride < taps])
+        emit_pin(builder, [visit(value, r, i - r * stride) for r in range(tile.rows) if 0 <= i - r * stride < taps])
 
     for i, pointer in enumerate(_spaced(builder, x, step, count)):
         after_low, before_high = builder.icmp_signed("<=", low, I64(i)), builder.icmp_signed(">", high, I64(i))
