@@ -98,14 +98,15 @@ def matmul(m: int, n: int, k: int, transposed: str = "", dtype: Any = np.float32
 
 
 def conv(
-    which: str, shape: Shape, filters: int, taps: int, stride: int = 1, groups: int = 1, dtype: Any = np.float32
-) -> Any:
-    """One of the `_PASSES` of a convolution."""
+    which: str, shape: Shape, filters: int, taps: int, stride: int = 1, groups: int = 1, dtype: Any = np.float32,
+    image: Callable[[Shape, Any], Any] = _array,
+) -> Any:  # fmt: skip
+    """One of the `_PASSES` of a convolution. `image` allocates x and dy."""
     options: Any = {"stride": stride, "padding": taps // 2, "groups": groups}
-    x, w = _array(shape, dtype), _array((filters, shape[1] // groups, *[taps] * (len(shape) - 2)), dtype)
+    x, w = image(shape, dtype), _array((filters, shape[1] // groups, *[taps] * (len(shape) - 2)), dtype)
     if which == "forward":
         return kernels.conv(x, w, **options)
-    dy = _array((shape[0], filters, *((side - 1 + (taps + 1) % 2) // stride + 1 for side in shape[2:])), dtype)
+    dy = image((shape[0], filters, *((side - 1 + (taps + 1) % 2) // stride + 1 for side in shape[2:])), dtype)
     return kernels.conv_backward(dy, x, w, needs=(which == "dx", which == "dw", False), **options)
 
 
@@ -133,7 +134,10 @@ CASES: dict[str, Callable[[], Any]] = {  # a name that ends in TF32 allows it
         for which in _PASSES
     },
     **{
-        f"depthwise {name}, {which}": functools.partial(conv, which, shape, shape[1], taps, stride, shape[1])
+        f"depthwise {name}, {order}, {which}": functools.partial(
+            conv, which, shape, shape[1], taps, stride, shape[1], image=image
+        )
+        for order, image in (("channels-last", _array), ("channels-first", cupy.empty))
         for name, (shape, taps, stride) in _DEPTHWISE.items()
         for which in _PASSES
     },

@@ -128,14 +128,14 @@ def convolve(
     epilogue: Epilogue | None, add: bool,
 ) -> None:  # fmt: skip
     """Set `dest`, or add to it, from the forward pass or the data gradient of a batch that is not empty."""
+    if g.groups == g.channels > 1:
+        return depthwise.convolve(kind == BACKWARD_DATA, g, source, w, dest, bias, epilogue, add)
     if (dest.shape[1] > 1 and dest.strides[1] != dest.itemsize) or (add and epilogue is not None):
         staged = layout.empty(dest.shape, dest, layout.channels_last(dest.ndim))
         convolve(kind, g, source, w, snapshot, staged, bias, epilogue, False)
         layout.copy(staged, dest, add=add)
         return
     backward, source = kind == BACKWARD_DATA, _with_channels_last(source)
-    if g.groups == g.channels > 1:
-        return depthwise.convolve(backward, g, source, w, dest, bias, epilogue, add)
     image, weights, result = _grouped(source, g.groups), _grouped_weights(w, g.groups), _grouped(dest, g.groups)
     weights = weights.swapaxes(-1, -2) if backward else weights
     bias = None if bias is None else bias.reshape(g.groups, -1)
@@ -155,9 +155,9 @@ def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias
         sums.add([dy], [dbias.reshape(-1, *[1] * (dy.ndim - 2))])
     if dw is None:
         return
-    x, dy = _with_channels_last(x), layout.dense(dy, layout.channels_last(dy.ndim))
     if g.groups == g.channels > 1:
         return depthwise.weight_gradient(g, dy, x, dw, add)
+    x, dy = _with_channels_last(x), layout.dense(dy, layout.channels_last(dy.ndim))
     image = _grouped(x, g.groups)
     matrices = _grouped(dy, g.groups).reshape(g.groups, -1, g.filters // g.groups, copy=False)
     problem = _gathered(image, tuple(map(_forward, g.axes)), matrices, True)

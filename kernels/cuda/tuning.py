@@ -26,6 +26,19 @@ TILE_SHAPES = {  # by the size of an element, from the widest on
 SPLIT_TERMS = 256, 16384  # in one part of a split-K GEMM: at least, and at most if memory allows
 SPLIT_ELEMENTS = 1 << 24  # the memory that it allows for all partial results
 
+DEPTHWISE_THREADS = 128  # in a block
+DEPTHWISE_BLOCKS = 4 * BLOCKS  # that a launch is to have before a thread takes more than its least work
+# Channels-last.
+DEPTHWISE_QUADS = 16  # of channels, at most, that a block takes of a pixel. Its other threads take neighbouring rows
+DEPTHWISE_RESULTS = {4: 8, 8: 4}  # in a thread's strip, by the size of a sum; even
+DEPTHWISE_TAPS = {4: (3, 4, 5, 7), 8: (4,)}  # along a row, for which strips are compiled
+DEPTHWISE_STRIPS = 8, 64  # that a thread of the weight gradient sums: at least, and at most
+# Channels-first.
+DEPTHWISE_SQUARES = 3, 5, 7  # the sides of the 2-D filters that need no channels-last copy
+DEPTHWISE_LONGEST = 32  # taps of a 1-D filter that needs none
+DEPTHWISE_ROWS = 4  # of a thread's tile at a stride of 1; even
+DEPTHWISE_IMAGES = 2, 8  # through which a thread takes its tile: at least, and at most
+
 SUM_TERMS = 4, 64  # that a thread of a reduction adds one after the other: at least, and at most
 LONG_ROW = 1024  # elements, beyond which a reduction along a row takes a block and not part of a warp
 

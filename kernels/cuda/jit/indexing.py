@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from hotloop.kernels.core.devices import Array
 from hotloop.kernels.core.strides import Axis, Shape, broadcast_steps
 
-from .intrinsics import I32, Value, choose, high_product, i32
+from .intrinsics import I32, Value, at_least, choose, high_product, i32
 
 
 class Divisor(NamedTuple):
@@ -30,6 +30,11 @@ def divided(n: Value, by: Divisor) -> tuple[Value, Value]:
         by = Divisor(i32(by.value), i32(by.multiplier >> 32) + 1, i32(by.shift))
     quotient = high_product(n + n, by.multiplier) >> by.shift
     return quotient, n - quotient * by.value
+
+
+def rounded_up(n: Value, by: Divisor) -> Value:
+    """`n / by` rounded up, or 0 if n is negative."""
+    return divided(at_least(n + by.value - 1, 0), by)[0]
 
 
 def digits(n: Value, lengths: Sequence[Divisor]) -> tuple[Value, ...]:

@@ -239,6 +239,11 @@ def _vectors(pointer: Value) -> list[ir.Value]:
     return [_b().bitcast((pointer + i).ir, ir.VectorType(element, lanes).as_pointer()) for i in range(0, 4, lanes)]
 
 
+def is_aligned(pointer: Value, size: int) -> Value:
+    """Whether an address is a multiple of so many bytes."""
+    return i32(Value(_b().ptrtoint(pointer.ir, I64))) & size - 1 == 0
+
+
 def load_aligned(pointer: Value) -> Quad:
     parts = [_b().load(address, align=16) for address in _vectors(pointer)]
     return tuple(Value(_b().extract_element(part, I32(i))) for part in parts for i in range(part.type.count))
@@ -254,7 +259,7 @@ def store_aligned(pointer: Value, quad: Quad) -> None:
 
 
 def _is_whole(pointer: Value, step: Any, count: Value) -> Value:
-    aligned = (i32(Value(_b().ptrtoint(pointer.ir, I64))) & 15 == 0) & (count >= 4)
+    aligned = is_aligned(pointer, 16) & (count >= 4)
     return aligned & (step == 1) if isinstance(step, Value) else aligned
 
 
