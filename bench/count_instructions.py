@@ -17,9 +17,11 @@ from unittest import mock
 
 import cupy
 import numpy as np
+from ml_dtypes import bfloat16
 
 import hotloop
 from hotloop import kernels
+from hotloop.kernels.core import devices
 from hotloop.kernels.core.checks import Shape
 from hotloop.kernels.core.plan import Program, plans
 from hotloop.kernels.cuda import backend
@@ -68,8 +70,8 @@ def main_loop(code: str) -> Loop | None:
     return Loop(len(body), product, sum(opcode.startswith(product) for opcode in body), moves)
 
 
-def launched(call: Callable[[], Any]) -> list[Kernel]:
-    """The kernels in the plans of a call, each with its signature. None is compiled or run."""
+def launched(call: Callable[[], Any], capability: tuple[int, int]) -> list[Kernel]:
+    """The kernels in the plans of a call for a GPU, each with its signature. None is compiled or run."""
     found = {}
 
     def link(program: Program) -> Callable[[list[Any]], None]:
@@ -79,7 +81,8 @@ def launched(call: Callable[[], Any]) -> list[Kernel]:
         return lambda slots: None
 
     plans.clear()
-    with mock.patch.object(backend, "link", link):
+    facts = devices.facts(0)._replace(capability=capability)
+    with mock.patch.object(backend, "link", link), mock.patch.object(devices, "facts", return_value=facts):
         call()
     plans.clear()
     return list(found)
@@ -110,6 +113,15 @@ def conv(
     return kernels.conv_backward(dy, x, w, needs=(which == "dx", which == "dw", False), **options)
 
 
+def attention(which: str, features: int, dtype: Any) -> Any:
+    """The forward pass, or the backward pass for "dq" or for "dk and dv"."""
+    q, logsumexp = cupy.empty((8, 12, 1024, features), dtype), cupy.empty((8, 12, 1024), np.float32)
+    if which == "forward":
+        return kernels.attention(q, q, q)
+    needs = which == "dq", which != "dq", which != "dq", False
+    return kernels.attention_backward(q, q, q, q, y=q, logsumexp=logsumexp, needs=needs)
+
+
 _PASSES = "forward", "dx", "dw"
 _DENSE = {
     "3x3, 56 x 56 x 64": ((32, 64, 56, 56), 64, 3),
@@ -125,13 +137,25 @@ _DEPTHWISE = {  # the shape of x, the taps on each axis, and the stride
     "4 taps, 2048 x 1536": ((8, 1536, 2048), 4, 1),
     "31 taps, 500 x 512": ((32, 512, 500), 31, 1),
 }
+_PRECISIONS = {"TF32": np.float32, "bfloat16": bfloat16}  # float16 has the same code but for HMMA's suffix
 CASES: dict[str, Callable[[], Any]] = {  # a name that ends in TF32 allows it
-    "matmul 4096, TF32": functools.partial(matmul, 4096, 4096, 4096),
-    **{f"matmul 4096, {m}.T, TF32": functools.partial(matmul, 4096, 4096, 4096, m) for m in "ab"},
     **{
-        f"conv {name}, {which}, TF32": functools.partial(conv, which, *sizes)
+        f"matmul {size}{f', {factor}.T' * bool(factor)}, {precision}": functools.partial(
+            matmul, *[size] * 3, factor, dtype
+        )
+        for precision, dtype in _PRECISIONS.items()
+        for size, factor in ((4096, ""), (4096, "a"), (4096, "b"), (256, ""))
+    },
+    **{
+        f"conv {name}, {which}, {precision}": functools.partial(conv, which, *sizes, dtype=dtype)
+        for precision, dtype in _PRECISIONS.items()
         for name, sizes in _DENSE.items()
         for which in _PASSES
+    },
+    **{
+        f"attention {features}, {which}, bfloat16": functools.partial(attention, which, features, bfloat16)
+        for features in (64, 128)
+        for which in ("forward", "dq", "dk and dv")
     },
     **{
         f"depthwise {name}, {order}, {which}": functools.partial(
@@ -154,12 +178,12 @@ def disassembled(kernel: Kernel, capability: tuple[int, int]) -> str:
 def rows(name: str) -> Iterator[str]:
     """A row for each GPU, and for each of a case's kernels that has a loop of products."""
     hotloop.set_allow_tf32(name.endswith("TF32"))
-    for kernel in launched(CASES[name]):
-        for capability in assembling.CAPABILITIES:
+    for capability in assembling.CAPABILITIES:
+        for kernel in launched(CASES[name], capability):
             if loop := main_loop(code := disassembled(kernel, capability)):
                 each, (registers,) = loop.instructions / loop.products, re.findall(r"[Uu]sed (\d+) registers", code)[:1]
                 if loop.product == "HMMA":
-                    density, target = f"{each:.1f} for each", f"{MOST_FOR_EACH_HMMA}"
+                    density, target = f"{each:.2f} for each", f"{MOST_FOR_EACH_HMMA}"
                     holds = each <= MOST_FOR_EACH_HMMA
                 else:
                     density, target = f"{math.floor(100 / each)}%", f"{LEAST_FFMA_SHARE:.0%}"

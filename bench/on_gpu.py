@@ -46,6 +46,7 @@ class Precision(NamedTuple):
 PRECISIONS = {
     "float32": Precision("float32", 2e-4),
     "tf32": Precision("float32", 4e-3, hotloop_tf32=True, cudnn_tf32=True, cublas_tf32=True),
+    "bfloat16": Precision("bfloat16", 2e-2),  # two or three units in the last place
     # What a user gets who sets nothing: PyTorch's convolutions and recurrent layers use TF32, and ours do not.
     "defaults": Precision("float32", 4e-3, cudnn_tf32=True),
 }
@@ -209,12 +210,12 @@ _SCANS = {f"scan {n} x {t} x {c}": (n, t, c, 16) for n, t, c in ((1, 1024, 768),
 _ADAM = {f"adam {n} x {size:,}": (n, size) for n, size in ((300, 512), (60, 50_000), (1, 25_000_000))}
 _PROXIMAL = {f"proximal {n:,} of 10^6 rows x {width}": (10**6, width, n) for n, width in ((1000, 16), (100_000, 96))}
 CASES = {
-    **_cases(matmul, {f"matmul {n}": (n, n, n) for n in (1024, 4096)}, float32=0.7, tf32=0.7),
-    **_cases(conv, _DENSE, float32=0.7, tf32=0.7, defaults=None),
+    **_cases(matmul, {f"matmul {n}": (n, n, n) for n in (1024, 4096)}, float32=0.7, tf32=0.7, bfloat16=0.7),
+    **_cases(conv, _DENSE, float32=0.7, tf32=0.7, bfloat16=0.7, defaults=None),
     **_cases(conv, _DEPTHWISE, float32=1, defaults=1),
     **_cases(recurrent, _SMALL_RECURRENT, float32=1, defaults=1),
     **_cases(recurrent, {"lstm 64 x 50 x 1024": ("lstm", 64, 50, 1024)}, float32=None, tf32=None, defaults=None),
-    **_cases(attention, _ATTENTION, float32=None),
+    **_cases(attention, _ATTENTION, float32=None, bfloat16=0.7),
     **_cases(scan, _SCANS, float32=1),
     **_cases(huber, {f"huber {n:,}": (n,) for n in (1000, 10**6, 10**8)}, float32=1),
     **_cases(adam, _ADAM, float32=1),

@@ -8,7 +8,7 @@ import numbers
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,7 @@ Array: TypeAlias = devices.Array
 DType: TypeAlias = devices.DType
 Like: TypeAlias = devices.Like
 Tensor: TypeAlias = Any  # a NumPy array, or anything with DLPack or CUDA's array interface
+Halves: TypeAlias = bool | Literal["on any device"]  # whether an operation takes 16 bits; True is for the CPU only
 Shape: TypeAlias = tuple[int, ...]
 ActivationLike: TypeAlias = str | Callable[[Any], Any] | None
 
@@ -86,21 +87,21 @@ def _check_size(name: str, array: Array) -> None:
         raise ValueError(f"{name} must have fewer than 2**40 elements, got shape {array.shape}")
 
 
-def _check_real(name: str, array: Array, halves: bool) -> None:
+def _check_real(name: str, array: Array, halves: Halves) -> None:
     if array.dtype not in REALS:
         got = dtypes.described(array.dtype)
-        if not halves or devices.on_gpu(array):
-            raise TypeError(f"{name} must be float32 or float64{' on a GPU' * halves}, got {got}")
+        if not halves or (halves != "on any device" and devices.on_gpu(array)):
+            raise TypeError(f"{name} must be float32 or float64{' on a GPU' if halves else ''}, got {got}")
         if dtypes.canonical(array.dtype) not in dtypes.HALVES:
             raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {got}")
 
 
 def dtype_and_size(
-    name: str, array: Array, like: Like | None = None, shape: Shape | None = None, *, halves: bool = False
+    name: str, array: Array, like: Like | None = None, shape: Shape | None = None, *, halves: Halves = False
 ) -> None:
     """Refuse an array that is too large, is not of floats, or differs from `shape` or `like`'s dtype and device.
 
-    Without a `like`, `halves` admits bfloat16 and float16 on the CPU.
+    Without a `like`, `halves` admits bfloat16 and float16: on the CPU, or "on any device".
     """
     _check_size(name, array)
     if like is None:
@@ -114,7 +115,7 @@ def dtype_and_size(
 
 
 def real(
-    name: str, value: Tensor, like: Like | None = None, shape: Shape | None = None, *, halves: bool = False
+    name: str, value: Tensor, like: Like | None = None, shape: Shape | None = None, *, halves: Halves = False
 ) -> Array:
     """Check a floating-point input as `dtype_and_size` does. An unaligned array is copied to an aligned one."""
     if type(array := value) is not np.ndarray:

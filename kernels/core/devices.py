@@ -135,9 +135,9 @@ def empty(shape: Shape, dtype: DType, strides: Shape | None, device: int) -> Arr
 
 def strided(shape: Shape, strides: Shape, dtype: DType, offset: int, array: Array) -> Array:
     """A view into the memory of `array`, `offset` bytes from its first element. Nothing is checked."""
+    dtype = dtypes.in_numpy(dtype)
     if on_gpu(array):
         return cupy().ndarray(shape, dtype, array.data + offset, strides)  # type: ignore[operator]
-    dtype = dtypes.in_numpy(dtype)
     if array.flags.c_contiguous and 0 not in shape:
         return np.ndarray(shape, dtype, array, offset, strides)
     return _at(data_address(array) + offset, shape, strides, dtype, array)

@@ -143,7 +143,7 @@ def winograd_is_possible(axes: Sequence[Any]) -> bool:
     return with_several_taps >= 2
 
 
-def images(x: checks.Tensor, *, halves: bool = False) -> Array:
+def images(x: checks.Tensor, *, halves: checks.Halves = False) -> Array:
     """The checked x (N, C, *spatial). `halves` admits bfloat16 and float16."""
     spatial_rank(array := checks.real("x", x, halves=halves))
     if array.shape[1] == 0:

@@ -90,9 +90,9 @@ def _recycled(size: int, shape: Shape, dtype: DType, strides: Shape) -> Array:
 
 def allocator(shape: Shape, strides: Shape, dtype: DType, device: int | None) -> Callable[[], Array]:
     """A function that allocates a dense array of this layout in each call, on the host or on a GPU."""
+    dtype = dtypes.in_numpy(dtype)
     if device is not None:
         return functools.partial(devices.empty, shape, dtype, strides, device)
-    dtype = dtypes.in_numpy(dtype)
     if (size := math.prod(shape) * dtype.itemsize) > SMALL_BYTES:
         return functools.partial(_recycled, size, shape, dtype, strides)
     if strides == dense_strides(shape, None, dtype.itemsize):
@@ -135,7 +135,7 @@ def zeros(shape: Shape, like: Like, order: Order | None = None) -> Array:
 def copy(source: Array, dest: Array, *, add: bool = False) -> Array:
     """Set, or add to, `dest` from an array of the same shape that does not overlap it. Returns `dest`.
 
-    The two have one dtype; or, on the CPU, each is of float32 or of a 16-bit dtype.
+    The two have one dtype; or each is of float32 or of a 16-bit dtype.
     """
     backend_of(dest).copying.copy(source, dest, add)
     return dest

@@ -1,7 +1,6 @@
 """What operations can ask of a GPU: a module of planners for each, and `link`. `cpu.backend` has the same."""
 
 from . import (
-    attention,
     conv,
     copying,
     elementwise,
@@ -17,6 +16,7 @@ from . import (
     sums,
     update,
 )
+from .attention import passes as attention
 from .recurrent import passes as recurrent
 from .runtime.runner import link
 

@@ -9,6 +9,7 @@ Groups are the GEMM's batch. Where a group has one channel, `depthwise` does the
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -26,9 +27,12 @@ from hotloop.kernels.core.views import Scalar
 from hotloop.kernels.formulas.epilogue import Epilogue
 
 from . import depthwise, sums
-from .gemm import tiled
-from .gemm.microkernel import Operand
+from .gemm import factors, tiled
+from .gemm.addressing import Image, Operand
+from .gemm.factors import Precision
 from .jit import indexing
+
+_WIDE = 2**31  # from here on, positions and offsets take 64 bits
 
 
 class _Reach(NamedTuple):
@@ -71,56 +75,67 @@ def _grouped_weights(w: Array, groups: int) -> Array:
     return w.reshape(1, groups, len(w) // groups, w.shape[1], *spatial, copy=False).transpose(0, 1, 4, 5, 6, 3, 2)
 
 
-def _gathered(source: Array, reaches: tuple[_Reach, ...], matrices: Array, for_weights: bool) -> tiled.Problem:
+def _fields(reaches: Sequence[_Reach], lengths: Shape) -> tuple[list[int], int]:
+    """The lowest bit of each axis's field in a position, which is 0 for an axis that is absent; and all the guards."""
+    units, guards = [0, 0, 0], 0
+    for axis, (reach, length) in enumerate(zip(reaches, lengths, strict=False)):
+        spans = (reach.pixels - 1) * reach.pixel_move, max(reach.taps - 1, 0) * reach.tap_move
+        lowest, highest = (reach.origin + sum(end(span, 0) for span in spans) for end in (min, max))
+        units[axis] = 1 << guards.bit_length()
+        guards |= units[axis] << max(length - 1 - min(lowest, 0), highest).bit_length()
+    if guards >= 2**63:
+        raise ValueError(f"x's coordinates must fit in 63 bits on the GPU, padding included; got {guards.bit_length()}")
+    return units, guards
+
+
+def _wrapped(value: int) -> int:
+    """The int64 with the same lowest 64 bits."""
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def _gathered(
+    source: Array, reaches: tuple[_Reach, ...], matrices: Array, precision: Precision, for_weights: bool
+) -> tiled.Problem:
     """The GEMM whose A is gathered from a grouped image, and whose B is `matrices`: (groups, k, columns)."""
     shape, steps = source.shape, indexing.steps(source)
-    axes = [*reaches[::-1], *[_Reach(1, 1, 0, 0, 0)] * (3 - len(reaches))]
-    counts, taps, origins, pixel_moves, tap_moves = zip(*axes, strict=True)
-    image, along = shape[5:2:-1], steps[5:2:-1]
-    ends = [
-        abs(a.origin) + a.pixels * a.pixel_move * (a.pixels > 1) + a.taps * abs(a.tap_move) * (a.taps > 1) for a in axes
-    ]
-    if max(*ends, *image) > tiled.LARGEST:
-        raise ValueError(f"x must have at most {tiled.LARGEST} positions on an axis on the GPU, padding included")
+    axes, along = reaches[::-1], steps[5:2:-1]
+    units, guards = _fields(axes, shape[5:2:-1])
+    counts, taps, origins, pixel_moves, tap_moves = zip(*axes, *[_Reach(1, 1, 0, 0, 0)] * (3 - len(axes)), strict=True)
 
     def times(moves: Shape) -> list[int]:
         return [move * step for move, step in zip(moves, along, strict=True)]
 
-    pixels = tiled.side((*counts, shape[2]), (*times(pixel_moves), steps[2]), pixel_moves, origins)
-    filters = tiled.side((shape[-1], *taps), (1, *times(tap_moves)), tap_moves, quads=True)
+    def packed(values: Shape) -> tuple[int, ...]:
+        return tuple(_wrapped(value * unit) for value, unit in zip(values, units, strict=True))
+
+    origin, image = _wrapped(guards + sum(packed(origins))), Image(sum(packed(shape[5:2:-1])), guards)
+    pixels = tiled.side((*counts, shape[2]), (*times(pixel_moves), steps[2]), packed(pixel_moves), origin)
+    filters = tiled.side((shape[-1], *taps), (1, *times(tap_moves)), packed(tap_moves), multiple=precision.vector)
     sides = (filters, pixels) if for_weights else (pixels, filters)
-    k = shape[2] * math.prod(counts) if for_weights else round_up(shape[-1], 4) * math.prod(taps)
+    k = shape[2] * math.prod(counts) if for_weights else round_up(shape[-1], precision.vector) * math.prod(taps)
     group_step, k_step, column_step = indexing.steps(matrices)
     a = Operand(*sides, sum(times(origins)), (steps[1], 0))
-    return tiled.Problem(a, tiled.plain_operand(column_step or 1, k_step, (group_step, 0)), k, not for_weights, image)
+    b = tiled.plain_operand(column_step or 1, k_step, (group_step, 0))
+    lengths = *counts, shape[2], shape[-1] + precision.vector, *taps
+    farthest = sum((n - 1) * abs(step) for n, step in zip(lengths, pixels.steps + filters.steps, strict=True) if n)
+    b_along_k, position_bits = precision.on_tensor_cores and k_step == 1, 32 if max(guards, farthest) < _WIDE else 64
+    return tiled.Problem(a, b, k, precision, not for_weights, b_along_k, image, position_bits)
 
 
-def _padded(w: Array) -> Array:
-    """A dense copy whose last two axes are rounded up to whole quads. The added terms are zeros."""
-    terms, columns = w.shape[-2:]
-    padded = layout.empty((*w.shape[:-2], round_up(terms, 4), round_up(columns, 4)), w)
-    if terms % 4:
-        padded.fill(0)
-    layout.copy(w, padded[..., :terms, :columns])
-    return padded
-
-
-def _as_matrices(w: Array, snapshot: Scalar | None) -> Array:
-    """From (1, groups, *taps, terms, columns) to (groups, k, columns), with dense rows, and terms in whole quads."""
+def _as_matrices(w: Array, precision: Precision, snapshot: Scalar | None) -> Array:
+    """From (1, groups, *taps, terms, columns) to (groups, k, columns), with the terms of a tap in whole vectors."""
     (groups, *taps), (terms, columns) = w.shape[1:-2], w.shape[-2:]
-    k = math.prod(taps) * round_up(terms, 4)
-    if terms % 4 == 0 and w.strides[-1] == w.itemsize:
+    k = math.prod(taps) * round_up(terms, precision.vector)
+    if terms % precision.vector == 0:
         with contextlib.suppress(ValueError):
-            return w.reshape(groups, k, columns, copy=False)
+            matrices = w.reshape(groups, k, columns, copy=False)
+            readable = [matrices, matrices.mT] if precision.on_tensor_cores else [matrices]
+            if any(factors.has_vectors(view, precision) for view in readable):
+                return matrices
     view: Any = w
-    padded = _padded(w) if snapshot is None else packed_form(snapshot, w, ("conv", view.layout), _padded)
+    pack = functools.partial(factors.padded, precision=precision, axes=2)
+    padded = pack(w) if snapshot is None else packed_form(snapshot, w, ("conv", view.layout, precision.dtype), pack)
     return padded.reshape(groups, k, padded.shape[-1])[..., :columns]
-
-
-def _with_channels_last(image: Array) -> Array:
-    """The image, or a copy if its channels are not contiguous."""
-    plain = image.shape[1] == 1 or image.strides[1] == image.itemsize
-    return image if plain else layout.dense(image, layout.channels_last(image.ndim))
 
 
 def convolve(
@@ -131,20 +146,21 @@ def convolve(
     if g.groups == g.channels > 1:
         return depthwise.convolve(kind == BACKWARD_DATA, g, source, w, dest, bias, epilogue, add)
     if (dest.shape[1] > 1 and dest.strides[1] != dest.itemsize) or (add and epilogue is not None):
-        staged = layout.empty(dest.shape, dest, layout.channels_last(dest.ndim))
+        staged = layout.empty(dest.shape, layout.widened(dest) if add else dest, layout.channels_last(dest.ndim))
         convolve(kind, g, source, w, snapshot, staged, bias, epilogue, False)
         layout.copy(staged, dest, add=add)
         return
-    backward, source = kind == BACKWARD_DATA, _with_channels_last(source)
-    image, weights, result = _grouped(source, g.groups), _grouped_weights(w, g.groups), _grouped(dest, g.groups)
+    backward, precision = kind == BACKWARD_DATA, factors.precision_of(source, w)
+    image = factors.with_vectors(_grouped(source, g.groups), precision)
+    weights, result = _grouped_weights(w, g.groups), _grouped(dest, g.groups)
     weights = weights.swapaxes(-1, -2) if backward else weights
     bias = None if bias is None else bias.reshape(g.groups, -1)
     epilogue = epilogue and epilogue.viewed(lambda operand: _grouped(operand, g.groups))
     classes: Any = [_remainders(axis) if backward else [(_forward(axis), slice(None), slice(None))] for axis in g.axes]
     for chosen in itertools.product(*classes):
         reaches, pixels, taps = zip(*chosen, strict=True)
-        matrices = _as_matrices(weights[..., *taps, :, :], snapshot)
-        problem = _gathered(image, reaches, matrices, False)
+        matrices = _as_matrices(weights[..., *taps, :, :], precision, snapshot)
+        problem = _gathered(image, reaches, matrices, precision, False)
         part = operator.itemgetter((..., *pixels, slice(None)))
         tiled.run(problem, image, matrices, part(result), bias, epilogue and epilogue.viewed(part), add)
 
@@ -157,10 +173,11 @@ def weight_gradient(g: Convolution, dy: Array, x: Array, dw: Array | None, dbias
         return
     if g.groups == g.channels > 1:
         return depthwise.weight_gradient(g, dy, x, dw, add)
-    x, dy = _with_channels_last(x), layout.dense(dy, layout.channels_last(dy.ndim))
-    image = _grouped(x, g.groups)
+    precision, dy = factors.precision_of(x, dy), layout.dense(dy, layout.channels_last(dy.ndim))
+    image = factors.with_vectors(_grouped(x, g.groups), precision)
     matrices = _grouped(dy, g.groups).reshape(g.groups, -1, g.filters // g.groups, copy=False)
-    problem = _gathered(image, tuple(map(_forward, g.axes)), matrices, True)
+    matrices = factors.with_vectors(matrices, precision)
+    problem = _gathered(image, tuple(map(_forward, g.axes)), matrices, precision, True)
     tiled.run(problem, image, matrices, _grouped_weights(dw, g.groups), add=add)
 
 

@@ -7,6 +7,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from hotloop.kernels.core import dtypes
 from hotloop.kernels.core.devices import Array, DType, number
 from hotloop.kernels.core.integers import ceil_div
 from hotloop.kernels.core.strides import merged
@@ -82,7 +83,7 @@ def _transposition(source: Array, dest: Array) -> Launch | None:
     squares: Any = tuple(indexing.divisor(ceil_div(length, _SIDE)) for length in lengths)
     blocks = squares[0].value * squares[1].value * rest.size
     plan = Plan(squares, lengths, from_steps, to_steps, rest)
-    return Launch(_transposer(dest.dtype), plan, blocks, _SIDE * _PITCH * dest.itemsize)
+    return Launch(_transposer(dest.dtype), plan, blocks, _SIDE * _PITCH * dtypes.widened(dest.dtype).itemsize)
 
 
 def _same(x: Any) -> Any:

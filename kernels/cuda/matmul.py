@@ -13,8 +13,19 @@ from hotloop.kernels.core.views import Scalar
 from hotloop.kernels.formulas.epilogue import Epilogue
 
 from . import sums as reductions
-from .gemm import tiled
+from .gemm import factors, tiled
 from .jit import indexing
+
+
+def _factor(matrices: Array, precision: factors.Precision, prefers_k: bool) -> tuple[Array, bool]:
+    """Matrices whose columns are the terms, as the kernel reads them; and whether its vectors lie along those."""
+    outer_step, k_step = indexing.steps(matrices)[-2:]
+    along_k = prefers_k if (k_step == 1) == (outer_step == 1) else k_step == 1
+    if not precision.on_tensor_cores or not matrices.size:
+        return matrices, along_k
+    return factors.with_vectors(matrices, precision) if along_k else factors.with_vectors(
+        matrices.mT, precision
+    ).mT, along_k
 
 
 def matmul(
@@ -23,7 +34,7 @@ def matmul(
 ) -> None:  # fmt: skip
     """Set, or add to, `c` from `epilogue(a @ b + bias)`. The batch axes of a and b broadcast to those of `c`.
 
-    The kernel reads b at any strides, so a `snapshot` has nothing to keep.
+    The kernels read b by rows or by columns, so a `snapshot` has nothing to keep.
     """
     if not c.size:
         return
@@ -31,6 +42,9 @@ def matmul(
         with contextlib.suppress(ValueError):  # where the rows have one step, the batch is one tall matrix
             a, c = (v.reshape(math.prod(v.shape[:-1]), v.shape[-1], copy=False) for v in (a, c))
             epilogue = epilogue and epilogue.viewed(lambda v: v.reshape(c.shape))
+    precision = factors.precision_of(a, b)
+    (a, a_along_k), (columns, b_along_k) = _factor(a, precision, True), _factor(b.mT, precision, False)
+    b = columns.mT
     a_steps, b_steps, c_steps = (indexing.steps(v, c.ndim) for v in (a, b, c))
     operand_steps = map(indexing.steps, epilogue.operands if epilogue else ())
     batch = merged([*zip(c.shape, a_steps, b_steps, c_steps, *operand_steps, strict=True)][-3::-1])
@@ -42,7 +56,7 @@ def matmul(
     lengths, a_batch, b_batch = zip(*[axis[:3] for axis in batch], *[(1, 0, 0)] * (2 - len(batch)), strict=True)
     left = tiled.plain_operand(a_steps[-2], a_steps[-1], a_batch)
     right = tiled.plain_operand(b_steps[-1], b_steps[-2], b_batch)
-    problem = tiled.Problem(left, right, a.shape[-1], a_steps[-1] == 1 or a_steps[-2] != 1)
+    problem = tiled.Problem(left, right, a.shape[-1], precision, a_along_k, b_along_k)
 
     def stacked(v: Array) -> Array:
         return v.reshape(*lengths[::-1], *v.shape[-2:], copy=False)
@@ -52,7 +66,7 @@ def matmul(
 
 def column_sums(x: Array, sums: Array, add: bool) -> None:
     """Set, or add to, a vector from the sums of x over all axes but its last."""
-    totals = layout.empty(sums.shape, x) if add else sums
+    totals = layout.empty(sums.shape, layout.widened(x)) if add else sums
     if x.size:
         reductions.add([x], [totals])
     else:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hotloop.kernels import math as formula_math
-from hotloop.kernels.core import layout
+from hotloop.kernels.core import dtypes, layout
 from hotloop.kernels.core.devices import Array, DType
 from hotloop.kernels.core.integers import ceil_div, clip
 from hotloop.kernels.core.strides import Shape, merged
@@ -113,7 +113,7 @@ def _power_of_two(n: int) -> int:
 
 def _launch(source: str, inputs: Sequence[Array], results: Sequence[Array], numbers: int) -> Launch | None:
     """The launch for `run`, or None if there are more axes than the kernel walks."""
-    shape, dtype, count = inputs[0].shape, inputs[0].dtype, len(inputs) + len(results)
+    shape, dtype, count = inputs[0].shape, dtypes.widened(inputs[0].dtype), len(inputs) + len(results)
     steps = [indexing.steps(array, len(shape)) for array in (*inputs, *results)]
     axes = merged(sorted(zip(shape, *steps, strict=True), key=lambda axis: abs(axis[1]) or math.inf))
     kept, summed = (merged([axis for axis in axes if bool(axis[-1]) == flag]) for flag in (True, False))
@@ -145,11 +145,11 @@ def run(
 
     All broadcast to the first input, which is not empty. The results have one shape.
     """
-    lead = inputs[0]
+    lead, wide = inputs[0], layout.widened(inputs[0])
     if (launch := _launch(source, inputs, results, len(numbers))) is None:  # store the terms so that their axes merge
         shape = (1,) * (lead.ndim - results[0].ndim) + results[0].shape
         order = tuple(sorted(range(lead.ndim), key=lambda axis: shape[axis] == 1))
-        terms, dense = ([layout.empty(lengths, lead, order) for _ in results] for lengths in (lead.shape, shape))
+        terms, dense = ([layout.empty(lengths, wide, order) for _ in results] for lengths in (lead.shape, shape))
         elementwise.run(source, inputs, terms, numbers)
         add(terms, dense, divisor)
         for made, result in zip(dense, results, strict=True):
@@ -158,7 +158,7 @@ def run(
         launch.add_step((*inputs, *results), tuple(numbers), divisor)
     else:
         order = 0, *[axis + 1 for axis in layout.order_of(results[0])]
-        parts = [layout.empty((slices, *result.shape), lead, order) for result in results]
+        parts = [layout.empty((slices, *result.shape), wide, order) for result in results]
         firsts = [part[0] for part in parts]
         into_parts = _launch(source, inputs, firsts, len(numbers))
         assert into_parts is not None
@@ -172,8 +172,8 @@ def add(inputs: Sequence[Array], results: Sequence[Array], divisor: float = 1.0)
 
 
 def sum_to(x: Array, shape: Shape, order: layout.Order) -> Array:
-    """Sum a non-empty `x` over the axes that are 1 in `shape`. The result is dense in `order`."""
-    add([x], [result := layout.empty(shape, x, order)])
+    """Sum a non-empty `x` over the axes that are 1 in `shape`. The result is dense in `order`, and not narrow."""
+    add([x], [result := layout.empty(shape, layout.widened(x), order)])
     return result
 
 

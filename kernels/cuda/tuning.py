@@ -1,9 +1,10 @@
 """The sizes by which the planners divide their work. None has been tuned on a GPU.
 
-They are constants, and not properties of the device, so that the order of every sum follows from the shapes alone.
+They depend on no property of a device but its compute capability, so that the order of every sum follows from that and
+from the shapes. `bench/sweep_tiles.py` times other GEMM tiles, and prints rows for `TILES`.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 BLOCKS = 264  # that fill a large GPU: two for each SM of an H100
 THREADS = 256  # in a block of a kernel that memory bandwidth bounds
@@ -15,14 +16,81 @@ class TileShape(NamedTuple):
     rows: int
     columns: int
     depth: int  # the terms in a k-tile
-    row_quads: int  # a thread has this many times four rows
+    warp_rows: int
+    warp_columns: int
+    stages: int  # k-tiles in shared memory
     resident: int  # blocks on an SM, which limits a thread's registers
 
+    @property
+    def threads(self) -> int:
+        return 32 * (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
 
-TILE_SHAPES = {  # by the size of an element, from the widest on
-    4: (TileShape(128, 128, 16, 2, 1), TileShape(128, 64, 16, 2, 2), TileShape(64, 32, 16, 1, 6)),
-    8: (TileShape(64, 64, 8, 1, 2), TileShape(64, 32, 8, 1, 4)),
+
+# A table has the tiles for each precision, from the widest on. The last serves all problems that suit no other.
+Table: TypeAlias = dict[str, tuple[TileShape, ...]]
+_BY_FMA: Table = {
+    "float64": (TileShape(64, 64, 8, 32, 32, 2, 2), TileShape(64, 32, 8, 32, 32, 2, 4)),
+    "float32": (
+        TileShape(128, 128, 16, 64, 32, 2, 1),
+        TileShape(128, 64, 16, 64, 32, 2, 2),
+        TileShape(64, 32, 16, 32, 32, 2, 6),
+    ),
 }
+# Attention in 16 bits takes the first tile whose depth holds a head's features. Its rows are a multiple of its columns.
+_ATTENTION: Table = {
+    "attention": (TileShape(128, 64, 64, 32, 64, 3, 2), TileShape(128, 64, 128, 16, 64, 2, 1)),
+    "attention backward": (TileShape(64, 64, 64, 16, 64, 3, 2), TileShape(64, 32, 128, 16, 32, 3, 2)),
+}
+TILES: dict[tuple[int, int], Table] = {
+    (8, 0): {  # A100: 164 KiB of shared memory in an SM
+        **_BY_FMA,
+        **_ATTENTION,
+        "tf32": (
+            TileShape(256, 128, 32, 64, 64, 3, 1),
+            TileShape(256, 64, 16, 64, 64, 4, 2),
+            TileShape(64, 32, 32, 32, 32, 3, 4),
+        ),
+        "16 bits": (
+            TileShape(256, 128, 64, 64, 64, 3, 1),
+            TileShape(256, 64, 32, 64, 64, 4, 2),
+            TileShape(64, 32, 64, 32, 32, 3, 4),
+        ),
+    },
+    (8, 6): {  # 100 KiB, which is the least. It also serves every capability that has no table
+        **_BY_FMA,
+        **_ATTENTION,
+        "tf32": (
+            TileShape(128, 128, 32, 64, 64, 3, 1),
+            TileShape(256, 64, 16, 64, 64, 4, 1),
+            TileShape(64, 32, 32, 32, 32, 3, 2),
+        ),
+        "16 bits": (
+            TileShape(128, 128, 64, 64, 64, 3, 1),
+            TileShape(256, 64, 32, 64, 64, 4, 1),
+            TileShape(64, 32, 64, 32, 32, 3, 2),
+        ),
+    },
+    (9, 0): {  # H100: 228 KiB
+        **_BY_FMA,
+        **_ATTENTION,
+        "tf32": (
+            TileShape(128, 128, 32, 64, 64, 3, 2),
+            TileShape(256, 64, 16, 64, 64, 4, 2),
+            TileShape(64, 32, 32, 32, 32, 3, 4),
+        ),
+        "16 bits": (
+            TileShape(128, 128, 64, 64, 64, 3, 2),
+            TileShape(256, 64, 32, 64, 64, 4, 2),
+            TileShape(64, 32, 64, 32, 32, 3, 4),
+        ),
+    },
+}
+
+
+def tiles_for(capability: tuple[int, int]) -> Table:
+    return TILES.get(capability, TILES[8, 6])
+
+
 SPLIT_TERMS = 256, 16384  # in one part of a split-K GEMM: at least, and at most if memory allows
 SPLIT_ELEMENTS = 1 << 24  # the memory that it allows for all partial results
 
@@ -45,8 +113,7 @@ LONG_ROW = 1024  # elements, beyond which a reduction along a row takes a block 
 UPDATE_ELEMENTS = 4096  # that one block of an optimiser's step updates
 UPDATE_TENSORS = 32  # in one launch of it. Their addresses are among the kernel's 4 KiB of arguments
 
-ATTENTION_TILE = 32  # queries, and keys, in a tile of scores
-ATTENTION_FEATURES = 64  # that a block stages at a time, and that it owns of a result; no fewer than a tile's side
+ATTENTION_BY_FMA = TileShape(32, 32, 64, 4, 32, 1, 1)  # where the tensor cores do not serve
 
 ONE_LAUNCH_BYTES = 512 << 10  # of a cell's w_hh, up to which one SM reads it in less time than a launch takes
 FUSED_TERMS = 1 << 28  # of a recurrent step's product, beyond which the GEMM is worth launches of its own

@@ -36,7 +36,7 @@ class MixedMask(NamedTuple):
 
 
 def _checked_operands(q: Tensor, k: Tensor, v: Tensor) -> tuple[Array, Array, Array]:
-    q = checks.real("q", q, halves=True)
+    q = checks.real("q", q, halves="on any device")
     k, v = checks.real("k", k, q), checks.real("v", v, q)
     for name, array, axes in ("q", q, "N, H, T, D"), ("k", k, "N, G, S, D"), ("v", v, "N, G, S, E"):
         if array.ndim != 4:

@@ -201,7 +201,7 @@ def conv(
     (before, after) pair for each axis, "valid", "same" (ceil(size / stride) outputs) or "causal" (1-D only).
     The result is (N, K, *outputs): channels-first in memory if x is, and otherwise channels-last, which is faster.
     """
-    x = geometry.images(x, halves=True)
+    x = geometry.images(x, halves="on any device")
     w, snapshot = packing.unwrap("w", w, x)
     g = convolution_of(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).forward(bias, activation, operands, out)
@@ -231,7 +231,7 @@ def conv_backward(
     With an activation, pass the forward call's `bias` too; its result `y` saves computing the convolution again.
     `needs` and `out` have an entry for each gradient. If `needs` has three, all the operands' gradients are needed.
     """
-    x = geometry.images(x, halves=True)
+    x = geometry.images(x, halves="on any device")
     w, snapshot = packing.unwrap("w", w, x)
     g = convolution_of(x, w, stride, padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g).backward(dy, bias, activation, operands, y, needs, out, accumulate)

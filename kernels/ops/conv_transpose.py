@@ -52,7 +52,7 @@ def conv_transpose(
     Along an axis, the result has `(size - 1) * stride + (taps - 1) * dilation + 1` positions, less the padding, plus
     `output_padding` at the end. With "same", and with "causal", which trims only the end, it has `size * stride`.
     """
-    x = geometry.images(x, halves=True)
+    x = geometry.images(x, halves="on any device")
     w, snapshot = packing.unwrap("w", w, x)
     g = _convolution(x, w, stride, padding, output_padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g, transposed=True).forward(bias, activation, operands, out)
@@ -79,7 +79,7 @@ def conv_transpose_backward(
     accumulate: bool = False,
 ) -> ConvGradients:
     """The gradients of `conv_transpose`; the arguments are as for `conv_backward`."""
-    x = geometry.images(x, halves=True)
+    x = geometry.images(x, halves="on any device")
     w, snapshot = packing.unwrap("w", w, x)
     g = _convolution(x, w, stride, padding, output_padding, dilation, groups, algorithm)
     return Call(x, w, snapshot, g, transposed=True).backward(dy, bias, activation, operands, y, needs, out, accumulate)

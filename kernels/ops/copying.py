@@ -18,7 +18,7 @@ def copy(source: Tensor, dest: Tensor, *, add: bool = False) -> Array:
 @planned()
 def duplicate(array: Tensor, order: layout.Order | None = None, name: str = "x") -> Array:
     """A new dense array with the same values: in the given order, or in that of the array."""
-    array = checks.real(name, array, halves=True)
+    array = checks.real(name, array, halves="on any device")
     return layout.copy(array, layout.empty(array.shape, array, order or layout.order_of(array)))
 
 

@@ -65,7 +65,7 @@ def matmul(
     `operands` are numbers, and arrays that broadcast to the result; with them, `activation` is a formula such as
     `lambda z, gate: z * sigmoid(gate)`. `out` must not be one of them.
     """
-    a = checks.real("a", a, halves=True)
+    a = checks.real("a", a, halves="on any device")
     b, snapshot = packing.unwrap("b", b, a, output_axis=1)
     left, right, bias, full, shape = _product(a, b, bias)
     fusion = checked_fusion(activation, operands, a, shape)
@@ -118,7 +118,7 @@ def matmul_backward(
     With an activation, pass the forward call's `bias` too; its result `y` saves computing the product again.
     `needs` and `out` have an entry for each gradient. If `needs` has three, all the operands' gradients are needed.
     """
-    a = checks.real("a", a, halves=True)
+    a = checks.real("a", a, halves="on any device")
     b, _ = packing.unwrap("b", b, a)
     left, right, bias, full, shape = _product(a, b, bias)
     fusion = checked_fusion(activation, operands, a, shape)

@@ -62,7 +62,9 @@ class _Mirror:
             self._spans.append((start, stop, memory, before))
 
     def there(self, value):
-        if type(value) is not np.ndarray or value.dtype.kind not in "biuf" or not value.dtype.isnative:
+        if type(value) is not np.ndarray or not value.dtype.isnative:
+            return value
+        if value.dtype.kind not in "biuf" and value.dtype.name != "bfloat16":
             return value
         if id(value) not in self._twins:
             twin, at = cupy.empty(value.shape, value.dtype) if not value.size else None, value.ctypes.data

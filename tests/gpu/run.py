@@ -12,6 +12,7 @@ Each stage has a share of the time, and leaves what it does not use to the later
 import argparse
 import contextlib
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -21,7 +22,7 @@ from commands import Runner
 ROOT = Path(__file__).resolve().parents[2]
 SHARES = {"kernel": 60, "short": 100, "tests": 240, "sanitizer": 60, "benchmarks": 110}  # by default, in seconds
 FIRST = "tests/gpu/test_first_kernel.py"
-CPU_ONLY = "test_narrow", "test_vmath", "test_winograd"  # how the names of those files start
+CPU_ONLY = re.compile("test_(narrow_(?!conv|matmul)|vmath|winograd)")  # how the names of those files start
 SANITIZED = "tests/gpu/test_paths.py", "tests/gpu/test_bench.py::test_a_case", "tests/kernels/test_softmax.py"
 # CUDA's libraries probe the driver with calls that are meant to fail, which the sanitizer would count as errors.
 SANITIZER = "compute-sanitizer", "--report-api-errors", "no", "--error-exitcode", "9"
@@ -43,7 +44,7 @@ def stage_commands(stage, emulated, word):
         return {FIRST: [*pytest, "--exitfirst", "--capture=no", "--no-header", FIRST]}, Runner.shown, {}
     if stage == "tests":
         files = [path for folder in ("gpu", "kernels") for path in sorted((ROOT / "tests" / folder).glob("test_*.py"))]
-        names = [str(path.relative_to(ROOT)) for path in files if not path.name.startswith(CPU_ONLY)]
+        names = [str(path.relative_to(ROOT)) for path in files if not CPU_ONLY.match(path.name)]
         names = [name for name in names if name != FIRST and (emulated or not name.endswith("test_proof.py"))]
         return {name: [*pytest, name] for name in names if word in name}, Runner.tests, ONE_THREAD
     if stage == "sanitizer":

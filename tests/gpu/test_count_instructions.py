@@ -41,7 +41,7 @@ def test_products_outside_all_loops_do_not_count(bench):
 
 def test_a_call_is_planned_and_disassembled_but_not_run(bench, emulated):
     emulated.events = []
-    (kernel,) = bench.launched(lambda: bench.matmul(32, 32, 32))
+    (kernel,) = bench.launched(lambda: bench.matmul(32, 32, 32), (9, 0))
     loop = bench.main_loop(bench.disassembled(kernel, (9, 0)))
     assert emulated.events == []
     assert loop.product == "FFMA"

@@ -5,6 +5,7 @@ import itertools
 import cupy
 import numpy as np
 import pytest
+from narrow import BFLOAT16, exact
 from recurrences import KINDS, Problem, random_mask
 from support import assert_close, on_any_threads
 
@@ -13,12 +14,12 @@ from hotloop import kernels
 from hotloop.kernels import reference
 from hotloop.kernels.core.plan import plans
 from hotloop.kernels.cuda import tuning
-from hotloop.kernels.cuda.gemm import microkernel, tiled
+from hotloop.kernels.cuda.gemm import tiled
 
 from . import mirror
 
-TILES = [(np.dtype(f"f{size}"), tile, False) for size, tiles in microkernel.TILES.items() for tile in tiles]
-TILES += [(dtype, tile, True) for dtype, tile, _ in TILES if dtype == np.float32]
+DTYPES = {"float64": np.float64, "float32": np.float32, "tf32": np.float32, "16 bits": BFLOAT16}
+TILES = sorted({(name, tile) for table in tuning.TILES.values() for name in DTYPES for tile in table[name]})
 
 
 @pytest.fixture(autouse=True)
@@ -29,28 +30,48 @@ def _mirrored(monkeypatch):
     plans.clear()
 
 
-@pytest.fixture(params=TILES, ids=lambda p: f"{p[0]}-{p[1].rows}x{p[1].columns}{'-tf32' * p[2]}")
-def exact(request, monkeypatch):
+@pytest.fixture(params=TILES, ids=lambda p: f"{p[0]}-{'x'.join(map(str, p[1]))}")
+def integers(request, monkeypatch):
     """Forces a tile. Gives arrays of small integers, whose products and sums are exact even in TF32."""
-    (dtype, tile, tf32), rng = request.param, np.random.default_rng(0)
+    (precision, tile), rng = request.param, np.random.default_rng(0)
     monkeypatch.setattr(tiled, "_tile", lambda *_: tile)
-    hotloop.set_allow_tf32(tf32)
-    return lambda *shape: rng.integers(-9, 10, shape).astype(dtype)
+    hotloop.set_allow_tf32(precision == "tf32")
+    return lambda *shape: rng.integers(-9, 10, shape).astype(DTYPES[precision])
 
 
-def test_each_tile_multiplies(exact):
+def test_each_tile_multiplies(integers):
     for a_order, b_order in itertools.product("CF", "CF"):
-        a, b, bias = np.asarray(exact(150, 52), order=a_order), np.asarray(exact(52, 140), order=b_order), exact(140)
+        a, b = np.asarray(integers(270, 264), order=a_order), np.asarray(integers(264, 140), order=b_order)
+        bias = integers(140)
         (y,) = on_any_threads(lambda a=a, b=b, bias=bias: [kernels.matmul(a, b, bias, activation="relu")])
-        np.testing.assert_array_equal(y, (a @ b + bias).clip(0))
+        np.testing.assert_array_equal(y, (np.matmul(*exact(a, b)) + exact(bias)[0]).clip(0).astype(a.dtype))
 
 
-def test_each_tile_convolves(exact):
-    x, w, dy, options = exact(3, 18, 17, 15), exact(133, 18, 3, 3), exact(3, 133, 17, 15), {"padding": 1}
+def test_each_tile_convolves(integers):
+    x, w, dy, options = integers(3, 18, 17, 15), integers(133, 18, 3, 3), integers(3, 133, 17, 15), {"padding": 1}
     ours = on_any_threads(lambda: (kernels.conv(x, w, **options), *kernels.conv_backward(dy, x, w, **options)))
-    expected = reference.conv(x, w, **options), *reference.conv_backward(dy, x, w, **options)
-    for pair in zip(ours, expected, strict=True):
-        np.testing.assert_array_equal(*pair)
+    expected = reference.conv(*exact(x, w), **options), *reference.conv_backward(*exact(dy, x, w), **options)
+    for found, sums in zip(ours, expected, strict=True):
+        np.testing.assert_array_equal(found, sums.astype(x.dtype))
+
+
+@pytest.mark.parametrize("precision", ["tf32", "16 bits"])
+def test_the_tensor_cores_take_an_address_that_is_not_aligned(precision):
+    hotloop.set_allow_tf32(True)
+    memory = np.random.default_rng(0).integers(-9, 10, (2, 9, 7, 32)).astype(DTYPES[precision])
+    x, w = memory[..., 1:25].transpose(0, 3, 1, 2), memory[0, :, :3, 3:27].transpose(0, 2, 1)[:, :, None]
+    expected = reference.conv(*exact(x, w), padding=1)
+    np.testing.assert_array_equal(kernels.conv(x, w, padding=1), expected.astype(x.dtype))
+
+
+@pytest.mark.parametrize("tf32", [False, True])
+def test_coordinates_that_need_more_than_32_bits(tf32):
+    hotloop.set_allow_tf32(tf32)
+    rng, options = np.random.default_rng(0), {"padding": 2**16, "dilation": 2**16}
+    x, w = (rng.integers(-9, 10, shape).astype(np.float32) for shape in ((2, 8, 5, 6), (4, 8, 3, 3)))
+    np.testing.assert_array_equal(kernels.conv(x, w, **options), reference.conv(x, w[..., 1:2, 1:2]))
+    with pytest.raises(ValueError, match="x's coordinates must fit in 63 bits"):
+        kernels.conv(x[..., None], w[..., None].repeat(3, -1), padding=2**22, dilation=2**22)
 
 
 def test_tf32_is_opt_in_and_rounds_to_nearest():

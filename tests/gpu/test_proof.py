@@ -9,9 +9,11 @@ from numpy.testing import assert_allclose
 
 import hotloop
 from hotloop import kernels
+from hotloop.kernels import reference
 from hotloop.kernels.core.plan import plans
 from hotloop.kernels.cuda import copying, rows, sums
-from hotloop.kernels.cuda.gemm import microkernel
+from hotloop.kernels.cuda.attention import kernels as attention
+from hotloop.kernels.cuda.gemm import fma, mma
 from hotloop.kernels.cuda.jit import intrinsics
 from hotloop.kernels.cuda.jit.toolkit import cuda
 from hotloop.kernels.cuda.runtime.launcher import Kernel, Launch, Ptr, variants
@@ -32,20 +34,20 @@ def test_arrays_refuse_numpy():
 
 
 @pytest.fixture
-def without_barrier(monkeypatch):
-    """Takes a kernel's i-th barrier out of the IR that the emulator runs."""
+def without(monkeypatch):
+    """Takes the i-th call of an instruction out of the IR that the emulator runs, in each kernel that has one."""
     from .emulator import translation
 
     def forget():
-        for factory in microkernel.kernel, sums._kernel, rows._kernel, copying._transposer:
+        for factory in fma.kernel, mma.kernel, attention.kernel, sums._kernel, rows._kernel, copying._transposer:
             factory.cache_clear()
         plans.clear()
 
-    def remove(index):
+    def remove(instruction, index):
         def edited(text, name, compiled=translation.compiled):
-            barrier = re.findall(r'^ *call void @"llvm.nvvm.barrier0"\(\)$', text, re.MULTILINE)[0]
-            parts = text.split(barrier)
-            return compiled(barrier.join(parts[: index + 1]) + barrier.join(parts[index + 1 :]), name)
+            for call in [*re.finditer(rf"^ *call void .*{instruction}.*\s*\(\)$", text, re.MULTILINE)][index:][:1]:
+                text = text[: call.start()] + text[call.end() :]
+            return compiled(text, name)
 
         monkeypatch.setattr(translation, "compiled", edited)
         monkeypatch.setattr(Kernel, "cached", lambda _, make, *facts: make())
@@ -53,6 +55,11 @@ def without_barrier(monkeypatch):
 
     yield remove
     forget()
+
+
+def is_right(call, expected, emulated, tolerance):
+    results = [call(cupy.asarray(A)).get() for emulated.order in ORDERS]
+    return all(np.allclose(result, expected, tolerance, tolerance * abs(expected).max()) for result in results)
 
 
 @pytest.mark.parametrize(
@@ -65,14 +72,43 @@ def without_barrier(monkeypatch):
     ],
     ids=["GEMM", "transpose", "sum", "rows 1", "rows 2", "rows 3"],
 )
-def test_a_removed_barrier_shows(call, expected, barrier, emulated, without_barrier):
-    def all_right():
-        results = [call(cupy.asarray(A)).get() for emulated.order in ORDERS]
-        return all(np.allclose(result, expected, rtol=1e-4, atol=1e-4 * abs(expected).max()) for result in results)
+def test_a_removed_barrier_shows(call, expected, barrier, emulated, without):
+    assert is_right(call, expected, emulated, 1e-4)
+    without("barrier0", barrier)
+    assert not is_right(call, expected, emulated, 1e-4)
 
-    assert all_right()
-    without_barrier(barrier)
-    assert not all_right()
+
+def product_in_tf32(a):
+    hotloop.set_allow_tf32(True)
+    return kernels.matmul(a[:, :256], a[:, :256].T)
+
+
+def attention_in_16_bits(a):
+    q = a[:, :960].astype(np.float16).reshape(1, 1, -1, 64)[:, :, :300]
+    return kernels.attention(q, q, q).y
+
+
+Q = A[:, :960].astype(np.float16).astype(np.float32).reshape(1, 1, -1, 64)[:, :, :300]
+PIPELINES = {
+    "GEMM": (product_in_tf32, A[:, :256] @ A[:, :256].T),
+    "attention": (attention_in_16_bits, reference.attention(Q, Q, Q)[0]),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction", "index"),
+    [*(("GEMM", "wait_group", i) for i in (0, 1)), ("GEMM", "barrier0", 1), ("attention", "wait_group", 0)],
+)
+def test_a_removed_wait_for_asynchronous_copies_shows(name, instruction, index, emulated, without):
+    assert is_right(*PIPELINES[name], emulated, 2e-3)
+    without(instruction, index)
+    assert not is_right(*PIPELINES[name], emulated, 2e-3)
+
+
+def test_a_copy_that_is_never_waited_for_is_caught(without):
+    without("wait_group", 2)
+    with pytest.raises(AssertionError, match="never waits for"):
+        product_in_tf32(cupy.asarray(A))
 
 
 @intrinsics.unrolled
@@ -121,9 +157,10 @@ def test_the_gemm_kernel_has_wide_accesses_and_with_tf32_tensor_cores(capability
     hotloop.set_allow_tf32(tf32)
     x, w, emulated.events = cupy.asarray(np.ones((1, 8, 9, 9), "f4")), cupy.asarray(np.ones((8, 8, 3, 3), "f4")), []
     kernels.conv(x, w)
-    (kernel,) = {kernel for kernel, _ in emulated.events if kernel.name == "gemm_microkernel_kernel"}
+    (kernel,) = {kernel for kernel, _ in emulated.events if kernel.name.startswith("gemm")}
     code = assembling.instructions(kernel.compile(capability), capability)
     assert ("HMMA.1688.F32.TF32" in code, code.count("FFMA") >= 512) == (tf32, not tf32)
-    for wide in r"LDG\.E\.128", r"LDS\.128", r"STS\.128", r"STG\.E\.128":
+    loads = (r"LDGSTS\S*\.128", "LDSM") if tf32 else (r"LDG\.E\.128", r"STS\.128")
+    for wide in *loads, r"LDS\.128", r"STG\.E\.128":
         assert re.search(wide, code)
     assert not re.search(r"\b(LDL|STL|DMUL|DADD|DFMA|ATOM\w*|RED\w*)\b", code)

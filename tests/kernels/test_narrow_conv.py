@@ -13,7 +13,6 @@ from hotloop.kernels.cpu.conv import passes
 from hotloop.kernels.math import sigmoid
 from hotloop.kernels.ops.conv_chain import Stage, conv_chain
 
-pytestmark = pytest.mark.cpu
 DIRECT, WINOGRAD = {"algorithm": "direct", "padding": 1}, {"algorithm": "winograd", "padding": 1}
 CASES = {  # the shapes of x and w, and the options
     "direct": ((2, 20, 23, 30), (70, 20, 3, 3), DIRECT),
@@ -90,6 +89,7 @@ def test_random_depthwise_convolutions_and_small_groups(seed):
     check(rng, *random_window(rng, BFLOAT16, int(rng.choice([2, 7, 16, 33])), channels, filters))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("seed", range(15))
 def test_random_winograd_convolutions(seed):
     rng = np.random.default_rng(seed)
@@ -104,6 +104,7 @@ def test_each_algorithm_in_each_layout(name, layout):
     check(rng, *make_case(name, rng, layout), layout)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernels_are_those_that_float32_takes(name, layout):
@@ -182,6 +183,7 @@ def test_transposed_convolutions(filters, options, layout):
         assert_rounded(actual, expected, BFLOAT16, ulps(options))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("size", [(24, 24), (500,)])
 def test_the_guard_keeps_an_outlier_and_a_nan_in_their_windows(size, layout):

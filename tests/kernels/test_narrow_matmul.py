@@ -10,7 +10,6 @@ from hotloop.kernels import reference
 from hotloop.kernels.cpu.simd import pairs
 from hotloop.kernels.math import sigmoid
 
-pytestmark = pytest.mark.cpu
 EDGES = [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 31, 32, 33, 47, 48, 49, 63, 64, 65, 100]
 LARGE = [
     (400, 600, 1024), (35, 700, 1100), (20, 30, 9000), (3000, 10, 70), (1, 2501, 303), (1, 5, 9000), (903, 1, 5001),
@@ -56,6 +55,7 @@ def test_vectors_and_batches(a_shape, b_shape):
     check(rng, normal(rng, BFLOAT16, *a_shape), normal(rng, BFLOAT16, *b_shape))
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("seed", range(16))
 def test_dot_products_of_pairs(seed, monkeypatch):
     """On a CPU that lacks the instruction, two FMAs stand in for it."""
@@ -108,6 +108,7 @@ def kept(w, dtype):
     return np.rint(w / np.where(scales, scales, 1)).astype(np.float64) * scales
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
 @pytest.mark.parametrize(("k", "n"), [(1, 1), (40, 70), (3000, 21), (900, 603)])
 def test_narrow_weights_under_float32_activations(k, n, dtype):
@@ -125,6 +126,7 @@ def test_narrow_weights_under_float32_activations(k, n, dtype):
         assert_close(kernels.matmul(a, pickle.loads(pickle.dumps(snapshot)), out=out), a @ b, np.float32)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("rows", [1, 7, 100])
 def test_a_snapshot_of_16_bit_weights_serves_16_bit_activations(rows, half):
     rng = np.random.default_rng(rows)
@@ -133,6 +135,7 @@ def test_a_snapshot_of_16_bit_weights_serves_16_bit_activations(rows, half):
         assert_rounded(kernels.matmul(a, snapshot), np.matmul(*exact(a, w.astype(half))), half)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_weight_that_is_not_finite_spoils_only_its_channel_in_int8(bad):
     w = np.ones((9, 3), np.float32)

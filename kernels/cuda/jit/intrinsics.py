@@ -1,4 +1,4 @@
-"""Every instruction that the kernels write themselves.
+"""The instructions that the kernels write themselves. Those for the tensor cores are in `tensor_cores`.
 
 A kernel is Numba code that holds the outer loops and the barriers. What it does between them is written in `@unrolled`
 functions: plain Python that runs once, while the kernel is compiled, on `Value`s which emit LLVM instructions. So a
@@ -6,13 +6,14 @@ Python loop is unrolled, a tuple lives in registers, a closure's variable is a c
 the value beside it, where Numba would widen float32 to float64 and int32 to int64. `choose`, `when` and `loop` are the
 branches and loops that remain at run time.
 
-A product is never fused with a sum unless it is written as `fma`.
+A product is never fused with a sum unless it is written as `fma`. A pointer to 16-bit reals is read as float32, and
+rounds what is written through it.
 """
 
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeAlias
 
 from llvmlite import ir
@@ -20,10 +21,13 @@ from llvmlite import ir
 from .toolkit import intrinsic, types
 
 Tree: TypeAlias = Any  # a Value, or tuples of them
-I1, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
+I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
+BF16, F16 = I16, ir.ArrayType(I16, 1)  # only pointed to; any two types of this size would tell the pointers apart
+PTX_HALVES = {BF16: "bf16", F16: "f16"}
+NUMBA_HALVES = {"bfloat16": types.uint16, "float16": types.UniTuple(types.uint16, 1)}
 _NUMBA = {I1: types.boolean, I8: types.uint8, I32: types.int32, I64: types.int64}
-_NUMBA |= {F32: types.float32, F64: types.float64}
+_NUMBA |= {F32: types.float32, F64: types.float64, BF16: NUMBA_HALVES["bfloat16"], F16: NUMBA_HALVES["float16"]}
 _LLVM = {numba: llvm for llvm, numba in _NUMBA.items()}
 _builders: list[ir.IRBuilder] = []  # Numba compiles one function at a time
 
@@ -36,6 +40,12 @@ def _call(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
     module = _b().module
     known = module.globals.get(name) or ir.Function(module, ir.FunctionType(result, [a.type for a in args]), name)
     return _b().call(known, args)
+
+
+def assembly(text: str, constraints: str, result: ir.Type, *args: "Value") -> "Value":
+    """Inline PTX, which stays in order with other such code."""
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return Value(_b().asm(kind, text, constraints, [arg.ir for arg in args], side_effect=True))
 
 
 def _arithmetic(on_ints: str, on_reals: str | None, swapped: bool = False) -> Callable[[Any, Any], Any]:
@@ -94,15 +104,29 @@ class Value:
         raise TypeError("a value is not known while the kernel is compiled: use where, when or choose")
 
     def __getitem__(self, offset: Any) -> "Value":
-        return Value(_b().load((self + offset).ir))
+        if (kind := self.type.pointee) in PTX_HALVES:
+            return _widened(reinterpreted(self + offset, I16.as_pointer()).raw(), kind)
+        return (self + offset).raw()
 
     def __setitem__(self, offset: Any, value: Any) -> None:
-        _b().store(cast(value, self.type.pointee).ir, (self + offset).ir)
+        value, place = cast(value, self.zero.type), self + offset
+        if (kind := self.type.pointee) in PTX_HALVES:
+            value, place = cast(rounded_pair(value, value, kind), I16), reinterpreted(place, I16.as_pointer())
+        _b().store(value.ir, place.ir)
+
+    def raw(self) -> "Value":
+        """What a pointer points to, as it is stored."""
+        return Value(_b().load(self.ir))
+
+    def fields(self) -> tuple["Value", ...]:
+        """The parts of a struct, in which PTX gives several results."""
+        return tuple(Value(_b().extract_value(self.ir, i)) for i in range(len(self.type)))
 
     @property
     def zero(self) -> "Value":
-        """0 in this value's type, or in the type that it points to."""
-        return cast(0, getattr(self.type, "pointee", self.type))
+        """0 in this value's type, or in the type that is read through it."""
+        kind = getattr(self.type, "pointee", self.type)
+        return cast(0, F32 if kind in PTX_HALVES else kind)
 
     @property
     def present(self) -> "Value":
@@ -128,9 +152,35 @@ def i32(x: Any) -> Value:
     return cast(x, I32)
 
 
+def reinterpreted(x: Value, kind: ir.Type) -> Value:
+    return Value(_b().bitcast(x.ir, kind))
+
+
 def bits_of(x: Value) -> Value:
     """A real's bits, as an integer of its size."""
-    return Value(_b().bitcast(x.ir, I32 if x.type == F32 else I64))
+    return reinterpreted(x, I32 if x.type == F32 else I64)
+
+
+def held(x: Value) -> Value:
+    """An integer that is computed here and kept in a register. LLVM might else redo a part of that in a later loop."""
+    register = "=r,r" if x.type == I32 else "=l,l"
+    return assembly(f"mov.b{x.type.width} $0,$1;", register, x.type, x)
+
+
+def _widened(bits: Value, half: ir.Type) -> Value:
+    return reinterpreted(i32(bits) << 16, F32) if half == BF16 else assembly("cvt.f32.f16 $0,$1;", "=f,h", F32, bits)
+
+
+def widened_pair(word: Value, half: ir.Type) -> tuple[Value, Value]:
+    """The lower and the upper 16-bit real of a word, as float32."""
+    if half == BF16:
+        return reinterpreted(word << 16, F32), reinterpreted(word & -(1 << 16), F32)
+    return _widened(cast(word, I16), half), _widened(cast(word >> 16, I16), half)
+
+
+def rounded_pair(lower: Value, upper: Value, half: ir.Type) -> Value:
+    """The word of two float32, each rounded to the nearest even 16-bit real."""
+    return assembly(f"cvt.rn.{PTX_HALVES[half]}x2.f32 $0,$1,$2;", "=r,f,f", I32, upper, lower)
 
 
 def _alike(*values: Any) -> list[ir.Value]:
@@ -166,6 +216,11 @@ def library(name: str, *args: Any) -> Value:
     """A function of reals from NVIDIA's libdevice."""
     values = _alike(*args)
     return Value(_call(f"__nv_{name}{'f' * (values[0].type == F32)}", values[0].type, *values))
+
+
+def quick_exp2(x: Value) -> Value:
+    """`2 ** x` of a float32 in one instruction. It errs by two units in the last place, and gives no subnormals."""
+    return Value(_call("llvm.nvvm.ex2.approx.ftz.f", F32, x.ir))
 
 
 def fma(a: Any, b: Any, c: Any) -> Value:
@@ -233,10 +288,15 @@ Quad: TypeAlias = tuple[Value, ...]
 
 
 def _vectors(pointer: Value) -> list[ir.Value]:
-    """Pointers to the 128-bit parts of a quad."""
-    element = pointer.type.pointee
+    """Pointers to the 128-bit parts of a quad, or to the two words of a 16-bit one."""
+    if (element := pointer.type.pointee) in PTX_HALVES:
+        return [_b().bitcast(pointer.ir, ir.VectorType(I32, 2).as_pointer())]
     lanes = 2 if element in (F64, I64) else 4
     return [_b().bitcast((pointer + i).ir, ir.VectorType(element, lanes).as_pointer()) for i in range(0, 4, lanes)]
+
+
+def _alignment(pointer: Value) -> int:
+    return 8 if pointer.type.pointee in PTX_HALVES else 16
 
 
 def is_aligned(pointer: Value, size: int) -> Value:
@@ -245,21 +305,26 @@ def is_aligned(pointer: Value, size: int) -> Value:
 
 
 def load_aligned(pointer: Value) -> Quad:
-    parts = [_b().load(address, align=16) for address in _vectors(pointer)]
-    return tuple(Value(_b().extract_element(part, I32(i))) for part in parts for i in range(part.type.count))
+    parts = [_b().load(address, align=_alignment(pointer)) for address in _vectors(pointer)]
+    values = [Value(_b().extract_element(part, I32(i))) for part in parts for i in range(part.type.count)]
+    if (kind := pointer.type.pointee) in PTX_HALVES:
+        return tuple(value for word in values for value in widened_pair(word, kind))
+    return tuple(values)
 
 
 def store_aligned(pointer: Value, quad: Quad) -> None:
+    if (kind := pointer.type.pointee) in PTX_HALVES:
+        quad = rounded_pair(quad[0], quad[1], kind), rounded_pair(quad[2], quad[3], kind)
     values = iter(quad)
     for address in _vectors(pointer):
         vector = ir.Constant(address.type.pointee, ir.Undefined)
         for i in range(vector.type.count):
             vector = _b().insert_element(vector, next(values).ir, I32(i))
-        _b().store(vector, address, align=16)
+        _b().store(vector, address, align=_alignment(pointer))
 
 
 def _is_whole(pointer: Value, step: Any, count: Value) -> Value:
-    aligned = is_aligned(pointer, 16) & (count >= 4)
+    aligned = is_aligned(pointer, _alignment(pointer)) & (count >= 4)
     return aligned & (step == 1) if isinstance(step, Value) else aligned
 
 
@@ -280,13 +345,23 @@ def store_quad(pointer: Value, step: Any, count: Value, quad: Quad) -> None:
     choose(_is_whole(pointer, step, count), lambda: store_aligned(pointer, quad), singly)
 
 
+def as_bytes(pointer: Value) -> Value:
+    return reinterpreted(pointer, I8.as_pointer())
+
+
 def shared(like: Value) -> Value:
-    """The start of the block's shared memory, whose size the launch gives, as a pointer like this."""
+    """The start of the block's shared memory, whose size the launch gives, as a pointer to what `like` is read as."""
     module, name = _b().module, "hotloop_shared"
     if (memory := module.globals.get(name)) is None:
         memory = ir.GlobalVariable(module, ir.ArrayType(I8, 0), name, addrspace=3)
-        memory.linkage, memory.align = "external", 16
-    return Value(_b().bitcast(_b().addrspacecast(memory, memory.value_type.as_pointer()), like.type))
+        memory.linkage, memory.align = "external", 128
+    return Value(_b().bitcast(_b().addrspacecast(memory, memory.value_type.as_pointer()), like.zero.type.as_pointer()))
+
+
+def shared_address(pointer: Value) -> Value:
+    """A pointer into shared memory as the 32-bit address that PTX takes."""
+    within = _b().addrspacecast(as_bytes(pointer).ir, I8.as_pointer(3))
+    return i32(Value(_b().ptrtoint(within, I64)))
 
 
 # Between threads.
@@ -306,27 +381,6 @@ def exchanged(x: Value, distance: int) -> Value:
         found = _call("llvm.nvvm.shfl.sync.i32", ir.LiteralStructType([I32, I1]), *arguments)
         words = _b().insert_element(words, _b().extract_value(found, 0), i)
     return Value(_b().bitcast(words, x.type))
-
-
-def _assembly(text: str, constraints: str, result: ir.Type, args: Sequence[ir.Value]) -> ir.Value:
-    return _b().asm(ir.FunctionType(result, [arg.type for arg in args]), text, constraints, args, side_effect=True)
-
-
-def to_tf32(x: Value) -> Value:
-    """x rounded to the 11 bits that the tensor cores read."""
-    return Value(_b().bitcast(_assembly("cvt.rna.tf32.f32 $0,$1;", "=r,f", I32, [x.ir]), F32))
-
-
-def mma(a: Sequence[Value], b: Sequence[Value], c: Sequence[Value]) -> Quad:
-    """A warp's `a @ b + c` for 16 x 8 x 8 in TF32. With g, t = divmod(lane, 4), a lane has these (row, column) of
-
-    a: (g, t), (g + 8, t), (g, t + 4), (g + 8, t + 4);   b: (t, g), (t + 4, g);
-    c: (g, 2t), (g, 2t + 1), (g + 8, 2t), (g + 8, 2t + 1).
-    """
-    text = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3},{$4,$5,$6,$7},{$8,$9},{$10,$11,$12,$13};"
-    args = [_b().bitcast(value.ir, I32) for value in (*a, *b)] + [value.ir for value in c]
-    result = _assembly(text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", ir.LiteralStructType([F32] * 4), args)
-    return tuple(Value(_b().extract_value(result, i)) for i in range(4))
 
 
 # To and from Numba.

@@ -1,5 +1,6 @@
 """A kernel, its PTX in the disk cache, and the `Launch` of it that a planner adds to a plan."""
 
+import copy
 import functools
 import inspect
 import logging
@@ -10,12 +11,13 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hotloop.kernels.core import devices, disk_cache
+from hotloop.kernels.core import devices, disk_cache, dtypes
 from hotloop.kernels.core.devices import DType
-from hotloop.kernels.core.views import planner_of
+from hotloop.kernels.core.views import View, planner_of
+from hotloop.kernels.cuda.jit.intrinsics import NUMBA_HALVES
 from hotloop.kernels.cuda.jit.toolkit import cuda, types, versions
 
-# The annotations of a kernel's pointers: to reals, int64, int32 and bytes.
+# The annotations of a kernel's pointers: to reals, int64, int32 and bytes. In float32, reals may have 16 bits.
 Ptr: TypeAlias = Annotated[Any, "reals"]
 Ints: TypeAlias = Annotated[Any, "int64"]
 Words: TypeAlias = Annotated[Any, "int32"]
@@ -24,6 +26,7 @@ Bytes: TypeAlias = Annotated[Any, "uint8"]
 _LOG = logging.getLogger("hotloop.compile")
 _DEFAULT_SHARED_BYTES = 48 << 10  # that a block may have without asking for more
 _MOST_BLOCKS = 2**31 - 1
+_MOST_ARGUMENT_BYTES = 4 << 10
 
 
 def _numba_type(annotation: Any, example: Any, real: Any) -> Any:
@@ -31,10 +34,18 @@ def _numba_type(annotation: Any, example: Any, real: Any) -> Any:
     if isinstance(example, tuple):
         inner = (*typing.get_args(annotation), int)[0]
         return types.BaseTuple.from_types([_numba_type(inner, part, real) for part in example], type(example))
-    pointees = {Ptr: real, Ints: types.int64, Words: types.int32, Bytes: types.uint8}
+    stored = NUMBA_HALVES.get(example.dtype.name, real) if isinstance(example, View) else real
+    pointees = {Ptr: stored, Ints: types.int64, Words: types.int32, Bytes: types.uint8}
     if annotation in pointees:
         return types.CPointer(pointees[annotation])
     return {int: types.int64, float: real}[annotation]
+
+
+def _halves(argument: Any) -> Any:
+    """The name of the dtype of each 16-bit view among nested arguments, by its position. It is empty without one."""
+    if isinstance(argument, tuple):
+        return tuple((i, names) for i, part in enumerate(argument) if (names := _halves(part)))
+    return argument.dtype.name if isinstance(argument, View) and argument.dtype in dtypes.HALVES else ()
 
 
 class Kernel:
@@ -45,6 +56,15 @@ class Kernel:
         self.name, self.dtype, self.facts = "", np.dtype(np.float32), ""  # set by `variants`
         self.signature: tuple[Any, ...] = ()
         self._handles: dict[int, int] = {}
+        self._with_halves: dict[Any, Kernel] = {}
+
+    def typed_for(self, arguments: tuple[Any, ...]) -> "Kernel":
+        """This kernel, or its twin that is compiled for the 16-bit arrays among these arguments."""
+        if not (halves := _halves(arguments)):
+            return self
+        twin = copy.copy(self)
+        twin.signature, twin._handles = (), {}
+        return self._with_halves.setdefault(halves, twin)
 
     def compile(self, capability: tuple[int, int]) -> str:
         _LOG.info("compiling %s for %s on the GPU", self.name, self.dtype)
@@ -85,11 +105,16 @@ class Kernel:
 
 
 def variants(factory: Callable[..., Kernel]) -> Callable[..., Kernel]:
-    """Decorates `factory(dtype, ...)`, whose arguments are plain data that tell its kernels apart, also on disk."""
+    """Decorates `factory(dtype, ...)`, whose arguments are plain data that tell its kernels apart, also on disk.
+
+    The factory is given the dtype in which kernels compute: float32, if the caller names one of 16 bits.
+    """
     path = f"{factory.__module__.removeprefix('hotloop.kernels.cuda.')}.{factory.__name__.strip('_')}"
 
     @functools.cache
     def make(dtype: DType, *facts: Any) -> Kernel:
+        if dtype in dtypes.HALVES:
+            return make(dtypes.FLOAT32, *facts)
         kernel = factory(dtype, *facts)
         kernel.name, kernel.dtype, kernel.facts = path.replace(".", "_"), dtype, repr((path, dtype.name, *facts))
         return kernel
@@ -116,4 +141,4 @@ class Launch(NamedTuple):
                 f"the arrays must need at most {_MOST_BLOCKS} blocks of the GPU's threads, got {self.blocks}"
             )
         if self.blocks:
-            planner_of(args).add_step(self, args, 4 << 10)  # the most that its arguments can take
+            planner_of(args).add_step(self._replace(kernel=self.kernel.typed_for(args)), args, _MOST_ARGUMENT_BYTES)

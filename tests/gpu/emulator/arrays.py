@@ -45,7 +45,8 @@ def _opened(value):
     if not isinstance(value, cupy.ndarray):
         return value
     layout = {"shape": value.shape, "strides": value.strides, "typestr": value.dtype.str, "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=layout | {"data": (value.data.ptr or 16, False)}, of=value))
+    offered = SimpleNamespace(__array_interface__=layout | {"data": (value.data.ptr or 16, False)}, of=value)
+    return np.asarray(offered).view(value.dtype)  # the interface has no name for bfloat16
 
 
 def _stored(values):
@@ -133,7 +134,7 @@ def _logic(name, reals=False):
     def method(self, *args, **options):
         if any(isinstance(arg, np.ndarray) for arg in args):
             raise TypeError("Unsupported type <class 'numpy.ndarray'>")
-        if self.dtype.kind == "f" and not reals:
+        if self.dtype.kind in "fV" and not reals:
             _refuse()
         return _stored(getattr(_opened(self), name)(*_opened(args), **options))
 

@@ -20,6 +20,11 @@ ORDERS = "forwards", "backwards", "scattered"  # of blocks, warps and threads
 _SHARED_BYTES, _PLAIN_SHARED_BYTES = 227 << 10, 48 << 10  # as on an H100
 _FAULTS = None, "the threads of a warp wait at different places", "the warps of a block wait at different places"
 _COMPILERS = sorted(path for path in Path(__file__).parent.glob("*.*") if path.stem not in ("arrays", "graphs"))
+_COUNTED_FAULTS = {
+    "misaligned": "a misaligned access",
+    "bank_conflicts": "a bank conflict",
+    "abandoned_copies": "a copy that it never waits for",
+}
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _COMPILERS)).digest()
 
 
@@ -139,7 +144,8 @@ def _run(function, blocks, threads, shared, stream, arguments):
     with _turn:
         fault = runtime.launch(*pointers, blocks, threads, ctypes.c_void_p(start), shared, ORDERS.index(gpu.order))
         assert not fault, f"in {function.kernel.name}, {_FAULTS[fault]}"
-        assert not ctypes.c_int.in_dll(runtime, "misaligned").value, f"{function.kernel.name} has a misaligned access"
+        for counter, fault in _COUNTED_FAULTS.items():
+            assert not ctypes.c_int.in_dll(runtime, counter).value, f"{function.kernel.name} has {fault}"
 
 
 class _Current:

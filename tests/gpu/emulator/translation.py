@@ -21,11 +21,19 @@ _PRELUDE = """
 @shared_memory = external global ptr
 declare void @barrier(i32)
 declare i32 @shuffle(i32, i32, i32)
-declare void @mma(i32, ptr, ptr)
+declare void @mma(i32, i32, ptr, ptr)
+declare ptr @load_matrices(i32, i32, i32)
+declare void @copy_async(i32, ptr, i32)
+declare void @commit_copies()
+declare void @wait_for_copies(i32)
+declare float @llvm.exp2.f32(float)
+declare float @from_f16(i16 zeroext)
+declare i32 @to_bf16x2(float, float)
+declare i32 @to_f16x2(float, float)
 
-define internal void @check_alignment(ptr %p) alwaysinline {
+define internal void @check_alignment(ptr %p, i32 %size) alwaysinline {
   %address = ptrtoint ptr %p to i32
-  %low = and i32 %address, 15
+  %low = urem i32 %address, %size
   %bad = icmp ne i32 %low, 0
   br i1 %bad, label %note, label %done
 note:
@@ -41,26 +49,25 @@ define internal {i32, i1} @butterfly(i32 %site, i32 %value, i32 %distance) alway
   ret {i32, i1} %result
 }
 
-define internal i32 @round_to_tf32(float %x) alwaysinline {
-  %bits = bitcast float %x to i32
-  %up = add i32 %bits, 4096
-  %rounded = and i32 %up, -8192
-  %nan = fcmp uno float %x, %x
-  %result = select i1 %nan, i32 2147475456, i32 %rounded
-  ret i32 %result
+define internal {i32, i32, i32, i32} @matrices(i32 %site, i32 %transposed, i32 %address) noinline {
+  %found = call ptr @load_matrices(i32 %site, i32 %transposed, i32 %address)
+  %words = load {i32, i32, i32, i32}, ptr %found
+  ret {i32, i32, i32, i32} %words
 }
 """
+_ELEMENTS = "tf32", "bf16", "f16"  # as `fibers.c` numbers them
 _SUMS = "{float, float, float, float}"
 
 
 def _multiply_and_add():
     names = [("i32", f"%f{i}") for i in range(6)] + [("float", f"%c{i}") for i in range(4)]
-    lines = [f"define internal {_SUMS} @fragments(i32 %site, {', '.join(map(' '.join, names))}) noinline {{"]
+    parameters = ", ".join(map(" ".join, names))
+    lines = [f"define internal {_SUMS} @fragments(i32 %site, i32 %element, {parameters}) noinline {{"]
     lines.append("%room = alloca [10 x i32]")
     for i, (kind, name) in enumerate(names):
         lines += f"%at{i} = getelementptr i32, ptr %room, i32 {i}", f"store {kind} {name}, ptr %at{i}"
     lines += (
-        "call void @mma(i32 %site, ptr %room, ptr %at6)",
+        "call void @mma(i32 %site, i32 %element, ptr %room, ptr %at6)",
         f"%sums = load {_SUMS}, ptr %at6",
         f"ret {_SUMS} %sums }}",
     )
@@ -80,7 +87,8 @@ def _high_product(name, bits):
 
 def _entry(parameters):
     """The IR of a function that calls the kernel. It takes a pointer to each argument, as the driver does."""
-    kinds, lines = [parameter.split()[0] for parameter in parameters.split(", ")], ["define void @entry(ptr %given) {"]
+    kinds = ["ptr" if "*" in parameter else parameter.split()[0] for parameter in parameters.split(", ")]
+    lines = ["define void @entry(ptr %given) {"]
     for i, kind in enumerate(kinds):
         lines += f"%slot{i} = getelementptr ptr, ptr %given, i32 {i}", f"%place{i} = load ptr, ptr %slot{i}"
         lines.append(f"%value{i} = load {kind}, ptr %place{i}")
@@ -88,23 +96,39 @@ def _entry(parameters):
     return "\n".join([*lines, f"call void @kernel({arguments})", "ret void }"])
 
 
+def _ptx(instruction):
+    """The pattern of a call of inline PTX, up to its arguments."""
+    return rf'asm sideeffect "{instruction}[^"]*", "[^"]*"\s*\('
+
+
 def _rewritten(text, name):
     sites = itertools.count(1)
     rules = {
         rf'^(target |!|@"llvm.used"|@"hotloop_shared"|declare .*{_NVVM}).*': "",
         r"addrspacecast \S+ x i8\] addrspace\(3\)\* .*": "load ptr, ptr @shared_memory",
+        r"addrspacecast (i8\* .*) to i8 addrspace\(3\)\*": r"bitcast \1 to ptr",
+        r"ptrtoint i8 addrspace\(3\)\*": "ptrtoint ptr",
         r", !prof !\d+": "",
         rf'call i32 {_NVVM}read.ptx.sreg.(\w+.x)"\(\)': lambda m: f"load i32, ptr @{_REGISTERS[m[1]]}",
         rf'call i32 {_NVVM}read.ptx.sreg.\w+.[yz]"\(\)': "add i32 poison, 0",  # grids and blocks have one axis
         rf'call (\w+) {_NVVM}mul.rn.[fd]"\(\w+ (.*), \w+ (.*)\)': r"fmul \1 \2, \3",
+        rf'{_NVVM}ex2.approx.ftz.f"': "@llvm.exp2.f32",
         rf'{_NVVM}(mulhi.\w+)"': r"@\1",
         rf'{_NVVM}barrier0"\(': lambda _: f"@barrier(i32 {next(sites)}",
         rf'{_NVVM}shfl.sync.i32"\(i32 -1, i32 3, (.*), i32 31\)': lambda m: f"@butterfly(i32 {next(sites)}, {m[1]})",
-        r'asm sideeffect "cvt.rna.tf32.f32 [^"]*", "[^"]*"': "@round_to_tf32",
-        r'asm sideeffect "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 [^"]*", "[^"]*"\s*\(': (
-            lambda _: f"@fragments(i32 {next(sites)}, "
+        "call i(32|64) " + _ptx("mov.b") + r"(.*)\)": r"freeze \2",
+        _ptx("cvt.f32.f16 "): "@from_f16(",
+        _ptx(r"cvt.rn.(b?f16x2).f32 "): r"@to_\1(",
+        _ptx(r"mma.sync.aligned.m16n8k\d+.row.col.f32.(\w+).\1.f32 "): (
+            lambda m: f"@fragments(i32 {next(sites)}, i32 {_ELEMENTS.index(m[1])}, "
         ),
-        r'^(.*>\* (%"[^"]*")), align 16$': r"call void @check_alignment(ptr \2)\n\1, align 1",
+        _ptx(r"ldmatrix.sync.aligned.m8n8.x4(.trans)?.shared.b16 "): (
+            lambda m: f"@matrices(i32 {next(sites)}, i32 {int(bool(m[1]))}, "
+        ),
+        _ptx(r'[^"]* cp.async.cg.shared.global [^"]*,16,p;'): "@copy_async(",
+        _ptx("cp.async.commit_group;"): "@commit_copies(",
+        _ptx(r"cp.async.wait_group (\d+);"): r"@wait_for_copies(i32 \1",
+        r'^(.*>\* (%"[^"]*")), align (8|16)$': r"call void @check_alignment(ptr \2, i32 \3)\n\1, align 1",
         r'@"__nv_(\w+)"': r"@\1",
     }
     text = text.replace(f'@"{name}"', "@kernel")

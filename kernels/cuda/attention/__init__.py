@@ -1,0 +1,1 @@
+"""Attention, in tiles of scores that never leave registers and shared memory."""
