@@ -50,6 +50,8 @@ def export(folder: str | os.PathLike[str], cpu: str | None = None, dtypes: Seque
     dtypes = sorted({checks.choice("each of dtypes", dtype, checks.REAL_NAMES) for dtype in dtypes})
     if not dtypes:
         raise ValueError("dtypes must have float32 or float64, got none")
+    if sys.platform != "linux":  # the linker's options are for ELF, and the library's threads are POSIX's
+        raise ExportError(f"the export works only on Linux, and this system is {sys.platform}")
     compiler = shlex.split(os.environ.get("CC") or "cc")
     if not shutil.which(compiler[0]):
         raise ExportError(f"the export needs a C compiler, but {compiler[0]} was not found: install one, or set CC")

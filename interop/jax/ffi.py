@@ -124,7 +124,7 @@ def _compiled_half() -> xla.Handler:
 def version() -> tuple[int, int] | None:
     """The version of this jaxlib's interface, from its header."""
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h").read_text()
+        header = Path(jax.ffi.include_dir(), "xla", "ffi", "api", "c_api.h").read_text(encoding="utf-8")
         major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
         return major, minor
     return None

@@ -96,7 +96,7 @@ def race(
         raise ValueError(f"the model fails in PyTorch itself: {_reason(error)}") from error
     outcomes: dict[str, Outcome] = {}
     runners: dict[str, Inference] = {}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # Windows keeps files that are open
         contenders = Contenders(work, Path(folder))
         entries = [entry for name in names for entry in contenders.named(name)]
         for number, (name, set_up) in enumerate(entries, 1):
