@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-arm test-cuda test-install bench lint types format
+.PHONY: demo test test-arm test-arm-quick test-cuda test-install bench lint types format
 
 demo: $(VENV)/.demo
 	$(BIN)/hotloop demo $(ARGS)
@@ -11,10 +11,16 @@ demo: $(VENV)/.demo
 test: $(VENV)/.test
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-# The 16-bit conversions and bfloat16's dot products on real Arm code, under qemu. It needs Debian or one of its kin.
-test-arm:
-	NUMBA_CPU_NAME=neoverse-v1 tests/arm/python -m pytest tests/arm tests/kernels/test_narrow_matmul.py \
-		tests/kernels/test_narrow_elementwise.py -k 'bfdot or pairs or every_number' $(ARGS)
+# The kernels on real Arm code, under qemu: on a Neoverse N1, and bfloat16's dot products on a V1. It needs Debian's apt.
+ARM_PYTEST := HOTLOOP_HOST_PYTHON=$(BIN)/python tests/arm/python -m pytest -p host_compiler
+
+test-arm: $(VENV)/.test
+	$(ARM_PYTEST) tests/arm/test_sample.py $(ARGS)
+	NUMBA_CPU_NAME=neoverse-v1 QEMU_CPU=max $(ARM_PYTEST) tests/kernels/test_narrow_matmul.py \
+		tests/kernels/test_narrow_elementwise.py -k 'pairs or every_number' --most-cases=4 $(ARGS)
+
+test-arm-quick: $(VENV)/.test
+	$(ARM_PYTEST) tests/arm/test_sample.py -k 'graph or threads and float32 or subnormals'
 
 # The CUDA kernels, emulated on the CPU and compiled for two GPUs. It needs a C compiler, and no GPU.
 # As on a machine that is lent for its GPU, the environment has the dependencies but not hotloop.

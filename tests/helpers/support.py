@@ -36,6 +36,7 @@ def guarded_bytes(size, at_end=True):
 def guard_memory(monkeypatch):
     """Put results, temporaries and scratch each between guard pages, and use threads for even the smallest work."""
     from hotloop.kernels.core import layout, plan
+    from hotloop.kernels.cpu.jit import target
     from hotloop.kernels.cpu.runtime import launcher, scratch, threads
 
     sides = itertools.cycle([True, True, False])
@@ -50,6 +51,9 @@ def guard_memory(monkeypatch):
     monkeypatch.setattr(layout, "SMALL_BYTES", -1)
     monkeypatch.setattr(plan, "SEPARATE_BUFFERS", True)
     monkeypatch.setattr(scratch, "borrow", guarded_bytes)
+    if target.IS_ARM:  # a workspace holds counters, and an atomic access that is not aligned is a bus error there
+        for name in "borrow", "fresh":
+            monkeypatch.setattr(scratch, name, lambda size: guarded_bytes(size + -size % 8))
     monkeypatch.setattr(launcher, "PAGE_BYTES", 64)  # no slack behind a thread's scratch
     monkeypatch.setattr(launcher, "THREAD_WORK", 1)
     monkeypatch.setattr(threads, "_monitor", None)  # all threads run, however busy the machine is
