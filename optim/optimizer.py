@@ -246,7 +246,7 @@ class Optimizer(abc.ABC):
             raise ValueError("param_groups must list each parameter once, but one has been put there twice")
         first = params[0].data if params else None
         with streams.entered(first, ((param.data, param.grad) for param in params)):
-            if type(first) is not np.ndarray and devices.is_on_a_gpu(first):
+            if type(first) is not np.ndarray and streams.is_on_a_gpu(first):
                 streams.refuse_capture("this step's number and rate")
             self._step(params)
         return result

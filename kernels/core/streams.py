@@ -2,14 +2,14 @@
 
 import contextlib
 import operator
-import sys
 from collections.abc import Iterator
 from types import GeneratorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from . import devices
+from . import cuda_tensors, devices
+from .cuda_tensors import is_tensor
 from .devices import Array
 
 _LEGACY = 1  # what the array interface calls the default stream, which is 0 to CuPy and PyTorch
@@ -17,12 +17,9 @@ _CONTAINERS = tuple, list, dict, GeneratorType
 _NOWHERE = contextlib.nullcontext()
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-
-
-def _pytorchs_stream(device: int) -> int:
-    return sys.modules["torch"].cuda.current_stream(device).cuda_stream
+def is_on_a_gpu(value: Any) -> bool:
+    """`devices.is_on_a_gpu`, without PyTorch's `__dlpack_device__`, which is written in Python."""
+    return value.is_cuda if is_tensor(value) else devices.is_on_a_gpu(value)
 
 
 def _named_stream(interface: dict[str, Any]) -> int | None:
@@ -77,6 +74,8 @@ def _ordered(device: int, chosen: int, handles: set[int]) -> Iterator[None]:
 def _device_of(value: Any) -> int:
     if devices.on_gpu(value):
         return value.data.device_id
+    if is_tensor(value):
+        return value.get_device()
     if hasattr(value, "__dlpack_device__"):
         return operator.index(value.__dlpack_device__()[1])
     return devices.adopted("x", value).data.device_id  # type: ignore[attr-defined]
@@ -88,14 +87,14 @@ def entered(value: Any, others: Any = ()) -> contextlib.AbstractContextManager[N
     If any of them is PyTorch's tensor, it makes PyTorch's stream current too. That stream, or else CuPy's, first waits
     for those of all the arrays, and in the end they wait for it.
     """
-    if type(value) is np.ndarray or not devices.is_on_a_gpu(value):
+    if type(value) is np.ndarray or not is_on_a_gpu(value):
         return _NOWHERE
     cupy, device, pytorchs = devices.cupy(), _device_of(value), None
     handles = {current := cupy.cuda.get_current_stream(device).ptr}
     for array in _foreign_leaves((value, others), cupy.ndarray):
-        if _is_tensor(array):
+        if is_tensor(array):
             if pytorchs is None and array.is_cuda:
-                handles.add(pytorchs := _pytorchs_stream(device))
+                handles.add(pytorchs := cuda_tensors.current_stream(device))
         elif (handle := _named_stream(getattr(array, "__cuda_array_interface__", {}))) is not None:
             handles.add(handle)
     if len(handles) == 1 and device == cupy.cuda.runtime.getDevice():
@@ -109,29 +108,16 @@ def taken(name: str, value: Any, is_entered: bool) -> tuple[Array, bool] | None:
     Unless the call `is_entered`, this gives None for an array that needs `entered`: one whose GPU or whose stream is
     not the current one.
     """
-    cupy, writeable = devices.cupy(), True
-    if _is_tensor(value):
-        if not is_entered and _pytorchs_stream(value.get_device()) != cupy.cuda.get_current_stream().ptr:
-            return None
-        array = tensor_as_array(name, value)
+    cuda, array, interface = devices.cupy().cuda, None, None
+    if is_tensor(value):
+        stream: int | None = cuda_tensors.current_stream(value.get_device())
+        array = None if value.requires_grad else cuda_tensors.as_array(value)  # DLPack refuses what this leaves
     else:
-        if interface := None if devices.on_gpu(value) else getattr(value, "__cuda_array_interface__", None):
-            writeable = not interface["data"][1]
-            if not is_entered and _named_stream(interface) not in (None, cupy.cuda.get_current_stream().ptr):
-                return None
-        array = devices.adopted(name, value)
-    return (array, writeable) if is_entered or array.data.device_id == cupy.cuda.runtime.getDevice() else None  # type: ignore[attr-defined]
-
-
-def tensor_as_array(name: str, tensor: Any) -> Array:
-    """`devices.adopted` for PyTorch's tensor, while its stream is current.
-
-    The bare capsule spares `Tensor.__dlpack__`, which orders the streams in Python. That is left to refuse a tensor
-    that requires a gradient.
-    """
-    if not tensor.requires_grad:
-        try:
-            tensor = devices.cupy().from_dlpack(sys.modules["torch"].to_dlpack(tensor))
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise TypeError(f"{name} must be readable on the GPU without a copy, but: {error}") from error
-    return devices.adopted(name, tensor)
+        interface = None if devices.on_gpu(value) else getattr(value, "__cuda_array_interface__", None)
+        stream = _named_stream(interface or {})
+    if not (is_entered or stream is None or stream == cuda.get_current_stream().ptr):
+        return None
+    adopted: Any = devices.adopted(name, value) if array is None else array
+    if not (is_entered or adopted.data.device_id == cuda.runtime.getDevice()):
+        return None
+    return adopted, not (interface and interface["data"][1])

@@ -197,7 +197,7 @@ class Parameters:
     def _foreign(self, name: str, value: Any, key: list[Any], slots: list[Any], planner: Planner | None) -> Any:
         """Describe another library's array. Any other object makes the key `Unique`, and is passed on as it is."""
         try:
-            if devices.is_on_a_gpu(value):
+            if streams.is_on_a_gpu(value):
                 taken = streams.taken(name, value, entered.gpu)
             else:
                 taken = checks.view(name, value), True

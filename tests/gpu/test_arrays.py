@@ -1,7 +1,10 @@
 """Whose arrays the operations take, on which stream, and what they refuse."""
 
 import concurrent.futures
+import gc
 import sys
+import weakref
+from pathlib import Path
 from types import SimpleNamespace
 
 import cupy
@@ -84,21 +87,40 @@ def test_launches_go_to_cupys_current_stream(emulated):
 class Tensor:
     """As much of PyTorch's as a call needs."""
 
-    is_cuda, requires_grad, get_device = True, False, int
+    is_cuda, requires_grad, get_device, is_neg = True, False, int, bool
 
     def __init__(self, array):
         self.exported = lambda: foreign(array).__cuda_array_interface__
         self.__dlpack__, self.__dlpack_device__, self.owner = None, lambda: (2, 0), array
+        self.shape, self.dtype, self.data_ptr = array.shape, f"torch.{array.dtype}", lambda: array.data.ptr
+        self.stride = lambda: tuple(step // array.itemsize for step in array.strides)
 
 
 @pytest.fixture
 def _on_a_side_stream(monkeypatch):
-    stand_in = SimpleNamespace(
-        Tensor=Tensor,
-        to_dlpack=lambda tensor: tensor,
-        cuda=SimpleNamespace(current_stream=lambda _: SimpleNamespace(cuda_stream=77)),
-    )
+    stand_in = SimpleNamespace(Tensor=Tensor, _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda _: 77))
     monkeypatch.setitem(sys.modules, "torch", stand_in)
+
+
+@pytest.mark.usefixtures("_on_a_side_stream")
+def test_a_tensor_is_taken_at_its_strides_and_lives_as_long_as_a_result_on_its_memory():
+    x, out = Tensor(cupy.asarray(VALUES).T[1:]), Tensor(cupy.asarray(np.zeros((2, 4), np.float32))[:, ::2])
+    y, alive = kernels.activate(x, "relu", out=out), weakref.ref(out)
+    del out
+    np.testing.assert_array_equal(alive().owner.get(), VALUES.T[1:].clip(0))
+    del y
+    gc.collect()
+    assert alive() is None
+    with pytest.raises(ValueError, match="x must be aligned"):
+        kernels.softmax(Tensor(cupy.ndarray(2, "f4", x.owner.data + 2)))
+
+
+def test_pytorch_has_the_private_function_that_gives_its_stream():
+    """A build for the CPU only declares it."""
+    assert (
+        "def _cuda_getCurrentRawStream(device: _int) -> _int"
+        in Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+    )
 
 
 @pytest.mark.usefixtures("_on_a_side_stream")

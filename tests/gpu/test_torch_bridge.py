@@ -1,7 +1,5 @@
 """PyTorch's operators take CUDA tensors. The emulator's memory is the host's, so tensors only have to say so."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -39,7 +37,7 @@ def test_results_and_gradients_are_those_on_the_cpu(case, emulated, monkeypatch)
     with monkeypatch.context() as patch:
         for name, value in (on_gpu | {"exported": exported}).items():
             patch.setattr(torch.Tensor, name, value, raising=False)
-        patch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=77))
+        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 77, raising=False)
         found = [both_passes(), both_passes()]
     torch.testing.assert_close(found, [expected, expected])
     assert {handle for _, handle in emulated.events} == {77, "waits for 77", "waits for 0"}
