@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 BLOCKS = 264  # that fill a large GPU: two for each SM of an H100
 THREADS = 256  # in a block of a kernel that memory bandwidth bounds
+GRAPH_LAUNCHES = 3  # of a plan, from which on it is worth a CUDA graph
 
 
 class TileShape(NamedTuple):

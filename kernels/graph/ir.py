@@ -71,7 +71,8 @@ class Memory(Protocol):
 
     def is_needed(self, value: Value) -> bool: ...
 
-    def constant(self, array: Array) -> Any: ...
+    def constant(self, array: Array) -> Any:
+        """The view of an array that has no axes."""
 
 
 class Op:

@@ -50,7 +50,10 @@ class StageMemory:
         return bool(self._readers[value]) or any(output.base is value for output in self._outputs)
 
     def constant(self, array: Array) -> Any:
-        return self._planner.like(self._planner.constant(array), array)
+        if self._planner.device is None:
+            return self._planner.like(self._planner.constant(array), array)
+        (number := self._planner.empty((), array.dtype)).fill(array.item())  # a GPU's plan keeps no array
+        return number
 
     def empty(self, value: Value, order: Order, adapts: bool = False) -> Any:
         if not isinstance(value.op, Assemble):

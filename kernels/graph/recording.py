@@ -15,9 +15,8 @@ from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.plan import Plan, Step
 from hotloop.kernels.core.problems import Convolution
 from hotloop.kernels.core.views import symbols
-from hotloop.kernels.cpu import backend as cpu
 from hotloop.kernels.formulas.rows import Program
-from hotloop.kernels.ops.dispatch import Interceptor
+from hotloop.kernels.ops.dispatch import Interceptor, backend_for
 
 from .contents import Contents, PinningMemory
 from .fuse import fuse
@@ -49,14 +48,15 @@ def _column_sums(program: Program, inputs: Sequence[Any], _: Any) -> Array:
 
 
 class _CheckingBackend:
-    """The CPU's back end, without the planners that take long or compile. It notes the last convolution."""
+    """A back end without the planners that take long or compile. It notes the last convolution."""
 
     copying = types.SimpleNamespace(copy=_nothing, fill_with=_nothing)
     elementwise = types.SimpleNamespace(evaluate=_nothing)
     matmul = types.SimpleNamespace(matmul=_nothing)
     rows = types.SimpleNamespace(run=_column_sums)
 
-    def __init__(self) -> None:
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
         self.convolution: Convolution | None = None
         self.conv = types.SimpleNamespace(convolve=self._convolve, weight_gradient=_nothing, images_at_a_time=len)
 
@@ -64,14 +64,14 @@ class _CheckingBackend:
         self.convolution = convolution
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(cpu, name)
+        return getattr(self._backend, name)
 
 
 class Recorder(Interceptor):
-    """A planner for the CPU, whose plan is that of the fused graph of all calls that were made with its views."""
+    """A planner whose plan is that of the fused graph of all calls that were made with its views."""
 
-    def __init__(self) -> None:
-        super().__init__(cpu)
+    def __init__(self, device: int | None = None) -> None:
+        super().__init__(backend_for(device), device)
         self._contents = Contents()
         self._translator = Translator(self._contents)
         self._is_recording = True  # false for the calls that operations and nodes make
@@ -80,13 +80,13 @@ class Recorder(Interceptor):
         if not self._is_recording:
             return function(*bound.args, **bound.kwargs)
         self._end_opaque_node()  # of the assignments to views since the last call
-        arguments, checking = dict(bound.arguments), _CheckingBackend()
+        arguments, checking = dict(bound.arguments), _CheckingBackend(backend := self.backend)
         is_known = self._translator.takes(operation, arguments)
-        self._is_recording, self.backend = False, checking if is_known else cpu
+        self._is_recording, self.backend = False, checking if is_known else backend
         try:
             result = function(*bound.args, **bound.kwargs)
         finally:
-            self._is_recording, self.backend = True, cpu
+            self._is_recording, self.backend = True, backend
         if is_known:
             self._steps.clear()
             results = result if isinstance(result, tuple) else [result]

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from hotloop.kernels.core import layout
 from hotloop.kernels.core.layout import Order
-from hotloop.kernels.core.views import Slot, View, symbols
-from hotloop.kernels.cpu import backend as cpu
+from hotloop.kernels.core.views import Slot, View, backend_of, symbols
 from hotloop.kernels.formulas.activations import checked_activation
 from hotloop.kernels.ops import copying, mapping, norm, pool
 from hotloop.kernels.ops.activation import activate, activate_backward
@@ -119,6 +118,8 @@ class Translator:
         if not all(isinstance(view, View) and view.size and self._contents.is_readable(view) for view in views):
             return False
         if not all(view.slot.aligned and view.dtype == views[0].dtype and view.dtype.kind == "f" for view in views):
+            return False
+        if any(view.slot.device != view.slot.planner.device for view in views):  # the operation would upload it
             return False
         if operation in _CONVOLUTIONS or operation in _RESIZINGS:  # their nodes make channels-last results
             return (x := arguments["x"]).ndim > 2 and layout.image_order(x) == layout.channels_last(x.ndim)
@@ -242,7 +243,7 @@ class Translator:
         A call stays whole if it has to compute its result again, or takes a large batch through an activation in parts.
         """
         arguments, dy = call.arguments, call.arguments["dy"]
-        is_large = cpu.conv.images_at_a_time(dy) < len(dy)
+        is_large = backend_of(dy).conv.images_at_a_time(dy) < len(dy)
         for whole in [arguments, self._with_later_activation(call)] if is_large else [arguments]:
             if (function := checked_activation(whole["activation"])) is not None:
                 is_cheap = whole["y"] is not None and function.from_output

@@ -7,12 +7,13 @@ gradients. A pass that needs the values in an array, or that runs a user's own c
 import copy
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
-from hotloop.kernels.core import checks, layout
+from hotloop.kernels.core import checks, devices, layout
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.core.plan import Plan, plans
 from hotloop.kernels.core.views import NeedsValues, Scalar
@@ -35,7 +36,7 @@ from .topology import Topology
 
 Kind: TypeAlias = Literal["outputs", "scores", "gradients"]  # what a pass is for
 
-_MOST_BYTES = 512 << 20  # of all outputs of a training pass. Beyond it, the network's pool might not keep the workspace
+_MOST_BYTES = 512 << 20  # of all outputs of a CPU's training pass. Beyond it, the pool might not keep the workspace
 # To plan a pass takes as long as joining saves in some tens of passes. So a network whose batches keep changing their
 # shape joins only its first few shapes at once, and any other when that has come often enough to pay for its plan.
 _JOINED_AT_ONCE = 4
@@ -118,9 +119,10 @@ def _output(view: Any) -> Any:
 def _plan(net: Any, kind: Kind, batch: Batch, targets: Sequence[Target], first_row: int) -> JoinedPass:
     topology, shapes, peers = net._topology, net._shapes_for(batch.inputs), context.peers()
     sizes = [batch.rows * math.prod(shape) * net.dtype.itemsize for shape in shapes]
-    if kind == "gradients" and sum(sizes) > _MOST_BYTES:
+    trains_on_the_host = kind == "gradients" and net.device == "cpu"
+    if trains_on_the_host and sum(sizes) > _MOST_BYTES:
         return JoinedPass(None)
-    recorder = Recorder()
+    recorder = Recorder(devices.number(net._params))
 
     def given(arrays: Iterable[Array | None]) -> list[Any]:
         slots = [(recorder.given(), array) for array in arrays]
@@ -142,7 +144,7 @@ def _plan(net: Any, kind: Kind, batch: Batch, targets: Sequence[Target], first_r
             return [_output(run.values[index]) for index in topology.outputs]
         for i, index in enumerate(topology.scored):
             if (converted := targets[i].labels((batch.rows, *shapes[index]))) is not batch.labels[i]:
-                labels[i] = _prepared(labels[i], converted, np.ndarray.astype, net.dtype)
+                labels[i] = _prepared(labels[i], converted, operator.methodcaller("astype", net.dtype))
         views = Batch(tuple(inputs), batch.masks, tuple(labels), tuple(weights), (None,) * len(targets))
         return net._pass(run, views, net._targets(views), kind == "gradients")
 
@@ -156,7 +158,7 @@ def _plan(net: Any, kind: Kind, batch: Batch, targets: Sequence[Target], first_r
     except NeedsValues:
         return JoinedPass(None)
     largest = max(sizes[i] for i in (*range(len(inputs)), *topology.scored))
-    return JoinedPass(plan, kind == "gradients" and (largest > layout.SMALL_BYTES or sum(sizes) > KEPT_BYTES // 4))
+    return JoinedPass(plan, trains_on_the_host and (largest > layout.SMALL_BYTES or sum(sizes) > KEPT_BYTES // 4))
 
 
 def joined_pass(net: Any, kind: Kind, batch: Batch, targets: Sequence[Target] = (), first_row: int = 0) -> Any:
@@ -164,10 +166,15 @@ def joined_pass(net: Any, kind: Kind, batch: Batch, targets: Sequence[Target] = 
 
     The pass starts from no recurrent states. It has `targets` unless it is one for the "outputs".
     """
-    if net.device != "cpu" or not may_join(net._topology) or any(mask is not None for mask in batch.masks):
+    if not may_join(net._topology) or any(mask is not None for mask in batch.masks):
         return None
     arrays = [*batch.inputs, *batch.labels, *[target.weights for target in targets]] if targets else batch.inputs
-    layouts = [x if x is None else (x.shape, x.strides, x.dtype, x.flags.aligned) for x in arrays]
+    layouts = [
+        x
+        if x is None
+        else (x.shape, x.strides, x.dtype, x.flags.aligned if type(x) is np.ndarray else devices.described(x))
+        for x in arrays
+    ]
     key = net._topology.revision.key, kind, get_num_threads(), first_row, context.peers() is None, *layouts
     if (joined := plans.get(key)) is None:
         if not _is_due(net._topology.revision, kind, key):

@@ -11,6 +11,7 @@ from hotloop import kernels, optim, training
 from hotloop import layers as L
 from hotloop.kernels.core import plan
 from hotloop.kernels.core.views import NeedsValues
+from hotloop.kernels.cpu import backend as cpu
 from hotloop.kernels.cpu.conv import passes
 from hotloop.kernels.cpu.runtime import scratch
 from hotloop.kernels.graph import nodes, recording, translation
@@ -164,8 +165,8 @@ def test_norms_activations_and_residual_sums_take_no_passes_of_their_own(make, g
 
 
 def test_a_concatenation_is_written_in_place(graphs, monkeypatch):
-    copied, copy_steps = [], recording.cpu.copying.copy
-    monkeypatch.setattr(recording.cpu.copying, "copy", lambda x, *rest: copied.append(x.shape) or copy_steps(x, *rest))
+    copied, copy_steps = [], cpu.copying.copy
+    monkeypatch.setattr(cpu.copying, "copy", lambda x, *rest: copied.append(x.shape) or copy_steps(x, *rest))
     b = Builder()
     first = b.relu(b.normed("x", 8))
     net = b.network(b.conv(b.add(L.MergeVertex(), first, b.conv(first, 24)), 16), (3, 8, 8), "float32")

@@ -2,12 +2,12 @@
 
 - `translation` compiles the IR for the CPU, and `fibers.c` runs its threads.
 - `assembling` checks what each kernel that is used becomes on a real GPU.
-- `driver` stands in for CuPy's bindings of the driver, and `arrays` for its copies and fills.
+- `driver` stands in for CuPy's bindings of the driver, `arrays` for its copies and fills, and `graphs` for CUDA graphs.
 
 It shows nothing about NVVM's code generation, libdevice's accuracy, the memory model, or time.
 """
 
-from . import arrays, driver
+from . import arrays, driver, graphs
 from .driver import ORDERS, gpu
 
 __all__ = ["ORDERS", "gpu", "install"]
@@ -16,3 +16,4 @@ __all__ = ["ORDERS", "gpu", "install"]
 def install():
     driver.install()
     arrays.install()
+    graphs.install()

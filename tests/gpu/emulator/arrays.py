@@ -78,14 +78,6 @@ def _asarray(value, dtype=None):
     )
 
 
-def _from_dlpack(value):
-    if hasattr(value, "exported"):
-        return _asarray(SimpleNamespace(__cuda_array_interface__=value.exported()))
-    on_host = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **_: value))  # the capsule of a tensor that poses
-    pointer = _pointer(on_host.ctypes.data, 0, on_host, gpu.device)
-    return cupy.ndarray(on_host.shape, on_host.dtype, pointer, on_host.strides)
-
-
 def _get(self, order="C"):
     refuse_during_capture("a download")
     gpu.note("download")
@@ -146,7 +138,7 @@ def install():
     replace(
         cupy,
         asarray=_asarray,
-        from_dlpack=_from_dlpack,
+        from_dlpack=lambda value: _asarray(SimpleNamespace(__cuda_array_interface__=value.exported())),
     )
     replace(
         cupy.ndarray,
