@@ -77,7 +77,8 @@ def is_supported(name: str, tile: TileShape) -> bool:
     if not (warp_rows <= rows and warp_columns <= columns and tile.threads <= 256):
         return False
     if name.startswith("attention"):
-        return warp_columns == columns and 32 <= columns <= rows and warp_rows in (16, 32) and stages >= 2
+        has_warps = warp_columns == columns and warp_rows in (16, 32)
+        return has_warps and stages >= 2 and max(16, tile.threads * 8 // depth) <= columns <= rows
     shortest = min(rows, columns)
     if name == "float32":  # each thread loads a whole number of quads
         has_warps = warp_rows in (32, 64) and warp_columns == 32

@@ -40,7 +40,7 @@ _BY_FMA: Table = {
 # Attention in 16 bits takes the first tile whose depth holds a head's features. Its rows are a multiple of its columns.
 _ATTENTION: Table = {
     "attention": (TileShape(128, 64, 64, 32, 64, 3, 2), TileShape(128, 64, 128, 16, 64, 2, 1)),
-    "attention backward": (TileShape(64, 64, 64, 16, 64, 3, 2), TileShape(64, 32, 128, 16, 32, 3, 2)),
+    "attention backward": (TileShape(64, 64, 64, 16, 64, 3, 2), TileShape(128, 64, 128, 16, 64, 3, 1)),
 }
 TILES: dict[tuple[int, int], Table] = {
     (8, 0): {  # A100: 164 KiB of shared memory in an SM
@@ -59,7 +59,8 @@ TILES: dict[tuple[int, int], Table] = {
     },
     (8, 6): {  # 100 KiB, which is the least. It also serves every capability that has no table
         **_BY_FMA,
-        **_ATTENTION,
+        "attention": (TileShape(128, 64, 64, 32, 64, 2, 2), TileShape(128, 64, 128, 16, 64, 2, 1)),
+        "attention backward": (TileShape(64, 64, 64, 16, 64, 2, 2), TileShape(128, 32, 128, 16, 32, 2, 1)),
         "tf32": (
             TileShape(128, 128, 32, 64, 64, 3, 1),
             TileShape(256, 64, 16, 64, 64, 4, 1),

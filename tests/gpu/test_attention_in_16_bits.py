@@ -61,8 +61,9 @@ def test_a_mask_that_hides_whole_rows(hidden):
     check(*operands(np.random.default_rng(0), BFLOAT16, 1, 1, 1, 70, 90, 8, 8), mask)
 
 
-def test_a_score_function():
-    check(*operands(np.random.default_rng(0), FLOAT16, 1, 2, 1, 45, 100, 8, 8), score=soft_cap)
+def test_a_score_function_and_a_mask_on_wide_heads():
+    rng = np.random.default_rng(0)
+    check(*operands(rng, FLOAT16, 1, 2, 1, 45, 100, 128, 80), rng.random((45, 100)) < 0.9, score=soft_cap)
 
 
 def test_an_address_that_is_not_aligned_gives_the_same_bits():

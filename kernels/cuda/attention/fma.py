@@ -27,12 +27,13 @@ class FmaProducts(Products):
     def __init__(self, tile: TileShape, thread: Value, like: Value) -> None:
         super().__init__(tile, thread, like)
         self.rows = [thread // self.lanes + first for first in range(0, tile.rows, tile.threads // self.lanes)]
+        self.first_column = thread % self.lanes
         self._pitch = tile.depth + 1  # so that a column lies in all banks
         self._left = shared(like)
         self._right = self._left + tile.rows * self._pitch
 
-    def columns(self, width: int) -> list[Value]:
-        return [self.thread % self.lanes + first for first in range(0, width, self.lanes)]
+    def column_offsets(self, width: int) -> Sequence[int]:
+        return range(0, width, self.lanes)
 
     def walk(
         self, owned: Sequence[Matrix], walked: Sequence[Matrix], start: Value, end: Value,

@@ -8,7 +8,7 @@ for dq, one for dk and dv, and one for the mask's gradient.
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hotloop.kernels.core.devices import DType
@@ -119,22 +119,29 @@ def _query_gradient(block: Block, part: Value, tile: Value, head: Value, example
     products.store(block.matrix("dq", start).from_row(start.query).from_column(feature), each(block.scale.__mul__, dq))
 
 
-def _key_and_value_gradients(block: Block, part: Value, tile: Value, group: Value, example: Value) -> None:
+def _key_gradients(names: Sequence[str], block: Block, part: Value, tile: Value, group: Value, example: Value) -> None:
+    """Those of dk and dv that are named."""
     plan, products, feature, key = block.plan, block.products, part * block.tile.depth, tile * block.tile.rows
     first_query = where(plan.causal != 0, at_most(key, plan.queries), 0)
     start = Place(example, group * plan.sharing.value, first_query, key, is_transposed=True)
 
     def add(place: Place, stop: Stop, sums: Any) -> Any:
-        weights, _, dscores = block.gradients(place, stop, block.summaries(place))
-        dv = products.add_weighted(sums[1], weights, stop, 1, feature)
-        return products.add_weighted(sums[0], dscores, stop, 0, feature), dv
+        summaries = block.summaries(place)
+        if "dk" in names:
+            weights, _, dscores = block.gradients(place, stop, summaries)
+        else:
+            (weights,) = block.dropped(place, block.weights(place, stop, summaries)[0])
+        factors = [(dscores, stop, 0) if name == "dk" else (weights, stop, 1) for name in names]
+        return tuple(products.add_weighted(total, *given, feature) for total, given in zip(sums, factors, strict=True))
 
     def add_head(head: Value, sums: Any) -> Any:
-        return block.walk(start._replace(head=head), plan.queries, ["k", "v"], ["q", "dy"], add, sums)
+        owned = ["k", "v"] if "dk" in names else ["k"]
+        return block.walk(start._replace(head=head), plan.queries, owned, ["q", "dy"], add, sums)
 
-    dk, dv = loop(start.head, start.head + plan.sharing.value, 1, add_head, (products.zeros(block.tile.depth),) * 2)
-    for name, gradient in ("dk", each(block.scale.__mul__, dk)), ("dv", dv):
+    zeros = (products.zeros(block.tile.depth),) * len(names)
+    for name, sums in zip(names, loop(start.head, start.head + plan.sharing.value, 1, add_head, zeros), strict=True):
         dest = block.matrix(name, start).from_row(key).from_column(feature)
+        gradient = each(block.scale.__mul__, sums) if name == "dk" else sums
         when(getattr(block.arrays, name).present, functools.partial(products.store, dest, gradient))
 
 
@@ -181,14 +188,16 @@ _BODIES: dict[str, Callable[..., None]] = {
     "y": _attend,
     "summaries": _summarise_queries,
     "dq": _query_gradient,
-    "dk": _key_and_value_gradients,
+    "dk": functools.partial(_key_gradients, ["dk"]),
+    "dv": functools.partial(_key_gradients, ["dv"]),
+    "dk and dv": functools.partial(_key_gradients, ["dk", "dv"]),
     "dmask": _mask_gradient,
 }
 
 
 @variants
 def kernel(dtype: DType, result: str, on_tensor_cores: bool, tile: TileShape, variant: Variant) -> Kernel:
-    """The kernel that writes the array with the name `result`. That for dk also writes dv."""
+    """The kernel that writes the arrays that `result` names."""
 
     @unrolled
     def body(plan: Plan, number: Value, thread: Value, arrays: Any, *rest: Any) -> None:

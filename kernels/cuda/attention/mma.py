@@ -37,7 +37,6 @@ from hotloop.kernels.cuda.tuning import TileShape
 from .products import Matrix, Products, Stop, Tile
 
 _ITEMSIZE = 2
-_TERMS = 16  # in one `mma`
 
 
 def shared_bytes(tile: TileShape, owned: int) -> int:
@@ -66,13 +65,14 @@ class MmaProducts(Products):
         super().__init__(tile, thread, like)
         self._lane, self._warp_row = thread % 32, thread // 32 * tile.warp_rows
         self.rows = [self._warp_row + self._lane // 4 + first for first in range(0, tile.warp_rows, 8)]
+        self.first_column = self._lane % 4 * 2
         self._owned = KTile(tile.rows, tile.depth, _ITEMSIZE, along_k=True)
         self._walked = KTile(tile.columns, tile.depth, _ITEMSIZE, along_k=True)
         self._walked_as_terms = KTile(tile.depth, tile.columns, _ITEMSIZE, along_k=False)  # the same bytes
         self._memory = as_bytes(shared(like))
 
-    def columns(self, width: int) -> list[Value]:
-        return [self._lane % 4 * 2 | first + i for first in range(0, width, 8) for i in (0, 1)]
+    def column_offsets(self, width: int) -> Sequence[int]:
+        return [first + i for first in range(0, width, 8) for i in (0, 1)]
 
     def _copy_chunks(self, layout: KTile, dest: Value, source: Matrix) -> None:
         (line, more_lines), (chunk, more_chunks) = layout.shares(self.thread, self.tile.threads)
@@ -157,15 +157,10 @@ class MmaProducts(Products):
     def add_weighted(self, sums: Tile, weights: Tile, stop: Stop, which: int, feature: Value) -> Tile:
         """`feature` is 0, since a tile has all of them."""
         walked, totals = self._memory + stop.stage + which * self._walked.nbytes, _blocks(sums)
-        for step in range(self.tile.columns // _TERMS):
-            left = [
-                tuple(
-                    rounded_pair(*quad[i : i + 2], self.like.type.pointee)
-                    for quad in row[2 * step :][:2]
-                    for i in (0, 2)
-                )
-                for row in _blocks(weights)
-            ]
+        half = self.like.type.pointee
+        words = [[rounded_pair(q[i], q[i + 1], half) for q in row for i in (0, 2)] for row in _blocks(weights)]
+        for step in range(self._walked_as_terms.steps):
+            left = [tuple(row[4 * step : 4 * step + 4]) for row in words]
             right = self._walked_as_terms.fragments(walked, 0, self.tile.depth, step, self._lane, False)
             totals = self._multiply(totals, left, right)
         return _from_blocks(totals)

@@ -19,6 +19,8 @@ from hotloop.kernels.cuda.tuning import ATTENTION_BY_FMA, TileShape, tiles_for
 from . import fma, kernels, mma
 from .scores import Arrays, Plan, Variant
 
+_MOST_JOINT_SUMS = 1024  # of dk in a warp, up to which its registers hold those of dv too
+
 
 class _Pass(NamedTuple):
     """The launches of one pass, which all have one tile."""
@@ -67,7 +69,7 @@ def _planned(name: str, problem: Attention, arrays: Arrays) -> _Pass:
     if arrays.q.dtype not in dtypes.HALVES or tile is None:
         return _Pass(problem, arrays, ATTENTION_BY_FMA, False)
     if mask is not None or problem.dropout or problem.score:  # these need registers for each score
-        columns = max(tile.columns // 2, tile.threads // 8)  # eight threads copy a row
+        columns = max(tile.columns // 2, 16, tile.threads * 8 // tile.depth)  # a thread copies a chunk or more
         tile = tile._replace(columns=columns, warp_columns=columns)
     precision, given = factors.precision_of(arrays.q, arrays.k), arrays._asdict()
     readable = {n: factors.with_vectors(given[n], precision) for n in ("q", "k", "v", "dy") if given[n] is not None}
@@ -93,9 +95,12 @@ def backward(
     launches.add_step("summaries", launches.by_queries(1))
     if dq is not None:
         launches.add_step("dq", launches.by_queries(problem.features))
-    if widths := [gradient.shape[3] for gradient in (dk, dv) if gradient is not None]:
-        parts = ceil_div(max(widths), tile.depth)
-        launches.add_step("dk", (parts, ceil_div(problem.keys, tile.rows), problem.groups, problem.batch))
+    widths = {name: gradient.shape[3] for name, gradient in (("dk", dk), ("dv", dv)) if gradient is not None}
+    if widths and tile.warp_rows * tile.depth <= _MOST_JOINT_SUMS:
+        widths = {"dk and dv": max(widths.values())}
+    for result, width in widths.items():
+        key_tiles = ceil_div(problem.keys, tile.rows)
+        launches.add_step(result, (ceil_div(width, tile.depth), key_tiles, problem.groups, problem.batch))
     if dmask is not None:
         batch, heads, queries, keys = dmask.shape
         launches.add_step("dmask", (ceil_div(keys, tile.columns), ceil_div(queries, tile.rows), heads, batch))

@@ -56,6 +56,7 @@ class Products(abc.ABC):
 
     lanes: int  # so many neighbouring threads share a row
     rows: list[Value]  # that this thread has of every tile
+    first_column: Value
 
     def __init__(self, tile: TileShape, thread: Value, like: Value) -> None:
         self.tile, self.thread, self.like = tile, thread, like
@@ -70,9 +71,13 @@ class Products(abc.ABC):
             total = combine(total, exchanged(total, 1 << power))
         return total
 
-    @abc.abstractmethod
     def columns(self, width: int) -> list[Value]:
         """Those that this thread has of a tile of this width."""
+        return [self.first_column + offset for offset in self.column_offsets(width)]
+
+    @abc.abstractmethod
+    def column_offsets(self, width: int) -> Sequence[int]:
+        """How far each of the `columns` lies from the first."""
 
     @abc.abstractmethod
     def walk(

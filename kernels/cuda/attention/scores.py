@@ -197,16 +197,24 @@ class Block:
 
     def summaries(self, place: Place) -> Any:
         """A tile with the `Summary` of each element's query."""
-        first = self.at("summaries", place.example, place.head) + 4 * place.query
-        return self._spread(place, lambda i: Summary(*load_aligned(first + 4 * i)[:3]), i32)[0]
+        products, start = self.products, self.at("summaries", place.example, place.head) + 4 * place.query
+        offsets = products.column_offsets(self.tile.columns)
+        if not place.is_transposed:
+            return tuple((Summary(*load_aligned(start + 4 * row)[:3]),) * len(offsets) for row in products.rows)
+        first = start + 4 * products.first_column  # from which the loads take constant offsets
+        return (tuple(Summary(*load_aligned(first + 4 * offset)[:3]) for offset in offsets),) * len(products.rows)
+
+    def weights(self, place: Place, stop: Stop, summaries: Any) -> tuple[Tile, Tile | None]:
+        """The softmax of the scores before dropout, and the derivatives of a score function."""
+        scores, slopes = self.scores(place, stop)
+        return each(lambda s, query: self.products.exp(s - query.shift) * query.factor, scores, summaries), slopes
 
     def gradients(self, place: Place, stop: Stop, summaries: Any) -> tuple[Tile, Tile, Tile]:
         """The weights after dropout; and the gradients of the scores, and of what a score function takes.
 
         The second matrices of the walk are dy and v.
         """
-        scores, slopes = self.scores(place, stop)
-        weights = each(lambda s, query: self.products.exp(s - query.shift) * query.factor, scores, summaries)
+        weights, slopes = self.weights(place, stop, summaries)
         kept, dweights = self.dropped(place, weights, self.products.dot_products(stop, 1))
         dscores = each(lambda w, dw, query: where(w == 0, 0, w * (dw - query.delta)), weights, dweights, summaries)
         if slopes is None:

@@ -67,7 +67,7 @@ class KTile(NamedTuple):
 
     def shares(self, thread: Value, threads: int) -> tuple[tuple[Value, range], tuple[Value, range]]:
         """The lines that a thread copies, and the chunks in each: a first one, and what is added to that."""
-        across = min(self.line_chunks, 8)  # so many neighbouring threads read a cache line
+        across = min(self.line_chunks, max(8, threads // self.lines))  # eight neighbouring threads read a cache line
         lines = thread // across, range(0, self.lines, threads // across)
         return lines, (thread % across, range(0, self.line_chunks, across))
 
