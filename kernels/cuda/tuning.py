@@ -104,9 +104,8 @@ DEPTHWISE_RESULTS = {4: 8, 8: 4}  # in a thread's strip, by the size of a sum; e
 DEPTHWISE_TAPS = {4: (3, 4, 5, 7), 8: (4,)}  # along a row, for which strips are compiled
 DEPTHWISE_STRIPS = 8, 64  # that a thread of the weight gradient sums: at least, and at most
 # Channels-first.
-DEPTHWISE_SQUARES = 3, 5, 7  # the sides of the 2-D filters that need no channels-last copy
-DEPTHWISE_LONGEST = 32  # taps of a 1-D filter that needs none
-DEPTHWISE_ROWS = 4  # of a thread's tile at a stride of 1; even
+DEPTHWISE_ROWS = {3: 4, 5: 4, 7: 2}  # of a thread's tile at a stride of 1, by the side of a square filter; even
+DEPTHWISE_LONGEST = 32  # taps of a 1-D filter. Longer ones, and other squares, need a channels-last copy
 DEPTHWISE_IMAGES = 2, 8  # through which a thread takes its tile: at least, and at most
 
 SUM_TERMS = 4, 64  # that a thread of a reduction adds one after the other: at least, and at most

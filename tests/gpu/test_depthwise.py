@@ -3,6 +3,7 @@
 import cupy
 import numpy as np
 import pytest
+from narrow import BFLOAT16, FLOAT16
 
 from hotloop import kernels
 from hotloop.kernels import reference
@@ -79,6 +80,19 @@ def test_an_epilogue_with_operands_and_gradients_that_accumulate(order):
         kernels.conv_backward(operands[0], image, weights, **options, out=out, accumulate=True)
         for actual, old, new in zip(out, (x, w, bias), reference.conv_backward(dy, x, w, **options), strict=True):
             np.testing.assert_array_equal(actual.get(), old + new)
+
+
+@pytest.mark.parametrize(("order", "half"), [("channels-first", BFLOAT16), ("channels-last", FLOAT16)])
+def test_16_bits_are_summed_in_float32_and_rounded_once(order, half):
+    for shape in (9, 8, 12, 16), (3, 7, 9, 6):
+        x, w, bias, dy, options = problem(shape, (3, 3), padding=1)
+        x, w, dy = 25 * x + 1, 13 * w + 1, 2 * dy + 1  # they have 8 bits, and their sums more than either dtype
+        expected = reference.conv(x, w, bias, **options), *reference.conv_backward(dy, x, w, **options)[:2]
+        narrow = [array.astype(half) for array in (x, w, bias, dy)]
+        with np.errstate(over="ignore"):
+            for actual, exact in zip(passes(*narrow, options, order), expected, strict=True):
+                assert actual.dtype == half
+                np.testing.assert_array_equal(actual.astype(float), exact.astype(half).astype(float))
 
 
 def test_images_that_need_64_bit_indices(monkeypatch):

@@ -37,7 +37,7 @@ from hotloop.kernels.cuda.tuning import DEPTHWISE_THREADS
 from hotloop.kernels.cuda.window import image_steps
 from hotloop.kernels.formulas.epilogue import Epilogue
 
-from . import strips
+from . import loads, strips
 from .strips import Geometry, Row, Tile
 
 
@@ -97,12 +97,12 @@ def _strip(tile: Tile, plan: Plan, source: Value, w: Value, channel: Value, posi
             present = [None if tap < tile.certain else left > tap for tap in range(tile.taps)]
             within = strips.each_inside(places[0], g.gap, row.size, tile.window)
             start = source + dot(((channel + lane) * plan.multiplier + filter_number, *places, image), plan.source)
-            window = strips.load_row(
-                start, g.gap.value * plan.source[1], within, strips.zeros(source, tile.window, lanes)
+            window = strips.fetch_row(
+                start, g.gap.value * plan.source[1], within, strips.blanks(source, tile.window, lanes)
             )
             start = w + dot((channel + lane, *taps, filter_number), plan.w)
-            weights = strips.load_row(start, plan.w[1], present, strips.zeros(w, tile.taps, lanes))
-            return _multiply(tile, totals, window, weights, present)
+            weights = strips.fetch_row(start, plan.w[1], present, strips.blanks(w, tile.taps, lanes))
+            return _multiply(tile, totals, strips.widened(source, window), strips.widened(w, weights), present)
 
         def add_plane(filter_number: Value, plane: Value, totals: Row) -> Any:
             return loop(rows[0] * chunks, rows[1] * chunks, 1, functools.partial(add_row, filter_number, plane), totals)
@@ -147,7 +147,7 @@ def _store(tile: Tile, plan: Plan, epilogue: str, sums: Any, first: Any, dest: V
     others = [(along(operand, steps), steps[0]) for operand, steps in zip(operands, plan.operands, strict=True)]
     results = tuple(finished(quad, [(row[i], step) for row, step in others], counts[i]) for i, quad in enumerate(sums))
     quads = when(plan.add != 0, added, results)
-    choose((plan.stores_whole != 0) & strips.are_aligned([dest]), at_once, in_parts)
+    choose((plan.stores_whole != 0) & loads.are_aligned([dest]), at_once, in_parts)
 
 
 @variants
@@ -183,8 +183,9 @@ def _add_step(
     (_, height, depth), (quads, blocks) = geometry.axes, geometry.quads
     lengths = quads, indexing.divisor(height.results), *geometry.columns, blocks, indexing.divisor(depth.results)
     operands = tuple((indexing.steps(v)[1], *image_steps(v)[1:]) for v in epilogue.operands)  # a channel step may be 0
-    flags = len(w) == 1 and strips.has_whole_quads(source, w), strips.has_whole_quads(dest), add
-    plan = Plan(geometry, lengths, g.batch, len(w), *map(int, flags), *map(image_steps, (source, w, dest)), operands)
+    flags = int(len(w) == 1 and strips.has_whole_quads(source, w)), int(strips.has_whole_quads(dest)), int(add)
+    steps = image_steps(source), image_steps(w), image_steps(dest)
+    plan = Plan(geometry, lengths, g.batch, len(w), *flags, *steps, operands)
     threads = g.batch * math.prod(length.value for length in lengths)
     kernel = _kernel(dtypes.widened(source.dtype), tile, epilogue.source, len(operands))
     Launch(kernel, plan, ceil_div(threads, DEPTHWISE_THREADS)).add_step(source, w, bias, dest, epilogue.operands)

@@ -21,6 +21,7 @@ from hotloop.kernels.cuda.jit.indexing import Divisor, dot
 from hotloop.kernels.cuda.jit.intrinsics import (
     I32,
     I64,
+    PTX_HALVES,
     Quad,
     Value,
     at_least,
@@ -46,12 +47,13 @@ from hotloop.kernels.cuda.tuning import (
     DEPTHWISE_IMAGES,
     DEPTHWISE_LONGEST,
     DEPTHWISE_ROWS,
-    DEPTHWISE_SQUARES,
     DEPTHWISE_THREADS,
 )
 from hotloop.kernels.formulas.epilogue import Epilogue
 
-from .strips import NARROW, are_aligned
+from . import loads
+from .loads import Raw
+from .strips import NARROW
 
 _WARP = 32
 Window = dict[tuple[int, int], Value]  # by (row, column)
@@ -122,33 +124,40 @@ class _Patch(NamedTuple):
     def row(self, image: Value, number: int) -> Value:
         return self.start + image * self.steps[0] + i32(self.steps[2]) * number
 
-    def load(self, image: Value, rows: Sequence[int], columns: Sequence[int], in_quads: bool, old: Quad) -> Window:
-        """The values at some places. Those outside the image keep the zeros in `old`, which saves clearing them.
 
-        With `in_quads`, a quad is inside or outside as a whole.
-        """
-        window = dict(zip(itertools.product(rows, columns), old, strict=True))
-        vertical, horizontal = self.mask(0, rows[-1] + 1), self.mask(1, columns[-1] + 1)
+class _Reader:
+    """Reads some rows and columns of a patch. With `in_quads`, each quad is inside the image or outside as a whole."""
+
+    def __init__(self, patch: _Patch, rows: Sequence[int], columns: Sequence[int], in_quads: bool) -> None:
+        vertical, horizontal = patch.mask(0, rows[-1] + 1), patch.mask(1, columns[-1] + 1)
+        self.patch, self.masks = patch, {i: where(_bit(vertical, i), horizontal, 0) for i in rows}
         groups = [[*group] for _, group in itertools.groupby(columns, lambda j: j // 4 if in_quads else j)]
-        for i in rows:
-            start, mask = self.row(image, i), where(_bit(vertical, i), horizontal, 0)
-            for group in groups:
-                places, read = [(i, j) for j in group], functools.partial(_read, start, group)
-                found = when(_bit(mask, group[0]), read, tuple(window[place] for place in places))
-                window.update(zip(places, found, strict=True))
-        return window
+        spans = [(first // 4 * 4, 4) if others else (first, 1) for first, *others in groups]
+        self.pieces = [(i, j, lanes) for i in rows for j, lanes in spans]  # one for each load
+        self.columns = [group[0] for _ in rows for group in groups]  # whose bit tells whether a piece is inside
+        self.blank = tuple(loads.blank(patch.start, lanes) for _, _, lanes in self.pieces)
+
+    def fetch(self, image: Value, old: tuple[Raw, ...]) -> tuple[Raw, ...]:
+        """The pieces of one image. Those outside it keep the zeros in `old`, which saves clearing them each time.
+
+        In 16 bits they are cleared all the same, since to keep both the raw and the widened values would spill.
+        """
+        old = self.blank if self.patch.start.type.pointee in PTX_HALVES else old
+        return tuple(
+            loads.fetch(self.patch.row(image, i) + j, _bit(self.masks[i], column), raw)
+            for (i, j, _), column, raw in zip(self.pieces, self.columns, old, strict=True)
+        )
+
+    def values(self, fetched: tuple[Raw, ...]) -> Window:
+        return {
+            (i, column): value
+            for (i, j, _), raw in zip(self.pieces, fetched, strict=True)
+            for column, value in enumerate(loads.widened(self.patch.start, raw), j)
+        }
 
 
 def _bit(mask: Value, number: int) -> Value:
     return mask & 1 << number != 0
-
-
-def _read(row: Value, columns: Sequence[int]) -> Quad:
-    """One element of a row, or several of one aligned quad."""
-    if len(columns) == 1:
-        return (row[columns[0]],)
-    quad = load_aligned(row + columns[0] // 4 * 4)
-    return tuple(quad[column % 4] for column in columns)
 
 
 def _patches(tile: Tile, plan: Plan, source: Value, result: Value, channel: Value, numbers: Any) -> list[_Patch]:
@@ -167,10 +176,6 @@ def _patches(tile: Tile, plan: Plan, source: Value, result: Value, channel: Valu
     ]
 
 
-def _zeros(like: Value, rows: Sequence[int], columns: Sequence[int]) -> Quad:
-    return (like.zero,) * (len(rows) * len(columns))
-
-
 def _while_inside(mask: Value | None, count: int, body: Callable[[int, Any], Any], state: Any, i: int = 0) -> Any:
     """`state = body(i, state)` for each of a tile's rows or columns that is in the image, as the first always is."""
     state = body(i, state)
@@ -180,11 +185,15 @@ def _while_inside(mask: Value | None, count: int, body: Callable[[int, Any], Any
     return rest() if mask is None else when(_bit(mask, i + 1), rest, state)
 
 
-def _over_images(plan: Plan, run: Value, arrays: Sequence[Value], body: Callable[..., Any], state: Any = None) -> Any:
-    """`state = body(in_quads, image, state)` for a run of images. It is compiled with and without whole quads."""
-    first, stop = run * plan.run, at_most((run + 1) * plan.run, plan.images)
-    loops = (functools.partial(loop, first, stop, 1, functools.partial(body, flag), state) for flag in (False, True))
-    return choose(~((plan.is_whole != 0) & are_aligned(arrays)), *loops)
+def _over_images(plan: Plan, run: Value, body: Callable[[Value, Any], Any], state: Any) -> Any:
+    """`state = body(image, state)` for a run of images."""
+    return loop(run * plan.run, at_most((run + 1) * plan.run, plan.images), 1, body, state)
+
+
+def _in_quads_if_possible(plan: Plan, arrays: Sequence[Value], work: Callable[[bool], Any]) -> Any:
+    """`work(in_quads)`, which is compiled both ways, since only a run knows whether the arrays are aligned."""
+    is_ragged = ~((plan.is_whole != 0) & loads.are_aligned(arrays))
+    return choose(is_ragged, lambda: work(False), lambda: work(True))
 
 
 @variants
@@ -209,15 +218,22 @@ def _convolver(dtype: DType, tile: Tile, is_reversed: bool, add: bool, epilogue:
                 quad = tuple(map(Value.__add__, quad, load_aligned(place) if in_quads else load_quad(place, 1, count)))
             return store_aligned(place, quad) if in_quads else store_quad(place, 1, count, quad)
 
-        def convolve_image(in_quads: bool, image: Value, old: Quad) -> Quad:
-            window = reads.load(image, down.places(), along.places(), in_quads and along.spread == 1, old)
-            sums = dict.fromkeys(itertools.product(range(down.results), range(4)), shift)
-            for result, tap, place in _products(tile):
-                sums[result] = fma(window[place], weights[tap], sums[result])
-            _while_inside(rows, down.results, lambda row, _: store(in_quads, image, row, sums), None)
-            return tuple(window.values())
+        def convolve_images(in_quads: bool) -> None:
+            reader = _Reader(reads, down.places(), along.places(), in_quads and along.spread == 1)
 
-        _over_images(plan, number, (source, dest), convolve_image, _zeros(source, down.places(), along.places()))
+            def convolve_image(image: Value, old: tuple[Raw, ...]) -> tuple[Raw, ...]:
+                window = reader.values(fetched := reader.fetch(image, old))
+                sums: dict[tuple[int, int], Any] = dict.fromkeys(
+                    itertools.product(range(down.results), range(4)), shift
+                )
+                for result, tap, place in _products(tile):
+                    sums[result] = fma(window[place], weights[tap], sums[result])
+                _while_inside(rows, down.results, lambda row, _: store(in_quads, image, row, sums), None)
+                return fetched
+
+            _over_images(plan, number, convolve_image, reader.blank)
+
+        _in_quads_if_possible(plan, (source, dest), convolve_images)
 
     @cuda.jit
     def slide(plan: Plan, source: Ptr, w: Ptr, bias: Ptr, dest: Ptr, operands: tuple[Ptr, ...]) -> None:
@@ -230,7 +246,7 @@ def _convolver(dtype: DType, tile: Tile, is_reversed: bool, add: bool, epilogue:
 def _correlator(dtype: DType, tile: Tile) -> Kernel:
     """The weight gradient. A warp has one channel, and leaves its sums in `parts`: (channels, warps, taps)."""
     down, along = tile
-    taps, results = [*itertools.product(range(down.taps), range(along.taps))], (range(down.results), range(4))
+    taps = [*itertools.product(range(down.taps), range(along.taps))]
 
     @unrolled
     def run(plan: Plan, n: Value, dy: Value, x: Value, parts: Value) -> None:
@@ -239,25 +255,31 @@ def _correlator(dtype: DType, tile: Tile) -> Kernel:
         column, row, number = indexing.digits(rank * _WARP + lane, plan.tiles)
         inputs, outputs = _patches(tile, plan, x, dy, channel, (row, column))
 
-        def add_image(in_quads: bool, image: Value, state: tuple[Quad, Quad, Quad]) -> tuple[Quad, Quad, Quad]:
+        def add_tile(in_quads: bool, upstream: Window, window: Window, sums: Quad) -> Any:
             """A result beyond the image is left out, since its 0 times an infinite x would be NaN."""
-            upstream = outputs.load(image, *results, in_quads, state[1])
-            window = inputs.load(image, down.places(), along.places(), in_quads, state[2])
 
             def add_result(i: int, j: int, totals: Quad) -> Quad:
                 values = {tap: window[place] for result, tap, place in _products(tile) if result == (i, j)}
                 return tuple(fma(values[tap], upstream[i, j], total) for tap, total in zip(taps, totals, strict=True))
 
-            def add_row(i: int, totals: Quad) -> Quad:
+            def add_row(i: int, totals: Quad) -> Any:
                 columns = None if in_quads else outputs.mask(1, 4)
                 return _while_inside(columns, 4, functools.partial(add_result, i), totals)
 
-            sums = _while_inside(outputs.mask(0, down.results), down.results, add_row, state[0])
-            return sums, tuple(upstream.values()), tuple(window.values())
+            return _while_inside(outputs.mask(0, down.results), down.results, add_row, sums)
+
+        def add_images(in_quads: bool) -> Any:
+            of_dy = _Reader(outputs, range(down.results), range(4), in_quads)
+            of_x = _Reader(inputs, down.places(), along.places(), in_quads)
+
+            def add_image(image: Value, state: Any) -> Any:
+                upstream, window = of_dy.fetch(image, state[1]), of_x.fetch(image, state[2])
+                return add_tile(in_quads, of_dy.values(upstream), of_x.values(window), state[0]), upstream, window
+
+            return _over_images(plan, number, add_image, ((x.zero,) * len(taps), of_dy.blank, of_x.blank))[0]
 
         def work() -> None:
-            start = (x.zero,) * len(taps), _zeros(x, *results), _zeros(x, down.places(), along.places())
-            sums = _over_images(plan, number, (dy, x), add_image, start)[0]
+            sums = _in_quads_if_possible(plan, (dy, x), add_images)
             for distance in 16, 8, 4, 2, 1:
                 sums = tuple(total + exchanged(total, distance) for total in sums)
 
@@ -279,7 +301,7 @@ def _correlator(dtype: DType, tile: Tile) -> Kernel:
 def can_run(g: Convolution, first: Array, second: Array) -> bool:
     """Whether these kernels take a depthwise convolution with these two images: x or dx, and y or dy."""
     slide, rank = g.axes[0], len(g.axes)
-    is_common = (rank == 1 and slide.taps <= DEPTHWISE_LONGEST) or (rank == 2 and slide.taps in DEPTHWISE_SQUARES)
+    is_common = (rank == 1 and slide.taps <= DEPTHWISE_LONGEST) or (rank == 2 and slide.taps in DEPTHWISE_ROWS)
     return (
         is_common
         and g.filters == g.channels
@@ -309,8 +331,9 @@ def _cut(g: Convolution, backward: bool, source: Array, result: Array) -> tuple[
     along, left = _side(row, backward, 4, 1 if is_spread else 4)  # a spread window is too short for whole quads
     down, top = Side(1, 1, 1, 1, 0), 0
     if len(g.axes) == 2:
-        down, top = _side(g.axes[0], backward, DEPTHWISE_ROWS * along.spread // along.stride, 1)
-    source_size, (height, width) = sizes = [(1, *image.shape[2:])[-2:] for image in (source, result)]
+        down, top = _side(g.axes[0], backward, DEPTHWISE_ROWS[row.taps] * along.spread // along.stride, 1)
+    sizes: Any = [(1, *image.shape[2:])[-2:] for image in (source, result)]
+    source_size, (height, width) = sizes
     tiles = ceil_div(width, 4), ceil_div(height, down.results)
     run = math.prod(tiles) * g.channels * g.batch // (DEPTHWISE_BLOCKS * DEPTHWISE_THREADS)
     run = even_size(g.batch, clip(run, *DEPTHWISE_IMAGES), 1)

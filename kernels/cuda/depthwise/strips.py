@@ -6,7 +6,6 @@ number of those taps and a stride of 1 or 2 are compiled in. Dilation spaces out
 keeps that pattern. Any other geometry takes one tap at a time.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -23,14 +22,14 @@ from hotloop.kernels.cuda.jit.intrinsics import (
     at_most,
     choose,
     i32,
-    is_aligned,
-    load_aligned,
     loop,
     when,
     where,
 )
 from hotloop.kernels.cuda.tuning import DEPTHWISE_QUADS, DEPTHWISE_RESULTS, DEPTHWISE_TAPS
 from hotloop.kernels.cuda.window import image_steps
+
+from . import loads
 
 NARROW = 1 << 30  # coordinates and offsets below this are computed in 32 bits
 Row = tuple[tuple[Value, ...], ...]  # for each pixel or tap, its lanes: a quad of channels, or one channel
@@ -188,26 +187,25 @@ def each_inside(place: Value, advance: Divisor, size: Value, count: int) -> list
     return [mask & 1 << n != 0 for n in range(count)]
 
 
-def are_aligned(arrays: Sequence[Value]) -> Value:
-    """Whether each array starts where a quad can be read at once."""
-    return functools.reduce(Value.__and__, [is_aligned(array, 16) for array in arrays])
-
-
 def zeros(like: Value, count: int, lanes: int) -> Row:
     return ((like.zero,) * lanes,) * count
 
 
-def load_row(pointer: Value, step: Value, present: Iterable[Value | None], otherwise: Row) -> Row:
-    """Pixels or taps that are `step` apart, and `otherwise` where they are not present. None stands for true.
+def blanks(array: Value, count: int, lanes: int) -> Row:
+    return (loads.blank(array, lanes),) * count
 
-    Each load is all that its branch holds, so that it becomes one predicated instruction.
-    """
+
+def fetch_row(pointer: Value, step: Value, present: Iterable[Value | None], otherwise: Row) -> Row:
+    """Raw pixels or taps that are `step` apart, and `otherwise` where they are not present. None stands for true."""
     found = []
     for condition, default in zip(present, otherwise, strict=True):
-        load = functools.partial(load_aligned if len(default) == 4 else lambda at: (at[0],), pointer)
-        found.append(load() if condition is None else when(condition, load, default))
+        found.append(loads.fetch(pointer, condition, default))
         pointer += step
     return tuple(found)
+
+
+def widened(array: Value, row: Row) -> Row:
+    return tuple(loads.widened(array, raw) for raw in row)
 
 
 def over_channels(
@@ -222,6 +220,6 @@ def over_channels(
         pairs = zip(sums(lane, 1), quads, strict=True)
         return tuple(tuple(where(lane == i, new, old) for i, old in enumerate(quad)) for (new,), quad in pairs)
 
-    at_once = (is_whole != 0) & are_aligned(pointers)
+    at_once = (is_whole != 0) & loads.are_aligned(pointers)
     start = zeros(pointers[0], size, 4)
     return choose(at_once, lambda: sums(0, 4), lambda: loop(count.zero, at_most(count, 4), 1, one_lane, start))

@@ -88,12 +88,13 @@ def _run(tile: Tile, plan: Plan, dy: Value, x: Value, channel: Value, taps: Any,
                 """What is not present stays zero from one strip to the next, which saves clearing it each time."""
                 totals, window, strip = state
                 at = dy + dot((channel + lane, start, h, d, image), plan.dy)
-                strip = strips.load_row(at, g.pitch.value * plan.dy[1], present, strip)
+                strip = strips.fetch_row(at, g.pitch.value * plan.dy[1], present, strip)
                 at = x + dot((channel + lane, place, origins[1] + h * height.move, plane, image), plan.x)
-                window = strips.load_row(at, g.gap.value * plan.x[1], within, window)
-                return _multiply(tile, totals, window, strip, present), window, strip
+                window = strips.fetch_row(at, g.gap.value * plan.x[1], within, window)
+                totals = _multiply(tile, totals, strips.widened(x, window), strips.widened(dy, strip), present)
+                return totals, window, strip
 
-            state = totals, strips.zeros(x, tile.window, lanes), strips.zeros(x, tile.results, lanes)
+            state = totals, strips.blanks(x, tile.window, lanes), strips.blanks(dy, tile.results, lanes)
             exists = (start < row.results) & below(plane, depth.size)
             return loop(at_least(low, top), where(exists, high, 0), 1, add_strip, state)[0]
 
