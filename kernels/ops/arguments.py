@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices, dtypes, streams
+from hotloop.kernels.core import checks, cuda_tensors, devices, dtypes, streams
 from hotloop.kernels.core.packing import Packed, PackedView
 from hotloop.kernels.core.plan import Planner, tuple_maker
 from hotloop.kernels.core.views import Scalar, View
@@ -25,6 +25,7 @@ _MOST_ENTRIES = 4096  # of a list or a tuple among the arguments; a longer one i
 _NUMBERS, _SEQUENCES = (int, float, np.number), (tuple, list)
 PLAIN = frozenset([bool, float, int, str, type(None)])
 _gpu_arrays: dict[type, Any] = {}  # once a GPU's array has been seen: CuPy's class of arrays, with its `runtime`
+_tensor_classes: set[type] = set()  # PyTorch's classes of tensors that have been seen on a GPU
 
 
 class Unique:
@@ -164,6 +165,8 @@ class Parameters:
                 key += value.shape, strides, value.dtype, memory.device_id, True
                 slots.append(value)
                 return None
+        if kind in _tensor_classes:
+            return self._foreign(name, value, key, slots, planner)
         if name in self._run_time and isinstance(value, _NUMBERS):
             key.append(kind)
             slots.append(value)
@@ -209,11 +212,13 @@ class Parameters:
         array, writeable = taken
         if type(array) is np.ndarray:
             return self.describe(name, array, key, slots, planner)
-        _gpu_arrays[type(array)] = devices.cupy().cuda.runtime
         key += array.shape, array.strides, array.dtype, array.data.device_id, writeable  # type: ignore[attr-defined]
         slots.append(array)
         if planner is None:
             return None
+        _gpu_arrays[type(array)] = devices.cupy().cuda.runtime
+        if cuda_tensors.is_tensor(value):
+            _tensor_classes.add(type(value))
         view = planner.like(planner.given(), array)
         view.slot.writeable = writeable
         return view
