@@ -7,11 +7,13 @@ import gc
 import cupy
 import numpy as np
 import pytest
+import torch
 from cuda.bindings import driver
 from support import ROOT, assert_close, run_python
 
 from hotloop import kernels, optim, training
 from hotloop import layers as L
+from hotloop.interop import torch as ht
 from hotloop.kernels.core.plan import plans
 from hotloop.kernels.cuda.runtime import graph
 
@@ -204,6 +206,16 @@ def test_a_refused_call_leaves_no_allocation_in_a_capture(emulated):
             kernels.matmul(a, a.T, out=a[:, :4])
         stream.end_capture()
     assert not graphs.unfreed
+
+
+def test_a_seed_that_pytorch_has_drawn_is_not_captured(emulated, monkeypatch):
+    q, stream = torch.ones(1, 1, 2, 4), cupy.cuda.Stream()
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: stream.ptr, raising=False)
+    stream.begin_capture()
+    with pytest.raises(RuntimeError, match=r"cannot be captured in a CUDA graph.*dropout's seed"):
+        ht.scaled_dot_product_attention(q, q, q, dropout_p=0.5)
 
 
 def test_the_graphs_of_dropped_plans_are_destroyed(calls, emulated):
