@@ -2,7 +2,8 @@
 
 Every call into CUDA is replaced by one that does nothing, and no kernel is compiled. So the times leave out the driver,
 whose launches are counted. The arrays are CuPy's own, at made-up addresses, and PyTorch's own, whose memory is the
-host's but is said to be a GPU's. A time is the thread's CPU time, in the best of many rounds.
+host's but is said to be a GPU's. A time is the thread's CPU time, in the best of many rounds of
+one call on the same arrays.
 """
 
 import collections
@@ -102,10 +103,17 @@ def larger_calls() -> dict[str, Call]:
     }
 
 
+def settle(call: Call) -> None:
+    """Make a call's plan and its graph, and leave the graph with this call's addresses, since calls share plans."""
+    for _ in range(3):
+        call()
+
+
 def microseconds(calls: Sequence[Call], rounds: int, count: int = 10) -> dict[Call, float]:
     """The best time of each call. They take turns, so that a busy spell of the machine costs all the same rounds."""
     best = dict.fromkeys(calls, math.inf)
     for call in [*calls] * rounds:
+        settle(call)
         start = time.thread_time()
         for _ in range(count):
             call()
@@ -114,15 +122,13 @@ def microseconds(calls: Sequence[Call], rounds: int, count: int = 10) -> dict[Ca
 
 
 def launches(call: Call) -> str:
-    """What a call gives the driver, once its plan and its graph have been made."""
-    for _ in range(3):
-        call()
+    settle(call)
     _launches.clear()
     call()
     return ", ".join(f"{count} {name}{'s' * (count > 1)}" for name, count in _launches.items())
 
 
-def main(rounds: int = 400) -> None:
+def main(rounds: int = 300) -> None:
     remove_the_driver()
     disguise_tensors()
     with_arrays, with_tensors, others = operations(cuda_tensors.as_array), operations(lambda x: x), larger_calls()
