@@ -189,6 +189,7 @@ def scaled_dot_product_attention(
     end. `is_causal` may be combined with a mask. Dropout takes one number from PyTorch's generator as its seed.
     """
     attn_mask = _with_values(attn_mask, query)
+    query, key, value, attn_mask = autocast.converted_on_gpu((query, key, value, attn_mask), is_product=True)
     if is_autocasting():
         query, key, value, attn_mask = autocast.converted(
             (query, key, value, attn_mask), torch.get_autocast_dtype("cpu")

@@ -1,4 +1,4 @@
-"""CPU autocast, where PyTorch does not cast for us: in our own functions, and in its recurrent layers."""
+"""Autocast, where PyTorch does not cast for us: in our own functions, and in its recurrent layers on the CPU."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import payoff
-from .precision import HALVES, is_autocasting, why_pytorch_multiplies
+from .precision import HALVES, is_any_autocast_enabled, is_autocasting, why_pytorch_multiplies
 from .registration import needs_gradient
 from .scope import SLOWER
 
@@ -16,45 +16,63 @@ F = TypeVar("F", bound=Callable[..., Any])
 _ELIGIBLE = HALVES | {torch.float32}
 
 
-def converted(value: Any, dtype: torch.dtype) -> Any:
-    """A tensor or a sequence of them in this dtype. As under autocast, float64 and all else stays as it is."""
+def _mapped(cast_tensor: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """A tensor or a sequence of them, cast. All else stays as it is."""
     if isinstance(value, Tensor):
-        return value.to(dtype) if value.is_cpu and value.dtype in _ELIGIBLE else value
-    return [converted(part, dtype) for part in value] if _holds_tensors(value) else value
+        return cast_tensor(value)
+    return [_mapped(cast_tensor, part) for part in value] if _holds_tensors(value) else value
 
 
 def _holds_tensors(value: Any) -> bool:
     return isinstance(value, tuple | list) and any(isinstance(part, Tensor) for part in value)
 
 
-def _call_in(dtype: torch.dtype, function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Any:
-    return function(*converted(args, dtype), **{name: converted(value, dtype) for name, value in options.items()})
+def converted(value: Any, dtype: torch.dtype) -> Any:
+    """A tensor on the CPU, or a sequence of them, in this dtype. As under autocast, float64 stays as it is."""
+    return _mapped(lambda tensor: tensor.to(dtype) if tensor.is_cpu and tensor.dtype in _ELIGIBLE else tensor, value)
+
+
+def converted_on_gpu(value: Any, is_product: bool = False) -> Any:
+    """A tensor on a GPU, or a sequence of them, as CUDA's autocast has it. Only products take 16 bits there."""
+    if not (is_any_autocast_enabled() and torch.is_autocast_enabled("cuda")):
+        return value
+    dtype = torch.get_autocast_dtype("cuda") if is_product else torch.float32
+    return _mapped(lambda tensor: tensor.to(dtype) if tensor.is_cuda and tensor.dtype in _ELIGIBLE else tensor, value)
+
+
+def _casting(function: F, dtype_on_cpu: Callable[[Sequence[Any]], torch.dtype | None], is_product: bool = False) -> F:
+    """A function whose tensors are cast under autocast. `dtype_on_cpu(arguments)` may be None, for no cast."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        if not is_any_autocast_enabled():
+            return function(*args, **options)
+        values = [converted_on_gpu(value, is_product) for value in (*args, *options.values())]
+        if is_autocasting() and (dtype := dtype_on_cpu(values)) is not None:
+            values = [converted(value, dtype) for value in values]
+        return function(*values[: len(args)], **dict(zip(options, values[len(args) :], strict=True)))
+
+    return cast(F, call)
+
+
+def _promoted(values: Sequence[Any]) -> torch.dtype | None:
+    dtypes = {value.dtype for value in values if isinstance(value, Tensor) and value.dtype in _ELIGIBLE}
+    return torch.float32 if len(dtypes) > 1 else None
 
 
 def in_low_precision(function: F) -> F:
     """Decorates a product, whose tensors autocast is to convert to its dtype, as it does those of PyTorch's own."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **options: Any) -> Any:
-        if not is_autocasting():
-            return function(*args, **options)
-        return _call_in(torch.get_autocast_dtype("cpu"), function, args, options)
-
-    return cast(F, call)
+    return _casting(function, lambda _: torch.get_autocast_dtype("cpu"), is_product=True)
 
 
 def promoting(function: F) -> F:
     """Decorates a function that under autocast takes a mix of float32 and 16 bits, and then works in float32."""
+    return _casting(function, _promoted)
 
-    @functools.wraps(function)
-    def call(*args: Any, **options: Any) -> Any:
-        if is_autocasting():
-            tensors = [value for value in (*args, *options.values()) if isinstance(value, Tensor)]
-            if len({tensor.dtype for tensor in tensors if tensor.dtype in _ELIGIBLE}) > 1:
-                return _call_in(torch.float32, function, args, options)
-        return function(*args, **options)
 
-    return cast(F, call)
+def in_float32_on_gpu(function: F) -> F:
+    """Decorates a function that under autocast works in float32 on a GPU, and needs no cast on the CPU."""
+    return _casting(function, lambda _: None)
 
 
 def _lstm_runs_on_onednn(dtype: torch.dtype) -> bool:

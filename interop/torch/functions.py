@@ -17,7 +17,7 @@ from .. import formulas
 from ..buffers import REQUIRED
 from . import autocast, convolution, operators
 from .naming import named
-from .precision import check_real, widened
+from .precision import HALVES, check_real, widened
 from .registration import Operator, needs_gradient
 
 Operands: TypeAlias = Sequence[Tensor | float]
@@ -37,6 +37,11 @@ def check_tensors(**given: Tensor | None) -> None:
             raise TypeError(f"{name} must be {dtype} like the other tensors, got {tensor.dtype}")
 
 
+def _device_of_numbers(x: Tensor) -> Any:
+    """Beside 16 bits a number is read on the host, which would wait for a GPU that held it."""
+    return "cpu" if x.is_cuda and x.dtype in HALVES else x.device
+
+
 def _product(
     plain: Operator, fused: Operator, args: Sequence[Any], activation: EpilogueLike, operands: Operands
 ) -> Tensor:
@@ -51,7 +56,7 @@ def _product(
         if operand is None:
             raise TypeError("operands must hold tensors and numbers, got None")
         if isinstance(operand, numbers.Real):
-            operand = x.new_full((), operand, dtype=widened(x.dtype))
+            operand = x.new_full((), operand, dtype=widened(x.dtype), device=_device_of_numbers(x))
         else:
             check_tensors(x=x, **{f"operands[{index}]": operand})
         tensors.append(operand)
@@ -119,6 +124,7 @@ def _check_norm(x: Tensor, **vectors: Tensor | None) -> None:
         raise ValueError(f"x must be (N, C, ...) with up to 5 axes, got shape {tuple(x.shape)}")
 
 
+@autocast.in_float32_on_gpu
 def group_norm(
     x: Tensor, groups: int, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5,
     activation: ActivationLike = None,
@@ -130,6 +136,7 @@ def group_norm(
     )
 
 
+@autocast.in_float32_on_gpu
 def batch_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, mean: Tensor | None = None,
     var: Tensor | None = None, eps: float = 1e-5, activation: ActivationLike = None,
@@ -151,6 +158,7 @@ def _pooled(
     return operators.pool(x, *window, *flags)
 
 
+@autocast.in_float32_on_gpu
 def max_pool(
     x: Tensor, kernel_size: PerAxis, *, stride: PerAxis | None = None, padding: PerAxis = 0, dilation: PerAxis = 1,
     ceil_mode: bool = False,
@@ -159,6 +167,7 @@ def max_pool(
     return _pooled(x, kernel_size, stride, padding, dilation, bool(ceil_mode), None)
 
 
+@autocast.in_float32_on_gpu
 def avg_pool(
     x: Tensor, kernel_size: PerAxis, *, stride: PerAxis | None = None, padding: PerAxis = 0, ceil_mode: bool = False,
     count_include_pad: bool = True,

@@ -12,7 +12,7 @@ DTYPES: dict[torch.dtype, DType] = {
 }  # fmt: skip
 HALVES = frozenset([torch.bfloat16, torch.float16])
 
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 capabilities = torch.cpu.get_capabilities()
 _AMX = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}
 # With one of these, oneDNN has a GEMM for the dtype, which is at least as fast as its float32 one.
@@ -25,7 +25,7 @@ HAS_INSTRUCTIONS = "this CPU has instructions for its dtype, which PyTorch uses 
 
 def is_autocasting() -> bool:
     """Whether autocast is on for the CPU."""
-    return _is_any_autocast_enabled() and torch.is_autocast_enabled("cpu")  # the first is the quicker question
+    return is_any_autocast_enabled() and torch.is_autocast_enabled("cpu")  # the first is the quicker question
 
 
 def from_torch(dtype: torch.dtype) -> DType:
@@ -37,11 +37,9 @@ def to_torch(dtype: DType) -> torch.dtype:
 
 
 def check_real(name: str, tensor: torch.Tensor) -> torch.dtype:
-    """The dtype of an operation's first operand, if the kernels for its device take that."""
+    """The dtype of an operation's first operand, which must be real. On a GPU, most kernels then refuse 16 bits."""
     if (dtype := tensor.dtype) not in DTYPES:
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {dtype}")
-    if dtype in HALVES and tensor.is_cuda:
-        raise TypeError(f"{name} must be float32 or float64 on a GPU, got {dtype}")
     return dtype
 
 

@@ -25,6 +25,8 @@ from .precision import HALVES, from_torch, to_torch
 _LIBRARY = torch.library.Library("hotloop", "DEF")
 _PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
 _BATCHING: Any = torch._C._parse_dispatch_key("VmapMode")  # of `is_grads_batched` and `vectorize`
+# A CUDA graph cannot hold our operators, whose workspace is CuPy's and whose seeds and masks are read on the host.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 REALS = torch.float32, torch.float64
 
 
@@ -129,9 +131,9 @@ class Operator:
         self._differentiable, self._results = len(record.results), len(record.all_results)
         self._saved = {name: record.all_results.index(name) for name in [*saved, *record.saved_results]}
         self._given = self._differentiable + len(self._saved)  # tensors that only the backward operator takes
-        _LIBRARY.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * self._results)})")
+        _LIBRARY.define(f"{name}({parameters}) -> ({', '.join(['Tensor'] * self._results)})", tags=_TAGS)
         given = "".join(f"Tensor? result{i}, " for i in range(self._given))
-        _LIBRARY.define(f"{name}_backward(bool[] needs, {given}{parameters}) -> Tensor[]")
+        _LIBRARY.define(f"{name}_backward(bool[] needs, {given}{parameters}) -> Tensor[]", tags=_TAGS)
         self.op, self.backward_op = (getattr(torch.ops.hotloop, name + end).default for end in ("", "_backward"))
         repeatably = functools.partial(self._write, repeatable=True)
         _LIBRARY.impl(self.op, lambda *args: self._run(repeatably, args), "CompositeExplicitAutograd")

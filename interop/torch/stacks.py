@@ -32,6 +32,7 @@ def _layers(
 ) -> tuple[Tensor, list[Tensor]]:
     """From x (T, N, F), and the first states (1 + states, layers * directions, N, H), to y and the last ones."""
     directions, outputs, last = 1 + module.bidirectional, [], []
+    x, first = autocast.converted_on_gpu((x, first))
     if is_autocasting():
         x, first = autocast.converted((x, first), module.weight_ih_l0.dtype)
     for i, suffix in enumerate(suffixes(module)):
@@ -61,7 +62,7 @@ def _initial_states(module: Any, given: Sequence[Tensor] | None, count: int, bat
 
 def padded(data: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A packed sequence's data as (T, N, F), with its mask (T, N), and the places of its rows among those T * N."""
-    mask = torch.arange(int(sizes[0])) < sizes[:, None]
+    mask = torch.arange(int(sizes[0]), device=sizes.device) < sizes[:, None]
     rows = mask.flatten().nonzero()[:, 0].to(data.device)
     return (
         data.new_zeros((mask.numel(), *data.shape[1:])).index_copy_(0, rows, data).unflatten(0, mask.shape),

@@ -456,8 +456,3 @@ def test_our_recurrent_modules_take_16_bits_and_autocast():
 def test_the_fake_kernels_have_the_dtypes_of_statistics(name, shapes, options):
     arguments = *[normal(*shape) for shape in shapes], *options
     torch.library.opcheck(getattr(torch.ops.hotloop, name).default, arguments, test_utils="test_faketensor")
-
-
-def test_16_bits_on_a_gpu_are_refused_by_name():
-    with torch._subclasses.FakeTensorMode(), pytest.raises(TypeError, match="x must be float32 or float64 on a GPU"):
-        ht.linear(*[torch.empty(2, 2, dtype=BF16, device="cuda")] * 2)
