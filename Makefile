@@ -1,9 +1,11 @@
 # Each target installs what it needs into .venv.
 PYTHON ?= python3
+# The newest that Numba supports.
+NEWEST_PYTHON ?= python3.15
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-arm test-arm-quick test-cuda test-install bench lint types format
+.PHONY: demo test test-arm test-arm-quick test-cuda test-install test-newest test-newest-torch bench lint types format
 
 demo: $(VENV)/.demo
 	$(BIN)/hotloop demo $(ARGS)
@@ -28,9 +30,28 @@ test-cuda: $(VENV)/.test-cuda
 	$(BIN)/python tests/helpers/borrowed_environment.py build/without-hotloop
 	build/without-hotloop/bin/python tests/gpu/run.py --emulated
 
-# A wheel with the oldest dependencies, the newest JAX, a git URL, and the README's steps in a clone, each in a new environment.
+# A wheel with the oldest dependencies, a git URL, and the README's steps in a clone, each in a new environment.
 test-install: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 2 tests/package/installs.py
+
+# The next two make their environments anew in each run, to get the latest releases.
+# This one tries what depends most on them: reading bytecode, CPython's objects, pickles, and JAX's handlers and rules.
+# It has its own cache, so that this Python compiles the kernels.
+NEWEST_JAX_TESTS := header or reaches_the_caller or from_within or leaks or exports or (huber and (vmap or forward_mode))
+test-newest:
+	$(NEWEST_PYTHON) -m venv --clear build/newest
+	build/newest/bin/pip install --quiet --no-compile --editable '.[bfloat16,jax]' pytest
+	HOTLOOP_CACHE_DIR=$(CURDIR)/build/newest/kernel-cache build/newest/bin/pytest \
+		tests/runtime/test_custom_kernels.py tests/package/test_stored_files.py \
+		tests/interop/test_jax.py tests/interop/test_jax_accelerate.py tests/interop/test_jax_handler.py \
+		-k '(test_custom_kernels and not test_tensors) or pickle or $(NEWEST_JAX_TESTS)'
+
+# The bridge and the back end use private parts of PyTorch, which any release may change.
+test-newest-torch:
+	$(PYTHON) -m venv --clear build/newest-torch
+	build/newest-torch/bin/pip install --quiet --no-compile --editable '.[bfloat16,torch]' \
+		expecttest keras pytest transformers
+	OMP_WAIT_POLICY=passive build/newest-torch/bin/pytest tests/interop/test_torch_*.py --most-cases=2 $(ARGS)
 
 bench: $(VENV)/.bench
 	$(BIN)/pytest bench $(ARGS)

@@ -11,6 +11,8 @@ from torch.utils._pytree import tree_leaves
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import accelerate, payoff, report, restore
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+
 
 @pytest.fixture
 def at_any_size(monkeypatch):

@@ -81,12 +81,17 @@ def test_group_norm(shape, affine):
 
 
 def test_a_residual_in_place_round_group_norm_of_a_transposed_sequence():
-    leaf, gradients = normal(2, 5, 12), []
-    for module in twins(nn.GroupNorm(3, 12)):
+    def gradient(module):
         x = (2 * leaf).transpose(1, 2)
         x += module(x)
-        gradients.append(torch.autograd.grad(x.sin().sum(), leaf))
-    torch.testing.assert_close(*gradients)
+        return torch.autograd.grad(x.sin().sum(), leaf)
+
+    leaf = normal(2, 5, 12)
+    try:
+        gradient(nn.GroupNorm(3, 12))
+    except RuntimeError:
+        pytest.skip("this PyTorch saves no copy of the input, and so refuses that by itself")
+    torch.testing.assert_close(*map(gradient, twins(nn.GroupNorm(3, 12))))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from compiled_graphs import assert_agrees, assert_same, kept_bytes, lowered, res
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
+from torch_twins import needs_torchscript
 
 from hotloop.interop import torch as ht
 from hotloop.interop.torch.backend import calling, model_guards
@@ -183,6 +184,7 @@ def test_a_frozen_model_skips_its_guards_only_until_it_changes(change, lowered, 
     assert not torch.equal(model(tokens), before[1])
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @torch.no_grad()
 def test_a_frozen_model_may_have_scripted_parts_and_attributes_that_hide_its_methods(lowered):

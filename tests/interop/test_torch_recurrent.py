@@ -14,7 +14,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from torch_twins import assert_same_loss_curves, at_any_size, strides  # noqa: F401
+from torch_twins import assert_same_loss_curves, at_any_size, needs_torchscript, strides  # noqa: F401
 
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import sequences
@@ -257,7 +257,8 @@ def with_a_gradient_that_has_no_memory(module, x):
 @pytest.mark.parametrize(
     "tool",
     [
-        *(transformed, exported, compiled, scripted, quantised, counted, reloaded),
+        *(transformed, exported, compiled, quantised, counted, reloaded),
+        pytest.param(scripted, marks=needs_torchscript),
         *(with_normalised_weights, with_a_gradient_that_has_no_memory),
     ],
 )

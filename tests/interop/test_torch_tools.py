@@ -12,7 +12,7 @@ from torch import nn
 from torch.ao import quantization
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
-from torch_twins import at_any_size, is_ours, network, normal, run, twins  # noqa: F401
+from torch_twins import at_any_size, is_ours, needs_torchscript, network, normal, run, twins  # noqa: F401
 
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import registration
@@ -188,7 +188,9 @@ CAPTURES = {
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-@pytest.mark.parametrize("name", CAPTURES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=needs_torchscript) if name in ("script", "trace") else name for name in CAPTURES]
+)
 def test_a_captured_graph_holds_only_pytorchs_operators(name):
     def results(model, x):
         with torch.no_grad():

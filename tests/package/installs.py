@@ -70,26 +70,6 @@ def test_a_wheel_with_the_oldest_dependencies(run, tmp_path):
         run("python", "-c", code_of(f"docs/{page}.md"))
 
 
-def later_python():
-    """An installed Python 3.12 or 3.13, which may be one of pyenv's."""
-    for version in "3.12", "3.13":
-        if program := shutil.which(f"python{version}"):
-            command, env = [program, "-c", "import sys; print(sys.executable)"], os.environ | {"PYENV_VERSION": version}
-            if path := subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip():
-                return path
-    pytest.skip("the newest JAX needs Python 3.12 or later")
-
-
-def test_the_newest_jax(tmp_path):
-    """Its foreign function interface has a later version, and `accelerate` plugs into its lowering rules."""
-    subprocess.run([later_python(), "-m", "venv", tmp_path / "env"], check=True)
-    python, clone = tmp_path / "env/bin/python", copy_of_the_clone(tmp_path / "clone")
-    run_in(clone, python, "-m", "pip", "install", "--no-compile", ".[jax]", "pytest")
-    files = [f"tests/interop/test_jax{end}.py" for end in ("", "_accelerate", "_handler")]
-    chosen = "header or reaches_the_caller or from_within or leaks or exports or (huber and (vmap or forward_mode))"
-    run_in(clone, python, "-m", "pytest", "-k", chosen, *files)
-
-
 def test_the_readmes_example_runs_in_the_clone_that_was_installed(tmp_path):
     python, clone = borrowed_environment.create(tmp_path / "env"), copy_of_the_clone(tmp_path / "clone")
     run_in(clone, python, "-m", "pip", "install", "--no-deps", ".")
