@@ -118,10 +118,11 @@ class PackedView(NamedTuple):
 def unwrap(name: str, w: Any, like: Array, output_axis: int | None = None) -> tuple[Array, Scalar | None]:
     """The checked weights, and the snapshot that they come from, if any.
 
-    An operation that can take narrow weights beside a float32 `like` says which axis has their output channels.
+    An operation that takes narrow weights beside a float32 `like` on the CPU names the axis of their output channels.
     """
     weights, snapshot = w if isinstance(w, PackedView) else (w, None)
-    if snapshot is None or output_axis is None or like.dtype != dtypes.FLOAT32 or weights.dtype not in dtypes.NARROW:
+    takes_narrow = output_axis is not None and like.dtype == dtypes.FLOAT32 and not devices.on_gpu(like)
+    if snapshot is None or not takes_narrow or weights.dtype not in dtypes.NARROW:
         return checks.real(name, weights, like), snapshot
     checks.beside(name, weights, like)
     if weights.dtype == dtypes.INT8 and snapshot.kind is Packed:
