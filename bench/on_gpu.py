@@ -212,7 +212,7 @@ _PROXIMAL = {f"proximal {n:,} of 10^6 rows x {width}": (10**6, width, n) for n, 
 CASES = {
     **_cases(matmul, {f"matmul {n}": (n, n, n) for n in (1024, 4096)}, float32=0.7, tf32=0.7, bfloat16=0.7),
     **_cases(conv, _DENSE, float32=0.7, tf32=0.7, bfloat16=0.7, defaults=None),
-    **_cases(conv, _DEPTHWISE, float32=1, defaults=1),
+    **_cases(conv, _DEPTHWISE, float32=1, bfloat16=1, defaults=1),
     **_cases(recurrent, _SMALL_RECURRENT, float32=1, defaults=1),
     **_cases(recurrent, {"lstm 64 x 50 x 1024": ("lstm", 64, 50, 1024)}, float32=None, tf32=None, defaults=None),
     **_cases(attention, _ATTENTION, float32=None, bfloat16=0.7),
@@ -252,6 +252,7 @@ def seconds(run: Callable[[], Any]) -> float:
         torch.cuda.synchronize()
         return (time.perf_counter() - start) / count
 
+    run()  # which plans, or chooses cuDNN's algorithm
     count = 1 + int(0.05 / each(3))
     return min(each(count) for _ in range(5))
 
@@ -260,7 +261,6 @@ def race(case: Case) -> tuple[float, float]:
     """The seconds that hotloop takes, and those that PyTorch does."""
     torch.backends.cudnn.benchmark = True
     ours, peer = case.pair()
-    ours(), peer()  # which plan, and choose cuDNN's algorithm
     return seconds(ours), seconds(peer)
 
 

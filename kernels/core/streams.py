@@ -61,14 +61,15 @@ def _ordered(device: int, chosen: int, handles: set[int]) -> Iterator[None]:
         current = cuda.get_current_stream()
         streams = [current if h == current.ptr else _external(h) for h in (chosen, *handles - {chosen})]
         inner, *others = [*filter(is_captured, streams)] or streams
-        with inner:
+        for stream in others:
+            inner.wait_event(stream.record())
+        inner.use()  # a `with` would end on the stream of the `with` around it, and so undo the user's own `use`
+        try:
+            yield
+        finally:
+            current.use()
             for stream in others:
-                inner.wait_event(stream.record())
-            try:
-                yield
-            finally:
-                for stream in others:
-                    stream.wait_event(inner.record())
+                stream.wait_event(inner.record())
 
 
 def _device_of(value: Any) -> int:

@@ -20,7 +20,7 @@ from pathlib import Path
 from commands import Runner
 
 ROOT = Path(__file__).resolve().parents[2]
-SHARES = {"kernel": 60, "short": 100, "tests": 240, "sanitizer": 60, "benchmarks": 110}  # by default, in seconds
+SHARES = {"kernel": 60, "short": 150, "tests": 210, "sanitizer": 60, "benchmarks": 90}  # by default, in seconds
 FIRST = "tests/gpu/test_first_kernel.py"
 CPU_ONLY = re.compile("test_(narrow_(?!conv|matmul)|vmath|winograd)")  # how the names of those files start
 SANITIZED = "tests/gpu/test_paths.py", "tests/gpu/test_bench.py::test_a_case", "tests/kernels/test_softmax.py"

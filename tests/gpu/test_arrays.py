@@ -176,13 +176,35 @@ def test_an_optimisers_step_is_not_captured():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs PyTorch on a GPU")
 def test_pytorchs_tensors_on_a_side_stream():
     with torch.cuda.stream(torch.cuda.Stream()):
-        x = torch.zeros(1 << 20, device="cuda")
-        torch.cuda._sleep(10**8)  # a launch on any other stream would overtake the next line
-        x += 2
-        y = kernels.activate(kernels.activate(x, lambda v: v * v), lambda v: v + 1)
-        kernels.activate(x, lambda v: v * v, out=x)
-        assert x.eq(4).all()
-        assert (y.get() == 5).all()
+        for _ in range(2):  # compiling, in the first round, takes longer than the sleep
+            x = torch.zeros(1 << 20, device="cuda")
+            torch.cuda._sleep(10**8)  # a launch on any other stream would overtake the next line
+            x += 2
+            y = kernels.activate(kernels.activate(x, lambda v: v * v), lambda v: v + 1)
+            kernels.activate(x, lambda v: v * v, out=x)
+            assert x.eq(4).all()
+            assert (y.get() == 5).all()
+
+
+def test_a_stream_that_was_made_current_by_use_stays_so():
+    before, own, other = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream()
+    x = foreign(cupy.asarray(VALUES))
+    x.__cuda_array_interface__["stream"] = other.ptr
+    own.use()
+    try:
+        kernels.activate(x, "relu")
+        assert cupy.cuda.get_current_stream().ptr == own.ptr
+    finally:
+        before.use()
+
+
+def test_narrow_weights_under_float32_activations_are_refused_by_name():
+    x, w = cupy.asarray(np.ones((1, 2, 4), np.float32)), kernels.pack(cupy.asarray(np.ones((4, 4), np.float16)))
+    with pytest.raises(TypeError, match=r"b must be float32 .* got float16"):
+        kernels.matmul(x, w)
+    w = kernels.pack(cupy.asarray(np.ones((16, 4), np.float16)))
+    with pytest.raises(TypeError, match=r"w_ih must be float32 .* got float16"):
+        kernels.lstm(x, w, w)
 
 
 def test_several_threads_launch_at_once():

@@ -55,6 +55,7 @@ def warmed_up(calls, call):
     calls.clear()
 
 
+@pytest.mark.usefixtures("emulated")  # CuPy's pool may cut a result out of the free workspace, which then moves
 @pytest.mark.parametrize("place", [np.asarray, lambda array: cupy.asarray(array)], ids=["host data", "GPU data"])
 def test_outputs_are_one_launch_for_any_batch_and_weights(place, calls):
     twin, outputs = on_gpu(net := dense()), []
@@ -144,6 +145,7 @@ def several_launches(x):
     return kernels.matmul_backward(x, x, x)
 
 
+@pytest.mark.usefixtures("emulated")
 def test_a_plan_whose_addresses_keep_changing_makes_no_graph(calls):
     kept = [(x := cupy.asarray(np.ones((4, 4))), several_launches(x)) for _ in range(6)]
     assert calls.keys() == {"kernels"}

@@ -43,9 +43,12 @@ def _call(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
 
 
 def assembly(text: str, constraints: str, result: ir.Type, *args: "Value") -> "Value":
-    """Inline PTX, which stays in order with other such code."""
+    """Inline PTX, which stays in order with other such code. What a warp runs together moves into no branch."""
     kind = ir.FunctionType(result, [arg.type for arg in args])
-    return Value(_b().asm(kind, text, constraints, [arg.ir for arg in args], side_effect=True))
+    call = _b().asm(kind, text, constraints, [arg.ir for arg in args], side_effect=True)
+    if ".sync" in text:
+        call.attributes.add("convergent")
+    return Value(call)
 
 
 def _arithmetic(on_ints: str, on_reals: str | None, swapped: bool = False) -> Callable[[Any, Any], Any]:

@@ -33,6 +33,7 @@ class _Gpu(threading.local):
 
     def __init__(self):
         self.order, self.device, self.stream = ORDERS[-1], 0, 0
+        self.entered_streams = [0]
         self.events = None  # if it is a list, it gets each launch's kernel and stream, and each "download"
         self.allocations = None  # if it is a list, it gets a weak reference to each piece of memory
         self.pool = None  # if it is a dict, memory that has been freed is kept there and handed out again
@@ -169,10 +170,23 @@ class Device(_Current):
         self.id = number
 
 
-class Stream(_Current):
+class Stream:
+    """As in CuPy, a `with` ends on the stream of the `with` around it, whatever `use` has made current since."""
+
     def __init__(self, non_blocking=False, ptr=None):
         self.ptr = id(self) if ptr is None else ptr
-        super().__init__("stream", self.ptr)
+
+    def use(self):
+        gpu.stream = self.ptr
+        return self
+
+    def __enter__(self):
+        gpu.entered_streams.append(self.ptr)
+        return self.use()
+
+    def __exit__(self, *_):
+        gpu.entered_streams.pop()
+        gpu.stream = gpu.entered_streams[-1]
 
     @classmethod
     def from_external(cls, given):
