@@ -5,13 +5,19 @@ NEWEST_PYTHON ?= python3.15
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-arm test-arm-quick test-cuda test-install test-newest test-newest-torch bench lint types format
+.PHONY: demo test test-arm test-arm-quick test-cuda test-install test-newest test-newest-torch test-rest bench lint types format
 
 demo: $(VENV)/.demo
 	$(BIN)/hotloop demo $(ARGS)
 
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# A sample of each test's cases, without the slow tests. `test-rest` runs all that this leaves out.
 test: $(VENV)/.test
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) --part quick $(ARGS)
+
+test-rest: $(VENV)/.test
+	$(PYTEST) --part rest $(ARGS)
 
 # The kernels on real Arm code, under qemu: on a Neoverse N1, and bfloat16's dot products on a V1. It needs Debian's apt.
 ARM_PYTEST := HOTLOOP_HOST_PYTHON=$(BIN)/python tests/arm/python -m pytest -p host_compiler

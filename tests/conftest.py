@@ -10,12 +10,14 @@ import pytest
 # The tests, and the processes that they start, leave the user's own cache alone.
 os.environ.setdefault("HOTLOOP_CACHE_DIR", str(Path(__file__).parent.parent / "build" / "kernel-cache"))
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime would report its use to its makers
+QUICK_CASES = 24  # of each test function, in the quick part
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", choices=["emulated", "real"], help="run tests/gpu, and the kernels' tests on that GPU")
     parser.addoption("--every-case", action="store_true", help="run all of tests/kernels at the other vector widths")
     parser.addoption("--most-cases", type=int, help="run a seeded sample of so many cases of each test function")
+    parser.addoption("--part", choices=["quick", "rest"], help="a sample of the tests that are not slow, or all others")
 
 
 def pytest_configure(config):
@@ -28,16 +30,23 @@ def pytest_ignore_collect(collection_path, config):
     return True if collection_path.name == "gpu" and not config.getoption("gpu") else None
 
 
+def _sampled(items, most):
+    """A seeded sample of up to so many cases of each test function."""
+    cases = {}
+    for item in items:
+        name = item.nodeid if item.get_closest_marker("every_case") else item.nodeid.partition("[")[0]
+        cases.setdefault(name, []).append(item)
+    return {item for name, group in cases.items() for item in Random(name).sample(group, min(most, len(group)))}
+
+
 @pytest.hookimpl(trylast=True)  # after -k has chosen
 def pytest_collection_modifyitems(config, items):
-    if most := config.getoption("most_cases"):
-        cases = {}
-        for item in items:
-            name = item.nodeid if item.get_closest_marker("every_case") else item.nodeid.partition("[")[0]
-            cases.setdefault(name, []).append(item)
-        kept = {item for name, group in cases.items() for item in Random(name).sample(group, min(most, len(group)))}
-        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
-        items[:] = [item for item in items if item in kept]
+    kept = _sampled(items, most) if (most := config.getoption("most_cases")) else set(items)
+    if part := config.getoption("part"):
+        quick = _sampled([item for item in items if not item.get_closest_marker("slow")], QUICK_CASES)
+        kept = kept & quick if part == "quick" else kept - quick
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

@@ -18,7 +18,7 @@ from hotloop.kernels.core.plan import plans
 from hotloop.kernels.cpu.conv import passes, select
 from hotloop.kernels.cpu.jit import target
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")]
 CPU = "x86-64-v3" if target.VECTOR_BITS > 128 and target.IS_X86 else target.NAME
 
 

@@ -338,6 +338,7 @@ def test_loss_curves_match_with_an_optimiser_that_was_made_before():
     assert_same_loss_curves(network, x, x[:, :, -1, 0])
 
 
+@pytest.mark.slow
 def test_loader_workers_and_distributed_training(tmp_path):
     (script := tmp_path / "script.py").write_text(f"""
 import copy, torch, torch.distributed as dist

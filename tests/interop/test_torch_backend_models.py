@@ -48,6 +48,7 @@ def padded_batch(name, **options):
     return pretrained("AutoTokenizer", name, **options)(texts, padding=True, return_tensors="pt")
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_pretrained_sentence_encoder(lowered):
     model, batch = pretrained("AutoModel", name := "sentence-transformers/all-MiniLM-L6-v2"), padded_batch(name)
@@ -72,12 +73,14 @@ def language_model():
     return pretrained("AutoModelForCausalLM", LANGUAGE_MODEL)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_pretrained_language_model(language_model, lowered):
     batch = padded_batch(LANGUAGE_MODEL, padding_side="left", pad_token="<|endoftext|>")
     assert_generates_the_same(copy.copy(language_model), lowered, **batch)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_narrow_weights_keep_the_language_models_perplexity(language_model, lowered):
     """The text is the start of "Objects, values and types" in Python's language reference."""
@@ -94,6 +97,7 @@ def test_narrow_weights_keep_the_language_models_perplexity(language_model, lowe
         assert abs(found / exact - 1) < share, (weights, found, exact)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_pretrained_speech_recogniser(lowered):
     model = pretrained("WhisperForConditionalGeneration", name := "openai/whisper-tiny")
@@ -106,6 +110,7 @@ def test_the_pretrained_speech_recogniser(lowered):
     assert_same(([encoder(features)[0]], []), ([expected[1]], []), 1e-3)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_the_pretrained_resnet(lowered):
     model = pretrained("ResNetForImageClassification", "microsoft/resnet-50")

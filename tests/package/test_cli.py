@@ -24,6 +24,7 @@ def test_the_demo_says_that_it_compiles_and_learns_the_digits(tmp_path):
     assert accuracy(output) >= 0.97
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("HOTLOOP_FASHION_MNIST" not in os.environ, reason="HOTLOOP_FASHION_MNIST names no folder")
 def test_one_epoch_of_fashion_mnist(capsys):
     assert main(["demo", "--data", os.environ["HOTLOOP_FASHION_MNIST"]]) == 0

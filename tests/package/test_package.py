@@ -10,6 +10,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
 def test_the_docs_code_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
@@ -25,6 +26,7 @@ def printed_by(example):
     return run_python(f"import runpy; runpy.run_path({str(example)!r}, run_name='__main__')").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "example", sorted({*(ROOT / "examples").glob("*.py")} - {RESNET, MAMBA}), ids=lambda path: path.name
 )
@@ -32,6 +34,7 @@ def test_an_example_runs(example):
     assert float(re.findall(r"accuracy\W+(\d\.\d+)", printed_by(example))[-1]) > 0.75
 
 
+@pytest.mark.slow
 def test_the_accelerated_resnet_gives_the_same_logits():
     import huggingface_hub
 

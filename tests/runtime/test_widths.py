@@ -31,6 +31,7 @@ def kernel_tests_at(bits, left_out):
     return run_python(code, env={**env, "OMP_WAIT_POLICY": "passive"}, cwd=ROOT).stdout
 
 
+@pytest.mark.slow
 def test_kernel_tests_pass_at_the_other_widths(request):
     """A width beyond the CPU's runs with the same tiles, blocks and masks, each vector split into narrower ones."""
     left_out = (None, None) if request.config.getoption("every_case") else ("float32", "float64")
