@@ -5,6 +5,7 @@ import re
 import pytest
 from support import run_python
 
+pytestmark = pytest.mark.slow
 LINUX, MACOS = "aarch64-unknown-linux-gnu", "arm64-apple-darwin23.0.0"
 
 

@@ -243,11 +243,13 @@ def test_values_and_gradients_with_and_without_jit(case, dtype):
     assert_same(jax.jit(ours)(*given), expected, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["conv with operands", "gru", "huber"])
 def test_finite_differences_of_the_first_and_the_second_order(case):
     check_grads(jax.jit(CASES[case][0]), arrays(case), order=2, eps=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", sorted(CASES.keys() - {"conv, channels last", "lstm", "gru"}))
 def test_forward_mode_and_a_second_derivative(case):
     def derivatives(function):

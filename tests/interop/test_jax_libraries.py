@@ -4,11 +4,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 from support import assert_close, run_python
 
 from hotloop.interop import jax as hj
 
+pytestmark = pytest.mark.slow
 IMAGES = np.random.default_rng(0).standard_normal((4, 16, 16, 8), np.float32)
 
 

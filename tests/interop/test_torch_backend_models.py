@@ -11,7 +11,7 @@ import torch
 import transformers
 from compiled_graphs import assert_agrees, assert_same, lowered, stages  # noqa: F401
 
-pytestmark = pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Dynamo detected a call")]
 
 LANGUAGE_MODEL, FREEZING = "distilbert/distilgpt2", {"freezing": True}
 POSITION_TABLES = {"arange", "_to_copy", "index", "index_put"}
@@ -48,7 +48,6 @@ def padded_batch(name, **options):
     return pretrained("AutoTokenizer", name, **options)(texts, padding=True, return_tensors="pt")
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_the_pretrained_sentence_encoder(lowered):
     model, batch = pretrained("AutoModel", name := "sentence-transformers/all-MiniLM-L6-v2"), padded_batch(name)
@@ -73,14 +72,12 @@ def language_model():
     return pretrained("AutoModelForCausalLM", LANGUAGE_MODEL)
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_the_pretrained_language_model(language_model, lowered):
     batch = padded_batch(LANGUAGE_MODEL, padding_side="left", pad_token="<|endoftext|>")
     assert_generates_the_same(copy.copy(language_model), lowered, **batch)
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_narrow_weights_keep_the_language_models_perplexity(language_model, lowered):
     """The text is the start of "Objects, values and types" in Python's language reference."""
@@ -97,7 +94,6 @@ def test_narrow_weights_keep_the_language_models_perplexity(language_model, lowe
         assert abs(found / exact - 1) < share, (weights, found, exact)
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_the_pretrained_speech_recogniser(lowered):
     model = pretrained("WhisperForConditionalGeneration", name := "openai/whisper-tiny")
@@ -110,7 +106,6 @@ def test_the_pretrained_speech_recogniser(lowered):
     assert_same(([encoder(features)[0]], []), ([expected[1]], []), 1e-3)
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_the_pretrained_resnet(lowered):
     model = pretrained("ResNetForImageClassification", "microsoft/resnet-50")

@@ -12,6 +12,7 @@ from hotloop import kernels
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import precision
 
+pytestmark = pytest.mark.slow
 FREEZING = {"freezing": True}
 TOLERANCE = 0.03  # of the largest value: eager PyTorch rounds to the 8 bits of bfloat16 after each of some ten steps
 

@@ -17,7 +17,11 @@ from torch_twins import at_any_size, strides, twins  # noqa: F401
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import precision
 
-pytestmark = [pytest.mark.usefixtures("at_any_size"), pytest.mark.filterwarnings("ignore::UserWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("at_any_size"),
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]
 
 FUNCTIONS = r"nn\.functional\.(conv(_transpose)?\dd|(batch|group|instance)_norm|(avg|max)_pool\dd|huber_loss)"
 MODULES = r"nn\.(Conv(Transpose)?\dd|(Batch|Instance)Norm\dd|GroupNorm|(Avg|Max|LP)Pool\dd|HuberLoss)"

@@ -17,7 +17,7 @@ from torch_twins import at_any_size, is_ours, needs_torchscript, network, normal
 from hotloop.interop import torch as ht
 from hotloop.interop.torch import registration
 
-pytestmark = pytest.mark.usefixtures("at_any_size")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("at_any_size")]
 
 
 @pytest.fixture

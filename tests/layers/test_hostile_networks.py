@@ -24,7 +24,7 @@ from hotloop.layers import activations, constraints, distributions, initializers
 from hotloop.layers.networks.network import Network
 from hotloop.optim import schedules
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 F, RNG = np.float32, np.random.default_rng(0)
 ODD = [None, True, -1, 0, 1.5, math.nan, math.inf, "?", b"?", 1j, object(), [], [None], [[1], [2, 3]], {"?": 1}]
 ODD += [np.zeros((2, 3)), np.zeros(0)]

@@ -10,6 +10,7 @@ from hotloop import _cli, bench, kernels
 from hotloop.bench import catalogue, command, limits, races, timing
 from hotloop.kernels import primitives as p
 
+pytestmark = pytest.mark.slow
 IMAGES, SEQUENCES = "--shape 2,5,9,8", "--steps 3 --batch 2 --hidden 5"
 SMALL = {
     **dict.fromkeys(("transposed", "pool", "batch-norm", "activation", "response-norm", "prelu", "lp-pool"), IMAGES),

@@ -17,6 +17,7 @@ def accuracy(output):
     return float(re.fullmatch(r"test accuracy (\d\.\d{3})", output.splitlines()[-1])[1])
 
 
+@pytest.mark.slow
 def test_the_demo_says_that_it_compiles_and_learns_the_digits(tmp_path):
     code = "import runpy, sys; sys.argv[1:] = ['demo']; runpy.run_module('hotloop', run_name='__main__')"
     output = run_python(code, env={"HOTLOOP_CACHE_DIR": tmp_path}).stdout

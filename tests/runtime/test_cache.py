@@ -21,6 +21,7 @@ from hotloop.kernels.cpu.jit import compiler, lowering
 from hotloop.kernels.cpu.jit.memory import Ptr
 from hotloop.kernels.cpu.runtime.launcher import Item, Kernel, Schedule
 
+pytestmark = pytest.mark.slow
 LISTEN = """
     import logging, sys
     logging.basicConfig(stream=sys.stdout, format="%(message)s")

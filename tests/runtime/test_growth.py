@@ -9,6 +9,8 @@ from hotloop import kernels
 from hotloop.kernels.core import layout
 from hotloop.kernels.cpu.runtime import scratch
 
+pytestmark = pytest.mark.slow
+
 
 def test_memory_is_flat_over_ten_thousand_steps():
     """Of a network whose pass is one plan, and of one whose pass is not, whose sequences have many lengths."""

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support import run_python
 
+pytestmark = pytest.mark.slow
 # With the folder of pip's TBB.
 ENVIRONMENT = {"LD_LIBRARY_PATH": f"{sys.prefix}/lib", "NUMBA_NUM_THREADS": 2, "OMP_DYNAMIC": "false"}
 ENVIRONMENT |= {"OPENBLAS_NUM_THREADS": 1}  # a compile loads SciPy's, which would start threads too

@@ -8,7 +8,7 @@ from support import ROOT, run_python
 
 from hotloop.kernels.cpu.jit import target
 
-pytestmark = pytest.mark.skipif(not target.IS_X86, reason="names x86 CPUs")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not target.IS_X86, reason="names x86 CPUs")]
 CPUS = {128: "x86-64", 256: "x86-64-v3", 512: "x86-64-v4"}
 
 
@@ -31,7 +31,6 @@ def kernel_tests_at(bits, left_out):
     return run_python(code, env={**env, "OMP_WAIT_POLICY": "passive"}, cwd=ROOT).stdout
 
 
-@pytest.mark.slow
 def test_kernel_tests_pass_at_the_other_widths(request):
     """A width beyond the CPU's runs with the same tiles, blocks and masks, each vector split into narrower ones."""
     left_out = (None, None) if request.config.getoption("every_case") else ("float32", "float64")

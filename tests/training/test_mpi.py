@@ -12,6 +12,8 @@ import ranks
 
 from hotloop import training
 
+pytestmark = pytest.mark.slow
+
 
 def mpiexec(count, argument, folder):
     command = [Path(sys.executable).with_name("mpiexec"), "-n", str(count), sys.executable, ranks.__file__, argument]
