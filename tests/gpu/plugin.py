@@ -1,10 +1,12 @@
 """What `--gpu` changes."""
 
+import importlib
 import itertools
 import os
 
 import cupy
 import pytest
+from support import ROOT
 
 import hotloop
 
@@ -38,6 +40,17 @@ def emulated(request):
 
     yield gpu
     gpu.__init__()
+
+
+@pytest.fixture
+def import_benchmark(monkeypatch):
+    """Imports a module of bench/. PyTorch's choices of TF32, which the benchmarks change, are put back afterwards."""
+    import torch
+
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
+    yield importlib.import_module
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
 
 
 @pytest.fixture(autouse=True)

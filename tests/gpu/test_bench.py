@@ -1,12 +1,10 @@
 """Each kind of the GPU's benchmarks agrees with its peer, at a small size and with PyTorch on the CPU."""
 
-import importlib
 import os
 import time
 
 import pytest
 import torch
-from support import ROOT
 
 SIZES = {
     "matmul": (9, 7, 5),
@@ -21,11 +19,8 @@ SIZES = {
 
 
 @pytest.fixture
-def bench(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "bench")
-    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    yield importlib.import_module("on_gpu")
-    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+def bench(import_benchmark):
+    return import_benchmark("on_gpu")
 
 
 @pytest.mark.every_case

@@ -1,12 +1,9 @@
 """The sweep proposes tiles that the kernels can run, and chooses the fastest of those that are right."""
 
-import importlib
 import random
 from types import SimpleNamespace
 
 import pytest
-import torch
-from support import ROOT
 
 from hotloop.kernels.cuda import tuning
 
@@ -15,11 +12,8 @@ H100 = SimpleNamespace(capability=(9, 0), shared_bytes=SHARED_BYTES[9, 0])
 
 
 @pytest.fixture
-def sweep(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "bench")
-    before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-    yield importlib.import_module("sweep_tiles")
-    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+def sweep(import_benchmark):
+    return import_benchmark("sweep_tiles")
 
 
 @pytest.mark.parametrize("capability", tuning.TILES)

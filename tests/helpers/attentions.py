@@ -1,4 +1,4 @@
-"""Both passes of attention in 16 bits, and the same in float64."""
+"""Operands for attention; its passes as the tests of 16 bits take them, and the same in float64."""
 
 import math
 
@@ -10,10 +10,10 @@ from hotloop import kernels
 from hotloop.kernels import math as m
 
 
-def operands(rng, dtype, n, heads, groups, queries, keys, features, value_features):
+def operands(rng, dtype, n, heads, groups, queries, keys, features, value_features, layout=None):
     """q, k, v and dy."""
     shapes = (heads, queries, features), (groups, keys, features), (groups, keys, value_features)
-    return [normal(rng, dtype, n, *shape) for shape in (*shapes, (heads, queries, value_features))]
+    return [normal(rng, dtype, n, *shape, layout=layout) for shape in (*shapes, (heads, queries, value_features))]
 
 
 def is_additive(mask):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from attentions import is_additive, operands
 from support import assert_close, assert_gradient, leaves, normal, on_any_threads, place, with_gradients
 
 from hotloop import kernels
@@ -30,16 +31,6 @@ SIZES = [  # N, H, G, T, S, D, E
     (1, 1, 1, 9, 1100, 8, 8),
     (1, 1, 1, 9, 250, 250, 260),  # more keys than the backward pass packs at a time
 ]
-
-
-def operands(rng, dtype, n, heads, groups, queries, keys, features, value_features, layout=None):
-    """q, k, v and dy."""
-    shapes = (heads, queries, features), (groups, keys, features), (groups, keys, value_features)
-    return [normal(rng, dtype, n, *shape, layout=layout) for shape in (*shapes, (heads, queries, value_features))]
-
-
-def is_additive(mask):
-    return mask is not None and mask.dtype != bool
 
 
 def both_passes(q, k, v, dy, mask=None, **options):

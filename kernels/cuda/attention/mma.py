@@ -31,7 +31,7 @@ from hotloop.kernels.cuda.jit.intrinsics import (
     when,
     where,
 )
-from hotloop.kernels.cuda.jit.tensor_cores import CHUNK_BYTES, commit_copies, copy_async, mma, wait_for_copies
+from hotloop.kernels.cuda.jit.tensor_cores import CHUNK_BYTES, commit_copies, copy_async, wait_for_copies, warp_product
 from hotloop.kernels.cuda.tuning import TileShape
 
 from .products import Matrix, Products, Stop, Tile
@@ -44,7 +44,7 @@ def shared_bytes(tile: TileShape, owned: int) -> int:
     return (owned * tile.rows + tile.stages * 2 * tile.columns) * tile.depth * _ITEMSIZE
 
 
-def _blocks(tile: Tile) -> list[list[Quad]]:
+def _blocks(tile: Tile) -> Sequence[Sequence[Quad]]:
     """A thread's part of each 16 x 8 of a tile, in the order of `mma`."""
     return [
         [(*upper[j : j + 2], *lower[j : j + 2]) for j in range(0, len(upper), 2)]
@@ -133,15 +133,6 @@ class MmaProducts(Products):
         wait_for_copies(0)  # so that shared memory is free for other uses
         return state
 
-    def _multiply(
-        self, sums: Sequence[Sequence[Quad]], left: Sequence[Quad], right: Sequence[Quad]
-    ) -> list[list[Quad]]:
-        halves = [half for quad in right for half in (quad[:2], quad[2:])]
-        return [
-            [mma(self.like.type.pointee, a, b, c) for b, c in zip(halves, row, strict=True)]
-            for a, row in zip(left, sums, strict=True)
-        ]
-
     def dot_products(self, stop: Stop, which: int) -> Tile:
         owned, walked = (
             self._memory + which * self._owned.nbytes,
@@ -151,7 +142,7 @@ class MmaProducts(Products):
         for step in range(self._owned.steps):
             left = self._owned.fragments(owned, self._warp_row, self.tile.warp_rows, step, self._lane, True)
             right = self._walked.fragments(walked, 0, self.tile.columns, step, self._lane, False)
-            sums = self._multiply(sums, left, right)
+            sums = warp_product(self.like.type.pointee, left, right, sums)
         return _from_blocks(sums)
 
     def add_weighted(self, sums: Tile, weights: Tile, stop: Stop, which: int, feature: Value) -> Tile:
@@ -162,7 +153,7 @@ class MmaProducts(Products):
         for step in range(self._walked_as_terms.steps):
             left = [tuple(row[4 * step : 4 * step + 4]) for row in words]
             right = self._walked_as_terms.fragments(walked, 0, self.tile.depth, step, self._lane, False)
-            totals = self._multiply(totals, left, right)
+            totals = warp_product(half, left, right, totals)
         return _from_blocks(totals)
 
     def exp(self, x: Value) -> Value:

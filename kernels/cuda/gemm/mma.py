@@ -31,7 +31,7 @@ from hotloop.kernels.cuda.jit.intrinsics import (
     when,
     where,
 )
-from hotloop.kernels.cuda.jit.tensor_cores import CHUNK_BYTES, commit_copies, copy_async, mma, wait_for_copies
+from hotloop.kernels.cuda.jit.tensor_cores import CHUNK_BYTES, commit_copies, copy_async, wait_for_copies, warp_product
 from hotloop.kernels.cuda.jit.toolkit import cuda
 from hotloop.kernels.cuda.runtime.launcher import Kernel, Ptr, variants
 from hotloop.kernels.cuda.tuning import TileShape
@@ -138,12 +138,8 @@ class _Product:
         )
 
     def _multiply(self, sums: Sums, fragments: Fragments) -> Sums:
-        element, of_a = self.block.a.type.pointee, self.left.rounded(fragments[0])
-        of_b = [half for quad in self.right.rounded(fragments[1]) for half in (quad[:2], quad[2:])]
-        return tuple(
-            tuple(mma(element, a, b, c) for b, c in zip(of_b, row, strict=True))
-            for a, row in zip(of_a, sums, strict=True)
-        )
+        of_a, of_b = self.left.rounded(fragments[0]), self.right.rounded(fragments[1])
+        return warp_product(self.block.a.type.pointee, of_a, of_b, sums)
 
     def _zeros(self) -> Sums:
         return (((self.block.a.zero,) * 4,) * (self.tile.warp_columns // 8),) * (self.tile.warp_rows // 16)

@@ -70,3 +70,14 @@ def mma(element: ir.Type, a: Sequence[Value], b: Sequence[Value], c: Sequence[Va
     operands = "{$0,$1,$2,$3},{$4,$5,$6,$7},{$8,$9},{$10,$11,$12,$13};"
     text = f"mma.sync.aligned.m16n8k{terms}.row.col.f32.{name}.{name}.f32 {operands}"
     return assembly(text, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", ir.LiteralStructType([F32] * 4), *a, *b, *c).fields()
+
+
+def warp_product(
+    element: ir.Type, a: Sequence[Quad], b: Sequence[Quad], sums: Sequence[Sequence[Quad]]
+) -> tuple[tuple[Quad, ...], ...]:
+    """`mma` on each 16 x 8 of a warp's tile of sums. A quad of a has the words of 16 rows, and one of b 16 columns'."""
+    halves = [half for quad in b for half in (quad[:2], quad[2:])]
+    return tuple(
+        tuple(mma(element, left, right, c) for right, c in zip(halves, row, strict=True))
+        for left, row in zip(a, sums, strict=True)
+    )
