@@ -2,6 +2,7 @@
 
 A writer works in a hidden folder beside the file, because safetensors makes temporary files of its own there. It holds
 a lock in that folder, which the system releases when the process dies. So a folder whose lock is free is abandoned.
+Only the writer makes that lock's file: were it made anew, two processes could each hold a lock of the same name.
 """
 
 import contextlib
@@ -26,11 +27,13 @@ def _prefix(target: Path) -> str:
 
 def _remove_if_abandoned(folder: Path) -> None:
     """Remove a work folder. This raises an OSError if its writer is alive, or if there are no locks to tell by."""
-    if sys.platform == "win32":
+    if not (folder / _LOCK).exists():
+        folder.rmdir()  # refused if the writer has made its lock in the meantime
+    elif sys.platform == "win32":
         (folder / _LOCK).unlink()  # Windows refuses while the file is open
         shutil.rmtree(folder)
     else:
-        with (folder / _LOCK).open("ab") as lock:
+        with (folder / _LOCK).open("r+b") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(folder)
 

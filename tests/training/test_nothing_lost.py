@@ -435,6 +435,17 @@ def test_a_save_leaves_a_live_one_of_the_same_path_alone(tmp_path):
     assert contents(tmp_path) == {"model": b"slow"}
 
 
+def test_only_its_writer_makes_a_folders_lock(tmp_path):
+    """A lock that was made anew would be free, whoever holds the first. An empty folder needs none to be cleared."""
+    with replacing("model") as partial:
+        (partial.parent / "lock").unlink()
+        hotloop.save("model", identity()[0])
+        assert list(partial.parent.iterdir()) == [partial]
+    partial.parent.mkdir()
+    hotloop.save("model", identity()[0])
+    assert list(contents(tmp_path)) == ["model"]
+
+
 def test_writers_of_one_path_do_not_disturb_each_other(tmp_path):
     written = []
 
