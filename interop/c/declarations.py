@@ -16,8 +16,8 @@ from hotloop.kernels.cpu.conv.direct import data as direct_data
 from hotloop.kernels.cpu.conv.direct import weights as direct_weights
 from hotloop.kernels.cpu.conv.winograd import data as winograd_data
 from hotloop.kernels.cpu.conv.winograd import matrices, screening, sequence_plan, sequences
-from hotloop.kernels.cpu.conv.winograd import plan as winograd_plan
 from hotloop.kernels.cpu.conv.winograd import weights as winograd_weights
+from hotloop.kernels.cpu.conv.winograd.choice import most_outputs, possible_tilings
 from hotloop.kernels.cpu.gemm import blocked, microkernel, thin
 from hotloop.kernels.cpu.jit import target
 from hotloop.kernels.cpu.jit.compiler import ANY_DTYPE, Routine, c_name
@@ -71,9 +71,9 @@ def _transforms(kind: int, dtype: DType) -> list[Any]:
     """Winograd's three routines by [m - 1][taps - 1][stride - 1][shift], with None for those that no plan uses."""
     strides = geometry.WINOGRAD_STRIDE
     most_taps = max(taps for _, taps in sequence_plan.SEQUENCE_TILINGS)
-    table = np.full((winograd_plan.most_outputs(8), most_taps, strides, strides, 3), None)
+    table = np.full((most_outputs(8), most_taps, strides, strides, 3), None)
     in_1d = [(m, taps, 1, 0) for m, taps in sequence_plan.SEQUENCE_TILINGS if kind == problems.FORWARD]
-    for m, taps, stride, shift in winograd_plan.possible_tilings(kind, dtype.itemsize) + in_1d:
+    for m, taps, stride, shift in possible_tilings(kind, dtype.itemsize) + in_1d:
         table[m - 1, taps - 1, stride - 1, shift] = matrices.pass_routines(kind, m, taps, stride, shift)
     return table.tolist()
 

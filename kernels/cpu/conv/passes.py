@@ -36,6 +36,7 @@ from .winograd import data as winograd_data
 from .winograd import matrices, screening, sequences
 from .winograd import plan as winograd_plan
 from .winograd import weights as winograd_weights
+from .winograd.choice import possible_tilings
 
 _REQUESTS = {"auto": select.AUTO, "direct": select.NEVER_WINOGRAD, "winograd": select.ALWAYS_WINOGRAD}
 # With so many pixels, a snapshot keeps no large direct form beside Winograd's: the rare call that needs one packs it.
@@ -195,7 +196,7 @@ def _load_winograd(plan: winograd_plan.Plan, dtype: DType) -> None:
     for kernel in [winograd_weights.weight_gradient] if kind == BACKWARD_WEIGHTS else kernels:
         _load(kernel, dtype)
     _transforms(plan, real)
-    for tiling in [] if plan.segments else winograd_plan.possible_tilings(kind, real.itemsize):
+    for tiling in [] if plan.segments else possible_tilings(kind, real.itemsize):
         if any(tiling[1:3] == used[1:3] for used in tilings):
             matrices.pass_addresses(kind, *tiling, real)
 

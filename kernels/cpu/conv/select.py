@@ -17,6 +17,7 @@ from .depthwise import plan as depthwise_plan
 from .direct import plan as direct_plan
 from .direct.plan import is_pointwise
 from .winograd import plan as winograd_plan
+from .winograd.choice import plan_winograd
 from .winograd.sequence_plan import plan_sequences
 
 REFUSED, DIRECT, DEPTHWISE, WINOGRAD, GEMM = range(5)  # what `choose` returns
@@ -107,7 +108,7 @@ def _choose(choice: Choice) -> int:
     if request != NEVER_WINOGRAD and _winograd_is_possible((v.d, v.h, v.w)):
         choice.winograd.direct = q
         choice.winograd.forced = request == ALWAYS_WINOGRAD
-        if plan_sequences(choice.winograd) if q.taps == v.w.taps else winograd_plan.plan_winograd(choice.winograd):
+        if plan_sequences(choice.winograd) if q.taps == v.w.taps else plan_winograd(choice.winograd):
             return WINOGRAD
     return DIRECT
 

@@ -22,7 +22,8 @@ from hotloop.kernels.cpu.tuning import (
 )
 from hotloop.kernels.cpu.window import box_count, box_pixels, set_grid
 
-from .plan import Plan, cut_for_data, pays, plan_screening
+from .choice import pays
+from .plan import Plan, cut_for_data, plan_screening
 
 # Each (m, taps) in use. With up to 11 points, one axis errs about as much as two axes with 7 points each. The last
 # also takes all longer filters, in segments: since it has as many taps as outputs, each segment reads the transform of
