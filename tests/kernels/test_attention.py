@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from attentions import is_additive, operands
+from attentions import both_passes, is_additive, operands
 from support import assert_close, assert_gradient, leaves, normal, on_any_threads, place, with_gradients
 
 from hotloop import kernels
@@ -33,14 +33,6 @@ SIZES = [  # N, H, G, T, S, D, E
 ]
 
 
-def both_passes(q, k, v, dy, mask=None, **options):
-    """y, logsumexp, and the gradients of q, k, v and of a mask that is additive."""
-    y, logsumexp = kernels.attention(q, k, v, mask, **options)
-    needs = True, True, True, is_additive(mask)
-    gradients = kernels.attention_backward(dy, q, k, v, mask, y=y, logsumexp=logsumexp, needs=needs, **options)
-    return y, logsumexp, *gradients[: sum(needs)]
-
-
 def by_pytorch(q, k, v, dy, mask=None, causal=False, scale=None):
     """y and the gradients, in float64."""
     inputs = leaves(q, k, v, *[mask] * is_additive(mask))
@@ -56,7 +48,7 @@ def by_pytorch(q, k, v, dy, mask=None, causal=False, scale=None):
 
 def check(q, k, v, dy, mask=None, **options):
     """Compares both passes with the reference and PyTorch, and returns their results."""
-    y, logsumexp, *gradients = results = on_any_threads(lambda: both_passes(q, k, v, dy, mask, **options))
+    logsumexp, y, *gradients = results = on_any_threads(lambda: both_passes(q, k, v, dy, mask, **options))
     for actual, expected in zip((y, logsumexp), reference.attention(q, k, v, mask, **options), strict=True):
         assert_close(actual, expected, q.dtype)
     for actual, expected in zip((y, *gradients), by_pytorch(q, k, v, dy, mask, **options), strict=True):
@@ -102,7 +94,7 @@ def test_results_have_their_operands_memory_order_and_inputs_may_be_broadcast(dt
 def test_given_outputs_and_each_gradient_alone(layout, dtype):
     rng = np.random.default_rng(0)
     (q, k, v, dy), mask = operands(rng, dtype, 2, 4, 2, 9, 40, 5, 70), normal(rng, dtype, 4, 9, 40)
-    expected, logsumexp, *gradients = both_passes(q, k, v, dy, mask, causal=True)
+    logsumexp, expected, *gradients = both_passes(q, k, v, dy, mask, causal=True)
     y = place(np.full((2, 4, 9, 73), np.nan, dtype), rng, layout)[..., :70]
     assert kernels.attention(q, k, v, mask, causal=True, out=y).y is y
     assert_close(y, expected, dtype)
@@ -120,7 +112,7 @@ def test_given_outputs_and_each_gradient_alone(layout, dtype):
 def test_an_axis_may_be_empty(empty, dtype):
     rng, sizes = np.random.default_rng(0), {"N": 2, "H": 4, "G": 2, "T": 3, "S": 5, "D": 6, "E": 7} | {empty: 0}
     (q, k, v, dy), mask = operands(rng, dtype, *sizes.values()), normal(rng, dtype, sizes["T"], sizes["S"])
-    y, logsumexp, *gradients = both_passes(q, k, v, dy, mask)
+    logsumexp, y, *gradients = both_passes(q, k, v, dy, mask)
     for actual, expected in zip((y, logsumexp), reference.attention(q, k, v, mask), strict=True):
         assert_close(actual, expected, dtype)
     expected = by_pytorch(q, k, v, dy, mask, scale=1)[1:] if empty == "D" else map(np.zeros_like, (q, k, v, mask))
@@ -195,7 +187,7 @@ def test_large_scores_do_not_overflow(size, queries, keys, dtype):
     rng = np.random.default_rng(0)
     q, k, v, dy = operands(rng, dtype, 1, 2, 2, queries, keys, 4, 8)
     q, k = q.round() * dtype.type(size), k.round()
-    y, logsumexp, dq, dk, dv = both_passes(q, k, v, dy, scale=1)
+    logsumexp, y, dq, dk, dv = both_passes(q, k, v, dy, scale=1)
     for actual, expected in zip((y, logsumexp), reference.attention(q, k, v, scale=1), strict=True):
         assert_close(actual, expected, dtype)
     # A weight is exp(score - logsumexp), whose exponent is rounded like a number of up to 1024.
@@ -231,7 +223,7 @@ def test_a_score_function_agrees_with_the_reference_and_its_finite_differences(s
     rng = np.random.default_rng(0)
     (q, k, v, dy), options = operands(rng, dtype, *sizes), {"score": capped_alibi_in_a_window}
     mask = normal(rng, dtype, *sizes[3:5])
-    y, logsumexp, *gradients = on_any_threads(lambda: both_passes(q, k, v, dy, mask, **options))
+    logsumexp, y, *gradients = on_any_threads(lambda: both_passes(q, k, v, dy, mask, **options))
     inputs = [np.array(array, float) for array in (q, k, v, mask)]
     with np.errstate(invalid="ignore"):
         for actual, expected in zip((y, logsumexp), reference.attention(*inputs, **options), strict=True):
@@ -287,7 +279,7 @@ def test_dropout_keeps_each_weight_independently(rate, dtype):
 def test_both_passes_drop_the_same_weights(sizes, dtype):
     rng, options = np.random.default_rng(0), {"dropout": 0.3, "seed": 2**70, "first_row": 5}
     (q, k, v, dy), mask = operands(rng, dtype, *sizes), normal(rng, dtype, *sizes[3:5])
-    y, logsumexp, *gradients = on_any_threads(lambda: both_passes(q, k, v, dy, mask, **options))
+    logsumexp, y, *gradients = on_any_threads(lambda: both_passes(q, k, v, dy, mask, **options))
     factors = torch.from_numpy((kept_weights(dtype, *sizes[:5], **options) != 0) / 0.7)
     inputs = leaves(q, k, v, mask)
     keys, values = (tensor.repeat_interleave(sizes[1] // sizes[2], 1) for tensor in inputs[1:3])

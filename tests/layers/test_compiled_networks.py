@@ -5,6 +5,7 @@ import copy
 
 import numpy as np
 import pytest
+from graphs import Builder
 from support import assert_close, assert_gradient, peak_bytes
 
 from hotloop import kernels, optim, training
@@ -17,29 +18,6 @@ from hotloop.kernels.cpu.runtime import scratch
 from hotloop.kernels.graph import nodes, recording, translation
 from hotloop.kernels.ops import copying
 from hotloop.layers.networks import joining
-
-
-class Builder(dict):
-    def add(self, unit, *sources):
-        self[name := f"v{len(self)}"] = unit, *sources
-        return name
-
-    def conv(self, x, channels, size=3, kind=L.ConvolutionLayer, **options):
-        return self.add(kind(channels, size, padding=size // 2, **options), x)
-
-    def normed(self, x, channels, size=3, **options):
-        return self.add(L.BatchNormalization(), self.conv(x, channels, size, has_bias=False, **options))
-
-    def relu(self, x):
-        return self.add(L.ActivationLayer("relu"), x)
-
-    def network(self, x, shape, dtype):
-        last = self.add(L.OutputLayer(3), self.add(L.GlobalPoolingLayer("avg"), x))
-        net = L.ComputationGraph(self, inputs={"x": shape}, outputs=last, seed=0, dtype=dtype)
-        for key, value in net.param_table().items():
-            if not key.endswith("W"):
-                value[...] = np.random.default_rng(value.size).uniform(0.5, 1, value.shape)
-        return net
 
 
 def resnet(dtype="float32", shape=(3, 8, 8), **kind):
