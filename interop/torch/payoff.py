@@ -48,12 +48,15 @@ def _convolution(
             return False
         return groups > 2 or products >= (1.2e5 if is_training else 5e4)
     # Here PyTorch calls BLAS, in a few microseconds. Elsewhere it calls oneDNN, which takes longer to start than we do.
-    is_small = batch == groups == 1 and pixels * channels <= 20480 and (len(window) == 1 or min(window[-2:]) <= 3)
+    has_small_window = len(window) == 1 or min(window[-2:]) <= 3
+    is_small = batch == groups == 1 and has_small_window and channels * math.prod(sides[:2]) <= 20480  # also in 3-D
     if is_small or (itemsize == 8 and groups <= 2):
         least = 2e7 if taps == 1 else 2e6 if positions > 100 else 1e7
         return batch >= 8 or (positions > 32 and products > least)
     if positions <= 16 and weights > 1.5e5:
         return is_channels_last  # it is bound by reading the weights, which we pack first
+    if transposed and groups == channels > 1 and stride[-1] > 1 and products > 1e5:  # as in bilinear upsampling
+        return is_channels_last == (channels >= 8) or (is_training and taps > 9)
     if transposed or stride[-1] == 1 or products <= 2e6:
         return True
     if groups == channels >= 128 and taps == 9:
