@@ -143,14 +143,15 @@ def convolve(
     epilogue: Epilogue | None, add: bool,
 ) -> None:  # fmt: skip
     """Set `dest`, or add to it, from the forward pass or the data gradient of a batch that is not empty."""
-    if g.groups == g.channels > 1:
-        return depthwise.convolve(kind == BACKWARD_DATA, g, source, w, dest, bias, epilogue, add)
+    backward, is_depthwise = kind == BACKWARD_DATA, g.groups == g.channels > 1
+    if is_depthwise and depthwise.can_write(g, source, dest):
+        return depthwise.convolve(backward, g, source, w, dest, bias, epilogue, add)
     if (dest.shape[1] > 1 and dest.strides[1] != dest.itemsize) or (add and epilogue is not None):
         staged = layout.empty(dest.shape, layout.widened(dest) if add else dest, layout.channels_last(dest.ndim))
         convolve(kind, g, source, w, snapshot, staged, bias, epilogue, False)
         layout.copy(staged, dest, add=add)
         return
-    backward, precision = kind == BACKWARD_DATA, factors.precision_of(source, w)
+    precision = factors.precision_of(source, w)
     image = factors.with_vectors(_grouped(source, g.groups), precision)
     weights, result = _grouped_weights(w, g.groups), _grouped(dest, g.groups)
     weights = weights.swapaxes(-1, -2) if backward else weights

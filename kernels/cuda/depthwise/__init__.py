@@ -19,6 +19,11 @@ def _with_channels_last(image: Array) -> Array:
     return image if image.strides[1] == image.itemsize else layout.dense(image, layout.channels_last(image.ndim))
 
 
+def can_write(g: Convolution, source: Array, dest: Array) -> bool:
+    """Whether `convolve` takes this result as it is. It takes any whose channels are contiguous."""
+    return dest.strides[1] == dest.itemsize or planes.can_run(g, source, dest)
+
+
 def convolve(
     backward: bool, g: Convolution, source: Array, w: Array, dest: Array, bias: Array | None,
     epilogue: Epilogue | None, add: bool,
@@ -26,12 +31,8 @@ def convolve(
     """Set `dest`, or add to it, from the forward pass or the data gradient."""
     if planes.can_run(g, source, dest):
         planes.convolve(backward, g, source, w, dest, bias, epilogue or IDENTITY, add)
-    elif dest.strides[1] == dest.itemsize:
-        images.convolve(backward, g, _with_channels_last(source), w, dest, bias, epilogue or IDENTITY, add)
     else:
-        staged = layout.empty(dest.shape, layout.widened(dest) if add else dest, layout.channels_last(dest.ndim))
-        images.convolve(backward, g, _with_channels_last(source), w, staged, bias, epilogue or IDENTITY, False)
-        layout.copy(staged, dest, add=add)
+        images.convolve(backward, g, _with_channels_last(source), w, dest, bias, epilogue or IDENTITY, add)
 
 
 def _add_up(parts: Array, dest: Array, add: bool) -> None:
