@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import cupy
 import numpy as np
@@ -74,15 +74,23 @@ def matmul(m: int, n: int, k: int, device: Device) -> Pair:
     return lambda: [kernels.matmul(a, b)], lambda: [ta @ tb]
 
 
-def conv(shape: Shape, filters: int, taps: int, stride: int, groups: int, device: Device) -> Pair:
+def conv(
+    shape: Shape, filters: int, taps: int, stride: int, groups: int, device: Device, order: Literal["K", "C"] = "K"
+) -> Pair:
+    """The arrays are channels-last, unless `order` is "C"."""
     options: Any = {"stride": stride, "padding": taps // 2, "groups": groups}
     outputs = shape[0], filters, *(-(-side // stride) for side in shape[2:])
-    (dy, x, w), theirs = device.both(normal(*outputs), normal(*shape), normal(filters, shape[1] // groups, taps, taps))
+    shapes = outputs, shape, (filters, shape[1] // groups, taps, taps)
+    (dy, x, w), theirs = device.both(*(np.asarray(normal(*sizes), order=order) for sizes in shapes))
 
     def ours() -> Sequence[Any]:
         return kernels.conv(x, w, **options), *kernels.conv_backward(dy, x, w, needs=(True, True, False), **options)[:2]
 
     return ours, with_gradients(functools.partial(F.conv2d, **options), *theirs)
+
+
+def channels_first_conv(shape: Shape, filters: int, taps: int, stride: int, groups: int, device: Device) -> Pair:
+    return conv(shape, filters, taps, stride, groups, device, "C")
 
 
 def recurrent(kind: str, batch: int, steps: int, hidden: int, device: Device) -> Pair:
@@ -200,6 +208,11 @@ _DEPTHWISE = {
     "depthwise 3x3 / 2, 112 x 112 x 96": ((16, 96, 112, 112), 96, 3, 2, 96),
     "depthwise 7x7, 28 x 28 x 192": ((32, 192, 28, 28), 192, 7, 1, 192),
 }
+_DENSE_PLANES = {"channels-first conv 3x3, 28 x 28 x 128": ((32, 128, 28, 28), 128, 3, 1, 1)}
+_DEPTHWISE_PLANES = {
+    "channels-first depthwise 3x3, 56 x 56 x 144": ((32, 144, 56, 56), 144, 3, 1, 144),
+    "channels-first depthwise 3x3, 14 x 14 x 576": ((32, 576, 14, 14), 576, 3, 1, 576),  # with no 128-bit loads
+}
 _SMALL_RECURRENT = {f"{kind} 32 x 100 x {n}": (kind, 32, 100, n) for kind in ("lstm", "gru") for n in (48, 128)}
 _ATTENTION = {
     "attention 32 x 12 x 128 x 64": (32, 12, 128, 64, False),
@@ -213,6 +226,8 @@ CASES = {
     **_cases(matmul, {f"matmul {n}": (n, n, n) for n in (1024, 4096)}, float32=0.7, tf32=0.7, bfloat16=0.7),
     **_cases(conv, _DENSE, float32=0.7, tf32=0.7, bfloat16=0.7, defaults=None),
     **_cases(conv, _DEPTHWISE, float32=1, bfloat16=1, defaults=1),
+    **_cases(channels_first_conv, _DENSE_PLANES, float32=0.7, tf32=0.7),
+    **_cases(channels_first_conv, _DEPTHWISE_PLANES, float32=1),
     **_cases(recurrent, _SMALL_RECURRENT, float32=1, defaults=1),
     **_cases(recurrent, {"lstm 64 x 50 x 1024": ("lstm", 64, 50, 1024)}, float32=None, tf32=None, defaults=None),
     **_cases(attention, _ATTENTION, float32=None, bfloat16=0.7),
@@ -225,7 +240,7 @@ CASES = {
 SHORT = (
     "matmul 4096,", "conv 3x3, 56 x 56 x 64,", "depthwise 3x3, 56 x 56 x 144,", "lstm 32 x 100 x 128,",
     "attention 8 x 12 x 1024 x 64,", "scan 1 x 1024 x 768,", "huber 1,000,000,", "adam 60 x 50,000,",
-    "proximal 1,000 of",
+    "proximal 1,000 of", "channels-first depthwise 3x3, 56 x 56 x 144,",
 )  # fmt: skip
 
 

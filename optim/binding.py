@@ -20,8 +20,7 @@ def filled_like(data: Array, value: float) -> Array:
     order = layout.order_of(data)
     if value == 0:
         return layout.zeros(data.shape, data, order)
-    array = layout.empty(data.shape, data, order)
-    array.fill(value)
+    devices.fill(array := layout.empty(data.shape, data, order), value)
     return array
 
 

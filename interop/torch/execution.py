@@ -31,7 +31,7 @@ def as_array(tensor: Tensor) -> Any:
     return dlpack.from_dlpack(tensor) if tensor.is_cpu else checks.view("a tensor", tensor)
 
 
-def _on_its_stream(tensor: Tensor) -> Any:
+def on_its_stream(tensor: Tensor) -> Any:
     """`as_array`, in less time, for a call that has made PyTorch's stream current."""
     array = cuda_tensors.as_array(tensor) if tensor.is_cuda else None
     return as_array(tensor) if array is None else array
@@ -56,7 +56,7 @@ def _allocated(planner: Planner, like: Tensor) -> tuple[Scalar, View]:
         allocate = functools.partial(empty_on_cpu, *layout, like.dtype)
     else:
         allocate = functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
-    tensor, memory_of = Scalar(planner.prepare(allocate)), address_of if like.is_cpu else _on_its_stream
+    tensor, memory_of = Scalar(planner.prepare(allocate)), address_of if like.is_cpu else on_its_stream
     return tensor, _view(planner.prepare(memory_of, tensor), like, memory_of(like))
 
 
@@ -71,10 +71,15 @@ def execute(
     """
     if device is None and x.is_cuda:
         with streams.entered(x):
+            if not streams.is_pytorchs_current(device := x.get_device()):
+                raise RuntimeError(
+                    "a function of interop.torch must be captured on PyTorch's stream, as by torch.cuda.graph, which "
+                    "keeps its temporary tensors; got a capture of another stream"
+                )
             for tensor in tensors:
                 if tensor is not None and tensor.is_cpu and not tensor.is_floating_point():
                     streams.refuse_capture("the integers that are now on the CPU, such as dropout's seed")
-            return execute(allocate, write, x, tensors, numbers, options, x.get_device())
+            return execute(allocate, write, x, tensors, numbers, options, device)
     key: list[Any] = [write, pickle.dumps(options)]  # the quickest way to make a key of lists
     slots: list[Any] = []
     for tensor in tensors:
@@ -84,7 +89,7 @@ def execute(
             key += tensor.shape, tensor.stride(), tensor.dtype
             slots.append(_address(start))
         else:
-            slots.append(array := _on_its_stream(tensor))
+            slots.append(array := on_its_stream(tensor))
             key += array.shape, array.strides, array.dtype, devices.number(array), getattr(array.flags, "aligned", True)
 
     def describe(planner: Planner) -> Any:

@@ -1,5 +1,6 @@
 """hotloop's optimisers as PyTorch's. Each keeps its state in tensors, and wraps one of ours that has views of them."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from hotloop.kernels import RowSparse
 from hotloop.kernels.core import streams
 from hotloop.kernels.cpu.runtime import threads
 
-from .execution import as_array
+from .execution import as_array, on_its_stream
 from .registration import REALS
 
 _Place = tuple[Any, ...]
@@ -47,7 +48,7 @@ class _Views:
 
 def _gradient(grad: Tensor) -> Any:
     if not grad.is_sparse:
-        return as_array(grad)
+        return on_its_stream(grad)
     if grad.sparse_dim() != 1:
         raise ValueError(f"a sparse grad must have whole rows, as nn.Embedding's; got {grad.sparse_dim()} sparse axes")
     return RowSparse(as_array(grad._indices()[0]), as_array(grad._values()), tuple(grad.shape))
@@ -120,7 +121,9 @@ class _Bridged(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         groups = [[tensor for tensor in group["params"] if tensor.grad is not None] for group in self.param_groups]
         tensors = [tensor for group in groups for tensor in group]
-        with threads.Following(torch.get_num_threads()), streams.entered(next((t for t in tensors if t.is_cuda), None)):
+        with threads.Following(torch.get_num_threads()), contextlib.ExitStack() as stack:
+            for tensor in {tensor.get_device(): tensor for tensor in tensors if tensor.is_cuda}.values():
+                stack.enter_context(streams.entered(tensor))
             self._inner.param_groups = [
                 self._options(group) | {"params": [*map(self._viewed, members)]}
                 for group, members in zip(self.param_groups, groups, strict=True)

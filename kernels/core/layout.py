@@ -122,7 +122,7 @@ def image_like(x: Array, shape: Shape) -> Array:
 def zeros(shape: Shape, like: Like, order: Order | None = None) -> Array:
     """A new array of zeros, placed as by `empty`. On the host, its pages take no memory until they are touched."""
     if isinstance(like, View) or devices.on_gpu(like):
-        (array := empty(shape, like, order)).fill(0)
+        devices.fill(array := empty(shape, like, order), 0)
         return array
     dtype = devices.dtype_of(like)
     size = math.prod(shape) * dtype.itemsize

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import devices, dtypes, layout
+from . import devices, dtypes, layout, streams
 from .bounded import BoundedCache
 from .integers import round_up
 from .strides import Order, Shape, byte_span, dense_strides
@@ -212,6 +212,12 @@ class Planner:
             if symbol.slot.nbytes is not None or (isinstance(symbol, View) and symbol.slot in self._in_steps):
                 raise NeedsValues(f"{symbol!r} may get its values from an earlier step")
         return self._prepared(function, [*map(self._holder, args)])
+
+    def prepare_copy(self, function: Callable[..., Any], *args: Any) -> Slot:
+        """`prepare` for a copy in the memory of the plan's device. A user's CUDA graph would outlive one on a GPU."""
+        if self.device is not None:
+            self.prepare(streams.refuse_capture, "a copy of a mask or an operand into memory that is then freed")
+        return self.prepare(function, *args)
 
     def _prepared(self, function: Callable[..., Any], arguments: list[Slot]) -> Slot:
         self._preparations[slot := Slot(self)] = function, arguments

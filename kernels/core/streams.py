@@ -1,8 +1,10 @@
 """The GPU and the stream on which a call runs, and its order with other libraries' work on the call's arrays."""
 
 import contextlib
+import functools
+import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import GeneratorType, SimpleNamespace
 from typing import Any
 
@@ -15,6 +17,10 @@ from .devices import Array
 _LEGACY = 1  # what the array interface calls the default stream, which is 0 to CuPy and PyTorch
 _CONTAINERS = tuple, list, dict, GeneratorType
 _NOWHERE = contextlib.nullcontext()
+
+# For CuPy's and PyTorch's classes, once `taken` has met them: a function that gives the same array in less time, in the
+# usual case of one that is aligned and on the current GPU and stream. It gives None for any other.
+shortcuts: dict[type, Callable[[Any], Any]] = {}
 
 
 def is_on_a_gpu(value: Any) -> bool:
@@ -103,6 +109,23 @@ def entered(value: Any, others: Any = ()) -> contextlib.AbstractContextManager[N
     return _ordered(device, current if pytorchs is None else pytorchs, handles)
 
 
+def is_pytorchs_current(device: int) -> bool:
+    """Whether the current stream of the current GPU, which has this number, is PyTorch's too."""
+    return cuda_tensors.current_stream(device) == devices.cupy().cuda.get_current_stream().ptr
+
+
+def _usual_array(current_device: Callable[[], int], array: Any) -> Any:
+    memory = array.data
+    is_usual = memory.device_id == current_device() and not math.gcd(memory.ptr, *array.strides) % array.itemsize
+    return array if is_usual else None
+
+
+def _usual_tensor(current_device: Callable[[], int], tensor: Any) -> Any:
+    if not tensor.is_cuda or tensor.requires_grad or (device := tensor.get_device()) != current_device():
+        return None
+    return cuda_tensors.as_array(tensor) if is_pytorchs_current(device) else None
+
+
 def taken(name: str, value: Any, is_entered: bool) -> tuple[Array, bool] | None:
     """Any library's GPU array as CuPy's, and whether it may be written to.
 
@@ -110,7 +133,9 @@ def taken(name: str, value: Any, is_entered: bool) -> tuple[Array, bool] | None:
     not the current one.
     """
     cuda, array, interface = devices.cupy().cuda, None, None
+    shortcuts[devices.cupy().ndarray] = functools.partial(_usual_array, cuda.runtime.getDevice)
     if is_tensor(value):
+        shortcuts[type(value)] = functools.partial(_usual_tensor, cuda.runtime.getDevice)
         stream: int | None = cuda_tensors.current_stream(value.get_device())
         array = None if value.requires_grad else cuda_tensors.as_array(value)  # DLPack refuses what this leaves
     else:

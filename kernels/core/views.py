@@ -242,7 +242,7 @@ def converted(function: Callable[..., Any], array: Any, dtype: Any, *args: Any, 
     if not isinstance(array, View):
         return function(array, *args)
     planner, dtype = array.slot.planner, np.dtype(dtype)
-    slot = planner.prepare(function, array, *args)
+    slot = (planner.prepare if device is None else planner.prepare_copy)(function, array, *args)
     return planner.held_by(slot, array.shape, dense_strides(array.shape, None, dtype.itemsize), dtype, device)
 
 
@@ -259,7 +259,7 @@ def as_array(value: Any, like: Any) -> Any:
         return array
     shape = value.shape if isinstance(value, View) else () if isinstance(value, Scalar) else np.shape(value)
     if isinstance(value, View | Scalar) or planner.device is not None:  # a GPU's memory would be tied to one stream
-        slot = planner.prepare(planner.converter(dtype), value)
+        slot = planner.prepare_copy(planner.converter(dtype), value)
     else:
         slot = planner.constant(planner.converter(dtype)(value))
     return planner.held_by(slot, shape, dense_strides(shape, None, dtype.itemsize), dtype, planner.device)

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import itertools
-import math
 import re
 import threading
 import typing
@@ -12,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import checks, cuda_tensors, devices, dtypes, streams
+from hotloop.kernels.core import checks, devices, dtypes, streams
 from hotloop.kernels.core.packing import Packed, PackedView
 from hotloop.kernels.core.plan import Planner, tuple_maker
 from hotloop.kernels.core.views import Scalar, View
@@ -24,8 +23,6 @@ from hotloop.kernels.formulas.rowwise import RowFormula, Trace
 _MOST_ENTRIES = 4096  # of a list or a tuple among the arguments; a longer one is bad input, for the checks to refuse
 _NUMBERS, _SEQUENCES = (int, float, np.number), (tuple, list)
 PLAIN = frozenset([bool, float, int, str, type(None)])
-_gpu_arrays: dict[type, Any] = {}  # once a GPU's array has been seen: CuPy's class of arrays, with its `runtime`
-_tensor_classes: set[type] = set()  # PyTorch's classes of tensors that have been seen on a GPU
 
 
 class Unique:
@@ -156,17 +153,8 @@ class Parameters:
             key += value.shape, value.strides, value.dtype, value.flags.num
             slots.append(value)
             return planner and planner.like(planner.given(), value)
-        if kind in _gpu_arrays and planner is None:  # what `_foreign` would do, for an aligned array on the current GPU
-            memory, strides = value.data, value.strides
-            if (
-                memory.device_id == _gpu_arrays[kind].getDevice()
-                and not math.gcd(memory.ptr, *strides) % value.itemsize
-            ):
-                key += value.shape, strides, value.dtype, memory.device_id, True
-                slots.append(value)
-                return None
-        if kind in _tensor_classes:
-            return self._foreign(name, value, key, slots, planner)
+        if kind in streams.shortcuts and (array := streams.shortcuts[kind](value)) is not None:
+            return _describe_on_gpu(array, True, key, slots, planner)
         if name in self._run_time and isinstance(value, _NUMBERS):
             key.append(kind)
             slots.append(value)
@@ -212,16 +200,17 @@ class Parameters:
         array, writeable = taken
         if type(array) is np.ndarray:
             return self.describe(name, array, key, slots, planner)
-        key += array.shape, array.strides, array.dtype, array.data.device_id, writeable  # type: ignore[attr-defined]
-        slots.append(array)
-        if planner is None:
-            return None
-        _gpu_arrays[type(array)] = devices.cupy().cuda.runtime
-        if cuda_tensors.is_tensor(value):
-            _tensor_classes.add(type(value))
-        view = planner.like(planner.given(), array)
-        view.slot.writeable = writeable
-        return view
+        return _describe_on_gpu(array, writeable, key, slots, planner)
+
+
+def _describe_on_gpu(array: Any, writeable: bool, key: list[Any], slots: list[Any], planner: Planner | None) -> Any:
+    key += array.shape, array.strides, array.dtype, array.data.device_id, writeable
+    slots.append(array)
+    if planner is None:
+        return None
+    view = planner.like(planner.given(), array)
+    view.slot.writeable = writeable
+    return view
 
 
 def within_plan(value: Any, planner: Planner) -> Any:

@@ -23,7 +23,10 @@ ROOT = Path(__file__).resolve().parents[2]
 SHARES = {"kernel": 60, "short": 150, "tests": 210, "sanitizer": 60, "benchmarks": 90}  # by default, in seconds
 FIRST = "tests/gpu/test_first_kernel.py"
 CPU_ONLY = re.compile("test_(narrow_(?!conv|matmul)|vmath|winograd)")  # how the names of those files start
-SANITIZED = "tests/gpu/test_paths.py", "tests/gpu/test_bench.py::test_a_case", "tests/kernels/test_softmax.py"
+SANITIZED = (
+    "tests/gpu/test_paths.py", "tests/gpu/test_bench.py::test_a_case", "tests/kernels/test_softmax.py",
+    "tests/gpu/test_depthwise.py::test_an_infinity_reaches_only_the_taps_that_meet_it",
+)  # fmt: skip
 # CUDA's libraries probe the driver with calls that are meant to fail, which the sanitizer would count as errors.
 SANITIZER = "compute-sanitizer", "--report-api-errors", "no", "--error-exitcode", "9"
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}

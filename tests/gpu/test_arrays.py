@@ -77,6 +77,17 @@ def test_each_gpu_has_its_own_arrays(emulated):
         kernels.matmul(x, cupy.asarray(VALUES.T))
 
 
+def test_one_optimiser_may_have_parameters_on_two_gpus(emulated):
+    params = []
+    for device in 0, 1:
+        with cupy.cuda.Device(device):
+            params.append(optim.Parameter(cupy.asarray(np.ones(5)), cupy.asarray(np.full(5, 3.0))))
+    (opt := optim.Adam(params, lr=0.25, eps=0)).step()
+    opt.zero_grad(set_to_none=False)
+    for param in params:
+        np.testing.assert_allclose([param.data.get(), param.grad.get()], [[0.75] * 5, [0] * 5])
+
+
 def test_launches_go_to_cupys_current_stream(emulated):
     emulated.events = []
     with cupy.cuda.Stream(non_blocking=True) as stream:

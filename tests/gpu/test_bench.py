@@ -9,6 +9,7 @@ import torch
 SIZES = {
     "matmul": (9, 7, 5),
     "conv": ((2, 8, 9, 9), 8, 3, 2, 2),
+    "channels_first_conv": ((2, 8, 9, 9), 8, 3, 1, 8),
     "recurrent": ("gru", 3, 4, 5),
     "attention": (2, 3, 5, 4, True),
     "scan": (2, 8, 3, 4),

@@ -210,11 +210,37 @@ def test_a_refused_call_leaves_no_allocation_in_a_capture(emulated):
     assert not graphs.unfreed
 
 
-def test_a_seed_that_pytorch_has_drawn_is_not_captured(emulated, monkeypatch):
-    q, stream = torch.ones(1, 1, 2, 4), cupy.cuda.Stream()
+def test_a_call_that_converts_a_mask_is_not_captured():
+    """The graph would go on writing to the temporary, after the pool has handed it out again."""
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        x, w, mask = map(cupy.asarray, (np.ones((2, 2, 4)), np.ones((12, 4)), np.eye(2, dtype=bool)))
+        result = kernels.gru(x, w, w, mask=mask)
+        kernels.gru_backward(x, result.saved)
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match=r"cannot be captured in a CUDA graph.*a copy of a mask"):
+            kernels.gru_backward(x, result.saved)
+        stream.end_capture()
+
+
+def put_tensors_on(stream, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: stream.ptr, raising=False)
+
+
+def test_pytorchs_functions_are_not_captured_on_another_stream(emulated, monkeypatch):
+    q = torch.ones(1, 1, 2, 4)
+    put_tensors_on(cupy.cuda.Stream(), monkeypatch)
+    with cupy.cuda.Stream() as stream:
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match="must be captured on PyTorch's stream"):
+            ht.scaled_dot_product_attention(q, q, q)
+        stream.end_capture()
+
+
+def test_a_seed_that_pytorch_has_drawn_is_not_captured(emulated, monkeypatch):
+    q, stream = torch.ones(1, 1, 2, 4), cupy.cuda.Stream()
+    put_tensors_on(stream, monkeypatch)
     stream.begin_capture()
     with pytest.raises(RuntimeError, match=r"cannot be captured in a CUDA graph.*dropout's seed"):
         ht.scaled_dot_product_attention(q, q, q, dropout_p=0.5)

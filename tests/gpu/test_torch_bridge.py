@@ -301,6 +301,22 @@ def test_all_launches_go_to_pytorchs_stream(gpu, emulated):
 
 
 @needs_a_gpu
+def test_pytorchs_graph_replays_both_passes():
+    x, w = (torch.randn(shape, device="cuda", requires_grad=True) for shape in ((2, 4, 5, 6), (8, 4, 3, 3)))
+
+    def passes():
+        y = ht.conv(x, w)
+        return [y.detach(), *torch.autograd.grad(y.sin().sum(), (x, w))]
+
+    passes()  # which compiles
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = passes()
+    x.detach().normal_()
+    graph.replay()
+    assert_close(found, with_gradients(F.conv2d, (x.detach(), w.detach()), dtype=torch.float64))
+
+
+@needs_a_gpu
 def test_a_step_on_a_side_stream_waits_for_its_inputs():
     with torch.cuda.stream(torch.cuda.Stream()):
         x, w = torch.zeros(3, 5, device="cuda"), torch.ones(4, 5, device="cuda", requires_grad=True)

@@ -107,6 +107,11 @@ def _setitem(self, index, value):
     _opened(self)[_opened(index)] = _opened(value)
 
 
+def _fill(self, value):
+    assert self.data.device_id == gpu.device, "CuPy would fill the array on another GPU's stream"
+    _setitem(self, ..., value)
+
+
 @_on_its_device
 def _reshape(self, *shape, copy=None, reshape=cupy.ndarray.reshape):
     try:
@@ -154,7 +159,7 @@ def install():
         __getitem__=_getitem,
         __setitem__=_setitem,
         __array_ufunc__=_refuse,
-        fill=lambda self, value: _setitem(self, ..., value),
+        fill=_fill,
         astype=_astype,
         copy=lambda self, order="C": _astype(self, self.dtype, order),
         reshape=_reshape,
