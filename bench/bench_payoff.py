@@ -1,5 +1,8 @@
-"""How well `interop/torch/payoff.py` chooses: random convolutions within `enabled`, against PyTorch alone."""
+"""How well `interop/torch/payoff.py` chooses: random convolutions and recurrent modules, against PyTorch alone."""
 
+import collections
+import copy
+import functools
 import itertools
 import math
 import random
@@ -8,7 +11,7 @@ import timeit
 
 import torch
 
-from hotloop.interop.torch import enabled, payoff
+from hotloop.interop.torch import accelerate, enabled, payoff, report
 
 
 def random_convolution(choose):
@@ -45,7 +48,16 @@ def timings(x, w, options):
     for is_training, call in enumerate(calls):
         moves = payoff.convolution(x, w, options[1], options[4], options[6], is_training)
         turns = [(enabled()(best_time)(call), best_time(call)) for _ in range(2)]
-        yield moves, *map(min, zip(*turns, strict=True))
+        case = f"x {[*x.shape]} with strides {x.stride()}, w {[*w.shape]}, {options[1:]}"
+        yield moves, *map(min, zip(*turns, strict=True)), case
+
+
+def print_ratios(name, found):
+    """`found` has each case's ratio and its description."""
+    mean, losers = statistics.geometric_mean(ratio for ratio, _ in found), [pair for pair in found if pair[0] < 0.9]
+    print(f"\n{name}: {len(found)} cases at {mean:.2f}x, of which {len(losers)} are below 0.9x")
+    for ratio, case in sorted(losers)[:10]:
+        print(f"  {ratio:.2f}x  {case}")
 
 
 def test_random_convolutions(capsys):
@@ -53,11 +65,39 @@ def test_random_convolutions(capsys):
     cases = itertools.islice(filter(None, iter(lambda: random_convolution(choose), ())), 200)
     inference, training = zip(*[timings(*case) for case in cases], strict=True)
     for name, found in ("inference", inference), ("training", training):
-        ratios = [theirs / ours for moves, ours, theirs in found if moves]
-        costs = [ours - theirs for moves, ours, theirs in found if not moves]
+        costs = [ours - theirs for moves, ours, theirs, _ in found if not moves]
         with capsys.disabled():
-            print(
-                f"\n{name}: {len(ratios)} move, at {statistics.geometric_mean(ratios):.2f}x;",
-                f"{sum(ratio < 0.9 for ratio in ratios)} are below 0.9x, and the lowest is at {min(ratios):.2f}x.",
-                f"Handing one back takes {statistics.median(costs) * 1e6:.0f} µs.",
-            )
+            print_ratios(name, [(theirs / ours, case) for moves, ours, theirs, case in found if moves])
+            print(f"Handing one back takes {statistics.median(costs) * 1e6:.0f} µs.")
+
+
+def random_recurrence(choose):
+    """A layer or a cell of `torch.nn`, and its input; or None if it is too large to time quickly."""
+    kind, is_cell = choose(["RNN", "GRU", "LSTM"]), choose([False, True])
+    features, units, batch = choose([16, 128, 512]), choose([16, 64, 256, 512, 1024]), choose([1, 1, 4, 16, 64, 256])
+    steps = () if is_cell else (choose([1, 2, 10, 50]),)
+    if math.prod(steps) * batch * units * (features + units) > 1e8:
+        return None
+    return getattr(torch.nn, kind + "Cell" * is_cell)(features, units), torch.randn(*steps, batch, features)
+
+
+def passes(module, x, is_training):
+    with torch.set_grad_enabled(is_training):
+        y = module(x)
+    if is_training:
+        torch.autograd.grad((y[0] if isinstance(y, tuple) else y).sum(), [*module.parameters()])
+
+
+def test_random_recurrences(capsys):
+    choose, found = random.Random(0).choice, collections.defaultdict(list)
+    for module, x in itertools.islice(filter(None, iter(lambda: random_recurrence(choose), ())), 200):
+        accelerated = accelerate(copy.deepcopy(module))
+        for is_training in False, True:
+            calls = [functools.partial(passes, way, x, is_training) for way in (accelerated, module)]
+            ours, theirs = map(min, zip(*[[*map(best_time, calls)] for _ in range(2)], strict=True))
+            moved = "layers that move" if x.ndim == 3 else "cells that move"
+            case = f"{module}, {[*x.shape]}, {'training' if is_training else 'inference'}"
+            found[moved if report(accelerated)[0].moved else "calls that PyTorch keeps"].append((theirs / ours, case))
+    with capsys.disabled():
+        for name, ratios in found.items():
+            print_ratios(name, ratios)
