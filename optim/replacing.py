@@ -27,7 +27,10 @@ def _prefix(target: Path) -> str:
 
 def _remove_if_abandoned(folder: Path) -> None:
     """Remove a work folder. This raises an OSError if its writer is alive, or if there are no locks to tell by."""
-    if not (folder / _LOCK).exists():
+    files = [*folder.iterdir()]
+    if not (folder / _LOCK).exists():  # then its writer has yet to start, or is done with the files that were there
+        for file in files:
+            file.unlink()
         folder.rmdir()  # refused if the writer has made its lock in the meantime
     elif sys.platform == "win32":
         (folder / _LOCK).unlink()  # Windows refuses while the file is open

@@ -435,13 +435,14 @@ def test_a_save_leaves_a_live_one_of_the_same_path_alone(tmp_path):
     assert contents(tmp_path) == {"model": b"slow"}
 
 
-def test_only_its_writer_makes_a_folders_lock(tmp_path):
-    """A lock that was made anew would be free, whoever holds the first. An empty folder needs none to be cleared."""
+@pytest.mark.parametrize("has_a_file", [False, True])
+def test_a_save_clears_a_folder_that_has_no_lock(has_a_file, tmp_path):
+    """A writer leaves one if it is killed just after making its folder, or while removing it."""
     with replacing("model") as partial:
-        (partial.parent / "lock").unlink()
-        hotloop.save("model", identity()[0])
-        assert list(partial.parent.iterdir()) == [partial]
+        pass
     partial.parent.mkdir()
+    if has_a_file:
+        partial.touch()
     hotloop.save("model", identity()[0])
     assert list(contents(tmp_path)) == ["model"]
 
@@ -450,14 +451,14 @@ def test_writers_of_one_path_do_not_disturb_each_other(tmp_path):
     written = []
 
     def write(text):
-        for _ in range(30):
+        for _ in range(150):
             with replacing("file") as partial:
                 partial.write_text(text)
             written.append(text)
 
-    threads = [threading.Thread(target=write, args=(text,)) for text in "abcd"]
+    threads = [threading.Thread(target=write, args=(text,)) for text in "abcdefgh"]
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join()
-    assert (len(written), list(contents(tmp_path))) == (120, ["file"])
+    assert (len(written), list(contents(tmp_path))) == (1200, ["file"])
