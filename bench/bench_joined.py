@@ -56,7 +56,13 @@ def test_joined_against_layer_by_layer(build, shape, capsys):
     x, joined, separate = np.random.default_rng(0).random(shape, "f4"), build(shape[1:]), build(shape[1:])
     join = joining.joined_pass
     calls = {"joined": functools.partial(joined.output, x), "layer by layer": functools.partial(separate.output, x)}
-    with mock.patch.object(joining, "joined_pass", lambda net, *rest: join(net, *rest) if net is joined else None):
+
+    def join_only_one(net, *rest):
+        outputs = join(net, *rest) if net is joined else None
+        assert net is separate or outputs is not None, "the pass could not be joined"
+        return outputs
+
+    with mock.patch.object(joining, "joined_pass", join_only_one):
         times = timing.best_times(calls, 3)
     with capsys.disabled():
         print(f"\n{build.__name__} {shape}:", ", ".join(f"{name} {time * 1e3:.3f} ms" for name, time in times.items()))

@@ -246,8 +246,6 @@ class Optimizer(abc.ABC):
             raise ValueError("param_groups must list each parameter once, but one has been put there twice")
         first = params[0].data if params else None
         with streams.entered(first, ((param.data, param.grad) for param in params)):
-            if type(first) is not np.ndarray and streams.is_on_a_gpu(first):
-                streams.refuse_capture("this step's number and rate")
             self._step(params)
         return result
 
@@ -261,6 +259,7 @@ class Optimizer(abc.ABC):
             if checked is None or not checked.holds(method._rule(options), group["params"], self.state):
                 checked = self._check_group(number, group["params"], options, rebound)
             method._add_to(step, checked, options)
+        step.refuse_capture()
         if rebound:
             known = {param: self._bindings[param] for param in params if param in self._bindings}
             known = {param: binding for param, binding in known.items() if binding.data is param.data} | rebound

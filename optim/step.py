@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import checks
+from hotloop.kernels.core import checks, streams
 from hotloop.kernels.core.checks import Array
 from hotloop.kernels.formulas.updates import Rule
 from hotloop.kernels.ops import update
@@ -101,6 +101,12 @@ class Step:
         for binding, values, indices in checked.sparse:
             self._sparse.append((checked.rule, numbers[past_of(binding.state)], binding.arrays, values, indices))
             self._states.append(binding.state)
+
+    def refuse_capture(self) -> None:
+        """A sparse gradient needs no refusal here: its check has copied indices, which no capture allows."""
+        for _, device in self._dense:
+            if device is not None:
+                streams.refuse_capture("this step's number and rate", device)
 
     def take(self) -> None:
         factors = [*self._factors]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks, devices, dtypes
+from . import checks, devices, dtypes, streams
 from .checks import Array, DType, Shape
 from .plan import Plan, Planner
 from .views import Scalar, View
@@ -92,6 +92,8 @@ class Packed(FormKeeper):
         return self._weights.dtype
 
     def _new_form(self, form: Hashable, packing: Packing) -> Array:
+        if devices.on_gpu(self._weights):
+            streams.refuse_capture("the packing of a snapshot, into memory that it may not keep")
         packed, kept = packing.plan.run([self._weights]), sum(array.nbytes for array in [*self._forms.values()])
         if kept < max(_MOST_TIMES * self._weights.nbytes, _LEAST_BYTES):
             devices.wait_for(packed)

@@ -50,9 +50,9 @@ def is_captured(stream: Any) -> bool:
     return stream.ptr != 0 and stream.is_capturing()
 
 
-def refuse_capture(what: str) -> None:
-    """Refuse to let the current stream's capture take in a call that depends on `what`, which changes on the host."""
-    if is_captured(devices.cupy().cuda.get_current_stream()):
+def refuse_capture(what: str, device: int = -1) -> None:
+    """Refuse to let the current stream's capture take in a call that depends on `what`, which a graph cannot hold."""
+    if is_captured(devices.cupy().cuda.get_current_stream(device)):
         raise RuntimeError(f"this call cannot be captured in a CUDA graph, whose launches would all repeat {what}")
 
 

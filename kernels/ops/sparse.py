@@ -27,8 +27,10 @@ def _largest(values: Array) -> int:
 
 
 def within_rows(given: Array, name: str, rows: int) -> Array:
-    words = given.astype(checks.WORD, "C")
-    if words.size and _largest(words.view(_UNSIGNED)) >= rows:  # as unsigned, a negative index is a large one
+    with streams.entered(given):
+        words = given.astype(checks.WORD, "C")
+        largest = _largest(words.view(_UNSIGNED)) if words.size else -1  # as unsigned, a negative index is a large one
+    if largest >= rows:
         given, words = devices.to_host(given), devices.to_host(words)
         place = np.unravel_index(np.argmax(words.view(_UNSIGNED) >= rows), words.shape)
         raise ValueError(f"{name} must be in [0, {rows}), got {given[place]} at {name}[{', '.join(map(str, place))}]")

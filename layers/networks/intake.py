@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from hotloop.kernels.core import checks, devices
+from hotloop.kernels.core import checks, devices, streams
 from hotloop.kernels.core.checks import Array, Shape
 from hotloop.layers.core import batches, masks, screening
 from hotloop.layers.core.batches import Batch, Columns, Entries, Given
@@ -97,6 +97,8 @@ class Intake(Structure):
     # The checks.
 
     def _checked_inputs(self, columns: Columns, stepping: bool = False) -> Batch:
+        if (device := devices.number(self._params)) is not None:
+            streams.refuse_capture("a network's pass on unchecked data, in memory that is then freed", device)
         topology, inputs, input_masks = self._topology, list[Array](), []
         for i, ((name, value), its_mask) in enumerate(zip(columns[0], columns[2], strict=True)):
             kind = topology.indices[i]

@@ -88,6 +88,14 @@ def test_one_optimiser_may_have_parameters_on_two_gpus(emulated):
         np.testing.assert_allclose([param.data.get(), param.grad.get()], [[0.75] * 5, [0] * 5])
 
 
+def test_a_sparse_gradient_may_be_on_another_gpu_than_the_current(emulated):
+    with cupy.cuda.Device(1):
+        table, values, indices = map(cupy.asarray, (np.ones((3, 2)), np.ones((1, 2)), np.array([1], np.int32)))
+    params = [optim.Parameter(np.ones(1)), optim.Parameter(table, kernels.RowSparse(indices, values, (3, 2)))]
+    optim.SGD(params, lr=0.5).step()
+    np.testing.assert_array_equal(table.get()[:, 0], [1, 0.5, 1])
+
+
 def test_launches_go_to_cupys_current_stream(emulated):
     emulated.events = []
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -174,9 +182,11 @@ def test_a_call_goes_to_the_stream_that_is_being_captured(handle, emulated):
     np.testing.assert_array_equal(x.owner.get(), VALUES.clip(0))
 
 
-def test_an_optimisers_step_is_not_captured():
+@pytest.mark.parametrize("on_the_host", [0, 1])
+def test_an_optimisers_step_is_not_captured(on_the_host):
     with cupy.cuda.Stream(non_blocking=True) as stream:
-        opt = optim.Adam([optim.Parameter(cupy.asarray(VALUES), cupy.asarray(VALUES))])
+        places = [np.array] * on_the_host + [cupy.asarray]
+        opt = optim.Adam([optim.Parameter(place(VALUES), place(VALUES)) for place in places])
         stream.begin_capture()
         with pytest.raises(RuntimeError, match=r"cannot be captured in a CUDA graph.*this step's number and rate"):
             opt.step()

@@ -222,6 +222,17 @@ def test_a_call_that_converts_a_mask_is_not_captured():
         stream.end_capture()
 
 
+def test_a_networks_pass_is_not_captured():
+    """Integers need no check, which would otherwise refuse the capture by reading them back."""
+    net = on_gpu(dense())
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        net.output(x := cupy.asarray(np.ones((2, 5), np.uint8)))
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match=r"cannot be captured in a CUDA graph.*a network's pass"):
+            net.output(x)
+        stream.end_capture()
+
+
 def put_tensors_on(stream, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)

@@ -84,8 +84,8 @@ def _get(self, order="C"):
     return np.array(_opened(self), order=order)
 
 
-@_on_its_device
 def _astype(self, dtype, order="K", copy=True):
+    assert self.data.device_id == gpu.device, "CuPy would put the result on the current GPU"
     result = (values := _opened(self)).astype(dtype, order, copy=copy)
     return self if result is values else _stored(result)
 
@@ -161,7 +161,7 @@ def install():
         __array_ufunc__=_refuse,
         fill=_fill,
         astype=_astype,
-        copy=lambda self, order="C": _astype(self, self.dtype, order),
+        copy=_on_its_device(lambda self, order="C": _astype(self, self.dtype, order)),
         reshape=_reshape,
         ravel=lambda self: self.astype(self.dtype, "C", copy=False).reshape(-1),
         flatten=lambda self: self.copy().reshape(-1),
