@@ -83,9 +83,9 @@ def test_a_mask_broadcasts_in_every_way(queries, dtype):
 def test_results_have_their_operands_memory_order_and_inputs_may_be_broadcast(dtype):
     rng = np.random.default_rng(0)
     q, k, v = normal(rng, dtype, 2, 19, 3, 4, 8, layout="row-major").transpose(2, 0, 3, 1, 4)  # one merged projection
-    y, _, *gradients = check(q, k, v, np.broadcast_to(dtype.type(1), q.shape))
+    _, y, *gradients = check(q, k, v, np.broadcast_to(dtype.type(1), q.shape))
     assert all(array.transpose(0, 2, 1, 3).flags.c_contiguous for array in (y, *gradients))
-    y, _, dq, _, _ = check(np.asfortranarray(q), np.broadcast_to(k[:1, :1], k.shape), v[::-1, ::-1, ::-1], y)
+    _, y, dq, _, _ = check(np.asfortranarray(q), np.broadcast_to(k[:1, :1], k.shape), v[::-1, ::-1, ::-1], y)
     assert y.flags.f_contiguous
     assert dq.flags.f_contiguous
 
@@ -134,7 +134,7 @@ def test_a_query_that_sees_no_key_gives_zeros(additive, queries, keys, dtype):
     allowed[0] = allowed[:, :, 1::3] = allowed[1, ..., :-5] = (
         False  # in example 1, whole blocks come before the first key
     )
-    y, logsumexp, dq, dk, dv, *_ = check(
+    logsumexp, y, dq, dk, dv, *_ = check(
         q, k, v, dy, np.where(allowed, 0, -np.inf).astype(dtype) if additive else allowed
     )
     assert not any(part.any() for part in (y[0], dq[0], dk[0], dv[0], y[:, :, 1::3], dq[:, :, 1::3]))
@@ -147,7 +147,7 @@ def test_a_mask_of_the_lowest_value_hides_keys_and_averages_a_row_that_it_fills(
     q, k, v, dy = operands(rng, dtype, 3, 2, 1, queries, keys, 8, 8)
     mask = np.zeros((3, 1, queries, keys), dtype)
     mask[0] = mask[1, ..., :-5] = mask[2, ..., 9:] = mask[2, :, 3:7] = np.finfo(dtype).min
-    y, _, _, dk, *_ = check(q, k, v, dy, mask)
+    _, y, _, dk, *_ = check(q, k, v, dy, mask)
     assert_close(y[0], np.broadcast_to(v[0].mean(1, float, keepdims=True), y[0].shape), dtype)
     assert not dk[1, :, :-5].any()
 
