@@ -1,9 +1,11 @@
 """What Winograd's algorithm must keep of the direct one: errors that stay in their windows, and causality."""
 
+import runpy
+
 import numpy as np
 import pytest
 from convolutions import assert_errors_stay_in_their_windows, exact, finite, passes, roughen, winograd_case
-from support import normal, on_any_threads, place
+from support import ROOT, normal, on_any_threads, place
 
 from hotloop import kernels
 
@@ -245,3 +247,11 @@ def test_no_earlier_bit_moves_on_a_causal_axis(case, factor, dtype):
 def test_an_unpadded_convolution_keeps_winograd(operands):
     x, w, _ = operands
     assert (kernels.conv(x, w) != kernels.conv(x, w, algorithm="direct")).mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("case", "in_float64"), [("3x3, 14 x 14", 2e-12), ("11 taps, 2,000", 2e-12), ("3x3x3, 16 x 24 x 24", 2e-11)]
+)
+def test_the_most_uneven_data_stay_within_the_documented_bound(case, in_float64, dtype):
+    errors = runpy.run_path(ROOT / "bench" / "errors.py")
+    assert errors["window_error"](*errors["SHAPES"][case], dtype) < (1e-3 if dtype == np.float32 else in_float64)
