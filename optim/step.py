@@ -103,8 +103,9 @@ class Step:
             self._states.append(binding.state)
 
     def refuse_capture(self) -> None:
-        """A sparse gradient needs no refusal here: its check has copied indices, which no capture allows."""
-        for _, device in self._dense:
+        """Raise an error if the user is capturing a CUDA graph on any GPU that this step would run on."""
+        sparse = [binding.kind for group in self.groups for binding, _, _ in group.sparse] if self._sparse else []
+        for _, device in *self._dense, *sparse:
             if device is not None:
                 streams.refuse_capture("this step's number and rate", device)
 

@@ -182,6 +182,17 @@ def test_a_call_goes_to_the_stream_that_is_being_captured(handle, emulated):
     np.testing.assert_array_equal(x.owner.get(), VALUES.clip(0))
 
 
+def test_a_sparse_step_is_refused_before_it_keeps_states_that_the_capture_never_filled():
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        grad = kernels.RowSparse(np.array([1]), cupy.asarray(np.ones((1, 2))), (3, 2))
+        opt = optim.AdaGrad([optim.Parameter(cupy.asarray(np.ones((3, 2))), grad)])
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match="cannot be captured in a CUDA graph"):
+            opt.step()
+        stream.end_capture()
+    assert (opt.iteration, len(opt.state)) == (0, 0)
+
+
 @pytest.mark.parametrize("on_the_host", [0, 1])
 def test_an_optimisers_step_is_not_captured(on_the_host):
     with cupy.cuda.Stream(non_blocking=True) as stream:
