@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from hotloop.kernels.core import checks, devices, layout
+from hotloop.kernels.core import checks, devices, layout, streams
 from hotloop.kernels.core.checks import Array, DType, Tensor
 from hotloop.kernels.formulas.updates import Rule
 from hotloop.kernels.ops.update import Operands
@@ -20,7 +20,8 @@ def filled_like(data: Array, value: float) -> Array:
     order = layout.order_of(data)
     if value == 0:
         return layout.zeros(data.shape, data, order)
-    devices.fill(array := layout.empty(data.shape, data, order), value)
+    with streams.entered(array := layout.empty(data.shape, data, order)):
+        array.fill(value)
     return array
 
 

@@ -133,14 +133,6 @@ def empty(shape: Shape, dtype: DType, strides: Shape | None, device: int) -> Arr
     return module.ndarray(shape, dtype, module.cuda.alloc(math.prod(shape) * dtype.itemsize), strides)
 
 
-def fill(array: Array, value: float) -> None:
-    """`array.fill(value)`, also for an array on a GPU that is not the current one, whose stream CuPy would not use."""
-    if isinstance(array, View) or (device := number(array)) is None:
-        return array.fill(value)
-    with cupy().cuda.Device(device):
-        array.fill(value)
-
-
 def strided(shape: Shape, strides: Shape, dtype: DType, offset: int, array: Array) -> Array:
     """A view into the memory of `array`, `offset` bytes from its first element. Nothing is checked."""
     dtype = dtypes.in_numpy(dtype)

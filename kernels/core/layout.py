@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from . import devices, dtypes, recycling
+from . import devices, dtypes, recycling, streams
 from .devices import Array, DType, Like
 from .strides import Shape, dense_strides
 from .views import View, backend_of
@@ -122,7 +122,8 @@ def image_like(x: Array, shape: Shape) -> Array:
 def zeros(shape: Shape, like: Like, order: Order | None = None) -> Array:
     """A new array of zeros, placed as by `empty`. On the host, its pages take no memory until they are touched."""
     if isinstance(like, View) or devices.on_gpu(like):
-        devices.fill(array := empty(shape, like, order), 0)
+        with streams.entered(array := empty(shape, like, order)):
+            array.fill(0)
         return array
     dtype = devices.dtype_of(like)
     size = math.prod(shape) * dtype.itemsize
