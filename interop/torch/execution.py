@@ -31,7 +31,7 @@ def as_array(tensor: Tensor) -> Any:
     return dlpack.from_dlpack(tensor) if tensor.is_cpu else checks.view("a tensor", tensor)
 
 
-def on_its_stream(tensor: Tensor) -> Any:
+def as_array_on_its_stream(tensor: Tensor) -> Any:
     """`as_array`, in less time, for a call that has made PyTorch's stream current."""
     array = cuda_tensors.as_array(tensor) if tensor.is_cuda else None
     return as_array(tensor) if array is None else array
@@ -56,7 +56,7 @@ def _allocated(planner: Planner, like: Tensor) -> tuple[Scalar, View]:
         allocate = functools.partial(empty_on_cpu, *layout, like.dtype)
     else:
         allocate = functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
-    tensor, memory_of = Scalar(planner.prepare(allocate)), address_of if like.is_cpu else on_its_stream
+    tensor, memory_of = Scalar(planner.prepare(allocate)), address_of if like.is_cpu else as_array_on_its_stream
     return tensor, _view(planner.prepare(memory_of, tensor), like, memory_of(like))
 
 
@@ -89,7 +89,7 @@ def execute(
             key += tensor.shape, tensor.stride(), tensor.dtype
             slots.append(_address(start))
         else:
-            slots.append(array := on_its_stream(tensor))
+            slots.append(array := as_array_on_its_stream(tensor))
             key += array.shape, array.strides, array.dtype, devices.number(array), getattr(array.flags, "aligned", True)
 
     def describe(planner: Planner) -> Any:

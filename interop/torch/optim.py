@@ -13,7 +13,7 @@ from hotloop.kernels import RowSparse
 from hotloop.kernels.core import streams
 from hotloop.kernels.cpu.runtime import threads
 
-from .execution import as_array, on_its_stream
+from .execution import as_array, as_array_on_its_stream
 from .registration import REALS
 
 _Place = tuple[Any, ...]
@@ -48,7 +48,7 @@ class _Views:
 
 def _gradient(grad: Tensor) -> Any:
     if not grad.is_sparse:
-        return on_its_stream(grad)
+        return as_array_on_its_stream(grad)
     if grad.sparse_dim() != 1:
         raise ValueError(f"a sparse grad must have whole rows, as nn.Embedding's; got {grad.sparse_dim()} sparse axes")
     return RowSparse(as_array(grad._indices()[0]), as_array(grad._values()), tuple(grad.shape))

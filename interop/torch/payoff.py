@@ -49,7 +49,8 @@ def _convolution(
         return groups > 2 or products >= (1.2e5 if is_training else 5e4)
     # Here PyTorch calls BLAS, in a few microseconds. Elsewhere it calls oneDNN, which takes longer to start than we do.
     has_small_window = len(window) == 1 or min(window[-2:]) <= 3
-    is_small = batch == groups == 1 and has_small_window and channels * math.prod(sides[:2]) <= 20480  # also in 3-D
+    counted = channels * math.prod(sides[:2])  # PyTorch's measure of an image, which leaves out a third side
+    is_small = batch == groups == 1 and has_small_window and counted <= 20480
     if is_small or (itemsize == 8 and groups <= 2):
         least = 2e7 if taps == 1 else 2e6 if positions > 100 else 1e7
         return batch >= 8 or (positions > 32 and products > least)
