@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import hotloop
 from hotloop import layers as L
 from hotloop import optim, training
 
@@ -51,3 +52,12 @@ def scripted(*values, key="val_loss"):
         logs[key], self.model.params()[0] = values[epoch], epoch + 1
 
     return Log(epoch_end=replace)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def epoch_in(path):
+    """`scripted` sets the one weight to the epoch's number, from 1."""
+    return hotloop.load(path)[0].params()[0]
